@@ -1,0 +1,235 @@
+//! Links move frames, and memory if they can. They know nothing of what a frame means.
+//!
+//! Every call is made under the endpoint's lock, and none may block.
+
+mod both;
+pub(crate) mod fabric;
+mod memory;
+pub(crate) mod shm;
+mod span;
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use both::Links;
+pub use memory::Access;
+pub(crate) use memory::{Backing, Direction, Memory};
+pub(crate) use span::Span;
+
+use crate::error::{Error, Result};
+use crate::uri::{Address, Transport};
+
+/// The most that a frame's body holds beyond a message or a chunk of RMA data.
+pub(crate) const FRAME_OVERHEAD: usize = 128;
+/// Every link carries a body of this size, whatever the message limit: the handshake needs it.
+pub(crate) const MIN_FRAME: usize = 2048;
+
+/// A link's name for one reliable, ordered, two-way stream of frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Channel {
+    Local(u32),
+    Network(u32),
+}
+
+impl Channel {
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        let (Self::Local(index) | Self::Network(index)) = self;
+        index as usize
+    }
+}
+
+/// The protocol's name for the connection on a channel.
+pub(crate) type Token = u32;
+
+/// A frame's first 8 bytes, little-endian on the wire: kind (4 bits), flags (8), the body's length (20), ack (32).
+/// A link reads only the length. The protocol never uses the kinds 0 and 15, so a link may use them for itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header(pub(crate) u64);
+
+impl Header {
+    #[inline(always)]
+    pub(crate) fn new(kind: u8, flags: u8, len: usize, ack: u32) -> Self {
+        debug_assert!(kind < 16 && len < 1 << 20);
+        Self(u64::from(kind) | u64::from(flags) << 4 | (len as u64) << 12 | u64::from(ack) << 32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn kind(self) -> u8 {
+        self.0 as u8 & 15
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(self) -> u8 {
+        (self.0 >> 4) as u8
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        (self.0 as u32 >> 12) as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn ack(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// What one channel can do. Fixed for its life.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Traits {
+    pub(crate) transport: Transport,
+    /// The most RMA data in one frame. The peer must take it, whatever its own settings.
+    pub(crate) chunk: usize,
+    /// The largest body of a datagram, if unreliable connections should use [`Link::send_datagram`].
+    pub(crate) datagram: Option<usize>,
+    /// The shortest RMA to a peer's allocated region that should go by [`Link::transfer`] and not as frames.
+    pub(crate) direct_allocated: Option<usize>,
+    /// The same for a peer's registered region.
+    pub(crate) direct_registered: Option<usize>,
+    /// Frames that `send` took still reach the peer after `close`, so closing need not wait for it.
+    pub(crate) outlasts_close: bool,
+}
+
+/// What a peer's link needs to reach one of our regions by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Grant {
+    /// The link's own words, such as an address and a key.
+    pub(crate) words: [u64; 4],
+    /// The peer must not write the region itself. It asks us to fetch the bytes, or sends them as frames.
+    pub(crate) read_only: bool,
+    /// We can fetch from memory that the peer [lends](Link::lend) us.
+    pub(crate) fetches: bool,
+}
+
+/// One move between local memory and a granted region. The protocol has checked both ranges and the right.
+pub(crate) struct Transfer<'a> {
+    pub(crate) direction: Direction,
+    pub(crate) local: &'a Arc<Memory>,
+    pub(crate) local_offset: usize,
+    /// These came from the peer.
+    pub(crate) words: [u64; 4],
+    pub(crate) remote_offset: u64,
+    pub(crate) len: usize,
+    /// Given back in [`Sink::transferred`].
+    pub(crate) tag: u32,
+}
+
+/// What [`Link::transfer`] did. A link may take fewer bytes than it was offered, but at least one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Moved {
+    /// This many bytes are in place.
+    Done(usize),
+    /// This many are under way. One [`Sink::transferred`] follows, unless the channel ends first.
+    Started(usize),
+    /// No room. [`Sink::writable`] follows.
+    Later,
+    /// The peer's region is gone.
+    Stale,
+    /// The link cannot do it, so use frames.
+    Unsupported,
+}
+
+/// Whether the endpoint may sleep on a link's descriptors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rest {
+    /// No: there is work, so call `tend` and `poll` first.
+    Busy,
+    /// Yes, but call `tend` and `poll` again within this time.
+    For(Duration),
+    /// Yes: a descriptor turns readable when there is work.
+    UntilSignalled,
+}
+
+/// Where a link reports. Nothing more is reported for a channel after `closed` or [`Link::close`].
+pub(crate) trait Sink {
+    /// A peer opened a channel.
+    fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
+    /// The next frame of a channel. `body` has the length in `header`.
+    fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
+    /// A datagram for a channel.
+    fn datagram(&mut self, token: Token, body: Span<'_>);
+    /// A channel that refused a frame, datagram or transfer may have room now.
+    fn writable(&mut self, token: Token);
+    /// A transfer that was `Started` has ended. Success means that the bytes are in place, or at least
+    /// visible to the peer before any later frame.
+    fn transferred(&mut self, token: Token, tag: u32, success: bool);
+    /// A channel broke, could not be opened, or was closed by the peer. Every frame that arrived has been
+    /// reported. The channel stays allocated until [`Link::close`].
+    fn closed(&mut self, token: Token, cause: Cause);
+    /// The whole link is beyond use.
+    fn failed(&mut self, error: Error);
+}
+
+/// Why a channel ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// The peer is gone or was never there. The text completes "cannot reach URI: ".
+    Gone(String),
+    /// The peer's bytes made no sense to the link.
+    Garbled,
+    /// Something failed at our end.
+    Local(Error),
+}
+
+/// A listening address and its channels.
+pub(crate) trait Link: Send {
+    /// Starts a channel to `peer`. Sends may be refused until it is up. That nobody answers is reported by
+    /// [`Sink::closed`]; an error here is about our own end or the address.
+    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)>;
+
+    /// Copies one frame, whose body is the two spans joined. Returns false, having taken nothing, if there
+    /// is no room or the channel is broken: `writable` or `closed` follows. A frame may be held for others
+    /// to join it, until `poll` finds the sender idle or until `tend` or `arm`.
+    fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool;
+
+    /// Like `send`, for a body that may be lost. Used only if [`Traits::datagram`] is set, and only once a
+    /// frame from the peer has arrived.
+    fn send_datagram(&mut self, _channel: Channel, _body: Span<'_>) -> bool {
+        false
+    }
+
+    /// Frees a channel at once. The peer's link reports it `closed`.
+    fn close(&mut self, channel: Channel);
+
+    /// The hot path: reports a bounded batch of what has arrived. Returns whether anything happened.
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// The slow path: new peers, dead peers, timers and held frames. It runs about every millisecond while
+    /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.
+    /// Frames that arrived before a new channel did are reported first. Returns whether anything happened.
+    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;
+
+    /// Sends held frames and prepares the descriptors for a sleep. Any later call may undo that.
+    fn arm(&mut self) -> Rest;
+
+    /// What to sleep on. The same for the link's whole life.
+    fn descriptors(&self) -> Vec<RawFd>;
+
+    /// Prepares a new region for transfers.
+    fn expose(&mut self, _memory: &Arc<Memory>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes `expose`. When it returns, neither peers nor started transfers touch the memory.
+    fn conceal(&mut self, _memory: &Memory) {}
+
+    /// Lets the channel's peer reach a region, or returns `None` to keep it to frames.
+    fn grant(&mut self, _channel: Channel, _memory: &Memory) -> Option<Grant> {
+        None
+    }
+
+    /// The words with which a peer that [`fetches`](Grant::fetches) reads the source of our write.
+    fn lend(&mut self, _channel: Channel, _memory: &Memory) -> Option<[u64; 4]> {
+        None
+    }
+
+    /// Moves bytes with no help from the peer's program.
+    fn transfer(&mut self, _channel: Channel, _transfer: Transfer<'_>) -> Moved {
+        Moved::Unsupported
+    }
+
+    /// The peer took a grant back.
+    fn forget(&mut self, _channel: Channel, _words: [u64; 4]) {}
+}

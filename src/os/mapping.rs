@@ -1,0 +1,85 @@
+//! Owned memory mappings.
+#![allow(unsafe_code)]
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::{Errno, Result};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Readable and writable pages, unmapped on drop.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping hands out only raw pointers and atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed pages that cost nothing until touched.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?, len)
+    }
+
+    /// Maps part of a file, having checked that no access can ever fault past its end.
+    pub(crate) fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        let size = fs::fstat(file)?.st_size as u64;
+        if !sealed || offset.checked_add(len as u64).is_none_or(|end| end > size) {
+            return Err(Errno::INVAL);
+        }
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::own(unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?, len)
+    }
+
+    fn own(start: *mut std::ffi::c_void, len: usize) -> Result<Self> {
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The aligned word at a byte offset.
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.len);
+        // SAFETY: the word is aligned and mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().add(offset).cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and whatever points into it holds the mapping alive.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// A nameless file in memory that can grow but never shrink.
+pub(crate) fn memory_file(label: &str) -> Result<OwnedFd> {
+    let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+pub(crate) fn grow(file: BorrowedFd<'_>, size: u64) -> Result<()> {
+    // Past this limit the kernel would not return an error but kill us with SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| size > limit) {
+        return Err(Errno::FBIG);
+    }
+    fs::ftruncate(file, size)
+}
