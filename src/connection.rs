@@ -1,0 +1,187 @@
+//! The handle to one connection: sends, RMA and its settings.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::endpoint::Shared;
+use crate::error::Result;
+use crate::link::Direction;
+use crate::protocol::{Attribute, Counters, Id, Peer};
+use crate::rma::Rma;
+use crate::uri::Transport;
+
+/// How the caller learns that an operation has ended. A bare `u64` converts to `Event`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Completion {
+    /// By a [`Send`](crate::Event::Send) event with this context.
+    Event(u64),
+    /// By such an event only if it fails.
+    Silent(u64),
+    /// By the call's result: the call waits, for no longer than the send timeout allows. There is no event.
+    Blocking,
+}
+
+impl From<u64> for Completion {
+    #[inline]
+    fn from(context: u64) -> Self {
+        Self::Event(context)
+    }
+}
+
+/// A cheap handle to a connection. Clones are equal, and dropping one closes nothing.
+#[derive(Clone)]
+pub struct Connection(Arc<Inner>);
+
+struct Inner {
+    shared: Arc<Shared>,
+    id: Id,
+    peer: Peer,
+}
+
+impl Connection {
+    pub(crate) fn new(shared: Arc<Shared>, id: Id, peer: Peer) -> Self {
+        Self(Arc::new(Inner { shared, id, peer }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> Id {
+        self.0.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    /// Sends a message. `data` is free again on return, and a [`Send`](crate::Event::Send) event with
+    /// `context` follows.
+    ///
+    /// # Errors
+    /// After an error nothing was sent and no event follows. The usual ones are [`Full`](crate::Error::Full),
+    /// [`TooLarge`](crate::Error::TooLarge) and [`Disconnected`](crate::Error::Disconnected).
+    #[inline]
+    pub fn send(&self, data: &[u8], context: u64) -> Result<()> {
+        self.shared().send(self.id(), data, Completion::Event(context))
+    }
+
+    /// Like [`send`](Self::send), with an event only if it fails.
+    #[inline]
+    pub fn send_silent(&self, data: &[u8], context: u64) -> Result<()> {
+        self.shared().send(self.id(), data, Completion::Silent(context))
+    }
+
+    /// Like [`send`](Self::send), but waits for the outcome and returns it. Other events stay queued.
+    pub fn send_blocking(&self, data: &[u8]) -> Result<()> {
+        self.shared().send(self.id(), data, Completion::Blocking)
+    }
+
+    /// Sends the parts joined as one message.
+    pub fn send_vectored(&self, parts: &[IoSlice<'_>], completion: impl Into<Completion>) -> Result<()> {
+        self.shared().submit(completion.into(), |protocol, report| protocol.send_vectored(self.id(), parts, report))
+    }
+
+    /// Copies from a local region to the peer's. See [`Rma`] for an example.
+    ///
+    /// # Errors
+    /// As for `send`. The call also refuses an unreliable connection, a length of zero, and a local region that
+    /// is too short or another endpoint's. A fault at the peer's end fails the operation, not the call.
+    pub fn write(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
+        self.rma(Direction::Write, rma, completion.into())
+    }
+
+    /// Copies from the peer's region to a local one. Otherwise like [`write`](Self::write).
+    pub fn read(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
+        self.rma(Direction::Read, rma, completion.into())
+    }
+
+    fn rma(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> Result<()> {
+        let order = rma.order(direction, self.shared())?;
+        self.shared().submit(completion, |protocol, report| protocol.rma(self.id(), &order, report))
+    }
+
+    /// Ends the connection without waiting. Earlier sends still go out, within the linger. No event of this
+    /// connection follows, not even one already queued. A second call does nothing.
+    pub fn disconnect(&self) {
+        self.shared().disconnect(self.id());
+    }
+
+    /// The context given to `connect` or `accept`.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.0.peer.context
+    }
+
+    /// The largest message, in bytes: the smaller of the two ends' limits.
+    #[inline]
+    pub fn max_send_size(&self) -> usize {
+        self.0.peer.max_message
+    }
+
+    /// What the connection promises.
+    pub fn attribute(&self) -> Attribute {
+        self.0.peer.attribute
+    }
+
+    /// The URI of the peer's endpoint.
+    pub fn peer_uri(&self) -> &str {
+        &self.0.peer.uri
+    }
+
+    /// The link that really carries the connection.
+    pub fn transport(&self) -> Transport {
+        self.0.peer.transport
+    }
+
+    /// How long the peer may take nothing before the connection closes, if there is a limit.
+    pub fn send_timeout(&self) -> Result<Option<Duration>> {
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.send_timeout)
+    }
+
+    /// Sets that limit. `None` or zero turns it off.
+    pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.send_timeout = timeout)
+    }
+
+    /// How long the peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
+    pub fn keepalive(&self) -> Result<Option<Duration>> {
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.keepalive)
+    }
+
+    /// Sets that time. `None` or zero turns it off.
+    pub fn set_keepalive(&self, keepalive: Option<Duration>) -> Result<()> {
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.keepalive = keepalive)
+    }
+
+    /// This connection's traffic so far. It can be read until `disconnect`, or until `Disconnected` is taken.
+    pub fn counters(&self) -> Result<Counters> {
+        self.shared().enter()?.protocol.connection_counters(self.id())
+    }
+}
+
+impl PartialEq for Connection {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Connection {}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("peer_uri", &self.peer_uri())
+            .field("context", &self.context())
+            .finish_non_exhaustive()
+    }
+}
