@@ -1,5 +1,22 @@
 //! The network links, on libfabric.
 
+mod buffers;
+mod connected;
+mod datagrams;
+mod devices;
+mod packet;
+mod raw;
+mod regions;
+mod sockets;
+mod streams;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+
+use connected::Connected;
+use raw::Code;
+
 use super::Link;
 use crate::error::{Error, Result};
 use crate::uri::Address;
@@ -40,21 +57,55 @@ pub(crate) struct Interface {
     pub(crate) max_datagram: Option<usize>,
 }
 
-fn missing() -> Error {
-    Error::Unavailable { what: "libfabric".into(), reason: "this build has no network links".into() }
-}
+/// The descriptors that opening a link may need at once.
+const DESCRIPTORS: usize = 16;
 
 /// Loads libfabric and describes it.
 pub(crate) fn library() -> Result<Library> {
-    Err(missing())
+    sockets::check_room(DESCRIPTORS, "load libfabric")?;
+    Ok(Library { version: raw::version()?, providers: raw::providers()? })
 }
 
 /// Lists what can be opened, the best default first.
 pub(crate) fn interfaces() -> Result<Vec<Interface>> {
-    Err(missing())
+    sockets::check_room(DESCRIPTORS, "list the network devices")?;
+    devices::list()
 }
 
 /// Listens on `address`, and returns the link with the address at which peers reach it.
-pub(crate) fn open(_address: &Address, _settings: &Settings) -> Result<(Box<dyn Link>, Address)> {
-    Err(missing())
+pub(crate) fn open(address: &Address, settings: &Settings) -> Result<(Box<dyn Link>, Address)> {
+    Error::check_size("message limit", settings.max_message, packet::MAX_MESSAGE)?;
+    sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
+    match address {
+        Address::Socket(transport, socket) => {
+            let (link, bound) = Connected::open(*transport, *socket, settings)?;
+            Ok((Box::new(link), Address::Socket(*transport, devices::reachable(bound))))
+        }
+        _ => Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() }),
+    }
+}
+
+fn listen_error(address: &Address, code: Code) -> Error {
+    match code {
+        Code(libc::EADDRINUSE) => Error::AddressInUse { uri: address.to_string() },
+        Code(libc::EADDRNOTAVAIL) => {
+            Error::InvalidUri { uri: address.to_string(), reason: "no interface of this host has that address".into() }
+        }
+        code => code.during(format!("listen on {address}")),
+    }
+}
+
+/// Says why a link that listens on `ours` cannot reach `peer`.
+fn wrong_peer(ours: &Address, peer: &Address) -> Error {
+    let family = |socket: &SocketAddr| if socket.is_ipv4() { "IPv4" } else { "IPv6" };
+    let reason = match (ours, peer) {
+        (Address::Socket(transport, from), Address::Socket(wanted, to)) if transport == wanted => {
+            format!("this endpoint is on {}: bind one to an {} address", family(from), family(to))
+        }
+        (Address::Ofi { provider, .. }, Address::Ofi { provider: wanted, .. }) => {
+            format!("this endpoint is on the provider {provider}: bind one to ofi://{wanted}/")
+        }
+        _ => format!("this endpoint is on {}: bind one to a {}:// URI", ours.transport(), peer.transport()),
+    };
+    Error::InvalidUri { uri: peer.to_string(), reason }
 }

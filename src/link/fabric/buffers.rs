@@ -1,0 +1,248 @@
+//! The memory of packets, and the record of which operation has each buffer.
+#![allow(unsafe_code)]
+
+use super::packet::Id;
+use super::raw::{Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration};
+use crate::link::Access;
+use crate::os::mapping::Mapping;
+
+/// Free buffers that keep their memory while the link rests.
+const KEPT: usize = 32;
+/// Receives that should be waiting for a packet to begin.
+const SPARE_RECEIVES: usize = 4;
+/// The most receives that are ever posted.
+pub(super) const MAX_RECEIVES: usize = 128;
+
+/// A buffer that its holder may fill. It goes back by [`Buffers::release`] or [`Buffers::send`].
+#[derive(Debug)]
+pub(super) struct Buffer(u32);
+
+/// A finished operation.
+pub(super) enum Done {
+    /// The buffer goes back by [`Buffers::post`].
+    Received(Buffer, Outcome<usize>),
+    Sent(Id, Outcome),
+    /// The operation with this label was not one of ours.
+    Other(u32, Outcome),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Ours,
+    /// With the count of receives posted before it.
+    Receiving(u64),
+    Sending(Id),
+}
+
+struct Pages {
+    registration: Option<Registration>,
+    mapping: Mapping,
+}
+
+struct Slot {
+    context: Box<Context>,
+    pages: Option<Pages>,
+    used: Use,
+}
+
+/// Buffers of one size, with the queue that they are received on and the queue that reports them.
+pub(super) struct Buffers {
+    // The receiver closes first, so that the provider is done with the slots.
+    receiver: Endpoint,
+    completions: Completions,
+    slots: Vec<Slot>,
+    domain: Domain,
+    size: usize,
+    /// The last was used most recently, so it is the likeliest to be in the cache.
+    free: Vec<u32>,
+    /// Slots with no memory.
+    bare: Vec<u32>,
+    receives: Vec<u32>,
+    /// Receive buffers that the provider had no room for.
+    unposted: Vec<Buffer>,
+    posted: u64,
+    /// The latest receive, in the order of posting, that has finished.
+    overtaker: u64,
+}
+
+impl Buffers {
+    pub(super) fn new(
+        domain: Domain,
+        completions: Completions,
+        receiver: Endpoint,
+        size: usize,
+        receives: usize,
+    ) -> Outcome<Self> {
+        let mut buffers = Self {
+            receiver,
+            completions,
+            slots: Vec::new(),
+            domain,
+            size,
+            free: Vec::new(),
+            bare: Vec::new(),
+            receives: Vec::new(),
+            unposted: Vec::new(),
+            posted: 0,
+            overtaker: 0,
+        };
+        for _ in 0..receives.min(buffers.domain.info().max_receives()) {
+            buffers.add_receive()?;
+        }
+        Ok(buffers)
+    }
+
+    pub(super) fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    pub(super) fn receiver(&self) -> &Endpoint {
+        &self.receiver
+    }
+
+    pub(super) fn completions(&self) -> &Completions {
+        &self.completions
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Outcome<Buffer> {
+        self.free.pop().map_or_else(|| self.allocate(), |index| Ok(Buffer(index)))
+    }
+
+    #[cold]
+    fn allocate(&mut self) -> Outcome<Buffer> {
+        let mapping = Mapping::private(self.size).map_err(|error| Code(error.raw_os_error()))?;
+        // SAFETY: `Pages` drops the registration before the mapping.
+        let register =
+            || unsafe { self.domain.register(mapping.start().as_ptr(), self.size, Access::Local, &self.receiver) };
+        let registration = self.domain.registers_buffers().then(register).transpose()?;
+        let index = self.bare.pop().unwrap_or_else(|| {
+            let index = self.slots.len() as u32;
+            self.slots.push(Slot { context: Context::new(index), pages: None, used: Use::Ours });
+            self.free.reserve(self.slots.len());
+            index
+        });
+        self.slots[index as usize].pages = Some(Pages { registration, mapping });
+        Ok(Buffer(index))
+    }
+
+    #[inline(always)]
+    pub(super) fn release(&mut self, buffer: Buffer) {
+        self.free.push(buffer.0);
+    }
+
+    /// Gives back the memory that a burst took.
+    pub(super) fn trim(&mut self) {
+        for index in self.free.drain(..self.free.len().saturating_sub(KEPT)) {
+            self.slots[index as usize].pages = None;
+            self.bare.push(index);
+        }
+    }
+
+    #[inline(always)]
+    fn local(&self, index: u32, len: usize) -> Local<'_> {
+        let slot = &self.slots[index as usize];
+        let pages = slot.pages.as_ref().expect("a buffer in use has memory");
+        assert!(len <= self.size);
+        Local {
+            start: pages.mapping.start().as_ptr(),
+            len,
+            registration: pages.registration.as_ref(),
+            context: &slot.context,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes(&mut self, buffer: &Buffer) -> &mut [u8] {
+        // SAFETY: the pages are mapped, and while a `Buffer` exists no operation has them.
+        unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
+    }
+
+    /// Sends the first `len` bytes, for the channel `id`. A failure gives the buffer back.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        buffer: Buffer,
+        len: usize,
+        (endpoint, peer): (&Endpoint, Peer),
+        id: Id,
+    ) -> Result<(), (Buffer, Code)> {
+        // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go.
+        match unsafe { endpoint.send(self.local(buffer.0, len), peer) } {
+            Ok(()) => self.slots[buffer.0 as usize].used = Use::Sending(id),
+            Err(code) => return Err((buffer, code)),
+        }
+        Ok(())
+    }
+
+    /// Posts a receive buffer again.
+    #[inline]
+    pub(super) fn post(&mut self, buffer: Buffer) {
+        self.bytes(&buffer)[..8].fill(0);
+        // SAFETY: the slot is left alone until its completion, and the receiver closes before the slots go.
+        if unsafe { self.receiver.receive(self.local(buffer.0, self.size)) }.is_err() {
+            return self.unposted.push(buffer);
+        }
+        self.posted += 1;
+        self.slots[buffer.0 as usize].used = Use::Receiving(self.posted);
+    }
+
+    fn add_receive(&mut self) -> Outcome {
+        let buffer = self.take()?;
+        self.receives.push(buffer.0);
+        self.post(buffer);
+        Ok(())
+    }
+
+    /// Makes up for receives that stalled peers have half filled. Returns whether it posted any.
+    pub(super) fn replenish(&mut self) -> bool {
+        let before = self.posted;
+        for buffer in std::mem::take(&mut self.unposted) {
+            self.post(buffer);
+        }
+        let spare = self.receives.iter().filter(|&&index| self.is_spare(index)).take(SPARE_RECEIVES).count();
+        let room = MAX_RECEIVES.min(self.domain.info().max_receives()).saturating_sub(self.receives.len());
+        // Without memory for more, those that we have must do.
+        let _ = (0..room.min(SPARE_RECEIVES - spare)).try_for_each(|_| self.add_receive());
+        self.posted != before
+    }
+
+    /// A receive is taken once a later one has finished, or once a packet's first word, never zero, is in it.
+    fn is_spare(&self, index: u32) -> bool {
+        matches!(self.slots[index as usize].used, Use::Receiving(order) if order > self.overtaker)
+            // SAFETY: the word is mapped and aligned. It is volatile because an adapter may be writing it.
+            && unsafe { self.local(index, 8).start.cast::<u64>().read_volatile() } == 0
+    }
+
+    /// Makes progress, and returns how many operations [`done`](Self::done) must now be asked about.
+    #[inline(always)]
+    pub(super) fn read(&mut self) -> Outcome<usize> {
+        self.completions.read()
+    }
+
+    #[inline(always)]
+    pub(super) fn done(&mut self, position: usize) -> Option<Done> {
+        let Completion(label, outcome) = self.completions.get(position)?;
+        let Some(slot) = self.slots.get_mut(label as usize) else { return Some(Done::Other(label, outcome.map(drop))) };
+        match std::mem::replace(&mut slot.used, Use::Ours) {
+            Use::Ours => None,
+            Use::Receiving(order) => {
+                self.overtaker = self.overtaker.max(order);
+                Some(Done::Received(Buffer(label), outcome.map(|len| len.min(self.size))))
+            }
+            Use::Sending(id) => {
+                self.free.push(label);
+                Some(Done::Sent(id, outcome.map(drop)))
+            }
+        }
+    }
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        // These would hold the receiver open while their neighbours' memory was unmapped.
+        if self.domain.binds_registrations() {
+            self.slots.iter_mut().filter_map(|slot| slot.pages.as_mut()).for_each(|pages| pages.registration = None);
+        }
+    }
+}

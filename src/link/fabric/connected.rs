@@ -1,0 +1,421 @@
+//! The links on connected endpoints, one for each channel: `tcp`, `verbs` and `sock`.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::buffers::{Buffers, MAX_RECEIVES};
+use super::datagrams::Datagrams;
+use super::packet::{self, Id};
+use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome};
+use super::regions::Regions;
+use super::sockets::{self, Sockets};
+use super::streams::{State, Streams, cause_of};
+use super::{Settings, devices, listen_error, wrong_peer};
+use crate::error::Result;
+use crate::link::{Cause, Channel, Grant, Header, Link, Memory, Moved, Rest, Sink, Span, Token, Traits, Transfer};
+use crate::uri::{Address, Transport};
+
+/// The events that one call of `tend` handles.
+const EVENT_BATCH: usize = 256;
+/// The names in a [`Greeting`]. The last byte is the version of the packet format.
+const MAGIC: [(Transport, [u8; 8]); 3] =
+    [(Transport::Tcp, *b"fcci:tc\x01"), (Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
+
+/// What each end sends with its half of the provider's handshake.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Greeting {
+    magic: [u8; 8],
+    /// What packets for the sender must start with.
+    id: U64,
+    datagram_port: U16,
+}
+
+/// What is known of an open endpoint.
+struct Connection {
+    id: Id,
+    peer: SocketAddr,
+    socket: Option<RawFd>,
+}
+
+/// A listener and its connections.
+pub(super) struct Connected {
+    // The order is that of closing: connections, then the memory that they use, and the listener after its socket.
+    streams: Streams,
+    regions: Regions,
+    datagrams: Option<Datagrams>,
+    sockets: Option<Sockets>,
+    listener: Listener,
+    events: Events,
+    /// By [`Endpoint::id`].
+    connections: HashMap<usize, Connection>,
+    bound: SocketAddr,
+    magic: [u8; 8],
+    traits: Traits,
+    /// The queues may hold something that their descriptors do not show.
+    unread: bool,
+}
+
+impl Connected {
+    /// Returns the link, and the address that it is bound to.
+    pub(super) fn open(transport: Transport, socket: SocketAddr, settings: &Settings) -> Result<(Self, SocketAddr)> {
+        let hardware = transport == Transport::Verbs;
+        // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
+        let (provider, kind, chunk, receives) = match hardware {
+            true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, 64),
+            false => ("tcp", Kind::Connected, 128 << 10, 8),
+        };
+        let address = Address::Socket(transport, socket);
+        let failed = |code| listen_error(&address, code);
+        let domain = Domain::open(devices::choose(provider, kind, Some(socket), &address)?).map_err(failed)?;
+        let events = Events::open(&domain).map_err(failed)?;
+        let completions = Completions::open(&domain, if hardware { 8192 } else { 1024 }, true).map_err(failed)?;
+        let near = sockets::next_descriptor();
+        let listener = Listener::open(&domain, &events).map_err(failed)?;
+        let bound = socket_of(listener.name()).map_err(failed)?;
+        let sockets = if hardware { None } else { Sockets::of_listener(near, bound) };
+        let receiver = Endpoint::shared_receiver(&domain, MAX_RECEIVES).map_err(failed)?;
+        let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
+        let datagrams = (transport == Transport::Sock).then(|| Datagrams::open(bound, settings)).transpose()?;
+        let traits = Traits {
+            transport,
+            chunk,
+            datagram: datagrams.as_ref().map(Datagrams::limit),
+            direct_allocated: hardware.then_some(0),
+            direct_registered: hardware.then_some(0),
+            outlasts_close: false,
+        };
+        let link = Self {
+            streams: Streams::new(buffers),
+            regions: Regions::default(),
+            datagrams,
+            sockets,
+            listener,
+            events,
+            connections: HashMap::new(),
+            bound,
+            magic: MAGIC.iter().find(|(known, _)| *known == transport).map_or([0; 8], |(_, magic)| *magic),
+            traits,
+            unread: true,
+        };
+        Ok((link, bound))
+    }
+
+    fn endpoint(&self, info: &Info) -> Outcome<Endpoint> {
+        let buffers = &self.streams.buffers;
+        Endpoint::connected(buffers.domain(), info, buffers.completions(), &self.events, buffers.receiver())
+    }
+
+    fn greeting(&self, id: Id) -> Greeting {
+        let port = self.datagrams.as_ref().map_or(0, Datagrams::port);
+        Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
+    }
+
+    fn read_greeting(&self, data: &[u8]) -> Option<Greeting> {
+        Greeting::read_from_prefix(data).ok().map(|(greeting, _)| greeting).filter(|read| read.magic == self.magic)
+    }
+
+    /// Notes what the peer's greeting says.
+    fn greeted(&mut self, id: Id, peer: SocketAddr, greeting: &Greeting) {
+        let Some(stream) = self.streams.find(id) else { return };
+        stream.peer_id = Id(greeting.id.get());
+        let target = SocketAddr::new(peer.ip(), greeting.datagram_port.get());
+        if let Some(Err(code)) = self.datagrams.as_mut().map(|datagrams| datagrams.join(id, target)) {
+            self.streams.fail(id, cause_of(code, "note a peer's address"));
+        }
+    }
+
+    fn dial(&mut self, id: Id, peer: SocketAddr) -> Outcome {
+        let mut info = self.streams.buffers.domain().info().copy()?;
+        // A loopback address could not be the source of packets to another host.
+        let source = match self.bound.ip() {
+            ip if ip.is_loopback() && !peer.ip().is_loopback() => devices::wildcard(ip),
+            ip => ip,
+        };
+        info.set_source(&raw::socket_to_name(SocketAddr::new(source, 0)))?;
+        info.set_destination(&raw::socket_to_name(peer))?;
+        let near = sockets::next_descriptor();
+        let endpoint = self.endpoint(&info)?;
+        endpoint.connect(&info, self.greeting(id).as_bytes())?;
+        let socket = self.claim(&endpoint, near, None);
+        self.adopt(endpoint, Connection { id, peer, socket });
+        Ok(())
+    }
+
+    fn claim(&mut self, endpoint: &Endpoint, near: RawFd, peer: Option<SocketAddr>) -> Option<RawFd> {
+        self.sockets.as_mut()?.claim(near, socket_of(endpoint.name()).ok()?, peer)
+    }
+
+    fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
+        let index = connection.id.index() as usize;
+        self.connections.insert(endpoint.id(), connection);
+        self.streams.table[index].route = Some((endpoint, NO_PEER));
+    }
+
+    fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
+        let (Some(greeting), Some(peer)) = (self.read_greeting(data), request.destination()) else {
+            return self.listener.reject(request);
+        };
+        let Ok(id) = self.streams.add(0, None) else { return self.listener.reject(request) };
+        // Once an endpoint has been tried, the provider may have closed the request's socket, so it is not rejected.
+        let accepted = self.endpoint(&request).and_then(|endpoint| {
+            endpoint.accept(self.greeting(id).as_bytes())?;
+            Ok(endpoint)
+        });
+        match accepted {
+            Ok(endpoint) => {
+                let socket = self.claim(&endpoint, sockets::next_descriptor(), Some(peer));
+                self.adopt(endpoint, Connection { id, peer, socket });
+                self.greeted(id, peer, &greeting);
+                self.streams.table[id.index() as usize].token =
+                    sink.incoming(Channel::Network(id.index()), self.traits);
+            }
+            Err(code) => {
+                tracing::debug!(%peer, %code, "cannot accept a connection");
+                self.streams.remove(id.index() as usize);
+            }
+        }
+    }
+
+    fn established(&mut self, endpoint: usize, data: &[u8]) {
+        let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return };
+        if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
+            match self.read_greeting(data) {
+                Some(greeting) => self.greeted(id, peer, &greeting),
+                None => self.streams.fail(id, Cause::Gone("what listens there is not a fabricci endpoint".into())),
+            }
+        }
+        self.streams.bring_up(id);
+    }
+
+    /// Closes a channel's endpoint, which takes back whatever the provider had of it.
+    fn hang_up(&mut self, route: Option<(Endpoint, raw::Peer)>, established: bool) {
+        let Some((endpoint, _)) = route else { return };
+        if established {
+            endpoint.shut_down();
+        }
+        let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
+        drop(endpoint);
+        if let (Some(sockets), Some(socket)) = (&mut self.sockets, connection.socket) {
+            sockets.closed(socket);
+        }
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.leave(connection.id);
+        }
+        self.regions.cancel(connection.id);
+        self.unread = true;
+    }
+
+    fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+        let Some(stream) = self.streams.find(id) else { return };
+        let (route, established) = (stream.route.take(), stream.state != State::Opening);
+        self.hang_up(route, established);
+        self.streams.end(id, cause, sink);
+    }
+
+    /// Takes a batch of events. Only the last read can have found the queue empty.
+    fn read_events(&mut self) -> Vec<Event> {
+        let (mut events, mut misses) = (Vec::new(), 0);
+        // One read accepts a socket, and only the next reads its request.
+        while misses < 2 && events.len() < EVENT_BATCH {
+            match self.events.read() {
+                Ok(Some(event)) => {
+                    events.push(event);
+                    misses = 0;
+                }
+                Ok(None) => {
+                    let starved =
+                        matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+                    if let (true, Some(sockets)) = (starved, &mut self.sockets) {
+                        sockets.turn_away();
+                    }
+                    misses += 1;
+                }
+                Err(code) => {
+                    tracing::debug!(%code, "cannot read the event queue");
+                    misses += 1;
+                }
+            }
+        }
+        self.unread = events.len() == EVENT_BATCH;
+        events
+    }
+
+    fn drain(&mut self, sink: &mut dyn Sink) -> bool {
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.drain(&mut self.streams, sink);
+        }
+        self.streams.drain(sink, &mut self.regions)
+    }
+
+    fn handle(&mut self, events: Vec<Event>, sink: &mut dyn Sink) {
+        // An endpoint's id may be reused once it closes, so none closes until all the events are understood.
+        let mut ended = Vec::new();
+        for event in events {
+            match event {
+                Event::Request(request, data) => self.answer(request, &data, sink),
+                Event::Connected(endpoint, data) => self.established(endpoint, &data),
+                Event::Ended(endpoint, code) => {
+                    ended.extend(self.connections.get(&endpoint).map(|connection| (connection.id, code)));
+                }
+            }
+        }
+        for (id, code) in ended {
+            let cause = match code {
+                None | Some(Code(libc::EIO)) => Cause::Gone("the peer closed the connection".into()),
+                Some(Code(libc::ENOPROTOOPT)) => Cause::Gone("what listens there is not a fabricci endpoint".into()),
+                Some(code) => cause_of(code, "connect"),
+            };
+            self.end(id, cause, sink);
+        }
+    }
+}
+
+impl Link for Connected {
+    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
+        let ours = Address::Socket(self.traits.transport, self.bound);
+        let socket = match peer {
+            Address::Socket(transport, socket)
+                if *transport == self.traits.transport && socket.is_ipv4() == self.bound.is_ipv4() =>
+            {
+                *socket
+            }
+            _ => return Err(wrong_peer(&ours, peer)),
+        };
+        let id = self.streams.add(token, None)?;
+        match self.dial(id, socket).map_err(|code| cause_of(code, &format!("connect to {peer}"))) {
+            Ok(()) => {}
+            Err(Cause::Local(error)) => {
+                self.streams.remove(id.index() as usize);
+                return Err(error);
+            }
+            Err(cause) => self.streams.fail(id, cause),
+        }
+        self.unread = true;
+        Ok((Channel::Network(id.index()), self.traits))
+    }
+
+    #[inline]
+    fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
+        self.streams.send(channel.index(), header, body)
+    }
+
+    fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
+        let stream = &mut self.streams.table[channel.index()];
+        self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(stream, body))
+    }
+
+    fn close(&mut self, channel: Channel) {
+        let stream = self.streams.remove(channel.index());
+        self.hang_up(stream.route, stream.state != State::Opening);
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        match &mut self.datagrams {
+            _ if self.streams.table.is_empty() => false,
+            None => self.streams.poll(sink, &mut self.regions),
+            Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions, sink),
+        }
+    }
+
+    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+        let look = signalled || self.unread;
+        if !look && self.streams.table.is_empty() {
+            return false;
+        }
+        let events = if look { self.read_events() } else { Vec::new() };
+        let eventful = !events.is_empty() || self.streams.has_broken();
+        if eventful || self.streams.table.is_empty() {
+            let quiet = self.drain(sink);
+            self.handle(events, sink);
+            for (id, cause) in self.streams.take_broken(quiet, now) {
+                self.end(id, cause, sink);
+            }
+        }
+        let mut happened = eventful | self.streams.tend(sink) | self.regions.tend(&mut self.streams.table, sink);
+        if let Some(datagrams) = &mut self.datagrams {
+            happened |= datagrams.tend(&mut self.streams, sink, look);
+        }
+        // With no channels nothing polls, so the descriptors must stay ready to tell of the next one.
+        if self.streams.table.is_empty() {
+            self.arm();
+        }
+        happened
+    }
+
+    fn arm(&mut self) -> Rest {
+        // The event queue comes last, because arming the others may find that a connection has ended.
+        let rests = [
+            self.streams.arm(),
+            self.regions.arm(),
+            self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
+            if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
+        ];
+        if rests.contains(&Rest::Busy) {
+            self.unread = true;
+            return Rest::Busy;
+        }
+        rests.into_iter().find(|rest| *rest != Rest::UntilSignalled).unwrap_or(Rest::UntilSignalled)
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        let datagrams = self.datagrams.as_ref().and_then(Datagrams::descriptor);
+        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        match self.traits.direct_allocated {
+            Some(_) => self.regions.expose(memory, &self.streams.buffers),
+            None => Ok(()),
+        }
+    }
+
+    fn conceal(&mut self, memory: &Memory) {
+        // An adapter can be made to let go of a started transfer only by closing its connection.
+        for id in self.regions.conceal_or_name_users(memory) {
+            self.streams.fail(id, Cause::Gone("a region was deregistered during a transfer".into()));
+            let route = self.streams.find(id).and_then(|stream| stream.route.take());
+            self.hang_up(route, true);
+        }
+    }
+
+    fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
+        self.regions.grant(memory)
+    }
+
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+        self.regions.transfer(&mut self.streams, channel.index(), transfer)
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        let open: Vec<_> = self.streams.table.iter().map(|(index, _)| index as u32).collect();
+        for index in open {
+            self.close(Channel::Network(index));
+        }
+        // A request that is never answered would keep its socket.
+        for _ in 0..EVENT_BATCH {
+            match self.events.read() {
+                Ok(Some(Event::Request(request, _))) => self.listener.reject(request),
+                Ok(Some(_)) => {}
+                Ok(None) | Err(_) => break,
+            }
+        }
+    }
+}
+
+fn socket_of(name: Outcome<Vec<u8>>) -> Outcome<SocketAddr> {
+    raw::socket_from_name(&name?).ok_or(Code(libc::EAFNOSUPPORT))
+}

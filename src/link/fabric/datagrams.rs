@@ -1,0 +1,186 @@
+//! The unreliable half of `sock`: each message is one UDP datagram, led by the receiver's id for the channel.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use super::buffers::{Buffers, Done};
+use super::packet::Id;
+use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind, Outcome, Peer};
+use super::streams::{Extras, RETRY, State, Stream, Streams};
+use super::{Settings, devices, listen_error, sockets};
+use crate::error::{Error, Result};
+use crate::link::{Rest, Sink, Span};
+use crate::uri::{Address, Transport};
+
+const ID: usize = size_of::<Id>();
+/// The provider's limit on a datagram is that of IPv4 on Ethernet.
+const MAX_MTU: usize = 1500;
+/// The least that every IPv4 host must take.
+const MIN_MTU: usize = 576;
+/// Each poll reads the side that last had traffic, and one in this many reads the other too.
+const OTHER_SIDE: u32 = 16;
+/// What the kernel is asked to keep of datagrams that we have not read. It may allow less.
+const SOCKET_BUFFER: usize = 4 << 20;
+
+/// The largest body of a datagram from `socket` on a path with this MTU.
+pub(super) fn limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
+    let headers = if socket.is_ipv4() { 20 + 8 } else { 40 + 8 };
+    mtu.unwrap_or(MAX_MTU).clamp(MIN_MTU, MAX_MTU) - headers - ID
+}
+
+/// A UDP endpoint and its peers.
+pub(super) struct Datagrams {
+    buffers: Buffers,
+    peers: AddressVector,
+    /// Each channel's peer, by the channel's index.
+    targets: Vec<Option<(SocketAddr, Peer)>>,
+    /// The peers in the vector, and how many channels each has.
+    known: HashMap<SocketAddr, (Peer, usize)>,
+    refused: Vec<Id>,
+    port: u16,
+    limit: usize,
+    /// The latest traffic was a datagram.
+    active: bool,
+    /// The next poll reads both sides.
+    woken: bool,
+    polls: u32,
+}
+
+impl Datagrams {
+    /// Opens a free port on the host of `bound`.
+    pub(super) fn open(bound: SocketAddr, settings: &Settings) -> Result<Self> {
+        if let Some(mtu @ ..MIN_MTU) = settings.mtu {
+            return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
+        }
+        let address = Address::Socket(Transport::Sock, bound);
+        let info = devices::choose("udp", Kind::Datagram, Some(SocketAddr::new(bound.ip(), 0)), &address)?;
+        let limit = limit(bound, settings.mtu.or_else(|| devices::mtu(bound.ip())));
+        let open = || {
+            let domain = Domain::open(info)?;
+            let (completions, peers) = (Completions::open(&domain, 1024, true)?, AddressVector::open(&domain)?);
+            let near = sockets::next_descriptor();
+            let endpoint = Endpoint::connectionless(&domain, &completions, &peers)?;
+            let name = raw::socket_from_name(&endpoint.name()?).ok_or(Code(libc::EAFNOSUPPORT))?;
+            if let Some(socket) = sockets::claim_datagram(near, name) {
+                // A smaller buffer only loses more of a burst.
+                let _ = rustix::net::sockopt::set_socket_recv_buffer_size(socket, SOCKET_BUFFER);
+            }
+            Ok((Buffers::new(domain, completions, endpoint, MAX_MTU, 16)?, peers, name.port()))
+        };
+        let (buffers, peers, port) = open().map_err(|code| listen_error(&address, code))?;
+        let (targets, known, refused) = Default::default();
+        Ok(Self { buffers, peers, targets, known, refused, port, limit, active: false, woken: false, polls: 0 })
+    }
+
+    pub(super) fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub(super) fn descriptor(&self) -> Option<RawFd> {
+        self.buffers.completions().descriptor()
+    }
+
+    /// Notes where a channel's datagrams go.
+    pub(super) fn join(&mut self, id: Id, target: SocketAddr) -> Outcome {
+        let (peer, channels) = match self.known.get(&target) {
+            Some(&known) => known,
+            None => (self.peers.insert(&raw::socket_to_name(target))?, 0),
+        };
+        self.known.insert(target, (peer, channels + 1));
+        let index = id.index() as usize;
+        self.targets.resize(self.targets.len().max(index + 1), None);
+        self.targets[index] = Some((target, peer));
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, id: Id) {
+        let Some((target, peer)) = self.targets.get_mut(id.index() as usize).and_then(Option::take) else { return };
+        match self.known.remove(&target) {
+            Some((_, channels @ 2..)) => _ = self.known.insert(target, (peer, channels - 1)),
+            _ => self.peers.remove(peer),
+        }
+    }
+
+    /// See [`Link::send_datagram`](crate::link::Link::send_datagram).
+    pub(super) fn send(&mut self, stream: &mut Stream, body: Span<'_>) -> bool {
+        let (State::Up, Some(&Some((_, peer)))) = (&stream.state, self.targets.get(stream.id.index() as usize)) else {
+            stream.blocked = true;
+            return false;
+        };
+        let mut datagram = [0; MAX_MTU];
+        datagram[..ID].copy_from_slice(&stream.peer_id.0.to_le_bytes());
+        body.copy_to(&mut datagram[ID..]);
+        self.active = true;
+        // Any other failure is a loss, which datagrams may suffer.
+        let refused = self.buffers.receiver().inject(&datagram[..ID + body.len()], peer) == Err(Code::AGAIN);
+        if refused {
+            stream.blocked = true;
+            if !self.refused.contains(&stream.id) {
+                self.refused.push(stream.id);
+            }
+        }
+        !refused
+    }
+
+    fn read(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
+        let count = self.buffers.read().unwrap_or_else(|code| {
+            streams.give_up(code.during("read the datagram queue"), sink);
+            0
+        });
+        for position in 0..count {
+            let Some(Done::Received(buffer, len)) = self.buffers.done(position) else { continue };
+            if let Some((id, body)) = self.buffers.bytes(&buffer)[..len.unwrap_or(0)].split_first_chunk()
+                && let Some(stream) = streams.find(Id(u64::from_le_bytes(*id)))
+                && stream.state != State::Ended
+            {
+                sink.datagram(stream.token, body.into());
+            }
+            self.buffers.post(buffer);
+        }
+        count > 0
+    }
+
+    /// Polls both halves of the link. Each read is a system call, so the quiet half is read less often.
+    pub(super) fn poll_with(&mut self, streams: &mut Streams, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        let both = self.polls.is_multiple_of(OTHER_SIDE) || std::mem::take(&mut self.woken);
+        let frames = (both || !self.active || streams.is_sending()) && streams.poll(sink, extras);
+        let datagrams = (both || self.active) && self.read(streams, sink);
+        if frames != datagrams {
+            self.active = datagrams;
+        }
+        frames || datagrams
+    }
+
+    /// Reports the datagrams that have arrived, or as many as the socket could hold.
+    pub(super) fn drain(&mut self, streams: &mut Streams, sink: &mut dyn Sink) {
+        for _ in 0..SOCKET_BUFFER / 512 {
+            if !self.read(streams, sink) {
+                break;
+            }
+        }
+    }
+
+    /// `signalled` says that either half may have something.
+    pub(super) fn tend(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
+        self.woken |= signalled;
+        let mut any = false;
+        for id in self.refused.drain(..) {
+            any |= streams.find(id).is_some_and(|stream| stream.unblock(sink));
+        }
+        any
+    }
+
+    pub(super) fn arm(&mut self) -> Rest {
+        match self.buffers.completions().arm() {
+            Err(_) => Rest::Busy,
+            Ok(()) if self.refused.is_empty() => Rest::UntilSignalled,
+            Ok(()) => Rest::For(RETRY),
+        }
+    }
+}

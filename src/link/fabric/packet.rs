@@ -1,0 +1,106 @@
+//! The form of a packet: a prefix that names the channel, then frames, each padded to 8 bytes.
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::link::{FRAME_OVERHEAD, Header, Span};
+
+/// The highest limit on a message that an endpoint can have.
+pub(super) const MAX_MESSAGE: usize = 64 << 10;
+
+/// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Prefix {
+    /// The receiver's [`Id`] for the channel.
+    pub(super) id: U64,
+    /// How many packets the channel sent before this one.
+    pub(super) sequence: U64,
+}
+
+pub(super) const PREFIX: usize = size_of::<Prefix>();
+
+/// A channel's place in its link's table, under random bits that only its peer is told. It is never zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Id(pub(super) u64);
+
+impl Id {
+    const INDEX_BITS: u32 = 20;
+    pub(super) const MAX_CHANNELS: usize = 1 << Self::INDEX_BITS;
+
+    pub(super) fn new(index: usize, random: u64) -> Self {
+        Self((random | 1) << Self::INDEX_BITS | index as u64)
+    }
+
+    #[inline(always)]
+    pub(super) fn index(self) -> u32 {
+        self.0 as u32 % Self::MAX_CHANNELS as u32
+    }
+}
+
+/// The size of a packet that holds the largest frame of a link with this chunk.
+pub(super) const fn capacity(chunk: usize) -> usize {
+    PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_MESSAGE { chunk } else { MAX_MESSAGE })
+}
+
+#[inline(always)]
+pub(super) const fn frame_size(body: usize) -> usize {
+    8 + body.next_multiple_of(8)
+}
+
+/// Fills `target`, which has the frame's size.
+#[inline(always)]
+pub(super) fn write_frame(target: &mut [u8], header: Header, [first, second]: [Span<'_>; 2]) {
+    // The padding would otherwise carry what another peer was sent.
+    let last = target.len() - 8;
+    target[last..].fill(0);
+    target[..8].copy_from_slice(&header.0.to_le_bytes());
+    first.copy_to(&mut target[8..]);
+    if second.len() > 0 {
+        second.copy_to(&mut target[8 + first.len()..]);
+    }
+}
+
+/// Gives each frame to `take`. Returns false if the bytes do not end with a whole frame.
+#[inline(always)]
+pub(super) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> bool {
+    while let Some(word) = bytes.first_chunk() {
+        let header = Header(u64::from_le_bytes(*word));
+        let Some((frame, rest)) = bytes.split_at_checked(frame_size(header.len())) else { return false };
+        take(header, &frame[8..8 + header.len()]);
+        bytes = rest;
+    }
+    bytes.is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn frames_read_back_as_written_and_a_cut_frame_is_refused(bodies in vec(vec(1u8.., 0..40), 1..8)) {
+            let mut packet = Vec::new();
+            for body in &bodies {
+                let (at, (first, second)) = (packet.len(), body.split_at(body.len() / 3));
+                packet.resize(at + frame_size(body.len()), 0xee);
+                write_frame(&mut packet[at..], Header::new(1, 0, body.len(), 0), [first.into(), second.into()]);
+                prop_assert!(packet[at + 8 + body.len()..].iter().all(|&byte| byte == 0));
+            }
+            let mut read = Vec::new();
+            let whole = read_frames(&packet, |_, body| read.push(body.to_vec()));
+            prop_assert!(whole);
+            prop_assert_eq!(read, bodies);
+            let cut = read_frames(&packet[..packet.len() - 1], |_, _| ());
+            prop_assert!(!cut);
+        }
+
+        #[test]
+        fn any_bytes_give_bodies_of_the_stated_length(bytes in vec(prop_oneof![Just(0), any::<u8>()], 0..200)) {
+            read_frames(&bytes, |header, body| assert_eq!(header.len(), body.len()));
+        }
+    }
+}

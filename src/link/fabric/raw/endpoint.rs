@@ -1,0 +1,196 @@
+//! Endpoints, which post operations, and the listener that takes requests for connections.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+use super::{AddressVector, Code, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration};
+use crate::link::Direction;
+
+/// Our side of an operation. The memory and the context must stay in place until its completion is read, or
+/// its endpoint is closed and the queue never read again.
+pub(crate) struct Local<'a> {
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
+    pub(crate) registration: Option<&'a Registration>,
+    pub(crate) context: &'a Context,
+}
+
+impl Local<'_> {
+    #[inline(always)]
+    fn descriptor(&self) -> *mut c_void {
+        self.registration.map_or(null_mut(), Registration::descriptor)
+    }
+}
+
+/// The peer's side of a read or write.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote {
+    pub(crate) address: u64,
+    pub(crate) key: u64,
+}
+
+/// An endpoint or a shared receive queue. It closes with its last clone.
+#[derive(Clone)]
+pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>);
+
+impl Endpoint {
+    fn open(domain: &Domain, info: &Info, completions: &Completions) -> Outcome<Object<sys::fid_ep>> {
+        // SAFETY: the domain is open, and the `fi_info` is of its provider.
+        let open = |out| unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) };
+        let mut object = Object::open(domain.object.clone(), open)?;
+        object.bind(&completions.object, sys::FI_SEND | sys::FI_RECV)?;
+        Ok(object)
+    }
+
+    /// A queue of receive buffers for many connections.
+    pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> Outcome<Self> {
+        // SAFETY: libfabric allocates every attribute struct with the `fi_info`.
+        let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info().get().rx_attr } };
+        // SAFETY: the domain is open.
+        let open = |out| unsafe { sys::fi_srx_context(domain.object.raw(), &mut attr, out) };
+        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?)))
+    }
+
+    /// One end of a connection, ready to connect or accept.
+    pub(crate) fn connected(
+        domain: &Domain,
+        info: &Info,
+        completions: &Completions,
+        events: &Events,
+        receiver: &Self,
+    ) -> Outcome<Self> {
+        let mut object = Self::open(domain, info, completions)?;
+        object.bind(&events.object, 0)?;
+        object.bind(&receiver.0, 0)?;
+        object.enable()?;
+        Ok(Self(Arc::new(object)))
+    }
+
+    /// An endpoint that sends to any peer in `peers`.
+    pub(crate) fn connectionless(domain: &Domain, completions: &Completions, peers: &AddressVector) -> Outcome<Self> {
+        sys::tidily(|| {
+            let mut object = Self::open(domain, domain.info(), completions)?;
+            object.bind(&peers.0, 0)?;
+            object.enable()?;
+            Ok(Self(Arc::new(object)))
+        })
+    }
+
+    /// What events call it.
+    pub(crate) fn id(&self) -> usize {
+        self.0.raw() as usize
+    }
+
+    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
+        // SAFETY: it is open, and both kinds of endpoint begin alike.
+        unsafe { name(self.0.raw().cast()) }
+    }
+
+    /// Connects to the destination in `info`.
+    pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> Outcome {
+        // SAFETY: the endpoint is open, and the provider copies both arguments.
+        let status = unsafe { sys::fi_connect(self.0.raw(), info.get().dest_addr, data.as_ptr().cast(), data.len()) };
+        Code::check(status as isize)
+    }
+
+    pub(crate) fn accept(&self, data: &[u8]) -> Outcome {
+        // SAFETY: the endpoint is open, and the provider copies the data.
+        Code::check(unsafe { sys::fi_accept(self.0.raw(), data.as_ptr().cast(), data.len()) } as isize)
+    }
+
+    /// Ends the connection even if a forked child has a copy of its descriptor.
+    pub(crate) fn shut_down(&self) {
+        // SAFETY: the endpoint is open. It fails only if there is no connection to end.
+        unsafe { sys::fi_shutdown(self.0.raw()) };
+    }
+
+    /// Sends a copy, with no completion.
+    #[inline(always)]
+    pub(crate) fn inject(&self, bytes: &[u8], peer: Peer) -> Outcome {
+        // SAFETY: the endpoint is open, and the provider copies the bytes.
+        Code::check(unsafe { sys::fi_inject(self.0.raw(), bytes.as_ptr().cast(), bytes.len(), peer) })
+    }
+
+    /// # Safety
+    /// See [`Local`].
+    #[inline(always)]
+    pub(crate) unsafe fn send(&self, local: Local<'_>, peer: Peer) -> Outcome {
+        let (descriptor, context) = (local.descriptor(), local.context.raw());
+        // SAFETY: the caller's promise.
+        Code::check(unsafe { sys::fi_send(self.0.raw(), local.start.cast(), local.len, descriptor, peer, context) })
+    }
+
+    /// # Safety
+    /// See [`Local`].
+    #[inline(always)]
+    pub(crate) unsafe fn receive(&self, local: Local<'_>) -> Outcome {
+        let (descriptor, context, anyone) = (local.descriptor(), local.context.raw(), sys::FI_ADDR_UNSPEC);
+        // SAFETY: the caller's promise.
+        Code::check(unsafe { sys::fi_recv(self.0.raw(), local.start.cast(), local.len, descriptor, anyone, context) })
+    }
+
+    /// Starts a read or write on a connected endpoint.
+    ///
+    /// # Safety
+    /// See [`Local`].
+    pub(crate) unsafe fn transfer(&self, direction: Direction, local: Local<'_>, remote: Remote) -> Outcome {
+        let message = sys::fi_msg_rma {
+            msg_iov: &sys::iovec { iov_base: local.start.cast(), iov_len: local.len },
+            desc: &mut local.descriptor(),
+            iov_count: 1,
+            addr: sys::FI_ADDR_UNSPEC,
+            rma_iov: &sys::fi_rma_iov { addr: remote.address, len: local.len, key: remote.key },
+            rma_iov_count: 1,
+            context: local.context.raw(),
+            data: 0,
+        };
+        let (reported, taken) = (u64::from(sys::FI_COMPLETION), u64::from(sys::FI_TRANSMIT_COMPLETE));
+        // SAFETY: the caller's promise.
+        Code::check(unsafe {
+            match direction {
+                Direction::Read => sys::fi_readmsg(self.0.raw(), &message, reported),
+                Direction::Write => sys::fi_writemsg(self.0.raw(), &message, reported | taken),
+            }
+        })
+    }
+}
+
+/// A passive endpoint.
+pub(crate) struct Listener(Object<sys::fid_pep>);
+
+impl Listener {
+    pub(crate) fn open(domain: &Domain, events: &Events) -> Outcome<Self> {
+        // SAFETY: the fabric is open, and the domain keeps it and the `fi_info` alive.
+        let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info().raw(), out) };
+        let mut object = Object::open(domain.object.clone(), open)?;
+        object.bind(&events.object, 0)?;
+        // SAFETY: it is open and has its queue.
+        Code::check(unsafe { sys::fi_listen(object.raw()) } as isize)?;
+        Ok(Self(object))
+    }
+
+    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
+        // SAFETY: it is open.
+        unsafe { name(self.0.raw()) }
+    }
+
+    /// Refuses a request that no endpoint was opened for.
+    pub(crate) fn reject(&self, request: Info) {
+        // SAFETY: the handle is of a request that is still undecided. If this fails, the peer is already gone.
+        unsafe { sys::fi_reject(self.0.raw(), request.get().handle, null(), 0) };
+    }
+}
+
+/// # Safety
+/// The endpoint must be open.
+unsafe fn name(endpoint: *mut sys::fid_pep) -> Outcome<Vec<u8>> {
+    let mut name = vec![0; AddressVector::MAX_NAME];
+    let mut len = name.len();
+    // SAFETY: the buffer is as long as we say.
+    Code::check(unsafe { sys::fi_getname(endpoint, name.as_mut_ptr().cast(), &mut len) } as isize)?;
+    name.truncate(len);
+    Ok(name)
+}

@@ -1,0 +1,309 @@
+//! Asks libfabric what it offers, and reads its answers.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::net::{IpAddr, SocketAddr};
+use std::ptr::{NonNull, null, null_mut};
+
+use libfabric_sys as sys;
+
+use super::{Code, Outcome, library};
+use crate::error::Result;
+
+/// The kinds of libfabric endpoint that the links use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Connected, with shared receive buffers.
+    Connected,
+    /// The same, with one-sided reads and writes.
+    ConnectedRma,
+    ReliableDatagram,
+    Datagram,
+}
+
+/// One `fi_info`: a way to open an endpoint.
+pub(crate) struct Info {
+    raw: NonNull<sys::fi_info>,
+    library: &'static sys::Library,
+}
+
+// SAFETY: it is plain data that we own.
+unsafe impl Send for Info {}
+// SAFETY: `&self` only reads it.
+unsafe impl Sync for Info {}
+
+/// libfabric's major and minor version.
+pub(crate) fn version() -> Result<(u16, u16)> {
+    // SAFETY: it takes no arguments.
+    let version = unsafe { (library()?.fi_version)() };
+    Ok(((version >> 16) as u16, version as u16))
+}
+
+/// The providers that were built in, whether or not they have a device here.
+pub(crate) fn providers() -> Result<Vec<String>> {
+    let found = Info::ask(library()?, null(), sys::FI_PROV_ATTR_ONLY).map_err(|code| code.during("list providers"))?;
+    let mut names: Vec<_> = found.iter().map(Info::provider).collect();
+    names.retain(|name| !name.starts_with("ofi_hook_") && !name.starts_with("off_"));
+    names.sort();
+    names.dedup();
+    Ok(names)
+}
+
+impl Info {
+    /// Every way to open that kind of endpoint, the best first. `source` is a name to listen on.
+    pub(crate) fn find(provider: Option<&str>, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Self>> {
+        let library = library()?;
+        let failed = |code: Code| code.during("ask libfabric for its devices");
+        let mut hints = Self::copy_of(library, null()).map_err(failed)?;
+        // SAFETY: a new `fi_info` has all its attribute structs, and libfabric frees its strings with `free`.
+        let (info, tx, rx, ep, domain) = unsafe {
+            let info = hints.raw.as_mut();
+            if let Some(name) = provider.and_then(|name| CString::new(name).ok()) {
+                (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+            }
+            let (tx, rx, ep, domain) = (info.tx_attr, info.rx_attr, info.ep_attr, info.domain_attr);
+            (info, &mut *tx, &mut *rx, &mut *ep, &mut *domain)
+        };
+        info.caps = sys::FI_MSG.into();
+        info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
+        domain.threading = sys::FI_THREAD_DOMAIN;
+        domain.data_progress = sys::FI_PROGRESS_MANUAL;
+        domain.mr_mode =
+            (sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY) as c_int;
+        // Anything stronger costs tcp an extra packet for each send, and the protocol has its own acks.
+        tx.op_flags = sys::FI_INJECT_COMPLETE.into();
+        match kind {
+            Kind::Connected | Kind::ConnectedRma => {
+                (ep.type_, ep.rx_ctx_cnt) = (sys::FI_EP_MSG, sys::FI_SHARED_CONTEXT as usize);
+                (tx.msg_order, rx.msg_order) = (sys::FI_ORDER_SAS.into(), sys::FI_ORDER_SAS.into());
+            }
+            Kind::ReliableDatagram => {
+                ep.type_ = sys::FI_EP_RDM;
+                domain.resource_mgmt = sys::FI_RM_ENABLED;
+                domain.mr_mode |= sys::FI_MR_ENDPOINT as c_int;
+            }
+            Kind::Datagram => (ep.type_, tx.op_flags) = (sys::FI_EP_DGRAM, 0),
+        }
+        if kind == Kind::ConnectedRma {
+            info.caps |= u64::from(sys::FI_RMA);
+            info.mode |= sys::FI_RX_CQ_DATA;
+        }
+        if let Some(source) = source {
+            info.addr_format = if source.is_ipv4() { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
+            hints.set_source(&socket_to_name(source)).map_err(failed)?;
+        }
+        sys::tidily(|| Self::ask(library, hints.raw(), 0)).map_err(failed)
+    }
+
+    fn ask(library: &'static sys::Library, hints: *const sys::fi_info, flags: u64) -> Outcome<Vec<Self>> {
+        let (mut next, mut all) = (null_mut(), Vec::new());
+        // SAFETY: the hints are null or valid, and the list is ours.
+        match -unsafe { (library.fi_getinfo)(sys::API_VERSION, null(), null(), flags, hints, &mut next) } {
+            0 => {}
+            libc::ENODATA => return Ok(all),
+            code => return Err(Code(code)),
+        }
+        while let Some(mut raw) = NonNull::new(next) {
+            // SAFETY: each entry is its own allocation, so once unlinked it can be freed alone.
+            next = std::mem::replace(unsafe { &mut raw.as_mut().next }, null_mut());
+            all.push(Self { raw, library });
+        }
+        Ok(all)
+    }
+
+    fn copy_of(library: &'static sys::Library, original: *const sys::fi_info) -> Outcome<Self> {
+        // SAFETY: the original is valid, or null for a blank one.
+        let raw = NonNull::new(unsafe { (library.fi_dupinfo)(original) }).ok_or(Code(libc::ENOMEM))?;
+        Ok(Self { raw, library })
+    }
+
+    /// # Safety
+    /// `raw` must be an `fi_info` that nothing else frees.
+    pub(super) unsafe fn adopt(raw: *mut sys::fi_info) -> Option<Self> {
+        Some(Self { raw: NonNull::new(raw)?, library: sys::load().ok()? })
+    }
+
+    pub(crate) fn copy(&self) -> Outcome<Self> {
+        Self::copy_of(self.library, self.raw())
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::fi_info {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn library(&self) -> &'static sys::Library {
+        self.library
+    }
+
+    pub(super) fn get(&self) -> &sys::fi_info {
+        // SAFETY: we own it.
+        unsafe { self.raw.as_ref() }
+    }
+
+    pub(super) fn domain(&self) -> &sys::fi_domain_attr {
+        // SAFETY: libfabric allocates every attribute struct with the `fi_info`.
+        unsafe { &*self.get().domain_attr }
+    }
+
+    pub(crate) fn provider(&self) -> String {
+        // SAFETY: as in `domain`, and the name is null or a C string.
+        unsafe { text((*self.get().fabric_attr).prov_name) }
+    }
+
+    pub(crate) fn domain_name(&self) -> String {
+        // SAFETY: the name is null or a C string.
+        unsafe { text(self.domain().name) }
+    }
+
+    pub(crate) fn inject_size(&self) -> usize {
+        // SAFETY: as in `domain`.
+        unsafe { (*self.get().tx_attr).inject_size }
+    }
+
+    pub(crate) fn max_size(&self) -> usize {
+        // SAFETY: as in `domain`.
+        unsafe { (*self.get().ep_attr).max_msg_size }
+    }
+
+    pub(crate) fn max_receives(&self) -> usize {
+        // SAFETY: as in `domain`.
+        unsafe { (*self.get().rx_attr).size }
+    }
+
+    /// Whether endpoints' names are IP addresses with ports.
+    pub(crate) fn has_socket_names(&self) -> bool {
+        matches!(self.get().addr_format, sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN | sys::FI_SOCKADDR_IN6)
+    }
+
+    /// Whether endpoints' names are C strings, and so differ in length.
+    pub(crate) fn has_text_names(&self) -> bool {
+        self.get().addr_format == sys::FI_ADDR_STR
+    }
+
+    pub(crate) fn source(&self) -> Option<SocketAddr> {
+        self.socket(self.get().src_addr, self.get().src_addrlen)
+    }
+
+    pub(crate) fn destination(&self) -> Option<SocketAddr> {
+        self.socket(self.get().dest_addr, self.get().dest_addrlen)
+    }
+
+    fn socket(&self, name: *const c_void, len: usize) -> Option<SocketAddr> {
+        // SAFETY: the callers pass one of our names with its length.
+        socket_from_name(self.has_socket_names().then_some(unsafe { bytes(name, len) })?)
+    }
+
+    /// An empty name removes it.
+    pub(crate) fn set_source(&mut self, name: &[u8]) -> Outcome {
+        // SAFETY: we own the `fi_info`, whose names come from `malloc`.
+        unsafe {
+            let info = self.raw.as_mut();
+            replace(&mut info.src_addr, &mut info.src_addrlen, name)
+        }
+    }
+
+    pub(crate) fn set_destination(&mut self, name: &[u8]) -> Outcome {
+        // SAFETY: as in `set_source`.
+        unsafe {
+            let info = self.raw.as_mut();
+            replace(&mut info.dest_addr, &mut info.dest_addrlen, name)
+        }
+    }
+
+    pub(crate) fn capabilities(&self) -> Vec<&'static str> {
+        let known = [
+            (sys::FI_MSG.into(), "msg"),
+            (sys::FI_RMA.into(), "rma"),
+            (sys::FI_TAGGED.into(), "tagged"),
+            (sys::FI_ATOMIC.into(), "atomic"),
+            (sys::FI_HMEM, "hmem"),
+            (sys::FI_LOCAL_COMM, "local_comm"),
+            (sys::FI_REMOTE_COMM, "remote_comm"),
+        ];
+        known.into_iter().filter(|(bit, _)| self.get().caps & bit != 0).map(|(_, name)| name).collect()
+    }
+
+    fn link(&self) -> Option<&sys::fi_link_attr> {
+        // SAFETY: each pointer is null or to something that the `fi_info` owns.
+        unsafe { self.get().nic.as_ref()?.link_attr.as_ref() }
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.link().is_none_or(|link| link.state != sys::FI_LINK_DOWN)
+    }
+
+    /// Bits a second.
+    pub(crate) fn rate(&self) -> Option<u64> {
+        self.link().map(|link| link.speed as u64).filter(|&rate| rate > 0)
+    }
+
+    pub(crate) fn pci(&self) -> Option<[u32; 4]> {
+        // SAFETY: as in `link`, and the union has this one member.
+        let pci = unsafe {
+            self.get().nic.as_ref()?.bus_attr.as_ref().filter(|bus| bus.bus_type == sys::FI_BUS_PCI)?.attr.pci
+        };
+        Some([pci.domain_id.into(), pci.bus_id.into(), pci.device_id.into(), pci.function_id.into()])
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        unsafe { (self.library.fi_freeinfo)(self.raw()) }
+    }
+}
+
+/// # Safety
+/// `start` must be null or a C string.
+unsafe fn text(start: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if start.is_null() { String::new() } else { unsafe { CStr::from_ptr(start) }.to_string_lossy().into_owned() }
+}
+
+/// # Safety
+/// `start` must be null, or readable for `len` bytes while the result lives.
+unsafe fn bytes<'a>(start: *const c_void, len: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), len) } }
+}
+
+/// # Safety
+/// `start` must be null or from `malloc`.
+unsafe fn replace(start: &mut *mut c_void, len: &mut usize, name: &[u8]) -> Outcome {
+    // SAFETY: the old name is freed once, and the new one is allocated before it is filled.
+    unsafe {
+        libc::free(*start);
+        (*start, *len) = (null_mut(), 0);
+        if !name.is_empty() {
+            let copy = NonNull::new(libc::malloc(name.len())).ok_or(Code(libc::ENOMEM))?.as_ptr();
+            copy.copy_from_nonoverlapping(name.as_ptr().cast(), name.len());
+            (*start, *len) = (copy, name.len());
+        }
+    }
+    Ok(())
+}
+
+const IPV4_AT: usize = offset_of!(libc::sockaddr_in, sin_addr);
+const IPV6_AT: usize = offset_of!(libc::sockaddr_in6, sin6_addr);
+
+/// The bytes of a `sockaddr_in` or `sockaddr_in6`.
+pub(crate) fn socket_to_name(socket: SocketAddr) -> Vec<u8> {
+    let (family, len, at, ip) = match socket.ip() {
+        IpAddr::V4(ip) => (libc::AF_INET, size_of::<libc::sockaddr_in>(), IPV4_AT, ip.octets().to_vec()),
+        IpAddr::V6(ip) => (libc::AF_INET6, size_of::<libc::sockaddr_in6>(), IPV6_AT, ip.octets().to_vec()),
+    };
+    let mut name = [(family as u16).to_ne_bytes(), socket.port().to_be_bytes()].concat();
+    name.resize(at, 0);
+    name.extend(ip);
+    name.resize(len, 0);
+    name
+}
+
+pub(crate) fn socket_from_name(name: &[u8]) -> Option<SocketAddr> {
+    let ip = match c_int::from(u16::from_ne_bytes(*name.first_chunk()?)) {
+        libc::AF_INET => IpAddr::from(*name.get(IPV4_AT..)?.first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*name.get(IPV6_AT..)?.first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, u16::from_be_bytes([name[2], name[3]])))
+}

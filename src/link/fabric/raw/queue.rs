@@ -1,0 +1,206 @@
+//! The queues that report finished operations and changes to connections.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+use super::{Code, Domain, Info, Object, Outcome};
+
+/// Names an operation in its completion, and lends the provider the space that some ask for.
+#[repr(C)]
+pub(crate) struct Context {
+    space: UnsafeCell<sys::fi_context2>,
+    label: u32,
+}
+
+// SAFETY: we never follow the pointers in the provider's space.
+unsafe impl Send for Context {}
+
+impl Context {
+    pub(crate) fn new(label: u32) -> Box<Self> {
+        Box::new(Self { space: UnsafeCell::default(), label })
+    }
+
+    #[inline(always)]
+    pub(super) fn raw(&self) -> *mut c_void {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+}
+
+/// A finished operation: its context's label, and the length received or the error.
+#[derive(Clone, Copy)]
+pub(crate) struct Completion(pub(crate) u32, pub(crate) Outcome<usize>);
+
+/// A completion queue.
+pub(crate) struct Completions {
+    pub(super) object: Arc<Object<sys::fid_cq>>,
+    fabric: Arc<Object<sys::fid_fabric>>,
+    descriptor: Option<RawFd>,
+    batch: [sys::fi_cq_msg_entry; 16],
+    /// What the batch's one entry failed with.
+    error: Option<Code>,
+}
+
+// SAFETY: the batch points only to contexts, which are `Send`.
+unsafe impl Send for Completions {}
+
+impl Completions {
+    /// Opens a queue with a descriptor to sleep on, if `waitable` and the provider has one.
+    pub(crate) fn open(domain: &Domain, size: usize, waitable: bool) -> Outcome<Self> {
+        let open = |wait_obj| {
+            let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
+            // SAFETY: the domain is open.
+            Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
+        };
+        let waiting = waitable.then(|| open(sys::FI_WAIT_FD).and_then(|object| Ok((descriptor(&object)?, object))));
+        let (descriptor, object) = match waiting {
+            Some(Ok((descriptor, object))) => (Some(descriptor), object),
+            Some(Err(code)) if code.is_shortage() => return Err(code),
+            _ => (None, open(sys::FI_WAIT_NONE)?),
+        };
+        let fabric = domain.fabric.clone();
+        Ok(Self { object: Arc::new(object), fabric, descriptor, batch: Default::default(), error: None })
+    }
+
+    pub(crate) fn descriptor(&self) -> Option<RawFd> {
+        self.descriptor
+    }
+
+    /// Makes progress, and returns the size of a new batch of completions.
+    #[inline]
+    pub(crate) fn read(&mut self) -> Outcome<usize> {
+        self.error = None;
+        // SAFETY: the queue is open, and has this format.
+        match unsafe { sys::fi_cq_read(self.object.raw(), self.batch.as_mut_ptr().cast(), self.batch.len()) } {
+            count @ 0.. => Ok(count as usize),
+            status if -status == libc::EAGAIN as isize || -status == libc::EINTR as isize => Ok(0),
+            status => self.read_error(Code(-status as c_int)),
+        }
+    }
+
+    #[cold]
+    fn read_error(&mut self, code: Code) -> Outcome<usize> {
+        if code != Code(sys::FI_EAVAIL as c_int) {
+            return Err(code);
+        }
+        // Later versions' entries are longer, and not every provider heeds the version that we asked for.
+        let mut entry = [sys::fi_cq_err_entry::default(); 2];
+        // SAFETY: the queue is open.
+        match Code::check(unsafe { sys::fi_cq_readerr(self.object.raw(), entry.as_mut_ptr()) }) {
+            Err(Code::AGAIN) => return Ok(0),
+            outcome => outcome?,
+        }
+        self.batch[0].op_context = entry[0].op_context;
+        self.error = Some(Code(entry[0].err.saturating_abs()));
+        Ok(1)
+    }
+
+    /// One of the batch, unless it is the failure of an operation that had no context.
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> Option<Completion> {
+        let entry = &self.batch[index];
+        // SAFETY: whoever posted the operation keeps its context alive for as long as the queue is read.
+        let context = unsafe { entry.op_context.cast::<Context>().as_ref() }?;
+        Some(Completion(context.label, self.error.map_or(Ok(entry.len), Err)))
+    }
+
+    /// Whether the queue is empty, and its descriptor will tell when it is not.
+    pub(crate) fn arm(&self) -> Outcome {
+        // SAFETY: both are open.
+        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
+    }
+}
+
+/// News of a connection. An endpoint is named by its [`id`](super::Endpoint::id).
+pub(crate) enum Event {
+    /// It must be accepted or rejected.
+    Request(Info, Vec<u8>),
+    Connected(usize, Vec<u8>),
+    Ended(usize, Option<Code>),
+}
+
+/// An event queue.
+pub(crate) struct Events {
+    pub(super) object: Arc<Object<sys::fid_eq>>,
+    fabric: Arc<Object<sys::fid_fabric>>,
+    descriptor: RawFd,
+}
+
+impl Events {
+    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
+        let fabric = domain.fabric.clone();
+        let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_FD, ..Default::default() };
+        // SAFETY: the fabric is open.
+        let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_eq_open(fabric.raw(), &mut attr, out) })?;
+        Ok(Self { descriptor: descriptor(&object)?, object: Arc::new(object), fabric })
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.descriptor
+    }
+
+    /// Makes progress, and takes an event. Afterwards `errno` holds the provider's last failed system call, if any.
+    pub(crate) fn read(&self) -> Outcome<Option<Event>> {
+        #[repr(C)]
+        struct Entry {
+            head: MaybeUninit<sys::fi_eq_cm_entry>,
+            data: [u8; 256],
+        }
+        let (mut kind, mut entry) = (0, Entry { head: MaybeUninit::zeroed(), data: [0; 256] });
+        clear_errno();
+        // SAFETY: the queue is open, and the entry is as long as we say.
+        let len = unsafe { sys::fi_eq_read(self.object.raw(), &mut kind, (&raw mut entry).cast(), size_of::<Entry>()) };
+        match Code::check(len) {
+            Err(Code(libc::EAGAIN | libc::EINTR)) => return Ok(None),
+            Err(Code(code)) if code == sys::FI_EAVAIL as c_int => return self.read_error(),
+            outcome => outcome?,
+        }
+        // SAFETY: it holds only pointers, and began as zeros.
+        let head = unsafe { entry.head.assume_init() };
+        let data = entry.data[..(len as usize).saturating_sub(size_of_val(&head))].to_vec();
+        Ok(match kind {
+            // SAFETY: a request's `fi_info` is the reader's to free.
+            sys::FI_CONNREQ => unsafe { Info::adopt(head.info) }.map(|info| Event::Request(info, data)),
+            sys::FI_CONNECTED => Some(Event::Connected(head.fid as usize, data)),
+            sys::FI_SHUTDOWN => Some(Event::Ended(head.fid as usize, None)),
+            _ => None,
+        })
+    }
+
+    fn read_error(&self) -> Outcome<Option<Event>> {
+        let mut entry = sys::fi_eq_err_entry::default();
+        // SAFETY: the queue is open.
+        match Code::check(unsafe { sys::fi_eq_readerr(self.object.raw(), &mut entry) }) {
+            Err(Code::AGAIN) => Ok(None),
+            outcome => outcome.map(|()| Some(Event::Ended(entry.fid as usize, Some(Code(entry.err.saturating_abs()))))),
+        }
+    }
+
+    /// Like [`Completions::arm`].
+    pub(crate) fn arm(&self) -> Outcome {
+        clear_errno();
+        // SAFETY: both are open.
+        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
+    }
+}
+
+/// Before 2.2, tcp judges a short read of a handshake by `errno`. A stale `EAGAIN` would keep a dead socket for ever.
+fn clear_errno() {
+    // SAFETY: the location is this thread's.
+    unsafe { *libc::__errno_location() = 0 }
+}
+
+fn descriptor<T>(queue: &Object<T>) -> Outcome<RawFd> {
+    let mut descriptor: RawFd = -1;
+    // SAFETY: the queue was opened with `FI_WAIT_FD`, so the command writes an int.
+    Code::check(
+        unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) } as isize
+    )?;
+    // SAFETY: this only sets a flag, and fails harmlessly on a bad descriptor.
+    Code::check(unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) } as isize)?;
+    Ok(descriptor)
+}

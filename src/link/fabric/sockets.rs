@@ -1,0 +1,110 @@
+//! Finds the tcp provider's sockets, which it does not give out, to set what it leaves unset.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
+
+use crate::error::{Error, Result};
+
+/// How far from the likely numbers a connection's socket is looked for.
+const REACH: RawFd = 1024;
+/// The seconds for which the kernel keeps a client that sends nothing from the provider.
+const SILENT_CLIENT: c_int = 600;
+
+/// A listening socket, and where its connections' sockets are likely to be.
+pub(super) struct Sockets {
+    listener: RawFd,
+    /// Given up to turn a client away when descriptors have run out.
+    spare: Option<OwnedFd>,
+    last_found: RawFd,
+    last_closed: RawFd,
+}
+
+/// Fails unless `count` more descriptors can be opened. Providers report a lack of them as a lack of devices.
+pub(super) fn check_room(count: usize, action: &str) -> Result<()> {
+    let opened: rustix::io::Result<Vec<_>> = (0..count).map(|_| placeholder()).collect();
+    opened.map(drop).map_err(|error| Error::os(action, error))
+}
+
+fn placeholder() -> rustix::io::Result<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC)
+}
+
+/// The number that the next descriptor will have, unless another thread is quicker.
+pub(super) fn next_descriptor() -> RawFd {
+    placeholder().map_or(0, |descriptor| descriptor.as_raw_fd())
+}
+
+fn borrow<'a>(descriptor: RawFd) -> BorrowedFd<'a> {
+    // SAFETY: the number is not negative. Until it is known for the provider's, it is only asked for its names, which
+    // is harmless whatever it is and whether or not it is open.
+    unsafe { BorrowedFd::borrow_raw(descriptor) }
+}
+
+fn is_named(socket: BorrowedFd<'_>, name: SocketAddr) -> bool {
+    getsockname(socket).is_ok_and(|found| SocketAddr::try_from(found) == Ok(name))
+}
+
+/// Looks outwards from each of `near` for a socket, and keeps it from the programs that this process starts.
+fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
+    let numbers = (0..REACH).flat_map(|step| near.iter().flat_map(move |start| [start + step, start - step - 1]));
+    let found = numbers.filter(|&number| number >= 0).find(|&number| is_wanted(borrow(number)))?;
+    fcntl_setfd(borrow(found), FdFlags::CLOEXEC).ok().map(|()| found)
+}
+
+/// Keeps the udp provider's socket from the programs that this process starts.
+pub(super) fn claim_datagram(near: RawFd, name: SocketAddr) -> Option<BorrowedFd<'static>> {
+    let is_datagram = |socket: BorrowedFd<'_>| sockopt::socket_type(socket) == Ok(rustix::net::SocketType::DGRAM);
+    claim(&[near], |socket| is_named(socket, name) && is_datagram(socket)).map(borrow)
+}
+
+impl Sockets {
+    /// Finds the socket that listens on `name`, which must outlive the result.
+    pub(super) fn of_listener(near: RawFd, name: SocketAddr) -> Option<Self> {
+        let listener =
+            claim(&[near], |socket| is_named(socket, name) && sockopt::socket_acceptconn(socket) == Ok(true))?;
+        // The provider reads a handshake from a blocking socket. Accepted sockets inherit this limit on that wait.
+        sockopt::set_socket_timeout(borrow(listener), Timeout::Recv, Some(Duration::from_micros(1))).ok()?;
+        // SAFETY: the option is an int. If it is refused, a silent client costs a descriptor until it leaves.
+        unsafe {
+            let (seconds, len) = (std::ptr::from_ref(&SILENT_CLIENT).cast(), size_of::<c_int>() as libc::socklen_t);
+            libc::setsockopt(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, seconds, len);
+        }
+        Some(Self { listener, spare: placeholder().ok(), last_found: listener, last_closed: listener })
+    }
+
+    /// Finds a connection's socket. One that is still connecting has no `peer`.
+    pub(super) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: Option<SocketAddr>) -> Option<RawFd> {
+        let is_joined = |socket: BorrowedFd<'_>| {
+            peer.is_none() || getpeername(socket).ok().flatten().and_then(|found| found.try_into().ok()) == peer
+        };
+        let near = [near, self.last_found, self.last_closed];
+        self.last_found = claim(&near, |socket| is_named(socket, name) && is_joined(socket))?;
+        Some(self.last_found)
+    }
+
+    pub(super) fn closed(&mut self, socket: RawFd) {
+        self.last_closed = socket;
+    }
+
+    /// Hangs up on a client that the provider has no descriptor for, which would keep the listener readable.
+    pub(super) fn turn_away(&mut self) {
+        self.spare = None;
+        drop(accept_with(borrow(self.listener), SocketFlags::CLOEXEC));
+        self.spare = placeholder().ok();
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        // A forked child may have a copy, which would keep the port taken and clients waiting.
+        let _ = rustix::net::shutdown(borrow(self.listener), rustix::net::Shutdown::Both);
+    }
+}

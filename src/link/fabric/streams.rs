@@ -1,0 +1,482 @@
+//! The channels of a link: packs their frames into packets, bounds what each has under way, and unpacks what arrives.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::buffers::{Buffer, Buffers, Done, MAX_RECEIVES};
+use super::packet::{self, Id, PREFIX, Prefix};
+use super::raw::{Code, Endpoint, Outcome, Peer};
+use crate::error::{Error, Result};
+use crate::link::{Cause, Header, Rest, Sink, Span, Token};
+
+/// Sends closer together than this are a burst, and share a packet for at most this long.
+const BURST: Duration = Duration::from_micros(20);
+/// Frames share a packet up to this size.
+const SHARED_PACKET: usize = 64 << 10;
+/// The packets that one channel may have with the provider.
+const WINDOW: u32 = 8;
+/// Past this many buffers in all, a channel may have only one, so that stalled peers cannot starve the rest.
+const CROWD: usize = 64;
+/// An injected packet has no completion, and tcp queues any number. So after this many, one is sent with a completion.
+const INJECT_RUN: u32 = 64;
+/// The bytes that a channel keeps of packets that overtook another.
+const MAX_EARLY: usize = 16 << 20;
+/// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
+const LAST_FRAMES: Duration = Duration::from_secs(1);
+/// How soon a packet that the provider refused is offered again.
+pub(super) const RETRY: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum State {
+    Opening,
+    Up,
+    /// It sends no more, and will be reported closed.
+    Broken(Cause, Instant),
+    /// It has been reported closed.
+    Ended,
+}
+
+/// One channel.
+pub(super) struct Stream {
+    pub(super) id: Id,
+    pub(super) peer_id: Id,
+    pub(super) token: Token,
+    pub(super) state: State,
+    pub(super) route: Option<(Endpoint, Peer)>,
+    /// Packets sent, and packets reported.
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    /// It refused something, and owes a call of `writable`.
+    pub(super) blocked: bool,
+    /// Since when the provider has refused the open packet.
+    pub(super) refused: Option<Instant>,
+    /// The packet being filled, and its length.
+    open: Option<(Buffer, usize)>,
+    /// When the open packet was begun, or else when the last one left.
+    stamp: Instant,
+    /// A frame has arrived since the last packet left, so the next send is probably an answer.
+    answering: bool,
+    listed: bool,
+    under_way: u32,
+    injected: u32,
+    early: BTreeMap<u64, Vec<u8>>,
+    early_bytes: usize,
+}
+
+/// What only one kind of link understands.
+pub(super) trait Extras {
+    /// A packet that names no channel of ours.
+    fn stray(&mut self, _packet: &[u8]) {}
+    /// An operation that used no packet buffer has finished.
+    fn finished(&mut self, _label: u32, _outcome: Outcome, _streams: &mut Streams, _sink: &mut dyn Sink) {}
+}
+
+/// A link's channels and buffers.
+pub(super) struct Streams {
+    // The channels' endpoints close before the buffers go.
+    pub(super) table: Slab<Stream>,
+    pub(super) buffers: Buffers,
+    inject: usize,
+    /// Channels that may have an open packet.
+    held: Vec<u32>,
+    /// Channels that may owe a call of `writable`.
+    unblocked: Vec<u32>,
+    broken: Vec<Id>,
+    /// The sum of the channels' `under_way`.
+    under_way: usize,
+    sent_since_poll: bool,
+    packets_read: usize,
+    failed: bool,
+}
+
+impl Streams {
+    pub(super) fn new(buffers: Buffers) -> Self {
+        Self {
+            table: Slab::new(),
+            inject: buffers.domain().info().inject_size(),
+            buffers,
+            held: Vec::new(),
+            unblocked: Vec::new(),
+            broken: Vec::new(),
+            under_way: 0,
+            sent_since_poll: false,
+            packets_read: 0,
+            failed: false,
+        }
+    }
+
+    /// Adds a channel that is not up yet.
+    pub(super) fn add(&mut self, token: Token, route: Option<(Endpoint, Peer)>) -> Result<Id> {
+        let (index, mut random) = (self.table.vacant_key(), [0; 8]);
+        if index >= Id::MAX_CHANNELS {
+            let reason = format!("an endpoint has at most {} connections", Id::MAX_CHANNELS);
+            return Err(Error::Exhausted { action: "open a connection".into(), reason });
+        }
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Error::os("name a connection", error))?;
+        let id = Id::new(index, u64::from_ne_bytes(random));
+        self.table.insert(Stream {
+            id,
+            peer_id: Id::default(),
+            token,
+            state: State::Opening,
+            route,
+            sent: 0,
+            received: 0,
+            blocked: false,
+            refused: None,
+            open: None,
+            stamp: Instant::now(),
+            answering: true,
+            listed: false,
+            under_way: 0,
+            injected: 0,
+            early: BTreeMap::new(),
+            early_bytes: 0,
+        });
+        self.held.reserve(self.table.len());
+        self.unblocked.reserve(self.table.len());
+        Ok(id)
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&mut self, id: Id) -> Option<&mut Stream> {
+        self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id)
+    }
+
+    /// Lets an opening channel send.
+    pub(super) fn bring_up(&mut self, id: Id) {
+        if let Some(stream) = self.find(id).filter(|stream| stream.state == State::Opening) {
+            stream.state = State::Up;
+            self.unblocked.push(id.index());
+        }
+    }
+
+    /// Sends what a channel holds, if it can, and frees it.
+    pub(super) fn remove(&mut self, index: usize) -> Stream {
+        self.flush(index);
+        let mut stream = self.table.remove(index);
+        self.under_way -= stream.under_way as usize;
+        if let Some((buffer, _)) = stream.open.take() {
+            self.buffers.release(buffer);
+        }
+        stream
+    }
+
+    /// Stops a channel's sends. [`take_broken`](Self::take_broken) gives it back to be ended.
+    #[cold]
+    pub(super) fn fail(&mut self, id: Id, cause: Cause) {
+        if let Some(stream) = self.find(id).filter(|stream| matches!(stream.state, State::Opening | State::Up)) {
+            stream.state = State::Broken(cause, Instant::now());
+            self.broken.push(id);
+        }
+    }
+
+    #[cold]
+    fn fail_with(&mut self, id: Id, code: Code) {
+        self.fail(id, cause_of(code, "send a packet"));
+    }
+
+    /// Whether any packet is held or unfinished.
+    pub(super) fn is_sending(&self) -> bool {
+        !self.held.is_empty() || self.under_way > 0
+    }
+
+    pub(super) fn has_broken(&self) -> bool {
+        !self.broken.is_empty()
+    }
+
+    /// The broken channels that can have no more to report, given whether the queue was just found `quiet`.
+    pub(super) fn take_broken(&mut self, quiet: bool, now: Instant) -> Vec<(Id, Cause)> {
+        let mut due = Vec::new();
+        for id in std::mem::take(&mut self.broken) {
+            match self.find(id).map(|stream| stream.state.clone()) {
+                Some(State::Broken(cause, since)) if quiet || cause == Cause::Garbled || now > since + LAST_FRAMES => {
+                    due.push((id, cause));
+                }
+                Some(State::Broken(..)) => self.broken.push(id),
+                _ => {}
+            }
+        }
+        due
+    }
+
+    /// Reports a channel closed, unless it has been.
+    pub(super) fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+        let Some(stream) = self.find(id) else { return };
+        stream.early.clear();
+        match std::mem::replace(&mut stream.state, State::Ended) {
+            State::Ended => {}
+            State::Broken(first, _) => sink.closed(stream.token, first),
+            State::Opening | State::Up => sink.closed(stream.token, cause),
+        }
+    }
+
+    /// See [`Link::send`](crate::link::Link::send).
+    #[inline]
+    pub(super) fn send(&mut self, index: usize, header: Header, body: [Span<'_>; 2]) -> bool {
+        let size = packet::frame_size(body[0].len() + body[1].len());
+        let full = self.table[index].open.as_ref().is_some_and(|(_, len)| len + size > SHARED_PACKET);
+        if full && !self.flush(index) {
+            self.table[index].blocked = true;
+            return false;
+        }
+        let stream = &mut self.table[index];
+        let window = if self.under_way < CROWD { WINDOW } else { 1 };
+        if stream.state != State::Up || (stream.open.is_none() && stream.under_way >= window) {
+            stream.blocked = true;
+            return false;
+        }
+        let (buffer, at) = match stream.open.take().map_or_else(|| self.buffers.take().map(|new| (new, PREFIX)), Ok) {
+            Ok(open) => open,
+            Err(code) => {
+                let id = stream.id;
+                self.fail_with(id, code);
+                return false;
+            }
+        };
+        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
+        stream.open = Some((buffer, at + size));
+        self.sent_since_poll = true;
+        let first = at == PREFIX;
+        let due = (first && stream.answering) || at + size >= SHARED_PACKET || {
+            let now = Instant::now();
+            let waited = now.saturating_duration_since(stream.stamp);
+            if first {
+                stream.stamp = now;
+            }
+            waited >= BURST
+        };
+        if !(due && self.flush(index)) && !std::mem::replace(&mut self.table[index].listed, true) {
+            self.held.push(index as u32);
+        }
+        true
+    }
+
+    /// Hands a channel's open packet to the provider. Returns false if it must be offered again.
+    #[inline]
+    pub(super) fn flush(&mut self, index: usize) -> bool {
+        let stream = &mut self.table[index];
+        let Some((buffer, len)) = stream.open.take() else { return true };
+        let (State::Up, Some((endpoint, peer))) = (&stream.state, &stream.route) else {
+            self.buffers.release(buffer);
+            return true;
+        };
+        let bytes = &mut self.buffers.bytes(&buffer)[..len];
+        bytes[..PREFIX]
+            .copy_from_slice(Prefix { id: stream.peer_id.0.into(), sequence: stream.sent.into() }.as_bytes());
+        let outcome = if len <= self.inject && stream.injected < INJECT_RUN {
+            match endpoint.inject(bytes, *peer) {
+                Ok(()) => {
+                    stream.injected += 1;
+                    self.buffers.release(buffer);
+                    Ok(())
+                }
+                Err(code) => Err((buffer, code)),
+            }
+        } else {
+            self.buffers.send(buffer, len, (endpoint, *peer), stream.id).map(|()| {
+                stream.injected = 0;
+                stream.under_way += 1;
+                self.under_way += 1;
+            })
+        };
+        match outcome {
+            Ok(()) => {
+                stream.sent += 1;
+                (stream.stamp, stream.answering) = (Instant::now(), false);
+                if stream.refused.take().is_some() {
+                    self.unblocked.push(index as u32);
+                }
+            }
+            Err((buffer, Code::AGAIN)) => {
+                stream.open = Some((buffer, len));
+                stream.refused.get_or_insert_with(Instant::now);
+                return false;
+            }
+            Err((buffer, code)) => {
+                let id = stream.id;
+                self.buffers.release(buffer);
+                self.fail_with(id, code);
+            }
+        }
+        true
+    }
+
+    fn flush_all(&mut self) {
+        let mut held = std::mem::take(&mut self.held);
+        held.retain(|&index| {
+            let index = index as usize;
+            self.table.get(index).is_some_and(|stream| stream.listed) && {
+                let refused = !self.flush(index);
+                self.table[index].listed = refused;
+                refused
+            }
+        });
+        self.held = held;
+    }
+
+    fn report_room(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut any = false;
+        for index in self.unblocked.drain(..) {
+            any |= self.table.get_mut(index as usize).is_some_and(|stream| stream.unblock(sink));
+        }
+        any
+    }
+
+    /// See [`Link::poll`](crate::link::Link::poll).
+    #[inline]
+    pub(super) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        if !std::mem::take(&mut self.sent_since_poll) && !self.held.is_empty() {
+            self.flush_all();
+        }
+        let room = !self.unblocked.is_empty() && self.report_room(sink);
+        self.read(sink, extras) || room
+    }
+
+    /// Reports one batch of completions. Returns whether there were any.
+    #[inline]
+    pub(super) fn read(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let count = self.buffers.read().unwrap_or_else(|code| {
+            self.give_up(code.during("read the completion queue"), sink);
+            0
+        });
+        for position in 0..count {
+            match self.buffers.done(position) {
+                Some(Done::Received(buffer, outcome)) => {
+                    // A receive fails when its connection does, which is reported by itself.
+                    if let Ok(len) = outcome {
+                        self.unpack(&buffer, len, sink, extras);
+                    }
+                    self.packets_read += 1;
+                    self.buffers.post(buffer);
+                }
+                Some(Done::Sent(id, outcome)) => self.sent(id, outcome, sink),
+                Some(Done::Other(label, outcome)) => extras.finished(label, outcome, self, sink),
+                None => {}
+            }
+        }
+        count > 0
+    }
+
+    #[cold]
+    pub(super) fn give_up(&mut self, error: Error, sink: &mut dyn Sink) {
+        if !std::mem::replace(&mut self.failed, true) {
+            sink.failed(error);
+        }
+    }
+
+    /// Reports at least every packet that the provider has finished. Returns whether it then fell quiet.
+    pub(super) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        self.packets_read = 0;
+        while self.packets_read < 2 * MAX_RECEIVES {
+            // One empty read may only have begun a packet.
+            if !self.read(sink, extras) && !self.read(sink, extras) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn sent(&mut self, id: Id, outcome: Outcome, sink: &mut dyn Sink) {
+        let Some(stream) = self.find(id) else { return };
+        stream.under_way -= 1;
+        match outcome {
+            Ok(()) => _ = stream.unblock(sink),
+            Err(code) => self.fail_with(id, code),
+        }
+        self.under_way -= 1;
+    }
+
+    #[inline]
+    fn unpack(&mut self, buffer: &Buffer, len: usize, sink: &mut dyn Sink, extras: &mut impl Extras) {
+        let bytes = &self.buffers.bytes(buffer)[..len];
+        let Ok((prefix, frames)) = Prefix::ref_from_prefix(bytes) else { return };
+        let id = Id(prefix.id.get());
+        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else {
+            return extras.stray(bytes);
+        };
+        if matches!(stream.state, State::Ended | State::Broken(Cause::Garbled, _)) {
+            return;
+        }
+        if !stream.take(prefix.sequence.get(), frames, sink) {
+            stream.state = State::Broken(Cause::Garbled, Instant::now());
+            self.broken.push(id);
+        }
+    }
+
+    /// The channels' part of [`Link::tend`](crate::link::Link::tend).
+    pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
+        self.flush_all();
+        self.buffers.replenish();
+        self.report_room(sink)
+    }
+
+    /// The channels' part of [`Link::arm`](crate::link::Link::arm). Without a descriptor, it is the caller who must
+    /// come back.
+    pub(super) fn arm(&mut self) -> Rest {
+        self.flush_all();
+        self.buffers.trim();
+        let completions = self.buffers.completions();
+        let waiting = completions.descriptor().is_some() && completions.arm().is_err();
+        // Arming makes progress, so it may have begun more packets.
+        let busy = self.buffers.replenish() || waiting || !self.unblocked.is_empty() || !self.broken.is_empty();
+        match () {
+            _ if self.failed => Rest::UntilSignalled,
+            _ if busy => Rest::Busy,
+            _ if self.held.is_empty() => Rest::UntilSignalled,
+            _ => Rest::For(RETRY),
+        }
+    }
+}
+
+impl Stream {
+    pub(super) fn unblock(&mut self, sink: &mut dyn Sink) -> bool {
+        let owed = self.state == State::Up && std::mem::take(&mut self.blocked);
+        if owed {
+            sink.writable(self.token);
+        }
+        owed
+    }
+
+    /// Reports a packet's frames in their turn. Returns false if it makes no sense.
+    #[inline]
+    fn take(&mut self, sequence: u64, frames: &[u8], sink: &mut dyn Sink) -> bool {
+        if sequence != self.received {
+            return self.keep_early(sequence, frames);
+        }
+        let mut sound = self.report(frames, sink);
+        while sound && !self.early.is_empty() {
+            let Some(frames) = self.early.remove(&self.received) else { break };
+            self.early_bytes -= frames.len() + PREFIX;
+            sound = self.report(&frames, sink);
+        }
+        sound
+    }
+
+    #[inline(always)]
+    fn report(&mut self, frames: &[u8], sink: &mut dyn Sink) -> bool {
+        self.received += 1;
+        self.answering = true;
+        packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into()))
+    }
+
+    /// Without connections, a short packet may finish before a long one that was sent earlier.
+    #[cold]
+    fn keep_early(&mut self, sequence: u64, frames: &[u8]) -> bool {
+        self.early_bytes += frames.len() + PREFIX;
+        let unordered = self.route.as_ref().is_some_and(|(_, peer)| *peer != super::raw::NO_PEER);
+        unordered
+            && sequence > self.received
+            && self.early_bytes <= MAX_EARLY
+            && self.early.insert(sequence, frames.to_vec()).is_none()
+    }
+}
+
+/// Tells our own shortage from the loss of the peer.
+pub(super) fn cause_of(code: Code, action: &str) -> Cause {
+    if code.is_shortage() { Cause::Local(code.during(action)) } else { Cause::Gone(code.to_string()) }
+}
