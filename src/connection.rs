@@ -165,7 +165,7 @@ impl Connection {
 impl PartialEq for Connection {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.id() == other.id() && Arc::ptr_eq(self.shared(), other.shared())
     }
 }
 
@@ -173,7 +173,7 @@ impl Eq for Connection {}
 
 impl Hash for Connection {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.0).hash(state);
+        self.id().hash(state);
     }
 }
 

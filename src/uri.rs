@@ -68,7 +68,10 @@ pub(crate) enum Address {
     Sm(String),
     Socket(Transport, SocketAddr),
     /// The link alone knows what `address` means. An empty one asks for the provider's default.
-    Ofi { provider: String, address: String },
+    Ofi {
+        provider: String,
+        address: String,
+    },
 }
 
 /// A URI that is well formed, but whose host may still be a name.
@@ -108,8 +111,10 @@ impl fmt::Display for Address {
 
 /// Resolves a name, preferring IPv4 so that both ends of a connection choose alike.
 pub(crate) fn look_up(uri: &str, host: &str, port: u16) -> Result<SocketAddr> {
-    let unknown =
-        |cause: String| Error::Unreachable { uri: uri.trim().into(), reason: format!("unknown host {host:?}: {cause}") };
+    let unknown = |cause: String| Error::Unreachable {
+        uri: uri.trim().into(),
+        reason: format!("unknown host {host:?}: {cause}"),
+    };
     let found = (host, port).to_socket_addrs().map_err(|error| unknown(error.to_string()))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unknown("it has no address".into()))
 }

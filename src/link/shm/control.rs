@@ -1,0 +1,287 @@
+//! The slow side of the link: dialling, admitting peers, wake-ups, and noticing that a peer is gone.
+
+use std::collections::hash_map::Entry;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
+
+use super::ring::Rings;
+use super::socket::{Received, Socket, note};
+use super::{Peer, Shm, TRAITS};
+use crate::error::{Error, Result};
+use crate::link::{Cause, Channel, Sink, Token};
+use crate::os::process::peer_credentials;
+
+/// An epoll key is one of these plus a peer's index or a pid.
+const SOCKET: u64 = 0;
+const PROCESS: u64 = 1 << 32;
+pub(super) const LISTENER: u64 = 2 << 32;
+/// How soon to try again after a full queue or a lack of descriptors.
+pub(super) const RETRY: Duration = Duration::from_millis(2);
+const OTHER_USER: &str = "it belongs to another user: set any_user at both ends to allow that";
+
+/// A peer's process. Its pidfd tells of its death even while a child of it holds the socket.
+pub(super) struct Process {
+    pidfd: OwnedFd,
+    channels: usize,
+}
+
+/// A channel whose listener had no room for it yet.
+pub(super) struct Dial {
+    index: usize,
+    name: String,
+    file: OwnedFd,
+}
+
+fn gone(reason: &str) -> Cause {
+    Cause::Gone(reason.into())
+}
+
+fn has_ended(pidfd: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+impl Shm {
+    pub(super) fn watch(&self, fd: impl AsFd, key: u64) -> rustix::io::Result<()> {
+        epoll::add(&self.epoll, fd, EventData::new_u64(key), EventFlags::IN)
+    }
+
+    pub(super) fn dial(&mut self, name: String, token: Token) -> Result<usize> {
+        let failed = |error: Errno| Error::os("open a shared-memory connection", error);
+        let socket = Socket::new().map_err(failed)?;
+        let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
+        let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
+        self.dials.push_back(Dial { index, name, file });
+        self.retry_dials();
+        Ok(index)
+    }
+
+    /// Dials only if the listener is there, alive and of our own user.
+    pub(super) fn dial_if_ours(&mut self, name: String, token: Token) -> Option<usize> {
+        let socket = Socket::new().ok()?;
+        socket.connect(&name).ok()?;
+        let (rings, file) = Rings::create(self.max_message).ok()?;
+        let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
+        let ours = self.join(index, false).is_ok()
+            && self.processes.get(&self.peers[index].pid).is_none_or(|process| !has_ended(&process.pidfd))
+            && self.peers[index].socket.send(note::RINGS, Some(file.as_fd())).is_ok();
+        if !ours {
+            self.remove(index);
+            return None;
+        }
+        self.activate(index);
+        Some(index)
+    }
+
+    pub(super) fn retry_dials(&mut self) {
+        // One full listener must neither hold up the others nor cost a system call for each who waits for it.
+        let mut full: Vec<String> = Vec::new();
+        for _ in 0..self.dials.len().min(256) {
+            let Some(dial) = self.dials.pop_front() else { break };
+            match if full.contains(&dial.name) { Ok(false) } else { self.try_dial(&dial) } {
+                Ok(true) => self.activate(dial.index),
+                Ok(false) => {
+                    full.extend((!full.contains(&dial.name)).then(|| dial.name.clone()));
+                    self.dials.push_back(dial);
+                }
+                Err(cause) => self.doomed.push((dial.index, cause)),
+            }
+        }
+    }
+
+    /// Returns whether it got through.
+    fn try_dial(&mut self, dial: &Dial) -> Result<bool, Cause> {
+        if !self.peers[dial.index].joined {
+            match self.peers[dial.index].socket.connect(&dial.name) {
+                Ok(()) => self.join(dial.index, self.any_user)?,
+                Err(Errno::AGAIN) => return Ok(false),
+                Err(Errno::CONNREFUSED) => return Err(gone("nobody is listening")),
+                Err(error) => return Err(Cause::Gone(error.to_string())),
+            }
+        }
+        match self.peers[dial.index].socket.send(note::RINGS, Some(dial.file.as_fd())) {
+            // The kernel counts files in flight against the descriptor limit.
+            Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
+            // If the listener has hung up, the socket is about to tell us why.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(true),
+            Err(error) => Err(Cause::Local(Error::os("pass shared memory to the peer", error))),
+        }
+    }
+
+    /// Checks who is on a connected socket, and starts to watch it and its process.
+    fn join(&mut self, index: usize, any_user: bool) -> Result<(), Cause> {
+        let failed = |error: std::io::Error| Cause::Local(Error::os("watch a shared-memory peer", error));
+        let credentials = peer_credentials(self.peers[index].socket.as_fd()).map_err(failed)?;
+        let same_user = credentials.uid == geteuid().as_raw();
+        if !same_user && !any_user {
+            let _ = self.peers[index].socket.send(note::WRONG_USER, None);
+            return Err(gone(OTHER_USER));
+        }
+        self.watch(&self.peers[index].socket, SOCKET + index as u64).map_err(|error| failed(error.into()))?;
+        let peer = &mut self.peers[index];
+        (peer.joined, peer.same_user, peer.pid) = (true, same_user, credentials.pid);
+        let Some(pid) = Pid::from_raw(peer.pid).filter(|_| peer.pid != std::process::id() as i32) else {
+            return Ok(());
+        };
+        let process = match self.processes.entry(peer.pid) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => match pidfd_open(pid, PidfdFlags::empty()) {
+                Ok(pidfd) => {
+                    let key = EventData::new_u64(PROCESS + peer.pid as u64);
+                    epoll::add(&self.epoll, &pidfd, key, EventFlags::IN).map_err(|error| failed(error.into()))?;
+                    entry.insert(Process { pidfd, channels: 0 })
+                }
+                Err(Errno::SRCH) => return Err(gone("its process has ended")),
+                Err(error @ (Errno::MFILE | Errno::NFILE)) => return Err(failed(error.into())),
+                // An old kernel or a sandbox: the socket alone must tell.
+                Err(_) => return Ok(()),
+            },
+        };
+        process.channels += 1;
+        peer.watches_process = true;
+        Ok(())
+    }
+
+    /// Stops watching a peer. A forked child may hold its descriptors, so closing them would not do that.
+    fn unwatch(&mut self, index: usize) {
+        let peer = &mut self.peers[index];
+        if std::mem::take(&mut peer.joined) {
+            let _ = epoll::delete(&self.epoll, &peer.socket);
+        }
+        if std::mem::take(&mut peer.watches_process)
+            && let Entry::Occupied(mut entry) = self.processes.entry(peer.pid)
+        {
+            entry.get_mut().channels -= 1;
+            if entry.get().channels == 0 {
+                let _ = epoll::delete(&self.epoll, entry.remove().pidfd);
+            }
+        }
+        self.deactivate(index);
+        self.dials.retain(|dial| dial.index != index);
+    }
+
+    pub(super) fn remove(&mut self, index: usize) {
+        self.unwatch(index);
+        self.doomed.retain(|(other, _)| *other != index);
+        self.peers.remove(index);
+    }
+
+    /// Reports the channels that have ended, each after its last frames.
+    #[cold]
+    pub(super) fn bury(&mut self, sink: &mut dyn Sink) {
+        while let Some((index, cause)) = self.doomed.pop() {
+            let garbled = cause == Cause::Garbled || self.peers[index].drain(sink).is_err();
+            self.unwatch(index);
+            let peer = &mut self.peers[index];
+            peer.rings = None;
+            if !std::mem::replace(&mut peer.buried, true) {
+                sink.closed(peer.token, if garbled { Cause::Garbled } else { cause });
+            }
+        }
+    }
+
+    /// Handles what the descriptors have to say. Returns whether there was more than wake-ups.
+    pub(super) fn take_signals(&mut self, sink: &mut dyn Sink, now: Instant) -> bool {
+        let mut space = [MaybeUninit::uninit(); 256];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else { return false };
+        let (mut newcomers, mut knocked) = (Vec::new(), false);
+        for key in events.iter().map(|event| event.data.u64()) {
+            let number = key as u32 as usize;
+            match key - number as u64 {
+                LISTENER => knocked = true,
+                PROCESS => {
+                    let dead = self.peers.iter().filter(|(_, peer)| peer.watches_process && peer.pid == number as i32);
+                    // A peer may have written all it had to say and exited before we have even seen its rings.
+                    for index in dead.map(|(index, _)| index).collect::<Vec<_>>() {
+                        self.read_socket(index);
+                        self.doomed.push((index, gone("its process has ended")));
+                    }
+                }
+                _ if self.peers[number].rings.is_none() => newcomers.push(number),
+                _ => self.read_socket(number),
+            }
+        }
+        if !newcomers.is_empty() {
+            self.drain_all(sink);
+            newcomers.iter().for_each(|&index| self.read_socket(index));
+        }
+        let happened = knocked || !newcomers.is_empty() || !self.doomed.is_empty();
+        if knocked {
+            self.admit(sink, now);
+        }
+        happened
+    }
+
+    pub(super) fn read_socket(&mut self, index: usize) {
+        // Bounded, so that a peer that keeps writing cannot hold us here.
+        for _ in 0..64 {
+            let peer = &mut self.peers[index];
+            let cause = match (peer.socket.receive(), peer.rings.is_some()) {
+                (Received::Nothing, _) => break,
+                (Received::Note(note::WAKE, _), _) => continue,
+                (Received::Note(note::ARENA, file), true) => {
+                    peer.reach.arena = peer.reach.arena.take().or(file);
+                    continue;
+                }
+                // With no descriptor free, the kernel drops the file.
+                (Received::Note(note::RINGS, file), false) => {
+                    match file.ok_or(Errno::MFILE).and_then(|file| Rings::attach(file.as_fd())) {
+                        Ok(rings) => {
+                            peer.rings = Some(rings);
+                            continue;
+                        }
+                        Err(error @ (Errno::MFILE | Errno::NOMEM)) => {
+                            let _ = peer.socket.send(note::EXHAUSTED, None);
+                            let error = Error::os("take a shared-memory connection", error);
+                            tracing::warn!("{error}");
+                            Cause::Local(error)
+                        }
+                        Err(_) => Cause::Garbled,
+                    }
+                }
+                (Received::Note(note::WRONG_USER, _), _) => gone(OTHER_USER),
+                (Received::Note(note::EXHAUSTED, _), _) => {
+                    gone("it is out of descriptors or memory: raise its RLIMIT_NOFILE (ulimit -n) or vm.max_map_count")
+                }
+                (Received::Note(..), _) => Cause::Garbled,
+                (Received::Closed, _) => gone("it closed the connection"),
+            };
+            self.doomed.push((index, cause));
+            break;
+        }
+        self.activate(index);
+    }
+
+    fn admit(&mut self, sink: &mut dyn Sink, now: Instant) {
+        for _ in 0..128 {
+            let Some(listener) = &self.listener else { return };
+            let socket = match listener.accept() {
+                Ok(socket) => socket,
+                Err(Errno::AGAIN) => return,
+                Err(error) => {
+                    // The listener stays readable, so stop watching it for a while.
+                    tracing::warn!("{}", Error::os("take a shared-memory connection", error));
+                    let _ = epoll::delete(&self.epoll, listener);
+                    self.deaf_until = Some(now + 25 * RETRY);
+                    return;
+                }
+            };
+            let index = self.peers.insert(Peer::new(socket, 0, None));
+            let joined = self.join(index, self.any_user);
+            if let Err(cause) = joined {
+                tracing::warn!(?cause, "refused a shared-memory peer");
+                if let Cause::Local(_) = cause {
+                    let _ = self.peers[index].socket.send(note::EXHAUSTED, None);
+                }
+                self.remove(index);
+            } else {
+                self.peers[index].token = sink.incoming(Channel::Local(index as u32), TRAITS);
+            }
+        }
+    }
+}

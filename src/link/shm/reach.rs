@@ -1,0 +1,141 @@
+//! Copying straight to and from a same-host peer's regions.
+//!
+//! An allocated region is mapped and copied either way. Registered memory is only ever read, by the owner of the
+//! destination: a peer that pushed could be frozen in mid-call and write after deregistration.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr;
+use std::sync::atomic::{Ordering, fence};
+
+use rustix::param::page_size;
+
+use super::arena::{self, Plot};
+use crate::error::{Error, Result};
+use crate::link::{Direction, Memory, Moved, Transfer};
+use crate::os::mapping::Mapping;
+use crate::os::process;
+
+/// A grant's first word. The rest are the plot's offset, the region's length and its key.
+const MAPPED: u64 = 1;
+/// Or the region's address, the address of the word that holds its key while it is usable, and its key.
+const IN_PROCESS: u64 = 2;
+/// The most that one call copies, since the endpoint is locked meanwhile.
+const STEP: usize = 2 << 20;
+
+pub(super) fn mapped_words(plot: &Plot, memory: &Memory) -> [u64; 4] {
+    [MAPPED, plot.offset(), memory.len() as u64, memory.key()]
+}
+
+pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
+    let address = |pointer: *mut u8| pointer.expose_provenance() as u64;
+    [IN_PROCESS, address(memory.start()), address(memory.usable_word().as_ptr().cast()), memory.key()]
+}
+
+/// Whether the kernel lets us read a process. It checks that before it finds that nothing is at address 0.
+pub(super) fn can_read(pid: i32) -> bool {
+    process::word_of(pid, 0).is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
+pub(crate) fn probe_process_copy() -> Result<()> {
+    let refused = |reason: String| Err(Error::Unavailable { what: "cross-process copy".into(), reason });
+    let word = 0u64;
+    if let Err(error) = process::word_of(std::process::id() as i32, (&raw const word).expose_provenance() as u64) {
+        return refused(format!("the kernel refuses process_vm_readv: {error}"));
+    }
+    let may_trace = rustix::process::geteuid().is_root();
+    match std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").as_deref().map(str::trim) {
+        Ok(scope) if scope == "3" || scope != "0" && !may_trace => {
+            refused(format!("kernel.yama.ptrace_scope is {scope}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// What we have of one peer's memory.
+#[derive(Default)]
+pub(super) struct Reach {
+    pub(super) arena: Option<OwnedFd>,
+    /// By the region's key.
+    plots: HashMap<u64, Mapping>,
+}
+
+impl Reach {
+    pub(super) fn lacks_arena(&self, words: [u64; 4]) -> bool {
+        words[0] == MAPPED && self.arena.is_none()
+    }
+
+    pub(super) fn forget(&mut self, words: [u64; 4]) {
+        self.plots.remove(&words[3]);
+    }
+
+    pub(super) fn transfer(&mut self, pid: i32, transfer: &Transfer<'_>) -> Moved {
+        let len = transfer.len.min(STEP);
+        let Some(local) = transfer.local.at(transfer.local_offset, len) else { return Moved::Stale };
+        // SAFETY: `at` gave a valid range of this length.
+        unsafe {
+            match (transfer.words[0], transfer.direction) {
+                (MAPPED, _) => self.copy_mapped(transfer, local, len).unwrap_or(Moved::Unsupported),
+                (IN_PROCESS, Direction::Read) => pull(pid, transfer, local, len),
+                _ => Moved::Unsupported,
+            }
+        }
+    }
+
+    /// # Safety
+    /// `local` must be valid for `len` bytes.
+    unsafe fn copy_mapped(&mut self, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Option<Moved> {
+        let [_, offset, region_len, key] = transfer.words;
+        let file = self.arena.as_ref()?.as_fd();
+        let plot = match self.plots.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(Mapping::shared(file, offset, arena::plot_size(region_len.try_into().ok()?)?).ok()?)
+            }
+        };
+        let start = usize::try_from(transfer.remote_offset).ok()?.checked_add(page_size())?;
+        if start.checked_add(len)? > plot.len() {
+            return None;
+        }
+        if plot.word(0).load(Ordering::Acquire) == key {
+            let remote = plot.start().as_ptr().wrapping_add(start);
+            let (source, target) =
+                if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
+            // SAFETY: the remote range was just checked, and the caller vouches for the local one. They are in
+            // different mappings.
+            unsafe { ptr::copy_nonoverlapping(source, target, len) };
+            fence(Ordering::SeqCst);
+        }
+        match plot.word(0).load(Ordering::Relaxed) {
+            word if word == key => return Some(Moved::Done(len)),
+            // The owner has freed the pages, and our touch has brought some back.
+            0 => arena::free_pages(file, offset, plot),
+            _ => {}
+        }
+        Some(Moved::Stale)
+    }
+}
+
+/// # Safety
+/// `local` must be writable for `len` bytes.
+unsafe fn pull(pid: i32, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Moved {
+    let [_, start, usable, key] = transfer.words;
+    // Checked before, so that a stale handle changes nothing, and after, so that no read succeeds once the
+    // owner's deregistration has returned.
+    match process::word_of(pid, usable) {
+        Ok(word) if word == key => {}
+        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => return Moved::Unsupported,
+        _ => return Moved::Stale,
+    }
+    // SAFETY: passed on to our caller.
+    let copied = unsafe { process::copy_from(pid, start.wrapping_add(transfer.remote_offset), local, len) };
+    fence(Ordering::SeqCst);
+    match (process::word_of(pid, usable), copied) {
+        (Ok(word), Ok(())) if word == key => Moved::Done(len),
+        // Some mappings, such as a device's, can be read only by their own process.
+        (Ok(word), Err(_)) if word == key => Moved::Unsupported,
+        _ => Moved::Stale,
+    }
+}

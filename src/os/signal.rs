@@ -1,0 +1,92 @@
+//! Descriptors that wake a sleeper, and the sleep itself.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::task::Wake;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+/// Longer waits are cut to this, so that no time overflows. Callers check their deadline again.
+const LONGEST: Duration = Duration::from_secs(1 << 30);
+
+/// Readable from `ring` until `silence`.
+pub(crate) struct Bell(OwnedFd);
+
+impl Bell {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub(crate) fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    pub(crate) fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// Sleeps until the bell rings, one of `others` is readable, `timeout` passes or a signal comes. Silences the
+    /// bell, and returns whether one of the others was readable.
+    pub(crate) fn sleep(&self, others: &[RawFd], timeout: Option<Duration>) -> bool {
+        let mut fds = [libc::pollfd { fd: self.fd(), events: libc::POLLIN, revents: 0 }; 16];
+        let fds = &mut fds[..=others.len()];
+        fds[1..].iter_mut().zip(others).for_each(|(entry, &fd)| entry.fd = fd);
+        let timeout = timeout.map(|time| time.min(LONGEST));
+        let timeout =
+            timeout.map(|time| libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ });
+        let timeout = timeout.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        // SAFETY: the pointers are valid for the call. A descriptor that was closed meanwhile only ends the sleep.
+        unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, std::ptr::null()) };
+        if fds[0].revents != 0 {
+            self.silence();
+        }
+        fds[1..].iter().any(|entry| entry.revents != 0)
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}
+
+/// Readable from the time that was set until it is set again.
+pub(crate) struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?))
+    }
+
+    pub(crate) fn set(&self, after: Option<Duration>) {
+        // Zero turns the timer off.
+        let after = after.map_or(Duration::ZERO, |time| time.clamp(Duration::from_nanos(1), LONGEST));
+        let it_value = Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos() as _ };
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+    }
+
+    pub(crate) fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Makes `epoll` readable whenever one of `fds` is.
+pub(crate) fn gather(epoll: &OwnedFd, fds: impl IntoIterator<Item = RawFd>) -> io::Result<()> {
+    for fd in fds {
+        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
+        // SAFETY: the event is valid for the call, and the kernel checks the descriptors.
+        if unsafe { libc::epoll_ctl(epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! Opening a connection: connect, accept, reject, and the choice of a version.
+
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::conn::{Conn, Phase};
+use super::hub::{Hub, Id, Rare, Report, Request};
+use super::settings::MAX_MESSAGE;
+use super::target::Task;
+use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, flag, kind};
+use super::{Attribute, MAX_PAYLOAD, Protocol, find};
+use crate::error::{DisconnectReason, Error, Result};
+use crate::link::{Header, Link, Span};
+use crate::uri::Address;
+
+/// How long a peer that opened a channel has to say `HELLO`.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+
+impl<L: Link> Protocol<L> {
+    pub(crate) fn connect(
+        &mut self,
+        address: &Address,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+        report: Report,
+    ) -> Result<Id> {
+        Error::check_size("connect payload", payload.len(), MAX_PAYLOAD)?;
+        if self.core.hub.connects >= self.core.hub.settings.max_operations {
+            let reason = "too many connects are unfinished: take their events, or raise max_operations".into();
+            return Err(Error::Exhausted { action: format!("connect to {address}"), reason });
+        }
+        tracing::debug!(peer = %address, ?attribute, "connecting");
+        let id = self.core.next_id();
+        let (channel, traits) = self.link.connect(address, id.token)?;
+        let hub = &mut self.core.hub;
+        let mut conn = Conn::new(id, Phase::Connecting, channel, traits, hub);
+        (conn.peer.context, conn.peer.uri, conn.connect) = (context, address.to_string(), Some(report));
+        conn.set_attribute(attribute);
+        let hello = Hello {
+            max_message: (conn.peer.max_message as u32).into(),
+            window: WINDOW.into(),
+            attribute: wire::encode(&wire::ATTRIBUTES, attribute),
+            uri_len: hub.uri.len() as u8,
+        };
+        let body = [versions(hub).as_bytes(), hello.as_bytes(), hub.uri.as_bytes(), payload].concat();
+        conn.add_duty(hub, Task::Frame { kind: kind::HELLO, flags: 0, body });
+        conn.enter(hub, Phase::Connecting, Some(timeout.unwrap_or(hub.settings.connect_timeout)));
+        hub.connects += 1;
+        self.core.conns.insert(conn);
+        self.pump_dirty();
+        Ok(id)
+    }
+
+    pub(crate) fn accept(&mut self, id: Id, context: u64) {
+        let hub = &mut self.core.hub;
+        hub.requests -= 1;
+        let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested) else {
+            return hub.announce(Id::NONE, Rare::Accept(context, Err(Error::Disconnected)));
+        };
+        conn.peer.context = context;
+        let max_message = (conn.peer.max_message as u32).into();
+        let welcome = Welcome { version: conn.version.into(), max_message, window: WINDOW.into() };
+        conn.add_duty(hub, Task::Frame { kind: kind::WELCOME, flags: 0, body: welcome.as_bytes().into() });
+        conn.open(hub);
+        hub.announce(id, Rare::Accept(context, Ok(conn.peer.clone())));
+        self.pump_dirty();
+    }
+
+    pub(crate) fn reject(&mut self, id: Id, reason: &[u8]) {
+        self.core.hub.requests -= 1;
+        if let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested) {
+            conn.reject(&mut self.core.hub, 0, reason);
+            self.pump_dirty();
+        }
+    }
+}
+
+fn versions(hub: &Hub) -> Versions {
+    let (oldest, newest) = hub.settings.versions;
+    Versions { magic: MAGIC, oldest: oldest.into(), newest: newest.into() }
+}
+
+fn parse_versions(body: Span<'_>) -> Result<((u16, u16), Span<'_>), BadFrame> {
+    let (versions, rest) = wire::parse::<Versions>(body)?;
+    if versions.magic != MAGIC {
+        return Err(BadFrame("a handshake of some other protocol"));
+    }
+    Ok(((versions.oldest.get(), versions.newest.get()), rest))
+}
+
+fn incompatible(ours: (u16, u16), theirs: (u16, u16)) -> Error {
+    Error::Incompatible { ours: ours.0..=ours.1, theirs: theirs.0..=theirs.1 }
+}
+
+impl Conn {
+    pub(super) fn await_hello(&mut self, hub: &mut Hub) {
+        self.enter(hub, Phase::Greeting, Some(HELLO_TIMEOUT));
+    }
+
+    fn set_attribute(&mut self, attribute: Attribute) {
+        self.peer.attribute = attribute;
+        if let Some(limit) = self.traits.datagram.filter(|_| self.uses_datagrams()) {
+            self.peer.max_message = self.peer.max_message.min(limit);
+        }
+    }
+
+    fn agree(&mut self, max_message: u32, window: u32) -> Result<(), BadFrame> {
+        if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
+            return Err(BadFrame("a window that no connection can work with"));
+        }
+        self.window = window;
+        self.peer.max_message = self.peer.max_message.min(max_message as usize);
+        Ok(())
+    }
+
+    fn open(&mut self, hub: &mut Hub) {
+        tracing::debug!(peer = self.peer.uri, transport = %self.peer.transport, "connected");
+        self.visible = true;
+        self.limits.keepalive = hub.settings.limits.keepalive;
+        self.enter(hub, Phase::Open, None);
+    }
+
+    pub(super) fn reject(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
+        let body = [versions(hub).as_bytes(), reason].concat();
+        self.add_duty(hub, Task::Frame { kind: kind::REJECT, flags, body });
+        self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
+    }
+
+    pub(super) fn take_handshake(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+        match (self.phase, header.kind()) {
+            (Phase::Greeting, kind::HELLO) => self.take_hello(hub, body),
+            (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, wire::parse(body)?.0),
+            (Phase::Connecting, kind::REJECT) => self.take_reject(hub, header.flags(), body),
+            _ => Err(BadFrame("a frame that is not part of the handshake")),
+        }
+    }
+
+    fn take_hello(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
+        let (theirs, rest) = parse_versions(body)?;
+        let ours = hub.settings.versions;
+        self.version = ours.1.min(theirs.1);
+        if self.version < ours.0.max(theirs.0) {
+            tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
+            self.reject(hub, flag::VERSION, &[]);
+            return Ok(());
+        }
+        let (hello, rest) = wire::parse::<Hello>(rest)?;
+        let (uri, payload) = rest.split(hello.uri_len.into()).ok_or(BadFrame("a URI that is cut short"))?;
+        let uri = String::from_utf8(uri.to_vec()).ok().filter(|uri| uri.bytes().all(|byte| byte.is_ascii_graphic()));
+        self.peer.uri = uri.ok_or(BadFrame("a URI that is not text"))?;
+        if payload.len() > MAX_PAYLOAD {
+            return Err(BadFrame("a connect payload over the limit"));
+        }
+        self.set_attribute(wire::decode(&wire::ATTRIBUTES, hello.attribute)?);
+        self.agree(hello.max_message.get(), hello.window.get())?;
+        if hub.requests >= hub.settings.max_requests {
+            tracing::warn!(peer = self.peer.uri, "refused a peer: too many connect requests are unanswered");
+            self.reject(hub, flag::BUSY, &[]);
+            return Ok(());
+        }
+        hub.requests += 1;
+        let (attribute, uri) = (self.peer.attribute, self.peer.uri.clone());
+        let request = Request { attribute, uri, payload: hub.pool.copy(payload) };
+        hub.announce(self.id, Rare::Request(Box::new(request)));
+        self.enter(hub, Phase::Requested, None);
+        Ok(())
+    }
+
+    fn take_welcome(&mut self, hub: &mut Hub, welcome: Welcome) -> Result<(), BadFrame> {
+        let (oldest, newest) = hub.settings.versions;
+        self.version = welcome.version.get();
+        if !(oldest..=newest).contains(&self.version) {
+            return Err(BadFrame("a version that we never offered"));
+        }
+        self.agree(welcome.max_message.get(), welcome.window.get())?;
+        self.open(hub);
+        self.confirmed = true;
+        if self.uses_datagrams() {
+            self.signal(hub, 0);
+        }
+        self.report_connect(hub, Ok(()));
+        Ok(())
+    }
+
+    fn take_reject(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
+        let (theirs, reason) = parse_versions(body)?;
+        let error = match flags {
+            flag::VERSION => incompatible(hub.settings.versions, theirs),
+            flag::BUSY => {
+                let reason = "it has too many unanswered connect requests: try later, or raise its max_requests";
+                Error::Unreachable { uri: self.peer.uri.clone(), reason: reason.into() }
+            }
+            _ if reason.len() > MAX_PAYLOAD => return Err(BadFrame("a reject reason over the limit")),
+            _ => Error::Rejected { reason: reason.to_vec() },
+        };
+        self.end(hub, DisconnectReason::Closed, error);
+        Ok(())
+    }
+
+    /// Completes our connect, if this connection began with one and it is unfinished.
+    pub(super) fn report_connect(&mut self, hub: &mut Hub, outcome: Result<()>) {
+        let Some(report) = self.connect.take() else { return };
+        let outcome = outcome.map(|()| self.peer.clone());
+        if let Err(error) = &outcome {
+            tracing::debug!(peer = self.peer.uri, %error, "connect failed");
+        }
+        match report {
+            Report::Event(context) | Report::Silent(context) => hub.announce(self.id, Rare::Connect(context, outcome)),
+            Report::Ticket(key) => {
+                hub.connects -= 1;
+                hub.resolve(key, outcome.map(|peer| Some(Box::new(peer))));
+            }
+        }
+    }
+}

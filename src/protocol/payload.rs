@@ -1,0 +1,113 @@
+//! Message bytes that we hold, and the pool that keeps them from costing an allocation.
+
+use zerocopy::IntoBytes;
+
+use crate::link::Span;
+
+const INLINE_WORDS: usize = 3;
+/// The most that the pool keeps for later.
+const POOL_BYTES: usize = 8 << 20;
+
+/// Owned, 8-byte aligned bytes. Short ones are inline.
+pub(crate) enum Payload {
+    Inline { len: u32, words: [u64; INLINE_WORDS] },
+    Pooled { len: u32, words: Box<[u64]> },
+}
+
+impl Default for Payload {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::Inline { len: 0, words: [0; INLINE_WORDS] }
+    }
+}
+
+impl Payload {
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Inline { len, words } => &words.as_bytes()[..*len as usize],
+            Self::Pooled { len, words } => &words.as_bytes()[..*len as usize],
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Inline { len, words } => &mut words.as_mut_bytes()[..*len as usize],
+            Self::Pooled { len, words } => &mut words.as_mut_bytes()[..*len as usize],
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        let (Self::Inline { len, .. } | Self::Pooled { len, .. }) = self;
+        *len as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_pooled(&self) -> bool {
+        matches!(self, Self::Pooled { .. })
+    }
+}
+
+/// Free buffers by size. There are four sizes to each doubling, so at most a fifth of a buffer is wasted.
+#[derive(Default)]
+pub(super) struct Pool {
+    free: Vec<Vec<Box<[u64]>>>,
+    bytes: usize,
+}
+
+/// The index and the size in bytes of the smallest class that holds `len`.
+#[inline]
+fn class(len: usize) -> (usize, usize) {
+    let last = (len - 1) | 63;
+    let shift = last.ilog2() as usize - 2;
+    (shift * 4 + (last >> shift & 3), ((last >> shift) + 1) << shift)
+}
+
+impl Pool {
+    /// A payload of `len` bytes whose content is left over from its last use.
+    #[inline(always)]
+    pub(super) fn take(&mut self, len: usize) -> Payload {
+        if len <= INLINE_WORDS * 8 {
+            return Payload::Inline { len: len as u32, words: [0; INLINE_WORDS] };
+        }
+        Payload::Pooled { len: len as u32, words: self.buffer(len) }
+    }
+
+    fn buffer(&mut self, len: usize) -> Box<[u64]> {
+        let (index, size) = class(len);
+        match self.free.get_mut(index).and_then(Vec::pop) {
+            Some(words) => {
+                self.bytes -= size;
+                words
+            }
+            None => vec![0; size / 8].into(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn copy(&mut self, bytes: Span<'_>) -> Payload {
+        let mut payload = self.take(bytes.len());
+        bytes.copy_to(payload.bytes_mut());
+        payload
+    }
+
+    #[inline(always)]
+    pub(super) fn put(&mut self, payload: Payload) {
+        if let Payload::Pooled { words, .. } = payload {
+            self.keep(words);
+        }
+    }
+
+    fn keep(&mut self, words: Box<[u64]>) {
+        let (index, size) = class(words.len() * 8);
+        if self.bytes + size <= POOL_BYTES {
+            if self.free.len() <= index {
+                self.free.resize_with(index + 1, Vec::new);
+            }
+            self.free[index].push(words);
+            self.bytes += size;
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The way in: what a link reports, turned into events and acks.
+
+use super::conn::{Conn, Phase};
+use super::hub::{Hub, Item, Notice, Rare};
+use super::wire::{self, BadFrame, WINDOW, cost, flag, kind, reached};
+use super::{Core, Protocol, find};
+use crate::error::{DisconnectReason, Error};
+use crate::link::{Cause, Channel, Header, Link, Sink, Span, Token, Traits};
+
+/// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
+pub(super) const ACK_BATCH: u32 = 64 * cost(0);
+
+impl Sink for Core {
+    fn incoming(&mut self, channel: Channel, traits: Traits) -> Token {
+        let id = self.next_id();
+        let mut conn = Conn::new(id, Phase::Greeting, channel, traits, &self.hub);
+        conn.await_hello(&mut self.hub);
+        self.conns.insert(conn);
+        id.token
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, token: Token, header: Header, body: Span<'_>) {
+        let Some(conn) = self.conns.get_mut(token as usize) else { return };
+        let hub = &mut self.hub;
+        conn.clock.heard = true;
+        conn.touch(hub);
+        let outcome = if conn.clear && header.flags() == 0 && header.kind() <= kind::ACK {
+            conn.take_ack(hub, header.ack())
+                .and_then(|()| if header.kind() == kind::MESSAGE { conn.take_message(hub, body) } else { Ok(()) })
+        } else {
+            conn.take_frame(hub, header, body)
+        };
+        if let Err(bad) = outcome {
+            conn.refuse_frame(hub, bad);
+        }
+    }
+
+    fn datagram(&mut self, token: Token, body: Span<'_>) {
+        let Some(conn) = self.conns.get_mut(token as usize) else { return };
+        let hub = &mut self.hub;
+        let wanted = conn.phase == Phase::Open && conn.uses_datagrams() && body.len() <= conn.peer.max_message;
+        if wanted && hub.received_cost < hub.settings.receive_budget {
+            conn.clock.heard = true;
+            conn.touch(hub);
+            conn.deliver(hub, body, None);
+        }
+    }
+
+    fn writable(&mut self, token: Token) {
+        if let Some(conn) = self.conns.get_mut(token as usize) {
+            conn.mark_dirty(&mut self.hub);
+        }
+    }
+
+    fn transferred(&mut self, token: Token, tag: u32, success: bool) {
+        if let Some(conn) = self.conns.get_mut(token as usize).filter(|conn| conn.phase != Phase::Ended) {
+            conn.take_transfer(&mut self.hub, tag, success);
+        }
+    }
+
+    fn closed(&mut self, token: Token, cause: Cause) {
+        let Some(conn) = self.conns.get_mut(token as usize) else { return };
+        let hub = &mut self.hub;
+        match cause {
+            Cause::Garbled => conn.refuse_frame(hub, BadFrame("bytes that are not this link's")),
+            Cause::Gone(reason) => {
+                let error = Error::Unreachable { uri: conn.peer.uri.clone(), reason };
+                conn.end(hub, DisconnectReason::Lost, error);
+            }
+            Cause::Local(error) => conn.end(hub, DisconnectReason::Lost, error),
+        }
+    }
+
+    fn failed(&mut self, error: Error) {
+        tracing::error!(%error, "the device failed");
+        self.hub.events.push_back(Item::failure(error));
+    }
+}
+
+impl Conn {
+    #[inline(never)]
+    fn take_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+        match self.phase {
+            Phase::Greeting | Phase::Connecting | Phase::Requested => return self.take_handshake(hub, header, body),
+            Phase::Ended => return Ok(()),
+            Phase::Open | Phase::Leaving | Phase::Parting => {}
+        }
+        if !std::mem::replace(&mut self.confirmed, true) {
+            self.mark_dirty(hub);
+        }
+        // An answer's ack may cover the very operation that it answers.
+        if header.kind() == kind::ANSWER {
+            self.take_answer(hub, header.flags(), body)?;
+        }
+        self.take_ack(hub, header.ack())?;
+        match header.kind() {
+            kind::ANSWER => {}
+            kind::ACK if header.flags() & flag::PING != 0 => self.signal(hub, 0),
+            kind::ACK => {}
+            kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
+            kind::LEAVING => self.take_leaving(hub, wire::parse::<zerocopy::little_endian::U32>(body)?.0.get()),
+            kind::GRANT => self.take_grant(hub, header.flags(), wire::parse(body)?.0)?,
+            kind::REVOKE => self.take_revoke(hub, wire::parse(body)?.0),
+            // Once we have disconnected, nothing sequenced arrives, and so none of it is acked.
+            kind::MESSAGE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE if self.phase != Phase::Open => {}
+            kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.write_refused => {
+                self.advance(hub, cost(body.len()))?;
+            }
+            kind::MESSAGE => self.take_message(hub, body)?,
+            kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => self.take_request(hub, header, body)?,
+            _ => return Err(BadFrame("a kind of frame that has no place here")),
+        }
+        Ok(())
+    }
+
+    /// Counts a sequenced frame as received, and returns the position before it.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, hub: &mut Hub, cost: u32) -> Result<u32, BadFrame> {
+        let before = self.received;
+        if before.wrapping_sub(self.ack_sent) + cost > WINDOW {
+            return Err(BadFrame("more than the window allows"));
+        }
+        self.received = before.wrapping_add(cost);
+        self.owe(hub);
+        Ok(before)
+    }
+
+    #[inline(always)]
+    fn owe(&mut self, hub: &mut Hub) {
+        if !self.owing {
+            self.owing = true;
+            hub.owing.push(self.id.token);
+        }
+    }
+
+    /// Sends an `ACK` frame at the end of this round of progress.
+    pub(super) fn signal(&mut self, hub: &mut Hub, flags: u8) {
+        self.signal = self.signal.max(Some(flags));
+        self.mark_dirty(hub);
+    }
+
+    #[inline(always)]
+    fn take_message(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
+        if body.len() > self.peer.max_message {
+            return Err(BadFrame("a message over the agreed limit"));
+        }
+        let before = self.advance(hub, cost(body.len()))?;
+        let over_budget = hub.received_cost >= hub.settings.receive_budget;
+        self.ack_limit = over_budget.then(|| self.ack_limit.unwrap_or(before));
+        self.last_message = self.received;
+        self.deliver(hub, body, Some(self.received));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>, end: Option<u32>) {
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += body.len() as u64;
+        hub.received_cost += cost(body.len()) as usize;
+        let payload = hub.pool.copy(body);
+        hub.events.push_back(Item { id: self.id, notice: Notice::Recv { payload, end } });
+    }
+
+    /// The program took the message that ends at `end`, whose ack may have been held back.
+    #[cold]
+    fn release_ack(&mut self, hub: &mut Hub, limit: u32, end: u32) {
+        if reached(end, limit) {
+            self.ack_limit = (end != self.last_message).then_some(end);
+            self.owe(hub);
+        }
+    }
+
+    #[cold]
+    fn refuse_frame(&mut self, hub: &mut Hub, BadFrame(what): BadFrame) {
+        tracing::warn!(peer = self.peer.uri, "the peer sent {what}");
+        let reason = format!("it is not a fabricci endpoint: it sent {what}");
+        self.end(hub, DisconnectReason::Protocol, Error::Unreachable { uri: self.peer.uri.clone(), reason });
+    }
+}
+
+impl<L: Link> Protocol<L> {
+    /// Takes the next event that the program still wants.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Option<Item> {
+        let hub = &mut self.core.hub;
+        loop {
+            let item = hub.events.pop_front()?;
+            let conn = find(&mut self.core.conns, item.id).filter(|conn| conn.visible);
+            match &item.notice {
+                Notice::Recv { payload, end } => {
+                    hub.received_cost -= cost(payload.len()) as usize;
+                    let Some(conn) = conn else { continue };
+                    if let (Some(limit), Some(end)) = (conn.ack_limit, *end) {
+                        conn.release_ack(hub, limit, end);
+                    }
+                }
+                Notice::Send { fault, .. } => {
+                    hub.operations -= 1;
+                    let Some(conn) = conn else { continue };
+                    conn.reported(*fault);
+                }
+                Notice::Writable if conn.is_none() => continue,
+                Notice::Writable => {}
+                Notice::Wake(_) => hub.wakes -= 1,
+                Notice::Other(rare) => match (&**rare, conn) {
+                    (Rare::Disconnected(..) | Rare::KeepaliveTimedOut, None) => continue,
+                    (Rare::Disconnected(..), Some(conn)) => {
+                        conn.visible = false;
+                        conn.mark_dirty(hub);
+                    }
+                    (Rare::Connect(..), _) => hub.connects -= 1,
+                    _ => {}
+                },
+            }
+            return Some(item);
+        }
+    }
+
+    /// Sends the owed acks that cover at least `least`.
+    #[inline(never)]
+    pub(super) fn send_acks(&mut self, least: u32) {
+        let (conns, link) = (&mut self.core.conns, &mut self.link);
+        self.core.hub.owing.retain(|&token| {
+            let Some(conn) = conns.get_mut(token as usize) else { return false };
+            let owed = if conn.phase == Phase::Open { conn.ackable().wrapping_sub(conn.ack_sent) } else { 0 };
+            conn.owing = owed != 0 && owed < least;
+            if owed >= least && !conn.emit_plain(link, kind::ACK, 0, &[]) {
+                conn.signal = conn.signal.max(Some(0));
+            }
+            conn.owing
+        });
+    }
+}

@@ -1,0 +1,82 @@
+//! The protocol's limits and times.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+
+/// The most bytes in a connect payload or a reject reason.
+pub const MAX_PAYLOAD: usize = 1024;
+pub(crate) const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
+pub(crate) const MAX_MESSAGE: usize = 64 << 10;
+
+/// What a connection promises about its messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Attribute {
+    /// Each arrives once, in order, or the connection fails.
+    ReliableOrdered,
+    /// Each arrives once, or the connection fails.
+    ReliableUnordered,
+    /// Any may be lost, and there is no RMA. Only `sock` really loses or reorders them.
+    Unreliable,
+}
+
+/// The times that each connection has its own copy of. Zero counts as `None`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub(crate) send_timeout: Option<Duration>,
+    pub(crate) keepalive: Option<Duration>,
+}
+
+impl Limits {
+    pub(super) fn normal(self) -> Self {
+        let on = |time: Option<Duration>| time.filter(|time| !time.is_zero());
+        Self { send_timeout: on(self.send_timeout), keepalive: on(self.keepalive) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) limits: Limits,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) linger: Duration,
+    pub(crate) max_message: usize,
+    pub(crate) max_operations: usize,
+    pub(crate) max_queued_bytes: usize,
+    pub(crate) max_requests: usize,
+    /// While less than this waits for the program, a message is acked on arrival, and otherwise when it is taken.
+    pub(super) receive_budget: usize,
+    pub(super) versions: (u16, u16),
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            limits: Limits { send_timeout: Some(Duration::from_secs(30)), keepalive: None },
+            connect_timeout: Duration::from_secs(30),
+            linger: Duration::from_secs(2),
+            max_message: DEFAULT_MAX_MESSAGE,
+            max_operations: 32 << 10,
+            max_queued_bytes: 32 << 20,
+            max_requests: 16 << 10,
+            receive_budget: 8 << 20,
+            versions: super::wire::VERSIONS,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.max_message == 0 {
+            return Err(Error::invalid("max_send_size must be at least 1"));
+        }
+        if !(2..=1 << 30).contains(&self.max_operations) {
+            return Err(Error::invalid(format!("max_operations is {}: use 2 to 2^30", self.max_operations)));
+        }
+        let least = 2 * self.max_message;
+        if self.max_queued_bytes < least {
+            return Err(Error::invalid(format!("max_queued_bytes must be at least twice max_send_size, so {least}")));
+        }
+        Ok(())
+    }
+}

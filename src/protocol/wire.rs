@@ -1,0 +1,169 @@
+//! The frames of protocol version 1. Numbers are little-endian.
+//!
+//! Each direction of a connection is a sequence of positions. A *sequenced* frame advances the position by its
+//! [`cost`], and every header acks the position up to which the other direction is dealt with.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Attribute;
+use super::handle::RawHandle;
+use crate::error::RmaFault;
+use crate::link::{Access, Span};
+
+/// The oldest and newest version that we speak.
+pub(super) const VERSIONS: (u16, u16) = (1, 1);
+pub(super) const MAGIC: [u8; 4] = *b"FBCI";
+/// How far past our ack the peer may send.
+pub(super) const WINDOW: u32 = 256 << 10;
+
+/// The cost of a sequenced frame with a message of `len` bytes. It covers the memory that the receiver spends.
+#[inline(always)]
+pub(super) const fn cost(len: usize) -> u32 {
+    128 + len as u32
+}
+
+/// Whether position `a` is at or past `b`. Positions wrap.
+#[inline(always)]
+pub(super) fn reached(a: u32, b: u32) -> bool {
+    a.wrapping_sub(b) as i32 >= 0
+}
+
+/// A frame's kind, with its body. `HELLO` and `REJECT`, and the versions in them, are the same in every version.
+pub(super) mod kind {
+    /// Sequenced: the message.
+    pub const MESSAGE: u8 = 1;
+    /// Empty: only its header's ack, and perhaps a ping.
+    pub const ACK: u8 = 2;
+    /// `Versions`, `Hello`, the sender's URI, the connect payload.
+    pub const HELLO: u8 = 3;
+    /// `Welcome`.
+    pub const WELCOME: u8 = 4;
+    /// `Versions` and the program's reason. The flags say why.
+    pub const REJECT: u8 = 5;
+    /// Empty, and the last frame.
+    pub const CLOSE: u8 = 6;
+    /// The last position that the sender will ever ack. It is closing, but has more to send first.
+    pub const LEAVING: u8 = 7;
+    /// Sequenced: `Range` and the next bytes of it.
+    pub const WRITE: u8 = 8;
+    /// Sequenced: `Range`.
+    pub const READ: u8 = 9;
+    /// Sequenced: `Fetch`, a write whose bytes the receiver copies from the sender's memory.
+    pub const FETCH: u8 = 10;
+    /// The number of a read, and its next bytes. The flags hold a fault instead, for any RMA.
+    pub const ANSWER: u8 = 11;
+    /// Sequenced: a handle, asking for a grant.
+    pub const RESOLVE: u8 = 12;
+    /// `Granted`.
+    pub const GRANT: u8 = 13;
+    /// A handle whose grant is void.
+    pub const REVOKE: u8 = 14;
+}
+
+pub(super) mod flag {
+    /// `MESSAGE`: drop it if the `WRITE` before it was refused.
+    pub const IF_WRITTEN: u8 = 1;
+    /// `ACK`: answer with any frame.
+    pub const PING: u8 = 1;
+    /// `WRITE`: the first frame of its operation.
+    pub const FIRST: u8 = 1;
+    /// `REJECT`: no version in common.
+    pub const VERSION: u8 = 1;
+    /// `REJECT`: too many unanswered requests.
+    pub const BUSY: u8 = 2;
+    /// `GRANT`: the handle is good.
+    pub const KNOWN: u8 = 1;
+    /// `GRANT`: the words are valid. Without this, use frames.
+    pub const DIRECT: u8 = 2;
+    /// `GRANT`: see `Grant::read_only`.
+    pub const READ_ONLY: u8 = 4;
+    /// `GRANT`: see `Grant::fetches`.
+    pub const FETCHES: u8 = 8;
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Versions {
+    pub(super) magic: [u8; 4],
+    pub(super) oldest: U16,
+    pub(super) newest: U16,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Hello {
+    pub(super) max_message: U32,
+    pub(super) window: U32,
+    pub(super) attribute: u8,
+    pub(super) uri_len: u8,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Welcome {
+    pub(super) version: U16,
+    pub(super) max_message: U32,
+    pub(super) window: U32,
+}
+
+/// What remains of an operation's range in the receiver's region.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Range {
+    pub(super) handle: RawHandle,
+    pub(super) offset: U64,
+    pub(super) left: U64,
+    /// The sender's number for the operation.
+    pub(super) op: U64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Fetch {
+    pub(super) range: Range,
+    /// How much of the range to fetch now.
+    pub(super) len: U64,
+    pub(super) source: [U64; 4],
+    pub(super) source_offset: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Granted {
+    pub(super) handle: RawHandle,
+    pub(super) words: [U64; 4],
+    pub(super) access: u8,
+}
+
+/// On the wire, each of these is its index here.
+pub(super) const ATTRIBUTES: [Attribute; 3] =
+    [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
+pub(super) const ACCESSES: [Access; 4] = [Access::Local, Access::Read, Access::Write, Access::ReadWrite];
+pub(super) const FAULTS: [Option<RmaFault>; 5] =
+    [None, Some(RmaFault::Handle), Some(RmaFault::Access), Some(RmaFault::Range), Some(RmaFault::Transfer)];
+
+pub(super) fn encode<T: PartialEq>(table: &[T], value: T) -> u8 {
+    table.iter().position(|entry| *entry == value).expect("the table lists every value that is sent") as u8
+}
+
+pub(super) fn decode<T: Copy>(table: &[T], code: u8) -> Result<T, BadFrame> {
+    table.get(usize::from(code)).copied().ok_or(BadFrame("an unknown code"))
+}
+
+/// What was wrong with a peer's frame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct BadFrame(pub(super) &'static str);
+
+/// Copies a struct off the front of a body, and returns the rest.
+pub(super) fn parse<T: FromBytes + IntoBytes>(body: Span<'_>) -> Result<(T, Span<'_>), BadFrame> {
+    let (front, rest) = body.split(size_of::<T>()).ok_or(BadFrame("a frame that is too short"))?;
+    let mut value = T::new_zeroed();
+    front.copy_to(value.as_mut_bytes());
+    Ok((value, rest))
+}
+
+#[inline(always)]
+pub(super) fn body(bytes: &[u8]) -> [Span<'_>; 2] {
+    [bytes.into(), (&[][..]).into()]
+}
