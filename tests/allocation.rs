@@ -1,0 +1,72 @@
+//! Steady-state sending and receiving allocate nothing. The counting allocator needs a binary of its own.
+#![allow(unsafe_code)]
+
+mod support;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use support::*;
+
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every request goes unchanged to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: passed on to our caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: passed on to our caller.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+/// Sends `data` there and back, and takes all four events.
+fn exchange(pair: &Pair, data: &[u8], owned: bool) {
+    let mut events = 0;
+    let mut handle = |event: Event<'_>| {
+        events += 1;
+        match event {
+            Event::Recv { connection, data, .. } if *connection == pair.to_client => connection.send(data, 0).unwrap(),
+            Event::Recv { data: reply, .. } => assert!(reply == data),
+            other => assert_is!(other, Event::Send { result: Ok(()), .. }),
+        }
+        events == 4
+    };
+    pair.to_server.send(data, 0).unwrap();
+    let start = Instant::now();
+    for endpoint in [&pair.server, &pair.client].into_iter().cycle() {
+        let done = match owned {
+            true => endpoint.get_event().map(|event| event.lend(&mut handle)),
+            false => endpoint.try_poll(&mut handle),
+        };
+        if done == Some(true) {
+            return;
+        }
+        assert!(start.elapsed() < PATIENCE, "the exchange did not end");
+    }
+}
+
+#[test]
+fn steady_sending_and_receiving_allocate_nothing() {
+    each_link(|link| {
+        let pair = Pair::new(link);
+        for (len, owned) in [(8, false), (1000, false), (16 * KIB, false), (8, true), (16 * KIB, true)] {
+            let data = pattern(1, len);
+            (0..1000).for_each(|_| exchange(&pair, &data, owned));
+            // The background threads have their first turn, and size their buffers.
+            pair.client.assert_quiet();
+            let before = ALLOCATIONS.load(Relaxed);
+            (0..2000).for_each(|_| exchange(&pair, &data, owned));
+            assert_eq!(ALLOCATIONS.load(Relaxed) - before, 0, "allocations for {len} bytes, owned events: {owned}");
+        }
+    });
+}
