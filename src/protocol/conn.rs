@@ -84,7 +84,7 @@ pub(super) struct Conn {
 
     pub(super) received: u32,
     pub(super) ack_sent: u32,
-    /// While the endpoint is over its receive budget: the position up to which the program has taken messages.
+    /// While the endpoint is over its receive budget: the position up to which we may ack.
     pub(super) ack_limit: Option<u32>,
     pub(super) last_message: u32,
     pub(super) duties: VecDeque<Duty>,

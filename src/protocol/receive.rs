@@ -162,13 +162,14 @@ impl Conn {
         hub.events.push_back(Item { id: self.id, notice: Notice::Recv { payload, end } });
     }
 
-    /// The program took the message that ends at `end`, whose ack may have been held back.
+    /// The program took the message that ends at `end`, while acks are held at `limit`. Even if that message was
+    /// acked long ago, as much is released as it cost, so that the peer sees a slow reader's progress.
     #[cold]
-    fn release_ack(&mut self, hub: &mut Hub, limit: u32, end: u32) {
-        if reached(end, limit) {
-            self.ack_limit = (end != self.last_message).then_some(end);
-            self.owe(hub);
-        }
+    fn release_ack(&mut self, hub: &mut Hub, limit: u32, end: u32, cost: u32) {
+        let limit = limit.wrapping_add(cost);
+        let limit = if reached(end, limit) { end } else { limit };
+        self.ack_limit = (!reached(limit, self.last_message)).then_some(limit);
+        self.owe(hub);
     }
 
     #[cold]
@@ -192,7 +193,7 @@ impl<L: Link> Protocol<L> {
                     hub.received_cost -= cost(payload.len()) as usize;
                     let Some(conn) = conn else { continue };
                     if let (Some(limit), Some(end)) = (conn.ack_limit, *end) {
-                        conn.release_ack(hub, limit, end);
+                        conn.release_ack(hub, limit, end, cost(payload.len()));
                     }
                 }
                 Notice::Send { fault, .. } => {
