@@ -148,7 +148,9 @@ impl Conn {
         let bytes = self.counters.queued_bytes as usize + hub.queued_bytes + 2 * len;
         // With nothing queued the message will most likely go straight out, however much the others hold.
         let unqueued = self.backlog.is_empty() && self.ops.is_empty();
-        self.has_operation_room(hub) && (bytes <= hub.settings.max_queued_bytes || unqueued)
+        // Many stalled peers together can leave nothing free, so a connection may always hold one operation.
+        let operation_room = self.has_operation_room(hub) || self.counters.queued_operations == 0;
+        operation_room && (bytes <= hub.settings.max_queued_bytes || unqueued)
     }
 
     #[inline(always)]
