@@ -6,6 +6,8 @@ mod channel;
 mod delivery;
 mod exit;
 mod shared;
+#[cfg(feature = "tokio")]
+mod tasks;
 mod waiting;
 mod watch;
 

@@ -28,6 +28,9 @@ pub(crate) struct Shared {
     /// What the background thread asks of the next call.
     pub(super) attention: AtomicU32,
     pub(super) stopping: AtomicBool,
+    /// A tokio task drives the endpoint.
+    #[cfg(feature = "tokio")]
+    pub(super) driven: AtomicBool,
     origin: Origin,
     pub(super) spin: Duration,
     pub(super) signals: Signals,
@@ -64,6 +67,8 @@ impl Shared {
             engine: Lock::new(Some(Engine { protocol, handles, idle, watch, closing: false }), PATIENCE),
             attention: AtomicU32::new(0),
             stopping: AtomicBool::new(false),
+            #[cfg(feature = "tokio")]
+            driven: AtomicBool::new(false),
             origin: Origin::current(),
             spin,
             signals,

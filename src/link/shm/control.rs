@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 
@@ -16,6 +16,7 @@ use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Sink, Token};
 use crate::os::process::peer_credentials;
+use crate::os::signal::is_readable;
 
 /// An epoll key is one of these plus a peer's index or a pid.
 const SOCKET: u64 = 0;
@@ -42,10 +43,6 @@ fn gone(reason: &str) -> Cause {
     Cause::Gone(reason.into())
 }
 
-fn has_ended(pidfd: &OwnedFd) -> bool {
-    poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
-}
-
 impl Shm {
     pub(super) fn watch(&self, fd: impl AsFd, key: u64) -> rustix::io::Result<()> {
         epoll::add(&self.epoll, fd, EventData::new_u64(key), EventFlags::IN)
@@ -68,7 +65,7 @@ impl Shm {
         let (rings, file) = Rings::create(self.max_message).ok()?;
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         let ours = self.join(index, false).is_ok()
-            && self.processes.get(&self.peers[index].pid).is_none_or(|process| !has_ended(&process.pidfd))
+            && self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd))
             && self.peers[index].socket.send(note::RINGS, Some(file.as_fd())).is_ok();
         if !ours {
             self.remove(index);
