@@ -74,7 +74,7 @@ impl Connected {
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
-        let domain = Domain::open(devices::choose(provider, kind, Some(socket), &address)?).map_err(failed)?;
+        let domain = Domain::open(devices::choose(provider, kind, socket, &address)?).map_err(failed)?;
         let events = Events::open(&domain).map_err(failed)?;
         let completions = Completions::open(&domain, if hardware { 8192 } else { 1024 }, true).map_err(failed)?;
         let near = sockets::next_descriptor();

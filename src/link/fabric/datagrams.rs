@@ -54,7 +54,7 @@ impl Datagrams {
             return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
         }
         let address = Address::Socket(Transport::Sock, bound);
-        let info = devices::choose("udp", Kind::Datagram, Some(SocketAddr::new(bound.ip(), 0)), &address)?;
+        let info = devices::choose("udp", Kind::Datagram, SocketAddr::new(bound.ip(), 0), &address)?;
         let limit = limit(bound, settings.mtu.or_else(|| devices::mtu(bound.ip())));
         let open = || {
             let domain = Domain::open(info)?;

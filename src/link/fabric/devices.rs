@@ -1,67 +1,84 @@
 //! Lists the devices that libfabric offers, and picks the one for an address.
 
+use std::collections::HashSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::raw::{self, Info, Kind};
-use super::{Interface, datagrams};
+use super::{Interface, datagrams, names, packet};
 use crate::error::{Error, Result};
 use crate::uri::{Address, Transport};
+
+/// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
+const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
 
 /// The address of this family that stands for every interface.
 pub(super) fn wildcard(like: IpAddr) -> IpAddr {
     if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
-/// A provider's devices that a URI can name, those that other hosts can reach first.
+/// What one provider offers by itself.
+fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
+    let mut found = Info::find(provider, kind, source)?;
+    // libfabric also offers the provider with others layered on it, and verbs with a second kind of connection.
+    found.retain(|info| info.provider().eq_ignore_ascii_case(provider) && !info.domain_name().ends_with("-xrc"));
+    found.retain(|info| kind == Kind::Datagram || info.max_size() >= packet::capacity(0));
+    Ok(found)
+}
+
+/// A provider's devices that have an IP address, those that other hosts can reach first.
 fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
-    let found = Info::find(Some(provider), kind, None)?.into_iter().filter(|info| is_plain(info, provider));
+    let found = offers(provider, kind, None)?.into_iter();
     let mut found: Vec<_> = found.filter_map(|info| Some((info.source()?.ip(), info))).collect();
     // A link-local address needs a scope, which means nothing to another host.
     found.retain(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
     found.sort_by_key(|(ip, info)| (!info.is_up(), ip.is_loopback(), ip.is_ipv6()));
-    let mut seen = Vec::new();
-    found.retain(|(ip, _)| !seen.contains(ip) && (seen.push(*ip), true).1);
+    let mut seen = HashSet::new();
+    found.retain(|(ip, _)| seen.insert(*ip));
     Ok(found)
 }
 
-/// libfabric also offers a provider with others layered on it, and verbs with a second kind of connection.
-fn is_plain(info: &Info, provider: &str) -> bool {
-    info.provider().eq_ignore_ascii_case(provider) && !info.domain_name().ends_with("-xrc")
-}
-
-/// How to listen on `source`, or on the provider's default device. `address` is for errors.
-pub(super) fn choose(provider: &str, kind: Kind, source: Option<SocketAddr>, address: &Address) -> Result<Info> {
-    let mut source = source;
-    // An adapter's regions and queues serve no other adapter, so it cannot listen on all at once.
-    if let Some(socket) = source.as_mut().filter(|socket| socket.ip().is_unspecified() && provider.starts_with("verbs"))
-    {
+/// How to listen on `socket`. `address` is for errors.
+pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address: &Address) -> Result<Info> {
+    // An adapter's regions serve no other adapter, and an endpoint without connections has just one name.
+    if socket.ip().is_unspecified() && matches!(kind, Kind::ConnectedRma | Kind::ReliableDatagram) {
         let first = addressed(provider, kind)?.into_iter().find(|(ip, _)| ip.is_ipv4() == socket.is_ipv4());
         socket.set_ip(first.map_or(socket.ip(), |(ip, _)| ip));
     }
-    let find = |source| {
-        Ok::<_, Error>(Info::find(Some(provider), kind, source)?.into_iter().find(|info| is_plain(info, provider)))
-    };
-    if let Some(mut info) = find(source.map(|socket| SocketAddr::new(socket.ip(), 0)))? {
-        if let Some(socket) = source {
-            info.set_source(&raw::socket_to_name(socket)).map_err(|code| super::listen_error(address, code))?;
+    let found = offers(provider, kind, Some(SocketAddr::new(socket.ip(), 0)))?;
+    let Some(mut info) = found.into_iter().next() else { return Err(no_device(provider, kind, address)) };
+    info.set_source(&raw::socket_to_name(socket)).map_err(|code| super::listen_error(address, code))?;
+    Ok(info)
+}
+
+/// How to open an `ofi` endpoint at `place`: `HOST:PORT`, a device's name, or nothing for the first device.
+pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Address) -> Result<Info> {
+    let kind = Kind::ReliableDatagram;
+    let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
+    let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
+    match names::socket(place, address)?.or(named.map(|(ip, _)| SocketAddr::new(ip, 0))) {
+        Some(socket) => choose(provider, kind, socket, address),
+        None => {
+            offers(provider, kind, None)?.into_iter().find(is_wanted).ok_or_else(|| no_device(provider, kind, address))
         }
-        return Ok(info);
     }
-    if source.is_some() && find(None)?.is_some() {
-        return Err(Error::InvalidUri {
-            uri: address.to_string(),
-            reason: format!("no {provider} device of this host has that address"),
-        });
+}
+
+/// Says why a provider cannot listen on `address`.
+fn no_device(provider: &str, kind: Kind, address: &Address) -> Error {
+    if offers(provider, kind, None).is_ok_and(|found| !found.is_empty()) {
+        let reason = format!("no {provider} device of this host has that address");
+        return Error::InvalidUri { uri: address.to_string(), reason };
     }
-    let present = raw::providers()?;
-    let built_in = provider.split(';').all(|part| present.iter().any(|name| name == part));
-    let lack =
-        if built_in { "it has no suitable device here" } else { "this libfabric lacks it, or FI_PROVIDER hides it" };
-    Err(Error::Unavailable {
+    let present = raw::providers().unwrap_or_default();
+    let lack = match provider.split(';').all(|part| present.iter().any(|name| name == part)) {
+        true => "it has no device here with the endpoints that this transport needs",
+        false => "this libfabric lacks it, it found no hardware, or FI_PROVIDER hides it",
+    };
+    Error::Unavailable {
         what: format!("the libfabric provider {provider}"),
         reason: format!("{lack}; the providers present are {}", present.join(", ")),
-    })
+    }
 }
 
 /// The address that peers should be given for a socket bound to `bound`.
@@ -121,6 +138,19 @@ pub(super) fn list() -> Result<Vec<Interface>> {
     ] {
         for (ip, info) in addressed(provider, kind)? {
             all.push(describe(&info, Address::Socket(transport, SocketAddr::new(ip, 0))));
+        }
+    }
+    for provider in CONNECTIONLESS {
+        let ofi = |address| Address::Ofi { provider: provider.into(), address };
+        let kind = Kind::ReliableDatagram;
+        for (ip, info) in addressed(provider, kind)? {
+            all.push(describe(&info, ofi(SocketAddr::new(ip, 0).to_string())));
+        }
+        for info in offers(provider, kind, None)?.iter().filter(|info| !info.has_socket_names()) {
+            let address = ofi(info.domain_name());
+            if all.iter().all(|listed| listed.address != address) {
+                all.push(describe(info, address));
+            }
         }
     }
     Ok(all)

@@ -2,8 +2,12 @@
 
 mod buffers;
 mod connected;
+mod connectionless;
 mod datagrams;
 mod devices;
+mod names;
+mod neighbours;
+mod notices;
 mod packet;
 mod raw;
 mod regions;
@@ -15,6 +19,7 @@ mod tests;
 use std::net::SocketAddr;
 
 use connected::Connected;
+use connectionless::Connectionless;
 use raw::Code;
 
 use super::Link;
@@ -81,7 +86,13 @@ pub(crate) fn open(address: &Address, settings: &Settings) -> Result<(Box<dyn Li
             let (link, bound) = Connected::open(*transport, *socket, settings)?;
             Ok((Box::new(link), Address::Socket(*transport, devices::reachable(bound))))
         }
-        _ => Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() }),
+        Address::Ofi { provider, address: place } => {
+            let (link, reachable) = Connectionless::open(provider, place, address)?;
+            Ok((Box::new(link), reachable))
+        }
+        Address::Sm(_) => {
+            Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() })
+        }
     }
 }
 

@@ -51,8 +51,8 @@ pub(super) struct Stream {
     pub(super) received: u64,
     /// It refused something, and owes a call of `writable`.
     pub(super) blocked: bool,
-    /// Since when the provider has refused the open packet.
-    pub(super) refused: Option<Instant>,
+    /// The provider has refused the open packet.
+    pub(super) refused: bool,
     /// The packet being filled, and its length.
     open: Option<(Buffer, usize)>,
     /// When the open packet was begun, or else when the last one left.
@@ -127,7 +127,7 @@ impl Streams {
             sent: 0,
             received: 0,
             blocked: false,
-            refused: None,
+            refused: false,
             open: None,
             stamp: Instant::now(),
             answering: true,
@@ -288,13 +288,13 @@ impl Streams {
             Ok(()) => {
                 stream.sent += 1;
                 (stream.stamp, stream.answering) = (Instant::now(), false);
-                if stream.refused.take().is_some() {
+                if std::mem::take(&mut stream.refused) {
                     self.unblocked.push(index as u32);
                 }
             }
             Err((buffer, Code::AGAIN)) => {
                 stream.open = Some((buffer, len));
-                stream.refused.get_or_insert_with(Instant::now);
+                stream.refused = true;
                 return false;
             }
             Err((buffer, code)) => {

@@ -117,7 +117,7 @@ fn join(client: &mut End, server: &mut End) -> (Channel, Channel) {
 
 fn uris() -> Vec<String> {
     let listed = std::env::var("FABRICCI_TEST_URIS");
-    let listed = listed.as_deref().unwrap_or("tcp://127.0.0.1:0,sock://127.0.0.1:0");
+    let listed = listed.as_deref().unwrap_or("tcp://127.0.0.1:0,sock://127.0.0.1:0,ofi://tcp;ofi_rxm/127.0.0.1:0");
     listed.split(',').filter(|uri| !uri.starts_with("sm:")).map(String::from).collect()
 }
 

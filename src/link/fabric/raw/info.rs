@@ -51,14 +51,14 @@ pub(crate) fn providers() -> Result<Vec<String>> {
 
 impl Info {
     /// Every way to open that kind of endpoint, the best first. `source` is a name to listen on.
-    pub(crate) fn find(provider: Option<&str>, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Self>> {
+    pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Self>> {
         let library = library()?;
         let failed = |code: Code| code.during("ask libfabric for its devices");
         let mut hints = Self::copy_of(library, null()).map_err(failed)?;
         // SAFETY: a new `fi_info` has all its attribute structs, and libfabric frees its strings with `free`.
         let (info, tx, rx, ep, domain) = unsafe {
             let info = hints.raw.as_mut();
-            if let Some(name) = provider.and_then(|name| CString::new(name).ok()) {
+            if let Ok(name) = CString::new(provider) {
                 (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             }
             let (tx, rx, ep, domain) = (info.tx_attr, info.rx_attr, info.ep_attr, info.domain_attr);

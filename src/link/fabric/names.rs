@@ -1,0 +1,83 @@
+//! The ADDRESS in `ofi://PROVIDER/ADDRESS`: `HOST:PORT`, a provider's own text, or else its bytes in hexadecimal.
+
+use std::net::SocketAddr;
+
+use super::raw::{self, Info};
+use crate::error::{Error, Result};
+use crate::uri::{self, Address};
+
+/// How a provider names its endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    Socket,
+    Text,
+    Bytes,
+}
+
+impl Form {
+    pub(super) fn of(info: &Info) -> Self {
+        match (info.has_socket_names(), info.has_text_names()) {
+            (true, _) => Self::Socket,
+            (_, true) => Self::Text,
+            _ => Self::Bytes,
+        }
+    }
+
+    pub(super) fn print(self, name: &[u8]) -> String {
+        match (self, raw::socket_from_name(name)) {
+            (Self::Socket, Some(socket)) => socket.to_string(),
+            (Self::Text, _) => String::from_utf8_lossy(trimmed(name)).into_owned(),
+            _ => name[..trimmed(name).len().max(1)].iter().map(|byte| format!("{byte:02x}")).collect(),
+        }
+    }
+
+    /// Reads `text`, which is the address in `uri`.
+    pub(super) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
+        let name = match self {
+            _ if text.is_empty() => None,
+            Self::Socket => socket(text, uri)?.map(raw::socket_to_name),
+            Self::Text => Some(text.into()),
+            Self::Bytes => {
+                let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+                (0..text.len()).step_by(2).map(byte).collect()
+            }
+        };
+        let reason = "it has no address of this provider: give the URI that the peer's endpoint prints";
+        name.ok_or_else(|| Error::InvalidUri { uri: uri.to_string(), reason: reason.into() })
+    }
+}
+
+/// A name without the zeros at its end, which an address vector puts back.
+pub(super) fn trimmed(name: &[u8]) -> &[u8] {
+    &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+/// Reads `text` if it has the form `HOST:PORT`. A host's name may wait for a name server.
+pub(super) fn socket(text: &str, uri: &Address) -> Result<Option<SocketAddr>> {
+    match uri::parse(&format!("tcp://{text}")) {
+        Ok(uri::Parsed::Address(Address::Socket(_, socket))) => Ok(Some(socket)),
+        Ok(uri::Parsed::Named(_, host, port)) => uri::look_up(&uri.to_string(), &host, port).map(Some),
+        _ => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_printed_name_reads_back_and_a_damaged_one_is_refused() {
+        let uri = Address::Ofi { provider: "any".into(), address: String::new() };
+        for (form, name, text) in [
+            (Form::Socket, raw::socket_to_name("[::1]:256".parse().unwrap()), "[::1]:256"),
+            (Form::Text, b"fi_shm://1:0:2\0".to_vec(), "fi_shm://1:0:2"),
+            (Form::Bytes, vec![0, 0xfe, 0x80, 0, 0], "00fe80"),
+        ] {
+            assert_eq!(form.print(&name), text);
+            assert_eq!(trimmed(&form.parse(text, &uri).unwrap()), trimmed(&name));
+        }
+        for (form, text) in [(Form::Socket, "127.0.0.1"), (Form::Text, ""), (Form::Bytes, "abc"), (Form::Bytes, "zz")] {
+            assert!(matches!(form.parse(text, &uri), Err(Error::InvalidUri { .. })), "{text}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Keeps libfabric's `shm` endpoints in one process from using each other's memory after it is unmapped.
+//!
+//! Within a process that provider reaches a peer through the peer's own mapping, and never learns that it closed.
+
+use parking_lot::Mutex;
+
+use super::names;
+use super::raw::Endpoint;
+
+struct Neighbours {
+    open: usize,
+    /// Endpoints whose links are gone. They close when the last link does.
+    parked: Vec<Endpoint>,
+    departed: Vec<Vec<u8>>,
+}
+
+static NEIGHBOURS: Mutex<Neighbours> = Mutex::new(Neighbours { open: 0, parked: Vec::new(), departed: Vec::new() });
+
+/// One link's place among the neighbours.
+pub(super) struct Neighbour {
+    endpoint: Endpoint,
+    name: Vec<u8>,
+}
+
+impl Neighbour {
+    pub(super) fn new(endpoint: Endpoint, name: &[u8]) -> Self {
+        NEIGHBOURS.lock().open += 1;
+        Self { endpoint, name: names::trimmed(name).into() }
+    }
+
+    /// Whether the name was that of an endpoint of this process, now closed.
+    pub(super) fn has_departed(&self, name: &[u8]) -> bool {
+        NEIGHBOURS.lock().departed.iter().any(|departed| file(departed) == file(name))
+    }
+}
+
+/// The provider ignores a name's scheme.
+fn file(name: &[u8]) -> &[u8] {
+    name.rsplit(|&byte| byte == b'/').next().unwrap_or(name)
+}
+
+impl Drop for Neighbour {
+    fn drop(&mut self) {
+        let mut neighbours = NEIGHBOURS.lock();
+        neighbours.open -= 1;
+        neighbours.departed.push(self.name.clone());
+        if neighbours.open == 0 {
+            return neighbours.parked.clear();
+        }
+        neighbours.parked.push(self.endpoint.clone());
+        // The process may exit before the endpoint closes, which is when the provider would remove its file.
+        let _ = rustix::fs::unlink([b"/dev/shm/", file(&self.name)].concat());
+    }
+}

@@ -1,0 +1,146 @@
+//! The notices with which a link that has no connections opens, watches and closes its channels.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::buffers::Buffers;
+use super::names;
+use super::packet::Id;
+use super::raw::{AddressVector, Code, Outcome, Peer};
+use super::streams::Extras;
+
+/// Stands where another packet has its channel's id. The last byte is the version of the packet format.
+const MAGIC: [u8; 8] = *b"fcci:rd\x01";
+/// How long a peer with no channels stays in the address vector, so that its last packets can leave.
+const REMEMBERED: Duration = Duration::from_secs(60);
+
+/// What a notice says. Each may safely be repeated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Say {
+    /// Open a channel to mine.
+    Open = 1,
+    /// My end of our channel is open.
+    Alive = 2,
+    /// My end is closed, or I know of no such channel.
+    Closed = 3,
+}
+
+/// Ids are random, so they also tell a restarted peer from the one that had its address before.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Notice {
+    pub(super) say: Say,
+    pub(super) from: Id,
+    pub(super) to: Id,
+    /// How many packets the sender has sent on the channel.
+    pub(super) sent: u64,
+}
+
+/// A notice on the wire. The sender's name follows.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Wire {
+    magic: [u8; 8],
+    say: U64,
+    from: U64,
+    to: U64,
+    sent: U64,
+}
+
+/// The notices that have arrived, each with its sender's name.
+#[derive(Default)]
+pub(super) struct Inbox(pub(super) Vec<(Notice, Name)>);
+
+/// An endpoint's name, held in place so that a heartbeat allocates nothing.
+pub(super) struct Name([u8; AddressVector::MAX_NAME]);
+
+impl Name {
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Extras for Inbox {
+    fn stray(&mut self, packet: &[u8]) {
+        let Ok((wire, sender)) = Wire::ref_from_prefix(packet) else { return };
+        let say = [Say::Open, Say::Alive, Say::Closed].into_iter().find(|&say| say as u64 == wire.say.get());
+        let mut name = Name([0; AddressVector::MAX_NAME]);
+        if let (MAGIC, Some(say), Some(room)) = (wire.magic, say, name.0.get_mut(..sender.len())) {
+            room.copy_from_slice(sender);
+            self.0
+                .push((Notice { say, from: Id(wire.from.get()), to: Id(wire.to.get()), sent: wire.sent.get() }, name));
+        }
+    }
+}
+
+impl Notice {
+    /// Sends the notice from the endpoint called `name`.
+    pub(super) fn send(self, name: &[u8], peer: Peer, buffers: &mut Buffers) -> Outcome {
+        let Self { say, from, to, sent } = self;
+        let wire =
+            Wire { magic: MAGIC, say: (say as u64).into(), from: from.0.into(), to: to.0.into(), sent: sent.into() };
+        let (endpoint, inject) = (buffers.receiver().clone(), buffers.domain().info().inject_size());
+        let (buffer, len) = (buffers.take()?, size_of::<Wire>() + name.len());
+        let bytes = &mut buffers.bytes(&buffer)[..len];
+        bytes[..size_of::<Wire>()].copy_from_slice(wire.as_bytes());
+        bytes[size_of::<Wire>()..].copy_from_slice(name);
+        let (buffer, outcome) = if len <= inject {
+            let outcome = endpoint.inject(bytes, peer);
+            (buffer, outcome)
+        } else {
+            let Err((buffer, code)) = buffers.send(buffer, len, (&endpoint, peer), Id::default()) else {
+                return Ok(());
+            };
+            (buffer, Err(code))
+        };
+        buffers.release(buffer);
+        outcome
+    }
+}
+
+/// The address vector, with each name entered once.
+pub(super) struct Directory {
+    vector: AddressVector,
+    /// With when each was last asked for or found in use.
+    peers: HashMap<Vec<u8>, (Peer, Instant)>,
+    /// The size at which to look for peers to forget.
+    crowded: usize,
+}
+
+impl Directory {
+    pub(super) fn new(vector: AddressVector, forgets: bool) -> Self {
+        Self { vector, peers: HashMap::new(), crowded: if forgets { 64 } else { usize::MAX } }
+    }
+
+    pub(super) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+        let name = names::trimmed(name);
+        if let Some((peer, used)) = self.peers.get_mut(name) {
+            *used = Instant::now();
+            return Ok(*peer);
+        }
+        let peer = if name.is_empty() { Err(Code(libc::EINVAL)) } else { self.vector.insert(name) }?;
+        self.peers.insert(name.into(), (peer, Instant::now()));
+        Ok(peer)
+    }
+
+    /// Forgets the peers that have long had no channel, if there are many.
+    pub(super) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) {
+        if self.peers.len() < self.crowded {
+            return;
+        }
+        let in_use: HashSet<_> = in_use.collect();
+        self.peers.retain(|_, (peer, used)| {
+            if in_use.contains(peer) {
+                *used = now;
+            }
+            let forgotten = now > *used + REMEMBERED;
+            if forgotten {
+                self.vector.remove(*peer);
+            }
+            !forgotten
+        });
+        self.crowded = self.peers.len() + self.peers.len() / 4 + 64;
+    }
+}
