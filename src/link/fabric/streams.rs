@@ -250,7 +250,8 @@ impl Streams {
             }
             waited >= BURST
         };
-        if !(due && self.flush(index)) && !std::mem::replace(&mut self.table[index].listed, true) {
+        let gone = due && self.flush(index);
+        if !gone && !std::mem::replace(&mut self.table[index].listed, true) {
             self.held.push(index as u32);
         }
         true

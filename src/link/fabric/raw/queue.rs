@@ -197,9 +197,8 @@ fn clear_errno() {
 fn descriptor<T>(queue: &Object<T>) -> Outcome<RawFd> {
     let mut descriptor: RawFd = -1;
     // SAFETY: the queue was opened with `FI_WAIT_FD`, so the command writes an int.
-    Code::check(
-        unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) } as isize
-    )?;
+    let status = unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) };
+    Code::check(status as isize)?;
     // SAFETY: this only sets a flag, and fails harmlessly on a bad descriptor.
     Code::check(unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) } as isize)?;
     Ok(descriptor)
