@@ -32,6 +32,10 @@ mod device;
 mod endpoint;
 mod error;
 mod event;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 mod link;
 mod lock;
 mod os;

@@ -14,6 +14,8 @@ mod receive;
 mod regions;
 mod send;
 mod settings;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod sim;
 mod target;
 mod timers;
 mod wire;

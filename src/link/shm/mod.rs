@@ -3,6 +3,8 @@
 //! Only *active* rings are polled. The others are parked, and their writers ring the socket.
 
 mod arena;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod bare;
 mod control;
 mod doorbell;
 mod reach;
