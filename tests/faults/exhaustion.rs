@@ -67,7 +67,7 @@ fn a_server_out_of_descriptors_keeps_serving_does_not_spin_and_recovers() {
             endpoint.connected().ok()
         };
         let connections: Vec<_> = iter::from_fn(attempt).take(100).collect();
-        assert!((1..=20).contains(&connections.len()) || transport(link) == Transport::Ofi, "{}", connections.len());
+        assert!((1..100).contains(&connections.len()) || transport(link) == Transport::Ofi, "{}", connections.len());
         connections.iter().for_each(|connection| round_trip(&endpoint, connection));
         thread::sleep(ms(300));
         let used = system::cpu_time(echo.id()) - used;

@@ -82,6 +82,8 @@ pub struct Node {
 impl Node {
     pub fn new(link: &str, seed: u64, gentle: bool) -> Self {
         let (endpoint, random) = (Endpoint::bind(link).unwrap(), Random::new(seed));
+        // The first shared region opens a descriptor that lasts as long as the endpoint, and is no leak.
+        endpoint.allocate(1, Access::ReadWrite).unwrap();
         Self {
             endpoint,
             totals: Totals::default(),
