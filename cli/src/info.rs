@@ -1,0 +1,185 @@
+//! `fabricci info`: what this machine offers, and why it lacks the rest.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use fabricci::{Device, MAX_PAYLOAD, Transport};
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// List only devices with all of these capabilities, such as rma or hmem
+    #[arg(short, long, value_name = "NAME", value_delimiter = ',', visible_alias = "caps")]
+    capability: Vec<String>,
+    /// List only devices of this transport: sm, tcp, verbs, sock or ofi
+    #[arg(short, long, value_name = "NAME")]
+    transport: Option<Transport>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    libfabric: Option<Libfabric>,
+    devices: Vec<Entry>,
+    unavailable: Vec<Lack>,
+}
+
+#[derive(Serialize)]
+struct Libfabric {
+    version: String,
+    providers: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    transport: &'static str,
+    address: String,
+    provider: Option<String>,
+    default: bool,
+    up: bool,
+    max_send_size: usize,
+    max_connect_payload: usize,
+    bits_per_s: Option<u64>,
+    pci: Option<String>,
+    capabilities: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Lack {
+    what: &'static str,
+    reason: String,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let report = gather(options)?;
+    let mut output = io::stdout().lock();
+    if options.json {
+        writeln!(output, "{}", serde_json::to_string(&report)?)?;
+    } else {
+        print(&mut output, &report)?;
+    }
+    ensure!(!report.devices.is_empty(), "no device has {}", options.filter());
+    Ok(())
+}
+
+impl Options {
+    fn admits(&self, device: &Device) -> bool {
+        let has = |wanted: &String| {
+            let wanted = wanted.trim().to_ascii_lowercase();
+            device.capabilities().contains(&wanted.trim_start_matches("fi_"))
+        };
+        self.transport.is_none_or(|transport| transport == device.transport()) && self.capability.iter().all(has)
+    }
+
+    fn filter(&self) -> String {
+        let transport = self.transport.map(|transport| format!("the transport {transport}"));
+        let capabilities = self.capability.iter().map(|name| format!("the capability {name:?}"));
+        let terms: Vec<_> = transport.into_iter().chain(capabilities).collect();
+        if terms.is_empty() { "been configured".into() } else { terms.join(" and ") }
+    }
+}
+
+fn gather(options: &Options) -> Result<Report> {
+    let devices = fabricci::devices()?;
+    let libfabric = fabricci::libfabric();
+    let mut unavailable = Vec::new();
+    match &libfabric {
+        Err(error) => unavailable.push(Lack { what: "libfabric", reason: reason(error) }),
+        Ok(_) if devices.iter().any(|device| device.transport() == Transport::Verbs) => {}
+        Ok(_) => unavailable.push(Lack { what: "verbs", reason: why_no_verbs() }),
+    }
+    if let Err(error) = fabricci::cross_process_copy() {
+        let reason = format!("{}; same-host RMA on registered memory takes one more copy", reason(&error));
+        unavailable.push(Lack { what: "cross-process copy", reason });
+    }
+    let default = devices.iter().position(Device::is_up);
+    let admitted = devices.iter().enumerate().filter(|(_, device)| options.admits(device));
+    Ok(Report {
+        version: env!("CARGO_PKG_VERSION"),
+        libfabric: libfabric.ok().map(|library| Libfabric {
+            version: format!("{}.{}", library.version.0, library.version.1),
+            providers: library.providers,
+        }),
+        devices: admitted.map(|(index, device)| describe(device, Some(index) == default)).collect(),
+        unavailable,
+    })
+}
+
+fn reason(error: &fabricci::Error) -> String {
+    match error {
+        fabricci::Error::Unavailable { reason, .. } => reason.clone(),
+        other => other.to_string(),
+    }
+}
+
+fn why_no_verbs() -> String {
+    const CLASS: &str = "/sys/class/infiniband";
+    let adapters = std::fs::read_dir(CLASS).into_iter().flatten().flatten();
+    let names: Vec<_> = adapters.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    if names.is_empty() {
+        return format!("no RDMA device: the kernel lists none in {CLASS}");
+    }
+    format!(
+        "the kernel lists {}, but no verbs device is offered: check that the port is up and has an IP address, \
+         that ibverbs-providers is installed, and that the configuration includes it",
+        names.join(", ")
+    )
+}
+
+fn describe(device: &Device, default: bool) -> Entry {
+    Entry {
+        name: device.name().into(),
+        transport: device.transport().name(),
+        address: device.uri(),
+        provider: device.provider().map(Into::into),
+        default,
+        up: device.is_up(),
+        max_send_size: device.max_send_size(),
+        max_connect_payload: MAX_PAYLOAD,
+        bits_per_s: device.rate(),
+        pci: device.pci().map(|[domain, bus, slot, function]| format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}")),
+        capabilities: device.capabilities().to_vec(),
+    }
+}
+
+fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
+    writeln!(output, "fabricci {}", report.version)?;
+    if let Some(Libfabric { version, providers }) = &report.libfabric {
+        writeln!(output, "libfabric {version}, with the providers {}", providers.join(", "))?;
+    }
+    if !report.devices.is_empty() {
+        let header = ["DEVICE", "TRANSPORT", "ADDRESS", "STATE", "MAX SEND", "GBIT/S", "CAPABILITIES"];
+        let rows: Vec<_> = [header.map(String::from)].into_iter().chain(report.devices.iter().map(cells)).collect();
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        writeln!(output)?;
+        for row in &rows {
+            let padded = row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
+            writeln!(output, "{}", padded.collect::<String>().trim_end())?;
+        }
+    }
+    if !report.unavailable.is_empty() {
+        writeln!(output, "\nUnavailable:")?;
+    }
+    report.unavailable.iter().try_for_each(|Lack { what, reason }| writeln!(output, "  {what}: {reason}"))
+}
+
+fn cells(device: &Entry) -> [String; 7] {
+    let state = match (device.default, device.up) {
+        (true, _) => "default",
+        (false, true) => "up",
+        (false, false) => "down",
+    };
+    [
+        device.name.replace(char::is_control, "?"),
+        device.transport.into(),
+        device.address.clone(),
+        state.into(),
+        device.max_send_size.to_string(),
+        device.bits_per_s.map_or("-".into(), |rate| (rate as f64 / 1e9).to_string()),
+        device.capabilities.join(","),
+    ]
+}

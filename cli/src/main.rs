@@ -1,0 +1,34 @@
+//! The `fabricci` command: `info` lists devices, and `perf` measures them.
+
+mod info;
+mod perf;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Lists and measures the links of the fabricci messaging library.
+#[derive(Parser)]
+#[command(name = "fabricci", version)]
+enum Command {
+    /// List the devices, libfabric's providers, and what is unavailable
+    Info(info::Options),
+    /// Measure latency, rate or bandwidth between two processes
+    #[command(after_help = perf::EXAMPLES)]
+    Perf(Box<perf::Options>),
+}
+
+fn main() -> ExitCode {
+    let (who, outcome) = match Command::parse() {
+        Command::Info(options) => ("fabricci info", info::run(&options)),
+        Command::Perf(options) if options.is_server() => ("fabricci perf (server)", perf::serve(&options)),
+        Command::Perf(options) => ("fabricci perf", perf::measure(&options)),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen enough.
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        eprintln!("{who}: {error:#}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,64 @@
+//! The memory of the RMA tests: a region cut into slots of one operation each.
+#![allow(unsafe_code)]
+
+use anyhow::{Context, Result};
+use fabricci::{Access, Endpoint, Region};
+
+use super::payload::Payload;
+use super::plan::{Memory, Plan};
+
+const PAGE: usize = 4096;
+
+pub struct Slots {
+    /// Comes before `_own`, so that it is deregistered before that is freed.
+    region: Region,
+    _own: Vec<u8>,
+    size: usize,
+    count: u64,
+    payload: Payload,
+}
+
+impl Slots {
+    /// Makes the region, and writes all of it so that no page is first touched while the clock runs.
+    pub fn new(endpoint: &Endpoint, plan: &Plan, count: u64, thread: usize) -> Result<Self> {
+        let len = plan.size * count as usize;
+        let mut own = Vec::<u8>::new();
+        let region = match plan.memory {
+            Memory::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
+            Memory::Registered => {
+                own.try_reserve_exact(len + PAGE).with_context(|| format!("cannot allocate {len} bytes"))?;
+                own.resize(len + PAGE, 0);
+                let start = own.as_mut_ptr();
+                // SAFETY: `own` holds `len` writable bytes after its first page boundary. It is never used again,
+                // and is freed only after the region is dropped.
+                unsafe { endpoint.register(start.add(start.addr().wrapping_neg() % PAGE), len, Access::ReadWrite)? }
+            }
+        };
+        // Only a checked run needs buffers as large as an operation.
+        let payload = Payload::new(if plan.verify { plan.size } else { 0 }, plan.verify, thread);
+        let slots = Self { region, _own: own, size: plan.size, count, payload };
+        let page = [0xa5; PAGE];
+        (0..len).step_by(PAGE).try_for_each(|offset| slots.region.copy_in(offset, &page[..PAGE.min(len - offset)]))?;
+        Ok(slots)
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// Where the slot of operation `number` starts.
+    pub fn offset(&self, number: u64) -> usize {
+        (number % self.count) as usize * self.size
+    }
+
+    /// Writes the bytes of operation `number` into its slot.
+    pub fn fill(&mut self, number: u64) -> Result<()> {
+        Ok(self.region.copy_in(self.offset(number), self.payload.bytes(number))?)
+    }
+
+    /// Checks that the slot of operation `number` holds the bytes of operation `source`.
+    pub fn check(&mut self, number: u64, source: u64) -> Result<()> {
+        let offset = self.offset(number);
+        self.payload.check_fetched(source, |bytes| Ok(self.region.copy_out(offset, bytes)?))
+    }
+}

@@ -1,0 +1,110 @@
+//! `fabricci perf`: the client's and the server's course through a series of runs.
+//!
+//! The two agree on each run over a control connection. A run has endpoints of its own, so that the client's
+//! settings hold on both sides, and the control endpoint sleeps while the run is measured.
+
+mod control;
+mod driver;
+mod events;
+mod local;
+mod memory;
+mod options;
+mod payload;
+mod place;
+mod plan;
+mod report;
+mod responder;
+mod team;
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use control::{Control, Note};
+use local::LocalServer;
+pub use options::{EXAMPLES, Options};
+use place::Place;
+use plan::{Plan, Side};
+use report::Printer;
+use team::Team;
+
+/// Serves one client's runs.
+pub fn serve(options: &Options) -> Result<()> {
+    if let Some(parent) = options.parent {
+        local::die_with(parent)?;
+    }
+    raise_descriptor_limit();
+    let place = match (options.listen.as_ref().and_then(Option::as_deref), &options.transport) {
+        (Some(uri), transport) => {
+            place::check_agreement(uri, transport.as_ref())?;
+            Place::At(uri.into())
+        }
+        (None, Some(transport)) => transport.place()?,
+        (None, None) => Place::Default,
+    };
+    let endpoint = place.open(control::settings())?;
+    writeln!(io::stdout(), "{}", endpoint.uri())?;
+    let control = Control::accept(endpoint)?;
+    control.reporting_failure(|| {
+        loop {
+            match control.receive()? {
+                Note::Run(plan) => respond(&control, &place.beside(), &plan)?,
+                Note::Goodbye => return Ok(()),
+                other => bail!("the client sent {other:?} where a run was due"),
+            }
+        }
+    })
+}
+
+fn respond(control: &Control, place: &Place, plan: &Plan) -> Result<()> {
+    plan.check().context("the client's parameters are wrong")?;
+    let team = Team::open(plan, Side::Server, place)?;
+    control.send(&Note::Ready(team.uris()))?;
+    team.run(control, &responder::Responder, || {}).map(drop)
+}
+
+/// Makes the runs that the options ask for, and prints each.
+pub fn measure(options: &Options) -> Result<()> {
+    let plans = options.plans()?;
+    raise_descriptor_limit();
+    if let Some(uri) = &options.connect {
+        place::check_agreement(uri, options.transport.as_ref())?;
+        let place = match (&options.bind, &options.transport) {
+            (Some(bind), _) => Place::At(bind.clone()),
+            (None, Some(place::Choice::Default)) => Place::Default,
+            (None, _) => Place::facing(uri)?,
+        };
+        return drive(Control::connect(place.open(control::settings())?, uri)?, uri, &place, &plans, options);
+    }
+    let place = options.transport.clone().unwrap_or_default().local_place()?;
+    let server = LocalServer::start(&place)?;
+    let control = Control::connect(place.beside().open(control::settings())?, server.uri())?;
+    let outcome = drive(control, server.uri(), &place, &plans, options);
+    outcome.and(server.finish())
+}
+
+fn drive(control: Control, server: &str, place: &Place, plans: &[Plan], options: &Options) -> Result<()> {
+    let mut printer = Printer::new(options.format());
+    control.reporting_failure(|| {
+        for plan in plans {
+            let team = Team::open(plan, Side::Client, &place.beside())?;
+            control.send(&Note::Run(plan.clone()))?;
+            let Note::Ready(uris) = control.receive()? else { bail!("the server did not answer with its URIs") };
+            ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
+            let driver = driver::Driver::new(uris.iter().map(|uri| place::by_way_of(server, uri)).collect());
+            let bar = printer.progress_bar(plan);
+            let outcome = team.run(&control, &driver, || bar.set_position(driver.progress()));
+            bar.finish_and_clear();
+            printer.print(plan, &outcome?)?;
+        }
+        control.say_goodbye()
+    })
+}
+
+/// Each connection takes descriptors, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this is refused and descriptors do run out, the library's error names the limit.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

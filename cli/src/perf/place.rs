@@ -1,0 +1,188 @@
+//! Where an endpoint is opened, worked out from a transport's name or the peer's URI.
+
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use fabricci::{Builder, Endpoint, Transport};
+
+/// The value of `--transport`.
+#[derive(Clone, Debug)]
+pub enum Choice {
+    Default,
+    Named(Transport),
+    /// `ofi://PROVIDER`, with or without an address.
+    Provider(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Place {
+    Default,
+    At(String),
+}
+
+impl Default for Choice {
+    fn default() -> Self {
+        Self::Named(Transport::Sm)
+    }
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().to_ascii_lowercase();
+        match name.parse() {
+            Ok(transport) => Ok(Self::Named(transport)),
+            Err(_) if name == "default" => Ok(Self::Default),
+            Err(_) if name.starts_with("ofi://") => Ok(Self::Provider(text.trim().into())),
+            Err(error) => Err(format!("{error}, ofi://PROVIDER or default")),
+        }
+    }
+}
+
+impl Choice {
+    /// Where other hosts can reach it.
+    pub fn place(&self) -> Result<Place> {
+        let transport = match self {
+            Self::Default => return Ok(Place::Default),
+            Self::Provider(uri) => return Ok(Place::At(uri.clone())),
+            Self::Named(Transport::Sm) => return Ok(Place::At("sm://".into())),
+            Self::Named(transport) => *transport,
+        };
+        let providers = fabricci::libfabric()?.providers.join(", ");
+        let device = fabricci::devices()?.into_iter().find(|device| device.transport() == transport && device.is_up());
+        let missing = || anyhow!("no {transport} device is up, and the providers are {providers}: see `fabricci info`");
+        Ok(Place::At(device.ok_or_else(missing)?.uri()))
+    }
+
+    /// Where this host can reach it: on loopback, if it runs over the kernel's sockets.
+    pub fn local_place(&self) -> Result<Place> {
+        if let Self::Named(transport @ (Transport::Tcp | Transport::Sock)) = self {
+            return Ok(Place::At(format!("{transport}://127.0.0.1:0")));
+        }
+        let place = self.place()?;
+        let Place::At(uri) = &place else { return Ok(place) };
+        let (prefix, address) = split(uri);
+        let provider = prefix.to_ascii_lowercase();
+        let core = provider.strip_prefix("ofi://").and_then(|name| name.split([';', '/']).next());
+        let addressed = matches!(self, Self::Provider(_)) && !address.is_empty();
+        if matches!(core, Some("tcp" | "udp" | "net" | "sockets")) && !addressed {
+            return Ok(Place::At(format!("{prefix}127.0.0.1:0")));
+        }
+        Ok(place)
+    }
+}
+
+impl Place {
+    pub fn open(&self, builder: Builder) -> Result<Endpoint> {
+        Ok(match self {
+            Self::Default => builder.open()?,
+            Self::At(uri) => builder.bind(uri)?,
+        })
+    }
+
+    /// A free address on the same device.
+    pub fn beside(&self) -> Self {
+        let Self::At(uri) = self else { return Self::Default };
+        let (prefix, address) = split(uri);
+        Self::At(host_and_port(&prefix, address).map_or(prefix.clone(), |(host, _)| format!("{prefix}{host}:0")))
+    }
+
+    /// A free address on the device through which this host reaches `peer`.
+    pub fn facing(peer: &str) -> Result<Self> {
+        let (prefix, address) = split(peer);
+        if host_and_port(&prefix, address).is_none() {
+            let scheme = prefix.split_once("://").map(|(scheme, _)| scheme.parse());
+            let scheme =
+                scheme.with_context(|| format!("the URI {peer:?} has no scheme, such as tcp:// or sm://"))??;
+            ensure!(matches!(scheme, Transport::Sm | Transport::Ofi), "the URI {peer:?} is not {scheme}://HOST:PORT");
+            return Ok(Self::At(prefix));
+        }
+        let source = || {
+            let found = address.trim_end_matches('/').to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+            let found = found.ok_or(std::io::ErrorKind::NotFound)?;
+            // Connecting a datagram socket sends nothing: it only asks the kernel for the route.
+            let socket = UdpSocket::bind(if found.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })?;
+            socket.connect(found)?;
+            socket.local_addr()
+        };
+        let source = source().with_context(|| format!("cannot reach {}", peer.trim()))?;
+        Ok(Self::At(format!("{prefix}{}", SocketAddr::new(source.ip(), 0))))
+    }
+}
+
+/// Refuses a URI whose scheme is not that of `--transport`.
+pub fn check_agreement(uri: &str, choice: Option<&Choice>) -> Result<()> {
+    let transport = match choice {
+        Some(Choice::Named(transport)) => *transport,
+        Some(Choice::Provider(_)) => Transport::Ofi,
+        Some(Choice::Default) | None => return Ok(()),
+    };
+    let agrees = uri.split_once("://").is_none_or(|(scheme, _)| scheme.parse() == Ok(transport));
+    ensure!(agrees, "--transport is {transport}, but the URI is {uri:?}");
+    Ok(())
+}
+
+/// Gives `uri` the host of `server`: a server on all interfaces may print one that the client cannot reach.
+pub fn by_way_of(server: &str, uri: &str) -> String {
+    let ((known_prefix, known), (prefix, address)) = (split(server), split(uri));
+    match (host_and_port(&known_prefix, known), host_and_port(&prefix, address)) {
+        (Some((host, _)), Some((_, port))) => format!("{prefix}{host}:{port}"),
+        _ => uri.into(),
+    }
+}
+
+/// Splits a URI into `SCHEME://` or `ofi://PROVIDER/`, and the address.
+fn split(uri: &str) -> (String, &str) {
+    let uri = uri.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    match uri.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("ofi") => {
+            let (provider, address) = rest.split_once('/').unwrap_or((rest, ""));
+            (format!("ofi://{provider}/"), address)
+        }
+        Some((scheme, rest)) => (format!("{}://", scheme.to_ascii_lowercase()), rest),
+        None => (uri.into(), ""),
+    }
+}
+
+fn host_and_port<'a>(prefix: &str, address: &'a str) -> Option<(&'a str, u16)> {
+    let (host, port) = address.trim_end_matches('/').rsplit_once(':').filter(|_| prefix != "sm://")?;
+    Some((host, port.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_place_beside_an_address_keeps_its_device() {
+        for (uri, beside) in [
+            (" TCP://[::1]:5555/\n", "tcp://[::1]:0"),
+            ("sm://job:1", "sm://"),
+            ("ofi://tcp;ofi_rxm/host:1", "ofi://tcp;ofi_rxm/host:0"),
+            ("ofi://shm/name", "ofi://shm/"),
+        ] {
+            assert_eq!(Place::At(uri.into()).beside(), Place::At(beside.into()));
+        }
+    }
+
+    #[test]
+    fn a_local_run_on_kernel_sockets_stays_on_loopback() {
+        for (name, uri) in [
+            ("tcp", "tcp://127.0.0.1:0"),
+            ("Sock", "sock://127.0.0.1:0"),
+            ("ofi://tcp;ofi_rxm", "ofi://tcp;ofi_rxm/127.0.0.1:0"),
+            ("ofi://tcp/[::1]:0", "ofi://tcp/[::1]:0"),
+            ("ofi://efa", "ofi://efa"),
+        ] {
+            assert_eq!(name.parse::<Choice>().unwrap().local_place().unwrap(), Place::At(uri.into()));
+        }
+    }
+
+    #[test]
+    fn a_run_is_reached_through_the_host_that_the_user_named() {
+        assert_eq!(by_way_of("tcp://fast:5555", "tcp://192.0.2.1:7"), "tcp://fast:7");
+        assert_eq!(by_way_of("sm://a:1", "sm://b:2"), "sm://b:2");
+    }
+}

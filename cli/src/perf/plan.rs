@@ -1,0 +1,174 @@
+//! The parameters of one run, which the client sends to the server.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use fabricci::MAX_PAYLOAD;
+use rustix::thread::CpuSet;
+use serde::{Deserialize, Serialize};
+
+/// The most that `Builder::max_send_size` allows.
+const MAX_MESSAGE: usize = 65_536;
+/// The URIs of all threads must fit one message.
+const MAX_THREADS: usize = 256;
+/// Keeps the sums over all passes and threads far from overflow.
+const MAX_COUNT: u64 = 1 << 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Test {
+    /// Half the round trip of a message
+    SendLat,
+    /// A stream of small messages
+    SendRate,
+    /// A stream of large messages
+    SendBw,
+    /// One RMA write, until its Send event
+    WriteLat,
+    /// A stream of RMA writes
+    WriteBw,
+    /// One RMA read, until its Send event
+    ReadLat,
+    /// A stream of RMA reads
+    ReadBw,
+    /// Connect, accept and disconnect
+    ConnectRate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Wait {
+    Spin,
+    Sleep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Memory {
+    Allocated,
+    Registered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Endpoints {
+    Each,
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub test: Test,
+    pub size: usize,
+    pub iters: u64,
+    pub warmup: u64,
+    pub window: u64,
+    pub cpus: Vec<usize>,
+    pub wait: Wait,
+    pub connections: u64,
+    pub memory: Memory,
+    pub verify: bool,
+    pub unreliable: bool,
+    pub threads: usize,
+    pub endpoints: Endpoints,
+}
+
+impl Test {
+    pub fn is_latency(self) -> bool {
+        matches!(self, Self::SendLat | Self::WriteLat | Self::ReadLat)
+    }
+
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::SendLat | Self::SendRate | Self::SendBw)
+    }
+
+    pub fn is_write(self) -> bool {
+        matches!(self, Self::WriteLat | Self::WriteBw)
+    }
+
+    pub fn is_rma(self) -> bool {
+        !self.is_send() && self != Self::ConnectRate
+    }
+
+    pub fn default_size(self) -> usize {
+        match self {
+            Self::SendBw => 16_384,
+            Self::WriteBw | Self::ReadBw => 1 << 20,
+            _ => 8,
+        }
+    }
+
+    pub fn default_window(self) -> u64 {
+        if self.is_send() { 1024 } else { 16 }
+    }
+
+    pub fn default_iters(self, size: usize) -> u64 {
+        let (most, bytes) = match self {
+            Self::SendLat | Self::WriteLat | Self::ReadLat => (100_000, 1 << 29),
+            Self::SendRate | Self::SendBw => (10_000_000, 1 << 31),
+            Self::WriteBw | Self::ReadBw => (500_000, 1 << 31),
+            Self::ConnectRate => return 1000,
+        };
+        (bytes / size.max(1) as u64).clamp(16, most)
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Plan {
+    pub fn check(&self) -> Result<()> {
+        let Self { test, size, threads, .. } = *self;
+        let (least, most) = match test {
+            Test::ConnectRate => (size_of::<u64>(), MAX_PAYLOAD),
+            _ if test.is_send() => (0, MAX_MESSAGE),
+            _ => (1, isize::MAX as usize / 8),
+        };
+        ensure!(size >= least, "--size is {size}, and {test} needs at least {least}");
+        ensure!(size <= most, "--size is {size}, over the limit of {most} for {test}");
+        for (flag, count, least) in [("iters", self.iters, 1), ("warmup", self.warmup, 0), ("window", self.window, 1)] {
+            ensure!((least..=MAX_COUNT).contains(&count), "--{flag} is {count}, and must be from {least} to 2^48");
+        }
+        ensure!((1..=MAX_THREADS).contains(&threads), "--threads is {threads}, and must be from 1 to {MAX_THREADS}");
+        ensure!(!self.unreliable || test == Test::SendLat, "--unreliable goes only with send-lat");
+        let last_cpu = CpuSet::MAX_CPU - 1;
+        ensure!(self.cpus.iter().all(|&cpu| cpu <= last_cpu), "--cpus takes numbers from 0 to {last_cpu}");
+        Ok(())
+    }
+
+    /// The operations in each pass: the warm-up, the one that gives the mean, and one for percentiles.
+    pub fn passes(&self) -> impl Iterator<Item = u64> {
+        [self.warmup, self.iters].into_iter().chain(self.test.is_latency().then_some(self.iters))
+    }
+
+    /// The CPU of one side's thread.
+    pub fn cpu(&self, side: Side, thread: usize) -> Option<usize> {
+        self.cpus.iter().cycle().nth(2 * thread + usize::from(side == Side::Server)).copied()
+    }
+
+    /// How many ranges of `size` bytes the RMA tests take turns on. To be checked, each operation in flight needs
+    /// its own, within 1,024 ranges and 256 MiB.
+    pub fn slots(&self) -> u64 {
+        if self.verify { self.window.min((1 << 28) / self.size.max(1) as u64).clamp(1, 1024) } else { 1 }
+    }
+
+    /// The most operations in flight.
+    pub fn in_flight(&self) -> u64 {
+        if self.verify && self.test.is_rma() { self.slots() } else { self.window }
+    }
+
+    /// The server's ranges. A checked read has one more than the client, so that each local range gets new bytes.
+    pub fn server_slots(&self) -> u64 {
+        self.slots() + u64::from(self.verify && !self.test.is_write())
+    }
+}

@@ -1,0 +1,321 @@
+//! Runs the `fabricci` command as separate processes.
+
+#[path = "../../tests/programs/mod.rs"]
+mod programs;
+
+use std::fs::File;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use fabricci::{Attribute, Endpoint, Error, OwnedEvent};
+use programs::{Namespace, Running, local_uris, start, wait_until};
+use rustix::fs::{Mode, OFlags};
+use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
+use serde_json::{Value, json};
+
+const FABRICCI: &str = env!("CARGO_BIN_EXE_fabricci");
+const TESTS: [&str; 8] =
+    ["send-lat", "send-rate", "send-bw", "write-lat", "write-bw", "read-lat", "read-bw", "connect-rate"];
+const ENDLESS: &str = "--iters 1000000000000 --warmup 0 --wait sleep";
+
+fn run(args: &str) -> Running {
+    start(Command::new(FABRICCI).args(args.split_whitespace()))
+}
+
+#[track_caller]
+fn objects(program: Running) -> Vec<Value> {
+    program.succeeds().iter().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[track_caller]
+fn perf(args: &str) -> Vec<Value> {
+    objects(run(&format!("perf --local --json {args}")))
+}
+
+fn transports() -> impl Iterator<Item = &'static str> {
+    local_uris().into_iter().map(|uri| uri.split(':').next().unwrap())
+}
+
+fn server(bind: &str) -> (Running, String) {
+    let mut server = run(&format!("perf --listen {bind}"));
+    let uri = server.line();
+    (server, uri)
+}
+
+fn next(endpoint: &Endpoint) -> OwnedEvent {
+    endpoint.wait_event_timeout(Duration::from_secs(60)).expect("no event came")
+}
+
+/// Waits until the process has a measuring thread whose status is `ready`.
+fn measuring_thread(program: &Running, ready: impl Fn(&str) -> bool) {
+    wait_until("it measures", || {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", program.child.id())).unwrap().flatten();
+        let mut statuses = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+        statuses.any(|status| status.starts_with("Name:\tperf-0") && ready(&status))
+    });
+}
+
+#[track_caller]
+fn check_figures(row: &Value) {
+    let number = |path: &str| row.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("{path}: {row}"));
+    let close = |a: f64, b: f64| (a - b).abs() <= 1e-6 * a;
+    let trips = if row["test"] == "send-lat" { 2.0 } else { 1.0 };
+    assert!(close(number("/messages_per_s") * number("/seconds"), number("/iters") * trips), "{row}");
+    assert!(close(number("/bytes_per_s"), number("/messages_per_s") * number("/size")), "{row}");
+    if !row["test"].as_str().unwrap().ends_with("-lat") {
+        return assert!(row.get("latency_us").is_none(), "{row}");
+    }
+    let ranks = ["p50", "p99", "p999", "max"].map(|key| number(&format!("/latency_us/{key}")));
+    assert!(ranks[0] > 0.0 && ranks.is_sorted(), "{row}");
+    if row["threads"] == 1 {
+        assert!(close(number("/latency_us/mean") * number("/messages_per_s"), 1e6), "{row}");
+    }
+}
+
+#[test]
+fn info_lists_devices_and_accounts_for_libfabric() {
+    let [info] = &objects(run("info --json"))[..] else { panic!("not one object") };
+    let devices = info["devices"].as_array().unwrap();
+    assert_eq!(devices.len(), fabricci::devices().unwrap().len());
+    assert_eq!(devices.iter().filter(|device| device["default"] == true).count(), 1);
+    let sm = devices.iter().find(|device| device["transport"] == "sm").unwrap();
+    assert_eq!((&sm["address"], &sm["max_send_size"]), (&json!("sm://"), &json!(16_384)));
+    let lacks = |what| info["unavailable"].as_array().unwrap().iter().any(|lack| lack["what"] == what);
+    match fabricci::libfabric() {
+        Ok(library) => {
+            assert_eq!(info["libfabric"]["providers"], json!(library.providers));
+            assert_eq!(lacks("verbs"), devices.iter().all(|device| device["transport"] != "verbs"));
+        }
+        Err(_) => assert!(info["libfabric"].is_null() && lacks("libfabric")),
+    }
+    assert!(run("info").succeeds().iter().any(|line| line.starts_with("sm ") && line.ends_with("msg,rma")));
+}
+
+#[test]
+fn info_filters_by_capability_and_transport() {
+    let [info] = &objects(run("info --json --capability FI_RMA,msg --transport sm"))[..] else { panic!() };
+    assert_eq!(info["devices"].as_array().unwrap().len(), 1);
+    run("info --capability hmem --transport sm").fails_with("no device has the transport sm and the capability");
+}
+
+#[test]
+fn every_test_runs_and_verifies_on_every_link() {
+    for transport in transports() {
+        for test in TESTS {
+            for flags in ["", "--verify --size 1001 --wait sleep --window 7 --memory registered"] {
+                let [row] = &perf(&format!("{test} --transport {transport} --iters 50 {flags}"))[..] else { panic!() };
+                assert_eq!(json!([row["test"], row["transport"], row["iters"]]), json!([test, transport, 50]));
+                check_figures(row);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_window_beyond_the_endpoints_limits_loses_nothing() {
+    for transport in transports() {
+        for flags in ["--size 8 --iters 40000", "--size 64K --iters 400"] {
+            check_figures(&perf(&format!("send-bw --transport {transport} --window 100000 --verify {flags}"))[0]);
+        }
+    }
+}
+
+#[test]
+fn threads_each_get_a_row_and_then_a_total() {
+    for endpoints in ["each", "shared"] {
+        for (test, wait) in TESTS.into_iter().zip(["sleep", "spin", "sleep"].into_iter().cycle()) {
+            let flags = format!("--threads 3 --endpoints {endpoints} --wait {wait} --connections 2");
+            let rows = perf(&format!("{test} {flags} --iters 40 --size 100 --verify"));
+            let labels: Vec<_> = rows.iter().map(|row| [&row["thread"], &row["iters"]]).collect();
+            assert_eq!(json!(labels), json!([[0, 40], [1, 40], [2, 40], ["total", 120]]));
+            rows.iter().for_each(check_figures);
+        }
+    }
+}
+
+#[test]
+fn a_sweep_has_a_row_for_each_size_in_each_format() {
+    let (sweep, sizes) = ("send-lat --size 0:5 --iters 10 --wait sleep", ["0", "1", "2", "4", "5"]);
+    assert!(perf(sweep).iter().map(|row| row["size"].to_string()).eq(sizes));
+
+    let csv = run(&format!("perf --local --csv {sweep}")).succeeds();
+    let csv: Vec<Vec<_>> = csv.iter().map(|line| line.split(',').collect()).collect();
+    let column = |name| csv[0].iter().position(|&header| header == name).unwrap();
+    assert!(csv[1..].iter().map(|row| row[column("size")]).eq(sizes));
+    assert!(csv.iter().all(|row| row.len() == csv[0].len() && !row[column("latency_us_p999")].is_empty()));
+
+    let table = run(&format!("perf --local {sweep}")).end();
+    assert_eq!((table.lines[0].as_str(), table.errors.as_str()), ("send-lat on sm, window 1", ""));
+    assert!(table.lines[2..].iter().flat_map(|line| line.split_whitespace().next()).eq(sizes));
+}
+
+#[test]
+fn a_terminal_gets_a_progress_bar() {
+    let terminal = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    grantpt(&terminal).and_then(|()| unlockpt(&terminal)).unwrap();
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let screen = rustix::fs::open(ptsname(&terminal, []).unwrap(), flags, Mode::empty()).unwrap();
+    let mut command = Command::new(FABRICCI);
+    command.args(["perf", "send-lat", "--local", "--iters", "10"]).env("TERM", "xterm").env_remove("NO_COLOR");
+    assert!(command.stdout(Stdio::null()).stderr(screen).status().unwrap().success());
+    drop(command);
+    let mut drawn = Vec::new();
+    // A terminal whose other end has closed gives an error, and not an end of file.
+    let _ = File::from(terminal).read_to_end(&mut drawn);
+    assert!(String::from_utf8_lossy(&drawn).contains("send-lat, 8 B ["), "{drawn:?}");
+}
+
+#[test]
+fn a_server_takes_its_parameters_from_the_client_and_then_exits() {
+    for bind in local_uris() {
+        let (server, uri) = server(bind);
+        let rows = objects(run(&format!("perf read-bw --connect {uri} --size 1K:2K --iters 20 --threads 2 --json")));
+        assert_eq!(rows.len(), 6);
+        server.succeeds();
+    }
+}
+
+#[test]
+fn idle_connections_are_really_opened() {
+    let (server, uri) = server("sm://");
+    let client = run(&format!("perf send-lat --connect {uri} --connections 100 {ENDLESS}"));
+    for program in [&client, &server] {
+        let descriptors = format!("/proc/{}/fd", program.child.id());
+        wait_until("each has a descriptor", || std::fs::read_dir(&descriptors).unwrap().count() > 100);
+    }
+}
+
+#[test]
+fn each_side_is_pinned_to_its_cpu() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
+    let (server, uri) = server("sm://");
+    let client = run(&format!("perf send-lat --connect {uri} --cpus {first},{last} {ENDLESS}"));
+    for (program, cpu) in [(&client, first), (&server, last)] {
+        measuring_thread(program, |status| status.contains(&format!("Cpus_allowed_list:\t{cpu}\n")));
+    }
+}
+
+#[test]
+fn the_default_endpoint_reports_the_link_that_it_really_used() {
+    let Some(namespace) = Namespace::new() else { return };
+    let fabricci = |args: &str| start(namespace.command(FABRICCI).args(args.split(' ')));
+    assert_eq!(objects(fabricci("perf send-lat --local --transport default --iters 9 --json"))[0]["transport"], "sm");
+    let mut server = fabricci("perf --listen");
+    let client = fabricci(&format!("perf send-lat --connect {} --iters 9 --json", server.line()));
+    assert_eq!(objects(client)[0]["transport"], "tcp");
+    server.succeeds();
+}
+
+#[test]
+fn when_one_thread_fails_both_sides_say_why() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let good = (0..1024).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    let bad = (0..1024).rfind(|&cpu| !allowed.is_set(cpu)).unwrap();
+    for endpoints in ["each", "shared"] {
+        for cpus in [format!("{good},{good},{bad},{good}"), format!("{good},{good},{good},{bad}")] {
+            let (server, uri) = server("sm://");
+            let flags = format!("--threads 2 --endpoints {endpoints} --cpus {cpus} {ENDLESS}");
+            let cause = format!("thread 1: cannot run on CPU {bad}");
+            run(&format!("perf send-rate --connect {uri} {flags}")).fails_with(&cause);
+            server.fails_with(&cause);
+        }
+    }
+}
+
+#[test]
+fn when_one_side_is_killed_the_other_fails() {
+    for bind in local_uris() {
+        for kill_server in [true, false] {
+            let (server, uri) = server(bind);
+            let client = run(&format!("perf send-lat --connect {uri} {ENDLESS}"));
+            measuring_thread(&client, |_| true);
+            let (killed, survivor) = if kill_server { (server, client) } else { (client, server) };
+            drop(killed);
+            survivor.fails_with("fabricci perf");
+        }
+    }
+}
+
+#[test]
+fn a_local_server_never_outlives_its_client() {
+    let client = run(&format!("perf send-lat --local {ENDLESS}"));
+    measuring_thread(&client, |_| true);
+    client.kill_and_expect_no_orphan();
+}
+
+#[test]
+fn a_server_turns_away_strangers_and_a_second_client() {
+    let (_server, uri) = server("sm://");
+    let stranger = Endpoint::bind("sm://").unwrap();
+    stranger.connect(&uri, b"hello", Attribute::ReliableOrdered, 0, None).unwrap();
+    assert!(matches!(next(&stranger), OwnedEvent::Connect { result: Err(Error::Rejected { .. }), .. }));
+    let first = run(&format!("perf send-lat --connect {uri} {ENDLESS}"));
+    measuring_thread(&first, |_| true);
+    run(&format!("perf send-lat --connect {uri}")).fails_with("busy");
+}
+
+/// The test plays a server that answers everything with the wrong bytes.
+#[test]
+fn verify_fails_when_the_bytes_are_wrong() {
+    for test in ["send-lat", "read-bw"] {
+        let endpoint = Endpoint::bind("sm://").unwrap();
+        let zeros = endpoint.allocate(4096, fabricci::Access::ReadWrite).unwrap();
+        let client = run(&format!("perf {test} --connect {} --verify --size 16", endpoint.uri()));
+        let (control, measured) = (0, 1);
+        let told = loop {
+            match next(&endpoint) {
+                OwnedEvent::ConnectRequest(request) => {
+                    let context = if request.payload().starts_with(b"fabricci") { control } else { measured };
+                    request.accept(context);
+                }
+                OwnedEvent::Accept { context, result, .. } if context == measured && test == "read-bw" => {
+                    result.unwrap().send(&zeros.handle().to_bytes(), 0).unwrap();
+                }
+                OwnedEvent::Recv { connection, data, .. } if connection.context() == measured => {
+                    connection.send(&vec![0; data.len()], 0).unwrap();
+                }
+                OwnedEvent::Recv { connection, data, .. } => match serde_json::from_slice::<Value>(&data).unwrap() {
+                    note if note.get("run").is_some() => {
+                        connection.send(json!({ "ready": [endpoint.uri()] }).to_string().as_bytes(), 0).unwrap();
+                    }
+                    note => break note,
+                },
+                _ => {}
+            }
+        };
+        assert!(told["failed"].as_str().unwrap().contains("verification failed"), "{told}");
+        client.fails_with("verification failed: byte 0 of operation 0");
+    }
+}
+
+#[test]
+fn bad_parameters_are_refused_with_their_cause() {
+    for (args, cause) in [
+        ("send-lat", "--local"),
+        ("--local", "<TEST>"),
+        ("send-latency --local", "invalid value"),
+        ("send-lat --local --connect sm://a", "cannot be used with"),
+        ("--listen sm:// --size 8", "cannot be used with"),
+        ("send-lat --local --csv --json", "cannot be used with"),
+        ("send-lat --local --transport ib", "unknown transport"),
+        ("send-lat --local --size 8:1M", "over the limit of 65536"),
+        ("send-lat --local --size 1.5K", "whole number"),
+        ("write-bw --local --size 0", "at least 1"),
+        ("write-bw --local --size 1000000G", "cannot"),
+        ("write-bw --local --size 1000000G --memory registered", "cannot allocate"),
+        ("write-bw --local --unreliable", "only with send-lat"),
+        ("send-rate --local --iters 0", "--iters is 0"),
+        ("send-rate --local --window 0", "--window"),
+        ("send-rate --local --threads 0", "--threads is 0"),
+        ("send-rate --local --cpus 0,99999", "--cpus"),
+        ("send-rate --connect 127.0.0.1:1", "no scheme"),
+        ("send-rate --connect tcp://127.0.0.1", "HOST:PORT"),
+        ("send-rate --connect sm://a --transport tcp", "--transport is tcp"),
+        (&format!("send-rate --connect sm://absent-{}", std::process::id()), "cannot reach"),
+    ] {
+        run(&format!("perf {args}")).fails_with(cause);
+    }
+}
