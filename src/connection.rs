@@ -65,18 +65,18 @@ impl Connection {
     /// [`TooLarge`](crate::Error::TooLarge) and [`Disconnected`](crate::Error::Disconnected).
     #[inline]
     pub fn send(&self, data: &[u8], context: u64) -> Result<()> {
-        self.shared().send(self.id(), data, Completion::Event(context))
+        self.shared().send(self.id(), data, context, false)
     }
 
     /// Like [`send`](Self::send), with an event only if it fails.
     #[inline]
     pub fn send_silent(&self, data: &[u8], context: u64) -> Result<()> {
-        self.shared().send(self.id(), data, Completion::Silent(context))
+        self.shared().send(self.id(), data, context, true)
     }
 
     /// Like [`send`](Self::send), but waits for the outcome and returns it. Other events stay queued.
     pub fn send_blocking(&self, data: &[u8]) -> Result<()> {
-        self.shared().send(self.id(), data, Completion::Blocking)
+        self.shared().submit(Completion::Blocking, |protocol, report| protocol.send(self.id(), data, report))
     }
 
     /// Sends the parts joined as one message.

@@ -18,6 +18,8 @@ pub(crate) struct Lock<T> {
     /// The id of the thread with the bias plus its seat, or 0. Changed only under the mutex.
     bias: AtomicUsize,
     busy: [AtomicBool; SEATS],
+    /// The bias that was last taken away, whose thread may still be inside.
+    revoking: AtomicUsize,
     /// The thread that holds the mutex, or 0.
     holder: AtomicUsize,
     waiters: AtomicUsize,
@@ -41,6 +43,27 @@ pub(crate) struct Guard<'a, T> {
     hold: Hold<'a>,
 }
 
+/// The guard of the thread with the bias, small enough to live in registers.
+pub(crate) struct Seated<'a, T> {
+    value: &'a UnsafeCell<T>,
+    seat: &'a AtomicBool,
+}
+
+impl<T> Seated<'_, T> {
+    #[inline(always)]
+    pub(crate) fn get(&mut self) -> &mut T {
+        // SAFETY: a guard exists for one thread at a time, and only one on that thread.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Seated<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.seat.store(false, Ordering::Release);
+    }
+}
+
 enum Hold<'a> {
     Seat(&'a AtomicBool),
     Mutex(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, History>),
@@ -51,6 +74,7 @@ impl<T> Lock<T> {
         Self {
             bias: AtomicUsize::new(0),
             busy: std::array::from_fn(|_| AtomicBool::new(false)),
+            revoking: AtomicUsize::new(0),
             holder: AtomicUsize::new(0),
             waiters: AtomicUsize::new(0),
             history: Mutex::new(History { seated: Vec::with_capacity(SEATS), last: 0, streak: 0, patience }),
@@ -60,8 +84,8 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        match self.lock_if_biased() {
-            Some(guard) => guard,
+        match self.take_seat() {
+            Some(seat) => Guard { lock: self, hold: Hold::Seat(seat) },
             None => Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(true)) },
         }
     }
@@ -72,7 +96,12 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+    pub(crate) fn lock_if_biased(&self) -> Option<Seated<'_, T>> {
+        self.take_seat().map(|seat| Seated { value: &self.value, seat })
+    }
+
+    #[inline(always)]
+    fn take_seat(&self) -> Option<&AtomicBool> {
         let bias = self.bias.load(Ordering::Relaxed);
         let seat = &self.busy[bias % SEATS];
         // A busy seat means that we are inside already, which the slow path reports.
@@ -83,7 +112,7 @@ impl<T> Lock<T> {
         seat.store(true, Ordering::Release);
         sync::light();
         if self.bias.load(Ordering::Relaxed) == bias {
-            return Some(Guard { lock: self, hold: Hold::Seat(seat) });
+            return Some(seat);
         }
         seat.store(false, Ordering::Release);
         None
@@ -102,7 +131,9 @@ impl<T> Lock<T> {
         self.holder.store(me, Ordering::Relaxed);
         let bias = self.bias.load(Ordering::Relaxed);
         if bias != 0 {
-            self.bias.store(0, Ordering::Relaxed);
+            self.revoking.store(bias, Ordering::Relaxed);
+            // Release: pairs with the acquire in `is_held_by_this_thread`.
+            self.bias.store(0, Ordering::Release);
             sync::heavy();
             // Acquire: pairs with the release that frees the seat in `Guard::drop`.
             while self.busy[bias % SEATS].load(Ordering::Acquire) {
@@ -130,9 +161,11 @@ impl<T> Lock<T> {
 
     /// True only inside a call, as when a signal handler or a log subscriber has interrupted it.
     pub(crate) fn is_held_by_this_thread(&self) -> bool {
-        let (me, bias) = (sync::thread_id(), self.bias.load(Ordering::Relaxed));
+        let me = sync::thread_id();
+        let inside = |bias: usize| bias & !(SEATS - 1) == me && self.busy[bias % SEATS].load(Ordering::Relaxed);
         self.holder.load(Ordering::Relaxed) == me
-            || bias & !(SEATS - 1) == me && self.busy[bias % SEATS].load(Ordering::Relaxed)
+            || inside(self.bias.load(Ordering::Acquire))
+            || inside(self.revoking.load(Ordering::Relaxed))
     }
 
     /// Whether a thread waits for the mutex, so that a spinning one should stand back.

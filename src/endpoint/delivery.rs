@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use super::Shared;
 use super::shared::Engine;
+use super::waiting::Round;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::event::{Event, Message, OwnedEvent};
-use crate::protocol::{Id, Item, Notice, Payload, Peer, Rare};
+use crate::protocol::{Id, Item, Notice, Payload, Peer, Plain, Rare};
 use crate::request::ConnectRequest;
 
 struct Slot {
@@ -46,7 +47,9 @@ impl Engine {
     #[inline(always)]
     pub(super) fn take(&mut self, shared: &Arc<Shared>) -> Option<Delivery> {
         let item = self.protocol.take()?;
-        let spare = self.handles.slot(item.id).and_then(|slot| slot.spare.take());
+        // Only these come back, so only they get the spare.
+        let plain = matches!(item.notice, Notice::Recv { .. } | Notice::Send { fault: None, .. });
+        let spare = self.handles.slot(item.id).filter(|_| plain).and_then(|slot| slot.spare.take());
         let connection = if spare.is_some() { spare } else { self.handle(shared, item.id) };
         if let Notice::Other(rare) = &item.notice
             && let Rare::Disconnected(..) = **rare
@@ -69,21 +72,104 @@ impl Engine {
     }
 }
 
-impl Shared {
-    /// Returns what an event borrowed. Either part may just as well be dropped.
+/// What a plain event borrows: the hot path's stand-in for a `Delivery`, filled where it lies.
+#[derive(Default)]
+pub(super) struct Loan {
+    connection: Option<Connection>,
+    payload: Payload,
+}
+
+pub(super) enum Borrowed {
+    Plain(Plain),
+    Nothing,
+    /// It takes a full attempt to tell.
+    Unsure,
+}
+
+impl Engine {
     #[inline(always)]
-    pub(crate) fn give_back(&self, connection: Option<Connection>, payload: Payload) {
+    fn borrow(&mut self, loan: &mut Loan) -> Option<Plain> {
+        self.protocol.take_plain(&mut loan.payload, |id| {
+            self.handles.slot(id).is_some_and(|slot| {
+                std::mem::swap(&mut slot.spare, &mut loan.connection);
+                loan.connection.is_some()
+            })
+        })
+    }
+
+    #[inline(always)]
+    fn restore(&mut self, loan: &mut Loan) {
+        if loan.payload.is_pooled() {
+            self.protocol.recycle(std::mem::take(&mut loan.payload));
+        }
+        if let Some(slot) = loan.connection.as_ref().and_then(|connection| self.handles.slot(connection.id())) {
+            std::mem::swap(&mut slot.spare, &mut loan.connection);
+        }
+    }
+}
+
+impl Shared {
+    /// One attempt at a plain event.
+    pub(super) fn borrow(&self, loan: &mut Loan) -> Borrowed {
+        let mut round = Round::Busy;
+        let plain = self.quickly(|engine| {
+            if !engine.protocol.has_events() && !engine.watch.has_descriptor() {
+                round = engine.round();
+            }
+            let plain = engine.borrow(loan);
+            if plain.is_none() && engine.protocol.has_events() {
+                round = Round::Busy;
+            }
+            plain
+        });
+        match (plain, round) {
+            (Some(plain), _) => Borrowed::Plain(plain),
+            (None, Round::Busy) => Borrowed::Unsure,
+            (None, round) => {
+                self.pause(round);
+                Borrowed::Nothing
+            }
+        }
+    }
+
+    /// Takes a plain event if one is queued already.
+    pub(super) fn borrow_queued(&self, loan: &mut Loan) -> Option<Plain> {
+        self.quickly(|engine| if engine.closing { None } else { engine.borrow(loan) })
+    }
+
+    /// Returns what an event borrowed. Whatever stays in the loan is simply dropped.
+    fn restore(&self, loan: &mut Loan) {
         if self.check_process().is_err() {
             return;
         }
-        // Without the bias, the mutex costs more than dropping a handle does.
-        let guard = if payload.is_pooled() { Some(self.engine.lock()) } else { self.engine.lock_if_biased() };
-        let Some(mut guard) = guard else { return };
-        let Some(engine) = &mut *guard else { return };
-        engine.protocol.recycle(payload);
-        if let Some(slot) = connection.as_ref().and_then(|connection| engine.handles.slot(connection.id())) {
-            slot.spare = connection;
+        match self.engine.lock_if_biased() {
+            Some(mut seated) => seated.get().iter_mut().for_each(|engine| engine.restore(loan)),
+            None if loan.payload.is_pooled() => self.restore_slowly(loan),
+            // The mutex costs more than dropping a handle does.
+            None => {}
         }
+    }
+
+    #[inline(never)]
+    fn restore_slowly(&self, loan: &mut Loan) {
+        self.engine.lock().iter_mut().for_each(|engine| engine.restore(loan));
+    }
+
+    pub(crate) fn recycle(&self, payload: Payload) {
+        self.restore(&mut Loan { connection: None, payload });
+    }
+}
+
+impl Loan {
+    #[inline(always)]
+    pub(super) fn lend<R>(&mut self, plain: Plain, shared: &Shared, f: impl FnOnce(Event<'_>) -> R) -> R {
+        let connection = self.connection.as_ref().expect("a plain event has its connection");
+        let result = f(match plain {
+            Plain::Recv => Event::Recv { connection, data: self.payload.bytes() },
+            Plain::Sent(context) => Event::Send { connection, context, result: Ok(()) },
+        });
+        shared.restore(self);
+        result
     }
 }
 
@@ -92,24 +178,15 @@ impl Delivery {
         Self { item: Item::failure(error), connection: None }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn lend<R>(self, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        let event = match (&self.item.notice, &self.connection) {
-            (Notice::Recv { payload, .. }, Some(connection)) => Event::Recv { connection, data: payload.bytes() },
-            (&Notice::Send { context, fault: None }, Some(connection)) => {
-                Event::Send { connection, context, result: Ok(()) }
-            }
-            _ => return self.lend_rare(shared, f),
+        let Self { item: Item { id, notice }, connection } = self;
+        let (plain, payload) = match notice {
+            Notice::Recv { payload, .. } => (Plain::Recv, payload),
+            Notice::Send { context, fault: None } => (Plain::Sent(context), Payload::default()),
+            notice => return Self { item: Item { id, notice }, connection }.into_owned(shared).lend(f),
         };
-        let result = f(event);
-        let payload = if let Notice::Recv { payload, .. } = self.item.notice { payload } else { Payload::default() };
-        shared.give_back(self.connection, payload);
-        result
-    }
-
-    #[cold]
-    fn lend_rare<R>(self, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.into_owned(shared).lend(f)
+        Loan { connection, payload }.lend(plain, shared, f)
     }
 
     pub(super) fn into_owned(self, shared: &Arc<Shared>) -> OwnedEvent {

@@ -2,12 +2,14 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Shared;
 use super::shared::Threads;
 use super::waiting::Want;
 use crate::os::process::{self, Origin};
+
+const PAUSE: Duration = Duration::from_micros(100);
 
 /// The open endpoints. A forked child uses the next list, as another thread may have held this one at the fork.
 /// Its parent's endpoints stay listed, so that nothing of theirs is ever dropped in the child.
@@ -29,6 +31,9 @@ extern "C" fn close_all() {
     // They all linger at once.
     let start = Instant::now();
     endpoints.iter().for_each(|shared| shared.begin_close());
+    while endpoints.iter().filter(|shared| shared.lingers(start)).count() > 1 {
+        std::thread::sleep(PAUSE);
+    }
     endpoints.iter().for_each(|shared| shared.finish_close(start));
 }
 
@@ -48,6 +53,14 @@ impl Shared {
         }
     }
 
+    /// Makes one round of progress, and returns whether there is both need and time for more.
+    fn lingers(&self, start: Instant) -> bool {
+        self.try_enter().is_some_and(|mut engine| {
+            engine.protocol.tick(Instant::now(), true);
+            !engine.protocol.wind_down() && start.elapsed() < engine.protocol.linger()
+        })
+    }
+
     fn finish_close(&self, start: Instant) {
         self.stopping.store(true, Ordering::Release);
         self.signals.background.ring();
@@ -62,6 +75,13 @@ impl Shared {
             && linger.is_some()
         {
             tracing::warn!("the linger ended before every peer had taken what was sent to it");
+        }
+        // A thread whose blocking call has just completed should get that outcome, and not "closed".
+        for _ in 0..1000 {
+            if !self.try_enter().is_some_and(|engine| engine.protocol.has_unredeemed()) {
+                break;
+            }
+            std::thread::sleep(PAUSE);
         }
         // Shut down under the lock: a deregistration that finds the endpoint closed must find it finished.
         let mut guard = self.engine.lock();

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::{Builder, Progress};
+use delivery::{Borrowed, Loan};
 pub(crate) use shared::Shared;
 
 use crate::error::Result;
@@ -113,24 +114,47 @@ impl Endpoint {
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.
     #[inline]
     pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.shared.spin_for_event().lend(&self.shared, f)
+        let mut loan = Loan::default();
+        loop {
+            match self.shared.borrow(&mut loan) {
+                Borrowed::Plain(plain) => return loan.lend(plain, &self.shared, f),
+                Borrowed::Nothing => {}
+                Borrowed::Unsure => match self.shared.attempt() {
+                    Some(delivery) => return delivery.lend(&self.shared, f),
+                    None => continue,
+                },
+            }
+        }
     }
 
     /// Makes one attempt, and lends the event to `f` if there is one.
     #[inline]
     pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        Some(self.shared.attempt()?.lend(&self.shared, f))
+        let mut loan = Loan::default();
+        match self.shared.borrow(&mut loan) {
+            Borrowed::Plain(plain) => Some(loan.lend(plain, &self.shared, f)),
+            Borrowed::Nothing => None,
+            Borrowed::Unsure => Some(self.shared.attempt()?.lend(&self.shared, f)),
+        }
     }
 
     /// Waits for an event, asleep after a short [spin](Builder::spin), and lends it to `f`.
     #[inline]
     pub fn with_event<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.shared.wait_for_event().lend(&self.shared, f)
+        let mut loan = Loan::default();
+        match self.shared.borrow_queued(&mut loan) {
+            Some(plain) => loan.lend(plain, &self.shared, f),
+            None => self.shared.wait_for_event().lend(&self.shared, f),
+        }
     }
 
     /// Like [`with_event`](Self::with_event), but gives up after `timeout`.
     pub fn with_event_timeout<R>(&self, timeout: Duration, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        Some(self.shared.wait_for_event_within(timeout)?.lend(&self.shared, f))
+        let mut loan = Loan::default();
+        match self.shared.borrow_queued(&mut loan) {
+            Some(plain) => Some(loan.lend(plain, &self.shared, f)),
+            None => Some(self.shared.next_event(Some(timeout))?.lend(&self.shared, f)),
+        }
     }
 
     /// Makes one attempt, and gives the event if there is one.
@@ -145,14 +169,14 @@ impl Endpoint {
 
     /// Like [`wait_event`](Self::wait_event), but gives up after `timeout`.
     pub fn wait_event_timeout(&self, timeout: Duration) -> Option<OwnedEvent> {
-        Some(self.shared.wait_for_event_within(timeout)?.into_owned(&self.shared))
+        Some(self.shared.next_event(Some(timeout))?.into_owned(&self.shared))
     }
 
     /// Starts a thread that moves events into a `crossbeam-channel`, for worker threads and `select!`.
     ///
     /// Up to `capacity` events wait in the channel, and one in the thread. They count as taken, so they can still
-    /// come after a `disconnect`, and are dropped with the last receiver. The channel closes when the endpoint is
-    /// dropped.
+    /// come after a `disconnect`. They are dropped with the last receiver, and so is the next event after that, which
+    /// ends the thread. The channel closes when the endpoint is dropped.
     pub fn event_channel(&self, capacity: usize) -> Result<crossbeam_channel::Receiver<OwnedEvent>> {
         channel::start(&self.shared, capacity)
     }

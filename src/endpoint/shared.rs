@@ -37,6 +37,10 @@ pub(crate) struct Shared {
     pub(super) threads: Mutex<Threads>,
 }
 
+// The program's closures run with the lock released, so a panic in one leaves nothing half done.
+impl std::panic::RefUnwindSafe for Shared {}
+impl std::panic::UnwindSafe for Shared {}
+
 #[derive(Default)]
 pub(super) struct Threads {
     pub(super) handles: Vec<JoinHandle<()>>,
@@ -124,20 +128,37 @@ impl Shared {
         }
     }
 
-    #[inline]
-    pub(crate) fn send(&self, id: Id, data: &[u8], completion: Completion) -> Result<()> {
-        match completion {
-            Completion::Event(context) => self.send_now(id, data, Report::Event(context)),
-            Completion::Silent(context) => self.send_now(id, data, Report::Silent(context)),
-            Completion::Blocking => self.submit(completion, |protocol, report| protocol.send(id, data, report)),
+    /// Runs `f` if this thread has the bias and nothing else asks for attention, as in a steady polling loop.
+    #[inline(always)]
+    pub(super) fn quickly<T>(&self, f: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        if !self.origin.is_current() || self.attention.load(Ordering::Relaxed) != 0 {
+            return None;
         }
+        let mut seated = self.engine.lock_if_biased()?;
+        let engine = seated.get().as_mut()?;
+        if engine.watch.is_watched() { None } else { f(engine) }
     }
 
-    fn send_now(&self, id: Id, data: &[u8], report: Report) -> Result<()> {
-        let Some(mut entered) = self.try_enter() else { return Err(self.why_shut()) };
-        let engine = &mut *entered;
-        engine.watch.note_send();
-        engine.protocol.send(id, data, report)
+    /// Runs `f` while no other thread of ours touches the regions.
+    pub(crate) fn locked<T>(&self, f: impl FnOnce() -> Option<T>) -> Result<T> {
+        self.check_process()?;
+        self.engine.lock().as_ref().and_then(|_open| f()).ok_or(Error::Closed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&self, id: Id, data: &[u8], context: u64, silent: bool) -> Result<()> {
+        if self.send_quickly(id, data, context, silent) { Ok(()) } else { self.send_slowly(id, data, context, silent) }
+    }
+
+    fn send_quickly(&self, id: Id, data: &[u8], context: u64, silent: bool) -> bool {
+        let report = if silent { Report::Silent(context) } else { Report::Event(context) };
+        self.quickly(|engine| engine.protocol.send_at_once(id, data, report).then_some(())).is_some()
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, id: Id, data: &[u8], context: u64, silent: bool) -> Result<()> {
+        let completion = if silent { Completion::Silent(context) } else { Completion::Event(context) };
+        self.submit(completion, |protocol, report| protocol.send(id, data, report))
     }
 
     /// Starts an operation, and waits for it if it is a blocking one.
@@ -148,6 +169,8 @@ impl Shared {
     ) -> Result<()> {
         let mut engine = self.enter()?;
         engine.watch.note_send();
+        // An RMA may complete within the call, so a loop of them would otherwise never make progress.
+        engine.tick_by_hand(true);
         let key = match completion {
             Completion::Event(context) => return start(&mut engine.protocol, Report::Event(context)),
             Completion::Silent(context) => return start(&mut engine.protocol, Report::Silent(context)),

@@ -46,7 +46,7 @@ pub(super) enum Want {
 
 /// What a round of progress came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Round {
+pub(super) enum Round {
     Busy,
     Empty,
     /// Empty for so long that others should get the CPU.
@@ -54,8 +54,8 @@ enum Round {
 }
 
 impl Engine {
-    #[inline(always)]
-    fn round(&mut self) -> Round {
+    #[inline(never)]
+    pub(super) fn round(&mut self) -> Round {
         let happened = self.protocol.progress();
         if self.idle.manual.is_some() && self.tick_by_hand(happened) || happened {
             (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);
@@ -68,8 +68,8 @@ impl Engine {
         if self.idle.polls < self.idle.next_clock { Round::Empty } else { self.time_empty_run() }
     }
 
-    #[cold]
-    fn tick_by_hand(&mut self, happened: bool) -> bool {
+    /// With no background thread, ticks if one is due. Returns whether that found anything.
+    pub(super) fn tick_by_hand(&mut self, happened: bool) -> bool {
         let Some((ticked_at, rounds)) = &mut self.idle.manual else { return false };
         *rounds += 1;
         if happened && *rounds < 64 {
@@ -105,7 +105,7 @@ impl Engine {
 
 impl Shared {
     /// One attempt at an event.
-    #[inline]
+    #[inline(never)]
     pub(super) fn attempt(self: &Arc<Self>) -> Option<Delivery> {
         let Some(mut entered) = self.try_enter() else { return self.shut_event() };
         let engine = &mut *entered;
@@ -142,7 +142,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    fn pause(&self, round: Round) {
+    pub(super) fn pause(&self, round: Round) {
         if round == Round::Stale || self.engine.is_contended() {
             thread::yield_now();
         }
@@ -154,14 +154,6 @@ impl Shared {
         self.check_process().err().map(Delivery::failure)
     }
 
-    pub(super) fn spin_for_event(self: &Arc<Self>) -> Delivery {
-        loop {
-            if let Some(delivery) = self.attempt() {
-                return delivery;
-            }
-        }
-    }
-
     pub(super) fn wait_for_event(self: &Arc<Self>) -> Delivery {
         loop {
             if let Some(delivery) = self.next_event(None) {
@@ -170,10 +162,6 @@ impl Shared {
             // The process is exiting.
             thread::park();
         }
-    }
-
-    pub(super) fn wait_for_event_within(self: &Arc<Self>, timeout: Duration) -> Option<Delivery> {
-        self.next_event(Some(timeout))
     }
 
     /// `None` after the timeout, and at once if the endpoint is closing.

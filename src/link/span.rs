@@ -68,6 +68,20 @@ impl Span<'_> {
         }
     }
 
+    /// The span's word at `index`, in memory order and padded with zeros.
+    #[inline(always)]
+    pub(crate) fn word(self, index: usize) -> u64 {
+        let (at, mut bytes) = (8 * index, [0; 8]);
+        if at + 8 <= self.len {
+            // SAFETY: the word lies within the span.
+            return unsafe { self.start.add(at).cast::<u64>().read_unaligned() };
+        } else if at >= self.len {
+            return 0;
+        }
+        Self { start: self.start.wrapping_add(at), len: self.len - at, ..self }.copy_to(&mut bytes);
+        u64::from_ne_bytes(bytes)
+    }
+
     pub(crate) fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         self.copy_to(&mut bytes);

@@ -89,6 +89,7 @@ pub(super) struct Conn {
     pub(super) last_message: u32,
     pub(super) duties: VecDeque<Duty>,
     pub(super) duties_done: u64,
+    pub(super) duty_first: bool,
     /// The peer's latest `WRITE` was refused.
     pub(super) write_refused: bool,
     pub(super) offered_fetch: bool,
@@ -142,6 +143,7 @@ impl Conn {
             last_message: 0,
             duties: VecDeque::new(),
             duties_done: 0,
+            duty_first: true,
             write_refused: false,
             offered_fetch: false,
             signal: None,

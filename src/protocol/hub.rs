@@ -1,12 +1,13 @@
 //! What an endpoint's connections share: the event queue, the budgets and the lists of work to do.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
 
 use super::payload::{Payload, Pool};
+use super::queue::Queue;
 use super::regions::Regions;
 use super::{Attribute, Counters, Settings};
 use crate::error::{DisconnectReason, Error, Result, RmaFault};
@@ -120,7 +121,7 @@ pub(super) struct Hub {
     pub(super) uri: String,
     /// The time of the last tick.
     pub(super) now: Instant,
-    pub(super) events: VecDeque<Item>,
+    pub(super) events: Queue,
     pub(super) tickets: Slab<Ticket>,
     pub(super) pool: Pool,
     pub(super) regions: Regions,
@@ -154,7 +155,7 @@ impl Hub {
             settings,
             uri,
             now,
-            events: VecDeque::with_capacity(256),
+            events: Queue::new(),
             tickets: Slab::new(),
             pool: Pool::default(),
             regions: Regions::default(),

@@ -62,7 +62,7 @@ pub(super) struct Initiator {
     jobs: VecDeque<Job>,
     /// What the peer said of its regions. It revokes each when the region goes.
     grants: HashMap<RawHandle, (Access, Option<Grant>)>,
-    resolving: bool,
+    resolving: Option<RawHandle>,
     /// A handle that the peer has just said it does not know.
     unknown: Option<RawHandle>,
     revoked: Vec<[u64; 4]>,
@@ -190,8 +190,12 @@ impl Conn {
             if self.rma.unknown.take() == Some(handle) {
                 return Err(RmaFault::Handle);
             }
-            self.rma.resolving = self.rma.resolving
-                || self.fits(cost(0)) && self.emit(link, kind::RESOLVE, 0, wire::body(handle.as_bytes()), cost(0));
+            if self.rma.resolving.is_none()
+                && self.fits(cost(0))
+                && self.emit(link, kind::RESOLVE, 0, wire::body(handle.as_bytes()), cost(0))
+            {
+                self.rma.resolving = Some(handle);
+            }
             return Ok(None);
         };
         if !access.allows(job.direction) {
@@ -371,7 +375,7 @@ impl Conn {
     }
 
     pub(super) fn take_grant(&mut self, hub: &mut Hub, flags: u8, granted: Granted) -> Result<(), BadFrame> {
-        if !std::mem::take(&mut self.rma.resolving) {
+        if self.rma.resolving.take() != Some(granted.handle) {
             return Err(BadFrame("a grant never asked for"));
         }
         let has = |bit: u8| flags & bit != 0;

@@ -10,6 +10,7 @@ mod handshake;
 mod hub;
 mod initiator;
 mod payload;
+mod queue;
 mod receive;
 mod regions;
 mod send;
@@ -32,6 +33,7 @@ use hub::{Hub, Ticket};
 pub(crate) use hub::{Id, Item, Notice, Peer, Rare, Report, Request};
 pub(crate) use initiator::Order;
 pub(crate) use payload::Payload;
+pub(crate) use receive::Plain;
 use settings::Limits;
 pub use settings::{Attribute, MAX_PAYLOAD};
 pub(crate) use settings::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, Settings};
@@ -187,6 +189,11 @@ impl<L: Link> Protocol<L> {
             (Some(waker), Some(_)) => waker.wake(),
             (waker, _) => ticket.waker = waker,
         }
+    }
+
+    /// Whether a blocked thread has yet to pick up the outcome of its operation.
+    pub(crate) fn has_unredeemed(&self) -> bool {
+        self.core.hub.tickets.iter().any(|(_, ticket)| ticket.outcome.is_some() && !ticket.patient)
     }
 
     /// Gives a ticket up. Its operation goes on.

@@ -44,6 +44,16 @@ impl Payload {
         *len as usize
     }
 
+    /// Leaves `self` owning nothing. `target` must own nothing.
+    #[inline(always)]
+    pub(super) fn move_to(&mut self, target: &mut Self) {
+        let moved = match self {
+            Self::Inline { len, words } => Self::Inline { len: *len, words: *words },
+            Self::Pooled { len, words } => Self::Pooled { len: *len, words: std::mem::take(words) },
+        };
+        std::mem::forget(std::mem::replace(target, moved));
+    }
+
     #[inline(always)]
     pub(crate) fn is_pooled(&self) -> bool {
         matches!(self, Self::Pooled { .. })
@@ -88,9 +98,13 @@ impl Pool {
 
     #[inline(always)]
     pub(super) fn copy(&mut self, bytes: Span<'_>) -> Payload {
-        let mut payload = self.take(bytes.len());
-        bytes.copy_to(payload.bytes_mut());
-        payload
+        let len = bytes.len() as u32;
+        if bytes.len() <= INLINE_WORDS * 8 {
+            return Payload::Inline { len, words: [bytes.word(0), bytes.word(1), bytes.word(2)] };
+        }
+        let mut words = self.buffer(bytes.len());
+        bytes.copy_to(words.as_mut_bytes());
+        Payload::Pooled { len, words }
     }
 
     #[inline(always)]

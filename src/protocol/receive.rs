@@ -1,7 +1,8 @@
 //! The way in: what a link reports, turned into events and acks.
 
 use super::conn::{Conn, Phase};
-use super::hub::{Hub, Item, Notice, Rare};
+use super::hub::{Hub, Id, Item, Notice, Rare};
+use super::payload::Payload;
 use super::wire::{self, BadFrame, WINDOW, cost, flag, kind, reached};
 use super::{Core, Protocol, find};
 use crate::error::{DisconnectReason, Error};
@@ -25,11 +26,13 @@ impl Sink for Core {
         let hub = &mut self.hub;
         conn.clock.heard = true;
         conn.touch(hub);
-        let outcome = if conn.clear && header.flags() == 0 && header.kind() <= kind::ACK {
-            conn.take_ack(hub, header.ack())
-                .and_then(|()| if header.kind() == kind::MESSAGE { conn.take_message(hub, body) } else { Ok(()) })
-        } else {
+        let outcome = if !conn.clear || header.flags() != 0 || header.kind() > kind::ACK {
             conn.take_frame(hub, header, body)
+        } else {
+            match conn.take_ack(hub, header.ack()) {
+                Ok(()) if header.kind() == kind::MESSAGE => conn.take_message(hub, body),
+                outcome => outcome,
+            }
         };
         if let Err(bad) = outcome {
             conn.refuse_frame(hub, bad);
@@ -162,6 +165,13 @@ impl Conn {
         hub.events.push_back(Item { id: self.id, notice: Notice::Recv { payload, end } });
     }
 
+    #[inline(always)]
+    fn taken(&mut self, hub: &mut Hub, end: Option<u32>, len: usize) {
+        if let (Some(limit), Some(end)) = (self.ack_limit, end) {
+            self.release_ack(hub, limit, end, cost(len));
+        }
+    }
+
     /// The program took the message that ends at `end`, while acks are held at `limit`. Even if that message was
     /// acked long ago, as much is released as it cost, so that the peer sees a slow reader's progress.
     #[cold]
@@ -180,9 +190,43 @@ impl Conn {
     }
 }
 
+/// The two events of the hot path.
+pub(crate) enum Plain {
+    Recv,
+    /// A success, with its context.
+    Sent(u64),
+}
+
 impl<L: Link> Protocol<L> {
-    /// Takes the next event that the program still wants.
+    /// Takes the next event if it is a plain one and `wanted` agrees. A message goes to `data`, which must own
+    /// nothing. This is [`take`](Self::take) without the cost of moving an `Item`.
     #[inline(always)]
+    pub(crate) fn take_plain(&mut self, data: &mut Payload, wanted: impl FnOnce(Id) -> bool) -> Option<Plain> {
+        let hub = &mut self.core.hub;
+        let Item { id, notice } = hub.events.front_mut()?;
+        let conn = find(&mut self.core.conns, *id).filter(|conn| conn.visible)?;
+        let plain = match *notice {
+            Notice::Recv { ref mut payload, end } => {
+                wanted(*id).then_some(())?;
+                let len = payload.len();
+                payload.move_to(data);
+                hub.received_cost -= cost(len) as usize;
+                conn.taken(hub, end, len);
+                Plain::Recv
+            }
+            Notice::Send { context, fault: None } => {
+                wanted(*id).then_some(())?;
+                hub.operations -= 1;
+                conn.reported(None);
+                Plain::Sent(context)
+            }
+            _ => return None,
+        };
+        hub.events.advance();
+        Some(plain)
+    }
+
+    /// Takes the next event that the program still wants.
     pub(crate) fn take(&mut self) -> Option<Item> {
         let hub = &mut self.core.hub;
         loop {
@@ -192,9 +236,7 @@ impl<L: Link> Protocol<L> {
                 Notice::Recv { payload, end } => {
                     hub.received_cost -= cost(payload.len()) as usize;
                     let Some(conn) = conn else { continue };
-                    if let (Some(limit), Some(end)) = (conn.ack_limit, *end) {
-                        conn.release_ack(hub, limit, end, cost(payload.len()));
-                    }
+                    conn.taken(hub, *end, payload.len());
                 }
                 Notice::Send { fault, .. } => {
                     hub.operations -= 1;

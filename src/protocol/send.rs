@@ -24,22 +24,26 @@ pub(super) enum Step {
 }
 
 impl<L: Link> Protocol<L> {
-    #[inline(always)]
     pub(crate) fn send(&mut self, id: Id, data: &[u8], report: Report) -> Result<()> {
+        if self.send_at_once(id, data, report) { Ok(()) } else { self.send_vectored(id, &[IoSlice::new(data)], report) }
+    }
+
+    /// The hot path: hands a message straight to the link. Returns false, having done nothing, if it cannot.
+    #[inline(always)]
+    pub(crate) fn send_at_once(&mut self, id: Id, data: &[u8], report: Report) -> bool {
         let hub = &mut self.core.hub;
-        if let Some(conn) = find(&mut self.core.conns, id)
-            && conn.clear
+        let Some(conn) = find(&mut self.core.conns, id) else { return false };
+        let sent = conn.clear
             && data.len() <= conn.peer.max_message
             && conn.has_operation_room(hub)
             && conn.fits(cost(data.len()))
-            && conn.emit(&mut self.link, kind::MESSAGE, 0, wire::body(data), cost(data.len()))
-        {
+            && conn.emit(&mut self.link, kind::MESSAGE, 0, wire::body(data), cost(data.len()));
+        if sent {
             conn.push_op(hub, Op { report, end: conn.sent, awaits: Awaits::Ack, fault: None, is_rma: false });
             conn.counters.messages_sent += 1;
             conn.counters.bytes_sent += data.len() as u64;
-            return Ok(());
         }
-        self.send_vectored(id, &[IoSlice::new(data)], report)
+        sent
     }
 
     #[inline(never)]
@@ -189,15 +193,13 @@ impl Conn {
         }
     }
 
-    /// Sends what can be sent, our own operations and our duties to the peer in the order that they arose.
+    /// Sends what can be sent, both our own operations and our duties to the peer.
     pub(super) fn pump(&mut self, hub: &mut Hub, link: &mut impl Link) {
         if !matches!(self.phase, Phase::Parting | Phase::Ended) {
             self.forget_revoked(link);
             let mut moved = 0;
             loop {
-                let due = self.backlog.front().is_some_and(|work| work.after_duties <= self.duties_done);
-                let own = if due { self.advance_work(hub, link) } else { Step::Stalled };
-                match if own == Step::Stalled { self.advance_duty(hub, link) } else { own } {
+                match self.advance_either(hub, link) {
                     Step::Moved(bytes) => moved += bytes,
                     Step::Stalled => break,
                 }
@@ -205,6 +207,11 @@ impl Conn {
                     self.mark_dirty(hub);
                     break;
                 }
+            }
+            // The peer is taking data, whoever asked for it, so its send timeout starts again.
+            self.clock.advanced |= moved != 0;
+            if self.clock.advanced {
+                self.touch(hub);
             }
             self.retire(hub);
             // After a rejection, or before the handshake is through, there is nobody to signal to.
@@ -226,7 +233,22 @@ impl Conn {
             && !self.uses_datagrams();
     }
 
+    /// Work and duties take turns, so that a long RMA in one direction never holds up the other.
+    fn advance_either(&mut self, hub: &mut Hub, link: &mut impl Link) -> Step {
+        for duty in [self.duty_first, !self.duty_first] {
+            let step = if duty { self.advance_duty(hub, link) } else { self.advance_work(hub, link) };
+            if step != Step::Stalled {
+                self.duty_first = !duty;
+                return step;
+            }
+        }
+        Step::Stalled
+    }
+
     fn advance_work(&mut self, hub: &mut Hub, link: &mut impl Link) -> Step {
+        if self.backlog.front().is_none_or(|work| work.after_duties > self.duties_done) {
+            return Step::Stalled;
+        }
         if self.ops[self.ops.len() - self.backlog.len()].is_rma {
             return self.advance_rma(hub, link);
         }

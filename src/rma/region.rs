@@ -7,9 +7,12 @@ use std::{fmt, slice};
 
 use crate::endpoint::{Endpoint, Shared};
 use crate::error::{Error, Result};
-use crate::link::{Access, Backing, Memory, Span};
+use crate::link::{Access, Backing, Memory};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
+
+/// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
+const PIECE: usize = 1 << 20;
 
 /// Memory that RMA can reach, from [`Endpoint::allocate`] or [`Endpoint::register`]. Dropping it deregisters it.
 ///
@@ -81,25 +84,23 @@ impl Region {
 
     /// Copies `bytes` into the region at `offset`.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.touch(offset, bytes.len(), |start| {
-            // SAFETY: `touch` gives a valid range of this length. `ptr::copy` allows for `bytes` being an
-            // `as_slice` of another part of this region.
-            unsafe { std::ptr::copy(bytes.as_ptr(), start, bytes.len()) }
+        self.check_range(offset, bytes.len())?;
+        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
+        pieces.try_for_each(|(at, piece)| {
+            // SAFETY: `at` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
+            // another part of this region.
+            let copy = |start: *mut u8| unsafe { std::ptr::copy(piece.as_ptr(), start, piece.len()) };
+            self.shared.locked(|| self.memory.at(at, piece.len()).map(copy))
         })
     }
 
     /// Fills `bytes` from the region at `offset`.
     pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: `touch` gives a valid range of this length.
-        self.touch(offset, bytes.len(), |start| unsafe { Span::from_raw(start, bytes.len()) }.copy_to(bytes))
-    }
-
-    fn touch(&self, offset: usize, len: usize, f: impl FnOnce(*mut u8)) -> Result<()> {
-        self.shared.check_process()?;
-        self.check_range(offset, len)?;
-        // The endpoint's drop ends a registration, and may come from another thread.
-        let _open = self.memory.is_borrowed().then(|| self.shared.enter()).transpose()?;
-        self.memory.at(offset, len).map(f).ok_or(Error::Closed)
+        self.check_range(offset, bytes.len())?;
+        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE));
+        pieces.try_for_each(|(at, piece)| {
+            self.shared.locked(|| self.memory.span(at, piece.len()).map(|span| span.copy_to(piece)))
+        })
     }
 
     /// The address of its first byte.
