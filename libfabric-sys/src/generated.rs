@@ -53,6 +53,7 @@ pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
 pub const FI_MR_ENDPOINT: u32 = 512;
+pub const FI_MR_HMEM: u32 = 1024;
 pub const FI_ORDER_SAS: u32 = 256;
 pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_RX_CQ_DATA: u64 = 72057594037927936;

@@ -22,7 +22,7 @@ fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<
     let mut found = Info::find(provider, kind, source)?;
     // libfabric also offers the provider with others layered on it, and verbs with a second kind of connection.
     found.retain(|info| info.provider().eq_ignore_ascii_case(provider) && !info.domain_name().ends_with("-xrc"));
-    found.retain(|info| kind == Kind::Datagram || info.max_size() >= packet::capacity(0));
+    found.retain(|info| kind != Kind::ReliableDatagram || info.max_size() >= packet::capacity(0));
     Ok(found)
 }
 
@@ -111,11 +111,11 @@ fn pci(interface: &str) -> Option<[u32; 4]> {
     })
 }
 
-fn describe(info: &Info, address: Address) -> Interface {
+fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
     let name = info.domain_name();
     Interface {
         provider: info.provider(),
-        capabilities: info.capabilities(),
+        capabilities: Info::capabilities(unrestricted.iter().filter(|other| other.domain_name() == name)),
         up: info.is_up(),
         rate: info.rate().or_else(|| attribute::<u64>(&name, "speed")?.checked_mul(1_000_000)),
         pci: info.pci().or_else(|| pci(&name)),
@@ -136,20 +136,21 @@ pub(super) fn list() -> Result<Vec<Interface>> {
         (Transport::Tcp, "tcp", Kind::Connected),
         (Transport::Sock, "udp", Kind::Datagram),
     ] {
+        let unrestricted = offers(provider, Kind::Any, None)?;
         for (ip, info) in addressed(provider, kind)? {
-            all.push(describe(&info, Address::Socket(transport, SocketAddr::new(ip, 0))));
+            all.push(describe(&info, &unrestricted, Address::Socket(transport, SocketAddr::new(ip, 0))));
         }
     }
     for provider in CONNECTIONLESS {
         let ofi = |address| Address::Ofi { provider: provider.into(), address };
-        let kind = Kind::ReliableDatagram;
+        let (kind, unrestricted) = (Kind::ReliableDatagram, offers(provider, Kind::Any, None)?);
         for (ip, info) in addressed(provider, kind)? {
-            all.push(describe(&info, ofi(SocketAddr::new(ip, 0).to_string())));
+            all.push(describe(&info, &unrestricted, ofi(SocketAddr::new(ip, 0).to_string())));
         }
         for info in offers(provider, kind, None)?.iter().filter(|info| !info.has_socket_names()) {
             let address = ofi(info.domain_name());
             if all.iter().all(|listed| listed.address != address) {
-                all.push(describe(info, address));
+                all.push(describe(info, &unrestricted, address));
             }
         }
     }

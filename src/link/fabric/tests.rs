@@ -257,5 +257,6 @@ fn loopback_is_listed_after_every_other_tcp_interface() {
     });
     let loopback: Vec<_> = tcp.collect();
     assert!(loopback.is_sorted() && loopback.last() == Some(&true), "{loopback:?}");
+    assert!(interfaces().unwrap().iter().all(|interface| interface.capabilities.contains(&"rma")));
     assert!(library().unwrap().providers.contains(&"tcp".into()));
 }

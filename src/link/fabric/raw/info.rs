@@ -10,6 +10,8 @@ use libfabric_sys as sys;
 use super::{Code, Outcome, library};
 use crate::error::Result;
 
+const OTHER_MR_MODES: u32 = sys::FI_MR_ENDPOINT | sys::FI_MR_HMEM;
+
 /// The kinds of libfabric endpoint that the links use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -19,6 +21,8 @@ pub(crate) enum Kind {
     ConnectedRma,
     ReliableDatagram,
     Datagram,
+    /// Any, with every capability that it has: only for describing devices.
+    Any,
 }
 
 /// One `fi_info`: a way to open an endpoint.
@@ -83,6 +87,7 @@ impl Info {
                 domain.mr_mode |= sys::FI_MR_ENDPOINT as c_int;
             }
             Kind::Datagram => (ep.type_, tx.op_flags) = (sys::FI_EP_DGRAM, 0),
+            Kind::Any => (info.caps, tx.op_flags, domain.mr_mode) = (0, 0, domain.mr_mode | OTHER_MR_MODES as c_int),
         }
         if kind == Kind::ConnectedRma {
             info.caps |= u64::from(sys::FI_RMA);
@@ -181,16 +186,15 @@ impl Info {
     }
 
     pub(crate) fn source(&self) -> Option<SocketAddr> {
-        self.socket(self.get().src_addr, self.get().src_addrlen)
+        // SAFETY: the name is ours, and has that length.
+        let name = unsafe { bytes(self.get().src_addr, self.get().src_addrlen) };
+        socket_from_name(name).filter(|_| self.has_socket_names())
     }
 
+    /// Whom a request is from. verbs in 1.17 leaves a request's address format unset, so that is not checked.
     pub(crate) fn destination(&self) -> Option<SocketAddr> {
-        self.socket(self.get().dest_addr, self.get().dest_addrlen)
-    }
-
-    fn socket(&self, name: *const c_void, len: usize) -> Option<SocketAddr> {
-        // SAFETY: the callers pass one of our names with its length.
-        socket_from_name(self.has_socket_names().then_some(unsafe { bytes(name, len) })?)
+        // SAFETY: as in `source`.
+        socket_from_name(unsafe { bytes(self.get().dest_addr, self.get().dest_addrlen) })
     }
 
     /// An empty name removes it.
@@ -210,7 +214,9 @@ impl Info {
         }
     }
 
-    pub(crate) fn capabilities(&self) -> Vec<&'static str> {
+    /// The capabilities that any of `offers` has. Messages and RMA are always among them, since frames supply RMA.
+    pub(crate) fn capabilities<'a>(offers: impl Iterator<Item = &'a Self>) -> Vec<&'static str> {
+        let bits = offers.fold(u64::from(sys::FI_MSG | sys::FI_RMA), |bits, info| bits | info.get().caps);
         let known = [
             (sys::FI_MSG.into(), "msg"),
             (sys::FI_RMA.into(), "rma"),
@@ -220,7 +226,7 @@ impl Info {
             (sys::FI_LOCAL_COMM, "local_comm"),
             (sys::FI_REMOTE_COMM, "remote_comm"),
         ];
-        known.into_iter().filter(|(bit, _)| self.get().caps & bit != 0).map(|(_, name)| name).collect()
+        known.into_iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| name).collect()
     }
 
     fn link(&self) -> Option<&sys::fi_link_attr> {
