@@ -18,6 +18,8 @@ mod settings;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sim;
 mod target;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod wire;
 

@@ -1,0 +1,131 @@
+//! Random programs on both sides, held to the contract by the model.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::model::{Call, Flaw, Model, Outcome, Transfer};
+use crate::link::Direction;
+use crate::protocol::sim::{Nature, Pair, Reach};
+use crate::protocol::{MAX_MESSAGE, Settings};
+
+fn nature() -> impl Strategy<Value = Nature> {
+    let reach = select(vec![Reach::Frames, Reach::Direct, Reach::Started]);
+    (any::<u64>(), select(vec![1, 2, 8, 1000]), reach, any::<bool>())
+        .prop_map(|(seed, room, reach, outlasts_close)| Nature { seed, room, reach, outlasts_close })
+}
+
+fn settings() -> impl Strategy<Value = Settings> {
+    let budgets = (select(vec![2, 12, 1000]), select(vec![2 * MAX_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
+    (budgets, any::<bool>()).prop_map(|((max_operations, max_queued_bytes, receive_budget), keepalive)| {
+        let mut settings = Settings {
+            max_message: MAX_MESSAGE,
+            max_operations,
+            max_queued_bytes,
+            receive_budget,
+            ..Settings::default()
+        };
+        settings.limits.keepalive = keepalive.then_some(Duration::from_secs(3));
+        settings
+    })
+}
+
+fn outcome() -> impl Strategy<Value = Outcome> {
+    select(vec![Outcome::Event, Outcome::Event, Outcome::Silent, Outcome::Ticket])
+}
+
+fn transfer() -> impl Strategy<Value = Transfer> {
+    let flaw = prop_oneof![12 => Just(None), 1 => Just(Some(Flaw::Secret)), 1 => Just(Some(Flaw::Range))];
+    let len = prop_oneof![1..40usize, 1..1000usize];
+    (select(vec![Direction::Read, Direction::Write]), 0..4usize, 0..4usize, len, flaw, any::<bool>(), 0..3u8).prop_map(
+        |(direction, local, remote, len, flaw, message, fence)| Transfer {
+            direction,
+            local,
+            remote,
+            len,
+            flaw,
+            message,
+            fence: fence == 0,
+        },
+    )
+}
+
+/// Programs that only send and take events. Most lengths are short, and the others soon fill the window.
+fn messaging() -> impl Strategy<Value = Call> {
+    let len = prop_oneof![3 => 0..100usize, 1 => 50_000..=MAX_MESSAGE];
+    prop_oneof![
+        4 => (0..3usize, len, outcome()).prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome }),
+        2 => Just(Call::Progress),
+        2 => Just(Call::Tick),
+        2 => (1..8usize).prop_map(Call::Take),
+    ]
+}
+
+fn with_rma() -> impl Strategy<Value = Call> {
+    prop_oneof![
+        30 => messaging(),
+        15 => (0..3usize, transfer(), outcome()).prop_map(|(lane, rma, outcome)| Call::Rma { lane, rma, outcome }),
+        1 => (0..4usize).prop_map(Call::Deregister),
+        1 => Just(Call::Settle),
+    ]
+}
+
+fn with_closing() -> impl Strategy<Value = Call> {
+    prop_oneof![
+        50 => with_rma(),
+        1 => (0..3usize).prop_map(Call::Disconnect),
+        1 => any::<bool>().prop_map(|accept| Call::Connect { accept }),
+    ]
+}
+
+fn with_failures() -> impl Strategy<Value = Call> {
+    prop_oneof![
+        60 => with_closing(),
+        1 => (0..3usize).prop_map(Call::Cut),
+        1 => (0..40u64).prop_map(|seconds| Call::Stall(Duration::from_secs(seconds))),
+    ]
+}
+
+/// The link, the settings, the position at which the first connection starts, and each side's calls.
+type Run = (Nature, [Settings; 2], u32, Vec<(usize, Call)>);
+
+fn runs(call: impl Strategy<Value = Call>) -> impl Strategy<Value = Run> {
+    let start = (select(vec![0, 1 << 31]), 0..3000u32).prop_map(|(edge, before): (u32, u32)| edge.wrapping_sub(before));
+    (nature(), [settings(), settings()], start, prop::collection::vec((0..2usize, call), 0..150))
+}
+
+fn check((nature, settings, start, calls): Run) {
+    let mut model = Model::new(Pair::new(nature, settings), start);
+    calls.into_iter().for_each(|(side, call)| model.call(side, call));
+    model.finish();
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn messages_arrive_once_and_in_order(run in runs(messaging())) {
+        check(run);
+    }
+
+    #[test]
+    fn rma_moves_the_right_bytes_or_fails_for_a_reason(run in runs(with_rma())) {
+        check(run);
+    }
+
+    #[test]
+    fn closing_loses_nothing(run in runs(with_closing())) {
+        check(run);
+    }
+
+    #[test]
+    fn breaks_and_stalls_complete_everything_once(run in runs(with_failures())) {
+        check(run);
+    }
+}
