@@ -141,6 +141,9 @@ impl Conn {
         }
         let outcome = if job.issued == job.len {
             self.send_completion(hub, link, at)
+        } else if job.fence.is_some() && job.method.is_none() && !self.rma.is_idle() {
+            // Even one that is bound to fail waits, because its fence also holds back the RMA after it.
+            Ok(Step::Stalled)
         } else if !job.local.is_usable() {
             Err(RmaFault::Deregistered)
         } else if let Some(method) = job.method {
@@ -156,12 +159,8 @@ impl Conn {
 
     fn start(&mut self, link: &mut impl Link, at: usize) -> Result<Step, RmaFault> {
         let job = &self.rma.jobs[at];
-        if let Some(known_failures) = job.fence {
-            if !self.rma.is_idle() {
-                return Ok(Step::Stalled);
-            } else if self.rma.failures != known_failures {
-                return Err(RmaFault::Fenced);
-            }
+        if job.fence.is_some_and(|known_failures| self.rma.failures != known_failures) {
+            return Err(RmaFault::Fenced);
         }
         if !job.remote.contains(job.remote_offset, job.len as u64) {
             return Err(RmaFault::Range);

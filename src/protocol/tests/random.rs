@@ -102,6 +102,21 @@ fn check((nature, settings, start, calls): Run) {
     model.finish();
 }
 
+#[test]
+fn a_fence_holds_later_rma_back_even_if_its_own_region_is_deregistered() {
+    let write = |local, fence| {
+        let rma =
+            Transfer { direction: Direction::Write, local, remote: 1, len: 32, flaw: None, message: false, fence };
+        Call::Rma { lane: 0, rma, outcome: Outcome::Event }
+    };
+    for seed in 0..32 {
+        let grant = [write(0, false), Call::Settle];
+        let race = [write(0, false), write(2, true), write(0, false), Call::Deregister(2)];
+        let calls = grant.into_iter().chain(race).chain(vec![Call::Progress; 8]).map(|call| (0, call));
+        check((Nature { seed, reach: Reach::Started, ..Nature::default() }, Default::default(), 0, calls.collect()));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
