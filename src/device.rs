@@ -1,9 +1,16 @@
 //! The devices that an endpoint can be opened on.
 
+use std::cmp::Reverse;
+use std::net::SocketAddr;
+
+use crate::config::{self, DEFAULT_PRIORITY, Filter, Section, SmNames};
 use crate::error::{Error, Result};
 use crate::link::{fabric, shm};
 use crate::protocol::DEFAULT_MAX_MESSAGE;
 use crate::uri::{Address, Transport};
+
+/// The most that IP, UDP and the link add to an unreliable message.
+const DATAGRAM_HEADERS: usize = 64;
 
 /// One transport on one interface or adapter, or shared memory.
 #[derive(Clone, Debug)]
@@ -14,20 +21,69 @@ pub struct Device {
     pub(crate) max_message: usize,
     pub(crate) mtu: Option<usize>,
     interface: Option<fabric::Interface>,
+    sm: SmNames,
+    priority: u8,
+    settings: Vec<(String, String)>,
 }
 
 impl Device {
     pub(crate) fn shared_memory() -> Self {
-        let address = Address::Sm(String::new());
-        Self { name: "sm".into(), address, max_message: DEFAULT_MAX_MESSAGE, mtu: None, interface: None }
+        Self {
+            name: "sm".into(),
+            address: Address::Sm(String::new()),
+            max_message: DEFAULT_MAX_MESSAGE,
+            mtu: None,
+            interface: None,
+            sm: SmNames::default(),
+            priority: DEFAULT_PRIORITY,
+            settings: Vec::new(),
+        }
     }
 
     fn network(interface: fabric::Interface) -> Self {
         let (name, address) = (interface.name.clone(), interface.address.clone());
-        Self { name, address, max_message: DEFAULT_MAX_MESSAGE, mtu: None, interface: Some(interface) }
+        Self { name, address, interface: Some(interface), ..Self::shared_memory() }
     }
 
-    /// The network interface's name, or `sm`.
+    /// The device that a section describes. `candidates` are the interfaces that have its transport.
+    fn configured(section: &Section, candidates: &[&fabric::Interface]) -> Result<Self, String> {
+        let mut device = match section.transport {
+            Some(Transport::Sm) => Self::shared_memory(),
+            Some(Transport::Ofi) => Self::network(candidates[0].clone()),
+            _ => Self::network(choose(section, candidates)?.clone()),
+        };
+        match &mut device.address {
+            Address::Sm(_) if section.sm != SmNames::default() => {
+                let uri = format!("sm://{}", section.sm.name(None, None));
+                device.address = Address::resolve(&uri).map_err(|error| error.to_string())?;
+            }
+            Address::Socket(_, socket) => {
+                if let Some(ip) = section.ip.filter(|&ip| ip != socket.ip()) {
+                    *socket = SocketAddr::new(ip, 0);
+                }
+                socket.set_port(section.port);
+            }
+            _ => {}
+        }
+        Ok(Self {
+            name: section.name.clone(),
+            max_message: section.mss.unwrap_or(DEFAULT_MAX_MESSAGE),
+            mtu: section.mtu,
+            sm: section.sm.clone(),
+            priority: section.priority,
+            settings: section.pairs.clone(),
+            ..device
+        })
+    }
+
+    /// Where to listen if `address` is taken: a configured `sm` device numbers its endpoints upwards.
+    pub(crate) fn further_addresses(&self) -> impl Iterator<Item = Address> {
+        let first = matches!(&self.address, Address::Sm(name) if !name.is_empty()).then(|| self.sm.id.unwrap_or(0));
+        let ids = first.into_iter().flat_map(|first| (first..=u32::MAX).skip(1));
+        ids.map(|id| Address::Sm(self.sm.name(None, Some(id))))
+    }
+
+    /// Its section's name in the configuration file. Without a file, the network interface's name, or `sm`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -40,6 +96,40 @@ impl Device {
     /// The URI that an endpoint on it binds. Port 0 or an empty name stands for a free one.
     pub fn uri(&self) -> String {
         self.address.to_string()
+    }
+
+    /// The URI to bind for a CCI service: a port, or on `sm` two numbers as `N/M`. Other text gives a URI that
+    /// picks a free address.
+    ///
+    /// # Errors
+    /// The port is over 65535.
+    pub fn uri_at(&self, service: &str) -> Result<String> {
+        let service = service.trim();
+        let mut address = self.address.clone();
+        match &mut address {
+            Address::Sm(name) => {
+                let numbers = service.split_once('/').and_then(|(pid, id)| pid.parse().ok().zip(id.parse().ok()));
+                *name = numbers.map(|(pid, id)| self.sm.name(Some(pid), Some(id))).unwrap_or_default();
+            }
+            Address::Socket(_, socket) => socket.set_port(port(service)?),
+            Address::Ofi { address, .. } => {
+                if let Ok(mut socket) = address.parse::<SocketAddr>() {
+                    socket.set_port(port(service)?);
+                    *address = socket.to_string();
+                }
+            }
+        }
+        Ok(address.to_string())
+    }
+
+    /// Its priority, from 0 to 100: 50 unless the configuration file says otherwise.
+    pub fn priority(&self) -> u8 {
+        self.priority
+    }
+
+    /// Every key and value of its section in the configuration file, in order. Keys are in lower case.
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.settings.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     /// The libfabric provider behind it. Shared memory has none.
@@ -60,6 +150,7 @@ impl Device {
     /// The largest message that every kind of connection on it carries, in bytes.
     pub fn max_send_size(&self) -> usize {
         let datagram = self.interface.as_ref().and_then(|interface| interface.max_datagram);
+        let datagram = datagram.map(|limit| self.mtu.map_or(limit, |mtu| limit.min(mtu - DATAGRAM_HEADERS)));
         datagram.map_or(self.max_message, |limit| limit.min(self.max_message))
     }
 
@@ -74,7 +165,58 @@ impl Device {
     }
 }
 
-/// Lists the devices, the default first. Without libfabric there is only `sm`: [`libfabric`] says why.
+fn port(service: &str) -> Result<u16> {
+    if service.is_empty() || !service.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Ok(0);
+    }
+    service.parse().map_err(|_| Error::invalid(format!("the port {service} is over 65535")))
+}
+
+/// The best of the candidates that fits a section's `interface` and `ip`.
+fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result<&'a fabric::Interface, String> {
+    let ip_of = |interface: &fabric::Interface| match interface.address {
+        Address::Socket(_, socket) => Some(socket.ip()),
+        _ => None,
+    };
+    let fits = |interface: &&fabric::Interface| {
+        let has_ip = match (section.ip, ip_of(interface)) {
+            (None, _) => true,
+            (Some(_), None) => false,
+            // A loopback interface answers on addresses that it does not list.
+            (Some(ip), Some(its)) => ip == its || ip.is_unspecified() || ip.is_loopback() && its.is_loopback(),
+        };
+        has_ip && section.interface.as_ref().is_none_or(|name| *name == interface.name)
+    };
+    candidates.iter().copied().find(fits).ok_or_else(|| {
+        let asked = section.pairs.iter().filter(|(key, _)| key == "ip" || key == "interface");
+        let asked: Vec<_> = asked.map(|(key, value)| format!("{key} = {value}")).collect();
+        let known: Vec<_> = candidates.iter().map(|known| format!("{} at {}", known.name, known.address)).collect();
+        format!("no interface fits {}: this host has {}", asked.join(" and "), known.join(", "))
+    })
+}
+
+/// What an `ofi` section names, if libfabric has that provider.
+fn provider(section: &Section) -> Option<fabric::Interface> {
+    let provider = section.provider.clone()?;
+    let present = fabric::library().ok()?.providers;
+    let address = section.ip.map(|ip| SocketAddr::new(ip, section.port).to_string()).unwrap_or_default();
+    provider.split(';').all(|part| present.iter().any(|name| name == part)).then(|| fabric::Interface {
+        name: section.name.clone(),
+        address: Address::Ofi { provider: provider.clone(), address },
+        provider: provider.clone(),
+        capabilities: vec!["msg"],
+        up: true,
+        rate: None,
+        pci: None,
+        max_datagram: None,
+    })
+}
+
+/// Lists the devices, the default first and the rest by priority.
+///
+/// They are the sections of the file that `CCI_CONFIG` names. Without it there is one for each transport and
+/// network interface, then `sm`. `CCI_CTP` narrows either list. Without libfabric there is only `sm`:
+/// [`libfabric`] says why.
 ///
 /// ```
 /// for device in fabricci::devices()? {
@@ -82,15 +224,70 @@ impl Device {
 /// }
 /// # Ok::<_, fabricci::Error>(())
 /// ```
+///
+/// # Errors
+/// [`Error::Config`] if the file or `CCI_CTP` is wrong, or leaves no device.
 pub fn devices() -> Result<Vec<Device>> {
-    let interfaces = match fabric::interfaces() {
+    config::start_logging();
+    let filter = Filter::from_environment()?;
+    match config::from_environment()? {
+        Some((origin, sections)) => from_file(&origin, &sections, &filter),
+        None => discover(&filter),
+    }
+}
+
+/// The network's interfaces, and why there are none if libfabric is missing. It is loaded only if `wanted`.
+fn interfaces(wanted: bool) -> Result<(Vec<fabric::Interface>, Option<Error>)> {
+    match wanted.then(fabric::interfaces).transpose() {
         Err(error @ Error::Unavailable { .. }) => {
             tracing::info!(%error, "only shared memory is available");
-            Vec::new()
+            Ok((Vec::new(), Some(error)))
         }
-        other => other?,
-    };
-    Ok(interfaces.into_iter().map(Device::network).chain([Device::shared_memory()]).collect())
+        other => Ok((other?.unwrap_or_default(), None)),
+    }
+}
+
+fn discover(filter: &Filter) -> Result<Vec<Device>> {
+    let is_network = |transport| transport != Transport::Sm && filter.keeps(transport);
+    let (interfaces, missing) = interfaces(Transport::ALL.into_iter().any(is_network))?;
+    let all = interfaces.into_iter().map(Device::network).chain([Device::shared_memory()]);
+    let devices: Vec<_> = all.filter(|device| filter.keeps(device.transport())).collect();
+    if devices.is_empty() {
+        let cause = missing.map(|error| format!(": {error}")).unwrap_or_default();
+        return Err(Error::Config { origin: "CCI_CTP".into(), reason: format!("it leaves no device here{cause}") });
+    }
+    Ok(devices)
+}
+
+fn from_file(origin: &str, sections: &[Section], filter: &Filter) -> Result<Vec<Device>> {
+    let wrong = |reason| Error::Config { origin: origin.into(), reason };
+    let is_network = |transport| transport != Transport::Sm && filter.keeps(transport);
+    let (interfaces, missing) = interfaces(sections.iter().filter_map(|section| section.transport).any(is_network))?;
+    let (mut devices, mut first_skip) = (Vec::new(), None);
+    for section in sections {
+        let has_transport = |interface: &&fabric::Interface| Some(interface.address.transport()) == section.transport;
+        let provider = filter.keeps(Transport::Ofi).then(|| provider(section)).flatten();
+        let candidates: Vec<_> = provider.iter().chain(&interfaces).filter(has_transport).collect();
+        let cause = match (section.transport, &missing) {
+            (None, _) => format!("the transports are {}", Transport::ALL.map(Transport::name).join(", ")),
+            (Some(transport), _) if !filter.keeps(transport) => "CCI_CTP leaves it out".into(),
+            (Some(transport), _) if transport == Transport::Sm || !candidates.is_empty() => {
+                let device = Device::configured(section, &candidates);
+                devices.push((section.default, device.map_err(|cause| wrong(format!("{section}: {cause}")))?));
+                continue;
+            }
+            (_, Some(error)) => error.to_string(),
+            (_, None) => "this host has no device for it".into(),
+        };
+        let skip = format!("{section}: the transport {:?} is not available: {cause}", section.transport_name());
+        tracing::warn!("{origin}: skipping {skip}");
+        first_skip.get_or_insert(skip);
+    }
+    if let Some(skip) = first_skip.filter(|_| devices.is_empty()) {
+        return Err(wrong(format!("no section is usable: {skip}")));
+    }
+    devices.sort_by_key(|(default, device)| Reverse((device.is_up(), *default, device.priority)));
+    Ok(devices.into_iter().map(|(_, device)| device).collect())
 }
 
 /// The libfabric that this process uses.
@@ -108,6 +305,7 @@ pub struct Libfabric {
 /// # Errors
 /// [`Error::Unavailable`], naming the package to install.
 pub fn libfabric() -> Result<Libfabric> {
+    config::start_logging();
     fabric::library().map(|library| Libfabric { version: library.version, providers: library.providers })
 }
 

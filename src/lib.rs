@@ -27,6 +27,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("fabricci runs on Linux only: it needs memfd, epoll and abstract Unix sockets");
 
+mod config;
 mod connection;
 mod device;
 mod endpoint;

@@ -233,7 +233,7 @@ static inline const char *cci_event_type_str(cci_event_type_t type)
 
 /* ---- The library ---- */
 
-/* Reads the configuration and finds the devices. flags is 0, and *caps becomes 0. Calls are counted. */
+/* Reads the configuration and finds the devices. No flags exist, and *caps becomes 0. Calls are counted. */
 CCI_DECLSPEC int cci_init(uint32_t abi_version, uint32_t flags, uint32_t *caps);
 
 /* Undoes one cci_init. The last destroys the endpoints that remain. */
@@ -303,8 +303,8 @@ CCI_DECLSPEC int cci_rma_register(cci_endpoint_t *endpoint, void *start, uint64_
 CCI_DECLSPEC int cci_rma_deregister(cci_endpoint_t *endpoint, cci_rma_handle_t *handle);
 
 /*
- * Moves length bytes in the one direction that flags names, and a CCI_EVENT_SEND follows. Unless message is NULL,
- * the peer receives it once the bytes are in place.
+ * Moves length bytes in the one direction that flags names, and a CCI_EVENT_SEND follows. Unless message_len is
+ * 0, the peer receives the message once the bytes are in place.
  */
 CCI_DECLSPEC int cci_rma(cci_connection_t *connection, const void *message, uint32_t message_len,
                          cci_rma_handle_t *local, uint64_t local_offset, cci_rma_handle_t *remote,

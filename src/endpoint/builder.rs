@@ -141,9 +141,15 @@ impl Builder {
                 })?
             }
         };
-        let address = device.address.clone();
-        self.device = Some(device);
-        self.listen(&address, shortcut)
+        self.device = Some(device.clone());
+        let mut opened = self.clone().listen(&device.address, shortcut);
+        for address in device.further_addresses() {
+            match opened {
+                Err(Error::AddressInUse { .. }) => opened = self.clone().listen(&address, shortcut),
+                _ => break,
+            }
+        }
+        opened
     }
 
     /// Opens the endpoint at `uri`, on that transport alone. Port 0, or `sm://` with no name, picks a free address.
@@ -157,6 +163,7 @@ impl Builder {
     }
 
     fn listen(mut self, address: &Address, shortcut: bool) -> Result<Endpoint> {
+        crate::config::start_logging();
         let _span = tracing::info_span!("open", %address).entered();
         let of_device = self.device.as_ref().map(|device| device.max_message);
         let max_message = self.max_message.or(of_device).unwrap_or(DEFAULT_MAX_MESSAGE);

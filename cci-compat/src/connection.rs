@@ -1,0 +1,253 @@
+//! `cci_connection_t`: its life from connect to disconnect, and sending on it.
+//!
+//! The Rust connection's context is the address of the C one, so that an event needs no look-up.
+
+use std::cell::UnsafeCell;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::io::IoSlice;
+use std::mem::{self, offset_of};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use fabricci::{Completion, Error, MAX_PAYLOAD};
+use parking_lot::Mutex;
+
+use crate::abi;
+use crate::endpoint::Endpoint;
+use crate::ffi::{self, Head, Object, Result, Tag, guard};
+use crate::status::Status;
+
+/// Programs disconnect while they hold events that point to the struct, so this many outlive their end.
+const RETIRED: usize = 1024;
+/// `cci_sendv` gathers up to this many parts without allocating.
+const INLINE_PARTS: usize = 16;
+
+#[repr(C)]
+pub struct Connection {
+    /// Written only before the program first sees it, under the table's lock.
+    public: UnsafeCell<abi::Connection>,
+    tag: Tag,
+    endpoint: *const Endpoint,
+    inner: OnceLock<fabricci::Connection>,
+}
+
+const _: () = assert!(offset_of!(Connection, tag) + size_of::<Tag>() == size_of::<Head>());
+
+impl Object for Connection {
+    const TAG: Tag = Tag(u64::from_be_bytes(*b"connects"));
+}
+
+// SAFETY: nothing in it changes once the program has it.
+unsafe impl Send for Connection {}
+// SAFETY: as above.
+unsafe impl Sync for Connection {}
+
+impl Connection {
+    #[inline(always)]
+    pub fn inner(&self) -> Result<&fabricci::Connection> {
+        self.inner.get().ok_or(Status::EINVAL)
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        // SAFETY: the endpoint owns us.
+        unsafe { &*self.endpoint }
+    }
+
+    pub fn key(&self) -> u64 {
+        std::ptr::from_ref(self) as u64
+    }
+}
+
+/// What the endpoint knows of one connection. The times outlive the peer, which the Rust connection's do not.
+pub struct Entry {
+    object: Arc<Connection>,
+    context: u64,
+    pub send_timeout: Option<Duration>,
+    pub keepalive: Option<Duration>,
+    pub peer_gone: bool,
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub live: HashMap<u64, Entry>,
+    retired: VecDeque<Arc<Connection>>,
+}
+
+#[derive(Default)]
+pub struct Connections {
+    pub table: Mutex<Table>,
+    /// How many structs are not yet filled in.
+    opening: AtomicUsize,
+}
+
+impl Connections {
+    /// Makes the struct for a connect or an accept, and returns the context to give that call.
+    pub fn begin(&self, endpoint: &Endpoint, context: *const c_void) -> Result<u64> {
+        // SAFETY: all zeros is a valid value.
+        let public = UnsafeCell::new(unsafe { mem::zeroed() });
+        let object = Arc::new(Connection { public, tag: Connection::TAG, endpoint, inner: OnceLock::new() });
+        // SAFETY: nobody else has it yet. Programs read the padding, which a move need not keep.
+        unsafe { object.public.get().write_bytes(0, 1) };
+        let key = object.key();
+        let mut table = self.table.lock();
+        let (send_timeout, keepalive) = (endpoint.inner.send_timeout()?, endpoint.inner.keepalive()?);
+        table.live.insert(key, Entry { object, context: context as u64, send_timeout, keepalive, peer_gone: false });
+        self.opening.fetch_add(1, Ordering::Relaxed);
+        Ok(key)
+    }
+
+    /// Undoes `begin`, and returns the program's context.
+    pub fn abandon(&self, key: u64) -> u64 {
+        self.opening.fetch_sub(1, Ordering::Release);
+        self.table.lock().live.remove(&key).map_or(0, |entry| entry.context)
+    }
+
+    /// Fills the struct in, once. Returns the program's context, unless the program has disconnected.
+    #[cold]
+    pub fn establish(&self, inner: &fabricci::Connection) -> Option<u64> {
+        let table = self.table.lock();
+        let Entry { object, context, .. } = table.live.get(&inner.context())?;
+        if object.inner.get().is_none() {
+            // SAFETY: no event has shown the struct yet, and the lock keeps other pollers out.
+            let public = unsafe { &mut *object.public.get() };
+            public.max_send_size = inner.max_send_size() as u32;
+            public.endpoint = object.endpoint.cast();
+            public.attribute = abi::attribute_to_c(inner.attribute());
+            public.context = *context as *const c_void;
+            object.inner.get_or_init(|| inner.clone());
+            // Pairs with the acquire load in `to_c`.
+            self.opening.fetch_sub(1, Ordering::Release);
+        }
+        Some(*context)
+    }
+
+    /// The struct to name in an event. Another thread may have taken the connection's first event and not yet
+    /// have filled the struct in, in which case this one does.
+    #[inline(always)]
+    pub fn to_c(&self, inner: &fabricci::Connection) -> *const c_void {
+        if self.opening.load(Ordering::Acquire) != 0 {
+            self.establish(inner);
+        }
+        inner.context() as *const c_void
+    }
+
+    /// Turns a connection's keepalive off, and says whether it was on.
+    pub fn expire(&self, key: u64, peer_gone: bool) -> bool {
+        self.table.lock().live.get_mut(&key).is_some_and(|entry| {
+            entry.peer_gone |= peer_gone;
+            entry.keepalive.take().is_some()
+        })
+    }
+
+    fn retire(&self, key: u64) -> Result {
+        let mut table = self.table.lock();
+        let entry = table.live.remove(&key).ok_or(Status::DISCONNECTED)?;
+        table.retired.push_back(entry.object);
+        if table.retired.len() > RETIRED {
+            table.retired.pop_front();
+        }
+        Ok(())
+    }
+}
+
+fn connect_timeout(timeout: Option<libc::timeval>) -> Result<Duration> {
+    let Some(timeout) = timeout else { return Ok(Duration::MAX) };
+    match (u64::try_from(timeout.tv_sec), u64::try_from(timeout.tv_usec)) {
+        (Ok(seconds), Ok(micros)) => Ok(Duration::from_secs(seconds).saturating_add(Duration::from_micros(micros))),
+        _ => Err(Status::EINVAL),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_connect(
+    endpoint: *const c_void,
+    uri: *const c_char,
+    data: *const u8,
+    len: u32,
+    attribute: c_uint,
+    context: *const c_void,
+    _flags: c_int,
+    timeout: *const libc::timeval,
+) -> Status {
+    guard(|| {
+        if len as usize > MAX_PAYLOAD {
+            return Err(Status::EINVAL);
+        }
+        // SAFETY: the header's conditions.
+        let (endpoint, uri, data, timeout) = unsafe {
+            (ffi::object::<Endpoint>(endpoint)?, ffi::text(uri)?, ffi::array(data, len as usize)?, ffi::read(timeout))
+        };
+        let (attribute, timeout) = (abi::attribute_from_c(attribute)?, connect_timeout(timeout.ok())?);
+        let key = endpoint.connections.begin(endpoint, context)?;
+        endpoint.inner.connect(&uri, data, attribute, key, Some(timeout)).map_err(|error| {
+            endpoint.connections.abandon(key);
+            let unknown_host = matches!(error, Error::Unreachable { .. });
+            let status = Status::from(error);
+            if unknown_host { Status::EADDRNOTAVAIL } else { status }
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_disconnect(connection: *const c_void) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let connection = unsafe { ffi::object::<Connection>(connection)? };
+        connection.inner()?.disconnect();
+        connection.endpoint().connections.retire(connection.key())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_send(
+    connection: *const c_void,
+    data: *const u8,
+    len: u32,
+    context: *const c_void,
+    flags: c_int,
+) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (connection, data) = unsafe { (ffi::object::<Connection>(connection)?, ffi::array(data, len as usize)?) };
+        let inner = connection.inner()?;
+        Ok(match abi::completion(context, flags) {
+            Completion::Event(context) => inner.send(data, context),
+            Completion::Silent(context) => inner.send_silent(data, context),
+            // Another thread may disconnect during the wait, and the struct may then be freed.
+            _ => inner.clone().send_blocking(data),
+        }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_sendv(
+    connection: *const c_void,
+    parts: *const libc::iovec,
+    count: u32,
+    context: *const c_void,
+    flags: c_int,
+) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (connection, parts) = unsafe { (ffi::object::<Connection>(connection)?, ffi::array(parts, count as _)?) };
+        let inner = connection.inner()?;
+        let (mut few, mut many) = ([IoSlice::new(&[]); INLINE_PARTS], Vec::new());
+        let slices = few.get_mut(..parts.len()).unwrap_or_else(|| {
+            many.resize(parts.len(), IoSlice::new(&[]));
+            &mut many
+        });
+        for (slice, part) in slices.iter_mut().zip(parts) {
+            if part.iov_len > inner.max_send_size() {
+                return Err(Status::EMSGSIZE);
+            }
+            // SAFETY: the header's conditions.
+            *slice = IoSlice::new(unsafe { ffi::array(part.iov_base.cast(), part.iov_len)? });
+        }
+        Ok(match abi::completion(context, flags) {
+            Completion::Blocking => inner.clone().send_vectored(slices, Completion::Blocking),
+            completion => inner.send_vectored(slices, completion),
+        }?)
+    })
+}

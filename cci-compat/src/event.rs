@@ -1,0 +1,148 @@
+//! `cci_event_t`: turning the endpoint's events into C ones, answering requests, and taking events back.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use fabricci::Event;
+
+use crate::abi;
+use crate::endpoint::Endpoint;
+use crate::ffi::{self, Out, Result, guard};
+use crate::pool::{Content, Slot};
+use crate::status::Status;
+
+impl Endpoint {
+    #[inline(always)]
+    fn raise(&self, kind: c_uint, fill: impl FnOnce(&mut Content)) -> &Slot {
+        self.pool.take(|content| {
+            content.endpoint = self;
+            content.event.kind = kind;
+            fill(content);
+        })
+    }
+
+    /// Returns `None` for an event that C has no form of.
+    #[inline(always)]
+    fn translate(&self, event: Event<'_>) -> Option<&Slot> {
+        match event {
+            Event::Send { connection, context, result, .. } => {
+                let status = result.map_or_else(Status::from, |()| Status::SUCCESS);
+                let connection = self.connections.to_c(connection);
+                Some(self.raise(abi::EVENT_SEND, |content| {
+                    content.event.send.status = status;
+                    content.event.send.connection = connection;
+                    content.event.send.context = context as *const c_void;
+                }))
+            }
+            Event::Recv { connection, data, .. } => {
+                let connection = self.connections.to_c(connection);
+                Some(self.raise(abi::EVENT_RECV, |content| {
+                    content.event.recv.len = data.len() as u32;
+                    content.event.recv.ptr = content.store(data);
+                    content.event.recv.connection = connection;
+                }))
+            }
+            other => self.translate_rare(other),
+        }
+    }
+
+    #[cold]
+    fn translate_rare(&self, event: Event<'_>) -> Option<&Slot> {
+        let about = |kind, object| self.raise(kind, |content| content.event.about.object = object);
+        // A keepalive is how a CCI program learns that a peer has gone, so a peer known to be gone trips it.
+        let expire = |key: u64, peer_gone| {
+            self.connections.expire(key, peer_gone).then(|| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void))
+        };
+        match event {
+            Event::ConnectRequest(request) => Some(self.raise(abi::EVENT_CONNECT_REQUEST, |content| {
+                content.event.request.data_len = request.payload().len() as u32;
+                content.event.request.data_ptr = content.store(request.payload());
+                content.event.request.attribute = abi::attribute_to_c(request.attribute());
+                content.request = Some(request);
+            })),
+            Event::Connect { context, result, .. } => self.opened(abi::EVENT_CONNECT, context, result),
+            Event::Accept { context, result, .. } => self.opened(abi::EVENT_ACCEPT, context, result),
+            Event::KeepaliveTimedOut { connection, .. } => expire(self.connections.to_c(connection) as u64, false),
+            Event::Disconnected { connection, .. } => expire(self.connections.to_c(connection) as u64, true),
+            // Queued when a keepalive is set after the peer has gone.
+            Event::Wake { context, .. } => expire(context, true),
+            Event::DeviceFailed { error, .. } => {
+                tracing::warn!("{error}");
+                Some(about(abi::EVENT_DEVICE_FAILED, self.as_c()))
+            }
+            _ => None,
+        }
+    }
+
+    fn opened(&self, kind: c_uint, key: u64, result: fabricci::Result<fabricci::Connection>) -> Option<&Slot> {
+        let (status, context, connection) = match result {
+            Ok(inner) => (Status::SUCCESS, self.connections.establish(&inner)?, key as *const c_void),
+            Err(error) => (error.into(), self.connections.abandon(key), ptr::null()),
+        };
+        Some(self.raise(kind, |content| {
+            content.event.opened.status = status;
+            content.event.opened.context = context as *const c_void;
+            content.event.opened.connection = connection;
+        }))
+    }
+}
+
+/// # Safety
+/// `event` is NULL, or an event of a live endpoint that no other thread is calling the library with.
+#[inline(always)]
+unsafe fn held<'a>(event: *const Slot) -> Result<(&'a Endpoint, &'a mut Content)> {
+    // SAFETY: the caller vouches for the slot, and its endpoint owns it.
+    unsafe {
+        let content = ffi::needed(event)?.as_ref().content().ok_or(Status::EINVAL)?;
+        Ok((&*content.endpoint, content))
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const Slot) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
+        loop {
+            if let Some(slot) = endpoint.inner.try_poll(|event| endpoint.translate(event)).ok_or(Status::EAGAIN)? {
+                out.set(slot);
+                return Ok(());
+            }
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_return_event(event: *const Slot) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (endpoint, content) = unsafe { held(event)? };
+        if content.request.is_some() {
+            content.request = None;
+        }
+        // SAFETY: `held` found the slot held, and the program has given it up.
+        unsafe { endpoint.pool.give_back(&*event) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_accept(event: *const Slot, context: *const c_void) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (endpoint, content) = unsafe { held(event)? };
+        let request = content.request.take().ok_or(Status::EINVAL)?;
+        request.accept(endpoint.connections.begin(endpoint, context)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_reject(event: *const Slot) -> Status {
+    guard(|| {
+        // SAFETY: the header's conditions.
+        let (_, content) = unsafe { held(event)? };
+        content.request.take().ok_or(Status::EINVAL)?.reject();
+        Ok(())
+    })
+}

@@ -1,0 +1,120 @@
+//! `cci_set_opt` and `cci_get_opt`.
+
+use std::ffi::{c_uint, c_void};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use fabricci::Error;
+
+use crate::abi;
+use crate::connection::{Connection, Entry};
+use crate::endpoint::Endpoint;
+use crate::ffi::{self, Out, Result, guard};
+use crate::status::Status;
+
+fn time_from_c(micros: u32) -> Option<Duration> {
+    (micros != 0).then(|| Duration::from_micros(micros.into()))
+}
+
+fn time_to_c(time: Option<Duration>) -> u32 {
+    time.map_or(0, |time| time.as_micros().try_into().unwrap_or(u32::MAX))
+}
+
+fn with_entry<R>(connection: &Connection, f: impl FnOnce(&mut Entry) -> Result<R>) -> Result<R> {
+    f(connection.endpoint().connections.table.lock().live.get_mut(&connection.key()).ok_or(Status::DISCONNECTED)?)
+}
+
+/// Programs abort if setting a time fails, and they cannot know that the peer has just gone.
+fn even_if_gone(result: fabricci::Result<()>) -> Result {
+    match result {
+        Err(Error::Disconnected) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
+fn note_keepalive(endpoint: &Endpoint, key: u64, entry: &mut Entry, time: Option<Duration>) -> Result {
+    entry.keepalive = time;
+    if entry.peer_gone && time.is_some() {
+        endpoint.inner.wake(key)?;
+    }
+    Ok(())
+}
+
+fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
+    match name {
+        abi::OPT_ENDPT_SEND_TIMEOUT => endpoint.inner.set_send_timeout(time_from_c(value))?,
+        abi::OPT_ENDPT_RECV_BUF_COUNT if value > 0 => endpoint.pool.spare_buffers.store(value, Ordering::Relaxed),
+        abi::OPT_ENDPT_SEND_BUF_COUNT if value > 0 => endpoint.inner.set_max_operations(value as usize)?,
+        abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => {
+            let mut table = endpoint.connections.table.lock();
+            endpoint.inner.set_keepalive(time_from_c(value))?;
+            for (&key, entry) in &mut table.live {
+                note_keepalive(endpoint, key, entry, time_from_c(value))?;
+            }
+        }
+        _ => return Err(Status::EINVAL),
+    }
+    Ok(())
+}
+
+fn set_on_connection(connection: &Connection, name: c_uint, time: Option<Duration>) -> Result {
+    with_entry(connection, |entry| {
+        if name == abi::OPT_CONN_SEND_TIMEOUT {
+            entry.send_timeout = time;
+            return even_if_gone(connection.inner()?.set_send_timeout(time));
+        }
+        even_if_gone(connection.inner()?.set_keepalive(time))?;
+        note_keepalive(connection.endpoint(), connection.key(), entry, time)
+    })
+}
+
+fn number_of_endpoint(endpoint: &Endpoint, name: c_uint) -> Result<u32> {
+    Ok(match name {
+        abi::OPT_ENDPT_SEND_TIMEOUT => time_to_c(endpoint.inner.send_timeout()?),
+        abi::OPT_ENDPT_RECV_BUF_COUNT => endpoint.pool.spare_buffers.load(Ordering::Relaxed),
+        abi::OPT_ENDPT_SEND_BUF_COUNT => endpoint.inner.max_operations()?.try_into().unwrap_or(u32::MAX),
+        abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => time_to_c(endpoint.inner.keepalive()?),
+        _ => return Err(Status::EINVAL),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_set_opt(handle: *const c_void, name: c_uint, value: *const u32) -> Status {
+    // SAFETY: the header's conditions.
+    guard(|| unsafe {
+        match name {
+            abi::OPT_CONN_SEND_TIMEOUT | abi::OPT_CONN_KEEPALIVE_TIMEOUT => {
+                set_on_connection(ffi::object(handle)?, name, time_from_c(ffi::read(value)?))
+            }
+            abi::OPT_ENDPT_URI | abi::OPT_ENDPT_RMA_ALIGN => Err(Status::EINVAL),
+            _ => set_on_endpoint(ffi::object(handle)?, name, ffi::read(value)?),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_get_opt(handle: *const c_void, name: c_uint, value: *mut c_void) -> Status {
+    // SAFETY: the header's conditions. `strndup` reads no more than the URI's length.
+    guard(|| unsafe {
+        match name {
+            abi::OPT_CONN_SEND_TIMEOUT | abi::OPT_CONN_KEEPALIVE_TIMEOUT => {
+                let times = with_entry(ffi::object(handle)?, |entry| Ok((entry.send_timeout, entry.keepalive)))?;
+                Out::new(value.cast())?.set(time_to_c(if name == abi::OPT_CONN_SEND_TIMEOUT {
+                    times.0
+                } else {
+                    times.1
+                }));
+            }
+            abi::OPT_ENDPT_URI => {
+                let (uri, out) = (ffi::object::<Endpoint>(handle)?.inner.uri(), Out::new(value.cast())?);
+                out.set(ffi::needed(libc::strndup(uri.as_ptr().cast(), uri.len())).map_err(|_| Status::ENOMEM)?);
+            }
+            abi::OPT_ENDPT_RMA_ALIGN => {
+                ffi::object::<Endpoint>(handle)?;
+                Out::new(value.cast())?.set(abi::Alignment::default());
+            }
+            _ => Out::new(value.cast())?.set(number_of_endpoint(ffi::object(handle)?, name)?),
+        }
+        Ok(())
+    })
+}
