@@ -139,11 +139,15 @@ impl Shared {
 
     /// Returns what an event borrowed. Whatever stays in the loan is simply dropped.
     fn restore(&self, loan: &mut Loan) {
-        if self.check_process().is_err() {
+        if !self.origin.is_current() {
             return;
         }
         match self.engine.lock_if_biased() {
-            Some(mut seated) => seated.get().iter_mut().for_each(|engine| engine.restore(loan)),
+            Some(mut seated) => {
+                if let Some(engine) = seated.get() {
+                    engine.restore(loan);
+                }
+            }
             None if loan.payload.is_pooled() => self.restore_slowly(loan),
             // The mutex costs more than dropping a handle does.
             None => {}
@@ -164,10 +168,11 @@ impl Loan {
     #[inline(always)]
     pub(super) fn lend<R>(&mut self, plain: Plain, shared: &Shared, f: impl FnOnce(Event<'_>) -> R) -> R {
         let connection = self.connection.as_ref().expect("a plain event has its connection");
-        let result = f(match plain {
-            Plain::Recv => Event::Recv { connection, data: self.payload.bytes() },
-            Plain::Sent(context) => Event::Send { connection, context, result: Ok(()) },
-        });
+        // Two calls, so that each copy of an inlined closure knows its event.
+        let result = match plain {
+            Plain::Recv => f(Event::Recv { connection, data: self.payload.bytes() }),
+            Plain::Sent(context) => f(Event::Send { connection, context, result: Ok(()) }),
+        };
         shared.restore(self);
         result
     }

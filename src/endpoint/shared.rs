@@ -31,7 +31,7 @@ pub(crate) struct Shared {
     /// A tokio task drives the endpoint.
     #[cfg(feature = "tokio")]
     pub(super) driven: AtomicBool,
-    origin: Origin,
+    pub(super) origin: Origin,
     pub(super) spin: Duration,
     pub(super) signals: Signals,
     pub(super) threads: Mutex<Threads>,

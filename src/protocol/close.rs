@@ -63,7 +63,7 @@ impl Conn {
             return;
         }
         // A thread that waits for one of our operations should get its true outcome.
-        let awaited = self.ops.iter().any(|op| matches!(op.report, super::Report::Ticket(_)));
+        let awaited = self.ops.iter_mut().any(|op| matches!(op.report, super::Report::Ticket(_)));
         if !(self.backlog.is_empty() && self.duties.is_empty() && self.rma.is_idle()) || awaited {
             // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if self.owes_leaving

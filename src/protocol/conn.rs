@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::hub::{Fault, Hub, Id, Item, Notice, Peer, Report};
 use super::initiator::Initiator;
 use super::payload::Payload;
+use super::queue::Queue;
 use super::settings::Limits;
 use super::target::Duty;
 use super::timers::Clock;
@@ -36,6 +37,12 @@ pub(super) struct Op {
     pub(super) awaits: Awaits,
     pub(super) fault: Option<Fault>,
     pub(super) is_rma: bool,
+}
+
+impl Default for Op {
+    fn default() -> Self {
+        Self { report: Report::Silent(0), end: 0, awaits: Awaits::Nothing, fault: None, is_rma: false }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,7 +82,7 @@ pub(super) struct Conn {
     pub(super) sent: u32,
     pub(super) acked: u32,
     pub(super) window: u32,
-    pub(super) ops: VecDeque<Op>,
+    pub(super) ops: Queue<Op>,
     /// The number of the first of `ops`.
     pub(super) first_op: u64,
     /// One for each of the last `ops`.
@@ -133,7 +140,7 @@ impl Conn {
             sent: 0,
             acked: 0,
             window: 0,
-            ops: VecDeque::new(),
+            ops: Queue::default(),
             first_op: 0,
             backlog: VecDeque::new(),
             rma: Initiator::default(),
@@ -241,22 +248,23 @@ impl Conn {
     #[inline(always)]
     pub(super) fn retire(&mut self, hub: &mut Hub) {
         while self.ops.len() > self.backlog.len() {
-            let Some(op) = self.ops.front() else { break };
+            let Some(op) = self.ops.front_mut() else { break };
             match op.awaits {
                 Awaits::Nothing => {}
                 Awaits::Ack if reached(self.acked, op.end) => {}
                 _ => break,
             }
             if let (Report::Event(context), None, false, true) = (op.report, op.fault, op.is_rma, self.visible) {
-                hub.events.push_back(Item { id: self.id, notice: Notice::Send { context, fault: None } });
+                hub.events.push_with(|| Item { id: self.id, notice: Notice::Send { context, fault: None } });
             } else {
                 self.complete_first(hub);
             }
-            self.ops.pop_front();
+            self.ops.advance();
             self.first_op += 1;
         }
     }
 
+    #[inline(never)]
     fn complete_first(&mut self, hub: &mut Hub) {
         if self.ops[0].is_rma {
             self.release_first_rma(hub);

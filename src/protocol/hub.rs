@@ -74,6 +74,12 @@ pub(crate) struct Item {
     pub(crate) notice: Notice,
 }
 
+impl Default for Item {
+    fn default() -> Self {
+        Self { id: Id::NONE, notice: Notice::Writable }
+    }
+}
+
 impl Item {
     pub(crate) fn failure(error: Error) -> Self {
         Self { id: Id::NONE, notice: Notice::Other(Box::new(Rare::Failed(error))) }
@@ -121,7 +127,7 @@ pub(super) struct Hub {
     pub(super) uri: String,
     /// The time of the last tick.
     pub(super) now: Instant,
-    pub(super) events: Queue,
+    pub(super) events: Queue<Item>,
     pub(super) tickets: Slab<Ticket>,
     pub(super) pool: Pool,
     pub(super) regions: Regions,
@@ -155,7 +161,7 @@ impl Hub {
             settings,
             uri,
             now,
-            events: Queue::new(),
+            events: Queue::default(),
             tickets: Slab::new(),
             pool: Pool::default(),
             regions: Regions::default(),

@@ -22,6 +22,12 @@ impl Default for Payload {
 }
 
 impl Payload {
+    /// The words of an inline payload, if `bytes` are few enough.
+    #[inline(always)]
+    pub(super) fn inline(bytes: Span<'_>) -> Option<[u64; INLINE_WORDS]> {
+        if bytes.len() <= INLINE_WORDS * 8 { Some([bytes.word(0), bytes.word(1), bytes.word(2)]) } else { None }
+    }
+
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
         match self {
@@ -96,15 +102,17 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn copy(&mut self, bytes: Span<'_>) -> Payload {
-        let len = bytes.len() as u32;
-        if bytes.len() <= INLINE_WORDS * 8 {
-            return Payload::Inline { len, words: [bytes.word(0), bytes.word(1), bytes.word(2)] };
-        }
+    /// A buffer that starts with `bytes`, which are too many to be inline.
+    pub(super) fn fill(&mut self, bytes: Span<'_>) -> Box<[u64]> {
         let mut words = self.buffer(bytes.len());
         bytes.copy_to(words.as_mut_bytes());
-        Payload::Pooled { len, words }
+        words
+    }
+
+    pub(super) fn copy(&mut self, bytes: Span<'_>) -> Payload {
+        let mut payload = self.take(bytes.len());
+        bytes.copy_to(payload.bytes_mut());
+        payload
     }
 
     #[inline(always)]
@@ -114,6 +122,7 @@ impl Pool {
         }
     }
 
+    #[inline(never)]
     fn keep(&mut self, words: Box<[u64]>) {
         let (index, size) = class(words.len() * 8);
         if self.bytes + size <= POOL_BYTES {

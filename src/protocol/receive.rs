@@ -161,8 +161,14 @@ impl Conn {
         self.counters.messages_received += 1;
         self.counters.bytes_received += body.len() as u64;
         hub.received_cost += cost(body.len()) as usize;
-        let payload = hub.pool.copy(body);
-        hub.events.push_back(Item { id: self.id, notice: Notice::Recv { payload, end } });
+        let item = |payload: Payload| Item { id: self.id, notice: Notice::Recv { payload, end } };
+        match Payload::inline(body) {
+            Some(words) => hub.events.push_with(|| item(Payload::Inline { len: body.len() as u32, words })),
+            None => {
+                let words = hub.pool.fill(body);
+                hub.events.push_with(|| item(Payload::Pooled { len: body.len() as u32, words }));
+            }
+        }
     }
 
     #[inline(always)]

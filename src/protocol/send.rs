@@ -160,7 +160,7 @@ impl Conn {
     #[inline(always)]
     fn push_op(&mut self, hub: &mut Hub, op: Op) {
         self.clock.advanced |= self.ops.is_empty();
-        self.ops.push_back(op);
+        self.ops.push_with(|| op);
         self.counters.queued_operations += 1;
         hub.operations += 1;
         self.touch(hub);

@@ -127,7 +127,7 @@ impl Conn {
                 self.limits.keepalive = None;
                 hub.announce(self.id, Rare::KeepaliveTimedOut);
             }
-        } else if self.ops.is_empty() && self.ops.capacity() > 256 {
+        } else if self.ops.is_empty() {
             // A burst long ago should not keep its memory.
             self.ops.shrink_to(256);
             self.backlog.shrink_to(256);
