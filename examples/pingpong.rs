@@ -14,15 +14,15 @@ use fabricci::{Access, Attribute, Connection, Endpoint, Event, OwnedEvent, Regio
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "\
-Usage: pingpong [-s | -h URI [-r BUFSIZE]] [--bind URI]
+Usage: pingpong [-s | -h URI [-r BUFSIZE]] [--bind URI] [--rounds N]
   -s          run as a server, for ever
   -h URI      run as a client of the server at URI
   -r BUFSIZE  use RMA writes of up to BUFSIZE bytes
   --bind URI  open the endpoint at URI, and not on the default device
+  --rounds N  time N rounds of each size, at least 16, and not 16384
 With neither -s nor -h it starts its own server, and measures sm and then tcp on loopback.";
 
-const WARM_UP_ROUNDS: u32 = 1024;
-const TIMED_ROUNDS: u32 = 16_384;
+const TIMED_ROUNDS: usize = 16_384;
 const GOODBYE: u8 = 1;
 
 #[derive(Default)]
@@ -31,6 +31,7 @@ struct Options {
     server: Option<String>,
     rma: Option<usize>,
     bind: Option<String>,
+    rounds: Option<usize>,
     /// Given to a server that this program starts, whose standard input is a pipe from its parent.
     exit_with_parent: bool,
 }
@@ -53,11 +54,8 @@ fn parse() -> Result<Options> {
         match arg.as_str() {
             "-s" => options.serve = true,
             "-h" => options.server = Some(value()?),
-            "-r" => {
-                let text = value()?;
-                let size = text.parse().ok().filter(|&size| size > 0);
-                options.rma = Some(size.ok_or_else(|| format!("BUFSIZE must be a positive number, not {text:?}"))?);
-            }
+            "-r" => options.rma = Some(positive("BUFSIZE", &value()?)?),
+            "--rounds" => options.rounds = Some(positive("N", &value()?)?),
             "--bind" => options.bind = Some(value()?),
             "--exit-with-parent" => options.exit_with_parent = true,
             "--help" => {
@@ -70,24 +68,29 @@ fn parse() -> Result<Options> {
     Ok(options)
 }
 
+fn positive(name: &str, text: &str) -> Result<usize> {
+    let number = text.parse().ok().filter(|&number| number > 0);
+    Ok(number.ok_or_else(|| format!("{name} must be a positive number, not {text:?}"))?)
+}
+
 fn run(options: Options) -> Result<()> {
     if options.exit_with_parent {
         // The pipe closes however the parent ends, `kill -9` included.
         thread::spawn(|| process::exit(io::copy(&mut io::stdin(), &mut io::sink()).is_err().into()));
     }
-    match (options.serve, options.server, options.bind) {
+    match (options.serve, options.server.as_deref(), options.bind.as_deref()) {
         (true, Some(_), _) => Err(format!("give -s or -h, not both\n{USAGE}").into()),
-        (true, None, bind) => serve(&open(bind.as_deref())?),
+        (true, None, bind) => serve(&open(bind)?),
         (false, Some(server), bind) => {
             let same_host = server.trim().to_ascii_lowercase().starts_with("sm:").then_some("sm://");
-            measure(&open(bind.as_deref().or(same_host))?, &server, options.rma)
+            measure(&open(bind.or(same_host))?, server, &options)
         }
-        (false, None, Some(bind)) => measure_own_server(&bind, options.rma),
+        (false, None, Some(bind)) => measure_own_server(bind, &options),
         (false, None, None) => {
-            measure_own_server("sm://", options.rma)?;
+            measure_own_server("sm://", &options)?;
             writeln!(io::stdout())?;
             match fabricci::libfabric() {
-                Ok(_) => measure_own_server("tcp://127.0.0.1:0", options.rma),
+                Ok(_) => measure_own_server("tcp://127.0.0.1:0", &options),
                 Err(error) => Ok(writeln!(io::stdout(), "tcp is skipped: {error}")?),
             }
         }
@@ -102,14 +105,14 @@ fn open(bind: Option<&str>) -> Result<Endpoint> {
     Ok(endpoint)
 }
 
-fn measure_own_server(bind: &str, rma: Option<usize>) -> Result<()> {
+fn measure_own_server(bind: &str, options: &Options) -> Result<()> {
     let mut server = Command::new(env::current_exe()?)
         .args(["-s", "--exit-with-parent", "--bind", bind])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()?;
     let outcome = match server.stdout.take().and_then(|output| BufReader::new(output).lines().next()) {
-        Some(Ok(uri)) => open(Some(bind)).and_then(|endpoint| measure(&endpoint, &uri, rma)),
+        Some(Ok(uri)) => open(Some(bind)).and_then(|endpoint| measure(&endpoint, &uri, options)),
         _ => Err("the server did not start".into()),
     };
     // This closes the server's standard input first.
@@ -176,28 +179,29 @@ fn answer(endpoint: &Endpoint, client: &mut Client, connection: &Connection, dat
     Ok(true)
 }
 
-fn measure(endpoint: &Endpoint, server: &str, rma: Option<usize>) -> Result<()> {
+fn measure(endpoint: &Endpoint, server: &str, options: &Options) -> Result<()> {
     endpoint.connect(server, b"", Attribute::ReliableOrdered, 0, None)?;
     let connection = loop {
         if let OwnedEvent::Connect { result, .. } = endpoint.wait_event() {
             break result?;
         }
     };
-    if let Some(limit) = rma {
+    let rounds = options.rounds.unwrap_or(TIMED_ROUNDS);
+    if let Some(limit) = options.rma {
         let source = endpoint.allocate(limit, Access::Local)?;
         connection.send_silent(format!("RMA {limit}").as_bytes(), 0)?;
         let target = wait(endpoint, |event| match event {
             Event::Recv { data, .. } => Some(RemoteHandle::from_bytes(data)),
             _ => None,
         })??;
-        print_table(doubling(limit), 1, |size| {
+        print_table(doubling(limit), rounds, 1, |size| {
             connection.write(Rma::new(&source, target, size), 0)?;
             wait(endpoint, |event| matches!(event, Event::Send { .. }).then_some(()))
         })?;
     } else {
         let message = vec![0; connection.max_send_size()];
         connection.send(b"AM", 0)?;
-        print_table([0].into_iter().chain(doubling(message.len())), 2, |size| {
+        print_table([0].into_iter().chain(doubling(message.len())), rounds, 2, |size| {
             connection.send(&message[..size], 0)?;
             wait(endpoint, |event| matches!(event, Event::Recv { .. }).then_some(()))
         })?;
@@ -228,21 +232,22 @@ fn doubling(limit: usize) -> impl Iterator<Item = usize> {
     (0..usize::BITS).map(|power| 1 << power).take_while(move |&size| size <= limit)
 }
 
-/// Times `round` at each size. A round crosses the link `trips` times.
+/// Times `round` at each size, half as often for each size above 64 KiB. A round crosses the link `trips` times.
 fn print_table(
     sizes: impl Iterator<Item = usize>,
+    rounds: usize,
     trips: u32,
     mut round: impl FnMut(usize) -> Result<()>,
 ) -> Result<()> {
     let mut output = io::stdout();
     writeln!(output, "Bytes\t\tLatency (one-way)\tThroughput")?;
     for size in sizes {
-        let divisor = u32::try_from(size >> 16).unwrap_or(u32::MAX).max(1);
-        let (warm_up, timed) = ((WARM_UP_ROUNDS / divisor).max(2), (TIMED_ROUNDS / divisor).max(16));
+        let rounds = rounds / (size >> 16).max(1);
+        let (warm_up, timed) = ((rounds / 16).max(2), rounds.max(16));
         (0..warm_up).try_for_each(|_| round(size))?;
         let start = Instant::now();
         (0..timed).try_for_each(|_| round(size))?;
-        let micros = start.elapsed().as_secs_f64() * 1e6 / f64::from(timed * trips);
+        let micros = start.elapsed().as_secs_f64() * 1e6 / timed as f64 / f64::from(trips);
         writeln!(output, "{size:8}\t{micros:8.2} us\t\t{:8.2} MB/s", size as f64 / micros)?;
     }
     Ok(())
