@@ -260,7 +260,7 @@ CCI_DECLSPEC int cci_create_endpoint_at(cci_device_t *device, const char *servic
 /* Waits up to 2 s for earlier sends to arrive, then frees the endpoint with its connections, events and handles. */
 CCI_DECLSPEC int cci_destroy_endpoint(cci_endpoint_t *endpoint);
 
-/* Gives the next event, or CCI_EAGAIN. It never waits. */
+/* Gives the next event, or NULL with CCI_EAGAIN. It never waits. */
 CCI_DECLSPEC int cci_get_event(cci_endpoint_t *endpoint, cci_event_t **event);
 
 /* Gives an event back, in any order and from any thread. An unanswered request is rejected. */

@@ -103,12 +103,15 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const S
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
-        loop {
-            if let Some(slot) = endpoint.inner.try_poll(|event| endpoint.translate(event)).ok_or(Status::EAGAIN)? {
-                out.set(slot);
-                return Ok(());
+        let slot = loop {
+            match endpoint.inner.try_poll(|event| endpoint.translate(event)) {
+                Some(None) => {}
+                found => break found.flatten(),
             }
-        }
+        };
+        // Programs test the pointer in place of the status.
+        out.set(slot.map_or(ptr::null(), ptr::from_ref));
+        slot.map(drop).ok_or(Status::EAGAIN)
     })
 }
 

@@ -220,6 +220,17 @@ static void null_and_zero_is_an_empty_message_but_no_completion_message(void)
     expect_message(pair.server, "end", 3);
 }
 
+static void the_event_pointer_alone_tells_whether_an_event_came(void)
+{
+    struct pair pair = open_pair(CCI_CONN_ATTR_RO);
+    cci_event_t *event = NULL;
+    OK(cci_send(pair.out, "x", 1, NULL, 0));
+    UNTIL(event) cci_get_event(pair.server, &event);
+    OK(cci_return_event(event));
+    GIVES(CCI_EAGAIN, cci_get_event(pair.server, &event));
+    CHECK(!event);
+}
+
 static void any_time_can_be_set_even_after_the_peer_has_gone(void)
 {
     struct pair pair = open_pair(CCI_CONN_ATTR_RO);
@@ -268,6 +279,7 @@ int main(int argc, char **argv)
         CASE(a_service_is_a_port_two_numbers_or_other_text),
         CASE(padding_is_zero_and_stray_flags_are_ignored),
         CASE(null_and_zero_is_an_empty_message_but_no_completion_message),
+        CASE(the_event_pointer_alone_tells_whether_an_event_came),
         CASE(any_time_can_be_set_even_after_the_peer_has_gone),
         CASE(rights_are_checked_unless_the_environment_says_otherwise),
     };
