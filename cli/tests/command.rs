@@ -210,6 +210,21 @@ fn the_default_endpoint_reports_the_link_that_it_really_used() {
 }
 
 #[test]
+fn the_sock_and_ofi_links_can_be_measured() {
+    let Some(namespace) = Namespace::new() else { return };
+    for (transport, args) in [
+        ("sock", "send-lat --transport sock --unreliable"),
+        ("ofi", "send-lat --transport ofi"),
+        ("ofi", "write-bw --transport ofi://tcp;ofi_rxm --size 100K"),
+    ] {
+        let args = format!("perf {args} --local --iters 20 --verify --json");
+        let rows = objects(start(namespace.command(FABRICCI).args(args.split(' '))));
+        assert_eq!(rows[0]["transport"], transport);
+        check_figures(&rows[0]);
+    }
+}
+
+#[test]
 fn when_one_thread_fails_both_sides_say_why() {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
     let good = (0..1024).find(|&cpu| allowed.is_set(cpu)).unwrap();

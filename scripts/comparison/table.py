@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -57,15 +57,19 @@ class Group:
     rows: list[Row]
     #: The plot that its series are points of.
     plot: str | None = None
+    #: How many times longer than usual its rounds are.
+    stretch: int = 1
 
     def series(self) -> list[Series]:
         return list(dict.fromkeys(series for row in self.rows for series in (row.ours, row.peer) if series))
 
     def measure(self, rounds: int, seconds: float) -> None:
-        # A latency is half a round trip, and memory does not vary from one round to the next.
+        # A latency is half a round trip.
+        seconds *= self.stretch / (2 if self.quantity == "latency" else 1)
+        # Memory does not vary from one round to the next.
         for _ in range(1 if self.quantity == "memory" else rounds):
             for series in self.series():
-                series.take_round(seconds / 2 if self.quantity == "latency" else seconds)
+                series.take_round(seconds)
 
     def figures(self, series: Series) -> list[float]:
         """In µs, millions a second, GB/s or bytes."""
@@ -206,7 +210,7 @@ def special_cases(programs: Programs) -> Iterator[Group]:
 
     yield latency("default endpoint 8 B latency", ping("default"), "our sm", ping("sm"), 0.15, 1.2)
     for link in ("sm", "tcp"):
-        ucx = programs.ucx_perftest("send-lat", link, 8, "-E", "sleep", "-I")
+        ucx = programs.ucx_perftest("send-lat", link, 8, "-E", "sleep")
         yield latency(f"{link} 8 B latency, sleeping", ping(link, "--wait", "sleep"), "UCX -E sleep", ucx, 20, 1.0)
     for link, note, guess in (("sm", "", 0.15), ("tcp", ", libfabric 2.x", 6)):
         crowded, alone = (ping(link, "--connections", n, on_libfabric2=bool(note)) for n in (IDLE, 0))
@@ -219,5 +223,8 @@ def special_cases(programs: Programs) -> Iterator[Group]:
             f"{link} private memory, idle connection", partial(programs.connection_bytes, link, IDLE), 64 * KIB
         )
     rxm, udp = programs.pingpong("tcp;ofi_rxm", "rdm", 8), programs.pingpong("udp", "dgram", 8)
-    yield latency("ofi 8 B latency, tcp;ofi_rxm", ping("ofi://tcp;ofi_rxm"), "fi_pingpong", rxm, 7, 1.15)
+    # fi_pingpong has no warm-up, and this provider connects on the first message: short rounds would flatter us.
+    yield replace(
+        latency("ofi 8 B latency, tcp;ofi_rxm", ping("ofi://tcp;ofi_rxm"), "fi_pingpong", rxm, 7, 1.15), stretch=6
+    )
     yield latency("sock 8 B latency, udp", ping("sock", "--unreliable"), "fi_pingpong", udp, 4, 1.15)

@@ -1,0 +1,49 @@
+"""Checks how rounds become a row, on made-up figures."""
+
+import unittest
+
+from .programs import Failed
+from .table import Group, Quantity, Row, Series
+
+
+def judge(quantity: Quantity, ours: list[float], peer: list[float], target: float) -> tuple[str, str]:
+    row = Row("title", Series("ours", lambda _: ours.pop(0)), Series("peer", lambda _: peer.pop(0)), target)
+    group = Group(quantity, "sm", 1000, [row])
+    group.measure(len(ours), 0.1)
+    return group.judge(row)
+
+
+class RowTest(unittest.TestCase):
+    def test_the_ratio_is_the_median_of_the_rounds_and_not_of_the_medians(self) -> None:
+        line, _ = judge("latency", [1, 4, 5], [2, 2, 10], 0.95)
+        self.assertEqual(line, "| title | 4.00 µs | peer | 2.00 µs | 0.50 | at most 0.95 x | met |")
+
+    def test_a_rate_or_bandwidth_must_be_above_its_target(self) -> None:
+        self.assertEqual(judge("rate", [1], [3], 2)[1], "met")
+        line, _ = judge("bandwidth", [1], [0.5], 0.8)
+        self.assertEqual(line, "| title | 1.00 GB/s | peer | 2.00 GB/s | 0.50 | at least 0.8 x | missed |")
+
+    def test_the_programs_take_turns(self) -> None:
+        order: list[str] = []
+
+        def series(name: str) -> Series:
+            def run(_: int) -> float:
+                order.append(name)
+                return 1
+
+            return Series(name, run)
+
+        peer = series("b")
+        Group("rate", "sm", 8, [Row("", series("a"), peer), Row("", series("c"), peer)]).measure(2, 0.1)
+        self.assertEqual("".join(order), "abcabc")
+
+    def test_a_failed_program_meets_no_target_and_its_words_stay_in_their_cell(self) -> None:
+        def fail(_: int) -> float:
+            raise Failed("a|b\n<c>")
+
+        row = Row("title", Series("ours", lambda _: 1), Series("peer", fail), 1)
+        group = Group("latency", "sm", 8, [row])
+        group.measure(3, 0.1)
+        self.assertEqual(
+            group.judge(row)[0], r"| title | 1.00 µs | peer |  |  | at most 1 x | not measured: a\|b \<c> |"
+        )
