@@ -252,6 +252,14 @@ pub fn uri(input: &[u8]) {
     }
 }
 
+/// A configuration file gives sections, or an error of one line that names the file.
+pub fn config(input: &[u8]) {
+    if let Err(error) = crate::config::parse(input, "cci.ini") {
+        assert!(error.to_string().starts_with("cci.ini: "), "{error}");
+        assert_one_line(&error);
+    }
+}
+
 fn assert_one_line(error: &Error) {
     assert!(!error.to_string().contains(char::is_control), "{error:?}");
 }
@@ -264,12 +272,13 @@ mod tests {
     #[test]
     fn every_target_passes_on_its_corpus() {
         type Body = fn(&[u8]);
-        let targets: [(&str, Body); 5] = [
+        let targets: [(&str, Body); 6] = [
             ("frames", super::frames),
             ("handshake", super::handshake),
             ("ring", super::ring),
             ("handle", super::handle),
             ("uri", super::uri),
+            ("config", super::config),
         ];
         for (name, body) in targets {
             let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/corpus").join(name);

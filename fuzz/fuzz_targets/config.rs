@@ -1,0 +1,4 @@
+//! Runs `fabricci::fuzzing::config` under libFuzzer.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| fabricci::fuzzing::config(input));
