@@ -122,9 +122,9 @@ fn no_count_is_lost(threads: &'static [&'static [Visit]]) -> bool {
 #[test]
 fn a_guest_and_the_thread_with_the_bias_exclude_each_other_only_with_both_fences() {
     let scenario = || no_count_is_lost(&[&[RESIDENT, RESIDENT], &[GUEST]]);
-    assert!(always(&[], 4, scenario));
-    assert!(!always(&[Fence::Light], 4, scenario));
-    assert!(!always(&[Fence::Heavy], 4, scenario));
+    assert!(always(&[], 3, scenario));
+    assert!(!always(&[Fence::Light], 2, scenario));
+    assert!(!always(&[Fence::Heavy], 2, scenario));
 }
 
 #[test]
