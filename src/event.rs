@@ -229,7 +229,7 @@ impl fmt::Debug for Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if let Some(home) = &self.home {
-            home.recycle(std::mem::take(&mut self.payload));
+            home.give_back(None, std::mem::take(&mut self.payload));
         }
     }
 }

@@ -72,9 +72,12 @@ impl Engine {
     }
 }
 
-/// What a plain event borrows: the hot path's stand-in for a `Delivery`, filled where it lies.
+/// What a plain event borrows: the hot path's stand-in for a `Delivery`, filled where it lies. A thread keeps its loan
+/// from one event to the next, and returns the parts only when it holds the lock anyway.
 #[derive(Default)]
 pub(super) struct Loan {
+    /// The id of `connection`.
+    id: Option<Id>,
     connection: Option<Connection>,
     payload: Payload,
 }
@@ -86,41 +89,50 @@ pub(super) enum Borrowed {
     Unsure,
 }
 
+impl Handles {
+    /// Gives the loan's handle back, and takes the spare of `id`. Returns false if that has no handle yet.
+    #[inline(never)]
+    fn exchange(&mut self, loan: &mut Loan, id: Id) -> bool {
+        if let Some(slot) = loan.id.and_then(|id| self.slot(id)) {
+            slot.spare = loan.connection.take();
+        }
+        loan.connection = self.slot(id).map(|slot| slot.spare.take().unwrap_or_else(|| slot.original.clone()));
+        loan.id = loan.connection.is_some().then_some(id);
+        loan.id.is_some()
+    }
+}
+
 impl Engine {
     #[inline(always)]
     fn borrow(&mut self, loan: &mut Loan) -> Option<Plain> {
-        self.protocol.take_plain(&mut loan.payload, |id| {
-            self.handles.slot(id).is_some_and(|slot| {
-                std::mem::swap(&mut slot.spare, &mut loan.connection);
-                loan.connection.is_some()
-            })
-        })
+        let id = self.protocol.next_event_of()?;
+        if loan.id != Some(id) && !self.handles.exchange(loan, id) {
+            return None;
+        }
+        self.protocol.take_plain(&mut loan.payload)
     }
 
     #[inline(always)]
-    fn restore(&mut self, loan: &mut Loan) {
-        if loan.payload.is_pooled() {
-            self.protocol.recycle(std::mem::take(&mut loan.payload));
-        }
-        if let Some(slot) = loan.connection.as_ref().and_then(|connection| self.handles.slot(connection.id())) {
-            std::mem::swap(&mut slot.spare, &mut loan.connection);
+    fn recycle(&mut self, payload: &mut Payload) {
+        if payload.is_pooled() {
+            self.protocol.recycle(std::mem::take(payload));
         }
     }
 }
 
 impl Shared {
-    /// One attempt at a plain event.
-    pub(super) fn borrow(&self, loan: &mut Loan) -> Borrowed {
+    /// One attempt at a plain event. See [`Engine::round`] for `eager`.
+    pub(super) fn borrow(&self, loan: &mut Loan, eager: bool) -> Borrowed {
         let mut round = Round::Busy;
         let plain = self.quickly(|engine| {
+            engine.recycle(&mut loan.payload);
             if !engine.protocol.has_events() && !engine.watch.has_descriptor() {
-                round = engine.round();
+                round = engine.round(eager);
+                if engine.protocol.has_events() {
+                    round = Round::Busy;
+                }
             }
-            let plain = engine.borrow(loan);
-            if plain.is_none() && engine.protocol.has_events() {
-                round = Round::Busy;
-            }
-            plain
+            engine.borrow(loan)
         });
         match (plain, round) {
             (Some(plain), _) => Borrowed::Plain(plain),
@@ -134,47 +146,43 @@ impl Shared {
 
     /// Takes a plain event if one is queued already.
     pub(super) fn borrow_queued(&self, loan: &mut Loan) -> Option<Plain> {
-        self.quickly(|engine| if engine.closing { None } else { engine.borrow(loan) })
+        self.quickly(|engine| {
+            engine.recycle(&mut loan.payload);
+            if engine.closing { None } else { engine.borrow(loan) }
+        })
     }
 
-    /// Returns what an event borrowed. Whatever stays in the loan is simply dropped.
-    fn restore(&self, loan: &mut Loan) {
+    /// Returns what an event borrowed. Either part may just as well be dropped.
+    pub(crate) fn give_back(&self, connection: Option<Connection>, mut payload: Payload) {
         if !self.origin.is_current() {
             return;
         }
-        match self.engine.lock_if_biased() {
-            Some(mut seated) => {
-                if let Some(engine) = seated.get() {
-                    engine.restore(loan);
-                }
+        let pooled = payload.is_pooled();
+        let put_back = |engine: &mut Option<Engine>| {
+            let Some(engine) = engine else { return };
+            engine.recycle(&mut payload);
+            if let Some(slot) = connection.as_ref().and_then(|connection| engine.handles.slot(connection.id())) {
+                slot.spare = connection;
             }
-            None if loan.payload.is_pooled() => self.restore_slowly(loan),
+        };
+        match self.engine.lock_if_biased() {
+            Some(mut seated) => put_back(seated.get()),
+            None if pooled => put_back(&mut self.engine.lock()),
             // The mutex costs more than dropping a handle does.
             None => {}
         }
-    }
-
-    #[inline(never)]
-    fn restore_slowly(&self, loan: &mut Loan) {
-        self.engine.lock().iter_mut().for_each(|engine| engine.restore(loan));
-    }
-
-    pub(crate) fn recycle(&self, payload: Payload) {
-        self.restore(&mut Loan { connection: None, payload });
     }
 }
 
 impl Loan {
     #[inline(always)]
-    pub(super) fn lend<R>(&mut self, plain: Plain, shared: &Shared, f: impl FnOnce(Event<'_>) -> R) -> R {
+    pub(super) fn lend<R>(&self, plain: Plain, f: impl FnOnce(Event<'_>) -> R) -> R {
         let connection = self.connection.as_ref().expect("a plain event has its connection");
         // Two calls, so that each copy of an inlined closure knows its event.
-        let result = match plain {
+        match plain {
             Plain::Recv => f(Event::Recv { connection, data: self.payload.bytes() }),
             Plain::Sent(context) => f(Event::Send { connection, context, result: Ok(()) }),
-        };
-        shared.restore(self);
-        result
+        }
     }
 }
 
@@ -191,7 +199,10 @@ impl Delivery {
             Notice::Send { context, fault: None } => (Plain::Sent(context), Payload::default()),
             notice => return Self { item: Item { id, notice }, connection }.into_owned(shared).lend(f),
         };
-        Loan { connection, payload }.lend(plain, shared, f)
+        let loan = Loan { id: None, connection, payload };
+        let result = loan.lend(plain, f);
+        shared.give_back(loan.connection, loan.payload);
+        result
     }
 
     pub(super) fn into_owned(self, shared: &Arc<Shared>) -> OwnedEvent {

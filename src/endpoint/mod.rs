@@ -11,6 +11,7 @@ mod tasks;
 mod waiting;
 mod watch;
 
+use std::cell::RefMut;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -23,7 +24,8 @@ pub(crate) use shared::Shared;
 use crate::error::Result;
 use crate::event::{Event, OwnedEvent};
 use crate::link::Links;
-use crate::protocol::{Attribute, Counters, Protocol};
+use crate::os::thread_cells::ThreadCells;
+use crate::protocol::{Attribute, Counters, Plain, Protocol, Report};
 use crate::uri::Address;
 
 /// A listening address, its connections and its one stream of events.
@@ -50,6 +52,7 @@ use crate::uri::Address;
 /// [linger](Builder::linger) ends. A normal exit of the process does the same. Handles that outlive it return errors.
 pub struct Endpoint {
     shared: Arc<Shared>,
+    loans: ThreadCells<Loan>,
     uri: String,
 }
 
@@ -71,7 +74,8 @@ impl Endpoint {
 
     fn start(links: Links, uri: String, builder: Builder) -> Result<Self> {
         let protocol = Protocol::new(links, uri.clone(), builder.settings, Instant::now());
-        let endpoint = Self { shared: Arc::new(Shared::new(protocol, builder.spin, builder.progress)?), uri };
+        let shared = Arc::new(Shared::new(protocol, builder.spin, builder.progress)?);
+        let endpoint = Self { shared, loans: ThreadCells::default(), uri };
         exit::enrol(&endpoint.shared);
         if builder.progress == Progress::Background {
             background::start(&endpoint.shared)?;
@@ -107,22 +111,23 @@ impl Endpoint {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let address = Address::resolve(uri)?;
-        let report = crate::protocol::Report::Event(context);
+        let report = Report::Event(context);
         self.shared.enter()?.protocol.connect(&address, payload, attribute, context, timeout, report).map(drop)
     }
 
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.
     #[inline]
     pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        let mut loan = Loan::default();
         loop {
-            match self.shared.borrow(&mut loan) {
-                Borrowed::Plain(plain) => return loan.lend(plain, &self.shared, f),
-                Borrowed::Nothing => {}
-                Borrowed::Unsure => match self.shared.attempt() {
-                    Some(delivery) => return delivery.lend(&self.shared, f),
-                    None => continue,
-                },
+            if let Some(mut loan) = self.loans.claim() {
+                match self.shared.borrow(&mut loan, true) {
+                    Borrowed::Plain(plain) => return loan.lend(plain, f),
+                    Borrowed::Nothing => continue,
+                    Borrowed::Unsure => {}
+                }
+            }
+            if let Some(delivery) = self.shared.attempt() {
+                return delivery.lend(&self.shared, f);
             }
         }
     }
@@ -130,31 +135,37 @@ impl Endpoint {
     /// Makes one attempt, and lends the event to `f` if there is one.
     #[inline]
     pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        let mut loan = Loan::default();
-        match self.shared.borrow(&mut loan) {
-            Borrowed::Plain(plain) => Some(loan.lend(plain, &self.shared, f)),
-            Borrowed::Nothing => None,
-            Borrowed::Unsure => Some(self.shared.attempt()?.lend(&self.shared, f)),
+        if let Some(mut loan) = self.loans.claim() {
+            match self.shared.borrow(&mut loan, false) {
+                Borrowed::Plain(plain) => return Some(loan.lend(plain, f)),
+                Borrowed::Nothing => return None,
+                Borrowed::Unsure => {}
+            }
         }
+        Some(self.shared.attempt()?.lend(&self.shared, f))
     }
 
     /// Waits for an event, asleep after a short [spin](Builder::spin), and lends it to `f`.
     #[inline]
     pub fn with_event<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        let mut loan = Loan::default();
-        match self.shared.borrow_queued(&mut loan) {
-            Some(plain) => loan.lend(plain, &self.shared, f),
+        match self.borrow_queued() {
+            Some((loan, plain)) => loan.lend(plain, f),
             None => self.shared.wait_for_event().lend(&self.shared, f),
         }
     }
 
     /// Like [`with_event`](Self::with_event), but gives up after `timeout`.
     pub fn with_event_timeout<R>(&self, timeout: Duration, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        let mut loan = Loan::default();
-        match self.shared.borrow_queued(&mut loan) {
-            Some(plain) => Some(loan.lend(plain, &self.shared, f)),
+        match self.borrow_queued() {
+            Some((loan, plain)) => Some(loan.lend(plain, f)),
             None => Some(self.shared.next_event(Some(timeout))?.lend(&self.shared, f)),
         }
+    }
+
+    #[inline(always)]
+    fn borrow_queued(&self) -> Option<(RefMut<'_, Loan>, Plain)> {
+        let mut loan = self.loans.claim()?;
+        self.shared.borrow_queued(&mut loan).map(|plain| (loan, plain))
     }
 
     /// Makes one attempt, and gives the event if there is one.

@@ -54,8 +54,13 @@ pub(super) enum Round {
 }
 
 impl Engine {
+    /// One round of progress. An `eager` caller would only try again at once, so the round may wait a moment.
     #[inline(never)]
-    pub(super) fn round(&mut self) -> Round {
+    pub(super) fn round(&mut self, eager: bool) -> Round {
+        // Not while frames are flowing, and not while an ack is held back, which the peer may be waiting for.
+        if eager && self.idle.polls != 0 && !self.protocol.owes_acks() {
+            self.idle.polls += self.protocol.link().watch_briefly();
+        }
         let happened = self.protocol.progress();
         if self.idle.manual.is_some() && self.tick_by_hand(happened) || happened {
             (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);
@@ -113,7 +118,7 @@ impl Shared {
         // The first round may find only an ack, with a message right behind it.
         for _ in 0..3 {
             if !engine.protocol.has_events() {
-                round = engine.round();
+                round = engine.round(false);
             }
             if engine.protocol.has_events() {
                 if let delivery @ Some(_) = engine.take(self) {
@@ -187,7 +192,7 @@ impl Shared {
             if let found @ Some(_) = check(&mut engine) {
                 return found;
             }
-            let round = engine.round();
+            let round = engine.round(false);
             if let found @ Some(_) = check(&mut engine) {
                 return found;
             }

@@ -59,6 +59,12 @@ impl Links {
         if self.network.is_some() && self.polls_network() { NETWORK_WEIGHT } else { 1 }
     }
 
+    /// Spins until a frame comes, for a moment and only if that is cheap. Returns the [weight](Self::weight) wasted.
+    #[inline(always)]
+    pub(crate) fn watch_briefly(&self) -> u32 {
+        self.local.as_ref().filter(|_| self.warmth == 0).map_or(0, Shm::watch_briefly)
+    }
+
     #[inline(always)]
     fn polls_network(&self) -> bool {
         self.warmth != 0 || !self.local.as_ref().is_some_and(Shm::has_active_rings)

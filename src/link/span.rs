@@ -63,6 +63,10 @@ impl Span<'_> {
                     ptr::copy_nonoverlapping(source, target, 16);
                     ptr::copy_nonoverlapping(source.add(len - 16), target.add(len - 16), 16);
                 }
+                33..=64 => {
+                    ptr::copy_nonoverlapping(source, target, 32);
+                    ptr::copy_nonoverlapping(source.add(len - 32), target.add(len - 32), 32);
+                }
                 _ => ptr::copy_nonoverlapping(source, target, len),
             }
         }

@@ -4,6 +4,7 @@ pub(crate) mod mapping;
 pub(crate) mod process;
 pub(crate) mod signal;
 pub(crate) mod sync;
+pub(crate) mod thread_cells;
 
 use crate::error::{Error, Result};
 

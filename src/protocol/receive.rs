@@ -204,16 +204,21 @@ pub(crate) enum Plain {
 }
 
 impl<L: Link> Protocol<L> {
-    /// Takes the next event if it is a plain one and `wanted` agrees. A message goes to `data`, which must own
+    /// The connection of the next event.
+    #[inline(always)]
+    pub(crate) fn next_event_of(&mut self) -> Option<Id> {
+        Some(self.core.hub.events.front_mut()?.id)
+    }
+
+    /// Takes the next event if it is a plain one. A message goes to `data`, which must own
     /// nothing. This is [`take`](Self::take) without the cost of moving an `Item`.
     #[inline(always)]
-    pub(crate) fn take_plain(&mut self, data: &mut Payload, wanted: impl FnOnce(Id) -> bool) -> Option<Plain> {
+    pub(crate) fn take_plain(&mut self, data: &mut Payload) -> Option<Plain> {
         let hub = &mut self.core.hub;
         let Item { id, notice } = hub.events.front_mut()?;
         let conn = find(&mut self.core.conns, *id).filter(|conn| conn.visible)?;
         let plain = match *notice {
             Notice::Recv { ref mut payload, end } => {
-                wanted(*id).then_some(())?;
                 let len = payload.len();
                 payload.move_to(data);
                 hub.received_cost -= cost(len) as usize;
@@ -221,7 +226,6 @@ impl<L: Link> Protocol<L> {
                 Plain::Recv
             }
             Notice::Send { context, fault: None } => {
-                wanted(*id).then_some(())?;
                 hub.operations -= 1;
                 conn.reported(None);
                 Plain::Sent(context)

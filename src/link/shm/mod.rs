@@ -48,6 +48,9 @@ const SWEEP: Duration = Duration::from_millis(2);
 /// What one poll takes from a ring that was not empty at the last. Each record counts 1 KiB on top of its length.
 const BATCH: usize = 96 << 10;
 
+/// How often [`Shm::watch_briefly`] looks: about a round trip's worth.
+const GLANCES: u32 = 512;
+
 struct Peer {
     /// `None` until a newcomer has sent them, and again once the channel has ended.
     rings: Option<Rings>,
@@ -209,6 +212,16 @@ impl Shm {
         !self.active.is_empty()
     }
 
+    /// Watches a lone ring for a moment. This loop is far shorter than a round of progress, so it sees a record sooner.
+    /// Returns the time spent in vain, in polls of a ring.
+    #[inline(always)]
+    pub(super) fn watch_briefly(&self) -> u32 {
+        let &[index] = &self.active[..] else { return 0 };
+        let Some(rings) = &self.peers[index].rings else { return 0 };
+        if (0..GLANCES).any(|_| rings.has_record()) { 0 } else { GLANCES / 32 }
+    }
+
+    #[inline(never)]
     fn activate(&mut self, index: usize) {
         let peer = &mut self.peers[index];
         peer.used = true;

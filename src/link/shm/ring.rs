@@ -59,9 +59,28 @@ fn after(position: u64, len: usize) -> u64 {
     let unit: u64 = match len {
         0..=8 => 16,
         9..=24 => 32,
-        _ => LINE as u64,
+        25..=56 => LINE as u64,
+        _ => 2 * LINE as u64,
     };
     (position + 8 + len as u64 + unit - 1) & !(unit - 1)
+}
+
+/// Copies a body, the part in the header's cache line last. The reader keeps taking that line away, so writing it
+/// first would mean fetching it twice.
+///
+/// # Safety
+/// `target` must be writable for the whole body.
+#[inline(never)]
+unsafe fn copy_long([first, second]: [Span<'_>; 2], target: *mut u8) {
+    let (near, far) = first.split(first.len().min(target.addr().wrapping_neg() % LINE)).expect("within the span");
+    // SAFETY: the three pieces make up the body.
+    unsafe {
+        if second.len() != 0 {
+            second.copy_to_raw(target.add(first.len()));
+        }
+        far.copy_to_raw(target.add(near.len()));
+        near.copy_to_raw(target);
+    }
 }
 
 impl Rings {
@@ -128,18 +147,15 @@ impl Rings {
         if !self.reaches(next + 8) {
             return Err(next + 8);
         }
+        if next >= self.zeroed {
+            self.word(self.out, next).store(0, Ordering::Relaxed);
+            self.zeroed = next + 8;
+        }
         // SAFETY: the record ends within a ring's length of `head`, and starts at offset 0 if it would otherwise
         // pass the end. So it lies inside the ring, which no span points into.
         unsafe {
             let target = self.out.add(self.offset(start) + 8);
-            body[0].copy_to_raw(target);
-            if body[1].len() != 0 {
-                body[1].copy_to_raw(target.add(body[0].len()));
-            }
-        }
-        if next >= self.zeroed {
-            self.word(self.out, next).store(0, Ordering::Relaxed);
-            self.zeroed = next + 8;
+            if len <= 32 && body[1].len() == 0 { body[0].copy_to_raw(target) } else { copy_long(body, target) }
         }
         // Release: both pair with the acquire in `read`. The reader looks at `start` only after the wrap mark.
         self.word(self.out, start).store(header.0.to_le(), Ordering::Release);
