@@ -14,7 +14,8 @@ const VERSION: u8 = 1;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteHandle(pub(super) RawHandle);
 
-/// Version 1 of the handle. The owner compares all 32 bytes with its own copy, so any change makes it stale.
+/// Version 1 of the handle. The owner compares all 32 bytes with its own copy, so any change makes it stale,
+/// but for the loss of the [whole second half](Self::is_half).
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct RawHandle {
@@ -22,9 +23,9 @@ pub(super) struct RawHandle {
     allocated: u8,
     reserved: [u8; 2],
     slot: U32,
+    secret: U64,
     len: U64,
     key: U64,
-    secret: U64,
 }
 
 impl RawHandle {
@@ -34,9 +35,9 @@ impl RawHandle {
             allocated: u8::from(!memory.is_borrowed()),
             reserved: [0; 2],
             slot: slot.into(),
+            secret: secret.into(),
             len: (memory.len() as u64).into(),
             key: memory.key().into(),
-            secret: secret.into(),
         }
     }
 
@@ -48,8 +49,19 @@ impl RawHandle {
         self.allocated != 0
     }
 
+    /// Whether the last 16 bytes are zero. CCI programs `memcpy` a handle into a `const` global, and gcc drops the
+    /// second of the two stores. Such a handle states no length, so it goes as frames, which the owner checks.
+    pub(super) fn is_half(&self) -> bool {
+        self.len == 0 && self.key == 0
+    }
+
+    /// Whether a peer that presents `other` may reach the region that has this handle.
+    pub(super) fn admits(&self, other: &Self) -> bool {
+        self == other || *other == Self { len: U64::ZERO, key: U64::ZERO, ..*self }
+    }
+
     pub(super) fn contains(&self, offset: u64, len: u64) -> bool {
-        offset.checked_add(len).is_some_and(|end| end <= self.len.get())
+        offset.checked_add(len).is_some_and(|end| end <= self.len.get() || self.is_half())
     }
 }
 

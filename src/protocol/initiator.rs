@@ -181,7 +181,7 @@ impl Conn {
         let job = &self.rma.jobs[at];
         let least =
             if job.remote.is_allocated() { self.traits.direct_allocated } else { self.traits.direct_registered };
-        if least.is_none_or(|least| job.len < least) {
+        if least.is_none_or(|least| job.len < least) || job.remote.is_half() {
             return Ok(Some(Method::Frames));
         }
         let Some(&(access, grant)) = self.rma.grants.get(&job.remote) else {

@@ -30,7 +30,7 @@ pub(super) struct Regions {
 
 impl Regions {
     pub(super) fn get(&self, handle: &RawHandle) -> Option<&Arc<Memory>> {
-        self.entries.get(handle.slot()).filter(|entry| entry.handle == *handle).map(|entry| &entry.memory)
+        self.entries.get(handle.slot()).filter(|entry| entry.handle.admits(handle)).map(|entry| &entry.memory)
     }
 
     /// Checks a peer's access to a whole range.

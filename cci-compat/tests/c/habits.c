@@ -26,6 +26,26 @@ static void a_copy_of_a_handle_works_and_arguments_are_read_during_the_call(void
     OK(cci_rma_deregister(pair.client, (void *)(kept + 1)));
 }
 
+/* gcc drops the second half of a memcpy into a global of the const type, and the original never read that half. */
+static void the_first_half_of_a_remote_handle_is_enough_and_is_still_checked(void)
+{
+    enum { SIZE = 200000 };
+    static char ours[SIZE], theirs[SIZE];
+    struct pair pair = open_pair(CCI_CONN_ATTR_RO);
+    cci_rma_handle_t *local = expose(pair.client, memset(ours, 'o', SIZE), SIZE, 0);
+    struct cci_rma_handle half = {{0}};
+    const int write = CCI_FLAG_WRITE | CCI_FLAG_BLOCKING;
+    memcpy(&half, expose(pair.server, theirs, SIZE, CCI_FLAG_WRITE), 16);
+    GIVES(CCI_ERR_RMA_HANDLE, cci_rma(pair.out, NULL, 0, local, 0, &half, 1, SIZE, NULL, write));
+    GIVES(CCI_ERR_RMA_HANDLE, cci_rma(pair.out, NULL, 0, local, 0, &half, 0, SIZE, NULL, write ^ BOTH));
+    half.stuff[1] ^= 1;
+    GIVES(CCI_ERR_RMA_HANDLE, cci_rma(pair.out, NULL, 0, local, 0, &half, 0, SIZE, NULL, write));
+    half.stuff[1] ^= 1;
+    CHECK(!memchr(theirs, 'o', SIZE));
+    OK(cci_rma(pair.out, NULL, 0, local, 0, &half, 0, SIZE, NULL, write));
+    CHECK(!memchr(theirs, 0, SIZE));
+}
+
 enum { HELD = 3000 };
 static cci_event_t *held[HELD];
 
@@ -272,6 +292,7 @@ int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE(a_copy_of_a_handle_works_and_arguments_are_read_during_the_call),
+        CASE(the_first_half_of_a_remote_handle_is_enough_and_is_still_checked),
         CASE(events_are_held_returned_anyhow_or_never),
         CASE(the_devices_size_fits_and_nothing_is_lost_or_reordered),
         CASE(enobufs_clears_without_polling),

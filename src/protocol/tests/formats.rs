@@ -21,9 +21,9 @@ fn a_handle_has_the_bytes_of_version_1() {
     let golden = [
         &[1, 1, 0, 0][..],                                 // version, allocated, reserved
         &[1, 0, 0, 0],                                     // slot
+        &[0xfd, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff], // secret
         &[3, 2, 1, 0, 0, 0, 0, 0],                         // length
         &[2, 0, 0, 0, 0, 0, 0, 0],                         // key
-        &[0xfd, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff], // secret
     ]
     .concat();
     assert_eq!(handle.to_bytes()[..], golden);
