@@ -6,6 +6,7 @@ mod support;
 mod api;
 mod bad_input;
 mod default_endpoint;
+mod endings;
 mod p01_completion;
 mod p02_order;
 mod p03_arrival;

@@ -147,11 +147,14 @@ pub fn aside(event: Event<'_>) -> Result<()> {
 #[inline(always)]
 pub fn receive(events: impl Events, mut f: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     loop {
-        let arrived = events.next(|event| match event {
-            Event::Recv { data, .. } => f(data).map(|()| true),
-            Event::Send { result: Ok(()), .. } => Ok(false),
-            other => aside(other).map(|()| false),
-        })?;
+        let arrived = events.next(
+            #[inline(always)]
+            |event| match event {
+                Event::Recv { data, .. } => f(data).map(|()| true),
+                Event::Send { result: Ok(()), .. } => Ok(false),
+                other => aside(other).map(|()| false),
+            },
+        )?;
         if arrived {
             return Ok(());
         }

@@ -51,6 +51,10 @@ const BATCH: usize = 96 << 10;
 /// How often [`Shm::watch_briefly`] looks: about a round trip's worth.
 const GLANCES: u32 = 512;
 
+/// This many records in a row with no answer are a stream, whose reader may fall behind by a few hundred nanoseconds.
+const STREAM: u32 = 16;
+const HEAD_START: u32 = 24;
+
 struct Peer {
     /// `None` until a newcomer has sent them, and again once the channel has ended.
     rings: Option<Rings>,
@@ -59,6 +63,10 @@ struct Peer {
     active: Option<usize>,
     /// The last poll found a record.
     flowing: bool,
+    /// The last poll caught up with the writer of a one-way stream.
+    on_heels: bool,
+    /// Records with a body that we have read since we last wrote one.
+    unanswered: u32,
     /// There was traffic since the last sweep.
     used: bool,
     /// A refused write needs the ring to reach this far.
@@ -80,6 +88,8 @@ impl Peer {
             token,
             active: None,
             flowing: false,
+            on_heels: false,
+            unanswered: 0,
             used: true,
             blocked: None,
             socket,
@@ -104,12 +114,14 @@ impl Peer {
                 self.socket.wake_peer();
             }
             spent += 1024 + header.len();
+            self.unanswered = self.unanswered.saturating_add((header.len() != 0).into());
             if spent >= budget {
                 break;
             }
         }
         self.flowing = spent != 0;
         self.used |= self.flowing;
+        self.on_heels = self.flowing && spent < BATCH / 2 && self.unanswered >= STREAM;
         Ok(self.flowing)
     }
 
@@ -301,6 +313,9 @@ impl Link for Shm {
         let Some(rings) = &mut peer.rings else { return false };
         let written = rings.write(header, body);
         peer.used = true;
+        if header.len() != 0 {
+            peer.unanswered = 0;
+        }
         match written {
             Ok(()) if rings.must_ring() => peer.socket.wake_peer(),
             Ok(()) => {}
@@ -325,6 +340,10 @@ impl Link for Shm {
         let mut happened = false;
         for &index in &self.active {
             let peer = &mut self.peers[index];
+            // A reader on the writer's heels takes each cache line away before it is full, which slows both down.
+            if peer.on_heels && self.active.len() == 1 {
+                (0..HEAD_START).for_each(|_| std::hint::spin_loop());
+            }
             // After a lone record, looking for another would cost a cache miss before the first is delivered.
             match peer.receive(sink, if peer.flowing { BATCH } else { 0 }) {
                 Ok(received) => happened |= received,

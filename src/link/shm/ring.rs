@@ -176,6 +176,14 @@ impl Rings {
             // SAFETY: the range is free, and does not pass the end of the ring.
             unsafe { self.out.add(self.offset(self.zeroed)).write_bytes(0, (end - self.zeroed) as usize) };
             self.zeroed = end;
+            // The lines that we will zero next are still in the reader's cache. Asking for them now keeps those
+            // stores from holding up all that follow.
+            #[cfg(target_arch = "x86_64")]
+            for line in (end..self.limit.min(end + AHEAD as u64)).step_by(LINE) {
+                let line = self.out.wrapping_add(self.offset(line));
+                // SAFETY: a prefetch has no effect but on speed.
+                unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+            }
         }
     }
 

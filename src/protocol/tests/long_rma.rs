@@ -1,0 +1,85 @@
+//! An RMA that takes longer than the send timeout is not a stalled peer, and does not hold up the other direction.
+
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::{Seen, events};
+use crate::error::{DisconnectReason, Error};
+use crate::link::{Access, Direction, Link};
+use crate::protocol::sim::{Buffer, Nature, Pair, Reach};
+use crate::protocol::wire::{self, Granted, flag, kind};
+use crate::protocol::{Attribute, Id, Order, Report, find};
+
+const LEN: usize = 64 << 20;
+
+fn start(pair: &mut Pair, side: usize, id: Id, direction: Direction, ends: [&Buffer; 2], len: usize, context: u64) {
+    let (local, remote) = (&ends[side].memory, ends[1 - side].handle);
+    let order = Order { direction, local, local_offset: 0, remote, remote_offset: 0, len, message: None, fence: false };
+    pair.sides[side].rma(id, &order, Report::Event(context)).unwrap();
+}
+
+fn open(reach: Reach, len: usize) -> (Pair, [Id; 2], [Buffer; 2]) {
+    let mut pair = Pair::new(Nature { reach, ..Nature::default() }, Default::default());
+    let ids = pair.open(Attribute::ReliableOrdered);
+    let buffers = [0, 1].map(|side| pair.buffer(side, len, Access::ReadWrite, false));
+    (pair, ids, buffers)
+}
+
+/// Ticks both sides, a tenth of the send timeout apart, until `side` has events. Returns them and the rounds taken.
+fn run_slowly(pair: &mut Pair, side: usize) -> (Vec<Seen>, usize) {
+    for round in 0.. {
+        pair.now += Duration::from_secs(3);
+        let _ = (pair.tick(0), pair.tick(1));
+        let seen = events(pair, side);
+        if !seen.is_empty() {
+            return (seen, round);
+        }
+    }
+    unreachable!()
+}
+
+#[test]
+fn a_direct_transfer_that_keeps_moving_never_times_out() {
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Direct, 2 * LEN);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 2 * LEN, 1);
+    let (seen, rounds) = run_slowly(&mut pair, 0);
+    assert_eq!(seen, [Seen::Send(1, Ok(()))]);
+    assert!(rounds > 10, "it must outlast the timeout to show anything");
+}
+
+#[test]
+fn a_message_behind_the_peers_long_read_does_not_time_out() {
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 1 << 20);
+    start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 1 << 20, 1);
+    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().duties.is_empty() {
+        let _ = (pair.tick(0), pair.tick(1));
+    }
+    pair.sides[1].send(ids[1], b"waits its turn", Report::Event(2)).unwrap();
+    let (seen, rounds) = run_slowly(&mut pair, 1);
+    assert_eq!(seen, [Seen::Send(2, Ok(()))]);
+    assert!(rounds > 10, "it must outlast the timeout to show anything");
+}
+
+#[test]
+fn a_short_read_is_served_during_a_long_write() {
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, LEN);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], LEN, 1);
+    start(&mut pair, 1, ids[1], Direction::Read, [&ours, &theirs], 1, 2);
+    assert_eq!(run_slowly(&mut pair, 1).0, [Seen::Send(2, Ok(()))]);
+    assert_eq!(events(&mut pair, 0), [], "the write is still under way");
+}
+
+#[test]
+fn a_grant_for_another_handle_closes_the_connection() {
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Direct, 8);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 8, 1);
+    let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
+    let channel = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().channel;
+    let header = crate::link::Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
+    assert!(pair.sides[1].link.send(channel, header, wire::body(granted.as_bytes())));
+    pair.wait(0, Duration::ZERO);
+    pair.wait(0, Duration::ZERO);
+    let expected = [Seen::Send(1, Err(Error::Disconnected)), Seen::Disconnected(DisconnectReason::Protocol)];
+    assert_eq!(events(&mut pair, 0), expected);
+}
