@@ -116,6 +116,10 @@ impl Section {
         let network = !sm && self.transport.is_some();
         let text = || if value.is_empty() { Err("it needs a value".to_owned()) } else { Ok(Some(value.to_owned())) };
         match key {
+            // An unknown word may be another library's transport, and is skipped. Anything else is a slip.
+            "transport" if !value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') => {
+                return Err("write a bare name in ASCII letters, such as tcp or sm".into());
+            }
             "priority" => self.priority = number(value, 0..=100)?,
             "default" => self.default = switch(value)?,
             "ip" if network => {

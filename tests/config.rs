@@ -103,6 +103,7 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
         ("[a]\ntransport=tcp\ninterface=none7", "no interface fits interface = none7: this host has"),
         ("[a]\ntransport=ofi", "an ofi device needs a provider"),
         ("[a]\ntransport=ofi\nprovider=none7", "the transport \"ofi\" is not available"),
+        ("[a]\ntransport=sm\n[b]\ntransport=sm.", "line 4, section [b]: transport = sm.: write a bare name"),
         ("[a]\ntransport=tpc", "no section is usable: line 1, section [a]: the transport \"tpc\" is not available"),
     ] {
         let error = environment.devices(file).unwrap_err();
