@@ -196,8 +196,12 @@ fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result
 }
 
 /// What an `ofi` section names, if libfabric has that provider.
-fn provider(section: &Section) -> Option<fabric::Interface> {
+fn provider(section: &Section, interfaces: &[fabric::Interface]) -> Option<fabric::Interface> {
     let provider = section.provider.clone()?;
+    let listed = interfaces.iter().find(|it| it.address.transport() == Transport::Ofi && it.provider == provider);
+    if listed.is_some() && section.ip.is_none() {
+        return listed.cloned();
+    }
     let present = fabric::library().ok()?.providers;
     let address = section.ip.map(|ip| SocketAddr::new(ip, section.port).to_string()).unwrap_or_default();
     provider.split(';').all(|part| present.iter().any(|name| name == part)).then(|| fabric::Interface {
@@ -266,8 +270,11 @@ fn from_file(origin: &str, sections: &[Section], filter: &Filter) -> Result<Vec<
     let (mut devices, mut first_skip) = (Vec::new(), None);
     for section in sections {
         let has_transport = |interface: &&fabric::Interface| Some(interface.address.transport()) == section.transport;
-        let provider = filter.keeps(Transport::Ofi).then(|| provider(section)).flatten();
-        let candidates: Vec<_> = provider.iter().chain(&interfaces).filter(has_transport).collect();
+        let provider = filter.keeps(Transport::Ofi).then(|| provider(section, &interfaces)).flatten();
+        let candidates: Vec<_> = match section.transport {
+            Some(Transport::Ofi) => provider.iter().collect(),
+            _ => interfaces.iter().filter(has_transport).collect(),
+        };
         let cause = match (section.transport, &missing) {
             (None, _) => format!("the transports are {}", Transport::ALL.map(Transport::name).join(", ")),
             (Some(transport), _) if !filter.keeps(transport) => "CCI_CTP leaves it out".into(),

@@ -160,6 +160,7 @@ fn a_network_section_chooses_the_address() {
     assert!(open(&devices[1]).uri().starts_with("tcp://127.0.0.9:"));
     let devices = environment.devices("[a]\ntransport=ofi\nprovider=TCP;ofi_rxm\nip=127.0.0.1").unwrap();
     assert_eq!(devices[0].uri_at("80").unwrap(), "ofi://tcp;ofi_rxm/127.0.0.1:80");
+    assert!(open(&devices[0]).uri().starts_with("ofi://tcp;ofi_rxm/127.0.0.1:"));
 }
 
 #[test]

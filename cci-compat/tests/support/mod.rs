@@ -41,7 +41,8 @@ pub fn available(words: &[&str]) -> bool {
     let works = Command::new(words[0]).args(&words[1..]).output().is_ok_and(|output| output.status.success());
     if !works {
         assert!(env::var("CI").as_deref() != Ok("true"), "CI needs `{}` to work", words.join(" "));
-        writeln!(io::stderr(), "SKIPPED: `{}` does not work here", words.join(" ")).unwrap();
+        // The test harness would swallow an `eprintln!`.
+        io::stderr().write_all(format!("SKIPPED: `{}` does not work here\n", words.join(" ")).as_bytes()).unwrap();
     }
     works
 }
