@@ -15,7 +15,7 @@ fn main() -> ExitCode {
 fn run() -> Result<(), Box<dyn Error>> {
     let mut args = std::env::args().skip(1);
     let server = args.next().ok_or("usage: echo_client SERVER_URI [OWN_URI]")?;
-    let endpoint = args.next().map_or_else(Endpoint::new, |uri| Endpoint::bind(&uri))?;
+    let endpoint = args.next().map_or_else(|| Endpoint::facing(&server), |uri| Endpoint::bind(&uri))?;
     endpoint.connect(&server, b"", Attribute::ReliableOrdered, 0, None)?;
 
     let mut lines = io::stdin().lines();

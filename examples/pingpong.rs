@@ -180,12 +180,7 @@ fn answer(endpoint: &Endpoint, client: &mut Client, connection: &Connection, dat
 }
 
 fn measure(endpoint: &Endpoint, server: &str, options: &Options) -> Result<()> {
-    endpoint.connect(server, b"", Attribute::ReliableOrdered, 0, None)?;
-    let connection = loop {
-        if let OwnedEvent::Connect { result, .. } = endpoint.wait_event() {
-            break result?;
-        }
-    };
+    let connection = endpoint.connect_blocking(server, b"", Attribute::ReliableOrdered, 0, None)?;
     let rounds = options.rounds.unwrap_or(TIMED_ROUNDS);
     if let Some(limit) = options.rma {
         let source = endpoint.allocate(limit, Access::Local)?;

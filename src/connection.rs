@@ -33,6 +33,9 @@ impl From<u64> for Completion {
 }
 
 /// A cheap handle to a connection. Clones are equal, and dropping one closes nothing.
+///
+/// Its hash never changes, so it is a sound map key, although clippy's `mutable_key_type` suspects otherwise. Keying by
+/// [`context`](Self::context) avoids that lint.
 #[derive(Clone)]
 pub struct Connection(Arc<Inner>);
 

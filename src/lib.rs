@@ -51,7 +51,7 @@ pub use endpoint::{Builder, Endpoint, Progress};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
 pub use event::{Event, Message, OwnedEvent};
 pub use link::Access;
-pub use protocol::{Attribute, Counters, MAX_PAYLOAD, RemoteHandle};
+pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, RemoteHandle};
 pub use request::ConnectRequest;
 pub use rma::{Region, Rma};
 pub use uri::Transport;

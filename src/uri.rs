@@ -1,7 +1,7 @@
 //! URIs: the transports that they name, and the addresses that they parse to.
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::str::FromStr;
 
 use url::{Host, Url};
@@ -88,6 +88,34 @@ impl Address {
             Parsed::Address(address) => Ok(address),
             Parsed::Named(transport, host, port) => Ok(Self::Socket(transport, look_up(uri, &host, port)?)),
         }
+    }
+
+    /// A free address of this host from which this one can be reached.
+    pub(crate) fn facing(&self) -> Result<Self> {
+        let source = |peer: SocketAddr| {
+            // Connecting a datagram socket sends nothing: it only asks the kernel for the route.
+            let socket = UdpSocket::bind(if peer.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })
+                .map_err(|error| Error::os(format!("find the route to {self}"), error))?;
+            let local = socket.connect(peer).and_then(|()| socket.local_addr());
+            let local =
+                local.map_err(|error| Error::Unreachable { uri: self.to_string(), reason: error.to_string() })?;
+            Ok::<_, Error>(SocketAddr::new(local.ip(), 0))
+        };
+        Ok(match self {
+            Self::Sm(_) => Self::Sm(String::new()),
+            Self::Socket(transport, peer) => Self::Socket(*transport, source(*peer)?),
+            Self::Ofi { provider, address } => {
+                let address = match Self::resolve(&format!("tcp://{address}")) {
+                    Ok(Self::Socket(_, peer)) => source(peer)?.to_string(),
+                    Err(Error::Unreachable { reason, .. }) => {
+                        return Err(Error::Unreachable { uri: self.to_string(), reason });
+                    }
+                    // Not HOST:PORT, so the provider has addresses of its own.
+                    _ => String::new(),
+                };
+                Self::Ofi { provider: provider.clone(), address }
+            }
+        })
     }
 
     pub(crate) fn transport(&self) -> Transport {

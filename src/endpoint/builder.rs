@@ -59,7 +59,7 @@ impl Builder {
         self
     }
 
-    /// The largest message: 16,384 bytes by default, and at most 65,536.
+    /// The largest message: [`DEFAULT_MAX_MESSAGE`] unless set, and at most [`MAX_MESSAGE`].
     pub fn max_send_size(mut self, bytes: usize) -> Self {
         self.max_message = Some(bytes);
         self
@@ -160,6 +160,11 @@ impl Builder {
             return Err(Error::InvalidUri { uri: uri.into(), reason });
         }
         self.listen(&address, false)
+    }
+
+    /// Opens a client's endpoint: one on the transport of `peer`, at a free address of the interface that leads there.
+    pub fn facing(self, peer: &str) -> Result<Endpoint> {
+        self.bind(&Address::resolve(peer)?.facing()?.to_string())
     }
 
     fn listen(mut self, address: &Address, shortcut: bool) -> Result<Endpoint> {

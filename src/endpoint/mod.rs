@@ -21,11 +21,12 @@ pub use builder::{Builder, Progress};
 use delivery::{Borrowed, Loan};
 pub(crate) use shared::Shared;
 
+use crate::connection::Connection;
 use crate::error::Result;
 use crate::event::{Event, OwnedEvent};
 use crate::link::Links;
 use crate::os::thread_cells::ThreadCells;
-use crate::protocol::{Attribute, Counters, Plain, Protocol, Report};
+use crate::protocol::{Attribute, Counters, Id, Peer, Plain, Protocol, Report};
 use crate::uri::Address;
 
 /// A listening address, its connections and its one stream of events.
@@ -65,6 +66,11 @@ impl Endpoint {
     /// Opens an endpoint at `uri`, such as `tcp://127.0.0.1:5555` or `sm://name`. See [`Builder::bind`].
     pub fn bind(uri: &str) -> Result<Self> {
         Self::builder().bind(uri)
+    }
+
+    /// Opens an endpoint that can connect to `peer`, whatever its transport. See [`Builder::facing`].
+    pub fn facing(peer: &str) -> Result<Self> {
+        Self::builder().facing(peer)
     }
 
     /// Starts on the settings of an endpoint.
@@ -113,6 +119,36 @@ impl Endpoint {
         let address = Address::resolve(uri)?;
         let report = Report::Event(context);
         self.shared.enter()?.protocol.connect(&address, payload, attribute, context, timeout, report).map(drop)
+    }
+
+    /// Like [`connect`](Self::connect), but waits for the outcome and returns it, with no `Connect` event. Other
+    /// events stay queued.
+    ///
+    /// ```
+    /// use fabricci::{Attribute, Endpoint, Error};
+    ///
+    /// let uri = "sm://nobody-listens-here";
+    /// let outcome = Endpoint::facing(uri)?.connect_blocking(uri, b"", Attribute::ReliableOrdered, 0, None);
+    /// assert!(matches!(outcome, Err(Error::Unreachable { .. })));
+    /// # Ok::<_, Error>(())
+    /// ```
+    pub fn connect_blocking(
+        &self,
+        uri: &str,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+    ) -> Result<Connection> {
+        let address = Address::resolve(uri)?;
+        let (key, id) = self.shared.enter()?.protocol.with_ticket(false, |protocol, report| {
+            protocol.connect(&address, payload, attribute, context, timeout, report)
+        })?;
+        self.connected(id, self.shared.await_ticket(key))
+    }
+
+    fn connected(&self, id: Id, outcome: Result<Option<Box<Peer>>>) -> Result<Connection> {
+        Ok(Connection::new(Arc::clone(&self.shared), id, *outcome?.expect("a connect gives its peer")))
     }
 
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.

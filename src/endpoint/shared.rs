@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::link::Links;
 use crate::lock::{Guard, Lock};
 use crate::os::process::Origin;
-use crate::protocol::{Id, Protocol, Report};
+use crate::protocol::{Id, Peer, Protocol, Report};
 
 /// This many entries in a row by one thread earn it the lock's bias.
 const PATIENCE: u32 = 256;
@@ -177,7 +177,11 @@ impl Shared {
             Completion::Blocking => engine.protocol.with_ticket(false, start)?.0,
         };
         drop(engine);
-        self.wait(Want::Ticket(key), None, |engine| engine.protocol.redeem(key)).unwrap_or(Err(Error::Closed)).map(drop)
+        self.await_ticket(key).map(drop)
+    }
+
+    pub(super) fn await_ticket(&self, key: usize) -> Result<Option<Box<Peer>>> {
+        self.wait(Want::Ticket(key), None, |engine| engine.protocol.redeem(key)).unwrap_or(Err(Error::Closed))
     }
 
     pub(crate) fn disconnect(&self, id: Id) {

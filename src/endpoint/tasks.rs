@@ -69,8 +69,7 @@ impl Endpoint {
         let (key, id) = shared.enter()?.protocol.with_ticket(true, |protocol, report| {
             protocol.connect(&address, payload, attribute, context, timeout, report)
         })?;
-        let peer = Claim { shared, key: Some(key), connecting: Some(id) }.outcome().await?;
-        Ok(Connection::new(Arc::clone(shared), id, *peer.expect("a connect gives its peer")))
+        self.connected(id, Claim { shared, key: Some(key), connecting: Some(id) }.outcome().await)
     }
 }
 

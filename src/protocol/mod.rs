@@ -37,8 +37,8 @@ pub(crate) use initiator::Order;
 pub(crate) use payload::Payload;
 pub(crate) use receive::Plain;
 use settings::Limits;
-pub use settings::{Attribute, MAX_PAYLOAD};
-pub(crate) use settings::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, Settings};
+pub(crate) use settings::Settings;
+pub use settings::{Attribute, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD};
 
 use crate::error::{Error, Result};
 use crate::link::{Link, Rest};

@@ -6,8 +6,10 @@ use crate::error::{Error, Result};
 
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
-pub(crate) const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
-pub(crate) const MAX_MESSAGE: usize = 64 << 10;
+/// The most bytes in a message, unless the endpoint is given another limit.
+pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
+/// The highest that an endpoint's limit on a message can be.
+pub const MAX_MESSAGE: usize = 64 << 10;
 
 /// What a connection promises about its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -103,6 +103,12 @@ impl Region {
         })
     }
 
+    /// Copies the whole region out.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()];
+        self.copy_out(0, &mut bytes).map(|()| bytes)
+    }
+
     /// The address of its first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.start()

@@ -333,3 +333,19 @@ fn counters_add_up_the_traffic() {
         }
     });
 }
+
+#[test]
+fn an_endpoint_facing_a_uri_connects_to_it_and_a_blocking_connect_leaves_other_events_queued() {
+    each_link(|link| {
+        let server = Echo::start(link);
+        let client = Endpoint::facing(&server.uri).unwrap();
+        client.wake(7).unwrap();
+        let connection = client.connect_blocking(&server.uri, b"", Attribute::ReliableOrdered, 5, None).unwrap();
+        assert_eq!((connection.context(), connection.transport()), (5, transport(link)));
+        assert!(matches!(client.event(), OwnedEvent::Wake { context: 7, .. }));
+        round_trip(&client, &connection);
+        let region = client.allocate(3, Access::Local).unwrap();
+        region.copy_in(1, b"x").unwrap();
+        assert_eq!(region.to_vec().unwrap(), b"\0x\0");
+    });
+}

@@ -1,9 +1,8 @@
 //! Where an endpoint is opened, worked out from a transport's name or the peer's URI.
 
-use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use fabricci::{Builder, Endpoint, Transport};
 
 /// The value of `--transport`.
@@ -91,24 +90,7 @@ impl Place {
 
     /// A free address on the device through which this host reaches `peer`.
     pub fn facing(peer: &str) -> Result<Self> {
-        let (prefix, address) = split(peer);
-        if host_and_port(&prefix, address).is_none() {
-            let scheme = prefix.split_once("://").map(|(scheme, _)| scheme.parse());
-            let scheme =
-                scheme.with_context(|| format!("the URI {peer:?} has no scheme, such as tcp:// or sm://"))??;
-            ensure!(matches!(scheme, Transport::Sm | Transport::Ofi), "the URI {peer:?} is not {scheme}://HOST:PORT");
-            return Ok(Self::At(prefix));
-        }
-        let source = || {
-            let found = address.trim_end_matches('/').to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
-            let found = found.ok_or(std::io::ErrorKind::NotFound)?;
-            // Connecting a datagram socket sends nothing: it only asks the kernel for the route.
-            let socket = UdpSocket::bind(if found.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })?;
-            socket.connect(found)?;
-            socket.local_addr()
-        };
-        let source = source().with_context(|| format!("cannot reach {}", peer.trim()))?;
-        Ok(Self::At(format!("{prefix}{}", SocketAddr::new(source.ip(), 0))))
+        Ok(Self::At(Endpoint::facing(peer)?.uri().into()).beside())
     }
 }
 

@@ -4,12 +4,10 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use fabricci::MAX_PAYLOAD;
+use fabricci::{MAX_MESSAGE, MAX_PAYLOAD};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-/// The most that `Builder::max_send_size` allows.
-const MAX_MESSAGE: usize = 65_536;
 /// The URIs of all threads must fit one message.
 const MAX_THREADS: usize = 256;
 /// Keeps the sums over all passes and threads far from overflow.

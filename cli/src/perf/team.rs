@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fabricci::Endpoint;
+use fabricci::{DEFAULT_MAX_MESSAGE, Endpoint};
 use parking_lot::{Condvar, Mutex};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -17,7 +17,6 @@ use super::plan::{Endpoints, Plan, Side, Wait};
 const TICK: Duration = Duration::from_millis(200);
 /// How long an unreliable run may stand still before its message counts as lost.
 const LOSS: Duration = Duration::from_secs(5);
-const DEFAULT_MAX_MESSAGE: usize = 16_384;
 
 /// What each thread of a side does.
 pub trait Work: Sync {
