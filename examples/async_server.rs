@@ -12,23 +12,27 @@ use tokio::sync::mpsc;
 async fn main() -> Result<(), Box<dyn Error>> {
     let endpoint = Endpoint::bind(&std::env::args().nth(1).ok_or("usage: async_server URI")?)?;
     println!("{}", endpoint.uri());
-    let mut inboxes = HashMap::new();
+    let (mut inboxes, mut accepted) = (HashMap::new(), 0);
     loop {
         match endpoint.next_event().await {
-            OwnedEvent::ConnectRequest(request) => request.accept(0),
-            OwnedEvent::Accept { result: Ok(connection), .. } => {
+            OwnedEvent::ConnectRequest(request) => {
+                accepted += 1;
+                request.accept(accepted);
+            }
+            OwnedEvent::Accept { context, result: Ok(connection), .. } => {
                 let (inbox, messages) = mpsc::channel(1024);
-                inboxes.insert(connection.clone(), inbox);
+                inboxes.insert(context, inbox);
                 tokio::spawn(echo(connection, messages));
             }
             OwnedEvent::Recv { connection, data, .. } => {
                 // Waiting for room would let one client that reads nothing hold up all the others.
-                if inboxes.get(&connection).is_none_or(|inbox| inbox.try_send(data).is_err()) {
-                    inboxes.remove(&connection);
+                let queued = inboxes.get(&connection.context()).is_some_and(|inbox| inbox.try_send(data).is_ok());
+                if !queued {
+                    inboxes.remove(&connection.context());
                     connection.disconnect();
                 }
             }
-            OwnedEvent::Disconnected { connection, .. } => drop(inboxes.remove(&connection)),
+            OwnedEvent::Disconnected { connection, .. } => drop(inboxes.remove(&connection.context())),
             OwnedEvent::DeviceFailed { error, .. } => return Err(error.into()),
             _ => {}
         }

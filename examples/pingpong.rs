@@ -9,7 +9,7 @@ use std::process::{self, Command, ExitCode, Stdio};
 use std::time::Instant;
 use std::{env, thread};
 
-use fabricci::{Access, Attribute, Connection, Endpoint, Event, OwnedEvent, Region, RemoteHandle, Rma};
+use fabricci::{Access, Attribute, Connection, Endpoint, Event, Region, RemoteHandle, Rma};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -198,11 +198,8 @@ impl Conn {
         if !matches!(self.phase, Phase::Parting | Phase::Ended) {
             self.forget_revoked(link);
             let mut moved = 0;
-            loop {
-                match self.advance_either(hub, link) {
-                    Step::Moved(bytes) => moved += bytes,
-                    Step::Stalled => break,
-                }
+            while let Step::Moved(bytes) = self.advance_either(hub, link) {
+                moved += bytes;
                 if moved >= SLICE {
                     self.mark_dirty(hub);
                     break;
