@@ -25,6 +25,7 @@ fn path(example: &str) -> PathBuf {
         let profile = folder.file_name().filter(|&name| name != "debug").unwrap_or("dev".as_ref());
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(root).args(["build", "--quiet", "--example", example, "--profile"]).arg(profile);
+        cargo.args(cfg!(feature = "tokio").then_some("--features=tokio"));
         assert!(cargo.arg("--target-dir").arg(folder.parent().unwrap()).status().unwrap().success());
     }
     program
@@ -173,11 +174,21 @@ fn pingpong_runs_between_two_network_namespaces() {
 
 #[test]
 fn echo_returns_each_line() {
+    check_echo("echo_server");
+}
+
+#[test]
+#[cfg(feature = "tokio")]
+fn the_async_server_returns_each_line() {
+    check_echo("async_server");
+}
+
+fn check_echo(example: &str) {
     for bind in local_uris() {
-        let mut server = run("echo_server", &[bind]);
+        let mut server = run(example, &[bind]);
         let uri = server.line();
         let lines = ["hello", "", "grüße", &"x".repeat(16_384)];
-        let mut client = run("echo_client", &[&uri, bind]);
+        let mut client = run("echo_client", &[&uri]);
         writeln!(client.child.stdin.as_mut().unwrap(), "{}", lines.join("\n")).unwrap();
         assert_eq!(client.succeeds(), lines);
 

@@ -32,6 +32,7 @@ impl<L: Link> Protocol<L> {
             let reason = "too many connects are unfinished: take their events, or raise max_operations".into();
             return Err(Error::Exhausted { action: format!("connect to {address}"), reason });
         }
+        let _span = tracing::debug_span!("connect", peer = %address).entered();
         tracing::debug!(peer = %address, ?attribute, "connecting");
         let id = self.core.next_id();
         let (channel, traits) = self.link.connect(address, id.token)?;
