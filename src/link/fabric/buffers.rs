@@ -187,6 +187,16 @@ impl Buffers {
         self.slots[buffer.0 as usize].used = Use::Receiving(self.posted);
     }
 
+    /// Posts more receives if there are fewer than `count`, as far as the limit and memory allow.
+    pub(super) fn post_at_least(&mut self, count: usize) {
+        let _ = (self.receives.len()..count.min(MAX_RECEIVES)).try_for_each(|_| self.add_receive());
+    }
+
+    /// Keeps the completions that have come, so that closing an endpoint cannot discard them.
+    pub(super) fn save_completions(&mut self) {
+        self.completions.save();
+    }
+
     fn add_receive(&mut self) -> Outcome {
         let buffer = self.take()?;
         self.receives.push(buffer.0);

@@ -157,6 +157,10 @@ impl Connected {
         let index = connection.id.index() as usize;
         self.connections.insert(endpoint.id(), connection);
         self.streams.table[index].route = Some((endpoint, NO_PEER));
+        // A tcp peer that stalls before a packet's first word holds a receive, and nothing shows it.
+        if self.traits.transport != Transport::Verbs {
+            self.streams.buffers.post_at_least(self.connections.len() + 1);
+        }
     }
 
     fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
@@ -200,6 +204,10 @@ impl Connected {
         let Some((endpoint, _)) = route else { return };
         if established {
             endpoint.shut_down();
+        }
+        // Some adapters erase a closed connection's completions, and the shared receives in them would never return.
+        if self.traits.transport == Transport::Verbs {
+            self.streams.buffers.save_completions();
         }
         let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
         drop(endpoint);

@@ -103,8 +103,8 @@ impl Notice {
 /// The address vector, with each name entered once.
 pub(super) struct Directory {
     vector: AddressVector,
-    /// With when each was last asked for or found in use.
-    peers: HashMap<Vec<u8>, (Peer, Instant)>,
+    /// With when a sweep first found each unused, unless it has been asked for since.
+    peers: HashMap<Vec<u8>, (Peer, Option<Instant>)>,
     /// The size at which to look for peers to forget.
     crowded: usize,
 }
@@ -116,12 +116,12 @@ impl Directory {
 
     pub(super) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
         let name = names::trimmed(name);
-        if let Some((peer, used)) = self.peers.get_mut(name) {
-            *used = Instant::now();
+        if let Some((peer, unused)) = self.peers.get_mut(name) {
+            *unused = None;
             return Ok(*peer);
         }
         let peer = if name.is_empty() { Err(Code(libc::EINVAL)) } else { self.vector.insert(name) }?;
-        self.peers.insert(name.into(), (peer, Instant::now()));
+        self.peers.insert(name.into(), (peer, None));
         Ok(peer)
     }
 
@@ -131,16 +131,34 @@ impl Directory {
             return;
         }
         let in_use: HashSet<_> = in_use.collect();
-        self.peers.retain(|_, (peer, used)| {
-            if in_use.contains(peer) {
-                *used = now;
-            }
-            let forgotten = now > *used + REMEMBERED;
+        self.peers.retain(|_, (peer, unused)| {
+            let forgotten = !in_use.contains(peer) && now > *unused.get_or_insert(now) + REMEMBERED;
             if forgotten {
                 self.vector.remove(*peer);
             }
             !forgotten
         });
         self.crowded = self.peers.len() + self.peers.len() / 4 + 64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::raw::{Domain, Info, Kind, socket_to_name};
+    use super::*;
+
+    #[test]
+    fn a_peer_is_forgotten_only_long_after_its_last_use() {
+        let name = |port| socket_to_name(([127, 0, 0, 1], port).into());
+        let offers = Info::find("tcp;ofi_rxm", Kind::ReliableDatagram, Some(([127, 0, 0, 1], 0).into())).unwrap();
+        let domain = Domain::open(offers.into_iter().next().unwrap()).unwrap();
+        let mut directory = Directory::new(AddressVector::open(&domain).unwrap(), true);
+        let (busy, _) = (directory.enter(&name(1)).unwrap(), directory.enter(&name(2)).unwrap());
+        for (lapses, left) in [(2, 2), (4, 1)] {
+            directory.crowded = 0;
+            directory.sweep([busy].into_iter(), Instant::now() + REMEMBERED * lapses);
+            assert_eq!(directory.peers.len(), left);
+        }
+        assert_eq!(directory.enter(&name(1)), Ok(busy));
     }
 }

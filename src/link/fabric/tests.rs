@@ -224,6 +224,24 @@ fn a_frame_that_lies_about_its_length_garbles_only_its_channel() {
 }
 
 #[test]
+fn closing_a_channel_with_unread_packets_loses_nothing_of_another() {
+    for uri in uris() {
+        let (mut client, mut server) = (End::open(&uri), End::open(&uri));
+        let (kept, _) = join(&mut client, &mut server);
+        let (doomed, theirs) = join(&mut client, &mut server);
+        for channel in [doomed, kept, doomed, kept] {
+            assert!(client.send(channel, b"unread"));
+            client.link.arm();
+        }
+        server.link.close(theirs);
+        run([&mut client, &mut server], |[client, server]| {
+            server.seen.frames.len() == 2 && !client.seen.closed.is_empty()
+        });
+        assert!(server.seen.frames.iter().all(|(token, _)| *token == 0), "{uri}");
+    }
+}
+
+#[test]
 fn a_datagram_of_the_largest_size_arrives() {
     let (mut client, mut server) = (End::open("sock://127.0.0.1:0"), End::open("sock://127.0.0.1:0"));
     let (_, channel) = join(&mut client, &mut server);

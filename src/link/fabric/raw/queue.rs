@@ -1,6 +1,7 @@
 //! The queues that report finished operations and changes to connections.
 
 use std::cell::UnsafeCell;
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -43,6 +44,8 @@ pub(crate) struct Completions {
     batch: [sys::fi_cq_msg_entry; 16],
     /// What the batch's one entry failed with.
     error: Option<Code>,
+    /// Taken from the provider, and still to be given out.
+    saved: VecDeque<(sys::fi_cq_msg_entry, Option<Code>)>,
 }
 
 // SAFETY: the batch points only to contexts, which are `Send`.
@@ -63,7 +66,14 @@ impl Completions {
             _ => (None, open(sys::FI_WAIT_NONE)?),
         };
         let fabric = domain.fabric.clone();
-        Ok(Self { object: Arc::new(object), fabric, descriptor, batch: Default::default(), error: None })
+        Ok(Self {
+            object: Arc::new(object),
+            fabric,
+            descriptor,
+            batch: Default::default(),
+            error: None,
+            saved: VecDeque::new(),
+        })
     }
 
     pub(crate) fn descriptor(&self) -> Option<RawFd> {
@@ -73,6 +83,20 @@ impl Completions {
     /// Makes progress, and returns the size of a new batch of completions.
     #[inline]
     pub(crate) fn read(&mut self) -> Outcome<usize> {
+        let Some(saved) = self.saved.pop_front() else { return self.read_provider() };
+        (self.batch[0], self.error) = saved;
+        Ok(1)
+    }
+
+    /// Takes every completion that the provider has, for later reads.
+    pub(crate) fn save(&mut self) {
+        while let Ok(count @ 1..) = self.read_provider() {
+            self.saved.extend(self.batch[..count].iter().map(|&entry| (entry, self.error)));
+        }
+    }
+
+    #[inline]
+    fn read_provider(&mut self) -> Outcome<usize> {
         self.error = None;
         // SAFETY: the queue is open, and has this format.
         match unsafe { sys::fi_cq_read(self.object.raw(), self.batch.as_mut_ptr().cast(), self.batch.len()) } {
@@ -110,6 +134,9 @@ impl Completions {
 
     /// Whether the queue is empty, and its descriptor will tell when it is not.
     pub(crate) fn arm(&self) -> Outcome {
+        if !self.saved.is_empty() {
+            return Err(Code::AGAIN);
+        }
         // SAFETY: both are open.
         Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
     }
