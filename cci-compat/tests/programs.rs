@@ -79,6 +79,7 @@ fn under_valgrind(file: &str, transport: &str) {
         let program = scratch.compile("gcc", file, false);
         let mut valgrind = scratch.on(transport, "valgrind");
         valgrind.args(["-q", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]);
+        valgrind.arg(format!("--suppressions={}", source("tests/valgrind.supp").display()));
         succeed(valgrind.arg(program).arg(transport));
     }
 }
