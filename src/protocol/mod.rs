@@ -138,7 +138,8 @@ impl<L: Link> Protocol<L> {
         if !self.core.hub.dirty.is_empty() {
             return None;
         }
-        let deadline = self.core.hub.timers.first().map(|&(due, _)| due);
+        let hub = &mut self.core.hub;
+        let deadline = hub.timers.first().map(|&(due, _)| due).into_iter().chain(hub.pool.trim(now)).min();
         match self.link.arm() {
             Rest::Busy => None,
             Rest::For(time) => Some(deadline.into_iter().chain(now.checked_add(time)).min()),

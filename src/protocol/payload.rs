@@ -1,12 +1,19 @@
 //! Message bytes that we hold, and the pool that keeps them from costing an allocation.
 
+use std::time::{Duration, Instant};
+
 use zerocopy::IntoBytes;
 
 use crate::link::Span;
 
 const INLINE_WORDS: usize = 3;
-/// The most that the pool keeps for later.
+/// The most that the pool keeps for good.
 const POOL_BYTES: usize = 8 << 20;
+/// The most that it keeps during a flood. The allocator has a heap for each thread, so buffers that the background
+/// thread made would stay resident if freed, while the program's thread made as many again.
+const FLOOD_BYTES: usize = 40 << 20;
+/// A flood is over once the pool has had more than `POOL_BYTES` for this long.
+const FLOOD_PAUSE: Duration = Duration::from_secs(5);
 
 /// Owned, 8-byte aligned bytes. Short ones are inline.
 pub(crate) enum Payload {
@@ -71,6 +78,7 @@ impl Payload {
 pub(super) struct Pool {
     free: Vec<Vec<Box<[u64]>>>,
     bytes: usize,
+    surplus_until: Option<Instant>,
 }
 
 /// The index and the size in bytes of the smallest class that holds `len`.
@@ -96,10 +104,36 @@ impl Pool {
         match self.free.get_mut(index).and_then(Vec::pop) {
             Some(words) => {
                 self.bytes -= size;
+                if self.bytes <= POOL_BYTES {
+                    self.surplus_until = None;
+                }
                 words
             }
-            None => vec![0; size / 8].into(),
+            None => {
+                // A surplus of other sizes would only add to the peak.
+                self.free_surplus();
+                vec![0; size / 8].into()
+            }
         }
+    }
+
+    fn free_surplus(&mut self) {
+        self.surplus_until = None;
+        for buffers in self.free.iter_mut().rev() {
+            while self.bytes > POOL_BYTES
+                && let Some(words) = buffers.pop()
+            {
+                self.bytes -= words.len() * 8;
+            }
+        }
+    }
+
+    /// Frees what a past flood left. Returns when to call again, if it is too early for that.
+    pub(super) fn trim(&mut self, now: Instant) -> Option<Instant> {
+        if self.bytes > POOL_BYTES && *self.surplus_until.get_or_insert(now + FLOOD_PAUSE) <= now {
+            self.free_surplus();
+        }
+        self.surplus_until
     }
 
     /// A buffer that starts with `bytes`, which are too many to be inline.
@@ -125,12 +159,26 @@ impl Pool {
     #[inline(never)]
     fn keep(&mut self, words: Box<[u64]>) {
         let (index, size) = class(words.len() * 8);
-        if self.bytes + size <= POOL_BYTES {
+        if self.bytes + size <= FLOOD_BYTES {
             if self.free.len() <= index {
                 self.free.resize_with(index + 1, Vec::new);
             }
             self.free[index].push(words);
             self.bytes += size;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_buffers_of_a_flood_are_kept_until_it_is_over() {
+        let (mut pool, now) = (Pool::default(), Instant::now());
+        let flood: Vec<_> = (0..2000).map(|_| pool.take(16 << 10)).collect();
+        flood.into_iter().for_each(|payload| pool.put(payload));
+        assert_eq!((pool.trim(now), pool.bytes), (Some(now + FLOOD_PAUSE), 2000 * (16 << 10)));
+        assert_eq!((pool.trim(now + FLOOD_PAUSE), pool.bytes), (None, POOL_BYTES));
     }
 }
