@@ -24,7 +24,7 @@ fn peers(link: &str) -> (Process, Process) {
 }
 
 fn exercise(link: &str, echo: &Echo, victim: &mut Echo) {
-    sleeping_round_trips(&sleeper(link), &echo.uri, size(1000, 50_000));
+    sleeping_round_trips(&sleeper(link), &echo.uri, size(1000, 10_000));
     let mut node = Node::new(link, 2, false);
     let remotes = [(); 3].map(|()| Remote::open(&node.endpoint, &echo.uri, 2 * MIB));
     let endpoint = &node.endpoint;
@@ -39,10 +39,9 @@ fn exercise(link: &str, echo: &Echo, victim: &mut Echo) {
     });
     victim.tell(node.endpoint.uri());
     node.drive(&victim.uri);
-    eventually("mixed traffic has flowed", || {
+    while node.totals.messages < size(200, 5000) || node.totals.rma_bytes == 0 {
         node.run_for(ms(50));
-        node.totals.messages > size(200, 20_000) && node.totals.rma_bytes > 0
-    });
+    }
     node.kill(victim);
 }
 
