@@ -99,6 +99,22 @@ fn the_send_timeout_does_not_run_while_a_slow_peer_keeps_taking() {
 }
 
 #[test]
+fn the_send_timeout_does_not_run_while_a_long_copy_advances() {
+    each_link(|link| {
+        // Only a copy that needs nothing of the peer can be given so short a timeout.
+        if transport(link) != Transport::Sm {
+            return;
+        }
+        let pair = Pair::new(link);
+        let ours = pair.client.allocate(128 * MIB, Access::Local).unwrap();
+        let theirs = pair.server.allocate(128 * MIB, Access::Write).unwrap();
+        pair.to_server.write(Rma::new(&ours, theirs.handle(), 1), Completion::Blocking).unwrap();
+        pair.to_server.set_send_timeout(Some(ms(5))).unwrap();
+        pair.to_server.write(Rma::new(&ours, theirs.handle(), 128 * MIB), Completion::Blocking).unwrap();
+    });
+}
+
+#[test]
 fn the_send_timeout_does_not_count_idle_time() {
     each_link(|link| {
         let pair = Pair::new(link);
