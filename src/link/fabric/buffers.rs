@@ -192,7 +192,12 @@ impl Buffers {
         let _ = (self.receives.len()..count.min(MAX_RECEIVES)).try_for_each(|_| self.add_receive());
     }
 
-    /// Keeps the completions that have come, so that closing an endpoint cannot discard them.
+    /// See [`Completions::make_room`].
+    pub(super) fn make_room(&mut self) -> Outcome {
+        self.completions.make_room(&self.domain)
+    }
+
+    /// Takes the completions that have come. They are then read before any other, whatever is closed meanwhile.
     pub(super) fn save_completions(&mut self) {
         self.completions.save();
     }

@@ -59,6 +59,8 @@ pub(super) struct Connected {
     bound: SocketAddr,
     magic: [u8; 8],
     traits: Traits,
+    /// Connections may be spread over several completion queues.
+    spreads: bool,
     /// The queues may hold something that their descriptors do not show.
     unread: bool,
 }
@@ -103,12 +105,17 @@ impl Connected {
             bound,
             magic: MAGIC.iter().find(|(known, _)| *known == transport).map_or([0; 8], |(_, magic)| *magic),
             traits,
+            spreads: !hardware && raw::version()?.0 >= 2,
             unread: true,
         };
         Ok((link, bound))
     }
 
-    fn endpoint(&self, info: &Info) -> Outcome<Endpoint> {
+    fn endpoint(&mut self, info: &Info) -> Outcome<Endpoint> {
+        if self.spreads {
+            // Without another queue, connecting is only slower.
+            let _ = self.streams.buffers.make_room();
+        }
         let buffers = &self.streams.buffers;
         Endpoint::connected(buffers.domain(), info, buffers.completions(), &self.events, buffers.receiver())
     }

@@ -372,6 +372,7 @@ impl Streams {
 
     /// Reports at least every packet that the provider has finished. Returns whether it then fell quiet.
     pub(super) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        self.buffers.save_completions();
         self.packets_read = 0;
         while self.packets_read < 2 * MAX_RECEIVES {
             // One empty read may only have begun a packet.

@@ -242,6 +242,21 @@ fn closing_a_channel_with_unread_packets_loses_nothing_of_another() {
 }
 
 #[test]
+fn more_channels_than_share_a_queue_all_carry_frames_and_close() {
+    const COUNT: usize = 300;
+    let (mut client, mut server) = (End::open("tcp://127.0.0.1:0"), End::open("tcp://127.0.0.1:0"));
+    let channels: Vec<_> = (0..COUNT).map(|_| join(&mut client, &mut server)).collect();
+    assert!(channels.iter().all(|&(_, theirs)| server.send(theirs, &[1; 500])));
+    run([&mut client, &mut server], |[client, _]| client.seen.frames.len() == COUNT);
+    for (ours, _) in channels {
+        assert!(client.send(ours, b"last"));
+        client.link.close(ours);
+    }
+    run([&mut server], |[server]| server.seen.closed.len() == COUNT);
+    assert_eq!(server.seen.frames.len(), COUNT);
+}
+
+#[test]
 fn a_datagram_of_the_largest_size_arrives() {
     let (mut client, mut server) = (End::open("sock://127.0.0.1:0"), End::open("sock://127.0.0.1:0"));
     let (_, channel) = join(&mut client, &mut server);

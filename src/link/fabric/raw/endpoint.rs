@@ -41,7 +41,7 @@ impl Endpoint {
         // SAFETY: the domain is open, and the `fi_info` is of its provider.
         let open = |out| unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) };
         let mut object = Object::open(domain.object.clone(), open)?;
-        object.bind(&completions.object, sys::FI_SEND | sys::FI_RECV)?;
+        object.bind(completions.for_endpoint(), sys::FI_SEND | sys::FI_RECV)?;
         Ok(object)
     }
 

@@ -36,9 +36,18 @@ impl Context {
 #[derive(Clone, Copy)]
 pub(crate) struct Completion(pub(crate) u32, pub(crate) Outcome<usize>);
 
+/// The endpoints that share a queue, where there can be several queues.
+const ENDPOINTS_PER_QUEUE: usize = 256;
+
+type Queue = Arc<Object<sys::fid_cq>>;
+
 /// A completion queue.
 pub(crate) struct Completions {
-    pub(super) object: Arc<Object<sys::fid_cq>>,
+    /// More queues, with no descriptors: see [`make_room`](Self::make_room).
+    others: Vec<Queue>,
+    /// Which of them is looked at next.
+    turn: usize,
+    object: Arc<Object<sys::fid_cq>>,
     fabric: Arc<Object<sys::fid_fabric>>,
     descriptor: Option<RawFd>,
     batch: [sys::fi_cq_msg_entry; 16],
@@ -54,11 +63,7 @@ unsafe impl Send for Completions {}
 impl Completions {
     /// Opens a queue with a descriptor to sleep on, if `waitable` and the provider has one.
     pub(crate) fn open(domain: &Domain, size: usize, waitable: bool) -> Outcome<Self> {
-        let open = |wait_obj| {
-            let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
-            // SAFETY: the domain is open.
-            Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
-        };
+        let open = |wait_obj| open_queue(domain, size, wait_obj);
         let waiting = waitable.then(|| open(sys::FI_WAIT_FD).and_then(|object| Ok((descriptor(&object)?, object))));
         let (descriptor, object) = match waiting {
             Some(Ok((descriptor, object))) => (Some(descriptor), object),
@@ -73,7 +78,26 @@ impl Completions {
             batch: Default::default(),
             error: None,
             saved: VecDeque::new(),
+            others: Vec::new(),
+            turn: 0,
         })
+    }
+
+    /// Opens another queue if the next endpoint needs one. Binding an endpoint walks all those of its queue, so
+    /// with a single queue, connections take quadratic time.
+    ///
+    /// This is only for tcp in libfabric 2. There every queue's read and descriptor serve the whole domain, and
+    /// `fi_trywait` tells whether a queue is empty without a system call.
+    pub(crate) fn make_room(&mut self, domain: &Domain) -> Outcome {
+        if Arc::strong_count(self.for_endpoint()) > ENDPOINTS_PER_QUEUE {
+            self.others.push(Arc::new(open_queue(domain, 2 * ENDPOINTS_PER_QUEUE, sys::FI_WAIT_NONE)?));
+        }
+        Ok(())
+    }
+
+    /// The queue with the fewest endpoints.
+    pub(super) fn for_endpoint(&self) -> &Queue {
+        self.others.iter().chain([&self.object]).min_by_key(|queue| Arc::strong_count(queue)).unwrap_or(&self.object)
     }
 
     pub(crate) fn descriptor(&self) -> Option<RawFd> {
@@ -97,24 +121,48 @@ impl Completions {
 
     #[inline]
     fn read_provider(&mut self) -> Outcome<usize> {
+        if self.others.is_empty() { self.read_queue(self.object.raw()) } else { self.read_in_turn() }
+    }
+
+    fn read_in_turn(&mut self) -> Outcome<usize> {
+        if let count @ 1.. = self.read_other()? {
+            return Ok(count);
+        }
+        self.turn = 0;
+        match self.read_queue(self.object.raw())? {
+            0 => self.read_other(),
+            count => Ok(count),
+        }
+    }
+
+    fn read_other(&mut self) -> Outcome<usize> {
+        let Some(found) = (self.turn..self.others.len()).find(|&at| self.try_wait(&self.others[at]).is_err()) else {
+            return Ok(0);
+        };
+        self.turn = found + 1;
+        self.read_queue(self.others[found].raw())
+    }
+
+    #[inline]
+    fn read_queue(&mut self, queue: *mut sys::fid_cq) -> Outcome<usize> {
         self.error = None;
         // SAFETY: the queue is open, and has this format.
-        match unsafe { sys::fi_cq_read(self.object.raw(), self.batch.as_mut_ptr().cast(), self.batch.len()) } {
+        match unsafe { sys::fi_cq_read(queue, self.batch.as_mut_ptr().cast(), self.batch.len()) } {
             count @ 0.. => Ok(count as usize),
             status if -status == libc::EAGAIN as isize || -status == libc::EINTR as isize => Ok(0),
-            status => self.read_error(Code(-status as c_int)),
+            status => self.read_error(queue, Code(-status as c_int)),
         }
     }
 
     #[cold]
-    fn read_error(&mut self, code: Code) -> Outcome<usize> {
+    fn read_error(&mut self, queue: *mut sys::fid_cq, code: Code) -> Outcome<usize> {
         if code != Code(sys::FI_EAVAIL as c_int) {
             return Err(code);
         }
         // Later versions' entries are longer, and not every provider heeds the version that we asked for.
         let mut entry = [sys::fi_cq_err_entry::default(); 2];
         // SAFETY: the queue is open.
-        match Code::check(unsafe { sys::fi_cq_readerr(self.object.raw(), entry.as_mut_ptr()) }) {
+        match Code::check(unsafe { sys::fi_cq_readerr(queue, entry.as_mut_ptr()) }) {
             Err(Code::AGAIN) => return Ok(0),
             outcome => outcome?,
         }
@@ -137,9 +185,19 @@ impl Completions {
         if !self.saved.is_empty() {
             return Err(Code::AGAIN);
         }
-        // SAFETY: both are open.
-        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
+        self.others.iter().chain([&self.object]).try_for_each(|queue| self.try_wait(queue))
     }
+
+    fn try_wait(&self, queue: &Queue) -> Outcome {
+        // SAFETY: both are open.
+        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut queue.fid(), 1) } as isize)
+    }
+}
+
+fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> Outcome<Object<sys::fid_cq>> {
+    let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
+    // SAFETY: the domain is open.
+    Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
 }
 
 /// News of a connection. An endpoint is named by its [`id`](super::Endpoint::id).
