@@ -22,8 +22,6 @@ use crate::uri::{Address, Transport};
 
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
 pub(crate) const FRAME_OVERHEAD: usize = 128;
-/// Every link carries a body of this size, whatever the message limit: the handshake needs it.
-pub(crate) const MIN_FRAME: usize = 2048;
 
 /// A link's name for one reliable, ordered, two-way stream of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -132,8 +132,6 @@ impl<L: Link> Protocol<L> {
 impl Conn {
     /// Does the next piece of the RMA at the head of the backlog.
     pub(super) fn advance_rma(&mut self, hub: &mut Hub, link: &mut impl Link) -> Step {
-        // A direct transfer brings no frame from the peer, so nothing else would show the timers its progress.
-        self.touch(hub);
         let op = self.next_op();
         let at = self.rma.position(op).expect("every RMA has a job until it completes");
         let job = &self.rma.jobs[at];

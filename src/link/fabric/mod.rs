@@ -29,8 +29,7 @@ use crate::uri::Address;
 /// The settings of a network link.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
-    /// Our limit on a message. No frame that either end sends is larger than the greatest of this, the chunk
-    /// and `MIN_FRAME`, plus `FRAME_OVERHEAD`.
+    /// Our limit on a message.
     pub(crate) max_message: usize,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,

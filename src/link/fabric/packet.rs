@@ -3,12 +3,10 @@
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::{FRAME_OVERHEAD, Header, MIN_FRAME, Span};
+use crate::link::{FRAME_OVERHEAD, Header, Span};
 
 /// The highest limit on a message that an endpoint can have.
 pub(super) const MAX_MESSAGE: usize = 64 << 10;
-
-const _: () = assert!(MAX_MESSAGE >= MIN_FRAME);
 
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
