@@ -61,6 +61,11 @@ fn steady_sending_and_receiving_allocate_nothing() {
         let pair = Pair::new(link);
         for (len, owned) in [(8, false), (1000, false), (16 * KIB, false), (8, true), (16 * KIB, true)] {
             let data = pattern(1, len);
+            // A message may arrive before the last one's buffer is back, so the pools must hold more than one.
+            for (connection, receiver) in [(&pair.to_server, &pair.server), (&pair.to_client, &pair.client)] {
+                (0..4).for_each(|_| connection.send_blocking(&data).unwrap());
+                drop([(); 4].map(|()| receiver.event()));
+            }
             (0..1000).for_each(|_| exchange(&pair, &data, owned));
             // The background threads have their first turn, and size their buffers.
             pair.client.assert_quiet();
