@@ -55,8 +55,22 @@ fn exchange(pair: &Pair, data: &[u8], owned: bool) {
     }
 }
 
+/// `parking_lot` makes its table of threads, once for the process, whenever some first wait for a lock.
+fn size_the_table_of_waiting_threads() {
+    let all_have_waited = std::sync::Barrier::new(8);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                parking_lot::Condvar::new().wait_for(&mut parking_lot::Mutex::new(()).lock(), ms(1));
+                all_have_waited.wait();
+            });
+        }
+    });
+}
+
 #[test]
 fn steady_sending_and_receiving_allocate_nothing() {
+    size_the_table_of_waiting_threads();
     each_link(|link| {
         let pair = Pair::new(link);
         for (len, owned) in [(8, false), (1000, false), (16 * KIB, false), (8, true), (16 * KIB, true)] {
