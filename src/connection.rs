@@ -68,13 +68,13 @@ impl Connection {
     /// [`TooLarge`](crate::Error::TooLarge) and [`Disconnected`](crate::Error::Disconnected).
     #[inline]
     pub fn send(&self, data: &[u8], context: u64) -> Result<()> {
-        self.shared().send(self.id(), data, context, false)
+        self.shared().send::<false>(self.id(), data, context)
     }
 
     /// Like [`send`](Self::send), with an event only if it fails.
     #[inline]
     pub fn send_silent(&self, data: &[u8], context: u64) -> Result<()> {
-        self.shared().send(self.id(), data, context, true)
+        self.shared().send::<true>(self.id(), data, context)
     }
 
     /// Like [`send`](Self::send), but waits for the outcome and returns it. Other events stay queued.

@@ -121,13 +121,13 @@ impl Engine {
 }
 
 impl Shared {
-    /// One attempt at a plain event. See [`Engine::round`] for `eager`.
-    pub(super) fn borrow(&self, loan: &mut Loan, eager: bool) -> Borrowed {
+    /// One attempt at a plain event.
+    pub(super) fn borrow(&self, loan: &mut Loan) -> Borrowed {
         let mut round = Round::Busy;
         let plain = self.quickly(|engine| {
             engine.recycle(&mut loan.payload);
             if !engine.protocol.has_events() && !engine.watch.has_descriptor() {
-                round = engine.round(eager);
+                round = engine.round();
                 if engine.protocol.has_events() {
                     round = Round::Busy;
                 }

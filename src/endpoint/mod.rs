@@ -156,7 +156,7 @@ impl Endpoint {
     pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
         loop {
             if let Some(mut loan) = self.loans.claim() {
-                match self.shared.borrow(&mut loan, true) {
+                match self.shared.borrow(&mut loan) {
                     Borrowed::Plain(plain) => return loan.lend(plain, f),
                     Borrowed::Nothing => continue,
                     Borrowed::Unsure => {}
@@ -172,7 +172,7 @@ impl Endpoint {
     #[inline]
     pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
         if let Some(mut loan) = self.loans.claim() {
-            match self.shared.borrow(&mut loan, false) {
+            match self.shared.borrow(&mut loan) {
                 Borrowed::Plain(plain) => return Some(loan.lend(plain, f)),
                 Borrowed::Nothing => return None,
                 Borrowed::Unsure => {}

@@ -146,12 +146,16 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub(crate) fn send(&self, id: Id, data: &[u8], context: u64, silent: bool) -> Result<()> {
-        if self.send_quickly(id, data, context, silent) { Ok(()) } else { self.send_slowly(id, data, context, silent) }
+    pub(crate) fn send<const SILENT: bool>(&self, id: Id, data: &[u8], context: u64) -> Result<()> {
+        if self.send_quickly::<SILENT>(id, data, context) {
+            Ok(())
+        } else {
+            self.send_slowly(id, data, context, SILENT)
+        }
     }
 
-    fn send_quickly(&self, id: Id, data: &[u8], context: u64, silent: bool) -> bool {
-        let report = if silent { Report::Silent(context) } else { Report::Event(context) };
+    fn send_quickly<const SILENT: bool>(&self, id: Id, data: &[u8], context: u64) -> bool {
+        let report = if SILENT { Report::Silent(context) } else { Report::Event(context) };
         self.quickly(|engine| engine.protocol.send_at_once(id, data, report).then_some(())).is_some()
     }
 

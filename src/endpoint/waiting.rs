@@ -54,13 +54,9 @@ pub(super) enum Round {
 }
 
 impl Engine {
-    /// One round of progress. An `eager` caller would only try again at once, so the round may wait a moment.
+    /// One round of progress.
     #[inline(never)]
-    pub(super) fn round(&mut self, eager: bool) -> Round {
-        // Not while frames are flowing, and not while an ack is held back, which the peer may be waiting for.
-        if eager && self.idle.polls != 0 && !self.protocol.owes_acks() {
-            self.idle.polls += self.protocol.link().watch_briefly();
-        }
+    pub(super) fn round(&mut self) -> Round {
         let happened = self.protocol.progress();
         if self.idle.manual.is_some() && self.tick_by_hand(happened) || happened {
             (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);
@@ -118,7 +114,7 @@ impl Shared {
         // The first round may find only an ack, with a message right behind it.
         for _ in 0..3 {
             if !engine.protocol.has_events() {
-                round = engine.round(false);
+                round = engine.round();
             }
             if engine.protocol.has_events() {
                 if let delivery @ Some(_) = engine.take(self) {
@@ -192,7 +188,7 @@ impl Shared {
             if let found @ Some(_) = check(&mut engine) {
                 return found;
             }
-            let round = engine.round(false);
+            let round = engine.round();
             if let found @ Some(_) = check(&mut engine) {
                 return found;
             }

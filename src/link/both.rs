@@ -59,10 +59,10 @@ impl Links {
         if self.network.is_some() && self.polls_network() { NETWORK_WEIGHT } else { 1 }
     }
 
-    /// Spins until a frame comes, for a moment and only if that is cheap. Returns the [weight](Self::weight) wasted.
-    #[inline(always)]
-    pub(crate) fn watch_briefly(&self) -> u32 {
-        self.local.as_ref().filter(|_| self.warmth == 0).map_or(0, Shm::watch_briefly)
+    #[inline(never)]
+    fn send_network(&mut self, channel: Channel, header: Header, first: Span<'_>, second: Span<'_>) -> bool {
+        self.warmth = WARMTH;
+        self.network.as_mut().is_some_and(|network| network.send(channel, header, [first, second]))
     }
 
     #[inline(always)]
@@ -112,12 +112,9 @@ impl Link for Links {
 
     #[inline(always)]
     fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
-        match (channel, &mut self.local, &mut self.network) {
-            (Channel::Local(_), Some(shm), _) => shm.send(channel, header, body),
-            (_, _, network) => {
-                self.warmth = WARMTH;
-                network.as_mut().is_some_and(|network| network.send(channel, header, body))
-            }
+        match (channel, &mut self.local) {
+            (Channel::Local(_), Some(shm)) => shm.send(channel, header, body),
+            _ => self.send_network(channel, header, body[0], body[1]),
         }
     }
 

@@ -103,11 +103,6 @@ impl<L: Link> Protocol<L> {
         dirty
     }
 
-    #[inline(always)]
-    pub(crate) fn owes_acks(&self) -> bool {
-        !self.core.hub.owing.is_empty()
-    }
-
     /// Sends every owed ack.
     #[inline(always)]
     pub(crate) fn flush(&mut self) {

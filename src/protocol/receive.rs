@@ -274,14 +274,17 @@ impl<L: Link> Protocol<L> {
     #[inline(never)]
     pub(super) fn send_acks(&mut self, least: u32) {
         let (conns, link) = (&mut self.core.conns, &mut self.link);
-        self.core.hub.owing.retain(|&token| {
-            let Some(conn) = conns.get_mut(token as usize) else { return false };
-            let owed = if conn.phase == Phase::Open { conn.ackable().wrapping_sub(conn.ack_sent) } else { 0 };
-            conn.owing = owed != 0 && owed < least;
-            if owed >= least && !conn.emit_plain(link, kind::ACK, 0, &[]) {
-                conn.signal = conn.signal.max(Some(0));
-            }
-            conn.owing
-        });
+        self.core.hub.owing.retain(
+            #[inline(always)]
+            |&token| {
+                let Some(conn) = conns.get_mut(token as usize) else { return false };
+                let owed = if conn.phase == Phase::Open { conn.ackable().wrapping_sub(conn.ack_sent) } else { 0 };
+                conn.owing = owed != 0 && owed < least;
+                if owed >= least && !conn.emit_plain(link, kind::ACK, 0, &[]) {
+                    conn.signal = conn.signal.max(Some(0));
+                }
+                conn.owing
+            },
+        );
     }
 }

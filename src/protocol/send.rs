@@ -159,7 +159,9 @@ impl Conn {
 
     #[inline(always)]
     fn push_op(&mut self, hub: &mut Hub, op: Op) {
-        self.clock.advanced |= self.ops.is_empty();
+        if self.ops.is_empty() {
+            self.clock.advanced = true;
+        }
         self.ops.push_with(|| op);
         self.counters.queued_operations += 1;
         hub.operations += 1;

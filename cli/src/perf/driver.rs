@@ -181,7 +181,10 @@ impl<E: Events> Flow<E> {
             while started < limit && operation.start(started)? {
                 started += 1;
             }
-            done += u64::from(events.next(|event| operation.take(done, event))?);
+            done += u64::from(events.next(
+                #[inline(always)]
+                |event| operation.take(done, event),
+            )?);
         }
         (self.started, self.done) = (started, done);
         Ok(())

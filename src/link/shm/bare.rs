@@ -34,7 +34,8 @@ impl BareRing {
 
     /// Returns whether there was room.
     pub(crate) fn write(&mut self, header: Header, body: [&[u8]; 2]) -> bool {
-        self.writer.write(header, body.map(Into::into)).is_ok()
+        body[1].is_empty() && self.writer.write_short(header, body[0].into())
+            || self.writer.write(header, body.map(Into::into)).is_ok()
     }
 
     /// The next record, or `Err` if the ring is garbled.

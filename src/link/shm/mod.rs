@@ -48,13 +48,6 @@ const SWEEP: Duration = Duration::from_millis(2);
 /// What one poll takes from a ring that was not empty at the last. Each record counts 1 KiB on top of its length.
 const BATCH: usize = 96 << 10;
 
-/// How often [`Shm::watch_briefly`] looks: about a round trip's worth.
-const GLANCES: u32 = 512;
-
-/// This many records in a row with no answer are a stream, whose reader may fall behind by a few hundred nanoseconds.
-const STREAM: u32 = 16;
-const HEAD_START: u32 = 24;
-
 struct Peer {
     /// `None` until a newcomer has sent them, and again once the channel has ended.
     rings: Option<Rings>,
@@ -63,10 +56,6 @@ struct Peer {
     active: Option<usize>,
     /// The last poll found a record.
     flowing: bool,
-    /// The last poll caught up with the writer of a one-way stream.
-    on_heels: bool,
-    /// Records with a body that we have read since we last wrote one.
-    unanswered: u32,
     /// There was traffic since the last sweep.
     used: bool,
     /// A refused write needs the ring to reach this far.
@@ -88,8 +77,6 @@ impl Peer {
             token,
             active: None,
             flowing: false,
-            on_heels: false,
-            unanswered: 0,
             used: true,
             blocked: None,
             socket,
@@ -114,14 +101,12 @@ impl Peer {
                 self.socket.wake_peer();
             }
             spent += 1024 + header.len();
-            self.unanswered = self.unanswered.saturating_add((header.len() != 0).into());
             if spent >= budget {
                 break;
             }
         }
         self.flowing = spent != 0;
         self.used |= self.flowing;
-        self.on_heels = self.flowing && spent < BATCH / 2 && self.unanswered >= STREAM;
         Ok(self.flowing)
     }
 
@@ -224,13 +209,22 @@ impl Shm {
         !self.active.is_empty()
     }
 
-    /// Watches a lone ring for a moment. This loop is far shorter than a round of progress, so it sees a record sooner.
-    /// Returns the time spent in vain, in polls of a ring.
-    #[inline(always)]
-    pub(super) fn watch_briefly(&self) -> u32 {
-        let &[index] = &self.active[..] else { return 0 };
-        let Some(rings) = &self.peers[index].rings else { return 0 };
-        if (0..GLANCES).any(|_| rings.has_record()) { 0 } else { GLANCES / 32 }
+    #[inline(never)]
+    fn send_slowly(&mut self, index: usize, header: Header, first: Span<'_>, second: Span<'_>) -> bool {
+        let peer = &mut self.peers[index];
+        let Some(rings) = &mut peer.rings else { return false };
+        let written = rings.write(header, [first, second]);
+        peer.used = true;
+        match written {
+            Ok(()) if rings.must_ring() => peer.socket.wake_peer(),
+            Ok(()) => {}
+            Err(end) => peer.blocked = Some(peer.blocked.map_or(end, |other| other.min(end))),
+        }
+        // An answer is likely, and it comes sooner to a ring that we poll.
+        if peer.active.is_none() && peer.joined {
+            self.activate(index);
+        }
+        written.is_ok()
     }
 
     #[inline(never)]
@@ -309,23 +303,18 @@ impl Link for Shm {
 
     #[inline(always)]
     fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
-        let peer = &mut self.peers[channel.index()];
-        let Some(rings) = &mut peer.rings else { return false };
-        let written = rings.write(header, body);
-        peer.used = true;
-        if header.len() != 0 {
-            peer.unanswered = 0;
+        if let Some(Peer { rings: Some(rings), active: Some(_), used, socket, .. }) =
+            self.peers.get_mut(channel.index())
+            && body[1].len() == 0
+            && rings.write_short(header, body[0])
+        {
+            *used = true;
+            if rings.must_ring() {
+                socket.wake_peer();
+            }
+            return true;
         }
-        match written {
-            Ok(()) if rings.must_ring() => peer.socket.wake_peer(),
-            Ok(()) => {}
-            Err(end) => peer.blocked = Some(peer.blocked.map_or(end, |other| other.min(end))),
-        }
-        // An answer is likely, and it comes sooner to a ring that we poll.
-        if peer.active.is_none() && peer.joined {
-            self.activate(channel.index());
-        }
-        written.is_ok()
+        self.send_slowly(channel.index(), header, body[0], body[1])
     }
 
     fn close(&mut self, channel: Channel) {
@@ -340,10 +329,6 @@ impl Link for Shm {
         let mut happened = false;
         for &index in &self.active {
             let peer = &mut self.peers[index];
-            // A reader on the writer's heels takes each cache line away before it is full, which slows both down.
-            if peer.on_heels && self.active.len() == 1 {
-                (0..HEAD_START).for_each(|_| std::hint::spin_loop());
-            }
             // After a lone record, looking for another would cost a cache miss before the first is delivered.
             match peer.receive(sink, if peer.flowing { BATCH } else { 0 }) {
                 Ok(received) => happened |= received,

@@ -27,7 +27,7 @@ const LARGEST: usize = 1 << 20;
 /// A record of this kind says that the next one is at the start of the ring.
 const WRAP: u8 = 15;
 /// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line.
-const AHEAD: usize = 512;
+const AHEAD: usize = 1024;
 
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ pub(super) struct Rings {
     head: u64,
     /// `head` may go up to here by the last tail that we read.
     limit: u64,
-    /// From `head` to here the ring is zero.
+    /// From `head` to here the ring is zero. It never passes `limit` or the end of the lap that `head` is in.
     zeroed: u64,
     inbound: *mut u8,
     tail: u64,
@@ -70,8 +70,7 @@ fn after(position: u64, len: usize) -> u64 {
 ///
 /// # Safety
 /// `target` must be writable for the whole body.
-#[inline(never)]
-unsafe fn copy_long([first, second]: [Span<'_>; 2], target: *mut u8) {
+unsafe fn copy_body([first, second]: [Span<'_>; 2], target: *mut u8) {
     let (near, far) = first.split(first.len().min(target.addr().wrapping_neg() % LINE)).expect("within the span");
     // SAFETY: the three pieces make up the body.
     unsafe {
@@ -137,8 +136,23 @@ impl Rings {
         end <= self.limit
     }
 
-    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
+    /// Writes a short record if it fits in what is zeroed already, which needs no other check.
     #[inline(always)]
+    pub(super) fn write_short(&mut self, header: Header, body: Span<'_>) -> bool {
+        let (head, next) = (self.head, after(self.head, body.len()));
+        if body.len() > 24 || next >= self.zeroed {
+            return false;
+        }
+        self.head = next;
+        let slot = self.word(self.out, head);
+        // SAFETY: what is zeroed is free, and does not pass the end of the ring.
+        unsafe { body.copy_to_raw(self.out.add(self.offset(head) + 8)) };
+        // Release: pairs with the acquire in `read`.
+        slot.store(header.0.to_le(), Ordering::Release);
+        true
+    }
+
+    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
     pub(super) fn write(&mut self, header: Header, body: [Span<'_>; 2]) -> std::result::Result<(), u64> {
         let len = body[0].len() + body[1].len();
         let wraps = self.offset(self.head) + 8 + len > self.size;
@@ -153,37 +167,26 @@ impl Rings {
         }
         // SAFETY: the record ends within a ring's length of `head`, and starts at offset 0 if it would otherwise
         // pass the end. So it lies inside the ring, which no span points into.
-        unsafe {
-            let target = self.out.add(self.offset(start) + 8);
-            if len <= 32 && body[1].len() == 0 { body[0].copy_to_raw(target) } else { copy_long(body, target) }
-        }
+        unsafe { copy_body(body, self.out.add(self.offset(start) + 8)) };
         // Release: both pair with the acquire in `read`. The reader looks at `start` only after the wrap mark.
         self.word(self.out, start).store(header.0.to_le(), Ordering::Release);
         if wraps {
             self.word(self.out, self.head).store(u64::from(WRAP).to_le(), Ordering::Release);
         }
         self.head = next;
-        if len <= AHEAD / 4 && self.zeroed < next + AHEAD as u64 / 2 {
+        if len <= AHEAD / 8 && self.zeroed < next + AHEAD as u64 / 2 {
             self.zero_ahead();
         }
         Ok(())
     }
 
     fn zero_ahead(&mut self) {
-        let lap_end = (self.zeroed + 1).next_multiple_of(self.size as u64);
+        let lap_end = (self.head + 1).next_multiple_of(self.size as u64);
         let end = ((self.head + AHEAD as u64) & !(LINE as u64 - 1)).min(lap_end).min(self.limit);
         if end > self.zeroed {
             // SAFETY: the range is free, and does not pass the end of the ring.
             unsafe { self.out.add(self.offset(self.zeroed)).write_bytes(0, (end - self.zeroed) as usize) };
             self.zeroed = end;
-            // The lines that we will zero next are still in the reader's cache. Asking for them now keeps those
-            // stores from holding up all that follow.
-            #[cfg(target_arch = "x86_64")]
-            for line in (end..self.limit.min(end + AHEAD as u64)).step_by(LINE) {
-                let line = self.out.wrapping_add(self.offset(line));
-                // SAFETY: a prefetch has no effect but on speed.
-                unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
-            }
         }
     }
 
