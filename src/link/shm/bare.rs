@@ -105,7 +105,9 @@ mod tests {
                             count += 1;
                             let body = &decoys[count % 3 * 8..][..len.min(largest)];
                             let header = Header::new(1 + (count % 14) as u8, count as u8, body.len(), count as u32);
-                            let parts = body.split_at(count % (body.len() + 1)).into();
+                            // Most go whole, as messages do, so that short ones take their own path.
+                            let cut = if count % 4 == 0 { count % (body.len() + 1) } else { body.len() };
+                            let parts = body.split_at(cut).into();
                             if !ring.write(header, parts) {
                                 if !model.is_empty() {
                                     break;
