@@ -94,6 +94,7 @@ fn drive(control: Control, server: &str, place: &Place, plans: &[Plan], options:
             ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
             let driver = driver::Driver::new(uris.iter().map(|uri| place::by_way_of(server, uri)).collect());
             let bar = printer.progress_bar(plan);
+            bar.tick();
             let outcome = team.run(&control, &driver, || bar.set_position(driver.progress()));
             bar.finish_and_clear();
             printer.print(plan, &outcome?)?;
