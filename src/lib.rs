@@ -33,6 +33,7 @@ mod device;
 mod endpoint;
 mod error;
 mod event;
+mod focus;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]

@@ -103,9 +103,10 @@ impl<T> Lock<T> {
     #[inline(always)]
     fn take_seat(&self) -> Option<&AtomicBool> {
         let bias = self.bias.load(Ordering::Relaxed);
-        let seat = &self.busy[bias % SEATS];
+        // Any other thread's id leaves high bits, and so names no seat.
+        let seat = self.busy.get(bias ^ sync::thread_id())?;
         // A busy seat means that we are inside already, which the slow path reports.
-        if bias & !(SEATS - 1) != sync::thread_id() || seat.load(Ordering::Relaxed) {
+        if seat.load(Ordering::Relaxed) {
             return None;
         }
         // Release: a thread that waits for the seat may see this store and not the one that last freed it.

@@ -212,13 +212,18 @@ unsafe extern "C" fn cci_send(
         // SAFETY: the header's conditions.
         let (connection, data) = unsafe { (ffi::object::<Connection>(connection)?, ffi::array(data, len as usize)?) };
         let inner = connection.inner()?;
-        Ok(match abi::completion(context, flags) {
-            Completion::Event(context) => inner.send(data, context),
-            Completion::Silent(context) => inner.send_silent(data, context),
-            // Another thread may disconnect during the wait, and the struct may then be freed.
-            _ => inner.clone().send_blocking(data),
-        }?)
+        match abi::completion(context, flags) {
+            Completion::Event(context) => Ok(inner.send(data, context)?),
+            Completion::Silent(context) => Ok(inner.send_silent(data, context)?),
+            _ => send_blocking(inner, data),
+        }
     })
+}
+
+#[inline(never)]
+fn send_blocking(inner: &fabricci::Connection, data: &[u8]) -> Result {
+    // Another thread may disconnect during the wait, and the struct may then be freed.
+    Ok(inner.clone().send_blocking(data)?)
 }
 
 #[unsafe(no_mangle)]

@@ -104,7 +104,10 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const S
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
         let slot = loop {
-            match endpoint.inner.try_poll(|event| endpoint.translate(event)) {
+            match endpoint.inner.try_poll(
+                #[inline(always)]
+                |event| endpoint.translate(event),
+            ) {
                 Some(None) => {}
                 found => break found.flatten(),
             }
@@ -119,10 +122,7 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const S
 unsafe extern "C" fn cci_return_event(event: *const Slot) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
-        let (endpoint, content) = unsafe { held(event)? };
-        if content.request.is_some() {
-            content.request = None;
-        }
+        let (endpoint, _) = unsafe { held(event)? };
         // SAFETY: `held` found the slot held, and the program has given it up.
         unsafe { endpoint.pool.give_back(&*event) };
         Ok(())

@@ -46,7 +46,14 @@ impl Content {
         let start = self.buffer.as_mut_ptr().cast::<u8>();
         // SAFETY: the buffer is longer than `data`, and is ours alone.
         unsafe {
-            start.copy_from_nonoverlapping(data.as_ptr(), data.len());
+            match data.len() {
+                // Two overlapping moves save the call to memcpy.
+                len @ 8..=16 => {
+                    start.copy_from_nonoverlapping(data.as_ptr(), 8);
+                    start.add(len - 8).copy_from_nonoverlapping(data.as_ptr().add(len - 8), 8);
+                }
+                len => start.copy_from_nonoverlapping(data.as_ptr(), len),
+            }
             start.add(data.len()).write(0);
         }
         start
@@ -140,9 +147,23 @@ impl Pool {
     /// The slot is held, came from this pool, and is used no more.
     #[inline(always)]
     pub unsafe fn give_back(&self, slot: &Slot) {
+        // SAFETY: the slot is the caller's alone, here and in the call.
+        unsafe {
+            if slot.in_lane && (*slot.content.get()).request.is_none() {
+                slot.held.store(false, Ordering::Release);
+            } else {
+                self.give_back_slowly(slot);
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn give_back_slowly(&self, slot: &Slot) {
+        // SAFETY: the slot is still the caller's alone. Dropping a request rejects it.
+        unsafe { (*slot.content.get()).request = None };
         if slot.in_lane {
-            slot.held.store(false, Ordering::Release);
-            return;
+            return slot.held.store(false, Ordering::Release);
         }
         let mut overflow = self.overflow.lock();
         if overflow.free.len() >= self.spare_buffers.load(Ordering::Relaxed) as usize {

@@ -62,6 +62,8 @@ calls! {
         -> isize = msg.recv();
     fi_send(ep: fid_ep, start: *const c_void, len: usize, desc: *mut c_void, to: fi_addr_t, context: *mut c_void)
         -> isize = msg.send();
+    fi_sendv(ep: fid_ep, parts: *const iovec, descs: *mut *mut c_void, count: usize, to: fi_addr_t, context: *mut c_void)
+        -> isize = msg.sendv();
     fi_inject(ep: fid_ep, start: *const c_void, len: usize, to: fi_addr_t) -> isize = msg.inject();
     fi_readmsg(ep: fid_ep, message: *const fi_msg_rma, flags: u64) -> isize = rma.readmsg();
     fi_writemsg(ep: fid_ep, message: *const fi_msg_rma, flags: u64) -> isize = rma.writemsg();

@@ -11,6 +11,7 @@ use super::waiting::Round;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::event::{Event, Message, OwnedEvent};
+use crate::lock::Seated;
 use crate::protocol::{Id, Item, Notice, Payload, Peer, Plain, Rare};
 use crate::request::ConnectRequest;
 
@@ -27,12 +28,12 @@ pub(super) struct Handles(Vec<Option<Slot>>);
 impl Handles {
     #[inline(always)]
     fn slot(&mut self, id: Id) -> Option<&mut Slot> {
-        self.0.get_mut(id.token as usize)?.as_mut().filter(|slot| slot.id == id)
+        self.0.get_mut(id.token() as usize)?.as_mut().filter(|slot| slot.id == id)
     }
 
     pub(super) fn remove(&mut self, id: Id) {
         if self.slot(id).is_some() {
-            self.0[id.token as usize] = None;
+            self.0[id.token() as usize] = None;
         }
     }
 }
@@ -65,7 +66,7 @@ impl Engine {
             return Some(slot.original.clone());
         }
         let original = Connection::new(Arc::clone(shared), id, self.protocol.peer(id)?.clone());
-        let (slots, token) = (&mut self.handles.0, id.token as usize);
+        let (slots, token) = (&mut self.handles.0, id.token() as usize);
         slots.resize_with(slots.len().max(token + 1), || None);
         slots[token] = Some(Slot { id, original: original.clone(), spare: None });
         Some(original)
@@ -74,41 +75,41 @@ impl Engine {
 
 /// What a plain event borrows: the hot path's stand-in for a `Delivery`, filled where it lies. A thread keeps its loan
 /// from one event to the next, and returns the parts only when it holds the lock anyway.
-#[derive(Default)]
 pub(super) struct Loan {
     /// The id of `connection`.
-    id: Option<Id>,
+    id: Id,
     connection: Option<Connection>,
     payload: Payload,
 }
 
-pub(super) enum Borrowed {
-    Plain(Plain),
-    Nothing,
-    /// It takes a full attempt to tell.
-    Unsure,
+impl Default for Loan {
+    fn default() -> Self {
+        Self { id: Id::NONE, connection: None, payload: Payload::default() }
+    }
 }
 
 impl Handles {
     /// Gives the loan's handle back, and takes the spare of `id`. Returns false if that has no handle yet.
+    #[cold]
     #[inline(never)]
     fn exchange(&mut self, loan: &mut Loan, id: Id) -> bool {
-        if let Some(slot) = loan.id.and_then(|id| self.slot(id)) {
+        if let Some(slot) = self.slot(loan.id) {
             slot.spare = loan.connection.take();
         }
         loan.connection = self.slot(id).map(|slot| slot.spare.take().unwrap_or_else(|| slot.original.clone()));
-        loan.id = loan.connection.is_some().then_some(id);
-        loan.id.is_some()
+        loan.id = if loan.connection.is_some() { id } else { Id::NONE };
+        loan.connection.is_some()
     }
 }
 
 impl Engine {
-    #[inline(always)]
-    fn borrow(&mut self, loan: &mut Loan) -> Option<Plain> {
-        let id = self.protocol.next_event_of()?;
-        if loan.id != Some(id) && !self.handles.exchange(loan, id) {
+    #[inline(never)]
+    fn borrow_queued(&mut self, loan: &mut Loan) -> Option<Plain> {
+        let id = self.protocol.next_event_of().filter(|_| !self.closing)?;
+        if loan.id != id && !self.handles.exchange(loan, id) {
             return None;
         }
+        self.recycle(&mut loan.payload);
         self.protocol.take_plain(&mut loan.payload)
     }
 
@@ -121,35 +122,36 @@ impl Engine {
 }
 
 impl Shared {
-    /// One attempt at a plain event.
-    pub(super) fn borrow(&self, loan: &mut Loan) -> Borrowed {
-        let mut round = Round::Busy;
-        let plain = self.quickly(|engine| {
-            engine.recycle(&mut loan.payload);
-            if !engine.protocol.has_events() && !engine.watch.has_descriptor() {
-                round = engine.round();
-                if engine.protocol.has_events() {
-                    round = Round::Busy;
-                }
-            }
-            engine.borrow(loan)
-        });
-        match (plain, round) {
-            (Some(plain), _) => Borrowed::Plain(plain),
-            (None, Round::Busy) => Borrowed::Unsure,
-            (None, round) => {
-                self.pause(round);
-                Borrowed::Nothing
-            }
+    /// Takes a plain event, if that needs no round of progress.
+    #[inline(never)]
+    pub(super) fn borrow(&self, loan: &mut Loan) -> Option<Plain> {
+        let mut seated = self.seat()?;
+        let protocol = &mut seated.get().as_mut()?.protocol;
+        if !protocol.has_events()
+            && let Some(context) = protocol.take_acked(loan.id)
+        {
+            return Some(Plain::Sent(context));
+        }
+        Self::borrow_next(seated, loan)
+    }
+
+    /// A function of its own, so that a run of `Send` events need not save the registers that this uses.
+    #[inline(never)]
+    fn borrow_next(mut seated: Seated<'_, Option<Engine>>, loan: &mut Loan) -> Option<Plain> {
+        let engine = seated.get().as_mut()?;
+        if engine.protocol.has_events() {
+            engine.borrow_queued(loan)
+        } else {
+            engine.take_direct(loan.id, &mut loan.payload)
         }
     }
 
-    /// Takes a plain event if one is queued already.
-    pub(super) fn borrow_queued(&self, loan: &mut Loan) -> Option<Plain> {
-        self.quickly(|engine| {
-            engine.recycle(&mut loan.payload);
-            if engine.closing { None } else { engine.borrow(loan) }
-        })
+    /// See [`Engine::look`]. `Busy` also means that it takes a full attempt to tell.
+    #[inline(never)]
+    pub(super) fn look(&self, patient: bool) -> Round {
+        let round = self.quickly(|engine| Some(engine.look(patient))).unwrap_or(Round::Busy);
+        self.pause(round);
+        round
     }
 
     /// Returns what an event borrowed. Either part may just as well be dropped.
@@ -199,7 +201,7 @@ impl Delivery {
             Notice::Send { context, fault: None } => (Plain::Sent(context), Payload::default()),
             notice => return Self { item: Item { id, notice }, connection }.into_owned(shared).lend(f),
         };
-        let loan = Loan { id: None, connection, payload };
+        let loan = Loan { id: Id::NONE, connection, payload };
         let result = loan.lend(plain, f);
         shared.give_back(loan.connection, loan.payload);
         result

@@ -18,8 +18,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::{Builder, Progress};
-use delivery::{Borrowed, Loan};
+use delivery::Loan;
 pub(crate) use shared::Shared;
+use waiting::Round;
 
 use crate::connection::Connection;
 use crate::error::Result;
@@ -155,12 +156,10 @@ impl Endpoint {
     #[inline]
     pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
         loop {
-            if let Some(mut loan) = self.loans.claim() {
-                match self.shared.borrow(&mut loan) {
-                    Borrowed::Plain(plain) => return loan.lend(plain, f),
-                    Borrowed::Nothing => continue,
-                    Borrowed::Unsure => {}
-                }
+            match self.borrow(Some(true)) {
+                Ok((loan, plain)) => return loan.lend(plain, f),
+                Err(Round::Busy) => {}
+                Err(_) => continue,
             }
             if let Some(delivery) = self.shared.attempt() {
                 return delivery.lend(&self.shared, f);
@@ -168,40 +167,47 @@ impl Endpoint {
         }
     }
 
-    /// Makes one attempt, and lends the event to `f` if there is one.
+    /// Makes one attempt, and lends the event to `f` if there is one. On `sm`, the first attempt after a reply may
+    /// spin for up to a microsecond, as the next message is probably on its way.
     #[inline]
     pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        if let Some(mut loan) = self.loans.claim() {
-            match self.shared.borrow(&mut loan) {
-                Borrowed::Plain(plain) => return Some(loan.lend(plain, f)),
-                Borrowed::Nothing => return None,
-                Borrowed::Unsure => {}
-            }
+        match self.borrow(Some(false)) {
+            Ok((loan, plain)) => Some(loan.lend(plain, f)),
+            Err(Round::Busy) => Some(self.shared.attempt()?.lend(&self.shared, f)),
+            Err(_) => None,
         }
-        Some(self.shared.attempt()?.lend(&self.shared, f))
     }
 
     /// Waits for an event, asleep after a short [spin](Builder::spin), and lends it to `f`.
     #[inline]
     pub fn with_event<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        match self.borrow_queued() {
-            Some((loan, plain)) => loan.lend(plain, f),
-            None => self.shared.wait_for_event().lend(&self.shared, f),
+        match self.borrow((!self.shared.spin.is_zero()).then_some(true)) {
+            Ok((loan, plain)) => loan.lend(plain, f),
+            Err(_) => self.shared.wait_for_event().lend(&self.shared, f),
         }
     }
 
     /// Like [`with_event`](Self::with_event), but gives up after `timeout`.
     pub fn with_event_timeout<R>(&self, timeout: Duration, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        match self.borrow_queued() {
-            Some((loan, plain)) => Some(loan.lend(plain, f)),
-            None => Some(self.shared.next_event(Some(timeout))?.lend(&self.shared, f)),
+        match self.borrow((!self.shared.spin.min(timeout).is_zero()).then_some(true)) {
+            Ok((loan, plain)) => Some(loan.lend(plain, f)),
+            Err(_) => Some(self.shared.next_event(Some(timeout))?.lend(&self.shared, f)),
         }
     }
 
+    /// The hot path to a plain event. If none is ready, it looks once more, unless `patient` is `None`.
     #[inline(always)]
-    fn borrow_queued(&self) -> Option<(RefMut<'_, Loan>, Plain)> {
-        let mut loan = self.loans.claim()?;
-        self.shared.borrow_queued(&mut loan).map(|plain| (loan, plain))
+    fn borrow(&self, mut patient: Option<bool>) -> Result<(RefMut<'_, Loan>, Plain), Round> {
+        let mut loan = self.loans.claim().ok_or(Round::Busy)?;
+        loop {
+            if let Some(plain) = self.shared.borrow(&mut loan) {
+                return Ok((loan, plain));
+            }
+            match self.shared.look(patient.take().ok_or(Round::Busy)?) {
+                Round::Busy => {}
+                round => return Err(round),
+            }
+        }
     }
 
     /// Makes one attempt, and gives the event if there is one.

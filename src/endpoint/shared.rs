@@ -14,8 +14,8 @@ use super::waiting::{Idle, Want};
 use super::watch::{Signals, Watch};
 use crate::connection::Completion;
 use crate::error::{Error, Result};
-use crate::link::Links;
-use crate::lock::{Guard, Lock};
+use crate::link::{Links, SHORT};
+use crate::lock::{Guard, Lock, Seated};
 use crate::os::process::Origin;
 use crate::protocol::{Id, Peer, Protocol, Report};
 
@@ -128,15 +128,19 @@ impl Shared {
         }
     }
 
-    /// Runs `f` if this thread has the bias and nothing else asks for attention, as in a steady polling loop.
+    /// The engine, if this thread has the bias and nothing else asks for attention, as in a steady polling loop.
     #[inline(always)]
-    pub(super) fn quickly<T>(&self, f: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+    pub(super) fn seat(&self) -> Option<Seated<'_, Option<Engine>>> {
         if !self.origin.is_current() || self.attention.load(Ordering::Relaxed) != 0 {
             return None;
         }
         let mut seated = self.engine.lock_if_biased()?;
-        let engine = seated.get().as_mut()?;
-        if engine.watch.is_watched() { None } else { f(engine) }
+        if seated.get().as_ref()?.watch.is_watched() { None } else { Some(seated) }
+    }
+
+    #[inline(always)]
+    pub(super) fn quickly<T>(&self, f: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        f(self.seat()?.get().as_mut()?)
     }
 
     /// Runs `f` while no other thread of ours touches the regions.
@@ -147,22 +151,33 @@ impl Shared {
 
     #[inline(always)]
     pub(crate) fn send<const SILENT: bool>(&self, id: Id, data: &[u8], context: u64) -> Result<()> {
-        if self.send_quickly::<SILENT>(id, data, context) {
-            Ok(())
-        } else {
-            self.send_slowly(id, data, context, SILENT)
+        if data.len() <= SHORT && self.send_short::<SILENT>(id, data, context) {
+            return Ok(());
         }
+        self.send_any(id, data, if SILENT { Report::Silent(context) } else { Report::Event(context) })
     }
 
-    fn send_quickly<const SILENT: bool>(&self, id: Id, data: &[u8], context: u64) -> bool {
+    /// A function of its own, which makes no calls and so saves few registers.
+    #[inline(never)]
+    fn send_short<const SILENT: bool>(&self, id: Id, data: &[u8], context: u64) -> bool {
         let report = if SILENT { Report::Silent(context) } else { Report::Event(context) };
-        self.quickly(|engine| engine.protocol.send_at_once(id, data, report).then_some(())).is_some()
+        self.quickly(|engine| engine.protocol.send_short(id, data, report).then_some(())).is_some()
     }
 
     #[inline(never)]
-    fn send_slowly(&self, id: Id, data: &[u8], context: u64, silent: bool) -> Result<()> {
-        let completion = if silent { Completion::Silent(context) } else { Completion::Event(context) };
-        self.submit(completion, |protocol, report| protocol.send(id, data, report))
+    fn send_any(&self, id: Id, data: &[u8], report: Report) -> Result<()> {
+        match self.quickly(|engine| engine.protocol.send_at_once(id, data, report).then_some(())) {
+            Some(()) => Ok(()),
+            None => self.enter_to_start()?.protocol.send(id, data, report),
+        }
+    }
+
+    fn enter_to_start(&self) -> Result<Entered<'_>> {
+        let mut engine = self.enter()?;
+        engine.watch.note_send();
+        // An RMA may complete within the call, so a loop of them would otherwise never make progress.
+        engine.tick_by_hand(true);
+        Ok(engine)
     }
 
     /// Starts an operation, and waits for it if it is a blocking one.
@@ -171,10 +186,7 @@ impl Shared {
         completion: Completion,
         start: impl FnOnce(&mut Protocol<Links>, Report) -> Result<()>,
     ) -> Result<()> {
-        let mut engine = self.enter()?;
-        engine.watch.note_send();
-        // An RMA may complete within the call, so a loop of them would otherwise never make progress.
-        engine.tick_by_hand(true);
+        let mut engine = self.enter_to_start()?;
         let key = match completion {
             Completion::Event(context) => return start(&mut engine.protocol, Report::Event(context)),
             Completion::Silent(context) => return start(&mut engine.protocol, Report::Silent(context)),

@@ -9,7 +9,8 @@ use super::delivery::Delivery;
 use super::shared::{Engine, Entered};
 use super::watch::{Follower, Leader};
 use super::{Progress, Shared};
-use crate::os::sync::thread_id;
+use crate::os::sync::{self, thread_id};
+use crate::protocol::{Id, Payload, Plain};
 
 /// An empty run reads the clock after this many polls of a ring, or their equal in time.
 const CLOCK_EVERY: u32 = 256;
@@ -17,6 +18,12 @@ const CLOCK_EVERY: u32 = 256;
 const LONG_RUN: Duration = Duration::from_micros(30);
 /// Acks wait for this many empty polls of a ring, so that a sender who is only a little slower gets them in batches.
 const ACK_PATIENCE: u32 = 4;
+/// The frames that one connection may give with no round of progress, which all else waits for.
+const DIRECT_RUN: u32 = 128;
+/// This many messages in a row with no reply are a stream. A reader on the heels of its writer makes each cache line
+/// cross several times, so one that has caught up waits for `HEAD_START` pauses, about a microsecond.
+const STREAM: u32 = 4;
+const HEAD_START: u32 = 64;
 /// With no background thread, this is how often calls tick.
 const MANUAL_TICK: Duration = Duration::from_micros(200);
 
@@ -25,6 +32,10 @@ pub(super) struct Idle {
     polls: u32,
     next_clock: u32,
     since: Option<Instant>,
+    /// What is left of the [`DIRECT_RUN`].
+    direct: u32,
+    /// The messages taken directly since the last look.
+    received: u32,
     /// With no background thread: when we last ticked, and the rounds of progress since the clock was read.
     manual: Option<(Instant, u32)>,
 }
@@ -32,7 +43,7 @@ pub(super) struct Idle {
 impl Idle {
     pub(super) fn new(progress: Progress) -> Self {
         let manual = (progress == Progress::Manual).then(|| (Instant::now(), 0));
-        Self { polls: 0, next_clock: CLOCK_EVERY, since: None, manual }
+        Self { polls: 0, next_clock: CLOCK_EVERY, since: None, direct: 0, received: 0, manual }
     }
 }
 
@@ -54,9 +65,52 @@ pub(super) enum Round {
 }
 
 impl Engine {
+    /// One round of progress for the hot path, which leaves a descriptor to the full attempt. If it is empty, a
+    /// `patient` caller then waits a moment, and so does any that has just replied to a message.
+    #[inline(always)]
+    pub(super) fn look(&mut self, patient: bool) -> Round {
+        if self.watch.has_descriptor() || self.protocol.has_events() {
+            return Round::Busy;
+        }
+        let received = std::mem::take(&mut self.idle.received);
+        let round = self.round();
+        if self.protocol.has_events() {
+            return Round::Busy;
+        } else if round != Round::Empty {
+            return round;
+        }
+        if self.protocol.may_owe_acks() {
+            if patient && received >= STREAM {
+                sync::pause(HEAD_START);
+            }
+        } else if patient || received != 0 {
+            let Some(polls) = self.protocol.link().watch(if patient { 1 } else { 2 }) else { return Round::Busy };
+            self.idle.polls = self.idle.polls.wrapping_add(polls);
+        }
+        round
+    }
+
+    /// Takes an event with no round of progress. The queue must be empty.
+    #[inline(always)]
+    pub(super) fn take_direct(&mut self, id: Id, data: &mut Payload) -> Option<Plain> {
+        while self.idle.direct != 0 {
+            let (plain, used_up) = self.protocol.take_direct(id, data);
+            if used_up {
+                self.idle.direct -= 1;
+                self.idle.received = self.idle.received.wrapping_add(plain.is_some().into());
+                (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);
+            }
+            if plain.is_some() || !used_up {
+                return plain;
+            }
+        }
+        None
+    }
+
     /// One round of progress.
     #[inline(never)]
     pub(super) fn round(&mut self) -> Round {
+        self.idle.direct = DIRECT_RUN;
         let happened = self.protocol.progress();
         if self.idle.manual.is_some() && self.tick_by_hand(happened) || happened {
             (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);
@@ -64,7 +118,7 @@ impl Engine {
         }
         self.idle.polls = self.idle.polls.wrapping_add(self.protocol.link().weight());
         if self.idle.polls >= ACK_PATIENCE {
-            self.protocol.flush();
+            self.protocol.flush_awaited();
         }
         if self.idle.polls < self.idle.next_clock { Round::Empty } else { self.time_empty_run() }
     }

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use super::fabric;
 use super::shm::Shm;
-use super::{Access, Backing, Channel, Grant, Header, Link, Memory, Moved, Rest, Sink, Span, Token, Traits, Transfer};
+use super::{
+    Access, Backing, Channel, Grant, Header, Link, Memory, Moved, Piece, Rest, Sink, Span, Token, Traits, Transfer,
+};
 use crate::error::{Error, Result};
 use crate::uri::{Address, Transport};
 
@@ -57,6 +59,17 @@ impl Links {
     #[inline(always)]
     pub(crate) fn weight(&self) -> u32 {
         if self.network.is_some() && self.polls_network() { NETWORK_WEIGHT } else { 1 }
+    }
+
+    /// Waits a moment for a record, if one ring is all that has traffic. Returns how long that took, in polls of a
+    /// ring, or `None` if a record came. The first `gap` pauses leave the ring alone: no reply can come so soon, and a
+    /// look would take the cache line that the peer is about to write.
+    #[inline(always)]
+    pub(crate) fn watch(&mut self, gap: u32) -> Option<u32> {
+        let (Some(shm), 0) = (&mut self.local, self.warmth) else { return Some(0) };
+        let polls = shm.watch_ring(gap)?;
+        self.skipped = self.skipped.wrapping_add(polls);
+        Some(polls)
     }
 
     #[inline(never)]
@@ -118,6 +131,24 @@ impl Link for Links {
         }
     }
 
+    #[inline(always)]
+    fn focus(&mut self, channel: Channel) -> bool {
+        matches!(channel, Channel::Local(_)) && self.local.as_mut().is_some_and(|shm| shm.focus(channel))
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, channel: Channel, header: Header, body: &[u8], taken: impl FnOnce()) -> bool {
+        let Some(shm) = &mut self.local else { return false };
+        shm.send_short(channel, header, body, taken)
+    }
+
+    fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
+        if let Channel::Network(_) = channel {
+            self.warmth = WARMTH;
+        }
+        self.of(channel).send_piece(channel, header, front, piece)
+    }
+
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
         self.of(channel).send_datagram(channel, body)
     }
@@ -140,6 +171,13 @@ impl Link for Links {
             return self.poll_network(sink) | happened;
         }
         happened
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, channel: Channel, take: impl FnOnce(Header, Span<'_>) -> bool) {
+        if let Some(shm) = &mut self.local {
+            shm.offer(channel, take);
+        }
     }
 
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {

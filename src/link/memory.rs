@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Span;
@@ -141,11 +142,42 @@ impl Memory {
         self.at(offset, len).map(|start| unsafe { Span::from_raw(start, len) })
     }
 
+    pub(crate) fn piece(self: &Arc<Self>, offset: usize, len: usize) -> Option<Piece<'_>> {
+        self.at(offset, len).map(|start| Piece { memory: self, start, len })
+    }
+
     /// Copies bytes in. They must not come from this memory.
     #[must_use]
     pub(crate) fn store(&self, offset: usize, bytes: Span<'_>) -> bool {
         // SAFETY: `at` checked that the range is ours and still valid.
         self.at(offset, bytes.len()).map(|start| unsafe { bytes.copy_to_raw(start) }).is_some()
+    }
+}
+
+/// A checked range of a region.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece<'a> {
+    memory: &'a Arc<Memory>,
+    start: *mut u8,
+    len: usize,
+}
+
+impl<'a> Piece<'a> {
+    pub(crate) fn memory(self) -> &'a Arc<Memory> {
+        self.memory
+    }
+
+    pub(crate) fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn span(self) -> Span<'a> {
+        // SAFETY: `at` checked that the range is the region's and still valid.
+        unsafe { Span::from_raw(self.start, self.len) }
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use both::Links;
 pub use memory::Access;
-pub(crate) use memory::{Backing, Direction, Memory};
+pub(crate) use memory::{Backing, Direction, Memory, Piece};
 pub(crate) use span::Span;
 
 use crate::error::{Error, Result};
@@ -22,6 +22,8 @@ use crate::uri::{Address, Transport};
 
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
 pub(crate) const FRAME_OVERHEAD: usize = 128;
+/// Messages up to this length have paths of their own.
+pub(crate) const SHORT: usize = 24;
 
 /// A link's name for one reliable, ordered, two-way stream of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,12 @@ impl Header {
     #[inline(always)]
     pub(crate) fn flags(self) -> u8 {
         (self.0 >> 4) as u8
+    }
+
+    /// Whether it is of this kind, and has no flags.
+    #[inline(always)]
+    pub(crate) fn is_plain(self, kind: u8) -> bool {
+        self.0 & 0xfff == u64::from(kind)
     }
 
     #[inline(always)]
@@ -182,6 +190,27 @@ pub(crate) trait Link: Send {
     /// to join it, until `poll` finds the sender idle or until `tend` or `arm`.
     fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool;
 
+    /// Like `send`, for a body that ends in a region's bytes. Unless they are borrowed, the link may read them at any
+    /// time until the frame has arrived.
+    fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
+        self.send(channel, header, [front.into(), piece.span()])
+    }
+
+    /// Readies a channel for `send_short` and `offer`, if the link has them. Any other call may undo that.
+    fn focus(&mut self, _channel: Channel) -> bool {
+        false
+    }
+
+    /// A quicker `send`, for a body of at most [`SHORT`] bytes. It may refuse any frame, and nothing follows from that.
+    /// It calls `taken` as soon as the frame is on its way.
+    #[inline(always)]
+    fn send_short(&mut self, _channel: Channel, _header: Header, _body: &[u8], _taken: impl FnOnce()) -> bool
+    where
+        Self: Sized,
+    {
+        false
+    }
+
     /// Like `send`, for a body that may be lost. Used only if [`Traits::datagram`] is set, and only once a
     /// frame from the peer has arrived.
     fn send_datagram(&mut self, _channel: Channel, _body: Span<'_>) -> bool {
@@ -193,6 +222,15 @@ pub(crate) trait Link: Send {
 
     /// The hot path: reports a bounded batch of what has arrived. Returns whether anything happened.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// A quicker `poll`, which may show `take` the channel's next frame. If that returns false, the frame is still
+    /// the next.
+    #[inline(always)]
+    fn offer(&mut self, _channel: Channel, _take: impl FnOnce(Header, Span<'_>) -> bool)
+    where
+        Self: Sized,
+    {
+    }
 
     /// The slow path: new peers, dead peers, timers and held frames. It runs about every millisecond while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.

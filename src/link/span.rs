@@ -51,39 +51,45 @@ impl Span<'_> {
     #[inline(always)]
     pub(crate) unsafe fn copy_to_raw(self, target: *mut u8) {
         let (source, len) = (self.start, self.len);
-        // SAFETY: every copy lies within `len` bytes of both ranges. Short ones are done as two overlapping
-        // moves, which saves the call to memcpy.
+        // SAFETY: every copy lies within `len` bytes of both ranges. Short ones are done as overlapping moves,
+        // which saves the call to memcpy.
         unsafe {
+            let ends = |size: usize| {
+                ptr::copy_nonoverlapping(source, target, size);
+                ptr::copy_nonoverlapping(source.add(len - size), target.add(len - size), size);
+            };
             match len {
-                8..=16 => {
-                    ptr::copy_nonoverlapping(source, target, 8);
-                    ptr::copy_nonoverlapping(source.add(len - 8), target.add(len - 8), 8);
-                }
-                17..=32 => {
-                    ptr::copy_nonoverlapping(source, target, 16);
-                    ptr::copy_nonoverlapping(source.add(len - 16), target.add(len - 16), 16);
-                }
-                33..=64 => {
-                    ptr::copy_nonoverlapping(source, target, 32);
-                    ptr::copy_nonoverlapping(source.add(len - 32), target.add(len - 32), 32);
-                }
-                _ => ptr::copy_nonoverlapping(source, target, len),
+                8..=16 => ends(8),
+                17..=32 => ends(16),
+                33..=64 => ends(32),
+                65.. => ptr::copy_nonoverlapping(source, target, len),
+                4..=7 => ends(4),
+                2..=3 => ends(2),
+                1 => ends(1),
+                0 => {}
             }
         }
     }
 
-    /// The span's word at `index`, in memory order and padded with zeros.
+    /// The first bytes as three words, in memory order and padded with zeros.
     #[inline(always)]
-    pub(crate) fn word(self, index: usize) -> u64 {
-        let (at, mut bytes) = (8 * index, [0; 8]);
-        if at + 8 <= self.len {
-            // SAFETY: the word lies within the span.
-            return unsafe { self.start.add(at).cast::<u64>().read_unaligned() };
-        } else if at >= self.len {
-            return 0;
+    pub(crate) fn words(self) -> [u64; 3] {
+        match self.len {
+            0..=8 => [self.word(0), 0, 0],
+            9..=16 => [self.word(0), self.word(8), 0],
+            _ => [self.word(0), self.word(8), self.word(16)],
         }
-        Self { start: self.start.wrapping_add(at), len: self.len - at, ..self }.copy_to(&mut bytes);
-        u64::from_ne_bytes(bytes)
+    }
+
+    #[inline(always)]
+    fn word(self, at: usize) -> u64 {
+        // SAFETY: every read lies within the span.
+        unsafe {
+            if at + 8 <= self.len {
+                return self.start.add(at).cast::<u64>().read_unaligned();
+            }
+            (at..self.len).rev().fold(0, |word, at| word << 8 | u64::from(self.start.add(at).read())).to_le()
+        }
     }
 
     pub(crate) fn to_vec(self) -> Vec<u8> {

@@ -2,6 +2,7 @@
 //!
 //! A [`light`] fence on one thread and a heavy one on another order like two full fences: `membarrier` makes the
 //! kernel run a full fence on every other CPU in question.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::compiler_fence;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
@@ -52,11 +53,49 @@ fn run(command: Command) {
     fence(Ordering::SeqCst);
 }
 
+/// A multiple of 16 that no other live thread has: the address of its control block. A thread-local would cost a
+/// shared library a call.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn thread_id() -> usize {
+    let block: usize;
+    // SAFETY: the ABI keeps the block's address in its first word, for as long as the thread lives.
+    unsafe { std::arch::asm!("mov {}, fs:0", out(reg) block, options(pure, nomem, nostack, preserves_flags)) };
+    block & !15
+}
+
 /// A multiple of 16 that no other live thread has.
+#[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
 pub(crate) fn thread_id() -> usize {
     #[repr(align(16))]
     struct Marker(#[expect(dead_code, reason = "gives it an address of its own")] u8);
     thread_local!(static MARKER: Marker = const { Marker(0) });
     MARKER.with(|marker| std::ptr::from_ref(marker).addr())
+}
+
+/// Spins for `count` of the CPU's pauses, each some tens of nanoseconds.
+#[inline(always)]
+pub(crate) fn pause(count: u32) {
+    (0..count).for_each(|_| std::hint::spin_loop());
+}
+
+/// Hints that this thread is about to read a cache line.
+#[inline(always)]
+pub(crate) fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+    }
+}
+
+/// Hints that this thread is about to write a cache line.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and cannot fault. Processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
+    }
 }

@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
-use super::conn::{Awaits, Conn, Phase};
+use super::conn::{Awaits, Conn, Outlet, Phase};
 use super::hub::{Fault, Hub, Id, Rare};
 use super::wire::{kind, reached};
 use super::{Protocol, find};
@@ -20,7 +20,7 @@ impl<L: Link> Protocol<L> {
 
     /// Disconnects everything. Returns whether all is gone, so call it between rounds of progress until it is.
     pub(crate) fn wind_down(&mut self) -> bool {
-        for (_, conn) in &mut self.core.conns {
+        for (_, conn) in self.core.conns.iter_mut() {
             conn.leave(&mut self.core.hub);
         }
         self.pump_dirty();
@@ -29,7 +29,7 @@ impl<L: Link> Protocol<L> {
 
     /// Ends whatever is left at once, shuts peers out of every region, and gives up the link.
     pub(crate) fn shut_down(mut self) -> L {
-        for (_, conn) in &mut self.core.conns {
+        for (_, conn) in self.core.conns.iter_mut() {
             conn.visible = false;
             conn.end(&mut self.core.hub, DisconnectReason::Closed, Error::Closed);
         }
@@ -63,7 +63,7 @@ impl Conn {
             return;
         }
         // A thread that waits for one of our operations should get its true outcome.
-        let awaited = self.ops.iter_mut().any(|op| matches!(op.report, super::Report::Ticket(_)));
+        let awaited = self.ops.iter().any(|op| op.outlet == Outlet::Ticket);
         if !(self.backlog.is_empty() && self.duties.is_empty() && self.rma.is_idle()) || awaited {
             // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if self.owes_leaving

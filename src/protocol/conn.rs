@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::hub::{Fault, Hub, Id, Item, Notice, Peer, Report};
 use super::initiator::Initiator;
+use super::lane::Lane;
 use super::payload::Payload;
 use super::queue::Queue;
 use super::settings::Limits;
@@ -11,7 +12,7 @@ use super::target::Duty;
 use super::timers::Clock;
 use super::wire::{self, BadFrame, reached};
 use super::{Attribute, Counters};
-use crate::link::{Channel, Header, Link, Span, Traits};
+use crate::link::{Channel, Header, Link, Piece, Span, Traits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -29,19 +30,47 @@ pub(super) enum Phase {
     Ended,
 }
 
-/// A send or an RMA, from its call to its completion. They complete in order.
+/// A send or an RMA, from its call to its completion. They complete in order. Its [`Report`] is taken apart, so that
+/// the hot path writes it with three stores.
+#[repr(C)]
 pub(super) struct Op {
-    pub(super) report: Report,
+    /// The context, or the ticket.
+    pub(super) value: u64,
     /// The position after its last frame.
     pub(super) end: u32,
+    pub(super) outlet: Outlet,
     pub(super) awaits: Awaits,
     pub(super) fault: Option<Fault>,
     pub(super) is_rma: bool,
 }
 
-impl Default for Op {
-    fn default() -> Self {
-        Self { report: Report::Silent(0), end: 0, awaits: Awaits::Nothing, fault: None, is_rma: false }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outlet {
+    Event,
+    Silent,
+    Ticket,
+}
+
+impl Op {
+    #[inline(always)]
+    pub(super) fn new(report: Report, end: u32, awaits: Awaits, is_rma: bool) -> Self {
+        let (outlet, value) = match report {
+            Report::Event(context) => (Outlet::Event, context),
+            Report::Silent(context) => (Outlet::Silent, context),
+            Report::Ticket(key) => (Outlet::Ticket, key as u64),
+        };
+        Self { value, end, outlet, awaits, fault: None, is_rma }
+    }
+
+    /// Whether it is a message that needs only an ack, and then has this outlet.
+    #[inline(always)]
+    pub(super) fn is_plain(&self, outlet: Outlet) -> bool {
+        (self.outlet == outlet) & (self.awaits == Awaits::Ack) & self.fault.is_none() & !self.is_rma
+    }
+
+    #[inline(always)]
+    pub(super) fn is_done(&self, acked: u32) -> bool {
+        if self.awaits == Awaits::Ack { reached(acked, self.end) } else { self.awaits == Awaits::Nothing }
     }
 }
 
@@ -64,6 +93,7 @@ pub(super) struct Conn {
     pub(super) phase: Phase,
     /// Open with nothing queued, so a message may go straight to the link.
     pub(super) clear: bool,
+    pub(super) lane: Lane,
     pub(super) channel: Channel,
     pub(super) channel_open: bool,
     pub(super) traits: Traits,
@@ -99,6 +129,8 @@ pub(super) struct Conn {
     pub(super) duty_first: bool,
     /// The peer's latest `WRITE` was refused.
     pub(super) write_refused: bool,
+    /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
+    pub(super) mid_write: (u32, u32),
     pub(super) offered_fetch: bool,
     /// An `ACK` frame should go out now, with these flags.
     pub(super) signal: Option<u8>,
@@ -128,6 +160,7 @@ impl Conn {
             id,
             phase,
             clear: false,
+            lane: Lane::default(),
             channel,
             channel_open: true,
             traits,
@@ -152,6 +185,7 @@ impl Conn {
             duties_done: 0,
             duty_first: true,
             write_refused: false,
+            mid_write: (0, 0),
             offered_fetch: false,
             signal: None,
             owes_leaving: false,
@@ -170,7 +204,7 @@ impl Conn {
         self.clear = false;
         if !self.dirty {
             self.dirty = true;
-            hub.dirty.push(self.id.token);
+            hub.dirty.push(self.id.token());
         }
     }
 
@@ -178,7 +212,7 @@ impl Conn {
     pub(super) fn touch(&mut self, hub: &mut Hub) {
         if !self.touched {
             self.touched = true;
-            hub.touched.push(self.id.token);
+            hub.touched.push(self.id.token());
         }
     }
 
@@ -197,8 +231,13 @@ impl Conn {
     }
 
     #[inline(always)]
+    pub(super) fn window_room(&self) -> u32 {
+        self.window.saturating_sub(self.sent.wrapping_sub(self.acked))
+    }
+
+    #[inline(always)]
     pub(super) fn fits(&self, cost: u32) -> bool {
-        self.sent.wrapping_sub(self.acked) + cost <= self.window
+        cost <= self.window_room()
     }
 
     /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
@@ -207,10 +246,33 @@ impl Conn {
         let ack = self.ackable();
         let taken = link.send(self.channel, Header::new(kind, flags, body[0].len() + body[1].len(), ack), body);
         if taken {
-            self.ack_sent = ack;
-            self.sent = self.sent.wrapping_add(cost);
+            self.emitted(ack, cost);
         }
         taken
+    }
+
+    /// Like `emit`, for RMA data.
+    pub(super) fn emit_piece(
+        &mut self,
+        link: &mut impl Link,
+        kind: u8,
+        flags: u8,
+        (front, piece): (&[u8], Piece<'_>),
+        cost: u32,
+    ) -> bool {
+        let ack = self.ackable();
+        let taken =
+            link.send_piece(self.channel, Header::new(kind, flags, front.len() + piece.len(), ack), front, piece);
+        if taken {
+            self.emitted(ack, cost);
+        }
+        taken
+    }
+
+    #[inline(always)]
+    pub(super) fn emitted(&mut self, ack: u32, cost: u32) {
+        self.ack_sent = ack;
+        self.sent = self.sent.wrapping_add(cost);
     }
 
     pub(super) fn emit_plain(&mut self, link: &mut impl Link, kind: u8, flags: u8, bytes: &[u8]) -> bool {
@@ -231,37 +293,48 @@ impl Conn {
         if ack == self.acked {
             return Ok(());
         }
-        if ack.wrapping_sub(self.acked) > self.sent.wrapping_sub(self.acked) {
+        if !self.was_sent(ack) {
             return Err(BadFrame("an ack of something never sent"));
         }
-        self.acked = ack;
-        self.clock.advanced = true;
+        self.record_ack(ack);
         if !self.clear {
             self.mark_dirty(hub);
         }
-        self.rma.take_ack(ack);
         self.retire(hub);
         Ok(())
+    }
+
+    /// Whether a position lies between the last ack and the end of what we sent.
+    #[inline(always)]
+    pub(super) fn was_sent(&self, position: u32) -> bool {
+        position.wrapping_sub(self.acked) <= self.sent.wrapping_sub(self.acked)
+    }
+
+    #[inline(always)]
+    pub(super) fn record_ack(&mut self, ack: u32) {
+        self.acked = ack;
+        self.clock.advanced = true;
+        self.rma.take_ack(ack);
     }
 
     /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
     pub(super) fn retire(&mut self, hub: &mut Hub) {
         while self.ops.len() > self.backlog.len() {
-            let Some(op) = self.ops.front_mut() else { break };
-            match op.awaits {
-                Awaits::Nothing => {}
-                Awaits::Ack if reached(self.acked, op.end) => {}
-                _ => break,
-            }
-            if let (Report::Event(context), None, false, true) = (op.report, op.fault, op.is_rma, self.visible) {
-                hub.events.push_with(|| Item { id: self.id, notice: Notice::Send { context, fault: None } });
+            let Some(op) = self.ops.front_mut().filter(|op| op.is_done(self.acked)) else { break };
+            if op.is_plain(Outlet::Event) && self.visible {
+                hub.events.push_with(|| Item { id: self.id, notice: Notice::Send { context: op.value, fault: None } });
             } else {
                 self.complete_first(hub);
             }
-            self.ops.advance();
-            self.first_op += 1;
+            self.pass_op();
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn pass_op(&mut self) {
+        self.ops.advance();
+        self.first_op += 1;
     }
 
     #[inline(never)]
@@ -269,14 +342,14 @@ impl Conn {
         if self.ops[0].is_rma {
             self.release_first_rma(hub);
         }
-        let Op { report, fault, .. } = self.ops[0];
-        match report {
-            Report::Silent(_) if fault.is_none() => {}
-            Report::Event(context) | Report::Silent(context) if self.visible => {
-                return hub.events.push_back(Item { id: self.id, notice: Notice::Send { context, fault } });
+        let Op { outlet, value, fault, .. } = self.ops[0];
+        match outlet {
+            Outlet::Silent if fault.is_none() => {}
+            Outlet::Event | Outlet::Silent if self.visible => {
+                return hub.events.push_back(Item { id: self.id, notice: Notice::Send { context: value, fault } });
             }
-            Report::Event(_) | Report::Silent(_) => {}
-            Report::Ticket(key) => hub.resolve(key, fault.map_or(Ok(None), |fault| Err(fault.into()))),
+            Outlet::Event | Outlet::Silent => {}
+            Outlet::Ticket => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
         }
         hub.operations -= 1;
         self.reported(fault);

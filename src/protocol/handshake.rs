@@ -35,7 +35,7 @@ impl<L: Link> Protocol<L> {
         let _span = tracing::debug_span!("connect", peer = %address).entered();
         tracing::debug!(peer = %address, ?attribute, "connecting");
         let id = self.core.next_id();
-        let (channel, traits) = self.link.connect(address, id.token)?;
+        let (channel, traits) = self.link.connect(address, id.token())?;
         let hub = &mut self.core.hub;
         let mut conn = Conn::new(id, Phase::Connecting, channel, traits, hub);
         (conn.peer.context, conn.peer.uri, conn.connect) = (context, address.to_string(), Some(report));

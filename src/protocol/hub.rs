@@ -16,14 +16,25 @@ use crate::uri::Transport;
 
 /// Names a connection, and no later one that takes its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Id {
-    pub(crate) token: Token,
-    pub(super) generation: u32,
-}
+pub(crate) struct Id(u64);
 
 impl Id {
     /// For events that belong to no connection.
-    pub(super) const NONE: Self = Self { token: Token::MAX, generation: 0 };
+    pub(crate) const NONE: Self = Self::new(Token::MAX, 0);
+
+    pub(super) const fn new(token: Token, generation: u32) -> Self {
+        Self((generation as u64) << 32 | token as u64)
+    }
+
+    #[inline(always)]
+    pub(super) fn key(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn token(self) -> Token {
+        self.0 as Token
+    }
 }
 
 /// What is fixed about an open connection.
@@ -86,15 +97,18 @@ impl Item {
     }
 }
 
+/// A tag of its own is quicker to match than one in a field's spare values. The order of fields keeps it small.
+#[repr(u8)]
 pub(crate) enum Notice {
-    /// `end` is the position after the message.
+    /// `end` is the position after a `sequenced` message, which a datagram is not.
     Recv {
+        sequenced: bool,
+        end: u32,
         payload: Payload,
-        end: Option<u32>,
     },
     Send {
-        context: u64,
         fault: Option<Fault>,
+        context: u64,
     },
     Other(Box<Rare>),
     Writable,

@@ -232,9 +232,9 @@ impl Conn {
             }
             (Method::Frames, Direction::Write) => {
                 let (local, len) = (Arc::clone(&job.local), left.min(self.traits.chunk));
-                let data = local.span(offset, len).ok_or(RmaFault::Deregistered)?;
+                let data = local.piece(offset, len).ok_or(RmaFault::Deregistered)?;
                 let flags = if job.issued == 0 { flag::FIRST } else { 0 };
-                (self.emit(link, kind::WRITE, flags, [range.as_bytes().into(), data], cost(0)).then_some(len), len)
+                (self.emit_piece(link, kind::WRITE, flags, (range.as_bytes(), data), cost(0)).then_some(len), len)
             }
         };
         let Some(issued) = issued else { return Ok(Step::Stalled) };

@@ -9,6 +9,7 @@ mod handle;
 mod handshake;
 mod hub;
 mod initiator;
+mod lane;
 mod payload;
 mod queue;
 mod receive;
@@ -41,6 +42,7 @@ pub(crate) use settings::Settings;
 pub use settings::{Attribute, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD};
 
 use crate::error::{Error, Result};
+use crate::focus::Table;
 use crate::link::{Link, Rest};
 
 /// One endpoint's side of the protocol.
@@ -52,7 +54,7 @@ pub(crate) struct Protocol<L> {
 /// All but the link, so that the link can report into it.
 struct Core {
     /// A slot is freed only by `pump_dirty`, never while the link is reporting.
-    conns: Slab<Conn>,
+    conns: Table<Conn>,
     hub: Hub,
     generation: u32,
 }
@@ -60,19 +62,19 @@ struct Core {
 impl Core {
     fn next_id(&mut self) -> Id {
         self.generation = self.generation.wrapping_add(1);
-        Id { token: self.conns.vacant_key() as u32, generation: self.generation }
+        Id::new(self.conns.vacant_key() as u32, self.generation)
     }
 }
 
 #[inline(always)]
 fn find(conns: &mut Slab<Conn>, id: Id) -> Option<&mut Conn> {
-    conns.get_mut(id.token as usize).filter(|conn| conn.id.generation == id.generation)
+    conns.get_mut(id.token() as usize).filter(|conn| conn.id == id)
 }
 
 impl<L: Link> Protocol<L> {
     pub(crate) fn new(link: L, uri: String, mut settings: Settings, now: Instant) -> Self {
         settings.limits = settings.limits.normal();
-        Self { link, core: Core { conns: Slab::new(), hub: Hub::new(uri, settings, now), generation: 0 } }
+        Self { link, core: Core { conns: Table::new(), hub: Hub::new(uri, settings, now), generation: 0 } }
     }
 
     pub(crate) fn link(&mut self) -> &mut L {
@@ -85,7 +87,7 @@ impl<L: Link> Protocol<L> {
     #[inline(always)]
     pub(crate) fn progress(&mut self) -> bool {
         if !self.core.hub.owing.is_empty() {
-            self.send_acks(receive::ACK_BATCH);
+            self.send_acks(|_| false);
         }
         let arrived = self.link.poll(&mut self.core);
         self.finish_round() | arrived
@@ -103,11 +105,24 @@ impl<L: Link> Protocol<L> {
         dirty
     }
 
+    #[inline(always)]
+    pub(crate) fn may_owe_acks(&self) -> bool {
+        !self.core.hub.owing.is_empty()
+    }
+
     /// Sends every owed ack.
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
         if !self.core.hub.owing.is_empty() {
-            self.send_acks(1);
+            self.send_acks(|_| true);
+        }
+    }
+
+    /// Sends the owed acks that could complete an operation.
+    #[inline(always)]
+    pub(crate) fn flush_awaited(&mut self) {
+        if !self.core.hub.owing.is_empty() {
+            self.send_acks(|conn| !conn.owes_only_part_of_a_write());
         }
     }
 
@@ -221,6 +236,8 @@ impl<L: Link> Protocol<L> {
         settings.check()?;
         settings.limits = settings.limits.normal();
         self.core.hub.settings = settings;
+        // The quota of the connection in focus came from the old ones.
+        self.core.conns.blur();
         Ok(())
     }
 

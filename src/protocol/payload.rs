@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
-use crate::link::Span;
+use crate::link::{SHORT, Span};
 
-const INLINE_WORDS: usize = 3;
+const INLINE_WORDS: usize = SHORT / 8;
 /// The most that the pool keeps for good.
 const POOL_BYTES: usize = 8 << 20;
 /// The most that it keeps during a flood. The allocator has a heap for each thread, so buffers that the background
@@ -29,10 +29,10 @@ impl Default for Payload {
 }
 
 impl Payload {
-    /// The words of an inline payload, if `bytes` are few enough.
+    /// A copy of `bytes`, which are at most [`SHORT`].
     #[inline(always)]
-    pub(super) fn inline(bytes: Span<'_>) -> Option<[u64; INLINE_WORDS]> {
-        if bytes.len() <= INLINE_WORDS * 8 { Some([bytes.word(0), bytes.word(1), bytes.word(2)]) } else { None }
+    pub(super) fn inline(bytes: Span<'_>) -> Self {
+        Self::Inline { len: bytes.len() as u32, words: bytes.words() }
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Pool {
     /// A payload of `len` bytes whose content is left over from its last use.
     #[inline(always)]
     pub(super) fn take(&mut self, len: usize) -> Payload {
-        if len <= INLINE_WORDS * 8 {
+        if len <= SHORT {
             return Payload::Inline { len: len as u32, words: [0; INLINE_WORDS] };
         }
         Payload::Pooled { len: len as u32, words: self.buffer(len) }
@@ -141,6 +141,27 @@ impl Pool {
         let mut words = self.buffer(bytes.len());
         bytes.copy_to(words.as_mut_bytes());
         words
+    }
+
+    /// Makes `payload` a copy of `bytes`, in the buffer that it has if that will do.
+    #[inline(always)]
+    pub(super) fn refill(&mut self, payload: &mut Payload, bytes: Span<'_>) {
+        match payload {
+            Payload::Inline { len, words } if bytes.len() <= SHORT => {
+                (*len, *words) = (bytes.len() as u32, bytes.words())
+            }
+            Payload::Pooled { len, words } if bytes.len() <= 8 * words.len() => {
+                *len = bytes.len() as u32;
+                bytes.copy_to(words.as_mut_bytes());
+            }
+            _ => self.replace(payload, bytes),
+        }
+    }
+
+    #[cold]
+    fn replace(&mut self, payload: &mut Payload, bytes: Span<'_>) {
+        let old = std::mem::replace(payload, self.copy(bytes));
+        self.put(old);
     }
 
     pub(super) fn copy(&mut self, bytes: Span<'_>) -> Payload {

@@ -1,91 +1,89 @@
 //! The queue that events and operations wait in.
 //!
-//! Unlike a `VecDeque` it lets an item be written and read where it lies. Moving a freshly written item through the
-//! stack stalls the CPU's store forwarding, which costs more than all the rest of a small message.
+//! Unlike a `VecDeque` it is one slice, and lets an item be written and read where it lies. Moving a freshly written
+//! item through the stack stalls the CPU's store forwarding, which costs more than all the rest of a small message.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut};
 
-/// A ring of places. A vacant one holds an item that owns nothing.
-#[derive(Default)]
+/// The items from `head` on. Those before it own nothing.
 pub(super) struct Queue<T> {
     items: Vec<T>,
     head: usize,
-    len: usize,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), head: 0 }
+    }
 }
 
 impl<T> Queue<T> {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.len
+        self.items.len() - self.head
     }
 
+    /// An empty queue always starts again at the front, which keeps a short one in the same few cache lines.
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    #[inline(always)]
-    fn place(&self, at: usize) -> usize {
-        let place = self.head + at;
-        if place >= self.items.len() { place - self.items.len() } else { place }
-    }
-
-    pub(super) fn get_mut(&mut self, at: usize) -> Option<&mut T> {
-        (at < self.len).then(|| &mut self[at])
-    }
-
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        let (wrapped, first) = self.items.split_at_mut(self.head);
-        first.iter_mut().chain(wrapped).take(self.len)
+        self.items.is_empty()
     }
 
     #[inline(always)]
     pub(super) fn front_mut(&mut self) -> Option<&mut T> {
-        if self.len == 0 { None } else { self.items.get_mut(self.head) }
+        self.items.get_mut(self.head)
     }
 
     /// Passes over the first item, which must by now own nothing.
     #[inline(always)]
     pub(super) fn advance(&mut self) {
-        self.len -= 1;
-        // Starting again at the front keeps a short queue in the same few cache lines.
-        self.head = if self.len == 0 || self.head + 1 == self.items.len() { 0 } else { self.head + 1 };
-    }
-
-    /// Frees all but `places` places of an empty queue.
-    pub(super) fn shrink_to(&mut self, places: usize) {
-        if self.is_empty() {
-            self.items.truncate(places);
-            self.items.shrink_to_fit();
+        self.head += 1;
+        if self.head == self.items.len() {
+            self.head = 0;
+            // This spares a look at each item for something to drop.
+            std::mem::forget(self.items.drain(..));
+            self.items.clear();
         }
     }
-}
 
-impl<T: Default> Queue<T> {
+    /// How many pushes need no call to the allocator or to `memmove`.
+    #[inline(always)]
+    pub(super) fn room(&self) -> usize {
+        self.items.capacity() - self.items.len()
+    }
+
     /// Makes the item only once its place is known, so that it is written straight there.
     #[inline(always)]
     pub(super) fn push_with(&mut self, make: impl FnOnce() -> T) {
-        if self.len == self.items.len() {
-            self.grow();
+        while self.room() == 0 {
+            self.make_place();
         }
-        let place = self.place(self.len);
-        let vacant = &mut self.items[place];
-        std::mem::forget(std::mem::replace(vacant, make()));
-        self.len += 1;
+        self.items.push(make());
     }
 
     pub(super) fn push_back(&mut self, item: T) {
         self.push_with(|| item);
     }
 
+    /// Leaves enough room that items are seldom moved, without doubling the memory of a long queue.
     #[cold]
-    fn grow(&mut self) {
-        let more = (self.len / 2).max(32);
-        self.items.rotate_left(std::mem::take(&mut self.head));
-        self.items.reserve_exact(more);
-        self.items.resize_with(self.len + more, T::default);
+    #[inline(never)]
+    fn make_place(&mut self) {
+        self.items.drain(..std::mem::take(&mut self.head));
+        let len = self.items.len();
+        let wanted = (2 * len).clamp(16, 4096).max(len / 3);
+        if self.room() < wanted {
+            self.items.reserve_exact(wanted + wanted / 2);
+        }
     }
 
+    /// Frees the places beyond `places` that are not in use.
+    pub(super) fn shrink_to(&mut self, places: usize) {
+        self.items.shrink_to(places);
+    }
+}
+
+impl<T: Default> Queue<T> {
     pub(super) fn pop_front(&mut self) -> Option<T> {
         let item = std::mem::take(self.front_mut()?);
         self.advance();
@@ -93,19 +91,18 @@ impl<T: Default> Queue<T> {
     }
 }
 
-impl<T> Index<usize> for Queue<T> {
-    type Output = T;
+impl<T> Deref for Queue<T> {
+    type Target = [T];
 
-    fn index(&self, at: usize) -> &T {
-        assert!(at < self.len);
-        &self.items[self.place(at)]
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        &self.items[self.head..]
     }
 }
 
-impl<T> IndexMut<usize> for Queue<T> {
-    fn index_mut(&mut self, at: usize) -> &mut T {
-        assert!(at < self.len);
-        let place = self.place(at);
-        &mut self.items[place]
+impl<T> DerefMut for Queue<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.items[self.head..]
     }
 }

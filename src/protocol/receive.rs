@@ -6,7 +6,7 @@ use super::payload::Payload;
 use super::wire::{self, BadFrame, WINDOW, cost, flag, kind, reached};
 use super::{Core, Protocol, find};
 use crate::error::{DisconnectReason, Error};
-use crate::link::{Cause, Channel, Header, Link, Sink, Span, Token, Traits};
+use crate::link::{Cause, Channel, Header, Link, SHORT, Sink, Span, Token, Traits};
 
 /// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
 pub(super) const ACK_BATCH: u32 = 64 * cost(0);
@@ -17,7 +17,7 @@ impl Sink for Core {
         let mut conn = Conn::new(id, Phase::Greeting, channel, traits, &self.hub);
         conn.await_hello(&mut self.hub);
         self.conns.insert(conn);
-        id.token
+        id.token()
     }
 
     #[inline(always)]
@@ -130,10 +130,10 @@ impl Conn {
     }
 
     #[inline(always)]
-    fn owe(&mut self, hub: &mut Hub) {
+    pub(super) fn owe(&mut self, hub: &mut Hub) {
         if !self.owing {
             self.owing = true;
-            hub.owing.push(self.id.token);
+            hub.owing.push(self.id.token());
         }
     }
 
@@ -149,31 +149,45 @@ impl Conn {
             return Err(BadFrame("a message over the agreed limit"));
         }
         let before = self.advance(hub, cost(body.len()))?;
-        let over_budget = hub.received_cost >= hub.settings.receive_budget;
-        self.ack_limit = over_budget.then(|| self.ack_limit.unwrap_or(before));
+        if hub.received_cost < hub.settings.receive_budget {
+            self.ack_limit = None;
+        } else {
+            self.hold_acks(before);
+        }
         self.last_message = self.received;
         self.deliver(hub, body, Some(self.received));
         Ok(())
     }
 
-    #[inline(always)]
-    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>, end: Option<u32>) {
-        self.counters.messages_received += 1;
-        self.counters.bytes_received += body.len() as u64;
-        hub.received_cost += cost(body.len()) as usize;
-        let item = |payload: Payload| Item { id: self.id, notice: Notice::Recv { payload, end } };
-        match Payload::inline(body) {
-            Some(words) => hub.events.push_with(|| item(Payload::Inline { len: body.len() as u32, words })),
-            None => {
-                let words = hub.pool.fill(body);
-                hub.events.push_with(|| item(Payload::Pooled { len: body.len() as u32, words }));
-            }
-        }
+    #[cold]
+    #[inline(never)]
+    fn hold_acks(&mut self, position: u32) {
+        self.ack_limit.get_or_insert(position);
     }
 
     #[inline(always)]
-    fn taken(&mut self, hub: &mut Hub, end: Option<u32>, len: usize) {
-        if let (Some(limit), Some(end)) = (self.ack_limit, end) {
+    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>, end: Option<u32>) {
+        self.counters.messages_received += 1;
+        hub.received_cost += cost(body.len()) as usize;
+        let (id, len, sequenced, end) = (self.id, body.len() as u32, end.is_some(), end.unwrap_or(0));
+        let item = |payload: Payload| Item { id, notice: Notice::Recv { sequenced, end, payload } };
+        if body.len() <= SHORT {
+            hub.events.push_with(
+                #[inline(always)]
+                || item(Payload::inline(body)),
+            );
+        } else {
+            let words = hub.pool.fill(body);
+            hub.events.push_with(|| item(Payload::Pooled { len, words }));
+        }
+        self.counters.bytes_received += u64::from(len);
+    }
+
+    #[inline(always)]
+    fn taken(&mut self, hub: &mut Hub, sequenced: bool, end: u32, len: usize) {
+        if let Some(limit) = self.ack_limit
+            && sequenced
+        {
             self.release_ack(hub, limit, end, cost(len));
         }
     }
@@ -218,11 +232,11 @@ impl<L: Link> Protocol<L> {
         let Item { id, notice } = hub.events.front_mut()?;
         let conn = find(&mut self.core.conns, *id).filter(|conn| conn.visible)?;
         let plain = match *notice {
-            Notice::Recv { ref mut payload, end } => {
+            Notice::Recv { sequenced, end, ref mut payload } => {
                 let len = payload.len();
                 payload.move_to(data);
                 hub.received_cost -= cost(len) as usize;
-                conn.taken(hub, end, len);
+                conn.taken(hub, sequenced, end, len);
                 Plain::Recv
             }
             Notice::Send { context, fault: None } => {
@@ -243,10 +257,10 @@ impl<L: Link> Protocol<L> {
             let item = hub.events.pop_front()?;
             let conn = find(&mut self.core.conns, item.id).filter(|conn| conn.visible);
             match &item.notice {
-                Notice::Recv { payload, end } => {
+                Notice::Recv { sequenced, end, payload } => {
                     hub.received_cost -= cost(payload.len()) as usize;
                     let Some(conn) = conn else { continue };
-                    conn.taken(hub, *end, payload.len());
+                    conn.taken(hub, *sequenced, *end, payload.len());
                 }
                 Notice::Send { fault, .. } => {
                     hub.operations -= 1;
@@ -270,17 +284,18 @@ impl<L: Link> Protocol<L> {
         }
     }
 
-    /// Sends the owed acks that cover at least `least`.
+    /// Sends the owed acks that cover a batch, or are `urgent`.
     #[inline(never)]
-    pub(super) fn send_acks(&mut self, least: u32) {
+    pub(super) fn send_acks(&mut self, urgent: impl Fn(&Conn) -> bool) {
         let (conns, link) = (&mut self.core.conns, &mut self.link);
         self.core.hub.owing.retain(
             #[inline(always)]
             |&token| {
                 let Some(conn) = conns.get_mut(token as usize) else { return false };
                 let owed = if conn.phase == Phase::Open { conn.ackable().wrapping_sub(conn.ack_sent) } else { 0 };
-                conn.owing = owed != 0 && owed < least;
-                if owed >= least && !conn.emit_plain(link, kind::ACK, 0, &[]) {
+                let due = owed >= ACK_BATCH || owed != 0 && urgent(conn);
+                conn.owing = owed != 0 && !due;
+                if due && !conn.emit_plain(link, kind::ACK, 0, &[]) {
                     conn.signal = conn.signal.max(Some(0));
                 }
                 conn.owing

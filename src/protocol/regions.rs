@@ -51,7 +51,7 @@ impl Regions {
     pub(super) fn add_grantee(&mut self, handle: &RawHandle, id: Id) {
         let grantees = &mut self.entries[handle.slot()].grantees;
         // A slot holds one connection at a time, so this keeps the list as short as the table of those.
-        grantees.retain(|other| other.token != id.token);
+        grantees.retain(|other| other.token() != id.token());
         grantees.push(id);
     }
 

@@ -9,7 +9,7 @@ use super::payload::Payload;
 use super::wire::{self, cost, kind};
 use super::{Protocol, find};
 use crate::error::{Error, Result};
-use crate::link::Link;
+use crate::link::{Link, SHORT};
 
 /// The most RMA data that one connection moves before the rest of the endpoint gets a turn.
 pub(super) const SLICE: usize = 2 << 20;
@@ -28,20 +28,22 @@ impl<L: Link> Protocol<L> {
         if self.send_at_once(id, data, report) { Ok(()) } else { self.send_vectored(id, &[IoSlice::new(data)], report) }
     }
 
-    /// The hot path: hands a message straight to the link. Returns false, having done nothing, if it cannot.
+    /// Hands a message straight to the link. Returns false, having done nothing, if it cannot.
     #[inline(always)]
     pub(crate) fn send_at_once(&mut self, id: Id, data: &[u8], report: Report) -> bool {
+        if data.len() <= SHORT && self.focus(id) && self.send_short(id, data, report) {
+            return true;
+        }
         let hub = &mut self.core.hub;
         let Some(conn) = find(&mut self.core.conns, id) else { return false };
         let sent = conn.clear
             && data.len() <= conn.peer.max_message
-            && conn.has_operation_room(hub)
+            && conn.operation_room(hub) != 0
             && conn.fits(cost(data.len()))
             && conn.emit(&mut self.link, kind::MESSAGE, 0, wire::body(data), cost(data.len()));
         if sent {
-            conn.push_op(hub, Op { report, end: conn.sent, awaits: Awaits::Ack, fault: None, is_rma: false });
-            conn.counters.messages_sent += 1;
-            conn.counters.bytes_sent += data.len() as u64;
+            conn.note_sent(hub, data.len(), report);
+            conn.touch(hub);
         }
         sent
     }
@@ -142,10 +144,19 @@ impl Conn {
         self.phase == Phase::Open && !self.peer_leaving
     }
 
-    /// A connection may hold no more than remains free, so one stalled peer never starves the others.
+    /// Accounts for a message that went straight to the link.
     #[inline(always)]
-    fn has_operation_room(&self, hub: &Hub) -> bool {
-        self.counters.queued_operations as usize + hub.operations + 2 <= hub.settings.max_operations
+    pub(super) fn note_sent(&mut self, hub: &mut Hub, len: usize, report: Report) {
+        self.counters.messages_sent += 1;
+        self.push_op(hub, Op::new(report, self.sent, Awaits::Ack, false));
+        self.counters.bytes_sent += len as u64;
+    }
+
+    /// How many more operations it may take. A connection may hold no more than remains free, so one stalled peer
+    /// never starves the others.
+    #[inline(always)]
+    pub(super) fn operation_room(&self, hub: &Hub) -> usize {
+        hub.settings.max_operations.saturating_sub(self.counters.queued_operations as usize + hub.operations) / 2
     }
 
     fn has_room(&self, hub: &Hub, len: usize) -> bool {
@@ -153,7 +164,7 @@ impl Conn {
         // With nothing queued the message will most likely go straight out, however much the others hold.
         let unqueued = self.backlog.is_empty() && self.ops.is_empty();
         // Many stalled peers together can leave nothing free, so a connection may always hold one operation.
-        let operation_room = self.has_operation_room(hub) || self.counters.queued_operations == 0;
+        let operation_room = self.operation_room(hub) != 0 || self.counters.queued_operations == 0;
         operation_room && (bytes <= hub.settings.max_queued_bytes || unqueued)
     }
 
@@ -165,7 +176,6 @@ impl Conn {
         self.ops.push_with(|| op);
         self.counters.queued_operations += 1;
         hub.operations += 1;
-        self.touch(hub);
     }
 
     pub(super) fn enqueue(
@@ -179,7 +189,8 @@ impl Conn {
         let len = message.as_ref().map_or(0, Payload::len);
         self.counters.queued_bytes += len as u64;
         hub.queued_bytes += len;
-        self.push_op(hub, Op { report, end: self.sent, awaits: Awaits::Nothing, fault: None, is_rma });
+        self.push_op(hub, Op::new(report, self.sent, Awaits::Nothing, is_rma));
+        self.touch(hub);
         self.backlog.push_back(Work { after_duties: self.duties_done + self.duties.len() as u64, message });
         if self.backlog.len() == 1 {
             self.pump(hub, link);

@@ -165,6 +165,21 @@ impl Link for SimLink {
         taken
     }
 
+    fn focus(&mut self, _channel: Channel) -> bool {
+        self.wires.lock().below(8) != 0
+    }
+
+    fn send_short(&mut self, channel: Channel, header: Header, body: &[u8], taken: impl FnOnce()) -> bool {
+        (self.focus(channel) && self.send(channel, header, super::wire::body(body))).then(taken).is_some()
+    }
+
+    fn offer(&mut self, channel: Channel, take: impl FnOnce(Header, Span<'_>) -> bool) {
+        let end = &mut self.wires.lock().ends[channel.index()];
+        if !end.silent && end.inbox.front().is_some_and(|(header, body)| take(*header, body[..].into())) {
+            end.inbox.pop_front();
+        }
+    }
+
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
         self.send(channel, Header::new(0, 0, body.len(), 0), [body, (&[][..]).into()])
     }

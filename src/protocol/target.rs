@@ -54,10 +54,20 @@ impl Conn {
         self.advance(hub, cost(0)).map(drop)
     }
 
+    /// An ack of that would only cost the writer time. If the write has been cut short, the next tick sends one.
+    pub(super) fn owes_only_part_of_a_write(&self) -> bool {
+        let (start, end) = self.mid_write;
+        end == self.received && end.wrapping_sub(self.ack_sent) <= end.wrapping_sub(start)
+    }
+
     fn take_write(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) -> Result<Option<Task>, BadFrame> {
         let (Range { handle, offset, left, op }, data) = wire::parse(body)?;
         if data.len() as u64 > left.get() {
             return Err(BadFrame("more RMA data than its range holds"));
+        }
+        if (data.len() as u64) < left.get() {
+            let start = if self.mid_write.1 == self.received { self.mid_write.0 } else { self.received };
+            self.mid_write = (start, self.received.wrapping_add(cost(0)));
         }
         self.write_refused &= flags & flag::FIRST == 0;
         if self.write_refused {
@@ -108,12 +118,12 @@ impl Conn {
     ) -> Result<(Step, bool), RmaFault> {
         let memory = hub.regions.check(&range.handle, Direction::Read, range.offset.get(), range.left.get())?;
         let len = self.traits.chunk.min(range.left.get() as usize);
-        let data = memory.span(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
+        let data = memory.piece(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
         let last = len as u64 == range.left.get();
         if !last {
             self.duties.push_front(Duty { position, task: Task::Read(*range) });
         }
-        let sent = self.emit(link, kind::ANSWER, 0, [range.op.as_bytes().into(), data], 0);
+        let sent = self.emit_piece(link, kind::ANSWER, 0, (range.op.as_bytes(), data), 0);
         if !last {
             self.duties.pop_front();
         }

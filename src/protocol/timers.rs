@@ -87,13 +87,13 @@ impl Conn {
         if let Some(due) = due.filter(|&due| self.clock.scheduled.is_none_or(|scheduled| due < scheduled)) {
             self.unschedule(hub);
             self.clock.scheduled = Some(due);
-            hub.timers.insert((due, self.id.token));
+            hub.timers.insert((due, self.id.token()));
         }
     }
 
     pub(super) fn unschedule(&mut self, hub: &mut Hub) {
         if let Some(due) = self.clock.scheduled.take() {
-            hub.timers.remove(&(due, self.id.token));
+            hub.timers.remove(&(due, self.id.token()));
         }
     }
 

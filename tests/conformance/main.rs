@@ -19,3 +19,4 @@ mod p09_descriptor;
 mod p10_any_thread;
 mod p11_good_guest;
 mod p12_peer_bytes;
+mod polling;

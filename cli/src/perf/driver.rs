@@ -181,10 +181,17 @@ impl<E: Events> Flow<E> {
             while started < limit && operation.start(started)? {
                 started += 1;
             }
-            done += u64::from(events.next(
-                #[inline(always)]
-                |event| operation.take(done, event),
-            )?);
+            // The window is refilled in bursts. After a refusal, any event may mean room.
+            let refill = if started < limit { 0 } else { stop.min(done + window.div_ceil(8)) };
+            loop {
+                done += u64::from(events.next(
+                    #[inline(always)]
+                    |event| operation.take(done, event),
+                )?);
+                if done >= refill {
+                    break;
+                }
+            }
         }
         (self.started, self.done) = (started, done);
         Ok(())
@@ -207,7 +214,7 @@ fn refused(error: Error) -> Result<bool> {
 #[inline(always)]
 fn is_sent(event: Event<'_>) -> Result<bool> {
     match event {
-        Event::Send { result: Ok(()), .. } => Ok(true),
+        Event::Send { result, .. } => result.context("an operation failed").map(|()| true),
         other => aside(other).map(|()| false),
     }
 }

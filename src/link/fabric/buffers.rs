@@ -1,9 +1,11 @@
 //! The memory of packets, and the record of which operation has each buffer.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::packet::Id;
 use super::raw::{Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration};
-use crate::link::Access;
+use crate::link::{Access, Memory, Piece};
 use crate::os::mapping::Mapping;
 
 /// Free buffers that keep their memory while the link rests.
@@ -43,6 +45,8 @@ struct Slot {
     context: Box<Context>,
     pages: Option<Pages>,
     used: Use,
+    /// The region that the rest of the packet being sent is in.
+    tail: Option<Arc<Memory>>,
 }
 
 /// Buffers of one size, with the queue that they are received on and the queue that reports them.
@@ -118,7 +122,7 @@ impl Buffers {
         let registration = self.domain.registers_buffers().then(register).transpose()?;
         let index = self.bare.pop().unwrap_or_else(|| {
             let index = self.slots.len() as u32;
-            self.slots.push(Slot { context: Context::new(index), pages: None, used: Use::Ours });
+            self.slots.push(Slot { context: Context::new(index), pages: None, used: Use::Ours, tail: None });
             self.free.reserve(self.slots.len());
             index
         });
@@ -158,20 +162,33 @@ impl Buffers {
         unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
     }
 
-    /// Sends the first `len` bytes, for the channel `id`. A failure gives the buffer back.
+    /// Sends the first `len` bytes and then `tail`, for the channel `id`. A failure gives the buffer back.
     #[inline]
     pub(super) fn send(
         &mut self,
         buffer: Buffer,
         len: usize,
+        tail: Option<Piece<'_>>,
         (endpoint, peer): (&Endpoint, Peer),
         id: Id,
     ) -> Result<(), (Buffer, Code)> {
-        // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go.
-        match unsafe { endpoint.send(self.local(buffer.0, len), peer) } {
-            Ok(()) => self.slots[buffer.0 as usize].used = Use::Sending(id),
-            Err(code) => return Err((buffer, code)),
+        let local = self.local(buffer.0, len);
+        // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go. It keeps
+        // the tail's memory, which is not borrowed and so lasts until it is dropped.
+        let outcome = unsafe {
+            match tail {
+                None => endpoint.send(local, peer),
+                Some(tail) => {
+                    assert!(!tail.memory().is_borrowed());
+                    endpoint.send_joined(local, (tail.start(), tail.len()), peer)
+                }
+            }
+        };
+        if let Err(code) = outcome {
+            return Err((buffer, code));
         }
+        let slot = &mut self.slots[buffer.0 as usize];
+        (slot.used, slot.tail) = (Use::Sending(id), tail.map(|tail| Arc::clone(tail.memory())));
         Ok(())
     }
 
@@ -246,6 +263,7 @@ impl Buffers {
                 Some(Done::Received(Buffer(label), outcome.map(|len| len.min(self.size))))
             }
             Use::Sending(id) => {
+                slot.tail = None;
                 self.free.push(label);
                 Some(Done::Sent(id, outcome.map(drop)))
             }

@@ -19,11 +19,15 @@ use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
 use super::{Settings, devices, listen_error, wrong_peer};
 use crate::error::Result;
-use crate::link::{Cause, Channel, Grant, Header, Link, Memory, Moved, Rest, Sink, Span, Token, Traits, Transfer};
+use crate::link::{
+    Cause, Channel, Grant, Header, Link, Memory, Moved, Piece, Rest, Sink, Span, Token, Traits, Transfer,
+};
 use crate::uri::{Address, Transport};
 
 /// The events that one call of `tend` handles.
 const EVENT_BATCH: usize = 256;
+/// Less of a region than this is copied, so that it can share a packet.
+const LEAST_LENT: usize = 32 << 10;
 /// The names in a [`Greeting`]. The last byte is the version of the packet format.
 const MAGIC: [(Transport, [u8; 8]); 3] =
     [(Transport::Tcp, *b"fcci:tc\x01"), (Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
@@ -72,13 +76,17 @@ impl Connected {
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
             true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, 64),
-            false => ("tcp", Kind::Connected, 128 << 10, 8),
+            false => ("tcp", Kind::Connected, 256 << 10, 8),
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
         let domain = Domain::open(devices::choose(provider, kind, socket, &address)?).map_err(failed)?;
         let events = Events::open(&domain).map_err(failed)?;
-        let completions = Completions::open(&domain, if hardware { 8192 } else { 1024 }, true).map_err(failed)?;
+        let mut completions = Completions::open(&domain, if hardware { 8192 } else { 1024 }, true).map_err(failed)?;
+        // From 1.18 on, tcp is another provider.
+        if !hardware && raw::version()? == (1, 17) && completions.descriptor().is_some_and(sockets::remove_signal) {
+            completions.leave_signal_raised();
+        }
         let near = sockets::next_descriptor();
         let listener = Listener::open(&domain, &events).map_err(failed)?;
         let bound = socket_of(listener.name()).map_err(failed)?;
@@ -320,6 +328,16 @@ impl Link for Connected {
     #[inline]
     fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
         self.streams.send(channel.index(), header, body)
+    }
+
+    fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
+        // The provider cannot be made to let go of bytes, so those that can be deregistered are always copied.
+        let lend = self.traits.transport != Transport::Verbs && !piece.memory().is_borrowed();
+        if lend && piece.len() >= LEAST_LENT && (front.len() | piece.len()).is_multiple_of(8) {
+            self.streams.send_lent(channel.index(), header, front, piece)
+        } else {
+            self.send(channel, header, [front.into(), piece.span()])
+        }
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {

@@ -90,7 +90,7 @@ impl Notice {
             let outcome = endpoint.inject(bytes, peer);
             (buffer, outcome)
         } else {
-            let Err((buffer, code)) = buffers.send(buffer, len, (&endpoint, peer), Id::default()) else {
+            let Err((buffer, code)) = buffers.send(buffer, len, None, (&endpoint, peer), Id::default()) else {
                 return Ok(());
             };
             (buffer, Err(code))

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
@@ -43,8 +43,8 @@ pub(super) fn next_descriptor() -> RawFd {
 }
 
 fn borrow<'a>(descriptor: RawFd) -> BorrowedFd<'a> {
-    // SAFETY: the number is not negative. Until it is known for the provider's, it is only asked for its names, which
-    // is harmless whatever it is and whether or not it is open.
+    // SAFETY: the number is not negative. Until it is known for the provider's, it is only looked up, which is
+    // harmless whatever it is and whether or not it is open.
     unsafe { BorrowedFd::borrow_raw(descriptor) }
 }
 
@@ -52,10 +52,15 @@ fn is_named(socket: BorrowedFd<'_>, name: SocketAddr) -> bool {
     getsockname(socket).is_ok_and(|found| SocketAddr::try_from(found) == Ok(name))
 }
 
-/// Looks outwards from each of `near` for a socket, and keeps it from the programs that this process starts.
-fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
+/// The numbers outwards from each of `near`.
+fn around(near: &[RawFd]) -> impl Iterator<Item = RawFd> {
     let numbers = (0..REACH).flat_map(|step| near.iter().flat_map(move |start| [start + step, start - step - 1]));
-    let found = numbers.filter(|&number| number >= 0).find(|&number| is_wanted(borrow(number)))?;
+    numbers.filter(|&number| number >= 0)
+}
+
+/// Looks around `near` for a socket, and keeps it from the programs that this process starts.
+fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
+    let found = around(near).find(|&number| is_wanted(borrow(number)))?;
     fcntl_setfd(borrow(found), FdFlags::CLOEXEC).ok().map(|()| found)
 }
 
@@ -63,6 +68,15 @@ fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<R
 pub(super) fn claim_datagram(near: RawFd, name: SocketAddr) -> Option<BorrowedFd<'static>> {
     let is_datagram = |socket: BorrowedFd<'_>| sockopt::socket_type(socket) == Ok(rustix::net::SocketType::DGRAM);
     claim(&[near], |socket| is_named(socket, name) && is_datagram(socket)).map(borrow)
+}
+
+/// Takes the signal out of the epoll set of a new completion queue of libfabric 1.17, and returns whether it did.
+///
+/// That provider writes to the signal for each completion, to wake other threads, and reads it back when it next finds
+/// it in the set. We look at the queue before every sleep and need no signal. Left raised, it costs no system calls.
+pub(super) fn remove_signal(queue: RawFd) -> bool {
+    // The signal is all that the set holds, so no other number is found in it.
+    around(&[queue]).any(|number| epoll::delete(borrow(queue), borrow(number)).is_ok())
 }
 
 impl Sockets {

@@ -10,7 +10,7 @@ use super::buffers::{Buffer, Buffers, Done, MAX_RECEIVES};
 use super::packet::{self, Id, PREFIX, Prefix};
 use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Header, Rest, Sink, Span, Token};
+use crate::link::{Cause, Header, Piece, Rest, Sink, Span, Token};
 
 /// Sends closer together than this are a burst, and share a packet for at most this long.
 const BURST: Duration = Duration::from_micros(20);
@@ -224,20 +224,8 @@ impl Streams {
             self.table[index].blocked = true;
             return false;
         }
+        let Some((buffer, at)) = self.packet_for(index) else { return false };
         let stream = &mut self.table[index];
-        let window = if self.under_way < CROWD { WINDOW } else { 1 };
-        if stream.state != State::Up || (stream.open.is_none() && stream.under_way >= window) {
-            stream.blocked = true;
-            return false;
-        }
-        let (buffer, at) = match stream.open.take().map_or_else(|| self.buffers.take().map(|new| (new, PREFIX)), Ok) {
-            Ok(open) => open,
-            Err(code) => {
-                let id = stream.id;
-                self.fail_with(id, code);
-                return false;
-            }
-        };
         packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
         stream.open = Some((buffer, at + size));
         self.sent_since_poll = true;
@@ -257,19 +245,58 @@ impl Streams {
         true
     }
 
+    /// Sends a frame as a packet of its own, whose last part the provider reads from the region. It has no padding.
+    pub(super) fn send_lent(&mut self, index: usize, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
+        if !self.flush(index) {
+            self.table[index].blocked = true;
+            return false;
+        }
+        let Some((buffer, at)) = self.packet_for(index) else { return false };
+        let len = at + packet::frame_size(front.len());
+        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, [front.into(), (&[][..]).into()]);
+        self.sent_since_poll = true;
+        let Err(buffer) = self.submit(index, buffer, len, Some(piece)) else { return true };
+        // The provider has no room, so a copy must wait for it.
+        self.buffers.release(buffer);
+        self.send(index, header, [front.into(), piece.span()])
+    }
+
+    /// Takes a channel's open packet or starts one, and gives its length so far.
+    #[inline(always)]
+    fn packet_for(&mut self, index: usize) -> Option<(Buffer, usize)> {
+        let stream = &mut self.table[index];
+        let window = if self.under_way < CROWD { WINDOW } else { 1 };
+        if stream.state != State::Up || (stream.open.is_none() && stream.under_way >= window) {
+            stream.blocked = true;
+            return None;
+        }
+        let id = stream.id;
+        let packet = stream.open.take().map_or_else(|| self.buffers.take().map(|new| (new, PREFIX)), Ok);
+        packet.map_err(|code| self.fail_with(id, code)).ok()
+    }
+
     /// Hands a channel's open packet to the provider. Returns false if it must be offered again.
     #[inline]
     pub(super) fn flush(&mut self, index: usize) -> bool {
+        let Some((buffer, len)) = self.table[index].open.take() else { return true };
+        let Err(buffer) = self.submit(index, buffer, len, None) else { return true };
         let stream = &mut self.table[index];
-        let Some((buffer, len)) = stream.open.take() else { return true };
+        (stream.open, stream.refused) = (Some((buffer, len)), true);
+        false
+    }
+
+    /// Gives the buffer back if the provider has no room.
+    #[inline(always)]
+    fn submit(&mut self, index: usize, buffer: Buffer, len: usize, tail: Option<Piece<'_>>) -> Result<(), Buffer> {
+        let stream = &mut self.table[index];
         let (State::Up, Some((endpoint, peer))) = (&stream.state, &stream.route) else {
             self.buffers.release(buffer);
-            return true;
+            return Ok(());
         };
         let bytes = &mut self.buffers.bytes(&buffer)[..len];
         bytes[..PREFIX]
             .copy_from_slice(Prefix { id: stream.peer_id.0.into(), sequence: stream.sent.into() }.as_bytes());
-        let outcome = if len <= self.inject && stream.injected < INJECT_RUN {
+        let outcome = if tail.is_none() && len <= self.inject && stream.injected < INJECT_RUN {
             match endpoint.inject(bytes, *peer) {
                 Ok(()) => {
                     stream.injected += 1;
@@ -279,7 +306,7 @@ impl Streams {
                 Err(code) => Err((buffer, code)),
             }
         } else {
-            self.buffers.send(buffer, len, (endpoint, *peer), stream.id).map(|()| {
+            self.buffers.send(buffer, len, tail, (endpoint, *peer), stream.id).map(|()| {
                 stream.injected = 0;
                 stream.under_way += 1;
                 self.under_way += 1;
@@ -293,18 +320,14 @@ impl Streams {
                     self.unblocked.push(index as u32);
                 }
             }
-            Err((buffer, Code::AGAIN)) => {
-                stream.open = Some((buffer, len));
-                stream.refused = true;
-                return false;
-            }
+            Err((buffer, Code::AGAIN)) => return Err(buffer),
             Err((buffer, code)) => {
                 let id = stream.id;
                 self.buffers.release(buffer);
                 self.fail_with(id, code);
             }
         }
-        true
+        Ok(())
     }
 
     fn flush_all(&mut self) {

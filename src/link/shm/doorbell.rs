@@ -19,6 +19,7 @@ pub(super) fn must_ring(mode: &AtomicU64) -> bool {
     mode.load(Ordering::Relaxed) != SPINNING && must_ring_fenced(mode)
 }
 
+#[cold]
 fn must_ring_fenced(mode: &AtomicU64) -> bool {
     sync::fence(Ordering::SeqCst);
     mode.load(Ordering::Relaxed) == ASLEEP

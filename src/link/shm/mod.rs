@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::io::Errno;
-use slab::Slab;
 
 use arena::Arena;
 pub(crate) use arena::Plot;
@@ -30,6 +29,7 @@ use socket::{Socket, note};
 
 use super::{Backing, Cause, Channel, Grant, Header, Link, Memory, Moved, Rest, Sink, Span, Token, Traits, Transfer};
 use crate::error::{Error, Result};
+use crate::focus::Table;
 use crate::uri::{Address, Transport};
 
 const TRAITS: Traits = Traits {
@@ -47,6 +47,8 @@ const ALWAYS_ACTIVE: usize = 8;
 const SWEEP: Duration = Duration::from_millis(2);
 /// What one poll takes from a ring that was not empty at the last. Each record counts 1 KiB on top of its length.
 const BATCH: usize = 96 << 10;
+/// How many times a ring is looked at while a reply is awaited, before anything else gets a turn.
+const LOOKS: u32 = 16;
 
 struct Peer {
     /// `None` until a newcomer has sent them, and again once the channel has ended.
@@ -125,13 +127,17 @@ impl Peer {
 }
 
 pub(crate) struct Shm {
-    peers: Slab<Peer>,
+    peers: Table<Peer>,
     active: Vec<usize>,
     /// Channels that have ended, and whose end is not yet reported.
     doomed: Vec<(usize, Cause)>,
     /// The writers of the active rings have been asked to ring.
     armed: bool,
     slept: bool,
+    /// `offer` has found nothing since it last found a record.
+    awaiting: bool,
+    /// `offer` has found its ring empty since the last poll.
+    just_empty: bool,
     swept_at: Option<Instant>,
     epoll: OwnedFd,
     listener: Option<Socket>,
@@ -147,11 +153,13 @@ impl Shm {
     /// A link that can dial, but does not listen yet.
     pub(super) fn new(max_message: usize, any_user: bool) -> Result<Self> {
         Ok(Self {
-            peers: Slab::new(),
+            peers: Table::new(),
             active: Vec::new(),
             doomed: Vec::new(),
             armed: false,
             slept: false,
+            awaiting: false,
+            just_empty: false,
             swept_at: None,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|error| Error::os("open an endpoint", error))?,
             listener: None,
@@ -209,8 +217,22 @@ impl Shm {
         !self.active.is_empty()
     }
 
+    /// See [`Links::watch`](super::Links::watch).
+    #[inline(always)]
+    pub(super) fn watch_ring(&mut self, gap: u32) -> Option<u32> {
+        let Some(Peer { rings: Some(rings), .. }) = self.sole_peer() else { return Some(0) };
+        (!rings.watch(gap, LOOKS)).then_some(2 * LOOKS)
+    }
+
+    /// The peer in focus, if no other has an active ring.
+    #[inline(always)]
+    fn sole_peer(&mut self) -> Option<&mut Peer> {
+        let [index] = self.active[..] else { return None };
+        self.peers.in_focus(index as u64)
+    }
+
     #[inline(never)]
-    fn send_slowly(&mut self, index: usize, header: Header, first: Span<'_>, second: Span<'_>) -> bool {
+    fn write(&mut self, index: usize, header: Header, first: Span<'_>, second: Span<'_>) -> bool {
         let peer = &mut self.peers[index];
         let Some(rings) = &mut peer.rings else { return false };
         let written = rings.write(header, [first, second]);
@@ -303,18 +325,32 @@ impl Link for Shm {
 
     #[inline(always)]
     fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
-        if let Some(Peer { rings: Some(rings), active: Some(_), used, socket, .. }) =
-            self.peers.get_mut(channel.index())
-            && body[1].len() == 0
-            && rings.write_short(header, body[0])
-        {
-            *used = true;
-            if rings.must_ring() {
-                socket.wake_peer();
-            }
-            return true;
+        self.write(channel.index(), header, body[0], body[1])
+    }
+
+    #[inline(always)]
+    fn focus(&mut self, channel: Channel) -> bool {
+        self.peers.focus(channel.index() as u64, channel.index(), |peer| {
+            // Whatever `offer` leaves, a poll is to take only that.
+            peer.flowing = false;
+            // A ring that is in use is not parked.
+            peer.used && peer.blocked.is_none()
+        })
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, channel: Channel, header: Header, body: &[u8], taken: impl FnOnce()) -> bool {
+        let Some(Peer { rings: Some(rings), socket, .. }) = self.peers.in_focus(channel.index() as u64) else {
+            return false;
+        };
+        if !rings.write_short(header, body.into()) {
+            return false;
         }
-        self.send_slowly(channel.index(), header, body[0], body[1])
+        taken();
+        if rings.must_ring() {
+            socket.wake_peer();
+        }
+        true
     }
 
     fn close(&mut self, channel: Channel) {
@@ -325,6 +361,10 @@ impl Link for Shm {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         if self.armed {
             self.disarm();
+        }
+        // Each look takes the cache line from the writer, and what a second one found would go the slow way.
+        if std::mem::take(&mut self.just_empty) && self.sole_peer().is_some() && self.doomed.is_empty() {
+            return false;
         }
         let mut happened = false;
         for &index in &self.active {
@@ -347,7 +387,31 @@ impl Link for Shm {
         happened
     }
 
+    #[inline(always)]
+    fn offer(&mut self, channel: Channel, take: impl FnOnce(Header, Span<'_>) -> bool) {
+        if self.peers.in_focus(channel.index() as u64).is_none() {
+            self.focus(channel);
+        }
+        let Some(Peer { rings: Some(rings), socket, .. }) = self.peers.in_focus(channel.index() as u64) else { return };
+        let Some(record) = rings.peek() else {
+            self.awaiting = true;
+            self.just_empty = !rings.has_record();
+            return;
+        };
+        if self.awaiting {
+            (self.awaiting, self.just_empty) = (false, false);
+            rings.prepare_for(record);
+        }
+        if take(record.header, rings.body(record)) {
+            rings.pass(record);
+            if rings.free_read() && rings.must_ring() {
+                socket.wake_peer();
+            }
+        }
+    }
+
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+        self.just_empty = false;
         let mut happened = false;
         // A newcomer takes two rounds: one for its socket and one for its rings.
         if signalled && self.take_signals(sink, now) {

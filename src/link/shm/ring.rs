@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::io::{Errno, Result};
 
 use super::doorbell;
-use crate::link::{FRAME_OVERHEAD, Header, Span};
+use crate::link::{FRAME_OVERHEAD, Header, SHORT, Span};
 use crate::os::mapping::{self, Mapping};
 use crate::os::sync;
 
@@ -26,12 +26,20 @@ const SMALLEST: usize = 128 << 10;
 const LARGEST: usize = 1 << 20;
 /// A record of this kind says that the next one is at the start of the ring.
 const WRAP: u8 = 15;
-/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line.
+/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line. It is
+/// also the most that is prefetched at once.
 const AHEAD: usize = 1024;
 
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Garbled;
+
+/// A checked record of the inbound ring.
+#[derive(Clone, Copy)]
+pub(super) struct Record {
+    pub(super) header: Header,
+    start: usize,
+}
 
 /// One end of the pair. Positions count bytes and never wrap.
 pub(super) struct Rings {
@@ -42,6 +50,8 @@ pub(super) struct Rings {
     limit: u64,
     /// From `head` to here the ring is zero. It never passes `limit` or the end of the lap that `head` is in.
     zeroed: u64,
+    /// Where `head` was when the last awaited record came.
+    replied_from: u64,
     inbound: *mut u8,
     tail: u64,
     published: u64,
@@ -56,13 +66,14 @@ unsafe impl Send for Rings {}
 /// The position after a record. It is rounded so that a run of equal records never straddles a line needlessly.
 #[inline(always)]
 fn after(position: u64, len: usize) -> u64 {
-    let unit: u64 = match len {
-        0..=8 => 16,
-        9..=24 => 32,
-        25..=56 => LINE as u64,
-        _ => 2 * LINE as u64,
-    };
-    (position + 8 + len as u64 + unit - 1) & !(unit - 1)
+    let rounded = |unit: usize| (position + (8 + len + unit - 1) as u64) & !(unit as u64 - 1);
+    // Every position is a multiple of 16, so the short cases need not count the bytes.
+    match len {
+        0..=8 => position + 16,
+        9..=24 => (position + 48) & !31,
+        25..=56 => rounded(LINE),
+        _ => rounded(2 * LINE),
+    }
 }
 
 /// Copies a body, the part in the header's cache line last. The reader keeps taking that line away, so writing it
@@ -104,8 +115,8 @@ impl Rings {
         let ring = |side: usize| mapping.start().as_ptr().wrapping_add(CONTROL + side * size);
         let (out, inbound, ours, theirs) = (ring(side), ring(1 - side), side * SIDE, (1 - side) * SIDE);
         mapping.word(ours + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
-        let end = size as u64;
-        Ok(Self { size, out, head: 0, limit: end, zeroed: end, inbound, tail: 0, published: 0, ours, theirs, mapping })
+        let (head, tail, published, replied_from, limit, zeroed) = (0, 0, 0, 0, size as u64, size as u64);
+        Ok(Self { size, out, head, limit, zeroed, replied_from, inbound, tail, published, ours, theirs, mapping })
     }
 
     #[inline(always)]
@@ -140,7 +151,7 @@ impl Rings {
     #[inline(always)]
     pub(super) fn write_short(&mut self, header: Header, body: Span<'_>) -> bool {
         let (head, next) = (self.head, after(self.head, body.len()));
-        if body.len() > 24 || next >= self.zeroed {
+        if body.len() > SHORT || next >= self.zeroed {
             return false;
         }
         self.head = next;
@@ -187,6 +198,10 @@ impl Rings {
             // SAFETY: the range is free, and does not pass the end of the ring.
             unsafe { self.out.add(self.offset(self.zeroed)).write_bytes(0, (end - self.zeroed) as usize) };
             self.zeroed = end;
+            // The reader's cache still has the next stretch from the last lap.
+            for at in (end..self.limit.min(end + AHEAD as u64)).step_by(LINE) {
+                sync::prefetch_to_write(self.out.wrapping_add(self.offset(at)));
+            }
         }
     }
 
@@ -195,25 +210,79 @@ impl Rings {
         self.word(self.inbound, self.tail).load(Ordering::Relaxed) != 0
     }
 
-    /// Takes the next record. Its body stays as it is until [`free_read`](Self::free_read).
+    /// Waits for `gap` pauses, then looks for a record up to `looks` times. Returns whether one came. The pauses keep the
+    /// CPU from having many loads of the line in flight, which it would have to throw away when the line changes.
+    #[inline(always)]
+    pub(super) fn watch(&self, gap: u32, looks: u32) -> bool {
+        let word = self.word(self.inbound, self.tail);
+        sync::pause(gap);
+        (0..looks).any(|_| {
+            sync::pause(1);
+            word.load(Ordering::Relaxed) != 0
+        })
+    }
+
+    /// An awaited record has come. Starts fetching its body, and as much of our ring as the reply to the last one took,
+    /// so that those cache misses overlap each other and the program's work.
+    #[inline(always)]
+    pub(super) fn prepare_for(&mut self, record: Record) {
+        let reply = (self.head - std::mem::replace(&mut self.replied_from, self.head)) as usize;
+        let (ours, theirs) = (self.out.wrapping_add(self.offset(self.head)), self.inbound.wrapping_add(record.start));
+        // The peer would take the first line of a longer reply back before it was written.
+        if (1..=2 * LINE).contains(&reply) {
+            sync::prefetch_to_write(ours);
+        }
+        if reply.max(record.header.len()) > LINE / 2 {
+            let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
+            lines(8 + record.header.len()).for_each(|at| sync::prefetch(theirs.wrapping_add(at)));
+            lines(reply).for_each(|at| sync::prefetch_to_write(ours.wrapping_add(at)));
+        }
+    }
+
+    #[inline(always)]
+    fn next_header(&self) -> Header {
+        // Acquire: pairs with the release in `write`.
+        Header(u64::from_le(self.word(self.inbound, self.tail).load(Ordering::Acquire)))
+    }
+
+    /// The next record, unless there is none, or it takes [`read`](Self::read) to make sense of it.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<Record> {
+        let (header, start) = (self.next_header(), self.offset(self.tail) + 8);
+        ((1..WRAP).contains(&header.kind()) && start + header.len() <= self.size).then_some(Record { header, start })
+    }
+
+    /// A record's body, which stays as it is until [`free_read`](Self::free_read).
+    #[inline(always)]
+    pub(super) fn body(&self, record: Record) -> Span<'_> {
+        // SAFETY: only `peek` makes a record, and it checked that the body lies inside the ring.
+        unsafe { Span::from_raw(self.inbound.add(record.start), record.header.len()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn pass(&mut self, record: Record) {
+        self.tail = after(self.tail, record.header.len());
+    }
+
+    /// Takes the next record.
     #[inline(always)]
     pub(super) fn read(&mut self) -> std::result::Result<Option<(Header, Span<'_>)>, Garbled> {
-        let load = |rings: &Self| Header(u64::from_le(rings.word(rings.inbound, rings.tail).load(Ordering::Acquire)));
-        let mut header = load(self);
-        if header.0 == 0 {
+        if !self.has_record() {
             return Ok(None);
         }
-        if header.kind() == WRAP {
-            self.tail = self.tail.next_multiple_of(self.size as u64);
-            header = load(self);
+        let record = self.peek().or_else(|| self.wrap()).ok_or(Garbled)?;
+        self.pass(record);
+        Ok(Some((record.header, self.body(record))))
+    }
+
+    /// The record after a wrap mark.
+    #[cold]
+    fn wrap(&mut self) -> Option<Record> {
+        if self.next_header().kind() != WRAP {
+            return None;
         }
-        let start = self.offset(self.tail) + 8;
-        if header.kind() == 0 || header.kind() == WRAP || start + header.len() > self.size {
-            return Err(Garbled);
-        }
-        self.tail = after(self.tail, header.len());
-        // SAFETY: the body was just checked to lie inside the ring.
-        Ok(Some((header, unsafe { Span::from_raw(self.inbound.add(start), header.len()) })))
+        self.tail = self.tail.next_multiple_of(self.size as u64);
+        self.peek()
     }
 
     /// Gives the writer back what has been read, if that is enough to be worth it, and returns whether it was.

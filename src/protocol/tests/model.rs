@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Access, Direction};
 use crate::protocol::sim::{Buffer, Pair, SimLink};
-use crate::protocol::{Attribute, Id, Notice, Order, Protocol, Rare, RemoteHandle, Report};
+use crate::protocol::{Attribute, Id, Notice, Order, Payload, Plain, Protocol, Rare, RemoteHandle, Report};
 
 const REGION: usize = 24 << 10;
 /// Each side's regions: the access, and whether the memory is borrowed.
@@ -31,6 +31,10 @@ pub(super) enum Call {
     },
     Disconnect(usize),
     Take(usize),
+    TakeDirect {
+        lane: usize,
+        count: usize,
+    },
     Progress,
     Tick,
     Settle,
@@ -163,7 +167,9 @@ impl Model {
             Call::Send { lane, len, outcome } => {
                 let mut message = vec![self.serial as u8; len];
                 message.iter_mut().zip((!self.serial).to_le_bytes()).for_each(|(byte, mark)| *byte = mark);
-                let start = |protocol: &mut Protocol<SimLink>, id, report| protocol.send(id, &message, report);
+                let start = |protocol: &mut Protocol<SimLink>, id, report| {
+                    if protocol.send_short(id, &message, report) { Ok(()) } else { protocol.send(id, &message, report) }
+                };
                 self.start(side, lane % lanes, outcome, Some(message.clone()), None, start);
             }
             Call::Rma { lane, rma, outcome } => self.rma(side, lane % lanes, rma, outcome),
@@ -180,6 +186,7 @@ impl Model {
                 }
             }
             Call::Take(count) => _ = (0..count).all(|_| self.take(side)),
+            Call::TakeDirect { lane, count } => (0..count).for_each(|_| self.take_direct(side, lane % lanes)),
             Call::Progress => _ = self.pair.sides[side].progress(),
             Call::Tick => _ = self.pair.tick(side),
             Call::Settle => self.pair.settle(),
@@ -301,6 +308,22 @@ impl Model {
                 fenced_off |= started && rma.fence.is_some();
             }
         }
+    }
+
+    /// Takes and checks one event as the hot path does, if that finds one.
+    fn take_direct(&mut self, side: usize, lane: usize) {
+        let (protocol, mut payload) = (&mut self.pair.sides[side], Payload::default());
+        let Some(id) = self.lanes[lane].ends[side].id.filter(|_| !protocol.has_events()) else {
+            self.take(side);
+            return;
+        };
+        let notice = match protocol.take_acked(id).map(Plain::Sent).or_else(|| protocol.take_direct(id, &mut payload).0)
+        {
+            Some(Plain::Sent(context)) => Notice::Send { context, fault: None },
+            Some(Plain::Recv) => Notice::Recv { sequenced: true, end: 0, payload },
+            None => return,
+        };
+        self.lanes[lane].take(side, notice, &self.regions);
     }
 
     /// Takes and checks one event, if there is one.

@@ -54,12 +54,13 @@ fn transfer() -> impl Strategy<Value = Transfer> {
 
 /// Programs that only send and take events. Most lengths are short, and the others soon fill the window.
 fn messaging() -> impl Strategy<Value = Call> {
-    let len = prop_oneof![3 => 0..100usize, 1 => 50_000..=MAX_MESSAGE];
+    let len = prop_oneof![2 => 0..30usize, 1 => 0..100usize, 1 => 50_000..=MAX_MESSAGE];
     prop_oneof![
         4 => (0..3usize, len, outcome()).prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome }),
         2 => Just(Call::Progress),
         2 => Just(Call::Tick),
         2 => (1..8usize).prop_map(Call::Take),
+        3 => (0..3usize, 1..8usize).prop_map(|(lane, count)| Call::TakeDirect { lane, count }),
     ]
 }
 
@@ -102,6 +103,16 @@ fn check((nature, settings, start, calls): Run) {
     model.finish();
 }
 
+/// Programs that seldom run a round, so that most events come straight from their frames.
+fn polling() -> impl Strategy<Value = Call> {
+    prop_oneof![
+        10 => (0..30usize, outcome()).prop_map(|(len, outcome)| Call::Send { lane: 0, len, outcome }),
+        10 => (1..4usize).prop_map(|count| Call::TakeDirect { lane: 0, count }),
+        1 => (transfer(), outcome()).prop_map(|(rma, outcome)| Call::Rma { lane: 0, rma, outcome }),
+        3 => with_failures(),
+    ]
+}
+
 #[test]
 fn a_fence_holds_later_rma_back_even_if_its_own_region_is_deregistered() {
     let write = |local, fence| {
@@ -126,6 +137,11 @@ proptest! {
 
     #[test]
     fn messages_arrive_once_and_in_order(run in runs(messaging())) {
+        check(run);
+    }
+
+    #[test]
+    fn a_round_can_take_over_from_the_hot_path_after_any_event(run in runs(polling())) {
         check(run);
     }
 

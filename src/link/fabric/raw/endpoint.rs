@@ -123,6 +123,17 @@ impl Endpoint {
         Code::check(unsafe { sys::fi_send(self.0.raw(), local.start.cast(), local.len, descriptor, peer, context) })
     }
 
+    /// Sends `local` and then `tail` as one packet, on a provider that registers no buffers.
+    ///
+    /// # Safety
+    /// See [`Local`]. The same goes for `tail`.
+    pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: Peer) -> Outcome {
+        let parts =
+            [(local.start, local.len), tail].map(|(start, iov_len)| sys::iovec { iov_base: start.cast(), iov_len });
+        // SAFETY: the caller's promise. The provider copies the list.
+        Code::check(unsafe { sys::fi_sendv(self.0.raw(), parts.as_ptr(), null_mut(), 2, peer, local.context.raw()) })
+    }
+
     /// # Safety
     /// See [`Local`].
     #[inline(always)]

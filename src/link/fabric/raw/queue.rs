@@ -50,6 +50,7 @@ pub(crate) struct Completions {
     object: Arc<Object<sys::fid_cq>>,
     fabric: Arc<Object<sys::fid_fabric>>,
     descriptor: Option<RawFd>,
+    signal_raised: bool,
     batch: [sys::fi_cq_msg_entry; 16],
     /// What the batch's one entry failed with.
     error: Option<Code>,
@@ -75,6 +76,7 @@ impl Completions {
             object: Arc::new(object),
             fabric,
             descriptor,
+            signal_raised: false,
             batch: Default::default(),
             error: None,
             saved: VecDeque::new(),
@@ -98,6 +100,11 @@ impl Completions {
     /// The queue with the fewest endpoints.
     pub(super) fn for_endpoint(&self) -> &Queue {
         self.others.iter().chain([&self.object]).min_by_key(|queue| Arc::strong_count(queue)).unwrap_or(&self.object)
+    }
+
+    /// Says that the provider's signal is out of the descriptor, and is to stay raised.
+    pub(crate) fn leave_signal_raised(&mut self) {
+        self.signal_raised = true;
     }
 
     pub(crate) fn descriptor(&self) -> Option<RawFd> {
@@ -184,6 +191,12 @@ impl Completions {
     pub(crate) fn arm(&self) -> Outcome {
         if !self.saved.is_empty() {
             return Err(Code::AGAIN);
+        }
+        if self.signal_raised {
+            // SAFETY: the queue is open, and a read of no entries writes none. It is what that provider's `fi_trywait`
+            // does, apart from lowering the signal.
+            let status = unsafe { sys::fi_cq_read(self.object.raw(), std::ptr::null_mut(), 0) };
+            return if Code::check(status) == Err(Code::AGAIN) { Ok(()) } else { Err(Code::AGAIN) };
         }
         self.others.iter().chain([&self.object]).try_for_each(|queue| self.try_wait(queue))
     }
