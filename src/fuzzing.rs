@@ -8,7 +8,9 @@ use crate::error::Error;
 use crate::link::shm::bare::BareRing;
 use crate::link::{Access, Direction, Header};
 use crate::protocol::sim::{Buffer, Nature, Pair, Reach};
-use crate::protocol::{Attribute, Id, MAX_PAYLOAD, Notice, Order, Rare, RemoteHandle, Report, Settings};
+use crate::protocol::{
+    Attribute, Id, MAX_PAYLOAD, Notice, Order, Payload, Plain, Rare, RemoteHandle, Report, Settings,
+};
 use crate::uri::{self, Parsed};
 
 const ATTRIBUTES: [Attribute; 3] = [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
@@ -72,6 +74,8 @@ struct Programs {
     unfinished: HashSet<u64>,
     ended: HashSet<(usize, Id)>,
     rejects: bool,
+    /// Each side's connection, if it also takes events as the hot path does.
+    polled: Option<[Id; 2]>,
 }
 
 impl Programs {
@@ -92,6 +96,14 @@ impl Programs {
                         _ => {}
                     },
                     _ => {}
+                }
+            }
+            for id in self.polled.map(|ids| [ids[side]; 3]).into_iter().flatten() {
+                let acked = protocol.take_acked(id).map(Plain::Sent);
+                if let Some(Plain::Sent(context)) =
+                    acked.or_else(|| protocol.take_direct(id, &mut Payload::default()).0)
+                {
+                    assert!(self.unfinished.remove(&context), "a second completion");
                 }
             }
         }
@@ -117,6 +129,7 @@ pub fn frames(input: &[u8]) {
     let input = &mut Input(input);
     let (mut pair, mut programs) = (input.pair(), Programs::default());
     let ids = pair.open(input.pick(&ATTRIBUTES));
+    programs.polled = Some(ids);
     let open: [Buffer; 2] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     let guarded = pair.buffer(0, REGION, Access::Read, true);
     let handles = [open[0].handle, open[1].handle, guarded.handle];
