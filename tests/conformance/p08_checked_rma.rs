@@ -161,3 +161,32 @@ fn an_operation_fails_with_its_registered_region_and_keeps_an_allocated_one_aliv
         assert!(freed == vec![0; data.len()], "deregistered memory was written");
     });
 }
+
+#[test]
+fn a_stalled_reader_does_not_keep_a_dropped_region_in_memory() {
+    const LEN: usize = 256 << 20;
+    fn is_mapped(address: usize) -> bool {
+        let number = |text: &str| usize::from_str_radix(text, 16).unwrap();
+        std::fs::read_to_string("/proc/self/maps").unwrap().lines().any(|line| {
+            let (start, end) = line.split_once(' ').unwrap().0.split_once('-').unwrap();
+            (number(start)..number(end)).contains(&address)
+        })
+    }
+    alone(|_| {
+        let link = "tcp://127.0.0.1:0";
+        let reader = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
+        let owner = Endpoint::builder().send_timeout(Some(ms(200))).bind(link).unwrap();
+        let (connection, _accepted) = std::thread::scope(|scope| {
+            let accepted = scope.spawn(|| owner.admit());
+            (reader.reach(owner.uri()), accepted.join().unwrap())
+        });
+        let (ours, theirs) = (reader.allocate(LEN, Access::Local).unwrap(), owner.allocate(LEN, Access::Read).unwrap());
+        connection.read(Rma::new(&ours, theirs.handle(), LEN), 1).unwrap();
+        std::thread::sleep(ms(500));
+        let middle = theirs.as_ptr().addr() + LEN / 2;
+        assert!(is_mapped(middle));
+        drop(theirs);
+        std::thread::sleep(ms(3000));
+        assert!(!is_mapped(middle), "the region is still mapped");
+    });
+}

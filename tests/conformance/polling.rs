@@ -127,3 +127,28 @@ fn a_lower_limit_on_operations_holds_at_once() {
         assert_eq!((0..100).take_while(|_| pair.to_client.send(b"out", 0).is_ok()).count(), 3);
     });
 }
+
+#[test]
+fn a_manual_endpoint_that_always_has_a_request_waiting_soon_sees_a_newcomer() {
+    let pair = warm_pair("sm://", Endpoint::builder().progress(Progress::Manual));
+    let Pair { client, server, to_server, to_client } = &pair;
+    // Answers one request, and returns whether a newcomer showed up first.
+    let serve = || {
+        let mut newcomer = false;
+        to_server.send_silent(b"request", 0).unwrap();
+        while !polled(server, |event| matches!(event, Event::Recv { .. })) {
+            newcomer = true;
+        }
+        to_client.send_silent(b"reply", 0).unwrap();
+        polled(client, |event| assert_is!(event, Event::Recv { .. }));
+        newcomer
+    };
+    // An empty attempt would tick, so acks must never be all that the server finds.
+    for _ in 0..1000 {
+        serve();
+    }
+    let newcomer = Endpoint::bind("sm://").unwrap();
+    newcomer.dial(server.uri());
+    let served = (0..100_000).take_while(|_| !serve()).count();
+    assert!(served < 1000, "the newcomer waited for {served} requests");
+}
