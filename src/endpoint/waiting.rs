@@ -110,7 +110,10 @@ impl Engine {
     /// One round of progress.
     #[inline(never)]
     pub(super) fn round(&mut self) -> Round {
-        self.idle.direct = DIRECT_RUN;
+        let direct = DIRECT_RUN - std::mem::replace(&mut self.idle.direct, DIRECT_RUN);
+        if let Some((_, rounds)) = &mut self.idle.manual {
+            *rounds += direct;
+        }
         let happened = self.protocol.progress();
         if self.idle.manual.is_some() && self.tick_by_hand(happened) || happened {
             (self.idle.polls, self.idle.next_clock) = (0, CLOCK_EVERY);

@@ -12,7 +12,7 @@ use super::target::Duty;
 use super::timers::Clock;
 use super::wire::{self, BadFrame, reached};
 use super::{Attribute, Counters};
-use crate::link::{Channel, Header, Link, Piece, Span, Traits};
+use crate::link::{Channel, Header, Link, Span, Traits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -245,24 +245,6 @@ impl Conn {
     pub(super) fn emit(&mut self, link: &mut impl Link, kind: u8, flags: u8, body: [Span<'_>; 2], cost: u32) -> bool {
         let ack = self.ackable();
         let taken = link.send(self.channel, Header::new(kind, flags, body[0].len() + body[1].len(), ack), body);
-        if taken {
-            self.emitted(ack, cost);
-        }
-        taken
-    }
-
-    /// Like `emit`, for RMA data.
-    pub(super) fn emit_piece(
-        &mut self,
-        link: &mut impl Link,
-        kind: u8,
-        flags: u8,
-        (front, piece): (&[u8], Piece<'_>),
-        cost: u32,
-    ) -> bool {
-        let ack = self.ackable();
-        let taken =
-            link.send_piece(self.channel, Header::new(kind, flags, front.len() + piece.len(), ack), front, piece);
         if taken {
             self.emitted(ack, cost);
         }

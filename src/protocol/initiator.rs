@@ -13,7 +13,7 @@ use super::send::{SLICE, Step};
 use super::wire::{self, BadFrame, Fetch, Granted, Range, cost, flag, kind, reached};
 use super::{Attribute, Protocol, find};
 use crate::error::{Error, Result, RmaFault};
-use crate::link::{Access, Direction, Grant, Link, Memory, Moved, Span, Transfer};
+use crate::link::{Access, Direction, Grant, Header, Link, Memory, Moved, Span, Transfer};
 
 /// The most in one `FETCH`, so that acks show the peer's progress through a long write.
 const FETCH_LEN: usize = 16 << 20;
@@ -234,7 +234,9 @@ impl Conn {
                 let (local, len) = (Arc::clone(&job.local), left.min(self.traits.chunk));
                 let data = local.piece(offset, len).ok_or(RmaFault::Deregistered)?;
                 let flags = if job.issued == 0 { flag::FIRST } else { 0 };
-                (self.emit_piece(link, kind::WRITE, flags, (range.as_bytes(), data), cost(0)).then_some(len), len)
+                let header = Header::new(kind::WRITE, flags, size_of::<Range>() + len, self.ackable());
+                let sent = link.send_piece(self.channel, header, range.as_bytes(), data);
+                (sent.then(|| self.emitted(header.ack(), cost(0))).map(|()| len), len)
             }
         };
         let Some(issued) = issued else { return Ok(Step::Stalled) };
@@ -302,9 +304,13 @@ impl Conn {
     }
 
     fn fail_rma(&mut self, op: u64, fault: RmaFault) {
+        // The link may read a write's own bytes until its frames have arrived, which their ack shows.
+        let lent = self.rma.position(op).map(|at| &self.rma.jobs[at]).is_some_and(|job| {
+            (job.method, job.direction) == (Some(Method::Frames), Direction::Write) && !job.local.is_borrowed()
+        });
         let Some(op) = self.op_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
-        if op.awaits == Awaits::Ack {
+        if op.awaits == Awaits::Ack && !lent {
             op.awaits = Awaits::Nothing;
         }
         self.rma.failures += 1;

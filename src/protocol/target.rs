@@ -118,12 +118,13 @@ impl Conn {
     ) -> Result<(Step, bool), RmaFault> {
         let memory = hub.regions.check(&range.handle, Direction::Read, range.offset.get(), range.left.get())?;
         let len = self.traits.chunk.min(range.left.get() as usize);
-        let data = memory.piece(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
+        // The link gets a copy. A frozen reader, on whom no timeout of ours runs, could otherwise keep the region alive.
+        let data = memory.span(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
         let last = len as u64 == range.left.get();
         if !last {
             self.duties.push_front(Duty { position, task: Task::Read(*range) });
         }
-        let sent = self.emit_piece(link, kind::ANSWER, 0, (range.op.as_bytes(), data), 0);
+        let sent = self.emit(link, kind::ANSWER, 0, [range.op.as_bytes().into(), data], 0);
         if !last {
             self.duties.pop_front();
         }

@@ -126,7 +126,8 @@ impl Region {
     /// Borrows its bytes for writing.
     ///
     /// # Safety
-    /// No peer and no unfinished RMA may use the region while the slice lives.
+    /// No peer and no unfinished RMA may use the region while the slice lives. A write that failed because the peer
+    /// was leaving counts as unfinished until that connection's `Disconnected` event.
     pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: the memory lives as long as we do, and the caller rules out other users.
         unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len()) }

@@ -186,7 +186,6 @@ fn a_stalled_reader_does_not_keep_a_dropped_region_in_memory() {
         let middle = theirs.as_ptr().addr() + LEN / 2;
         assert!(is_mapped(middle));
         drop(theirs);
-        std::thread::sleep(ms(3000));
-        assert!(!is_mapped(middle), "the region is still mapped");
+        eventually("the region is unmapped", || !is_mapped(middle));
     });
 }

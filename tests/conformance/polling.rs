@@ -149,6 +149,8 @@ fn a_manual_endpoint_that_always_has_a_request_waiting_soon_sees_a_newcomer() {
     }
     let newcomer = Endpoint::bind("sm://").unwrap();
     newcomer.dial(server.uri());
+    // A tick is due after this, however quick the requests are.
+    std::thread::sleep(ms(1));
     let served = (0..100_000).take_while(|_| !serve()).count();
     assert!(served < 1000, "the newcomer waited for {served} requests");
 }

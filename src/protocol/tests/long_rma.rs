@@ -5,7 +5,7 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::{Seen, events};
-use crate::error::{DisconnectReason, Error};
+use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Access, Direction, Link};
 use crate::protocol::sim::{Buffer, Nature, Pair, Reach};
 use crate::protocol::wire::{self, Granted, flag, kind};
@@ -82,4 +82,17 @@ fn a_grant_for_another_handle_closes_the_connection() {
     pair.wait(0, Duration::ZERO);
     let expected = [Seen::Send(1, Err(Error::Disconnected)), Seen::Disconnected(DisconnectReason::Protocol)];
     assert_eq!(events(&mut pair, 0), expected);
+}
+
+#[test]
+fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 1000);
+    pair.sides[1].deregister(theirs.handle);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 1000, 1);
+    let late = pair.inbox(0, 1, |inbox| inbox.split_off(1));
+    pair.settle();
+    assert_eq!((late.len(), events(&mut pair, 0)), (4, vec![]));
+    pair.inbox(0, 1, |inbox| inbox.extend(late));
+    pair.settle();
+    assert_eq!(events(&mut pair, 0), [Seen::Send(1, Err(Error::Rma(RmaFault::Handle)))]);
 }
