@@ -69,6 +69,8 @@ fn as_ordinary_user(link: &str, dumpable: bool) {
     fn give_up_root(argument: &str) -> &str {
         let (dumpable, link) = argument.split_once(' ').unwrap();
         if rustix::process::geteuid().is_root() {
+            // The libfabric under test may be in a folder that only root can read.
+            fabricci::libfabric().unwrap();
             system::become_user(65_534);
         }
         system::set_dumpable(dumpable == "true");
