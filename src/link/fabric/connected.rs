@@ -26,6 +26,9 @@ use crate::uri::{Address, Transport};
 
 /// The events that one call of `tend` handles.
 const EVENT_BATCH: usize = 256;
+/// The most RMA data in a frame on `tcp`. With its headers it just fits four of the kernel's largest segments, which are
+/// a little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
+const TCP_CHUNK: usize = 254 << 10;
 /// Less of a region than this is copied, so that it can share a packet.
 const LEAST_LENT: usize = 32 << 10;
 /// The names in a [`Greeting`]. The last byte is the version of the packet format.
@@ -76,7 +79,7 @@ impl Connected {
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
             true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, 64),
-            false => ("tcp", Kind::Connected, 256 << 10, 8),
+            false => ("tcp", Kind::Connected, TCP_CHUNK, 8),
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
