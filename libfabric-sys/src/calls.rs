@@ -52,6 +52,7 @@ calls! {
     fi_cq_readerr(cq: fid_cq, entry: *mut fi_cq_err_entry) -> isize = ops.readerr(0);
 
     fi_getname(endpoint: fid_pep, name: *mut c_void, len: *mut usize) -> c_int = cm.getname();
+    fi_getpeer(ep: fid_ep, name: *mut c_void, len: *mut usize) -> c_int = cm.getpeer();
     fi_listen(listener: fid_pep) -> c_int = cm.listen();
     fi_reject(listener: fid_pep, request: *mut fid, data: *const c_void, len: usize) -> c_int = cm.reject();
     fi_connect(ep: fid_ep, name: *const c_void, data: *const c_void, len: usize) -> c_int = cm.connect();

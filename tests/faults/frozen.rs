@@ -129,3 +129,32 @@ fn a_process_that_was_frozen_itself_does_not_blame_its_peer() {
         client.finish();
     });
 }
+
+/// If it cost much more, a server that once fell behind would stay behind, as each new client gave up in its turn.
+#[test]
+fn a_backlog_of_clients_that_gave_up_costs_the_server_about_what_live_ones_do() {
+    const CLIENTS: usize = 200;
+    each_link_alone(|link| {
+        let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        let steady = endpoint.reach(&echo.uri);
+        let cost_of = |clients: &dyn Fn()| {
+            let before = system::cpu_time(echo.id());
+            clients();
+            // This one is answered after the others.
+            endpoint.reach(&echo.uri).disconnect();
+            round_trip(&endpoint, &steady);
+            system::cpu_time(echo.id()) - before
+        };
+        let live = cost_of(&|| (0..CLIENTS).for_each(|_| endpoint.reach(&echo.uri).disconnect()));
+        let abandoned = cost_of(&|| {
+            echo.freeze();
+            for _ in 0..CLIENTS {
+                endpoint.connect(&echo.uri, b"", Attribute::ReliableOrdered, 0, Some(ms(500))).unwrap();
+            }
+            (0..CLIENTS).for_each(|_| assert_is!(endpoint.connected(), Err(Error::TimedOut)));
+            echo.thaw();
+        });
+        figure(link, format!("{CLIENTS} clients cost the server {live:.1?} live, {abandoned:.1?} abandoned"));
+        assert!(abandoned < 4 * live + ms(20), "{live:?} live, {abandoned:?} abandoned");
+    });
+}

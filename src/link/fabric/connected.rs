@@ -168,7 +168,9 @@ impl Connected {
     }
 
     fn claim(&mut self, endpoint: &Endpoint, near: RawFd, peer: Option<SocketAddr>) -> Option<RawFd> {
-        self.sockets.as_mut()?.claim(near, socket_of(endpoint.name()).ok()?, peer)
+        // A socket that has been reset cannot be recognised, and a search that fails takes milliseconds.
+        let sockets = self.sockets.as_mut().filter(|_| peer.is_none() || endpoint.has_peer())?;
+        sockets.claim(near, socket_of(endpoint.name()).ok()?, peer)
     }
 
     fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
@@ -188,12 +190,13 @@ impl Connected {
         let Ok(id) = self.streams.add(0, None) else { return self.listener.reject(request) };
         // Once an endpoint has been tried, the provider may have closed the request's socket, so it is not rejected.
         let accepted = self.endpoint(&request).and_then(|endpoint| {
+            // First, because a client that has given up resets the socket when our answer reaches it.
+            let socket = self.claim(&endpoint, sockets::next_descriptor(), Some(peer));
             endpoint.accept(self.greeting(id).as_bytes())?;
-            Ok(endpoint)
+            Ok((endpoint, socket))
         });
         match accepted {
-            Ok(endpoint) => {
-                let socket = self.claim(&endpoint, sockets::next_descriptor(), Some(peer));
+            Ok((endpoint, socket)) => {
                 self.adopt(endpoint, Connection { id, peer, socket });
                 self.greeted(id, peer, &greeting);
                 self.streams.table[id.index() as usize].token =

@@ -89,6 +89,14 @@ impl Endpoint {
         unsafe { name(self.0.raw().cast()) }
     }
 
+    /// Whether the provider still knows the other end, which `tcp` does not once its socket has been reset.
+    pub(crate) fn has_peer(&self) -> bool {
+        let mut name = [0u8; AddressVector::MAX_NAME];
+        let mut len = name.len();
+        // SAFETY: the endpoint is open, and the buffer is as long as we say.
+        unsafe { sys::fi_getpeer(self.0.raw(), name.as_mut_ptr().cast(), &mut len) == 0 }
+    }
+
     /// Connects to the destination in `info`.
     pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> Outcome {
         // SAFETY: the endpoint is open, and the provider copies both arguments.
