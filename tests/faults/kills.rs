@@ -59,7 +59,7 @@ fn the_survivor_of_random_kills_hears_at_once_carries_on_and_keeps_nothing() {
         assert!(after.resident < warm.resident + 16 * MIB, "{warm:?} grew to {after:?}");
         // A loaded machine can hold any one process back for longer than 100 ms.
         assert!(
-            most < ms(100) && worst < ms(2000),
+            most < ms(100) * slowdown() && worst < ms(2000),
             "half within {median:?}, 90% within {most:?}, all within {worst:?}"
         );
     });

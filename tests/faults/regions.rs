@@ -88,10 +88,19 @@ fn one_rma_reaches_past_4_gib() {
 
 const LEN: usize = 4 * MIB;
 
+/// An adapter may stop a transfer by closing its connection, so there each round has a new one.
+fn reconnects(link: &str) -> bool {
+    transport(link) == Transport::Verbs
+}
+
 /// Writes or reads each region that it is given, over and over, until that fails.
 fn hammer(link: &str) {
     let endpoint = Endpoint::bind(link).unwrap();
     let connection = endpoint.reach(&Parent::hear());
+    if reconnects(link) {
+        // Soft-RoCE retries for ever a read that was refused halfway.
+        connection.set_send_timeout(Some(ms(1500))).unwrap();
+    }
     let data = pattern(1, LEN);
     let locals = Kind::BOTH.map(|kind| Memory::new(&endpoint, kind, LEN, Access::Local));
     loop {
@@ -110,6 +119,9 @@ fn hammer(link: &str) {
                 Err(error) => break error,
             }
         };
+        if reconnects(link) {
+            return assert_is!(error, Error::Rma(_) | Error::Disconnected | Error::TimedOut);
+        }
         assert_is!(error, Error::Rma(_));
         connection.send_silent(b"refused", 0).unwrap();
     }
@@ -118,9 +130,17 @@ fn hammer(link: &str) {
 #[test]
 fn deregistering_during_a_transfer_stops_it_even_if_the_peer_is_frozen_halfway() {
     each_link(|link| {
-        let (endpoint, peer) = (Endpoint::bind(link).unwrap(), Process::spawn(link, hammer));
-        peer.tell(endpoint.uri());
-        let (connection, mut random, data) = (endpoint.admit(), Random::new(0), pattern(1, LEN));
+        let endpoint = Endpoint::bind(link).unwrap();
+        let peer = Process::spawn(link, |link| {
+            loop {
+                hammer(link);
+            }
+        });
+        let invite = || {
+            peer.tell(endpoint.uri());
+            endpoint.admit()
+        };
+        let (mut connection, mut random, data) = (invite(), Random::new(0), pattern(1, LEN));
         let rounds = size(32, 800);
         for round in 0..rounds {
             let [kind, their_kind, writes, frozen] = [0, 1, 2, 3].map(|bit| (round >> bit & 1) as u8);
@@ -135,7 +155,12 @@ fn deregistering_during_a_transfer_stops_it_even_if_the_peer_is_frozen_halfway()
             let poison = vec![0xdd; freed.len()];
             freed.copy_from_slice(&poison);
             peer.thaw();
-            assert_eq!(endpoint.received(), b"refused");
+            if reconnects(link) {
+                endpoint.disconnected();
+                connection = invite();
+            } else {
+                assert_eq!(endpoint.received(), b"refused");
+            }
             assert!(freed == poison, "deregistered memory was written in round {round}");
         }
         figure(link, format!("{rounds} deregistrations during transfers of 4 MiB, half with the peer frozen"));

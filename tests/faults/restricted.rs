@@ -1,6 +1,6 @@
 //! Hosts that refuse system calls, and ordinary users.
 
-use std::thread;
+use std::{env, thread};
 
 use crate::idle::{sleeper, sleeping_round_trips};
 use crate::support::*;
@@ -69,8 +69,11 @@ fn as_ordinary_user(link: &str, dumpable: bool) {
     fn give_up_root(argument: &str) -> &str {
         let (dumpable, link) = argument.split_once(' ').unwrap();
         if rustix::process::geteuid().is_root() {
-            // The libfabric under test may be in a folder that only root can read.
-            fabricci::libfabric().unwrap();
+            // Only root may be able to read such a folder. Otherwise wait: 1.17 opens the adapters as it loads.
+            let folders = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+            if env::split_paths(&folders).any(|folder| folder.join("libfabric.so.1").exists()) {
+                fabricci::libfabric().unwrap();
+            }
             system::become_user(65_534);
         }
         system::set_dumpable(dumpable == "true");

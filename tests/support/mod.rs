@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `FABRICCI_TEST_URIS` | the URIs to bind, separated by commas; by default `sm://,tcp://127.0.0.1:0` |
 //! | `FABRICCI_LONG=1` | run the fault tests at full size |
+//! | `FABRICCI_SLOWDOWN` | how many times longer an emulated machine may take to notice a death |
 //! | `FABRICCI_SEED` | the seed of every random choice |
 //! | `CI=true` | a test that cannot run on this machine fails instead of being skipped |
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part of this module")]
@@ -59,6 +60,10 @@ pub fn tcp_address(uri: &str) -> Option<&str> {
 
 pub fn is_long() -> bool {
     env::var("FABRICCI_LONG").is_ok_and(|value| value == "1")
+}
+
+pub fn slowdown() -> u32 {
+    env::var("FABRICCI_SLOWDOWN").map_or(1, |text| text.parse().unwrap())
 }
 
 /// Picks the size of a test's short or long form.

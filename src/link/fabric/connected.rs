@@ -319,10 +319,13 @@ impl Link for Connected {
             _ => return Err(wrong_peer(&ours, peer)),
         };
         let id = self.streams.add(token, None)?;
-        match self.dial(id, socket).map_err(|code| cause_of(code, &format!("connect to {peer}"))) {
+        let action = || format!("connect to {peer}");
+        match self.dial(id, socket).map_err(|code| cause_of(code, &action())) {
             Ok(()) => {}
             Err(Cause::Local(error)) => {
                 self.streams.remove(id.index() as usize);
+                // verbs reports a lack of descriptors as a lack of memory.
+                sockets::check_room(1, &action())?;
                 return Err(error);
             }
             Err(cause) => self.streams.fail(id, cause),
