@@ -23,7 +23,9 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(process: u32) -> Self {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        // The resident size in `status` can lag by megabytes.
+        let status = ["status", "smaps_rollup"].map(|file| fs::read_to_string(format!("/proc/{process}/{file}")));
+        let status = status.map(Result::unwrap).concat();
         let bytes = |name: &str| {
             let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
             line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
@@ -31,7 +33,7 @@ impl Usage {
         Self {
             descriptors: fs::read_dir(format!("/proc/{process}/fd")).unwrap().count(),
             shared_mappings: fs::read_to_string(format!("/proc/{process}/maps")).unwrap().matches("/memfd:").count(),
-            resident: bytes("VmRSS:"),
+            resident: bytes("Rss:"),
             peak_resident: bytes("VmHWM:"),
             address_space: bytes("VmSize:"),
         }
