@@ -47,6 +47,9 @@ fn nothing_is_printed() {
 #[test]
 fn a_killed_process_leaves_no_file_and_frees_its_address() {
     each_link_alone(|link| {
+        if !system::private_ports(link) {
+            return;
+        }
         let Some(scratch) = Scratch::enter() else { return };
         let (mut echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
         Remote::open(&endpoint, &echo.uri, MIB).exercise(&endpoint);

@@ -68,7 +68,7 @@ fn time_and_memory_grow_linearly_with_the_connections_of_one_endpoint() {
 fn connecting_and_disconnecting_keeps_memory_and_descriptors_flat() {
     each_link_alone(|link| {
         // Closed TCP connections keep their ports for a minute, and these would use up the machine's.
-        if tcp_address(link).is_some_and(|address| address.starts_with("127.")) && !system::private_network() {
+        if !system::private_ports(link) {
             return;
         }
         let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());

@@ -10,7 +10,10 @@ use crate::support::*;
 
 #[test]
 fn after_a_restart_on_the_same_address_old_connections_and_handles_fail_and_new_ones_work() {
-    each_link(|link| {
+    each_link_alone(|link| {
+        if !system::private_ports(link) {
+            return;
+        }
         let (mut echo, endpoint) =
             (Echo::start(link), Endpoint::builder().send_timeout(Some(ms(5000))).bind(link).unwrap());
         let mut old = Remote::open(&endpoint, &echo.uri, 100 * KIB);

@@ -115,6 +115,12 @@ pub fn private_network() -> bool {
     entered
 }
 
+/// If the link is on loopback, gives this process ports of its own, so that no other test takes one that it frees.
+#[must_use]
+pub fn private_ports(link: &str) -> bool {
+    !link.contains("/127.") || private_network()
+}
+
 #[must_use]
 pub fn private_mounts() -> bool {
     let entered = unshare(libc::CLONE_NEWNS);
