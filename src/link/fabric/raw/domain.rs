@@ -124,6 +124,7 @@ impl AddressVector {
     }
 
     pub(crate) fn insert(&self, name: &[u8]) -> Outcome<Peer> {
+        // A name that is text goes as it is: shm reads it so, though the manual asks for a pointer to it.
         // The provider decides how much it reads, so give it the most that it could, ending in zeros.
         let (mut padded, mut peer) = ([0u64; Self::MAX_NAME / 8 + 1], NO_PEER);
         let room = &mut zerocopy::IntoBytes::as_mut_bytes(&mut padded)[..Self::MAX_NAME];
