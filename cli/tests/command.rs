@@ -3,6 +3,7 @@
 #[path = "../../tests/programs/mod.rs"]
 mod programs;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -119,6 +120,121 @@ fn a_window_beyond_the_endpoints_limits_loses_nothing() {
             check_figures(&perf(&format!("send-bw --transport {transport} --window 100000 --verify {flags}"))[0]);
         }
     }
+}
+
+#[test]
+fn every_test_runs_with_owned_and_awaited_events() {
+    for transport in transports() {
+        for (index, test) in TESTS.into_iter().enumerate() {
+            for (events, wait) in [("owned", ["spin", "sleep"][index % 2]), ("tokio", ["sleep", "spin"][index % 2])] {
+                let flags = format!("--events {events} --wait {wait} --iters 50 --size 100 --verify");
+                let [row] = &perf(&format!("{test} --transport {transport} {flags}"))[..] else { panic!() };
+                assert_eq!(json!([row["events"], row["active"]]), json!([events, 1]));
+                check_figures(row);
+            }
+        }
+    }
+}
+
+#[test]
+fn traffic_over_many_connections_is_verified_whatever_their_order() {
+    for transport in transports() {
+        for args in [
+            "send-lat --active 7 --iters 50 --verify --events tokio",
+            "send-lat --active 5 --iters 50 --verify --threads 2 --endpoints shared --wait sleep",
+            "send-rate --active 40 --iters 5003 --window 16 --verify",
+            "send-rate --active 40 --iters 7 --verify --events owned",
+            "send-rate --active 9 --iters 1000 --size 0 --events tokio --threads 2",
+            "send-bw --active 3 --iters 40000 --size 8 --window 100000 --verify --wait sleep",
+            "write-bw --active 6 --iters 100 --size 4K",
+            "read-lat --active 6 --iters 20",
+        ] {
+            perf(&format!("{args} --transport {transport}")).iter().for_each(check_figures);
+        }
+    }
+}
+
+#[test]
+fn the_default_window_shrinks_to_what_an_endpoint_holds() {
+    for (active, window) in [(16, 1024), (100, 163)] {
+        let row = &perf(&format!("send-rate --active {active} --iters 10"))[0];
+        assert_eq!(json!([row["active"], row["window"]]), json!([active, window]));
+    }
+}
+
+#[test]
+fn new_csv_columns_come_last() {
+    let csv = run("perf send-lat --local --csv --iters 10 --active 2 --events owned").succeeds();
+    assert!(csv[0].ends_with(",peer_private_bytes,active,events") && csv[1].ends_with(",2,owned"), "{csv:?}");
+}
+
+/// The test plays a server, which notes the connection of each message and echoes on the one that `answer` picks.
+fn play_echo_server(args: &str, answer: impl Fn(usize) -> usize) -> (Running, Vec<usize>) {
+    const CONTROL: u64 = u64::MAX;
+    let endpoint = Endpoint::bind("sm://").unwrap();
+    let client = run(&format!("perf send-lat --connect {} {args}", endpoint.uri()));
+    let (mut connections, mut seen) = (HashMap::new(), Vec::new());
+    loop {
+        match next(&endpoint) {
+            OwnedEvent::ConnectRequest(request) => {
+                let index = request.payload().try_into().map_or(CONTROL, |bytes| u64::from_le_bytes(bytes) >> 40);
+                request.accept(index);
+            }
+            OwnedEvent::Accept { context, result, .. } => drop(connections.insert(context as usize, result.unwrap())),
+            OwnedEvent::Recv { connection, data, .. } if connection.context() == CONTROL => {
+                if serde_json::from_slice::<Value>(&data).unwrap().get("run").is_none() {
+                    return (client, seen);
+                }
+                connection.send(json!({ "ready": [endpoint.uri()] }).to_string().as_bytes(), 0).unwrap();
+            }
+            OwnedEvent::Recv { connection, data, .. } if data.is_empty() => connection.send(&[], 0).unwrap(),
+            OwnedEvent::Recv { connection, data, .. } => {
+                seen.push(connection.context() as usize);
+                connections[&answer(connection.context() as usize)].send(&data, 0).unwrap();
+            }
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn each_round_trip_takes_the_next_connection() {
+    let (_client, seen) = play_echo_server("--active 3 --warmup 1 --iters 4", |index| index);
+    assert_eq!(seen, [0, 1, 2, 0, 1, 2, 0, 1, 2]);
+}
+
+#[test]
+fn an_echo_on_another_connection_fails_the_run() {
+    play_echo_server("--active 3 --iters 4", |_| 0).0.fails_with("a connection that had none in flight");
+}
+
+/// The test plays a server that knows only the first greeting.
+#[test]
+fn an_older_server_is_asked_only_for_what_it_knows() {
+    for (flags, outcome) in [("", "known"), ("--active 2", "too old"), ("--events owned", "too old")] {
+        let endpoint = Endpoint::bind("sm://").unwrap();
+        let client = run(&format!("perf send-lat --connect {} {flags}", endpoint.uri()));
+        let OwnedEvent::ConnectRequest(request) = next(&endpoint) else { panic!("no request") };
+        let known = request.payload() == b"fabricci perf 1";
+        request.reject_with(if known { b"known" } else { b"this server speaks only fabricci perf 1" }).unwrap();
+        client.fails_with(outcome);
+    }
+}
+
+/// The test plays a client that knows only the first greeting.
+#[test]
+fn an_older_clients_run_is_accepted() {
+    let (_server, uri) = server("sm://");
+    let endpoint = Endpoint::bind("sm://").unwrap();
+    let control = endpoint.connect_blocking(&uri, b"fabricci perf 1", Attribute::ReliableOrdered, 0, None).unwrap();
+    let plan = json!({
+        "test": "send-lat", "size": 8, "iters": 1, "warmup": 0, "window": 1, "cpus": [], "wait": "sleep",
+        "connections": 0, "memory": "allocated", "verify": false, "unreliable": false, "threads": 1,
+        "endpoints": "each",
+    });
+    control.send_blocking(json!({ "run": plan }).to_string().as_bytes()).unwrap();
+    let OwnedEvent::Recv { data, .. } = next(&endpoint) else { panic!("no answer") };
+    assert!(data.starts_with(b"{\"ready\""), "{}", String::from_utf8_lossy(&data));
 }
 
 #[test]
@@ -325,6 +441,11 @@ fn bad_parameters_are_refused_with_their_cause() {
         ("send-rate --local --iters 0", "--iters is 0"),
         ("send-rate --local --window 0", "--window"),
         ("send-rate --local --threads 0", "--threads is 0"),
+        ("send-rate --local --active 0", "--active is 0"),
+        ("send-rate --local --active 20000", "--active is 20000"),
+        ("connect-rate --local --active 2", "does not go with connect-rate"),
+        ("read-bw --local --active 2 --verify", "does not go with --verify"),
+        ("send-lat --local --events tokio --threads 2 --endpoints shared", "does not go with --endpoints"),
         ("send-rate --local --cpus 0,99999", "--cpus"),
         ("send-rate --connect 127.0.0.1:1", "no scheme"),
         ("send-rate --connect tcp://127.0.0.1", "HOST:PORT"),

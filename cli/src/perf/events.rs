@@ -1,162 +1,240 @@
-//! The ways in which a thread gets its next event. The loops are compiled once for each.
+//! The ways in which a thread gets its events. The loops are compiled once for each.
 
-use std::collections::VecDeque;
+use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fabricci::{Endpoint, Event, OwnedEvent};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use fabricci::{Connection, Endpoint, Error, Event, OwnedEvent};
+use tokio::runtime::Runtime;
 
-use super::plan::Wait;
+use super::role::Role;
+use super::sorter::Sorter;
 
-/// What a connection is for. With its thread, it makes the context on both sides, and starts the connect payload.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Measured,
-    Idle,
-    /// One of those that `connect-rate` opens and closes.
-    Passing,
+/// An event of either form, as a loop sees it. Inlining leaves just one match, on the library's own type.
+pub enum Input<'a> {
+    Message(&'a Connection, &'a [u8]),
+    /// A `Send` event that tells of success.
+    Sent(&'a Connection),
+    Other(Event<'a>),
 }
 
-impl Role {
-    pub fn context(self, thread: usize) -> u64 {
-        (self as u64) << 32 | thread as u64
-    }
+/// An event loop without its waiting, so that both a thread and a task can run it.
+pub trait Loop {
+    /// Does all that needs no event. Says `false` if the loop has ended.
+    fn proceed(&mut self) -> Result<bool>;
 
-    pub fn is_in(self, context: u64) -> bool {
-        context >> 32 == self as u64
-    }
-}
-
-pub fn context_in(payload: &[u8]) -> Option<u64> {
-    payload.first_chunk().copied().map(u64::from_le_bytes)
+    /// Takes an event, and says whether it is time to proceed.
+    fn take(&mut self, input: Input<'_>) -> Result<bool>;
 }
 
 pub trait Events: Copy {
-    fn next<R>(self, f: impl FnOnce(Event<'_>) -> R) -> R;
+    /// Runs `body` to its end.
+    fn run(self, body: impl Loop) -> Result<()>;
 }
 
+/// Lent events from `poll`.
 #[derive(Clone, Copy)]
-pub struct Spinning<'a>(pub &'a Endpoint);
+pub struct LentSpinning<'a>(pub &'a Endpoint);
 
+/// Lent events from `with_event`.
 #[derive(Clone, Copy)]
-pub struct Sleeping<'a>(pub &'a Endpoint);
+pub struct LentSleeping<'a>(pub &'a Endpoint);
+
+/// Owned events from `get_event`.
+#[derive(Clone, Copy)]
+pub struct OwnedSpinning<'a>(pub &'a Endpoint);
+
+/// Owned events from `wait_event`.
+#[derive(Clone, Copy)]
+pub struct OwnedSleeping<'a>(pub &'a Endpoint);
+
+/// Owned events from `next_event`, awaited by the main task of the thread's own runtime.
+#[derive(Clone, Copy)]
+pub struct Awaited<'a>(pub &'a Endpoint, pub &'a Runtime);
 
 /// One thread's part of the events of a shared endpoint.
 #[derive(Clone, Copy)]
 pub struct Sorted<'a>(pub &'a Sorter<'a>, pub usize);
 
-impl Events for Spinning<'_> {
-    #[inline(always)]
-    fn next<R>(self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.0.poll(f)
+/// A way to get events that blocks the thread.
+trait Blocking: Copy {
+    /// Waits for one event, and gives it to `body`.
+    fn deliver(self, body: &mut impl Loop) -> Result<bool>;
+}
+
+impl<B: Blocking> Events for B {
+    #[inline(never)]
+    fn run(self, mut body: impl Loop) -> Result<()> {
+        while body.proceed()? {
+            while !self.deliver(&mut body)? {}
+        }
+        Ok(())
     }
 }
 
-impl Events for Sleeping<'_> {
-    #[inline(always)]
-    fn next<R>(self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.0.with_event(f)
-    }
-}
-
-impl Events for Sorted<'_> {
-    fn next<R>(self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        self.0.take(self.1).lend(f)
-    }
-}
-
-/// Hands each event of a shared endpoint to the thread that owns its connection. One waiting thread at a time
-/// takes events, which keeps them in order.
-pub struct Sorter<'a> {
-    endpoint: &'a Endpoint,
-    wait: Wait,
-    trays: Mutex<Trays>,
-    changed: Condvar,
-}
-
-struct Trays {
-    of_thread: Vec<VecDeque<OwnedEvent>>,
-    someone_takes: bool,
-}
-
-impl<'a> Sorter<'a> {
-    pub fn new(endpoint: &'a Endpoint, wait: Wait, threads: usize) -> Self {
-        let trays = Trays { of_thread: (0..threads).map(|_| VecDeque::new()).collect(), someone_takes: false };
-        Self { endpoint, wait, trays: Mutex::new(trays), changed: Condvar::new() }
-    }
-
-    fn take(&self, thread: usize) -> OwnedEvent {
-        let mut trays = self.trays.lock();
-        loop {
-            if let Some(event) = trays.of_thread[thread].pop_front() {
-                return event;
+impl Events for Awaited<'_> {
+    fn run(self, mut body: impl Loop) -> Result<()> {
+        let Self(endpoint, runtime) = self;
+        runtime.block_on(async move {
+            while body.proceed()? {
+                while !give_owned(endpoint.next_event().await, &mut body)? {}
             }
-            let event = match self.wait {
-                Wait::Spin => self.endpoint.get_event(),
-                Wait::Sleep if trays.someone_takes => {
-                    self.changed.wait(&mut trays);
-                    continue;
-                }
-                Wait::Sleep => {
-                    trays.someone_takes = true;
-                    let event = MutexGuard::unlocked(&mut trays, || self.endpoint.wait_event());
-                    trays.someone_takes = false;
-                    self.changed.notify_all();
-                    Some(event)
-                }
-            };
-            let Some(event) = event else {
-                MutexGuard::unlocked(&mut trays, std::thread::yield_now);
-                continue;
-            };
-            let owner = owner(&event).filter(|&owner| owner < trays.of_thread.len()).unwrap_or(thread);
-            trays.of_thread[owner].push_back(event);
+            Ok(())
+        })
+    }
+}
+
+impl Blocking for LentSpinning<'_> {
+    #[inline(always)]
+    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+        self.0.poll(
+            #[inline(always)]
+            |event| give_lent(event, body),
+        )
+    }
+}
+
+impl Blocking for LentSleeping<'_> {
+    #[inline(always)]
+    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+        self.0.with_event(
+            #[inline(always)]
+            |event| give_lent(event, body),
+        )
+    }
+}
+
+impl Blocking for OwnedSpinning<'_> {
+    #[inline(always)]
+    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+        match self.0.get_event() {
+            Some(event) => give_owned(event, body),
+            None => Ok(false),
         }
     }
 }
 
-fn owner(event: &OwnedEvent) -> Option<usize> {
-    let context = match event {
-        OwnedEvent::ConnectRequest(request) => context_in(request.payload())?,
-        OwnedEvent::Connect { context, .. } | OwnedEvent::Accept { context, .. } | OwnedEvent::Wake { context, .. } => {
-            *context
-        }
-        other => other.connection()?.context(),
-    };
-    Some(context as u32 as usize)
+impl Blocking for OwnedSleeping<'_> {
+    #[inline(always)]
+    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+        give_owned(self.0.wait_event(), body)
+    }
+}
+
+impl Blocking for Sorted<'_> {
+    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+        give_owned(self.0.take(self.1), body)
+    }
+}
+
+#[inline(always)]
+fn give_lent(event: Event<'_>, body: &mut impl Loop) -> Result<bool> {
+    match event {
+        Event::Recv { connection, data, .. } => body.take(Input::Message(connection, data)),
+        Event::Send { connection, result, .. } => match result {
+            Ok(()) => body.take(Input::Sent(connection)),
+            Err(error) => Err(failed(error)),
+        },
+        other => body.take(Input::Other(other)),
+    }
+}
+
+#[inline(always)]
+fn give_owned(event: OwnedEvent, body: &mut impl Loop) -> Result<bool> {
+    match event {
+        OwnedEvent::Recv { connection, data, .. } => body.take(Input::Message(&connection, &data)),
+        OwnedEvent::Send { connection, result, .. } => match result {
+            Ok(()) => body.take(Input::Sent(&connection)),
+            Err(error) => Err(failed(error)),
+        },
+        other => other.lend(|event| body.take(Input::Other(event))),
+    }
+}
+
+#[cold]
+fn failed(error: Error) -> anyhow::Error {
+    anyhow!(error).context("an operation failed")
 }
 
 /// Deals with an event that a loop does not wait for: most are harmless, and the rest end the run.
+#[inline(always)]
+pub fn aside(input: Input<'_>) -> Result<bool> {
+    match input {
+        Input::Sent(_) => Ok(false),
+        Input::Message(_, data) => Err(unexpected(data)),
+        Input::Other(event) => check_harmless(event).map(|()| false),
+    }
+}
+
 #[cold]
-pub fn aside(event: Event<'_>) -> Result<()> {
+fn unexpected(data: &[u8]) -> anyhow::Error {
+    anyhow!("an unexpected message of {} bytes arrived", data.len())
+}
+
+#[cold]
+fn check_harmless(event: Event<'_>) -> Result<()> {
     match event {
-        Event::Send { result, .. } => result.context("an operation failed"),
         Event::Connect { result, .. } => result.map(drop).context("a connect failed"),
         Event::Accept { context, result, .. } if !Role::Passing.is_in(context) => {
             result.map(drop).context("an accept failed")
         }
         Event::Disconnected { connection, reason, .. } if !Role::Passing.is_in(connection.context()) => bail!(reason),
-        Event::Recv { data, .. } => bail!("an unexpected message of {} bytes arrived", data.len()),
         Event::DeviceFailed { error, .. } => bail!(error),
         Event::Wake { .. } => Err(anyhow!("the run was stopped")),
         _ => Ok(()),
     }
 }
 
-/// Waits for a message, and gives it to `f`.
-#[inline(always)]
-pub fn receive(events: impl Events, mut f: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    loop {
-        let arrived = events.next(
-            #[inline(always)]
-            |event| match event {
-                Event::Recv { data, .. } => f(data).map(|()| true),
-                Event::Send { result: Ok(()), .. } => Ok(false),
-                other => aside(other).map(|()| false),
-            },
-        )?;
-        if arrived {
-            return Ok(());
-        }
+/// Gives events to `take` until it has said `true` for each of `numbers`.
+pub fn take_each(
+    events: impl Events,
+    numbers: Range<u64>,
+    take: impl FnMut(u64, Input<'_>) -> Result<bool>,
+) -> Result<()> {
+    events.run(Counting { numbers, take })
+}
+
+struct Counting<F> {
+    numbers: Range<u64>,
+    take: F,
+}
+
+impl<F: FnMut(u64, Input<'_>) -> Result<bool>> Loop for Counting<F> {
+    #[inline(always)]
+    fn proceed(&mut self) -> Result<bool> {
+        Ok(self.numbers.start < self.numbers.end)
     }
+
+    #[inline(always)]
+    fn take(&mut self, input: Input<'_>) -> Result<bool> {
+        let counts = (self.take)(self.numbers.start, input)?;
+        self.numbers.start += u64::from(counts);
+        Ok(counts)
+    }
+}
+
+/// Waits for a message for each of `numbers`, and gives it to `f`.
+pub fn receive_each(
+    events: impl Events,
+    numbers: Range<u64>,
+    mut f: impl FnMut(u64, &Connection, &[u8]) -> Result<()>,
+) -> Result<()> {
+    take_each(
+        events,
+        numbers,
+        #[inline(always)]
+        move |number, input| match input {
+            Input::Message(connection, data) => f(number, connection, data).map(|()| true),
+            other => aside(other),
+        },
+    )
+}
+
+/// Waits for one message, and gives its bytes.
+pub fn receive(events: impl Events) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    receive_each(events, 0..1, |_, _, data| {
+        bytes.extend(data);
+        Ok(())
+    })?;
+    Ok(bytes)
 }

@@ -6,14 +6,19 @@
 mod control;
 mod driver;
 mod events;
+mod flow;
 mod local;
 mod memory;
+mod operations;
 mod options;
 mod payload;
 mod place;
 mod plan;
 mod report;
 mod responder;
+mod role;
+mod route;
+mod sorter;
 mod team;
 
 use std::io::{self, Write};
@@ -75,11 +80,11 @@ pub fn measure(options: &Options) -> Result<()> {
             (None, Some(place::Choice::Default)) => Place::Default,
             (None, _) => Place::facing(uri)?,
         };
-        return drive(Control::connect(place.open(control::settings())?, uri)?, uri, &place, &plans, options);
+        return drive(Control::connect(place.open(control::settings())?, uri, &plans)?, uri, &place, &plans, options);
     }
     let place = options.transport.clone().unwrap_or_default().local_place()?;
     let server = LocalServer::start(&place)?;
-    let control = Control::connect(place.beside().open(control::settings())?, server.uri())?;
+    let control = Control::connect(place.beside().open(control::settings())?, server.uri(), &plans)?;
     let outcome = drive(control, server.uri(), &place, &plans, options);
     outcome.and(server.finish())
 }

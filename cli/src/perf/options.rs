@@ -4,13 +4,14 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 
 use super::place::Choice;
-use super::plan::{Endpoints, Memory, Plan, Test, Wait};
+use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Wait};
 use super::report::Format;
 
 pub const EXAMPLES: &str = "\
 Examples:
   fabricci perf send-lat --local --cpus 0,1
   fabricci perf write-bw --local --transport tcp --size 4K:1M --json
+  fabricci perf send-lat --local --active 64 --events tokio
   fabricci perf --listen tcp://node1:5555
   fabricci perf send-rate --connect tcp://node1:5555 --threads 4";
 
@@ -54,7 +55,7 @@ struct Parameters {
     /// Operations before the measured ones [default: a tenth of --iters]
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// Operations in flight; always 1 in a latency test [default: 1024 messages, or 16 RMAs or connects]
+    /// Operations in flight on each connection; 1 in a latency test [default: up to 1024 messages, or 16 others]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     window: Option<u64>,
     /// Pin the client to CPU A and the server to B; further pairs are for further threads
@@ -63,7 +64,13 @@ struct Parameters {
     /// How both sides wait for an event
     #[arg(long, value_name = "HOW", default_value = "spin")]
     wait: Wait,
-    /// Idle connections beside the measured one, on each endpoint
+    /// The form in which both sides take events
+    #[arg(long, value_name = "FORM", default_value = "lent")]
+    events: EventForm,
+    /// Connections that each thread's operations rotate over
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    active: u64,
+    /// Idle connections beside the active ones, on each endpoint
     #[arg(long, value_name = "N", default_value_t = 0)]
     connections: u64,
     /// The memory that RMA tests use
@@ -75,7 +82,7 @@ struct Parameters {
     /// Run send-lat on an unreliable connection, which on sock is UDP
     #[arg(long)]
     unreliable: bool,
-    /// Threads on each side, each with its own connection
+    /// Threads on each side, each with its own connections
     #[arg(long, value_name = "N", default_value_t = 1)]
     threads: usize,
     /// Whether the threads have an endpoint each
@@ -115,7 +122,7 @@ impl Options {
                 size,
                 iters,
                 warmup: given.warmup.unwrap_or(iters / 10),
-                window: if test.is_latency() { 1 } else { given.window.unwrap_or(test.default_window()) },
+                window: if test.is_latency() { 1 } else { given.window.unwrap_or(test.default_window(given.active)) },
                 cpus: given.cpus.clone(),
                 wait: given.wait,
                 connections: given.connections,
@@ -124,6 +131,8 @@ impl Options {
                 unreliable: given.unreliable,
                 threads: given.threads,
                 endpoints: given.endpoints,
+                active: given.active,
+                events: given.events,
             };
             plan.check().map(|()| plan)
         };

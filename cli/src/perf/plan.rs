@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 const MAX_THREADS: usize = 256;
 /// Keeps the sums over all passes and threads far from overflow.
 const MAX_COUNT: u64 = 1 << 48;
+/// The default windows of all connections together stay within this: half of what an endpoint holds, so that no
+/// connection is ever refused. It is also the most active connections.
+const MAX_DEFAULT_IN_FLIGHT: u64 = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -55,6 +58,18 @@ pub enum Endpoints {
     Shared,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventForm {
+    /// poll, or with_event
+    #[default]
+    Lent,
+    /// get_event, or wait_event
+    Owned,
+    /// next_event, on a current-thread runtime
+    Tokio,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Client,
@@ -76,6 +91,15 @@ pub struct Plan {
     pub unreliable: bool,
     pub threads: usize,
     pub endpoints: Endpoints,
+    // A client with the first greeting may leave these out.
+    #[serde(default = "one")]
+    pub active: u64,
+    #[serde(default)]
+    pub events: EventForm,
+}
+
+fn one() -> u64 {
+    1
 }
 
 impl Test {
@@ -103,8 +127,8 @@ impl Test {
         }
     }
 
-    pub fn default_window(self) -> u64 {
-        if self.is_send() { 1024 } else { 16 }
+    pub fn default_window(self, active: u64) -> u64 {
+        (MAX_DEFAULT_IN_FLIGHT / active.max(1)).clamp(1, if self.is_send() { 1024 } else { 16 })
     }
 
     pub fn default_iters(self, size: usize) -> u64 {
@@ -126,7 +150,7 @@ impl fmt::Display for Test {
 
 impl Plan {
     pub fn check(&self) -> Result<()> {
-        let Self { test, size, threads, .. } = *self;
+        let Self { test, size, threads, active, .. } = *self;
         let (least, most) = match test {
             Test::ConnectRate => (size_of::<u64>(), MAX_PAYLOAD),
             _ if test.is_send() => (0, MAX_MESSAGE),
@@ -139,6 +163,16 @@ impl Plan {
         }
         ensure!((1..=MAX_THREADS).contains(&threads), "--threads is {threads}, and must be from 1 to {MAX_THREADS}");
         ensure!(!self.unreliable || test == Test::SendLat, "--unreliable goes only with send-lat");
+        ensure!(
+            (1..=MAX_DEFAULT_IN_FLIGHT).contains(&active),
+            "--active is {active}, and must be from 1 to {MAX_DEFAULT_IN_FLIGHT}"
+        );
+        ensure!(active == 1 || test != Test::ConnectRate, "--active does not go with connect-rate");
+        ensure!(active == 1 || !(self.verify && test.is_rma()), "--active does not go with --verify in an RMA test");
+        ensure!(
+            self.events != EventForm::Tokio || self.endpoints == Endpoints::Each,
+            "--events tokio does not go with --endpoints shared"
+        );
         let last_cpu = CpuSet::MAX_CPU - 1;
         ensure!(self.cpus.iter().all(|&cpu| cpu <= last_cpu), "--cpus takes numbers from 0 to {last_cpu}");
         Ok(())
@@ -160,9 +194,14 @@ impl Plan {
         if self.verify { self.window.min((1 << 28) / self.size.max(1) as u64).clamp(1, 1024) } else { 1 }
     }
 
-    /// The most operations in flight.
+    /// The most operations in flight on one connection.
     pub fn in_flight(&self) -> u64 {
         if self.verify && self.test.is_rma() { self.slots() } else { self.window }
+    }
+
+    /// The most operations in flight on all of a thread's connections.
+    pub fn total_in_flight(&self) -> u64 {
+        if self.test.is_latency() { 1 } else { self.in_flight() * self.active }
     }
 
     /// The server's ranges. A checked read has one more than the client, so that each local range gets new bytes.

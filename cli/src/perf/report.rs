@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::driver::Sample;
-use super::plan::{Endpoints, Memory, Plan, Test, Wait};
+use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Wait};
 use super::team::Outcome;
 
 /// The CSV columns, as paths into a row's JSON.
 const COLUMNS: &str = "test transport size iters thread threads endpoints window wait connections memory verify \
     unreliable seconds messages_per_s bytes_per_s latency_us/mean latency_us/p50 latency_us/p99 latency_us/p999 \
-    latency_us/max private_bytes peer_private_bytes";
+    latency_us/max private_bytes peer_private_bytes active events";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -52,6 +52,8 @@ struct Row {
     latency_us: Option<Latency>,
     private_bytes: Option<u64>,
     peer_private_bytes: Option<u64>,
+    active: u64,
+    events: EventForm,
 }
 
 #[derive(Serialize)]
@@ -131,6 +133,8 @@ impl Row {
             latency_us: first.laps.clone().map(latency).transpose()?,
             private_bytes: outcome.private_bytes,
             peer_private_bytes: outcome.peer_private_bytes,
+            active: plan.active,
+            events: plan.events,
         })
     }
 
@@ -159,7 +163,14 @@ impl Row {
             ("MB/s", format!("{:.2}", self.bytes_per_s / 1e6)),
         ]);
         if with_header {
-            writeln!(output, "{} on {}, window {}", self.test, self.transport, self.window)?;
+            write!(output, "{} on {}, window {}", self.test, self.transport, self.window)?;
+            if self.active > 1 {
+                write!(output, ", {} active connections", self.active)?;
+            }
+            if self.events != EventForm::Lent {
+                write!(output, ", {} events", plain(&serde_json::to_value(self.events)?))?;
+            }
+            writeln!(output)?;
             writeln!(output, "{}", cells.iter().map(|(name, _)| format!(" {name:>10}")).collect::<String>())?;
         }
         Ok(writeln!(output, "{}", cells.iter().map(|(_, value)| format!(" {value:>10}")).collect::<String>())?)

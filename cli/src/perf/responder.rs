@@ -1,12 +1,15 @@
 //! A server thread: it accepts its client thread's connections, and plays the passive part of each pass.
 
-use anyhow::Result;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
 use fabricci::{Connection, Event};
 
-use super::events::{Events, Role, aside, context_in, receive};
+use super::events::{Events, Input, aside, receive, receive_each, take_each};
 use super::memory::Slots;
 use super::payload::Payload;
 use super::plan::Test;
+use super::role::{Role, context_in, index_in};
 use super::team::{Member, Work};
 
 pub struct Responder;
@@ -16,19 +19,20 @@ impl Work for Responder {
 
     fn run(&self, member: &Member<'_>, events: impl Events) -> Result<()> {
         let Member { plan, endpoint, thread, .. } = *member;
-        let connection = &accept(events)?;
+        let connection = &accept(events, thread)?;
         let passes = Passes { member, connection, events };
         let payload = |size| Payload::new(size, plan.verify, thread);
         match plan.test {
             // The echo reads the payload, and the client checks what comes back.
-            Test::SendLat => passes.run(|number| receive(events, |data| Ok(connection.send(data, number)?))),
+            Test::SendLat => passes.answer(|number, connection, data| Ok(connection.send(data, number)?)),
+            Test::SendRate | Test::SendBw if plan.active > 1 => passes.read_rotation(payload(plan.size)),
             Test::SendRate | Test::SendBw => {
                 let mut payload = payload(plan.size);
-                passes.run(|number| receive(events, |data| payload.read(number, data)))
+                passes.answer(|number, _, data| payload.read(number, data))
             }
             Test::ConnectRate => {
                 let mut tail = payload(plan.size - size_of::<u64>());
-                passes.run(|_| accept_passing(events, &mut tail))
+                passes.run(|numbers| take_each(events, numbers, |_, input| accept_passing(input, &mut tail)))
             }
             Test::WriteLat | Test::WriteBw | Test::ReadLat | Test::ReadBw => {
                 let mut slots = Slots::new(endpoint, plan, plan.server_slots(), thread)?;
@@ -37,53 +41,48 @@ impl Work for Responder {
                 }
                 connection.send_silent(&slots.region().handle().to_bytes(), 0)?;
                 if plan.verify && plan.test.is_write() {
-                    return passes.run(|number| {
-                        receive(events, |_| slots.check(number, number))?;
+                    return passes.answer(|number, _, _| {
+                        slots.check(number, number)?;
                         passes.signal()
                     });
                 }
                 // Waiting for the next meeting is what serves the client's RMA.
-                (0..=plan.passes().count()).try_for_each(|_| passes.meet())
+                passes.run(|_| Ok(()))
             }
         }
     }
 }
 
-/// Accepts the idle connections, and then the measured one.
-fn accept(events: impl Events) -> Result<Connection> {
-    loop {
-        let connection = events.next(|event| match event {
-            Event::ConnectRequest(request) => {
-                if let Some(context) = context_in(request.payload()) {
-                    request.accept(context);
-                }
-                Ok(None)
-            }
-            Event::Accept { context, result: Ok(connection), .. } if Role::Measured.is_in(context) => {
-                Ok(Some(connection))
-            }
-            other => aside(other).map(|()| None),
-        })?;
-        if let Some(connection) = connection {
-            return Ok(connection);
-        }
-    }
-}
-
-fn accept_passing(events: impl Events, tail: &mut Payload) -> Result<()> {
-    let mut accepted = false;
-    while !accepted {
-        events.next(|event| {
-            let Event::ConnectRequest(request) = event else { return aside(event) };
-            if let Some(context) = context_in(request.payload()).filter(|&context| Role::Passing.is_in(context)) {
-                tail.read(0, &request.payload()[size_of::<u64>()..])?;
+/// Accepts connections until the last one, which is the measured one with index 0, and gives that.
+fn accept(events: impl Events, thread: usize) -> Result<Connection> {
+    let mut last = None;
+    take_each(events, 0..1, |_, input| match input {
+        Input::Other(Event::ConnectRequest(request)) => {
+            if let Some(context) = context_in(request.payload()) {
                 request.accept(context);
-                accepted = true;
             }
-            Ok(())
-        })?;
-    }
-    Ok(())
+            Ok(false)
+        }
+        Input::Other(Event::Accept { context, result: Ok(connection), .. })
+            if context == Role::Measured.context(thread, 0) =>
+        {
+            last = Some(connection);
+            Ok(true)
+        }
+        other => aside(other),
+    })?;
+    last.context("no connection was accepted")
+}
+
+/// Says whether `input` was a request of `connect-rate`.
+fn accept_passing(input: Input<'_>, tail: &mut Payload) -> Result<bool> {
+    let Input::Other(Event::ConnectRequest(request)) = input else { return aside(input) };
+    let Some(context) = context_in(request.payload()).filter(|&context| Role::Passing.is_in(context)) else {
+        return Ok(false);
+    };
+    tail.read(0, &request.payload()[size_of::<u64>()..])?;
+    request.accept(context);
+    Ok(true)
 }
 
 struct Passes<'a, E> {
@@ -93,24 +92,65 @@ struct Passes<'a, E> {
 }
 
 impl<E: Events> Passes<'_, E> {
-    /// Calls `answer` with the number of each operation.
-    #[inline(never)]
-    fn run(&self, mut answer: impl FnMut(u64) -> Result<()>) -> Result<()> {
-        let mut first = 0;
-        for count in self.member.plan.passes() {
-            self.meet()?;
-            for number in first..first + count {
-                answer(number)?;
-            }
-            first += count;
-        }
-        self.meet()
+    /// Calls `pass` with the numbers of each pass's operations. Both sides count operations, so the message that
+    /// follows a pass is known to be the client's call to meet.
+    fn run(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
+        self.each_pass(|numbers| {
+            pass(numbers)?;
+            receive(self.events).map(drop)
+        })
     }
 
-    /// Both sides count operations, so the message that follows a pass is known to be the client's call to meet.
-    #[inline(never)]
+    /// Gives each operation's message to `f`, with its number.
+    fn answer(&self, mut f: impl FnMut(u64, &Connection, &[u8]) -> Result<()>) -> Result<()> {
+        self.run(|numbers| {
+            receive_each(
+                self.events,
+                numbers,
+                #[inline(always)]
+                |number, connection, data| f(number, connection, data),
+            )
+        })
+    }
+
+    /// Reads messages that rotate over the connections. Only those of one connection come in order, so the call to
+    /// meet may overtake the end of a pass. It is the message that is beyond its connection's share.
+    fn read_rotation(&self, mut payload: Payload) -> Result<()> {
+        let active = self.member.plan.active;
+        let mut next_numbers: Vec<u64> = (0..active).collect();
+        self.each_pass(|Range { start, end }| {
+            receive_each(
+                self.events,
+                start..end + 1,
+                #[inline(always)]
+                |_, connection, data| {
+                    let index = index_in(connection.context());
+                    let number = next_numbers.get_mut(index).context("a message came on an unknown connection")?;
+                    if index != 0 || *number < end {
+                        payload.read(*number, data)?;
+                        *number += active;
+                    }
+                    Ok(())
+                },
+            )
+        })
+    }
+
+    /// Meets the client before and after each `pass`, which must also take the call to meet that ends it.
+    fn each_pass(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
+        receive(self.events)?;
+        self.meet()?;
+        let mut first = 0;
+        for count in self.member.plan.passes() {
+            pass(first..first + count)?;
+            self.meet()?;
+            first += count;
+        }
+        Ok(())
+    }
+
+    /// Answers the client's call to meet, once all threads have had theirs.
     fn meet(&self) -> Result<()> {
-        receive(self.events, |_| Ok(()))?;
         self.member.barrier()?;
         self.signal()
     }

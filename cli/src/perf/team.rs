@@ -10,9 +10,10 @@ use parking_lot::{Condvar, Mutex};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::control::{Control, Note};
-use super::events::{Events, Sleeping, Sorted, Sorter, Spinning};
+use super::events::{Awaited, Events, LentSleeping, LentSpinning, OwnedSleeping, OwnedSpinning, Sorted};
 use super::place::Place;
-use super::plan::{Endpoints, Plan, Side, Wait};
+use super::plan::{Endpoints, EventForm, Plan, Side, Wait};
+use super::sorter::Sorter;
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long an unreliable run may stand still before its message counts as lost.
@@ -121,10 +122,16 @@ impl<'a> Team<'a> {
                 .map_err(|_| anyhow!("cannot run on CPU {cpu}: it is absent or not allowed"))?;
         }
         let member = Member { plan: self.plan, endpoint: self.endpoint(thread), thread, team: self };
-        match self.plan.wait {
+        match (self.plan.events, self.plan.wait) {
             _ if self.endpoints.len() < self.plan.threads => work.run(&member, Sorted(sorter, thread)),
-            Wait::Spin => work.run(&member, Spinning(member.endpoint)),
-            Wait::Sleep => work.run(&member, Sleeping(member.endpoint)),
+            (EventForm::Lent, Wait::Spin) => work.run(&member, LentSpinning(member.endpoint)),
+            (EventForm::Lent, Wait::Sleep) => work.run(&member, LentSleeping(member.endpoint)),
+            (EventForm::Owned, Wait::Spin) => work.run(&member, OwnedSpinning(member.endpoint)),
+            (EventForm::Owned, Wait::Sleep) => work.run(&member, OwnedSleeping(member.endpoint)),
+            (EventForm::Tokio, _) => {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+                work.run(&member, Awaited(member.endpoint, &runtime.context("cannot start a tokio runtime")?))
+            }
         }
     }
 
