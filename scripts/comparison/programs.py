@@ -9,16 +9,26 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 PATIENCE = 30.0
+TODAY = "today"
+#: How long a program measures on a shared core: many of the scheduler's time slices.
+SHARED_CORE_SECONDS = 0.3
 UCX_TESTS = {"send-lat": "ucp_am_lat", "send-rate": "ucp_am_bw", "write-bw": "ucp_put_bw", "read-bw": "ucp_get"}
 
 Environment = Mapping[str, str]
 #: Takes a count of operations, and gives the microseconds of one. For send-lat that is half a round trip.
 Timer = Callable[[int], float]
+
+
+class Build(NamedTuple):
+    """The arguments of scripts/build-against."""
+
+    library: str
+    program: str
 
 
 class Failed(Exception):
@@ -27,6 +37,10 @@ class Failed(Exception):
 
 def with_libraries(folder: Path) -> dict[str, str]:
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
+
+
+def local_uri(transport: str) -> str:
+    return "sm://" if transport == "sm" else f"{transport}://127.0.0.1:0"
 
 
 class Process:
@@ -84,7 +98,8 @@ def started(command: Sequence[object], environment: Environment, cpu: int | None
             stderr=errors,
             text=True,
             errors="replace",
-            start_new_session=True,
+            # A session of its own could make it a scheduling group of its own, which changes what a yield does.
+            process_group=0,
         )
         with child:
             try:
@@ -107,6 +122,7 @@ class Programs:
     libfabric2: Path | None
     libcci: Path
     other_libcci: Path | None
+    builds: dict[Build, Path] = field(default_factory=dict)
     #: Below the kernel's own range. A new one for each server, since a closed one stays busy for a while.
     port: int = 10_000
 
@@ -114,9 +130,12 @@ class Programs:
         self.port = 10_000 + (self.port + 1) % 20_000
         return self.port
 
-    def perf(self, test: str, transport: str, flags: Sequence[object], environment: Environment) -> dict[str, Any]:
+    def perf(
+        self, test: str, transport: str, flags: Sequence[object], environment: Environment, build: Build | None = None
+    ) -> dict[str, Any]:
         cpus = f"{self.client_cpu},{self.server_cpu}"
-        command = [self.fabricci, "perf", test, "--local", "--transport", transport, "--cpus", cpus, "--json", *flags]
+        program = self.builds[build] if build else self.fabricci
+        command = [program, "perf", test, "--local", "--transport", transport, "--cpus", cpus, "--json", *flags]
         with started(command, environment) as client:
             row: dict[str, Any] = json.loads(client.last_line())
         expected = "sm" if transport == "default" else transport.split(":")[0]
@@ -124,10 +143,18 @@ class Programs:
             raise Failed(f"the link was {row['transport']}, not {expected}")
         return row
 
-    def ours(self, test: str, transport: str, size: int, *flags: object, on_libfabric2: bool = False) -> Timer:
+    def ours(
+        self,
+        test: str,
+        transport: str,
+        size: int,
+        *flags: object,
+        on_libfabric2: bool = False,
+        build: Build | None = None,
+    ) -> Timer:
         def run(iters: int) -> float:
             environment = self.libfabric2_environment() if on_libfabric2 else {}
-            row = self.perf(test, transport, ["--size", size, "--iters", iters, *flags], environment)
+            row = self.perf(test, transport, ["--size", size, "--iters", iters, *flags], environment, build)
             return 1e6 / float(row["messages_per_s"])
 
         return run
@@ -144,8 +171,7 @@ class Programs:
 
     def endpoint_bytes(self, transport: str) -> float:
         """All the private memory of a process that holds one idle endpoint."""
-        uri = "sm://" if transport == "sm" else f"{transport}://127.0.0.1:0"
-        with started([self.fabricci, "perf", "--listen", uri], {}) as server:
+        with started([self.fabricci, "perf", "--listen", local_uri(transport)], {}) as server:
             server.first_line()
             time.sleep(0.05)
             status = Path(f"/proc/{server.child.pid}/status").read_text()
@@ -155,6 +181,23 @@ class Programs:
         """The private memory that each of `count` idle connections adds, at the end that needs more."""
         none, many = (self.perf("send-lat", transport, ["--iters", 10, "--connections", n], {}) for n in (0, count))
         return max(float(many[key] - none[key]) for key in ("private_bytes", "peer_private_bytes")) / count
+
+    def waiting(
+        self, build: Build, transport: str, test: str, how: str, server_wait: str, server_cpu: int, busy_cpus: set[int]
+    ) -> Timer:
+        """A test of cli/probes/waiting.rs, with a busy process on each of `busy_cpus`. It runs for a fixed time."""
+
+        def run(_: int) -> float:
+            program = self.builds[build]
+            with contextlib.ExitStack() as running:
+                echo = [program, "echo", server_wait, local_uri(transport)]
+                uri = running.enter_context(started(echo, {}, server_cpu)).first_line()
+                for cpu in busy_cpus:
+                    running.enter_context(started(["sh", "-c", "echo busy; while :; do :; done"], {}, cpu)).first_line()
+                with started([program, test, how, uri, SHARED_CORE_SECONDS], {}, self.client_cpu) as client:
+                    return float(client.last_line())
+
+        return run
 
     def pair(self, server: Sequence[object], client: Sequence[object], port: int, environment: Environment) -> str:
         with started(server, environment, self.server_cpu) as serving:

@@ -6,23 +6,25 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
-from .programs import Failed, Programs, Timer
+from .programs import Build, Failed, Programs, Timer
 
 KIB, MIB = 1 << 10, 1 << 20
 IDLE = 1000
 HEADER = "| Measure | Ours | Peer | Peer's figure | Ratio | Target | Result |\n|---|--:|---|--:|--:|---|---|"
 
-Quantity = Literal["latency", "rate", "bandwidth", "memory"]
+Quantity = Literal["latency", "rate", "bandwidth", "memory", "share"]
 
 
 @dataclass(eq=False)
 class Series:
-    """One program's figure in each round: microseconds an operation, or bytes of memory."""
+    """One program's figure in each round: microseconds an operation, bytes of memory, or a share of a core."""
 
     name: str
     run: Timer
     #: The microseconds expected of an operation, which set the length of the next round.
     guess: float = 1.0
+    #: Its program, unless that is another project's or comes from the workspace's release build.
+    build: Build | None = None
     values: list[float] = field(default_factory=list)
     failure: str | None = None
 
@@ -72,7 +74,7 @@ class Group:
                 series.take_round(seconds)
 
     def figures(self, series: Series) -> list[float]:
-        """In µs, millions a second, GB/s or bytes."""
+        """In µs, millions a second, GB/s, bytes or a fraction."""
         if self.quantity == "rate":
             return [1 / value for value in series.values]
         if self.quantity == "bandwidth":
@@ -85,6 +87,8 @@ class Group:
         figure = statistics.median(self.figures(series))
         if self.quantity == "memory":
             return size_name(figure)
+        if self.quantity == "share":
+            return f"{figure:.1%}"
         unit = {"latency": "µs", "rate": "M/s", "bandwidth": "GB/s"}[self.quantity]
         return f"{figure:.0f} {unit}" if figure >= 100 else f"{figure:#.3g} {unit}"
 
@@ -93,7 +97,8 @@ class Group:
         at_most = self.quantity in ("latency", "memory")
         target = ratio = result = ""
         if row.target is not None:
-            bound = f"{row.target:g} x" if row.peer else size_name(row.target)
+            absolute = size_name(row.target) if self.quantity == "memory" else f"{row.target:g} µs"
+            bound = f"{row.target:g} x" if row.peer else absolute
             target = f"at most {bound}" if at_most else f"at least {bound}"
         if failure := row.ours.failure or (row.peer and row.peer.failure):
             result = f"not measured: {failure}"

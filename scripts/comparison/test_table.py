@@ -23,6 +23,16 @@ class RowTest(unittest.TestCase):
         line, _ = judge("bandwidth", [1], [0.5], 0.8)
         self.assertEqual(line, "| title | 1.00 GB/s | peer | 2.00 GB/s | 0.50 | at least 0.8 x | missed |")
 
+    def test_a_share_of_a_core_must_be_above_its_target(self) -> None:
+        line, _ = judge("share", [0.025], [0.5], 0.8)
+        self.assertEqual(line, "| title | 2.5% | peer | 50.0% | 0.05 | at least 0.8 x | missed |")
+
+    def test_a_latency_with_no_peer_is_judged_in_microseconds(self) -> None:
+        row = Row("title", Series("ours", lambda _: 120), None, 100)
+        group = Group("latency", "sm", 8, [row])
+        group.measure(1, 0.1)
+        self.assertEqual(group.judge(row)[0], "| title | 120 µs |  |  |  | at most 100 µs | missed |")
+
     def test_the_programs_take_turns(self) -> None:
         order: list[str] = []
 
