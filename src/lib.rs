@@ -27,32 +27,26 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("fabricci runs on Linux only: it needs memfd, epoll and abstract Unix sockets");
 
+mod api;
 mod config;
-mod connection;
 mod device;
-mod endpoint;
 mod error;
-mod event;
-mod focus;
-#[cfg(fuzzing)]
-pub mod fuzzing;
-#[cfg(all(test, not(fuzzing)))]
-mod fuzzing;
 mod link;
-mod lock;
+mod memory;
 mod os;
 mod protocol;
-mod request;
-mod rma;
+mod runtime;
+#[cfg(any(test, fuzzing))]
+mod testing;
 mod uri;
 
-pub use connection::{Completion, Connection};
+pub use api::{
+    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Message, OwnedEvent, Progress, Region, Rma,
+};
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
-pub use endpoint::{Builder, Endpoint, Progress};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
-pub use event::{Event, Message, OwnedEvent};
-pub use link::Access;
+pub use memory::Access;
 pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, RemoteHandle};
-pub use request::ConnectRequest;
-pub use rma::{Region, Rma};
+#[cfg(fuzzing)]
+pub use testing::fuzzing;
 pub use uri::Transport;

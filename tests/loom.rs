@@ -1,13 +1,16 @@
-//! The real lock and doorbell, run by loom through every interleaving of a few calls.
+//! The real lock, doorbell and board, run by loom through every interleaving of a few calls.
 //!
 //! A light fence and a heavy one together order like two full fences, so that is how they are modelled. Each test
 //! also leaves out the fences in turn, to show that the model can see the fault which they prevent.
 
 #[path = "../src/link/shm/doorbell.rs"]
 mod doorbell;
-#[path = "../src/lock.rs"]
+#[path = "../src/runtime/lock.rs"]
 #[allow(dead_code, reason = "not every method bears on exclusion")]
 mod lock;
+#[path = "../src/link/shm/marks.rs"]
+#[allow(dead_code, reason = "the number of places does not bear on ordering")]
+mod marks;
 
 use std::cell::Cell;
 
@@ -33,8 +36,7 @@ thread_local! {
 mod os {
     pub(crate) mod sync {
         pub(crate) use loom::sync::MutexGuard;
-        pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-        pub(crate) use loom::thread::yield_now;
+        pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
         use crate::{Fence, LEFT_OUT};
 
@@ -64,6 +66,14 @@ mod os {
             run(Fence::Full, ordering);
         }
 
+        pub(crate) fn fence_after_update() {
+            fence(Ordering::SeqCst);
+        }
+
+        pub(crate) fn back_off(_attempts: u32) {
+            loom::thread::yield_now();
+        }
+
         pub(crate) fn light() {
             run(Fence::Light, Ordering::SeqCst);
         }
@@ -78,9 +88,9 @@ mod os {
             true
         }
 
-        pub(crate) fn thread_id() -> usize {
-            static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(16);
-            loom::thread_local!(static ID: usize = NEXT.fetch_add(16, Ordering::Relaxed));
+        pub(crate) fn thread_id() -> u64 {
+            static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(16);
+            loom::thread_local!(static ID: u64 = NEXT.fetch_add(16, Ordering::Relaxed));
             ID.with(|id| *id)
         }
     }
@@ -138,7 +148,7 @@ fn three_threads_exclude_each_other() {
     assert!(always(&[], 2, || no_count_is_lost(&[&[RESIDENT], &[RESIDENT], &[GUEST]])));
 }
 
-/// A writer publishes twice, while the reader wakes in each of these modes and dozes again. Returns whether the
+/// A writer publishes twice, while the reader wakes in each of these modes and sleeps again. Returns whether the
 /// reader ends up having seen everything, or with its bell rung.
 fn no_write_is_slept_through(spins: &[bool]) -> bool {
     let words = Arc::new([0; 3].map(AtomicU64::new));
@@ -148,7 +158,7 @@ fn no_write_is_slept_through(spins: &[bool]) -> bool {
             let [mode, ring, bell] = &*words;
             for written in 1..=2 {
                 ring.store(written, Ordering::Release);
-                if doorbell::must_ring(mode) {
+                if doorbell::must_tell(mode) && doorbell::claim_ring(mode) {
                     bell.swap(1, Ordering::AcqRel);
                 }
             }
@@ -157,8 +167,8 @@ fn no_write_is_slept_through(spins: &[bool]) -> bool {
     let ([mode, ring, bell], mut seen) = (&*words, 0);
     for &spin in spins {
         bell.swap(0, Ordering::AcqRel);
-        doorbell::rouse(mode, spin);
-        doorbell::settle(doorbell::doze(mode));
+        doorbell::resume_looking(mode, spin);
+        doorbell::fence_writers(doorbell::request_wakeup(mode));
         seen = ring.load(Ordering::Relaxed);
     }
     writer.join().unwrap();
@@ -184,5 +194,38 @@ fn a_reader_that_never_spins_needs_full_fences_and_no_others() {
 fn a_reader_changes_modes_safely() {
     for spins in [[true, false], [false, true], [true, true]] {
         assert!(always(&[], 3, move || no_write_is_slept_through(&spins)), "{spins:?}");
+    }
+}
+
+/// A writer publishes in a cold ring and marks it, while the reader empties the board, retires its leaf and falls
+/// asleep. With `frozen`, another writer has stopped between its leaf and the summary. Returns whether the reader sees
+/// the record, finds a mark or is woken.
+fn no_mark_is_missed(frozen: bool) -> bool {
+    let word = |value| AtomicU64::new(value);
+    let leaves = [word(if frozen { 2 } else { 0 })];
+    let board = marks::Marks { summary: word(u64::from(!frozen)), sleep: word(0), gap: [0; 14], leaves };
+    let shared = Arc::new((board, word(0)));
+    let writer = thread::spawn({
+        let shared = Arc::clone(&shared);
+        move || {
+            shared.1.store(1, Ordering::Release);
+            shared.0.mark(0) != 0
+        }
+    });
+    let (board, ring) = &*shared;
+    let marked = board.has_marks() && board.take(0).any(|place| place == 0);
+    let seen = marked && ring.load(Ordering::Relaxed) == 1;
+    board.retire(board.leaves_in_use());
+    board.announce_sleep(1);
+    doorbell::fence_writers(false);
+    let stays_awake = board.has_marks();
+    writer.join().unwrap() | seen | stays_awake
+}
+
+#[test]
+fn a_mark_is_never_missed_even_behind_a_frozen_writer() {
+    for frozen in [false, true] {
+        assert!(always(&[], 4, move || no_mark_is_missed(frozen)));
+        assert!(!always(&[Fence::Full], 4, move || no_mark_is_missed(frozen)));
     }
 }

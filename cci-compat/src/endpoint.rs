@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use crate::abi;
 use crate::connection::Connections;
@@ -24,6 +25,8 @@ pub struct Endpoint {
     pub inner: fabricci::Endpoint,
     pub connections: Connections,
     pub registrations: Registrations,
+    /// Only kept for the program to read back: receive buffers are made as they are needed.
+    pub recv_buf_count: AtomicU32,
 }
 
 const _: () = assert!(offset_of!(Endpoint, tag) + size_of::<Tag>() == size_of::<Head>());
@@ -64,6 +67,7 @@ fn create(named: *const abi::Device, service: Option<&str>, out: Out<*const c_vo
             inner,
             connections: Connections::default(),
             registrations: Registrations::new(library.ignore_rights),
+            recv_buf_count: AtomicU32::new(4096),
         };
         out.set(library.add(Arc::new(endpoint)));
         Ok(())

@@ -3,12 +3,12 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use fabricci::Event;
+use fabricci::OwnedEvent as Event;
 
 use crate::abi;
 use crate::endpoint::Endpoint;
 use crate::ffi::{self, Out, Result, guard};
-use crate::pool::{Content, Slot};
+use crate::pool::{Content, Request, Slot};
 use crate::status::Status;
 
 impl Endpoint {
@@ -23,11 +23,11 @@ impl Endpoint {
 
     /// Returns `None` for an event that C has no form of.
     #[inline(always)]
-    fn translate(&self, event: Event<'_>) -> Option<&Slot> {
+    fn translate(&self, event: Event) -> Option<&Slot> {
         match event {
             Event::Send { connection, context, result, .. } => {
                 let status = result.map_or_else(Status::from, |()| Status::SUCCESS);
-                let connection = self.connections.to_c(connection);
+                let connection = self.connections.to_c(&connection);
                 Some(self.raise(abi::EVENT_SEND, |content| {
                     content.event.send.status = status;
                     content.event.send.connection = connection;
@@ -35,11 +35,12 @@ impl Endpoint {
                 }))
             }
             Event::Recv { connection, data, .. } => {
-                let connection = self.connections.to_c(connection);
+                let connection = self.connections.to_c(&connection);
                 Some(self.raise(abi::EVENT_RECV, |content| {
                     content.event.recv.len = data.len() as u32;
-                    content.event.recv.ptr = content.store(data);
+                    content.event.recv.ptr = data.as_ptr();
                     content.event.recv.connection = connection;
+                    content.message = Some(data);
                 }))
             }
             other => self.translate_rare(other),
@@ -47,7 +48,7 @@ impl Endpoint {
     }
 
     #[cold]
-    fn translate_rare(&self, event: Event<'_>) -> Option<&Slot> {
+    fn translate_rare(&self, event: Event) -> Option<&Slot> {
         let about = |kind, object| self.raise(kind, |content| content.event.about.object = object);
         // A keepalive is how a CCI program learns that a peer has gone, so a peer known to be gone trips it.
         let expire = |key: u64, peer_gone| {
@@ -56,14 +57,14 @@ impl Endpoint {
         match event {
             Event::ConnectRequest(request) => Some(self.raise(abi::EVENT_CONNECT_REQUEST, |content| {
                 content.event.request.data_len = request.payload().len() as u32;
-                content.event.request.data_ptr = content.store(request.payload());
                 content.event.request.attribute = abi::attribute_to_c(request.attribute());
-                content.request = Some(request);
+                let request = content.request.insert(Box::new(Request::new(request)));
+                content.event.request.data_ptr = request.payload.as_ptr().cast();
             })),
             Event::Connect { context, result, .. } => self.opened(abi::EVENT_CONNECT, context, result),
             Event::Accept { context, result, .. } => self.opened(abi::EVENT_ACCEPT, context, result),
-            Event::KeepaliveTimedOut { connection, .. } => expire(self.connections.to_c(connection) as u64, false),
-            Event::Disconnected { connection, .. } => expire(self.connections.to_c(connection) as u64, true),
+            Event::KeepaliveTimedOut { connection, .. } => expire(self.connections.to_c(&connection) as u64, false),
+            Event::Disconnected { connection, .. } => expire(self.connections.to_c(&connection) as u64, true),
             // Queued when a keepalive is set after the peer has gone.
             Event::Wake { context, .. } => expire(context, true),
             Event::DeviceFailed { error, .. } => {
@@ -104,12 +105,10 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const S
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
         let slot = loop {
-            match endpoint.inner.try_poll(
-                #[inline(always)]
-                |event| endpoint.translate(event),
-            ) {
-                Some(None) => {}
-                found => break found.flatten(),
+            let Some(event) = endpoint.inner.get_event() else { break None };
+            match endpoint.translate(event) {
+                None => {}
+                found => break found,
             }
         };
         // Programs test the pointer in place of the status.
@@ -129,12 +128,16 @@ unsafe extern "C" fn cci_return_event(event: *const Slot) -> Status {
     })
 }
 
+fn answer(content: &mut Content) -> Result<fabricci::ConnectRequest> {
+    content.request.as_mut().and_then(|request| request.unanswered.take()).ok_or(Status::EINVAL)
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cci_accept(event: *const Slot, context: *const c_void) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, content) = unsafe { held(event)? };
-        let request = content.request.take().ok_or(Status::EINVAL)?;
+        let request = answer(content)?;
         request.accept(endpoint.connections.begin(endpoint, context)?);
         Ok(())
     })
@@ -145,7 +148,7 @@ unsafe extern "C" fn cci_reject(event: *const Slot) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (_, content) = unsafe { held(event)? };
-        content.request.take().ok_or(Status::EINVAL)?.reject();
+        answer(content)?.reject();
         Ok(())
     })
 }

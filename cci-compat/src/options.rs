@@ -43,7 +43,7 @@ fn note_keepalive(endpoint: &Endpoint, key: u64, entry: &mut Entry, time: Option
 fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
     match name {
         abi::OPT_ENDPT_SEND_TIMEOUT => endpoint.inner.set_send_timeout(time_from_c(value))?,
-        abi::OPT_ENDPT_RECV_BUF_COUNT if value > 0 => endpoint.pool.spare_buffers.store(value, Ordering::Relaxed),
+        abi::OPT_ENDPT_RECV_BUF_COUNT if value > 0 => endpoint.recv_buf_count.store(value, Ordering::Relaxed),
         abi::OPT_ENDPT_SEND_BUF_COUNT if value > 0 => endpoint.inner.set_max_operations(value as usize)?,
         abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => {
             let mut table = endpoint.connections.table.lock();
@@ -71,7 +71,7 @@ fn set_on_connection(connection: &Connection, name: c_uint, time: Option<Duratio
 fn number_of_endpoint(endpoint: &Endpoint, name: c_uint) -> Result<u32> {
     Ok(match name {
         abi::OPT_ENDPT_SEND_TIMEOUT => time_to_c(endpoint.inner.send_timeout()?),
-        abi::OPT_ENDPT_RECV_BUF_COUNT => endpoint.pool.spare_buffers.load(Ordering::Relaxed),
+        abi::OPT_ENDPT_RECV_BUF_COUNT => endpoint.recv_buf_count.load(Ordering::Relaxed),
         abi::OPT_ENDPT_SEND_BUF_COUNT => endpoint.inner.max_operations()?.try_into().unwrap_or(u32::MAX),
         abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => time_to_c(endpoint.inner.keepalive()?),
         _ => return Err(Status::EINVAL),

@@ -5,10 +5,10 @@
 //! a lane's slots, and those of further threads, use a shared list.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{array, ptr};
 
-use fabricci::ConnectRequest;
+use fabricci::{ConnectRequest, Message};
 use parking_lot::Mutex;
 
 use crate::abi;
@@ -16,7 +16,6 @@ use crate::endpoint::Endpoint;
 
 const LANES: usize = 8;
 const LANE_SLOTS: usize = 4;
-const DEFAULT_SPARE_BUFFERS: u32 = 4096;
 
 /// One event. Its address is that of the C union.
 #[repr(C, align(64))]
@@ -30,45 +29,30 @@ pub struct Slot {
 pub struct Content {
     pub event: abi::Event,
     pub endpoint: *const Endpoint,
-    /// Words, so that a payload is 8-byte aligned.
-    buffer: Vec<u64>,
-    /// Present until the program answers.
-    pub request: Option<ConnectRequest>,
+    /// What a receive event points into.
+    pub message: Option<Message>,
+    pub request: Option<Box<Request>>,
 }
 
-impl Content {
-    /// Keeps a copy of `data`, followed by a zero byte.
-    #[inline(always)]
-    pub fn store(&mut self, data: &[u8]) -> *const u8 {
-        if self.buffer.len() <= data.len() / 8 {
-            self.grow(data.len());
-        }
-        let start = self.buffer.as_mut_ptr().cast::<u8>();
-        // SAFETY: the buffer is longer than `data`, and is ours alone.
-        unsafe {
-            match data.len() {
-                // Two overlapping moves save the call to memcpy.
-                len @ 8..=16 => {
-                    start.copy_from_nonoverlapping(data.as_ptr(), 8);
-                    start.add(len - 8).copy_from_nonoverlapping(data.as_ptr().add(len - 8), 8);
-                }
-                len => start.copy_from_nonoverlapping(data.as_ptr(), len),
-            }
-            start.add(data.len()).write(0);
-        }
-        start
-    }
+/// What a connect request's event has.
+pub struct Request {
+    /// Present until the program answers.
+    pub unanswered: Option<ConnectRequest>,
+    /// The payload outlives the answer. It is in words so as to be 8-byte aligned, and a zero byte follows it.
+    pub payload: Vec<u64>,
+}
 
-    #[cold]
-    fn grow(&mut self, len: usize) {
-        self.buffer = vec![0; (len / 8).max(7).next_power_of_two() + 1];
+impl Request {
+    pub fn new(request: ConnectRequest) -> Self {
+        let word = |bytes: &[u8]| u64::from_ne_bytes(array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)));
+        Self { payload: request.payload().chunks(8).map(word).chain([0]).collect(), unanswered: Some(request) }
     }
 }
 
 impl Slot {
     fn new(in_lane: bool) -> Self {
         let event = abi::Event { bytes: [0; 24] };
-        let content = Content { event, endpoint: ptr::null(), buffer: Vec::new(), request: None };
+        let content = Content { event, endpoint: ptr::null(), message: None, request: None };
         Self { content: UnsafeCell::new(content), held: AtomicBool::new(false), in_lane }
     }
 
@@ -99,14 +83,12 @@ struct Overflow {
 pub struct Pool {
     lanes: [Lane; LANES],
     overflow: Mutex<Overflow>,
-    /// How many free slots of the shared list keep their buffers.
-    pub spare_buffers: AtomicU32,
 }
 
 impl Pool {
     pub fn new() -> Self {
         let lane = |_| Lane { owner: AtomicUsize::new(0), slots: array::from_fn(|_| Slot::new(true)) };
-        Self { lanes: array::from_fn(lane), overflow: Mutex::default(), spare_buffers: DEFAULT_SPARE_BUFFERS.into() }
+        Self { lanes: array::from_fn(lane), overflow: Mutex::default() }
     }
 
     /// Takes a slot, zeroes its event, and lets `fill` write it.
@@ -149,6 +131,7 @@ impl Pool {
     pub unsafe fn give_back(&self, slot: &Slot) {
         // SAFETY: the slot is the caller's alone, here and in the call.
         unsafe {
+            (*slot.content.get()).message = None;
             if slot.in_lane && (*slot.content.get()).request.is_none() {
                 slot.held.store(false, Ordering::Release);
             } else {
@@ -166,10 +149,6 @@ impl Pool {
             return slot.held.store(false, Ordering::Release);
         }
         let mut overflow = self.overflow.lock();
-        if overflow.free.len() >= self.spare_buffers.load(Ordering::Relaxed) as usize {
-            // SAFETY: the slot is still the caller's alone.
-            unsafe { (*slot.content.get()).buffer = Vec::new() };
-        }
         slot.held.store(false, Ordering::Relaxed);
         overflow.free.push(slot);
     }

@@ -2,41 +2,31 @@
 //!
 //! Every call is made under the endpoint's lock, and none may block.
 
-mod both;
 pub(crate) mod fabric;
-mod memory;
+mod set;
 pub(crate) mod shm;
-mod span;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use both::Links;
-pub use memory::Access;
-pub(crate) use memory::{Backing, Direction, Memory, Piece};
-pub(crate) use span::Span;
+pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result};
+use crate::memory::{Direction, Memory, Piece, Span};
 use crate::uri::{Address, Transport};
 
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
 pub(crate) const FRAME_OVERHEAD: usize = 128;
-/// Messages up to this length have paths of their own.
-pub(crate) const SHORT: usize = 24;
 
 /// A link's name for one reliable, ordered, two-way stream of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Channel {
-    Local(u32),
-    Network(u32),
-}
+pub(crate) struct Channel(pub(crate) u32);
 
 impl Channel {
     #[inline(always)]
     pub(crate) fn index(self) -> usize {
-        let (Self::Local(index) | Self::Network(index)) = self;
-        index as usize
+        self.0 as usize
     }
 }
 
@@ -150,6 +140,16 @@ pub(crate) enum Rest {
 
 /// Where a link reports. Nothing more is reported for a channel after `closed` or [`Link::close`].
 pub(crate) trait Sink {
+    /// The reports that follow are from this link of the set.
+    fn reporting(&mut self, _link: u32) {}
+    /// Whether the program is in the middle of a run of events, and so has not run out of work.
+    fn is_busy(&self) -> bool {
+        false
+    }
+    /// Whether the program has yet to take earlier messages of a channel, so that later ones are in no hurry.
+    fn has_backlog(&self, _token: Token) -> bool {
+        false
+    }
     /// A peer opened a channel.
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
     /// The next frame of a channel. `body` has the length in `header`.
@@ -185,30 +185,15 @@ pub(crate) trait Link: Send {
     /// [`Sink::closed`]; an error here is about our own end or the address.
     fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)>;
 
-    /// Copies one frame, whose body is the two spans joined. Returns false, having taken nothing, if there
+    /// Copies one frame, whose body is the spans joined. Returns false, having taken nothing, if there
     /// is no room or the channel is broken: `writable` or `closed` follows. A frame may be held for others
     /// to join it, until `poll` finds the sender idle or until `tend` or `arm`.
-    fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool;
+    fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
     /// Like `send`, for a body that ends in a region's bytes. Unless they are borrowed, the link may read them at any
     /// time until the frame has arrived.
     fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
-        self.send(channel, header, [front.into(), piece.span()])
-    }
-
-    /// Readies a channel for `send_short` and `offer`, if the link has them. Any other call may undo that.
-    fn focus(&mut self, _channel: Channel) -> bool {
-        false
-    }
-
-    /// A quicker `send`, for a body of at most [`SHORT`] bytes. It may refuse any frame, and nothing follows from that.
-    /// It calls `taken` as soon as the frame is on its way.
-    #[inline(always)]
-    fn send_short(&mut self, _channel: Channel, _header: Header, _body: &[u8], _taken: impl FnOnce()) -> bool
-    where
-        Self: Sized,
-    {
-        false
+        self.send(channel, header, &[front.into(), piece.span()])
     }
 
     /// Like `send`, for a body that may be lost. Used only if [`Traits::datagram`] is set, and only once a
@@ -222,15 +207,6 @@ pub(crate) trait Link: Send {
 
     /// The hot path: reports a bounded batch of what has arrived. Returns whether anything happened.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
-
-    /// A quicker `poll`, which may show `take` the channel's next frame. If that returns false, the frame is still
-    /// the next.
-    #[inline(always)]
-    fn offer(&mut self, _channel: Channel, _take: impl FnOnce(Header, Span<'_>) -> bool)
-    where
-        Self: Sized,
-    {
-    }
 
     /// The slow path: new peers, dead peers, timers and held frames. It runs about every millisecond while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.

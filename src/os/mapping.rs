@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -50,11 +50,13 @@ impl Mapping {
         self.start
     }
 
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
     /// The aligned word at a byte offset.
+    #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.len);
         // SAFETY: the word is aligned and mapped for as long as `self` lives.
@@ -82,4 +84,14 @@ pub(crate) fn grow(file: BorrowedFd<'_>, size: u64) -> Result<()> {
         return Err(Errno::FBIG);
     }
     fs::ftruncate(file, size)
+}
+
+/// Gives a range of a file's pages back to the system. They read as zeros afterwards.
+pub(crate) fn free_pages(file: BorrowedFd<'_>, offset: u64, len: usize) {
+    let _ = fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len as u64);
+}
+
+/// What tells a file from every other that exists now.
+pub(crate) fn identity(file: BorrowedFd<'_>) -> Result<(u64, u64)> {
+    fs::fstat(file).map(|status| (status.st_dev, status.st_ino))
 }

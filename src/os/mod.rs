@@ -1,10 +1,10 @@
 //! Thin wrappers over what the kernel offers.
 
 pub(crate) mod mapping;
+pub(crate) mod poller;
 pub(crate) mod process;
 pub(crate) mod signal;
 pub(crate) mod sync;
-pub(crate) mod thread_cells;
 
 use crate::error::{Error, Result};
 

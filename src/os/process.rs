@@ -3,33 +3,47 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::error::{Error, Result};
 
-static FORKS: AtomicUsize = AtomicUsize::new(0);
+/// The number of forks that led to this process, in bits 48 to 59.
+static FORK_MARK: AtomicU64 = AtomicU64::new(0);
 
-/// The process that made an object, as the number of forks that led to it.
+/// The process that made an object.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Origin(pub(crate) usize);
+pub(crate) struct Origin(u64);
+
+/// Differs between a process and its parents, in the bits above an address, once an [`Origin`] has been asked for.
+#[inline(always)]
+pub(super) fn fork_mark() -> u64 {
+    FORK_MARK.load(Ordering::Relaxed)
+}
 
 impl Origin {
     pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
-            FORKS.fetch_add(1, Ordering::Relaxed);
+            FORK_MARK.store((fork_mark() + (1 << 48)) % (1 << 60), Ordering::Relaxed);
         }
         static WATCH: Once = Once::new();
         // SAFETY: the handler only touches an atomic, which is allowed right after a fork.
         WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Self(FORKS.load(Ordering::Relaxed))
+        Self(fork_mark())
     }
 
     #[inline(always)]
     pub(crate) fn is_current(self) -> bool {
-        self.0 == FORKS.load(Ordering::Relaxed)
+        self.0 == fork_mark()
+    }
+
+    pub(crate) fn forks(self) -> usize {
+        (self.0 >> 48) as usize
     }
 }
 
@@ -39,21 +53,38 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+/// Runs `work` with signals put off, so that no handler finds this thread in the middle of it.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` fills `all`, and `pthread_sigmask` fills `before`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = thread::Builder::new().name(name.into()).spawn(body);
+    let outcome = work();
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    outcome
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = without_signals(|| thread::Builder::new().name(name.into()).spawn(body));
     thread.map_err(|error| Error::Exhausted {
         action: "start a thread".into(),
         reason: format!("{error}: raise RLIMIT_NPROC (ulimit -u) or RLIMIT_AS (ulimit -v)"),
     })
+}
+
+/// Unlike `thread::current`, this works while the thread or the process is ending.
+pub(crate) fn is_this_thread(thread: &JoinHandle<()>) -> bool {
+    // SAFETY: the call has no conditions.
+    thread.as_pthread_t() == unsafe { libc::pthread_self() }
+}
+
+/// A descriptor that turns readable when a process ends.
+pub(crate) fn death_notice(pid: Pid) -> rustix::io::Result<OwnedFd> {
+    pidfd_open(pid, PidfdFlags::empty())
 }
 
 /// Who is at the other end of a Unix socket. The pid is 0 if it is outside our pid namespace.

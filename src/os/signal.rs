@@ -82,21 +82,3 @@ impl Alarm {
 pub(crate) fn is_readable(fd: impl AsFd) -> bool {
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
-
-#[cfg(feature = "tokio")]
-pub(crate) fn register(fd: OwnedFd) -> io::Result<tokio::io::unix::AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
-    Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
-}
-
-/// Makes `epoll` readable whenever one of `fds` is.
-pub(crate) fn gather(epoll: &OwnedFd, fds: impl IntoIterator<Item = RawFd>) -> io::Result<()> {
-    for fd in fds {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
-        // SAFETY: the event is valid for the call, and the kernel checks the descriptors.
-        if unsafe { libc::epoll_ctl(epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    Ok(())
-}

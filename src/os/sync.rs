@@ -5,8 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::compiler_fence;
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
-pub(crate) use std::thread::yield_now;
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Duration;
 
 pub(crate) use parking_lot::{Mutex, MutexGuard};
@@ -53,25 +52,36 @@ fn run(command: Command) {
     fence(Ordering::SeqCst);
 }
 
-/// A multiple of 16 that no other live thread has: the address of its control block. A thread-local would cost a
-/// shared library a call.
+/// A multiple of 16 below 2^60 that no other live thread has, and that no thread of a parent process had.
+#[inline(always)]
+pub(crate) fn thread_id() -> u64 {
+    // glibc aligns the block.
+    let address = if cfg!(target_env = "gnu") { thread_address() } else { thread_address() & !15 };
+    address as u64 ^ super::process::fork_mark()
+}
+
+/// The address of the thread's control block. A thread-local would cost a shared library a call.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(crate) fn thread_id() -> usize {
+fn thread_address() -> usize {
     let block: usize;
     // SAFETY: the ABI keeps the block's address in its first word, for as long as the thread lives.
     unsafe { std::arch::asm!("mov {}, fs:0", out(reg) block, options(pure, nomem, nostack, preserves_flags)) };
-    block & !15
+    block
 }
 
-/// A multiple of 16 that no other live thread has.
 #[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
-pub(crate) fn thread_id() -> usize {
+fn thread_address() -> usize {
     #[repr(align(16))]
     struct Marker(#[expect(dead_code, reason = "gives it an address of its own")] u8);
     thread_local!(static MARKER: Marker = const { Marker(0) });
     MARKER.with(|marker| std::ptr::from_ref(marker).addr())
+}
+
+/// Waits a little for another thread, and longer after many attempts: that thread may need this core.
+pub(crate) fn back_off(attempts: u32) {
+    if attempts < 128 { pause(1) } else { std::thread::sleep(Duration::from_micros(20)) }
 }
 
 /// Spins for `count` of the CPU's pauses, each some tens of nanoseconds.
@@ -98,4 +108,10 @@ pub(crate) fn prefetch_to_write(_line: *const u8) {
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
     }
+}
+
+/// Follows a sequentially consistent read-modify-write, to order it as a full fence would. On x86 it already does.
+#[inline(always)]
+pub(crate) fn fence_after_update() {
+    if cfg!(target_arch = "x86_64") { light() } else { fence(Ordering::SeqCst) }
 }

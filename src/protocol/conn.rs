@@ -1,18 +1,20 @@
-//! One connection's state, and the completion of its operations.
+//! One connection: its parts, its phases, and the completion of its operations.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use super::hub::{Fault, Hub, Id, Item, Notice, Peer, Report};
-use super::initiator::Initiator;
-use super::lane::Lane;
-use super::payload::Payload;
-use super::queue::Queue;
-use super::settings::Limits;
-use super::target::Duty;
-use super::timers::Clock;
-use super::wire::{self, BadFrame, reached};
-use super::{Attribute, Counters};
-use crate::link::{Channel, Header, Link, Span, Traits};
+use super::counters::Counters;
+use super::event::{Fault, General, Id, Notice, Peer, Recipient, Report, Waiter};
+use super::hub::{Hub, enlist};
+use super::inbox::Inbox;
+use super::rma::Rma;
+use super::rx::Rx;
+use super::settings::{Attribute, Limits};
+use super::timers::{Clock, Expiry};
+use super::tx::{Op, Tx};
+use super::wire::{BadFrame, flag};
+use crate::error::{DisconnectReason, Error, Result};
+use crate::link::{Route, Traits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -30,125 +32,62 @@ pub(super) enum Phase {
     Ended,
 }
 
-/// A send or an RMA, from its call to its completion. They complete in order. Its [`Report`] is taken apart, so that
-/// the hot path writes it with three stores.
-#[repr(C)]
-pub(super) struct Op {
-    /// The context, or the ticket.
-    pub(super) value: u64,
-    /// The position after its last frame.
-    pub(super) end: u32,
-    pub(super) outlet: Outlet,
-    pub(super) awaits: Awaits,
-    pub(super) fault: Option<Fault>,
-    pub(super) is_rma: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outlet {
-    Event,
-    Silent,
-    Ticket,
-}
-
-impl Op {
-    #[inline(always)]
-    pub(super) fn new(report: Report, end: u32, awaits: Awaits, is_rma: bool) -> Self {
-        let (outlet, value) = match report {
-            Report::Event(context) => (Outlet::Event, context),
-            Report::Silent(context) => (Outlet::Silent, context),
-            Report::Ticket(key) => (Outlet::Ticket, key as u64),
-        };
-        Self { value, end, outlet, awaits, fault: None, is_rma }
-    }
-
-    /// Whether it is a message that needs only an ack, and then has this outlet.
-    #[inline(always)]
-    pub(super) fn is_plain(&self, outlet: Outlet) -> bool {
-        (self.outlet == outlet) & (self.awaits == Awaits::Ack) & self.fault.is_none() & !self.is_rma
-    }
-
-    #[inline(always)]
-    pub(super) fn is_done(&self, acked: u32) -> bool {
-        if self.awaits == Awaits::Ack { reached(acked, self.end) } else { self.awaits == Awaits::Nothing }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Awaits {
-    Nothing,
-    Ack,
-    Transfer,
-}
-
-/// The part of an operation that the link has yet to take.
-pub(super) struct Work {
-    /// It goes after this many duties, so that a reply carries the ack of what it answers.
-    pub(super) after_duties: u64,
-    pub(super) message: Option<Payload>,
-}
-
-pub(super) struct Conn {
-    pub(super) id: Id,
-    pub(super) phase: Phase,
-    /// Open with nothing queued, so a message may go straight to the link.
-    pub(super) clear: bool,
-    pub(super) lane: Lane,
-    pub(super) channel: Channel,
-    pub(super) channel_open: bool,
-    pub(super) traits: Traits,
-    pub(super) peer: Peer,
+/// How a connection was opened, and how far its closing has come.
+#[derive(Default)]
+pub(super) struct Life {
     /// The protocol version that the handshake chose.
     pub(super) version: u16,
-    /// The program has, or is about to get, this connection, and wants its events.
-    pub(super) visible: bool,
     /// Where the outcome of our connect goes.
     pub(super) connect: Option<Report>,
-    /// The peer takes nothing more.
-    pub(super) peer_leaving: bool,
     /// The peer knows that the connection is open, so a datagram cannot overtake that news.
     pub(super) confirmed: bool,
-
-    pub(super) sent: u32,
-    pub(super) acked: u32,
-    pub(super) window: u32,
-    pub(super) ops: Queue<Op>,
-    /// The number of the first of `ops`.
-    pub(super) first_op: u64,
-    /// One for each of the last `ops`.
-    pub(super) backlog: VecDeque<Work>,
-    pub(super) rma: Initiator,
-
-    pub(super) received: u32,
-    pub(super) ack_sent: u32,
-    /// While the endpoint is over its receive budget: the position up to which we may ack.
-    pub(super) ack_limit: Option<u32>,
-    pub(super) last_message: u32,
-    pub(super) duties: VecDeque<Duty>,
-    pub(super) duties_done: u64,
-    pub(super) duty_first: bool,
-    /// The peer's latest `WRITE` was refused.
-    pub(super) write_refused: bool,
-    /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
-    pub(super) mid_write: (u32, u32),
-    pub(super) offered_fetch: bool,
-    /// An `ACK` frame should go out now, with these flags.
-    pub(super) signal: Option<u8>,
+    /// The peer takes nothing more.
+    pub(super) peer_leaving: bool,
     pub(super) owes_leaving: bool,
     pub(super) owes_close: bool,
+    pub(super) channel_closed: bool,
+}
 
+/// Those who found the connection full.
+#[derive(Default)]
+pub(super) struct Crowd {
+    /// It is in the hub's list of crowded connections.
+    pub(super) listed: bool,
+    /// See [`Budget`](super::budget::Budget).
+    pub(super) contending: bool,
+    /// A `Writable` event waits to be taken.
+    pub(super) told: bool,
+    /// The longest message of the calls that are owed a `Writable` event.
+    pub(super) refused_len: Option<usize>,
+    /// Those who wait by themselves, each with its message's length.
+    pub(super) waiters: VecDeque<(Waiter, usize)>,
+}
+
+/// The fields of the hot path come first.
+#[repr(C)]
+pub(super) struct Conn {
+    pub(super) id: Id,
+    pub(super) route: Route,
+    pub(super) phase: Phase,
+    /// The program has, or is about to get, this connection, and wants its events.
+    pub(super) wants_events: bool,
+    /// It is in the hub's list of that name.
     pub(super) dirty: bool,
-    pub(super) owing: bool,
-    pub(super) touched: bool,
-    /// The bytes that the call which found us full wanted to queue.
-    pub(super) wants: Option<usize>,
-    pub(super) limits: Limits,
-    pub(super) clock: Clock,
+    pub(super) tx: Tx,
+    pub(super) inbox: Inbox,
+    pub(super) rx: Rx,
     pub(super) counters: Counters,
+    pub(super) crowd: Crowd,
+    pub(super) clock: Clock,
+    pub(super) rma: Rma,
+    pub(super) limits: Limits,
+    pub(super) life: Life,
+    pub(super) traits: Traits,
+    pub(super) peer: Peer,
 }
 
 impl Conn {
-    pub(super) fn new(id: Id, phase: Phase, channel: Channel, traits: Traits, hub: &Hub) -> Self {
+    pub(super) fn new(id: Id, phase: Phase, route: Route, traits: Traits, hub: &Hub) -> Self {
         let peer = Peer {
             context: 0,
             max_message: hub.settings.max_message,
@@ -158,191 +97,185 @@ impl Conn {
         };
         Self {
             id,
+            route,
             phase,
-            clear: false,
-            lane: Lane::default(),
-            channel,
-            channel_open: true,
+            wants_events: false,
+            dirty: false,
+            tx: Tx::default(),
+            inbox: Inbox::default(),
+            rx: Rx::default(),
+            counters: Counters::default(),
+            crowd: Crowd::default(),
+            clock: Clock::default(),
+            rma: Rma::default(),
+            limits: hub.settings.limits,
+            life: Life::default(),
             traits,
             peer,
-            version: 0,
-            visible: false,
-            connect: None,
-            peer_leaving: false,
-            confirmed: false,
-            sent: 0,
-            acked: 0,
-            window: 0,
-            ops: Queue::default(),
-            first_op: 0,
-            backlog: VecDeque::new(),
-            rma: Initiator::default(),
-            received: 0,
-            ack_sent: 0,
-            ack_limit: None,
-            last_message: 0,
-            duties: VecDeque::new(),
-            duties_done: 0,
-            duty_first: true,
-            write_refused: false,
-            mid_write: (0, 0),
-            offered_fetch: false,
-            signal: None,
-            owes_leaving: false,
-            owes_close: false,
-            dirty: false,
-            owing: false,
-            touched: false,
-            wants: None,
-            limits: hub.settings.limits,
-            clock: Clock::default(),
-            counters: Counters::default(),
         }
     }
 
+    /// Has the connection pumped at the end of this round of progress.
+    #[inline(never)]
     pub(super) fn mark_dirty(&mut self, hub: &mut Hub) {
-        self.clear = false;
-        if !self.dirty {
-            self.dirty = true;
-            hub.dirty.push(self.id.token());
+        self.tx.direct_below = 0;
+        if !std::mem::replace(&mut self.dirty, true) {
+            hub.dirty.push_back(self.id.token());
         }
     }
 
+    /// Has its timers looked at in the next tick.
     #[inline(always)]
     pub(super) fn touch(&mut self, hub: &mut Hub) {
-        if !self.touched {
-            self.touched = true;
-            hub.touched.push(self.id.token());
-        }
+        enlist(&mut hub.touched, &mut self.clock.touched, self.id.token());
     }
 
     pub(super) fn uses_datagrams(&self) -> bool {
         self.peer.attribute == Attribute::Unreliable && self.traits.datagram.is_some()
     }
 
-    /// The position that we can ack.
-    #[inline(always)]
-    pub(super) fn ackable(&self) -> u32 {
-        let taken = self.ack_limit.unwrap_or(self.received);
-        match self.duties.front() {
-            Some(duty) if reached(taken, duty.position) => duty.position,
-            _ => taken,
-        }
+    pub(super) fn takes_operations(&self) -> bool {
+        self.phase == Phase::Open && !self.life.peer_leaving
     }
 
     #[inline(always)]
-    pub(super) fn window_room(&self) -> u32 {
-        self.window.saturating_sub(self.sent.wrapping_sub(self.acked))
+    pub(super) fn notify(&mut self, hub: &mut Hub, notice: Notice, context: u64) {
+        hub.turns.add_notice(self.id.token(), &mut self.inbox, notice, context);
     }
 
-    #[inline(always)]
-    pub(super) fn fits(&self, cost: u32) -> bool {
-        cost <= self.window_room()
-    }
-
-    /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
-    #[inline(always)]
-    pub(super) fn emit(&mut self, link: &mut impl Link, kind: u8, flags: u8, body: [Span<'_>; 2], cost: u32) -> bool {
-        let ack = self.ackable();
-        let taken = link.send(self.channel, Header::new(kind, flags, body[0].len() + body[1].len(), ack), body);
-        if taken {
-            self.emitted(ack, cost);
-        }
-        taken
-    }
-
-    #[inline(always)]
-    pub(super) fn emitted(&mut self, ack: u32, cost: u32) {
-        self.ack_sent = ack;
-        self.sent = self.sent.wrapping_add(cost);
-    }
-
-    pub(super) fn emit_plain(&mut self, link: &mut impl Link, kind: u8, flags: u8, bytes: &[u8]) -> bool {
-        self.emit(link, kind, flags, wire::body(bytes), 0)
-    }
-
-    pub(super) fn op_mut(&mut self, number: u64) -> Option<&mut Op> {
-        self.ops.get_mut(usize::try_from(number.checked_sub(self.first_op)?).ok()?)
-    }
-
-    /// The number of the operation at the head of the backlog.
-    pub(super) fn next_op(&self) -> u64 {
-        self.first_op + (self.ops.len() - self.backlog.len()) as u64
+    /// Starts a phase that may last for `limit`.
+    pub(super) fn enter(&mut self, hub: &mut Hub, phase: Phase, limit: Option<Duration>) {
+        (self.phase, self.rx.accept_below) = (phase, 0);
+        self.clock.start_phase(limit);
+        self.touch(hub);
+        self.mark_dirty(hub);
     }
 
     #[inline(always)]
     pub(super) fn take_ack(&mut self, hub: &mut Hub, ack: u32) -> Result<(), BadFrame> {
-        if ack == self.acked {
-            return Ok(());
+        if ack != self.tx.acked {
+            self.tx.record_ack(ack)?;
+            self.rma.ours.take_ack(ack);
+            self.retire(hub);
+            if self.tx.direct_below == 0 || self.crowd.listed {
+                self.mark_dirty(hub);
+            }
         }
-        if !self.was_sent(ack) {
-            return Err(BadFrame("an ack of something never sent"));
-        }
-        self.record_ack(ack);
-        if !self.clear {
-            self.mark_dirty(hub);
-        }
-        self.retire(hub);
         Ok(())
-    }
-
-    /// Whether a position lies between the last ack and the end of what we sent.
-    #[inline(always)]
-    pub(super) fn was_sent(&self, position: u32) -> bool {
-        position.wrapping_sub(self.acked) <= self.sent.wrapping_sub(self.acked)
-    }
-
-    #[inline(always)]
-    pub(super) fn record_ack(&mut self, ack: u32) {
-        self.acked = ack;
-        self.clock.advanced = true;
-        self.rma.take_ack(ack);
     }
 
     /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
     pub(super) fn retire(&mut self, hub: &mut Hub) {
-        while self.ops.len() > self.backlog.len() {
-            let Some(op) = self.ops.front_mut().filter(|op| op.is_done(self.acked)) else { break };
-            if op.is_plain(Outlet::Event) && self.visible {
-                hub.events.push_with(|| Item { id: self.id, notice: Notice::Send { context: op.value, fault: None } });
-            } else {
-                self.complete_first(hub);
+        while let Some(op) = self.tx.finished_op() {
+            match op {
+                Op { to: Recipient::Event, fault: None, is_rma: false, .. } if self.wants_events => {
+                    self.notify(hub, Notice::Sent, op.value);
+                }
+                Op { to: Recipient::Silent, fault: None, is_rma: false, .. } => {
+                    hub.budget.remove_operation(&mut self.tx.held);
+                }
+                _ => self.complete_first(hub),
             }
-            self.pass_op();
+            self.tx.pop_op();
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn pass_op(&mut self) {
-        self.ops.advance();
-        self.first_op += 1;
     }
 
     #[inline(never)]
     fn complete_first(&mut self, hub: &mut Hub) {
-        if self.ops[0].is_rma {
-            self.release_first_rma(hub);
+        if self.tx.ops[0].is_rma {
+            self.rma.ours.release_first(hub, &mut self.tx);
         }
-        let Op { outlet, value, fault, .. } = self.ops[0];
-        match outlet {
-            Outlet::Silent if fault.is_none() => {}
-            Outlet::Event | Outlet::Silent if self.visible => {
-                return hub.events.push_back(Item { id: self.id, notice: Notice::Send { context: value, fault } });
-            }
-            Outlet::Event | Outlet::Silent => {}
-            Outlet::Ticket => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
+        let Op { to, value, fault, .. } = self.tx.ops[0];
+        match (to, fault) {
+            (Recipient::Ticket, _) => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
+            (Recipient::Event, None) if self.wants_events => return self.notify(hub, Notice::Sent, value),
+            (_, Some(fault)) if self.wants_events => return self.notify(hub, Notice::SendFailed(fault), value),
+            _ => {}
         }
-        hub.operations -= 1;
-        self.reported(fault);
+        self.reported(hub, fault);
     }
 
-    /// The program has learnt an operation's outcome.
+    /// The program has learnt an operation's outcome, or never will.
     #[inline(always)]
-    pub(super) fn reported(&mut self, fault: Option<Fault>) {
-        self.counters.queued_operations -= 1;
+    pub(super) fn reported(&mut self, hub: &mut Hub, fault: Option<Fault>) {
+        hub.budget.remove_operation(&mut self.tx.held);
         if let Some(Fault::Rma(_)) = fault {
-            self.rma.unreported_failures -= 1;
+            self.rma.ours.unreported_failures -= 1;
         }
+    }
+
+    /// Completes our connect, if this connection began with one and it is unfinished.
+    pub(super) fn report_connect(&mut self, hub: &mut Hub, outcome: Result<()>) {
+        let Some(Report { to, value }) = self.life.connect.take() else { return };
+        if let Err(error) = &outcome {
+            tracing::debug!(peer = self.peer.uri, %error, "connect failed");
+        }
+        match (to, outcome) {
+            (Recipient::Ticket, outcome) => {
+                hub.connects -= 1;
+                hub.resolve(value as usize, outcome.map(|()| Some(Box::new(self.peer.clone()))));
+            }
+            (_, Ok(())) => self.notify(hub, Notice::Connected, value),
+            (_, Err(error)) => hub.turns.add_general(General::ConnectFailed(value, error.into())),
+        }
+    }
+
+    /// Fails what is unfinished and says why. `error` is the outcome of a connect that was still waiting.
+    pub(super) fn end(&mut self, hub: &mut Hub, reason: DisconnectReason, error: Error) {
+        if self.phase == Phase::Ended {
+            return;
+        }
+        let expected = self.life.peer_leaving && reason == DisconnectReason::Lost;
+        let reason = if expected { DisconnectReason::Closed } else { reason };
+        self.enter(hub, Phase::Ended, None);
+        self.rx.replies.clear();
+        self.report_connect(hub, Err(error));
+        let fault = if reason == DisconnectReason::TimedOut { Fault::TimedOut } else { Fault::Disconnected };
+        self.tx.fail_from(hub, self.tx.acked, fault, true);
+        self.retire(hub);
+        if self.wants_events {
+            tracing::info!(peer = self.peer.uri, %reason, "connection ended");
+            self.notify(hub, Notice::Disconnected(reason), 0);
+        }
+    }
+
+    fn running_limits(&self) -> Limits {
+        if self.phase == Phase::Open { self.limits } else { Limits::NONE }
+    }
+
+    /// Turns what happened since the last tick into deadlines.
+    pub(super) fn stamp(&mut self, hub: &mut Hub) {
+        self.clock.stamp(hub.now, !self.tx.ops.is_empty(), std::mem::take(&mut self.tx.progressed));
+        let limits = self.running_limits();
+        self.clock.schedule(&mut hub.timers, self.id.token(), limits);
+    }
+
+    /// Acts on a deadline that may have passed.
+    pub(super) fn expire(&mut self, hub: &mut Hub) {
+        match self.clock.expire(hub.now, self.running_limits()) {
+            Some(Expiry::TimedOut) => {
+                self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
+                self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
+            }
+            Some(Expiry::PingDue) => {
+                self.rx.owe_signal(flag::PING);
+                self.mark_dirty(hub);
+            }
+            Some(Expiry::KeepaliveTimedOut) => {
+                tracing::warn!(peer = self.peer.uri, "keepalive timed out");
+                self.counters.timeouts += 1;
+                self.limits.keepalive = None;
+                self.notify(hub, Notice::KeepaliveTimedOut, 0);
+            }
+            // A burst long ago should not keep its memory.
+            None if self.tx.held.operations == 0 => {
+                self.tx.ops.shrink_to(256);
+                self.tx.backlog.shrink_to(256);
+                self.inbox.notices.shrink_to(256);
+            }
+            None => {}
+        }
+        self.touch(hub);
     }
 }

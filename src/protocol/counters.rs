@@ -1,5 +1,7 @@
 //! Traffic counters.
 
+use super::budget::Holding;
+
 /// The traffic of a connection, or of all that an endpoint has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,6 +29,10 @@ pub struct Counters {
 }
 
 impl Counters {
+    pub(super) fn with_queues(self, held: Holding) -> Self {
+        Self { queued_operations: held.operations as u64, queued_bytes: held.bytes as u64, ..self }
+    }
+
     /// Adds the totals, but not the two queue depths.
     pub(super) fn add(&mut self, other: &Self) {
         self.messages_sent += other.messages_sent;

@@ -5,19 +5,20 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::conn::{Conn, Phase};
-use super::hub::{Hub, Id, Rare, Report, Request};
-use super::settings::MAX_MESSAGE;
-use super::target::Task;
+use super::event::{General, Id, Notice, Report, Request};
+use super::hub::Hub;
+use super::settings::{Attribute, MAX_MESSAGE, MAX_PAYLOAD};
+use super::state::{Protocol, find};
 use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, flag, kind};
-use super::{Attribute, MAX_PAYLOAD, Protocol, find};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::link::{Header, Link, Span};
+use crate::link::Header;
+use crate::memory::Span;
 use crate::uri::Address;
 
 /// How long a peer that opened a channel has to say `HELLO`.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
-impl<L: Link> Protocol<L> {
+impl Protocol {
     pub(crate) fn connect(
         &mut self,
         address: &Address,
@@ -35,10 +36,10 @@ impl<L: Link> Protocol<L> {
         let _span = tracing::debug_span!("connect", peer = %address).entered();
         tracing::debug!(peer = %address, ?attribute, "connecting");
         let id = self.core.next_id();
-        let (channel, traits) = self.link.connect(address, id.token())?;
+        let (route, traits) = self.links.connect(address, id.token())?;
         let hub = &mut self.core.hub;
-        let mut conn = Conn::new(id, Phase::Connecting, channel, traits, hub);
-        (conn.peer.context, conn.peer.uri, conn.connect) = (context, address.to_string(), Some(report));
+        let mut conn = Conn::new(id, Phase::Connecting, route, traits, hub);
+        (conn.peer.context, conn.peer.uri, conn.life.connect) = (context, address.to_string(), Some(report));
         conn.set_attribute(attribute);
         let hello = Hello {
             max_message: (conn.peer.max_message as u32).into(),
@@ -47,7 +48,7 @@ impl<L: Link> Protocol<L> {
             uri_len: hub.uri.len() as u8,
         };
         let body = [versions(hub).as_bytes(), hello.as_bytes(), hub.uri.as_bytes(), payload].concat();
-        conn.add_duty(hub, Task::Frame { kind: kind::HELLO, flags: 0, body });
+        conn.rx.owe_frame(kind::HELLO, 0, body);
         conn.enter(hub, Phase::Connecting, Some(timeout.unwrap_or(hub.settings.connect_timeout)));
         hub.connects += 1;
         self.core.conns.insert(conn);
@@ -59,14 +60,14 @@ impl<L: Link> Protocol<L> {
         let hub = &mut self.core.hub;
         hub.requests -= 1;
         let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested) else {
-            return hub.announce(Id::NONE, Rare::Accept(context, Err(Error::Disconnected)));
+            return hub.turns.add_general(General::AcceptFailed(context));
         };
         conn.peer.context = context;
         let max_message = (conn.peer.max_message as u32).into();
-        let welcome = Welcome { version: conn.version.into(), max_message, window: WINDOW.into() };
-        conn.add_duty(hub, Task::Frame { kind: kind::WELCOME, flags: 0, body: welcome.as_bytes().into() });
+        let welcome = Welcome { version: conn.life.version.into(), max_message, window: WINDOW.into() };
+        conn.rx.owe_frame(kind::WELCOME, 0, welcome.as_bytes().into());
         conn.open(hub);
-        hub.announce(id, Rare::Accept(context, Ok(conn.peer.clone())));
+        conn.notify(hub, Notice::Accepted, context);
         self.pump_dirty();
     }
 
@@ -112,21 +113,21 @@ impl Conn {
         if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
             return Err(BadFrame("a window that no connection can work with"));
         }
-        self.window = window;
+        self.tx.window = window;
         self.peer.max_message = self.peer.max_message.min(max_message as usize);
         Ok(())
     }
 
     fn open(&mut self, hub: &mut Hub) {
         tracing::debug!(peer = self.peer.uri, transport = %self.peer.transport, "connected");
-        self.visible = true;
+        self.wants_events = true;
         self.limits.keepalive = hub.settings.limits.keepalive;
         self.enter(hub, Phase::Open, None);
     }
 
     pub(super) fn reject(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
         let body = [versions(hub).as_bytes(), reason].concat();
-        self.add_duty(hub, Task::Frame { kind: kind::REJECT, flags, body });
+        self.rx.owe_frame(kind::REJECT, flags, body);
         self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
     }
 
@@ -142,8 +143,8 @@ impl Conn {
     fn take_hello(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
         let (theirs, rest) = parse_versions(body)?;
         let ours = hub.settings.versions;
-        self.version = ours.1.min(theirs.1);
-        if self.version < ours.0.max(theirs.0) {
+        self.life.version = ours.1.min(theirs.1);
+        if self.life.version < ours.0.max(theirs.0) {
             tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
             self.reject(hub, flag::VERSION, &[]);
             return Ok(());
@@ -164,23 +165,23 @@ impl Conn {
         }
         hub.requests += 1;
         let (attribute, uri) = (self.peer.attribute, self.peer.uri.clone());
-        let request = Request { attribute, uri, payload: hub.pool.copy(payload) };
-        hub.announce(self.id, Rare::Request(Box::new(request)));
+        let request = Request { id: self.id, attribute, uri, payload: hub.pool.fill(&[payload]) };
+        hub.turns.add_general(General::Request(Box::new(request)));
         self.enter(hub, Phase::Requested, None);
         Ok(())
     }
 
     fn take_welcome(&mut self, hub: &mut Hub, welcome: Welcome) -> Result<(), BadFrame> {
         let (oldest, newest) = hub.settings.versions;
-        self.version = welcome.version.get();
-        if !(oldest..=newest).contains(&self.version) {
+        self.life.version = welcome.version.get();
+        if !(oldest..=newest).contains(&self.life.version) {
             return Err(BadFrame("a version that we never offered"));
         }
         self.agree(welcome.max_message.get(), welcome.window.get())?;
         self.open(hub);
-        self.confirmed = true;
+        self.life.confirmed = true;
         if self.uses_datagrams() {
-            self.signal(hub, 0);
+            self.rx.owe_signal(0);
         }
         self.report_connect(hub, Ok(()));
         Ok(())
@@ -199,21 +200,5 @@ impl Conn {
         };
         self.end(hub, DisconnectReason::Closed, error);
         Ok(())
-    }
-
-    /// Completes our connect, if this connection began with one and it is unfinished.
-    pub(super) fn report_connect(&mut self, hub: &mut Hub, outcome: Result<()>) {
-        let Some(report) = self.connect.take() else { return };
-        let outcome = outcome.map(|()| self.peer.clone());
-        if let Err(error) = &outcome {
-            tracing::debug!(peer = self.peer.uri, %error, "connect failed");
-        }
-        match report {
-            Report::Event(context) | Report::Silent(context) => hub.announce(self.id, Rare::Connect(context, outcome)),
-            Report::Ticket(key) => {
-                hub.connects -= 1;
-                hub.resolve(key, outcome.map(|peer| Some(Box::new(peer))));
-            }
-        }
     }
 }

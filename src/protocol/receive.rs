@@ -1,20 +1,34 @@
 //! The way in: what a link reports, turned into events and acks.
 
-use super::conn::{Conn, Phase};
-use super::hub::{Hub, Id, Item, Notice, Rare};
-use super::payload::Payload;
-use super::wire::{self, BadFrame, WINDOW, cost, flag, kind, reached};
-use super::{Core, Protocol, find};
-use crate::error::{DisconnectReason, Error};
-use crate::link::{Cause, Channel, Header, Link, SHORT, Sink, Span, Token, Traits};
+use zerocopy::little_endian::U32;
 
-/// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
-pub(super) const ACK_BATCH: u32 = 64 * cost(0);
+use super::conn::{Conn, Phase};
+use super::event::{Fault, General};
+use super::hub::Hub;
+use super::settings::Attribute;
+use super::state::Core;
+use super::wire::{self, BadFrame, cost, flag, kind};
+use crate::error::{DisconnectReason, Error};
+use crate::link::{Cause, Channel, Header, Route, Sink, Token, Traits};
+use crate::memory::Span;
 
 impl Sink for Core {
+    fn reporting(&mut self, link: u32) {
+        self.link = link;
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.between_events
+    }
+
+    fn has_backlog(&self, token: Token) -> bool {
+        self.conns.get(token as usize).is_some_and(|conn| !conn.inbox.is_empty())
+    }
+
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token {
         let id = self.next_id();
-        let mut conn = Conn::new(id, Phase::Greeting, channel, traits, &self.hub);
+        let mut conn = Conn::new(id, Phase::Greeting, Route { link: self.link, channel }, traits, &self.hub);
         conn.await_hello(&mut self.hub);
         self.conns.insert(conn);
         id.token()
@@ -26,13 +40,14 @@ impl Sink for Core {
         let hub = &mut self.hub;
         conn.clock.heard = true;
         conn.touch(hub);
-        let outcome = if !conn.clear || header.flags() != 0 || header.kind() > kind::ACK {
-            conn.take_frame(hub, header, body)
-        } else {
+        let is_message = header.is_plain(kind::MESSAGE);
+        let outcome = if (is_message || header.is_plain(kind::ACK)) && body.len() < conn.rx.accept_below {
             match conn.take_ack(hub, header.ack()) {
-                Ok(()) if header.kind() == kind::MESSAGE => conn.take_message(hub, body),
+                Ok(()) if is_message => conn.receive_message(hub, body),
                 outcome => outcome,
             }
+        } else {
+            conn.take_frame(hub, header, body)
         };
         if let Err(bad) = outcome {
             conn.refuse_frame(hub, bad);
@@ -46,7 +61,7 @@ impl Sink for Core {
         if wanted && hub.received_cost < hub.settings.receive_budget {
             conn.clock.heard = true;
             conn.touch(hub);
-            conn.deliver(hub, body, None);
+            conn.deliver(hub, body);
         }
     }
 
@@ -58,7 +73,9 @@ impl Sink for Core {
 
     fn transferred(&mut self, token: Token, tag: u32, success: bool) {
         if let Some(conn) = self.conns.get_mut(token as usize).filter(|conn| conn.phase != Phase::Ended) {
-            conn.take_transfer(&mut self.hub, tag, success);
+            conn.rma.ours.take_transfer(&mut conn.tx, tag, success);
+            conn.retire(&mut self.hub);
+            conn.mark_dirty(&mut self.hub);
         }
     }
 
@@ -77,129 +94,81 @@ impl Sink for Core {
 
     fn failed(&mut self, error: Error) {
         tracing::error!(%error, "the device failed");
-        self.hub.events.push_back(Item::failure(error));
+        self.hub.turns.add_general(General::DeviceFailed(error.into()));
     }
 }
 
 impl Conn {
+    /// Takes any frame.
     #[inline(never)]
     fn take_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         match self.phase {
             Phase::Greeting | Phase::Connecting | Phase::Requested => return self.take_handshake(hub, header, body),
             Phase::Ended => return Ok(()),
-            Phase::Open | Phase::Leaving | Phase::Parting => {}
+            Phase::Open => self.rx.accept_below = self.peer.max_message + 1,
+            Phase::Leaving | Phase::Parting => {}
         }
-        if !std::mem::replace(&mut self.confirmed, true) {
-            self.mark_dirty(hub);
-        }
+        self.life.confirmed = true;
+        self.mark_dirty(hub);
         // An answer's ack may cover the very operation that it answers.
         if header.kind() == kind::ANSWER {
-            self.take_answer(hub, header.flags(), body)?;
+            self.rma.ours.take_answer(&mut self.tx, header.flags(), body)?;
         }
         self.take_ack(hub, header.ack())?;
+        let token = self.id.token();
         match header.kind() {
             kind::ANSWER => {}
-            kind::ACK if header.flags() & flag::PING != 0 => self.signal(hub, 0),
+            kind::ACK if header.flags() & flag::PING != 0 => self.rx.owe_signal(0),
             kind::ACK => {}
             kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
-            kind::LEAVING => self.take_leaving(hub, wire::parse::<zerocopy::little_endian::U32>(body)?.0.get()),
-            kind::GRANT => self.take_grant(hub, header.flags(), wire::parse(body)?.0)?,
-            kind::REVOKE => self.take_revoke(hub, wire::parse(body)?.0),
+            kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
+            kind::GRANT => self.rma.ours.take_grant(header.flags(), wire::parse(body)?.0)?,
+            kind::REVOKE => self.rma.ours.take_revoke(wire::parse(body)?.0),
             // Once we have disconnected, nothing sequenced arrives, and so none of it is acked.
             kind::MESSAGE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE if self.phase != Phase::Open => {}
-            kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.write_refused => {
-                self.advance(hub, cost(body.len()))?;
+            kind::MESSAGE if body.len() > self.peer.max_message => {
+                return Err(BadFrame("a message over the agreed limit"));
             }
-            kind::MESSAGE => self.take_message(hub, body)?,
-            kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => self.take_request(hub, header, body)?,
+            kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.write_refused => {
+                self.rx.advance(hub, token, cost(body.len()))?;
+            }
+            kind::MESSAGE => self.receive_message(hub, body)?,
+            kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
+                if self.peer.attribute == Attribute::Unreliable {
+                    return Err(BadFrame("RMA on an unreliable connection"));
+                }
+                self.rma.theirs.take_request(hub, &mut self.rx, self.id, header, body)?;
+                self.rx.advance(hub, token, cost(0))?;
+            }
             _ => return Err(BadFrame("a kind of frame that has no place here")),
         }
         Ok(())
     }
 
-    /// Counts a sequenced frame as received, and returns the position before it.
     #[inline(always)]
-    pub(super) fn advance(&mut self, hub: &mut Hub, cost: u32) -> Result<u32, BadFrame> {
-        let before = self.received;
-        if before.wrapping_sub(self.ack_sent) + cost > WINDOW {
-            return Err(BadFrame("more than the window allows"));
-        }
-        self.received = before.wrapping_add(cost);
-        self.owe(hub);
-        Ok(before)
-    }
-
-    #[inline(always)]
-    pub(super) fn owe(&mut self, hub: &mut Hub) {
-        if !self.owing {
-            self.owing = true;
-            hub.owing.push(self.id.token());
-        }
-    }
-
-    /// Sends an `ACK` frame at the end of this round of progress.
-    pub(super) fn signal(&mut self, hub: &mut Hub, flags: u8) {
-        self.signal = self.signal.max(Some(flags));
-        self.mark_dirty(hub);
-    }
-
-    #[inline(always)]
-    fn take_message(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
-        if body.len() > self.peer.max_message {
-            return Err(BadFrame("a message over the agreed limit"));
-        }
-        let before = self.advance(hub, cost(body.len()))?;
-        if hub.received_cost < hub.settings.receive_budget {
-            self.ack_limit = None;
-        } else {
-            self.hold_acks(before);
-        }
-        self.last_message = self.received;
-        self.deliver(hub, body, Some(self.received));
+    fn receive_message(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
+        self.rx.advance(hub, self.id.token(), cost(body.len()))?;
+        let over_budget = hub.received_cost >= hub.settings.receive_budget;
+        self.rx.withheld = if over_budget { self.rx.withheld + cost(body.len()) } else { 0 };
+        self.deliver(hub, body);
         Ok(())
     }
 
-    #[cold]
-    #[inline(never)]
-    fn hold_acks(&mut self, position: u32) {
-        self.ack_limit.get_or_insert(position);
-    }
-
     #[inline(always)]
-    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>, end: Option<u32>) {
+    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>) {
         self.counters.messages_received += 1;
+        self.counters.bytes_received += body.len() as u64;
         hub.received_cost += cost(body.len()) as usize;
-        let (id, len, sequenced, end) = (self.id, body.len() as u32, end.is_some(), end.unwrap_or(0));
-        let item = |payload: Payload| Item { id, notice: Notice::Recv { sequenced, end, payload } };
-        if body.len() <= SHORT {
-            hub.events.push_with(
-                #[inline(always)]
-                || item(Payload::inline(body)),
-            );
-        } else {
-            let words = hub.pool.fill(body);
-            hub.events.push_with(|| item(Payload::Pooled { len, words }));
-        }
-        self.counters.bytes_received += u64::from(len);
+        let message = hub.pool.fill(&[body]);
+        hub.turns.add_message(self.id.token(), &mut self.inbox, message);
     }
 
-    #[inline(always)]
-    fn taken(&mut self, hub: &mut Hub, sequenced: bool, end: u32, len: usize) {
-        if let Some(limit) = self.ack_limit
-            && sequenced
-        {
-            self.release_ack(hub, limit, end, cost(len));
-        }
-    }
-
-    /// The program took the message that ends at `end`, while acks are held at `limit`. Even if that message was
-    /// acked long ago, as much is released as it cost, so that the peer sees a slow reader's progress.
-    #[cold]
-    fn release_ack(&mut self, hub: &mut Hub, limit: u32, end: u32, cost: u32) {
-        let limit = limit.wrapping_add(cost);
-        let limit = if reached(end, limit) { end } else { limit };
-        self.ack_limit = (!reached(limit, self.last_message)).then_some(limit);
-        self.owe(hub);
+    /// The peer is closing, and will ack nothing past `last`.
+    fn take_leaving(&mut self, hub: &mut Hub, last: u32) {
+        self.life.peer_leaving = true;
+        self.tx.fail_from(hub, last, Fault::Disconnected, false);
+        self.rma.ours.stop_awaiting(last, self.tx.acked);
+        self.retire(hub);
     }
 
     #[cold]
@@ -207,99 +176,5 @@ impl Conn {
         tracing::warn!(peer = self.peer.uri, "the peer sent {what}");
         let reason = format!("it is not a fabricci endpoint: it sent {what}");
         self.end(hub, DisconnectReason::Protocol, Error::Unreachable { uri: self.peer.uri.clone(), reason });
-    }
-}
-
-/// The two events of the hot path.
-pub(crate) enum Plain {
-    Recv,
-    /// A success, with its context.
-    Sent(u64),
-}
-
-impl<L: Link> Protocol<L> {
-    /// The connection of the next event.
-    #[inline(always)]
-    pub(crate) fn next_event_of(&mut self) -> Option<Id> {
-        Some(self.core.hub.events.front_mut()?.id)
-    }
-
-    /// Takes the next event if it is a plain one. A message goes to `data`, which must own
-    /// nothing. This is [`take`](Self::take) without the cost of moving an `Item`.
-    #[inline(always)]
-    pub(crate) fn take_plain(&mut self, data: &mut Payload) -> Option<Plain> {
-        let hub = &mut self.core.hub;
-        let Item { id, notice } = hub.events.front_mut()?;
-        let conn = find(&mut self.core.conns, *id).filter(|conn| conn.visible)?;
-        let plain = match *notice {
-            Notice::Recv { sequenced, end, ref mut payload } => {
-                let len = payload.len();
-                payload.move_to(data);
-                hub.received_cost -= cost(len) as usize;
-                conn.taken(hub, sequenced, end, len);
-                Plain::Recv
-            }
-            Notice::Send { context, fault: None } => {
-                hub.operations -= 1;
-                conn.reported(None);
-                Plain::Sent(context)
-            }
-            _ => return None,
-        };
-        hub.events.advance();
-        Some(plain)
-    }
-
-    /// Takes the next event that the program still wants.
-    pub(crate) fn take(&mut self) -> Option<Item> {
-        let hub = &mut self.core.hub;
-        loop {
-            let item = hub.events.pop_front()?;
-            let conn = find(&mut self.core.conns, item.id).filter(|conn| conn.visible);
-            match &item.notice {
-                Notice::Recv { sequenced, end, payload } => {
-                    hub.received_cost -= cost(payload.len()) as usize;
-                    let Some(conn) = conn else { continue };
-                    conn.taken(hub, *sequenced, *end, payload.len());
-                }
-                Notice::Send { fault, .. } => {
-                    hub.operations -= 1;
-                    let Some(conn) = conn else { continue };
-                    conn.reported(*fault);
-                }
-                Notice::Writable if conn.is_none() => continue,
-                Notice::Writable => {}
-                Notice::Wake(_) => hub.wakes -= 1,
-                Notice::Other(rare) => match (&**rare, conn) {
-                    (Rare::Disconnected(..) | Rare::KeepaliveTimedOut, None) => continue,
-                    (Rare::Disconnected(..), Some(conn)) => {
-                        conn.visible = false;
-                        conn.mark_dirty(hub);
-                    }
-                    (Rare::Connect(..), _) => hub.connects -= 1,
-                    _ => {}
-                },
-            }
-            return Some(item);
-        }
-    }
-
-    /// Sends the owed acks that cover a batch, or are `urgent`.
-    #[inline(never)]
-    pub(super) fn send_acks(&mut self, urgent: impl Fn(&Conn) -> bool) {
-        let (conns, link) = (&mut self.core.conns, &mut self.link);
-        self.core.hub.owing.retain(
-            #[inline(always)]
-            |&token| {
-                let Some(conn) = conns.get_mut(token as usize) else { return false };
-                let owed = if conn.phase == Phase::Open { conn.ackable().wrapping_sub(conn.ack_sent) } else { 0 };
-                let due = owed >= ACK_BATCH || owed != 0 && urgent(conn);
-                conn.owing = owed != 0 && !due;
-                if due && !conn.emit_plain(link, kind::ACK, 0, &[]) {
-                    conn.signal = conn.signal.max(Some(0));
-                }
-                conn.owing
-            },
-        );
     }
 }

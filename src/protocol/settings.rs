@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use super::budget::Holding;
 use crate::error::{Error, Result};
 
+/// The oldest and newest version of the protocol that we speak.
+const VERSIONS: (u16, u16) = (1, 1);
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.
@@ -31,6 +34,8 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
+    pub(super) const NONE: Self = Self { send_timeout: None, keepalive: None };
+
     pub(super) fn normal(self) -> Self {
         let on = |time: Option<Duration>| time.filter(|time| !time.is_zero());
         Self { send_timeout: on(self.send_timeout), keepalive: on(self.keepalive) }
@@ -62,12 +67,16 @@ impl Default for Settings {
             max_queued_bytes: 32 << 20,
             max_requests: 16 << 10,
             receive_budget: 8 << 20,
-            versions: super::wire::VERSIONS,
+            versions: VERSIONS,
         }
     }
 }
 
 impl Settings {
+    pub(super) fn max_held(&self) -> Holding {
+        Holding { operations: self.max_operations, bytes: self.max_queued_bytes }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if self.max_message == 0 {
             return Err(Error::invalid("max_send_size must be at least 1"));

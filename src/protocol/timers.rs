@@ -1,137 +1,108 @@
 //! Deadlines. The hot path never reads a clock: it sets flags, which the next tick turns into times.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::Protocol;
-use super::conn::{Conn, Phase};
-use super::hub::{Hub, Rare};
-use super::wire::flag;
-use crate::error::{DisconnectReason, Error};
-use crate::link::Link;
+use super::settings::Limits;
+use crate::link::Token;
 
+/// When each connection that has a deadline needs a look. An entry may be earlier than needed, but never later.
+pub(super) type Timers = BTreeSet<(Instant, Token)>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Expiry {
+    /// The phase has lasted too long, or the peer has taken nothing for the send timeout.
+    TimedOut,
+    PingDue,
+    KeepaliveTimedOut,
+}
+
+/// One connection's times.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Clock {
+    /// It is in the hub's list of that name.
+    pub(super) touched: bool,
     /// A frame arrived since the last tick.
     pub(super) heard: bool,
-    /// Since the last tick the peer took something, or got something to take after having nothing.
-    pub(super) advanced: bool,
     /// The phase or a limit changed since the last tick.
-    pub(super) changed: bool,
+    changed: bool,
     /// How long this phase may last, until the next tick makes a deadline of it.
-    patience: Option<Duration>,
+    phase_limit: Option<Duration>,
     phase_ends: Option<Instant>,
     stalled_since: Option<Instant>,
     silent_since: Option<Instant>,
     pinged_at: Option<Instant>,
-    /// Our entry in the hub's timers. It may be earlier than needed, but never later.
     scheduled: Option<Instant>,
-}
-
-impl<L: Link> Protocol<L> {
-    /// Stamps what happened since the last call, and acts on the deadlines that have passed.
-    pub(super) fn run_timers(&mut self) {
-        self.stamp_touched();
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        while let Some(&(_, token)) = hub.timers.first().filter(|(due, _)| *due <= hub.now) {
-            let conn = &mut conns[token as usize];
-            conn.unschedule(hub);
-            conn.expire(hub);
-        }
-        self.stamp_touched();
-    }
-
-    pub(super) fn stamp_touched(&mut self) {
-        let hub = &mut self.core.hub;
-        while let Some(token) = hub.touched.pop() {
-            if let Some(conn) = self.core.conns.get_mut(token as usize) {
-                conn.touched = false;
-                conn.stamp(hub);
-            }
-        }
-    }
 }
 
 fn after(start: Option<Instant>, time: Option<Duration>) -> Option<Instant> {
     start?.checked_add(time?)
 }
 
-impl Conn {
-    /// Starts a phase that may last for `patience`.
-    pub(super) fn enter(&mut self, hub: &mut Hub, phase: Phase, patience: Option<Duration>) {
-        self.phase = phase;
-        (self.clock.patience, self.clock.phase_ends) = (patience, None);
-        self.restart_clock(hub);
-        self.mark_dirty(hub);
+impl Clock {
+    pub(super) fn start_phase(&mut self, limit: Option<Duration>) {
+        (self.phase_limit, self.phase_ends) = (limit, None);
+        self.restart();
     }
 
-    pub(super) fn restart_clock(&mut self, hub: &mut Hub) {
-        (self.clock.changed, self.clock.heard) = (true, true);
-        self.touch(hub);
+    pub(super) fn restart(&mut self) {
+        (self.changed, self.heard) = (true, true);
     }
 
-    fn stamp(&mut self, hub: &mut Hub) {
-        let (clock, now) = (&mut self.clock, Some(hub.now));
-        if clock.patience.is_some() {
-            clock.phase_ends = after(now, clock.patience.take());
+    /// Gives what happened since the last tick its time. `awaiting` says that operations wait for the peer.
+    pub(super) fn stamp(&mut self, now: Instant, awaiting: bool, progressed: bool) {
+        if self.phase_limit.is_some() {
+            self.phase_ends = after(Some(now), self.phase_limit.take());
         }
-        if std::mem::take(&mut clock.heard) {
-            (clock.silent_since, clock.pinged_at) = (now, None);
+        if std::mem::take(&mut self.heard) {
+            (self.silent_since, self.pinged_at) = (Some(now), None);
         }
-        if std::mem::take(&mut clock.advanced) {
-            clock.stalled_since = now;
-        }
-        if std::mem::take(&mut clock.changed) {
-            self.unschedule(hub);
-        }
-        let due = [self.clock.phase_ends, self.send_deadline(), self.keepalive_deadline()].into_iter().flatten().min();
-        if let Some(due) = due.filter(|&due| self.clock.scheduled.is_none_or(|scheduled| due < scheduled)) {
-            self.unschedule(hub);
-            self.clock.scheduled = Some(due);
-            hub.timers.insert((due, self.id.token()));
-        }
+        self.stalled_since = awaiting.then(|| self.stalled_since.filter(|_| !progressed).unwrap_or(now));
     }
 
-    pub(super) fn unschedule(&mut self, hub: &mut Hub) {
-        if let Some(due) = self.clock.scheduled.take() {
-            hub.timers.remove(&(due, self.id.token()));
+    pub(super) fn schedule(&mut self, timers: &mut Timers, token: Token, limits: Limits) {
+        if std::mem::take(&mut self.changed) {
+            self.unschedule(timers, token);
+        }
+        let deadlines = [self.phase_ends, self.send_deadline(limits), self.keepalive_deadline(limits)];
+        let due = deadlines.into_iter().flatten().min();
+        if let Some(due) = due.filter(|&due| self.scheduled.is_none_or(|scheduled| due < scheduled)) {
+            self.unschedule(timers, token);
+            self.scheduled = Some(due);
+            timers.insert((due, token));
         }
     }
 
-    fn send_deadline(&self) -> Option<Instant> {
-        let running = self.phase == Phase::Open && !self.ops.is_empty();
-        after(self.clock.stalled_since, self.limits.send_timeout.filter(|_| running))
+    pub(super) fn unschedule(&mut self, timers: &mut Timers, token: Token) {
+        if let Some(due) = self.scheduled.take() {
+            timers.remove(&(due, token));
+        }
+    }
+
+    fn send_deadline(&self, limits: Limits) -> Option<Instant> {
+        after(self.stalled_since, limits.send_timeout)
     }
 
     /// The ping goes after a third of the time. The rest runs from the ping, so that time during which we
     /// ourselves were stopped is not held against the peer.
-    fn keepalive_deadline(&self) -> Option<Instant> {
-        let keepalive = self.limits.keepalive.filter(|_| self.phase == Phase::Open)?;
-        match self.clock.pinged_at {
-            None => after(self.clock.silent_since, Some(keepalive / 3)),
+    fn keepalive_deadline(&self, limits: Limits) -> Option<Instant> {
+        let keepalive = limits.keepalive?;
+        match self.pinged_at {
+            None => after(self.silent_since, Some(keepalive / 3)),
             pinged_at => after(pinged_at, Some(keepalive - keepalive / 3)),
         }
     }
 
-    fn expire(&mut self, hub: &mut Hub) {
-        let now = hub.now;
+    /// What is due, if anything.
+    pub(super) fn expire(&mut self, now: Instant, limits: Limits) -> Option<Expiry> {
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
-        if passed(self.clock.phase_ends) || passed(self.send_deadline()) {
-            self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
-            self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
-        } else if passed(self.keepalive_deadline()) {
-            if self.clock.pinged_at.replace(now).is_none() {
-                self.signal(hub, flag::PING);
-            } else {
-                tracing::warn!(peer = self.peer.uri, "keepalive timed out");
-                self.counters.timeouts += 1;
-                self.limits.keepalive = None;
-                hub.announce(self.id, Rare::KeepaliveTimedOut);
-            }
-        } else if self.ops.is_empty() {
-            // A burst long ago should not keep its memory.
-            self.ops.shrink_to(256);
-            self.backlog.shrink_to(256);
+        if passed(self.phase_ends) || passed(self.send_deadline(limits)) {
+            Some(Expiry::TimedOut)
+        } else if passed(self.keepalive_deadline(limits)) {
+            Some(if self.pinged_at.replace(now).is_none() { Expiry::PingDue } else { Expiry::KeepaliveTimedOut })
+        } else {
+            None
         }
-        self.touch(hub);
     }
 }

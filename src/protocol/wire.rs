@@ -6,13 +6,11 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Attribute;
-use super::handle::RawHandle;
+use super::rma::handle::RawHandle;
+use super::settings::Attribute;
 use crate::error::RmaFault;
-use crate::link::{Access, Span};
+use crate::memory::{Access, Span};
 
-/// The oldest and newest version that we speak.
-pub(super) const VERSIONS: (u16, u16) = (1, 1);
 pub(super) const MAGIC: [u8; 4] = *b"FBCI";
 /// How far past our ack the peer may send.
 pub(super) const WINDOW: u32 = 256 << 10;
@@ -161,9 +159,4 @@ pub(super) fn parse<T: FromBytes + IntoBytes>(body: Span<'_>) -> Result<(T, Span
     let mut value = T::new_zeroed();
     front.copy_to(value.as_mut_bytes());
     Ok((value, rest))
-}
-
-#[inline(always)]
-pub(super) fn body(bytes: &[u8]) -> [Span<'_>; 2] {
-    [bytes.into(), (&[][..]).into()]
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::packet::Id;
 use super::raw::{Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration};
-use crate::link::{Access, Memory, Piece};
+use crate::memory::{Access, Memory, Piece};
 use crate::os::mapping::Mapping;
 
 /// Free buffers that keep their memory while the link rests.

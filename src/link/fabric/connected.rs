@@ -19,9 +19,8 @@ use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
 use super::{Settings, devices, listen_error, wrong_peer};
 use crate::error::Result;
-use crate::link::{
-    Cause, Channel, Grant, Header, Link, Memory, Moved, Piece, Rest, Sink, Span, Token, Traits, Transfer,
-};
+use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::memory::{Memory, Piece, Span};
 use crate::uri::{Address, Transport};
 
 /// The events that one call of `tend` handles.
@@ -199,8 +198,7 @@ impl Connected {
             Ok((endpoint, socket)) => {
                 self.adopt(endpoint, Connection { id, peer, socket });
                 self.greeted(id, peer, &greeting);
-                self.streams.table[id.index() as usize].token =
-                    sink.incoming(Channel::Network(id.index()), self.traits);
+                self.streams.table[id.index() as usize].token = sink.incoming(Channel(id.index()), self.traits);
             }
             Err(code) => {
                 tracing::debug!(%peer, %code, "cannot accept a connection");
@@ -331,11 +329,11 @@ impl Link for Connected {
             Err(cause) => self.streams.fail(id, cause),
         }
         self.unread = true;
-        Ok((Channel::Network(id.index()), self.traits))
+        Ok((Channel(id.index()), self.traits))
     }
 
     #[inline]
-    fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
+    fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
         self.streams.send(channel.index(), header, body)
     }
 
@@ -345,7 +343,7 @@ impl Link for Connected {
         if lend && piece.len() >= LEAST_LENT && (front.len() | piece.len()).is_multiple_of(8) {
             self.streams.send_lent(channel.index(), header, front, piece)
         } else {
-            self.send(channel, header, [front.into(), piece.span()])
+            self.send(channel, header, &[front.into(), piece.span()])
         }
     }
 
@@ -445,7 +443,7 @@ impl Drop for Connected {
     fn drop(&mut self) {
         let open: Vec<_> = self.streams.table.iter().map(|(index, _)| index as u32).collect();
         for index in open {
-            self.close(Channel::Network(index));
+            self.close(Channel(index));
         }
         // A request that is never answered would keep its socket.
         for _ in 0..EVENT_BATCH {

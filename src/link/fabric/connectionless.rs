@@ -15,7 +15,8 @@ use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Peer}
 use super::streams::{RETRY, State, Stream, Streams, cause_of};
 use super::{devices, listen_error, wrong_peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, Header, Link, Rest, Sink, Span, Token, Traits};
+use crate::link::{Cause, Channel, Header, Link, Rest, Sink, Token, Traits};
+use crate::memory::Span;
 use crate::uri::{Address, MAX_URI, Transport};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -213,7 +214,7 @@ impl Connectionless {
         self.opened.insert((peer, from), id);
         let stream = &mut self.streams.table[id.index() as usize];
         stream.peer_id = from;
-        stream.token = sink.incoming(Channel::Network(id.index()), TRAITS);
+        stream.token = sink.incoming(Channel(id.index()), TRAITS);
         self.streams.bring_up(id);
         self.announce(id);
     }
@@ -285,7 +286,7 @@ impl Link for Connectionless {
             let id = self.streams.add(token, None)?;
             self.watch(id, raw::NO_PEER);
             self.streams.fail(id, Cause::Gone("that endpoint is closed".into()));
-            return Ok((Channel::Network(id.index()), TRAITS));
+            return Ok((Channel(id.index()), TRAITS));
         }
         let entered =
             self.directory.enter(&name).map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
@@ -294,11 +295,11 @@ impl Link for Connectionless {
             })?;
         let id = self.add(token, entered)?;
         self.announce(id);
-        Ok((Channel::Network(id.index()), TRAITS))
+        Ok((Channel(id.index()), TRAITS))
     }
 
     #[inline]
-    fn send(&mut self, channel: Channel, header: Header, body: [Span<'_>; 2]) -> bool {
+    fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
         self.streams.send(channel.index(), header, body)
     }
 
@@ -376,7 +377,7 @@ impl Drop for Connectionless {
     fn drop(&mut self) {
         let open: Vec<_> = self.streams.table.iter().map(|(index, _)| index as u32).collect();
         for index in open {
-            self.close(Channel::Network(index));
+            self.close(Channel(index));
         }
     }
 }

@@ -10,7 +10,8 @@ use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind,
 use super::streams::{Extras, RETRY, State, Stream, Streams};
 use super::{Settings, devices, listen_error, sockets};
 use crate::error::{Error, Result};
-use crate::link::{Rest, Sink, Span};
+use crate::link::{Rest, Sink};
+use crate::memory::Span;
 use crate::uri::{Address, Transport};
 
 const ID: usize = size_of::<Id>();

@@ -3,7 +3,8 @@
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::{FRAME_OVERHEAD, Header, Span};
+use crate::link::{FRAME_OVERHEAD, Header};
+use crate::memory::Span;
 
 /// The highest limit on a message that an endpoint can have.
 pub(super) const MAX_MESSAGE: usize = 64 << 10;
@@ -50,14 +51,15 @@ pub(super) const fn frame_size(body: usize) -> usize {
 
 /// Fills `target`, which has the frame's size.
 #[inline(always)]
-pub(super) fn write_frame(target: &mut [u8], header: Header, [first, second]: [Span<'_>; 2]) {
+pub(super) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) {
     // The padding would otherwise carry what another peer was sent.
     let last = target.len() - 8;
     target[last..].fill(0);
     target[..8].copy_from_slice(&header.0.to_le_bytes());
-    first.copy_to(&mut target[8..]);
-    if second.len() > 0 {
-        second.copy_to(&mut target[8 + first.len()..]);
+    let mut at = 8;
+    for part in body {
+        part.copy_to(&mut target[at..]);
+        at += part.len();
     }
 }
 
@@ -87,7 +89,7 @@ mod tests {
             for body in &bodies {
                 let (at, (first, second)) = (packet.len(), body.split_at(body.len() / 3));
                 packet.resize(at + frame_size(body.len()), 0xee);
-                write_frame(&mut packet[at..], Header::new(1, 0, body.len(), 0), [first.into(), second.into()]);
+                write_frame(&mut packet[at..], Header::new(1, 0, body.len(), 0), &[first.into(), second.into()]);
                 prop_assert!(packet[at + 8 + body.len()..].iter().all(|&byte| byte == 0));
             }
             let mut read = Vec::new();

@@ -11,7 +11,8 @@ use super::packet::Id;
 use super::raw::{Code, Context, Local, Outcome, Registration, Remote};
 use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
 use crate::error::{Error, Result};
-use crate::link::{Grant, Memory, Moved, Rest, Sink, Transfer};
+use crate::link::{Grant, Moved, Rest, Sink, Transfer};
+use crate::memory::Memory;
 
 /// Marks a context's label as a transfer's, and not a packet buffer's.
 const LABEL: u32 = 1 << 31;

@@ -10,10 +10,13 @@ use super::buffers::{Buffer, Buffers, Done, MAX_RECEIVES};
 use super::packet::{self, Id, PREFIX, Prefix};
 use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Header, Piece, Rest, Sink, Span, Token};
+use crate::link::{Cause, Header, Rest, Sink, Token};
+use crate::memory::{Piece, Span};
 
-/// Sends closer together than this are a burst, and share a packet for at most this long.
+/// A gap this long between sends ends a burst. It is also how long held packets may wait, for each of them.
 const BURST: Duration = Duration::from_micros(20);
+/// No packet is held for longer than this while the program goes on calling.
+const LONGEST_HOLD: Duration = Duration::from_millis(1);
 /// Frames share a packet up to this size.
 const SHARED_PACKET: usize = 64 << 10;
 /// The packets that one channel may have with the provider.
@@ -55,10 +58,8 @@ pub(super) struct Stream {
     pub(super) refused: bool,
     /// The packet being filled, and its length.
     open: Option<(Buffer, usize)>,
-    /// When the open packet was begun, or else when the last one left.
-    stamp: Instant,
-    /// A frame has arrived since the last packet left, so the next send is probably an answer.
-    answering: bool,
+    /// The burst in which it last sent a frame at once.
+    burst: u64,
     listed: bool,
     under_way: u32,
     injected: u32,
@@ -87,6 +88,12 @@ pub(super) struct Streams {
     broken: Vec<Id>,
     /// The sum of the channels' `under_way`.
     under_way: usize,
+    /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
+    /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
+    burst: u64,
+    /// When the latest send returned, and when `held` was last empty.
+    last_send: Instant,
+    held_since: Instant,
     sent_since_poll: bool,
     packets_read: usize,
     failed: bool,
@@ -102,6 +109,9 @@ impl Streams {
             unblocked: Vec::new(),
             broken: Vec::new(),
             under_way: 0,
+            burst: 1,
+            last_send: Instant::now(),
+            held_since: Instant::now(),
             sent_since_poll: false,
             packets_read: 0,
             failed: false,
@@ -129,8 +139,7 @@ impl Streams {
             blocked: false,
             refused: false,
             open: None,
-            stamp: Instant::now(),
-            answering: true,
+            burst: 0,
             listed: false,
             under_way: 0,
             injected: 0,
@@ -217,8 +226,8 @@ impl Streams {
 
     /// See [`Link::send`](crate::link::Link::send).
     #[inline]
-    pub(super) fn send(&mut self, index: usize, header: Header, body: [Span<'_>; 2]) -> bool {
-        let size = packet::frame_size(body[0].len() + body[1].len());
+    pub(super) fn send(&mut self, index: usize, header: Header, body: &[Span<'_>]) -> bool {
+        let size = packet::frame_size(Span::total(body));
         let full = self.table[index].open.as_ref().is_some_and(|(_, len)| len + size > SHARED_PACKET);
         if full && !self.flush(index) {
             self.table[index].blocked = true;
@@ -229,20 +238,30 @@ impl Streams {
         packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
         stream.open = Some((buffer, at + size));
         self.sent_since_poll = true;
-        let first = at == PREFIX;
-        let due = (first && stream.answering) || at + size >= SHARED_PACKET || {
-            let now = Instant::now();
-            let waited = now.saturating_duration_since(stream.stamp);
-            if first {
-                stream.stamp = now;
+        let mut now = Instant::now();
+        self.burst += u64::from(now >= self.last_send + BURST);
+        let first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
+        if (first || at + size >= SHARED_PACKET) && self.flush(index) {
+            now = Instant::now();
+        } else if !std::mem::replace(&mut self.table[index].listed, true) {
+            if self.held.is_empty() {
+                self.held_since = now;
             }
-            waited >= BURST
-        };
-        let gone = due && self.flush(index);
-        if !gone && !std::mem::replace(&mut self.table[index].listed, true) {
             self.held.push(index as u32);
         }
+        self.last_send = now;
+        self.flush_overdue(now);
         true
+    }
+
+    /// Sends the held packets if they have waited long enough, or if they pin too much memory.
+    #[inline(always)]
+    fn flush_overdue(&mut self, now: Instant) {
+        let count = self.held.len();
+        let overdue = count != 0 && now >= self.held_since + LONGEST_HOLD.min(BURST * count as u32);
+        if overdue || count >= CROWD && self.buffers.domain().registers_buffers() {
+            self.flush_all();
+        }
     }
 
     /// Sends a frame as a packet of its own, whose last part the provider reads from the region. It has no padding.
@@ -253,12 +272,12 @@ impl Streams {
         }
         let Some((buffer, at)) = self.packet_for(index) else { return false };
         let len = at + packet::frame_size(front.len());
-        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, [front.into(), (&[][..]).into()]);
+        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, &[front.into()]);
         self.sent_since_poll = true;
         let Err(buffer) = self.submit(index, buffer, len, Some(piece)) else { return true };
         // The provider has no room, so a copy must wait for it.
         self.buffers.release(buffer);
-        self.send(index, header, [front.into(), piece.span()])
+        self.send(index, header, &[front.into(), piece.span()])
     }
 
     /// Takes a channel's open packet or starts one, and gives its length so far.
@@ -315,7 +334,6 @@ impl Streams {
         match outcome {
             Ok(()) => {
                 stream.sent += 1;
-                (stream.stamp, stream.answering) = (Instant::now(), false);
                 if std::mem::take(&mut stream.refused) {
                     self.unblocked.push(index as u32);
                 }
@@ -331,6 +349,9 @@ impl Streams {
     }
 
     fn flush_all(&mut self) {
+        if self.held.is_empty() {
+            return;
+        }
         let mut held = std::mem::take(&mut self.held);
         held.retain(|&index| {
             let index = index as usize;
@@ -341,6 +362,9 @@ impl Streams {
             }
         });
         self.held = held;
+        // The time that this took is no gap in the burst.
+        self.last_send = Instant::now();
+        self.held_since = self.last_send;
     }
 
     fn report_room(&mut self, sink: &mut dyn Sink) -> bool {
@@ -354,8 +378,11 @@ impl Streams {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        if !std::mem::take(&mut self.sent_since_poll) && !self.held.is_empty() {
+        if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
             self.flush_all();
+            self.burst += 1;
+        } else if !self.held.is_empty() {
+            self.flush_overdue(Instant::now());
         }
         let room = !self.unblocked.is_empty() && self.report_room(sink);
         self.read(sink, extras) || room
@@ -444,6 +471,7 @@ impl Streams {
     /// come back.
     pub(super) fn arm(&mut self) -> Rest {
         self.flush_all();
+        self.burst += 1;
         self.buffers.trim();
         let completions = self.buffers.completions();
         let waiting = completions.descriptor().is_some() && completions.arm().is_err();
@@ -485,7 +513,6 @@ impl Stream {
     #[inline(always)]
     fn report(&mut self, frames: &[u8], sink: &mut dyn Sink) -> bool {
         self.received += 1;
-        self.answering = true;
         packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into()))
     }
 

@@ -5,7 +5,8 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::link::{Cause, Channel, Header, Rest, Sink, Span, Token, Traits};
+use crate::link::{Cause, Channel, Header, Rest, Sink, Token, Traits};
+use crate::memory::Span;
 use crate::uri::Transport;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -85,7 +86,7 @@ impl End {
     }
 
     fn send(&mut self, channel: Channel, body: &[u8]) -> bool {
-        self.link.send(channel, Header::new(1, 0, body.len(), 0), [body.into(), [].as_slice().into()])
+        self.link.send(channel, Header::new(1, 0, body.len(), 0), &[body.into()])
     }
 
     fn socket(&self) -> SocketAddr {
@@ -216,7 +217,7 @@ fn a_frame_that_lies_about_its_length_garbles_only_its_channel() {
     for uri in uris() {
         let (mut client, mut server) = (End::open(&uri), End::open(&uri));
         let (channel, _) = join(&mut client, &mut server);
-        assert!(client.link.send(channel, Header::new(1, 0, 999, 0), [b"short".as_slice().into(); 2]));
+        assert!(client.link.send(channel, Header::new(1, 0, 999, 0), &[b"short".as_slice().into(); 2]));
         run([&mut client, &mut server], |[_, server]| !server.seen.closed.is_empty());
         assert_eq!(server.seen.closed, [(0, Cause::Garbled)]);
         join(&mut client, &mut server);

@@ -1,29 +1,30 @@
 //! The slow side of the link: dialling, admitting peers, wake-ups, and noticing that a peer is gone.
 
 use std::collections::hash_map::Entry;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
+use rustix::process::{Pid, geteuid};
 
+use super::peer::RECORD_COST;
 use super::ring::Rings;
 use super::socket::{Received, Socket, note};
 use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Sink, Token};
-use crate::os::process::peer_credentials;
+use crate::os::poller::Trigger;
+use crate::os::process::{death_notice, peer_credentials};
 use crate::os::signal::is_readable;
 
-/// An epoll key is one of these plus a peer's index or a pid.
+/// A key in the poller is one of these plus a peer's index or a pid.
 const SOCKET: u64 = 0;
 const PROCESS: u64 = 1 << 32;
 pub(super) const LISTENER: u64 = 2 << 32;
 /// How soon to try again after a full queue or a lack of descriptors.
 pub(super) const RETRY: Duration = Duration::from_millis(2);
+/// A budget that covers the largest ring, full of the smallest records.
+const WHOLE_RING: usize = 2 * RECORD_COST * (1 << 20) / 16;
 const OTHER_USER: &str = "it belongs to another user: set any_user at both ends to allow that";
 
 /// A peer's process. Its pidfd tells of its death even while a child of it holds the socket.
@@ -45,13 +46,14 @@ fn gone(reason: &str) -> Cause {
 
 impl Shm {
     pub(super) fn watch(&self, fd: impl AsFd, key: u64) -> rustix::io::Result<()> {
-        epoll::add(&self.epoll, fd, EventData::new_u64(key), EventFlags::IN)
+        self.poller.add(fd.as_fd().as_raw_fd(), key, Trigger::WhileReadable)
     }
 
     pub(super) fn dial(&mut self, name: String, token: Token) -> Result<usize> {
         let failed = |error: Errno| Error::os("open a shared-memory connection", error);
         let socket = Socket::new().map_err(failed)?;
         let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
+        rings.offer_board(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         self.dials.push_back(Dial { index, name, file });
         self.retry_dials();
@@ -63,15 +65,16 @@ impl Shm {
         let socket = Socket::new().ok()?;
         socket.connect(&name).ok()?;
         let (rings, file) = Rings::create(self.max_message).ok()?;
+        rings.offer_board(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         let ours = self.join(index, false).is_ok()
             && self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd))
-            && self.peers[index].socket.send(note::RINGS, Some(file.as_fd())).is_ok();
+            && self.peers[index].bell.socket.send(note::RINGS, Some(file.as_fd())).is_ok();
         if !ours {
             self.remove(index);
             return None;
         }
-        self.activate(index);
+        self.heat(index);
         Some(index)
     }
 
@@ -81,7 +84,7 @@ impl Shm {
         for _ in 0..self.dials.len().min(256) {
             let Some(dial) = self.dials.pop_front() else { break };
             match if full.contains(&dial.name) { Ok(false) } else { self.try_dial(&dial) } {
-                Ok(true) => self.activate(dial.index),
+                Ok(true) => self.heat(dial.index),
                 Ok(false) => {
                     full.extend((!full.contains(&dial.name)).then(|| dial.name.clone()));
                     self.dials.push_back(dial);
@@ -94,14 +97,14 @@ impl Shm {
     /// Returns whether it got through.
     fn try_dial(&mut self, dial: &Dial) -> Result<bool, Cause> {
         if !self.peers[dial.index].joined {
-            match self.peers[dial.index].socket.connect(&dial.name) {
+            match self.peers[dial.index].bell.socket.connect(&dial.name) {
                 Ok(()) => self.join(dial.index, self.any_user)?,
                 Err(Errno::AGAIN) => return Ok(false),
                 Err(Errno::CONNREFUSED) => return Err(gone("nobody is listening")),
                 Err(error) => return Err(Cause::Gone(error.to_string())),
             }
         }
-        match self.peers[dial.index].socket.send(note::RINGS, Some(dial.file.as_fd())) {
+        match self.peers[dial.index].bell.socket.send(note::RINGS, Some(dial.file.as_fd())) {
             // The kernel counts files in flight against the descriptor limit.
             Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
             // If the listener has hung up, the socket is about to tell us why.
@@ -113,13 +116,13 @@ impl Shm {
     /// Checks who is on a connected socket, and starts to watch it and its process.
     fn join(&mut self, index: usize, any_user: bool) -> Result<(), Cause> {
         let failed = |error: std::io::Error| Cause::Local(Error::os("watch a shared-memory peer", error));
-        let credentials = peer_credentials(self.peers[index].socket.as_fd()).map_err(failed)?;
+        let credentials = peer_credentials(self.peers[index].bell.socket.as_fd()).map_err(failed)?;
         let same_user = credentials.uid == geteuid().as_raw();
         if !same_user && !any_user {
-            let _ = self.peers[index].socket.send(note::WRONG_USER, None);
+            let _ = self.peers[index].bell.socket.send(note::WRONG_USER, None);
             return Err(gone(OTHER_USER));
         }
-        self.watch(&self.peers[index].socket, SOCKET + index as u64).map_err(|error| failed(error.into()))?;
+        self.watch(&self.peers[index].bell.socket, SOCKET + index as u64).map_err(|error| failed(error.into()))?;
         let peer = &mut self.peers[index];
         (peer.joined, peer.same_user, peer.pid) = (true, same_user, credentials.pid);
         let Some(pid) = Pid::from_raw(peer.pid).filter(|_| peer.pid != std::process::id() as i32) else {
@@ -127,10 +130,10 @@ impl Shm {
         };
         let process = match self.processes.entry(peer.pid) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => match pidfd_open(pid, PidfdFlags::empty()) {
+            Entry::Vacant(entry) => match death_notice(pid) {
                 Ok(pidfd) => {
-                    let key = EventData::new_u64(PROCESS + peer.pid as u64);
-                    epoll::add(&self.epoll, &pidfd, key, EventFlags::IN).map_err(|error| failed(error.into()))?;
+                    let watched = self.poller.add(pidfd.as_raw_fd(), PROCESS + peer.pid as u64, Trigger::WhileReadable);
+                    watched.map_err(|error| failed(error.into()))?;
                     entry.insert(Process { pidfd, channels: 0 })
                 }
                 Err(Errno::SRCH) => return Err(gone("its process has ended")),
@@ -148,17 +151,17 @@ impl Shm {
     fn unwatch(&mut self, index: usize) {
         let peer = &mut self.peers[index];
         if std::mem::take(&mut peer.joined) {
-            let _ = epoll::delete(&self.epoll, &peer.socket);
+            self.poller.remove(&peer.bell.socket);
         }
         if std::mem::take(&mut peer.watches_process)
             && let Entry::Occupied(mut entry) = self.processes.entry(peer.pid)
         {
             entry.get_mut().channels -= 1;
             if entry.get().channels == 0 {
-                let _ = epoll::delete(&self.epoll, entry.remove().pidfd);
+                self.poller.remove(entry.remove().pidfd);
             }
         }
-        self.deactivate(index);
+        self.stop_polling(index);
         self.dials.retain(|dial| dial.index != index);
     }
 
@@ -168,26 +171,25 @@ impl Shm {
         self.peers.remove(index);
     }
 
-    /// Reports the channels that have ended, each after its last frames.
+    /// Reports the channels that have ended, each after its last frames. Returns true.
     #[cold]
-    pub(super) fn bury(&mut self, sink: &mut dyn Sink) {
+    pub(super) fn report_ends(&mut self, sink: &mut (impl Sink + ?Sized)) -> bool {
         while let Some((index, cause)) = self.doomed.pop() {
-            let garbled = cause == Cause::Garbled || self.peers[index].drain(sink).is_err();
+            let garbled = cause == Cause::Garbled || self.peers[index].receive(sink, WHOLE_RING).is_err();
             self.unwatch(index);
             let peer = &mut self.peers[index];
-            peer.rings = None;
-            if !std::mem::replace(&mut peer.buried, true) {
+            (peer.rings, peer.bell.board) = (None, None);
+            if !std::mem::replace(&mut peer.end_reported, true) {
                 sink.closed(peer.token, if garbled { Cause::Garbled } else { cause });
             }
         }
+        true
     }
 
     /// Handles what the descriptors have to say. Returns whether there was more than wake-ups.
     pub(super) fn take_signals(&mut self, sink: &mut dyn Sink, now: Instant) -> bool {
-        let mut space = [MaybeUninit::uninit(); 256];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else { return false };
         let (mut newcomers, mut knocked) = (Vec::new(), false);
-        for key in events.iter().map(|event| event.data.u64()) {
+        for key in self.poller.take_ready() {
             let number = key as u32 as usize;
             match key - number as u64 {
                 LISTENER => knocked = true,
@@ -204,7 +206,7 @@ impl Shm {
             }
         }
         if !newcomers.is_empty() {
-            self.drain_all(sink);
+            self.drain_rings(sink);
             newcomers.iter().for_each(|&index| self.read_socket(index));
         }
         let happened = knocked || !newcomers.is_empty() || !self.doomed.is_empty();
@@ -218,22 +220,31 @@ impl Shm {
         // Bounded, so that a peer that keeps writing cannot hold us here.
         for _ in 0..64 {
             let peer = &mut self.peers[index];
-            let cause = match (peer.socket.receive(), peer.rings.is_some()) {
+            let cause = match (peer.bell.socket.receive(), peer.rings.is_some()) {
                 (Received::Nothing, _) => break,
                 (Received::Note(note::WAKE, _), _) => continue,
                 (Received::Note(note::ARENA, file), true) => {
                     peer.reach.arena = peer.reach.arena.take().or(file);
                     continue;
                 }
+                (Received::Note(note::BOARD, file), true) => {
+                    let board =
+                        file.filter(|_| peer.same_user).and_then(|file| self.peer_boards.open(file.as_fd()).ok());
+                    peer.bell.board = board.zip(peer.rings.as_ref().and_then(Rings::offered_place));
+                    self.share_board(index);
+                    continue;
+                }
                 // With no descriptor free, the kernel drops the file.
                 (Received::Note(note::RINGS, file), false) => {
                     match file.ok_or(Errno::MFILE).and_then(|file| Rings::attach(file.as_fd())) {
                         Ok(rings) => {
+                            rings.offer_board(index);
                             peer.rings = Some(rings);
+                            self.share_board(index);
                             continue;
                         }
                         Err(error @ (Errno::MFILE | Errno::NOMEM)) => {
-                            let _ = peer.socket.send(note::EXHAUSTED, None);
+                            let _ = peer.bell.socket.send(note::EXHAUSTED, None);
                             let error = Error::os("take a shared-memory connection", error);
                             tracing::warn!("{error}");
                             Cause::Local(error)
@@ -251,7 +262,16 @@ impl Shm {
             self.doomed.push((index, cause));
             break;
         }
-        self.activate(index);
+        self.note_wakeup(index);
+    }
+
+    /// Sends our board, once, if the peer knows of boards: any other would close the connection on that note. Another
+    /// user could clear the marks of the rest, so it keeps to the socket, as does a peer that this fails for.
+    fn share_board(&mut self, index: usize) {
+        let peer = &mut self.peers[index];
+        if peer.same_user && !peer.has_our_board && peer.rings.as_ref().and_then(Rings::offered_place).is_some() {
+            peer.has_our_board = peer.bell.socket.send(note::BOARD, Some(self.board_file.as_fd())).is_ok();
+        }
     }
 
     fn admit(&mut self, sink: &mut dyn Sink, now: Instant) {
@@ -263,7 +283,7 @@ impl Shm {
                 Err(error) => {
                     // The listener stays readable, so stop watching it for a while.
                     tracing::warn!("{}", Error::os("take a shared-memory connection", error));
-                    let _ = epoll::delete(&self.epoll, listener);
+                    self.poller.remove(listener);
                     self.deaf_until = Some(now + 25 * RETRY);
                     return;
                 }
@@ -273,11 +293,11 @@ impl Shm {
             if let Err(cause) = joined {
                 tracing::warn!(?cause, "refused a shared-memory peer");
                 if let Cause::Local(_) = cause {
-                    let _ = self.peers[index].socket.send(note::EXHAUSTED, None);
+                    let _ = self.peers[index].bell.socket.send(note::EXHAUSTED, None);
                 }
                 self.remove(index);
             } else {
-                self.peers[index].token = sink.incoming(Channel::Local(index as u32), TRAITS);
+                self.peers[index].token = sink.incoming(Channel(index as u32), TRAITS);
             }
         }
     }

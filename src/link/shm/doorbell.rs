@@ -1,45 +1,59 @@
-//! How a ring's reader falls asleep without missing a write.
+//! How a reader stops looking at a ring, or falls asleep, without missing a write.
 //!
 //! The reader keeps its mode in a shared word. The writer publishes and then looks at the word; the reader sets the
 //! word and then looks at the ring. Something must order each pair. While the reader spins, the writer has only a
 //! light fence, and the reader pays with a heavy one to leave that mode. A reader that sleeps often stays in the
 //! fenced mode, where each side runs an ordinary fence.
+//!
+//! The writer of a ring that is not being looked at marks the reader's [board](super::board) if it has that, and
+//! otherwise rings the socket.
 
 use crate::os::sync::{self, AtomicU64, Ordering};
 
 /// Zero, so that a new ring starts in it.
 const FENCED: u64 = 0;
 const SPINNING: u64 = 1;
-const ASLEEP: u64 = 2;
+const AWAY: u64 = 2;
 
-/// The writer's half, after it has published. Returns whether it must wake the reader.
+/// The writer's half, after it has published. Returns whether it must tell the reader.
 #[inline(always)]
-pub(super) fn must_ring(mode: &AtomicU64) -> bool {
+pub(super) fn must_tell(mode: &AtomicU64) -> bool {
     sync::light();
-    mode.load(Ordering::Relaxed) != SPINNING && must_ring_fenced(mode)
+    match mode.load(Ordering::Relaxed) {
+        SPINNING => false,
+        AWAY => true,
+        _ => {
+            sync::fence(Ordering::SeqCst);
+            mode.load(Ordering::Relaxed) == AWAY
+        }
+    }
 }
 
-#[cold]
-fn must_ring_fenced(mode: &AtomicU64) -> bool {
+/// Whether a writer that [must tell](must_tell) and has no board is to ring the socket. Only its first write does,
+/// which also takes the reader out of its mode.
+pub(super) fn claim_ring(mode: &AtomicU64) -> bool {
     sync::fence(Ordering::SeqCst);
-    mode.load(Ordering::Relaxed) == ASLEEP
-        && mode.compare_exchange(ASLEEP, FENCED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    mode.compare_exchange(AWAY, FENCED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
 }
 
-/// Asks to be woken. Returns whether [`settle`] must be heavy.
-pub(super) fn doze(mode: &AtomicU64) -> bool {
-    mode.load(Ordering::Relaxed) != ASLEEP && mode.swap(ASLEEP, Ordering::Relaxed) == SPINNING
+/// Asks to be told of writes. Returns whether [`fence_writers`] must be heavy.
+pub(super) fn request_wakeup(mode: &AtomicU64) -> bool {
+    !is_requested(mode) && mode.swap(AWAY, Ordering::Relaxed) == SPINNING
 }
 
-/// Follows `doze` on any number of rings. A write that the reader does not see after this will ring.
-pub(super) fn settle(heavy: bool) {
+pub(super) fn is_requested(mode: &AtomicU64) -> bool {
+    mode.load(Ordering::Relaxed) == AWAY
+}
+
+/// Follows `request_wakeup` on any number of rings. The reader is told of any write that it does not see after this.
+pub(super) fn fence_writers(heavy: bool) {
     if heavy { sync::heavy_global() } else { sync::fence(Ordering::SeqCst) }
 }
 
 /// Says that the reader is looking at the ring again. It may `spin` only if both ends have heavy fences.
-pub(super) fn rouse(mode: &AtomicU64, spin: bool) {
+pub(super) fn resume_looking(mode: &AtomicU64, spin: bool) {
     let wanted = if spin { SPINNING } else { FENCED };
-    // Only `doze` leaves the spinning mode, because that takes a heavy fence.
+    // Only `request_wakeup` leaves the spinning mode, because that takes a heavy fence.
     if ![wanted, SPINNING].contains(&mode.load(Ordering::Relaxed)) {
         mode.store(wanted, Ordering::Relaxed);
     }

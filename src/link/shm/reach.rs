@@ -12,10 +12,10 @@ use std::sync::atomic::{Ordering, fence};
 
 use rustix::param::page_size;
 
-use super::arena::{self, Plot};
 use crate::error::{Error, Result};
-use crate::link::{Direction, Memory, Moved, Transfer};
-use crate::os::mapping::Mapping;
+use crate::link::{Moved, Transfer};
+use crate::memory::{Direction, Memory, Plot, plot_size};
+use crate::os::mapping::{Mapping, free_pages};
 use crate::os::process;
 
 /// A grant's first word. The rest are the plot's offset, the region's length and its key.
@@ -23,7 +23,7 @@ const MAPPED: u64 = 1;
 /// Or the region's address, the address of the word that holds its key while it is usable, and its key.
 const IN_PROCESS: u64 = 2;
 /// The most that one call copies, since the endpoint is locked meanwhile.
-const STEP: usize = 2 << 20;
+const STEP: usize = 1 << 20;
 
 pub(super) fn mapped_words(plot: &Plot, memory: &Memory) -> [u64; 4] {
     [MAPPED, plot.offset(), memory.len() as u64, memory.key()]
@@ -92,7 +92,7 @@ impl Reach {
         let plot = match self.plots.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Mapping::shared(file, offset, arena::plot_size(region_len.try_into().ok()?)?).ok()?)
+                entry.insert(Mapping::shared(file, offset, plot_size(region_len.try_into().ok()?)?).ok()?)
             }
         };
         let start = usize::try_from(transfer.remote_offset).ok()?.checked_add(page_size())?;
@@ -111,7 +111,7 @@ impl Reach {
         match plot.word(0).load(Ordering::Relaxed) {
             word if word == key => return Some(Moved::Done(len)),
             // The owner has freed the pages, and our touch has brought some back.
-            0 => arena::free_pages(file, offset, plot),
+            0 => free_pages(file, offset, plot.len()),
             _ => {}
         }
         Some(Moved::Stale)

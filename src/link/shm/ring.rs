@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::io::{Errno, Result};
 
-use super::doorbell;
-use crate::link::{FRAME_OVERHEAD, Header, SHORT, Span};
+use crate::link::{FRAME_OVERHEAD, Header};
+use crate::memory::Span;
 use crate::os::mapping::{self, Mapping};
 use crate::os::sync;
 
@@ -21,6 +21,8 @@ const CONTROL: usize = 4096;
 const MODE: usize = 0;
 const TAIL: usize = 128;
 const HAS_HEAVY: usize = 256;
+/// See [`Rings::offer_board`]. Release 0.1 leaves this word zero.
+const BOARD: usize = 384;
 const SIDE: usize = 512;
 const SMALLEST: usize = 128 << 10;
 const LARGEST: usize = 1 << 20;
@@ -32,17 +34,10 @@ const AHEAD: usize = 1024;
 
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Garbled;
-
-/// A checked record of the inbound ring.
-#[derive(Clone, Copy)]
-pub(super) struct Record {
-    pub(super) header: Header,
-    start: usize,
-}
+pub(crate) struct Garbled;
 
 /// One end of the pair. Positions count bytes and never wrap.
-pub(super) struct Rings {
+pub(crate) struct Rings {
     size: usize,
     out: *mut u8,
     head: u64,
@@ -55,9 +50,10 @@ pub(super) struct Rings {
     inbound: *mut u8,
     tail: u64,
     published: u64,
-    ours: usize,
-    theirs: usize,
-    mapping: Mapping,
+    /// Each end's control words.
+    ours: *mut u8,
+    theirs: *mut u8,
+    _mapping: Mapping,
 }
 
 // SAFETY: the pointers are into the mapping, which moves with them.
@@ -81,13 +77,12 @@ fn after(position: u64, len: usize) -> u64 {
 ///
 /// # Safety
 /// `target` must be writable for the whole body.
-unsafe fn copy_body([first, second]: [Span<'_>; 2], target: *mut u8) {
+unsafe fn copy_body(body: &[Span<'_>], target: *mut u8) {
+    let Some((first, rest)) = body.split_first() else { return };
     let (near, far) = first.split(first.len().min(target.addr().wrapping_neg() % LINE)).expect("within the span");
     // SAFETY: the three pieces make up the body.
     unsafe {
-        if second.len() != 0 {
-            second.copy_to_raw(target.add(first.len()));
-        }
+        Span::join(rest, target.add(first.len()));
         far.copy_to_raw(target.add(near.len()));
         near.copy_to_raw(target);
     }
@@ -95,14 +90,14 @@ unsafe fn copy_body([first, second]: [Span<'_>; 2], target: *mut u8) {
 
 impl Rings {
     /// Makes the pair, and returns the first end with the file that the other end needs.
-    pub(super) fn create(max_message: usize) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd)> {
         let size = (3 * (max_message + FRAME_OVERHEAD)).next_power_of_two().max(SMALLEST);
         let file = mapping::memory_file("fabricci-rings")?;
         mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
     }
 
-    pub(super) fn attach(file: BorrowedFd<'_>) -> Result<Self> {
+    pub(crate) fn attach(file: BorrowedFd<'_>) -> Result<Self> {
         let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL) / 2;
         if !size.is_power_of_two() || !(SMALLEST..=LARGEST).contains(&size) {
             return Err(Errno::INVAL);
@@ -112,11 +107,22 @@ impl Rings {
 
     fn map(file: BorrowedFd<'_>, size: usize, side: usize) -> Result<Self> {
         let mapping = Mapping::shared(file, 0, CONTROL + 2 * size)?;
-        let ring = |side: usize| mapping.start().as_ptr().wrapping_add(CONTROL + side * size);
-        let (out, inbound, ours, theirs) = (ring(side), ring(1 - side), side * SIDE, (1 - side) * SIDE);
-        mapping.word(ours + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
-        let (head, tail, published, replied_from, limit, zeroed) = (0, 0, 0, 0, size as u64, size as u64);
-        Ok(Self { size, out, head, limit, zeroed, replied_from, inbound, tail, published, ours, theirs, mapping })
+        let at = |offset: usize| mapping.start().as_ptr().wrapping_add(offset);
+        mapping.word(side * SIDE + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
+        Ok(Self {
+            size,
+            out: at(CONTROL + side * size),
+            head: 0,
+            limit: size as u64,
+            zeroed: size as u64,
+            replied_from: 0,
+            inbound: at(CONTROL + (1 - side) * size),
+            tail: 0,
+            published: 0,
+            ours: at(side * SIDE),
+            theirs: at((1 - side) * SIDE),
+            _mapping: mapping,
+        })
     }
 
     #[inline(always)]
@@ -131,9 +137,9 @@ impl Rings {
     }
 
     #[inline(always)]
-    fn control(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: every offset that we pass is an aligned word of the control page.
-        unsafe { AtomicU64::from_ptr(self.mapping.start().as_ptr().add(offset).cast()) }
+    fn control(&self, side: *mut u8, offset: usize) -> &AtomicU64 {
+        // SAFETY: `side` is one of our two, and every offset that we pass is an aligned word of its part of the page.
+        unsafe { AtomicU64::from_ptr(side.add(offset).cast()) }
     }
 
     /// Whether the writer may use everything before `end`.
@@ -141,31 +147,33 @@ impl Rings {
     pub(super) fn reaches(&mut self, end: u64) -> bool {
         if end > self.limit {
             // Acquire: pairs with the release in `free_read`, so that we overwrite only what has been copied out.
-            let tail = self.control(self.theirs + TAIL).load(Ordering::Acquire);
+            let tail = self.control(self.theirs, TAIL).load(Ordering::Acquire);
             self.limit = tail.min(self.head) + self.size as u64;
         }
         end <= self.limit
     }
 
-    /// Writes a short record if it fits in what is zeroed already, which needs no other check.
+    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
     #[inline(always)]
-    pub(super) fn write_short(&mut self, header: Header, body: Span<'_>) -> bool {
-        let (head, next) = (self.head, after(self.head, body.len()));
-        if body.len() > SHORT || next >= self.zeroed {
-            return false;
+    pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+        let (head, len) = (self.head, Span::total(body));
+        // What is zeroed is free and does not pass the end of the ring, so a short record there needs no other check.
+        if len > LINE || after(head, len) >= self.zeroed {
+            return self.make_room_and_write(header, body);
         }
-        self.head = next;
+        self.head = after(head, len);
         let slot = self.word(self.out, head);
-        // SAFETY: what is zeroed is free, and does not pass the end of the ring.
-        unsafe { body.copy_to_raw(self.out.add(self.offset(head) + 8)) };
+        // SAFETY: see above.
+        unsafe { Span::join(body, self.out.add(self.offset(head) + 8)) };
         // Release: pairs with the acquire in `read`.
         slot.store(header.0.to_le(), Ordering::Release);
-        true
+        Ok(())
     }
 
-    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
-    pub(super) fn write(&mut self, header: Header, body: [Span<'_>; 2]) -> std::result::Result<(), u64> {
-        let len = body[0].len() + body[1].len();
+    #[inline(never)]
+    fn make_room_and_write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+        let len = Span::total(body);
+        assert!(len < self.size / 2, "the protocol bounds a frame");
         let wraps = self.offset(self.head) + 8 + len > self.size;
         let start = if wraps { self.head.next_multiple_of(self.size as u64) } else { self.head };
         let next = after(start, len);
@@ -206,35 +214,29 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub(super) fn has_record(&self) -> bool {
+    pub(crate) fn has_record(&self) -> bool {
         self.word(self.inbound, self.tail).load(Ordering::Relaxed) != 0
     }
 
-    /// Waits for `gap` pauses, then looks for a record up to `looks` times. Returns whether one came. The pauses keep the
-    /// CPU from having many loads of the line in flight, which it would have to throw away when the line changes.
-    #[inline(always)]
-    pub(super) fn watch(&self, gap: u32, looks: u32) -> bool {
-        let word = self.word(self.inbound, self.tail);
-        sync::pause(gap);
-        (0..looks).any(|_| {
-            sync::pause(1);
-            word.load(Ordering::Relaxed) != 0
-        })
+    /// Changes with every record that is written or read.
+    pub(super) fn traffic(&self) -> u64 {
+        self.head + self.tail
     }
 
     /// An awaited record has come. Starts fetching its body, and as much of our ring as the reply to the last one took,
     /// so that those cache misses overlap each other and the program's work.
     #[inline(always)]
-    pub(super) fn prepare_for(&mut self, record: Record) {
+    pub(super) fn prepare_reply(&mut self) {
         let reply = (self.head - std::mem::replace(&mut self.replied_from, self.head)) as usize;
-        let (ours, theirs) = (self.out.wrapping_add(self.offset(self.head)), self.inbound.wrapping_add(record.start));
+        let (ours, theirs) = (self.word(self.out, self.head), self.word(self.inbound, self.tail));
+        let (ours, theirs, len) = (ours.as_ptr().cast::<u8>(), theirs.as_ptr().cast::<u8>(), self.next_header().len());
         // The peer would take the first line of a longer reply back before it was written.
         if (1..=2 * LINE).contains(&reply) {
             sync::prefetch_to_write(ours);
         }
-        if reply.max(record.header.len()) > LINE / 2 {
+        if reply.max(len) > LINE / 2 {
             let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
-            lines(8 + record.header.len()).for_each(|at| sync::prefetch(theirs.wrapping_add(at)));
+            lines(8 + len).for_each(|at| sync::prefetch(theirs.wrapping_add(at)));
             lines(reply).for_each(|at| sync::prefetch_to_write(ours.wrapping_add(at)));
         }
     }
@@ -245,70 +247,66 @@ impl Rings {
         Header(u64::from_le(self.word(self.inbound, self.tail).load(Ordering::Acquire)))
     }
 
-    /// The next record, unless there is none, or it takes [`read`](Self::read) to make sense of it.
+    /// Takes the next record. Its body stays as it is until [`free_read`](Self::free_read).
     #[inline(always)]
-    pub(super) fn peek(&self) -> Option<Record> {
-        let (header, start) = (self.next_header(), self.offset(self.tail) + 8);
-        ((1..WRAP).contains(&header.kind()) && start + header.len() <= self.size).then_some(Record { header, start })
-    }
-
-    /// A record's body, which stays as it is until [`free_read`](Self::free_read).
-    #[inline(always)]
-    pub(super) fn body(&self, record: Record) -> Span<'_> {
-        // SAFETY: only `peek` makes a record, and it checked that the body lies inside the ring.
-        unsafe { Span::from_raw(self.inbound.add(record.start), record.header.len()) }
-    }
-
-    #[inline(always)]
-    pub(super) fn pass(&mut self, record: Record) {
-        self.tail = after(self.tail, record.header.len());
-    }
-
-    /// Takes the next record.
-    #[inline(always)]
-    pub(super) fn read(&mut self) -> std::result::Result<Option<(Header, Span<'_>)>, Garbled> {
-        if !self.has_record() {
+    pub(crate) fn read(&mut self) -> std::result::Result<Option<(Header, Span<'_>)>, Garbled> {
+        let mut header = self.next_header();
+        if header.0 == 0 {
             return Ok(None);
         }
-        let record = self.peek().or_else(|| self.wrap()).ok_or(Garbled)?;
-        self.pass(record);
-        Ok(Some((record.header, self.body(record))))
+        if header.kind() == WRAP {
+            header = self.wrap();
+        }
+        let start = self.offset(self.tail) + 8;
+        if !(1..WRAP).contains(&header.kind()) || start + header.len() > self.size {
+            return Err(Garbled);
+        }
+        self.tail = after(self.tail, header.len());
+        // SAFETY: the body lies inside the ring.
+        Ok(Some((header, unsafe { Span::from_raw(self.inbound.add(start), header.len()) })))
     }
 
-    /// The record after a wrap mark.
+    /// The header after a wrap mark.
     #[cold]
-    fn wrap(&mut self) -> Option<Record> {
-        if self.next_header().kind() != WRAP {
-            return None;
-        }
+    fn wrap(&mut self) -> Header {
         self.tail = self.tail.next_multiple_of(self.size as u64);
-        self.peek()
+        self.next_header()
     }
 
     /// Gives the writer back what has been read, if that is enough to be worth it, and returns whether it was.
     /// What is kept back never blocks the writer: a record and the gap before it fill at most two thirds of the ring.
     #[inline(always)]
-    pub(super) fn free_read(&mut self) -> bool {
+    pub(crate) fn free_read(&mut self) -> bool {
         let worth_it = self.tail - self.published >= self.size as u64 / 4;
         if worth_it {
             self.published = self.tail;
-            self.control(self.ours + TAIL).store(self.tail, Ordering::Release);
+            self.control(self.ours, TAIL).store(self.tail, Ordering::Release);
         }
         worth_it
     }
 
-    /// Follows a write or a `free_read`.
+    /// The words in which each end's reader keeps its [mode](super::doorbell).
     #[inline(always)]
-    pub(super) fn must_ring(&self) -> bool {
-        doorbell::must_ring(self.control(self.theirs + MODE))
+    pub(super) fn our_mode(&self) -> &AtomicU64 {
+        self.control(self.ours, MODE)
     }
 
-    pub(super) fn doze(&self) -> bool {
-        doorbell::doze(self.control(self.ours + MODE))
+    #[inline(always)]
+    pub(super) fn their_mode(&self) -> &AtomicU64 {
+        self.control(self.theirs, MODE)
     }
 
-    pub(super) fn rouse(&self, spin: bool) {
-        let spin = spin && sync::has_heavy() && self.control(self.theirs + HAS_HEAVY).load(Ordering::Relaxed) != 0;
-        doorbell::rouse(self.control(self.ours + MODE), spin);
+    pub(super) fn both_have_heavy_fences(&self) -> bool {
+        sync::has_heavy() && self.control(self.theirs, HAS_HEAVY).load(Ordering::Relaxed) != 0
+    }
+
+    /// Says that we know of [boards](super::board), and which place on ours this ring has.
+    pub(super) fn offer_board(&self, place: usize) {
+        self.control(self.ours, BOARD).store(place as u64 + 1, Ordering::Relaxed);
+    }
+
+    /// Our place on the peer's board, unless it knows of none.
+    pub(super) fn offered_place(&self) -> Option<usize> {
+        (self.control(self.theirs, BOARD).load(Ordering::Relaxed) as usize).checked_sub(1)
     }
 }

@@ -18,6 +18,8 @@ pub(super) mod note {
     pub const RINGS: [u8; 8] = *b"fbrings1";
     /// Comes with the file of the sender's allocated regions.
     pub const ARENA: [u8; 8] = *b"fbarena1";
+    /// Comes with the file of the sender's board.
+    pub const BOARD: [u8; 8] = *b"fbboard1";
     pub const WAKE: [u8; 8] = *b"fbwakeup";
     pub const WRONG_USER: [u8; 8] = *b"fbnouser";
     pub const EXHAUSTED: [u8; 8] = *b"fbnoroom";

@@ -2,9 +2,10 @@
 
 use super::{Seen, events, pair, pair_with};
 use crate::error::{DisconnectReason, Error};
-use crate::link::{Access, Header};
-use crate::protocol::sim::Pair;
+use crate::link::Header;
+use crate::memory::Access;
 use crate::protocol::{Attribute, RemoteHandle, Report};
+use crate::testing::sim::Pair;
 
 /// The frames on their way to a side, as a link would write them.
 fn wire(pair: &Pair, side: usize) -> Vec<u8> {
@@ -47,7 +48,7 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
     assert_eq!(wire(&pair, 1), hello.concat());
 
     pair.settle();
-    let theirs = pair.sides[1].take().unwrap().id;
+    let theirs = pair.request(1);
     pair.sides[1].accept(theirs, 0);
     let welcome = [
         &[0x04, 0xa0, 0, 0, 0, 0, 0, 0][..], // kind 4, 10 bytes, ack 0
@@ -58,11 +59,11 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
     assert_eq!(wire(&pair, 0), welcome.concat());
 
     pair.settle();
-    pair.sides[0].send(id, b"ping", Report::Event(0)).unwrap();
+    pair.send(0, id, b"ping", Report::event(0)).unwrap();
     assert_eq!(wire(&pair, 1), b"\x01\x40\0\0\0\0\0\0ping");
     pair.settle();
     // The ack is the 4 bytes of "ping" and the 128 that every message costs.
-    pair.sides[1].send(theirs, b"pong!", Report::Event(0)).unwrap();
+    pair.send(1, theirs, b"pong!", Report::event(0)).unwrap();
     assert_eq!(wire(&pair, 0), b"\x01\x50\0\0\x84\0\0\0pong!");
 }
 
@@ -82,7 +83,7 @@ fn overlapping_ranges_agree_on_the_newest_common_version() {
         assert_eq!(events(&mut pair, 1), [Seen::Request, Seen::Accept(Ok(()))]);
         pair.settle();
         assert_eq!(events(&mut pair, 0), [Seen::Connect(Ok(()))]);
-        assert_eq!(pair.sides.each_ref().map(|side| side.core.conns[0].version), [common; 2]);
+        assert_eq!(pair.sides.each_ref().map(|side| side.core.conns[0].life.version), [common; 2]);
     }
 }
 
@@ -117,7 +118,7 @@ fn a_bad_frame_closes_only_its_own_connection() {
         let [other, _] = pair.open(Attribute::ReliableOrdered);
         pair.inbox(0, 1, |inbox| inbox.push_back((Header::new(kind, 0, len, ack), vec![0; len])));
         pair.settle();
-        pair.sides[0].send(other, b"still here", Report::Event(0)).unwrap();
+        pair.send(0, other, b"still here", Report::event(0)).unwrap();
         pair.settle();
         let expected = [Seen::Disconnected(DisconnectReason::Protocol), Seen::Recv(b"still here".into())];
         assert_eq!(events(&mut pair, 1), expected, "kind {kind}");

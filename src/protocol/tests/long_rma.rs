@@ -6,17 +6,19 @@ use zerocopy::IntoBytes;
 
 use super::{Seen, events};
 use crate::error::{DisconnectReason, Error, RmaFault};
-use crate::link::{Access, Direction, Link};
-use crate::protocol::sim::{Buffer, Nature, Pair, Reach};
-use crate::protocol::wire::{self, Granted, flag, kind};
-use crate::protocol::{Attribute, Id, Order, Report, find};
+use crate::memory::{Access, Direction};
+use crate::protocol::state::find;
+use crate::protocol::wire::{Granted, flag, kind};
+use crate::protocol::{Attribute, Id, Report, RmaRequest};
+use crate::testing::sim::{Buffer, Nature, Pair, Reach};
 
 const LEN: usize = 64 << 20;
 
 fn start(pair: &mut Pair, side: usize, id: Id, direction: Direction, ends: [&Buffer; 2], len: usize, context: u64) {
     let (local, remote) = (&ends[side].memory, ends[1 - side].handle);
-    let order = Order { direction, local, local_offset: 0, remote, remote_offset: 0, len, message: None, fence: false };
-    pair.sides[side].rma(id, &order, Report::Event(context)).unwrap();
+    let request =
+        RmaRequest { direction, local, local_offset: 0, remote, remote_offset: 0, len, message: None, fence: false };
+    pair.rma(side, id, &request, Report::event(context)).unwrap();
 }
 
 fn open(reach: Reach, len: usize) -> (Pair, [Id; 2], [Buffer; 2]) {
@@ -52,10 +54,10 @@ fn a_direct_transfer_that_keeps_moving_never_times_out() {
 fn a_message_behind_the_peers_long_read_does_not_time_out() {
     let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 1 << 20);
     start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 1 << 20, 1);
-    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().duties.is_empty() {
+    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().rx.replies.is_empty() {
         let _ = (pair.tick(0), pair.tick(1));
     }
-    pair.sides[1].send(ids[1], b"waits its turn", Report::Event(2)).unwrap();
+    pair.send(1, ids[1], b"waits its turn", Report::event(2)).unwrap();
     let (seen, rounds) = run_slowly(&mut pair, 1);
     assert_eq!(seen, [Seen::Send(2, Ok(()))]);
     assert!(rounds > 10, "it must outlast the timeout to show anything");
@@ -75,9 +77,9 @@ fn a_grant_for_another_handle_closes_the_connection() {
     let (mut pair, ids, [ours, theirs]) = open(Reach::Direct, 8);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 8, 1);
     let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
-    let channel = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().channel;
+    let route = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().route;
     let header = crate::link::Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
-    assert!(pair.sides[1].link.send(channel, header, wire::body(granted.as_bytes())));
+    assert!(pair.sides[1].links.send(route, header, &[granted.as_bytes().into()]));
     pair.wait(0, Duration::ZERO);
     pair.wait(0, Duration::ZERO);
     let expected = [Seen::Send(1, Err(Error::Disconnected)), Seen::Disconnected(DisconnectReason::Protocol)];

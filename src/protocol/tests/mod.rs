@@ -6,9 +6,9 @@ mod model;
 mod random;
 mod timers;
 
-use super::sim::{Nature, Pair};
-use super::{Notice, Rare, Settings};
+use super::{Event, General, Notice, Settings};
 use crate::error::{DisconnectReason, Error};
+use crate::testing::sim::{Nature, Pair};
 
 /// What these tests compare of an event.
 #[derive(Debug, PartialEq)]
@@ -34,22 +34,21 @@ fn pair() -> Pair {
 
 /// Takes the next event of a side. A request is accepted.
 fn event(pair: &mut Pair, side: usize) -> Option<Seen> {
-    let item = pair.sides[side].take()?;
-    Some(match item.notice {
-        Notice::Recv { payload, .. } => Seen::Recv(payload.bytes().into()),
-        Notice::Send { context, fault } => Seen::Send(context, fault.map_or(Ok(()), |fault| Err(fault.into()))),
-        Notice::Other(rare) => match *rare {
-            Rare::Request(_) => {
-                pair.sides[side].accept(item.id, 0);
-                Seen::Request
-            }
-            Rare::Connect(_, outcome) => Seen::Connect(outcome.map(drop)),
-            Rare::Accept(_, outcome) => Seen::Accept(outcome.map(drop)),
-            Rare::Disconnected(reason, _) => Seen::Disconnected(reason),
-            Rare::KeepaliveTimedOut => Seen::KeepaliveTimedOut,
-            Rare::Failed(error) => panic!("{error}"),
-        },
-        Notice::Writable | Notice::Wake(_) => panic!("an event that nothing asked for"),
+    Some(match pair.take(side)? {
+        Event::Recv(_, message) => Seen::Recv(message.bytes().into()),
+        Event::Notice(_, Notice::Sent, context) => Seen::Send(context, Ok(())),
+        Event::Notice(_, Notice::SendFailed(fault), context) => Seen::Send(context, Err(fault.into())),
+        Event::Notice(_, Notice::Connected, _) => Seen::Connect(Ok(())),
+        Event::Notice(_, Notice::Accepted, _) => Seen::Accept(Ok(())),
+        Event::Notice(_, Notice::Disconnected(reason), _) => Seen::Disconnected(reason),
+        Event::Notice(_, Notice::KeepaliveTimedOut, _) => Seen::KeepaliveTimedOut,
+        Event::General(General::Request(request)) => {
+            pair.sides[side].accept(request.id, 0);
+            Seen::Request
+        }
+        Event::General(General::ConnectFailed(_, error)) => Seen::Connect(Err(*error)),
+        Event::General(General::AcceptFailed(_)) => Seen::Accept(Err(Error::Disconnected)),
+        Event::Notice(_, Notice::Writable, _) | Event::General(_) => panic!("an event that nothing asked for"),
     })
 }
 

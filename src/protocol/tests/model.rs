@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
-use crate::link::{Access, Direction};
-use crate::protocol::sim::{Buffer, Pair, SimLink};
-use crate::protocol::{Attribute, Id, Notice, Order, Payload, Plain, Protocol, Rare, RemoteHandle, Report};
+use crate::memory::{Access, Direction};
+use crate::protocol::{Attribute, Event, General, Id, Notice, Protocol, RemoteHandle, Report, RmaRequest, WhenFull};
+use crate::testing::sim::{Buffer, Pair};
 
 const REGION: usize = 24 << 10;
 /// Each side's regions: the access, and whether the memory is borrowed.
@@ -31,10 +31,6 @@ pub(super) enum Call {
     },
     Disconnect(usize),
     Take(usize),
-    TakeDirect {
-        lane: usize,
-        count: usize,
-    },
     Progress,
     Tick,
     Settle,
@@ -150,7 +146,7 @@ impl Model {
         let lanes = (0..2).map(|_| Lane { ends: pair.open(Attribute::ReliableOrdered).map(open), ..Lane::default() });
         let lanes = lanes.collect();
         for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
-            [conn.sent, conn.acked, conn.received, conn.ack_sent, conn.last_message] = [start; 5];
+            [conn.tx.sent, conn.tx.acked, conn.rx.received, conn.rx.ack_sent] = [start; 4];
         }
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
@@ -167,8 +163,9 @@ impl Model {
             Call::Send { lane, len, outcome } => {
                 let mut message = vec![self.serial as u8; len];
                 message.iter_mut().zip((!self.serial).to_le_bytes()).for_each(|(byte, mark)| *byte = mark);
-                let start = |protocol: &mut Protocol<SimLink>, id, report| {
-                    if protocol.send_short(id, &message, report) { Ok(()) } else { protocol.send(id, &message, report) }
+                let (front, back) = message.split_at(if len % 2 == 0 { len } else { len / 3 });
+                let start = |protocol: &mut Protocol, id, report| {
+                    protocol.send(id, &[front.into(), back.into()], report, WhenFull::WritableEvent)
                 };
                 self.start(side, lane % lanes, outcome, Some(message.clone()), None, start);
             }
@@ -186,7 +183,6 @@ impl Model {
                 }
             }
             Call::Take(count) => _ = (0..count).all(|_| self.take(side)),
-            Call::TakeDirect { lane, count } => (0..count).for_each(|_| self.take_direct(side, lane % lanes)),
             Call::Progress => _ = self.pair.sides[side].progress(),
             Call::Tick => _ = self.pair.tick(side),
             Call::Settle => self.pair.settle(),
@@ -210,17 +206,17 @@ impl Model {
         outcome: Outcome,
         message: Option<Vec<u8>>,
         rma: Option<Move>,
-        start: impl FnOnce(&mut Protocol<SimLink>, Id, Report) -> Result<(), Error>,
+        start: impl FnOnce(&mut Protocol, Id, Report) -> Result<(), Error>,
     ) {
         let Lane { ends, rough, .. } = &mut self.lanes[lane];
         let may_end = *rough || ends.iter().any(|end| end.state == State::Left);
         let (end, protocol) = (&mut ends[side], &mut self.pair.sides[side]);
         let (Some(id), context) = (end.id, end.ops.len() as u64) else { return };
         let started = match outcome {
-            Outcome::Event => start(protocol, id, Report::Event(context)).map(|()| None),
-            Outcome::Silent => start(protocol, id, Report::Silent(context)).map(|()| None),
+            Outcome::Event => start(protocol, id, Report::event(context)).map(|()| None),
+            Outcome::Silent => start(protocol, id, Report::silent(context)).map(|()| None),
             Outcome::Ticket => {
-                protocol.with_ticket(false, |protocol, report| start(protocol, id, report)).map(|(key, ())| Some(key))
+                protocol.with_ticket(|protocol, report| start(protocol, id, report)).map(|(key, ())| Some(key))
             }
         };
         match started {
@@ -262,7 +258,7 @@ impl Model {
         }
         places.iter().for_each(|&at| self.regions[at].used += len);
         let message = rma.message.then(|| format!("completion {}", self.serial).into_bytes());
-        let order = Order {
+        let request = RmaRequest {
             direction,
             local: &memory,
             local_offset: offsets[0],
@@ -274,7 +270,9 @@ impl Model {
         };
         let (source, target, offset) = (places[from], places[1 - from], offsets[1 - from]);
         let moved = Move { bytes, source, target, offset, doomed, fence: fence.then(Vec::new), overtaken: false };
-        self.start(side, lane, outcome, message.clone(), Some(moved), |side, id, report| side.rma(id, &order, report));
+        self.start(side, lane, outcome, message.clone(), Some(moved), |side, id, report| {
+            side.rma(id, &request, report, WhenFull::WritableEvent)
+        });
     }
 
     fn deregister(&mut self, at: usize) {
@@ -291,7 +289,7 @@ impl Model {
     fn redeem(&mut self) {
         for (side, end) in self.lanes.iter_mut().flat_map(|lane| lane.ends.iter_mut().enumerate()) {
             for op in &mut end.ops {
-                if let Some(result) = op.ticket.and_then(|key| self.pair.sides[side].redeem(key)) {
+                if let Some(result) = op.ticket.and_then(|key| self.pair.sides[side].tickets().redeem(key)) {
                     op.ticket = None;
                     op.complete(result.map(drop), &self.regions);
                 }
@@ -310,49 +308,26 @@ impl Model {
         }
     }
 
-    /// Takes and checks one event as the hot path does, if that finds one.
-    fn take_direct(&mut self, side: usize, lane: usize) {
-        let (protocol, mut payload) = (&mut self.pair.sides[side], Payload::default());
-        let Some(id) = self.lanes[lane].ends[side].id.filter(|_| !protocol.has_events()) else {
-            self.take(side);
-            return;
-        };
-        let notice = match protocol.take_acked(id).map(Plain::Sent).or_else(|| protocol.take_direct(id, &mut payload).0)
-        {
-            Some(Plain::Sent(context)) => Notice::Send { context, fault: None },
-            Some(Plain::Recv) => Notice::Recv { sequenced: true, end: 0, payload },
-            None => return,
-        };
-        self.lanes[lane].take(side, notice, &self.regions);
-    }
-
     /// Takes and checks one event, if there is one.
     fn take(&mut self, side: usize) -> bool {
-        let Some(item) = self.pair.sides[side].take() else { return false };
-        let rare = match item.notice {
-            Notice::Other(ref rare) => Some(&**rare),
-            _ => None,
-        };
-        match rare {
-            Some(Rare::Request(request)) => match usize::from(request.payload.bytes()[0]) {
-                lane if self.lanes[lane].accept => self.pair.sides[side].accept(item.id, lane as u64),
-                _ => self.pair.sides[side].reject(item.id, b"no"),
+        let Some(event) = self.pair.take(side) else { return false };
+        match event {
+            Event::General(General::Request(request)) => match usize::from(request.payload.bytes()[0]) {
+                lane if self.lanes[lane].accept => self.pair.sides[side].accept(request.id, lane as u64),
+                _ => self.pair.sides[side].reject(request.id, b"no"),
             },
-            Some(Rare::Connect(lane, outcome) | Rare::Accept(lane, outcome)) => {
-                let lane = &mut self.lanes[*lane as usize];
-                assert_eq!(lane.ends[side].state, State::Unopened, "a second Connect or Accept");
-                lane.connecting &= !matches!(rare, Some(Rare::Connect(..)));
-                match outcome {
-                    Ok(_) => assert!(lane.accept),
-                    Err(Error::Rejected { reason }) => assert!(!lane.accept && reason == b"no"),
-                    Err(error) => assert!(lane.rough, "{error}"),
-                }
-                let state = if outcome.is_ok() { State::Open } else { State::Ended };
-                lane.ends[side] = End { id: outcome.is_ok().then_some(item.id), state, ..End::default() };
+            Event::Notice(id, Notice::Connected, lane) => self.lanes[lane as usize].open(side, true, Ok(id)),
+            Event::Notice(id, Notice::Accepted, lane) => self.lanes[lane as usize].open(side, false, Ok(id)),
+            Event::General(General::ConnectFailed(lane, error)) => {
+                self.lanes[lane as usize].open(side, true, Err(*error))
             }
-            _ => {
-                let lane = self.lanes.iter_mut().find(|lane| lane.ends[side].id == Some(item.id));
-                lane.expect("an event before Connect or Accept").take(side, item.notice, &self.regions);
+            Event::General(General::AcceptFailed(lane)) => {
+                self.lanes[lane as usize].open(side, false, Err(Error::Disconnected));
+            }
+            Event::General(_) => panic!("an event that nothing asked for"),
+            Event::Recv(id, _) | Event::Notice(id, ..) => {
+                let lane = self.lanes.iter_mut().find(|lane| lane.ends[side].id == Some(id));
+                lane.expect("an event before Connect or Accept").take(side, event, &self.regions);
             }
         }
         true
@@ -413,18 +388,31 @@ impl Op {
 }
 
 impl Lane {
-    fn take(&mut self, side: usize, notice: Notice, regions: &[Region]) {
+    fn open(&mut self, side: usize, by_connect: bool, outcome: Result<Id, Error>) {
+        assert_eq!(self.ends[side].state, State::Unopened, "a second Connect or Accept");
+        self.connecting &= !by_connect;
+        match &outcome {
+            Ok(_) => assert!(self.accept),
+            Err(Error::Rejected { reason }) => assert!(!self.accept && reason == b"no"),
+            Err(error) => assert!(self.rough, "{error}"),
+        }
+        let state = if outcome.is_ok() { State::Open } else { State::Ended };
+        self.ends[side] = End { id: outcome.ok(), state, ..End::default() };
+    }
+
+    fn take(&mut self, side: usize, event: Event, regions: &[Region]) {
         let [ours, theirs] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
         assert_eq!(ours.state, State::Open, "an event after the end");
-        match notice {
-            Notice::Send { context, fault } => {
+        match event {
+            Event::Notice(_, notice @ (Notice::Sent | Notice::SendFailed(_)), context) => {
+                let fault = if let Notice::SendFailed(fault) = notice { Some(fault) } else { None };
                 let at = context as usize;
                 assert!(ours.last_completed.replace(at) < Some(at), "Send events out of order");
                 let op = &mut ours.ops[at];
                 assert!(op.outcome == Outcome::Event || op.outcome == Outcome::Silent && fault.is_some());
                 op.complete(fault.map_or(Ok(()), |fault| Err(fault.into())), regions);
             }
-            Notice::Recv { payload, .. } => {
+            Event::Recv(_, payload) => {
                 // Only a completion message may be missing.
                 let mut next = theirs.ops.iter_mut().enumerate().skip(ours.last_received.map_or(0, |at| at + 1));
                 let is_it = |op: &Op| op.message.as_deref() == Some(payload.bytes());
@@ -436,23 +424,17 @@ impl Lane {
                 }
                 (op.delivered, ours.last_received) = (true, Some(at));
             }
-            Notice::Writable => {
+            Event::Notice(_, Notice::Writable, _) => {
                 assert_ne!(ours.unanswered_fulls, 0, "Writable without Full");
                 (ours.unanswered_fulls, ours.awaits_writable) = (ours.unanswered_fulls - 1, false);
             }
-            Notice::Other(rare) => match *rare {
-                Rare::Disconnected(reason, _) => {
-                    assert_ne!(reason, DisconnectReason::Protocol);
-                    assert!(
-                        self.rough || (reason, theirs.state) == (DisconnectReason::Closed, State::Left),
-                        "{reason}"
-                    );
-                    ours.state = State::Ended;
-                }
-                Rare::KeepaliveTimedOut => assert!(self.rough),
-                _ => panic!("an event that nothing asked for"),
-            },
-            Notice::Wake(_) => panic!("an event that nothing asked for"),
+            Event::Notice(_, Notice::Disconnected(reason), _) => {
+                assert_ne!(reason, DisconnectReason::Protocol);
+                assert!(self.rough || (reason, theirs.state) == (DisconnectReason::Closed, State::Left), "{reason}");
+                ours.state = State::Ended;
+            }
+            Event::Notice(_, Notice::KeepaliveTimedOut, _) => assert!(self.rough),
+            _ => panic!("an event that nothing asked for"),
         }
     }
 

@@ -7,9 +7,9 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::model::{Call, Flaw, Model, Outcome, Transfer};
-use crate::link::Direction;
-use crate::protocol::sim::{Nature, Pair, Reach};
+use crate::memory::Direction;
 use crate::protocol::{MAX_MESSAGE, Settings};
+use crate::testing::sim::{Nature, Pair, Reach};
 
 fn nature() -> impl Strategy<Value = Nature> {
     let reach = select(vec![Reach::Frames, Reach::Direct, Reach::Started]);
@@ -59,8 +59,7 @@ fn messaging() -> impl Strategy<Value = Call> {
         4 => (0..3usize, len, outcome()).prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome }),
         2 => Just(Call::Progress),
         2 => Just(Call::Tick),
-        2 => (1..8usize).prop_map(Call::Take),
-        3 => (0..3usize, 1..8usize).prop_map(|(lane, count)| Call::TakeDirect { lane, count }),
+        5 => (1..8usize).prop_map(Call::Take),
     ]
 }
 
@@ -103,11 +102,12 @@ fn check((nature, settings, start, calls): Run) {
     model.finish();
 }
 
-/// Programs that seldom run a round, so that most events come straight from their frames.
+/// Programs that poll and seldom tick, so that most messages go straight to the link.
 fn polling() -> impl Strategy<Value = Call> {
     prop_oneof![
         10 => (0..30usize, outcome()).prop_map(|(len, outcome)| Call::Send { lane: 0, len, outcome }),
-        10 => (1..4usize).prop_map(|count| Call::TakeDirect { lane: 0, count }),
+        10 => (1..4usize).prop_map(Call::Take),
+        5 => Just(Call::Progress),
         1 => (transfer(), outcome()).prop_map(|(rma, outcome)| Call::Rma { lane: 0, rma, outcome }),
         3 => with_failures(),
     ]
@@ -141,7 +141,7 @@ proptest! {
     }
 
     #[test]
-    fn a_round_can_take_over_from_the_hot_path_after_any_event(run in runs(polling())) {
+    fn a_polling_loop_keeps_the_contract_between_ticks(run in runs(polling())) {
         check(run);
     }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Seen, event, events, pair, pair_with};
 use crate::error::{DisconnectReason, Error};
-use crate::protocol::sim::{Nature, Pair};
 use crate::protocol::{Attribute, Report};
+use crate::testing::sim::{Nature, Pair};
 
 const MOMENT: Duration = Duration::from_millis(1);
 const ORDERED: Attribute = Attribute::ReliableOrdered;
@@ -58,9 +58,9 @@ fn the_send_timeout_runs_from_the_send_and_closes_the_connection() {
     let [id, _] = pair.open(ORDERED);
     run(&mut pair, seconds(1000));
     assert_eq!(pair.sides[0].arm(pair.now), Some(None), "an idle connection needs no timer");
-    pair.sides[0].send(id, b"first", Report::Event(1)).unwrap();
+    pair.send(0, id, b"first", Report::event(1)).unwrap();
     pair.wait(0, seconds(10));
-    pair.sides[0].send(id, b"second", Report::Silent(2)).unwrap();
+    pair.send(0, id, b"second", Report::silent(2)).unwrap();
     let failed = |context| Seen::Send(context, Err(Error::TimedOut));
     let expected = [failed(1), failed(2), Seen::Disconnected(DisconnectReason::TimedOut)];
     assert_eq!(events_after(&mut pair, 0, seconds(20)), expected);
@@ -70,7 +70,7 @@ fn the_send_timeout_runs_from_the_send_and_closes_the_connection() {
 fn the_send_timeout_never_fires_while_a_slow_peer_keeps_taking() {
     let mut pair = pair_with(|_, settings| settings.receive_budget = 1);
     let [id, _] = pair.open(ORDERED);
-    (0..20).for_each(|context| pair.sides[0].send(id, &[context as u8], Report::Event(context)).unwrap());
+    (0..20).for_each(|context| pair.send(0, id, &[context as u8], Report::event(context)).unwrap());
     for byte in 0..20 {
         run(&mut pair, seconds(14));
         assert_eq!(event(&mut pair, 1), Some(Seen::Recv(vec![byte])));
@@ -84,7 +84,7 @@ fn an_ack_that_arrived_while_we_were_stopped_beats_the_send_timeout() {
     // With this much room the link delivers all that it holds at once.
     let mut pair = Pair::new(Nature { room: 1 << 20, ..Nature::default() }, Default::default());
     let [id, _] = pair.open(ORDERED);
-    pair.sides[0].send(id, b"", Report::Event(1)).unwrap();
+    pair.send(0, id, b"", Report::event(1)).unwrap();
     pair.tick(0);
     pair.wait(1, seconds(100));
     pair.tick(0);
@@ -99,7 +99,7 @@ fn keepalive_is_quiet_while_the_peer_answers_and_fires_once_when_it_stops() {
     pair.wait(0, seconds(1));
     assert_eq!(events_after(&mut pair, 0, seconds(2)), [Seen::KeepaliveTimedOut]);
     pair.wait(0, seconds(100));
-    pair.sides[0].send(id, b"", Report::Event(1)).unwrap();
+    pair.send(0, id, b"", Report::event(1)).unwrap();
     pair.settle();
     assert_eq!(events(&mut pair, 0), [Seen::Send(1, Ok(()))], "the connection stays open");
 }
@@ -116,7 +116,7 @@ fn time_in_which_we_were_stopped_does_not_count_against_the_keepalive() {
 fn a_disconnect_waits_for_a_stalled_peer_only_for_the_linger() {
     let mut pair = pair();
     let [id, _] = pair.open(ORDERED);
-    (0..100).for_each(|context| pair.sides[0].send(id, b"more than the link holds", Report::Event(context)).unwrap());
+    (0..100).for_each(|context| pair.send(0, id, b"more than the link holds", Report::event(context)).unwrap());
     pair.sides[0].disconnect(id);
     pair.wait(0, seconds(2) - MOMENT);
     assert!(!pair.sides[0].wind_down());

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use libfabric_sys as sys;
 
 use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer};
-use crate::link::{Access, Direction};
+use crate::memory::{Access, Direction};
 
 /// An open device.
 #[derive(Clone)]

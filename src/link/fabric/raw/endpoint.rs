@@ -7,7 +7,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::{AddressVector, Code, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration};
-use crate::link::Direction;
+use crate::memory::Direction;
 
 /// Our side of an operation. The memory and the context must stay in place until its completion is read, or
 /// its endpoint is closed and the queue never read again.

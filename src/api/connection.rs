@@ -1,0 +1,206 @@
+//! The handle to one connection: sends, RMA and its settings.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Rma;
+use crate::error::Result;
+use crate::memory::{Direction, Span};
+use crate::protocol::{Attribute, Counters, Id, Protocol, Report, WhenFull};
+use crate::runtime::{Handle, Shared};
+use crate::uri::Transport;
+
+/// How the caller learns that an operation has ended. A bare `u64` converts to `Event`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Completion {
+    /// By a [`Send`](crate::Event::Send) event with this context.
+    Event(u64),
+    /// By such an event only if it fails.
+    Silent(u64),
+    /// By the call's result: the call waits, for no longer than the send timeout allows. There is no event.
+    Blocking,
+}
+
+impl Completion {
+    /// Where the outcome goes, unless the call waits for it.
+    fn report(self) -> Option<Report> {
+        match self {
+            Self::Event(context) => Some(Report::event(context)),
+            Self::Silent(context) => Some(Report::silent(context)),
+            Self::Blocking => None,
+        }
+    }
+}
+
+impl From<u64> for Completion {
+    #[inline]
+    fn from(context: u64) -> Self {
+        Self::Event(context)
+    }
+}
+
+/// A cheap handle to a connection. Clones are equal, and dropping one closes nothing.
+///
+/// Its hash never changes, so it is a sound map key, although clippy's `mutable_key_type` suspects otherwise. Keying by
+/// [`context`](Self::context) avoids that lint.
+#[derive(Clone)]
+pub struct Connection(pub(super) Handle);
+
+impl Connection {
+    #[inline(always)]
+    pub(super) fn id(&self) -> Id {
+        self.0.id()
+    }
+
+    #[inline(always)]
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        self.0.shared()
+    }
+
+    /// Sends a message. `data` is free again on return, and a [`Send`](crate::Event::Send) event with
+    /// `context` follows.
+    ///
+    /// # Errors
+    /// After an error nothing was sent and no event follows. The usual ones are [`Full`](crate::Error::Full),
+    /// [`TooLarge`](crate::Error::TooLarge) and [`Disconnected`](crate::Error::Disconnected).
+    #[inline]
+    pub fn send(&self, data: &[u8], context: u64) -> Result<()> {
+        self.0.send(data, Report::event(context))
+    }
+
+    /// Like [`send`](Self::send), with an event only if it fails.
+    #[inline]
+    pub fn send_silent(&self, data: &[u8], context: u64) -> Result<()> {
+        self.0.send(data, Report::silent(context))
+    }
+
+    /// Like [`send`](Self::send), but waits for the outcome and returns it. Other events stay queued.
+    pub fn send_blocking(&self, data: &[u8]) -> Result<()> {
+        self.send_vectored(&[IoSlice::new(data)], Completion::Blocking)
+    }
+
+    /// Sends the parts joined as one message.
+    pub fn send_vectored(&self, parts: &[IoSlice<'_>], completion: impl Into<Completion>) -> Result<()> {
+        let parts = Span::from_io_slices(parts);
+        match completion.into().report() {
+            Some(report) => self.0.send_parts(parts, report),
+            None => self.block_on(|protocol, report| protocol.send(self.id(), parts, report, WhenFull::WritableEvent)),
+        }
+    }
+
+    /// Copies from a local region to the peer's. See [`Rma`] for an example.
+    ///
+    /// # Errors
+    /// As for `send`. The call also refuses an unreliable connection, a length of zero, and a local region that
+    /// is too short or another endpoint's. A fault at the peer's end fails the operation, not the call.
+    pub fn write(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
+        self.rma(Direction::Write, rma, completion.into())
+    }
+
+    /// Copies from the peer's region to a local one. Otherwise like [`write`](Self::write).
+    pub fn read(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
+        self.rma(Direction::Read, rma, completion.into())
+    }
+
+    fn rma(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> Result<()> {
+        let request = rma.request(direction, self.shared())?;
+        let start =
+            |protocol: &mut Protocol, report| protocol.rma(self.id(), &request, report, WhenFull::WritableEvent);
+        match completion.report() {
+            Some(report) => start(&mut self.shared().enter_to_start()?.protocol, report),
+            None => self.block_on(start),
+        }
+    }
+
+    /// Starts an operation, and waits for its outcome.
+    fn block_on(&self, start: impl FnOnce(&mut Protocol, Report) -> Result<()>) -> Result<()> {
+        let (ticket, ()) = self.shared().enter_to_start()?.protocol.with_ticket(start)?;
+        self.shared().wait_for_outcome(ticket).map(drop)
+    }
+
+    /// Ends the connection without waiting. Earlier sends still go out, within the linger. No event of this
+    /// connection follows, not even one already queued. A second call does nothing.
+    pub fn disconnect(&self) {
+        self.shared().disconnect(self.id());
+    }
+
+    /// The context given to `connect` or `accept`.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.0.peer().context
+    }
+
+    /// The largest message, in bytes: the smaller of the two ends' limits.
+    #[inline]
+    pub fn max_send_size(&self) -> usize {
+        self.0.peer().max_message
+    }
+
+    /// What the connection promises.
+    pub fn attribute(&self) -> Attribute {
+        self.0.peer().attribute
+    }
+
+    /// The URI of the peer's endpoint.
+    pub fn peer_uri(&self) -> &str {
+        &self.0.peer().uri
+    }
+
+    /// The link that really carries the connection.
+    pub fn transport(&self) -> Transport {
+        self.0.peer().transport
+    }
+
+    /// How long the peer may take nothing before the connection closes, if there is a limit.
+    pub fn send_timeout(&self) -> Result<Option<Duration>> {
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.send_timeout)
+    }
+
+    /// Sets that limit. `None` or zero turns it off.
+    pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.send_timeout = timeout)
+    }
+
+    /// How long the peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
+    pub fn keepalive(&self) -> Result<Option<Duration>> {
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.keepalive)
+    }
+
+    /// Sets that time. `None` or zero turns it off.
+    pub fn set_keepalive(&self, keepalive: Option<Duration>) -> Result<()> {
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.keepalive = keepalive)
+    }
+
+    /// This connection's traffic so far. It can be read until `disconnect`, or until `Disconnected` is taken.
+    pub fn counters(&self) -> Result<Counters> {
+        self.shared().enter()?.protocol.connection_counters(self.id())
+    }
+}
+
+impl PartialEq for Connection {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id() && Arc::ptr_eq(self.shared(), other.shared())
+    }
+}
+
+impl Eq for Connection {}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("peer_uri", &self.peer_uri())
+            .field("context", &self.context())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,250 @@
+//! The endpoint: where connections start and events come out.
+
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Builder, Connection, Event, OwnedEvent, Progress, channel};
+use crate::error::Result;
+use crate::link::Links;
+use crate::protocol::{Attribute, Counters, Id, Outcome, Protocol, Report};
+use crate::runtime::{self, Caller, Handle, Shared};
+use crate::uri::Address;
+
+/// A listening address, its connections and its one stream of events.
+///
+/// Any call may be made from any thread at any time, inside an event closure too. To share an endpoint, borrow
+/// it or put it in an `Arc`.
+///
+/// # Waiting for events
+///
+/// | | Lends the event | Gives it |
+/// |---|---|---|
+/// | One attempt | [`try_poll`](Self::try_poll) | [`get_event`](Self::get_event) |
+/// | Spinning | [`poll`](Self::poll) | |
+/// | Sleeping | [`with_event`](Self::with_event) | [`wait_event`](Self::wait_event) |
+/// | Sleeping, bounded | [`with_event_timeout`](Self::with_event_timeout) | [`wait_event_timeout`](Self::wait_event_timeout) |
+///
+/// The descriptor from [`AsFd`] suits `poll(2)`, `select` and `epoll`. It is readable whenever an event waits, and
+/// may stay so until an attempt finds nothing. Never read it. Once it has been asked for, each attempt that finds
+/// nothing costs a few system calls.
+///
+/// # Dropping
+///
+/// Dropping the endpoint disconnects everything, and blocks until earlier sends have reached their peers or the
+/// [linger](Builder::linger) ends. A normal exit of the process does the same. Handles that outlive it return errors.
+pub struct Endpoint {
+    shared: Arc<Shared>,
+    uri: String,
+}
+
+impl Endpoint {
+    /// Opens an endpoint on the default device. See [`Builder::open`].
+    pub fn new() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Opens an endpoint at `uri`, such as `tcp://127.0.0.1:5555` or `sm://name`. See [`Builder::bind`].
+    pub fn bind(uri: &str) -> Result<Self> {
+        Self::builder().bind(uri)
+    }
+
+    /// Opens an endpoint that can connect to `peer`, whatever its transport. See [`Builder::facing`].
+    pub fn facing(peer: &str) -> Result<Self> {
+        Self::builder().facing(peer)
+    }
+
+    /// Starts on the settings of an endpoint.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(super) fn start(links: Links, uri: String, builder: Builder) -> Result<Self> {
+        let protocol = Protocol::new(links, uri.clone(), builder.settings, Instant::now());
+        Ok(Self { shared: runtime::start(protocol, builder.spin, builder.progress == Progress::Background)?, uri })
+    }
+
+    #[inline(always)]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.shared
+    }
+
+    /// The URI at which peers reach this endpoint.
+    pub fn uri(&self) -> &str {
+        &self.uri
+    }
+
+    /// Asks the endpoint at `uri` for a connection. A [`Connect`](Event::Connect) event with `context` follows.
+    ///
+    /// The peer sees `payload` in its request. A `timeout` of `None` means the endpoint's
+    /// [default](Builder::connect_timeout), and `Duration::MAX` means no limit. The call never waits for the peer,
+    /// but it does look a host name up.
+    ///
+    /// # Errors
+    /// The URI is malformed, names an unknown host or another transport; the payload is over
+    /// [`MAX_PAYLOAD`](crate::MAX_PAYLOAD); or descriptors ran out. No event follows an error.
+    pub fn connect(
+        &self,
+        uri: &str,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let address = Address::resolve(uri)?;
+        let report = Report::event(context);
+        self.shared.enter()?.protocol.connect(&address, payload, attribute, context, timeout, report).map(drop)
+    }
+
+    /// Like [`connect`](Self::connect), but waits for the outcome and returns it, with no `Connect` event. Other
+    /// events stay queued.
+    ///
+    /// ```
+    /// use fabricci::{Attribute, Endpoint, Error};
+    ///
+    /// let uri = "sm://nobody-listens-here";
+    /// let outcome = Endpoint::facing(uri)?.connect_blocking(uri, b"", Attribute::ReliableOrdered, 0, None);
+    /// assert!(matches!(outcome, Err(Error::Unreachable { .. })));
+    /// # Ok::<_, Error>(())
+    /// ```
+    pub fn connect_blocking(
+        &self,
+        uri: &str,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+    ) -> Result<Connection> {
+        let address = Address::resolve(uri)?;
+        let (ticket, id) =
+            self.shared.enter()?.protocol.with_ticket(|protocol, report| {
+                protocol.connect(&address, payload, attribute, context, timeout, report)
+            })?;
+        self.connected(id, self.shared.wait_for_outcome(ticket))
+    }
+
+    pub(super) fn connected(&self, id: Id, outcome: Outcome) -> Result<Connection> {
+        Ok(Connection(Handle::new(Arc::clone(&self.shared), id, *outcome?.expect("a connect gives its peer"))))
+    }
+
+    /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.
+    #[inline]
+    pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
+        loop {
+            if let Some(delivery) = self.shared.attempt::<false>(Caller::Polling) {
+                return Event::lend(delivery, &self.shared, f);
+            }
+        }
+    }
+
+    /// Makes one attempt, and lends the event to `f` if there is one. A loop that does nothing else yields the CPU as
+    /// [`poll`](Self::poll) does, and one that works between its attempts does not.
+    #[inline]
+    pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
+        Some(Event::lend(self.shared.attempt::<false>(Caller::Attempting)?, &self.shared, f))
+    }
+
+    /// Waits for an event, asleep after a short [spin](Builder::spin), and lends it to `f`.
+    #[inline]
+    pub fn with_event<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
+        Event::lend(self.shared.wait_for_event::<false>(), &self.shared, f)
+    }
+
+    /// Like [`with_event`](Self::with_event), but gives up after `timeout`.
+    #[inline]
+    pub fn with_event_timeout<R>(&self, timeout: Duration, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
+        Some(Event::lend(self.shared.wait_for_event_timeout::<false>(timeout)?, &self.shared, f))
+    }
+
+    /// Makes one attempt, and gives the event if there is one.
+    #[inline]
+    pub fn get_event(&self) -> Option<OwnedEvent> {
+        Some(OwnedEvent::new(self.shared.attempt::<true>(Caller::Attempting)?, &self.shared))
+    }
+
+    /// Waits like [`with_event`](Self::with_event), and gives the event.
+    #[inline]
+    pub fn wait_event(&self) -> OwnedEvent {
+        OwnedEvent::new(self.shared.wait_for_event::<true>(), &self.shared)
+    }
+
+    /// Like [`wait_event`](Self::wait_event), but gives up after `timeout`.
+    #[inline]
+    pub fn wait_event_timeout(&self, timeout: Duration) -> Option<OwnedEvent> {
+        Some(OwnedEvent::new(self.shared.wait_for_event_timeout::<true>(timeout)?, &self.shared))
+    }
+
+    /// Starts a thread that moves events into a `crossbeam-channel`, for worker threads and `select!`.
+    ///
+    /// Up to `capacity` events wait in the channel, and one in the thread. They count as taken, so they can still
+    /// come after a `disconnect`. They are dropped with the last receiver, and so is the next event after that, which
+    /// ends the thread. The channel closes when the endpoint is dropped.
+    pub fn event_channel(&self, capacity: usize) -> Result<crossbeam_channel::Receiver<OwnedEvent>> {
+        channel::start(&self.shared, capacity)
+    }
+
+    /// Queues a [`Wake`](Event::Wake) event: the way to stop a waiting loop from another thread.
+    pub fn wake(&self, context: u64) -> Result<()> {
+        self.shared.enter()?.protocol.wake(context)
+    }
+
+    /// The send timeout of new connections.
+    pub fn send_timeout(&self) -> Result<Option<Duration>> {
+        Ok(self.shared.enter()?.protocol.settings().limits.send_timeout)
+    }
+
+    /// Sets the send timeout of new connections. `None` or zero turns it off.
+    pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.shared.enter()?.protocol.configure(|settings| settings.limits.send_timeout = timeout)
+    }
+
+    /// The keepalive time of new connections.
+    pub fn keepalive(&self) -> Result<Option<Duration>> {
+        Ok(self.shared.enter()?.protocol.settings().limits.keepalive)
+    }
+
+    /// Sets the keepalive time of all connections, open and new. `None` or zero turns it off.
+    pub fn set_keepalive(&self, keepalive: Option<Duration>) -> Result<()> {
+        self.shared.enter()?.protocol.set_every_keepalive(keepalive)
+    }
+
+    /// How many unfinished operations the endpoint holds.
+    pub fn max_operations(&self) -> Result<usize> {
+        Ok(self.shared.enter()?.protocol.settings().max_operations)
+    }
+
+    /// Changes [that limit](Builder::max_operations).
+    pub fn set_max_operations(&self, count: usize) -> Result<()> {
+        self.shared.enter()?.protocol.configure(|settings| settings.max_operations = count)
+    }
+
+    /// The traffic of all its connections, past and present.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.shared.enter()?.protocol.counters())
+    }
+}
+
+impl AsFd for Endpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.descriptor()
+    }
+}
+
+impl AsRawFd for Endpoint {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("uri", &self.uri).finish_non_exhaustive()
+    }
+}

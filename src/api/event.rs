@@ -1,0 +1,282 @@
+//! Events, lent and owned.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::{ConnectRequest, Connection};
+use crate::error::{DisconnectReason, Error, Result};
+use crate::protocol::{General, Notice};
+use crate::runtime::{Delivery, Parcel, Shared};
+
+/// Something that happened on an endpoint, lent to the closure of [`poll`](crate::Endpoint::poll) or
+/// [`with_event`](crate::Endpoint::with_event).
+///
+/// `Connect` or `Accept` comes before a connection's other events, and `Disconnected` comes last.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A peer wants to connect. Dropping the request rejects it.
+    ConnectRequest(ConnectRequest),
+    /// A [`connect`](crate::Endpoint::connect) has ended.
+    #[non_exhaustive]
+    Connect {
+        /// The context given to `connect`.
+        context: u64,
+        /// The connection, or most often [`Error::Rejected`], [`Error::Unreachable`] or [`Error::TimedOut`].
+        result: Result<Connection>,
+    },
+    /// An [`accept`](ConnectRequest::accept) has ended.
+    #[non_exhaustive]
+    Accept {
+        /// The context given to `accept`.
+        context: u64,
+        /// The connection, or [`Error::Disconnected`] if the peer had given up.
+        result: Result<Connection>,
+    },
+    /// A message, or an RMA's completion message, has arrived.
+    #[non_exhaustive]
+    Recv {
+        /// Where it came from.
+        connection: &'a Connection,
+        /// Its bytes, 8-byte aligned.
+        data: &'a [u8],
+    },
+    /// A send or an RMA has ended.
+    #[non_exhaustive]
+    Send {
+        /// Where it went.
+        connection: &'a Connection,
+        /// The context given to the call.
+        context: u64,
+        /// On a reliable connection, success means that the bytes arrived. After a failure they may have.
+        result: Result<()>,
+    },
+    /// The connection has ended, other than by our own `disconnect`, and needs no further call.
+    #[non_exhaustive]
+    Disconnected {
+        /// The connection.
+        connection: &'a Connection,
+        /// Why it ended.
+        reason: DisconnectReason,
+    },
+    /// A connection that returned [`Error::Full`] has room again.
+    #[non_exhaustive]
+    Writable {
+        /// The connection.
+        connection: &'a Connection,
+    },
+    /// The peer was silent for the whole keepalive time. The connection stays open, with its keepalive off.
+    #[non_exhaustive]
+    KeepaliveTimedOut {
+        /// The connection.
+        connection: &'a Connection,
+    },
+    /// Someone called [`wake`](crate::Endpoint::wake).
+    #[non_exhaustive]
+    Wake {
+        /// The context given to `wake`.
+        context: u64,
+    },
+    /// The endpoint's device is beyond use. In a forked child, every wait on the parent's endpoint gives this.
+    #[non_exhaustive]
+    DeviceFailed {
+        /// The cause.
+        error: Error,
+    },
+}
+
+impl Event<'_> {
+    #[inline(always)]
+    pub(super) fn lend<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
+        // Several calls, so that each copy of an inlined closure knows its event.
+        match delivery {
+            Delivery::Recv(handle, slot, None) => {
+                let connection = Connection(handle);
+                let result = f(Event::Recv { connection: &connection, data: slot.bytes() });
+                connection.0.release_with(slot);
+                result
+            }
+            Delivery::Sent(handle, context) => {
+                f(Event::Send { connection: &Connection(handle), context, result: Ok(()) })
+            }
+            other => Self::lend_rare(other, shared, f),
+        }
+    }
+
+    #[inline(never)]
+    fn lend_rare<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
+        OwnedEvent::rare(delivery, shared).lend(f)
+    }
+}
+
+/// An [`Event`] that borrows nothing. Keep it, send it to another thread, and drop it in any order.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum OwnedEvent {
+    /// See [`Event::ConnectRequest`].
+    ConnectRequest(ConnectRequest),
+    /// See [`Event::Connect`].
+    #[non_exhaustive]
+    Connect {
+        /// The context given to `connect`.
+        context: u64,
+        /// The connection, or why there is none.
+        result: Result<Connection>,
+    },
+    /// See [`Event::Accept`].
+    #[non_exhaustive]
+    Accept {
+        /// The context given to `accept`.
+        context: u64,
+        /// The connection, or why there is none.
+        result: Result<Connection>,
+    },
+    /// See [`Event::Recv`].
+    #[non_exhaustive]
+    Recv {
+        /// Where it came from.
+        connection: Connection,
+        /// Its bytes.
+        data: Message,
+    },
+    /// See [`Event::Send`].
+    #[non_exhaustive]
+    Send {
+        /// Where it went.
+        connection: Connection,
+        /// The context given to the call.
+        context: u64,
+        /// Whether the bytes arrived.
+        result: Result<()>,
+    },
+    /// See [`Event::Disconnected`].
+    #[non_exhaustive]
+    Disconnected {
+        /// The connection.
+        connection: Connection,
+        /// Why it ended.
+        reason: DisconnectReason,
+    },
+    /// See [`Event::Writable`].
+    #[non_exhaustive]
+    Writable {
+        /// The connection.
+        connection: Connection,
+    },
+    /// See [`Event::KeepaliveTimedOut`].
+    #[non_exhaustive]
+    KeepaliveTimedOut {
+        /// The connection.
+        connection: Connection,
+    },
+    /// See [`Event::Wake`].
+    #[non_exhaustive]
+    Wake {
+        /// The context given to `wake`.
+        context: u64,
+    },
+    /// See [`Event::DeviceFailed`].
+    #[non_exhaustive]
+    DeviceFailed {
+        /// The cause.
+        error: Error,
+    },
+}
+
+impl OwnedEvent {
+    #[inline(always)]
+    pub(super) fn new(delivery: Delivery, shared: &Arc<Shared>) -> Self {
+        match delivery {
+            Delivery::Recv(handle, slot, Some(second)) => {
+                Self::Recv { connection: Connection(handle), data: Message(Parcel::new(second, slot)) }
+            }
+            Delivery::Sent(handle, context) => Self::Send { connection: Connection(handle), context, result: Ok(()) },
+            other => Self::rare(other, shared),
+        }
+    }
+
+    #[inline(never)]
+    fn rare(delivery: Delivery, shared: &Arc<Shared>) -> Self {
+        let (connection, notice, context) = match delivery {
+            Delivery::Recv(..) | Delivery::Sent(..) => {
+                unreachable!("a plain event is taken in the form that is wanted")
+            }
+            Delivery::Notice(handle, notice, context) => (Connection(handle), notice, context),
+            Delivery::General(event) => {
+                return match event {
+                    General::Request(request) => Self::ConnectRequest(ConnectRequest::new(Arc::clone(shared), request)),
+                    General::ConnectFailed(context, error) => Self::Connect { context, result: Err(*error) },
+                    General::AcceptFailed(context) => Self::Accept { context, result: Err(Error::Disconnected) },
+                    General::Wake(context) => Self::Wake { context },
+                    General::DeviceFailed(error) => Self::DeviceFailed { error: *error },
+                };
+            }
+        };
+        match notice {
+            Notice::Sent => Self::Send { connection, context, result: Ok(()) },
+            Notice::SendFailed(fault) => Self::Send { connection, context, result: Err(fault.into()) },
+            Notice::Connected => Self::Connect { context, result: Ok(connection) },
+            Notice::Accepted => Self::Accept { context, result: Ok(connection) },
+            Notice::Writable => Self::Writable { connection },
+            Notice::KeepaliveTimedOut => Self::KeepaliveTimedOut { connection },
+            Notice::Disconnected(reason) => Self::Disconnected { connection, reason },
+        }
+    }
+
+    /// The connection that the event is about, if there is one: what to pick a worker thread by.
+    pub fn connection(&self) -> Option<&Connection> {
+        match self {
+            Self::Connect { result, .. } | Self::Accept { result, .. } => result.as_ref().ok(),
+            Self::Recv { connection, .. }
+            | Self::Send { connection, .. }
+            | Self::Disconnected { connection, .. }
+            | Self::Writable { connection }
+            | Self::KeepaliveTimedOut { connection } => Some(connection),
+            Self::ConnectRequest(_) | Self::Wake { .. } | Self::DeviceFailed { .. } => None,
+        }
+    }
+
+    /// Lends the event to `f`, so that one function can handle both forms.
+    #[inline]
+    pub fn lend<R>(self, f: impl FnOnce(Event<'_>) -> R) -> R {
+        match self {
+            Self::ConnectRequest(request) => f(Event::ConnectRequest(request)),
+            Self::Connect { context, result } => f(Event::Connect { context, result }),
+            Self::Accept { context, result } => f(Event::Accept { context, result }),
+            Self::Recv { ref connection, ref data } => f(Event::Recv { connection, data }),
+            Self::Send { ref connection, context, result } => f(Event::Send { connection, context, result }),
+            Self::Disconnected { ref connection, reason } => f(Event::Disconnected { connection, reason }),
+            Self::Writable { ref connection } => f(Event::Writable { connection }),
+            Self::KeepaliveTimedOut { ref connection } => f(Event::KeepaliveTimedOut { connection }),
+            Self::Wake { context } => f(Event::Wake { context }),
+            Self::DeviceFailed { error } => f(Event::DeviceFailed { error }),
+        }
+    }
+}
+
+/// The bytes of a received message, 8-byte aligned. Holding one never holds the connection up.
+///
+/// In memory a zero byte follows them, so that C code can read a text where it lies.
+pub struct Message(Parcel);
+
+impl Deref for Message {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl AsRef<[u8]> for Message {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.deref().fmt(f)
+    }
+}

@@ -1,0 +1,20 @@
+//! The public types: thin handles on the runtime, and their documentation.
+
+mod builder;
+mod channel;
+mod connection;
+mod endpoint;
+mod event;
+mod region;
+mod request;
+mod rma;
+#[cfg(feature = "tokio")]
+mod tasks;
+
+pub use builder::{Builder, Progress};
+pub use connection::{Completion, Connection};
+pub use endpoint::Endpoint;
+pub use event::{Event, Message, OwnedEvent};
+pub use region::Region;
+pub use request::ConnectRequest;
+pub use rma::Rma;

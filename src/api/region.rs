@@ -1,0 +1,168 @@
+//! Memory that RMA can reach.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use super::Endpoint;
+use crate::error::{Error, Result};
+use crate::memory::{Access, Backing, Memory};
+use crate::os::random;
+use crate::protocol::RemoteHandle;
+use crate::runtime::Shared;
+
+/// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
+const PIECE: usize = 1 << 20;
+
+/// Memory that RMA can reach, from [`Endpoint::allocate`] or [`Endpoint::register`]. Dropping it deregisters it.
+///
+/// A peer may write it at any moment, so it gives out no safe slices. Bytes that are copied while a write
+/// lands may be a mix of old and new.
+pub struct Region {
+    shared: Arc<Shared>,
+    memory: Arc<Memory>,
+    handle: RemoteHandle,
+}
+
+impl Endpoint {
+    /// Allocates a zeroed, page-aligned region. This is the fastest kind: a peer on the same host copies to
+    /// and from it directly.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
+        check_len(len)?;
+        let backing = self.shared().enter()?.protocol.links().allocate(len, access)?;
+        // SAFETY: the backing was made for this length, and is not borrowed.
+        unsafe { Region::new(self.shared(), backing, len, access) }
+    }
+
+    /// Makes the caller's own memory a region.
+    ///
+    /// # Safety
+    /// The range must stay valid until the region is deregistered or dropped, or the endpoint is dropped. It must
+    /// be writable if `access` lets peers write, or if it is the target of a read or of [`Region::copy_in`].
+    /// No Rust reference to it may be in use while something writes it.
+    pub unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
+        check_len(len)?;
+        let start = NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
+        // SAFETY: the caller keeps the range valid until the region, or its endpoint, retires it.
+        unsafe { Region::new(self.shared(), Backing::Borrowed(start), len, access) }
+    }
+}
+
+fn check_len(len: usize) -> Result<()> {
+    if len == 0 {
+        return Err(Error::invalid("a region must hold at least one byte"));
+    }
+    Error::check_size("region", len, isize::MAX as usize / 2)
+}
+
+impl Region {
+    /// # Safety
+    /// As for [`Memory::new`].
+    unsafe fn new(shared: &Arc<Shared>, backing: Backing, len: usize, access: Access) -> Result<Self> {
+        // SAFETY: passed on to our caller.
+        let memory = Arc::new(unsafe { Memory::new(backing, len, access, random()? | 1) });
+        let secret = random()?;
+        let handle = shared.enter()?.protocol.register(&memory, secret)?;
+        Ok(Self { shared: Arc::clone(shared), memory, handle })
+    }
+
+    /// What a peer needs to reach this region.
+    pub fn handle(&self) -> RemoteHandle {
+        self.handle
+    }
+
+    /// Its length in bytes.
+    #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// What peers may do with it.
+    pub fn access(&self) -> Access {
+        self.memory.access()
+    }
+
+    /// Copies `bytes` into the region at `offset`.
+    pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_range(offset, bytes.len())?;
+        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
+        pieces.try_for_each(|(at, piece)| {
+            // SAFETY: `at` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
+            // another part of this region.
+            let copy = |start: *mut u8| unsafe { std::ptr::copy(piece.as_ptr(), start, piece.len()) };
+            self.shared.locked(|| self.memory.at(at, piece.len()).map(copy))
+        })
+    }
+
+    /// Fills `bytes` from the region at `offset`.
+    pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.check_range(offset, bytes.len())?;
+        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE));
+        pieces.try_for_each(|(at, piece)| {
+            self.shared.locked(|| self.memory.span(at, piece.len()).map(|span| span.copy_to(piece)))
+        })
+    }
+
+    /// Copies the whole region out.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()];
+        self.copy_out(0, &mut bytes).map(|()| bytes)
+    }
+
+    /// The address of its first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.memory.start()
+    }
+
+    /// Borrows its bytes.
+    ///
+    /// # Safety
+    /// Nothing may write the region while the slice lives: no peer, no unfinished read, and no `copy_in`.
+    pub unsafe fn as_slice(&self) -> &[u8] {
+        // SAFETY: the memory lives as long as we do, and the caller rules out writers.
+        unsafe { slice::from_raw_parts(self.as_ptr(), self.len()) }
+    }
+
+    /// Borrows its bytes for writing.
+    ///
+    /// # Safety
+    /// No peer and no unfinished RMA may use the region while the slice lives. A write that failed because the peer
+    /// was leaving counts as unfinished until that connection's `Disconnected` event.
+    pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the memory lives as long as we do, and the caller rules out other users.
+        unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len()) }
+    }
+
+    /// Makes the handle stale, without waiting for any peer. For registered memory, our own operations that still
+    /// use it fail, and once this returns nothing writes it. Allocated memory lives on until they complete.
+    pub fn deregister(self) {}
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    pub(crate) fn belongs_to(&self, endpoint: &Arc<Shared>) -> bool {
+        Arc::ptr_eq(&self.shared, endpoint)
+    }
+
+    pub(crate) fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        if self.memory.contains(offset as u64, len as u64) {
+            return Ok(());
+        }
+        let size = self.len();
+        Err(Error::invalid(format!("{len} bytes at offset {offset} are out of the bounds of a local region of {size}")))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.shared.if_open(|protocol| protocol.deregister(self.handle));
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("len", &self.len()).field("access", &self.access()).finish_non_exhaustive()
+    }
+}

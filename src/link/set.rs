@@ -1,0 +1,230 @@
+//! An endpoint's links: which one carries a channel, and how often each is polled.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::shm::Shm;
+use super::{Channel, Header, Link, Rest, Sink, Token, Traits, fabric};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Backing, Memory, Span};
+use crate::os::sync;
+use crate::uri::{Address, Transport};
+
+/// The number of the shared-memory link. The others are numbered from 0.
+const LOCAL: u32 = u32::MAX;
+/// A poll of the network takes about as long as this many of a ring.
+const NETWORK_WEIGHT: u32 = 32;
+/// While rings are hot, this many polls of the network follow any traffic on it before it gets only a share.
+const WARMTH: u32 = 256;
+/// That share is one poll in this many of the rings.
+const COLD_SHARE: u32 = 4 * NETWORK_WEIGHT;
+/// How often a warm network is polled while the program has events waiting.
+const BUSY_PERIOD: Duration = Duration::from_micros(50);
+
+/// A channel, and the link that it is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) link: u32,
+    pub(crate) channel: Channel,
+}
+
+#[derive(Default)]
+pub(crate) struct Links {
+    /// Apart from the others, so that the hot path can be inlined.
+    local: Option<Shm>,
+    networks: Vec<Box<dyn Link>>,
+    warmth: u32,
+    /// The polls of the rings since the last of the network.
+    skipped: u32,
+    next_busy_poll: Option<Instant>,
+}
+
+impl Links {
+    /// Listens on `address`. With `shortcut`, a network endpoint also uses shared memory.
+    pub(crate) fn open(
+        address: &Address,
+        settings: &fabric::Settings,
+        shortcut: bool,
+        any_user: bool,
+    ) -> Result<(Self, Address)> {
+        sync::register();
+        let is_local = address.transport() == Transport::Sm;
+        let mut local = (is_local || shortcut).then(|| Shm::new(settings.max_message, any_user)).transpose()?;
+        let (networks, address) = match &mut local {
+            Some(shm) if is_local => (Vec::new(), shm.listen(address)?),
+            local => {
+                let (network, address) = fabric::open(address, settings)?;
+                if let Some(Err(error)) = local.as_mut().map(|shm| shm.listen(&address)) {
+                    tracing::warn!(%error, "peers on this host will use the network");
+                }
+                (vec![network], address)
+            }
+        };
+        Ok((Self { local, networks, ..Self::default() }, address))
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn only(link: impl Link + 'static) -> Self {
+        Self { networks: vec![Box::new(link)], ..Self::default() }
+    }
+
+    /// See [`Link::connect`].
+    pub(crate) fn connect(&mut self, peer: &Address, token: Token) -> Result<(Route, Traits)> {
+        let refuse = |reason: &str| Err(Error::InvalidUri { uri: peer.to_string(), reason: reason.into() });
+        let on = |link| move |(channel, traits)| (Route { link, channel }, traits);
+        match (peer, &mut self.local, self.networks.first_mut()) {
+            (Address::Sm(name), ..) if name.is_empty() => refuse("it has no name"),
+            (Address::Socket(_, socket), ..) if socket.port() == 0 => refuse("port 0 is only for binding"),
+            (Address::Sm(_), Some(shm), _) => shm.connect(peer, token).map(on(LOCAL)),
+            (Address::Sm(_), None, _) => refuse("this endpoint has no shared memory: open it on sm, or on no device"),
+            (_, local, Some(network)) => match local.as_mut().and_then(|shm| shm.shortcut(peer, token)) {
+                Some(opened) => Ok(on(LOCAL)(opened)),
+                None => network.connect(peer, token).map(on(0)),
+            },
+            (_, _, None) => {
+                fabric::library()?;
+                refuse("this endpoint has only shared memory: open it on a network device")
+            }
+        }
+    }
+
+    /// The link of a channel that is about to be used.
+    #[inline]
+    pub(crate) fn of(&mut self, route: Route) -> &mut dyn Link {
+        match &mut self.local {
+            Some(shm) if route.link == LOCAL => shm,
+            _ => {
+                self.warmth = WARMTH;
+                &mut *self.networks[route.link as usize]
+            }
+        }
+    }
+
+    fn each(&mut self) -> impl Iterator<Item = (u32, &mut (dyn Link + 'static))> {
+        let local = self.local.iter_mut().map(|shm| (LOCAL, shm as &mut dyn Link));
+        local.chain((0..).zip(self.networks.iter_mut().map(|network| &mut **network)))
+    }
+
+    /// See [`Link::send`].
+    #[inline(always)]
+    pub(crate) fn send(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
+        match &mut self.local {
+            Some(shm) if route.link == LOCAL => shm.send(route.channel, header, body),
+            _ => self.send_on_network(route, header, body),
+        }
+    }
+
+    #[inline(never)]
+    fn send_on_network(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
+        self.of(route).send(route.channel, header, body)
+    }
+
+    /// See [`Link::poll`].
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let happened = match &mut self.local {
+            Some(shm) => shm.poll_rings(sink),
+            None => false,
+        };
+        if self.networks.is_empty() { happened } else { self.poll_networks_if_due(sink, happened) | happened }
+    }
+
+    #[inline(never)]
+    fn poll_networks_if_due(&mut self, sink: &mut dyn Sink, rings_had_news: bool) -> bool {
+        self.skipped += 1;
+        let due = self.skipped >= COLD_SHARE
+            || self.attends_to_network() && if sink.is_busy() { self.busy_period_is_over() } else { !rings_had_news };
+        if !due {
+            return false;
+        }
+        let mut happened = false;
+        for (number, network) in (0..).zip(&mut self.networks) {
+            sink.reporting(number);
+            happened |= network.poll(sink);
+        }
+        self.warmth = if happened { WARMTH } else { self.warmth.saturating_sub(1) };
+        (self.skipped, self.next_busy_poll) = (0, None);
+        happened
+    }
+
+    fn busy_period_is_over(&mut self) -> bool {
+        let now = Instant::now();
+        now >= *self.next_busy_poll.get_or_insert(now + BUSY_PERIOD)
+    }
+
+    #[inline(always)]
+    fn attends_to_network(&self) -> bool {
+        self.warmth != 0 || !self.local.as_ref().is_some_and(Shm::has_hot_rings)
+    }
+
+    /// How long an empty poll takes, in polls of a ring.
+    #[inline(always)]
+    pub(crate) fn weight(&self) -> u32 {
+        if !self.networks.is_empty() && self.attends_to_network() { NETWORK_WEIGHT } else { 1 }
+    }
+
+    /// Spins until a ring has news, for up to `looks` looks, unless the network needs the time. Returns how many it took.
+    /// The pauses keep the CPU from having many loads of a line in flight, which it must throw away when that changes.
+    #[inline(always)]
+    pub(crate) fn watch(&mut self, looks: u32) -> u32 {
+        let weight = self.weight();
+        let (Some(shm), 1) = (&mut self.local, weight) else { return 0 };
+        let mut taken = 0;
+        while taken < looks {
+            sync::pause(1);
+            taken += 1;
+            if shm.has_news() {
+                return taken;
+            }
+        }
+        self.skipped = self.skipped.wrapping_add(taken) % (2 * COLD_SHARE);
+        taken
+    }
+
+    /// Whether the last poll of the rings took all that they had, so that the reader has caught up.
+    pub(crate) fn is_on_writers_heels(&self) -> bool {
+        self.weight() == 1 && self.local.as_ref().is_some_and(Shm::has_caught_up)
+    }
+
+    /// See [`Link::tend`].
+    pub(crate) fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+        // A sleep may follow, so the network must not miss its turn in the poll that comes first.
+        self.skipped = COLD_SHARE;
+        self.each().fold(false, |happened, (number, link)| {
+            sink.reporting(number);
+            link.tend(sink, now, signalled) | happened
+        })
+    }
+
+    /// See [`Link::arm`].
+    pub(crate) fn arm(&mut self) -> Rest {
+        self.each().fold(Rest::UntilSignalled, |rest, (_, link)| match (rest, link.arm()) {
+            (Rest::Busy, _) | (_, Rest::Busy) => Rest::Busy,
+            (Rest::For(one), Rest::For(other)) => Rest::For(one.min(other)),
+            (Rest::UntilSignalled, rest) | (rest, Rest::UntilSignalled) => rest,
+        })
+    }
+
+    /// See [`Link::descriptors`].
+    pub(crate) fn descriptors(&mut self) -> Vec<RawFd> {
+        self.each().flat_map(|(_, link)| link.descriptors()).collect()
+    }
+
+    pub(crate) fn allocate(&mut self, len: usize, access: Access) -> Result<Backing> {
+        match &mut self.local {
+            Some(shm) if access != Access::Local => shm.allocate(len),
+            _ => Backing::private(len),
+        }
+    }
+
+    /// See [`Link::expose`].
+    pub(crate) fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        self.each().try_for_each(|(_, link)| link.expose(memory))
+    }
+
+    /// See [`Link::conceal`].
+    pub(crate) fn conceal(&mut self, memory: &Memory) {
+        self.each().for_each(|(_, link)| link.conceal(memory));
+    }
+}

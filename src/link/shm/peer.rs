@@ -1,0 +1,133 @@
+//! One channel of the link: its rings, its socket, and what we know of its peer.
+
+use std::sync::Arc;
+
+use super::board::Board;
+use super::doorbell;
+use super::reach::Reach;
+use super::ring::{Garbled, Rings};
+use super::socket::Socket;
+use crate::link::{Sink, Token};
+
+/// What a record counts for in a budget of bytes, on top of its length.
+pub(super) const RECORD_COST: usize = 1024;
+
+/// The fields of the hot path come first.
+#[repr(C)]
+pub(super) struct Peer {
+    /// `None` until a newcomer has sent them, and again once the channel has ended.
+    pub(super) rings: Option<Rings>,
+    pub(super) token: Token,
+    /// Its ring is polled directly.
+    pub(super) hot: bool,
+    /// Its ring is not polled, and its writer can tell us of a record only through the socket.
+    pub(super) out_of_sight: bool,
+    /// The last look found a record.
+    pub(super) flowing: bool,
+    /// A refused write needs the ring to reach this far.
+    pub(super) blocked: Option<u64>,
+    pub(super) bell: Bell,
+    /// The rings' traffic at the last sweep.
+    pub(super) swept_traffic: u64,
+    pub(super) joined: bool,
+    pub(super) end_reported: bool,
+    pub(super) same_user: bool,
+    pub(super) pid: i32,
+    pub(super) watches_process: bool,
+    pub(super) has_our_arena: bool,
+    pub(super) has_our_board: bool,
+    pub(super) reach: Reach,
+}
+
+/// How we tell a peer of news in a ring that it is not looking at.
+pub(super) struct Bell {
+    pub(super) socket: Socket,
+    /// Its board, and our place there.
+    pub(super) board: Option<(Arc<Board>, usize)>,
+    /// The last of its sleeps that we ended.
+    ended_sleep: u64,
+}
+
+impl Bell {
+    /// Follows a write, or the freeing of room.
+    #[inline(always)]
+    pub(super) fn tell(&mut self, rings: &Rings) {
+        if doorbell::must_tell(rings.their_mode()) {
+            self.ring(rings);
+        }
+    }
+
+    #[inline(never)]
+    fn ring(&mut self, rings: &Rings) {
+        let asleep = match &self.board {
+            Some((board, place)) => {
+                let sleep = board.mark(*place);
+                sleep != 0 && sleep != std::mem::replace(&mut self.ended_sleep, sleep)
+            }
+            None => doorbell::claim_ring(rings.their_mode()),
+        };
+        if asleep {
+            self.socket.wake_peer();
+        }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(socket: Socket, token: Token, rings: Option<Rings>) -> Self {
+        Self {
+            rings,
+            token,
+            hot: false,
+            out_of_sight: false,
+            flowing: false,
+            blocked: None,
+            bell: Bell { socket, board: None, ended_sleep: 0 },
+            swept_traffic: u64::MAX,
+            joined: false,
+            end_reported: false,
+            same_user: false,
+            pid: 0,
+            watches_process: false,
+            has_our_arena: false,
+            has_our_board: false,
+            reach: Reach::default(),
+        }
+    }
+
+    /// Reports at least one record if there is any, and more until `budget` is spent. Returns what they cost.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, sink: &mut (impl Sink + ?Sized), budget: usize) -> Result<usize, Garbled> {
+        let Some(rings) = &mut self.rings else { return Ok(0) };
+        let mut spent = 0;
+        while let Some((header, body)) = rings.read()? {
+            sink.frame(self.token, header, body);
+            if rings.free_read() {
+                self.bell.tell(rings);
+            }
+            spent += RECORD_COST + header.len();
+            if spent >= budget {
+                break;
+            }
+        }
+        Ok(spent)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_record(&self) -> bool {
+        self.rings.as_ref().is_some_and(Rings::has_record)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room_again(&mut self) -> bool {
+        self.blocked.is_some_and(|end| self.rings.as_mut().is_some_and(|rings| rings.reaches(end)))
+    }
+
+    #[inline(always)]
+    pub(super) fn has_work(&mut self) -> bool {
+        self.has_record() || self.has_room_again()
+    }
+
+    pub(super) fn is_idle_since_sweep(&self) -> bool {
+        self.rings.as_ref().is_none_or(|rings| rings.traffic() == self.swept_traffic)
+    }
+}

@@ -1,0 +1,328 @@
+//! The slots that hold messages, the queue that they wait in, and the pool that keeps them from costing an allocation.
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Span;
+
+/// The most that the pool keeps for good.
+const POOL_BYTES: usize = 8 << 20;
+/// The most that it keeps during a flood. The allocator has a heap for each thread, so slots that the background
+/// thread made would stay resident if freed, while the program's thread made as many again.
+const FLOOD_BYTES: usize = 40 << 20;
+/// A flood is over once the pool has had more than `POOL_BYTES` for this long.
+const FLOOD_PAUSE: Duration = Duration::from_secs(5);
+/// The most slots that wait in [`Returns`].
+const MAX_RETURNS: usize = 256;
+const SMALLEST: usize = 64;
+const CLASSES: usize = 64;
+
+/// The start of a slot's allocation. The bytes follow, and then room for a zero.
+#[repr(C, align(8))]
+struct Head {
+    next: Option<NonNull<Head>>,
+    stamp: u64,
+    len: u32,
+    /// The capacity in the upper 24 bits, and its class in the lower 8.
+    size: u32,
+}
+
+/// Owned, 8-byte aligned bytes, followed by a zero byte as C programs expect.
+pub(crate) struct Slot(NonNull<Head>);
+
+// SAFETY: a slot is the only way to its allocation, as a `Box` is.
+unsafe impl Send for Slot {}
+// SAFETY: as above.
+unsafe impl Sync for Slot {}
+
+/// The number and the capacity of the smallest class that holds `len` bytes. There are four classes to each doubling,
+/// so at most a fifth of a slot is wasted.
+#[inline(always)]
+fn class(len: usize) -> (usize, usize) {
+    if len <= SMALLEST {
+        return (0, SMALLEST);
+    }
+    let shift = (len - 1).ilog2() as usize - 2;
+    let quarters = (len - 1) >> shift;
+    (shift * 4 + quarters - 19, (quarters + 1) << shift)
+}
+
+impl Slot {
+    fn layout(capacity: usize) -> Layout {
+        Layout::from_size_align(size_of::<Head>() + capacity + 1, align_of::<Head>()).expect("a message fits in memory")
+    }
+
+    fn allocate(len: usize) -> Self {
+        let (class, capacity) = class(len);
+        assert!(class < CLASSES, "no message is this long");
+        let layout = Self::layout(capacity);
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
+        let head = start.unwrap_or_else(|| alloc::handle_alloc_error(layout)).cast();
+        // SAFETY: the allocation starts with room for a head.
+        unsafe { head.write(Head { next: None, stamp: 0, len: 0, size: (capacity << 8 | class) as u32 }) };
+        Self(head)
+    }
+
+    #[inline(always)]
+    fn head(&self) -> &Head {
+        // SAFETY: we own it.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn head_mut(&mut self) -> &mut Head {
+        // SAFETY: we own it.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut u8 {
+        self.0.as_ptr().wrapping_add(1).cast()
+    }
+
+    #[inline(always)]
+    fn capacity(&self) -> usize {
+        self.head().size as usize >> 8
+    }
+
+    #[inline(always)]
+    fn into_raw(self) -> NonNull<Head> {
+        std::mem::ManuallyDrop::new(self).0
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.head().len as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the length is within the capacity, all of which is initialised.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len()) }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let layout = Self::layout(self.capacity());
+        // SAFETY: `allocate` made it with this layout.
+        unsafe { alloc::dealloc(self.0.as_ptr().cast(), layout) }
+    }
+}
+
+/// Slots that are linked through their heads, and that come out from the first on.
+#[derive(Default)]
+struct Chain(Option<NonNull<Head>>);
+
+// SAFETY: it owns its slots.
+unsafe impl Send for Chain {}
+
+impl Chain {
+    #[inline(always)]
+    fn push_front(&mut self, mut slot: Slot) {
+        slot.head_mut().next = self.0;
+        self.0 = Some(slot.into_raw());
+    }
+
+    #[inline(always)]
+    fn pop_front(&mut self) -> Option<Slot> {
+        let slot = Slot(self.0?);
+        self.0 = slot.head().next;
+        Some(slot)
+    }
+}
+
+impl Drop for Chain {
+    fn drop(&mut self) {
+        while self.pop_front().is_some() {}
+    }
+}
+
+/// Slots in the order of their arrival, each with a number that the caller stamps on it.
+pub(crate) struct SlotQueue {
+    chain: Chain,
+    /// The last slot of the chain, unless that is empty.
+    last: NonNull<Head>,
+    len: usize,
+}
+
+// SAFETY: it owns its slots.
+unsafe impl Send for SlotQueue {}
+
+impl Default for SlotQueue {
+    fn default() -> Self {
+        Self { chain: Chain::default(), last: NonNull::dangling(), len: 0 }
+    }
+}
+
+impl SlotQueue {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, mut slot: Slot, stamp: u64) {
+        (slot.head_mut().next, slot.head_mut().stamp) = (None, stamp);
+        let slot = slot.into_raw();
+        match self.chain.0 {
+            // SAFETY: the chain is not empty, so it owns `last`.
+            Some(_) => unsafe { self.last.as_mut().next = Some(slot) },
+            None => self.chain.0 = Some(slot),
+        }
+        self.last = slot;
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn first_stamp(&self) -> Option<u64> {
+        // SAFETY: the chain owns its first slot.
+        self.chain.0.map(|first| unsafe { first.as_ref() }.stamp)
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Slot> {
+        self.chain.pop_front().inspect(|_| self.len -= 1)
+    }
+}
+
+/// Where a thread that cannot reach the pool leaves a slot for it.
+#[derive(Clone)]
+pub(crate) struct Returns(Arc<Mutex<Vec<Slot>>>);
+
+impl Returns {
+    /// Never waits: if the slot cannot be left at once, it is freed.
+    pub(crate) fn leave(&self, slot: Slot) {
+        if let Some(mut slots) = self.0.try_lock().filter(|slots| slots.len() < MAX_RETURNS) {
+            slots.push(slot);
+        }
+    }
+}
+
+/// Free slots by class.
+pub(crate) struct Pool {
+    free: [Chain; CLASSES],
+    bytes: usize,
+    surplus_until: Option<Instant>,
+    returns: Returns,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let returns = Returns(Arc::new(Mutex::new(Vec::with_capacity(MAX_RETURNS))));
+        Self { free: std::array::from_fn(|_| Chain::default()), bytes: 0, surplus_until: None, returns }
+    }
+}
+
+impl Pool {
+    pub(crate) fn returns(&self) -> Returns {
+        self.returns.clone()
+    }
+
+    /// A slot that holds the parts joined.
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, parts: &[Span<'_>]) -> Slot {
+        let len = Span::total(parts);
+        let mut slot = self.reuse(len).unwrap_or_else(|| self.obtain(len));
+        slot.head_mut().len = len as u32;
+        // SAFETY: the slot's class holds this length and a zero, and being ours alone it overlaps no span.
+        unsafe {
+            slot.start().add(len).write(0);
+            Span::join(parts, slot.start());
+        }
+        slot
+    }
+
+    #[inline(always)]
+    fn reuse(&mut self, len: usize) -> Option<Slot> {
+        let (class, capacity) = class(len);
+        self.free.get_mut(class)?.pop_front().inspect(|_| self.bytes -= capacity)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn obtain(&mut self, len: usize) -> Slot {
+        let returns = self.returns();
+        if let Some(mut slots) = returns.0.try_lock() {
+            slots.drain(..).for_each(|slot| self.put(slot));
+        }
+        self.reuse(len).unwrap_or_else(|| {
+            // A surplus of other sizes would only add to the peak.
+            self.shrink_to(POOL_BYTES);
+            Slot::allocate(len)
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, slot: Slot) {
+        if self.bytes < FLOOD_BYTES {
+            self.bytes += slot.capacity();
+            self.free[slot.head().size as usize % CLASSES].push_front(slot);
+        }
+    }
+
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+        self.surplus_until = None;
+        for slots in self.free.iter_mut().rev() {
+            while self.bytes > bytes
+                && let Some(slot) = slots.pop_front()
+            {
+                self.bytes -= slot.capacity();
+            }
+        }
+    }
+
+    /// Frees what a past flood left. Returns when to call again, if it is too early for that.
+    pub(crate) fn trim(&mut self, now: Instant) -> Option<Instant> {
+        if self.bytes <= POOL_BYTES {
+            self.surplus_until = None;
+        } else if *self.surplus_until.get_or_insert(now + FLOOD_PAUSE) <= now {
+            self.shrink_to(POOL_BYTES);
+        }
+        self.surplus_until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_has_a_class_that_holds_it_and_each_class_has_one_capacity() {
+        let mut previous = class(0);
+        for len in 1..=1 << 17 {
+            let (number, capacity) = class(len);
+            assert!(len <= capacity && capacity <= SMALLEST.max(len + len / 4), "{len}");
+            assert!((number, capacity) == previous || number == previous.0 + 1 && len == previous.1 + 1, "{len}");
+            previous = (number, capacity);
+        }
+    }
+
+    #[test]
+    fn a_reused_slot_holds_its_parts_and_then_a_zero() {
+        let mut pool = Pool::default();
+        for len in (0..300).rev() {
+            let bytes = vec![len as u8 | 1; len];
+            let (front, back) = bytes.split_at(len / 3);
+            let slot = pool.fill(&[front.into(), back.into()]);
+            // SAFETY: every slot has room for the zero.
+            assert_eq!((slot.bytes(), unsafe { slot.start().add(len).read() }), (&bytes[..], 0));
+            pool.put(slot);
+        }
+    }
+
+    #[test]
+    fn the_slots_of_a_flood_are_kept_until_it_is_over() {
+        let (mut pool, now) = (Pool::default(), Instant::now());
+        let flood: Vec<_> = (0..2000).map(|_| pool.fill(&[[0; 16 << 10][..].into()])).collect();
+        flood.into_iter().for_each(|slot| pool.put(slot));
+        assert_eq!((pool.trim(now), pool.bytes), (Some(now + FLOOD_PAUSE), 2000 * (16 << 10)));
+        assert_eq!((pool.trim(now + FLOOD_PAUSE), pool.bytes), (None, POOL_BYTES));
+    }
+}

@@ -1,0 +1,71 @@
+//! A set of descriptors that is itself a descriptor, readable whenever one of them is.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::event::{Timespec, epoll};
+use rustix::io::{Errno, Result};
+
+pub(crate) struct Poller(OwnedFd);
+
+/// When a member makes the set readable.
+#[derive(Clone, Copy)]
+pub(crate) enum Trigger {
+    WhileReadable = libc::EPOLLIN as isize,
+    /// Until [`Poller::take_ready`] has reported it, and then again after [`Poller::renew`].
+    #[cfg(feature = "tokio")]
+    Once = (libc::EPOLLIN | libc::EPOLLONESHOT) as isize,
+    /// Each time that it is signalled, until [`Poller::take_ready`] has reported that.
+    #[cfg(feature = "tokio")]
+    EachSignal = (libc::EPOLLIN | libc::EPOLLET) as isize,
+}
+
+impl Poller {
+    pub(crate) fn new() -> Result<Self> {
+        epoll::create(epoll::CreateFlags::CLOEXEC).map(Self)
+    }
+
+    pub(crate) fn add(&self, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
+        self.control(libc::EPOLL_CTL_ADD, fd, key, trigger)
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn renew(&self, fd: RawFd, key: u64) -> Result<()> {
+        self.control(libc::EPOLL_CTL_MOD, fd, key, Trigger::Once)
+    }
+
+    pub(crate) fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.0, fd);
+    }
+
+    fn control(&self, operation: i32, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
+        let mut event = libc::epoll_event { events: trigger as u32, u64: key };
+        // SAFETY: the event is valid for the call, and the kernel checks the descriptors.
+        match unsafe { libc::epoll_ctl(self.0.as_raw_fd(), operation, fd, &mut event) } {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        }
+    }
+
+    /// The keys of up to 256 members that are ready now.
+    pub(crate) fn take_ready(&self) -> impl Iterator<Item = u64> + use<> {
+        let mut space = [MaybeUninit::uninit(); 256];
+        let count = epoll::wait(&self.0, &mut space, Some(&Timespec::default())).map_or(0, |(ready, _)| ready.len());
+        // SAFETY: the call filled this many entries.
+        (0..count).map(move |at| unsafe { space[at].assume_init_ref() }.data.u64())
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Has the current tokio runtime watch a descriptor.
+#[cfg(feature = "tokio")]
+pub(crate) fn register_with_tokio(fd: OwnedFd) -> std::io::Result<tokio::io::unix::AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+    Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
+}

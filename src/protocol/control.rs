@@ -1,0 +1,150 @@
+//! The calls that set the protocol up, change its settings and regions, and read its state.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::conn::Phase;
+use super::counters::Counters;
+use super::event::{General, Id, Peer, Report, Waiter};
+use super::hub::Hub;
+use super::rma::handle::RemoteHandle;
+use super::settings::{Limits, Settings};
+use super::state::{Core, Protocol, find, find_wanted};
+use super::tickets::{Ticket, Tickets};
+use super::wire::kind;
+use crate::error::{Error, Result};
+use crate::link::Links;
+use crate::memory::{Memory, Pool};
+
+impl Protocol {
+    pub(crate) fn new(links: Links, uri: String, mut settings: Settings, now: Instant) -> Self {
+        settings.limits = settings.limits.normal();
+        let hub = Hub::new(uri, settings, now);
+        Self { links, core: Core { conns: Slab::new(), hub, generation: 0, link: 0, between_events: false } }
+    }
+
+    #[inline(always)]
+    pub(crate) fn links(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
+    #[inline(always)]
+    pub(crate) fn pool(&mut self) -> &mut Pool {
+        &mut self.core.hub.pool
+    }
+
+    pub(crate) fn tickets(&mut self) -> &mut Tickets {
+        &mut self.core.hub.tickets
+    }
+
+    /// The waiters whose wait has ended, for the caller to drain.
+    #[inline(always)]
+    pub(crate) fn woken(&mut self) -> &mut Vec<Waiter> {
+        &mut self.core.hub.woken
+    }
+
+    /// Starts an operation whose outcome goes to a ticket and not to an event.
+    pub(crate) fn with_ticket<T>(&mut self, start: impl FnOnce(&mut Self, Report) -> Result<T>) -> Result<(Ticket, T)> {
+        let (ticket, report) = self.tickets().issue();
+        start(self, report).map(|started| (ticket, started)).inspect_err(|_| self.tickets().cancel(ticket))
+    }
+
+    pub(crate) fn wake(&mut self, context: u64) -> Result<()> {
+        let hub = &mut self.core.hub;
+        if hub.wakes >= hub.settings.max_operations {
+            let reason = "too many Wake events wait: take them, or raise max_operations".into();
+            return Err(Error::Exhausted { action: "queue a Wake event".into(), reason });
+        }
+        hub.wakes += 1;
+        hub.turns.add_general(General::Wake(context));
+        Ok(())
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.core.hub.settings
+    }
+
+    pub(crate) fn configure(&mut self, change: impl FnOnce(&mut Settings)) -> Result<()> {
+        let mut settings = self.settings().clone();
+        change(&mut settings);
+        settings.check()?;
+        settings.limits = settings.limits.normal();
+        self.core.hub.budget.max = settings.max_held();
+        self.core.hub.settings = settings;
+        Ok(())
+    }
+
+    pub(crate) fn set_every_keepalive(&mut self, keepalive: Option<Duration>) -> Result<()> {
+        self.configure(|settings| settings.limits.keepalive = keepalive)?;
+        let hub = &mut self.core.hub;
+        for (_, conn) in self.core.conns.iter_mut().filter(|(_, conn)| conn.phase == Phase::Open) {
+            conn.limits.keepalive = hub.settings.limits.keepalive;
+            conn.clock.restart();
+            conn.touch(hub);
+        }
+        Ok(())
+    }
+
+    /// The name of a connection that has just had an event, and what is fixed about it.
+    pub(crate) fn describe(&self, token: u32) -> (Id, &Peer) {
+        let conn = &self.core.conns[token as usize];
+        (conn.id, &conn.peer)
+    }
+
+    pub(crate) fn limits(&mut self, id: Id) -> Result<Limits> {
+        Ok(find_wanted(&mut self.core.conns, id)?.limits)
+    }
+
+    pub(crate) fn set_limits(&mut self, id: Id, change: impl FnOnce(&mut Limits)) -> Result<()> {
+        let conn = find_wanted(&mut self.core.conns, id)?;
+        change(&mut conn.limits);
+        conn.limits = conn.limits.normal();
+        conn.clock.restart();
+        conn.touch(&mut self.core.hub);
+        Ok(())
+    }
+
+    pub(crate) fn connection_counters(&mut self, id: Id) -> Result<Counters> {
+        find_wanted(&mut self.core.conns, id).map(|conn| conn.counters.with_queues(conn.tx.held))
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        let mut total = self.core.hub.past;
+        self.core.conns.iter().for_each(|(_, conn)| total.add(&conn.counters));
+        total.with_queues(self.core.hub.budget.held)
+    }
+
+    pub(crate) fn register(&mut self, memory: &Arc<Memory>, secret: u64) -> Result<RemoteHandle> {
+        self.links.expose(memory)?;
+        Ok(RemoteHandle(self.core.hub.regions.insert(memory, secret)))
+    }
+
+    pub(crate) fn deregister(&mut self, handle: RemoteHandle) {
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        let Some((memory, grantees)) = hub.regions.remove(&handle.0) else { return };
+        memory.retire();
+        for id in grantees {
+            if let Some(conn) = find(conns, id).filter(|conn| conn.phase == Phase::Open) {
+                conn.rx.owe_frame(kind::REVOKE, 0, handle.to_bytes().into());
+                conn.mark_dirty(hub);
+            }
+        }
+        // We, the region and perhaps the link hold it. Only operations are worth a walk over all connections.
+        let mut users = 0;
+        for (_, conn) in conns.iter_mut().take_while(|_| Arc::strong_count(&memory) > 2) {
+            let ours = conn.rma.ours.note_deregistered(&mut conn.tx, &memory);
+            if ours != 0 {
+                conn.mark_dirty(hub);
+            }
+            users += ours;
+        }
+        if users == 0 || memory.is_borrowed() {
+            self.links.conceal(&memory);
+        } else {
+            hub.regions.linger(memory, users);
+        }
+        self.pump_dirty();
+    }
+}

@@ -1,0 +1,43 @@
+//! One connection's events, from their arrival until the program takes them.
+
+use std::collections::VecDeque;
+
+use super::event::Notice;
+use crate::memory::SlotQueue;
+
+#[derive(Clone, Copy)]
+pub(super) struct Stamped {
+    pub(super) stamp: u64,
+    pub(super) context: u64,
+    pub(super) notice: Notice,
+}
+
+/// Two queues, whose stamps tell their order. Of two equal stamps, the notice is the earlier.
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub(super) messages: SlotQueue,
+    pub(super) notices: VecDeque<Stamped>,
+    /// It has its turn, or waits for one.
+    pub(super) listed: bool,
+}
+
+impl Inbox {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.notices.is_empty() && self.messages.first_stamp().is_none()
+    }
+
+    /// The next event, if that is a notice.
+    #[inline(always)]
+    pub(super) fn next_notice(&self) -> Option<Stamped> {
+        self.notices
+            .front()
+            .copied()
+            .filter(|first| self.messages.first_stamp().is_none_or(|stamp| first.stamp <= stamp))
+    }
+
+    /// The stamp of the next event.
+    pub(super) fn next_stamp(&self) -> Option<u64> {
+        self.next_notice().map(|first| first.stamp).or(self.messages.first_stamp())
+    }
+}

@@ -1,0 +1,68 @@
+//! A connection's way to its link, for those of its parts that have frames to send.
+
+use super::hub::Hub;
+use super::rx::Rx;
+use super::tx::Tx;
+use super::wire::{cost, kind};
+use crate::link::{Channel, Header, Link, Traits};
+use crate::memory::Span;
+
+/// What one attempt at the head of a queue came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// There may be more to do.
+    Advanced,
+    /// It waits for the peer or the link, whose news marks the connection dirty again, or for a new allowance.
+    Stalled,
+}
+
+pub(super) struct Outlet<'a> {
+    pub(super) link: &'a mut dyn Link,
+    pub(super) channel: Channel,
+    pub(super) traits: &'a Traits,
+    pub(super) tx: &'a mut Tx,
+    pub(super) rx: &'a mut Rx,
+    /// The RMA data that may still be copied before the rest of the endpoint gets a turn.
+    pub(super) allowance: &'a mut usize,
+}
+
+impl Outlet<'_> {
+    /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
+    pub(super) fn emit(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
+        let header = Header::new(kind, flags, Span::total(body), self.rx.ackable());
+        let taken = self.tx.fits(cost) && self.link.send(self.channel, header, body);
+        if taken {
+            self.emitted(header, cost);
+        }
+        taken
+    }
+
+    pub(super) fn emitted(&mut self, header: Header, cost: u32) {
+        self.rx.ack_sent = header.ack();
+        self.tx.sent = self.tx.sent.wrapping_add(cost);
+    }
+
+    pub(super) fn emit_unsequenced(&mut self, kind: u8, flags: u8, bytes: &[u8]) -> bool {
+        self.emit(kind, flags, &[bytes.into()], 0)
+    }
+
+    /// Notes RMA data that has moved. The peer is taking it, whoever asked, so the send timeout starts again.
+    pub(super) fn spend(&mut self, bytes: usize) {
+        *self.allowance = self.allowance.saturating_sub(bytes);
+        self.tx.progressed = true;
+    }
+
+    /// Sends the message at the head of the backlog, which is the last frame of its operation.
+    pub(super) fn send_queued_message(&mut self, hub: &mut Hub, flags: u8) -> Step {
+        if let Some(message) = self.tx.backlog[0].message.take() {
+            let sent = self.emit(kind::MESSAGE, flags, &[message.bytes().into()], cost(message.len()));
+            self.tx.backlog[0].message = Some(message);
+            if !sent {
+                return Step::Stalled;
+            }
+            self.tx.await_ack();
+        }
+        self.tx.pop_queued(hub);
+        Step::Advanced
+    }
+}

@@ -1,0 +1,142 @@
+//! Feeding the links with what is queued, as credit and room allow: our own operations, and what we owe our peers.
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
+
+use super::conn::{Conn, Phase};
+use super::event::Recipient;
+use super::hub::Hub;
+use super::outlet::{Outlet, Step};
+use super::rma::Rma;
+use super::state::Protocol;
+use super::wire::kind;
+use crate::error::{DisconnectReason, Error};
+use crate::link::Links;
+use crate::memory::Slot;
+
+/// About the most RMA data that one call, or one round of progress, copies.
+pub(super) const ALLOWANCE: usize = 1 << 20;
+
+impl Protocol {
+    /// Gives every dirty connection a turn. Those with more to do stay dirty.
+    #[inline(never)]
+    pub(super) fn pump_dirty(&mut self) {
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        let (mut allowance, mut unserved) = (ALLOWANCE, 0);
+        for _ in 0..hub.dirty.len() {
+            let Some(token) = hub.dirty.pop_front() else { break };
+            let Some(conn) = conns.get_mut(token as usize) else { continue };
+            let had_allowance = allowance != 0;
+            conn.dirty = false;
+            conn.pump(hub, &mut self.links, &mut allowance);
+            unserved += usize::from(conn.dirty && !had_allowance);
+            if conn.phase == Phase::Ended && !conn.wants_events {
+                conn.clock.unschedule(&mut hub.timers, token);
+                hub.budget.set_contending(&mut conn.crowd.contending, false);
+                hub.past.add(&conn.counters);
+                conns.remove(token as usize);
+            }
+        }
+        hub.woken.extend(hub.awaits_quiet.take_if(|_| conns.is_empty()));
+        // Those that found the allowance spent have the first use of the next.
+        hub.dirty.rotate_right(unserved);
+        hub.regions.conceal_released(&mut self.links);
+    }
+}
+
+impl Conn {
+    /// Sends what can be sent.
+    pub(super) fn pump(&mut self, hub: &mut Hub, links: &mut Links, allowance: &mut usize) {
+        if !matches!(self.phase, Phase::Parting | Phase::Ended) {
+            let datagrams = self.uses_datagrams().then_some(self.life.confirmed);
+            let (mut out, rma) = self.outlet(links, allowance);
+            rma.ours.forget_revoked(&mut out);
+            while advance_either(hub, &mut out, rma, datagrams) == Step::Advanced {}
+            if *allowance == 0 && !(self.tx.backlog.is_empty() && self.rx.replies.is_empty()) {
+                self.mark_dirty(hub);
+            }
+            if self.tx.progressed {
+                self.touch(hub);
+            }
+            self.retire(hub);
+            // After a rejection, or before the handshake is through, there is nobody to signal to.
+            if let Some(flags) = self.rx.signal.filter(|_| self.phase == Phase::Open || self.life.owes_close)
+                && self.emit_unsequenced(links, kind::ACK, flags, &[])
+            {
+                self.rx.signal = None;
+            }
+            if self.phase == Phase::Leaving {
+                self.advance_close(hub, links);
+            }
+        }
+        if self.phase == Phase::Ended && !std::mem::replace(&mut self.life.channel_closed, true) {
+            links.of(self.route).close(self.route.channel);
+        }
+        if self.crowd.listed {
+            self.offer_room(hub);
+        }
+        let direct = self.takes_operations()
+            && !self.dirty
+            && self.tx.backlog.is_empty()
+            && self.rx.replies.is_empty()
+            && self.rma.ours.transfers == 0
+            && !self.uses_datagrams();
+        self.tx.direct_below = if direct { self.peer.max_message + 1 } else { 0 };
+    }
+
+    fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (Outlet<'a>, &'a mut Rma) {
+        let Self { route, traits, tx, rx, rma, .. } = self;
+        (Outlet { link: links.of(*route), channel: route.channel, traits, tx, rx, allowance }, rma)
+    }
+
+    fn emit_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
+        self.outlet(links, &mut 0).0.emit_unsequenced(kind, flags, bytes)
+    }
+
+    fn advance_close(&mut self, hub: &mut Hub, links: &mut Links) {
+        // A thread that waits for one of our operations should get its true outcome.
+        let awaited = self.tx.ops.iter().any(|op| op.to == Recipient::Ticket);
+        if !(self.tx.backlog.is_empty() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
+            // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
+            if self.life.owes_leaving && !self.rx.owes_handshake() {
+                let last = U32::new(self.rx.received);
+                self.life.owes_leaving = !self.emit_unsequenced(links, kind::LEAVING, 0, last.as_bytes());
+            }
+        } else if self.life.owes_close && !self.emit_unsequenced(links, kind::CLOSE, 0, &[]) {
+        } else if self.traits.outlasts_close {
+            self.end(hub, DisconnectReason::Closed, Error::Closed);
+        } else {
+            // Closing a socket with unread input resets it, which could destroy our last frames on their way.
+            self.phase = Phase::Parting;
+        }
+    }
+}
+
+/// Our operations and our replies take turns, so that a long RMA in one direction never holds up the other. If the
+/// connection uses `datagrams`, that says whether they may go yet.
+fn advance_either(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams: Option<bool>) -> Step {
+    for reply in [!rma.replied_last, rma.replied_last] {
+        let step = if reply { rma.theirs.advance_reply(hub, out) } else { advance_backlog(hub, out, rma, datagrams) };
+        if step == Step::Advanced {
+            rma.replied_last = reply;
+            return step;
+        }
+    }
+    Step::Stalled
+}
+
+fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams: Option<bool>) -> Step {
+    let Some(queued) = out.tx.backlog.front().filter(|queued| queued.after_replies <= out.rx.replies_sent) else {
+        return Step::Stalled;
+    };
+    let Some(may_go) = datagrams else {
+        let is_rma = out.tx.ops[out.tx.issued()].is_rma;
+        return if is_rma { rma.ours.advance(hub, out) } else { rma.ours.send_message(hub, out, 0) };
+    };
+    if !(may_go && out.link.send_datagram(out.channel, queued.message.as_ref().map_or(&[][..], Slot::bytes).into())) {
+        return Step::Stalled;
+    }
+    out.tx.progressed = true;
+    out.tx.pop_queued(hub);
+    Step::Advanced
+}

@@ -1,0 +1,116 @@
+//! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
+
+use super::conn::Conn;
+use super::event::{Id, Notice, Waiter};
+use super::hub::{Hub, enlist};
+use super::state::{Protocol, find};
+use super::tickets::Ticket;
+
+/// What a thread or a task waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Want {
+    /// The layer above chooses whom to wake for an event.
+    Event,
+    Outcome(Ticket),
+    /// The end of every connection.
+    Quiet,
+    /// Room for an operation with a message of this length.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    Room(Id, usize),
+}
+
+impl Protocol {
+    /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused. One that was
+    /// woken before keeps its place in the queue.
+    pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
+        let hub = &mut self.core.hub;
+        match want {
+            Want::Event => {}
+            Want::Quiet => hub.awaits_quiet = Some(waiter),
+            Want::Outcome(ticket) => hub.tickets.set_waiter(ticket, waiter),
+            Want::Room(id, len) => {
+                let Some(conn) = find(&mut self.core.conns, id) else { return };
+                conn.crowd.waiters.insert(if was_woken { 0 } else { conn.crowd.waiters.len() }, (waiter, len));
+                enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
+            }
+        }
+    }
+
+    /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
+    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
+        self.core.hub.awaits_quiet.take_if(|other| *other == waiter);
+        if let Want::Room(id, _) = want
+            && let Some(conn) = find(&mut self.core.conns, id)
+        {
+            if !was_woken && let Some(at) = conn.crowd.waiters.iter().position(|&(other, _)| other == waiter) {
+                conn.crowd.waiters.remove(at);
+            }
+            conn.offer_room(&mut self.core.hub);
+        }
+    }
+
+    /// Whether an operation with a message of this length would be refused for lack of room.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_full(&mut self, id: Id, len: usize) -> bool {
+        find(&mut self.core.conns, id)
+            .is_some_and(|conn| conn.takes_operations() && !conn.has_room(&self.core.hub, len))
+    }
+
+    /// Taking a connection's events makes room on it.
+    #[inline(never)]
+    pub(super) fn offer_room_in_turn(&mut self) {
+        if let Some(conn) = self.core.conns.get_mut(self.core.hub.turns.current as usize) {
+            conn.offer_room(&mut self.core.hub);
+        }
+    }
+
+    /// So does whatever the others give up, which is looked at less often.
+    pub(super) fn offer_room_to_all(&mut self) {
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        let mut crowded = std::mem::take(&mut hub.crowded);
+        crowded.retain(|&token| {
+            let Some(conn) = conns.get_mut(token as usize).filter(|conn| conn.crowd.listed) else { return false };
+            conn.offer_room(hub);
+            let crowd = &mut conn.crowd;
+            crowd.listed = crowd.told || crowd.refused_len.is_some() || !crowd.waiters.is_empty();
+            // It contends until it has next to nothing in flight.
+            crowd.listed |= conn.tx.held.operations > 1;
+            hub.budget.set_contending(&mut crowd.contending, crowd.listed);
+            crowd.listed
+        });
+        hub.crowded = crowded;
+    }
+}
+
+impl Conn {
+    pub(super) fn has_room(&self, hub: &Hub, len: usize) -> bool {
+        hub.budget.allows_operation(&self.tx.held) && hub.budget.allows_bytes(&self.tx.held, len)
+    }
+
+    /// A call has found no room. If it is owed a `Writable` event, `len` is the length of its message.
+    pub(super) fn note_full(&mut self, hub: &mut Hub, len: Option<usize>) {
+        self.counters.times_full += 1;
+        if !self.crowd.told {
+            self.crowd.refused_len = self.crowd.refused_len.max(len);
+        }
+        hub.budget.set_contending(&mut self.crowd.contending, true);
+        enlist(&mut hub.crowded, &mut self.crowd.listed, self.id.token());
+    }
+
+    /// Tells those who found the connection full that it no longer is, or has ended. Of those who wait by themselves it
+    /// wakes only the first, who passes the chance on.
+    pub(super) fn offer_room(&mut self, hub: &mut Hub) {
+        if !self.takes_operations() {
+            self.crowd.refused_len = None;
+            return hub.woken.extend(self.crowd.waiters.drain(..).map(|(waiter, _)| waiter));
+        }
+        if self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {
+            (self.crowd.refused_len, self.crowd.told) = (None, true);
+            self.notify(hub, Notice::Writable, 0);
+        }
+        if let Some(&(waiter, _)) = self.crowd.waiters.front().filter(|&&(_, len)| self.has_room(hub, len)) {
+            self.crowd.waiters.pop_front();
+            hub.woken.push(waiter);
+        }
+    }
+}

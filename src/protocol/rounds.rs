@@ -1,0 +1,170 @@
+//! Rounds of progress: polling the links, sending acks, running the timers, and preparing for a sleep.
+
+use std::time::Instant;
+
+use super::conn::{Conn, Phase};
+use super::rx::ACK_BATCH;
+use super::state::Protocol;
+use super::turns::TURN;
+use super::wire::kind;
+use crate::link::{Header, Links, Rest};
+
+impl Protocol {
+    /// One round of the hot path. Returns whether anything happened.
+    ///
+    /// Small acks are held back, since a reply would carry them for free. [`flush`](Self::flush) sends them.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self) -> bool {
+        if !self.core.hub.overdue.is_empty() {
+            self.send_overdue_acks();
+        }
+        let arrived = self.links.poll(&mut self.core);
+        self.finish_round() | arrived
+    }
+
+    #[inline(always)]
+    fn finish_round(&mut self) -> bool {
+        if !self.core.hub.crowded.is_empty() {
+            self.offer_room_in_turn();
+        }
+        let dirty = !self.core.hub.dirty.is_empty();
+        if dirty {
+            self.pump_dirty();
+        }
+        dirty
+    }
+
+    /// Whether so many events have been taken that a round must come before the next.
+    #[inline(always)]
+    pub(crate) fn turn_is_over(&self) -> bool {
+        self.core.hub.turns.left == 0
+    }
+
+    /// A round for a program that has events waiting. It leaves to later what is in no hurry.
+    pub(crate) fn progress_between_events(&mut self) -> bool {
+        self.core.between_events = true;
+        let happened = self.progress();
+        self.core.between_events = false;
+        happened
+    }
+
+    /// There are no events, so those of the next round start a whole turn.
+    #[inline(always)]
+    pub(crate) fn renew_turn(&mut self) {
+        self.core.hub.turns.left = TURN;
+    }
+
+    /// The messages that have come since we last sent one, or sent the acks that we owed.
+    #[inline(always)]
+    pub(crate) fn unanswered_messages(&self) -> u64 {
+        self.core.hub.turns.stamp - self.core.hub.turns.answered_at
+    }
+
+    /// Sends every owed ack.
+    #[inline(always)]
+    pub(crate) fn flush(&mut self) {
+        if !self.core.hub.owing.is_empty() {
+            self.send_owed_acks(|_| true);
+        }
+    }
+
+    /// Sends the owed acks that could complete an operation.
+    #[inline(always)]
+    pub(crate) fn flush_awaited(&mut self) {
+        if !self.core.hub.owing.is_empty() {
+            self.send_owed_acks(|conn| !conn.rma.theirs.only_unfinished_writes_are_unacked(&conn.rx));
+        }
+    }
+
+    #[inline(never)]
+    fn send_owed_acks(&mut self, is_due: impl Fn(&Conn) -> bool) {
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        hub.turns.answered_at = hub.turns.stamp;
+        hub.owing.retain(|&token| {
+            let Some(conn) = conns.get_mut(token as usize) else { return false };
+            conn.rx.owing = !is_due(conn);
+            if !conn.rx.owing {
+                conn.send_ack(&mut self.links, 1);
+            }
+            conn.rx.owing
+        });
+    }
+
+    #[inline(never)]
+    fn send_overdue_acks(&mut self) {
+        for token in self.core.hub.overdue.drain(..) {
+            if let Some(conn) = self.core.conns.get_mut(token as usize) {
+                conn.rx.overdue = false;
+                conn.send_ack(&mut self.links, ACK_BATCH);
+            }
+        }
+    }
+
+    /// One round of everything: the hot path, new and dead peers, and deadlines. Unless `signalled`, none of the
+    /// links' descriptors was readable just now. Returns whether anything happened.
+    pub(crate) fn tick(&mut self, now: Instant, signalled: bool) -> bool {
+        self.core.hub.now = now;
+        self.flush();
+        // What has arrived is read before any deadline is judged.
+        let mut happened = self.links.tend(&mut self.core, now, signalled);
+        happened |= self.links.poll(&mut self.core) | self.finish_round();
+        self.run_timers();
+        self.offer_room_to_all();
+        self.finish_round() | happened
+    }
+
+    /// Prepares for a sleep on the links' descriptors. `None` means that there is work to do first. Otherwise
+    /// this gives the time by which to tick, if there is one.
+    pub(crate) fn arm(&mut self, now: Instant) -> Option<Option<Instant>> {
+        self.core.hub.now = now;
+        self.finish_round();
+        self.offer_room_to_all();
+        self.flush();
+        self.stamp_touched();
+        if !self.core.hub.dirty.is_empty() {
+            return None;
+        }
+        let hub = &mut self.core.hub;
+        let deadline = hub.timers.first().map(|&(due, _)| due).into_iter().chain(hub.pool.trim(now)).min();
+        match self.links.arm() {
+            Rest::Busy => None,
+            Rest::For(time) => Some(deadline.into_iter().chain(now.checked_add(time)).min()),
+            Rest::UntilSignalled => Some(deadline),
+        }
+    }
+
+    /// Stamps what happened since the last call, and acts on the deadlines that have passed.
+    fn run_timers(&mut self) {
+        self.stamp_touched();
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        while let Some(&(_, token)) = hub.timers.first().filter(|(due, _)| *due <= hub.now) {
+            let conn = &mut conns[token as usize];
+            conn.clock.unschedule(&mut hub.timers, token);
+            conn.expire(hub);
+        }
+        self.stamp_touched();
+    }
+
+    fn stamp_touched(&mut self) {
+        let hub = &mut self.core.hub;
+        while let Some(token) = hub.touched.pop() {
+            if let Some(conn) = self.core.conns.get_mut(token as usize) {
+                conn.clock.touched = false;
+                conn.stamp(hub);
+            }
+        }
+    }
+}
+
+impl Conn {
+    /// Sends an `ACK` frame if it would cover `least` or more.
+    fn send_ack(&mut self, links: &mut Links, least: u32) {
+        let ack = self.rx.ackable();
+        if self.phase != Phase::Open || ack.wrapping_sub(self.rx.ack_sent) < least {
+        } else if links.send(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
+            self.rx.ack_sent = ack;
+        } else {
+            self.rx.owe_signal(0);
+        }
+    }
+}

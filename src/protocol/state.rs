@@ -1,0 +1,60 @@
+//! The table of connections, with their hub and their links.
+
+use slab::Slab;
+
+use super::conn::Conn;
+use super::event::Id;
+use super::hub::Hub;
+use crate::error::{Error, Result};
+use crate::link::Links;
+
+/// One endpoint's side of the protocol.
+pub(crate) struct Protocol {
+    pub(super) links: Links,
+    pub(super) core: Core,
+}
+
+/// All but the links, so that they can report into it.
+pub(super) struct Core {
+    /// A connection is freed only when it is pumped, never while a link is reporting.
+    pub(super) conns: Slab<Conn>,
+    pub(super) hub: Hub,
+    pub(super) generation: u32,
+    /// The link that is reporting.
+    pub(super) link: u32,
+    /// This round of progress falls between two events that are both waiting already.
+    pub(super) between_events: bool,
+}
+
+impl Core {
+    pub(super) fn next_id(&mut self) -> Id {
+        self.generation = self.generation.wrapping_add(1);
+        Id::new(self.conns.vacant_key() as u32, self.generation)
+    }
+}
+
+#[inline(always)]
+pub(super) fn find(conns: &mut Slab<Conn>, id: Id) -> Option<&mut Conn> {
+    conns.get_mut(id.token() as usize).filter(|conn| conn.id == id)
+}
+
+/// A connection whose events the program still wants.
+pub(super) fn find_wanted(conns: &mut Slab<Conn>, id: Id) -> Result<&mut Conn> {
+    find(conns, id).filter(|conn| conn.wants_events).ok_or(Error::Disconnected)
+}
+
+#[cfg(any(test, fuzzing))]
+impl Protocol {
+    /// Checks that nothing is left, once every connection has ended and every event is taken.
+    pub(crate) fn assert_empty(&self) {
+        let hub = &self.core.hub;
+        assert_eq!(self.core.conns.len(), 0, "connections");
+        assert_eq!((hub.budget.held.operations, hub.budget.held.bytes), (0, 0), "operations and queued bytes");
+        assert_eq!(hub.received_cost, 0, "received cost");
+        assert_eq!((hub.requests, hub.connects), (0, 0), "requests and connects");
+        assert_eq!(hub.tickets.len(), 0, "tickets");
+        assert_eq!(hub.timers.len(), 0, "timers");
+        assert_eq!(hub.crowded.len(), 0, "connections that want room");
+        assert_eq!(hub.turns.ready.len(), 0, "connections that have events");
+    }
+}

@@ -1,0 +1,158 @@
+//! Giving the program its next event.
+
+use super::conn::Conn;
+use super::event::{Event, General, Notice};
+use super::hub::Hub;
+use super::inbox::Stamped;
+use super::state::Protocol;
+use super::turns::{NOBODY, TURN};
+use super::wire::cost;
+use crate::link::Token;
+use crate::memory::Slot;
+
+/// A general event does not wait for the messages of a connection that has more than this many.
+const FLOOD: usize = 1024;
+
+/// The two events that make up nearly all.
+pub(crate) enum Plain {
+    Recv(Slot),
+    /// A success, with its context.
+    Sent(u64),
+}
+
+impl Protocol {
+    #[inline(always)]
+    pub(crate) fn has_events(&self) -> bool {
+        let turns = &self.core.hub.turns;
+        !turns.ready.is_empty()
+            || !turns.general.is_empty()
+            || self.core.conns.get(turns.current as usize).is_some_and(|conn| !conn.inbox.is_empty())
+    }
+
+    #[inline(always)]
+    pub(crate) fn whose_turn(&self) -> Token {
+        self.core.hub.turns.current
+    }
+
+    /// Takes the next event, if it is a plain one of the connection whose turn it is.
+    #[inline(always)]
+    pub(crate) fn take_plain(&mut self) -> Option<Plain> {
+        let hub = &mut self.core.hub;
+        let token = hub.turns.current;
+        let plain =
+            self.core.conns.get_mut(token as usize).filter(|_| hub.turns.left > hub.turns.floor)?.take_plain(hub)?;
+        hub.turns.left -= 1;
+        Some(plain)
+    }
+
+    /// Takes the next event, whatever it is. Its connection can be [described](Self::describe) until the next round.
+    pub(crate) fn take(&mut self) -> Option<Event<Token>> {
+        let turns = &mut self.core.hub.turns;
+        let turn_is_over = turns.left == 0;
+        turns.left = if turn_is_over { TURN } else { turns.left } - 1;
+        let next_stamp = |token: &Token| self.core.conns.get(*token as usize)?.inbox.next_stamp();
+        // A connection that had run out of events has no claim to go before one that got its own first.
+        let newcomer = turns.ready.front().filter(|_| turns.floor != 0).and_then(next_stamp);
+        if turn_is_over || next_stamp(&turns.current).is_none_or(|ours| newcomer.is_some_and(|theirs| theirs < ours)) {
+            self.pass_turn();
+        }
+        let general = !self.core.hub.turns.general.is_empty() && self.general_event_may_go();
+        let hub = &mut self.core.hub;
+        let general = general.then(|| hub.turns.general.pop_front()).flatten();
+        hub.turns.last_was_general = general.is_some();
+        hub.turns.floor = if hub.turns.general.is_empty() { 0 } else { u32::MAX };
+        if let Some((_, event)) = general {
+            hub.wakes -= usize::from(matches!(event, General::Wake(_)));
+            hub.connects -= usize::from(matches!(event, General::ConnectFailed(..)));
+            return Some(Event::General(event));
+        }
+        let token = hub.turns.current;
+        self.core.conns.get_mut(token as usize)?.take_event(hub)
+    }
+
+    fn pass_turn(&mut self) {
+        let hub = &mut self.core.hub;
+        if let Some(conn) = self.core.conns.get_mut(hub.turns.current as usize) {
+            if conn.crowd.listed {
+                conn.offer_room(hub);
+            }
+            if hub.turns.ready.is_empty() {
+                return;
+            }
+            conn.inbox.listed = false;
+            if !conn.inbox.is_empty() {
+                hub.turns.list(conn.id.token(), &mut conn.inbox);
+            }
+        }
+        hub.turns.current = hub.turns.ready.pop_front().unwrap_or(NOBODY);
+    }
+
+    /// Whether no connection has an event from before the first general one. A flood is not waited for, although it
+    /// does get every other event.
+    fn general_event_may_go(&mut self) -> bool {
+        let (conns, turns) = (&self.core.conns, &mut self.core.hub.turns);
+        let is_earlier = |token: &Token| {
+            conns.get(*token as usize).is_some_and(|Conn { inbox, .. }| {
+                (inbox.messages.len() <= FLOOD || turns.last_was_general)
+                    && inbox.next_stamp().is_some_and(|stamp| stamp < turns.general[0].0)
+            })
+        };
+        let awaited = [turns.awaited, turns.current].into_iter().chain(turns.ready.iter().copied()).find(is_earlier);
+        turns.awaited = awaited.unwrap_or(NOBODY);
+        awaited.is_none()
+    }
+}
+
+impl Conn {
+    #[inline(always)]
+    fn take_plain(&mut self, hub: &mut Hub) -> Option<Plain> {
+        match self.inbox.next_notice() {
+            Some(Stamped { notice: Notice::Sent, context, .. }) => {
+                self.inbox.notices.pop_front();
+                self.reported(hub, None);
+                Some(Plain::Sent(context))
+            }
+            Some(_) => None,
+            None => self.take_message(hub).map(Plain::Recv),
+        }
+    }
+
+    #[inline(always)]
+    fn take_message(&mut self, hub: &mut Hub) -> Option<Slot> {
+        let message = self.inbox.messages.pop()?;
+        hub.received_cost -= cost(message.len()) as usize;
+        if self.rx.withheld != 0 {
+            self.rx.release(hub, self.id.token(), cost(message.len()));
+        }
+        Some(message)
+    }
+
+    fn take_event(&mut self, hub: &mut Hub) -> Option<Event<Token>> {
+        let token = self.id.token();
+        let Some(Stamped { notice, context, .. }) = self.inbox.next_notice() else {
+            return self.take_message(hub).map(|message| Event::Recv(token, message));
+        };
+        self.inbox.notices.pop_front();
+        match notice {
+            Notice::Sent => self.reported(hub, None),
+            Notice::SendFailed(fault) => self.reported(hub, Some(fault)),
+            Notice::Connected => hub.connects -= 1,
+            Notice::Writable => self.crowd.told = false,
+            Notice::Disconnected(_) => self.drop_events(hub),
+            Notice::Accepted | Notice::KeepaliveTimedOut => {}
+        }
+        Some(Event::Notice(token, notice, context))
+    }
+
+    /// The program wants no more of its events, not even those that wait.
+    pub(super) fn drop_events(&mut self, hub: &mut Hub) {
+        self.wants_events = false;
+        while let Some(event) = self.take_event(hub) {
+            if let Event::Recv(_, message) = event {
+                hub.pool.put(message);
+            }
+        }
+        hub.turns.unlist(self.id.token(), &mut self.inbox);
+        self.mark_dirty(hub);
+    }
+}

@@ -1,0 +1,92 @@
+//! Whose events come next: connections take turns, and general events wait for what came before them.
+
+use std::collections::VecDeque;
+
+use super::event::{General, Notice};
+use super::inbox::{Inbox, Stamped};
+use crate::link::Token;
+use crate::memory::Slot;
+
+/// After this many events the links are polled, and the next connection that has any gets its turn.
+pub(super) const TURN: u32 = 32;
+pub(super) const NOBODY: Token = Token::MAX;
+
+pub(super) struct Turns {
+    /// Whose turn it is. It keeps the turn while nobody else has events, even when it has none itself.
+    pub(super) current: Token,
+    /// The events that are left of the turn.
+    pub(super) left: u32,
+    /// The quick way to an event is open while more than this are left. It is shut when the order needs a look:
+    /// while general events wait, and once another connection has become ready.
+    pub(super) floor: u32,
+    /// The other connections that have events.
+    pub(super) ready: VecDeque<Token>,
+    /// Grows with each message, general event and newly ready connection.
+    pub(super) stamp: u64,
+    /// The messages since we last sent one, or every ack that we owed, are those since this stamp.
+    pub(super) answered_at: u64,
+    pub(super) general: VecDeque<(u64, General)>,
+    /// The connection that the first general event was last found to wait for.
+    pub(super) awaited: Token,
+    pub(super) last_was_general: bool,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self {
+            current: NOBODY,
+            left: TURN,
+            floor: 0,
+            ready: VecDeque::with_capacity(8),
+            stamp: 0,
+            answered_at: 0,
+            general: VecDeque::new(),
+            awaited: NOBODY,
+            last_was_general: false,
+        }
+    }
+}
+
+impl Turns {
+    #[inline(always)]
+    pub(super) fn list(&mut self, token: Token, inbox: &mut Inbox) {
+        if !inbox.listed {
+            inbox.listed = true;
+            self.add_ready(token);
+        }
+    }
+
+    #[inline(never)]
+    fn add_ready(&mut self, token: Token) {
+        self.ready.push_back(token);
+        (self.stamp, self.answered_at, self.floor) = (self.stamp + 1, self.answered_at + 1, u32::MAX);
+    }
+
+    pub(super) fn unlist(&mut self, token: Token, inbox: &mut Inbox) {
+        if !std::mem::take(&mut inbox.listed) {
+        } else if self.current == token {
+            self.current = NOBODY;
+        } else {
+            self.ready.retain(|&other| other != token);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn add_message(&mut self, token: Token, inbox: &mut Inbox, message: Slot) {
+        inbox.messages.push(message, self.stamp);
+        self.stamp += 1;
+        self.list(token, inbox);
+    }
+
+    #[inline(always)]
+    pub(super) fn add_notice(&mut self, token: Token, inbox: &mut Inbox, notice: Notice, context: u64) {
+        inbox.notices.push_back(Stamped { stamp: self.stamp, context, notice });
+        self.list(token, inbox);
+    }
+
+    pub(super) fn add_general(&mut self, event: General) {
+        self.stamp += 1;
+        self.general.push_back((self.stamp, event));
+        self.floor = u32::MAX;
+    }
+}

@@ -1,0 +1,72 @@
+//! The thread that makes progress whenever the program does not.
+//!
+//! While the program is active the thread only ticks: it raises a flag, which the program's next call answers by
+//! doing the slow work itself. A flag still raised at the next tick means that the program has gone away. Only then
+//! does the thread take the lock, and it keeps the endpoint going, asleep on the links, until a call comes again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::shared::{BACKGROUND, CONTROL, Shared, Stage, TICK};
+use crate::error::Result;
+
+const PERIOD: Duration = Duration::from_millis(2);
+
+pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
+    let ours = Arc::clone(shared);
+    shared.spawn("fabricci", move |_| while take_over(&ours).is_some() && tick_while_active(&ours).is_some() {})
+}
+
+fn running(shared: &Shared) -> Option<()> {
+    (!shared.stopping.load(Ordering::Acquire)).then_some(())
+}
+
+/// Returns when the program has made no call for a whole period. `None` means that the endpoint is closing.
+fn tick_while_active(shared: &Shared) -> Option<()> {
+    let bell = &shared.signals.background;
+    while shared.engine.raise(TICK) & TICK == 0 {
+        let end = Instant::now() + PERIOD;
+        // The descriptors stay readable until the program has looked, so they are watched once a period.
+        let mut watched = shared.signals.links();
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            running(shared)?;
+            if bell.sleep(watched, Some(left)) {
+                shared.engine.raise(CONTROL);
+                watched = &[];
+            }
+        }
+    }
+    Some(())
+}
+
+/// Returns when the program makes a call.
+fn take_over(shared: &Shared) -> Option<()> {
+    let signals = &shared.signals;
+    shared.engine.raise(BACKGROUND);
+    let in_charge = || shared.engine.flags() & BACKGROUND != 0;
+    let mut busy_at = None;
+    while in_charge() {
+        running(shared)?;
+        let mut engine =
+            Some(shared.wrap(shared.engine.lock_as_guest())).filter(|engine| engine.stage == Stage::Open)?;
+        let now = Instant::now();
+        let sources = if engine.sleepers.has_leader() {
+            // A waiting thread does our job.
+            Some(&[][..])
+        } else {
+            if engine.protocol.tick(now, true) {
+                busy_at = Some(now);
+            }
+            // A peer that is in the middle of an RMA has more on the way.
+            let lull = busy_at.is_none_or(|at| now - at >= shared.spin.min(PERIOD));
+            (lull && engine.arm(signals)).then_some(&signals.sources[..])
+        };
+        drop(engine);
+        match sources {
+            Some(sources) if in_charge() => _ = signals.background.sleep(sources, None),
+            _ => std::thread::yield_now(),
+        }
+    }
+    running(shared)
+}

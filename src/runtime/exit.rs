@@ -1,0 +1,128 @@
+//! Closing an endpoint, when it is dropped or the process exits, and the end of a thread that has used it.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::handle::Handles;
+use super::shared::{Shared, Stage, Threads};
+use crate::os::process::{self, Origin, without_signals};
+use crate::protocol::Want;
+
+const PAUSE: Duration = Duration::from_micros(100);
+
+/// Uses the list of open endpoints. A forked child has the next list, as another thread may have held this one at the
+/// fork. Its parent's endpoints stay listed, so that nothing of theirs is ever dropped in the child.
+fn with_open_endpoints<T>(f: impl FnOnce(&mut Vec<Arc<Shared>>) -> T) -> T {
+    static LISTS: [Mutex<Vec<Arc<Shared>>>; 16] = [const { Mutex::new(Vec::new()) }; 16];
+    let list = &LISTS[Origin::current().forks() % LISTS.len()];
+    without_signals(|| f(&mut list.lock().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// The open endpoints that this thread can enter. If a signal handler calls exit in the middle of one of our calls,
+/// that endpoint is in no state for it.
+fn usable_endpoints() -> Vec<Arc<Shared>> {
+    let mut endpoints = with_open_endpoints(|endpoints| endpoints.clone());
+    endpoints.retain(|shared| shared.check_process().is_ok() && !shared.engine.is_held_by_this_thread());
+    endpoints
+}
+
+pub(super) fn enrol(shared: &Arc<Shared>) {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| process::at_exit(close_all));
+    with_open_endpoints(|endpoints| endpoints.push(Arc::clone(shared)));
+}
+
+/// Has this thread give up its seats in the endpoints' locks when it ends.
+pub(super) fn vacate_at_thread_end() {
+    struct Seats;
+    impl Drop for Seats {
+        fn drop(&mut self) {
+            usable_endpoints().iter().for_each(|shared| shared.engine.vacate());
+        }
+    }
+    thread_local!(static SEATS: Seats = const { Seats });
+    let _ = SEATS.try_with(|_| ());
+}
+
+extern "C" fn close_all() {
+    // They all linger at once. This thread cannot use the usual wait, since a signal may have interrupted it there.
+    let (endpoints, start) = (usable_endpoints(), Instant::now());
+    endpoints.iter().for_each(|shared| shared.begin_close());
+    while endpoints.iter().filter(|shared| shared.lingers(start)).count() != 0 {
+        std::thread::sleep(PAUSE);
+    }
+    endpoints.iter().for_each(|shared| shared.finish_close());
+}
+
+impl Shared {
+    /// Runs `body` on a thread that the endpoint's closing waits for. Its argument is disconnected by then.
+    pub(crate) fn spawn(
+        &self,
+        name: &str,
+        body: impl FnOnce(crossbeam_channel::Receiver<()>) + Send + 'static,
+    ) -> crate::error::Result<()> {
+        self.check_process()?;
+        let (stopper, stopped) = crossbeam_channel::bounded(0);
+        let thread = process::spawn(name, move || body(stopped))?;
+        without_signals(|| {
+            let mut threads = self.threads.lock();
+            threads.handles.push(thread);
+            threads.stoppers.push(stopper);
+        });
+        Ok(())
+    }
+
+    pub(crate) fn close(&self) {
+        let start = Instant::now();
+        self.begin_close();
+        if let Some(linger) = self.try_enter().map(|engine| engine.protocol.settings().linger) {
+            let left = linger.saturating_sub(start.elapsed());
+            self.wait(Want::Quiet, Some(left), |engine| engine.protocol.wind_down().then_some(()));
+            self.finish_close();
+        }
+    }
+
+    /// Disconnects everything, and ends our threads.
+    fn begin_close(&self) {
+        let Some(mut entered) = self.try_enter() else { return };
+        let (engine, errands) = entered.split();
+        engine.stage = Stage::Closing;
+        engine.protocol.wind_down();
+        engine.handles = Handles::default();
+        engine.sleepers.wake_all(errands);
+        drop(entered);
+
+        self.stopping.store(true, Ordering::Release);
+        self.signals.background.ring();
+        let Threads { handles, stoppers } = without_signals(|| std::mem::take(&mut *self.threads.lock()));
+        drop(stoppers);
+        // One of them may be dropping the endpoint, through a waker.
+        let others = handles.into_iter().filter(|thread| !process::is_this_thread(thread));
+        others.for_each(|thread| _ = thread.join());
+    }
+
+    /// Makes one round of progress, and returns whether there is both need and time for more.
+    fn lingers(&self, start: Instant) -> bool {
+        self.try_enter().is_some_and(|mut engine| {
+            engine.protocol.tick(Instant::now(), true);
+            !engine.protocol.wind_down() && start.elapsed() < engine.protocol.settings().linger
+        })
+    }
+
+    fn finish_close(&self) {
+        // Shut down under the lock: a deregistration that finds the endpoint closed must find it finished.
+        if let Some(mut entered) = self.try_enter() {
+            let (engine, errands) = entered.split();
+            if !engine.protocol.wind_down() {
+                tracing::warn!("the linger ended before every peer had taken what was sent to it");
+            }
+            engine.protocol.shut_down();
+            (engine.stage, engine.handles) = (Stage::Closed, Handles::default());
+            engine.sleepers.wake_all(errands);
+        }
+        #[cfg(feature = "tokio")]
+        self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);
+        with_open_endpoints(|endpoints| endpoints.retain(|other| !std::ptr::eq(&**other, self)));
+    }
+}

@@ -1,0 +1,190 @@
+//! The counted handle that every event of a connection carries.
+//!
+//! Counting atomically would cost each event two read-modify-writes. So the engine keeps *spare* counts of each
+//! connection, hands them out under its lock, and takes them back from the thread that has the lock's bias.
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::shared::Shared;
+use crate::error::Result;
+use crate::link::Token;
+use crate::memory::{Slot, Span};
+use crate::protocol::{Id, Peer, Report};
+
+const MAX_SPARES: usize = 4096;
+
+#[repr(C)]
+struct Known {
+    shared: Arc<Shared>,
+    id: Id,
+    /// The counts that [`Handles`] owns, which are none unless it lists this. Used only under the engine's lock.
+    spares: AtomicUsize,
+    peer: Peer,
+}
+
+/// Owns one count.
+pub(crate) struct Handle(ManuallyDrop<Arc<Known>>);
+
+impl Handle {
+    pub(crate) fn new(shared: Arc<Shared>, id: Id, peer: Peer) -> Self {
+        Self(ManuallyDrop::new(Arc::new(Known { shared, id, spares: AtomicUsize::new(0), peer })))
+    }
+
+    #[inline(always)]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> Id {
+        self.0.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer(&self) -> &Peer {
+        &self.0.peer
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&self, data: &[u8], report: Report) -> Result<()> {
+        if self.send_at_once(data, report) { Ok(()) } else { self.send_slowly(data, report) }
+    }
+
+    #[inline(never)]
+    pub(super) fn send_at_once(&self, data: &[u8], report: Report) -> bool {
+        self.shared().send_at_once(self.id(), &[data.into()], report)
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, data: &[u8], report: Report) -> Result<()> {
+        self.shared().send_entered(self.id(), &[data.into()], report)
+    }
+
+    pub(crate) fn send_parts(&self, parts: &[Span<'_>], report: Report) -> Result<()> {
+        let (shared, id) = (self.shared(), self.id());
+        if shared.send_at_once(id, parts, report) { Ok(()) } else { shared.send_entered(id, parts, report) }
+    }
+
+    /// Drops it, and gives the slot of a message back to its endpoint.
+    #[inline(always)]
+    pub(crate) fn release_with(self, slot: Slot) {
+        // SAFETY: the count is not dropped again.
+        release(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }, Some(slot));
+    }
+}
+
+#[inline(always)]
+fn release(known: Arc<Known>, slot: Option<Slot>) {
+    let known = ManuallyDrop::new(known);
+    if let Some(mut engine) = known.shared.engine.lock_if_biased()
+        && let spares @ 1..MAX_SPARES = known.spares.load(Ordering::Relaxed)
+    {
+        known.spares.store(spares + 1, Ordering::Relaxed);
+        if let Some(slot) = slot {
+            engine.get().protocol.pool().put(slot);
+        }
+        return;
+    }
+    release_atomically(ManuallyDrop::into_inner(known), slot);
+}
+
+#[inline(never)]
+fn release_atomically(known: Arc<Known>, slot: Option<Slot>) {
+    if let Some(slot) = slot {
+        known.shared.returns.leave(slot);
+    }
+}
+
+impl Clone for Handle {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the count is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.0) }, None);
+    }
+}
+
+/// A message that the program owns. Its drop gives the slot back.
+pub(crate) struct Parcel(ManuallyDrop<(Handle, Slot)>);
+
+impl Parcel {
+    #[inline(always)]
+    pub(crate) fn new(handle: Handle, slot: Slot) -> Self {
+        Self(ManuallyDrop::new((handle, slot)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.0.1.bytes()
+    }
+}
+
+impl Drop for Parcel {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: neither is used again.
+        let (handle, slot) = unsafe { ManuallyDrop::take(&mut self.0) };
+        handle.release_with(slot);
+    }
+}
+
+/// Owns as many counts as its `spares` say, which is at least one.
+pub(super) struct Stock(ManuallyDrop<Arc<Known>>);
+
+impl Stock {
+    #[inline(always)]
+    pub(super) fn hand_out(&mut self) -> Handle {
+        match self.0.spares.load(Ordering::Relaxed) {
+            spares @ 2.. => {
+                self.0.spares.store(spares - 1, Ordering::Relaxed);
+                // SAFETY: the copy takes over the count that we have just given up.
+                Handle(unsafe { std::ptr::read(&self.0) })
+            }
+            _ => Handle(self.0.clone()),
+        }
+    }
+}
+
+impl Drop for Stock {
+    fn drop(&mut self) {
+        for _ in 0..self.0.spares.swap(0, Ordering::Relaxed) {
+            // SAFETY: we owned this many counts, so the last of them is the earliest that can free it.
+            drop(unsafe { std::ptr::read(&*self.0) });
+        }
+    }
+}
+
+/// The spare counts of the connections that have had events and may have more, by token.
+#[derive(Default)]
+pub(super) struct Handles(Vec<Option<Stock>>);
+
+impl Handles {
+    #[inline(always)]
+    pub(super) fn get(&mut self, token: Token) -> Option<&mut Stock> {
+        self.0.get_mut(token as usize)?.as_mut()
+    }
+
+    pub(super) fn insert(&mut self, shared: Arc<Shared>, id: Id, peer: Peer) -> &mut Stock {
+        let token = id.token() as usize;
+        self.0.resize_with(self.0.len().max(token + 1), || None);
+        self.0[token].insert(Stock(ManuallyDrop::new(Arc::new(Known {
+            shared,
+            id,
+            spares: AtomicUsize::new(1),
+            peer,
+        }))))
+    }
+
+    pub(super) fn remove(&mut self, token: Token) {
+        self.0.get_mut(token as usize).map(Option::take);
+    }
+}

@@ -1,0 +1,277 @@
+//! A mutex that a thread which keeps taking it alone can enter with plain loads and stores.
+//!
+//! That thread holds the *bias*. It marks its seat busy and checks that the bias is still its own. Any other
+//! thread takes the mutex, clears the bias, runs a heavy fence, and waits for the seat to be free. The fences
+//! ensure that at least one of the two sees the other's store.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+
+use crate::os::sync::{self, AtomicBool, AtomicU32, AtomicU64, Mutex, MutexGuard, Ordering};
+
+/// A thread keeps its seat until it ends, because it may still store to it long after losing the bias.
+const SEATS: usize = 16;
+const HIGHEST_THRESHOLD: u32 = 1 << 16;
+/// The bits of the gate that the lock's user may [raise](Lock::raise). No thread's id has them.
+pub(crate) const FLAGS: u64 = 15 << 60;
+
+#[repr(C)]
+pub(crate) struct Lock<T> {
+    /// The flags, and the bias: the id of its thread plus its seat, or 0. The bias changes only under the mutex.
+    gate: AtomicU64,
+    busy: [AtomicBool; SEATS],
+    /// The bias that was last taken away, whose thread may still be inside.
+    revoking: AtomicU64,
+    /// The thread that holds the mutex, or 0.
+    holder: AtomicU64,
+    waiters: AtomicU32,
+    /// This many entries in a row earn the bias. It doubles when one is taken away, so that real sharing settles on
+    /// the mutex.
+    threshold: AtomicU32,
+    lowest_threshold: u32,
+    history: Mutex<History>,
+    value: UnsafeCell<T>,
+}
+
+struct History {
+    /// The thread in each seat, or 0.
+    seated: [u64; SEATS],
+    last: u64,
+    streak: u32,
+}
+
+// SAFETY: one thread at a time reaches the value, as with any mutex.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub(crate) struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    hold: Hold<'a>,
+}
+
+enum Hold<'a> {
+    Seat(&'a AtomicBool),
+    Mutex(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, History>),
+}
+
+/// The guard of the thread with the bias, small enough to live in registers.
+pub(crate) struct Seated<'a, T> {
+    value: &'a UnsafeCell<T>,
+    seat: &'a AtomicBool,
+}
+
+impl<T> Seated<'_, T> {
+    #[inline(always)]
+    pub(crate) fn get(&mut self) -> &mut T {
+        // SAFETY: a guard exists for one thread at a time, and only one on that thread.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Seated<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.seat.store(false, Ordering::Release);
+    }
+}
+
+fn seat_of(bias: u64) -> usize {
+    bias as usize % SEATS
+}
+
+impl<T> Lock<T> {
+    pub(crate) fn new(value: T, threshold: u32) -> Self {
+        Self {
+            gate: AtomicU64::new(0),
+            busy: std::array::from_fn(|_| AtomicBool::new(false)),
+            revoking: AtomicU64::new(0),
+            holder: AtomicU64::new(0),
+            waiters: AtomicU32::new(0),
+            threshold: AtomicU32::new(threshold),
+            lowest_threshold: threshold,
+            history: Mutex::new(History { seated: [0; SEATS], last: 0, streak: 0 }),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        match self.take_seat(FLAGS) {
+            Some(seat) => Guard { lock: self, hold: Hold::Seat(seat) },
+            None => Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(true)) },
+        }
+    }
+
+    /// For a thread that steps in now and then: it never earns the bias, nor makes it harder to earn.
+    pub(crate) fn lock_as_guest(&self) -> Guard<'_, T> {
+        Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(false)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_if_biased(&self) -> Option<Seated<'_, T>> {
+        self.take_seat(FLAGS).map(|seat| Seated { value: &self.value, seat })
+    }
+
+    /// The same, if no flag is raised either. That costs no instruction more.
+    #[inline(always)]
+    pub(crate) fn lock_if_unflagged(&self) -> Option<Seated<'_, T>> {
+        self.take_seat(0).map(|seat| Seated { value: &self.value, seat })
+    }
+
+    #[inline(always)]
+    fn take_seat(&self, ignored: u64) -> Option<&AtomicBool> {
+        let gate = self.gate.load(Ordering::Relaxed);
+        // XOR gives the owner its seat. Any other thread, or a flag, indexes out of range.
+        let seat = self.busy.get(usize::try_from((gate & !ignored) ^ sync::thread_id()).ok()?)?;
+        // A busy seat means that we are inside already, which the slow path reports.
+        if seat.load(Ordering::Relaxed) {
+            return None;
+        }
+        // Release: a thread that waits for the seat may see this store and not the one that last freed it.
+        seat.store(true, Ordering::Release);
+        sync::light();
+        if (self.gate.load(Ordering::Relaxed) ^ gate) & !ignored == 0 {
+            return Some(seat);
+        }
+        seat.store(false, Ordering::Release);
+        None
+    }
+
+    #[inline(never)]
+    fn lock_mutex(&self, resident: bool) -> MutexGuard<'_, History> {
+        let me = sync::thread_id();
+        assert!(!self.is_held_by_this_thread(), "fabricci was called from inside one of its own calls");
+        let mut history = self.history.try_lock().unwrap_or_else(|| {
+            self.waiters.fetch_add(1, Ordering::Relaxed);
+            let history = self.history.lock();
+            self.waiters.fetch_sub(1, Ordering::Relaxed);
+            history
+        });
+        self.holder.store(me, Ordering::Relaxed);
+        let (bias, mut threshold) = (self.bias(Ordering::Relaxed), self.threshold.load(Ordering::Relaxed));
+        if bias != 0 {
+            self.revoking.store(bias, Ordering::Relaxed);
+            // Release: pairs with the acquire in `is_held_by_this_thread`.
+            self.gate.fetch_and(FLAGS, Ordering::Release);
+            sync::heavy();
+            let mut attempts = 0u32;
+            // Acquire: pairs with the release that frees the seat in `Guard::drop`.
+            while self.busy[seat_of(bias)].load(Ordering::Acquire) {
+                attempts = attempts.saturating_add(1);
+                sync::back_off(attempts);
+            }
+            self.revoking.store(0, Ordering::Relaxed);
+            if resident {
+                threshold = HIGHEST_THRESHOLD.min(2 * threshold);
+                self.threshold.store(threshold, Ordering::Relaxed);
+            }
+        }
+        history.streak = if history.last == me { history.streak.saturating_add(1) } else { 1 };
+        history.last = me;
+        if resident && history.streak >= threshold && sync::has_heavy() {
+            history.streak = 0;
+            let find = |thread| history.seated.iter().position(|&other| other == thread);
+            if let Some(seat) = find(me).or_else(|| find(0)) {
+                history.seated[seat] = me;
+                // The seat is busy until we leave, so that we cannot enter a second time through it.
+                self.busy[seat].store(true, Ordering::Relaxed);
+                self.gate.fetch_or(me + seat as u64, Ordering::Relaxed);
+            }
+        }
+        history
+    }
+
+    fn bias(&self, ordering: Ordering) -> u64 {
+        self.gate.load(ordering) & !FLAGS
+    }
+
+    /// Frees this thread's seat for another, as it is ending.
+    pub(crate) fn vacate(&self) {
+        let mut history = self.history.lock();
+        if self.bias(Ordering::Relaxed) ^ sync::thread_id() < SEATS as u64 {
+            self.gate.fetch_and(FLAGS, Ordering::Relaxed);
+        }
+        history.seated.iter_mut().filter(|thread| **thread == sync::thread_id()).for_each(|thread| *thread = 0);
+    }
+
+    /// Makes the bias easier to earn again. Called now and then, it lets the lock recover from a spell of sharing.
+    pub(crate) fn relax(&self) {
+        let threshold = self.threshold.load(Ordering::Relaxed);
+        self.threshold.store(self.lowest_threshold.max(threshold - threshold / 8), Ordering::Relaxed);
+    }
+
+    /// True only inside a call, as when a signal handler or a log subscriber has interrupted it.
+    pub(crate) fn is_held_by_this_thread(&self) -> bool {
+        let me = sync::thread_id();
+        let inside = |bias: u64| bias ^ me < SEATS as u64 && self.busy[seat_of(bias)].load(Ordering::Relaxed);
+        self.holder.load(Ordering::Relaxed) == me
+            || inside(self.bias(Ordering::Acquire))
+            || inside(self.revoking.load(Ordering::Relaxed))
+    }
+
+    /// Whether a thread waits for the mutex, so that a spinning one should stand back.
+    #[inline(always)]
+    pub(crate) fn is_contended(&self) -> bool {
+        self.waiters.load(Ordering::Relaxed) != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(&self) -> u64 {
+        self.gate.load(Ordering::Relaxed) & FLAGS
+    }
+
+    /// Returns the flags that were raised before.
+    pub(crate) fn raise(&self, flags: u64) -> u64 {
+        self.gate.fetch_or(flags & FLAGS, Ordering::Relaxed) & FLAGS
+    }
+
+    /// Returns the flags that were raised before.
+    pub(crate) fn lower(&self, flags: u64) -> u64 {
+        self.gate.fetch_and(!(flags & FLAGS), Ordering::Relaxed) & FLAGS
+    }
+
+    #[inline(never)]
+    fn leave_mutex(&self) {
+        self.holder.store(0, Ordering::Relaxed);
+        let bias = self.bias(Ordering::Relaxed);
+        if bias != 0 {
+            self.busy[seat_of(bias)].store(false, Ordering::Release);
+        }
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// Whether this entry gave the thread a seat, which it should [vacate](Lock::vacate) when it ends.
+    #[inline(always)]
+    pub(crate) fn has_earned_bias(&self) -> bool {
+        matches!(self.hold, Hold::Mutex(_)) && self.lock.bias(Ordering::Relaxed) != 0
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.hold {
+            Hold::Seat(seat) => seat.store(false, Ordering::Release),
+            Hold::Mutex(_) => self.lock.leave_mutex(),
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: a guard exists for one thread at a time, and only one on that thread.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as above.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}

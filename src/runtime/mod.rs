@@ -1,0 +1,37 @@
+//! What runs the protocol: the shared state and its lock, those who wait on it, the background thread, and exit.
+
+mod background;
+mod delivery;
+mod exit;
+mod handle;
+mod lock;
+mod pace;
+#[cfg(feature = "tokio")]
+mod reactor;
+mod shared;
+mod sleepers;
+#[cfg(feature = "tokio")]
+mod tasks;
+mod threads;
+mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use delivery::Delivery;
+pub(crate) use handle::{Handle, Parcel};
+pub(crate) use pace::Caller;
+pub(crate) use shared::Shared;
+
+use crate::error::Result;
+use crate::protocol::Protocol;
+
+/// Starts to run a protocol, until [`Shared::close`].
+pub(crate) fn start(protocol: Protocol, spin: Duration, has_background: bool) -> Result<Arc<Shared>> {
+    let shared = Shared::new(protocol, spin, has_background)?;
+    exit::enrol(&shared);
+    if has_background {
+        background::start(&shared).inspect_err(|_| shared.close())?;
+    }
+    Ok(shared)
+}

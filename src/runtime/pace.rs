@@ -1,0 +1,199 @@
+//! How a caller with nothing to do spends its time: when it polls, acks, ticks, spins and gives up its core.
+
+use std::time::{Duration, Instant};
+
+use super::shared::{Engine, Shared};
+use crate::os::sync;
+
+/// An empty run reads the clock after this many polls of a ring, or their equal in time.
+pub(super) const CLOCK_EVERY: u32 = 256;
+/// An empty run this long is not the gap in a round trip, so it looks for new peers.
+pub(super) const LONG_RUN: Duration = Duration::from_micros(30);
+/// A program that spends this long between attempts has work of its own, and so needs its core.
+const WORK: Duration = Duration::from_micros(1);
+/// Acks wait for this many empty polls of a ring, so that a sender who is only a little slower gets them in batches.
+const ACK_DELAY: u32 = 4;
+/// Or this many if we have sent a message since we received one: its answer may lead to one that they can ride on.
+const ACK_DELAY_AFTER_SEND: u32 = 96;
+/// How many times a spinning caller looks at the rings between two rounds of progress.
+const LOOKS: u32 = 16;
+/// This many messages in a row with no reply are a stream. A reader on the heels of its writer makes each cache line
+/// cross several times, so one that has caught up waits for `HEAD_START` pauses, about a microsecond.
+const STREAM: u64 = 4;
+const HEAD_START: u32 = 48;
+/// With no background thread, this is how often calls tick.
+const MANUAL_TICK: Duration = Duration::from_micros(200);
+/// After spins that only kept the peer from running, up to this many waits in a row do without.
+const MOST_SKIPPED_SPINS: u32 = 64;
+
+/// What the caller does if an attempt finds nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// Whatever it likes.
+    Attempting,
+    /// It tries again, for ever.
+    Polling,
+    /// It spins for a while, and then sleeps.
+    Spinning,
+    /// It sleeps.
+    Sleeping,
+}
+
+/// What a round of progress came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Round {
+    Busy,
+    Empty,
+    /// The caller has done nothing but poll for so long that others should get its core.
+    Stale,
+}
+
+pub(super) struct Pace {
+    /// The current run of empty polls, in polls of a ring; when in it to read the clock; and what that first said.
+    polls: u32,
+    next_clock: u32,
+    since: Instant,
+    /// With no background thread: when we last ticked, and the work done since the clock was read.
+    manual: Option<(Instant, u32)>,
+    /// The waits that are still to do without a spin, and how many will after the next wasted one.
+    spins_to_skip: u32,
+    next_skip: u32,
+}
+
+impl Pace {
+    pub(super) fn new(has_background: bool) -> Self {
+        let (since, manual) = (Instant::now(), (!has_background).then(|| (Instant::now(), 0)));
+        Self { polls: 0, next_clock: CLOCK_EVERY, since, manual, spins_to_skip: 0, next_skip: 0 }
+    }
+
+    /// Whether the wait that now begins should spin before it sleeps.
+    pub(super) fn begin_spin(&mut self) -> bool {
+        let skipped = self.spins_to_skip != 0;
+        self.spins_to_skip -= u32::from(skipped);
+        !skipped
+    }
+
+    pub(super) fn note_fruitful_spin(&mut self) {
+        self.next_skip = 0;
+    }
+
+    /// A spin found nothing, and the sleep after it was soon over: the peer was probably waiting for our core.
+    pub(super) fn note_wasted_spin(&mut self) {
+        self.spins_to_skip = self.next_skip;
+        self.next_skip = (2 * self.next_skip).clamp(1, MOST_SKIPPED_SPINS);
+    }
+}
+
+impl Engine {
+    /// Makes rounds of progress until there is an event, or a moment has passed. One that finds only an ack may have a
+    /// message right behind it.
+    #[inline(always)]
+    pub(super) fn look_for_news(&mut self, caller: Caller) -> Round {
+        let spins = matches!(caller, Caller::Polling | Caller::Spinning);
+        if spins {
+            match self.protocol.unanswered_messages() {
+                0 => self.watch_rings(),
+                STREAM.. => self.give_head_start(),
+                _ => {}
+            }
+        }
+        for _ in 0..2 {
+            let round = self.round(caller);
+            if round != Round::Busy || self.protocol.has_events() {
+                return round;
+            }
+        }
+        Round::Busy
+    }
+
+    #[inline(always)]
+    fn watch_rings(&mut self) {
+        self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().watch(LOOKS));
+    }
+
+    #[inline(never)]
+    fn give_head_start(&mut self) {
+        if self.pace.polls == 0 && self.protocol.links().is_on_writers_heels() {
+            sync::pause(HEAD_START);
+        }
+    }
+
+    /// One round of progress.
+    #[inline(always)]
+    pub(super) fn round(&mut self, caller: Caller) -> Round {
+        let happened = self.protocol.progress();
+        if self.pace.manual.is_some() && self.tick_by_hand(if happened { 1 } else { 64 }) || happened {
+            (self.pace.polls, self.pace.next_clock) = (0, CLOCK_EVERY);
+            return Round::Busy;
+        }
+        self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight());
+        let awaits_answer = caller != Caller::Attempting && self.protocol.unanswered_messages() == 0;
+        if self.pace.polls >= if awaits_answer { ACK_DELAY_AFTER_SEND } else { ACK_DELAY } {
+            self.protocol.flush_awaited();
+        }
+        if self.pace.polls < self.pace.next_clock { Round::Empty } else { self.time_empty_run(caller) }
+    }
+
+    #[inline(never)]
+    pub(super) fn round_between_events(&mut self) {
+        self.protocol.progress_between_events();
+        self.tick_by_hand(32);
+    }
+
+    /// With no background thread, ticks if one is due. The clock is read once `work` has added up to 64. Returns
+    /// whether the tick found anything.
+    #[inline(always)]
+    pub(super) fn tick_by_hand(&mut self, work: u32) -> bool {
+        let Some((ticked_at, done)) = &mut self.pace.manual else { return false };
+        *done += work;
+        if *done < 64 {
+            return false;
+        }
+        let now = Instant::now();
+        *done = 0;
+        if now < *ticked_at + MANUAL_TICK {
+            // Nobody else will send them if this is the program's last call for a while.
+            self.protocol.flush();
+            return false;
+        }
+        *ticked_at = now;
+        self.protocol.tick(now, true)
+    }
+
+    #[cold]
+    fn time_empty_run(&mut self, caller: Caller) -> Round {
+        let (pace, now) = (&mut self.pace, Instant::now());
+        if pace.next_clock == CLOCK_EVERY {
+            (pace.since, pace.polls) = (now, CLOCK_EVERY);
+        }
+        pace.next_clock = pace.polls + CLOCK_EVERY;
+        if now < pace.since + LONG_RUN {
+            return Round::Empty;
+        }
+        let attempts = ((pace.polls - CLOCK_EVERY) / self.protocol.links().weight()).max(1);
+        let period = (now - pace.since) / attempts;
+        (pace.polls, pace.next_clock) = (CLOCK_EVERY / 2, CLOCK_EVERY);
+        // What one poll takes shows how much of the period is the program's.
+        let (happened, poll_time) = (self.protocol.progress(), now.elapsed());
+        match caller {
+            _ if happened || self.protocol.tick(now, true) => Round::Busy,
+            Caller::Polling => Round::Stale,
+            Caller::Attempting if period < poll_time + WORK => Round::Stale,
+            // Beside a busy process, a yield costs a whole time slice.
+            _ => Round::Empty,
+        }
+    }
+}
+
+impl Shared {
+    /// Follows an empty attempt, once the lock is released.
+    #[inline(always)]
+    pub(super) fn stand_back(&self, caller: Caller, round: Round) {
+        if round == Round::Stale || self.engine.is_contended() {
+            match caller {
+                Caller::Attempting | Caller::Polling => std::thread::yield_now(),
+                Caller::Spinning | Caller::Sleeping => sync::pause(HEAD_START),
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Progress for tasks that are asleep, with no task of our own.
+//!
+//! Each tokio runtime on which a task has slept watches the links for us. When they signal, its I/O driver calls a
+//! waker of ours, which makes the progress and wakes the tasks that have what they want. So no task depends on another
+//! being polled, or on another runtime.
+
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::{Handle, Id};
+
+use super::shared::{Engine, Shared};
+use super::watch::Signals;
+use crate::error::{Error, Result};
+use crate::os::poller::{Poller, Trigger, register_with_tokio};
+use crate::os::signal::{Alarm, Bell};
+use crate::protocol::Waiter;
+
+/// While somebody polls the endpoint, this is how often we check that they still do.
+const CHECK_ON_POLLER: Duration = Duration::from_millis(1);
+
+pub(super) struct Reactor {
+    /// The bell, the alarm and the sources. A source signals once for each arming, so that traffic which a spinning
+    /// task takes wakes no other thread.
+    poller: Poller,
+    bell: Bell,
+    alarm: Alarm,
+    runtimes: Mutex<Vec<(Id, AsyncFd<OwnedFd>)>>,
+}
+
+/// When a runtime will next call us.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum NextCall {
+    #[default]
+    Never,
+    WhenLinksSignal,
+    AtOnce,
+    AtAlarm,
+}
+
+#[derive(Default)]
+pub(super) struct ReactorState {
+    next_call: NextCall,
+    alarm_is_set: bool,
+    /// The latest attempt found nothing, so its caller is probably about to make another.
+    polling: bool,
+    /// The task that spins for all.
+    pub(super) spinner: Option<Waiter>,
+    /// With no background thread, the runtimes go on making progress when no task waits.
+    permanent: bool,
+}
+
+impl ReactorState {
+    #[inline(always)]
+    pub(super) fn note_attempt(&mut self, found: bool) {
+        self.polling = !found;
+        if found && self.next_call == NextCall::AtAlarm {
+            self.next_call = NextCall::Never;
+        }
+    }
+}
+
+impl Reactor {
+    fn new(sources: &[i32]) -> io::Result<Self> {
+        let (poller, bell, alarm) = (Poller::new()?, Bell::new()?, Alarm::new()?);
+        [bell.fd(), alarm.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;
+        sources.iter().try_for_each(|&fd| poller.add(fd, 0, Trigger::Once))?;
+        Ok(Self { poller, bell, alarm, runtimes: Mutex::default() })
+    }
+
+    /// Has a runtime call `waker` at the poller's next signal. Returns whether there has been one since the last call.
+    /// An error means that the runtime is gone.
+    fn listen(&self, runtime: Id, waker: &Waker) -> Result<bool, ()> {
+        let mut runtimes = self.runtimes.lock();
+        let at = runtimes.iter().position(|(id, _)| *id == runtime).ok_or(())?;
+        let mut signalled = false;
+        let until_quiet = poll_fn(|cx| {
+            while let Ok(mut ready) = ready!(runtimes[at].1.poll_read_ready(cx)) {
+                ready.clear_ready();
+                signalled = true;
+            }
+            Poll::Ready(())
+        });
+        if pin!(tokio::task::unconstrained(until_quiet)).poll(&mut Context::from_waker(waker)).is_pending() {
+            return Ok(signalled);
+        }
+        let gone = runtimes.swap_remove(at);
+        drop((runtimes, gone));
+        Err(())
+    }
+
+    pub(super) fn leave_runtimes(&self) {
+        let runtimes = std::mem::take(&mut *self.runtimes.lock());
+        drop(runtimes);
+    }
+}
+
+struct Callback {
+    shared: Weak<Shared>,
+    runtime: Id,
+}
+
+impl Wake for Callback {
+    fn wake(self: Arc<Self>) {
+        let Some(shared) = self.shared.upgrade().filter(|shared| shared.check_process().is_ok()) else { return };
+        let Some(reactor) = shared.signals.reactor.get() else { return };
+        if reactor.listen(self.runtime, &self.into()) == Ok(true) {
+            reactor.poller.take_ready().for_each(drop);
+            shared.serve_tasks(reactor);
+        }
+    }
+}
+
+impl Shared {
+    /// Has the current runtime watch the links, unless it does. With no runtime, the background thread must do.
+    pub(super) fn join_runtime(self: &Arc<Self>) -> Result<()> {
+        self.check_process()?;
+        let runtime = match Handle::try_current() {
+            Err(_) if self.signals.has_background || self.signals.reactor.get().is_some() => return Ok(()),
+            current => current.unwrap_or_else(|_| Handle::current()).id(),
+        };
+        let has_joined = |reactor: &Reactor| reactor.runtimes.lock().iter().any(|(id, _)| *id == runtime);
+        if self.signals.reactor.get().is_some_and(has_joined) { Ok(()) } else { self.join_new_runtime(runtime) }
+    }
+
+    #[cold]
+    fn join_new_runtime(self: &Arc<Self>, runtime: Id) -> Result<()> {
+        let failed = |error: io::Error| Error::os("watch the endpoint from tokio", error);
+        let reactor = {
+            // The lock keeps the links' descriptors open.
+            let mut engine = self.enter()?;
+            let reactor = match self.signals.reactor.get() {
+                Some(reactor) => reactor,
+                None => Reactor::new(&self.signals.sources)
+                    .map(|new| self.signals.reactor.get_or_init(|| new))
+                    .map_err(failed)?,
+            };
+            engine.watch.reactor.permanent = !self.signals.has_background;
+            engine.watch.begin();
+            reactor
+        };
+        let watched = reactor.poller.as_fd().try_clone_to_owned().and_then(register_with_tokio).map_err(failed)?;
+        let mut runtimes = reactor.runtimes.lock();
+        if runtimes.iter().all(|(id, _)| *id != runtime) {
+            runtimes.push((runtime, watched));
+        }
+        drop(runtimes);
+        Arc::new(Callback { shared: Arc::downgrade(self), runtime }).wake();
+        Ok(())
+    }
+
+    fn serve_tasks(&self, reactor: &Reactor) {
+        let Some(mut engine) = self.try_enter() else { return };
+        let state = &mut engine.watch.reactor;
+        (state.next_call, state.alarm_is_set) = (NextCall::Never, false);
+        let somebody_polls = std::mem::take(&mut state.polling);
+        if !engine.needs_reactor() {
+        } else if somebody_polls {
+            engine.check_on_poller(reactor);
+        } else if !engine.protocol.tick(Instant::now(), true) {
+            engine.arm_for_tasks(&self.signals);
+        }
+    }
+}
+
+impl Engine {
+    fn needs_reactor(&self) -> bool {
+        self.sleepers.tasks_sleep() || self.watch.reactor.permanent
+    }
+
+    /// Leaves the progress to one who is polling, who may stop without a word.
+    pub(super) fn check_on_poller(&mut self, reactor: &Reactor) {
+        let state = &mut self.watch.reactor;
+        if state.next_call != NextCall::AtOnce {
+            state.next_call = NextCall::AtAlarm;
+            if !std::mem::replace(&mut state.alarm_is_set, true) {
+                reactor.alarm.set(Some(CHECK_ON_POLLER));
+            }
+        }
+    }
+
+    /// Arms the links, and has the runtimes call us when they signal. If there is work first, the unlock sees to it.
+    pub(super) fn arm_for_tasks(&mut self, signals: &Signals) {
+        let Some(reactor) = signals.reactor.get() else { return };
+        let armed = self.arm(signals) && signals.sources.iter().all(|&fd| reactor.poller.renew(fd, 0).is_ok());
+        self.watch.reactor.next_call = if armed { NextCall::WhenLinksSignal } else { NextCall::Never };
+        self.watch.reactor.polling = false;
+    }
+
+    /// The reactor's part of an unlock. Returns whether it is needed.
+    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool) -> bool {
+        let (needed, state) = (self.needs_reactor(), &mut self.watch.reactor);
+        if state.next_call == NextCall::WhenLinksSignal && !(armed && needed) {
+            state.next_call = NextCall::Never;
+        }
+        if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {
+            state.next_call = NextCall::AtOnce;
+            reactor.bell.ring();
+        }
+        needed
+    }
+}

@@ -1,0 +1,176 @@
+//! The threads and tasks that are asleep until something happens, and what each is waiting for.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::shared::Engine;
+use crate::protocol::{Waiter, Want};
+
+/// Wakers to call, and to drop. Either can run the program's code, so it is done once the lock is released.
+#[derive(Default)]
+pub(super) struct Errands(SmallVec<[(Waker, bool); 2]>);
+
+impl Errands {
+    pub(super) fn discard(&mut self, waker: Option<Waker>) {
+        self.0.extend(waker.map(|waker| (waker, false)));
+    }
+
+    #[inline(never)]
+    fn run(&mut self) {
+        self.0.drain(..).filter(|&(_, wake)| wake).for_each(|(waker, _)| waker.wake());
+    }
+}
+
+impl Drop for Errands {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            self.run();
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// The one thread that sleeps on the links' descriptors.
+    Leader,
+    /// A thread that sleeps behind it, and can take its place.
+    Follower,
+    Task,
+}
+
+struct Sleeper {
+    /// `None` once it has been woken.
+    waker: Option<Waker>,
+    want: Want,
+    role: Role,
+    /// It is still in the queue for what it wants.
+    queued: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Sleepers {
+    all: Slab<Sleeper>,
+    for_events: VecDeque<Waiter>,
+    leader: Option<Waiter>,
+    followers: VecDeque<Waiter>,
+    /// The tasks that have not been woken.
+    tasks: usize,
+}
+
+impl Sleepers {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn has_leader(&self) -> bool {
+        self.leader.is_some()
+    }
+
+    pub(super) fn leader_sleeps(&self) -> bool {
+        self.leader.is_some_and(|leader| self.all[leader].waker.is_some())
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) fn tasks_sleep(&self) -> bool {
+        self.tasks != 0
+    }
+
+    /// How many have been woken, and have yet to run.
+    #[cfg(feature = "tokio")]
+    pub(super) fn woken(&self) -> usize {
+        self.all.len().saturating_sub(self.tasks + self.followers.len() + usize::from(self.leader.is_some()))
+    }
+
+    fn take_waker(&mut self, waiter: Waiter) -> Option<Waker> {
+        let sleeper = self.all.get_mut(waiter)?;
+        sleeper.waker.take().inspect(|_| self.tasks -= usize::from(sleeper.role == Role::Task))
+    }
+
+    fn wake(&mut self, waiter: Waiter, errands: &mut Errands) {
+        errands.0.extend(self.take_waker(waiter).map(|waker| (waker, true)));
+    }
+
+    /// Wakes one whose turn in a queue has come.
+    fn call(&mut self, waiter: Waiter, errands: &mut Errands) {
+        self.all.get_mut(waiter).into_iter().for_each(|sleeper| sleeper.queued = false);
+        self.wake(waiter, errands);
+    }
+
+    pub(super) fn wake_leader(&mut self, errands: &mut Errands) {
+        self.leader.into_iter().for_each(|leader| self.wake(leader, errands));
+    }
+
+    /// One is enough: if it leaves events behind, its own unlock wakes the next.
+    pub(super) fn wake_one_for_events(&mut self, errands: &mut Errands) {
+        match self.leader.filter(|&leader| self.all[leader].want == Want::Event) {
+            Some(leader) => self.wake(leader, errands),
+            None => self.for_events.pop_front().into_iter().for_each(|waiter| self.call(waiter, errands)),
+        }
+    }
+
+    pub(super) fn fill_vacant_lead(&mut self, errands: &mut Errands) {
+        if let (None, Some(&follower)) = (self.leader, self.followers.front()) {
+            self.wake(follower, errands);
+        }
+    }
+
+    pub(super) fn wake_all(&mut self, errands: &mut Errands) {
+        (0..self.all.capacity()).for_each(|waiter| self.wake(waiter, errands));
+    }
+}
+
+impl Engine {
+    /// Wakes those whose wait the protocol has ended.
+    #[inline(always)]
+    pub(super) fn call_sleepers(&mut self, errands: &mut Errands) {
+        self.protocol.woken().drain(..).for_each(|waiter| self.sleepers.call(waiter, errands));
+    }
+
+    /// Notes that a waiter has been refused what it wants, and is going to sleep. `place` is kept between its sleeps.
+    pub(super) fn suspend(&mut self, place: &mut Option<Waiter>, want: Want, role: Role, waker: Waker) {
+        let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
+        let waiter =
+            *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
+        let sleeper = &mut sleepers.all[waiter];
+        assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
+        if !std::mem::replace(&mut sleeper.queued, true) {
+            self.protocol.subscribe(want, waiter, !is_new);
+            if want == Want::Event {
+                sleepers.for_events.push_back(waiter);
+            }
+        }
+        match role {
+            Role::Leader => sleepers.leader = Some(waiter),
+            Role::Follower => sleepers.followers.push_back(waiter),
+            Role::Task => sleepers.tasks += 1,
+        }
+        self.watch.begin();
+    }
+
+    /// Notes that a waiter is running again, so that it need not be woken.
+    pub(super) fn resume(&mut self, waiter: Waiter, errands: &mut Errands) {
+        errands.discard(self.sleepers.take_waker(waiter));
+    }
+
+    /// Forgets a waiter that has been resumed.
+    pub(super) fn dismiss(&mut self, waiter: Waiter, errands: &mut Errands) {
+        self.call_sleepers(errands);
+        let sleepers = &mut self.sleepers;
+        let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
+        let remove =
+            |queue: &mut VecDeque<Waiter>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
+        if queued && want == Want::Event {
+            remove(&mut sleepers.for_events);
+        }
+        match role {
+            Role::Leader => sleepers.leader = None,
+            Role::Follower => _ = remove(&mut sleepers.followers),
+            Role::Task => {}
+        }
+        self.protocol.unsubscribe(want, waiter, !queued);
+    }
+}

@@ -1,0 +1,224 @@
+//! How a task waits: like a thread, but it yields to its runtime as it spins, and the [reactor](super::reactor) sees to
+//! it while it sleeps.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use tokio::task::coop::consume_budget;
+
+use super::delivery::Delivery;
+use super::pace::{Caller, Round};
+use super::shared::{Engine, Entered, Shared, Stage};
+use super::sleepers::Role;
+use super::threads::Spin;
+use crate::error::{Error, Result};
+use crate::protocol::{Id, Outcome, Protocol, Report, Ticket, Waiter, Want, WhenFull};
+
+/// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
+const LOOKS_PER_POLL: u32 = 4;
+
+/// One task's wait. Dropping it gives up its place.
+struct Wait<'a> {
+    shared: &'a Arc<Shared>,
+    want: Want,
+    place: Option<Waiter>,
+    spin: Spin,
+}
+
+impl Wait<'_> {
+    fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
+        let shared = self.shared;
+        if self.place.is_none()
+            && let Some(found) = self.attempt(&mut self.enter()?, check)?
+        {
+            return Poll::Ready(Ok(found));
+        }
+        // Neither may be done under the lock.
+        let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
+        let mut engine = self.enter()?;
+        let mut found = if self.place.is_some() { self.attempt(&mut engine, check)? } else { check(&mut engine) };
+        let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
+        // The task that began to wait last spins for all.
+        let takes_over = is_spinner || engine.watch.reactor.spinner.is_none();
+        let spins = found.is_none() && takes_over && self.spin.goes_on(&mut engine, shared.spin, Some(now));
+        let arms = found.is_none() && takes_over && !spins && !engine.protocol.tick(now, true);
+        if found.is_none() && takes_over && !spins {
+            found = check(&mut engine);
+        }
+        if found.is_some() || engine.stage == Stage::Closed || joined.is_err() {
+            self.leave(&mut engine);
+            return Poll::Ready(found.ok_or_else(|| joined.err().unwrap_or(Error::Closed)));
+        }
+        let (inner, errands) = engine.split();
+        inner.call_sleepers(errands);
+        inner.suspend(&mut self.place, self.want, Role::Task, waker);
+        if takes_over {
+            inner.watch.reactor.spinner = self.place.filter(|_| spins);
+        }
+        match shared.signals.reactor.get() {
+            Some(reactor) if spins => inner.check_on_poller(reactor),
+            _ if arms => inner.arm_for_tasks(&shared.signals),
+            _ if takes_over => inner.watch.note_attempt(true),
+            _ => {}
+        }
+        drop(engine);
+        if spins {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn enter<'a>(&self) -> Result<Entered<'a>>
+    where
+        Self: 'a,
+    {
+        self.shared.enter_even_if_closed().ok_or(Error::Forked)
+    }
+
+    /// Looks for what it wants, for a moment if no other task has anything to do.
+    fn attempt<T>(
+        &mut self,
+        engine: &mut Entered<'_>,
+        check: &mut impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let (inner, errands) = engine.split();
+        if let Some(waiter) = self.place {
+            inner.resume(waiter, errands);
+        }
+        let mut found = check(inner);
+        let others_can_run = inner.sleepers.woken() > usize::from(self.place.is_some());
+        let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.shared.spin.is_zero();
+        for _ in 0..if others_can_run {
+            0
+        } else if spins {
+            LOOKS_PER_POLL
+        } else {
+            1
+        } {
+            if found.is_some() || inner.stage == Stage::Closed {
+                break;
+            }
+            if inner.look_for_news(if spins { Caller::Spinning } else { Caller::Sleeping }) == Round::Busy {
+                self.spin.end(inner);
+                found = check(inner);
+                break;
+            }
+        }
+        inner.watch.note_attempt(found.is_some());
+        if found.is_some() {
+            self.spin.end(inner);
+            self.leave(engine);
+        }
+        Ok(found)
+    }
+
+    fn leave(&mut self, engine: &mut Entered<'_>) {
+        let (engine, errands) = engine.split();
+        let Some(waiter) = self.place.take() else { return };
+        engine.resume(waiter, errands);
+        engine.dismiss(waiter, errands);
+        if engine.watch.reactor.spinner.take_if(|spinner| *spinner == waiter).is_some() {
+            engine.watch.note_attempt(true);
+        }
+    }
+}
+
+impl Drop for Wait<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // If it was woken for something that it will not take, this unlock wakes another.
+        if let Some(mut engine) = self.place.and_then(|_| self.shared.enter_even_if_closed()) {
+            self.leave(&mut engine);
+        }
+    }
+}
+
+/// The ticket of a started operation, given up on drop.
+struct Claim<'a>(&'a Shared, Option<Ticket>);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.1 {
+            self.0.if_open(|protocol| protocol.tickets().abandon(ticket));
+        }
+    }
+}
+
+impl Shared {
+    /// Begins every awaited call. It lets a task that never has to wait yield now and then.
+    #[inline(always)]
+    pub(crate) async fn begin_await(self: &Arc<Self>) -> Result<()> {
+        consume_budget().await;
+        if self.signals.has_background { Ok(()) } else { self.join_runtime() }
+    }
+
+    /// Makes progress until `check` gives something.
+    pub(super) async fn until<T>(
+        self: &Arc<Self>,
+        want: Want,
+        mut check: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<T> {
+        let mut wait = Wait { shared: self, want, place: None, spin: Spin::Unbegun };
+        poll_fn(|cx| wait.poll(cx, &mut check)).await
+    }
+
+    #[inline(always)]
+    pub(crate) async fn next_event(self: &Arc<Self>) -> Delivery {
+        let mut outcome = self.begin_await().await.err().map(Err);
+        if outcome.is_none() {
+            if let Some(delivery) = self.attempt::<true>(self.waiter()) {
+                return delivery;
+            }
+            let check = |engine: &mut Engine| if engine.stage == Stage::Open { engine.take(true) } else { None };
+            outcome = Some(self.until(Want::Event, check).await);
+        }
+        match outcome {
+            Some(Ok(delivery)) => delivery,
+            // The process is exiting.
+            None | Some(Err(Error::Closed)) => std::future::pending().await,
+            Some(Err(error)) => Delivery::failure(error),
+        }
+    }
+
+    pub(crate) async fn outcome(self: &Arc<Self>, ticket: Ticket) -> Outcome {
+        let mut claim = Claim(self, Some(ticket));
+        let outcome = self.until(Want::Outcome(ticket), |engine| engine.protocol.tickets().redeem(ticket)).await?;
+        claim.1 = None;
+        outcome
+    }
+
+    /// Starts an operation with a message of `len` bytes once its connection has room, and gives its outcome.
+    pub(crate) async fn complete(
+        self: &Arc<Self>,
+        id: Id,
+        len: usize,
+        start: impl Fn(&mut Protocol, Report, WhenFull) -> Result<()>,
+    ) -> Result<()> {
+        self.begin_await().await?;
+        let start = |protocol: &mut Protocol| {
+            protocol.with_ticket(|protocol, report| start(protocol, report, WhenFull::Nothing))
+        };
+        let (ticket, ()) = self.with_room(id, len, start).await?;
+        self.outcome(ticket).await.map(drop)
+    }
+
+    /// Calls `start` once the connection has room for an operation with a message of `len` bytes.
+    pub(super) async fn with_room<T>(
+        self: &Arc<Self>,
+        id: Id,
+        len: usize,
+        start: impl Fn(&mut Protocol) -> Result<T>,
+    ) -> Result<T> {
+        let mut is_first = true;
+        let check = |engine: &mut Engine| {
+            if engine.stage == Stage::Closed || !std::mem::take(&mut is_first) && engine.protocol.is_full(id, len) {
+                return None;
+            }
+            engine.note_start();
+            Some(start(&mut engine.protocol)).filter(|started| !matches!(started, Err(Error::Full)))
+        };
+        self.until(Want::Room(id, len), check).await?
+    }
+}

@@ -1,0 +1,209 @@
+//! The descriptors that an endpoint is slept on, and the rule that no sleeper misses anything.
+//!
+//! One waiting thread, the *leader*, sleeps on the links' descriptors, and other threads follow it. The program may
+//! sleep on the endpoint's descriptor, and a runtime may watch for its tasks. Whoever unlocks the engine while any of
+//! these sleeps leaves the links armed, or wakes the sleeper.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+#[cfg(feature = "tokio")]
+use super::reactor::{Reactor, ReactorState};
+use super::shared::{Engine, Shared, Stage};
+use super::sleepers::Errands;
+use crate::link::Links;
+use crate::os::poller::{Poller, Trigger};
+use crate::os::signal::{Alarm, Bell};
+
+/// After this many sends with no attempt between, the descriptor is left readable, so that the rest of a burst
+/// need not arm the links each time.
+const BURST: u32 = 4;
+
+pub(super) struct Signals {
+    /// Readable when the armed links have work or a deadline has passed.
+    pub(super) sources: Vec<RawFd>,
+    alarm: Alarm,
+    pub(super) leader: Arc<Bell>,
+    pub(super) background: Bell,
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    pub(super) has_background: bool,
+    /// The endpoint's descriptor: `ready` and the sources.
+    descriptor: Poller,
+    ready: Bell,
+    #[cfg(feature = "tokio")]
+    pub(super) reactor: std::sync::OnceLock<Reactor>,
+}
+
+impl Signals {
+    pub(super) fn new(links: &mut Links, has_background: bool) -> io::Result<Self> {
+        let (alarm, ready, descriptor) = (Alarm::new()?, Bell::new()?, Poller::new()?);
+        descriptor.add(ready.fd(), 0, Trigger::WhileReadable)?;
+        Ok(Self {
+            sources: [links.descriptors(), vec![alarm.fd()]].concat(),
+            alarm,
+            leader: Arc::new(Bell::new()?),
+            background: Bell::new()?,
+            has_background,
+            descriptor,
+            ready,
+            #[cfg(feature = "tokio")]
+            reactor: std::sync::OnceLock::new(),
+        })
+    }
+
+    /// The sources without the alarm.
+    pub(super) fn links(&self) -> &[RawFd] {
+        &self.sources[..self.sources.len() - 1]
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Descriptor {
+    #[default]
+    Unused,
+    Quiet,
+    Ringing,
+    /// It could not be joined to the links, so it is readable for good: the program spins, but misses nothing.
+    Stuck,
+}
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Somebody may be asleep.
+    watched: bool,
+    descriptor: Descriptor,
+    /// The links were armed as the last thing before this unlock.
+    armed: bool,
+    alarm: Option<Instant>,
+    sends: u32,
+    #[cfg(feature = "tokio")]
+    pub(super) reactor: ReactorState,
+}
+
+impl Watch {
+    #[inline(always)]
+    pub(super) fn is_watched(&self) -> bool {
+        self.watched
+    }
+
+    /// Must follow the addition of any sleeper.
+    pub(super) fn begin(&mut self) {
+        self.watched = true;
+    }
+
+    #[inline(always)]
+    pub(super) fn note_send(&mut self) {
+        if self.descriptor == Descriptor::Quiet {
+            self.sends += 1;
+        }
+    }
+
+    /// Notes whether an attempt by a caller who is awake found what it wanted.
+    #[inline(always)]
+    pub(super) fn note_attempt(&mut self, _found: bool) {
+        #[cfg(feature = "tokio")]
+        self.reactor.note_attempt(_found);
+    }
+
+    #[inline(always)]
+    pub(super) fn has_descriptor(&self) -> bool {
+        self.descriptor != Descriptor::Unused
+    }
+
+    fn ring(&mut self, signals: &Signals) {
+        if self.descriptor == Descriptor::Quiet {
+            self.descriptor = Descriptor::Ringing;
+            signals.ready.ring();
+        }
+    }
+}
+
+impl Engine {
+    /// Prepares the sources for a sleep, unless there is work to do first.
+    fn try_arm(&mut self, signals: &Signals) -> bool {
+        let now = Instant::now();
+        let Some(deadline) = self.protocol.arm(now) else { return false };
+        if std::mem::replace(&mut self.watch.alarm, deadline) != deadline {
+            signals.alarm.set(deadline.map(|deadline| deadline.saturating_duration_since(now)));
+        }
+        true
+    }
+
+    /// Like `try_arm`, for a caller that will not touch the links again before it unlocks.
+    pub(super) fn arm(&mut self, signals: &Signals) -> bool {
+        let armed = self.try_arm(signals);
+        self.watch.armed = armed && self.watch.watched;
+        armed
+    }
+
+    /// An attempt found nothing, even after a tick, so the descriptor may go quiet.
+    pub(super) fn quieten(&mut self, signals: &Signals) {
+        self.watch.sends = 0;
+        if self.watch.descriptor == Descriptor::Ringing {
+            self.watch.begin();
+            if self.arm(signals) && !self.protocol.has_events() {
+                self.watch.descriptor = Descriptor::Quiet;
+                signals.ready.silence();
+            }
+        }
+    }
+
+    /// Runs at each unlock while anybody may be asleep. Returns whether anybody still may.
+    #[inline(never)]
+    pub(super) fn settle(&mut self, signals: &Signals, errands: &mut Errands) -> bool {
+        if self.stage == Stage::Closed {
+            return true;
+        }
+        let had_events = self.protocol.has_events();
+        if had_events || self.watch.sends >= BURST {
+            self.watch.ring(signals);
+        }
+        self.call_sleepers(errands);
+        if had_events {
+            self.sleepers.wake_one_for_events(errands);
+        }
+        let mut armed = std::mem::take(&mut self.watch.armed);
+        if !armed && (self.watch.descriptor == Descriptor::Quiet || self.sleepers.leader_sleeps()) {
+            armed = self.try_arm(signals);
+            // Arming finishes a round, which may have brought something more.
+            self.call_sleepers(errands);
+            let new_events = !had_events && self.protocol.has_events();
+            if new_events {
+                self.sleepers.wake_one_for_events(errands);
+            }
+            if new_events || !armed {
+                self.watch.ring(signals);
+            }
+            if !armed {
+                self.sleepers.wake_leader(errands);
+            }
+        }
+        self.sleepers.fill_vacant_lead(errands);
+        self.watch.watched = self.watch.descriptor == Descriptor::Quiet || !self.sleepers.is_empty();
+        #[cfg(feature = "tokio")]
+        {
+            self.watch.watched |= self.settle_reactor(signals, armed);
+        }
+        self.watch.watched
+    }
+}
+
+impl Shared {
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        if let Some(mut engine) = self.try_enter().filter(|engine| !engine.watch.has_descriptor()) {
+            // Joined only now, because each descriptor that watches a socket slows its packets down.
+            let join = |&fd| self.signals.descriptor.add(fd, 0, Trigger::WhileReadable);
+            engine.watch.descriptor = Descriptor::Quiet;
+            if let Err(error) = self.signals.sources.iter().try_for_each(join) {
+                tracing::error!(%error, "the endpoint's descriptor will always be readable");
+                engine.watch.descriptor = Descriptor::Stuck;
+                self.signals.ready.ring();
+            }
+            engine.protocol.tick(Instant::now(), true);
+            engine.watch.begin();
+        }
+        self.signals.descriptor.as_fd()
+    }
+}
