@@ -166,6 +166,9 @@ pub enum DisconnectReason {
     /// The peer sent a bad frame.
     #[error("the peer broke the protocol")]
     Protocol,
+    /// The peer began to close, but its linger ran out or it died before all that it had sent could arrive.
+    #[error("the peer closed the connection before all that it had sent could arrive")]
+    CutShort,
 }
 
 fn quote(reason: &[u8]) -> String {

@@ -10,8 +10,8 @@ use crate::runtime::Shared;
 /// A peer's request to connect. It may be kept, and answered from any thread. Dropping it rejects it.
 pub struct ConnectRequest {
     /// `None` once answered.
-    shared: Option<Arc<Shared>>,
-    request: Box<Request>,
+    pub(super) shared: Option<Arc<Shared>>,
+    pub(super) request: Box<Request>,
 }
 
 impl ConnectRequest {

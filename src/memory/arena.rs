@@ -1,6 +1,7 @@
-//! The one sparse file that holds an endpoint's allocated regions, so that any number cost one descriptor.
+//! The sparse file that holds an endpoint's allocated regions, so that any number cost one descriptor.
 //!
-//! Offsets are never reused. A peer that was frozen in mid-copy can therefore only touch pages that nobody owns.
+//! Offsets are never reused. A peer that was frozen in mid-copy can therefore only touch pages that nobody owns. A file
+//! that has reached the limit on a file's size is followed by a new one, and lasts as long as its regions do.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
@@ -16,14 +17,18 @@ use crate::os::process::Origin;
 /// A plot's first word is its region's key, which is odd, then this, and zero once its pages are freed.
 const CLOSED: u64 = 2;
 
+#[derive(Default)]
 pub(crate) struct Arena {
-    file: Arc<OwnedFd>,
+    file: Option<Arc<OwnedFd>>,
+    /// How many files there have been, and how far the latest is used.
+    files: u64,
     end: u64,
 }
 
 /// A page that says whether the region is open, and then the region's pages.
 pub(crate) struct Plot {
     file: Arc<OwnedFd>,
+    file_number: u64,
     offset: u64,
     mapping: Mapping,
     origin: Origin,
@@ -35,23 +40,24 @@ pub(crate) fn plot_size(len: usize) -> Option<usize> {
 }
 
 impl Arena {
-    pub(crate) fn new() -> Result<Self> {
-        Ok(Self { file: Arc::new(mapping::memory_file("fabricci-regions")?), end: 0 })
-    }
-
-    pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-
     pub(crate) fn allocate(&mut self, len: usize) -> Result<Plot> {
         let size = plot_size(len).ok_or(Errno::NOMEM)?;
         // The kernel refuses private memory that it could never supply, but not shared memory.
         drop(Mapping::private(size)?);
+        let grown = self.file.clone().map(|file| mapping::grow(file.as_fd(), self.end + size as u64).map(|()| file));
+        let file = match grown {
+            None | Some(Err(Errno::FBIG)) => {
+                let file = mapping::memory_file("fabricci-regions")?;
+                mapping::grow(file.as_fd(), size as u64)?;
+                (self.files, self.end) = (self.files + 1, 0);
+                Arc::clone(self.file.insert(Arc::new(file)))
+            }
+            Some(grown) => grown?,
+        };
         let offset = self.end;
-        mapping::grow(self.file(), offset + size as u64)?;
         self.end += size as u64;
-        let mapping = Mapping::shared(self.file(), offset, size)?;
-        Ok(Plot { file: Arc::clone(&self.file), offset, mapping, origin: Origin::current() })
+        let mapping = Mapping::shared(file.as_fd(), offset, size)?;
+        Ok(Plot { file, file_number: self.files, offset, mapping, origin: Origin::current() })
     }
 }
 
@@ -66,6 +72,11 @@ impl Plot {
         self.mapping.word(0).store(CLOSED, Ordering::SeqCst);
     }
 
+    /// Its file, with that file's number among the arena's.
+    pub(crate) fn file(&self) -> (u64, BorrowedFd<'_>) {
+        (self.file_number, self.file.as_fd())
+    }
+
     pub(crate) fn offset(&self) -> u64 {
         self.offset
     }
@@ -74,7 +85,7 @@ impl Plot {
 impl Drop for Plot {
     fn drop(&mut self) {
         if self.origin.is_current() {
-            mapping::free_pages(self.file.as_fd(), self.offset, self.mapping.len());
+            self.mapping.free_pages(0..self.mapping.len());
         }
     }
 }

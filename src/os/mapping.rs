@@ -5,9 +5,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -55,6 +56,17 @@ impl Mapping {
         self.len
     }
 
+    /// Gives the system back the whole pages in a range of a shared mapping. They read as zeros afterwards, in every
+    /// process.
+    pub(crate) fn free_pages(&self, range: std::ops::Range<usize>) {
+        let (start, end) =
+            (range.start.next_multiple_of(page_size()), range.end.min(self.len) / page_size() * page_size());
+        if start < end {
+            // SAFETY: the pages are ours, and are only ever reached through raw pointers and atomics.
+            let _ = unsafe { mm::madvise(self.start.as_ptr().add(start).cast(), end - start, Advice::LinuxRemove) };
+        }
+    }
+
     /// The aligned word at a byte offset.
     #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
@@ -84,11 +96,6 @@ pub(crate) fn grow(file: BorrowedFd<'_>, size: u64) -> Result<()> {
         return Err(Errno::FBIG);
     }
     fs::ftruncate(file, size)
-}
-
-/// Gives a range of a file's pages back to the system. They read as zeros afterwards.
-pub(crate) fn free_pages(file: BorrowedFd<'_>, offset: u64, len: usize) {
-    let _ = fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len as u64);
 }
 
 /// What tells a file from every other that exists now.

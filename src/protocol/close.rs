@@ -1,8 +1,9 @@
 //! Ending connections by our own choice.
 
-use super::conn::{Conn, Phase};
-use super::event::Id;
+use super::conn::Conn;
 use super::hub::Hub;
+use super::names::Id;
+use super::peer::Phase;
 use super::state::{Protocol, find};
 use crate::error::{DisconnectReason, Error};
 use crate::link::Links;

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::counters::Counters;
-use super::event::{Fault, General, Id, Notice, Peer, Recipient, Report, Waiter};
+use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
 use super::inbox::Inbox;
+use super::names::{Fault, Id, Recipient, Report, Waiter};
+use super::peer::{Life, Peer, Phase};
 use super::rma::Rma;
 use super::rx::Rx;
 use super::settings::{Attribute, Limits};
@@ -15,38 +17,6 @@ use super::tx::{Op, Tx};
 use super::wire::{BadFrame, flag};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Route, Traits};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    /// We asked, and wait for the answer.
-    Connecting,
-    /// A peer opened a channel, and we wait for its `HELLO`.
-    Greeting,
-    /// We wait for our program to accept or reject.
-    Requested,
-    Open,
-    /// We disconnected or rejected, and have frames left to send.
-    Leaving,
-    /// Our last frame is out, and we wait for the peer to close the channel.
-    Parting,
-    Ended,
-}
-
-/// How a connection was opened, and how far its closing has come.
-#[derive(Default)]
-pub(super) struct Life {
-    /// The protocol version that the handshake chose.
-    pub(super) version: u16,
-    /// Where the outcome of our connect goes.
-    pub(super) connect: Option<Report>,
-    /// The peer knows that the connection is open, so a datagram cannot overtake that news.
-    pub(super) confirmed: bool,
-    /// The peer takes nothing more.
-    pub(super) peer_leaving: bool,
-    pub(super) owes_leaving: bool,
-    pub(super) owes_close: bool,
-    pub(super) channel_closed: bool,
-}
 
 /// Those who found the connection full.
 #[derive(Default)]
@@ -88,13 +58,6 @@ pub(super) struct Conn {
 
 impl Conn {
     pub(super) fn new(id: Id, phase: Phase, route: Route, traits: Traits, hub: &Hub) -> Self {
-        let peer = Peer {
-            context: 0,
-            max_message: hub.settings.max_message,
-            attribute: Attribute::ReliableOrdered,
-            transport: traits.transport,
-            uri: String::new(),
-        };
         Self {
             id,
             route,
@@ -110,8 +73,8 @@ impl Conn {
             rma: Rma::default(),
             limits: hub.settings.limits,
             life: Life::default(),
+            peer: Peer::new(&traits, &hub.settings),
             traits,
-            peer,
         }
     }
 

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::conn::Phase;
 use super::counters::Counters;
-use super::event::{General, Id, Peer, Report, Waiter};
+use super::event::General;
 use super::hub::Hub;
+use super::names::{Id, Report, Waiter};
+use super::peer::Peer;
+use super::peer::Phase;
 use super::rma::handle::RemoteHandle;
 use super::settings::{Limits, Settings};
 use super::state::{Core, Protocol, find, find_wanted};

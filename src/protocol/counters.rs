@@ -14,14 +14,27 @@ pub struct Counters {
     pub messages_received: u64,
     /// The bytes in them.
     pub bytes_received: u64,
-    /// The bytes of the RMA writes that a call took.
+    /// The bytes of the RMA writes that succeeded.
     pub bytes_written: u64,
-    /// The bytes of the RMA reads that a call took.
+    /// The bytes of the RMA reads that succeeded.
     pub bytes_read: u64,
     /// Calls that returned [`Error::Full`](crate::Error::Full).
     pub times_full: u64,
     /// Connect, send and keepalive timeouts.
     pub timeouts: u64,
+    /// Connections that opened, by a connect or an accept.
+    pub connections_opened: u64,
+    /// Those of them that have since ended, or been disconnected.
+    pub connections_closed: u64,
+    /// Those of them that we closed while sends were still on their way, because the linger ran out.
+    pub connections_cut_short: u64,
+    /// Peers' requests that we turned down, whether the program or the library did.
+    pub requests_rejected: u64,
+    /// Peers' RMAs on our regions that were carried out. Where a peer moves the bytes by itself, as on `sm`, this is its
+    /// own count, which comes within a tenth of a second.
+    pub rma_served: u64,
+    /// Those that failed a check of their handle, right or range. They are counted in the same way.
+    pub rma_refused: u64,
     /// Operations unfinished right now, counting `Send` events not yet taken.
     pub queued_operations: u64,
     /// Bytes of messages that wait right now for the peer to make room.
@@ -43,5 +56,11 @@ impl Counters {
         self.bytes_read += other.bytes_read;
         self.times_full += other.times_full;
         self.timeouts += other.timeouts;
+        self.connections_opened += other.connections_opened;
+        self.connections_closed += other.connections_closed;
+        self.connections_cut_short += other.connections_cut_short;
+        self.requests_rejected += other.requests_rejected;
+        self.rma_served += other.rma_served;
+        self.rma_refused += other.rma_refused;
     }
 }

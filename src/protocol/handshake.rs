@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::conn::{Conn, Phase};
-use super::event::{General, Id, Notice, Report, Request};
+use super::conn::Conn;
+use super::event::{General, Notice};
 use super::hub::Hub;
+use super::names::{Id, Report};
+use super::peer::Phase;
+use super::peer::Request;
 use super::settings::{Attribute, MAX_MESSAGE, MAX_PAYLOAD};
 use super::state::{Protocol, find};
-use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, flag, kind};
+use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, feature, flag, kind};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::Header;
 use crate::memory::Span;
@@ -48,7 +51,7 @@ impl Protocol {
             uri_len: hub.uri.len() as u8,
         };
         let body = [versions(hub).as_bytes(), hello.as_bytes(), hub.uri.as_bytes(), payload].concat();
-        conn.rx.owe_frame(kind::HELLO, 0, body);
+        conn.rx.owe_handshake(kind::HELLO, 0, features(hub.settings.versions.1), body);
         conn.enter(hub, Phase::Connecting, Some(timeout.unwrap_or(hub.settings.connect_timeout)));
         hub.connects += 1;
         self.core.conns.insert(conn);
@@ -56,19 +59,26 @@ impl Protocol {
         Ok(id)
     }
 
+    /// Accepts a request. An event tells the outcome.
     pub(crate) fn accept(&mut self, id: Id, context: u64) {
+        match self.welcome(id, context) {
+            Some((conn, hub)) => conn.notify(hub, Notice::Accepted, context),
+            None => self.core.hub.turns.add_general(General::AcceptFailed(context)),
+        }
+        self.pump_dirty();
+    }
+
+    /// Opens a requested connection, unless its peer has given up.
+    pub(super) fn welcome(&mut self, id: Id, context: u64) -> Option<(&mut Conn, &mut Hub)> {
         let hub = &mut self.core.hub;
         hub.requests -= 1;
-        let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested) else {
-            return hub.turns.add_general(General::AcceptFailed(context));
-        };
+        let conn = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested)?;
         conn.peer.context = context;
         let max_message = (conn.peer.max_message as u32).into();
         let welcome = Welcome { version: conn.life.version.into(), max_message, window: WINDOW.into() };
-        conn.rx.owe_frame(kind::WELCOME, 0, welcome.as_bytes().into());
+        conn.rx.owe_handshake(kind::WELCOME, 0, features(conn.life.version), welcome.as_bytes().into());
         conn.open(hub);
-        conn.notify(hub, Notice::Accepted, context);
-        self.pump_dirty();
+        Some((conn, hub))
     }
 
     pub(crate) fn reject(&mut self, id: Id, reason: &[u8]) {
@@ -83,6 +93,11 @@ impl Protocol {
 fn versions(hub: &Hub) -> Versions {
     let (oldest, newest) = hub.settings.versions;
     Versions { magic: MAGIC, oldest: oldest.into(), newest: newest.into() }
+}
+
+/// What we can do in a version.
+fn features(version: u16) -> u32 {
+    if version >= 2 { feature::OURS } else { 0 }
 }
 
 fn parse_versions(body: Span<'_>) -> Result<((u16, u16), Span<'_>), BadFrame> {
@@ -109,11 +124,12 @@ impl Conn {
         }
     }
 
-    fn agree(&mut self, max_message: u32, window: u32) -> Result<(), BadFrame> {
+    fn agree(&mut self, header: Header, max_message: u32, window: u32) -> Result<(), BadFrame> {
         if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
             return Err(BadFrame("a window that no connection can work with"));
         }
-        self.tx.window = window;
+        self.tx.open(window);
+        self.life.features = features(self.life.version) & header.ack();
         self.peer.max_message = self.peer.max_message.min(max_message as usize);
         Ok(())
     }
@@ -121,26 +137,28 @@ impl Conn {
     fn open(&mut self, hub: &mut Hub) {
         tracing::debug!(peer = self.peer.uri, transport = %self.peer.transport, "connected");
         self.wants_events = true;
+        self.counters.connections_opened += 1;
         self.limits.keepalive = hub.settings.limits.keepalive;
         self.enter(hub, Phase::Open, None);
     }
 
     pub(super) fn reject(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
+        self.counters.requests_rejected += 1;
         let body = [versions(hub).as_bytes(), reason].concat();
-        self.rx.owe_frame(kind::REJECT, flags, body);
+        self.rx.owe_handshake(kind::REJECT, flags, 0, body);
         self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
     }
 
     pub(super) fn take_handshake(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         match (self.phase, header.kind()) {
-            (Phase::Greeting, kind::HELLO) => self.take_hello(hub, body),
-            (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, wire::parse(body)?.0),
+            (Phase::Greeting, kind::HELLO) => self.take_hello(hub, header, body),
+            (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, header, wire::parse(body)?.0),
             (Phase::Connecting, kind::REJECT) => self.take_reject(hub, header.flags(), body),
             _ => Err(BadFrame("a frame that is not part of the handshake")),
         }
     }
 
-    fn take_hello(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
+    fn take_hello(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         let (theirs, rest) = parse_versions(body)?;
         let ours = hub.settings.versions;
         self.life.version = ours.1.min(theirs.1);
@@ -157,7 +175,7 @@ impl Conn {
             return Err(BadFrame("a connect payload over the limit"));
         }
         self.set_attribute(wire::decode(&wire::ATTRIBUTES, hello.attribute)?);
-        self.agree(hello.max_message.get(), hello.window.get())?;
+        self.agree(header, hello.max_message.get(), hello.window.get())?;
         if hub.requests >= hub.settings.max_requests {
             tracing::warn!(peer = self.peer.uri, "refused a peer: too many connect requests are unanswered");
             self.reject(hub, flag::BUSY, &[]);
@@ -171,13 +189,13 @@ impl Conn {
         Ok(())
     }
 
-    fn take_welcome(&mut self, hub: &mut Hub, welcome: Welcome) -> Result<(), BadFrame> {
+    fn take_welcome(&mut self, hub: &mut Hub, header: Header, welcome: Welcome) -> Result<(), BadFrame> {
         let (oldest, newest) = hub.settings.versions;
         self.life.version = welcome.version.get();
         if !(oldest..=newest).contains(&self.life.version) {
             return Err(BadFrame("a version that we never offered"));
         }
-        self.agree(welcome.max_message.get(), welcome.window.get())?;
+        self.agree(header, welcome.max_message.get(), welcome.window.get())?;
         self.open(hub);
         self.life.confirmed = true;
         if self.uses_datagrams() {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::budget::Budget;
 use super::counters::Counters;
-use super::event::Waiter;
+use super::names::Waiter;
 use super::rma::regions::Regions;
 use super::settings::Settings;
 use super::tickets::{Outcome, Ticket, Tickets};

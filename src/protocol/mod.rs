@@ -8,6 +8,8 @@
 // Formats and plain data.
 mod counters;
 mod event;
+mod names;
+mod peer;
 mod settings;
 mod wire;
 
@@ -42,7 +44,9 @@ mod take;
 mod tests;
 
 pub use counters::Counters;
-pub(crate) use event::{Event, General, Id, Notice, Peer, Report, Request, Waiter};
+pub(crate) use event::{Event, General, Notice};
+pub(crate) use names::{Id, Report, Waiter};
+pub(crate) use peer::{Peer, Request};
 pub use rma::handle::RemoteHandle;
 pub(crate) use rma::initiator::RmaRequest;
 pub(crate) use room::Want;

@@ -3,10 +3,11 @@
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
-use super::conn::{Conn, Phase};
-use super::event::Recipient;
+use super::conn::Conn;
 use super::hub::Hub;
+use super::names::Recipient;
 use super::outlet::{Outlet, Step};
+use super::peer::Phase;
 use super::rma::Rma;
 use super::state::Protocol;
 use super::wire::kind;

@@ -2,9 +2,11 @@
 
 use zerocopy::little_endian::U32;
 
-use super::conn::{Conn, Phase};
-use super::event::{Fault, General};
+use super::conn::Conn;
+use super::event::General;
 use super::hub::Hub;
+use super::names::Fault;
+use super::peer::Phase;
 use super::settings::Attribute;
 use super::state::Core;
 use super::wire::{self, BadFrame, cost, flag, kind};

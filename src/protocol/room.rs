@@ -1,8 +1,9 @@
 //! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
 
 use super::conn::Conn;
-use super::event::{Id, Notice, Waiter};
+use super::event::Notice;
 use super::hub::{Hub, enlist};
+use super::names::{Id, Waiter};
 use super::state::{Protocol, find};
 use super::tickets::Ticket;
 

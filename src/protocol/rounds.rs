@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::conn::{Conn, Phase};
+use super::conn::Conn;
+use super::peer::Phase;
 use super::rx::ACK_BATCH;
 use super::state::Protocol;
 use super::turns::TURN;

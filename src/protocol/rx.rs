@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use zerocopy::little_endian::U64;
 
-use super::event::Id;
 use super::hub::{Hub, enlist};
+use super::names::Id;
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, Fetch, Range, WINDOW, cost, kind, reached};
+use super::wire::{BadFrame, Fetch, Range, WINDOW, cost, reached};
 use crate::error::RmaFault;
-use crate::link::Token;
+use crate::link::{Header, Token};
 
 /// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
 pub(super) const ACK_BATCH: u32 = 64 * cost(0);
@@ -21,6 +21,8 @@ pub(super) struct OwedReply {
 }
 
 pub(super) enum Reply {
+    /// A frame of the handshake, which carries no ack.
+    Handshake(Header, Vec<u8>),
     Frame {
         kind: u8,
         flags: u8,
@@ -102,9 +104,13 @@ impl Rx {
         self.owe(Reply::Frame { kind, flags, body });
     }
 
+    /// `features` goes in the place of the ack.
+    pub(super) fn owe_handshake(&mut self, kind: u8, flags: u8, features: u32, body: Vec<u8>) {
+        self.owe(Reply::Handshake(Header::new(kind, flags, body.len(), features), body));
+    }
+
     pub(super) fn owes_handshake(&self) -> bool {
-        let first = self.replies.front().map(|owed| &owed.reply);
-        matches!(first, Some(Reply::Frame { kind: kind::HELLO | kind::WELCOME | kind::REJECT, .. }))
+        matches!(self.replies.front(), Some(OwedReply { reply: Reply::Handshake(..), .. }))
     }
 
     pub(super) fn owe_signal(&mut self, flags: u8) {

@@ -1,8 +1,8 @@
 //! The way out: a message goes straight to the link if it can, and otherwise queues, as every RMA does.
 
 use super::conn::Conn;
-use super::event::{Id, Report};
 use super::hub::Hub;
+use super::names::{Id, Report};
 use super::pump::ALLOWANCE;
 use super::rma::initiator::RmaRequest;
 use super::settings::Attribute;

@@ -6,7 +6,7 @@ use super::budget::Holding;
 use crate::error::{Error, Result};
 
 /// The oldest and newest version of the protocol that we speak.
-const VERSIONS: (u16, u16) = (1, 1);
+const VERSIONS: (u16, u16) = (1, 2);
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.

@@ -3,8 +3,8 @@
 use slab::Slab;
 
 use super::conn::Conn;
-use super::event::Id;
 use super::hub::Hub;
+use super::names::Id;
 use crate::error::{Error, Result};
 use crate::link::Links;
 

@@ -2,7 +2,8 @@
 
 use slab::Slab;
 
-use super::event::{Peer, Recipient, Report, Waiter};
+use super::names::{Recipient, Report, Waiter};
+use super::peer::Peer;
 use crate::error::Result;
 
 /// A connect gives its peer.

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use super::budget::Holding;
-use super::event::{Fault, Recipient, Report};
 use super::hub::Hub;
-use super::wire::{BadFrame, reached};
+use super::names::{Fault, Recipient, Report};
+use super::wire::{BadFrame, CreditState, reached};
 use crate::memory::Slot;
 
 /// A send or an RMA. They complete in order.
@@ -43,8 +43,10 @@ pub(super) struct Tx {
     pub(super) direct_below: usize,
     pub(super) sent: u32,
     pub(super) acked: u32,
-    /// How far past its ack the peer lets us send.
-    pub(super) window: u32,
+    /// The position up to which the peer lets us send. It is `window` past its ack, unless the peer holds us back.
+    limit: u32,
+    window: u32,
+    pub(super) credit: CreditState,
     /// Since the last tick, the peer has taken something.
     pub(super) progressed: bool,
     pub(super) held: Holding,
@@ -56,10 +58,14 @@ pub(super) struct Tx {
 }
 
 impl Tx {
+    pub(super) fn open(&mut self, window: u32) {
+        (self.window, self.limit) = (window, self.acked.wrapping_add(window));
+    }
+
     /// Whether the peer has room for a frame of this cost.
     #[inline(always)]
     pub(super) fn fits(&self, cost: u32) -> bool {
-        self.sent.wrapping_sub(self.acked) + cost <= self.window
+        cost <= self.limit.wrapping_sub(self.sent)
     }
 
     #[inline(always)]
@@ -111,6 +117,21 @@ impl Tx {
             return Err(BadFrame("an ack of something never sent"));
         }
         (self.acked, self.progressed) = (ack, true);
+        if self.credit == CreditState::Open {
+            self.limit = ack.wrapping_add(self.window);
+        }
+        Ok(())
+    }
+
+    /// Takes a `CREDIT` frame, whose ack has been recorded.
+    pub(super) fn take_credit(&mut self, state: CreditState, released: u32) -> Result<(), BadFrame> {
+        let released = if state == CreditState::Open { self.acked } else { released };
+        if self.sent.wrapping_sub(released) > self.window {
+            return Err(BadFrame("credit that leaves out what we have sent"));
+        }
+        let limit = released.wrapping_add(self.window);
+        self.progressed |= limit != self.limit || state != self.credit;
+        (self.credit, self.limit) = (state, limit);
         Ok(())
     }
 

@@ -1,7 +1,9 @@
-//! The frames of protocol version 1. Numbers are little-endian.
+//! The frames of protocol versions 1 and 2. Numbers are little-endian.
 //!
 //! Each direction of a connection is a sequence of positions. A *sequenced* frame advances the position by its
 //! [`cost`], and every header acks the position up to which the other direction is dealt with.
+//!
+//! Version 2 is version 1 and a set of [features](feature), of which a connection uses those that both ends have.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -33,9 +35,11 @@ pub(super) mod kind {
     pub const MESSAGE: u8 = 1;
     /// Empty: only its header's ack, and perhaps a ping.
     pub const ACK: u8 = 2;
-    /// `Versions`, `Hello`, the sender's URI, the connect payload.
+    /// `Versions`, `Hello`, the sender's URI, the connect payload. In place of an ack, the sender's features.
     pub const HELLO: u8 = 3;
-    /// `Welcome`.
+    /// After the handshake, the same number leads to more kinds: the flags give an [`extra`](super::extra) kind.
+    pub const EXTRA: u8 = HELLO;
+    /// `Welcome`. In place of an ack, the sender's features.
     pub const WELCOME: u8 = 4;
     /// `Versions` and the program's reason. The flags say why.
     pub const REJECT: u8 = 5;
@@ -59,11 +63,31 @@ pub(super) mod kind {
     pub const REVOKE: u8 = 14;
 }
 
+/// The kinds that features add. One is sent only where its feature is agreed, and is a bad frame elsewhere.
+pub(super) mod extra {
+    /// `Credit`.
+    pub const CREDIT: u8 = 1;
+    /// `Tally`.
+    pub const TALLY: u8 = 2;
+}
+
+/// What an end can do beyond version 1. The bits 4, 8 and 16 are kept for messages in fragments, lists of ranges and
+/// windows.
+pub(super) mod feature {
+    /// An ack says only that a frame has arrived, and a `CREDIT` frame holds the sender back or pauses it.
+    pub const CREDIT: u32 = 1;
+    /// A `TALLY` frame tells the owner of regions about RMA that it took no part in.
+    pub const TALLY: u32 = 2;
+    pub const OURS: u32 = CREDIT | TALLY;
+}
+
 pub(super) mod flag {
     /// `MESSAGE`: drop it if the `WRITE` before it was refused.
     pub const IF_WRITTEN: u8 = 1;
     /// `ACK`: answer with any frame.
     pub const PING: u8 = 1;
+    /// `ACK`: the answer to a read is still arriving. Version 1 ignores it.
+    pub const READING: u8 = 2;
     /// `WRITE`: the first frame of its operation.
     pub const FIRST: u8 = 1;
     /// `REJECT`: no version in common.
@@ -105,6 +129,34 @@ pub(super) struct Welcome {
     pub(super) window: U32,
 }
 
+/// How far the receiver of this frame may send.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Credit {
+    /// It may send a window past this position, and not past its ack. Ignored if the state is `Open`.
+    pub(super) released: U32,
+    pub(super) state: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum CreditState {
+    /// The window moves with the acks.
+    #[default]
+    Open,
+    /// It moves only with `CREDIT` frames.
+    Held,
+    /// The same, and the program has chosen that: the send timeout does not run while it answers pings.
+    Paused,
+}
+
+/// The RMAs since the last tally that succeeded, and that failed their checks, without a frame to show it.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Tally {
+    pub(super) served: U32,
+    pub(super) refused: U32,
+}
+
 /// What remains of an operation's range in the receiver's region.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -137,6 +189,7 @@ pub(super) struct Granted {
 /// On the wire, each of these is its index here.
 pub(super) const ATTRIBUTES: [Attribute; 3] =
     [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
+pub(super) const CREDIT_STATES: [CreditState; 3] = [CreditState::Open, CreditState::Held, CreditState::Paused];
 pub(super) const ACCESSES: [Access; 4] = [Access::Local, Access::Read, Access::Write, Access::ReadWrite];
 pub(super) const FAULTS: [Option<RmaFault>; 5] =
     [None, Some(RmaFault::Handle), Some(RmaFault::Access), Some(RmaFault::Range), Some(RmaFault::Transfer)];

@@ -2,10 +2,8 @@
 //! polling. So any number of rings cost it a look at a few words, and no system call while it is awake.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
 
 use rustix::io::Result;
 
@@ -24,7 +22,7 @@ impl Board {
         Ok((Self::map(file.as_fd())?, file))
     }
 
-    fn map(file: BorrowedFd<'_>) -> Result<Self> {
+    pub(super) fn map(file: BorrowedFd<'_>) -> Result<Self> {
         Mapping::shared(file, 0, size_of::<Words>()).map(Self)
     }
 }
@@ -36,24 +34,5 @@ impl Deref for Board {
     fn deref(&self) -> &Words {
         // SAFETY: the mapping has this size and lives as long as we do. Any bits are valid, and only atomics are used.
         unsafe { self.0.start().cast().as_ref() }
-    }
-}
-
-/// Our peers' boards, each mapped once however many connections lead to it.
-#[derive(Default)]
-pub(super) struct PeerBoards(HashMap<(u64, u64), Weak<Board>>);
-
-impl PeerBoards {
-    pub(super) fn open(&mut self, file: BorrowedFd<'_>) -> Result<Arc<Board>> {
-        let identity = mapping::identity(file)?;
-        if let Some(board) = self.0.get(&identity).and_then(Weak::upgrade) {
-            return Ok(board);
-        }
-        let board = Arc::new(Board::map(file)?);
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, board| board.strong_count() != 0);
-        }
-        self.0.insert(identity, Arc::downgrade(&board));
-        Ok(board)
     }
 }

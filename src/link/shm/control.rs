@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
 
+use super::board::Board;
 use super::peer::RECORD_COST;
+use super::reach::PeerArena;
 use super::ring::Rings;
 use super::socket::{Received, Socket, note};
 use super::{Peer, Shm, TRAITS};
@@ -224,12 +226,16 @@ impl Shm {
                 (Received::Nothing, _) => break,
                 (Received::Note(note::WAKE, _), _) => continue,
                 (Received::Note(note::ARENA, file), true) => {
-                    peer.reach.arena = peer.reach.arena.take().or(file);
+                    let arena = file
+                        .filter(|_| peer.same_user)
+                        .and_then(|file| self.peer_arenas.open(file, PeerArena::new).ok());
+                    peer.reach.take_arena(arena);
                     continue;
                 }
                 (Received::Note(note::BOARD, file), true) => {
-                    let board =
-                        file.filter(|_| peer.same_user).and_then(|file| self.peer_boards.open(file.as_fd()).ok());
+                    let board = file
+                        .filter(|_| peer.same_user)
+                        .and_then(|file| self.peer_boards.open(file, |file| Board::map(file.as_fd())).ok());
                     peer.bell.board = board.zip(peer.rings.as_ref().and_then(Rings::offered_place));
                     self.share_board(index);
                     continue;

@@ -8,7 +8,9 @@ mod peer;
 mod polling;
 mod reach;
 pub(crate) mod ring;
+mod shared_files;
 mod socket;
+mod trimming;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -18,12 +20,15 @@ use std::time::Instant;
 use rustix::io::Errno;
 use slab::Slab;
 
-use board::{Board, PeerBoards};
+use board::Board;
 use control::{Dial, LISTENER, Process, RETRY};
 use peer::Peer;
 use polling::{Polling, SWEEP};
+use reach::PeerArena;
 pub(crate) use reach::probe_process_copy;
-use socket::{Socket, note};
+use shared_files::SharedFiles;
+use socket::Socket;
+use trimming::Trimming;
 
 use super::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::error::{Error, Result};
@@ -46,7 +51,9 @@ pub(crate) struct Shm {
     polling: Polling,
     board: Board,
     board_file: OwnedFd,
-    peer_boards: PeerBoards,
+    peer_boards: SharedFiles<Board>,
+    peer_arenas: SharedFiles<PeerArena>,
+    trimming: Trimming,
     /// Channels that have ended, and whose end is not yet reported.
     doomed: Vec<(usize, Cause)>,
     swept_at: Option<Instant>,
@@ -55,7 +62,7 @@ pub(crate) struct Shm {
     deaf_until: Option<Instant>,
     dials: VecDeque<Dial>,
     processes: HashMap<i32, Process>,
-    arena: Option<Arena>,
+    arena: Arena,
     max_message: usize,
     any_user: bool,
 }
@@ -70,7 +77,9 @@ impl Shm {
             polling: Polling::default(),
             board,
             board_file,
-            peer_boards: PeerBoards::default(),
+            peer_boards: SharedFiles::default(),
+            peer_arenas: SharedFiles::default(),
+            trimming: Trimming::default(),
             doomed: Vec::new(),
             swept_at: None,
             poller: Poller::new().map_err(failed)?,
@@ -78,7 +87,7 @@ impl Shm {
             deaf_until: None,
             dials: VecDeque::new(),
             processes: HashMap::new(),
-            arena: None,
+            arena: Arena::default(),
             max_message,
             any_user,
         })
@@ -116,12 +125,7 @@ impl Shm {
     }
 
     pub(super) fn allocate(&mut self, len: usize) -> Result<Backing> {
-        let failed = |error: Errno| Error::os(format!("allocate {len} bytes"), error);
-        let arena = match &mut self.arena {
-            Some(arena) => arena,
-            none => none.insert(Arena::new().map_err(failed)?),
-        };
-        arena.allocate(len).map(Backing::Shared).map_err(failed)
+        self.arena.allocate(len).map(Backing::Shared).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
 
     /// A write was refused, or is likely to get an answer that would come only by the socket.
@@ -184,6 +188,7 @@ impl Link for Shm {
             self.swept_at = Some(now);
             self.sweep();
         }
+        self.trimming.run(&mut self.peers, now);
         self.drain_rings(sink) | happened
     }
 
@@ -195,7 +200,8 @@ impl Link for Shm {
         } else if self.deaf_until.is_some() {
             Rest::For(25 * RETRY)
         } else {
-            Rest::UntilSignalled
+            let now = Instant::now();
+            self.trimming.due(now).map_or(Rest::UntilSignalled, |due| Rest::For(due.saturating_duration_since(now)))
         }
     }
 
@@ -213,11 +219,11 @@ impl Link for Shm {
                 fetches: reach::can_read(peer.pid),
             });
         };
-        if !peer.has_our_arena {
-            peer.bell.socket.send(note::ARENA, Some(self.arena.as_ref()?.file())).ok()?;
-            peer.has_our_arena = true;
-        }
-        Some(Grant { words: reach::mapped_words(plot, memory), read_only: false, fetches: false })
+        Some(Grant {
+            words: reach::mapped_words(peer.share_file_of(plot)?, plot, memory),
+            read_only: false,
+            fetches: false,
+        })
     }
 
     fn lend(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {

@@ -6,8 +6,9 @@ use super::board::Board;
 use super::doorbell;
 use super::reach::Reach;
 use super::ring::{Garbled, Rings};
-use super::socket::Socket;
+use super::socket::{Socket, note};
 use crate::link::{Sink, Token};
+use crate::memory::Plot;
 
 /// What a record counts for in a budget of bytes, on top of its length.
 pub(super) const RECORD_COST: usize = 1024;
@@ -29,12 +30,15 @@ pub(super) struct Peer {
     pub(super) bell: Bell,
     /// The rings' traffic at the last sweep.
     pub(super) swept_traffic: u64,
+    /// The same at the last [trimming](super::trimming) pass, and for how many passes that has not changed.
+    pub(super) idle_passes: (u64, u8),
     pub(super) joined: bool,
     pub(super) end_reported: bool,
     pub(super) same_user: bool,
     pub(super) pid: i32,
     pub(super) watches_process: bool,
-    pub(super) has_our_arena: bool,
+    /// How many files of our arena it has been sent, and the number of the last.
+    pub(super) arena_files_sent: (u64, u64),
     pub(super) has_our_board: bool,
     pub(super) reach: Reach,
 }
@@ -83,12 +87,13 @@ impl Peer {
             blocked: None,
             bell: Bell { socket, board: None, ended_sleep: 0 },
             swept_traffic: u64::MAX,
+            idle_passes: (0, 0),
             joined: false,
             end_reported: false,
             same_user: false,
             pid: 0,
             watches_process: false,
-            has_our_arena: false,
+            arena_files_sent: (0, 0),
             has_our_board: false,
             reach: Reach::default(),
         }
@@ -125,6 +130,18 @@ impl Peer {
     #[inline(always)]
     pub(super) fn has_work(&mut self) -> bool {
         self.has_record() || self.has_room_again()
+    }
+
+    /// Sends the file of one of our plots, unless that was the last sent. Returns how many were sent before it.
+    pub(super) fn share_file_of(&mut self, plot: &Plot) -> Option<u64> {
+        let ((number, file), (count, last)) = (plot.file(), self.arena_files_sent);
+        if number != last {
+            // A peer that knows no boards keeps only the first file.
+            self.rings.as_ref()?.offered_place().or((count == 0).then_some(0))?;
+            self.bell.socket.send(note::ARENA, Some(file)).ok()?;
+            self.arena_files_sent = (count + 1, number);
+        }
+        Some(self.arena_files_sent.0 - 1)
     }
 
     pub(super) fn is_idle_since_sweep(&self) -> bool {

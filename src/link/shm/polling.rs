@@ -151,6 +151,7 @@ impl Shm {
             self.polling.cursor = at + 1;
             spent += self.receive(self.polling.hot[at] as usize, sink, DRAIN);
         }
+        self.trimming.received = self.trimming.received.saturating_add(spent);
         spent != 0
     }
 
@@ -189,6 +190,7 @@ impl Shm {
         let polling = &mut self.polling;
         (polling.armed, polling.slept_since_sweep) = (true, true);
         polling.sleeps += 1;
+        self.trimming.received = self.trimming.received.saturating_add(polling.found);
         self.board.announce_sleep(polling.sleeps);
         self.request_wakeups(&self.polling.hot);
         !self.has_news()
@@ -206,7 +208,8 @@ impl Shm {
     /// Cools the rings that have not earned their place. If we have not slept since the last sweep, the writers of
     /// the rest stop fencing.
     pub(super) fn sweep(&mut self) {
-        let Self { polling, peers, board, .. } = self;
+        let Self { polling, peers, board, trimming, .. } = self;
+        trimming.received = trimming.received.saturating_add(polling.found);
         let streaming = std::mem::take(&mut polling.found) >= STREAM * std::mem::take(&mut polling.fruitful_polls);
         let unused_leaves = board.leaves_in_use() & !std::mem::take(&mut polling.marked_leaves);
         if unused_leaves != 0 {

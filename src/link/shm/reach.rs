@@ -8,25 +8,31 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
+use parking_lot::Mutex;
 use rustix::param::page_size;
 
 use crate::error::{Error, Result};
 use crate::link::{Moved, Transfer};
 use crate::memory::{Direction, Memory, Plot, plot_size};
-use crate::os::mapping::{Mapping, free_pages};
+use crate::os::mapping::Mapping;
 use crate::os::process;
 
-/// A grant's first word. The rest are the plot's offset, the region's length and its key.
+/// A grant's first word, under the number of files that were sent before the plot's. The rest are the plot's offset, the region's length and its key.
 const MAPPED: u64 = 1;
 /// Or the region's address, the address of the word that holds its key while it is usable, and its key.
 const IN_PROCESS: u64 = 2;
 /// The most that one call copies, since the endpoint is locked meanwhile.
-const STEP: usize = 1 << 20;
+const STEP: usize = 256 << 10;
+/// The most regions of peers that this process keeps mapped: a quarter of what Linux allows it by default.
+const MAX_MAPPED: usize = 16 << 10;
 
-pub(super) fn mapped_words(plot: &Plot, memory: &Memory) -> [u64; 4] {
-    [MAPPED, plot.offset(), memory.len() as u64, memory.key()]
+static MAPPED_NOW: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn mapped_words(earlier_files: u64, plot: &Plot, memory: &Memory) -> [u64; 4] {
+    [earlier_files << 8 | MAPPED, plot.offset(), memory.len() as u64, memory.key()]
 }
 
 pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
@@ -54,21 +60,49 @@ pub(crate) fn probe_process_copy() -> Result<()> {
     }
 }
 
-/// What we have of one peer's memory.
+/// A file of a peer's allocated regions, and our mappings of them by their keys. Its connections share it.
+pub(super) struct PeerArena {
+    file: OwnedFd,
+    plots: Mutex<HashMap<u64, MappedPlot>>,
+}
+
+struct MappedPlot(Mapping);
+
+impl Drop for MappedPlot {
+    fn drop(&mut self) {
+        MAPPED_NOW.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl PeerArena {
+    pub(super) fn new(file: OwnedFd) -> rustix::io::Result<Self> {
+        Ok(Self { file, plots: Mutex::default() })
+    }
+}
+
+/// What one connection has of its peer's memory.
 #[derive(Default)]
 pub(super) struct Reach {
-    pub(super) arena: Option<OwnedFd>,
-    /// By the region's key.
-    plots: HashMap<u64, Mapping>,
+    /// How many files the peer has sent, and the last of them unless it was lost.
+    files: u64,
+    latest: Option<Arc<PeerArena>>,
+    /// The file of each region that we have used, by its key.
+    granted: HashMap<u64, Arc<PeerArena>>,
 }
 
 impl Reach {
+    pub(super) fn take_arena(&mut self, arena: Option<Arc<PeerArena>>) {
+        (self.files, self.latest) = (self.files + 1, arena);
+    }
+
     pub(super) fn lacks_arena(&self, words: [u64; 4]) -> bool {
-        words[0] == MAPPED && self.arena.is_none()
+        words[0] & 0xff == MAPPED && words[0] >> 8 >= self.files
     }
 
     pub(super) fn forget(&mut self, words: [u64; 4]) {
-        self.plots.remove(&words[3]);
+        if let Some(arena) = self.granted.remove(&words[3]) {
+            arena.plots.lock().remove(&words[3]);
+        }
     }
 
     pub(super) fn transfer(&mut self, pid: i32, transfer: &Transfer<'_>) -> Moved {
@@ -76,7 +110,7 @@ impl Reach {
         let Some(local) = transfer.local.at(transfer.local_offset, len) else { return Moved::Stale };
         // SAFETY: `at` gave a valid range of this length.
         unsafe {
-            match (transfer.words[0], transfer.direction) {
+            match (transfer.words[0] & 0xff, transfer.direction) {
                 (MAPPED, _) => self.copy_mapped(transfer, local, len).unwrap_or(Moved::Unsupported),
                 (IN_PROCESS, Direction::Read) => pull(pid, transfer, local, len),
                 _ => Moved::Unsupported,
@@ -87,12 +121,23 @@ impl Reach {
     /// # Safety
     /// `local` must be valid for `len` bytes.
     unsafe fn copy_mapped(&mut self, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Option<Moved> {
-        let [_, offset, region_len, key] = transfer.words;
-        let file = self.arena.as_ref()?.as_fd();
-        let plot = match self.plots.entry(key) {
+        let [kind, offset, region_len, key] = transfer.words;
+        let arena = match self.granted.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?),
+        };
+        let mut plots = arena.plots.lock();
+        if MAPPED_NOW.load(Ordering::Relaxed) >= MAX_MAPPED && !plots.contains_key(&key) {
+            // Any will do. If other peers have them all, this region goes as frames.
+            plots.extract_if(|_, _| true).next()?;
+        }
+        let MappedPlot(plot) = match plots.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Mapping::shared(file, offset, plot_size(region_len.try_into().ok()?)?).ok()?)
+                let mapping =
+                    Mapping::shared(arena.file.as_fd(), offset, plot_size(region_len.try_into().ok()?)?).ok()?;
+                MAPPED_NOW.fetch_add(1, Ordering::Relaxed);
+                entry.insert(MappedPlot(mapping))
             }
         };
         let start = usize::try_from(transfer.remote_offset).ok()?.checked_add(page_size())?;
@@ -111,7 +156,7 @@ impl Reach {
         match plot.word(0).load(Ordering::Relaxed) {
             word if word == key => return Some(Moved::Done(len)),
             // The owner has freed the pages, and our touch has brought some back.
-            0 => free_pages(file, offset, plot.len()),
+            0 => plot.free_pages(0..plot.len()),
             _ => {}
         }
         Some(Moved::Stale)

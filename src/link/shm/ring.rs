@@ -53,7 +53,9 @@ pub(crate) struct Rings {
     /// Each end's control words.
     ours: *mut u8,
     theirs: *mut u8,
-    _mapping: Mapping,
+    /// The outbound ring's pages have been dropped for all before this position.
+    trimmed: u64,
+    mapping: Mapping,
 }
 
 // SAFETY: the pointers are into the mapping, which moves with them.
@@ -121,7 +123,8 @@ impl Rings {
             published: 0,
             ours: at(side * SIDE),
             theirs: at((1 - side) * SIDE),
-            _mapping: mapping,
+            trimmed: 0,
+            mapping,
         })
     }
 
@@ -279,10 +282,30 @@ impl Rings {
     pub(crate) fn free_read(&mut self) -> bool {
         let worth_it = self.tail - self.published >= self.size as u64 / 4;
         if worth_it {
-            self.published = self.tail;
-            self.control(self.ours, TAIL).store(self.tail, Ordering::Release);
+            self.free_all_read();
         }
         worth_it
+    }
+
+    pub(super) fn free_all_read(&mut self) {
+        self.published = self.tail;
+        self.control(self.ours, TAIL).store(self.tail, Ordering::Release);
+    }
+
+    /// Gives the system the pages of the outbound ring that hold nothing unread. Returns whether that was worth a try.
+    pub(super) fn drop_free_pages(&mut self) -> bool {
+        self.reaches(u64::MAX);
+        let read = self.limit - self.size as u64;
+        if read < self.trimmed + CONTROL as u64 {
+            return false;
+        }
+        self.trimmed = read;
+        // The free part runs from the head, and may wrap.
+        let (ring, start) = (self.out.addr() - self.mapping.start().addr().get(), self.offset(self.head));
+        let end = start + self.limit.saturating_sub(self.head) as usize;
+        self.mapping.free_pages(ring + start..ring + end.min(self.size));
+        self.mapping.free_pages(ring..ring + end.saturating_sub(self.size));
+        true
     }
 
     /// The words in which each end's reader keeps its [mode](super::doorbell).

@@ -8,7 +8,7 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Links;
 use crate::memory::{Direction, Memory};
-use crate::protocol::event::Id;
+use crate::protocol::names::Id;
 
 struct Entry {
     handle: RawHandle,

@@ -7,8 +7,8 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::{Header, Moved, Transfer};
 use crate::memory::{Direction, Span};
-use crate::protocol::event::Id;
 use crate::protocol::hub::Hub;
+use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
 use crate::protocol::rx::{OwedReply, Reply, Rx};
 use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, cost, flag, kind};
@@ -76,6 +76,7 @@ impl Target {
         let Some(OwedReply { position, mut reply }) = out.rx.replies.pop_front() else { return Step::Stalled };
         let finished = |sent: bool| Ok((if sent { Step::Advanced } else { Step::Stalled }, sent));
         let outcome = match &mut reply {
+            Reply::Handshake(header, body) => finished(out.link.send(out.channel, *header, &[body[..].into()])),
             Reply::Frame { kind, flags, body } => finished(out.emit_unsequenced(*kind, *flags, body)),
             Reply::Refuse { op, fault } => {
                 finished(out.emit_unsequenced(kind::ANSWER, wire::encode(&wire::FAULTS, Some(*fault)), op.as_bytes()))

@@ -1,4 +1,4 @@
-//! The bytes of version 1, which other builds rely on, and the choice of a version.
+//! The bytes of each version, which other builds rely on, and the choice of a version.
 
 use super::{Seen, events, pair, pair_with};
 use crate::error::{DisconnectReason, Error};
@@ -34,7 +34,8 @@ fn a_handle_has_the_bytes_of_version_1() {
 
 #[test]
 fn hello_welcome_and_message_have_the_bytes_of_version_1() {
-    let mut pair = pair_with(|side, settings| settings.max_message = [0x4000, 0x1234][side]);
+    let mut pair =
+        pair_with(|side, settings| (settings.max_message, settings.versions) = ([0x4000, 0x1234][side], (1, 1)));
     let id = pair.connect(0, b"hi", Attribute::ReliableUnordered, 0).unwrap();
     let hello = [
         &[0x03, 0xa0, 0x01, 0, 0, 0, 0, 0][..], // kind 3, 26 bytes, ack 0
@@ -65,6 +66,16 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
     // The ack is the 4 bytes of "ping" and the 128 that every message costs.
     pair.send(1, theirs, b"pong!", Report::event(0)).unwrap();
     assert_eq!(wire(&pair, 0), b"\x01\x50\0\0\x84\0\0\0pong!");
+}
+
+#[test]
+fn version_2_puts_its_features_in_the_place_of_the_handshakes_acks() {
+    let mut pair = pair();
+    pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
+    assert_eq!(wire(&pair, 1)[4..16], *b"\x03\0\0\0FBCI\x01\0\x02\0");
+    pair.settle();
+    events(&mut pair, 1);
+    assert_eq!(wire(&pair, 0)[4..10], [3, 0, 0, 0, 2, 0]);
 }
 
 fn connect_with_versions(versions: [(u16, u16); 2]) -> Pair {

@@ -1,0 +1,64 @@
+//! Giving the system back the pages of rings that have gone idle.
+//!
+//! Passes over the rings come a second apart. At the first that finds a ring idle, its reader frees all that it has
+//! read. At the next, its writer drops the pages that are free.
+
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::peer::{Peer, RECORD_COST};
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// A pass is not worth waking for until this much has been received.
+const WORTH_A_PASS: usize = 16 * RECORD_COST;
+/// A pass goes in steps of this many system calls, so that no call takes long.
+const STEP: usize = 16;
+const STEP_PAUSE: Duration = Duration::from_millis(1);
+/// The peer's passes are not in step with ours, so a ring is trimmed at this many of them.
+const PASSES: u8 = 3;
+
+#[derive(Default)]
+pub(super) struct Trimming {
+    /// The cost of what was received since the last pass was planned.
+    pub(super) received: usize,
+    due: Option<Instant>,
+    /// Where the current pass has got to, and whether it has found need for another.
+    cursor: usize,
+    unfinished: bool,
+}
+
+impl Trimming {
+    /// When to [run](Self::run) next, if ever.
+    pub(super) fn due(&mut self, now: Instant) -> Option<Instant> {
+        if self.due.is_none() && self.received >= WORTH_A_PASS {
+            (self.due, self.received) = (Some(now + PERIOD), 0);
+        }
+        self.due
+    }
+
+    pub(super) fn run(&mut self, peers: &mut Slab<Peer>, now: Instant) {
+        if self.due(now).is_none_or(|due| now < due) {
+            return;
+        }
+        let mut calls = 0;
+        while self.cursor < peers.capacity() && calls < STEP {
+            if let Some(Peer { rings: Some(rings), idle_passes: (traffic, passes), .. }) = peers.get_mut(self.cursor) {
+                let idle = std::mem::replace(traffic, rings.traffic()) == rings.traffic();
+                *passes = if idle { passes.saturating_add(1) } else { 0 };
+                if (1..=PASSES).contains(passes) {
+                    rings.free_all_read();
+                    calls += usize::from(rings.drop_free_pages());
+                }
+                self.unfinished |= *passes < PASSES;
+            }
+            self.cursor += 1;
+        }
+        self.due = if self.cursor < peers.capacity() {
+            Some(now + STEP_PAUSE)
+        } else {
+            self.cursor = 0;
+            std::mem::take(&mut self.unfinished).then(|| now + PERIOD)
+        };
+    }
+}

@@ -1,0 +1,68 @@
+//! The names of connections and waiters, and where and how an operation's outcome is told.
+
+use crate::error::{Error, RmaFault};
+use crate::link::Token;
+
+/// Names a connection, and no later one that takes its token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Id(u64);
+
+impl Id {
+    pub(super) const fn new(token: Token, generation: u32) -> Self {
+        Self((generation as u64) << 32 | token as u64)
+    }
+
+    #[inline(always)]
+    pub(crate) fn token(self) -> Token {
+        self.0 as Token
+    }
+}
+
+/// The layer above's name for a thread or a task that waits.
+pub(crate) type Waiter = usize;
+
+/// Where an operation's outcome goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Report {
+    pub(super) to: Recipient,
+    /// The context, or the ticket.
+    pub(super) value: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Recipient {
+    Event,
+    /// An event, if it fails.
+    Silent,
+    Ticket,
+}
+
+impl Report {
+    #[inline(always)]
+    pub(crate) fn event(context: u64) -> Self {
+        Self { to: Recipient::Event, value: context }
+    }
+
+    #[inline(always)]
+    pub(crate) fn silent(context: u64) -> Self {
+        Self { to: Recipient::Silent, value: context }
+    }
+}
+
+/// Why a send or an RMA failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Disconnected,
+    TimedOut,
+    Rma(RmaFault),
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Disconnected => Self::Disconnected,
+            Fault::TimedOut => Self::TimedOut,
+            Fault::Rma(fault) => Self::Rma(fault),
+        }
+    }
+}

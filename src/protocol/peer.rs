@@ -1,0 +1,66 @@
+//! What the handshake establishes about a connection, and the phases of its life.
+
+use super::names::{Id, Report};
+use super::settings::{Attribute, Settings};
+use crate::link::Traits;
+use crate::memory::Slot;
+use crate::uri::Transport;
+
+/// What is fixed about an open connection.
+#[derive(Clone, Debug)]
+pub(crate) struct Peer {
+    pub(crate) context: u64,
+    pub(crate) max_message: usize,
+    pub(crate) attribute: Attribute,
+    pub(crate) transport: Transport,
+    pub(crate) uri: String,
+}
+
+pub(crate) struct Request {
+    pub(crate) id: Id,
+    pub(crate) attribute: Attribute,
+    pub(crate) uri: String,
+    pub(crate) payload: Slot,
+}
+
+impl Peer {
+    /// What is known before the handshake.
+    pub(super) fn new(traits: &Traits, settings: &Settings) -> Self {
+        let (max_message, attribute) = (settings.max_message, Attribute::ReliableOrdered);
+        Self { context: 0, max_message, attribute, transport: traits.transport, uri: String::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// We asked, and wait for the answer.
+    Connecting,
+    /// A peer opened a channel, and we wait for its `HELLO`.
+    Greeting,
+    /// We wait for our program to accept or reject.
+    Requested,
+    Open,
+    /// We disconnected or rejected, and have frames left to send.
+    Leaving,
+    /// Our last frame is out, and we wait for the peer to close the channel.
+    Parting,
+    Ended,
+}
+
+/// How a connection was opened, and how far its closing has come.
+#[derive(Default)]
+pub(super) struct Life {
+    /// The protocol version that the handshake chose.
+    pub(super) version: u16,
+    /// The [features](super::wire::feature) that both ends have.
+    pub(super) features: u32,
+    /// Where the outcome of our connect goes.
+    pub(super) connect: Option<Report>,
+    /// The peer knows that the connection is open, so a datagram cannot overtake that news.
+    pub(super) confirmed: bool,
+    /// The peer takes nothing more.
+    pub(super) peer_leaving: bool,
+    pub(super) owes_leaving: bool,
+    pub(super) owes_close: bool,
+    pub(super) channel_closed: bool,
+}
