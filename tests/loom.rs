@@ -158,7 +158,7 @@ fn no_write_is_slept_through(spins: &[bool]) -> bool {
             let [mode, ring, bell] = &*words;
             for written in 1..=2 {
                 ring.store(written, Ordering::Release);
-                if doorbell::must_tell(mode) && doorbell::claim_ring(mode) {
+                if doorbell::may_have_to_tell(mode) && doorbell::must_tell(mode) && doorbell::claim_ring(mode) {
                     bell.swap(1, Ordering::AcqRel);
                 }
             }

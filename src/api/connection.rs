@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::io::IoSlice;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,6 +52,11 @@ impl From<u64> for Completion {
 pub struct Connection(pub(super) Handle);
 
 impl Connection {
+    #[inline(always)]
+    pub(super) fn borrowed(handle: ManuallyDrop<Handle>) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self(ManuallyDrop::into_inner(handle)))
+    }
+
     #[inline(always)]
     pub(super) fn id(&self) -> Id {
         self.0.id()

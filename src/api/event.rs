@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::{ConnectRequest, Connection};
 use crate::error::{DisconnectReason, Error, Result};
+use crate::memory::Slot;
 use crate::protocol::{General, Notice};
-use crate::runtime::{Delivery, Parcel, Shared};
+use crate::runtime::{Delivery, Handle, Parcel, Rare, Shared, Vacate};
 
 /// Something that happened on an endpoint, lent to the closure of [`poll`](crate::Endpoint::poll) or
 /// [`with_event`](crate::Endpoint::with_event).
@@ -91,22 +92,38 @@ impl Event<'_> {
     pub(super) fn lend<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
         // Several calls, so that each copy of an inlined closure knows its event.
         match delivery {
-            Delivery::Recv(handle, slot, None) => {
-                let connection = Connection(handle);
-                let result = f(Event::Recv { connection: &connection, data: slot.bytes() });
-                connection.0.release_with(slot);
-                result
+            Delivery::BorrowedRecv(handle, slot) => {
+                let (connection, _vacate) = (Connection::borrowed(handle), Vacate(&shared.desk_sign));
+                f(Event::Recv { connection: &connection, data: slot.bytes() })
             }
-            Delivery::Sent(handle, context) => {
-                f(Event::Send { connection: &Connection(handle), context, result: Ok(()) })
+            Delivery::BorrowedSent(handle, context) => {
+                let (connection, _vacate) = (Connection::borrowed(handle), Vacate(&shared.desk_sign));
+                f(Event::Send { connection: &connection, context, result: Ok(()) })
             }
-            other => Self::lend_rare(other, shared, f),
+            Delivery::Recv(handle, slot, _) => Self::lend_counted(handle, Ok(slot), f),
+            Delivery::Sent(handle, context) => Self::lend_counted(handle, Err(context), f),
+            Delivery::Rare(rare) => Self::lend_rare(rare, shared, f),
         }
     }
 
+    /// Lends a message, or else the success of a send.
     #[inline(never)]
-    fn lend_rare<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        OwnedEvent::rare(delivery, shared).lend(f)
+    fn lend_counted<R>(handle: Handle, message: Result<Slot, u64>, f: impl FnOnce(Event<'_>) -> R) -> R {
+        let connection = Connection(handle);
+        let result = f(match &message {
+            Ok(slot) => Event::Recv { connection: &connection, data: slot.bytes() },
+            &Err(context) => Event::Send { connection: &connection, context, result: Ok(()) },
+        });
+        if let Ok(slot) = message {
+            connection.0.release_with(slot);
+        }
+        result
+    }
+
+    #[inline(never)]
+    #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
+    fn lend_rare<R>(rare: Box<Rare>, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
+        OwnedEvent::rare(*rare, shared).lend(f)
     }
 }
 
@@ -188,22 +205,27 @@ impl OwnedEvent {
     #[inline(always)]
     pub(super) fn new(delivery: Delivery, shared: &Arc<Shared>) -> Self {
         match delivery {
-            Delivery::Recv(handle, slot, Some(second)) => {
+            Delivery::Recv(handle, slot, second) => {
+                let second = second.unwrap_or_else(|| handle.clone());
                 Self::Recv { connection: Connection(handle), data: Message(Parcel::new(second, slot)) }
             }
             Delivery::Sent(handle, context) => Self::Send { connection: Connection(handle), context, result: Ok(()) },
-            other => Self::rare(other, shared),
+            Delivery::Rare(rare) => *Self::boxed(rare, shared),
+            Delivery::BorrowedRecv(..) | Delivery::BorrowedSent(..) => unreachable!("only lent events borrow"),
         }
     }
 
+    /// Were this written straight to the caller's result, the plain events could not be kept in registers.
     #[inline(never)]
-    fn rare(delivery: Delivery, shared: &Arc<Shared>) -> Self {
-        let (connection, notice, context) = match delivery {
-            Delivery::Recv(..) | Delivery::Sent(..) => {
-                unreachable!("a plain event is taken in the form that is wanted")
-            }
-            Delivery::Notice(handle, notice, context) => (Connection(handle), notice, context),
-            Delivery::General(event) => {
+    #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
+    fn boxed(rare: Box<Rare>, shared: &Arc<Shared>) -> Box<Self> {
+        Box::new(Self::rare(*rare, shared))
+    }
+
+    fn rare(rare: Rare, shared: &Arc<Shared>) -> Self {
+        let (connection, notice, context) = match rare {
+            Rare::Notice(handle, notice, context) => (Connection(handle), notice, context),
+            Rare::General(event) => {
                 return match event {
                     General::Request(request) => Self::ConnectRequest(ConnectRequest::new(Arc::clone(shared), request)),
                     General::ConnectFailed(context, error) => Self::Connect { context, result: Err(*error) },

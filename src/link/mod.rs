@@ -168,6 +168,26 @@ pub(crate) trait Sink {
     fn failed(&mut self, error: Error);
 }
 
+/// A sink that can take a run of one channel's frames for the price of one look-up.
+pub(crate) trait FrameSink: Sink {
+    /// What to call in place of [`Sink::frame`], unless the channel's frames are unwanted.
+    fn receiver(&mut self, token: Token) -> Option<impl FnMut(Header, Span<'_>)> {
+        Some(move |header, body: Span<'_>| self.frame(token, header, body))
+    }
+}
+
+impl FrameSink for dyn Sink + '_ {}
+
+/// What the caller of a poll expects to find.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Expect {
+    Anything,
+    /// The reply to what it has just sent.
+    Reply,
+    /// The same, and it would rather spin for a moment than find nothing.
+    ReplyShortly,
+}
+
 /// Why a channel ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {

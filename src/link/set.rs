@@ -4,8 +4,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::shm::Shm;
-use super::{Channel, Header, Link, Rest, Sink, Token, Traits, fabric};
+use super::shm::{LOOKS, Shm};
+use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink, Token, Traits, fabric};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Backing, Memory, Span};
 use crate::os::sync;
@@ -107,32 +107,58 @@ impl Links {
     }
 
     /// See [`Link::send`].
-    #[inline(always)]
     pub(crate) fn send(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
-        match &mut self.local {
-            Some(shm) if route.link == LOCAL => shm.send(route.channel, header, body),
-            _ => self.send_on_network(route, header, body),
-        }
+        self.send_and_then::<false>(route, header, body, || ())
     }
 
-    #[inline(never)]
-    fn send_on_network(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
-        self.of(route).send(route.channel, header, body)
+    /// The same, calling `taken` once the frame is on its way. With `SHORT` it may decline any frame that is not a
+    /// short one for a ring, and nothing follows from that.
+    #[inline(always)]
+    pub(crate) fn send_and_then<const SHORT: bool>(
+        &mut self,
+        route: Route,
+        header: Header,
+        body: &[Span<'_>],
+        taken: impl FnOnce(),
+    ) -> bool {
+        let sent = match &mut self.local {
+            Some(shm) if route.link == LOCAL && SHORT => return shm.write_short(route.channel, header, body, taken),
+            Some(shm) if route.link == LOCAL => shm.send(route.channel, header, body),
+            _ => !SHORT && self.of(route).send(route.channel, header, body),
+        };
+        if sent {
+            taken();
+        }
+        sent
     }
 
     /// See [`Link::poll`].
     #[inline(always)]
-    pub(crate) fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let happened = match &mut self.local {
-            Some(shm) => shm.poll_rings(sink),
-            None => false,
-        };
-        if self.networks.is_empty() { happened } else { self.poll_networks_if_due(sink, happened) | happened }
+    pub(crate) fn poll(&mut self, sink: &mut impl FrameSink, expect: Expect) -> bool {
+        match &mut self.local {
+            Some(shm) if self.networks.is_empty() => shm.poll_rings(sink, expect),
+            _ => self.poll_all(sink, expect),
+        }
     }
 
     #[inline(never)]
+    fn poll_all(&mut self, sink: &mut impl FrameSink, expect: Expect) -> bool {
+        // A spin on the rings would keep the network waiting.
+        let expect = if expect == Expect::ReplyShortly && self.attends_to_network() { Expect::Reply } else { expect };
+        let happened = self.local.as_mut().is_some_and(|shm| shm.poll_rings(sink, expect));
+        self.skipped += if expect == Expect::ReplyShortly && !happened { LOOKS } else { 0 };
+        self.poll_networks_if_due(sink, happened) | happened
+    }
+
+    /// A poll for a sink that [is busy](Sink::is_busy).
+    pub(crate) fn glance(&mut self, sink: &mut impl FrameSink) -> bool {
+        let happened = self.local.as_mut().is_some_and(|shm| shm.glance(sink));
+        if self.networks.is_empty() { happened } else { self.poll_networks_if_due(sink, happened) | happened }
+    }
+
+    #[inline(always)]
     fn poll_networks_if_due(&mut self, sink: &mut dyn Sink, rings_had_news: bool) -> bool {
-        self.skipped += 1;
+        self.skipped = self.skipped.saturating_add(1);
         let due = self.skipped >= COLD_SHARE
             || self.attends_to_network() && if sink.is_busy() { self.busy_period_is_over() } else { !rings_had_news };
         if !due {
@@ -159,32 +185,17 @@ impl Links {
     }
 
     /// How long an empty poll takes, in polls of a ring.
-    #[inline(always)]
-    pub(crate) fn weight(&self) -> u32 {
-        if !self.networks.is_empty() && self.attends_to_network() { NETWORK_WEIGHT } else { 1 }
-    }
-
-    /// Spins until a ring has news, for up to `looks` looks, unless the network needs the time. Returns how many it took.
-    /// The pauses keep the CPU from having many loads of a line in flight, which it must throw away when that changes.
-    #[inline(always)]
-    pub(crate) fn watch(&mut self, looks: u32) -> u32 {
-        let weight = self.weight();
-        let (Some(shm), 1) = (&mut self.local, weight) else { return 0 };
-        let mut taken = 0;
-        while taken < looks {
-            sync::pause(1);
-            taken += 1;
-            if shm.has_news() {
-                return taken;
-            }
+    pub(crate) fn weight(&self, expect: Expect) -> u32 {
+        match expect {
+            _ if !self.networks.is_empty() && self.attends_to_network() => NETWORK_WEIGHT,
+            Expect::ReplyShortly => LOOKS,
+            _ => 1,
         }
-        self.skipped = self.skipped.wrapping_add(taken) % (2 * COLD_SHARE);
-        taken
     }
 
     /// Whether the last poll of the rings took all that they had, so that the reader has caught up.
     pub(crate) fn is_on_writers_heels(&self) -> bool {
-        self.weight() == 1 && self.local.as_ref().is_some_and(Shm::has_caught_up)
+        self.weight(Expect::Anything) == 1 && self.local.as_ref().is_some_and(Shm::has_caught_up)
     }
 
     /// See [`Link::tend`].

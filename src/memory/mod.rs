@@ -1,12 +1,14 @@
-//! Bytes, and who owns them: spans of foreign memory, what backs a region, and the slots that hold messages.
+//! Bytes, and who owns them: spans of foreign memory, what backs a region, the slots that hold messages, and tables.
 
 mod arena;
 mod region;
 mod slot;
 mod span;
+mod table;
 
 pub(crate) use arena::{Arena, Plot, plot_size};
 pub use region::Access;
 pub(crate) use region::{Backing, Direction, Memory, Piece};
 pub(crate) use slot::{Pool, Returns, Slot, SlotQueue};
 pub(crate) use span::Span;
+pub(crate) use table::Table;

@@ -97,6 +97,19 @@ impl Slot {
     }
 
     #[inline(always)]
+    pub(crate) fn into_address(self) -> usize {
+        self.into_raw().as_ptr().expose_provenance()
+    }
+
+    /// # Safety
+    /// The address must be from `into_address`, and be used once.
+    #[inline(always)]
+    pub(crate) unsafe fn from_address(address: usize) -> Self {
+        // SAFETY: a slot's address is not null.
+        Self(unsafe { NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(address)) })
+    }
+
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.head().len as usize
     }
@@ -109,6 +122,7 @@ impl Slot {
 }
 
 impl Drop for Slot {
+    #[inline(never)]
     fn drop(&mut self) {
         let layout = Self::layout(self.capacity());
         // SAFETY: `allocate` made it with this layout.
@@ -183,12 +197,14 @@ impl SlotQueue {
     #[inline(always)]
     pub(crate) fn first_stamp(&self) -> Option<u64> {
         // SAFETY: the chain owns its first slot.
-        self.chain.0.map(|first| unsafe { first.as_ref() }.stamp)
+        Some(unsafe { self.chain.0?.as_ref() }.stamp)
     }
 
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Slot> {
-        self.chain.pop_front().inspect(|_| self.len -= 1)
+        let slot = self.chain.pop_front()?;
+        self.len -= 1;
+        Some(slot)
     }
 }
 
@@ -229,7 +245,10 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn fill(&mut self, parts: &[Span<'_>]) -> Slot {
         let len = Span::total(parts);
-        let mut slot = self.reuse(len).unwrap_or_else(|| self.obtain(len));
+        let mut slot = match self.reuse(len) {
+            Some(slot) => slot,
+            None => self.obtain(len),
+        };
         slot.head_mut().len = len as u32;
         // SAFETY: the slot's class holds this length and a zero, and being ours alone it overlaps no span.
         unsafe {
@@ -242,7 +261,9 @@ impl Pool {
     #[inline(always)]
     fn reuse(&mut self, len: usize) -> Option<Slot> {
         let (class, capacity) = class(len);
-        self.free.get_mut(class)?.pop_front().inspect(|_| self.bytes -= capacity)
+        let slot = self.free.get_mut(class)?.pop_front()?;
+        self.bytes -= capacity;
+        Some(slot)
     }
 
     #[cold]
@@ -262,9 +283,15 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn put(&mut self, slot: Slot) {
         if self.bytes < FLOOD_BYTES {
-            self.bytes += slot.capacity();
-            self.free[slot.head().size as usize % CLASSES].push_front(slot);
+            self.keep(slot);
         }
+    }
+
+    /// Like `put`, but it makes no call, and leaves any excess to [`trim`](Self::trim).
+    #[inline(always)]
+    pub(crate) fn keep(&mut self, slot: Slot) {
+        self.bytes += slot.capacity();
+        self.free[slot.head().size as usize % CLASSES].push_front(slot);
     }
 
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
@@ -280,6 +307,9 @@ impl Pool {
 
     /// Frees what a past flood left. Returns when to call again, if it is too early for that.
     pub(crate) fn trim(&mut self, now: Instant) -> Option<Instant> {
+        if self.bytes > FLOOD_BYTES {
+            self.shrink_to(FLOOD_BYTES);
+        }
         if self.bytes <= POOL_BYTES {
             self.surplus_until = None;
         } else if *self.surplus_until.get_or_insert(now + FLOOD_PAUSE) <= now {

@@ -81,7 +81,7 @@ impl<'a> Span<'a> {
     /// The length of the parts joined.
     #[inline(always)]
     pub(crate) fn total(parts: &[Self]) -> usize {
-        parts.iter().fold(0, |sum, part| sum.saturating_add(part.len))
+        if let [part] = parts { part.len } else { parts.iter().fold(0, |sum, part| sum.saturating_add(part.len)) }
     }
 
     /// Copies the parts end to end.

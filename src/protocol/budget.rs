@@ -44,9 +44,9 @@ impl Budget {
     }
 
     #[inline(always)]
-    pub(super) fn remove_operation(&mut self, ours: &mut Holding) {
-        ours.operations -= 1;
-        self.held.operations -= 1;
+    pub(super) fn remove_operations(&mut self, ours: &mut Holding, count: usize) {
+        ours.operations -= count;
+        self.held.operations -= count;
     }
 
     /// Sets a connection's flag, which says whether it is a contender.

@@ -43,7 +43,7 @@ impl Protocol {
         self.links = Links::default();
         hub.turns.general.clear();
         hub.pool.shrink_to(0);
-        self.core.conns.shrink_to_fit();
+        self.core.conns = Default::default();
     }
 }
 

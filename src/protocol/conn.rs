@@ -6,15 +6,16 @@ use std::time::Duration;
 use super::counters::Counters;
 use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Stamped};
 use super::names::{Fault, Id, Recipient, Report, Waiter};
 use super::peer::{Life, Peer, Phase};
+use super::queue::Move;
 use super::rma::Rma;
 use super::rx::Rx;
 use super::settings::{Attribute, Limits};
 use super::timers::{Clock, Expiry};
-use super::tx::{Op, Tx};
-use super::wire::{BadFrame, flag};
+use super::tx::{Awaits, Op, Tx};
+use super::wire::{BadFrame, flag, reached};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Route, Traits};
 
@@ -79,6 +80,7 @@ impl Conn {
     }
 
     /// Has the connection pumped at the end of this round of progress.
+    #[cold]
     #[inline(never)]
     pub(super) fn mark_dirty(&mut self, hub: &mut Hub) {
         self.tx.direct_below = 0;
@@ -130,26 +132,52 @@ impl Conn {
     /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
     pub(super) fn retire(&mut self, hub: &mut Hub) {
-        while let Some(op) = self.tx.finished_op() {
-            match op {
-                Op { to: Recipient::Event, fault: None, is_rma: false, .. } if self.wants_events => {
-                    self.notify(hub, Notice::Sent, op.value);
+        let (acked, stamp, wanted) = (self.tx.acked, hub.turns.stamp, self.wants_events);
+        let (mut silent, mut unusual) = (0, false);
+        let all_fitted = self.tx.ops.move_to(
+            &mut self.inbox.notices,
+            #[inline(always)]
+            |op| match (op.awaits, op.to) {
+                (Awaits::MessageAck, _) if !reached(acked, op.end) => Move::Stop,
+                (Awaits::MessageAck, Recipient::Event) if wanted => {
+                    Move::As(Stamped { stamp, context: op.value, notice: Notice::Sent })
                 }
-                Op { to: Recipient::Silent, fault: None, is_rma: false, .. } => {
-                    hub.budget.remove_operation(&mut self.tx.held);
+                (Awaits::MessageAck, Recipient::Silent) => {
+                    silent += 1;
+                    Move::Drop
                 }
-                _ => self.complete_first(hub),
-            }
-            self.tx.pop_op();
+                _ => {
+                    unusual = true;
+                    Move::Stop
+                }
+            },
+        );
+        if silent != 0 {
+            hub.budget.remove_operations(&mut self.tx.held, silent);
+        }
+        if !self.inbox.listed && !self.inbox.notices.is_empty() {
+            hub.turns.list(self.id.token(), &mut self.inbox);
+        }
+        if unusual || !all_fitted {
+            self.retire_any(hub);
         }
     }
 
+    #[cold]
     #[inline(never)]
+    fn retire_any(&mut self, hub: &mut Hub) {
+        self.inbox.notices.reserve(self.tx.ops.len());
+        while self.tx.first_is_finished() {
+            self.complete_first(hub);
+            self.tx.ops.advance();
+        }
+    }
+
     fn complete_first(&mut self, hub: &mut Hub) {
-        if self.tx.ops[0].is_rma {
+        if self.tx.ops.front().is_some_and(|op| op.is_rma) {
             self.rma.ours.release_first(hub, &mut self.tx);
         }
-        let Op { to, value, fault, .. } = self.tx.ops[0];
+        let Some(&Op { to, value, fault, .. }) = self.tx.ops.front() else { return };
         match (to, fault) {
             (Recipient::Ticket, _) => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
             (Recipient::Event, None) if self.wants_events => return self.notify(hub, Notice::Sent, value),
@@ -162,7 +190,7 @@ impl Conn {
     /// The program has learnt an operation's outcome, or never will.
     #[inline(always)]
     pub(super) fn reported(&mut self, hub: &mut Hub, fault: Option<Fault>) {
-        hub.budget.remove_operation(&mut self.tx.held);
+        hub.budget.remove_operations(&mut self.tx.held, 1);
         if let Some(Fault::Rma(_)) = fault {
             self.rma.ours.unreported_failures -= 1;
         }
@@ -233,9 +261,9 @@ impl Conn {
             }
             // A burst long ago should not keep its memory.
             None if self.tx.held.operations == 0 => {
-                self.tx.ops.shrink_to(256);
+                self.tx.ops.shrink();
                 self.tx.backlog.shrink_to(256);
-                self.inbox.notices.shrink_to(256);
+                self.inbox.notices.shrink();
             }
             None => {}
         }

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
-
 use super::counters::Counters;
 use super::event::General;
 use super::hub::Hub;
@@ -18,13 +16,13 @@ use super::tickets::{Ticket, Tickets};
 use super::wire::kind;
 use crate::error::{Error, Result};
 use crate::link::Links;
-use crate::memory::{Memory, Pool};
+use crate::memory::{Memory, Pool, Table};
 
 impl Protocol {
     pub(crate) fn new(links: Links, uri: String, mut settings: Settings, now: Instant) -> Self {
         settings.limits = settings.limits.normal();
         let hub = Hub::new(uri, settings, now);
-        Self { links, core: Core { conns: Slab::new(), hub, generation: 0, link: 0, between_events: false } }
+        Self { links, core: Core { conns: Table::default(), hub, generation: 0, link: 0, between_events: false } }
     }
 
     #[inline(always)]

@@ -6,8 +6,10 @@ use crate::error::{DisconnectReason, Error};
 use crate::memory::Slot;
 
 /// An event of a connection, other than a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Notice {
+    #[default]
     Sent,
     SendFailed(Fault),
     Connected,

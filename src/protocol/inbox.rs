@@ -1,11 +1,10 @@
 //! One connection's events, from their arrival until the program takes them.
 
-use std::collections::VecDeque;
-
 use super::event::Notice;
+use super::queue::Queue;
 use crate::memory::SlotQueue;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Stamped {
     pub(super) stamp: u64,
     pub(super) context: u64,
@@ -16,7 +15,7 @@ pub(super) struct Stamped {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub(super) messages: SlotQueue,
-    pub(super) notices: VecDeque<Stamped>,
+    pub(super) notices: Queue<Stamped>,
     /// It has its turn, or waits for one.
     pub(super) listed: bool,
 }
@@ -29,11 +28,12 @@ impl Inbox {
 
     /// The next event, if that is a notice.
     #[inline(always)]
-    pub(super) fn next_notice(&self) -> Option<Stamped> {
-        self.notices
-            .front()
-            .copied()
-            .filter(|first| self.messages.first_stamp().is_none_or(|stamp| first.stamp <= stamp))
+    pub(super) fn next_notice(&self) -> Option<&Stamped> {
+        let first = self.notices.front()?;
+        match self.messages.first_stamp() {
+            Some(stamp) if stamp < first.stamp => None,
+            _ => Some(first),
+        }
     }
 
     /// The stamp of the next event.

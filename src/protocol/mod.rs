@@ -10,6 +10,7 @@ mod counters;
 mod event;
 mod names;
 mod peer;
+mod queue;
 mod settings;
 mod wire;
 

@@ -29,8 +29,9 @@ pub(crate) struct Report {
     pub(super) value: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Recipient {
+    #[default]
     Event,
     /// An event, if it fails.
     Silent,

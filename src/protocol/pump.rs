@@ -131,7 +131,7 @@ fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams
         return Step::Stalled;
     };
     let Some(may_go) = datagrams else {
-        let is_rma = out.tx.ops[out.tx.issued()].is_rma;
+        let is_rma = out.tx.next_op().is_rma;
         return if is_rma { rma.ours.advance(hub, out) } else { rma.ours.send_message(hub, out, 0) };
     };
     if !(may_go && out.link.send_datagram(out.channel, queued.message.as_ref().map_or(&[][..], Slot::bytes).into())) {

@@ -11,7 +11,7 @@ use super::settings::Attribute;
 use super::state::Core;
 use super::wire::{self, BadFrame, cost, flag, kind};
 use crate::error::{DisconnectReason, Error};
-use crate::link::{Cause, Channel, Header, Route, Sink, Token, Traits};
+use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
 use crate::memory::Span;
 
 impl Sink for Core {
@@ -19,7 +19,6 @@ impl Sink for Core {
         self.link = link;
     }
 
-    #[inline(always)]
     fn is_busy(&self) -> bool {
         self.between_events
     }
@@ -36,23 +35,9 @@ impl Sink for Core {
         id.token()
     }
 
-    #[inline(always)]
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>) {
-        let Some(conn) = self.conns.get_mut(token as usize) else { return };
-        let hub = &mut self.hub;
-        conn.clock.heard = true;
-        conn.touch(hub);
-        let is_message = header.is_plain(kind::MESSAGE);
-        let outcome = if (is_message || header.is_plain(kind::ACK)) && body.len() < conn.rx.accept_below {
-            match conn.take_ack(hub, header.ack()) {
-                Ok(()) if is_message => conn.receive_message(hub, body),
-                outcome => outcome,
-            }
-        } else {
-            conn.take_frame(hub, header, body)
-        };
-        if let Err(bad) = outcome {
-            conn.refuse_frame(hub, bad);
+        if let Some(mut receiver) = self.receiver(token) {
+            receiver(header, body);
         }
     }
 
@@ -100,7 +85,38 @@ impl Sink for Core {
     }
 }
 
+impl FrameSink for Core {
+    #[inline(always)]
+    fn receiver(&mut self, token: Token) -> Option<impl FnMut(Header, Span<'_>)> {
+        let (conn, hub) = (self.conns.get_mut(token as usize)?, &mut self.hub);
+        conn.clock.heard = true;
+        conn.touch(hub);
+        Some(
+            #[inline(always)]
+            move |header: Header, body: Span<'_>| {
+                if !header.is_plain(kind::MESSAGE) || body.len() >= conn.rx.accept_below {
+                    conn.take_other_frame(hub, header, body);
+                } else if let Err(bad) = conn.take_ack(hub, header.ack()) {
+                    conn.refuse_frame(hub, bad);
+                } else {
+                    conn.receive_message(hub, body);
+                }
+            },
+        )
+    }
+}
+
 impl Conn {
+    #[inline(never)]
+    fn take_other_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) {
+        let is_plain_ack = header.is_plain(kind::ACK) && self.rx.accept_below != 0;
+        if let Err(bad) =
+            if is_plain_ack { self.take_ack(hub, header.ack()) } else { self.take_frame(hub, header, body) }
+        {
+            self.refuse_frame(hub, bad);
+        }
+    }
+
     /// Takes any frame.
     #[inline(never)]
     fn take_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
@@ -134,7 +150,7 @@ impl Conn {
             kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.write_refused => {
                 self.rx.advance(hub, token, cost(body.len()))?;
             }
-            kind::MESSAGE => self.receive_message(hub, body)?,
+            kind::MESSAGE => self.receive_message(hub, body),
             kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
                 if self.peer.attribute == Attribute::Unreliable {
                     return Err(BadFrame("RMA on an unreliable connection"));
@@ -148,20 +164,22 @@ impl Conn {
     }
 
     #[inline(always)]
-    fn receive_message(&mut self, hub: &mut Hub, body: Span<'_>) -> Result<(), BadFrame> {
-        self.rx.advance(hub, self.id.token(), cost(body.len()))?;
-        let over_budget = hub.received_cost >= hub.settings.receive_budget;
-        self.rx.withheld = if over_budget { self.rx.withheld + cost(body.len()) } else { 0 };
+    fn receive_message(&mut self, hub: &mut Hub, body: Span<'_>) {
+        if let Err(bad) = self.rx.advance(hub, self.id.token(), cost(body.len())) {
+            return self.refuse_frame(hub, bad);
+        }
+        if hub.received_cost >= self.rx.trusted_below {
+            self.rx.withhold(hub, cost(body.len()));
+        }
         self.deliver(hub, body);
-        Ok(())
     }
 
     #[inline(always)]
     fn deliver(&mut self, hub: &mut Hub, body: Span<'_>) {
         self.counters.messages_received += 1;
-        self.counters.bytes_received += body.len() as u64;
         hub.received_cost += cost(body.len()) as usize;
         let message = hub.pool.fill(&[body]);
+        self.counters.bytes_received += body.len() as u64;
         hub.turns.add_message(self.id.token(), &mut self.inbox, message);
     }
 

@@ -8,18 +8,18 @@ use super::rx::ACK_BATCH;
 use super::state::Protocol;
 use super::turns::TURN;
 use super::wire::kind;
-use crate::link::{Header, Links, Rest};
+use crate::link::{Expect, Header, Links, Rest};
 
 impl Protocol {
     /// One round of the hot path. Returns whether anything happened.
     ///
     /// Small acks are held back, since a reply would carry them for free. [`flush`](Self::flush) sends them.
     #[inline(always)]
-    pub(crate) fn progress(&mut self) -> bool {
+    pub(crate) fn progress(&mut self, expect: Expect) -> bool {
         if !self.core.hub.overdue.is_empty() {
             self.send_overdue_acks();
         }
-        let arrived = self.links.poll(&mut self.core);
+        let arrived = self.links.poll(&mut self.core, expect);
         self.finish_round() | arrived
     }
 
@@ -44,9 +44,12 @@ impl Protocol {
     /// A round for a program that has events waiting. It leaves to later what is in no hurry.
     pub(crate) fn progress_between_events(&mut self) -> bool {
         self.core.between_events = true;
-        let happened = self.progress();
+        if !self.core.hub.overdue.is_empty() {
+            self.send_overdue_acks();
+        }
+        let arrived = self.links.glance(&mut self.core);
         self.core.between_events = false;
-        happened
+        self.finish_round() | arrived
     }
 
     /// There are no events, so those of the next round start a whole turn.
@@ -108,8 +111,9 @@ impl Protocol {
         self.flush();
         // What has arrived is read before any deadline is judged.
         let mut happened = self.links.tend(&mut self.core, now, signalled);
-        happened |= self.links.poll(&mut self.core) | self.finish_round();
+        happened |= self.links.poll(&mut self.core, Expect::Anything) | self.finish_round();
         self.run_timers();
+        self.core.hub.pool.trim(now);
         self.offer_room_to_all();
         self.finish_round() | happened
     }

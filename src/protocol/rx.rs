@@ -43,6 +43,8 @@ pub(super) enum Reply {
 pub(super) struct Rx {
     /// A message shorter than this needs no other check. Zero unless the connection is open, and the peer knows it.
     pub(super) accept_below: usize,
+    /// While the endpoint's waiting messages cost less than this, one more needs no look at the receive budget.
+    pub(super) trusted_below: usize,
     pub(super) received: u32,
     pub(super) ack_sent: u32,
     /// The cost of the messages that came while we were over the receive budget, less what the program has taken since.
@@ -85,6 +87,14 @@ impl Rx {
         self.received = self.received.wrapping_add(cost);
         enlist(&mut hub.owing, &mut self.owing, token);
         Ok(())
+    }
+
+    /// A message has come that may be over the receive budget.
+    #[cold]
+    pub(super) fn withhold(&mut self, hub: &Hub, cost: u32) {
+        let budget = hub.settings.receive_budget;
+        (self.withheld, self.trusted_below) =
+            if hub.received_cost >= budget { (self.withheld + cost, 0) } else { (0, budget) };
     }
 
     /// The program has taken a message while acks are withheld. Even if that one was acked long ago, as much is

@@ -10,7 +10,7 @@ use super::state::{Protocol, find};
 use super::tx::{Awaits, QueuedSend};
 use super::wire::{cost, kind};
 use crate::error::{Error, Result};
-use crate::link::{Header, Links};
+use crate::link::{Expect, Header, Links};
 use crate::memory::{Direction, Slot, Span};
 
 /// What a call that finds its connection full wants to follow.
@@ -25,7 +25,7 @@ pub(crate) enum WhenFull {
 impl Protocol {
     /// Sends the parts joined as one message.
     pub(crate) fn send(&mut self, id: Id, parts: &[Span<'_>], report: Report, when_full: WhenFull) -> Result<()> {
-        if self.send_at_once(id, parts, report) {
+        if self.send_at_once::<false>(id, parts, report) {
             return Ok(());
         }
         let len = Span::total(parts);
@@ -37,21 +37,34 @@ impl Protocol {
     }
 
     /// Hands a message straight to the link. Returns false, having done nothing, if it cannot.
+    ///
+    /// With `SHORT` it also declines whatever would take a call before the message is on its way. That copy of the code
+    /// keeps everything in registers.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+    pub(crate) fn send_at_once<const SHORT: bool>(&mut self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let (hub, len) = (&mut self.core.hub, Span::total(parts));
-        let Some(conn) = find(&mut self.core.conns, id).filter(|conn| len < conn.tx.direct_below) else { return false };
-        let (cost, ack) = (cost(len), conn.rx.released());
-        let sent = conn.tx.fits(cost)
-            && hub.budget.allows_operation(&conn.tx.held)
-            && self.links.send(conn.route, Header::new(kind::MESSAGE, 0, len, ack), parts);
-        if sent {
-            (conn.rx.ack_sent, conn.tx.sent) = (ack, conn.tx.sent.wrapping_add(cost));
-            conn.count_sent(hub, len);
-            conn.tx.push_op(hub, report, Awaits::Ack, false);
-            conn.touch(hub);
+        let Some(conn) = find(&mut self.core.conns, id) else { return false };
+        if len >= conn.tx.direct_below || !conn.tx.fits(cost(len)) || !hub.budget.allows_operation(&conn.tx.held) {
+            return false;
         }
-        sent
+        if !SHORT {
+            conn.tx.ops.make_room();
+            conn.touch(hub);
+        } else if !conn.tx.ops.has_room() || !conn.clock.touched {
+            return false;
+        }
+        let (route, header) = (conn.route, Header::new(kind::MESSAGE, 0, len, conn.rx.released()));
+        self.links.send_and_then::<SHORT>(
+            route,
+            header,
+            parts,
+            #[inline(always)]
+            move || {
+                (conn.rx.ack_sent, conn.tx.sent) = (header.ack(), conn.tx.sent.wrapping_add(cost(len)));
+                conn.tx.push_op(hub, report, Awaits::MessageAck, false);
+                conn.count_sent(hub, len);
+            },
+        )
     }
 
     pub(crate) fn rma(&mut self, id: Id, request: &RmaRequest<'_>, report: Report, when_full: WhenFull) -> Result<()> {
@@ -59,7 +72,7 @@ impl Protocol {
             return Err(Error::invalid("RMA needs a reliable connection"));
         }
         let (conn, hub, links) = self.admit(id, request.message.map_or(0, <[u8]>::len), when_full)?;
-        conn.rma.ours.add(conn.tx.first_op + conn.tx.ops.len() as u64, request);
+        conn.rma.ours.add(conn.tx.ops.numbers().end, request);
         let total = match request.direction {
             Direction::Read => &mut conn.counters.bytes_read,
             Direction::Write => &mut conn.counters.bytes_written,
@@ -75,7 +88,7 @@ impl Protocol {
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
         Error::check_size("message", len, conn.peer.max_message)?;
         if !conn.has_room(&self.core.hub, len) {
-            self.progress();
+            self.progress(Expect::Anything);
         }
         let hub = &mut self.core.hub;
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
@@ -91,12 +104,13 @@ impl Conn {
     #[inline(always)]
     fn count_sent(&mut self, hub: &mut Hub, len: usize) {
         self.counters.messages_sent += 1;
-        self.counters.bytes_sent += len as u64;
         hub.turns.answered_at = hub.turns.stamp;
+        self.counters.bytes_sent += len as u64;
     }
 
     fn enqueue(&mut self, hub: &mut Hub, links: &mut Links, report: Report, message: Option<Slot>, is_rma: bool) {
         let after_replies = self.rx.replies_sent + self.rx.replies.len() as u64;
+        self.tx.ops.make_room();
         self.tx.push_op(hub, report, Awaits::Nothing, is_rma);
         self.tx.push_queued(hub, QueuedSend { after_replies, message });
         self.touch(hub);

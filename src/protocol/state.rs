@@ -1,12 +1,11 @@
 //! The table of connections, with their hub and their links.
 
-use slab::Slab;
-
 use super::conn::Conn;
 use super::hub::Hub;
 use super::names::Id;
 use crate::error::{Error, Result};
 use crate::link::Links;
+use crate::memory::Table;
 
 /// One endpoint's side of the protocol.
 pub(crate) struct Protocol {
@@ -17,7 +16,7 @@ pub(crate) struct Protocol {
 /// All but the links, so that they can report into it.
 pub(super) struct Core {
     /// A connection is freed only when it is pumped, never while a link is reporting.
-    pub(super) conns: Slab<Conn>,
+    pub(super) conns: Table<Conn>,
     pub(super) hub: Hub,
     pub(super) generation: u32,
     /// The link that is reporting.
@@ -34,12 +33,13 @@ impl Core {
 }
 
 #[inline(always)]
-pub(super) fn find(conns: &mut Slab<Conn>, id: Id) -> Option<&mut Conn> {
-    conns.get_mut(id.token() as usize).filter(|conn| conn.id == id)
+pub(super) fn find(conns: &mut Table<Conn>, id: Id) -> Option<&mut Conn> {
+    let conn = conns.get_mut(id.token() as usize)?;
+    if conn.id == id { Some(conn) } else { None }
 }
 
 /// A connection whose events the program still wants.
-pub(super) fn find_wanted(conns: &mut Slab<Conn>, id: Id) -> Result<&mut Conn> {
+pub(super) fn find_wanted(conns: &mut Table<Conn>, id: Id) -> Result<&mut Conn> {
     find(conns, id).filter(|conn| conn.wants_events).ok_or(Error::Disconnected)
 }
 
@@ -48,7 +48,7 @@ impl Protocol {
     /// Checks that nothing is left, once every connection has ended and every event is taken.
     pub(crate) fn assert_empty(&self) {
         let hub = &self.core.hub;
-        assert_eq!(self.core.conns.len(), 0, "connections");
+        assert!(self.core.conns.is_empty(), "connections");
         assert_eq!((hub.budget.held.operations, hub.budget.held.bytes), (0, 0), "operations and queued bytes");
         assert_eq!(hub.received_cost, 0, "received cost");
         assert_eq!((hub.requests, hub.connects), (0, 0), "requests and connects");

@@ -13,11 +13,15 @@ use crate::memory::Slot;
 /// A general event does not wait for the messages of a connection that has more than this many.
 const FLOOD: usize = 1024;
 
-/// The two events that make up nearly all.
+/// What the quick way to an event finds.
 pub(crate) enum Plain {
     Recv(Slot),
     /// A success, with its context.
     Sent(u64),
+    /// No event waits.
+    Nothing,
+    /// It takes [`Protocol::take`] to tell.
+    Other,
 }
 
 impl Protocol {
@@ -34,15 +38,29 @@ impl Protocol {
         self.core.hub.turns.current
     }
 
-    /// Takes the next event, if it is a plain one of the connection whose turn it is.
+    /// Takes the next event, if it is a plain one of the connection whose turn it is. It makes no calls.
     #[inline(always)]
-    pub(crate) fn take_plain(&mut self) -> Option<Plain> {
+    pub(crate) fn take_plain(&mut self) -> Plain {
         let hub = &mut self.core.hub;
-        let token = hub.turns.current;
-        let plain =
-            self.core.conns.get_mut(token as usize).filter(|_| hub.turns.left > hub.turns.floor)?.take_plain(hub)?;
+        let Some(conn) = self.core.conns.get_mut(hub.turns.current as usize) else { return Plain::Other };
+        if hub.turns.left <= hub.turns.floor {
+            return Plain::Other;
+        }
+        let plain = match conn.inbox.next_notice() {
+            Some(&Stamped { notice: Notice::Sent, context, .. }) => {
+                conn.inbox.notices.advance();
+                conn.reported(hub, None);
+                Plain::Sent(context)
+            }
+            None if conn.rx.withheld == 0 => match conn.take_message(hub) {
+                Some(message) => Plain::Recv(message),
+                None if hub.turns.ready.is_empty() => return Plain::Nothing,
+                None => return Plain::Other,
+            },
+            _ => return Plain::Other,
+        };
         hub.turns.left -= 1;
-        Some(plain)
+        plain
     }
 
     /// Takes the next event, whatever it is. Its connection can be [described](Self::describe) until the next round.
@@ -92,7 +110,7 @@ impl Protocol {
     fn general_event_may_go(&mut self) -> bool {
         let (conns, turns) = (&self.core.conns, &mut self.core.hub.turns);
         let is_earlier = |token: &Token| {
-            conns.get(*token as usize).is_some_and(|Conn { inbox, .. }| {
+            conns.get(*token as usize).map(|conn| &conn.inbox).is_some_and(|inbox| {
                 (inbox.messages.len() <= FLOOD || turns.last_was_general)
                     && inbox.next_stamp().is_some_and(|stamp| stamp < turns.general[0].0)
             })
@@ -105,19 +123,6 @@ impl Protocol {
 
 impl Conn {
     #[inline(always)]
-    fn take_plain(&mut self, hub: &mut Hub) -> Option<Plain> {
-        match self.inbox.next_notice() {
-            Some(Stamped { notice: Notice::Sent, context, .. }) => {
-                self.inbox.notices.pop_front();
-                self.reported(hub, None);
-                Some(Plain::Sent(context))
-            }
-            Some(_) => None,
-            None => self.take_message(hub).map(Plain::Recv),
-        }
-    }
-
-    #[inline(always)]
     fn take_message(&mut self, hub: &mut Hub) -> Option<Slot> {
         let message = self.inbox.messages.pop()?;
         hub.received_cost -= cost(message.len()) as usize;
@@ -129,10 +134,10 @@ impl Conn {
 
     fn take_event(&mut self, hub: &mut Hub) -> Option<Event<Token>> {
         let token = self.id.token();
-        let Some(Stamped { notice, context, .. }) = self.inbox.next_notice() else {
+        let Some(&Stamped { notice, context, .. }) = self.inbox.next_notice() else {
             return self.take_message(hub).map(|message| Event::Recv(token, message));
         };
-        self.inbox.notices.pop_front();
+        self.inbox.notices.advance();
         match notice {
             Notice::Sent => self.reported(hub, None),
             Notice::SendFailed(fault) => self.reported(hub, Some(fault)),

@@ -56,6 +56,7 @@ impl Turns {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn add_ready(&mut self, token: Token) {
         self.ready.push_back(token);
@@ -80,7 +81,8 @@ impl Turns {
 
     #[inline(always)]
     pub(super) fn add_notice(&mut self, token: Token, inbox: &mut Inbox, notice: Notice, context: u64) {
-        inbox.notices.push_back(Stamped { stamp: self.stamp, context, notice });
+        inbox.notices.make_room();
+        inbox.notices.push_within_room(Stamped { stamp: self.stamp, context, notice });
         self.list(token, inbox);
     }
 

@@ -5,27 +5,32 @@ use std::collections::VecDeque;
 use super::budget::Holding;
 use super::hub::Hub;
 use super::names::{Fault, Recipient, Report};
+use super::queue::Queue;
 use super::wire::{BadFrame, CreditState, reached};
 use crate::memory::Slot;
 
 /// A send or an RMA. They complete in order.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Op {
     /// The context, or the ticket.
     pub(super) value: u64,
     /// The position after its last frame.
     pub(super) end: u32,
-    pub(super) to: Recipient,
     pub(super) awaits: Awaits,
+    pub(super) to: Recipient,
     pub(super) fault: Option<Fault>,
     pub(super) is_rma: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Awaits {
+    /// A message that the link has taken, and that nothing has gone wrong with. Only its ack is left.
+    MessageAck,
+    /// The ack of some or all of an RMA.
     Ack,
     Transfer,
+    #[default]
     Nothing,
 }
 
@@ -50,9 +55,7 @@ pub(super) struct Tx {
     /// Since the last tick, the peer has taken something.
     pub(super) progressed: bool,
     pub(super) held: Holding,
-    pub(super) ops: VecDeque<Op>,
-    /// The number of the first of `ops`.
-    pub(super) first_op: u64,
+    pub(super) ops: Queue<Op>,
     /// One for each of the last `ops`.
     pub(super) backlog: VecDeque<QueuedSend>,
 }
@@ -68,9 +71,17 @@ impl Tx {
         cost <= self.limit.wrapping_sub(self.sent)
     }
 
+    /// There must be room in `ops`.
     #[inline(always)]
     pub(super) fn push_op(&mut self, hub: &mut Hub, report: Report, awaits: Awaits, is_rma: bool) {
-        self.ops.push_back(Op { value: report.value, end: self.sent, to: report.to, awaits, fault: None, is_rma });
+        self.ops.push_within_room(Op {
+            value: report.value,
+            end: self.sent,
+            to: report.to,
+            awaits,
+            fault: None,
+            is_rma,
+        });
         hub.budget.add_operation(&mut self.held);
     }
 
@@ -90,25 +101,20 @@ impl Tx {
         }
     }
 
-    /// How many operations the link has taken whole.
-    #[inline(always)]
-    pub(super) fn issued(&self) -> usize {
-        self.ops.len() - self.backlog.len()
+    /// The number of the operation at the head of the backlog, or of the next one if that is empty.
+    pub(super) fn next_number(&self) -> u64 {
+        self.ops.numbers().end - self.backlog.len() as u64
     }
 
-    /// The number of the operation at the head of the backlog.
-    pub(super) fn next_op(&self) -> u64 {
-        self.first_op + self.issued() as u64
-    }
-
-    pub(super) fn op_mut(&mut self, number: u64) -> Option<&mut Op> {
-        self.ops.get_mut(usize::try_from(number.checked_sub(self.first_op)?).ok()?)
+    /// The operation at the head of the backlog.
+    pub(super) fn next_op(&mut self) -> &mut Op {
+        self.ops.get_mut(self.next_number()).expect("the backlog is not empty")
     }
 
     /// Makes the operation at the head of the backlog wait for the ack of all that is sent.
     pub(super) fn await_ack(&mut self) {
-        let at = self.issued();
-        (self.ops[at].awaits, self.ops[at].end) = (Awaits::Ack, self.sent);
+        let (end, op) = (self.sent, self.next_op());
+        (op.awaits, op.end) = (if op.is_rma { Awaits::Ack } else { Awaits::MessageAck }, end);
     }
 
     #[inline(always)]
@@ -135,27 +141,23 @@ impl Tx {
         Ok(())
     }
 
-    /// The oldest operation, if it has nothing left to wait for.
-    #[inline(always)]
-    pub(super) fn finished_op(&self) -> Option<Op> {
-        let op = *self.ops.front().filter(|_| self.issued() != 0)?;
-        let done = if op.awaits == Awaits::Ack { reached(self.acked, op.end) } else { op.awaits == Awaits::Nothing };
-        done.then_some(op)
-    }
-
-    #[inline(always)]
-    pub(super) fn pop_op(&mut self) {
-        self.ops.pop_front();
-        self.first_op += 1;
+    /// Whether the oldest operation has nothing left to wait for.
+    pub(super) fn first_is_finished(&self) -> bool {
+        self.ops.front().filter(|_| self.ops.len() > self.backlog.len()).is_some_and(|op| match op.awaits {
+            Awaits::MessageAck | Awaits::Ack => reached(self.acked, op.end),
+            Awaits::Transfer => false,
+            Awaits::Nothing => true,
+        })
     }
 
     /// Fails every operation that is still queued, or has a frame past `last`. Transfers end only with the link.
     pub(super) fn fail_from(&mut self, hub: &mut Hub, last: u32, fault: Fault, link_has_ended: bool) {
-        let issued = self.issued();
-        for (at, op) in self.ops.iter_mut().enumerate() {
+        let issued = self.next_number();
+        for at in self.ops.numbers() {
+            let Some(op) = self.ops.get_mut(at) else { break };
             let lost = match op.awaits {
                 Awaits::Transfer => link_has_ended,
-                Awaits::Ack => !reached(last, op.end),
+                Awaits::MessageAck | Awaits::Ack => !reached(last, op.end),
                 Awaits::Nothing => false,
             };
             if lost || at >= issued {

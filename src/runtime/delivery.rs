@@ -1,137 +1,94 @@
-//! One attempt at an event.
+//! An event on its way out of the lock.
+#![allow(unsafe_code)]
 
-use std::time::Instant;
-
-use super::handle::{Handle, Stock};
-use super::pace::{Caller, Round};
-use super::shared::{Engine, Shared};
+use super::handle::Handle;
 use crate::error::Error;
-use crate::link::Token;
 use crate::memory::Slot;
-use crate::protocol::{Event, General, Notice, Plain};
+use crate::protocol::{General, Notice};
 
-/// An event on its way out of the lock.
+/// A connection's handle, and a message or a context, which the engine still owns. See [`Desk`](super::desk::Desk).
+pub(crate) type Borrowed<T> = std::mem::ManuallyDrop<T>;
+
 pub(crate) enum Delivery {
+    BorrowedRecv(Borrowed<Handle>, Borrowed<Slot>),
+    BorrowedSent(Borrowed<Handle>, u64),
     /// If the event is to be owned, the message gets a second handle, through which its slot goes back.
     Recv(Handle, Slot, Option<Handle>),
     /// A success, with its context.
     Sent(Handle, u64),
+    Rare(Box<Rare>),
+}
+
+pub(crate) enum Rare {
     Notice(Handle, Notice, u64),
     General(General),
 }
 
 impl Delivery {
     pub(super) fn failure(error: Error) -> Self {
-        Self::General(General::DeviceFailed(error.into()))
+        Self::Rare(Box::new(Rare::General(General::DeviceFailed(error.into()))))
     }
 }
 
-impl Engine {
-    /// Takes the next event if it is a plain one, and needs no round of progress first.
-    #[inline(always)]
-    fn take_plain(&mut self, owned: bool) -> Option<Delivery> {
-        let stock = self.handles.get(self.protocol.whose_turn())?;
-        Some(match self.protocol.take_plain()? {
-            Plain::Recv(slot) => Delivery::Recv(stock.hand_out(), slot, owned.then(|| stock.hand_out())),
-            Plain::Sent(context) => Delivery::Sent(stock.hand_out(), context),
-        })
-    }
+/// An `Option<Delivery>` in two words, which a function returns in registers. It leaks unless it is unpacked.
+#[must_use]
+pub(super) struct Packed<const OWNED: bool>(*const (), u64);
 
-    /// Takes the next event that has arrived. After each turn, a round of progress lets other connections in.
-    #[inline(always)]
-    pub(super) fn take(&mut self, owned: bool) -> Option<Delivery> {
-        self.take_plain(owned).or_else(|| if self.protocol.has_events() { self.take_any(owned) } else { None })
-    }
+/// The low bits of the pointer. With none of them, it is a message in the form that is wanted: borrowed, or `OWNED`.
+const SENT: usize = 1;
+/// It is to be lent, but is not borrowed.
+const COUNTED: usize = 2;
+const RARE: usize = 4;
 
-    #[inline(never)]
-    fn take_any(&mut self, owned: bool) -> Option<Delivery> {
-        if self.protocol.turn_is_over() {
-            self.round_between_events();
-        }
-        Some(match self.protocol.take()? {
-            Event::Recv(token, slot) => {
-                let stock = self.stock(token);
-                Delivery::Recv(stock.hand_out(), slot, owned.then(|| stock.hand_out()))
+impl<const OWNED: bool> Packed<OWNED> {
+    /// If it is `OWNED` it must not be borrowed, and only then must a message have a second handle, to its connection.
+    #[inline(always)]
+    pub(super) fn new(delivery: Option<Delivery>) -> Self {
+        let counted = if OWNED { 0 } else { COUNTED };
+        let (pointer, tag, word) = match delivery {
+            Some(Delivery::BorrowedRecv(handle, slot)) if !OWNED => {
+                (Borrowed::into_inner(handle).into_raw(), 0, Borrowed::into_inner(slot).into_address() as u64)
             }
-            Event::Notice(token, Notice::Sent, context) => Delivery::Sent(self.stock(token).hand_out(), context),
-            Event::Notice(token, notice, context) => {
-                let handle = self.stock(token).hand_out();
-                if let Notice::Disconnected(_) = notice {
-                    self.handles.remove(token);
-                }
-                Delivery::Notice(handle, notice, context)
+            Some(Delivery::BorrowedSent(handle, context)) if !OWNED => {
+                (Borrowed::into_inner(handle).into_raw(), SENT, context)
             }
-            Event::General(event) => Delivery::General(event),
-        })
-    }
-
-    #[inline(always)]
-    fn stock(&mut self, token: Token) -> &mut Stock {
-        if self.handles.get(token).is_none() {
-            let (id, peer) = self.protocol.describe(token);
-            return self.handles.insert(self.shared.upgrade().expect("the caller has it"), id, peer.clone());
-        }
-        self.handles.get(token).expect("just checked")
-    }
-
-    /// Makes progress if no event waits, and takes one. Without one, it says what the last round came to.
-    #[inline(always)]
-    fn look(&mut self, caller: Caller, owned: bool) -> Result<Delivery, Round> {
-        let mut round = Round::Busy;
-        if !self.protocol.has_events() {
-            self.protocol.renew_turn();
-            round = self.look_for_news(caller);
-        }
-        self.take(owned).ok_or(round)
-    }
-}
-
-impl Shared {
-    /// One attempt at an event, which is to be `OWNED` or lent.
-    #[inline(never)]
-    pub(crate) fn attempt<const OWNED: bool>(&self, caller: Caller) -> Option<Delivery> {
-        if let Some(mut engine) = self.engine.lock_if_unflagged()
-            && let delivery @ Some(_) = engine.get().take_plain(OWNED)
-        {
-            return delivery;
-        }
-        self.attempt_with_progress::<OWNED>(caller)
-    }
-
-    /// A function of its own, so that a run of events need not save the registers that this uses.
-    #[inline(never)]
-    fn attempt_with_progress<const OWNED: bool>(&self, caller: Caller) -> Option<Delivery> {
-        let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_entered(caller, OWNED) };
-        let round = match engine.get().look(caller, OWNED) {
-            Ok(delivery) => return Some(delivery),
-            Err(round) => round,
+            Some(Delivery::BorrowedRecv(..) | Delivery::BorrowedSent(..)) => unreachable!("only lent events borrow"),
+            Some(Delivery::Recv(handle, slot, second)) => {
+                let (first, second) = (handle.into_raw(), second.map(Handle::into_raw));
+                assert!(second == OWNED.then_some(first));
+                (first, counted, slot.into_address() as u64)
+            }
+            Some(Delivery::Sent(handle, context)) => (handle.into_raw(), SENT | counted, context),
+            Some(Delivery::Rare(rare)) => (Box::into_raw(rare).cast_const().cast(), RARE, 0),
+            None => (std::ptr::null(), RARE, 0),
         };
-        let has_descriptor = engine.get().watch.has_descriptor();
-        drop(engine);
-        if has_descriptor {
-            return self.attempt_entered(caller, OWNED);
-        }
-        self.stand_back(caller, round);
-        None
+        Self(pointer.wrapping_byte_add(tag), word)
     }
 
-    #[inline(never)]
-    fn attempt_entered(&self, caller: Caller, owned: bool) -> Option<Delivery> {
-        let Some(mut engine) = self.try_enter() else { return self.shut_event() };
-        let mut outcome = engine.look(caller, owned);
-        // The descriptor may be readable for any reason, and only a tick deals with them all.
-        if outcome.is_err() && caller == Caller::Attempting && engine.watch.has_descriptor() {
-            engine.protocol.tick(Instant::now(), true);
-            outcome = engine.take(owned).ok_or(Round::Empty).inspect_err(|_| engine.quieten(&self.signals));
+    #[inline(always)]
+    pub(super) fn unpack(self) -> Option<Delivery> {
+        let (Self(tagged, word), tag) = (&self, self.0.addr() % 8);
+        let (pointer, word) = (|tag| tagged.wrapping_byte_sub(tag), *word);
+        // SAFETY: each part is what `new` made of a delivery of that kind, and is taken back once.
+        unsafe {
+            Some(if tag == 0 {
+                let (handle, slot) = (Handle::from_raw(pointer(0)), Slot::from_address(word as usize));
+                match OWNED {
+                    true => Delivery::Recv(handle, slot, Some(Handle::from_raw(pointer(0)))),
+                    false => Delivery::BorrowedRecv(Borrowed::new(handle), Borrowed::new(slot)),
+                }
+            } else if tag == SENT {
+                let handle = Handle::from_raw(pointer(SENT));
+                if OWNED { Delivery::Sent(handle, word) } else { Delivery::BorrowedSent(Borrowed::new(handle), word) }
+            } else if tagged.addr() == RARE {
+                return None;
+            } else if OWNED || tag == RARE {
+                Delivery::Rare(Box::from_raw(pointer(RARE).cast_mut().cast()))
+            } else if tag == COUNTED {
+                Delivery::Recv(Handle::from_raw(pointer(tag)), Slot::from_address(word as usize), None)
+            } else {
+                Delivery::Sent(Handle::from_raw(pointer(tag)), word)
+            })
         }
-        engine.watch.note_attempt(outcome.is_ok());
-        drop(engine);
-        outcome.inspect_err(|&round| self.stand_back(caller, round)).ok()
-    }
-
-    /// In a forked child the endpoint has failed. During exit there are simply no more events.
-    #[cold]
-    pub(super) fn shut_event(&self) -> Option<Delivery> {
-        self.check_process().err().map(Delivery::failure)
     }
 }

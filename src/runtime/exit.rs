@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::handle::Handles;
 use super::shared::{Shared, Stage, Threads};
 use crate::os::process::{self, Origin, without_signals};
 use crate::protocol::Want;
@@ -89,7 +88,7 @@ impl Shared {
         let (engine, errands) = entered.split();
         engine.stage = Stage::Closing;
         engine.protocol.wind_down();
-        engine.handles = Handles::default();
+        engine.handles.drain().for_each(|stock| engine.desk.retire(&self.desk_sign, stock));
         engine.sleepers.wake_all(errands);
         drop(entered);
 
@@ -118,7 +117,8 @@ impl Shared {
                 tracing::warn!("the linger ended before every peer had taken what was sent to it");
             }
             engine.protocol.shut_down();
-            (engine.stage, engine.handles) = (Stage::Closed, Handles::default());
+            engine.desk.clear(&self.desk_sign);
+            engine.stage = Stage::Closed;
             engine.sleepers.wake_all(errands);
         }
         #[cfg(feature = "tokio")]

@@ -12,9 +12,11 @@ use super::shared::Shared;
 use crate::error::Result;
 use crate::link::Token;
 use crate::memory::{Slot, Span};
-use crate::protocol::{Id, Peer, Report};
+use crate::protocol::{Id, Peer, Report, WhenFull};
 
 const MAX_SPARES: usize = 4096;
+/// A message up to this long is copied with no call.
+const SHORT: usize = 64;
 
 #[repr(C)]
 struct Known {
@@ -50,22 +52,39 @@ impl Handle {
 
     #[inline(always)]
     pub(crate) fn send(&self, data: &[u8], report: Report) -> Result<()> {
-        if self.send_at_once(data, report) { Ok(()) } else { self.send_slowly(data, report) }
+        if self.send_short(data, report) { Ok(()) } else { self.send_parts(&[data.into()], report) }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_short(&self, data: &[u8], report: Report) -> bool {
+        #[inline(never)]
+        fn send(known: &Known, data: &[u8], report: Report) -> bool {
+            data.len() <= SHORT && known.shared.send_at_once::<true>(known.id, &[data.into()], report)
+        }
+        send(&self.0, data, report)
     }
 
     #[inline(never)]
-    pub(super) fn send_at_once(&self, data: &[u8], report: Report) -> bool {
-        self.shared().send_at_once(self.id(), &[data.into()], report)
-    }
-
-    #[inline(never)]
-    fn send_slowly(&self, data: &[u8], report: Report) -> Result<()> {
-        self.shared().send_entered(self.id(), &[data.into()], report)
-    }
-
     pub(crate) fn send_parts(&self, parts: &[Span<'_>], report: Report) -> Result<()> {
         let (shared, id) = (self.shared(), self.id());
-        if shared.send_at_once(id, parts, report) { Ok(()) } else { shared.send_entered(id, parts, report) }
+        if shared.send_at_once::<false>(id, parts, report) {
+            return Ok(());
+        }
+        shared.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_raw(self) -> *const () {
+        // SAFETY: the count is not dropped here.
+        Arc::into_raw(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }).cast()
+    }
+
+    /// # Safety
+    /// The pointer must be from `into_raw`, and stand for a count that nothing else will drop.
+    #[inline(always)]
+    pub(super) unsafe fn from_raw(raw: *const ()) -> Self {
+        // SAFETY: passed on to our caller.
+        Self(ManuallyDrop::new(unsafe { Arc::from_raw(raw.cast()) }))
     }
 
     /// Drops it, and gives the slot of a message back to its endpoint.
@@ -91,6 +110,7 @@ fn release(known: Arc<Known>, slot: Option<Slot>) {
     release_atomically(ManuallyDrop::into_inner(known), slot);
 }
 
+#[cold]
 #[inline(never)]
 fn release_atomically(known: Arc<Known>, slot: Option<Slot>) {
     if let Some(slot) = slot {
@@ -106,7 +126,7 @@ impl Clone for Handle {
 }
 
 impl Drop for Handle {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the count is not used again.
         release(unsafe { ManuallyDrop::take(&mut self.0) }, None);
@@ -129,7 +149,7 @@ impl Parcel {
 }
 
 impl Drop for Parcel {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: neither is used again.
         let (handle, slot) = unsafe { ManuallyDrop::take(&mut self.0) };
@@ -142,15 +162,32 @@ pub(super) struct Stock(ManuallyDrop<Arc<Known>>);
 
 impl Stock {
     #[inline(always)]
+    pub(super) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// # Safety
+    /// The handle owns no count, so it must not be dropped, nor used once the stock is.
+    #[inline(always)]
+    pub(super) unsafe fn borrow(&self) -> ManuallyDrop<Handle> {
+        // SAFETY: passed on to our caller.
+        ManuallyDrop::new(Handle(unsafe { std::ptr::read(&self.0) }))
+    }
+
+    #[inline(always)]
     pub(super) fn hand_out(&mut self) -> Handle {
-        match self.0.spares.load(Ordering::Relaxed) {
-            spares @ 2.. => {
-                self.0.spares.store(spares - 1, Ordering::Relaxed);
-                // SAFETY: the copy takes over the count that we have just given up.
-                Handle(unsafe { std::ptr::read(&self.0) })
-            }
-            _ => Handle(self.0.clone()),
+        self.hand_out_one_or_two(false).0
+    }
+
+    #[inline(always)]
+    pub(super) fn hand_out_one_or_two(&mut self, two: bool) -> (Handle, Option<Handle>) {
+        let (known, count) = (&self.0, 1 + usize::from(two));
+        match known.spares.load(Ordering::Relaxed) {
+            spares if spares > count => known.spares.store(spares - count, Ordering::Relaxed),
+            _ => (0..count).for_each(|_| std::mem::forget(Arc::clone(known))),
         }
+        // SAFETY: each copy takes over one of the counts that we have just given up or added.
+        unsafe { (Handle(std::ptr::read(known)), if two { Some(Handle(std::ptr::read(known))) } else { None }) }
     }
 }
 
@@ -173,18 +210,18 @@ impl Handles {
         self.0.get_mut(token as usize)?.as_mut()
     }
 
-    pub(super) fn insert(&mut self, shared: Arc<Shared>, id: Id, peer: Peer) -> &mut Stock {
+    pub(super) fn insert(&mut self, shared: Arc<Shared>, id: Id, peer: Peer) {
         let token = id.token() as usize;
         self.0.resize_with(self.0.len().max(token + 1), || None);
-        self.0[token].insert(Stock(ManuallyDrop::new(Arc::new(Known {
-            shared,
-            id,
-            spares: AtomicUsize::new(1),
-            peer,
-        }))))
+        self.0[token] =
+            Some(Stock(ManuallyDrop::new(Arc::new(Known { shared, id, spares: AtomicUsize::new(1), peer }))))
     }
 
-    pub(super) fn remove(&mut self, token: Token) {
-        self.0.get_mut(token as usize).map(Option::take);
+    pub(super) fn remove(&mut self, token: Token) -> Option<Stock> {
+        self.0.get_mut(token as usize)?.take()
+    }
+
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = Stock> + use<> {
+        std::mem::take(&mut self.0).into_iter().flatten()
     }
 }

@@ -109,13 +109,13 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub(crate) fn lock_if_biased(&self) -> Option<Seated<'_, T>> {
-        self.take_seat(FLAGS).map(|seat| Seated { value: &self.value, seat })
+        Some(Seated { value: &self.value, seat: self.take_seat(FLAGS)? })
     }
 
     /// The same, if no flag is raised either. That costs no instruction more.
     #[inline(always)]
     pub(crate) fn lock_if_unflagged(&self) -> Option<Seated<'_, T>> {
-        self.take_seat(0).map(|seat| Seated { value: &self.value, seat })
+        Some(Seated { value: &self.value, seat: self.take_seat(0)? })
     }
 
     #[inline(always)]
@@ -130,7 +130,7 @@ impl<T> Lock<T> {
         // Release: a thread that waits for the seat may see this store and not the one that last freed it.
         seat.store(true, Ordering::Release);
         sync::light();
-        if (self.gate.load(Ordering::Relaxed) ^ gate) & !ignored == 0 {
+        if self.gate.load(Ordering::Relaxed) == gate {
             return Some(seat);
         }
         seat.store(false, Ordering::Release);

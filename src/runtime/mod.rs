@@ -1,7 +1,9 @@
 //! What runs the protocol: the shared state and its lock, those who wait on it, the background thread, and exit.
 
+mod attempt;
 mod background;
 mod delivery;
+mod desk;
 mod exit;
 mod handle;
 mod lock;
@@ -18,7 +20,8 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use delivery::Delivery;
+pub(crate) use delivery::{Delivery, Rare};
+pub(crate) use desk::Vacate;
 pub(crate) use handle::{Handle, Parcel};
 pub(crate) use pace::Caller;
 pub(crate) use shared::Shared;

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::shared::{Engine, Shared};
+use crate::link::Expect;
 use crate::os::sync;
 
 /// An empty run reads the clock after this many polls of a ring, or their equal in time.
@@ -15,14 +16,13 @@ const WORK: Duration = Duration::from_micros(1);
 const ACK_DELAY: u32 = 4;
 /// Or this many if we have sent a message since we received one: its answer may lead to one that they can ride on.
 const ACK_DELAY_AFTER_SEND: u32 = 96;
-/// How many times a spinning caller looks at the rings between two rounds of progress.
-const LOOKS: u32 = 16;
 /// This many messages in a row with no reply are a stream. A reader on the heels of its writer makes each cache line
 /// cross several times, so one that has caught up waits for `HEAD_START` pauses, about a microsecond.
 const STREAM: u64 = 4;
 const HEAD_START: u32 = 48;
 /// With no background thread, this is how often calls tick.
 const MANUAL_TICK: Duration = Duration::from_micros(200);
+const MANUAL_WORK: u32 = 64;
 /// After spins that only kept the peer from running, up to this many waits in a row do without.
 const MOST_SKIPPED_SPINS: u32 = 64;
 
@@ -85,49 +85,45 @@ impl Pace {
 }
 
 impl Engine {
-    /// Makes rounds of progress until there is an event, or a moment has passed. One that finds only an ack may have a
-    /// message right behind it.
+    /// A round of progress for a caller that has nothing else to do. One that spins first waits a moment for it to be
+    /// worth while.
     #[inline(always)]
     pub(super) fn look_for_news(&mut self, caller: Caller) -> Round {
-        let spins = matches!(caller, Caller::Polling | Caller::Spinning);
-        if spins {
-            match self.protocol.unanswered_messages() {
-                0 => self.watch_rings(),
-                STREAM.. => self.give_head_start(),
-                _ => {}
-            }
+        let expect = match (self.protocol.unanswered_messages(), caller) {
+            (0, Caller::Polling | Caller::Spinning) => Expect::ReplyShortly,
+            (0, _) => Expect::Reply,
+            (STREAM.., Caller::Polling | Caller::Spinning) => self.give_head_start(),
+            _ => Expect::Anything,
+        };
+        if !self.protocol.progress(expect) {
+            return self.after_empty_round(caller, expect);
         }
-        for _ in 0..2 {
-            let round = self.round(caller);
-            if round != Round::Busy || self.protocol.has_events() {
-                return round;
-            }
-        }
+        self.tick_by_hand(1);
+        self.after_busy_round()
+    }
+
+    #[inline(always)]
+    fn after_busy_round(&mut self) -> Round {
+        (self.pace.polls, self.pace.next_clock) = (0, CLOCK_EVERY);
         Round::Busy
     }
 
-    #[inline(always)]
-    fn watch_rings(&mut self) {
-        self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().watch(LOOKS));
-    }
-
     #[inline(never)]
-    fn give_head_start(&mut self) {
+    fn give_head_start(&mut self) -> Expect {
         if self.pace.polls == 0 && self.protocol.links().is_on_writers_heels() {
             sync::pause(HEAD_START);
         }
+        Expect::Anything
     }
 
-    /// One round of progress.
-    #[inline(always)]
-    pub(super) fn round(&mut self, caller: Caller) -> Round {
-        let happened = self.protocol.progress();
-        if self.pace.manual.is_some() && self.tick_by_hand(if happened { 1 } else { 64 }) || happened {
-            (self.pace.polls, self.pace.next_clock) = (0, CLOCK_EVERY);
-            return Round::Busy;
+    #[inline(never)]
+    fn after_empty_round(&mut self, caller: Caller, expect: Expect) -> Round {
+        // Room that the program has made by taking events may have led to one more.
+        if self.tick_by_hand(MANUAL_WORK) || self.protocol.has_events() {
+            return self.after_busy_round();
         }
-        self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight());
-        let awaits_answer = caller != Caller::Attempting && self.protocol.unanswered_messages() == 0;
+        self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight(expect));
+        let awaits_answer = expect == Expect::ReplyShortly;
         if self.pace.polls >= if awaits_answer { ACK_DELAY_AFTER_SEND } else { ACK_DELAY } {
             self.protocol.flush_awaited();
         }
@@ -137,19 +133,21 @@ impl Engine {
     #[inline(never)]
     pub(super) fn round_between_events(&mut self) {
         self.protocol.progress_between_events();
-        self.tick_by_hand(32);
+        self.tick_by_hand(MANUAL_WORK / 2);
     }
 
-    /// With no background thread, ticks if one is due. The clock is read once `work` has added up to 64. Returns
-    /// whether the tick found anything.
+    /// With no background thread, ticks if one is due. The clock is read once `work` has added up to [`MANUAL_WORK`].
+    /// Returns whether the tick found anything.
     #[inline(always)]
     pub(super) fn tick_by_hand(&mut self, work: u32) -> bool {
-        let Some((ticked_at, done)) = &mut self.pace.manual else { return false };
+        let Some((_, done)) = &mut self.pace.manual else { return false };
         *done += work;
-        if *done < 64 {
-            return false;
-        }
-        let now = Instant::now();
+        *done >= MANUAL_WORK && self.tick_if_due()
+    }
+
+    #[inline(never)]
+    fn tick_if_due(&mut self) -> bool {
+        let (Some((ticked_at, done)), now) = (&mut self.pace.manual, Instant::now()) else { return false };
         *done = 0;
         if now < *ticked_at + MANUAL_TICK {
             // Nobody else will send them if this is the program's last call for a while.
@@ -170,11 +168,11 @@ impl Engine {
         if now < pace.since + LONG_RUN {
             return Round::Empty;
         }
-        let attempts = ((pace.polls - CLOCK_EVERY) / self.protocol.links().weight()).max(1);
+        let attempts = ((pace.polls - CLOCK_EVERY) / self.protocol.links().weight(Expect::Anything)).max(1);
         let period = (now - pace.since) / attempts;
         (pace.polls, pace.next_clock) = (CLOCK_EVERY / 2, CLOCK_EVERY);
         // What one poll takes shows how much of the period is the program's.
-        let (happened, poll_time) = (self.protocol.progress(), now.elapsed());
+        let (happened, poll_time) = (self.protocol.progress(Expect::Anything), now.elapsed());
         match caller {
             _ if happened || self.protocol.tick(now, true) => Round::Busy,
             Caller::Polling => Round::Stale,

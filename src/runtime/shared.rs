@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::desk::{Desk, DeskSign};
 use super::handle::Handles;
 use super::lock::{Guard, Lock};
 use super::pace::Pace;
 use super::sleepers::{Errands, Sleepers};
 use super::watch::{Signals, Watch};
 use crate::error::{Error, Result};
+use crate::link::Token;
 use crate::memory::{Returns, Span};
 use crate::os::process::Origin;
-use crate::protocol::{Id, Protocol, Report, WhenFull};
+use crate::protocol::{Id, Protocol, Report};
 
 /// This many entries in a row by one thread earn it the lock's bias.
 const BIAS_THRESHOLD: u32 = 256;
@@ -33,6 +35,7 @@ const WATCHED: u64 = 8 << 60;
 #[repr(C)]
 pub(crate) struct Shared {
     pub(super) engine: Lock<Engine>,
+    pub(crate) desk_sign: DeskSign,
     pub(super) stopping: AtomicBool,
     pub(super) origin: Origin,
     pub(super) spin: Duration,
@@ -63,6 +66,7 @@ pub(super) enum Stage {
 pub(crate) struct Engine {
     pub(crate) protocol: Protocol,
     pub(super) handles: Handles,
+    pub(super) desk: Desk,
     pub(super) pace: Pace,
     pub(super) sleepers: Sleepers,
     pub(super) watch: Watch,
@@ -84,10 +88,14 @@ impl Shared {
         let (signals, returns) =
             (signals.map_err(|error| Error::os("open an endpoint", error))?, protocol.pool().returns());
         Ok(Arc::new_cyclic(|shared| {
-            let (handles, sleepers, watch) = Default::default();
+            let (handles, desk, sleepers, watch) = Default::default();
             let (pace, stage, shared) = (Pace::new(has_background), Stage::Open, shared.clone());
             Self {
-                engine: Lock::new(Engine { protocol, handles, pace, sleepers, watch, stage, shared }, BIAS_THRESHOLD),
+                engine: Lock::new(
+                    Engine { protocol, handles, desk, pace, sleepers, watch, stage, shared },
+                    BIAS_THRESHOLD,
+                ),
+                desk_sign: DeskSign::default(),
                 stopping: AtomicBool::new(false),
                 origin: Origin::current(),
                 spin,
@@ -172,13 +180,9 @@ impl Shared {
 
     /// Sends a message in a steady polling loop. Returns false, having done nothing, if there is more to it than that.
     #[inline(always)]
-    pub(super) fn send_at_once(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
-        self.engine.lock_if_unflagged().is_some_and(|mut engine| engine.get().protocol.send_at_once(id, parts, report))
-    }
-
-    #[inline(never)]
-    pub(super) fn send_entered(&self, id: Id, parts: &[Span<'_>], report: Report) -> Result<()> {
-        self.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
+    pub(super) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+        let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
+        engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
     }
 
     /// Enters in order to start an operation.
@@ -193,12 +197,17 @@ impl Shared {
         if let Some(mut engine) = self.try_enter()
             && engine.protocol.disconnect(id)
         {
-            engine.handles.remove(id.token());
+            engine.forget_handle(&self.desk_sign, id.token());
         }
     }
 }
 
 impl Engine {
+    /// A connection will have no more events.
+    pub(super) fn forget_handle(&mut self, sign: &DeskSign, token: Token) {
+        self.handles.remove(token).into_iter().for_each(|stock| self.desk.retire(sign, stock));
+    }
+
     pub(super) fn note_start(&mut self) {
         self.watch.note_send();
         // An RMA may complete within the call, so a loop of them would otherwise never make progress.

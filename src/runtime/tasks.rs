@@ -100,7 +100,7 @@ impl Wait<'_> {
             if found.is_some() || inner.stage == Stage::Closed {
                 break;
             }
-            if inner.look_for_news(if spins { Caller::Spinning } else { Caller::Sleeping }) == Round::Busy {
+            if inner.look_for_news_out_of_line(if spins { Caller::Spinning } else { Caller::Sleeping }) == Round::Busy {
                 self.spin.end(inner);
                 found = check(inner);
                 break;

@@ -54,7 +54,10 @@ impl Shared {
 
     #[inline(always)]
     pub(crate) fn wait_for_event<const OWNED: bool>(&self) -> Delivery {
-        self.attempt::<OWNED>(self.waiter()).unwrap_or_else(|| self.wait_for_ever(OWNED))
+        match self.attempt::<OWNED>(self.waiter()) {
+            Some(delivery) => delivery,
+            None => self.wait_for_ever(OWNED),
+        }
     }
 
     #[inline(never)]
@@ -101,7 +104,11 @@ impl Shared {
         loop {
             let mut found = check(&mut engine);
             if found.is_none() && engine.stage != Stage::Closed {
-                let round = engine.look_for_news(if spin == Spin::Skipped { Caller::Sleeping } else { self.waiter() });
+                let round = engine.look_for_news_out_of_line(if spin == Spin::Skipped {
+                    Caller::Sleeping
+                } else {
+                    self.waiter()
+                });
                 found = check(&mut engine);
                 if round == Round::Busy {
                     spin.end(&mut engine);

@@ -317,9 +317,13 @@ impl Pair {
         let protocol = &mut self.sides[side];
         let token = protocol.whose_turn();
         let event = match protocol.take_plain() {
-            Some(Plain::Recv(message)) => Event::Recv(token, message),
-            Some(Plain::Sent(context)) => Event::Notice(token, Notice::Sent, context),
-            None => {
+            Plain::Recv(message) => Event::Recv(token, message),
+            Plain::Sent(context) => Event::Notice(token, Notice::Sent, context),
+            Plain::Nothing => {
+                assert!(!protocol.has_events());
+                return None;
+            }
+            Plain::Other => {
                 let had_events = protocol.has_events();
                 let event = protocol.take();
                 assert!(event.is_some() || !had_events);

@@ -14,7 +14,7 @@ use super::ring::Rings;
 use super::socket::{Received, Socket, note};
 use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, Sink, Token};
+use crate::link::{Cause, Channel, FrameSink, Sink, Token};
 use crate::os::poller::Trigger;
 use crate::os::process::{death_notice, peer_credentials};
 use crate::os::signal::is_readable;
@@ -175,7 +175,7 @@ impl Shm {
 
     /// Reports the channels that have ended, each after its last frames. Returns true.
     #[cold]
-    pub(super) fn report_ends(&mut self, sink: &mut (impl Sink + ?Sized)) -> bool {
+    pub(super) fn report_ends(&mut self, sink: &mut (impl FrameSink + ?Sized)) -> bool {
         while let Some((index, cause)) = self.doomed.pop() {
             let garbled = cause == Cause::Garbled || self.peers[index].receive(sink, WHOLE_RING).is_err();
             self.unwatch(index);

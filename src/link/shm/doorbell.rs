@@ -15,17 +15,18 @@ const FENCED: u64 = 0;
 const SPINNING: u64 = 1;
 const AWAY: u64 = 2;
 
-/// The writer's half, after it has published. Returns whether it must tell the reader.
+/// The writer's half, after it has published. Returns whether it must go on to [`must_tell`].
 #[inline(always)]
-pub(super) fn must_tell(mode: &AtomicU64) -> bool {
+pub(super) fn may_have_to_tell(mode: &AtomicU64) -> bool {
     sync::light();
-    match mode.load(Ordering::Relaxed) {
-        SPINNING => false,
-        AWAY => true,
-        _ => {
-            sync::fence(Ordering::SeqCst);
-            mode.load(Ordering::Relaxed) == AWAY
-        }
+    mode.load(Ordering::Relaxed) != SPINNING
+}
+
+pub(super) fn must_tell(mode: &AtomicU64) -> bool {
+    // Telling is always safe, so only the other answer needs a fence.
+    is_requested(mode) || {
+        sync::fence(Ordering::SeqCst);
+        is_requested(mode)
     }
 }
 

@@ -18,11 +18,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use rustix::io::Errno;
-use slab::Slab;
 
 use board::Board;
 use control::{Dial, LISTENER, Process, RETRY};
 use peer::Peer;
+pub(super) use polling::LOOKS;
 use polling::{Polling, SWEEP};
 use reach::PeerArena;
 pub(crate) use reach::probe_process_copy;
@@ -30,9 +30,9 @@ use shared_files::SharedFiles;
 use socket::Socket;
 use trimming::Trimming;
 
-use super::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use super::{Cause, Channel, Expect, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{Arena, Backing, Memory, Span};
+use crate::memory::{Arena, Backing, Memory, Span, Table};
 use crate::os::poller::Poller;
 use crate::uri::{Address, Transport};
 
@@ -47,7 +47,7 @@ const TRAITS: Traits = Traits {
 };
 
 pub(crate) struct Shm {
-    peers: Slab<Peer>,
+    peers: Table<Peer>,
     polling: Polling,
     board: Board,
     board_file: OwnedFd,
@@ -73,7 +73,7 @@ impl Shm {
         let failed = |error| Error::os("open an endpoint", error);
         let (board, board_file) = Board::create().map_err(failed)?;
         Ok(Self {
-            peers: Slab::new(),
+            peers: Table::default(),
             polling: Polling::default(),
             board,
             board_file,
@@ -169,7 +169,7 @@ impl Link for Shm {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.poll_rings(sink)
+        self.poll_rings(sink, Expect::Anything)
     }
 
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {

@@ -7,11 +7,13 @@ use super::doorbell;
 use super::reach::Reach;
 use super::ring::{Garbled, Rings};
 use super::socket::{Socket, note};
-use crate::link::{Sink, Token};
+use crate::link::{FrameSink, Token};
 use crate::memory::Plot;
 
 /// What a record counts for in a budget of bytes, on top of its length.
 pub(super) const RECORD_COST: usize = 1024;
+/// What one poll takes from a ring, and about what it takes from all.
+pub(super) const BATCH: usize = 96 * RECORD_COST;
 
 /// The fields of the hot path come first.
 #[repr(C)]
@@ -23,8 +25,6 @@ pub(super) struct Peer {
     pub(super) hot: bool,
     /// Its ring is not polled, and its writer can tell us of a record only through the socket.
     pub(super) out_of_sight: bool,
-    /// The last look found a record.
-    pub(super) flowing: bool,
     /// A refused write needs the ring to reach this far.
     pub(super) blocked: Option<u64>,
     pub(super) bell: Bell,
@@ -56,13 +56,17 @@ impl Bell {
     /// Follows a write, or the freeing of room.
     #[inline(always)]
     pub(super) fn tell(&mut self, rings: &Rings) {
-        if doorbell::must_tell(rings.their_mode()) {
+        if doorbell::may_have_to_tell(rings.their_mode()) {
             self.ring(rings);
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn ring(&mut self, rings: &Rings) {
+        if !doorbell::must_tell(rings.their_mode()) {
+            return;
+        }
         let asleep = match &self.board {
             Some((board, place)) => {
                 let sleep = board.mark(*place);
@@ -83,7 +87,6 @@ impl Peer {
             token,
             hot: false,
             out_of_sight: false,
-            flowing: false,
             blocked: None,
             bell: Bell { socket, board: None, ended_sleep: 0 },
             swept_traffic: u64::MAX,
@@ -99,19 +102,28 @@ impl Peer {
         }
     }
 
-    /// Reports at least one record if there is any, and more until `budget` is spent. Returns what they cost.
+    /// Reports records until `budget` is spent, and returns what they cost. With no budget it reports one, and goes on
+    /// to a [`BATCH`] only if a second is in the same cache line: a look elsewhere would cost a miss before the first is
+    /// delivered.
     #[inline(always)]
-    pub(super) fn receive(&mut self, sink: &mut (impl Sink + ?Sized), budget: usize) -> Result<usize, Garbled> {
-        let Some(rings) = &mut self.rings else { return Ok(0) };
+    pub(super) fn receive(
+        &mut self,
+        sink: &mut (impl FrameSink + ?Sized),
+        mut budget: usize,
+    ) -> Result<usize, Garbled> {
+        let (Some(rings), Some(mut receiver)) = (&mut self.rings, sink.receiver(self.token)) else { return Ok(0) };
         let mut spent = 0;
         while let Some((header, body)) = rings.read()? {
-            sink.frame(self.token, header, body);
+            spent += RECORD_COST + header.len();
+            receiver(header, body);
             if rings.free_read() {
                 self.bell.tell(rings);
             }
-            spent += RECORD_COST + header.len();
             if spent >= budget {
-                break;
+                if budget != 0 || rings.is_at_line_start() {
+                    break;
+                }
+                budget = BATCH;
             }
         }
         Ok(spent)

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use super::board::Words;
 use super::marks::bits;
-use super::peer::{Peer, RECORD_COST};
+use super::peer::{BATCH, Peer, RECORD_COST};
 use super::{Shm, doorbell};
-use crate::link::{Cause, Sink};
+use crate::link::{Cause, Channel, Expect, FrameSink, Header, Sink};
+use crate::memory::Span;
+use crate::os::sync::{self, Ordering};
 
 /// How often idle rings are cooled, and how long after a sleep writers may stop fencing.
 pub(super) const SWEEP: Duration = Duration::from_millis(2);
@@ -18,20 +20,20 @@ pub(super) const SWEEP: Duration = Duration::from_millis(2);
 const PLACES: usize = 8;
 /// More are hot while a poll that finds anything finds this much.
 const STREAM: usize = 4 * RECORD_COST;
-/// What one poll takes from a ring, and about what it takes from all.
-const BATCH: usize = 96 * RECORD_COST;
-/// The same for a round that is to leave nothing behind, if it can.
+/// What is taken by a round that is to leave nothing behind, if it can.
 pub(super) const DRAIN: usize = 8192 * RECORD_COST;
 /// How many hot rings are looked at between two events that are both waiting already.
 const GLANCE: usize = 16;
+/// How many times the rings are looked at while a reply is awaited, before anything else gets a turn.
+pub(in crate::link) const LOOKS: u32 = 16;
 
 #[derive(Default)]
 pub(super) struct Polling {
     hot: Vec<u32>,
-    /// Where in `hot` the next poll starts.
+    /// Where in `hot` the next glance or drain starts.
     cursor: usize,
     /// Since the last sweep: the polls that found records, what those cost, and the leaves that had marks.
-    fruitful_polls: usize,
+    fruitful_polls: u32,
     found: usize,
     last_found: usize,
     marked_leaves: u64,
@@ -39,6 +41,25 @@ pub(super) struct Polling {
     armed: bool,
     sleeps: u64,
     slept_since_sweep: bool,
+}
+
+impl Polling {
+    /// There must be a hot ring.
+    fn next_in_turn(&mut self) -> usize {
+        self.cursor = if self.cursor + 1 < self.hot.len() { self.cursor + 1 } else { 0 };
+        self.hot[self.cursor] as usize
+    }
+}
+
+/// The pauses keep the CPU from having many loads of a line in flight, which it must throw away when that changes.
+#[inline(always)]
+fn spin(found: impl Fn() -> bool) {
+    for _ in 0..LOOKS {
+        sync::pause(1);
+        if found() {
+            return;
+        }
+    }
 }
 
 impl Shm {
@@ -51,61 +72,123 @@ impl Shm {
         self.polling.last_found < BATCH
     }
 
-    /// Whether a poll would find something. It is quicker than a poll, so a waiter spins on it.
-    #[inline(always)]
-    pub(in crate::link) fn has_news(&mut self) -> bool {
-        self.polling.hot.iter().any(|&index| self.peers.get_mut(index as usize).is_some_and(Peer::has_work))
-            || self.board.has_marks()
+    /// Whether a poll would find something.
+    fn has_news(&mut self) -> bool {
+        self.polling.hot.iter().any(|&index| self.peers[index as usize].has_work()) || self.board.has_marks()
     }
 
-    /// See [`Link::poll`](crate::link::Link::poll).
+    #[inline(never)]
+    fn watch_many_rings(&self) {
+        let has_record = |&index: &u32| self.peers[index as usize].has_record();
+        // A look at more is a long enough wait, and a poll might as well be it.
+        if self.polling.hot.len() <= PLACES {
+            spin(|| self.polling.hot.iter().any(has_record) || self.board.has_marks());
+        }
+    }
+
+    /// Writes a short record for a hot ring and calls `taken`, unless that would take a call.
     #[inline(always)]
-    pub(in crate::link) fn poll_rings(&mut self, sink: &mut (impl Sink + ?Sized)) -> bool {
+    pub(in crate::link) fn write_short(
+        &mut self,
+        channel: Channel,
+        header: Header,
+        body: &[Span<'_>],
+        taken: impl FnOnce(),
+    ) -> bool {
+        let Some(peer) = self.peers.get_mut(channel.index()) else { return false };
+        let Peer { rings: Some(rings), bell, out_of_sight: false, .. } = peer else { return false };
+        let written = rings.write_short(header, body);
+        if written {
+            taken();
+            bell.tell(rings);
+        }
+        written
+    }
+
+    /// See [`Links::poll`](crate::link::Links::poll).
+    #[inline(always)]
+    pub(in crate::link) fn poll_rings(&mut self, sink: &mut (impl FrameSink + ?Sized), expect: Expect) -> bool {
         if self.polling.armed {
             self.disarm();
         }
-        let (busy, count) = (sink.is_busy(), self.polling.hot.len());
+        let spent = match self.polling.hot[..] {
+            [only] if self.board.leaves_in_use() == 0 => self.visit(only as usize, sink, expect),
+            _ => self.visit_all(sink, expect),
+        };
+        self.finish_poll(sink, spent)
+    }
+
+    #[inline(never)]
+    fn visit_all(&mut self, sink: &mut (impl FrameSink + ?Sized), mut expect: Expect) -> usize {
+        if expect == Expect::ReplyShortly {
+            self.watch_many_rings();
+            expect = Expect::Reply;
+        }
+        let (mut spent, mut at) = (0, 0);
+        while let Some(&index) = self.polling.hot.get(at) {
+            at += 1;
+            if self.peers.get(index as usize).is_some_and(|peer| peer.has_record() || peer.blocked.is_some()) {
+                spent += self.visit(index as usize, sink, expect);
+                if spent >= BATCH {
+                    // The next poll starts with the rings that this one has not reached.
+                    self.polling.hot.rotate_left(at);
+                    break;
+                }
+            }
+        }
+        spent + self.poll_board(sink, BATCH)
+    }
+
+    /// See [`Links::glance`](crate::link::Links::glance).
+    pub(in crate::link) fn glance(&mut self, sink: &mut impl FrameSink) -> bool {
+        self.disarm();
         let mut spent = 0;
-        for _ in 0..if busy { count.min(GLANCE) } else { count } {
-            let at = if self.polling.cursor < count { self.polling.cursor } else { 0 };
-            self.polling.cursor = at + 1;
-            let index = self.polling.hot[at] as usize;
-            let peer = &mut self.peers[index];
-            if peer.blocked.is_some() {
-                spent += offer_room(peer, sink);
-            }
-            let Some(rings) = peer.rings.as_mut().filter(|rings| rings.has_record()) else {
-                peer.flowing = false;
-                continue;
-            };
-            if busy && sink.has_backlog(peer.token) {
-                continue;
-            }
-            // After a lone record, looking for another would cost a cache miss before the first is delivered.
-            let flowing = std::mem::replace(&mut peer.flowing, true);
-            if !flowing {
-                rings.prepare_reply();
-            }
-            spent += self.receive(index, sink, if flowing { BATCH } else { 0 });
-            if spent >= BATCH {
-                break;
+        for _ in 0..self.polling.hot.len().min(GLANCE) {
+            let index = self.polling.next_in_turn();
+            let peer = &self.peers[index];
+            // Its ring is left alone, since a look would take a cache line from the writer.
+            if spent < BATCH && (peer.blocked.is_some() || !sink.has_backlog(peer.token) && peer.has_record()) {
+                spent += self.visit(index, sink, Expect::Anything);
             }
         }
-        if self.board.leaves_in_use() != 0 {
-            spent += self.poll_board(sink, BATCH);
-        }
-        if !self.doomed.is_empty() {
-            return self.report_ends(&mut *sink);
-        }
-        self.polling.fruitful_polls += usize::from(spent != 0);
-        self.polling.found += spent;
-        self.polling.last_found = spent;
-        spent != 0
+        spent += self.poll_board(sink, BATCH);
+        self.finish_poll(sink, spent)
     }
 
     #[inline(always)]
-    fn receive(&mut self, index: usize, sink: &mut (impl Sink + ?Sized), budget: usize) -> usize {
-        self.peers[index].receive(sink, budget).unwrap_or_else(|_| self.doom(index, Cause::Garbled))
+    fn finish_poll(&mut self, sink: &mut (impl FrameSink + ?Sized), spent: usize) -> bool {
+        if !self.doomed.is_empty() {
+            return self.report_ends(&mut *sink);
+        }
+        if spent != 0 {
+            self.polling.fruitful_polls = self.polling.fruitful_polls.wrapping_add(1);
+            self.polling.last_found = spent;
+            self.polling.found += spent;
+        }
+        spent != 0
+    }
+
+    /// Reports a batch of a ring's records, and its room if it was blocked. Returns what they cost.
+    #[inline(never)]
+    fn visit(&mut self, index: usize, sink: &mut (impl FrameSink + ?Sized), expect: Expect) -> usize {
+        let Some(peer) = self.peers.get_mut(index) else { return 0 };
+        if peer.blocked.is_some() && offer_room(peer, sink) {
+            return self.visit(index, sink, Expect::Anything) + 1;
+        }
+        let Some(rings) = &mut peer.rings else { return 0 };
+        if expect == Expect::ReplyShortly {
+            let word = rings.next_word();
+            spin(|| word.load(Ordering::Relaxed) != 0);
+        }
+        if !rings.has_record() {
+            return 0;
+        } else if expect != Expect::Anything {
+            rings.prepare_reply();
+        }
+        match peer.receive(sink, if expect == Expect::Anything { BATCH } else { 0 }) {
+            Ok(spent) => spent,
+            Err(_) => self.doom(index, Cause::Garbled),
+        }
     }
 
     /// Notes that a channel has ended. Returns a cost of nothing.
@@ -116,8 +199,8 @@ impl Shm {
     }
 
     /// Reads the marked rings. Those that it leaves records in turn hot, as their marks are gone.
-    #[inline(never)]
-    fn poll_board(&mut self, sink: &mut (impl Sink + ?Sized), budget: usize) -> usize {
+    #[inline(always)]
+    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize) -> usize {
         let mut spent = 0;
         for leaf in bits(self.board.leaves_in_use()) {
             if !self.board.is_marked(leaf) {
@@ -125,11 +208,12 @@ impl Shm {
             }
             self.polling.marked_leaves |= 1 << leaf;
             for place in self.board.take(leaf) {
-                for index in (place..self.peers.capacity()).step_by(Words::PLACES) {
-                    let Some(peer) = self.peers.get_mut(index).filter(|peer| !peer.hot) else { continue };
-                    spent += if peer.blocked.is_some() { offer_room(peer, sink) } else { 0 };
+                for index in (place..self.peers.key_limit()).step_by(Words::PLACES) {
+                    if self.peers.get(index).is_none_or(|peer| peer.hot) {
+                        continue;
+                    }
                     if spent < budget {
-                        spent += self.receive(index, sink, BATCH);
+                        spent += self.visit(index, sink, Expect::Anything);
                     }
                     if spent >= STREAM || self.polling.hot.len() < PLACES {
                         self.heat(index);
@@ -147,9 +231,8 @@ impl Shm {
             if spent >= DRAIN {
                 break;
             }
-            let at = self.polling.cursor % self.polling.hot.len();
-            self.polling.cursor = at + 1;
-            spent += self.receive(self.polling.hot[at] as usize, sink, DRAIN);
+            let index = self.polling.next_in_turn();
+            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.doom(index, Cause::Garbled));
         }
         self.trimming.received = self.trimming.received.saturating_add(spent);
         spent != 0
@@ -196,7 +279,7 @@ impl Shm {
         !self.has_news()
     }
 
-    #[cold]
+    #[inline(never)]
     fn disarm(&mut self) {
         if std::mem::take(&mut self.polling.armed) {
             self.board.announce_sleep(0);
@@ -210,7 +293,8 @@ impl Shm {
     pub(super) fn sweep(&mut self) {
         let Self { polling, peers, board, trimming, .. } = self;
         trimming.received = trimming.received.saturating_add(polling.found);
-        let streaming = std::mem::take(&mut polling.found) >= STREAM * std::mem::take(&mut polling.fruitful_polls);
+        let streaming =
+            std::mem::take(&mut polling.found) >= STREAM * std::mem::take(&mut polling.fruitful_polls) as usize;
         let unused_leaves = board.leaves_in_use() & !std::mem::take(&mut polling.marked_leaves);
         if unused_leaves != 0 {
             board.retire(unused_leaves);
@@ -251,13 +335,14 @@ impl Shm {
     }
 }
 
-/// Tells the sink if a blocked ring has room again, which then counts as a little work.
+/// Tells the sink if a blocked ring has room again, and returns whether it has.
+#[cold]
 #[inline(never)]
-fn offer_room(peer: &mut Peer, sink: &mut (impl Sink + ?Sized)) -> usize {
+fn offer_room(peer: &mut Peer, sink: &mut (impl FrameSink + ?Sized)) -> bool {
     let room = peer.has_room_again();
     if room {
         peer.blocked = None;
         sink.writable(peer.token);
     }
-    room.into()
+    room
 }

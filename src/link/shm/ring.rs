@@ -37,8 +37,10 @@ const AHEAD: usize = 1024;
 pub(crate) struct Garbled;
 
 /// One end of the pair. Positions count bytes and never wrap.
+#[repr(C)]
 pub(crate) struct Rings {
-    size: usize,
+    /// The size of each ring, less one.
+    mask: usize,
     out: *mut u8,
     head: u64,
     /// `head` may go up to here by the last tail that we read.
@@ -49,7 +51,8 @@ pub(crate) struct Rings {
     replied_from: u64,
     inbound: *mut u8,
     tail: u64,
-    published: u64,
+    /// Where `tail` is next worth telling the writer.
+    publish_at: u64,
     /// Each end's control words.
     ours: *mut u8,
     theirs: *mut u8,
@@ -90,6 +93,13 @@ unsafe fn copy_body(body: &[Span<'_>], target: *mut u8) {
     }
 }
 
+#[inline(never)]
+fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8, reply_len: usize) {
+    let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
+    lines(record_len).for_each(|at| sync::prefetch(record.wrapping_add(at)));
+    lines(reply_len).for_each(|at| sync::prefetch_to_write(reply.wrapping_add(at)));
+}
+
 impl Rings {
     /// Makes the pair, and returns the first end with the file that the other end needs.
     pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd)> {
@@ -112,7 +122,7 @@ impl Rings {
         let at = |offset: usize| mapping.start().as_ptr().wrapping_add(offset);
         mapping.word(side * SIDE + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
         Ok(Self {
-            size,
+            mask: size - 1,
             out: at(CONTROL + side * size),
             head: 0,
             limit: size as u64,
@@ -120,7 +130,7 @@ impl Rings {
             replied_from: 0,
             inbound: at(CONTROL + (1 - side) * size),
             tail: 0,
-            published: 0,
+            publish_at: size as u64 / 4,
             ours: at(side * SIDE),
             theirs: at((1 - side) * SIDE),
             trimmed: 0,
@@ -129,8 +139,13 @@ impl Rings {
     }
 
     #[inline(always)]
+    fn size(&self) -> usize {
+        self.mask + 1
+    }
+
+    #[inline(always)]
     fn offset(&self, position: u64) -> usize {
-        position as usize & (self.size - 1)
+        position as usize & self.mask
     }
 
     #[inline(always)]
@@ -151,18 +166,18 @@ impl Rings {
         if end > self.limit {
             // Acquire: pairs with the release in `free_read`, so that we overwrite only what has been copied out.
             let tail = self.control(self.theirs, TAIL).load(Ordering::Acquire);
-            self.limit = tail.min(self.head) + self.size as u64;
+            self.limit = tail.min(self.head) + self.size() as u64;
         }
         end <= self.limit
     }
 
-    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
+    /// Writes a record if it is short and fits in what is zeroed. That is free and does not pass the end of the ring, so
+    /// no other check is needed.
     #[inline(always)]
-    pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+    pub(super) fn write_short(&mut self, header: Header, body: &[Span<'_>]) -> bool {
         let (head, len) = (self.head, Span::total(body));
-        // What is zeroed is free and does not pass the end of the ring, so a short record there needs no other check.
         if len > LINE || after(head, len) >= self.zeroed {
-            return self.make_room_and_write(header, body);
+            return false;
         }
         self.head = after(head, len);
         let slot = self.word(self.out, head);
@@ -170,15 +185,18 @@ impl Rings {
         unsafe { Span::join(body, self.out.add(self.offset(head) + 8)) };
         // Release: pairs with the acquire in `read`.
         slot.store(header.0.to_le(), Ordering::Release);
-        Ok(())
+        true
     }
 
-    #[inline(never)]
-    fn make_room_and_write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
+    pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+        if self.write_short(header, body) {
+            return Ok(());
+        }
         let len = Span::total(body);
-        assert!(len < self.size / 2, "the protocol bounds a frame");
-        let wraps = self.offset(self.head) + 8 + len > self.size;
-        let start = if wraps { self.head.next_multiple_of(self.size as u64) } else { self.head };
+        assert!(len < self.size() / 2, "the protocol bounds a frame");
+        let wraps = self.offset(self.head) + 8 + len > self.size();
+        let start = if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head };
         let next = after(start, len);
         if !self.reaches(next + 8) {
             return Err(next + 8);
@@ -203,7 +221,7 @@ impl Rings {
     }
 
     fn zero_ahead(&mut self) {
-        let lap_end = (self.head + 1).next_multiple_of(self.size as u64);
+        let lap_end = (self.head + 1).next_multiple_of(self.size() as u64);
         let end = ((self.head + AHEAD as u64) & !(LINE as u64 - 1)).min(lap_end).min(self.limit);
         if end > self.zeroed {
             // SAFETY: the range is free, and does not pass the end of the ring.
@@ -238,9 +256,7 @@ impl Rings {
             sync::prefetch_to_write(ours);
         }
         if reply.max(len) > LINE / 2 {
-            let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
-            lines(8 + len).for_each(|at| sync::prefetch(theirs.wrapping_add(at)));
-            lines(reply).for_each(|at| sync::prefetch_to_write(ours.wrapping_add(at)));
+            prefetch_further_lines(theirs, 8 + len, ours, reply);
         }
     }
 
@@ -253,49 +269,59 @@ impl Rings {
     /// Takes the next record. Its body stays as it is until [`free_read`](Self::free_read).
     #[inline(always)]
     pub(crate) fn read(&mut self) -> std::result::Result<Option<(Header, Span<'_>)>, Garbled> {
-        let mut header = self.next_header();
-        if header.0 == 0 {
-            return Ok(None);
-        }
-        if header.kind() == WRAP {
-            header = self.wrap();
-        }
-        let start = self.offset(self.tail) + 8;
-        if !(1..WRAP).contains(&header.kind()) || start + header.len() > self.size {
-            return Err(Garbled);
+        let (mut header, mut start) = (self.next_header(), self.offset(self.tail) + 8);
+        if !(1..WRAP).contains(&header.kind()) || start + header.len() > self.size() {
+            if header.0 == 0 {
+                return Ok(None);
+            }
+            (header, start) = (self.wrap(header).ok_or(Garbled)?, 8);
         }
         self.tail = after(self.tail, header.len());
         // SAFETY: the body lies inside the ring.
         Ok(Some((header, unsafe { Span::from_raw(self.inbound.add(start), header.len()) })))
     }
 
-    /// The header after a wrap mark.
+    /// The checked header after a wrap mark, if this is one.
     #[cold]
-    fn wrap(&mut self) -> Header {
-        self.tail = self.tail.next_multiple_of(self.size as u64);
-        self.next_header()
+    fn wrap(&mut self, mark: Header) -> Option<Header> {
+        self.tail = self.tail.next_multiple_of(self.size() as u64);
+        let header = self.next_header();
+        (mark.kind() == WRAP && (1..WRAP).contains(&header.kind()) && 8 + header.len() <= self.size()).then_some(header)
+    }
+
+    /// Whether a look for the next record would touch a new cache line.
+    #[inline(always)]
+    pub(super) fn is_at_line_start(&self) -> bool {
+        self.tail.is_multiple_of(LINE as u64)
+    }
+
+    /// The word that changes when the next record comes.
+    #[inline(always)]
+    pub(super) fn next_word(&self) -> &AtomicU64 {
+        self.word(self.inbound, self.tail)
     }
 
     /// Gives the writer back what has been read, if that is enough to be worth it, and returns whether it was.
     /// What is kept back never blocks the writer: a record and the gap before it fill at most two thirds of the ring.
     #[inline(always)]
     pub(crate) fn free_read(&mut self) -> bool {
-        let worth_it = self.tail - self.published >= self.size as u64 / 4;
+        let worth_it = self.tail >= self.publish_at;
         if worth_it {
             self.free_all_read();
         }
         worth_it
     }
 
+    #[inline]
     pub(super) fn free_all_read(&mut self) {
-        self.published = self.tail;
+        self.publish_at = self.tail + self.size() as u64 / 4;
         self.control(self.ours, TAIL).store(self.tail, Ordering::Release);
     }
 
     /// Gives the system the pages of the outbound ring that hold nothing unread. Returns whether that was worth a try.
     pub(super) fn drop_free_pages(&mut self) -> bool {
         self.reaches(u64::MAX);
-        let read = self.limit - self.size as u64;
+        let read = self.limit - self.size() as u64;
         if read < self.trimmed + CONTROL as u64 {
             return false;
         }
@@ -303,8 +329,8 @@ impl Rings {
         // The free part runs from the head, and may wrap.
         let (ring, start) = (self.out.addr() - self.mapping.start().addr().get(), self.offset(self.head));
         let end = start + self.limit.saturating_sub(self.head) as usize;
-        self.mapping.free_pages(ring + start..ring + end.min(self.size));
-        self.mapping.free_pages(ring..ring + end.saturating_sub(self.size));
+        self.mapping.free_pages(ring + start..ring + end.min(self.size()));
+        self.mapping.free_pages(ring..ring + end.saturating_sub(self.size()));
         true
     }
 

@@ -5,9 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use slab::Slab;
-
 use super::peer::{Peer, RECORD_COST};
+use crate::memory::Table;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// A pass is not worth waking for until this much has been received.
@@ -37,12 +36,12 @@ impl Trimming {
         self.due
     }
 
-    pub(super) fn run(&mut self, peers: &mut Slab<Peer>, now: Instant) {
+    pub(super) fn run(&mut self, peers: &mut Table<Peer>, now: Instant) {
         if self.due(now).is_none_or(|due| now < due) {
             return;
         }
         let mut calls = 0;
-        while self.cursor < peers.capacity() && calls < STEP {
+        while self.cursor < peers.key_limit() && calls < STEP {
             if let Some(Peer { rings: Some(rings), idle_passes: (traffic, passes), .. }) = peers.get_mut(self.cursor) {
                 let idle = std::mem::replace(traffic, rings.traffic()) == rings.traffic();
                 *passes = if idle { passes.saturating_add(1) } else { 0 };
@@ -54,7 +53,7 @@ impl Trimming {
             }
             self.cursor += 1;
         }
-        self.due = if self.cursor < peers.capacity() {
+        self.due = if self.cursor < peers.key_limit() {
             Some(now + STEP_PAUSE)
         } else {
             self.cursor = 0;

@@ -125,10 +125,10 @@ impl Initiator {
 
     /// Does the next piece of the RMA at the head of the backlog.
     pub(in crate::protocol) fn advance(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
-        let op = out.tx.next_op();
+        let op = out.tx.next_number();
         let at = self.position(op).expect("every RMA is active until it completes");
         let rma = &self.active[at];
-        if out.tx.ops[out.tx.issued()].fault.is_some() {
+        if out.tx.next_op().fault.is_some() {
             out.tx.pop_queued(hub);
             return Step::Advanced;
         }
@@ -241,8 +241,7 @@ impl Initiator {
 
     fn transfer(&mut self, out: &mut Outlet<'_>, at: usize, words: [u64; 4]) -> Result<Step, RmaFault> {
         let rma = &mut self.active[at];
-        let place = out.tx.issued();
-        if out.tx.ops[place].awaits == Awaits::Transfer {
+        if out.tx.next_op().awaits == Awaits::Transfer {
             return Ok(Step::Stalled);
         }
         // A transfer in several pieces may outlive its grant.
@@ -266,7 +265,7 @@ impl Initiator {
             }
             Moved::Started(len) => {
                 rma.issued += len;
-                out.tx.ops[place].awaits = Awaits::Transfer;
+                out.tx.next_op().awaits = Awaits::Transfer;
                 self.transfers += 1;
             }
             Moved::Later => return Ok(Step::Stalled),
@@ -300,7 +299,7 @@ impl Initiator {
         let lent = self.position(op).map(|at| &self.active[at]).is_some_and(|rma| {
             (rma.method, rma.direction) == (Some(Method::Frames), Direction::Write) && !rma.local.is_borrowed()
         });
-        let Some(op) = tx.op_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
+        let Some(op) = tx.ops.get_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
         if op.awaits == Awaits::Ack && !lent {
             op.awaits = Awaits::Nothing;
@@ -355,8 +354,8 @@ impl Initiator {
     }
 
     pub(in crate::protocol) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, success: bool) {
-        let number = tx.first_op + u64::from(tag.wrapping_sub(tx.first_op as u32));
-        let Some(op) = tx.op_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
+        let number = tx.ops.numbers().start + u64::from(tag.wrapping_sub(tx.ops.numbers().start as u32));
+        let Some(op) = tx.ops.get_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
         op.awaits = Awaits::Nothing;
         self.transfers -= 1;
         tx.progressed = true;

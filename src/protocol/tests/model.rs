@@ -184,7 +184,7 @@ impl Model {
                 }
             }
             Call::Take(count) => _ = (0..count).all(|_| self.take(side)),
-            Call::Progress => _ = self.pair.sides[side].progress(),
+            Call::Progress => _ = self.pair.sides[side].progress(crate::link::Expect::Anything),
             Call::Tick => _ = self.pair.tick(side),
             Call::Settle => self.pair.settle(),
             Call::Cut(lane) => {

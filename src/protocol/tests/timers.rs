@@ -47,9 +47,9 @@ fn a_peer_that_never_says_hello_is_dropped_without_an_event() {
     pair.connect(0, b"", ORDERED, 0).unwrap();
     pair.inbox(0, 1, |inbox| inbox.clear());
     pair.wait(1, seconds(30) - MOMENT);
-    assert_eq!(pair.sides[1].core.conns.len(), 1);
+    assert_eq!(pair.sides[1].core.conns.iter().count(), 1);
     pair.wait(1, MOMENT);
-    assert_eq!((pair.sides[1].core.conns.len(), events(&mut pair, 1)), (0, vec![]));
+    assert_eq!((pair.sides[1].core.conns.iter().count(), events(&mut pair, 1)), (0, vec![]));
 }
 
 #[test]

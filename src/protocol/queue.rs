@@ -1,0 +1,144 @@
+//! The queue that operations and notices wait in.
+//!
+//! Unlike a `VecDeque` it numbers its items, and has a push that makes no call, which the hot path needs in order to
+//! keep its values in registers.
+
+const SMALLEST: usize = 4;
+
+pub(super) struct Queue<T> {
+    /// Its length is a power of two. An item is at its number modulo that.
+    places: Box<[T]>,
+    first: u64,
+    end: u64,
+}
+
+/// What becomes of an item in [`Queue::move_to`].
+pub(super) enum Move<T> {
+    As(T),
+    Drop,
+    /// It stays, and so do the rest.
+    Stop,
+}
+
+impl<T: Copy + Default> Default for Queue<T> {
+    fn default() -> Self {
+        Self { places: [T::default(); SMALLEST].into(), first: 0, end: 0 }
+    }
+}
+
+impl<T: Copy + Default> Queue<T> {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        (self.end - self.first) as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.first == self.end
+    }
+
+    /// The numbers of the items that it holds.
+    pub(super) fn numbers(&self) -> std::ops::Range<u64> {
+        self.first..self.end
+    }
+
+    #[inline(always)]
+    fn place(&self, number: u64) -> usize {
+        number as usize & self.places.len().wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn front(&self) -> Option<&T> {
+        if self.is_empty() { None } else { self.places.get(self.place(self.first)) }
+    }
+
+    pub(super) fn get_mut(&mut self, number: u64) -> Option<&mut T> {
+        if self.numbers().contains(&number) { self.places.get_mut(self.place(number)) } else { None }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.numbers().map(|number| &self.places[self.place(number)])
+    }
+
+    /// Removes the first item, which must exist.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        debug_assert!(!self.is_empty());
+        self.first += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.len() < self.places.len()
+    }
+
+    /// There must be [room](Self::has_room).
+    #[inline(always)]
+    pub(super) fn push_within_room(&mut self, item: T) {
+        debug_assert!(self.has_room());
+        if let Some(place) = self.places.get_mut(self.place(self.end)) {
+            *place = item;
+        }
+        self.end += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn make_room(&mut self) {
+        if !self.has_room() {
+            self.resize(2 * self.places.len());
+        }
+    }
+
+    /// Moves items from the front to the end of `target`. Returns false, having done nothing, if they might not all fit.
+    #[inline(always)]
+    pub(super) fn move_to<U: Copy + Default>(
+        &mut self,
+        target: &mut Queue<U>,
+        mut judge: impl FnMut(&T) -> Move<U>,
+    ) -> bool {
+        let (from, to) = (&self.places[..], &mut target.places[..]);
+        let (mut first, mut end) = (self.first, target.end);
+        if from.is_empty() || to.is_empty() || (self.end - first) + (end - target.first) > to.len() as u64 {
+            return false;
+        }
+        while first != self.end {
+            match judge(&from[first as usize & (from.len() - 1)]) {
+                Move::As(item) => {
+                    to[end as usize & (to.len() - 1)] = item;
+                    end += 1;
+                }
+                Move::Drop => {}
+                Move::Stop => break,
+            }
+            first += 1;
+        }
+        (self.first, target.end) = (first, end);
+        true
+    }
+
+    /// Makes room for this many more.
+    pub(super) fn reserve(&mut self, count: usize) {
+        if self.len() + count > self.places.len() {
+            self.resize((self.len() + count).next_power_of_two());
+        }
+    }
+
+    /// Whether it has grown for a burst, and could be a good deal smaller now.
+    pub(super) fn is_oversized(&self) -> bool {
+        self.places.len() > 8 * self.len().max(SMALLEST)
+    }
+
+    pub(super) fn shrink(&mut self) {
+        if self.is_oversized() {
+            self.resize(self.len().max(SMALLEST).next_power_of_two());
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn resize(&mut self, len: usize) {
+        let mut places: Box<[T]> = vec![T::default(); len].into();
+        self.numbers().zip(self.iter()).for_each(|(number, item)| places[number as usize % len] = *item);
+        self.places = places;
+    }
+}

@@ -1,0 +1,201 @@
+//! One attempt at an event.
+//!
+//! In a steady loop it goes through a chain of small functions, each of which ends by calling the next. So a run of
+//! events does not pay for the registers that a round of progress needs.
+
+use std::time::Instant;
+
+use super::delivery::{Delivery, Packed, Rare};
+use super::desk::DeskSign;
+use super::handle::Stock;
+use super::lock::Seated;
+use super::pace::{Caller, Round};
+use super::shared::{Engine, Shared};
+use crate::link::Token;
+use crate::protocol::{Event, Notice, Plain};
+
+#[derive(Clone, Copy)]
+enum Form<'a> {
+    Borrowed(&'a DeskSign),
+    Counted { owned: bool },
+}
+
+/// Why the quick way gave no event.
+enum Miss {
+    NoEvents,
+    Other,
+}
+
+impl Engine {
+    /// Takes the next event if it is a plain one, and needs no round of progress first.
+    #[inline(always)]
+    fn take_plain(&mut self, form: Form<'_>) -> Result<Delivery, Miss> {
+        let Some(stock) = self.handles.get(self.protocol.whose_turn()) else { return Err(Miss::Other) };
+        if matches!(form, Form::Borrowed(sign) if !sign.is_free()) {
+            return Err(Miss::Other);
+        }
+        match self.protocol.take_plain() {
+            Plain::Recv(slot) => Ok(match form {
+                Form::Borrowed(sign) => self.desk.lend_recv(sign, stock, slot, self.protocol.pool()),
+                Form::Counted { owned } => stock.deliver(slot, owned),
+            }),
+            Plain::Sent(context) => Ok(match form {
+                Form::Borrowed(sign) => self.desk.lend_sent(sign, stock, context),
+                Form::Counted { .. } => Delivery::Sent(stock.hand_out(), context),
+            }),
+            Plain::Nothing => Err(Miss::NoEvents),
+            Plain::Other => Err(Miss::Other),
+        }
+    }
+
+    /// Takes the next event that has arrived. After each turn, a round of progress lets other connections in.
+    #[inline(never)]
+    pub(super) fn take(&mut self, owned: bool) -> Option<Delivery> {
+        match self.take_plain(Form::Counted { owned }) {
+            Ok(delivery) => Some(delivery),
+            Err(Miss::Other) if self.protocol.has_events() => self.take_any(owned),
+            Err(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    fn take_any(&mut self, owned: bool) -> Option<Delivery> {
+        if self.protocol.turn_is_over() {
+            self.round_between_events();
+        }
+        Some(match self.protocol.take()? {
+            Event::Recv(token, slot) => self.stock(token).deliver(slot, owned),
+            Event::Notice(token, Notice::Sent, context) => Delivery::Sent(self.stock(token).hand_out(), context),
+            Event::Notice(token, notice, context) => {
+                let handle = self.stock(token).hand_out();
+                if let Notice::Disconnected(_) = notice {
+                    self.forget_handle(&self.shared.upgrade().expect("the caller has it").desk_sign, token);
+                }
+                Delivery::Rare(Box::new(Rare::Notice(handle, notice, context)))
+            }
+            Event::General(event) => Delivery::Rare(Box::new(Rare::General(event))),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn stock(&mut self, token: Token) -> &mut Stock {
+        if self.handles.get(token).is_none() {
+            self.add_stock(token);
+        }
+        self.handles.get(token).expect("just added")
+    }
+
+    #[cold]
+    fn add_stock(&mut self, token: Token) {
+        let (id, peer) = self.protocol.describe(token);
+        self.handles.insert(self.shared.upgrade().expect("the caller has it"), id, peer.clone());
+    }
+
+    /// Goes on from a round of progress that found no plain event. One that finds only an ack may have a message right
+    /// behind it.
+    fn look_again(&mut self, caller: Caller, mut round: Round, owned: bool) -> Result<Delivery, Round> {
+        for _ in 0..2 {
+            if round != Round::Busy {
+                break;
+            } else if let Some(delivery) = self.take(owned) {
+                return Ok(delivery);
+            }
+            self.protocol.renew_turn();
+            round = self.look_for_news_out_of_line(caller);
+        }
+        if round == Round::Busy { self.take(owned).ok_or(round) } else { Err(round) }
+    }
+
+    #[inline(never)]
+    pub(super) fn look_for_news_out_of_line(&mut self, caller: Caller) -> Round {
+        self.look_for_news(caller)
+    }
+}
+
+impl Stock {
+    #[inline(always)]
+    fn deliver(&mut self, slot: crate::memory::Slot, owned: bool) -> Delivery {
+        let (first, second) = self.hand_out_one_or_two(owned);
+        Delivery::Recv(first, slot, second)
+    }
+}
+
+impl Shared {
+    #[inline(always)]
+    fn form(&self, owned: bool) -> Form<'_> {
+        if owned { Form::Counted { owned } } else { Form::Borrowed(&self.desk_sign) }
+    }
+
+    /// One attempt at an event, which is to be `OWNED` or lent.
+    #[inline(always)]
+    pub(crate) fn attempt<const OWNED: bool>(&self, caller: Caller) -> Option<Delivery> {
+        self.attempt_packed::<OWNED>(caller).unpack()
+    }
+
+    #[inline(never)]
+    fn attempt_packed<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
+        let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_entered(caller) };
+        match engine.get().take_plain(self.form(OWNED)) {
+            Ok(delivery) => Packed::new(Some(delivery)),
+            Err(Miss::NoEvents) => self.attempt_with_progress(caller, engine),
+            Err(Miss::Other) => self.finish_attempt(caller, engine, Round::Busy),
+        }
+    }
+
+    #[inline(never)]
+    fn attempt_with_progress<const OWNED: bool>(
+        &self,
+        caller: Caller,
+        mut seated: Seated<'_, Engine>,
+    ) -> Packed<OWNED> {
+        let engine = seated.get();
+        engine.protocol.renew_turn();
+        let round = engine.look_for_news(caller);
+        if round == Round::Busy
+            && let Ok(delivery) = engine.take_plain(self.form(OWNED))
+        {
+            return Packed::new(Some(delivery));
+        }
+        self.finish_attempt(caller, seated, round)
+    }
+
+    #[inline(never)]
+    fn finish_attempt<const OWNED: bool>(
+        &self,
+        caller: Caller,
+        mut seated: Seated<'_, Engine>,
+        round: Round,
+    ) -> Packed<OWNED> {
+        let round = match seated.get().look_again(caller, round, OWNED) {
+            Ok(delivery) => return Packed::new(Some(delivery)),
+            Err(round) => round,
+        };
+        let has_descriptor = seated.get().watch.has_descriptor();
+        drop(seated);
+        if has_descriptor && caller == Caller::Attempting {
+            return self.attempt_entered(caller);
+        }
+        self.stand_back(caller, round);
+        Packed::new(None)
+    }
+
+    #[inline(never)]
+    fn attempt_entered<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
+        let Some(mut engine) = self.try_enter() else { return Packed::new(self.shut_event()) };
+        let mut outcome = engine.look_again(caller, Round::Busy, OWNED);
+        // The descriptor may be readable for any reason, and only a tick deals with them all.
+        if outcome.is_err() && caller == Caller::Attempting && engine.watch.has_descriptor() {
+            engine.protocol.tick(Instant::now(), true);
+            outcome = engine.take(OWNED).ok_or(Round::Empty).inspect_err(|_| engine.quieten(&self.signals));
+        }
+        engine.watch.note_attempt(outcome.is_ok());
+        drop(engine);
+        Packed::new(outcome.inspect_err(|&round| self.stand_back(caller, round)).ok())
+    }
+
+    /// In a forked child the endpoint has failed. During exit there are simply no more events.
+    #[cold]
+    pub(super) fn shut_event(&self) -> Option<Delivery> {
+        self.check_process().err().map(Delivery::failure)
+    }
+}
