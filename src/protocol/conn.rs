@@ -132,6 +132,26 @@ impl Conn {
     /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
     pub(super) fn retire(&mut self, hub: &mut Hub) {
+        // In a conversation there is just one, which is not worth a loop.
+        if self.tx.ops.len() == 1
+            && let Some(&Op { value, end, awaits: Awaits::MessageAck, to: Recipient::Event, .. }) = self.tx.ops.front()
+            && end == self.tx.acked
+            && self.wants_events
+            && self.inbox.notices.has_room()
+        {
+            self.inbox.notices.push_within_room(Stamped {
+                stamp: hub.turns.stamp,
+                context: value,
+                notice: Notice::Sent,
+            });
+            self.tx.ops.advance();
+            return hub.turns.list(self.id.token(), &mut self.inbox);
+        }
+        self.retire_messages(hub);
+    }
+
+    #[inline(never)]
+    fn retire_messages(&mut self, hub: &mut Hub) {
         let (acked, stamp, wanted) = (self.tx.acked, hub.turns.stamp, self.wants_events);
         let (mut silent, mut unusual) = (0, false);
         let all_fitted = self.tx.ops.move_to(
@@ -155,7 +175,7 @@ impl Conn {
         if silent != 0 {
             hub.budget.remove_operations(&mut self.tx.held, silent);
         }
-        if !self.inbox.listed && !self.inbox.notices.is_empty() {
+        if !self.inbox.notices.is_empty() {
             hub.turns.list(self.id.token(), &mut self.inbox);
         }
         if unusual || !all_fitted {

@@ -16,8 +16,8 @@ pub(super) struct Stamped {
 pub(super) struct Inbox {
     pub(super) messages: SlotQueue,
     pub(super) notices: Queue<Stamped>,
-    /// It has its turn, or waits for one.
-    pub(super) listed: bool,
+    /// It waits for its turn.
+    pub(super) is_ready: bool,
 }
 
 impl Inbox {

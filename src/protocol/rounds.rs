@@ -6,7 +6,7 @@ use super::conn::Conn;
 use super::peer::Phase;
 use super::rx::ACK_BATCH;
 use super::state::Protocol;
-use super::turns::TURN;
+use super::turns::{NOBODY, TURN};
 use super::wire::kind;
 use crate::link::{Expect, Header, Links, Rest};
 
@@ -52,9 +52,13 @@ impl Protocol {
         self.finish_round() | arrived
     }
 
-    /// There are no events, so those of the next round start a whole turn.
+    /// There are no events, so the first connection to get one starts a whole turn.
     #[inline(always)]
     pub(crate) fn renew_turn(&mut self) {
+        // One that was full keeps the turn, so that the round looks at its room.
+        if self.core.hub.crowded.is_empty() {
+            self.core.hub.turns.current = NOBODY;
+        }
         self.core.hub.turns.left = TURN;
     }
 

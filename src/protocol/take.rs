@@ -97,12 +97,14 @@ impl Protocol {
             if hub.turns.ready.is_empty() {
                 return;
             }
-            conn.inbox.listed = false;
             if !conn.inbox.is_empty() {
-                hub.turns.list(conn.id.token(), &mut conn.inbox);
+                hub.turns.add_ready(conn.id.token(), &mut conn.inbox);
             }
         }
         hub.turns.current = hub.turns.ready.pop_front().unwrap_or(NOBODY);
+        if let Some(conn) = self.core.conns.get_mut(hub.turns.current as usize) {
+            conn.inbox.is_ready = false;
+        }
     }
 
     /// Whether no connection has an event from before the first general one. A flood is not waited for, although it

@@ -12,7 +12,7 @@ pub(super) const TURN: u32 = 32;
 pub(super) const NOBODY: Token = Token::MAX;
 
 pub(super) struct Turns {
-    /// Whose turn it is. It keeps the turn while nobody else has events, even when it has none itself.
+    /// Whose turn it is. It keeps the turn until an attempt finds it with no events.
     pub(super) current: Token,
     /// The events that are left of the turn.
     pub(super) left: u32,
@@ -48,26 +48,29 @@ impl Default for Turns {
 }
 
 impl Turns {
+    /// A connection has an event.
     #[inline(always)]
     pub(super) fn list(&mut self, token: Token, inbox: &mut Inbox) {
-        if !inbox.listed {
-            inbox.listed = true;
-            self.add_ready(token);
+        if self.current == token {
+        } else if self.current == NOBODY && self.ready.is_empty() {
+            self.current = token;
+        } else if !inbox.is_ready {
+            self.add_ready(token, inbox);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn add_ready(&mut self, token: Token) {
+    pub(super) fn add_ready(&mut self, token: Token, inbox: &mut Inbox) {
+        inbox.is_ready = true;
         self.ready.push_back(token);
         (self.stamp, self.answered_at, self.floor) = (self.stamp + 1, self.answered_at + 1, u32::MAX);
     }
 
     pub(super) fn unlist(&mut self, token: Token, inbox: &mut Inbox) {
-        if !std::mem::take(&mut inbox.listed) {
-        } else if self.current == token {
+        if self.current == token {
             self.current = NOBODY;
-        } else {
+        } else if std::mem::take(&mut inbox.is_ready) {
             self.ready.retain(|&other| other != token);
         }
     }

@@ -30,7 +30,9 @@ impl Engine {
     /// Takes the next event if it is a plain one, and needs no round of progress first.
     #[inline(always)]
     fn take_plain(&mut self, form: Form<'_>) -> Result<Delivery, Miss> {
-        let Some(stock) = self.handles.get(self.protocol.whose_turn()) else { return Err(Miss::Other) };
+        let Some(stock) = self.handles.get(self.protocol.whose_turn()) else {
+            return Err(if self.protocol.has_events() { Miss::Other } else { Miss::NoEvents });
+        };
         if matches!(form, Form::Borrowed(sign) if !sign.is_free()) {
             return Err(Miss::Other);
         }

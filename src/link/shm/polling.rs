@@ -32,6 +32,7 @@ pub(super) struct Polling {
     hot: Vec<u32>,
     /// Where in `hot` the next glance or drain starts.
     cursor: usize,
+    hold_off: HoldOff,
     /// Since the last sweep: the polls that found records, what those cost, and the leaves that had marks.
     fruitful_polls: u32,
     found: usize,
@@ -51,14 +52,29 @@ impl Polling {
     }
 }
 
-/// The pauses keep the CPU from having many loads of a line in flight, which it must throw away when that changes.
-#[inline(always)]
-fn spin(found: impl Fn() -> bool) {
-    for _ in 0..LOOKS {
-        sync::pause(1);
-        if found() {
-            return;
+/// How many pauses to leave the rings alone for after a send. A look before the reply can have come only takes the cache
+/// line that the peer is about to write.
+#[derive(Default)]
+struct HoldOff(u32);
+
+impl HoldOff {
+    /// It is kept in sixteenths of a pause, so that it drifts.
+    const UNIT: u32 = 16;
+
+    /// Spins for a moment, and returns whether `found` came true. The pauses between looks keep the CPU from having
+    /// many loads of a line in flight, which it must throw away when that changes.
+    #[inline(always)]
+    fn spin(&mut self, found: impl Fn() -> bool) -> bool {
+        sync::pause(self.0 / Self::UNIT);
+        for look in 0..LOOKS {
+            if found() {
+                self.0 = if look == 0 { self.0.saturating_sub(1) } else { (self.0 + 1).min(LOOKS * Self::UNIT) };
+                return true;
+            }
+            sync::pause(1);
         }
+        self.0 = 0;
+        false
     }
 }
 
@@ -78,11 +94,11 @@ impl Shm {
     }
 
     #[inline(never)]
-    fn watch_many_rings(&self) {
+    fn watch_many_rings(&mut self) {
         let has_record = |&index: &u32| self.peers[index as usize].has_record();
         // A look at more is a long enough wait, and a poll might as well be it.
         if self.polling.hot.len() <= PLACES {
-            spin(|| self.polling.hot.iter().any(has_record) || self.board.has_marks());
+            self.polling.hold_off.spin(|| self.polling.hot.iter().any(has_record) || self.board.has_marks());
         }
     }
 
@@ -176,11 +192,9 @@ impl Shm {
             return self.visit(index, sink, Expect::Anything) + 1;
         }
         let Some(rings) = &mut peer.rings else { return 0 };
-        if expect == Expect::ReplyShortly {
-            let word = rings.next_word();
-            spin(|| word.load(Ordering::Relaxed) != 0);
-        }
-        if !rings.has_record() {
+        let word = rings.next_word();
+        let has_record = || word.load(Ordering::Relaxed) != 0;
+        if !if expect == Expect::ReplyShortly { self.polling.hold_off.spin(has_record) } else { has_record() } {
             return 0;
         } else if expect != Expect::Anything {
             rings.prepare_reply();
