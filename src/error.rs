@@ -124,6 +124,9 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
+    /// An attempt to take a message from an [`Inbox`](crate::Inbox) found none.
+    #[error("no message has come yet")]
+    Empty,
 }
 
 /// The check that an RMA failed.
@@ -209,7 +212,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         use io::ErrorKind as Kind;
         let kind = match error {
-            Error::Full => Kind::WouldBlock,
+            Error::Full | Error::Empty => Kind::WouldBlock,
             Error::TooLarge { .. } | Error::InvalidUri { .. } | Error::InvalidArgument { .. } => Kind::InvalidInput,
             Error::AddressInUse { .. } => Kind::AddrInUse,
             Error::Unreachable { .. } | Error::Rejected { .. } => Kind::ConnectionRefused,

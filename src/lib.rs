@@ -41,7 +41,7 @@ mod testing;
 mod uri;
 
 pub use api::{
-    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Message, OwnedEvent, Progress, Region, Rma,
+    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Inbox, Message, OwnedEvent, Progress, Region, Rma,
 };
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, bounded, select};
+use crossbeam_channel::{Receiver, Select, bounded};
 
 use super::OwnedEvent;
 use crate::error::{Error, Result};
@@ -15,14 +15,18 @@ pub(super) fn start(shared: &Arc<Shared>, capacity: usize) -> Result<Receiver<Ow
     if capacity > MAX_CAPACITY {
         return Err(Error::invalid(format!("a channel holds at most {MAX_CAPACITY} events, not {capacity}")));
     }
-    let ((sender, receiver), ours) = (bounded(capacity), Arc::clone(shared));
+    // The thread holds no event while it waits for room, so there must be room for one.
+    let ((sender, receiver), ours) = (bounded(capacity.max(1)), Arc::clone(shared));
     shared.spawn("fabricci-events", move |stopped| {
-        while let Some(delivery) = ours.wait_until(None, true) {
-            let event = OwnedEvent::new(delivery, &ours);
-            select! {
-                send(sender, event) -> sent => if sent.is_err() { return },
-                recv(stopped) -> _ => return,
-            }
+        let (mut select, mut is_wanted) = (Select::new(), true);
+        let (has_room, _) = (select.send(&sender), select.recv(&stopped));
+        while is_wanted && (!sender.is_full() || select.ready() == has_room) {
+            let is_open = ours.offer_event(|delivery| {
+                let refusal = sender.try_send(OwnedEvent::new(delivery, &ours)).err()?;
+                is_wanted = refusal.is_full();
+                Some(Box::new(refusal.into_inner()))
+            });
+            is_wanted &= is_open;
         }
     })?;
     Ok(receiver)

@@ -181,9 +181,35 @@ impl Connection {
         self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.keepalive = keepalive)
     }
 
-    /// This connection's traffic so far. It can be read until `disconnect`, or until `Disconnected` is taken.
+    /// Stops giving out this connection's messages, as events or to its inbox. They wait, and once 256 KiB more have
+    /// come, so does the sender. Its send timeout does not run for as long as we are alive.
+    ///
+    /// The connection's other events still come, except that its end comes after any messages that wait. A peer that
+    /// speaks only protocol version 1 is held back too, but its send timeout runs.
+    pub fn pause(&self) {
+        self.shared().if_open(|protocol| protocol.set_paused(self.id(), true));
+    }
+
+    /// Undoes any number of [`pause`](Self::pause) calls.
+    pub fn resume(&self) {
+        self.shared().if_open(|protocol| protocol.set_paused(self.id(), false));
+    }
+
+    /// The most bytes of messages that may wait here for the peer to make room, if this connection has its own limit.
+    pub fn queue_limit(&self) -> Result<Option<usize>> {
+        self.shared().enter()?.protocol.queue_limit(self.id())
+    }
+
+    /// Sets that limit, past which a send finds the connection [full](crate::Error::Full). One message may always wait,
+    /// and the endpoint's limits still hold. [`Counters::queued_bytes`] shows how many wait now.
+    pub fn set_queue_limit(&self, bytes: Option<usize>) -> Result<()> {
+        self.shared().enter()?.protocol.set_queue_limit(self.id(), bytes)
+    }
+
+    /// This connection's traffic so far, and its queue. They can be read until `disconnect`. Once the connection has
+    /// ended otherwise, the handle in its `Disconnected` event, or of its inbox, keeps the final counts.
     pub fn counters(&self) -> Result<Counters> {
-        self.shared().enter()?.protocol.connection_counters(self.id())
+        self.0.counters()
     }
 }
 

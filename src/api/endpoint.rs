@@ -177,9 +177,9 @@ impl Endpoint {
 
     /// Starts a thread that moves events into a `crossbeam-channel`, for worker threads and `select!`.
     ///
-    /// Up to `capacity` events wait in the channel, and one in the thread. They count as taken, so they can still
-    /// come after a `disconnect`. They are dropped with the last receiver, and so is the next event after that, which
-    /// ends the thread. The channel closes when the endpoint is dropped.
+    /// Up to `capacity` events, and at least one, wait in the channel. They count as taken, so they can still come after
+    /// a `disconnect`, and are dropped with the last receiver. Later events then stay with the endpoint, and the thread
+    /// ends. The channel closes when the endpoint is dropped.
     pub fn event_channel(&self, capacity: usize) -> Result<crossbeam_channel::Receiver<OwnedEvent>> {
         channel::start(&self.shared, capacity)
     }

@@ -232,6 +232,7 @@ impl OwnedEvent {
                     General::AcceptFailed(context) => Self::Accept { context, result: Err(Error::Disconnected) },
                     General::Wake(context) => Self::Wake { context },
                     General::DeviceFailed(error) => Self::DeviceFailed { error: *error },
+                    General::Returned(event) => *event.downcast().expect("only owned events are given back"),
                 };
             }
         };
@@ -243,6 +244,7 @@ impl OwnedEvent {
             Notice::Writable => Self::Writable { connection },
             Notice::KeepaliveTimedOut => Self::KeepaliveTimedOut { connection },
             Notice::Disconnected(reason) => Self::Disconnected { connection, reason },
+            Notice::Finished => unreachable!("the runtime passes over it"),
         }
     }
 
@@ -280,7 +282,7 @@ impl OwnedEvent {
 /// The bytes of a received message, 8-byte aligned. Holding one never holds the connection up.
 ///
 /// In memory a zero byte follows them, so that C code can read a text where it lies.
-pub struct Message(Parcel);
+pub struct Message(pub(super) Parcel);
 
 impl Deref for Message {
     type Target = [u8];

@@ -1,8 +1,10 @@
 //! Awaiting events and operations under tokio.
 
+use std::io::IoSlice;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Connection, Endpoint, OwnedEvent, Rma};
+use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
 use crate::memory::Direction;
 use crate::protocol::{Attribute, Id};
@@ -27,6 +29,29 @@ impl Endpoint {
     #[inline]
     pub async fn next_event(&self) -> OwnedEvent {
         OwnedEvent::new(self.shared().next_event().await, self.shared())
+    }
+
+    /// Waits for a peer's request to connect. Dropping the future loses none.
+    ///
+    /// From the first call on, requests come only here and to [`accept_async`](Self::accept_async), and not as events.
+    /// If the program has never asked for an event, each request also clears away the ended connections whose
+    /// inboxes were dropped unfinished, so a server needs no loop over events.
+    ///
+    /// # Errors
+    /// The endpoint's device has failed.
+    pub async fn next_request(&self) -> Result<ConnectRequest> {
+        Ok(ConnectRequest::new(Arc::clone(self.shared()), self.shared().next_request().await?))
+    }
+
+    /// Accepts the [next request](Self::next_request) whose peer still waits, and gives the connection's inbox. Dropping
+    /// the future accepts nobody.
+    pub async fn accept_async(&self, context: u64) -> Result<Inbox> {
+        loop {
+            match self.next_request().await?.accept_inbox(context) {
+                Err(Error::Disconnected) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Like [`connect`](Self::connect), but gives the outcome itself, with no `Connect` event. Dropping the future
@@ -68,13 +93,32 @@ impl Drop for DisconnectOnDrop<'_> {
     }
 }
 
-/// With the `tokio` feature. Each of these waits while the connection is full, and gives the operation's outcome
-/// itself, with no `Send` or `Writable` event.
+/// With the `tokio` feature. Each of these waits in turn while the connection is full, and leads to no `Send` or
+/// `Writable` event.
 ///
 /// An operation starts when its future is first polled. Dropping the future leaves it either not started or
 /// running to its end unobserved.
 impl Connection {
-    /// Sends a message, and waits until it has arrived.
+    /// Sends a message, and waits only for room. A message that is fed can fail only with its connection, which a later
+    /// call shows. If the future is dropped unfinished, nothing was sent.
+    #[inline]
+    pub async fn feed(&self, data: &[u8]) -> Result<()> {
+        self.shared().feed(self.id(), &[IoSlice::new(data)]).await
+    }
+
+    /// Like [`feed`](Self::feed), with the parts joined as one message.
+    #[inline]
+    pub async fn feed_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
+        self.shared().feed(self.id(), parts).await
+    }
+
+    /// Waits until every earlier send and RMA on this connection has ended. Success means that the messages have
+    /// arrived, if the connection is reliable. Dropping the future changes nothing.
+    pub async fn flush(&self) -> Result<()> {
+        self.shared().complete(self.id(), 0, |protocol, report, _| protocol.mark(self.id(), report)).await
+    }
+
+    /// Sends a message, and waits until it has arrived. That takes a round trip: to send many, [`feed`](Self::feed) them.
     pub async fn send_async(&self, data: &[u8]) -> Result<()> {
         let id = self.id();
         self.shared()

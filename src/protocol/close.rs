@@ -31,8 +31,9 @@ impl Protocol {
         self.core.conns.iter_mut().for_each(|(_, conn)| conn.leave(&mut self.core.hub));
     }
 
-    /// Ends whatever is left at once, shuts peers out of every region, and closes the links.
-    pub(crate) fn shut_down(&mut self) {
+    /// Ends whatever is left at once, shuts peers out of every region, and closes the links. Returns the events
+    /// that are left, whose drop may call the endpoint.
+    pub(crate) fn shut_down(&mut self) -> impl Sized + use<> {
         self.leave_all();
         for (_, conn) in self.core.conns.iter_mut() {
             conn.end(&mut self.core.hub, DisconnectReason::Closed, Error::Closed);
@@ -41,9 +42,10 @@ impl Protocol {
         let hub = &mut self.core.hub;
         hub.regions.conceal_all(&mut self.links);
         self.links = Links::default();
-        hub.turns.general.clear();
+        hub.turns.requests = None;
         hub.pool.shrink_to(0);
         self.core.conns = Default::default();
+        std::mem::take(&mut hub.turns.general)
     }
 }
 
@@ -56,6 +58,7 @@ impl Conn {
         match self.phase {
             Phase::Open => {
                 tracing::debug!(peer = self.peer.uri, "disconnecting");
+                self.report_rma(hub);
                 (self.life.owes_leaving, self.life.owes_close) = (true, true);
                 self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
             }

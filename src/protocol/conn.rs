@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::aside::Aside;
 use super::counters::Counters;
 use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
@@ -13,9 +14,9 @@ use super::queue::Move;
 use super::rma::Rma;
 use super::rx::Rx;
 use super::settings::{Attribute, Limits};
-use super::timers::{Clock, Expiry};
+use super::timers::Clock;
 use super::tx::{Awaits, Op, Tx};
-use super::wire::{BadFrame, flag, reached};
+use super::wire::{BadFrame, reached};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Route, Traits};
 
@@ -32,6 +33,8 @@ pub(super) struct Crowd {
     pub(super) refused_len: Option<usize>,
     /// Those who wait by themselves, each with its message's length.
     pub(super) waiters: VecDeque<(Waiter, usize)>,
+    /// The program's limit on the bytes that this connection queues.
+    pub(super) queue_limit: Option<usize>,
 }
 
 /// The fields of the hot path come first.
@@ -50,6 +53,7 @@ pub(super) struct Conn {
     pub(super) counters: Counters,
     pub(super) crowd: Crowd,
     pub(super) clock: Clock,
+    pub(super) aside: Aside,
     pub(super) rma: Rma,
     pub(super) limits: Limits,
     pub(super) life: Life,
@@ -71,6 +75,7 @@ impl Conn {
             counters: Counters::default(),
             crowd: Crowd::default(),
             clock: Clock::default(),
+            aside: Aside::default(),
             rma: Rma::default(),
             limits: hub.settings.limits,
             life: Life::default(),
@@ -162,7 +167,7 @@ impl Conn {
                 (Awaits::MessageAck, Recipient::Event) if wanted => {
                     Move::As(Stamped { stamp, context: op.value, notice: Notice::Sent })
                 }
-                (Awaits::MessageAck, Recipient::Silent) => {
+                (Awaits::MessageAck, Recipient::Silent | Recipient::Nobody) => {
                     silent += 1;
                     Move::Drop
                 }
@@ -196,9 +201,15 @@ impl Conn {
     fn complete_first(&mut self, hub: &mut Hub) {
         if self.tx.ops.front().is_some_and(|op| op.is_rma) {
             self.rma.ours.release_first(hub, &mut self.tx);
+            self.touch(hub);
+            if hub.regions.has_released() {
+                self.mark_dirty(hub);
+            }
         }
         let Some(&Op { to, value, fault, .. }) = self.tx.ops.front() else { return };
+        self.tx.lost_any |= matches!(fault, Some(Fault::Disconnected | Fault::TimedOut));
         match (to, fault) {
+            (Recipient::Nobody, _) => {}
             (Recipient::Ticket, _) => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
             (Recipient::Event, None) if self.wants_events => return self.notify(hub, Notice::Sent, value),
             (_, Some(fault)) if self.wants_events => return self.notify(hub, Notice::SendFailed(fault), value),
@@ -237,8 +248,15 @@ impl Conn {
         if self.phase == Phase::Ended {
             return;
         }
-        let expected = self.life.peer_leaving && reason == DisconnectReason::Lost;
-        let reason = if expected { DisconnectReason::Closed } else { reason };
+        // A peer that has said `LEAVING` says `CLOSE` once all that it had to send is out.
+        let is_cut_short = self.life.peer_leaving && reason == DisconnectReason::Lost;
+        let reason = if is_cut_short { DisconnectReason::CutShort } else { reason };
+        let we_give_up = self.phase == Phase::Leaving && matches!(error, Error::TimedOut | Error::Closed);
+        if we_give_up && !(self.tx.backlog.is_empty() && self.rma.ours.is_idle()) {
+            let (peer, operations, bytes) = (&self.peer.uri, self.tx.ops.len(), self.tx.held.bytes);
+            tracing::warn!(peer, operations, bytes, "the linger ended before the peer had taken what was sent to it");
+            self.counters.connections_cut_short += 1;
+        }
         self.enter(hub, Phase::Ended, None);
         self.rx.replies.clear();
         self.report_connect(hub, Err(error));
@@ -247,46 +265,21 @@ impl Conn {
         self.retire(hub);
         if self.wants_events {
             tracing::info!(peer = self.peer.uri, %reason, "connection ended");
-            self.notify(hub, Notice::Disconnected(reason), 0);
+            self.aside.end = Some(reason);
+            self.tell_end(hub);
         }
     }
 
-    fn running_limits(&self) -> Limits {
-        if self.phase == Phase::Open { self.limits } else { Limits::NONE }
-    }
-
-    /// Turns what happened since the last tick into deadlines.
-    pub(super) fn stamp(&mut self, hub: &mut Hub) {
-        self.clock.stamp(hub.now, !self.tx.ops.is_empty(), std::mem::take(&mut self.tx.progressed));
-        let limits = self.running_limits();
-        self.clock.schedule(&mut hub.timers, self.id.token(), limits);
-    }
-
-    /// Acts on a deadline that may have passed.
-    pub(super) fn expire(&mut self, hub: &mut Hub) {
-        match self.clock.expire(hub.now, self.running_limits()) {
-            Some(Expiry::TimedOut) => {
-                self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
-                self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
-            }
-            Some(Expiry::PingDue) => {
-                self.rx.owe_signal(flag::PING);
-                self.mark_dirty(hub);
-            }
-            Some(Expiry::KeepaliveTimedOut) => {
-                tracing::warn!(peer = self.peer.uri, "keepalive timed out");
-                self.counters.timeouts += 1;
-                self.limits.keepalive = None;
-                self.notify(hub, Notice::KeepaliveTimedOut, 0);
-            }
-            // A burst long ago should not keep its memory.
-            None if self.tx.held.operations == 0 => {
-                self.tx.ops.shrink();
-                self.tx.backlog.shrink_to(256);
-                self.inbox.notices.shrink();
-            }
-            None => {}
+    /// The totals of this connection.
+    pub(super) fn totals(&self) -> Counters {
+        let (ours, theirs) = (&self.rma.ours, &self.rma.theirs);
+        Counters {
+            bytes_written: ours.bytes_written,
+            bytes_read: ours.bytes_read,
+            rma_served: theirs.served,
+            rma_refused: theirs.refused,
+            connections_closed: if self.phase == Phase::Open { 0 } else { self.counters.connections_opened },
+            ..self.counters
         }
-        self.touch(hub);
     }
 }

@@ -107,12 +107,28 @@ impl Protocol {
     }
 
     pub(crate) fn connection_counters(&mut self, id: Id) -> Result<Counters> {
-        find_wanted(&mut self.core.conns, id).map(|conn| conn.counters.with_queues(conn.tx.held))
+        find_wanted(&mut self.core.conns, id).map(|conn| conn.totals().with_queues(conn.tx.held))
+    }
+
+    /// The counters of a connection whose end has just been taken.
+    pub(crate) fn last_counters(&self, token: u32) -> Counters {
+        self.core.conns[token as usize].totals()
+    }
+
+    pub(crate) fn queue_limit(&mut self, id: Id) -> Result<Option<usize>> {
+        Ok(find_wanted(&mut self.core.conns, id)?.crowd.queue_limit)
+    }
+
+    pub(crate) fn set_queue_limit(&mut self, id: Id, bytes: Option<usize>) -> Result<()> {
+        let conn = find_wanted(&mut self.core.conns, id)?;
+        conn.crowd.queue_limit = bytes;
+        conn.offer_room(&mut self.core.hub);
+        Ok(())
     }
 
     pub(crate) fn counters(&self) -> Counters {
         let mut total = self.core.hub.past;
-        self.core.conns.iter().for_each(|(_, conn)| total.add(&conn.counters));
+        self.core.conns.iter().for_each(|(_, conn)| total.add(&conn.totals()));
         total.with_queues(self.core.hub.budget.held)
     }
 

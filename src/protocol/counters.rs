@@ -60,7 +60,8 @@ impl Counters {
         self.connections_closed += other.connections_closed;
         self.connections_cut_short += other.connections_cut_short;
         self.requests_rejected += other.requests_rejected;
-        self.rma_served += other.rma_served;
-        self.rma_refused += other.rma_refused;
+        // Peers give us these two.
+        self.rma_served = self.rma_served.wrapping_add(other.rma_served);
+        self.rma_refused = self.rma_refused.wrapping_add(other.rma_refused);
     }
 }

@@ -17,6 +17,8 @@ pub(crate) enum Notice {
     Writable,
     KeepaliveTimedOut,
     Disconnected(DisconnectReason),
+    /// In the place of that, if the reader has had the end. The program does not see it.
+    Finished,
 }
 
 /// An event of no open connection.
@@ -26,6 +28,8 @@ pub(crate) enum General {
     AcceptFailed(u64),
     Wake(u64),
     DeviceFailed(Box<Error>),
+    /// An event that the layer above took and could not deliver, in the form that it gave it.
+    Returned(Box<dyn std::any::Any + Send>),
 }
 
 /// An event, whose connection is named by a `C`.

@@ -11,6 +11,7 @@ use super::settings::Settings;
 use super::tickets::{Outcome, Ticket, Tickets};
 use super::timers::Timers;
 use super::turns::Turns;
+use crate::error::Error;
 use crate::link::Token;
 use crate::memory::Pool;
 
@@ -25,6 +26,10 @@ pub(super) struct Hub {
     pub(super) woken: Vec<Waiter>,
     /// Who waits for the last connection to end.
     pub(super) awaits_quiet: Option<Waiter>,
+    /// Those who wait for a request to connect.
+    pub(super) await_requests: VecDeque<Waiter>,
+    /// Why the device is beyond use.
+    pub(super) failure: Option<Error>,
     pub(super) pool: Pool,
     pub(super) regions: Regions,
 
@@ -60,6 +65,8 @@ impl Hub {
             tickets: Tickets::default(),
             woken: Vec::new(),
             awaits_quiet: None,
+            await_requests: VecDeque::new(),
+            failure: None,
             pool: Pool::default(),
             regions: Regions::default(),
             received_cost: 0,
@@ -73,6 +80,13 @@ impl Hub {
             touched: Vec::with_capacity(8),
             crowded: Vec::new(),
             timers: Timers::new(),
+        }
+    }
+
+    /// Wakes the first of those who wait for a request, if there is one. It passes the chance on.
+    pub(super) fn offer_request(&mut self) {
+        if self.turns.requests.as_ref().is_some_and(|requests| !requests.is_empty()) {
+            self.woken.extend(self.await_requests.pop_front());
         }
     }
 

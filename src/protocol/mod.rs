@@ -3,7 +3,7 @@
 //! There is no I/O here but through the links, and no clock: the time is passed in.
 //!
 //! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `tx`, `rx`, `rma`,
-//! `inbox` and `timers`. The modules from `handshake` to `rounds` are the things that happen to connections.
+//! `inbox`, `aside` and `timers`. The modules from `chores` to `take` are the things that happen to connections.
 
 // Formats and plain data.
 mod counters;
@@ -21,6 +21,7 @@ mod tickets;
 mod turns;
 
 // A connection and its parts.
+mod aside;
 mod conn;
 mod inbox;
 mod outlet;
@@ -31,8 +32,11 @@ mod timers;
 mod tx;
 
 // What happens to them.
+mod chores;
 mod close;
 mod control;
+mod credit;
+mod divert;
 mod handshake;
 mod pump;
 mod receive;
@@ -45,6 +49,7 @@ mod take;
 mod tests;
 
 pub use counters::Counters;
+pub(crate) use divert::Read;
 pub(crate) use event::{Event, General, Notice};
 pub(crate) use names::{Id, Report, Waiter};
 pub(crate) use peer::{Peer, Request};

@@ -36,9 +36,14 @@ pub(super) enum Recipient {
     /// An event, if it fails.
     Silent,
     Ticket,
+    /// Not even if it fails, which it does only with its connection.
+    Nobody,
 }
 
 impl Report {
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    pub(crate) const NONE: Self = Self { to: Recipient::Nobody, value: 0 };
+
     #[inline(always)]
     pub(crate) fn event(context: u64) -> Self {
         Self { to: Recipient::Event, value: context }

@@ -61,6 +61,9 @@ impl Outlet<'_> {
                 return Step::Stalled;
             }
             self.tx.await_ack();
+        } else if !self.tx.next_op().is_rma {
+            // A flush.
+            self.tx.await_ack();
         }
         self.tx.pop_queued(hub);
         Step::Advanced

@@ -34,11 +34,12 @@ impl Protocol {
             if conn.phase == Phase::Ended && !conn.wants_events {
                 conn.clock.unschedule(&mut hub.timers, token);
                 hub.budget.set_contending(&mut conn.crowd.contending, false);
-                hub.past.add(&conn.counters);
+                hub.past.add(&conn.totals());
                 conns.remove(token as usize);
             }
         }
         hub.woken.extend(hub.awaits_quiet.take_if(|_| conns.is_empty()));
+        hub.offer_request();
         // Those that found the allowance spent have the first use of the next.
         hub.dirty.rotate_right(unserved);
         hub.regions.conceal_released(&mut self.links);
@@ -60,6 +61,9 @@ impl Conn {
                 self.touch(hub);
             }
             self.retire(hub);
+            if self.phase == Phase::Open && self.uses_credit() {
+                self.send_credit(links, 1);
+            }
             // After a rejection, or before the handshake is through, there is nobody to signal to.
             if let Some(flags) = self.rx.signal.filter(|_| self.phase == Phase::Open || self.life.owes_close)
                 && self.emit_unsequenced(links, kind::ACK, flags, &[])
@@ -134,7 +138,8 @@ fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams
         let is_rma = out.tx.next_op().is_rma;
         return if is_rma { rma.ours.advance(hub, out) } else { rma.ours.send_message(hub, out, 0) };
     };
-    if !(may_go && out.link.send_datagram(out.channel, queued.message.as_ref().map_or(&[][..], Slot::bytes).into())) {
+    let is_sent = |message: &Slot| may_go && out.link.send_datagram(out.channel, message.bytes().into());
+    if !queued.message.as_ref().is_none_or(is_sent) {
         return Step::Stalled;
     }
     out.tx.progressed = true;

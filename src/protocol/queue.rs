@@ -52,6 +52,16 @@ impl<T: Copy + Default> Queue<T> {
         if self.is_empty() { None } else { self.places.get(self.place(self.first)) }
     }
 
+    pub(super) fn back(&self) -> Option<&T> {
+        self.numbers().next_back().map(|number| &self.places[self.place(number)])
+    }
+
+    /// Removes the last item, which must exist.
+    pub(super) fn retract(&mut self) {
+        debug_assert!(!self.is_empty());
+        self.end -= 1;
+    }
+
     pub(super) fn get_mut(&mut self, number: u64) -> Option<&mut T> {
         if self.numbers().contains(&number) { self.places.get_mut(self.place(number)) } else { None }
     }
@@ -123,13 +133,13 @@ impl<T: Copy + Default> Queue<T> {
         }
     }
 
-    /// Whether it has grown for a burst, and could be a good deal smaller now.
-    pub(super) fn is_oversized(&self) -> bool {
-        self.places.len() > 8 * self.len().max(SMALLEST)
+    /// Whether it has grown for a burst.
+    pub(super) fn has_grown(&self) -> bool {
+        self.places.len() > 8 * SMALLEST
     }
 
     pub(super) fn shrink(&mut self) {
-        if self.is_oversized() {
+        if self.has_grown() {
             self.resize(self.len().max(SMALLEST).next_power_of_two());
         }
     }

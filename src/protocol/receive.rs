@@ -9,10 +9,10 @@ use super::names::Fault;
 use super::peer::Phase;
 use super::settings::Attribute;
 use super::state::Core;
-use super::wire::{self, BadFrame, cost, flag, kind};
+use super::wire::{self, BadFrame, Credit, cost, extra, feature, flag, kind};
 use crate::error::{DisconnectReason, Error};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
-use crate::memory::Span;
+use crate::memory::{Slot, Span};
 
 impl Sink for Core {
     fn reporting(&mut self, link: u32) {
@@ -45,10 +45,10 @@ impl Sink for Core {
         let Some(conn) = self.conns.get_mut(token as usize) else { return };
         let hub = &mut self.hub;
         let wanted = conn.phase == Phase::Open && conn.uses_datagrams() && body.len() <= conn.peer.max_message;
-        if wanted && hub.received_cost < hub.settings.receive_budget {
+        if wanted && conn.has_room_for_datagram(hub, body.len()) {
             conn.clock.heard = true;
             conn.touch(hub);
-            conn.deliver(hub, body);
+            conn.deliver_anywhere(hub, body);
         }
     }
 
@@ -81,6 +81,8 @@ impl Sink for Core {
 
     fn failed(&mut self, error: Error) {
         tracing::error!(%error, "the device failed");
+        self.hub.failure = Some(error.clone());
+        self.hub.woken.extend(self.hub.await_requests.drain(..));
         self.hub.turns.add_general(General::DeviceFailed(error.into()));
     }
 }
@@ -136,8 +138,14 @@ impl Conn {
         let token = self.id.token();
         match header.kind() {
             kind::ANSWER => {}
-            kind::ACK if header.flags() & flag::PING != 0 => self.rx.owe_signal(0),
-            kind::ACK => {}
+            kind::ACK => {
+                // What we send queues behind the answer to a read, so the peer that takes that is not stalled.
+                self.tx.progressed |= header.flags() & flag::READING != 0;
+                if header.flags() & flag::PING != 0 {
+                    self.rx.owe_signal(0);
+                }
+            }
+            kind::EXTRA => self.take_extra(header.flags(), body)?,
             kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
             kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
             kind::GRANT => self.rma.ours.take_grant(header.flags(), wire::parse(body)?.0)?,
@@ -168,19 +176,47 @@ impl Conn {
         if let Err(bad) = self.rx.advance(hub, self.id.token(), cost(body.len())) {
             return self.refuse_frame(hub, bad);
         }
-        if hub.received_cost >= self.rx.trusted_below {
-            self.rx.withhold(hub, cost(body.len()));
+        if hub.received_cost < self.rx.trusted_below {
+            let message = self.store(hub, body);
+            hub.turns.add_message(self.id.token(), &mut self.inbox, message);
+        } else if let Err(bad) = self.receive_with_care(hub, body) {
+            self.refuse_frame(hub, bad);
         }
-        self.deliver(hub, body);
+    }
+
+    /// Makes an event of a message, or puts it aside.
+    pub(super) fn deliver_anywhere(&mut self, hub: &mut Hub, body: Span<'_>) {
+        let message = self.store(hub, body);
+        if !self.aside.is_used() {
+            return hub.turns.add_message(self.id.token(), &mut self.inbox, message);
+        }
+        self.aside.messages.push(message, hub.turns.stamp);
+        hub.turns.stamp += 1;
+        if !self.aside.paused {
+            hub.woken.extend(self.aside.waiter.take());
+        }
     }
 
     #[inline(always)]
-    fn deliver(&mut self, hub: &mut Hub, body: Span<'_>) {
+    fn store(&mut self, hub: &mut Hub, body: Span<'_>) -> Slot {
         self.counters.messages_received += 1;
         hub.received_cost += cost(body.len()) as usize;
         let message = hub.pool.fill(&[body]);
         self.counters.bytes_received += body.len() as u64;
-        hub.turns.add_message(self.id.token(), &mut self.inbox, message);
+        message
+    }
+
+    /// Takes a frame of a kind that a feature adds.
+    fn take_extra(&mut self, kind: u8, body: Span<'_>) -> Result<(), BadFrame> {
+        let is_agreed = |feature: u32| self.life.features & feature != 0;
+        match kind {
+            extra::CREDIT if is_agreed(feature::CREDIT) => {
+                let (Credit { released, state }, _) = wire::parse(body)?;
+                self.tx.take_credit(wire::decode(&wire::CREDIT_STATES, state)?, released.get())
+            }
+            extra::TALLY if is_agreed(feature::TALLY) => wire::parse(body).map(|(tally, _)| self.rma.theirs.add(tally)),
+            _ => Err(BadFrame("a kind of frame that was not agreed")),
+        }
     }
 
     /// The peer is closing, and will ack nothing past `last`.

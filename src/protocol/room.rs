@@ -4,6 +4,7 @@ use super::conn::Conn;
 use super::event::Notice;
 use super::hub::{Hub, enlist};
 use super::names::{Id, Waiter};
+use super::peer::Phase;
 use super::state::{Protocol, find};
 use super::tickets::Ticket;
 
@@ -18,6 +19,10 @@ pub(crate) enum Want {
     /// Room for an operation with a message of this length.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     Room(Id, usize),
+    /// Something for the reader of one connection.
+    Message(Id),
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    Request,
 }
 
 impl Protocol {
@@ -26,7 +31,11 @@ impl Protocol {
     pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
         let hub = &mut self.core.hub;
         match want {
-            Want::Event => {}
+            Want::Event => hub.turns.are_taken = true,
+            Want::Request => hub.await_requests.push_back(waiter),
+            Want::Message(id) => {
+                find(&mut self.core.conns, id).into_iter().for_each(|conn| conn.aside.waiter = Some(waiter));
+            }
             Want::Quiet => hub.awaits_quiet = Some(waiter),
             Want::Outcome(ticket) => hub.tickets.set_waiter(ticket, waiter),
             Want::Room(id, len) => {
@@ -39,14 +48,22 @@ impl Protocol {
 
     /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
     pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
-        self.core.hub.awaits_quiet.take_if(|other| *other == waiter);
-        if let Want::Room(id, _) = want
-            && let Some(conn) = find(&mut self.core.conns, id)
-        {
-            if !was_woken && let Some(at) = conn.crowd.waiters.iter().position(|&(other, _)| other == waiter) {
-                conn.crowd.waiters.remove(at);
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        match want {
+            Want::Event | Want::Outcome(_) => {}
+            Want::Quiet => _ = hub.awaits_quiet.take_if(|other| *other == waiter),
+            Want::Message(id) => _ = find(conns, id).map(|conn| conn.aside.waiter.take_if(|other| *other == waiter)),
+            Want::Request => {
+                hub.await_requests.retain(|&other| other != waiter);
+                hub.offer_request();
             }
-            conn.offer_room(&mut self.core.hub);
+            Want::Room(id, _) => {
+                let Some(conn) = find(conns, id) else { return };
+                if !was_woken && let Some(at) = conn.crowd.waiters.iter().position(|&(other, _)| other == waiter) {
+                    conn.crowd.waiters.remove(at);
+                }
+                conn.offer_room(hub);
+            }
         }
     }
 
@@ -85,7 +102,10 @@ impl Protocol {
 
 impl Conn {
     pub(super) fn has_room(&self, hub: &Hub, len: usize) -> bool {
-        hub.budget.allows_operation(&self.tx.held) && hub.budget.allows_bytes(&self.tx.held, len)
+        let held = &self.tx.held;
+        hub.budget.allows_operation(held)
+            && hub.budget.allows_bytes(held, len)
+            && self.crowd.queue_limit.is_none_or(|limit| held.bytes == 0 || held.bytes + len <= limit)
     }
 
     /// A call has found no room. If it is owed a `Writable` event, `len` is the length of its message.
@@ -102,7 +122,12 @@ impl Conn {
     /// wakes only the first, who passes the chance on.
     pub(super) fn offer_room(&mut self, hub: &mut Hub) {
         if !self.takes_operations() {
-            self.crowd.refused_len = None;
+            // A program that paused the connection until `Writable` would otherwise never get to its end.
+            let end_is_paused = self.aside.paused && self.aside.end.is_some();
+            let was_owed = self.phase != Phase::Open && self.crowd.refused_len.take().is_some();
+            if was_owed && end_is_paused && self.wants_events {
+                self.notify(hub, Notice::Writable, 0);
+            }
             return hub.woken.extend(self.crowd.waiters.drain(..).map(|(waiter, _)| waiter));
         }
         if self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {

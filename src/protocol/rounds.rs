@@ -166,10 +166,13 @@ impl Protocol {
 }
 
 impl Conn {
-    /// Sends an `ACK` frame if it would cover `least` or more.
+    /// Sends an ack, or credit, if it would cover `least` or more.
     fn send_ack(&mut self, links: &mut Links, least: u32) {
         let ack = self.rx.ackable();
-        if self.phase != Phase::Open || ack.wrapping_sub(self.rx.ack_sent) < least {
+        if self.phase != Phase::Open {
+        } else if self.uses_credit() {
+            self.send_credit(links, least);
+        } else if ack.wrapping_sub(self.rx.ack_sent) < least {
         } else if links.send(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
             self.rx.ack_sent = ack;
         } else {

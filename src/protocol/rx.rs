@@ -7,7 +7,7 @@ use zerocopy::little_endian::U64;
 use super::hub::{Hub, enlist};
 use super::names::Id;
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, Fetch, Range, WINDOW, cost, reached};
+use super::wire::{BadFrame, CreditState, Fetch, Range, WINDOW, cost, reached};
 use crate::error::RmaFault;
 use crate::link::{Header, Token};
 
@@ -47,9 +47,13 @@ pub(super) struct Rx {
     pub(super) trusted_below: usize,
     pub(super) received: u32,
     pub(super) ack_sent: u32,
-    /// The cost of the messages that came while we were over the receive budget, less what the program has taken since.
-    /// Our acks stay this far behind, which is what stops the peer.
+    /// The cost of the messages that came over a limit, less what the program has taken since. The peer's window stays
+    /// this far behind.
     pub(super) withheld: u32,
+    /// How far our acks stay behind. It is `withheld`, unless a `CREDIT` frame holds the peer back in their place.
+    pub(super) ack_lag: u32,
+    /// The state and the position in our last `CREDIT` frame.
+    pub(super) told: (CreditState, u32),
     /// It is in the hub's lists of these names.
     pub(super) owing: bool,
     pub(super) overdue: bool,
@@ -63,14 +67,20 @@ impl Rx {
     /// The position that we can ack, if we owe no reply.
     #[inline(always)]
     pub(super) fn released(&self) -> u32 {
-        self.received.wrapping_sub(self.withheld)
+        self.received.wrapping_sub(self.ack_lag)
     }
 
     /// The position that we can ack.
     pub(super) fn ackable(&self) -> u32 {
+        self.short_of(self.ack_lag)
+    }
+
+    /// The position that is `lag` behind what has arrived, or that of the first reply that we owe.
+    pub(super) fn short_of(&self, lag: u32) -> u32 {
+        let position = self.received.wrapping_sub(lag);
         match self.replies.front() {
-            Some(owed) if reached(self.released(), owed.position) => owed.position,
-            _ => self.released(),
+            Some(owed) if reached(position, owed.position) => owed.position,
+            _ => position,
         }
     }
 
@@ -89,21 +99,13 @@ impl Rx {
         Ok(())
     }
 
-    /// A message has come that may be over the receive budget.
-    #[cold]
-    pub(super) fn withhold(&mut self, hub: &Hub, cost: u32) {
-        let budget = hub.settings.receive_budget;
-        (self.withheld, self.trusted_below) =
-            if hub.received_cost >= budget { (self.withheld + cost, 0) } else { (0, budget) };
-    }
-
-    /// The program has taken a message while acks are withheld. Even if that one was acked long ago, as much is
-    /// released as it cost, so that the peer sees a slow reader's progress.
-    #[cold]
-    pub(super) fn release(&mut self, hub: &mut Hub, token: Token, cost: u32) {
-        self.withheld = self.withheld.saturating_sub(cost);
-        enlist(&mut hub.owing, &mut self.owing, token);
-        enlist(&mut hub.overdue, &mut self.overdue, token);
+    #[inline(never)]
+    pub(super) fn set_withheld(&mut self, hub: &mut Hub, token: Token, withheld: u32) {
+        if std::mem::replace(&mut self.withheld, withheld) != withheld {
+            self.ack_lag = if self.told.0 == CreditState::Open { withheld } else { 0 };
+            enlist(&mut hub.owing, &mut self.owing, token);
+            enlist(&mut hub.overdue, &mut self.overdue, token);
+        }
     }
 
     pub(super) fn owe(&mut self, reply: Reply) {
@@ -124,6 +126,6 @@ impl Rx {
     }
 
     pub(super) fn owe_signal(&mut self, flags: u8) {
-        self.signal = self.signal.max(Some(flags));
+        self.signal = Some(self.signal.unwrap_or(0) | flags);
     }
 }

@@ -11,7 +11,7 @@ use super::tx::{Awaits, QueuedSend};
 use super::wire::{cost, kind};
 use crate::error::{Error, Result};
 use crate::link::{Expect, Header, Links};
-use crate::memory::{Direction, Slot, Span};
+use crate::memory::{Slot, Span};
 
 /// What a call that finds its connection full wants to follow.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,13 +73,23 @@ impl Protocol {
         }
         let (conn, hub, links) = self.admit(id, request.message.map_or(0, <[u8]>::len), when_full)?;
         conn.rma.ours.add(conn.tx.ops.numbers().end, request);
-        let total = match request.direction {
-            Direction::Read => &mut conn.counters.bytes_read,
-            Direction::Write => &mut conn.counters.bytes_written,
-        };
-        *total = total.wrapping_add(request.len as u64);
         let message = request.message.map(|message| hub.pool.fill(&[message.into()]));
         conn.enqueue(hub, links, report, message, true);
+        Ok(())
+    }
+
+    /// Starts an operation that sends nothing, and so ends once all before it have.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn mark(&mut self, id: Id, report: Report) -> Result<()> {
+        let hub = &mut self.core.hub;
+        match find(&mut self.core.conns, id).filter(|conn| conn.wants_events && !conn.tx.lost_any) {
+            // A peer that has closed may have taken everything first.
+            Some(conn) if conn.tx.ops.is_empty() => hub.resolve(report.value as usize, Ok(None)),
+            _ => {
+                let (conn, hub, links) = self.admit(id, 0, WhenFull::Nothing)?;
+                conn.enqueue(hub, links, report, None, false);
+            }
+        }
         Ok(())
     }
 

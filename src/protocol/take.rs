@@ -6,7 +6,6 @@ use super::hub::Hub;
 use super::inbox::Stamped;
 use super::state::Protocol;
 use super::turns::{NOBODY, TURN};
-use super::wire::cost;
 use crate::link::Token;
 use crate::memory::Slot;
 
@@ -66,6 +65,7 @@ impl Protocol {
     /// Takes the next event, whatever it is. Its connection can be [described](Self::describe) until the next round.
     pub(crate) fn take(&mut self) -> Option<Event<Token>> {
         let turns = &mut self.core.hub.turns;
+        turns.are_taken = true;
         let turn_is_over = turns.left == 0;
         turns.left = if turn_is_over { TURN } else { turns.left } - 1;
         let next_stamp = |token: &Token| self.core.conns.get(*token as usize)?.inbox.next_stamp();
@@ -86,6 +86,13 @@ impl Protocol {
         }
         let token = hub.turns.current;
         self.core.conns.get_mut(token as usize)?.take_event(hub)
+    }
+
+    /// Makes `event` the next event.
+    pub(crate) fn give_back(&mut self, event: Box<dyn std::any::Any + Send>) {
+        let turns = &mut self.core.hub.turns;
+        turns.general.push_front((0, General::Returned(event)));
+        turns.floor = u32::MAX;
     }
 
     fn pass_turn(&mut self) {
@@ -127,10 +134,7 @@ impl Conn {
     #[inline(always)]
     fn take_message(&mut self, hub: &mut Hub) -> Option<Slot> {
         let message = self.inbox.messages.pop()?;
-        hub.received_cost -= cost(message.len()) as usize;
-        if self.rx.withheld != 0 {
-            self.rx.release(hub, self.id.token(), cost(message.len()));
-        }
+        self.note_taken(hub, &message);
         Some(message)
     }
 
@@ -145,7 +149,7 @@ impl Conn {
             Notice::SendFailed(fault) => self.reported(hub, Some(fault)),
             Notice::Connected => hub.connects -= 1,
             Notice::Writable => self.crowd.told = false,
-            Notice::Disconnected(_) => self.drop_events(hub),
+            Notice::Disconnected(_) | Notice::Finished => self.drop_events(hub),
             Notice::Accepted | Notice::KeepaliveTimedOut => {}
         }
         Some(Event::Notice(token, notice, context))
@@ -154,6 +158,11 @@ impl Conn {
     /// The program wants no more of its events, not even those that wait.
     pub(super) fn drop_events(&mut self, hub: &mut Hub) {
         self.wants_events = false;
+        hub.woken.extend(self.aside.waiter.take());
+        while let Some(message) = self.aside.messages.pop() {
+            self.note_taken(hub, &message);
+            hub.pool.put(message);
+        }
         while let Some(event) = self.take_event(hub) {
             if let Event::Recv(_, message) = event {
                 hub.pool.put(message);

@@ -9,12 +9,19 @@ use crate::link::Token;
 /// When each connection that has a deadline needs a look. An entry may be earlier than needed, but never later.
 pub(super) type Timers = BTreeSet<(Instant, Token)>;
 
+/// The send timeout runs in this many parts, each from when we saw the last one end. So however long we ourselves were
+/// stopped, at most one part of it is held against the peer.
+const STAGES: u32 = 4;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Expiry {
     /// The phase has lasted too long, or the peer has taken nothing for the send timeout.
     TimedOut,
+    /// It has taken nothing for a part of that time.
+    Stalled,
     PingDue,
     KeepaliveTimedOut,
+    Chores,
 }
 
 /// One connection's times.
@@ -30,7 +37,9 @@ pub(super) struct Clock {
     /// How long this phase may last, until the next tick makes a deadline of it.
     phase_limit: Option<Duration>,
     phase_ends: Option<Instant>,
-    stalled_since: Option<Instant>,
+    /// When this stage of the send timeout began, and how many came before it.
+    stalled_since: Option<(Instant, u32)>,
+    chores: Option<Instant>,
     silent_since: Option<Instant>,
     pinged_at: Option<Instant>,
     scheduled: Option<Instant>,
@@ -58,14 +67,18 @@ impl Clock {
         if std::mem::take(&mut self.heard) {
             (self.silent_since, self.pinged_at) = (Some(now), None);
         }
-        self.stalled_since = awaiting.then(|| self.stalled_since.filter(|_| !progressed).unwrap_or(now));
+        self.stalled_since = awaiting.then(|| self.stalled_since.filter(|_| !progressed).unwrap_or((now, 0)));
+    }
+
+    pub(super) fn plan_chores(&mut self, by: Instant) {
+        self.chores = Some(self.chores.map_or(by, |planned| planned.min(by)));
     }
 
     pub(super) fn schedule(&mut self, timers: &mut Timers, token: Token, limits: Limits) {
         if std::mem::take(&mut self.changed) {
             self.unschedule(timers, token);
         }
-        let deadlines = [self.phase_ends, self.send_deadline(limits), self.keepalive_deadline(limits)];
+        let deadlines = [self.phase_ends, self.chores, self.send_deadline(limits), self.keepalive_deadline(limits)];
         let due = deadlines.into_iter().flatten().min();
         if let Some(due) = due.filter(|&due| self.scheduled.is_none_or(|scheduled| due < scheduled)) {
             self.unschedule(timers, token);
@@ -81,7 +94,7 @@ impl Clock {
     }
 
     fn send_deadline(&self, limits: Limits) -> Option<Instant> {
-        after(self.stalled_since, limits.send_timeout)
+        after(Some(self.stalled_since?.0), Some(limits.send_timeout? / STAGES))
     }
 
     /// The ping goes after a third of the time. The rest runs from the ping, so that time during which we
@@ -97,12 +110,16 @@ impl Clock {
     /// What is due, if anything.
     pub(super) fn expire(&mut self, now: Instant, limits: Limits) -> Option<Expiry> {
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
-        if passed(self.phase_ends) || passed(self.send_deadline(limits)) {
+        if passed(self.phase_ends) {
             Some(Expiry::TimedOut)
+        } else if passed(self.send_deadline(limits)) {
+            let stages = self.stalled_since?.1 + 1;
+            self.stalled_since = Some((now, stages));
+            Some(if stages < STAGES { Expiry::Stalled } else { Expiry::TimedOut })
         } else if passed(self.keepalive_deadline(limits)) {
             Some(if self.pinged_at.replace(now).is_none() { Expiry::PingDue } else { Expiry::KeepaliveTimedOut })
         } else {
-            None
+            self.chores.take_if(|due| *due <= now).map(|_| Expiry::Chores)
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::event::{General, Notice};
 use super::inbox::{Inbox, Stamped};
+use super::peer::Request;
 use crate::link::Token;
 use crate::memory::Slot;
 
@@ -29,6 +30,12 @@ pub(super) struct Turns {
     /// The connection that the first general event was last found to wait for.
     pub(super) awaited: Token,
     pub(super) last_was_general: bool,
+    /// The requests to connect, once the program takes those by themselves.
+    pub(super) requests: Option<VecDeque<Box<Request>>>,
+    /// Counts the attempts of those who read one connection.
+    pub(super) reads: u32,
+    /// The program has taken an event, or waited for one.
+    pub(super) are_taken: bool,
 }
 
 impl Default for Turns {
@@ -43,6 +50,9 @@ impl Default for Turns {
             general: VecDeque::new(),
             awaited: NOBODY,
             last_was_general: false,
+            requests: None,
+            reads: 0,
+            are_taken: false,
         }
     }
 }
@@ -90,8 +100,13 @@ impl Turns {
     }
 
     pub(super) fn add_general(&mut self, event: General) {
-        self.stamp += 1;
-        self.general.push_back((self.stamp, event));
-        self.floor = u32::MAX;
+        match (&mut self.requests, event) {
+            (Some(requests), General::Request(request)) => requests.push_back(request),
+            (_, event) => {
+                self.stamp += 1;
+                self.general.push_back((self.stamp, event));
+                self.floor = u32::MAX;
+            }
+        }
     }
 }

@@ -54,6 +54,8 @@ pub(super) struct Tx {
     pub(super) credit: CreditState,
     /// Since the last tick, the peer has taken something.
     pub(super) progressed: bool,
+    /// An operation has failed because the connection ended.
+    pub(super) lost_any: bool,
     pub(super) held: Holding,
     pub(super) ops: Queue<Op>,
     /// One for each of the last `ops`.

@@ -62,21 +62,27 @@ impl Engine {
 
     #[inline(always)]
     fn take_any(&mut self, owned: bool) -> Option<Delivery> {
-        if self.protocol.turn_is_over() {
-            self.round_between_events();
-        }
-        Some(match self.protocol.take()? {
-            Event::Recv(token, slot) => self.stock(token).deliver(slot, owned),
-            Event::Notice(token, Notice::Sent, context) => Delivery::Sent(self.stock(token).hand_out(), context),
-            Event::Notice(token, notice, context) => {
-                let handle = self.stock(token).hand_out();
-                if let Notice::Disconnected(_) = notice {
-                    self.forget_handle(&self.shared.upgrade().expect("the caller has it").desk_sign, token);
-                }
-                Delivery::Rare(Box::new(Rare::Notice(handle, notice, context)))
+        loop {
+            if self.protocol.turn_is_over() {
+                self.round_between_events();
             }
-            Event::General(event) => Delivery::Rare(Box::new(Rare::General(event))),
-        })
+            return Some(match self.protocol.take()? {
+                Event::Recv(token, slot) => self.stock(token).deliver(slot, owned),
+                Event::Notice(token, Notice::Sent, context) => Delivery::Sent(self.stock(token).hand_out(), context),
+                Event::Notice(token, notice, context) => {
+                    let handle = self.stock(token).hand_out();
+                    if let Notice::Disconnected(_) | Notice::Finished = notice {
+                        handle.keep_counters(self.protocol.last_counters(token));
+                        self.forget_handle(&handle.shared().desk_sign, token);
+                    }
+                    if notice == Notice::Finished {
+                        continue;
+                    }
+                    Delivery::Rare(Box::new(Rare::Notice(handle, notice, context)))
+                }
+                Event::General(event) => Delivery::Rare(Box::new(Rare::General(event))),
+            });
+        }
     }
 
     #[inline(always)]

@@ -113,13 +113,11 @@ impl Shared {
         // Shut down under the lock: a deregistration that finds the endpoint closed must find it finished.
         if let Some(mut entered) = self.try_enter() {
             let (engine, errands) = entered.split();
-            if !engine.protocol.wind_down() {
-                tracing::warn!("the linger ended before every peer had taken what was sent to it");
-            }
-            engine.protocol.shut_down();
+            let events = engine.protocol.shut_down();
             engine.desk.clear(&self.desk_sign);
             engine.stage = Stage::Closed;
             engine.sleepers.wake_all(errands);
+            drop((entered, events));
         }
         #[cfg(feature = "tokio")]
         self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);

@@ -5,14 +5,14 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use super::shared::Shared;
 use crate::error::Result;
 use crate::link::Token;
 use crate::memory::{Slot, Span};
-use crate::protocol::{Id, Peer, Report, WhenFull};
+use crate::protocol::{Counters, Id, Peer, Report, WhenFull};
 
 const MAX_SPARES: usize = 4096;
 /// A message up to this long is copied with no call.
@@ -25,6 +25,14 @@ struct Known {
     /// The counts that [`Handles`] owns, which are none unless it lists this. Used only under the engine's lock.
     spares: AtomicUsize,
     peer: Peer,
+    /// The connection's counters, once it has ended.
+    last_counters: OnceLock<Box<Counters>>,
+}
+
+impl Known {
+    fn new(shared: Arc<Shared>, id: Id, peer: Peer, spares: usize) -> ManuallyDrop<Arc<Self>> {
+        ManuallyDrop::new(Arc::new(Self { shared, id, spares: spares.into(), peer, last_counters: OnceLock::new() }))
+    }
 }
 
 /// Owns one count.
@@ -32,7 +40,16 @@ pub(crate) struct Handle(ManuallyDrop<Arc<Known>>);
 
 impl Handle {
     pub(crate) fn new(shared: Arc<Shared>, id: Id, peer: Peer) -> Self {
-        Self(ManuallyDrop::new(Arc::new(Known { shared, id, spares: AtomicUsize::new(0), peer })))
+        Self(Known::new(shared, id, peer, 0))
+    }
+
+    pub(super) fn keep_counters(&self, counters: Counters) {
+        let _ = self.0.last_counters.set(Box::new(counters));
+    }
+
+    pub(crate) fn counters(&self) -> Result<Counters> {
+        let live = self.shared().enter().and_then(|mut engine| engine.protocol.connection_counters(self.id()));
+        live.or_else(|error| self.0.last_counters.get().map(|counters| **counters).ok_or(error))
     }
 
     #[inline(always)]
@@ -213,8 +230,7 @@ impl Handles {
     pub(super) fn insert(&mut self, shared: Arc<Shared>, id: Id, peer: Peer) {
         let token = id.token() as usize;
         self.0.resize_with(self.0.len().max(token + 1), || None);
-        self.0[token] =
-            Some(Stock(ManuallyDrop::new(Arc::new(Known { shared, id, spares: AtomicUsize::new(1), peer }))))
+        self.0[token] = Some(Stock(Known::new(shared, id, peer, 1)));
     }
 
     pub(super) fn remove(&mut self, token: Token) -> Option<Stock> {

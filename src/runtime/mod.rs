@@ -10,6 +10,7 @@ mod lock;
 mod pace;
 #[cfg(feature = "tokio")]
 mod reactor;
+mod reading;
 mod shared;
 mod sleepers;
 #[cfg(feature = "tokio")]
@@ -24,6 +25,7 @@ pub(crate) use delivery::{Delivery, Rare};
 pub(crate) use desk::Vacate;
 pub(crate) use handle::{Handle, Parcel};
 pub(crate) use pace::Caller;
+pub(crate) use reading::Received;
 pub(crate) use shared::Shared;
 
 use crate::error::Result;

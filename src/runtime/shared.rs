@@ -194,15 +194,19 @@ impl Shared {
     }
 
     pub(crate) fn disconnect(&self, id: Id) {
-        if let Some(mut engine) = self.try_enter()
-            && engine.protocol.disconnect(id)
-        {
-            engine.forget_handle(&self.desk_sign, id.token());
+        if let Some(mut engine) = self.try_enter() {
+            engine.disconnect(&self.desk_sign, id);
         }
     }
 }
 
 impl Engine {
+    pub(super) fn disconnect(&mut self, sign: &DeskSign, id: Id) {
+        if self.protocol.disconnect(id) {
+            self.forget_handle(sign, id.token());
+        }
+    }
+
     /// A connection will have no more events.
     pub(super) fn forget_handle(&mut self, sign: &DeskSign, token: Token) {
         self.handles.remove(token).into_iter().for_each(|stock| self.desk.retire(sign, stock));

@@ -2,6 +2,7 @@
 //! it while it sleeps.
 
 use std::future::poll_fn;
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -14,6 +15,7 @@ use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
 use super::threads::Spin;
 use crate::error::{Error, Result};
+use crate::memory::Span;
 use crate::protocol::{Id, Outcome, Protocol, Report, Ticket, Waiter, Want, WhenFull};
 
 /// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
@@ -202,6 +204,19 @@ impl Shared {
         };
         let (ticket, ()) = self.with_room(id, len, start).await?;
         self.outcome(ticket).await.map(drop)
+    }
+
+    /// Sends a message, of which nobody will hear again, once its connection has room.
+    #[inline]
+    pub(crate) async fn feed(self: &Arc<Self>, id: Id, parts: &[IoSlice<'_>]) -> Result<()> {
+        self.begin_await().await?;
+        if self.send_at_once::<false>(id, Span::from_io_slices(parts), Report::NONE) {
+            return Ok(());
+        }
+        let len = Span::total(Span::from_io_slices(parts));
+        let start =
+            |protocol: &mut Protocol| protocol.send(id, Span::from_io_slices(parts), Report::NONE, WhenFull::Nothing);
+        self.with_room(id, len, start).await
     }
 
     /// Calls `start` once the connection has room for an operation with a message of `len` bytes.

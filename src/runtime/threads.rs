@@ -1,5 +1,6 @@
 //! How a thread waits: it makes the progress itself, spins for a while, and then sleeps.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
@@ -79,10 +80,23 @@ impl Shared {
 
     /// `None` after the timeout, and at once if the endpoint is closing.
     #[inline(never)]
-    pub(crate) fn wait_until(&self, timeout: Option<Duration>, owned: bool) -> Option<Delivery> {
+    fn wait_until(&self, timeout: Option<Duration>, owned: bool) -> Option<Delivery> {
         let check =
             |engine: &mut Engine| if engine.stage == Stage::Open { engine.take(owned).map(Some) } else { Some(None) };
         self.wait(Want::Event, timeout, check).flatten().or_else(|| self.shut_event())
+    }
+
+    /// Waits for an event and offers it to `pass`, under the lock. If that gives something back, it is the next event
+    /// again, with no other taken meanwhile. Returns false if the endpoint is closing.
+    pub(crate) fn offer_event(&self, mut pass: impl FnMut(Delivery) -> Option<Box<dyn Any + Send>>) -> bool {
+        let check = |engine: &mut Engine| {
+            if engine.stage != Stage::Open {
+                return Some(false);
+            }
+            pass(engine.take(true)?).into_iter().for_each(|event| engine.protocol.give_back(event));
+            Some(true)
+        };
+        self.wait(Want::Event, None, check) == Some(true)
     }
 
     pub(crate) fn wait_for_outcome(&self, ticket: Ticket) -> Outcome {

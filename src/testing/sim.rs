@@ -377,9 +377,12 @@ impl Pair {
 
     /// Lets time pass for one side, in which it stays responsive, while the other stands still.
     pub(crate) fn wait(&mut self, side: usize, time: Duration) {
+        let end = self.now + time;
         while self.tick(side) {}
-        self.now += time;
-        while self.tick(side) {}
+        while self.now < end {
+            self.now = self.sides[side].arm(self.now).flatten().map_or(end, |due| due.clamp(self.now, end));
+            while self.tick(side) {}
+        }
     }
 
     /// Breaks a channel, and loses some of what is on its way.

@@ -11,10 +11,10 @@ use crate::error::RmaFault;
 use crate::link::{Grant, Header, Moved, Transfer};
 use crate::memory::{Access, Direction, Memory, Span};
 use crate::protocol::hub::Hub;
-use crate::protocol::names::Fault;
+use crate::protocol::names::{Fault, Recipient};
 use crate::protocol::outlet::{Outlet, Step};
 use crate::protocol::tx::{Awaits, Tx};
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, cost, flag, kind, reached};
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, Tally, cost, flag, kind, reached};
 
 /// The most in one `FETCH`, so that acks show the peer's progress through a long write.
 const FETCH_LEN: usize = 16 << 20;
@@ -74,6 +74,13 @@ pub(in crate::protocol) struct Initiator {
     latest: Option<(Direction, std::mem::Discriminant<Method>)>,
     failures: u64,
     pub(in crate::protocol) unreported_failures: u64,
+    /// A silent RMA has failed since the last fenced one. Whoever started it may never see its event.
+    silent_failure: bool,
+    pub(in crate::protocol) bytes_written: u64,
+    pub(in crate::protocol) bytes_read: u64,
+    /// What the peer has yet to hear: the RMAs served and refused without it, and that a long answer keeps coming.
+    untold: (u32, u32),
+    is_reading: bool,
 }
 
 impl Initiator {
@@ -93,6 +100,17 @@ impl Initiator {
     pub(in crate::protocol) fn stop_awaiting(&mut self, last: u32, acked: u32) {
         self.unacked = self.unacked.map(|end| if reached(last, end) { end } else { last });
         self.take_ack(acked);
+    }
+
+    pub(in crate::protocol) fn has_news(&self) -> bool {
+        self.untold != (0, 0) || self.is_reading
+    }
+
+    /// The tally, unless it is empty, and whether a long answer has kept coming.
+    pub(in crate::protocol) fn take_news(&mut self) -> (Option<Tally>, bool) {
+        let (served, refused) = std::mem::take(&mut self.untold);
+        let tally = (served | refused != 0).then(|| Tally { served: served.into(), refused: refused.into() });
+        (tally, std::mem::take(&mut self.is_reading))
     }
 
     fn position(&self, op: u64) -> Option<usize> {
@@ -152,7 +170,7 @@ impl Initiator {
 
     fn start(&mut self, out: &mut Outlet<'_>, at: usize) -> Result<Step, RmaFault> {
         let rma = &self.active[at];
-        if rma.fence.is_some_and(|known_failures| self.failures != known_failures) {
+        if rma.fence.is_some_and(|known| std::mem::take(&mut self.silent_failure) || self.failures != known) {
             return Err(RmaFault::Fenced);
         }
         if !rma.remote.contains(rma.remote_offset, rma.len as u64) {
@@ -304,6 +322,8 @@ impl Initiator {
         if op.awaits == Awaits::Ack && !lent {
             op.awaits = Awaits::Nothing;
         }
+        // Were a failed fence to count, no silent fenced RMA could ever succeed again.
+        self.silent_failure |= op.to == Recipient::Silent && fault != RmaFault::Fenced;
         self.failures += 1;
         self.unreported_failures += 1;
         tracing::debug!(%fault, "RMA failed");
@@ -316,6 +336,19 @@ impl Initiator {
             self.fail(tx, rma.op, RmaFault::Transfer);
         }
         hub.regions.release(&rma.local);
+        let is_unseen = matches!(rma.method, None | Some(Method::Direct(_)));
+        match tx.ops.front().and_then(|op| op.fault) {
+            None => {
+                let total =
+                    if rma.direction == Direction::Read { &mut self.bytes_read } else { &mut self.bytes_written };
+                *total = total.wrapping_add(rma.len as u64);
+                self.untold.0 = self.untold.0.saturating_add(is_unseen.into());
+            }
+            Some(Fault::Rma(RmaFault::Handle | RmaFault::Access | RmaFault::Range)) => {
+                self.untold.1 = self.untold.1.saturating_add(is_unseen.into());
+            }
+            Some(_) => {}
+        }
     }
 
     /// Fails the reads that borrowed memory can no longer take, and returns how many operations use `memory`.
@@ -349,6 +382,7 @@ impl Initiator {
             self.fail(tx, op.get(), fault);
         } else if rma.local.store(rma.local_offset + rma.len - rma.expected, data) {
             rma.expected -= data.len();
+            self.is_reading = true;
         }
         Ok(())
     }

@@ -76,6 +76,10 @@ impl Regions {
         }
     }
 
+    pub(in crate::protocol) fn has_released(&self) -> bool {
+        self.released
+    }
+
     pub(in crate::protocol) fn conceal_released(&mut self, links: &mut Links) {
         if std::mem::take(&mut self.released) {
             self.lingering.extract_if(.., |(_, users)| *users == 0).for_each(|(memory, _)| links.conceal(&memory));

@@ -11,7 +11,7 @@ use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
 use crate::protocol::rx::{OwedReply, Reply, Rx};
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, cost, flag, kind};
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, Tally, cost, flag, kind};
 
 #[derive(Default)]
 pub(in crate::protocol) struct Target {
@@ -20,6 +20,12 @@ pub(in crate::protocol) struct Target {
     /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
     mid_write: (u32, u32),
     offered_fetch: bool,
+    pub(in crate::protocol) served: u64,
+    pub(in crate::protocol) refused: u64,
+    /// The peer's number for the last RMA that was counted as refused. Several of its frames may be.
+    last_refused: Option<U64>,
+    /// Since the last tick the link has taken more of the answer to a read, which it goes on doing only for a live peer.
+    pub(in crate::protocol) peer_took_data: bool,
 }
 
 impl Target {
@@ -40,6 +46,21 @@ impl Target {
         };
         reply.into_iter().for_each(|reply| rx.owe(reply));
         Ok(())
+    }
+
+    pub(in crate::protocol) fn add(&mut self, tally: Tally) {
+        self.served = self.served.wrapping_add(tally.served.get().into());
+        self.refused = self.refused.wrapping_add(tally.refused.get().into());
+    }
+
+    fn refuse(&mut self, op: U64, fault: RmaFault) -> Reply {
+        let is_new = self.last_refused.replace(op) != Some(op);
+        self.refused = self.refused.wrapping_add(u64::from(is_new && fault != RmaFault::Transfer));
+        Reply::Refuse { op, fault }
+    }
+
+    fn count_served(&mut self, is_finished: bool) {
+        self.served = self.served.wrapping_add(is_finished.into());
     }
 
     /// An ack of those would complete nothing. If the write has been cut short, the next tick sends one.
@@ -67,7 +88,8 @@ impl Target {
             .check(&handle, Direction::Write, offset.get(), left.get())
             .and_then(|memory| memory.store(offset.get() as usize, data).then_some(()).ok_or(RmaFault::Handle));
         self.write_refused = stored.is_err();
-        Ok(stored.err().map(|fault| Reply::Refuse { op, fault }))
+        self.count_served(stored.is_ok() && data.len() as u64 == left.get());
+        Ok(stored.err().map(|fault| self.refuse(op, fault)))
     }
 
     /// Does the next piece of the oldest reply.
@@ -83,11 +105,11 @@ impl Target {
             }
             Reply::Grant(handle, id) => finished(self.send_grant(hub, out, handle, *id)),
             Reply::Read(_) | Reply::Fetch(_) if *out.allowance == 0 => finished(false),
-            Reply::Read(range) => serve_read(hub, out, position, range).map_err(|fault| (range.op, fault)),
+            Reply::Read(range) => self.serve_read(hub, out, position, range).map_err(|fault| (range.op, fault)),
             Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.range.op, fault)),
         };
         let (step, done) = outcome.unwrap_or_else(|(op, fault)| {
-            reply = Reply::Refuse { op, fault };
+            reply = self.refuse(op, fault);
             (Step::Advanced, false)
         });
         if done {
@@ -98,7 +120,7 @@ impl Target {
         step
     }
 
-    fn serve_fetch(&self, hub: &Hub, out: &mut Outlet<'_>, fetch: &mut Fetch) -> Result<(Step, bool), RmaFault> {
+    fn serve_fetch(&mut self, hub: &Hub, out: &mut Outlet<'_>, fetch: &mut Fetch) -> Result<(Step, bool), RmaFault> {
         let range = &mut fetch.range;
         let local = hub.regions.check(&range.handle, Direction::Write, range.offset.get(), range.left.get())?;
         let len = fetch.len.get().min(range.left.get()) as usize;
@@ -120,6 +142,7 @@ impl Target {
         range.left -= moved as u64;
         fetch.len -= moved as u64;
         fetch.source_offset.set(fetch.source_offset.get().wrapping_add(moved as u64));
+        self.count_served(range.left == 0);
         if fetch.len == 0 {
             out.rx.owe_signal(0);
         }
@@ -144,27 +167,35 @@ impl Target {
         }
         out.emit_unsequenced(kind::GRANT, flags, granted.as_bytes())
     }
-}
 
-/// Sends the next piece of a read that came at `position`. Returns also whether that was the last.
-fn serve_read(hub: &Hub, out: &mut Outlet<'_>, position: u32, range: &mut Range) -> Result<(Step, bool), RmaFault> {
-    let memory = hub.regions.check(&range.handle, Direction::Read, range.offset.get(), range.left.get())?;
-    let len = out.traits.chunk.min(range.left.get() as usize);
-    // The link gets a copy. A frozen reader, on whom no timeout of ours runs, could otherwise keep the region alive.
-    let data = memory.span(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
-    let last = len as u64 == range.left.get();
-    if !last {
-        out.rx.replies.push_front(OwedReply { position, reply: Reply::Read(*range) });
+    /// Sends the next piece of a read that came at `position`. Returns also whether that was the last.
+    fn serve_read(
+        &mut self,
+        hub: &Hub,
+        out: &mut Outlet<'_>,
+        position: u32,
+        range: &mut Range,
+    ) -> Result<(Step, bool), RmaFault> {
+        let memory = hub.regions.check(&range.handle, Direction::Read, range.offset.get(), range.left.get())?;
+        let len = out.traits.chunk.min(range.left.get() as usize);
+        // The link gets a copy. A frozen reader, on whom no timeout of ours runs, could otherwise keep the region alive.
+        let data = memory.span(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
+        let last = len as u64 == range.left.get();
+        if !last {
+            out.rx.replies.push_front(OwedReply { position, reply: Reply::Read(*range) });
+        }
+        let sent = out.emit(kind::ANSWER, 0, &[range.op.as_bytes().into(), data], 0);
+        if !last {
+            out.rx.replies.pop_front();
+        }
+        if !sent {
+            return Ok((Step::Stalled, false));
+        }
+        range.offset += len as u64;
+        range.left -= len as u64;
+        out.spend(len);
+        self.peer_took_data = true;
+        self.count_served(last);
+        Ok((Step::Advanced, last))
     }
-    let sent = out.emit(kind::ANSWER, 0, &[range.op.as_bytes().into(), data], 0);
-    if !last {
-        out.rx.replies.pop_front();
-    }
-    if !sent {
-        return Ok((Step::Stalled, false));
-    }
-    range.offset += len as u64;
-    range.left -= len as u64;
-    out.spend(len);
-    Ok((Step::Advanced, last))
 }

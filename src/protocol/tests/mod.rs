@@ -48,7 +48,9 @@ fn event(pair: &mut Pair, side: usize) -> Option<Seen> {
         }
         Event::General(General::ConnectFailed(_, error)) => Seen::Connect(Err(*error)),
         Event::General(General::AcceptFailed(_)) => Seen::Accept(Err(Error::Disconnected)),
-        Event::Notice(_, Notice::Writable, _) | Event::General(_) => panic!("an event that nothing asked for"),
+        Event::Notice(_, Notice::Writable | Notice::Finished, _) | Event::General(_) => {
+            panic!("an event that nothing asked for")
+        }
     })
 }
 

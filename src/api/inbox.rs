@@ -1,0 +1,197 @@
+//! One connection's messages, apart from the stream of events.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{ConnectRequest, Connection, Message};
+use crate::error::{DisconnectReason, Error, Result};
+use crate::runtime::{Handle, Received};
+
+/// One connection's messages and its end, which come here and not as events.
+///
+/// Each way of receiving gives a message, or `None` once the connection has closed in order, whichever side closed it.
+/// Any other end gives [`Error::Disconnected`], and [`reason`](Self::reason) says which it was. Messages that arrived
+/// come first in either case.
+///
+/// Unread messages hold back only this peer, and its send timeout runs meanwhile: [pause](Connection::pause) the
+/// connection to stop that. The connection's other events, such as `Send` and `Writable`, are still events, and the
+/// endpoint's descriptor is about events alone.
+///
+/// Dropping an inbox loses nothing and closes nothing: what it has not given out becomes events again.
+///
+/// ```
+/// use fabricci::{Attribute, Endpoint, OwnedEvent};
+///
+/// let (server, client) = (Endpoint::bind("sm://")?, Endpoint::bind("sm://")?);
+/// client.connect(server.uri(), b"", Attribute::ReliableOrdered, 0, None)?;
+/// let OwnedEvent::ConnectRequest(request) = server.wait_event() else { unreachable!() };
+/// let mut inbox = request.accept_inbox(0)?;
+///
+/// let OwnedEvent::Connect { result: Ok(connection), .. } = client.wait_event() else { unreachable!() };
+/// connection.send(b"hello", 0)?;
+/// connection.disconnect();
+/// assert_eq!(inbox.recv()?.as_deref(), Some(&b"hello"[..]));
+/// assert!(inbox.recv()?.is_none());
+/// # Ok::<_, fabricci::Error>(())
+/// ```
+pub struct Inbox {
+    connection: Connection,
+    /// Once the end has been given out: its reason, unless it was our own `disconnect`.
+    end: Option<Option<DisconnectReason>>,
+    /// The wait of the `Stream`.
+    #[cfg(feature = "tokio")]
+    pending: Option<std::pin::Pin<Box<dyn Future<Output = Result<Received>> + Send + Sync>>>,
+}
+
+impl Connection {
+    /// Takes this connection's messages and its end out of the events, those that wait included.
+    ///
+    /// # Errors
+    /// It has an inbox already, or its end has been taken.
+    pub fn inbox(&self) -> Result<Inbox> {
+        self.shared().enter()?.protocol.add_reader(self.id())?;
+        Ok(Inbox::new(self.clone()))
+    }
+}
+
+impl ConnectRequest {
+    /// Accepts, and gives the connection's [`Inbox`] at once, so that no message slips past. There is no `Accept` event.
+    ///
+    /// # Errors
+    /// [`Error::Disconnected`] if the peer had given up.
+    pub fn accept_inbox(mut self, context: u64) -> Result<Inbox> {
+        let (shared, id) = (self.shared.take().ok_or(Error::Closed)?, self.request.id);
+        let mut engine = shared.enter()?;
+        let peer = engine.protocol.accept_with_reader(id, context)?;
+        drop(engine);
+        Ok(Inbox::new(Connection(Handle::new(shared, id, peer))))
+    }
+}
+
+impl Inbox {
+    fn new(connection: Connection) -> Self {
+        Self {
+            connection,
+            end: None,
+            #[cfg(feature = "tokio")]
+            pending: None,
+        }
+    }
+
+    /// The connection, on which to reply.
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// Why the connection ended, once that has been received. There is no reason after our own `disconnect`.
+    pub fn reason(&self) -> Option<DisconnectReason> {
+        self.end.flatten()
+    }
+
+    /// Waits for the next message, asleep after a short [spin](crate::Builder::spin).
+    pub fn recv(&mut self) -> Result<Option<Message>> {
+        self.receive(|handle| handle.shared().read(handle, None))
+    }
+
+    /// Like [`recv`](Self::recv), but gives [`Error::TimedOut`] after `timeout`.
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Option<Message>> {
+        self.receive(|handle| handle.shared().read(handle, Some(timeout)))
+    }
+
+    /// Makes one attempt, and gives [`Error::Empty`] if nothing has come.
+    pub fn try_recv(&mut self) -> Result<Option<Message>> {
+        self.receive(|handle| handle.shared().try_read(handle)?.ok_or(Error::Empty))
+    }
+
+    #[inline]
+    fn receive(&mut self, read: impl FnOnce(&Handle) -> Result<Received>) -> Result<Option<Message>> {
+        let received = match self.begin() {
+            Some(end) => end,
+            None => read(&self.connection.0)?,
+        };
+        self.finish(received)
+    }
+
+    /// Gives the end again, if that has come.
+    #[inline]
+    fn begin(&mut self) -> Option<Received> {
+        #[cfg(feature = "tokio")]
+        {
+            self.pending = None;
+        }
+        self.end.map(Received::End)
+    }
+
+    #[inline]
+    fn finish(&mut self, received: Received) -> Result<Option<Message>> {
+        match received {
+            Received::Message(parcel) => Ok(Some(Message(parcel))),
+            Received::End(reason) => {
+                self.end = Some(reason);
+                if matches!(reason, None | Some(DisconnectReason::Closed)) {
+                    Ok(None)
+                } else {
+                    Err(Error::Disconnected)
+                }
+            }
+            Received::Closed => Err(Error::Closed),
+        }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Inbox {
+    /// With the `tokio` feature: awaits the next message. Dropping the future loses none.
+    pub async fn recv_async(&mut self) -> Result<Option<Message>> {
+        let received = match self.begin() {
+            Some(end) => end,
+            None => self.connection.shared().read_async(&self.connection.0).await?,
+        };
+        self.finish(received)
+    }
+}
+
+/// With the `tokio` feature. The stream ends with the connection, after one error unless that closed in order.
+#[cfg(feature = "tokio")]
+impl futures_core::Stream for Inbox {
+    type Item = Result<Message>;
+
+    fn poll_next(
+        mut self: std::pin::Pin<&mut Self>,
+        cx: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Option<Self::Item>> {
+        let Self { connection, end: None, pending } = &mut *self else { return None.into() };
+        let read = || {
+            let handle = connection.0.clone();
+            Box::pin(async move { handle.shared().read_async(&handle).await }) as _
+        };
+        let received = std::task::ready!(pending.get_or_insert_with(read).as_mut().poll(cx));
+        *pending = None;
+        let item = received.and_then(|received| self.finish(received));
+        if item.is_err() && self.end.is_none() {
+            self.leave();
+            self.end = Some(None);
+        }
+        item.transpose().into()
+    }
+}
+
+impl Inbox {
+    fn leave(&mut self) {
+        if self.begin().is_none() {
+            self.connection.shared().if_open(|protocol| protocol.remove_reader(self.connection.id()));
+        }
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inbox").field("connection", &self.connection).finish_non_exhaustive()
+    }
+}

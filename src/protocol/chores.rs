@@ -1,0 +1,91 @@
+//! What a connection does when a deadline passes, and the small jobs that can wait for one.
+
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::conn::Conn;
+use super::event::Notice;
+use super::hub::Hub;
+use super::peer::Phase;
+use super::settings::Limits;
+use super::timers::Expiry;
+use super::wire::{CreditState, extra, feature, flag, kind};
+use crate::error::{DisconnectReason, Error};
+
+/// How soon the peer hears of our RMA that it cannot see by itself.
+const REPORT_DELAY: Duration = Duration::from_millis(50);
+/// How long queues that have grown for a burst keep their memory.
+const SHRINK_DELAY: Duration = Duration::from_secs(2);
+const SMALL_BACKLOG: usize = 32;
+
+impl Conn {
+    fn running_limits(&self) -> Limits {
+        if self.phase == Phase::Open { self.limits } else { Limits::NONE }
+    }
+
+    /// Turns what happened since the last tick into deadlines.
+    pub(super) fn stamp(&mut self, hub: &mut Hub) {
+        let is_paused_by_live_peer = self.tx.credit == CreditState::Paused && self.clock.heard;
+        self.clock.heard |= std::mem::take(&mut self.rma.theirs.peer_took_data);
+        let progressed = std::mem::take(&mut self.tx.progressed) || is_paused_by_live_peer;
+        self.clock.stamp(hub.now, !self.tx.ops.is_empty(), progressed);
+        if self.phase != Phase::Open {
+        } else if self.rma.ours.has_news() {
+            self.clock.plan_chores(hub.now + REPORT_DELAY);
+        } else if self.tx.ops.has_grown()
+            || self.inbox.notices.has_grown()
+            || self.tx.backlog.capacity() > SMALL_BACKLOG
+        {
+            self.clock.plan_chores(hub.now + SHRINK_DELAY);
+        }
+        let limits = self.running_limits();
+        self.clock.schedule(&mut hub.timers, self.id.token(), limits);
+    }
+
+    /// Acts on a deadline that may have passed.
+    pub(super) fn expire(&mut self, hub: &mut Hub) {
+        match self.clock.expire(hub.now, self.running_limits()) {
+            Some(Expiry::TimedOut) => {
+                self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
+                self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
+            }
+            Some(Expiry::Stalled) if self.tx.credit != CreditState::Paused => {}
+            Some(Expiry::PingDue | Expiry::Stalled) => {
+                self.rx.owe_signal(flag::PING);
+                self.mark_dirty(hub);
+            }
+            Some(Expiry::KeepaliveTimedOut) => {
+                tracing::warn!(peer = self.peer.uri, "keepalive timed out");
+                self.counters.timeouts += 1;
+                self.limits.keepalive = None;
+                self.notify(hub, Notice::KeepaliveTimedOut, 0);
+            }
+            Some(Expiry::Chores) => {
+                self.report_rma(hub);
+                if self.tx.held.operations == 0 {
+                    self.tx.ops.shrink();
+                    self.tx.backlog.shrink_to(0);
+                    self.inbox.notices.shrink();
+                }
+            }
+            None => {}
+        }
+        self.touch(hub);
+    }
+
+    /// Tells the peer of the RMA that we did without it, and that we are still taking the answer to a read.
+    pub(super) fn report_rma(&mut self, hub: &mut Hub) {
+        // While other replies wait the counts go on adding up, so that a stalled peer makes no queue grow.
+        if self.phase != Phase::Open || !self.rma.ours.has_news() || !self.rx.replies.is_empty() {
+            return;
+        }
+        let (tally, is_reading) = self.rma.ours.take_news();
+        if let Some(tally) = tally.filter(|_| self.life.features & feature::TALLY != 0) {
+            self.rx.owe_frame(kind::EXTRA, extra::TALLY, tally.as_bytes().into());
+        } else if is_reading {
+            self.rx.owe_signal(flag::READING);
+        }
+        self.mark_dirty(hub);
+    }
+}
