@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::{env, fmt, process};
 
@@ -13,14 +14,14 @@ use ini_core::{Item, Parser};
 
 use crate::error::{Error, Result};
 use crate::protocol::MAX_MESSAGE;
-use crate::uri::Transport;
+use crate::uri::{self, Address, Parsed, Transport};
 
 pub(crate) const DEFAULT_PRIORITY: u8 = 50;
 const MAX_FILE: usize = 1 << 20;
 /// The original's transports that have no link here.
 const FOREIGN: [&str; 4] = ["gni", "eth", "portals", "mx"];
 /// The keys that mean something, and so may appear only once in a section.
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 17] = [
     "transport",
     "priority",
     "default",
@@ -34,6 +35,10 @@ const KEYS: [&str; 13] = [
     "pid",
     "id",
     "mss",
+    "advertise",
+    "key_file",
+    "ipc",
+    "same_host",
 ];
 
 /// One section of the file, with its values checked.
@@ -46,13 +51,24 @@ pub(crate) struct Section {
     pub(crate) transport: Option<Transport>,
     pub(crate) priority: u8,
     pub(crate) default: bool,
-    pub(crate) ip: Option<IpAddr>,
+    /// With its zone, if it has one, and port 0.
+    pub(crate) ip: Option<SocketAddr>,
     pub(crate) interface: Option<String>,
     pub(crate) provider: Option<String>,
     pub(crate) port: u16,
     pub(crate) mtu: Option<usize>,
     pub(crate) mss: Option<usize>,
     pub(crate) sm: SmNames,
+    pub(crate) deployment: Deployment,
+}
+
+/// What a section says of where its endpoints are found, and who may come in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Deployment {
+    pub(crate) advertise: Option<String>,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) ipc: Option<Address>,
+    pub(crate) same_host: Option<bool>,
 }
 
 /// The parts of an `sm` device's endpoint names that the file sets.
@@ -113,7 +129,8 @@ impl Section {
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         let sm = self.transport == Some(Transport::Sm);
         let ofi = self.transport == Some(Transport::Ofi);
-        let network = !sm && self.transport.is_some();
+        let known = self.transport.is_some();
+        let network = known && !sm;
         let text = || if value.is_empty() { Err("it needs a value".to_owned()) } else { Ok(Some(value.to_owned())) };
         match key {
             // An unknown word may be another library's transport, and is skipped. Anything else is a slip.
@@ -124,8 +141,16 @@ impl Section {
             "default" => self.default = switch(value)?,
             "ip" if network => {
                 let address = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(value);
-                self.ip = Some(address.parse().map_err(|_| "write an IPv4 or IPv6 address, such as 10.0.0.1")?);
+                let (ip, zone) = address.split_once('%').map_or((address, None), |(ip, zone)| (ip, Some(zone)));
+                let ip = ip.parse().map_err(|_| "write an IPv4 or IPv6 address, such as 10.0.0.1")?;
+                self.ip = Some(uri::zoned(ip, zone, 0)?);
             }
+            "advertise" if known => {
+                self.deployment.advertise = Some(uri::parse_trimmed(value)?.dialable()?.to_string())
+            }
+            "key_file" if known => self.deployment.key_file = text()?.map(PathBuf::from),
+            "ipc" if known => self.deployment.ipc = Some(socket_file(value)?),
+            "same_host" if network => self.deployment.same_host = Some(switch(value)?),
             "interface" if ofi => return Err("an ofi device is chosen by `provider` and `ip`".into()),
             "interface" if network => self.interface = text()?,
             "provider" if ofi => self.provider = text()?.map(|name| name.to_ascii_lowercase()),
@@ -162,6 +187,15 @@ fn number<T: TryFrom<u64> + PartialOrd + fmt::Display>(value: &str, range: Range
     number.ok_or_else(|| format!("write a whole number from {} to {}", range.start(), range.end()))
 }
 
+/// Reads a socket file's path, or its URI.
+fn socket_file(value: &str) -> Result<Address, String> {
+    match value.contains("://").then(|| uri::parse_trimmed(value)).transpose()? {
+        None => uri::socket_file(value),
+        Some(Parsed::Address(address @ Address::Ipc(_))) => Ok(address),
+        Some(_) => Err("write a socket file's path, such as /run/name/socket".into()),
+    }
+}
+
 fn switch(value: &str) -> Result<bool, String> {
     match value.to_ascii_lowercase().as_str() {
         "" | "1" | "true" | "yes" | "on" => Ok(true),
@@ -182,6 +216,17 @@ fn uncommented(line: &str) -> &str {
     line[..comment.map_or(line.len(), |(at, _)| at)].trim()
 }
 
+/// A line without its comment. If its value is in quotes, they go, and what is between them is given apart.
+fn content(line: &str) -> (&str, Option<&str>) {
+    let quoted = || {
+        let (start, value) = line.split_at(line.find('=')? + 1);
+        let quote = value.trim_start().chars().next().filter(|c| ['"', '\''].contains(c))?;
+        let (inside, rest) = value.trim_start()[1..].split_once(quote)?;
+        (uncommented(start) == start.trim() && uncommented(rest).is_empty()).then_some((start.trim(), Some(inside)))
+    };
+    quoted().unwrap_or((uncommented(line), None))
+}
+
 /// Reads a configuration file's bytes, and touches nothing else. `name` is for error messages.
 pub(crate) fn parse(bytes: &[u8], name: &str) -> Result<Vec<Section>> {
     sections(bytes).map_err(|reason| Error::Config { origin: name.into(), reason })
@@ -193,9 +238,10 @@ fn sections(bytes: &[u8]) -> Result<Vec<Section>, String> {
     }
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let mut groups: Vec<(String, usize, Vec<Pair>)> = Vec::new();
-    for (content, line) in text.lines().flat_map(|line| line.split('\r')).map(uncommented).zip(1..) {
+    for ((content, quoted), line) in text.lines().flat_map(|line| line.split('\r')).map(content).zip(1..) {
         let wrong = |cause: &str| Err(format!("line {line}: {:?}: {cause}", brief(content)));
-        if content.contains(|c: char| c == char::REPLACEMENT_CHARACTER || c.is_control() && c != '\t') {
+        let is_binary = |c: char| c == char::REPLACEMENT_CHARACTER || c.is_control() && c != '\t';
+        if content.contains(is_binary) || quoted.is_some_and(|value| value.contains(is_binary)) {
             return wrong("this is not text: save the file as UTF-8");
         }
         let (key, value) = match Parser::new(content).find(|item| *item != Item::SectionEnd) {
@@ -210,6 +256,7 @@ fn sections(bytes: &[u8]) -> Result<Vec<Section>, String> {
             Some(_) => return wrong("write `[name]` or `key = value`"),
         };
         let Some((.., pairs)) = groups.last_mut() else { return wrong("a `[name]` line must come before the keys") };
+        let value = quoted.unwrap_or(value);
         let value = if key == "transport" { value.to_lowercase() } else { value.into() };
         pairs.push(Pair { line, key, value });
     }
@@ -243,7 +290,11 @@ pub(crate) fn from_environment() -> Result<Option<(String, Vec<Section>)>> {
     if let Err(error) = File::open(&path).and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes)) {
         return Err(Error::Config { origin, reason: format!("cannot read the file that CCI_CONFIG names: {error}") });
     }
-    let sections = parse(&bytes, &origin)?;
+    let mut sections = parse(&bytes, &origin)?;
+    let folder = std::path::absolute(&path).ok().and_then(|path| path.parent().map(Path::to_owned)).unwrap_or_default();
+    for file in sections.iter_mut().filter_map(|section| section.deployment.key_file.as_mut()) {
+        *file = folder.join(&*file);
+    }
     Ok(Some((origin, sections)))
 }
 
@@ -288,7 +339,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_file_gives_sections_or_a_one_line_error(
-            text in r"(\[[a-c ]{0,2}\]|transport ?= ?(sm|tcp)|(port|ip|mss|default)=[0-9x.]{0,4}|[\r\n]|\n|[\[\]=#;]|.){0,30}"
+            text in r"(\[[a-c ]{0,2}\]|transport ?= ?(sm|tcp)|(port|ip|mss|default)=[0-9x.]{0,4}|[\r\n]|\n|[\[\]=#;'\x22]|.){0,30}"
         ) {
             match parse(text.as_bytes(), "file") {
                 Ok(sections) => prop_assert!(sections.iter().all(|section| !section.transport_name().is_empty())),

@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::net::SocketAddr;
 
-use crate::config::{self, DEFAULT_PRIORITY, Filter, Section, SmNames};
+use crate::config::{self, DEFAULT_PRIORITY, Deployment, Filter, Section, SmNames};
 use crate::error::{Error, Result};
+use crate::host;
 use crate::link::{fabric, shm};
 use crate::protocol::DEFAULT_MAX_MESSAGE;
-use crate::uri::{Address, Transport};
+use crate::uri::{Address, HostPort, Transport};
 
 /// The most that IP, UDP and the link add to an unreliable message.
 const DATAGRAM_HEADERS: usize = 64;
@@ -20,6 +21,9 @@ pub struct Device {
     pub(crate) address: Address,
     pub(crate) max_message: usize,
     pub(crate) mtu: Option<usize>,
+    /// It is a section with neither `ip` nor `interface`, so the address is our choice and not the user's.
+    pub(crate) any_source: bool,
+    pub(crate) deployment: Deployment,
     interface: Option<fabric::Interface>,
     sm: SmNames,
     priority: u8,
@@ -33,6 +37,8 @@ impl Device {
             address: Address::Sm(String::new()),
             max_message: DEFAULT_MAX_MESSAGE,
             mtu: None,
+            any_source: false,
+            deployment: Deployment::default(),
             interface: None,
             sm: SmNames::default(),
             priority: DEFAULT_PRIORITY,
@@ -58,10 +64,7 @@ impl Device {
                 device.address = Address::resolve(&uri).map_err(|error| error.to_string())?;
             }
             Address::Socket(_, socket) => {
-                if let Some(ip) = section.ip.filter(|&ip| ip != socket.ip()) {
-                    *socket = SocketAddr::new(ip, 0);
-                }
-                socket.set_port(section.port);
+                *socket = host::with_port(section.ip.unwrap_or(*socket), section.port);
             }
             _ => {}
         }
@@ -69,6 +72,8 @@ impl Device {
             name: section.name.clone(),
             max_message: section.mss.unwrap_or(DEFAULT_MAX_MESSAGE),
             mtu: section.mtu,
+            any_source: section.ip.is_none() && section.interface.is_none(),
+            deployment: section.deployment.clone(),
             sm: section.sm.clone(),
             priority: section.priority,
             settings: section.pairs.clone(),
@@ -113,11 +118,11 @@ impl Device {
             }
             Address::Socket(_, socket) => socket.set_port(port(service)?),
             Address::Ofi { address, .. } => {
-                if let Ok(mut socket) = address.parse::<SocketAddr>() {
-                    socket.set_port(port(service)?);
-                    *address = socket.to_string();
+                if let Some((host, _)) = address.rsplit_once(':').filter(|_| is_socket(address)) {
+                    *address = format!("{host}:{}", port(service)?);
                 }
             }
+            Address::Ipc(_) | Address::Several(..) => {}
         }
         Ok(address.to_string())
     }
@@ -165,6 +170,10 @@ impl Device {
     }
 }
 
+fn is_socket(address: &str) -> bool {
+    crate::uri::parse(&format!("tcp://{address}")).is_ok()
+}
+
 fn port(service: &str) -> Result<u16> {
     if service.is_empty() || !service.bytes().all(|byte| byte.is_ascii_digit()) {
         return Ok(0);
@@ -178,16 +187,23 @@ fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result
         Address::Socket(_, socket) => Some(socket.ip()),
         _ => None,
     };
+    let zone = match section.ip {
+        Some(SocketAddr::V6(socket)) => host::interface_name(socket.scope_id()),
+        _ => None,
+    };
     let fits = |interface: &&fabric::Interface| {
-        let has_ip = match (section.ip, ip_of(interface)) {
+        let has_ip = match (section.ip.map(|socket| socket.ip()), ip_of(interface)) {
             (None, _) => true,
             (Some(_), None) => false,
+            (Some(_), Some(_)) if zone.is_some() => zone.as_ref() == Some(&interface.name),
             // A loopback interface answers on addresses that it does not list.
             (Some(ip), Some(its)) => ip == its || ip.is_unspecified() || ip.is_loopback() && its.is_loopback(),
         };
         has_ip && section.interface.as_ref().is_none_or(|name| *name == interface.name)
     };
-    candidates.iter().copied().find(fits).ok_or_else(|| {
+    // Link-local addresses are not listed, so an interface that has no other is not among the candidates.
+    let unlisted = zone.as_ref().filter(|&zone| section.interface.as_ref().is_none_or(|name| name == zone));
+    candidates.iter().copied().find(fits).or(unlisted.and(candidates.last().copied())).ok_or_else(|| {
         let asked = section.pairs.iter().filter(|(key, _)| key == "ip" || key == "interface");
         let asked: Vec<_> = asked.map(|(key, value)| format!("{key} = {value}")).collect();
         let known: Vec<_> = candidates.iter().map(|known| format!("{} at {}", known.name, known.address)).collect();
@@ -203,7 +219,7 @@ fn provider(section: &Section, interfaces: &[fabric::Interface]) -> Option<fabri
         return listed.cloned();
     }
     let present = fabric::library().ok()?.providers;
-    let address = section.ip.map(|ip| SocketAddr::new(ip, section.port).to_string()).unwrap_or_default();
+    let address = section.ip.map(|ip| HostPort(host::with_port(ip, section.port)).to_string()).unwrap_or_default();
     provider.split(';').all(|part| present.iter().any(|name| name == part)).then(|| fabric::Interface {
         name: section.name.clone(),
         address: Address::Ofi { provider: provider.clone(), address },

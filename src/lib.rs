@@ -31,6 +31,8 @@ mod api;
 mod config;
 mod device;
 mod error;
+mod host;
+mod key;
 mod link;
 mod memory;
 mod os;

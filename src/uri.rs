@@ -1,23 +1,29 @@
 //! URIs: the transports that they name, and the addresses that they parse to.
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::str::FromStr;
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Host, Url};
 
 use crate::error::{Error, Result};
+use crate::host;
 
 /// The longest URI, in bytes.
 pub(crate) const MAX_URI: usize = 255;
 /// The longest `sm` name: with our prefix it must fit a Unix socket's address.
 const MAX_NAME: usize = 90;
+/// The longest path that a Unix socket's address holds.
+const MAX_PATH: usize = 107;
+/// What an `ipc` URI spells as `%XX`, besides all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 /// A kind of link, named by a URI's scheme.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// `sm://NAME`: built-in shared memory.
+    /// `sm://NAME` and `ipc:///PATH`: built-in shared memory.
     Sm,
     /// `tcp://HOST:PORT`: libfabric's `tcp` provider.
     Tcp,
@@ -66,7 +72,11 @@ impl FromStr for Transport {
 pub(crate) enum Address {
     /// An empty name asks for a free one.
     Sm(String),
+    /// The absolute path of a socket file, through which shared memory is found.
+    Ipc(String),
     Socket(Transport, SocketAddr),
+    /// A host's name that has more than one address. They all have the URI's port.
+    Several(Transport, String, Vec<SocketAddr>),
     /// The link alone knows what `address` means. An empty one asks for the provider's default.
     Ofi {
         provider: String,
@@ -81,37 +91,74 @@ pub(crate) enum Parsed {
     Named(Transport, String, u16),
 }
 
+impl Parsed {
+    /// Refuses what only `bind` can take.
+    pub(crate) fn dialable(self) -> Result<Self, String> {
+        match &self {
+            Self::Address(Address::Sm(name)) if name.is_empty() => Err("it has no name".into()),
+            Self::Address(Address::Ofi { address, .. }) if address.is_empty() => Err("it has no address".into()),
+            Self::Address(Address::Socket(_, socket)) if socket.ip().is_unspecified() => {
+                Err(format!("{} is only for binding: give an address or a name that peers can reach", socket.ip()))
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+impl fmt::Display for Parsed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Named(transport, name, port) => write!(f, "{transport}://{name}:{port}"),
+        }
+    }
+}
+
 impl Address {
     /// Parses a URI and looks its host up, which may wait for a name server.
     pub(crate) fn resolve(uri: &str) -> Result<Self> {
         match parse(uri)? {
             Parsed::Address(address) => Ok(address),
-            Parsed::Named(transport, host, port) => Ok(Self::Socket(transport, look_up(uri, &host, port)?)),
+            Parsed::Named(transport, name, port) => match host::look_up(&name, port) {
+                Ok(sockets) if sockets.len() == 1 => Ok(Self::Socket(transport, sockets[0])),
+                Ok(sockets) => Ok(Self::Several(transport, name, sockets)),
+                Err(reason) => Err(Error::Unreachable { uri: uri.trim().into(), reason }),
+            },
+        }
+    }
+
+    /// Its IP addresses, in the order in which to try them. An `ofi` address is the link's to read, and gives none.
+    pub(crate) fn sockets(&self) -> &[SocketAddr] {
+        match self {
+            Self::Socket(_, socket) => std::slice::from_ref(socket),
+            Self::Several(_, _, sockets) => sockets,
+            Self::Sm(_) | Self::Ipc(_) | Self::Ofi { .. } => &[],
         }
     }
 
     /// A free address of this host from which this one can be reached.
     pub(crate) fn facing(&self) -> Result<Self> {
-        let source = |peer: SocketAddr| {
-            // Connecting a datagram socket sends nothing: it only asks the kernel for the route.
-            let socket = UdpSocket::bind(if peer.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })
-                .map_err(|error| Error::os(format!("find the route to {self}"), error))?;
-            let local = socket.connect(peer).and_then(|()| socket.local_addr());
-            let local =
-                local.map_err(|error| Error::Unreachable { uri: self.to_string(), reason: error.to_string() })?;
-            Ok::<_, Error>(SocketAddr::new(local.ip(), 0))
+        let unreachable = |reason| Error::Unreachable { uri: self.to_string(), reason };
+        let source = |peers: &[SocketAddr]| {
+            let sources = peers.iter().map(|&peer| host::source_towards(peer));
+            sources.reduce(Result::or).expect("a host has an address").map_err(|error| {
+                match Error::os(format!("find the route to {self}"), error) {
+                    Error::System { reason, .. } => unreachable(reason),
+                    exhausted => exhausted,
+                }
+            })
         };
         Ok(match self {
-            Self::Sm(_) => Self::Sm(String::new()),
-            Self::Socket(transport, peer) => Self::Socket(*transport, source(*peer)?),
+            Self::Sm(_) | Self::Ipc(_) => Self::Sm(String::new()),
+            Self::Socket(transport, _) | Self::Several(transport, ..) => {
+                Self::Socket(*transport, source(self.sockets())?)
+            }
             Self::Ofi { provider, address } => {
                 let address = match Self::resolve(&format!("tcp://{address}")) {
-                    Ok(Self::Socket(_, peer)) => source(peer)?.to_string(),
-                    Err(Error::Unreachable { reason, .. }) => {
-                        return Err(Error::Unreachable { uri: self.to_string(), reason });
-                    }
+                    Ok(peer) => HostPort(source(peer.sockets())?).to_string(),
+                    Err(Error::Unreachable { reason, .. }) => return Err(unreachable(reason)),
                     // Not HOST:PORT, so the provider has addresses of its own.
-                    _ => String::new(),
+                    Err(_) => String::new(),
                 };
                 Self::Ofi { provider: provider.clone(), address }
             }
@@ -120,8 +167,8 @@ impl Address {
 
     pub(crate) fn transport(&self) -> Transport {
         match self {
-            Self::Sm(_) => Transport::Sm,
-            Self::Socket(transport, _) => *transport,
+            Self::Sm(_) | Self::Ipc(_) => Transport::Sm,
+            Self::Socket(transport, _) | Self::Several(transport, ..) => *transport,
             Self::Ofi { .. } => Transport::Ofi,
         }
     }
@@ -131,20 +178,27 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sm(name) => write!(f, "sm://{name}"),
-            Self::Socket(transport, socket) => write!(f, "{transport}://{socket}"),
+            Self::Ipc(path) => write!(f, "ipc://{}", utf8_percent_encode(path, ESCAPED)),
+            Self::Socket(transport, socket) => write!(f, "{transport}://{}", HostPort(*socket)),
+            Self::Several(transport, name, sockets) => write!(f, "{transport}://{name}:{}", sockets[0].port()),
             Self::Ofi { provider, address } => write!(f, "ofi://{provider}/{address}"),
         }
     }
 }
 
-/// Resolves a name, preferring IPv4 so that both ends of a connection choose alike.
-pub(crate) fn look_up(uri: &str, host: &str, port: u16) -> Result<SocketAddr> {
-    let unknown = |cause: String| Error::Unreachable {
-        uri: uri.trim().into(),
-        reason: format!("unknown host {host:?}: {cause}"),
-    };
-    let found = (host, port).to_socket_addrs().map_err(|error| unknown(error.to_string()))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unknown("it has no address".into()))
+/// Displays as `HOST:PORT`. A zone goes by its interface's name, which is likelier than its number to suit another host.
+pub(crate) struct HostPort(pub(crate) SocketAddr);
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let SocketAddr::V6(socket) = self.0
+            && socket.scope_id() != 0
+            && let Some(zone) = host::interface_name(socket.scope_id()).filter(|name| plain(name, "._-").is_ok())
+        {
+            return write!(f, "[{}%{zone}]:{}", socket.ip(), socket.port());
+        }
+        self.0.fmt(f)
+    }
 }
 
 pub(crate) fn parse(uri: &str) -> Result<Parsed> {
@@ -153,7 +207,7 @@ pub(crate) fn parse(uri: &str) -> Result<Parsed> {
     parse_trimmed(text).map_err(|reason| Error::InvalidUri { uri: uri.chars().take(MAX_URI).collect(), reason })
 }
 
-fn parse_trimmed(text: &str) -> Result<Parsed, String> {
+pub(crate) fn parse_trimmed(text: &str) -> Result<Parsed, String> {
     if text.len() > MAX_URI {
         return Err(format!("it is {} bytes long, over the limit of {MAX_URI}", text.len()));
     }
@@ -161,7 +215,11 @@ fn parse_trimmed(text: &str) -> Result<Parsed, String> {
     if text.contains(|c: char| c.is_whitespace() || c.is_control()) {
         return Err("it has white space or a control character inside".into());
     }
-    match scheme.parse().map_err(|error: Error| error.to_string())? {
+    if scheme.eq_ignore_ascii_case("ipc") {
+        let path = percent_decode_str(rest).decode_utf8().map_err(|_| "the path is not UTF-8")?;
+        return socket_file(&path).map(Parsed::Address);
+    }
+    match scheme.parse().map_err(|error| format!("{error}, or ipc for a socket file"))? {
         Transport::Sm if rest.len() > MAX_NAME => {
             Err(format!("the name is {} bytes long, over the limit of {MAX_NAME}", rest.len()))
         }
@@ -178,6 +236,45 @@ fn parse_trimmed(text: &str) -> Result<Parsed, String> {
     }
 }
 
+/// The address of the socket file at `path`.
+pub(crate) fn socket_file(path: &str) -> Result<Address, String> {
+    let address = Address::Ipc(path.into());
+    if !path.starts_with('/') {
+        Err("the path must be absolute, as in ipc:///run/name/socket".into())
+    } else if path.ends_with('/') {
+        Err("the path names a directory: add the socket file's name".into())
+    } else if path.contains(char::is_control) {
+        Err("the path has a control character".into())
+    } else if path.len() > MAX_PATH {
+        Err(format!("the path is {} bytes long, over the kernel's limit of {MAX_PATH} for a socket", path.len()))
+    } else if address.to_string().len() > MAX_URI {
+        Err(format!("with its escapes the URI is over the limit of {MAX_URI} bytes"))
+    } else {
+        Ok(address)
+    }
+}
+
+/// Joins an address, the zone that followed it after a `%`, and a port. Only a link-local address needs a zone.
+pub(crate) fn zoned(ip: IpAddr, zone: Option<&str>, port: u16) -> Result<SocketAddr, String> {
+    let index = |zone: &str| {
+        host::interface_index(zone).or_else(|| zone.parse().ok().filter(|&index| host::interface_name(index).is_some()))
+    };
+    let needs_zone = |ip: Ipv6Addr| ip.is_unicast_link_local();
+    match (ip, zone) {
+        (IpAddr::V4(_), Some(_)) => Err("an IPv4 address has no zone".into()),
+        (IpAddr::V6(ip), Some(zone)) => {
+            // In a strict URI the `%` is itself escaped, as `%25`.
+            let index = index(zone).or_else(|| index(zone.strip_prefix("25")?));
+            let index = index.ok_or_else(|| format!("the zone {zone:?} is no interface of this host"))?;
+            Ok(SocketAddrV6::new(ip, port, 0, if needs_zone(ip) { index } else { 0 }).into())
+        }
+        (IpAddr::V6(ip), None) if needs_zone(ip) => {
+            Err(format!("a link-local address needs the interface that it is on, as in {ip}%eth0"))
+        }
+        (ip, None) => Ok(SocketAddr::new(ip, port)),
+    }
+}
+
 fn plain(text: &str, allowed: &str) -> Result<String, String> {
     match text.chars().find(|&c| !c.is_ascii_alphanumeric() && !allowed.contains(c)) {
         Some(c) => Err(format!("{c:?} is not allowed there: use ASCII letters, digits and any of {allowed}")),
@@ -187,7 +284,13 @@ fn plain(text: &str, allowed: &str) -> Result<String, String> {
 
 fn parse_socket(transport: Transport, text: &str) -> Result<Parsed, String> {
     let form = format!("write {transport}://HOST:PORT, with an IPv6 address in brackets");
-    let url = Url::parse(text).map_err(|error| format!("{error}: {form}"))?;
+    // The parser of URLs knows no zones.
+    let zoned_parts = text.split_once('%').filter(|(start, _)| start.contains('['));
+    let (text, zone) = match zoned_parts.and_then(|(start, rest)| Some((start, rest.split_once(']')?))) {
+        Some((start, (zone, end))) => (format!("{start}]{end}"), Some(zone)),
+        None => (text.into(), None),
+    };
+    let url = Url::parse(&text).map_err(|error| format!("{error}: {form}"))?;
     let extras = !url.username().is_empty() || url.password().is_some() || url.query().or(url.fragment()).is_some();
     if extras || !matches!(url.path(), "" | "/") {
         return Err(format!("it has more than a host and a port: {form}"));
@@ -205,7 +308,7 @@ fn parse_socket(transport: Transport, text: &str) -> Result<Parsed, String> {
             Err(_) => return Ok(Parsed::Named(transport, name.to_ascii_lowercase(), port)),
         },
     };
-    Ok(Parsed::Address(Address::Socket(transport, SocketAddr::new(ip, port))))
+    Ok(Parsed::Address(Address::Socket(transport, zoned(ip, zone, port)?)))
 }
 
 #[cfg(test)]
@@ -217,7 +320,10 @@ mod tests {
         for (typed, clean) in [
             (" TCP://127.0.0.1:5555\r\n", "tcp://127.0.0.1:5555"),
             ("\u{feff}tcp://127.0.0.1:5555/", "tcp://127.0.0.1:5555"),
-            ("tcp://LocalHost:1", "tcp://127.0.0.1:1"),
+            ("tcp://[FE80::2%lo]:1", "tcp://[fe80::2%lo]:1"),
+            ("tcp://[fe80::2%25lo]:1", "tcp://[fe80::2%lo]:1"),
+            ("tcp://[fe80::2%1]:1", "tcp://[fe80::2%lo]:1"),
+            ("IPC:///run/Caf\u{e9}%20%41/s\n", "ipc:///run/Caf%C3%A9%20A/s"),
             ("Verbs://[0:0::1]:80", "verbs://[::1]:80"),
             ("\tSM://Name/1\u{a0}", "sm://Name/1"),
             ("ofi://TCP;ofi_rxm/127.0.0.1:1", "ofi://tcp;ofi_rxm/127.0.0.1:1"),
@@ -225,6 +331,7 @@ mod tests {
         ] {
             assert_eq!(Address::resolve(typed).unwrap().to_string(), clean);
         }
+        assert_eq!(Address::resolve("tcp://LocalHost:1").unwrap().sockets()[0].to_string(), "127.0.0.1:1");
     }
 
     #[test]
@@ -238,6 +345,15 @@ mod tests {
             ("tcp://127.0.0.010:1", "leading zeros"),
             ("tcp://user@host:1", "more than a host"),
             ("tcp://127.0.\n0.1:1", "white space"),
+            ("tcp://[fe80::2]:1", "as in fe80::2%eth0"),
+            ("tcp://[fe80::2%none7]:1", "\"none7\" is no interface"),
+            ("tcp://[fe80::2%]:1", "is no interface"),
+            ("ipc://run/socket", "must be absolute"),
+            ("ipc://", "must be absolute"),
+            ("ipc:///run/", "names a directory"),
+            ("ipc:///run/a%00b", "control character"),
+            ("ipc:///run/%ff", "not UTF-8"),
+            (&format!("ipc:///{}", "a".repeat(107)), "limit of 107"),
             ("sm://a+b", "'+'"),
             ("ofi:///x", "no provider"),
             (&format!("sm://{}", "a".repeat(91)), "limit of 90"),

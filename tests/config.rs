@@ -70,12 +70,25 @@ fn a_file_as_people_save_it_reads_as_the_clean_one() {
         CLEAN.replace('\n', "# why = [not]\n"),
         CLEAN.replace('\n', " ; why\n"),
         CLEAN.trim_end().into(),
+        CLEAN.replace("= tcp", "= \"TCP\" # why").replace("= 4096", "='4096'").replace("127.0.0.1", "\"127.0.0.1\""),
     ];
     let others = [utf16, [b"# caf\xe9\n", CLEAN.as_bytes()].concat()];
     let clean = read(CLEAN.as_bytes());
     for file in texts.map(String::into_bytes).iter().chain(&others) {
         assert_eq!(read(file), clean, "{:?}", String::from_utf8_lossy(file));
     }
+}
+
+#[test]
+fn quotes_keep_spaces_and_comment_signs_and_a_lone_one_is_text() {
+    let file = "[a]\ntransport = sm\nb = \" x #1 ;2\" # why\nc = 'say \"=\"'\nd = 'tis # why\n# e = \"f\"\ng # = \"h\"";
+    let environment = Environment::new();
+    assert!(environment.devices(file).unwrap_err().to_string().contains("line 7: \"g\""));
+    let devices = environment.devices(file.replace("\ng", "\n")).unwrap();
+    assert_eq!(
+        devices[0].settings().skip(1).collect::<Vec<_>>(),
+        [("b", " x #1 ;2"), ("c", "say \"=\""), ("d", "'tis")]
+    );
 }
 
 #[test]
@@ -101,6 +114,13 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
         ("[a]\ntransport=tcp\nbufsize=big", "bufsize = big: write a whole number"),
         ("[a]\ntransport=tcp\nip=10.1", "ip = 10.1: write an IPv4 or IPv6 address"),
         ("[a]\ntransport=tcp\ninterface=none7", "no interface fits interface = none7: this host has"),
+        ("[a]\ntransport=tcp\nip=\"10.0.0.1", "ip = \"10.0.0.1: write an IPv4 or IPv6 address"),
+        ("[a]\ntransport=tcp\nip=fe80::1", "needs the interface that it is on"),
+        ("[a]\ntransport=tcp\nadvertise=store:7777", "advertise = store:7777: it has no scheme"),
+        ("[a]\ntransport=tcp\nadvertise=tcp://0.0.0.0:1", "0.0.0.0 is only for binding"),
+        ("[a]\ntransport=tcp\nkey_file=\"\"", "key_file = : it needs a value"),
+        ("[a]\ntransport=sm\nipc=run/socket", "ipc = run/socket: the path must be absolute"),
+        ("[a]\ntransport=sm\nipc=sm://name", "write a socket file's path"),
         ("[a]\ntransport=ofi", "an ofi device needs a provider"),
         ("[a]\ntransport=ofi\nprovider=none7", "the transport \"ofi\" is not available"),
         ("[a]\ntransport=sm\n[b]\ntransport=sm.", "line 4, section [b]: transport = sm.: write a bare name"),

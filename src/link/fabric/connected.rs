@@ -1,6 +1,6 @@
 //! The links on connected endpoints, one for each channel: `tcp`, `verbs` and `sock`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -10,6 +10,7 @@ use std::time::Instant;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::attempts::{self, Attempts};
 use super::buffers::{Buffers, MAX_RECEIVES};
 use super::datagrams::Datagrams;
 use super::packet::{self, Id};
@@ -17,8 +18,9 @@ use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info,
 use super::regions::Regions;
 use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
-use super::{Settings, devices, listen_error, wrong_peer};
+use super::{Settings, Usage, devices, listen_error, wrong_family, wrong_peer};
 use crate::error::Result;
+use crate::host;
 use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Memory, Piece, Span};
 use crate::uri::{Address, Transport};
@@ -58,11 +60,15 @@ pub(super) struct Connected {
     regions: Regions,
     datagrams: Option<Datagrams>,
     sockets: Option<Sockets>,
-    listener: Listener,
+    listener: Option<Listener>,
     events: Events,
     /// By [`Endpoint::id`].
     connections: HashMap<usize, Connection>,
+    /// The opening channels whose peer has several addresses.
+    attempts: HashMap<Id, Attempts>,
     bound: SocketAddr,
+    /// The kernel picks the address that a connection leaves from.
+    any_source: bool,
     magic: [u8; 8],
     traits: Traits,
     /// Connections may be spread over several completion queues.
@@ -73,7 +79,12 @@ pub(super) struct Connected {
 
 impl Connected {
     /// Returns the link, and the address that it is bound to.
-    pub(super) fn open(transport: Transport, socket: SocketAddr, settings: &Settings) -> Result<(Self, SocketAddr)> {
+    pub(super) fn open(
+        transport: Transport,
+        socket: SocketAddr,
+        settings: &Settings,
+        usage: Usage,
+    ) -> Result<(Self, SocketAddr)> {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
@@ -82,24 +93,36 @@ impl Connected {
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
-        let domain = Domain::open(devices::choose(provider, kind, socket, &address)?).map_err(failed)?;
-        let events = Events::open(&domain).map_err(failed)?;
-        let mut completions = Completions::open(&domain, if hardware { 8192 } else { 1024 }, true).map_err(failed)?;
+        let info = devices::choose(provider, kind, socket, &address)?;
+        let open_queues = || {
+            let domain = Domain::open(info)?;
+            let events = Events::open(&domain)?;
+            Ok((Completions::open(&domain, if hardware { 8192 } else { 1024 }, true)?, events, domain))
+        };
+        let (mut completions, events, domain) = sockets::claim_new(open_queues).map_err(failed)?;
         // From 1.18 on, tcp is another provider.
         if !hardware && raw::version()? == (1, 17) && completions.descriptor().is_some_and(sockets::remove_signal) {
             completions.leave_signal_raised();
         }
         let near = sockets::next_descriptor();
-        let listener = Listener::open(&domain, &events).map_err(failed)?;
-        let bound = socket_of(listener.name()).map_err(failed)?;
-        let sockets = if hardware { None } else { Sockets::of_listener(near, bound) };
+        let listener = (!usage.dial_only).then(|| Listener::open(&domain, &events)).transpose().map_err(failed)?;
+        let (bound, sockets) = match &listener {
+            Some(listener) => {
+                let bound = socket_of(listener.name()).map_err(failed)?;
+                (bound, if hardware { None } else { Sockets::of_listener(near, bound) })
+            }
+            None => (domain.info().source().unwrap_or(socket), (!hardware).then(Sockets::default)),
+        };
+        // An adapter's connections can leave from no other.
+        let any_source = !hardware && (usage.any_source || bound.ip().is_unspecified());
         let receiver = Endpoint::shared_receiver(&domain, MAX_RECEIVES).map_err(failed)?;
         let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
-        let datagrams = (transport == Transport::Sock).then(|| Datagrams::open(bound, settings)).transpose()?;
+        let datagrams =
+            (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, settings)).transpose()?;
         let traits = Traits {
             transport,
             chunk,
-            datagram: datagrams.as_ref().map(Datagrams::limit),
+            datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
             direct_allocated: hardware.then_some(0),
             direct_registered: hardware.then_some(0),
             outlasts_close: false,
@@ -112,7 +135,9 @@ impl Connected {
             listener,
             events,
             connections: HashMap::new(),
+            attempts: HashMap::new(),
             bound,
+            any_source,
             magic: MAGIC.iter().find(|(known, _)| *known == transport).map_or([0; 8], |(_, magic)| *magic),
             traits,
             spreads: !hardware && raw::version()?.0 >= 2,
@@ -130,6 +155,23 @@ impl Connected {
         Endpoint::connected(buffers.domain(), info, buffers.completions(), &self.events, buffers.receiver())
     }
 
+    /// The traits of a channel to any of `peers`, whose family decides how much a datagram holds.
+    fn traits_towards(&self, peers: &[SocketAddr]) -> Traits {
+        let limits = self.datagrams.iter().flat_map(|datagrams| peers.iter().map(|&peer| datagrams.limit(peer)));
+        Traits { datagram: limits.chain(self.traits.datagram).min(), ..self.traits }
+    }
+
+    fn reaches(&self, peer: SocketAddr) -> bool {
+        peer.is_ipv4() == self.bound.is_ipv4()
+            || self.any_source && self.datagrams.as_ref().is_none_or(|datagrams| datagrams.reaches(peer))
+    }
+
+    fn reject(&self, request: Info) {
+        if let Some(listener) = &self.listener {
+            listener.reject(request);
+        }
+    }
+
     fn greeting(&self, id: Id) -> Greeting {
         let port = self.datagrams.as_ref().map_or(0, Datagrams::port);
         Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
@@ -143,7 +185,7 @@ impl Connected {
     fn greeted(&mut self, id: Id, peer: SocketAddr, greeting: &Greeting) {
         let Some(stream) = self.streams.find(id) else { return };
         stream.peer_id = Id(greeting.id.get());
-        let target = SocketAddr::new(peer.ip(), greeting.datagram_port.get());
+        let target = host::with_port(peer, greeting.datagram_port.get());
         if let Some(Err(code)) = self.datagrams.as_mut().map(|datagrams| datagrams.join(id, target)) {
             self.streams.fail(id, cause_of(code, "note a peer's address"));
         }
@@ -152,11 +194,8 @@ impl Connected {
     fn dial(&mut self, id: Id, peer: SocketAddr) -> Outcome {
         let mut info = self.streams.buffers.domain().info().copy()?;
         // A loopback address could not be the source of packets to another host.
-        let source = match self.bound.ip() {
-            ip if ip.is_loopback() && !peer.ip().is_loopback() => devices::wildcard(ip),
-            ip => ip,
-        };
-        info.set_source(&raw::socket_to_name(SocketAddr::new(source, 0)))?;
+        let anywhere = self.any_source || self.bound.ip().is_loopback() && !peer.ip().is_loopback();
+        info.set_source(if anywhere { (host::wildcard(peer.ip()), 0).into() } else { host::with_port(self.bound, 0) })?;
         info.set_destination(&raw::socket_to_name(peer))?;
         let near = sockets::next_descriptor();
         let endpoint = self.endpoint(&info)?;
@@ -164,6 +203,25 @@ impl Connected {
         let socket = self.claim(&endpoint, near, None);
         self.adopt(endpoint, Connection { id, peer, socket });
         Ok(())
+    }
+
+    /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
+    fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
+        let route = self.streams.find(id).and_then(|stream| stream.route.take());
+        self.hang_up(route, false);
+        while let Some(attempts) = self.attempts.get_mut(&id) {
+            match attempts.advance(failed, now) {
+                Ok(peer) if !self.reaches(peer) => failed = Some(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
+                Ok(peer) => match self.dial(id, peer) {
+                    Ok(()) => return,
+                    Err(code) => failed = Some(cause_of(code, "connect")),
+                },
+                Err(cause) => {
+                    self.attempts.remove(&id);
+                    return self.streams.fail(id, cause);
+                }
+            }
+        }
     }
 
     fn claim(&mut self, endpoint: &Endpoint, near: RawFd, peer: Option<SocketAddr>) -> Option<RawFd> {
@@ -184,9 +242,9 @@ impl Connected {
 
     fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
         let (Some(greeting), Some(peer)) = (self.read_greeting(data), request.destination()) else {
-            return self.listener.reject(request);
+            return self.reject(request);
         };
-        let Ok(id) = self.streams.add(0, None) else { return self.listener.reject(request) };
+        let Ok(id) = self.streams.add(0, None) else { return self.reject(request) };
         // Once an endpoint has been tried, the provider may have closed the request's socket, so it is not rejected.
         let accepted = self.endpoint(&request).and_then(|endpoint| {
             // First, because a client that has given up resets the socket when our answer reaches it.
@@ -198,7 +256,8 @@ impl Connected {
             Ok((endpoint, socket)) => {
                 self.adopt(endpoint, Connection { id, peer, socket });
                 self.greeted(id, peer, &greeting);
-                self.streams.table[id.index() as usize].token = sink.incoming(Channel(id.index()), self.traits);
+                self.streams.table[id.index() as usize].token =
+                    sink.incoming(Channel(id.index()), self.traits_towards(&[peer]));
             }
             Err(code) => {
                 tracing::debug!(%peer, %code, "cannot accept a connection");
@@ -207,15 +266,16 @@ impl Connected {
         }
     }
 
-    fn established(&mut self, endpoint: usize, data: &[u8]) {
-        let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return };
+    /// Returns false if the peer's greeting is not ours.
+    fn established(&mut self, endpoint: usize, data: &[u8]) -> bool {
+        let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return true };
         if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
-            match self.read_greeting(data) {
-                Some(greeting) => self.greeted(id, peer, &greeting),
-                None => self.streams.fail(id, Cause::Gone("what listens there is not a fabricci endpoint".into())),
-            }
+            let Some(greeting) = self.read_greeting(data) else { return false };
+            self.attempts.remove(&id);
+            self.greeted(id, peer, &greeting);
         }
         self.streams.bring_up(id);
+        true
     }
 
     /// Closes a channel's endpoint, which takes back whatever the provider had of it.
@@ -282,17 +342,21 @@ impl Connected {
         self.streams.drain(sink, &mut self.regions)
     }
 
-    fn handle(&mut self, events: Vec<Event>, sink: &mut dyn Sink) {
+    fn handle(&mut self, events: Vec<Event>, sink: &mut dyn Sink, now: Instant) {
         // An endpoint's id may be reused once it closes, so none closes until all the events are understood.
-        let mut ended = Vec::new();
+        let (mut ended, mut seen) = (Vec::new(), HashSet::new());
         for event in events {
-            match event {
-                Event::Request(request, data) => self.answer(request, &data, sink),
-                Event::Connected(endpoint, data) => self.established(endpoint, &data),
-                Event::Ended(endpoint, code) => {
-                    ended.extend(self.connections.get(&endpoint).map(|connection| (connection.id, code)));
+            let (endpoint, code) = match event {
+                Event::Request(request, data) => {
+                    self.answer(request, &data, sink);
+                    continue;
                 }
-            }
+                Event::Connected(endpoint, data) if self.established(endpoint, &data) => continue,
+                Event::Connected(endpoint, _) => (endpoint, Some(Code(libc::ENOPROTOOPT))),
+                Event::Ended(endpoint, code) => (endpoint, code),
+            };
+            let connection = self.connections.get(&endpoint).filter(|_| seen.insert(endpoint));
+            ended.extend(connection.map(|connection| (connection.id, code)));
         }
         for (id, code) in ended {
             let cause = match code {
@@ -300,25 +364,30 @@ impl Connected {
                 Some(Code(libc::ENOPROTOOPT)) => Cause::Gone("what listens there is not a fabricci endpoint".into()),
                 Some(code) => cause_of(code, "connect"),
             };
-            self.end(id, cause, sink);
+            match self.attempts.contains_key(&id) {
+                true => self.dial_next(id, Some(cause), now),
+                false => self.end(id, cause, sink),
+            }
         }
     }
 }
 
 impl Link for Connected {
     fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
-        let ours = Address::Socket(self.traits.transport, self.bound);
-        let socket = match peer {
-            Address::Socket(transport, socket)
-                if *transport == self.traits.transport && socket.is_ipv4() == self.bound.is_ipv4() =>
-            {
-                *socket
-            }
-            _ => return Err(wrong_peer(&ours, peer)),
-        };
+        let sockets = peer.sockets();
+        if peer.transport() != self.traits.transport || !sockets.iter().any(|&socket| self.reaches(socket)) {
+            return Err(wrong_peer(&Address::Socket(self.traits.transport, self.bound), peer));
+        }
         let id = self.streams.add(token, None)?;
         let action = || format!("connect to {peer}");
-        match self.dial(id, socket).map_err(|code| cause_of(code, &action())) {
+        let dialled = if let [socket] = *sockets {
+            self.dial(id, socket).map_err(|code| cause_of(code, &action()))
+        } else {
+            self.attempts.insert(id, Attempts::new(sockets));
+            self.dial_next(id, None, Instant::now());
+            Ok(())
+        };
+        match dialled {
             Ok(()) => {}
             Err(Cause::Local(error)) => {
                 self.streams.remove(id.index() as usize);
@@ -329,7 +398,7 @@ impl Link for Connected {
             Err(cause) => self.streams.fail(id, cause),
         }
         self.unread = true;
-        Ok((Channel(id.index()), self.traits))
+        Ok((Channel(id.index()), self.traits_towards(sockets)))
     }
 
     #[inline]
@@ -354,6 +423,7 @@ impl Link for Connected {
 
     fn close(&mut self, channel: Channel) {
         let stream = self.streams.remove(channel.index());
+        self.attempts.remove(&stream.id);
         self.hang_up(stream.route, stream.state != State::Opening);
     }
 
@@ -367,7 +437,7 @@ impl Link for Connected {
     }
 
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
-        let look = signalled || self.unread;
+        let look = signalled || self.unread || !self.attempts.is_empty();
         if !look && self.streams.table.is_empty() {
             return false;
         }
@@ -375,10 +445,13 @@ impl Link for Connected {
         let eventful = !events.is_empty() || self.streams.has_broken();
         if eventful || self.streams.table.is_empty() {
             let quiet = self.drain(sink);
-            self.handle(events, sink);
+            self.handle(events, sink, now);
             for (id, cause) in self.streams.take_broken(quiet, now) {
                 self.end(id, cause, sink);
             }
+        }
+        for id in attempts::overdue(&self.attempts, now) {
+            self.dial_next(id, None, now);
         }
         let mut happened = eventful | self.streams.tend(sink) | self.regions.tend(&mut self.streams.table, sink);
         if let Some(datagrams) = &mut self.datagrams {
@@ -398,6 +471,7 @@ impl Link for Connected {
             self.regions.arm(),
             self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
             if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
+            attempts::rest(&self.attempts),
         ];
         if rests.contains(&Rest::Busy) {
             self.unread = true;
@@ -448,7 +522,7 @@ impl Drop for Connected {
         // A request that is never answered would keep its socket.
         for _ in 0..EVENT_BATCH {
             match self.events.read() {
-                Ok(Some(Event::Request(request, _))) => self.listener.reject(request),
+                Ok(Some(Event::Request(request, _))) => self.reject(request),
                 Ok(Some(_)) => {}
                 Ok(None) | Err(_) => break,
             }

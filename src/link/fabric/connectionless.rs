@@ -2,22 +2,25 @@
 //!
 //! Deadlines count our own ticks and not time, so that a pause of this process is never blamed on a peer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use super::attempts::{self, Attempts};
 use super::buffers::Buffers;
+use super::lookups::Lookups;
 use super::names::{self, Form};
 use super::neighbours::Neighbour;
 use super::notices::{Directory, Inbox, Notice, Say};
 use super::packet::{self, Id};
 use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Peer};
 use super::streams::{RETRY, State, Stream, Streams, cause_of};
-use super::{devices, listen_error, wrong_peer};
+use super::{Usage, devices, listen_error, sockets, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Header, Link, Rest, Sink, Token, Traits};
 use crate::memory::Span;
-use crate::uri::{Address, MAX_URI, Transport};
+use crate::uri::{Address, MAX_URI, Parsed, Transport};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Ticks between a channel's heartbeats.
@@ -69,6 +72,13 @@ pub(super) struct Connectionless {
     watches: Vec<Watch>,
     /// Our channels by their peers' ids, so that a repeated `Open` opens nothing.
     opened: HashMap<(Peer, Id), Id>,
+    lookups: Lookups,
+    /// The opening channels whose peer was given by name.
+    attempts: HashMap<Id, Attempts>,
+    dial_only: bool,
+    /// The peers with which a channel has opened since the provider's sockets were last claimed.
+    unclaimed: HashSet<SocketAddr>,
+    next_claim: Instant,
     /// The channels whose notice is owed.
     owing: Vec<Id>,
     /// With the tick at which each is given up.
@@ -84,7 +94,7 @@ pub(super) struct Connectionless {
 
 impl Connectionless {
     /// Returns the link, and the address at which peers reach it.
-    pub(super) fn open(provider: &str, place: &str, address: &Address) -> Result<(Self, Address)> {
+    pub(super) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
         let info = devices::choose_connectionless(provider, place, address)?;
         let form = Form::of(&info);
         let open = || {
@@ -94,7 +104,7 @@ impl Connectionless {
             let name = endpoint.name()?;
             Ok((Buffers::new(domain, completions, endpoint, packet::capacity(TRAITS.chunk), RECEIVES)?, vector, name))
         };
-        let (buffers, vector, name) = open().map_err(|code| listen_error(address, code))?;
+        let (buffers, vector, name) = sockets::claim_new(open).map_err(|code| listen_error(address, code))?;
         let address = Address::Ofi { provider: provider.into(), address: form.print(&name) };
         Error::check_size("endpoint's URI", address.to_string().len(), MAX_URI)?;
         let neighbour = (provider == "shm").then(|| Neighbour::new(buffers.receiver().clone(), &name));
@@ -106,6 +116,11 @@ impl Connectionless {
             inbox: Inbox::default(),
             watches: Vec::new(),
             opened: HashMap::new(),
+            lookups: Lookups::default(),
+            attempts: HashMap::new(),
+            dial_only: usage.dial_only,
+            unclaimed: HashSet::new(),
+            next_claim: Instant::now(),
             owing: Vec::new(),
             farewells: Vec::new(),
             ticks: 0,
@@ -138,6 +153,85 @@ impl Connectionless {
         self.watches[index] = Watch { peer, ..Watch::default() };
     }
 
+    /// Adds a channel that leads nowhere yet.
+    fn add_unrouted(&mut self, token: Token) -> Result<Id> {
+        let id = self.streams.add(token, None)?;
+        self.watch(id, raw::NO_PEER);
+        Ok(id)
+    }
+
+    fn route(&mut self, id: Id, socket: SocketAddr) -> Result<(), Cause> {
+        let name = raw::socket_to_name(socket);
+        if !self.is_like_ours(&name) {
+            return Err(Cause::Gone(wrong_family(!socket.is_ipv4())));
+        }
+        let peer = self.directory.enter(&name).map_err(|code| cause_of(code, "connect"))?;
+        self.streams.table[id.index() as usize].route = Some((self.streams.buffers.receiver().clone(), peer));
+        self.watch(id, peer);
+        Ok(())
+    }
+
+    /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
+    fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
+        while let Some(attempts) = self.attempts.get_mut(&id) {
+            match attempts.advance(failed, now).map(|socket| self.route(id, socket)) {
+                Ok(Ok(())) => return self.announce(id),
+                Ok(Err(cause)) => failed = Some(cause),
+                Err(cause) => {
+                    self.attempts.remove(&id);
+                    return self.streams.fail(id, cause);
+                }
+            }
+        }
+    }
+
+    /// Fails a channel, unless it has another address to try.
+    fn fail(&mut self, id: Id, cause: Cause) {
+        match self.attempts.contains_key(&id) {
+            true => self.dial_next(id, Some(cause), Instant::now()),
+            false => self.streams.fail(id, cause),
+        }
+    }
+
+    fn tend_dials(&mut self, now: Instant) {
+        for (id, found) in self.lookups.take_finished() {
+            match found {
+                Ok(sockets) => {
+                    self.attempts.insert(id, Attempts::new(&sockets));
+                    self.dial_next(id, None, now);
+                }
+                Err(reason) => self.streams.fail(id, Cause::Gone(reason)),
+            }
+        }
+        for id in attempts::overdue(&self.attempts, now) {
+            self.dial_next(id, None, now);
+        }
+    }
+
+    /// Keeps the sockets of new channels from the programs that this process starts. The search is long, so it is rare.
+    fn claim_sockets(&mut self, now: Instant) {
+        if !self.unclaimed.is_empty()
+            && now >= self.next_claim
+            && let Some(ours) = self.socket_in(&self.name)
+        {
+            sockets::claim_joined(ours, &std::mem::take(&mut self.unclaimed));
+            self.next_claim = now + TICK;
+        }
+    }
+
+    /// The IP address in a name, if this provider's names are such.
+    fn socket_in(&self, name: &[u8]) -> Option<SocketAddr> {
+        let read = |name| raw::socket_from_name(name).filter(|_| self.form == Form::Socket);
+        let mut socket = read(name)?;
+        // A peer's name has its own number for the zone of a link-local address, and not ours.
+        if let (SocketAddr::V6(socket), Some(SocketAddr::V6(ours))) = (&mut socket, read(&self.name))
+            && socket.scope_id() != 0
+        {
+            socket.set_scope_id(ours.scope_id());
+        }
+        Some(socket)
+    }
+
     /// Sends a channel's notice, now or when the provider will take it.
     fn announce(&mut self, id: Id) {
         let watch = &self.watches[id.index() as usize];
@@ -160,9 +254,9 @@ impl Connectionless {
         watch.owed = outcome == Err(Code::AGAIN);
         match outcome {
             Ok(()) | Err(Code::AGAIN) => {}
-            Err(code) => self.streams.fail(id, cause_of(code, "send a packet")),
+            Err(code) => self.fail(id, cause_of(code, "send a packet")),
         }
-        !watch.owed
+        outcome != Err(Code::AGAIN)
     }
 
     fn say_closed(&mut self, peer: Peer, from: Id, to: Id, sent: u64) {
@@ -177,7 +271,7 @@ impl Connectionless {
     fn retry(&mut self) {
         let mut owing = std::mem::take(&mut self.owing);
         owing.retain(|&id| !self.try_announce(id));
-        self.owing = owing;
+        self.owing.append(&mut owing);
         self.farewells.retain(|&(peer, notice, until)| {
             until != self.ticks && notice.send(&self.name, peer, &mut self.streams.buffers) == Err(Code::AGAIN)
         });
@@ -191,19 +285,28 @@ impl Connectionless {
         let mut notices = std::mem::take(&mut self.inbox.0);
         for (notice, sender) in notices.drain(..) {
             let known = |stream: &&mut Stream| [notice.from, Id::default()].contains(&stream.peer_id);
-            if self.streams.find(notice.to).filter(known).is_some() {
+            let socket = self.socket_in(sender.bytes());
+            if let Some(stream) = self.streams.find(notice.to).filter(known) {
+                if let (State::Opening, Some(socket)) = (&stream.state, socket) {
+                    self.settle_on(notice.to, socket);
+                }
                 self.note(notice, sink);
             } else if notice.say != Say::Closed
                 && self.is_like_ours(sender.bytes())
-                && let Ok(peer) = self.directory.enter(sender.bytes())
+                && let Ok(peer) =
+                    self.directory.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender.bytes()))
             {
                 match notice.say {
-                    Say::Open => self.answer(peer, notice.from, sink),
+                    Say::Open if !self.dial_only => {
+                        self.unclaimed.extend(socket);
+                        self.answer(peer, notice.from, sink);
+                    }
                     _ => self.say_closed(peer, notice.to, notice.from, 0),
                 }
             }
         }
         self.inbox.0 = notices;
+        self.claim_sockets(Instant::now());
     }
 
     fn answer(&mut self, peer: Peer, from: Id, sink: &mut dyn Sink) {
@@ -217,6 +320,16 @@ impl Connectionless {
         stream.token = sink.incoming(Channel(id.index()), TRAITS);
         self.streams.bring_up(id);
         self.announce(id);
+    }
+
+    /// Ends a channel's attempts. The answer may have come from an address whose turn is over.
+    fn settle_on(&mut self, id: Id, socket: SocketAddr) {
+        self.unclaimed.insert(socket);
+        if self.attempts.remove(&id).is_some_and(|attempts| attempts.includes(socket))
+            && let Err(cause) = self.route(id, socket)
+        {
+            self.streams.fail(id, cause);
+        }
     }
 
     /// Takes a notice for one of our channels.
@@ -236,14 +349,12 @@ impl Connectionless {
     fn tick(&mut self) {
         self.ticks = self.ticks.wrapping_add(1);
         for index in 0..self.watches.len() {
-            let Some(stream) =
-                self.streams.table.get(index).filter(|stream| matches!(stream.state, State::Opening | State::Up))
-            else {
-                continue;
-            };
+            let is_live =
+                |stream: &&Stream| matches!(stream.state, State::Opening | State::Up) && stream.route.is_some();
+            let Some(stream) = self.streams.table.get(index).filter(is_live) else { continue };
             let (id, watch) = (stream.id, &mut self.watches[index]);
             if let Some(reason) = watch.tick(stream.received, stream.refused) {
-                self.streams.fail(id, Cause::Gone(reason.into()));
+                self.fail(id, Cause::Gone(reason.into()));
             } else if !watch.closing && self.ticks.wrapping_add(index as u32).is_multiple_of(BEAT) {
                 self.announce(id);
             }
@@ -274,6 +385,13 @@ impl Link for Connectionless {
     fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
         let name = match (peer, &self.address) {
             (Address::Ofi { provider, address }, Address::Ofi { provider: ours, .. }) if provider == ours => {
+                if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, names::host_and_port(address)) {
+                    let id = self.add_unrouted(token)?;
+                    if let Err(error) = self.lookups.start(id, host, port) {
+                        self.streams.fail(id, Cause::Local(error));
+                    }
+                    return Ok((Channel(id.index()), TRAITS));
+                }
                 self.form.parse(address, peer)?
             }
             _ => return Err(wrong_peer(&self.address, peer)),
@@ -283,8 +401,7 @@ impl Link for Connectionless {
             return Err(Error::InvalidUri { uri: peer.to_string(), reason });
         }
         if self.neighbour.as_ref().is_some_and(|neighbour| neighbour.has_departed(&name)) {
-            let id = self.streams.add(token, None)?;
-            self.watch(id, raw::NO_PEER);
+            let id = self.add_unrouted(token)?;
             self.streams.fail(id, Cause::Gone("that endpoint is closed".into()));
             return Ok((Channel(id.index()), TRAITS));
         }
@@ -306,6 +423,8 @@ impl Link for Connectionless {
     fn close(&mut self, channel: Channel) {
         let (stream, watch) = (self.streams.remove(channel.index()), &self.watches[channel.index()]);
         self.opened.remove(&(watch.peer, stream.peer_id));
+        self.attempts.remove(&stream.id);
+        self.lookups.cancel(stream.id);
         if stream.peer_id != Id::default() && !watch.closing {
             self.say_closed(watch.peer, stream.id, stream.peer_id, stream.sent);
         }
@@ -336,6 +455,8 @@ impl Link for Connectionless {
             self.tick();
             self.directory.sweep(self.streams.table.iter().map(|(index, _)| self.watches[index].peer), now);
         }
+        self.tend_dials(now);
+        self.claim_sockets(now);
         self.retry();
         if self.streams.has_broken() {
             let quiet = self.streams.drain(sink, &mut self.inbox);
@@ -359,8 +480,11 @@ impl Link for Connectionless {
         let rest = self.streams.arm();
         self.unread = rest == Rest::Busy;
         let blind = self.streams.buffers.completions().descriptor().is_none();
+        let dialling = self.lookups.any() || !self.attempts.is_empty();
         match rest {
-            Rest::UntilSignalled if blind || !self.owing.is_empty() || !self.farewells.is_empty() => Rest::For(RETRY),
+            Rest::UntilSignalled if blind || dialling || !self.owing.is_empty() || !self.farewells.is_empty() => {
+                Rest::For(RETRY)
+            }
             Rest::UntilSignalled if !self.streams.table.is_empty() => {
                 Rest::For(self.next_tick.saturating_duration_since(Instant::now()))
             }

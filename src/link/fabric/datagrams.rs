@@ -1,7 +1,7 @@
 //! The unreliable half of `sock`: each message is one UDP datagram, led by the receiver's id for the channel.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
 use super::buffers::{Buffers, Done};
@@ -10,6 +10,7 @@ use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind,
 use super::streams::{Extras, RETRY, State, Stream, Streams};
 use super::{Settings, devices, listen_error, sockets};
 use crate::error::{Error, Result};
+use crate::host;
 use crate::link::{Rest, Sink};
 use crate::memory::Span;
 use crate::uri::{Address, Transport};
@@ -39,8 +40,9 @@ pub(super) struct Datagrams {
     /// The peers in the vector, and how many channels each has.
     known: HashMap<SocketAddr, (Peer, usize)>,
     refused: Vec<Id>,
-    port: u16,
-    limit: usize,
+    /// Where the socket is bound.
+    name: SocketAddr,
+    mtu: Option<usize>,
     /// The latest traffic was a datagram.
     active: bool,
     /// The next poll reads both sides.
@@ -49,14 +51,19 @@ pub(super) struct Datagrams {
 }
 
 impl Datagrams {
-    /// Opens a free port on the host of `bound`.
-    pub(super) fn open(bound: SocketAddr, settings: &Settings) -> Result<Self> {
+    /// Opens a free port on the host of `bound`, or on every address if connections may leave from `anywhere`.
+    pub(super) fn open(bound: SocketAddr, anywhere: bool, settings: &Settings) -> Result<Self> {
         if let Some(mtu @ ..MIN_MTU) = settings.mtu {
             return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
         }
         let address = Address::Socket(Transport::Sock, bound);
-        let info = devices::choose("udp", Kind::Datagram, SocketAddr::new(bound.ip(), 0), &address)?;
-        let limit = limit(bound, settings.mtu.or_else(|| devices::mtu(bound.ip())));
+        let source = match anywhere {
+            true if host::is_dual_stack() => (Ipv6Addr::UNSPECIFIED, 0).into(),
+            true => (host::wildcard(bound.ip()), 0).into(),
+            false => host::with_port(bound, 0),
+        };
+        let info = devices::choose("udp", Kind::Datagram, source, &address)?;
+        let mtu = settings.mtu.or_else(|| devices::mtu(bound.ip()));
         let open = || {
             let domain = Domain::open(info)?;
             let (completions, peers) = (Completions::open(&domain, 1024, true)?, AddressVector::open(&domain)?);
@@ -67,19 +74,25 @@ impl Datagrams {
                 // A smaller buffer only loses more of a burst.
                 let _ = rustix::net::sockopt::set_socket_recv_buffer_size(socket, SOCKET_BUFFER);
             }
-            Ok((Buffers::new(domain, completions, endpoint, MAX_MTU, 16)?, peers, name.port()))
+            Ok((Buffers::new(domain, completions, endpoint, MAX_MTU, 16)?, peers, name))
         };
-        let (buffers, peers, port) = open().map_err(|code| listen_error(&address, code))?;
+        let (buffers, peers, name) = sockets::claim_new(open).map_err(|code| listen_error(&address, code))?;
         let (targets, known, refused) = Default::default();
-        Ok(Self { buffers, peers, targets, known, refused, port, limit, active: false, woken: false, polls: 0 })
+        Ok(Self { buffers, peers, targets, known, refused, name, mtu, active: false, woken: false, polls: 0 })
     }
 
     pub(super) fn port(&self) -> u16 {
-        self.port
+        self.name.port()
     }
 
-    pub(super) fn limit(&self) -> usize {
-        self.limit
+    /// The largest body of a datagram to or from `socket`.
+    pub(super) fn limit(&self, socket: SocketAddr) -> usize {
+        limit(socket, self.mtu)
+    }
+
+    /// Whether datagrams can go to this family of address.
+    pub(super) fn reaches(&self, peer: SocketAddr) -> bool {
+        self.name.is_ipv4() == peer.is_ipv4() || self.name.is_ipv6() && host::is_dual_stack()
     }
 
     pub(super) fn descriptor(&self) -> Option<RawFd> {
@@ -88,6 +101,10 @@ impl Datagrams {
 
     /// Notes where a channel's datagrams go.
     pub(super) fn join(&mut self, id: Id, target: SocketAddr) -> Outcome {
+        let target = match target {
+            SocketAddr::V4(target) if self.name.is_ipv6() => (target.ip().to_ipv6_mapped(), target.port()).into(),
+            target => target,
+        };
         let (peer, channels) = match self.known.get(&target) {
             Some(&known) => known,
             None => (self.peers.insert(&raw::socket_to_name(target))?, 0),

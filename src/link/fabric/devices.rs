@@ -7,15 +7,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use super::raw::{self, Info, Kind};
 use super::{Interface, datagrams, names, packet};
 use crate::error::{Error, Result};
-use crate::uri::{Address, Transport};
+use crate::host::{self, Backing};
+use crate::uri::{Address, Parsed, Transport};
 
 /// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
 const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
-
-/// The address of this family that stands for every interface.
-pub(super) fn wildcard(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
-}
 
 /// What one provider offers by itself.
 fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
@@ -26,13 +22,21 @@ fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<
     Ok(found)
 }
 
-/// A provider's devices that have an IP address, those that other hosts can reach first.
+/// A provider's devices that have an IP address, those that other hosts are likeliest to reach first.
 fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
     let found = offers(provider, kind, None)?.into_iter();
     let mut found: Vec<_> = found.filter_map(|info| Some((info.source()?.ip(), info))).collect();
     // A link-local address needs a scope, which means nothing to another host.
     found.retain(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    found.sort_by_key(|(ip, info)| (!info.is_up(), ip.is_loopback(), ip.is_ipv6()));
+    let sources = host::default_sources();
+    let routed = |source| found.iter().find(|(ip, _)| ip == source).map(|(_, info)| info.domain_name());
+    let routed: Vec<_> = sources.iter().filter_map(routed).collect();
+    // First the interfaces of the default routes, and of their addresses those that the routes use.
+    found.sort_by_cached_key(|(ip, info)| {
+        let name = info.domain_name();
+        let unrouted = (!routed.contains(&name)).then(|| Backing::of(&name));
+        (!info.is_up(), ip.is_loopback(), unrouted, ip.is_ipv6(), !sources.contains(ip))
+    });
     let mut seen = HashSet::new();
     found.retain(|(ip, _)| seen.insert(*ip));
     Ok(found)
@@ -45,9 +49,9 @@ pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address
         let first = addressed(provider, kind)?.into_iter().find(|(ip, _)| ip.is_ipv4() == socket.is_ipv4());
         socket.set_ip(first.map_or(socket.ip(), |(ip, _)| ip));
     }
-    let found = offers(provider, kind, Some(SocketAddr::new(socket.ip(), 0)))?;
+    let found = offers(provider, kind, Some(host::with_port(socket, 0)))?;
     let Some(mut info) = found.into_iter().next() else { return Err(no_device(provider, kind, address)) };
-    info.set_source(&raw::socket_to_name(socket)).map_err(|code| super::listen_error(address, code))?;
+    info.set_source(socket).map_err(|code| super::listen_error(address, code))?;
     Ok(info)
 }
 
@@ -60,12 +64,25 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
     let kind = Kind::ReliableDatagram;
     let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
     let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
-    match names::socket(place, address)?.or(named.map(|(ip, _)| SocketAddr::new(ip, 0))) {
+    let given = match names::host_and_port(place) {
+        Some(Parsed::Named(_, name, port)) => {
+            let found = host::look_up(&name, port);
+            Some(own(&found.map_err(|reason| Error::Unreachable { uri: address.to_string(), reason })?))
+        }
+        Some(Parsed::Address(given)) => given.sockets().first().copied(),
+        None => None,
+    };
+    match given.or(named.map(|(ip, _)| SocketAddr::new(ip, 0))) {
         Some(socket) => choose(provider, kind, socket, address),
         None => {
             offers(provider, kind, None)?.into_iter().find(is_wanted).ok_or_else(|| no_device(provider, kind, address))
         }
     }
+}
+
+/// Which of a name's addresses to listen on: the first that is this host's.
+pub(super) fn own(sockets: &[SocketAddr]) -> SocketAddr {
+    sockets.iter().copied().find(|&socket| host::is_own(socket)).unwrap_or(sockets[0])
 }
 
 fn is_barred(provider: &str) -> Result<bool> {

@@ -1,10 +1,12 @@
 //! The network links, on libfabric.
 
+mod attempts;
 mod buffers;
 mod connected;
 mod connectionless;
 mod datagrams;
 mod devices;
+mod lookups;
 mod names;
 mod neighbours;
 mod notices;
@@ -15,8 +17,6 @@ mod sockets;
 mod streams;
 #[cfg(test)]
 mod tests;
-
-use std::net::SocketAddr;
 
 use connected::Connected;
 use connectionless::Connectionless;
@@ -33,6 +33,15 @@ pub(crate) struct Settings {
     pub(crate) max_message: usize,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
+}
+
+/// How a link uses the address that it is opened on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    /// Nobody named the address, so connections need not leave from it.
+    pub(crate) any_source: bool,
+    /// Peers cannot open channels to it.
+    pub(crate) dial_only: bool,
 }
 
 /// The loaded libfabric.
@@ -78,18 +87,22 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 
 /// Listens on `address`, and returns the link with the address at which peers reach it.
 pub(crate) fn open(address: &Address, settings: &Settings) -> Result<(Box<dyn Link>, Address)> {
+    open_as(address, settings, Usage::default())
+}
+
+pub(crate) fn open_as(address: &Address, settings: &Settings, usage: Usage) -> Result<(Box<dyn Link>, Address)> {
     Error::check_size("message limit", settings.max_message, packet::MAX_MESSAGE)?;
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
     match address {
-        Address::Socket(transport, socket) => {
-            let (link, bound) = Connected::open(*transport, *socket, settings)?;
+        Address::Socket(transport, _) | Address::Several(transport, ..) => {
+            let (link, bound) = Connected::open(*transport, devices::own(address.sockets()), settings, usage)?;
             Ok((Box::new(link), Address::Socket(*transport, devices::reachable(bound))))
         }
         Address::Ofi { provider, address: place } => {
-            let (link, reachable) = Connectionless::open(provider, place, address)?;
+            let (link, reachable) = Connectionless::open(provider, place, address, usage)?;
             Ok((Box::new(link), reachable))
         }
-        Address::Sm(_) => {
+        Address::Sm(_) | Address::Ipc(_) => {
             Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() })
         }
     }
@@ -105,13 +118,15 @@ fn listen_error(address: &Address, code: Code) -> Error {
     }
 }
 
+fn wrong_family(on_ipv4: bool) -> String {
+    let (ours, theirs) = if on_ipv4 { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
+    format!("this endpoint is on {ours}: bind one to an {theirs} address")
+}
+
 /// Says why a link that listens on `ours` cannot reach `peer`.
 fn wrong_peer(ours: &Address, peer: &Address) -> Error {
-    let family = |socket: &SocketAddr| if socket.is_ipv4() { "IPv4" } else { "IPv6" };
     let reason = match (ours, peer) {
-        (Address::Socket(transport, from), Address::Socket(wanted, to)) if transport == wanted => {
-            format!("this endpoint is on {}: bind one to an {} address", family(from), family(to))
-        }
+        (Address::Socket(transport, from), _) if *transport == peer.transport() => wrong_family(from.is_ipv4()),
         (Address::Ofi { provider, .. }, Address::Ofi { provider: wanted, .. }) => {
             format!("this endpoint is on the provider {provider}: bind one to ofi://{wanted}/")
         }

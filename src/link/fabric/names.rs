@@ -1,10 +1,8 @@
 //! The ADDRESS in `ofi://PROVIDER/ADDRESS`: `HOST:PORT`, a provider's own text, or else its bytes in hexadecimal.
 
-use std::net::SocketAddr;
-
 use super::raw::{self, Info};
 use crate::error::{Error, Result};
-use crate::uri::{self, Address};
+use crate::uri::{self, Address, HostPort, Parsed};
 
 /// How a provider names its endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,17 +23,20 @@ impl Form {
 
     pub(super) fn print(self, name: &[u8]) -> String {
         match (self, raw::socket_from_name(name)) {
-            (Self::Socket, Some(socket)) => socket.to_string(),
+            (Self::Socket, Some(socket)) => HostPort(socket).to_string(),
             (Self::Text, _) => String::from_utf8_lossy(trimmed(name)).into_owned(),
             _ => name[..trimmed(name).len().max(1)].iter().map(|byte| format!("{byte:02x}")).collect(),
         }
     }
 
-    /// Reads `text`, which is the address in `uri`.
+    /// Reads `text`, which is the address in `uri`. A host's name is no address.
     pub(super) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
         let name = match self {
             _ if text.is_empty() => None,
-            Self::Socket => socket(text, uri)?.map(raw::socket_to_name),
+            Self::Socket => match host_and_port(text) {
+                Some(Parsed::Address(Address::Socket(_, socket))) => Some(raw::socket_to_name(socket)),
+                _ => None,
+            },
             Self::Text => Some(text.into()),
             Self::Bytes => {
                 let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
@@ -52,13 +53,9 @@ pub(super) fn trimmed(name: &[u8]) -> &[u8] {
     &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
 }
 
-/// Reads `text` if it has the form `HOST:PORT`. A host's name may wait for a name server.
-pub(super) fn socket(text: &str, uri: &Address) -> Result<Option<SocketAddr>> {
-    match uri::parse(&format!("tcp://{text}")) {
-        Ok(uri::Parsed::Address(Address::Socket(_, socket))) => Ok(Some(socket)),
-        Ok(uri::Parsed::Named(_, host, port)) => uri::look_up(&uri.to_string(), &host, port).map(Some),
-        _ => Ok(None),
-    }
+/// Reads `text` if it has the form `HOST:PORT`.
+pub(super) fn host_and_port(text: &str) -> Option<Parsed> {
+    uri::parse(&format!("tcp://{text}")).ok()
 }
 
 #[cfg(test)]

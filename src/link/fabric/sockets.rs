@@ -1,13 +1,15 @@
 //! Finds the tcp provider's sockets, which it does not give out, to set what it leaves unset.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::fs::FileType;
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 
@@ -15,12 +17,15 @@ use crate::error::{Error, Result};
 
 /// How far from the likely numbers a connection's socket is looked for.
 const REACH: RawFd = 1024;
+/// More descriptors than a provider opens at once. They all lie below this many free numbers.
+const FREE_NUMBERS: usize = 64;
 /// The seconds for which the kernel keeps a client that sends nothing from the provider.
 const SILENT_CLIENT: c_int = 600;
 
-/// A listening socket, and where its connections' sockets are likely to be.
+/// The listening socket, and where connections' sockets are likely to be.
+#[derive(Default)]
 pub(super) struct Sockets {
-    listener: RawFd,
+    listener: Option<RawFd>,
     /// Given up to turn a client away when descriptors have run out.
     spare: Option<OwnedFd>,
     last_found: RawFd,
@@ -52,6 +57,10 @@ fn is_named(socket: BorrowedFd<'_>, name: SocketAddr) -> bool {
     getsockname(socket).is_ok_and(|found| SocketAddr::try_from(found) == Ok(name))
 }
 
+fn peer_of(socket: BorrowedFd<'_>) -> Option<SocketAddr> {
+    getpeername(socket).ok()??.try_into().ok()
+}
+
 /// The numbers outwards from each of `near`.
 fn around(near: &[RawFd]) -> impl Iterator<Item = RawFd> {
     let numbers = (0..REACH).flat_map(|step| near.iter().flat_map(move |start| [start + step, start - step - 1]));
@@ -64,10 +73,45 @@ fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<R
     fcntl_setfd(borrow(found), FdFlags::CLOEXEC).ok().map(|()| found)
 }
 
-/// Keeps the udp provider's socket from the programs that this process starts.
+/// Finds the udp provider's socket.
 pub(super) fn claim_datagram(near: RawFd, name: SocketAddr) -> Option<BorrowedFd<'static>> {
     let is_datagram = |socket: BorrowedFd<'_>| sockopt::socket_type(socket) == Ok(rustix::net::SocketType::DGRAM);
     claim(&[near], |socket| is_named(socket, name) && is_datagram(socket)).map(borrow)
+}
+
+/// The descriptors that a program started now would inherit, as far up as a provider's can be.
+fn inheritable() -> impl Iterator<Item = RawFd> {
+    let mut free = 0;
+    let flags = (0..).map(|number| (number, fcntl_getfd(borrow(number))));
+    flags
+        .take_while(move |(_, flags)| {
+            free += usize::from(flags.is_err());
+            free <= FREE_NUMBERS
+        })
+        .filter_map(|(number, flags)| (!flags.ok()?.contains(FdFlags::CLOEXEC)).then_some(number))
+}
+
+/// Runs `open`, and keeps the sockets and epoll sets that appear meanwhile from the programs that this process starts.
+pub(super) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
+    let before: HashSet<_> = inheritable().collect();
+    let opened = open();
+    for descriptor in inheritable().filter(|number| !before.contains(number)).map(borrow) {
+        // A file or a pipe is another thread's. An epoll set has no type.
+        let kind = rustix::fs::fstat(descriptor).map(|status| FileType::from_raw_mode(status.st_mode));
+        if matches!(kind, Ok(FileType::Socket | FileType::Unknown)) {
+            let _ = fcntl_setfd(descriptor, FdFlags::CLOEXEC);
+        }
+    }
+    opened
+}
+
+/// The same for the connections that a provider has made by itself: those to `ours`, and those to one of `peers`.
+pub(super) fn claim_joined(ours: SocketAddr, peers: &HashSet<SocketAddr>) {
+    for socket in inheritable().map(borrow) {
+        if is_named(socket, ours) || peer_of(socket).is_some_and(|peer| peers.contains(&peer)) {
+            let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
+        }
+    }
 }
 
 /// Takes the signal out of the epoll set of a new completion queue of libfabric 1.17, and returns whether it did.
@@ -91,14 +135,12 @@ impl Sockets {
             let (seconds, len) = (std::ptr::from_ref(&SILENT_CLIENT).cast(), size_of::<c_int>() as libc::socklen_t);
             libc::setsockopt(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, seconds, len);
         }
-        Some(Self { listener, spare: placeholder().ok(), last_found: listener, last_closed: listener })
+        Some(Self { listener: Some(listener), spare: placeholder().ok(), last_found: listener, last_closed: listener })
     }
 
     /// Finds a connection's socket. One that is still connecting has no `peer`.
     pub(super) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: Option<SocketAddr>) -> Option<RawFd> {
-        let is_joined = |socket: BorrowedFd<'_>| {
-            peer.is_none() || getpeername(socket).ok().flatten().and_then(|found| found.try_into().ok()) == peer
-        };
+        let is_joined = |socket: BorrowedFd<'_>| peer.is_none() || peer_of(socket) == peer;
         let near = [near, self.last_found, self.last_closed];
         self.last_found = claim(&near, |socket| is_named(socket, name) && is_joined(socket))?;
         Some(self.last_found)
@@ -110,8 +152,9 @@ impl Sockets {
 
     /// Hangs up on a client that the provider has no descriptor for, which would keep the listener readable.
     pub(super) fn turn_away(&mut self) {
+        let Some(listener) = self.listener else { return };
         self.spare = None;
-        drop(accept_with(borrow(self.listener), SocketFlags::CLOEXEC));
+        drop(accept_with(borrow(listener), SocketFlags::CLOEXEC));
         self.spare = placeholder().ok();
     }
 }
@@ -119,6 +162,8 @@ impl Sockets {
 impl Drop for Sockets {
     fn drop(&mut self) {
         // A forked child may have a copy, which would keep the port taken and clients waiting.
-        let _ = rustix::net::shutdown(borrow(self.listener), rustix::net::Shutdown::Both);
+        if let Some(listener) = self.listener {
+            let _ = rustix::net::shutdown(borrow(listener), rustix::net::Shutdown::Both);
+        }
     }
 }

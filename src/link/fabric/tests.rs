@@ -1,7 +1,7 @@
 //! Tests of the links alone, on the real libfabric, with a sink that records what it is told.
 
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::*;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::offset_of;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ptr::{NonNull, null, null_mut};
 
 use libfabric_sys as sys;
@@ -94,8 +94,7 @@ impl Info {
             info.mode |= sys::FI_RX_CQ_DATA;
         }
         if let Some(source) = source {
-            info.addr_format = if source.is_ipv4() { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
-            hints.set_source(&socket_to_name(source)).map_err(failed)?;
+            hints.set_source(source).map_err(failed)?;
         }
         sys::tidily(|| Self::ask(library, hints.raw(), 0)).map_err(failed)
     }
@@ -197,12 +196,13 @@ impl Info {
         socket_from_name(unsafe { bytes(self.get().dest_addr, self.get().dest_addrlen) })
     }
 
-    /// An empty name removes it.
-    pub(crate) fn set_source(&mut self, name: &[u8]) -> Outcome {
+    /// Also sets the address family.
+    pub(crate) fn set_source(&mut self, source: SocketAddr) -> Outcome {
         // SAFETY: we own the `fi_info`, whose names come from `malloc`.
         unsafe {
             let info = self.raw.as_mut();
-            replace(&mut info.src_addr, &mut info.src_addrlen, name)
+            info.addr_format = if source.is_ipv4() { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
+            replace(&mut info.src_addr, &mut info.src_addrlen, &socket_to_name(source))
         }
     }
 
@@ -291,6 +291,7 @@ unsafe fn replace(start: &mut *mut c_void, len: &mut usize, name: &[u8]) -> Outc
 
 const IPV4_AT: usize = offset_of!(libc::sockaddr_in, sin_addr);
 const IPV6_AT: usize = offset_of!(libc::sockaddr_in6, sin6_addr);
+const ZONE_AT: usize = offset_of!(libc::sockaddr_in6, sin6_scope_id);
 
 /// The bytes of a `sockaddr_in` or `sockaddr_in6`.
 pub(crate) fn socket_to_name(socket: SocketAddr) -> Vec<u8> {
@@ -301,6 +302,9 @@ pub(crate) fn socket_to_name(socket: SocketAddr) -> Vec<u8> {
     let mut name = [(family as u16).to_ne_bytes(), socket.port().to_be_bytes()].concat();
     name.resize(at, 0);
     name.extend(ip);
+    if let SocketAddr::V6(socket) = socket {
+        name.extend(socket.scope_id().to_ne_bytes());
+    }
     name.resize(len, 0);
     name
 }
@@ -311,5 +315,9 @@ pub(crate) fn socket_from_name(name: &[u8]) -> Option<SocketAddr> {
         libc::AF_INET6 => IpAddr::from(*name.get(IPV6_AT..)?.first_chunk::<16>()?),
         _ => return None,
     };
-    Some(SocketAddr::new(ip, u16::from_be_bytes([name[2], name[3]])))
+    let port = u16::from_be_bytes([name[2], name[3]]);
+    Some(match (ip, name.get(ZONE_AT..).and_then(<[u8]>::first_chunk)) {
+        (IpAddr::V6(ip), Some(&zone)) => SocketAddrV6::new(ip, port, 0, u32::from_ne_bytes(zone)).into(),
+        _ => SocketAddr::new(ip, port),
+    })
 }

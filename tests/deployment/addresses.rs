@@ -1,0 +1,113 @@
+//! Which address an endpoint prints, and which it dials from.
+
+use crate::assert_is;
+use crate::hosts::*;
+use crate::support::system::run;
+use crate::support::*;
+
+/// Adds an active bridge, as Docker does for its containers.
+fn add_bridge(guest: &Host, name: &str, addresses: &[&str]) {
+    let port = format!("to-{name}");
+    guest.cable(&port, &[], &[]);
+    run(&format!("ip link add name {name} type bridge"));
+    run(&format!("ip link set {port} master {name}"));
+    plug_in(run, name, addresses);
+    eventually("the bridge is active", || run(&format!("ip link show {name}")).contains("state UP"));
+}
+
+#[track_caller]
+fn assert_prints(uri: &str, start: &str) {
+    let endpoint = if uri.is_empty() { Endpoint::new() } else { Endpoint::bind(uri) }.unwrap();
+    assert!(endpoint.uri().starts_with(start), "{uri:?} gave {}, not {start}", endpoint.uri());
+}
+
+#[test]
+fn the_default_address_is_the_one_that_the_default_route_uses() {
+    isolated(|| {
+        let other = Host::new();
+        other.cable("eth1", &["10.2.0.1/24", "fd02::1/64"], &[]);
+        other.cable("eth0", &["10.1.0.1/24", "10.1.0.7/24", "fd01::1/64"], &[]);
+        other.cable("eth2", &["10.3.0.1/24", "fd03::1/64"], &[]);
+        add_bridge(&other, "docker0", &["172.17.0.1/16", "fd17::1/64"]);
+        run("ip route add default via 10.1.0.2 src 10.1.0.7");
+        run("ip -6 route add default via fd03::2");
+        assert_prints("", "tcp://10.1.0.7:");
+        for scheme in ip_schemes() {
+            assert_prints(&format!("{scheme}0.0.0.0:0"), &format!("{scheme}10.1.0.7:"));
+            assert_prints(&format!("{scheme}[::]:0"), &format!("{scheme}[fd03::1]:"));
+        }
+        configure("[net]\ntransport = sock");
+        assert_prints("", "sock://10.1.0.7:");
+    });
+}
+
+#[test]
+fn with_no_default_route_a_bridge_for_guests_comes_last() {
+    isolated(|| {
+        run("mount -t sysfs sysfs /sys");
+        let other = Host::new();
+        add_bridge(&other, "guests", &["172.18.0.1/16"]);
+        other.cable("eth0", &["10.1.0.1/24"], &[]);
+        add_bridge(&other, "docker0", &["172.17.0.1/16"]);
+        assert_prints("", "tcp://10.1.0.1:");
+        assert_prints("tcp://0.0.0.0:0", "tcp://10.1.0.1:");
+    });
+}
+
+/// A host that is on our second network alone, and has no route to our default address.
+fn host_on_second_network() -> (Host, Host) {
+    let (gateway, peer) = (Host::new(), Host::new());
+    peer.cable("eth1", &["10.2.0.1/24", "fd02::1/64"], &["10.2.0.2/24", "fd02::2/64"]);
+    gateway.cable("eth0", &["10.1.0.1/24"], &["10.1.0.2/24"]);
+    run("ip route add default via 10.1.0.2");
+    (gateway, peer)
+}
+
+#[test]
+fn a_wildcard_endpoint_dials_both_families() {
+    isolated(|| {
+        let (_gateway, peer) = host_on_second_network();
+        for scheme in ["tcp", "sock"] {
+            let echoes = ["10.2.0.2", "[fd02::2]"].map(|host| peer.echo(&format!("{scheme}://{host}:0")));
+            for wildcard in ["0.0.0.0", "[::]"] {
+                let endpoint = Endpoint::bind(&format!("{scheme}://{wildcard}:0")).unwrap();
+                echoes.iter().for_each(|echo| _ = talk(&endpoint, &echo.uri));
+            }
+        }
+    });
+}
+
+#[test]
+fn an_endpoint_keeps_to_an_address_that_was_named() {
+    isolated(|| {
+        let (_gateway, peer) = host_on_second_network();
+        let echo = peer.echo("tcp://[::]:5555");
+        configure("[net]\ntransport = tcp\nip = 10.1.0.1");
+        for endpoint in [Endpoint::bind("tcp://10.1.0.1:0").unwrap(), Endpoint::new().unwrap()] {
+            assert_is!(refusal(&endpoint, "tcp://10.2.0.2:5555", ms(200)), Error::TimedOut);
+            assert_names(&refusal(&endpoint, &echo.uri, PATIENCE), "this endpoint is on IPv4");
+        }
+    });
+}
+
+#[test]
+fn a_link_local_address_works_with_its_zone_in_any_spelling() {
+    isolated(|| {
+        let (decoy, peer) = (Host::new(), Host::new());
+        // So the zone matters, and the two ends of the cable have different numbers.
+        decoy.cable("eth1", &["fe80::1/64"], &[]);
+        peer.cable("eth0", &["fe80::1/64"], &["fe80::2/64"]);
+        let index = run("ip -o link show eth0").split(':').next().unwrap().to_owned();
+        for (scheme, port) in ip_schemes().into_iter().zip(5555..) {
+            let echo = peer.echo(&format!("{scheme}[fe80::2%eth0]:{port}"));
+            assert_eq!(echo.uri, format!("{scheme}[fe80::2%eth0]:{port}"));
+            for zone in ["eth0", "25eth0", &index] {
+                let endpoint = Endpoint::bind(&format!("{scheme}[fe80::1%{zone}]:0")).unwrap();
+                talk(&endpoint, &format!("{scheme}[fe80::2%{zone}]:{port}"));
+            }
+            talk(&Endpoint::facing(&echo.uri).unwrap(), &echo.uri);
+        }
+        configure("[net]\ntransport = tcp\nip = fe80::1%eth0\nport = 7");
+        assert_eq!(Endpoint::new().unwrap().uri(), "tcp://[fe80::1%eth0]:7");
+    });
+}

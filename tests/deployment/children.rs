@@ -1,0 +1,40 @@
+//! What a program inherits when a process with endpoints starts it.
+
+use std::os::fd::AsRawFd;
+
+use crate::hosts::*;
+use crate::support::system::run;
+use crate::support::*;
+
+/// The sockets and epoll sets that a new program finds open, past its standard streams.
+fn inherited() -> Vec<String> {
+    let listing = run("find /proc/self/fd/ -mindepth 1 -printf %f:%l\\n");
+    let is_standard = |line: &str| ["0:", "1:", "2:"].iter().any(|start| line.starts_with(start));
+    listing.lines().filter(|line| !is_standard(line) && !line.contains(":/")).map(Into::into).collect()
+}
+
+#[test]
+fn a_child_inherits_no_descriptor_of_the_provider() {
+    isolated(|| {
+        system::set_limit(rustix::process::Resource::Nofile, None);
+        for scheme in ip_schemes() {
+            let pair = Pair::new(&format!("{scheme}127.0.0.1:0"));
+            pair.assert_rma_works(MIB);
+            assert_eq!(inherited(), [""; 0], "on {scheme}");
+            // Past this many, libfabric 2 gets further queues.
+            let _more: Vec<_> = (0..300).map(|_| pair.client.join(&pair.server)).collect();
+            assert_eq!(inherited(), [""; 0], "on {scheme}");
+        }
+    });
+}
+
+#[test]
+fn a_child_still_inherits_what_the_program_meant_it_to() {
+    isolated(|| {
+        use rustix::net::{AddressFamily, SocketType, socket};
+        let meant = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        let _pairs: Vec<_> = ip_schemes().iter().map(|scheme| Pair::new(&format!("{scheme}127.0.0.1:0"))).collect();
+        let numbers: Vec<_> = inherited().iter().map(|line| line.split(':').next().unwrap().parse()).collect();
+        assert_eq!(numbers, [Ok(meant.as_raw_fd())]);
+    });
+}

@@ -1,0 +1,9 @@
+//! Hosts with several addresses, containers, fixed ports and keys. Each test builds its own network of namespaces.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod addresses;
+mod children;
+mod hosts;
+mod names;
