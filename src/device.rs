@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::link::{fabric, shm};
 use crate::protocol::DEFAULT_MAX_MESSAGE;
-use crate::uri::{Address, HostPort, Transport};
+use crate::uri::{self, Address, HostPort, Transport};
 
 /// The most that IP, UDP and the link add to an unreliable message.
 const DATAGRAM_HEADERS: usize = 64;
@@ -118,7 +118,7 @@ impl Device {
             }
             Address::Socket(_, socket) => socket.set_port(port(service)?),
             Address::Ofi { address, .. } => {
-                if let Some((host, _)) = address.rsplit_once(':').filter(|_| is_socket(address)) {
+                if let Some((host, _)) = address.rsplit_once(':').filter(|_| uri::host_and_port(address).is_some()) {
                     *address = format!("{host}:{}", port(service)?);
                 }
             }
@@ -168,10 +168,6 @@ impl Device {
     pub fn pci(&self) -> Option<[u32; 4]> {
         self.interface.as_ref()?.pci
     }
-}
-
-fn is_socket(address: &str) -> bool {
-    crate::uri::parse(&format!("tcp://{address}")).is_ok()
 }
 
 fn port(service: &str) -> Result<u16> {

@@ -82,6 +82,15 @@ pub enum Error {
         /// The bytes that it gave as its reason, if any.
         reason: Vec<u8>,
     },
+    /// Only one end has a [key](crate::Builder::key), or the two keys differ.
+    #[error("cannot authenticate with {uri}: {reason}")]
+    #[non_exhaustive]
+    Authentication {
+        /// The address.
+        uri: String,
+        /// Which it is.
+        reason: String,
+    },
     /// The two ends share no protocol version.
     #[error("we speak protocol versions {ours:?} and the peer speaks {theirs:?}: upgrade the older end")]
     #[non_exhaustive]
@@ -216,6 +225,7 @@ impl From<Error> for io::Error {
             Error::TooLarge { .. } | Error::InvalidUri { .. } | Error::InvalidArgument { .. } => Kind::InvalidInput,
             Error::AddressInUse { .. } => Kind::AddrInUse,
             Error::Unreachable { .. } | Error::Rejected { .. } => Kind::ConnectionRefused,
+            Error::Authentication { .. } => Kind::PermissionDenied,
             Error::TimedOut => Kind::TimedOut,
             Error::Disconnected | Error::Closed => Kind::NotConnected,
             _ => Kind::Other,

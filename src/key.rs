@@ -7,6 +7,7 @@ use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -27,7 +28,7 @@ pub(crate) enum Role {
 }
 
 /// What the two proofs of a handshake are about.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Nonces {
     pub(crate) client: Nonce,
     pub(crate) server: Nonce,
@@ -35,12 +36,12 @@ pub(crate) struct Nonces {
 
 /// A secret. Only the MAC's state is kept of it.
 #[derive(Clone)]
-pub(crate) struct Key(Hmac<Sha256>);
+pub(crate) struct Key(Arc<Hmac<Sha256>>);
 
 impl Key {
     pub(crate) fn new(secret: &[u8]) -> Result<Self> {
         let key = Hmac::new_from_slice(secret).ok().filter(|_| !secret.is_empty());
-        key.map(Self).ok_or_else(|| Error::invalid("the key is empty: give it some 32 random bytes"))
+        key.map(Arc::new).map(Self).ok_or_else(|| Error::invalid("the key is empty: give it some 32 random bytes"))
     }
 
     /// Takes a file's bytes, less the line ends that an editor or `echo` leaves after them.
@@ -69,7 +70,7 @@ impl Key {
             Role::Client => b"fabricci client",
             Role::Server => b"fabricci server",
         };
-        self.0.clone().chain_update(label).chain_update(nonces.client).chain_update(nonces.server)
+        Hmac::clone(&self.0).chain_update(label).chain_update(nonces.client).chain_update(nonces.server)
     }
 }
 

@@ -35,6 +35,7 @@ mod host;
 mod key;
 mod link;
 mod memory;
+mod origin;
 mod os;
 mod protocol;
 mod runtime;
@@ -48,6 +49,7 @@ pub use api::{
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
 pub use memory::Access;
+pub use origin::Origin;
 pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, RemoteHandle};
 #[cfg(fuzzing)]
 pub use testing::fuzzing;

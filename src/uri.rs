@@ -1,7 +1,7 @@
 //! URIs: the transports that they name, and the addresses that they parse to.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::str::FromStr;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
@@ -92,6 +92,13 @@ pub(crate) enum Parsed {
 }
 
 impl Parsed {
+    pub(crate) fn transport(&self) -> Transport {
+        match self {
+            Self::Address(address) => address.transport(),
+            Self::Named(transport, ..) => *transport,
+        }
+    }
+
     /// Refuses what only `bind` can take.
     pub(crate) fn dialable(self) -> Result<Self, String> {
         match &self {
@@ -133,6 +140,36 @@ impl Address {
             Self::Socket(_, socket) => std::slice::from_ref(socket),
             Self::Several(_, _, sockets) => sockets,
             Self::Sm(_) | Self::Ipc(_) | Self::Ofi { .. } => &[],
+        }
+    }
+
+    /// Like `sockets`, with those of an `ofi` address that need no name server.
+    pub(crate) fn known_sockets(&self) -> Vec<SocketAddr> {
+        let Self::Ofi { address, .. } = self else { return self.sockets().into() };
+        match host_and_port(address) {
+            Some(Parsed::Address(address)) => address.sockets().into(),
+            Some(Parsed::Named(_, name, port)) if name == "localhost" => {
+                vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The address of the same kind at `socket`.
+    pub(crate) fn at(&self, socket: SocketAddr) -> Self {
+        match self {
+            Self::Ofi { provider, .. } => {
+                Self::Ofi { provider: provider.clone(), address: HostPort(socket).to_string() }
+            }
+            _ => Self::Socket(self.transport(), socket),
+        }
+    }
+
+    /// Whether the two have one transport and, on `ofi`, one provider.
+    pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Ofi { provider, .. }, Self::Ofi { provider: theirs, .. }) => provider == theirs,
+            _ => self.transport() == other.transport(),
         }
     }
 
@@ -205,6 +242,11 @@ pub(crate) fn parse(uri: &str) -> Result<Parsed> {
     // A URI read from a file may come with the file's byte-order mark.
     let text = uri.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
     parse_trimmed(text).map_err(|reason| Error::InvalidUri { uri: uri.chars().take(MAX_URI).collect(), reason })
+}
+
+/// Reads the address of an `ofi` URI, if it has the form `HOST:PORT`.
+pub(crate) fn host_and_port(text: &str) -> Option<Parsed> {
+    parse(&format!("tcp://{text}")).ok()
 }
 
 pub(crate) fn parse_trimmed(text: &str) -> Result<Parsed, String> {

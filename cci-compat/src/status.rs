@@ -64,7 +64,7 @@ impl From<Error> for Status {
             Error::InvalidUri { .. } | Error::InvalidArgument { .. } => Self::EINVAL,
             Error::Unavailable { .. } => Self::ENODEV,
             Error::AddressInUse { .. } => Self::EBUSY,
-            Error::Rejected { .. } => Self::ECONNREFUSED,
+            Error::Rejected { .. } | Error::Authentication { .. } => Self::ECONNREFUSED,
             // Programs take ECONNREFUSED for a live peer's answer, and a timeout for there being no peer.
             Error::TimedOut | Error::Unreachable { .. } => Self::ETIMEDOUT,
             Error::Disconnected => Self::DISCONNECTED,

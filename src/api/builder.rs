@@ -1,13 +1,12 @@
-//! An endpoint's settings, and the choice of its links.
+//! An endpoint's settings.
 
+use std::path::Path;
 use std::time::Duration;
 
-use super::Endpoint;
-use crate::device::{Device, devices};
-use crate::error::{Error, Result};
-use crate::link::{Links, fabric};
-use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, Settings};
-use crate::uri::{Address, Transport};
+use crate::device::Device;
+use crate::error::Result;
+use crate::key::Key;
+use crate::protocol::Settings;
 
 /// What moves an endpoint's work along.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,9 +30,14 @@ pub enum Progress {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    device: Option<Device>,
-    max_message: Option<usize>,
-    any_user: bool,
+    pub(super) device: Option<Device>,
+    pub(super) max_message: Option<usize>,
+    pub(super) any_user: bool,
+    pub(super) also: Vec<String>,
+    pub(super) same_host: Option<bool>,
+    pub(super) advertise: Option<String>,
+    pub(super) dial_only: bool,
+    pub(super) key: Option<Result<Key>>,
     pub(super) settings: Settings,
     pub(super) progress: Progress,
     pub(super) spin: Duration,
@@ -45,6 +49,11 @@ impl Default for Builder {
             device: None,
             max_message: None,
             any_user: false,
+            also: Vec::new(),
+            same_host: None,
+            advertise: None,
+            dial_only: false,
+            key: None,
             settings: Settings::default(),
             progress: Progress::default(),
             spin: Duration::from_micros(50),
@@ -53,13 +62,14 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// Uses this device and no other. See [`devices`].
+    /// Uses this device and no other. See [`devices`](crate::devices).
     pub fn device(mut self, device: &Device) -> Self {
         self.device = Some(device.clone());
         self
     }
 
-    /// The largest message: [`DEFAULT_MAX_MESSAGE`] unless set, and at most [`MAX_MESSAGE`].
+    /// The largest message: [`DEFAULT_MAX_MESSAGE`](crate::DEFAULT_MAX_MESSAGE) unless set, and at most
+    /// [`MAX_MESSAGE`](crate::MAX_MESSAGE).
     pub fn max_send_size(mut self, bytes: usize) -> Self {
         self.max_message = Some(bytes);
         self
@@ -126,58 +136,55 @@ impl Builder {
         self
     }
 
-    /// Opens the endpoint on the chosen device. With none it takes the default device, and also reaches other
-    /// such endpoints of this host and user through shared memory.
-    pub fn open(mut self) -> Result<Endpoint> {
-        let mut shortcut = false;
-        let device = match self.device.take() {
-            Some(device) => device,
-            None => {
-                let all = devices()?;
-                shortcut = all.iter().any(|device| device.transport() == Transport::Sm);
-                all.into_iter().find(Device::is_up).ok_or_else(|| Error::Unavailable {
-                    what: "a default device".into(),
-                    reason: "no device is configured and up".into(),
-                })?
-            }
-        };
-        self.device = Some(device.clone());
-        let mut opened = self.clone().listen(&device.address, shortcut);
-        for address in device.further_addresses() {
-            match opened {
-                Err(Error::AddressInUse { .. }) => opened = self.clone().listen(&address, shortcut),
-                _ => break,
-            }
-        }
-        opened
+    /// Listens at `uri` too, which may be of any transport. The listeners share the endpoint's events and regions,
+    /// and a connect uses the transport that its URI names.
+    ///
+    /// `ipc:///PATH` is shared memory found through a socket file, whose permissions decide who may connect.
+    ///
+    /// ```
+    /// let endpoint = fabricci::Endpoint::builder().also_listen("sm://").bind("sm://")?;
+    /// assert_eq!(endpoint.uris().len(), 2);
+    /// # Ok::<_, fabricci::Error>(())
+    /// ```
+    pub fn also_listen(mut self, uri: &str) -> Self {
+        self.also.push(uri.into());
+        self
     }
 
-    /// Opens the endpoint at `uri`, on that transport alone. Port 0, or `sm://` with no name, picks a free address.
-    pub fn bind(self, uri: &str) -> Result<Endpoint> {
-        let address = Address::resolve(uri)?;
-        if let Some(device) = self.device.as_ref().filter(|device| device.transport() != address.transport()) {
-            let reason = format!("the device {} is a {} device", device.name(), device.transport());
-            return Err(Error::InvalidUri { uri: uri.into(), reason });
-        }
-        self.listen(&address, false)
+    /// Whether peers of this host and user are reached through shared memory, whichever of their network addresses is
+    /// dialled. Both ends must ask for it. It is off unless the endpoint names neither a URI nor a device.
+    pub fn same_host(mut self, on: bool) -> Self {
+        self.same_host = Some(on);
+        self
     }
 
-    /// Opens a client's endpoint: one on the transport of `peer`, at a free address of the interface that leads there.
-    pub fn facing(self, peer: &str) -> Result<Endpoint> {
-        self.bind(&Address::resolve(peer)?.facing()?.to_string())
+    /// What [`Endpoint::uri`] gives and peers are told, for an endpoint behind NAT or a service name. Its host is not
+    /// looked up, and port 0 stands for the port that is bound.
+    pub fn advertise(mut self, uri: &str) -> Self {
+        self.advertise = Some(uri.into());
+        self
     }
 
-    fn listen(mut self, address: &Address, shortcut: bool) -> Result<Endpoint> {
-        crate::config::start_logging();
-        let _span = tracing::info_span!("open", %address).entered();
-        let of_device = self.device.as_ref().map(|device| device.max_message);
-        let max_message = self.max_message.or(of_device).unwrap_or(DEFAULT_MAX_MESSAGE);
-        Error::check_size("max_send_size", max_message, MAX_MESSAGE)?;
-        self.settings.max_message = max_message;
-        self.settings.check()?;
-        let network = fabric::Settings { max_message, mtu: self.device.as_ref().and_then(|device| device.mtu) };
-        let (links, address) = Links::open(address, &network, shortcut, self.any_user)?;
-        tracing::info!(uri = %address, "listening");
-        Endpoint::start(links, address.to_string(), self)
+    /// Opens no listener, so that the endpoint has only the connections that it starts.
+    pub fn dial_only(mut self, on: bool) -> Self {
+        self.dial_only = on;
+        self
+    }
+
+    /// Talks only to peers that hold the same secret, which should be some 32 random bytes. Both ends prove that they
+    /// do before the connect payload is sent or a request is raised. Otherwise the connect fails with
+    /// [`Error::Authentication`](crate::Error::Authentication).
+    ///
+    /// The key never travels. **It does not encrypt the connection, or guard its bytes after the handshake.**
+    pub fn key(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.key = Some(Key::new(secret.as_ref()));
+        self
+    }
+
+    /// Reads the [`key`](Self::key) from a file of up to 4 KiB, less any line ends at its end. If that fails, so does
+    /// opening the endpoint.
+    pub fn key_file(mut self, path: impl AsRef<Path>) -> Self {
+        self.key = Some(Key::from_file(path.as_ref()));
+        self
     }
 }

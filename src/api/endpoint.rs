@@ -3,16 +3,15 @@
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Builder, Connection, Event, OwnedEvent, Progress, channel};
+use super::{Builder, Connection, Event, OwnedEvent, channel};
 use crate::error::Result;
-use crate::link::Links;
-use crate::protocol::{Attribute, Counters, Id, Outcome, Protocol, Report};
-use crate::runtime::{self, Caller, Handle, Shared};
+use crate::protocol::{Attribute, Counters, Id, Outcome, Report};
+use crate::runtime::{Caller, Handle, Shared};
 use crate::uri::Address;
 
-/// A listening address, its connections and its one stream of events.
+/// One or more listening addresses, their connections and one stream of events.
 ///
 /// Any call may be made from any thread at any time, inside an event closure too. To share an endpoint, borrow
 /// it or put it in an `Arc`.
@@ -37,6 +36,7 @@ use crate::uri::Address;
 pub struct Endpoint {
     shared: Arc<Shared>,
     uri: String,
+    uris: Vec<String>,
 }
 
 impl Endpoint {
@@ -60,9 +60,8 @@ impl Endpoint {
         Builder::default()
     }
 
-    pub(super) fn start(links: Links, uri: String, builder: Builder) -> Result<Self> {
-        let protocol = Protocol::new(links, uri.clone(), builder.settings, Instant::now());
-        Ok(Self { shared: runtime::start(protocol, builder.spin, builder.progress == Progress::Background)?, uri })
+    pub(super) fn from_parts(shared: Arc<Shared>, uri: String, uris: Vec<String>) -> Self {
+        Self { shared, uri, uris }
     }
 
     #[inline(always)]
@@ -70,16 +69,23 @@ impl Endpoint {
         &self.shared
     }
 
-    /// The URI at which peers reach this endpoint.
+    /// The URI at which peers reach this endpoint: the [advertised](Builder::advertise) one, or else the first of
+    /// [`uris`](Self::uris). It is empty if the endpoint [only dials](Builder::dial_only).
     pub fn uri(&self) -> &str {
         &self.uri
+    }
+
+    /// Where it listens: at the address that it was opened on, then at those of [`also_listen`](Builder::also_listen).
+    pub fn uris(&self) -> &[String] {
+        &self.uris
     }
 
     /// Asks the endpoint at `uri` for a connection. A [`Connect`](Event::Connect) event with `context` follows.
     ///
     /// The peer sees `payload` in its request. A `timeout` of `None` means the endpoint's
     /// [default](Builder::connect_timeout), and `Duration::MAX` means no limit. The call never waits for the peer,
-    /// but it does look a host name up.
+    /// but it does look a host name up, except on `ofi`, where that happens in the background. Each address of a name
+    /// is tried within the timeout.
     ///
     /// # Errors
     /// The URI is malformed, names an unknown host or another transport; the payload is over

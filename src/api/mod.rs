@@ -6,6 +6,8 @@ mod connection;
 mod endpoint;
 mod event;
 mod inbox;
+mod opening;
+mod origin;
 mod region;
 mod request;
 mod rma;

@@ -3,6 +3,7 @@
 //! Every call is made under the endpoint's lock, and none may block.
 
 pub(crate) mod fabric;
+mod places;
 mod set;
 pub(crate) mod shm;
 
@@ -10,10 +11,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory, Piece, Span};
+use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
@@ -86,6 +89,8 @@ pub(crate) struct Traits {
     pub(crate) direct_registered: Option<usize>,
     /// Frames that `send` took still reach the peer after `close`, so closing need not wait for it.
     pub(crate) outlasts_close: bool,
+    /// Where the peer is. If a channel of ours learns that only later, [`Sink::located`] tells.
+    pub(crate) origin: Origin,
 }
 
 /// What a peer's link needs to reach one of our regions by itself.
@@ -152,6 +157,8 @@ pub(crate) trait Sink {
     }
     /// A peer opened a channel.
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
+    /// A channel that we started has found its peer. This comes before its first frame.
+    fn located(&mut self, _token: Token, _origin: Origin) {}
     /// The next frame of a channel. `body` has the length in `header`.
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
     /// A datagram for a channel.
@@ -202,8 +209,9 @@ pub(crate) enum Cause {
 /// A listening address and its channels.
 pub(crate) trait Link: Send {
     /// Starts a channel to `peer`. Sends may be refused until it is up. That nobody answers is reported by
-    /// [`Sink::closed`]; an error here is about our own end or the address.
-    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)>;
+    /// [`Sink::closed`]; an error here is about our own end or the address. If the peer has several addresses, they
+    /// share the `timeout`.
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)>;
 
     /// Copies one frame, whose body is the spans joined. Returns false, having taken nothing, if there
     /// is no room or the channel is broken: `writable` or `closed` follows. A frame may be held for others

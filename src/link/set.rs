@@ -4,15 +4,15 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::places::Places;
 use super::shm::{LOOKS, Shm};
-use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink, Token, Traits, fabric};
-use crate::error::{Error, Result};
+use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink};
+use crate::error::Result;
 use crate::memory::{Access, Backing, Memory, Span};
 use crate::os::sync;
-use crate::uri::{Address, Transport};
 
 /// The number of the shared-memory link. The others are numbered from 0.
-const LOCAL: u32 = u32::MAX;
+pub(super) const LOCAL: u32 = u32::MAX;
 /// A poll of the network takes about as long as this many of a ring.
 const NETWORK_WEIGHT: u32 = 32;
 /// While rings are hot, this many polls of the network follow any traffic on it before it gets only a share.
@@ -32,61 +32,19 @@ pub(crate) struct Route {
 #[derive(Default)]
 pub(crate) struct Links {
     /// Apart from the others, so that the hot path can be inlined.
-    local: Option<Shm>,
-    networks: Vec<Box<dyn Link>>,
+    pub(super) local: Option<Shm>,
+    pub(super) networks: Vec<Box<dyn Link>>,
     warmth: u32,
     /// The polls of the rings since the last of the network.
     skipped: u32,
     next_busy_poll: Option<Instant>,
+    pub(super) places: Places,
 }
 
 impl Links {
-    /// Listens on `address`. With `shortcut`, a network endpoint also uses shared memory.
-    pub(crate) fn open(
-        address: &Address,
-        settings: &fabric::Settings,
-        shortcut: bool,
-        any_user: bool,
-    ) -> Result<(Self, Address)> {
-        sync::register();
-        let is_local = address.transport() == Transport::Sm;
-        let mut local = (is_local || shortcut).then(|| Shm::new(settings.max_message, any_user)).transpose()?;
-        let (networks, address) = match &mut local {
-            Some(shm) if is_local => (Vec::new(), shm.listen(address)?),
-            local => {
-                let (network, address) = fabric::open(address, settings)?;
-                if let Some(Err(error)) = local.as_mut().map(|shm| shm.listen(&address)) {
-                    tracing::warn!(%error, "peers on this host will use the network");
-                }
-                (vec![network], address)
-            }
-        };
-        Ok((Self { local, networks, ..Self::default() }, address))
-    }
-
     #[cfg(any(test, fuzzing))]
     pub(crate) fn only(link: impl Link + 'static) -> Self {
         Self { networks: vec![Box::new(link)], ..Self::default() }
-    }
-
-    /// See [`Link::connect`].
-    pub(crate) fn connect(&mut self, peer: &Address, token: Token) -> Result<(Route, Traits)> {
-        let refuse = |reason: &str| Err(Error::InvalidUri { uri: peer.to_string(), reason: reason.into() });
-        let on = |link| move |(channel, traits)| (Route { link, channel }, traits);
-        match (peer, &mut self.local, self.networks.first_mut()) {
-            (Address::Sm(name), ..) if name.is_empty() => refuse("it has no name"),
-            (Address::Socket(_, socket), ..) if socket.port() == 0 => refuse("port 0 is only for binding"),
-            (Address::Sm(_), Some(shm), _) => shm.connect(peer, token).map(on(LOCAL)),
-            (Address::Sm(_), None, _) => refuse("this endpoint has no shared memory: open it on sm, or on no device"),
-            (_, local, Some(network)) => match local.as_mut().and_then(|shm| shm.shortcut(peer, token)) {
-                Some(opened) => Ok(on(LOCAL)(opened)),
-                None => network.connect(peer, token).map(on(0)),
-            },
-            (_, _, None) => {
-                fabric::library()?;
-                refuse("this endpoint has only shared memory: open it on a network device")
-            }
-        }
     }
 
     /// The link of a channel that is about to be used.

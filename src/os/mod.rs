@@ -1,9 +1,11 @@
 //! Thin wrappers over what the kernel offers.
 
+pub(crate) mod local_socket;
 pub(crate) mod mapping;
 pub(crate) mod poller;
 pub(crate) mod process;
 pub(crate) mod signal;
+pub(crate) mod socket_file;
 pub(crate) mod sync;
 
 use crate::error::{Error, Result};

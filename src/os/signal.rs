@@ -36,8 +36,13 @@ impl Bell {
     /// Sleeps until the bell rings, one of `others` is readable, `timeout` passes or a signal comes. Silences the
     /// bell, and returns whether one of the others was readable.
     pub(crate) fn sleep(&self, others: &[RawFd], timeout: Option<Duration>) -> bool {
-        let mut fds = [libc::pollfd { fd: self.fd(), events: libc::POLLIN, revents: 0 }; 16];
-        let fds = &mut fds[..=others.len()];
+        let bell = libc::pollfd { fd: self.fd(), events: libc::POLLIN, revents: 0 };
+        // Only an endpoint with many listeners allocates.
+        let (mut few, mut many) = ([bell; 16], Vec::new());
+        let fds = few.get_mut(..=others.len()).unwrap_or_else(|| {
+            many.resize(others.len() + 1, bell);
+            &mut many
+        });
         fds[1..].iter_mut().zip(others).for_each(|(entry, &fd)| entry.fd = fd);
         let timeout = timeout.map(|time| time.min(LONGEST));
         let timeout =

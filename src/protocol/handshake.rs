@@ -7,19 +7,39 @@ use zerocopy::IntoBytes;
 use super::conn::Conn;
 use super::event::{General, Notice};
 use super::hub::Hub;
+use super::keys;
 use super::names::{Id, Report};
-use super::peer::Phase;
-use super::peer::Request;
+use super::peer::{Exchange, Phase, Request};
 use super::settings::{Attribute, MAX_MESSAGE, MAX_PAYLOAD};
 use super::state::{Protocol, find};
 use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, feature, flag, kind};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::link::Header;
+use crate::link::{Dialled, Header};
 use crate::memory::Span;
 use crate::uri::Address;
 
 /// How long a peer that opened a channel has to say `HELLO`.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Why a server and a client cannot authenticate. Each is the flags of a `REJECT`, after those in [`flag`].
+#[derive(Clone, Copy)]
+pub(super) enum Refusal {
+    ClientLacksKey = 3,
+    ServerLacksKey = 4,
+    WrongKey = 5,
+}
+
+impl Refusal {
+    const ALL: [Self; 3] = [Self::ClientLacksKey, Self::ServerLacksKey, Self::WrongKey];
+
+    fn explanation(self) -> &'static str {
+        match self {
+            Self::ClientLacksKey => "the server asks for a key, and the client has none",
+            Self::ServerLacksKey => "the client has a key, and the server has none",
+            Self::WrongKey => "the two ends' keys differ",
+        }
+    }
+}
 
 impl Protocol {
     pub(crate) fn connect(
@@ -39,8 +59,11 @@ impl Protocol {
         let _span = tracing::debug_span!("connect", peer = %address).entered();
         tracing::debug!(peer = %address, ?attribute, "connecting");
         let id = self.core.next_id();
-        let (route, traits) = self.links.connect(address, id.token())?;
         let hub = &mut self.core.hub;
+        let timeout = timeout.unwrap_or(hub.settings.connect_timeout);
+        let nonce = hub.settings.key.is_some().then(keys::nonce).transpose()?;
+        let Dialled { route, traits, from } = self.links.connect(address, id.token(), timeout)?;
+        let uri = from.filter(|_| !hub.settings.advertises).map_or_else(|| hub.uri.clone(), Address::to_string);
         let mut conn = Conn::new(id, Phase::Connecting, route, traits, hub);
         (conn.peer.context, conn.peer.uri, conn.life.connect) = (context, address.to_string(), Some(report));
         conn.set_attribute(attribute);
@@ -48,11 +71,14 @@ impl Protocol {
             max_message: (conn.peer.max_message as u32).into(),
             window: WINDOW.into(),
             attribute: wire::encode(&wire::ATTRIBUTES, attribute),
-            uri_len: hub.uri.len() as u8,
+            uri_len: uri.len() as u8,
         };
-        let body = [versions(hub).as_bytes(), hello.as_bytes(), hub.uri.as_bytes(), payload].concat();
-        conn.rx.owe_handshake(kind::HELLO, 0, features(hub.settings.versions.1), body);
-        conn.enter(hub, Phase::Connecting, Some(timeout.unwrap_or(hub.settings.connect_timeout)));
+        let body = [versions(hub).as_bytes(), hello.as_bytes(), uri.as_bytes(), payload].concat();
+        match nonce {
+            Some(nonce) => conn.offer_key(hub, nonce, body),
+            None => conn.say_hello(hub, body),
+        }
+        conn.enter(hub, Phase::Connecting, Some(timeout));
         hub.connects += 1;
         self.core.conns.insert(conn);
         self.pump_dirty();
@@ -100,7 +126,7 @@ fn features(version: u16) -> u32 {
     if version >= 2 { feature::OURS } else { 0 }
 }
 
-fn parse_versions(body: Span<'_>) -> Result<((u16, u16), Span<'_>), BadFrame> {
+pub(super) fn parse_versions(body: Span<'_>) -> Result<((u16, u16), Span<'_>), BadFrame> {
     let (versions, rest) = wire::parse::<Versions>(body)?;
     if versions.magic != MAGIC {
         return Err(BadFrame("a handshake of some other protocol"));
@@ -114,7 +140,13 @@ fn incompatible(ours: (u16, u16), theirs: (u16, u16)) -> Error {
 
 impl Conn {
     pub(super) fn await_hello(&mut self, hub: &mut Hub) {
-        self.enter(hub, Phase::Greeting, Some(HELLO_TIMEOUT));
+        let keyed = hub.settings.key.is_some();
+        self.life.exchange = keyed.then(|| Box::new(Exchange::AwaitsClientNonce));
+        self.enter(hub, Phase::Greeting, Some(if keyed { keys::STEP_TIMEOUT } else { HELLO_TIMEOUT }));
+    }
+
+    pub(super) fn say_hello(&mut self, hub: &Hub, body: Vec<u8>) {
+        self.rx.owe_handshake(kind::HELLO, 0, features(hub.settings.versions.1), body);
     }
 
     fn set_attribute(&mut self, attribute: Attribute) {
@@ -149,7 +181,29 @@ impl Conn {
         self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
     }
 
+    /// Rejects over the key. The words go along for a client of version 1, which takes them for a program's reason.
+    pub(super) fn refuse(&mut self, hub: &mut Hub, refusal: Refusal) {
+        tracing::warn!(origin = %self.peer.origin, "refused a peer: {}", refusal.explanation());
+        self.reject(hub, refusal as u8, refusal.explanation().as_bytes());
+    }
+
+    /// Takes the newest version that the client speaks too, or rejects it and returns false.
+    pub(super) fn choose_version(&mut self, hub: &mut Hub, theirs: (u16, u16)) -> bool {
+        let ours = hub.settings.versions;
+        self.life.version = ours.1.min(theirs.1);
+        let agreed = self.life.version >= ours.0.max(theirs.0);
+        if !agreed {
+            tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
+            self.reject(hub, flag::VERSION, &[]);
+        }
+        agreed
+    }
+
     pub(super) fn take_handshake(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+        // Every way out of here that leaves no exchange has either seen the proof, or ends the connection.
+        if let Some(exchange) = self.life.exchange.take_if(|_| header.kind() != kind::REJECT) {
+            return self.take_exchange(hub, *exchange, header, body);
+        }
         match (self.phase, header.kind()) {
             (Phase::Greeting, kind::HELLO) => self.take_hello(hub, header, body),
             (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, header, wire::parse(body)?.0),
@@ -160,11 +214,11 @@ impl Conn {
 
     fn take_hello(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         let (theirs, rest) = parse_versions(body)?;
-        let ours = hub.settings.versions;
-        self.life.version = ours.1.min(theirs.1);
-        if self.life.version < ours.0.max(theirs.0) {
-            tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
-            self.reject(hub, flag::VERSION, &[]);
+        if !self.choose_version(hub, theirs) {
+            return Ok(());
+        }
+        if header.flags() == keys::NONCE && hub.settings.key.is_none() {
+            self.refuse(hub, Refusal::ServerLacksKey);
             return Ok(());
         }
         let (hello, rest) = wire::parse::<Hello>(rest)?;
@@ -182,8 +236,8 @@ impl Conn {
             return Ok(());
         }
         hub.requests += 1;
-        let (attribute, uri) = (self.peer.attribute, self.peer.uri.clone());
-        let request = Request { id: self.id, attribute, uri, payload: hub.pool.fill(&[payload]) };
+        let (attribute, uri, origin) = (self.peer.attribute, self.peer.uri.clone(), self.peer.origin);
+        let request = Request { id: self.id, attribute, uri, origin, payload: hub.pool.fill(&[payload]) };
         hub.turns.add_general(General::Request(Box::new(request)));
         self.enter(hub, Phase::Requested, None);
         Ok(())
@@ -208,13 +262,19 @@ impl Conn {
     fn take_reject(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let (theirs, reason) = parse_versions(body)?;
         let error = match flags {
+            flag::VERSION if self.life.exchange.is_some() && theirs.1 < keys::FIRST_VERSION => {
+                self.unauthenticated("the server is of an older release, which has no keys: upgrade it")
+            }
             flag::VERSION => incompatible(hub.settings.versions, theirs),
             flag::BUSY => {
                 let reason = "it has too many unanswered connect requests: try later, or raise its max_requests";
                 Error::Unreachable { uri: self.peer.uri.clone(), reason: reason.into() }
             }
             _ if reason.len() > MAX_PAYLOAD => return Err(BadFrame("a reject reason over the limit")),
-            _ => Error::Rejected { reason: reason.to_vec() },
+            _ => match Refusal::ALL.into_iter().find(|&refusal| refusal as u8 == flags) {
+                Some(refusal) => self.unauthenticated(refusal.explanation()),
+                None => Error::Rejected { reason: reason.to_vec() },
+            },
         };
         self.end(hub, DisconnectReason::Closed, error);
         Ok(())

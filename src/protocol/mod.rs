@@ -38,6 +38,7 @@ mod control;
 mod credit;
 mod divert;
 mod handshake;
+mod keys;
 mod pump;
 mod receive;
 mod room;

@@ -2,9 +2,11 @@
 
 use super::names::{Id, Report};
 use super::settings::{Attribute, Settings};
+use crate::key::{Nonce, Nonces};
 use crate::link::Traits;
 use crate::memory::Slot;
-use crate::uri::Transport;
+use crate::origin::Origin;
+use crate::uri::{Address, Transport};
 
 /// What is fixed about an open connection.
 #[derive(Clone, Debug)]
@@ -14,12 +16,14 @@ pub(crate) struct Peer {
     pub(crate) attribute: Attribute,
     pub(crate) transport: Transport,
     pub(crate) uri: String,
+    pub(crate) origin: Origin,
 }
 
 pub(crate) struct Request {
     pub(crate) id: Id,
     pub(crate) attribute: Attribute,
     pub(crate) uri: String,
+    pub(crate) origin: Origin,
     pub(crate) payload: Slot,
 }
 
@@ -27,8 +31,31 @@ impl Peer {
     /// What is known before the handshake.
     pub(super) fn new(traits: &Traits, settings: &Settings) -> Self {
         let (max_message, attribute) = (settings.max_message, Attribute::ReliableOrdered);
-        Self { context: 0, max_message, attribute, transport: traits.transport, uri: String::new() }
+        Self {
+            context: 0,
+            max_message,
+            attribute,
+            transport: traits.transport,
+            uri: String::new(),
+            origin: traits.origin,
+        }
     }
+
+    /// Notes who answered our connect. Of a name's several addresses, the URI becomes that one.
+    pub(super) fn locate(&mut self, origin: Origin) {
+        self.origin = origin;
+        if let Origin::Address(socket) = origin {
+            self.uri = Address::Socket(self.transport, socket).to_string();
+        }
+    }
+}
+
+/// How far the [key exchange](super::keys) has come. A client holds the body of its `HELLO` meanwhile.
+pub(super) enum Exchange {
+    AwaitsClientNonce,
+    AwaitsServerNonce(Nonce, Vec<u8>),
+    AwaitsClientProof(Nonces),
+    AwaitsServerProof(Nonces, Vec<u8>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +81,8 @@ pub(super) struct Life {
     pub(super) version: u16,
     /// The [features](super::wire::feature) that both ends have.
     pub(super) features: u32,
+    /// The peer has yet to prove that it holds our key.
+    pub(super) exchange: Option<Box<Exchange>>,
     /// Where the outcome of our connect goes.
     pub(super) connect: Option<Report>,
     /// The peer knows that the connection is open, so a datagram cannot overtake that news.

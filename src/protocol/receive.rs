@@ -13,6 +13,7 @@ use super::wire::{self, BadFrame, Credit, cost, extra, feature, flag, kind};
 use crate::error::{DisconnectReason, Error};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
 use crate::memory::{Slot, Span};
+use crate::origin::Origin;
 
 impl Sink for Core {
     fn reporting(&mut self, link: u32) {
@@ -33,6 +34,12 @@ impl Sink for Core {
         conn.await_hello(&mut self.hub);
         self.conns.insert(conn);
         id.token()
+    }
+
+    fn located(&mut self, token: Token, origin: Origin) {
+        if let Some(conn) = self.conns.get_mut(token as usize) {
+            conn.peer.locate(origin);
+        }
     }
 
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::budget::Holding;
 use crate::error::{Error, Result};
+use crate::key::Key;
 
 /// The oldest and newest version of the protocol that we speak.
 const VERSIONS: (u16, u16) = (1, 2);
@@ -51,6 +52,9 @@ pub(crate) struct Settings {
     pub(crate) max_operations: usize,
     pub(crate) max_queued_bytes: usize,
     pub(crate) max_requests: usize,
+    pub(crate) key: Option<Key>,
+    /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
+    pub(crate) advertises: bool,
     /// While less than this waits for the program, a message is acked on arrival, and otherwise when it is taken.
     pub(super) receive_budget: usize,
     pub(super) versions: (u16, u16),
@@ -66,6 +70,8 @@ impl Default for Settings {
             max_operations: 32 << 10,
             max_queued_bytes: 32 << 20,
             max_requests: 16 << 10,
+            key: None,
+            advertises: false,
             receive_budget: 8 << 20,
             versions: VERSIONS,
         }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::link::{Cause, Channel, Grant, Header, Link, Links, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Access, Backing, Direction, Memory, Span};
+use crate::origin::Origin;
 use crate::protocol::{
     Attribute, Event, General, Id, Notice, Plain, Protocol, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
 };
@@ -88,6 +89,7 @@ impl Wires {
             direct_allocated: direct,
             direct_registered: direct,
             outlasts_close: self.nature.outlasts_close,
+            origin: Origin::Unknown,
         }
     }
 
@@ -145,7 +147,7 @@ struct SimLink {
 }
 
 impl Link for SimLink {
-    fn connect(&mut self, _peer: &Address, token: Token) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, _peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Traits)> {
         let mut wires = self.wires.lock();
         let channel = Channel(wires.ends.len() as u32);
         wires.ends.push(End { side: self.side, token: Some(token), ..End::default() });

@@ -64,6 +64,25 @@ fn host_on_second_network() -> (Host, Host) {
 }
 
 #[test]
+fn a_default_endpoint_reaches_a_second_network_and_the_other_family() {
+    isolated(|| {
+        let (_gateway, peer) = host_on_second_network();
+        for scheme in ["tcp", "sock"] {
+            let echoes = ["10.2.0.2", "[fd02::2]"].map(|host| peer.echo(&format!("{scheme}://{host}:0")));
+            let mut endpoints = Vec::from_iter((scheme == "tcp").then(Endpoint::new));
+            configure(&format!("[net]\ntransport = {scheme}"));
+            let device = &fabricci::devices().unwrap()[0];
+            endpoints.push(Endpoint::new());
+            endpoints.push(Endpoint::builder().device(device).bind(&device.uri_at("5555").unwrap()));
+            for endpoint in endpoints.into_iter().map(Result::unwrap) {
+                assert!(endpoint.uri().contains("//10.1.0.1:"), "{}", endpoint.uri());
+                echoes.iter().for_each(|echo| talk(&endpoint, &echo.uri).disconnect());
+            }
+        }
+    });
+}
+
+#[test]
 fn a_wildcard_endpoint_dials_both_families() {
     isolated(|| {
         let (_gateway, peer) = host_on_second_network();

@@ -77,6 +77,10 @@ impl Host {
         Self(keeper)
     }
 
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
         run(&format!("nsenter --net --target {} {line}", self.0.id()))
@@ -107,6 +111,17 @@ impl Host {
     pub fn echo(&self, uri: &str) -> Echo {
         Echo::from(self.spawn(uri, Echo::role))
     }
+}
+
+/// Runs `role` as the first process of new pid and IPC namespaces, as a container does.
+pub fn as_process_1(role: impl FnOnce()) {
+    // SAFETY: new namespaces change no memory and no descriptor.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWIPC) }, 0);
+    system::await_fork(system::fork(|| {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
+        assert_eq!(std::process::id(), 1);
+        role();
+    }));
 }
 
 /// Gives an interface its addresses, and brings it up.

@@ -5,5 +5,9 @@ mod support;
 
 mod addresses;
 mod children;
+mod containers;
 mod hosts;
+mod keys;
+mod listeners;
 mod names;
+mod same_host;

@@ -32,15 +32,31 @@ fn each_address_of_a_name_is_tried_until_one_answers() {
 }
 
 #[test]
+fn an_endpoint_that_faces_a_name_reaches_it_in_either_family_and_tells_where() {
+    isolated(|| {
+        let peer = host_with_many_addresses();
+        name_hosts("10.1.0.2 store\nfd01::2 store");
+        for (scheme, port) in [("tcp", 1), ("sock", 2)] {
+            let (echo, uri) = (peer.echo(&format!("{scheme}://[fd01::2]:{port}")), format!("{scheme}://store:{port}"));
+            assert_eq!(talk(&Endpoint::facing(&uri).unwrap(), &uri).peer_uri(), echo.uri);
+        }
+    });
+}
+
+#[test]
 fn the_error_names_every_address() {
     isolated(|| {
         let _peer = host_with_many_addresses();
-        name_hosts("10.1.0.2 closed\n10.1.0.3 closed\nfd01::2 closed");
+        name_hosts("10.1.0.2 closed mixed\n10.1.0.3 closed\nfd01::2 closed mixed\n10.1.0.9 mixed");
         let endpoint = Endpoint::bind("tcp://[::]:0").unwrap();
         let error = refusal(&endpoint, "tcp://closed:1", PATIENCE);
         assert_is!(&error, Error::Unreachable { uri, .. } if uri == "tcp://closed:1");
         for host in ["10.1.0.2", "10.1.0.3", "[fd01::2]"] {
             assert_names(&error, &format!("{host}:1: connection refused"));
+        }
+        let error = refusal(&endpoint, "tcp://mixed:1", ms(1000));
+        for outcome in ["10.1.0.2:1: connection refused", "[fd01::2]:1: connection refused", "10.1.0.9:1: no answer"] {
+            assert_names(&error, outcome);
         }
     });
 }

@@ -10,8 +10,16 @@ use super::packet::Id;
 use crate::link::{Cause, Rest};
 use crate::uri::HostPort;
 
-/// How long an address has to answer in its first turn.
+/// How long an address has to answer in its first turn, unless the timeout is too short for each to have that.
 const FIRST_TURN: Duration = Duration::from_millis(250);
+
+/// The attempts end this long before the connect's timeout, whose error would name no address.
+const MARGIN: Duration = Duration::from_millis(2);
+
+/// When a connect that starts now has had its time. `None` is never.
+pub(super) fn end_of(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout.saturating_sub(MARGIN))
+}
 
 /// One channel's progress through its peer's addresses.
 pub(super) struct Attempts {
@@ -19,35 +27,37 @@ pub(super) struct Attempts {
     left: VecDeque<(SocketAddr, Duration)>,
     failures: Vec<String>,
     /// When the current turn ends. There is none before the first.
-    deadline: Option<Instant>,
+    turn_ends: Option<Instant>,
+    ends: Option<Instant>,
 }
 
 impl Attempts {
-    pub(super) fn new(sockets: &[SocketAddr]) -> Self {
-        Self {
-            left: sockets.iter().map(|&socket| (socket, FIRST_TURN)).collect(),
-            failures: Vec::new(),
-            deadline: None,
-        }
+    pub(super) fn new(sockets: &[SocketAddr], now: Instant, ends: Option<Instant>) -> Self {
+        let share = ends.map(|at| at.saturating_duration_since(now) / sockets.len() as u32);
+        let turn = share.map_or(FIRST_TURN, |share| share.min(FIRST_TURN));
+        let left = sockets.iter().map(|&socket| (socket, turn)).collect();
+        // With one address there is nothing to add to the usual timeout.
+        Self { left, failures: Vec::new(), turn_ends: None, ends: ends.filter(|_| sockets.len() > 1) }
     }
 
     /// Ends the current turn, and gives the next address or the reason that there is none.
     pub(super) fn advance(&mut self, failed: Option<Cause>, now: Instant) -> Result<SocketAddr, Cause> {
-        if let Some((socket, turn)) = self.deadline.and_then(|_| self.left.pop_front()) {
+        if let Some((socket, turn)) = self.turn_ends.and_then(|_| self.left.pop_front()) {
             match failed {
                 None => self.left.push_back((socket, 2 * turn)),
                 Some(Cause::Gone(reason)) => self.failures.push(format!("{}: {reason}", HostPort(socket))),
                 Some(ours) => return Err(ours),
             }
         }
-        let &(socket, turn) = self.left.front().ok_or_else(|| Cause::Gone(self.describe()))?;
-        self.deadline = Some(now + turn);
+        let next = self.left.front().filter(|_| self.turn_ends.is_none() || self.ends.is_none_or(|at| now < at));
+        let &(socket, turn) = next.ok_or_else(|| Cause::Gone(self.describe()))?;
+        self.turn_ends = Some(now + turn);
         Ok(socket)
     }
 
-    /// The last address has no rival, and keeps its turn.
-    fn gives_way_at(&self) -> Option<Instant> {
-        self.deadline.filter(|_| self.left.len() > 1)
+    /// When to advance. The last address has no rival, and keeps its turn to the end.
+    fn due(&self) -> Option<Instant> {
+        self.turn_ends.filter(|_| self.left.len() > 1).into_iter().chain(self.ends).min()
     }
 
     pub(super) fn includes(&self, socket: SocketAddr) -> bool {
@@ -55,7 +65,7 @@ impl Attempts {
     }
 
     /// Every address, and what came of it.
-    pub(super) fn describe(&self) -> String {
+    fn describe(&self) -> String {
         let silent = self.left.iter().map(|&(socket, _)| format!("{}: no answer", HostPort(socket)));
         self.failures.iter().cloned().chain(silent).collect::<Vec<_>>().join("; ")
     }
@@ -63,11 +73,11 @@ impl Attempts {
 
 /// The channels whose address has had its turn.
 pub(super) fn overdue(all: &HashMap<Id, Attempts>, now: Instant) -> Vec<Id> {
-    all.iter().filter(|(_, attempts)| attempts.gives_way_at().is_some_and(|at| at <= now)).map(|(&id, _)| id).collect()
+    all.iter().filter(|(_, attempts)| attempts.due().is_some_and(|at| at <= now)).map(|(&id, _)| id).collect()
 }
 
 /// How long a link may sleep before a turn ends.
 pub(super) fn rest(all: &HashMap<Id, Attempts>) -> Rest {
-    let first = all.values().filter_map(Attempts::gives_way_at).min();
+    let first = all.values().filter_map(Attempts::due).min();
     first.map_or(Rest::UntilSignalled, |at| Rest::For(at.saturating_duration_since(Instant::now())))
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -23,6 +23,7 @@ use crate::error::Result;
 use crate::host;
 use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Memory, Piece, Span};
+use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
 /// The events that one call of `tend` handles.
@@ -126,6 +127,7 @@ impl Connected {
             direct_allocated: hardware.then_some(0),
             direct_registered: hardware.then_some(0),
             outlasts_close: false,
+            origin: Origin::Unknown,
         };
         let link = Self {
             streams: Streams::new(buffers),
@@ -158,7 +160,8 @@ impl Connected {
     /// The traits of a channel to any of `peers`, whose family decides how much a datagram holds.
     fn traits_towards(&self, peers: &[SocketAddr]) -> Traits {
         let limits = self.datagrams.iter().flat_map(|datagrams| peers.iter().map(|&peer| datagrams.limit(peer)));
-        Traits { datagram: limits.chain(self.traits.datagram).min(), ..self.traits }
+        let origin = if let [peer] = *peers { Origin::Address(host::canonical(peer)) } else { Origin::Unknown };
+        Traits { datagram: limits.chain(self.traits.datagram).min(), origin, ..self.traits }
     }
 
     fn reaches(&self, peer: SocketAddr) -> bool {
@@ -267,11 +270,13 @@ impl Connected {
     }
 
     /// Returns false if the peer's greeting is not ours.
-    fn established(&mut self, endpoint: usize, data: &[u8]) -> bool {
+    fn established(&mut self, endpoint: usize, data: &[u8], sink: &mut dyn Sink) -> bool {
         let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return true };
         if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
             let Some(greeting) = self.read_greeting(data) else { return false };
-            self.attempts.remove(&id);
+            if self.attempts.remove(&id).is_some() {
+                sink.located(self.streams.table[id.index() as usize].token, Origin::Address(host::canonical(peer)));
+            }
             self.greeted(id, peer, &greeting);
         }
         self.streams.bring_up(id);
@@ -351,7 +356,7 @@ impl Connected {
                     self.answer(request, &data, sink);
                     continue;
                 }
-                Event::Connected(endpoint, data) if self.established(endpoint, &data) => continue,
+                Event::Connected(endpoint, data) if self.established(endpoint, &data, sink) => continue,
                 Event::Connected(endpoint, _) => (endpoint, Some(Code(libc::ENOPROTOOPT))),
                 Event::Ended(endpoint, code) => (endpoint, code),
             };
@@ -373,7 +378,7 @@ impl Connected {
 }
 
 impl Link for Connected {
-    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)> {
         let sockets = peer.sockets();
         if peer.transport() != self.traits.transport || !sockets.iter().any(|&socket| self.reaches(socket)) {
             return Err(wrong_peer(&Address::Socket(self.traits.transport, self.bound), peer));
@@ -383,8 +388,9 @@ impl Link for Connected {
         let dialled = if let [socket] = *sockets {
             self.dial(id, socket).map_err(|code| cause_of(code, &action()))
         } else {
-            self.attempts.insert(id, Attempts::new(sockets));
-            self.dial_next(id, None, Instant::now());
+            let now = Instant::now();
+            self.attempts.insert(id, Attempts::new(sockets, now, attempts::end_of(timeout)));
+            self.dial_next(id, None, now);
             Ok(())
         };
         match dialled {
@@ -442,16 +448,17 @@ impl Link for Connected {
             return false;
         }
         let events = if look { self.read_events() } else { Vec::new() };
-        let eventful = !events.is_empty() || self.streams.has_broken();
+        let eventful =
+            !events.is_empty() || self.streams.has_broken() || !attempts::overdue(&self.attempts, now).is_empty();
         if eventful || self.streams.table.is_empty() {
             let quiet = self.drain(sink);
             self.handle(events, sink, now);
+            for id in attempts::overdue(&self.attempts, now) {
+                self.dial_next(id, None, now);
+            }
             for (id, cause) in self.streams.take_broken(quiet, now) {
                 self.end(id, cause, sink);
             }
-        }
-        for id in attempts::overdue(&self.attempts, now) {
-            self.dial_next(id, None, now);
         }
         let mut happened = eventful | self.streams.tend(sink) | self.regions.tend(&mut self.streams.table, sink);
         if let Some(datagrams) = &mut self.datagrams {

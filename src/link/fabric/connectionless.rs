@@ -20,7 +20,8 @@ use super::{Usage, devices, listen_error, sockets, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Header, Link, Rest, Sink, Token, Traits};
 use crate::memory::Span;
-use crate::uri::{Address, MAX_URI, Parsed, Transport};
+use crate::origin::Origin;
+use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Ticks between a channel's heartbeats.
@@ -42,6 +43,7 @@ const TRAITS: Traits = Traits {
     direct_allocated: None,
     direct_registered: None,
     outlasts_close: false,
+    origin: Origin::Unknown,
 };
 
 /// What tells whether a channel's peer lives.
@@ -194,10 +196,10 @@ impl Connectionless {
     }
 
     fn tend_dials(&mut self, now: Instant) {
-        for (id, found) in self.lookups.take_finished() {
+        for (id, ends, found) in self.lookups.take_finished() {
             match found {
                 Ok(sockets) => {
-                    self.attempts.insert(id, Attempts::new(&sockets));
+                    self.attempts.insert(id, Attempts::new(&sockets, now, ends));
                     self.dial_next(id, None, now);
                 }
                 Err(reason) => self.streams.fail(id, Cause::Gone(reason)),
@@ -382,12 +384,12 @@ impl Watch {
 }
 
 impl Link for Connectionless {
-    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)> {
         let name = match (peer, &self.address) {
             (Address::Ofi { provider, address }, Address::Ofi { provider: ours, .. }) if provider == ours => {
-                if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, names::host_and_port(address)) {
+                if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, uri::host_and_port(address)) {
                     let id = self.add_unrouted(token)?;
-                    if let Err(error) = self.lookups.start(id, host, port) {
+                    if let Err(error) = self.lookups.start(id, attempts::end_of(timeout), host, port) {
                         self.streams.fail(id, Cause::Local(error));
                     }
                     return Ok((Channel(id.index()), TRAITS));

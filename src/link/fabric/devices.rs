@@ -5,10 +5,10 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::raw::{self, Info, Kind};
-use super::{Interface, datagrams, names, packet};
+use super::{Interface, datagrams, packet};
 use crate::error::{Error, Result};
 use crate::host::{self, Backing};
-use crate::uri::{Address, Parsed, Transport};
+use crate::uri::{self, Address, Parsed, Transport};
 
 /// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
 const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
@@ -64,7 +64,7 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
     let kind = Kind::ReliableDatagram;
     let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
     let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
-    let given = match names::host_and_port(place) {
+    let given = match uri::host_and_port(place) {
         Some(Parsed::Named(_, name, port)) => {
             let found = host::look_up(&name, port);
             Some(own(&found.map_err(|reason| Error::Unreachable { uri: address.to_string(), reason })?))

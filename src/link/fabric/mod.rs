@@ -85,22 +85,29 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
     devices::list()
 }
 
-/// Listens on `address`, and returns the link with the address at which peers reach it.
-pub(crate) fn open(address: &Address, settings: &Settings) -> Result<(Box<dyn Link>, Address)> {
-    open_as(address, settings, Usage::default())
+/// A new link.
+pub(crate) struct Opened {
+    pub(crate) link: Box<dyn Link>,
+    pub(crate) bound: Address,
+    /// Where peers reach it: `bound`, unless that stands for every interface.
+    pub(crate) reachable: Address,
 }
 
-pub(crate) fn open_as(address: &Address, settings: &Settings, usage: Usage) -> Result<(Box<dyn Link>, Address)> {
+pub(crate) fn open(address: &Address, settings: &Settings, usage: Usage) -> Result<Opened> {
     Error::check_size("message limit", settings.max_message, packet::MAX_MESSAGE)?;
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
     match address {
         Address::Socket(transport, _) | Address::Several(transport, ..) => {
             let (link, bound) = Connected::open(*transport, devices::own(address.sockets()), settings, usage)?;
-            Ok((Box::new(link), Address::Socket(*transport, devices::reachable(bound))))
+            Ok(Opened {
+                link: Box::new(link),
+                bound: address.at(bound),
+                reachable: address.at(devices::reachable(bound)),
+            })
         }
         Address::Ofi { provider, address: place } => {
             let (link, reachable) = Connectionless::open(provider, place, address, usage)?;
-            Ok((Box::new(link), reachable))
+            Ok(Opened { link: Box::new(link), bound: reachable.clone(), reachable })
         }
         Address::Sm(_) | Address::Ipc(_) => {
             Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() })

@@ -33,7 +33,7 @@ impl Form {
     pub(super) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
         let name = match self {
             _ if text.is_empty() => None,
-            Self::Socket => match host_and_port(text) {
+            Self::Socket => match uri::host_and_port(text) {
                 Some(Parsed::Address(Address::Socket(_, socket))) => Some(raw::socket_to_name(socket)),
                 _ => None,
             },
@@ -51,11 +51,6 @@ impl Form {
 /// A name without the zeros at its end, which an address vector puts back.
 pub(super) fn trimmed(name: &[u8]) -> &[u8] {
     &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
-}
-
-/// Reads `text` if it has the form `HOST:PORT`.
-pub(super) fn host_and_port(text: &str) -> Option<Parsed> {
-    uri::parse(&format!("tcp://{text}")).ok()
 }
 
 #[cfg(test)]

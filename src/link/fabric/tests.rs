@@ -58,7 +58,8 @@ struct End {
 
 impl End {
     fn try_open(uri: &str) -> Result<Self> {
-        let (link, address) = open(&Address::resolve(uri)?, &Settings { max_message: 16384, mtu: None })?;
+        let settings = Settings { max_message: 16384, mtu: None };
+        let Opened { link, reachable: address, .. } = open(&Address::resolve(uri)?, &settings, Usage::default())?;
         Ok(Self { link, address, seen: Record::default() })
     }
 
@@ -108,7 +109,7 @@ fn run<const N: usize>(mut ends: [&mut End; N], mut done: impl FnMut(&mut [&mut 
 
 /// Opens a channel, proves it with one frame, and returns its two ends.
 fn join(client: &mut End, server: &mut End) -> (Channel, Channel) {
-    let (channel, _) = client.link.connect(&server.address, 99).unwrap();
+    let (channel, _) = client.link.connect(&server.address, 99, PATIENCE).unwrap();
     run([client, server], |[client, _]| client.send(channel, b"hello"));
     run([client, server], |[_, server]| !server.seen.frames.is_empty());
     let (token, body) = server.seen.frames.remove(0);
@@ -206,7 +207,7 @@ fn an_idle_link_is_silent_even_after_probes() {
 fn connecting_where_nobody_listens_closes_the_channel() {
     for uri in uris() {
         let (mut client, gone) = (End::open(&uri), End::open(&uri).address);
-        client.link.connect(&gone, 5).unwrap();
+        client.link.connect(&gone, 5, PATIENCE).unwrap();
         run([&mut client], |[client]| !client.seen.closed.is_empty());
         assert!(matches!(client.seen.closed[..], [(5, Cause::Gone(_))]), "{uri}: {:?}", client.seen.closed);
     }
@@ -271,7 +272,7 @@ fn a_datagram_of_the_largest_size_arrives() {
 fn ipv6_carries_frames_and_refuses_an_ipv4_peer() {
     let (mut client, mut server) = (End::open("tcp://[::1]:0"), End::open("tcp://[::1]:0"));
     join(&mut client, &mut server);
-    let error = client.link.connect(&End::open("tcp://127.0.0.1:0").address, 0).unwrap_err();
+    let error = client.link.connect(&End::open("tcp://127.0.0.1:0").address, 0, PATIENCE).unwrap_err();
     assert!(matches!(&error, Error::InvalidUri { reason, .. } if reason.contains("IPv6")), "{error}");
 }
 
@@ -279,7 +280,7 @@ fn ipv6_carries_frames_and_refuses_an_ipv4_peer() {
 fn a_port_in_use_and_a_peer_of_another_transport_are_named() {
     let mut first = End::open("tcp://127.0.0.1:0");
     assert!(matches!(End::try_open(&first.address.to_string()), Err(Error::AddressInUse { .. })));
-    let error = first.link.connect(&Address::Socket(Transport::Sock, first.socket()), 0).unwrap_err();
+    let error = first.link.connect(&Address::Socket(Transport::Sock, first.socket()), 0, PATIENCE).unwrap_err();
     assert!(error.to_string().contains("sock://"), "{error}");
 }
 

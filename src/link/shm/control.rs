@@ -14,12 +14,14 @@ use super::ring::Rings;
 use super::socket::{Received, Socket, note};
 use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, FrameSink, Sink, Token};
+use crate::link::{Cause, Channel, FrameSink, Sink, Token, Traits};
+use crate::origin::Origin;
+use crate::os::local_socket::Name;
 use crate::os::poller::Trigger;
 use crate::os::process::{death_notice, peer_credentials};
 use crate::os::signal::is_readable;
 
-/// A key in the poller is one of these plus a peer's index or a pid.
+/// A key in the poller is one of these plus a peer's index, a pid or a listener's index.
 const SOCKET: u64 = 0;
 const PROCESS: u64 = 1 << 32;
 pub(super) const LISTENER: u64 = 2 << 32;
@@ -38,7 +40,7 @@ pub(super) struct Process {
 /// A channel whose listener had no room for it yet.
 pub(super) struct Dial {
     index: usize,
-    name: String,
+    name: Name,
     file: OwnedFd,
 }
 
@@ -51,58 +53,99 @@ impl Shm {
         self.poller.add(fd.as_fd().as_raw_fd(), key, Trigger::WhileReadable)
     }
 
-    pub(super) fn dial(&mut self, name: String, token: Token) -> Result<usize> {
+    /// A peer's channel, with its origin if its socket is connected.
+    pub(super) fn channel(&self, index: usize) -> (Channel, Traits) {
+        let peer = &self.peers[index];
+        let credentials = peer_credentials(peer.bell.socket.as_fd()).ok().filter(|_| peer.joined);
+        let origin = credentials.map_or(Origin::Unknown, |libc::ucred { pid, uid, gid }| Origin::Process {
+            pid: (pid > 0).then_some(pid as u32),
+            uid,
+            gid,
+        });
+        (Channel(index as u32), Traits { origin, ..TRAITS })
+    }
+
+    pub(super) fn dial(&mut self, name: Name, token: Token) -> Result<usize> {
         let failed = |error: Errno| Error::os("open a shared-memory connection", error);
         let socket = Socket::new().map_err(failed)?;
         let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
         rings.offer_board(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
-        self.dials.push_back(Dial { index, name, file });
-        self.retry_dials();
+        let dial = Dial { index, name, file };
+        match self.dials.iter().any(|waiting| waiting.name == dial.name) {
+            true => self.dials.push_back(dial),
+            false => _ = self.advance_dial(dial),
+        }
         Ok(index)
     }
 
-    /// Dials only if the listener is there, alive and of our own user.
-    pub(super) fn dial_if_ours(&mut self, name: String, token: Token) -> Option<usize> {
-        let socket = Socket::new().ok()?;
-        socket.connect(&name).ok()?;
-        let (rings, file) = Rings::create(self.max_message).ok()?;
+    /// Dials only if the listener is alive and of our own user, or says why not. `None` means that there is none.
+    pub(super) fn dial_if_ours(&mut self, name: &Name, token: Token) -> Result<Option<usize>, String> {
+        let failed = |error: Errno| Error::os("open a shared-memory connection", error).to_string();
+        let socket = Socket::new().map_err(failed)?;
+        match socket.connect(name) {
+            Err(Errno::CONNREFUSED | Errno::NAMETOOLONG) => return Ok(None),
+            Err(Errno::AGAIN) => return Err("too many clients are waiting for it".into()),
+            outcome => outcome.map_err(failed)?,
+        }
+        let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
         rings.offer_board(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
-        let ours = self.join(index, false).is_ok()
-            && self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd))
-            && self.peers[index].bell.socket.send(note::RINGS, Some(file.as_fd())).is_ok();
-        if !ours {
-            self.remove(index);
-            return None;
+        let outcome = match self.join(index, false) {
+            Err(Cause::Local(error)) => Err(error.to_string()),
+            Err(_) if !self.peers[index].joined => Err("it belongs to another user".into()),
+            Ok(()) if self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd)) => {
+                self.peers[index].bell.socket.send(note::RINGS, Some(file.as_fd())).map_err(failed)
+            }
+            _ => Err("its process has ended".into()),
+        };
+        match outcome {
+            Ok(()) => self.heat(index),
+            Err(_) => self.remove(index),
         }
-        self.heat(index);
-        Some(index)
+        outcome.map(|()| Some(index))
     }
 
-    pub(super) fn retry_dials(&mut self) {
+    pub(super) fn retry_dials(&mut self, sink: &mut dyn Sink) {
         // One full listener must neither hold up the others nor cost a system call for each who waits for it.
-        let mut full: Vec<String> = Vec::new();
+        let mut full: Vec<Name> = Vec::new();
         for _ in 0..self.dials.len().min(256) {
             let Some(dial) = self.dials.pop_front() else { break };
-            match if full.contains(&dial.name) { Ok(false) } else { self.try_dial(&dial) } {
-                Ok(true) => self.heat(dial.index),
-                Ok(false) => {
-                    full.extend((!full.contains(&dial.name)).then(|| dial.name.clone()));
-                    self.dials.push_back(dial);
-                }
-                Err(cause) => self.doomed.push((dial.index, cause)),
+            let (index, name) = (dial.index, dial.name.clone());
+            if full.contains(&name) {
+                self.dials.push_back(dial);
+            } else if self.advance_dial(dial) {
+                sink.located(self.peers[index].token, self.channel(index).1.origin);
+            } else {
+                full.push(name);
             }
         }
+    }
+
+    /// Returns false if the dial must wait, and is back in the queue.
+    fn advance_dial(&mut self, dial: Dial) -> bool {
+        match self.try_dial(&dial) {
+            Ok(true) => self.heat(dial.index),
+            Ok(false) => {
+                self.dials.push_back(dial);
+                return false;
+            }
+            Err(cause) => self.doomed.push((dial.index, cause)),
+        }
+        true
     }
 
     /// Returns whether it got through.
     fn try_dial(&mut self, dial: &Dial) -> Result<bool, Cause> {
         if !self.peers[dial.index].joined {
             match self.peers[dial.index].bell.socket.connect(&dial.name) {
-                Ok(()) => self.join(dial.index, self.any_user)?,
+                // A file's permissions have decided already.
+                Ok(()) => self.join(dial.index, self.any_user || matches!(dial.name, Name::File(_)))?,
                 Err(Errno::AGAIN) => return Ok(false),
                 Err(Errno::CONNREFUSED) => return Err(gone("nobody is listening")),
+                Err(Errno::NOENT) => return Err(gone("there is no such socket file")),
+                Err(Errno::ACCESS) => return Err(gone("permission denied: a client must be able to write the file")),
+                Err(Errno::PROTOTYPE) => return Err(gone("what listens there is not a fabricci endpoint")),
                 Err(error) => return Err(Cause::Gone(error.to_string())),
             }
         }
@@ -190,11 +233,11 @@ impl Shm {
 
     /// Handles what the descriptors have to say. Returns whether there was more than wake-ups.
     pub(super) fn take_signals(&mut self, sink: &mut dyn Sink, now: Instant) -> bool {
-        let (mut newcomers, mut knocked) = (Vec::new(), false);
+        let (mut newcomers, mut knocked) = (Vec::new(), Vec::new());
         for key in self.poller.take_ready() {
             let number = key as u32 as usize;
             match key - number as u64 {
-                LISTENER => knocked = true,
+                LISTENER => knocked.push(number),
                 PROCESS => {
                     let dead = self.peers.iter().filter(|(_, peer)| peer.watches_process && peer.pid == number as i32);
                     // A peer may have written all it had to say and exited before we have even seen its rings.
@@ -211,9 +254,9 @@ impl Shm {
             self.drain_rings(sink);
             newcomers.iter().for_each(|&index| self.read_socket(index));
         }
-        let happened = knocked || !newcomers.is_empty() || !self.doomed.is_empty();
-        if knocked {
-            self.admit(sink, now);
+        let happened = !knocked.is_empty() || !newcomers.is_empty() || !self.doomed.is_empty();
+        for listener in knocked {
+            self.admit(listener, sink, now);
         }
         happened
     }
@@ -280,22 +323,23 @@ impl Shm {
         }
     }
 
-    fn admit(&mut self, sink: &mut dyn Sink, now: Instant) {
+    fn admit(&mut self, listener: usize, sink: &mut dyn Sink, now: Instant) {
         for _ in 0..128 {
-            let Some(listener) = &self.listener else { return };
-            let socket = match listener.accept() {
+            let listener = &self.listeners[listener];
+            let any_user = self.any_user || listener.file.is_some();
+            let socket = match listener.socket.accept() {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN) => return,
                 Err(error) => {
                     // The listener stays readable, so stop watching it for a while.
                     tracing::warn!("{}", Error::os("take a shared-memory connection", error));
-                    self.poller.remove(listener);
+                    self.poller.remove(&listener.socket);
                     self.deaf_until = Some(now + 25 * RETRY);
                     return;
                 }
             };
             let index = self.peers.insert(Peer::new(socket, 0, None));
-            let joined = self.join(index, self.any_user);
+            let joined = self.join(index, any_user);
             if let Err(cause) = joined {
                 tracing::warn!(?cause, "refused a shared-memory peer");
                 if let Cause::Local(_) = cause {
@@ -303,7 +347,8 @@ impl Shm {
                 }
                 self.remove(index);
             } else {
-                self.peers[index].token = sink.incoming(Channel(index as u32), TRAITS);
+                let (channel, traits) = self.channel(index);
+                self.peers[index].token = sink.incoming(channel, traits);
             }
         }
     }

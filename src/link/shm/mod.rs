@@ -3,6 +3,7 @@
 mod board;
 mod control;
 mod doorbell;
+mod listeners;
 mod marks;
 mod peer;
 mod polling;
@@ -14,25 +15,23 @@ mod trimming;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
-
-use rustix::io::Errno;
+use std::time::{Duration, Instant};
 
 use board::Board;
-use control::{Dial, LISTENER, Process, RETRY};
+use control::{Dial, Process, RETRY};
+use listeners::Listener;
 use peer::Peer;
 pub(super) use polling::LOOKS;
 use polling::{Polling, SWEEP};
 use reach::PeerArena;
 pub(crate) use reach::probe_process_copy;
 use shared_files::SharedFiles;
-use socket::Socket;
 use trimming::Trimming;
 
 use super::{Cause, Channel, Expect, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::{Arena, Backing, Memory, Span, Table};
+use crate::origin::Origin;
 use crate::os::poller::Poller;
 use crate::uri::{Address, Transport};
 
@@ -44,6 +43,7 @@ const TRAITS: Traits = Traits {
     // Below this, two copies through the ring cost less than the system calls.
     direct_registered: Some(64 << 10),
     outlasts_close: true,
+    origin: Origin::Unknown,
 };
 
 pub(crate) struct Shm {
@@ -58,7 +58,7 @@ pub(crate) struct Shm {
     doomed: Vec<(usize, Cause)>,
     swept_at: Option<Instant>,
     poller: Poller,
-    listener: Option<Socket>,
+    listeners: Vec<Listener>,
     deaf_until: Option<Instant>,
     dials: VecDeque<Dial>,
     processes: HashMap<i32, Process>,
@@ -83,7 +83,7 @@ impl Shm {
             doomed: Vec::new(),
             swept_at: None,
             poller: Poller::new().map_err(failed)?,
-            listener: None,
+            listeners: Vec::new(),
             deaf_until: None,
             dials: VecDeque::new(),
             processes: HashMap::new(),
@@ -91,37 +91,6 @@ impl Shm {
             max_message,
             any_user,
         })
-    }
-
-    /// Listens for those who dial `address`, which for a network address means those on this host.
-    pub(super) fn listen(&mut self, address: &Address) -> Result<Address> {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        if *address == Address::Sm(String::new()) {
-            // Another pid namespace may have taken the name.
-            loop {
-                match self.listen(&Address::Sm(format!(
-                    "{}/{}",
-                    std::process::id(),
-                    NEXT.fetch_add(1, Ordering::Relaxed)
-                ))) {
-                    Err(Error::AddressInUse { .. }) => {}
-                    outcome => return outcome,
-                }
-            }
-        }
-        let listener = Socket::listen(&socket_name(address))
-            .and_then(|listener| self.watch(&listener, LISTENER).map(|()| listener))
-            .map_err(|error| match error {
-                Errno::ADDRINUSE => Error::AddressInUse { uri: address.to_string() },
-                _ => Error::os(format!("listen on {address}"), error),
-            })?;
-        self.listener = Some(listener);
-        Ok(address.clone())
-    }
-
-    /// Connects to the endpoint at a network address, if that is on this host, of our user, and listens here too.
-    pub(super) fn shortcut(&mut self, peer: &Address, token: Token) -> Option<(Channel, Traits)> {
-        self.dial_if_ours(socket_name(peer), token).map(|index| (Channel(index as u32), TRAITS))
     }
 
     pub(super) fn allocate(&mut self, len: usize) -> Result<Backing> {
@@ -140,16 +109,9 @@ impl Shm {
     }
 }
 
-fn socket_name(address: &Address) -> String {
-    match address {
-        Address::Sm(name) => format!("sm/{name}"),
-        network => format!("net/{network}"),
-    }
-}
-
 impl Link for Shm {
-    fn connect(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits)> {
-        Ok((Channel(self.dial(socket_name(peer), token)? as u32), TRAITS))
+    fn connect(&mut self, peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Traits)> {
+        self.dial(socket::name_of(peer), token).map(|index| self.channel(index))
     }
 
     #[inline(always)]
@@ -180,9 +142,9 @@ impl Link for Shm {
             self.take_signals(sink, now);
             happened = true;
         }
-        self.retry_dials();
-        if let Some(listener) = self.listener.as_ref().filter(|_| self.deaf_until.is_some_and(|until| until <= now)) {
-            self.deaf_until = self.watch(listener, LISTENER).err().map(|_| now + RETRY);
+        self.retry_dials(sink);
+        if self.deaf_until.is_some_and(|until| until <= now) {
+            self.deaf_until = self.watch_listeners().err().map(|_| now + RETRY);
         }
         if self.swept_at.is_none_or(|at| now >= at + SWEEP) {
             self.swept_at = Some(now);

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -10,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use rustix::net::{self, SocketAddrUnix};
 
+use super::local_socket::{Name, Socket};
+use super::process::Origin;
 use crate::error::{Error, Result};
 use crate::uri::Address;
 
@@ -19,16 +19,16 @@ use crate::uri::Address;
 const LOCK_WAIT: Duration = Duration::from_secs(1);
 
 /// A socket file of ours. Drop it before its socket closes, while no other server can take it for a dead one's.
-pub(super) struct SocketFile {
+pub(crate) struct SocketFile {
     path: PathBuf,
     identity: (u64, u64),
     /// A forked child must leave its parent's file alone.
-    owner: u32,
+    owner: Origin,
 }
 
 impl SocketFile {
-    pub(super) fn bind(socket: BorrowedFd<'_>, path: &str) -> Result<Self> {
-        let (uri, path) = (Address::Ipc(path.into()).to_string(), Path::new(path));
+    pub(crate) fn bind(socket: &Socket, path: &str) -> Result<Self> {
+        let (uri, name, path) = (Address::Ipc(path.into()).to_string(), Name::File(path.into()), Path::new(path));
         let directory = path.parent().unwrap_or(path);
         let failed = |error: io::Error| match error.kind() {
             ErrorKind::AddrInUse => Error::AddressInUse { uri: uri.clone() },
@@ -37,7 +37,7 @@ impl SocketFile {
             }
             _ => Error::os(format!("listen on {uri}"), error),
         };
-        let bind = || Ok::<_, io::Error>(net::bind(socket, &SocketAddrUnix::new(path)?)?);
+        let bind = || socket.bind(&name).map_err(io::Error::from);
         match bind() {
             Err(error) if error.kind() == ErrorKind::AddrInUse => {
                 let _lock = DirectoryLock::take(directory);
@@ -54,13 +54,13 @@ impl SocketFile {
             outcome => outcome,
         }
         .map_err(failed)?;
-        Ok(Self { identity: identity(path).map_err(failed)?, path: path.into(), owner: std::process::id() })
+        Ok(Self { identity: identity(path).map_err(failed)?, path: path.into(), owner: Origin::current() })
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.owner == std::process::id() && identity(&self.path).is_ok_and(|found| found == self.identity) {
+        if self.owner.is_current() && identity(&self.path).is_ok_and(|found| found == self.identity) {
             // If it stays, the next bind replaces it.
             let _ = fs::remove_file(&self.path);
         }
@@ -97,7 +97,8 @@ impl DirectoryLock {
     /// Gives up if the directory cannot be locked, or some other program keeps it so.
     fn take(directory: &Path) -> Option<Self> {
         let (file, start) = (File::open(directory).ok()?, Instant::now());
-        while flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN) && start.elapsed() < LOCK_WAIT {
+        while flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN) && start.elapsed() < LOCK_WAIT
+        {
             std::thread::sleep(Duration::from_millis(1));
         }
         Some(Self(file))

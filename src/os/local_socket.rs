@@ -1,0 +1,100 @@
+//! Unix sockets that carry 8-byte notes, each perhaps with a file.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(crate) struct Socket(OwnedFd);
+
+pub(crate) enum Received {
+    Note([u8; 8], Option<OwnedFd>),
+    Nothing,
+    Closed,
+}
+
+/// Where a socket listens.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Name {
+    /// It is known in one network namespace, and leaves nothing behind after a kill.
+    Abstract(String),
+    File(String),
+}
+
+impl Name {
+    fn address(&self) -> Result<SocketAddrUnix> {
+        match self {
+            Self::Abstract(name) => SocketAddrUnix::new_abstract_name(name.as_bytes()),
+            Self::File(path) => SocketAddrUnix::new(path),
+        }
+    }
+}
+
+impl Socket {
+    pub(crate) fn new() -> Result<Self> {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+    }
+
+    pub(crate) fn bind(&self, name: &Name) -> Result<()> {
+        net::bind(self, &name.address()?)
+    }
+
+    pub(crate) fn listen(&self) -> Result<()> {
+        net::listen(self, i32::MAX)
+    }
+
+    /// Succeeds or fails at once. `AGAIN` means that the listener's queue is full.
+    pub(crate) fn connect(&self, name: &Name) -> Result<()> {
+        net::connect(self, &name.address()?)
+    }
+
+    pub(crate) fn accept(&self) -> Result<Self> {
+        net::accept_with(self, FLAGS).map(Self)
+    }
+
+    pub(crate) fn send(&self, note: [u8; 8], file: Option<BorrowedFd<'_>>) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        net::sendmsg(self, &[IoSlice::new(&note)], &mut control, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    pub(crate) fn receive(&self) -> Received {
+        let (mut note, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        match net::recvmsg(self, &mut [IoSliceMut::new(&mut note)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+            Ok(message) if message.bytes != 0 => {}
+            // A reset is reported once, ahead of the packets that still wait.
+            Err(Errno::CONNRESET) => return self.receive(),
+            Err(Errno::AGAIN | Errno::INTR) => return Received::Nothing,
+            _ => return Received::Closed,
+        }
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        Received::Note(note, file)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // A forked child may hold the socket too, and then closing alone would tell the peer nothing.
+        let _ = net::shutdown(&self.0, Shutdown::Both);
+    }
+}

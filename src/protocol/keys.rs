@@ -1,0 +1,113 @@
+//! The exchange with which two ends prove that they hold the key, before the usual `HELLO`.
+//!
+//! | From | Frame | Body |
+//! |---|---|---|
+//! | client | `HELLO`, flagged `NONCE` | `Versions`, from 2 up, and the client's nonce |
+//! | server | `WELCOME`, flagged `NONCE` | the server's nonce |
+//! | client | `HELLO`, flagged `PROOF` | the client's proof |
+//! | server | `WELCOME`, flagged `PROOF` | the server's proof |
+//!
+//! The client proves first, so a stranger who dials a server gets nothing to test guesses against.
+
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::conn::Conn;
+use super::handshake::{Refusal, parse_versions};
+use super::hub::Hub;
+use super::peer::{Exchange, Phase};
+use super::wire::{self, BadFrame, MAGIC, Versions, kind};
+use crate::error::{DisconnectReason, Error, Result};
+use crate::key::{Key, Nonce, Nonces, Role};
+use crate::link::Header;
+use crate::memory::Span;
+use crate::os;
+
+/// The flags of the exchange's frames.
+pub(super) const NONCE: u8 = 1;
+pub(super) const PROOF: u8 = 2;
+/// The first version that has keys.
+pub(super) const FIRST_VERSION: u16 = 2;
+/// How long a server with a key waits for each of a client's frames.
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) fn nonce() -> Result<Nonce> {
+    let words = [os::random()?, os::random()?, os::random()?, os::random()?];
+    Ok(zerocopy::transmute!(words))
+}
+
+impl Conn {
+    /// Starts the exchange. The body of the usual `HELLO` waits for its end.
+    pub(super) fn offer_key(&mut self, hub: &Hub, nonce: Nonce, hello: Vec<u8>) {
+        let (oldest, newest) = hub.settings.versions;
+        let versions = Versions { magic: MAGIC, oldest: oldest.max(FIRST_VERSION).into(), newest: newest.into() };
+        self.rx.owe_handshake(kind::HELLO, NONCE, 0, [versions.as_bytes(), &nonce].concat());
+        self.life.exchange = Some(Box::new(Exchange::AwaitsServerNonce(nonce, hello)));
+    }
+
+    /// Takes a frame from a peer that has yet to prove itself.
+    pub(super) fn take_exchange(
+        &mut self,
+        hub: &mut Hub,
+        exchange: Exchange,
+        header: Header,
+        body: Span<'_>,
+    ) -> Result<(), BadFrame> {
+        let key: Key = hub.settings.key.clone().expect("only an endpoint with a key starts an exchange");
+        let next = match (exchange, header.kind(), header.flags()) {
+            (Exchange::AwaitsClientNonce, kind::HELLO, flags) => {
+                let (versions, rest) = parse_versions(body)?;
+                if flags != NONCE {
+                    self.refuse(hub, Refusal::ClientLacksKey);
+                    return Ok(());
+                }
+                if !self.choose_version(hub, versions) {
+                    return Ok(());
+                }
+                let client = wire::parse(rest)?.0;
+                let Ok(server) = nonce().map_err(|error| self.end(hub, DisconnectReason::Closed, error)) else {
+                    return Ok(());
+                };
+                self.answer_client(hub, NONCE, server);
+                Some(Exchange::AwaitsClientProof(Nonces { client, server }))
+            }
+            (Exchange::AwaitsServerNonce(client, hello), kind::WELCOME, NONCE) => {
+                let nonces = Nonces { client, server: wire::parse(body)?.0 };
+                self.rx.owe_handshake(kind::HELLO, PROOF, 0, key.prove(Role::Client, &nonces).into());
+                Some(Exchange::AwaitsServerProof(nonces, hello))
+            }
+            (Exchange::AwaitsClientProof(nonces), kind::HELLO, PROOF) => {
+                match key.verifies(Role::Client, &nonces, &wire::parse(body)?.0) {
+                    true => self.answer_client(hub, PROOF, key.prove(Role::Server, &nonces)),
+                    false => self.refuse(hub, Refusal::WrongKey),
+                }
+                None
+            }
+            (Exchange::AwaitsServerProof(nonces, hello), kind::WELCOME, PROOF)
+                if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
+            {
+                self.say_hello(hub, hello);
+                None
+            }
+            (Exchange::AwaitsServerNonce(..) | Exchange::AwaitsServerProof(..), kind::WELCOME, _) => {
+                let error = self.unauthenticated("the peer did not prove that it holds the key");
+                self.end(hub, DisconnectReason::Closed, error);
+                None
+            }
+            _ => return Err(BadFrame("a frame that is not part of the key exchange")),
+        };
+        self.life.exchange = next.map(Box::new);
+        self.mark_dirty(hub);
+        Ok(())
+    }
+
+    fn answer_client(&mut self, hub: &mut Hub, flags: u8, body: [u8; 32]) {
+        self.rx.owe_handshake(kind::WELCOME, flags, 0, body.into());
+        self.enter(hub, Phase::Greeting, Some(STEP_TIMEOUT));
+    }
+
+    pub(super) fn unauthenticated(&self, reason: &str) -> Error {
+        Error::Authentication { uri: self.peer.uri.clone(), reason: reason.into() }
+    }
+}
