@@ -277,3 +277,23 @@ fn all_to_all_takes_its_rank_from_slurm_or_open_mpi() {
     assert!(first.succeeds()[0].starts_with("rank 0 of 2") && second.succeeds()[0].starts_with("rank 1 of 2"));
     fs::remove_dir(folder).unwrap();
 }
+
+#[test]
+fn the_keyed_client_reaches_a_configured_echo_server_only_with_its_key() {
+    let Some(namespace) = Namespace::new() else { return };
+    let folder = scratch("keyed");
+    fs::write(folder.join("key"), "secret").unwrap();
+    fs::write(
+        folder.join("cci.ini"),
+        "[store]\ntransport = tcp\nip = 0.0.0.0\nport = 5555\nsame_host = 1\nkey_file = key",
+    )
+    .unwrap();
+    let mut server = start(namespace.command(path("echo_server")).env("CCI_CONFIG", folder.join("cci.ini")));
+    server.line();
+    let client = |key: &str| {
+        start(namespace.command(path("keyed_client")).arg("tcp://127.0.0.1:5555").arg(folder.join(key)).arg("hello"))
+    };
+    assert_eq!(client("key").succeeds(), [format!("hello over sm from process {} of user 0", server.child.id())]);
+    client("cci.ini").fails_with("keys differ");
+    fs::remove_dir_all(folder).unwrap();
+}

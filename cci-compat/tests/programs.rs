@@ -134,6 +134,33 @@ fn a_file_gives_the_devices_in_order_and_a_wrong_one_gives_one_line() {
     );
 }
 
+#[test]
+fn a_file_gives_an_unchanged_program_a_key_a_socket_file_and_an_advertised_uri() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("gcc", "tests/c/visitor.c", false);
+    std::fs::write(scratch.0.join("key"), "secret\n").unwrap();
+    // A socket's path is short, and the scratch directory's may not be.
+    let path = std::env::temp_dir().join(format!("cci-socket-{}", std::process::id()));
+    let (path, server) = (path.display(), Endpoint::builder().key("secret").bind("tcp://127.0.0.1:0").unwrap());
+    let file =
+        format!("[a]\ntransport = tcp\nip = 127.0.0.1\nipc = \"{path}\"\nadvertise = tcp://store.example:7777\n");
+    assert_eq!(succeed(scratch.configured(&program, &file).arg(server.uri())), "CCI_ECONNREFUSED\n");
+
+    let mut visitor = scratch.configured(&program, &format!("{file}key_file = key"));
+    std::thread::scope(|scope| {
+        let visitor = scope.spawn(|| succeed(visitor.arg(server.uri())));
+        let Some(OwnedEvent::ConnectRequest(request)) = server.wait_event_timeout(Duration::from_secs(60)) else {
+            panic!("no request came")
+        };
+        assert_eq!(request.peer_uri(), "tcp://store.example:7777");
+        request.accept(0);
+        let (uri, local) = (format!("ipc://{path}"), Endpoint::builder().key("secret").bind("sm://").unwrap());
+        let connection = local.connect_blocking(&uri, b"", fabricci::Attribute::ReliableOrdered, 0, None).unwrap();
+        connection.send_blocking(b"bye").unwrap();
+        assert_eq!(visitor.join().unwrap(), "CCI_SUCCESS\n");
+    });
+}
+
 fn listen(transport: &str) -> Endpoint {
     Endpoint::bind(if transport == "sm" { "sm://" } else { "tcp://127.0.0.1:0" }).unwrap()
 }

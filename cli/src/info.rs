@@ -1,10 +1,14 @@
 //! `fabricci info`: what this machine offers, and why it lacks the rest.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use fabricci::{Device, MAX_PAYLOAD, Transport};
 use serde::Serialize;
+
+/// The keys of a configuration file that say where a device's endpoints are found, and who may come in.
+const DEPLOYMENT: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,6 +50,7 @@ struct Entry {
     bits_per_s: Option<u64>,
     pci: Option<String>,
     capabilities: Vec<&'static str>,
+    deployment: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -143,6 +148,11 @@ fn describe(device: &Device, default: bool) -> Entry {
         bits_per_s: device.rate(),
         pci: device.pci().map(|[domain, bus, slot, function]| format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}")),
         capabilities: device.capabilities().to_vec(),
+        deployment: device
+            .settings()
+            .filter(|(key, _)| DEPLOYMENT.contains(key))
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect(),
     }
 }
 
@@ -160,6 +170,10 @@ fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
             let padded = row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
             writeln!(output, "{}", padded.collect::<String>().trim_end())?;
         }
+    }
+    for device in report.devices.iter().filter(|device| !device.deployment.is_empty()) {
+        writeln!(output, "\nEndpoints on {}:", device.name.replace(char::is_control, "?"))?;
+        device.deployment.iter().try_for_each(|(key, value)| writeln!(output, "  {key} = {value}"))?;
     }
     if !report.unavailable.is_empty() {
         writeln!(output, "\nUnavailable:")?;

@@ -325,6 +325,72 @@ fn the_default_endpoint_reports_the_link_that_it_really_used() {
     server.succeeds();
 }
 
+/// A directory with a key, and a configuration file that uses it.
+fn deployment(name: &str) -> String {
+    let folder = format!("{}/{name}-{}", std::env::temp_dir().display(), std::process::id());
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(format!("{folder}/key"), "secret\n").unwrap();
+    let settings = format!("ip = 0.0.0.0\nport = 5555\nsame_host = 1\nkey_file = key\nipc = {folder}/socket");
+    std::fs::write(format!("{folder}/cci.ini"), format!("[store]\ntransport = tcp\n{settings}")).unwrap();
+    folder
+}
+
+#[test]
+fn a_server_on_a_fixed_port_is_measured_by_every_way_in_with_a_key() {
+    let Some(namespace) = Namespace::new() else { return };
+    let folder = deployment("fabricci-perf");
+    let fabricci = |args: &str| start(namespace.command(FABRICCI).args(args.split_whitespace()));
+    let (key, file) = (format!("--key-file {folder}/key"), format!("ipc://{folder}/socket"));
+    let flags = format!("perf --listen tcp://0.0.0.0:5555 --same-host --also-listen {file} {key}");
+    for rule in [
+        "add table ip nat",
+        "add chain ip nat out { type nat hook output priority 0 ; }",
+        "add rule ip nat out tcp dport 7777 redirect to 5555",
+        "add rule ip nat out tcp dport 7778 redirect to 5556",
+        "add rule ip nat out tcp dport 7779 redirect to 5557",
+    ] {
+        start(namespace.command("nft").arg(rule)).succeeds();
+    }
+    let (forwarded, configured) = (format!("{flags} --advertise tcp://127.0.0.9:7777"), String::from("perf --listen"));
+    for (server, way, transport) in [
+        (&flags, "tcp://127.0.0.1:5555", "tcp"),
+        (&flags, "tcp://127.0.0.1:5555 --same-host", "sm"),
+        (&flags, &file, "sm"),
+        (&forwarded, "tcp://127.0.0.9:7777", "tcp"),
+        (&forwarded, "tcp://127.0.0.1:5555 --same-host", "sm"),
+        (&configured, "tcp://127.0.0.1:5555 --same-host", "sm"),
+        (&configured, &file, "sm"),
+    ] {
+        let mut command = namespace.command(FABRICCI);
+        let mut server = start(command.args(server.split(' ')).env("CCI_CONFIG", format!("{folder}/cci.ini")));
+        server.line();
+        fabricci(&format!("perf send-lat --connect {way}")).fails_with("the server asks for a key");
+        let rows = objects(fabricci(&format!(
+            "perf send-lat --connect {way} {key} --iters 9 --threads 2 --wait sleep --json"
+        )));
+        assert_eq!(rows[0]["transport"], transport, "{way}");
+        server.succeeds();
+    }
+    let local =
+        format!("perf send-lat --local --transport tcp --same-host --also-listen {file} {key} --iters 9 --json");
+    assert_eq!(objects(fabricci(&local))[0]["transport"], "sm");
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn info_shows_a_devices_deployment_settings_and_never_its_key() {
+    if let Err(error) = fabricci::libfabric() {
+        return programs::skip(&error.to_string());
+    }
+    let folder = deployment("fabricci-info");
+    let info = |args: &[&str]| start(Command::new(FABRICCI).args(args).env("CCI_CONFIG", format!("{folder}/cci.ini")));
+    let settings = json!({"ipc": format!("{folder}/socket"), "key_file": "key", "same_host": "1"});
+    assert_eq!(objects(info(&["info", "--json"]))[0]["devices"][0]["deployment"], settings);
+    let table = info(&["info"]).succeeds().join("\n");
+    assert!(table.contains("  key_file = key") && !table.contains("secret"), "{table}");
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
 #[test]
 fn the_sock_and_ofi_links_can_be_measured() {
     let Some(namespace) = Namespace::new() else { return };

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::bare_ring::BareRing;
 use super::sim::{Buffer, Nature, Pair, Reach};
 use crate::error::Error;
+use crate::key::Key;
 use crate::link::Header;
 use crate::memory::{Access, Direction};
 use crate::protocol::{Attribute, Event, General, Id, MAX_PAYLOAD, Notice, RemoteHandle, Report, RmaRequest, Settings};
@@ -38,10 +39,14 @@ impl<'a> Input<'a> {
     }
 
     fn pair(&mut self) -> Pair {
+        self.pair_with([Settings::default(), Settings::default()])
+    }
+
+    fn pair_with(&mut self, settings: [Settings; 2]) -> Pair {
         let reach = self.pick(&[Reach::Frames, Reach::Direct, Reach::Started]);
         let seed = self.number(1);
         let nature = Nature { seed, room: 1 + seed as usize % 7, reach, outlasts_close: seed < 128 };
-        Pair::new(nature, [Settings::default(), Settings::default()])
+        Pair::new(nature, settings)
     }
 
     /// Any frame, or a datagram if its kind is 0. Its body may start with `prefix`, which would be hard to guess.
@@ -73,6 +78,7 @@ struct Programs {
     unfinished: HashSet<u64>,
     ended: HashSet<(usize, Id)>,
     rejects: bool,
+    requested: bool,
 }
 
 impl Programs {
@@ -82,6 +88,7 @@ impl Programs {
                 if let Event::Recv(id, _) | Event::Notice(id, ..) = event {
                     assert!(!self.ended.contains(&(side, id)), "an event after Disconnected");
                 }
+                self.requested |= matches!(event, Event::General(General::Request(_)));
                 match event {
                     Event::Notice(_, Notice::Sent | Notice::SendFailed(_) | Notice::Connected, context)
                     | Event::General(General::ConnectFailed(context, _)) => {
@@ -170,10 +177,19 @@ pub fn frames(input: &[u8]) {
     assert!(!rights_hold || guarded.get(0, REGION) == [0; REGION], "a read-only region changed");
 }
 
-/// Adds, drops and damages frames while a connection opens.
+/// Adds, drops and damages frames while a connection opens: without keys, with one, and with a wrong or missing one.
 pub fn handshake(input: &[u8]) {
-    let input = &mut Input(input);
-    let mut pair = input.pair();
+    for secrets in [["", ""], ["one", "one"], ["one", "two"], ["", "one"], ["one", ""]] {
+        handshake_with(&mut Input(input), secrets);
+    }
+}
+
+fn handshake_with(input: &mut Input<'_>, secrets: [&str; 2]) {
+    let mut pair = input.pair_with(secrets.map(|secret| {
+        let mut settings = Settings::default();
+        settings.key = Key::new(secret.as_bytes()).ok();
+        settings
+    }));
     pair.connect(0, b"payload", input.pick(&ATTRIBUTES), 1).expect("the link takes every connect");
     let mut programs = Programs { unfinished: [1].into(), rejects: input.pick(&[false, true]), ..Programs::default() };
     while !input.0.is_empty() {
@@ -188,6 +204,9 @@ pub fn handshake(input: &[u8]) {
             _ => _ = pair.tick(side),
         }
     }
+    pair.settle();
+    programs.take_events(&mut pair);
+    assert!(!programs.requested || secrets[1].is_empty() || secrets[0] == secrets[1], "a request without the key");
     programs.finish(&mut pair);
 }
 

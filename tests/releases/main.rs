@@ -3,6 +3,7 @@
 //! The program in `peer` is built into this test, and also against the library of each commit in `commits.txt`.
 //! `FABRICCI_RELEASE_PEERS` may list the paths of those builds, for a machine that cannot make them.
 
+mod keys;
 mod peer;
 #[path = "../support/mod.rs"]
 mod support;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fabricci::{Attribute, Builder, Connection, Endpoint, OwnedEvent};
+use fabricci::{Attribute, Builder, Connection, Endpoint, OwnedEvent, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::plan::{EventForm, Plan};
@@ -24,6 +24,8 @@ pub enum Note {
     Run(Plan),
     /// The server gives a URI for each thread.
     Ready(Vec<String>),
+    /// In place of `Ready`: the endpoints are at the addresses that follow the one that the client dialled.
+    Following,
     /// All threads of one side have finished.
     Done {
         private_bytes: Option<u64>,
@@ -90,6 +92,10 @@ impl Control {
     /// What another thread wakes to end a [`listen`](Self::listen).
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.connection.transport()
     }
 
     pub fn send(&self, note: &Note) -> Result<()> {

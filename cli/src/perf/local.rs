@@ -1,5 +1,6 @@
 //! The server process that `--local` starts.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -16,9 +17,9 @@ pub struct LocalServer {
 }
 
 impl LocalServer {
-    pub fn start(place: &Place) -> Result<Self> {
+    pub fn start(place: &Place, flags: &[OsString]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["perf", "--parent", &std::process::id().to_string(), "--listen"]);
+        command.arg("perf").args(flags).args(["--parent", &std::process::id().to_string(), "--listen"]);
         if let Place::At(uri) = place {
             command.arg(uri);
         }

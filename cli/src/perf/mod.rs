@@ -18,6 +18,7 @@ mod report;
 mod responder;
 mod role;
 mod route;
+mod site;
 mod sorter;
 mod team;
 
@@ -32,6 +33,7 @@ pub use options::{EXAMPLES, Options};
 use place::Place;
 use plan::{Plan, Side};
 use report::Printer;
+use site::Site;
 use team::Team;
 
 /// Serves one client's runs.
@@ -48,13 +50,14 @@ pub fn serve(options: &Options) -> Result<()> {
         (None, Some(transport)) => transport.place()?,
         (None, None) => Place::Default,
     };
-    let endpoint = place.open(control::settings())?;
+    let site = Site { place, flags: options.deployment.clone() };
+    let endpoint = site.open_control()?;
     writeln!(io::stdout(), "{}", endpoint.uri())?;
     let control = Control::accept(endpoint)?;
     control.reporting_failure(|| {
         loop {
             match control.receive()? {
-                Note::Run(plan) => respond(&control, &place.beside(), &plan)?,
+                Note::Run(plan) => respond(&control, &site, &plan)?,
                 Note::Goodbye => return Ok(()),
                 other => bail!("the client sent {other:?} where a run was due"),
             }
@@ -62,10 +65,13 @@ pub fn serve(options: &Options) -> Result<()> {
     })
 }
 
-fn respond(control: &Control, place: &Place, plan: &Plan) -> Result<()> {
+fn respond(control: &Control, site: &Site, plan: &Plan) -> Result<()> {
     plan.check().context("the client's parameters are wrong")?;
-    let team = Team::open(plan, Side::Server, place)?;
-    control.send(&Note::Ready(team.uris()))?;
+    let team = Team::open(plan, Side::Server, |index, builder| site.open_for_run(control, index, builder))?;
+    control.send(&match site::is_forwarded(control) {
+        true => Note::Following,
+        false => Note::Ready(team.endpoints().map(|endpoint| site::uri_for(control, endpoint)).collect()),
+    })?;
     team.run(control, &responder::Responder, || {}).map(drop)
 }
 
@@ -78,26 +84,25 @@ pub fn measure(options: &Options) -> Result<()> {
         let place = match (&options.bind, &options.transport) {
             (Some(bind), _) => Place::At(bind.clone()),
             (None, Some(place::Choice::Default)) => Place::Default,
-            (None, _) => Place::facing(uri)?,
+            (None, _) => Place::Facing(uri.clone()),
         };
-        return drive(Control::connect(place.open(control::settings())?, uri, &plans)?, uri, &place, &plans, options);
+        return drive(&Site { place, flags: options.deployment.clone() }, uri, &plans, options);
     }
     let place = options.transport.clone().unwrap_or_default().local_place()?;
-    let server = LocalServer::start(&place)?;
-    let control = Control::connect(place.beside().open(control::settings())?, server.uri(), &plans)?;
-    let outcome = drive(control, server.uri(), &place, &plans, options);
+    let (server_flags, flags) = options.deployment.split();
+    let server = LocalServer::start(&place, &server_flags)?;
+    let outcome = drive(&Site { place: place.beside(), flags }, server.uri(), &plans, options);
     outcome.and(server.finish())
 }
 
-fn drive(control: Control, server: &str, place: &Place, plans: &[Plan], options: &Options) -> Result<()> {
+fn drive(site: &Site, server: &str, plans: &[Plan], options: &Options) -> Result<()> {
+    let control = Control::connect(site.open_control()?, server, plans)?;
     let mut printer = Printer::new(options.format());
     control.reporting_failure(|| {
         for plan in plans {
-            let team = Team::open(plan, Side::Client, &place.beside())?;
+            let team = Team::open(plan, Side::Client, |index, builder| site.open_for_run(&control, index, builder))?;
             control.send(&Note::Run(plan.clone()))?;
-            let Note::Ready(uris) = control.receive()? else { bail!("the server did not answer with its URIs") };
-            ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
-            let driver = driver::Driver::new(uris.iter().map(|uri| place::by_way_of(server, uri)).collect());
+            let driver = driver::Driver::new(await_uris(&control, server, plan)?);
             let bar = printer.progress_bar(plan);
             bar.tick();
             let outcome = team.run(&control, &driver, || bar.set_position(driver.progress()));
@@ -106,6 +111,21 @@ fn drive(control: Control, server: &str, place: &Place, plans: &[Plan], options:
         }
         control.say_goodbye()
     })
+}
+
+/// Where each thread of the run that was just asked for is to connect.
+fn await_uris(control: &Control, server: &str, plan: &Plan) -> Result<Vec<String>> {
+    match control.receive()? {
+        // The server may know the directory of a socket file by another path.
+        Note::Ready(uris) if !place::is_file(server) => {
+            ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
+            Ok(uris.iter().map(|uri| place::by_way_of(server, uri)).collect())
+        }
+        Note::Ready(_) | Note::Following => {
+            (0..plan.threads).map(|thread| place::following(server, thread % plan.endpoint_count())).collect()
+        }
+        _ => bail!("the server did not answer with its URIs"),
+    }
 }
 
 /// Each connection takes descriptors, and the usual soft limit is 1,024.

@@ -6,6 +6,7 @@ use clap::{ArgGroup, Args};
 use super::place::Choice;
 use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Wait};
 use super::report::Format;
+use super::site::Deployment;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -39,6 +40,8 @@ pub struct Options {
     /// The process that started this server, and that it must not outlive
     #[arg(long, hide = true, requires = "listen")]
     pub(super) parent: Option<i32>,
+    #[command(flatten)]
+    pub(super) deployment: Deployment,
     #[command(flatten)]
     parameters: Parameters,
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fabricci::{Builder, Endpoint, Transport};
 
 /// The value of `--transport`.
@@ -18,6 +18,8 @@ pub enum Choice {
 pub enum Place {
     Default,
     At(String),
+    /// Wherever this peer can be reached from.
+    Facing(String),
 }
 
 impl Default for Choice {
@@ -78,20 +80,37 @@ impl Place {
         Ok(match self {
             Self::Default => builder.open()?,
             Self::At(uri) => builder.bind(uri)?,
+            Self::Facing(peer) => builder.facing(peer)?,
         })
     }
 
     /// A free address on the same device.
     pub fn beside(&self) -> Self {
-        let Self::At(uri) = self else { return Self::Default };
-        let (prefix, address) = split(uri);
-        Self::At(host_and_port(&prefix, address).map_or(prefix.clone(), |(host, _)| format!("{prefix}{host}:0")))
+        match self {
+            Self::At(uri) => Self::At(free_beside(uri)),
+            other => other.clone(),
+        }
     }
+}
 
-    /// A free address on the device through which this host reaches `peer`.
-    pub fn facing(peer: &str) -> Result<Self> {
-        Ok(Self::At(Endpoint::facing(peer)?.uri().into()).beside())
-    }
+/// The URI of a free address on the same device.
+pub fn free_beside(uri: &str) -> String {
+    let (prefix, address) = split(uri);
+    host_and_port(&prefix, address).map_or(prefix.clone(), |(host, _)| format!("{prefix}{host}:0"))
+}
+
+pub fn is_file(uri: &str) -> bool {
+    split(uri).0 == "ipc://"
+}
+
+/// The address that both sides can work out for a run's endpoint number `index`: a later port, or a numbered name.
+pub fn following(uri: &str, index: usize) -> Result<String> {
+    let (prefix, address) = split(uri);
+    let Some((host, port)) = host_and_port(&prefix, address) else {
+        return Ok(format!("{prefix}{address}.{}", index + 1));
+    };
+    let port = u16::try_from(usize::from(port) + index + 1).ok();
+    Ok(format!("{prefix}{host}:{}", port.with_context(|| format!("too few ports follow {uri} for the run"))?))
 }
 
 /// Refuses a URI whose scheme is not that of `--transport`.
@@ -129,7 +148,8 @@ fn split(uri: &str) -> (String, &str) {
 }
 
 fn host_and_port<'a>(prefix: &str, address: &'a str) -> Option<(&'a str, u16)> {
-    let (host, port) = address.trim_end_matches('/').rsplit_once(':').filter(|_| prefix != "sm://")?;
+    let (host, port) =
+        address.trim_end_matches('/').rsplit_once(':').filter(|_| !["sm://", "ipc://"].contains(&prefix))?;
     Some((host, port.parse().ok()?))
 }
 

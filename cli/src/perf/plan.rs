@@ -149,6 +149,11 @@ impl fmt::Display for Test {
 }
 
 impl Plan {
+    /// How many endpoints each side has. The threads take them in turn.
+    pub fn endpoint_count(&self) -> usize {
+        if self.endpoints == Endpoints::Shared { 1 } else { self.threads }
+    }
+
     pub fn check(&self) -> Result<()> {
         let Self { test, size, threads, active, .. } = *self;
         let (least, most) = match test {

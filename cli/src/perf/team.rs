@@ -5,14 +5,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fabricci::{DEFAULT_MAX_MESSAGE, Endpoint};
+use fabricci::{Builder, DEFAULT_MAX_MESSAGE, Endpoint};
 use parking_lot::{Condvar, Mutex};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::control::{Control, Note};
 use super::events::{Awaited, Events, LentSleeping, LentSpinning, OwnedSleeping, OwnedSpinning, Sorted};
-use super::place::Place;
-use super::plan::{Endpoints, EventForm, Plan, Side, Wait};
+use super::plan::{EventForm, Plan, Side, Wait};
 use super::sorter::Sorter;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -72,7 +71,7 @@ impl Member<'_> {
 }
 
 impl<'a> Team<'a> {
-    pub fn open(plan: &'a Plan, side: Side, place: &Place) -> Result<Self> {
+    pub fn open(plan: &'a Plan, side: Side, open: impl Fn(usize, Builder) -> Result<Endpoint>) -> Result<Self> {
         let mut builder = Endpoint::builder();
         if plan.wait == Wait::Sleep {
             builder = builder.spin(Duration::ZERO);
@@ -80,8 +79,7 @@ impl<'a> Team<'a> {
         if plan.test.is_send() && plan.size > DEFAULT_MAX_MESSAGE {
             builder = builder.max_send_size(plan.size);
         }
-        let count = if plan.endpoints == Endpoints::Shared { 1 } else { plan.threads };
-        let endpoints = (0..count).map(|_| place.open(builder.clone())).collect::<Result<_>>()?;
+        let endpoints = (0..plan.endpoint_count()).map(|index| open(index, builder.clone())).collect::<Result<_>>()?;
         Ok(Self { plan, side, endpoints, state: Mutex::default(), changed: Condvar::new() })
     }
 
@@ -89,8 +87,9 @@ impl<'a> Team<'a> {
         &self.endpoints[thread % self.endpoints.len()]
     }
 
-    pub fn uris(&self) -> Vec<String> {
-        (0..self.plan.threads).map(|thread| self.endpoint(thread).uri().into()).collect()
+    /// Each thread's endpoint.
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        (0..self.plan.threads).map(|thread| self.endpoint(thread))
     }
 
     /// Does `work` on every thread, calls `tick` now and then, and closes the endpoints once both sides are done.

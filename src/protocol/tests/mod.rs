@@ -1,6 +1,7 @@
 //! The protocol on the simulated link.
 
 mod formats;
+mod keys;
 mod long_rma;
 mod model;
 mod random;

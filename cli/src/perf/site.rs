@@ -1,0 +1,94 @@
+//! One side's endpoints as the flags describe them: the control endpoint, and those of each run beside it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use fabricci::{Builder, Endpoint, Transport};
+
+use super::control::{self, Control};
+use super::place::{self, Place};
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Deployment")]
+pub struct Deployment {
+    /// Listen here too, such as ipc:///run/perf/socket; may be repeated. With --local, it is for the server
+    #[arg(long, value_name = "URI")]
+    also_listen: Vec<String>,
+    /// Use shared memory if the other side is on this host and gives this flag too
+    #[arg(long)]
+    same_host: bool,
+    /// Print this URI. Runs then use the ports that follow the server's, which must be forwarded alike
+    #[arg(long, value_name = "URI", requires = "listen")]
+    advertise: Option<String>,
+    /// Talk only to a peer that has the key in this file
+    #[arg(long, value_name = "PATH")]
+    key_file: Option<PathBuf>,
+}
+
+impl Deployment {
+    /// Splits the flags of `--local` into the server's command line and the client's own.
+    pub fn split(&self) -> (Vec<OsString>, Self) {
+        let listeners = self.also_listen.iter().flat_map(|uri| ["--also-listen".into(), uri.into()]);
+        let key = self.key_file.iter().flat_map(|path| ["--key-file".into(), path.into()]);
+        let flags = listeners.chain(key).chain(self.same_host.then(|| "--same-host".into()));
+        (flags.collect(), Self { also_listen: Vec::new(), ..self.clone() })
+    }
+}
+
+pub struct Site {
+    pub place: Place,
+    pub flags: Deployment,
+}
+
+impl Site {
+    fn keyed(&self, builder: Builder) -> Builder {
+        self.flags.key_file.iter().fold(builder, Builder::key_file)
+    }
+
+    pub fn open_control(&self) -> Result<Endpoint> {
+        let mut builder = self.keyed(control::settings());
+        builder = self.flags.also_listen.iter().fold(builder, |builder, uri| builder.also_listen(uri));
+        if let Some(uri) = &self.flags.advertise {
+            builder = builder.advertise(uri);
+        }
+        self.place.open(if self.flags.same_host { builder.same_host(true) } else { builder })
+    }
+
+    /// Opens a run's endpoint number `index`, which listens beside each address of the control endpoint.
+    pub fn open_for_run(&self, control: &Control, index: usize, builder: Builder) -> Result<Endpoint> {
+        let (bound, forwarded) = (control.endpoint().uris(), is_forwarded(control));
+        let beside = |given: &str, bound: &str| match forwarded || place::is_file(bound) {
+            true => place::following(&place::by_way_of(given, bound), index),
+            false => Ok(place::free_beside(given)),
+        };
+        let mut builder = self.keyed(builder).same_host(control.transport() == Transport::Sm);
+        // A configuration file may have added a listener to those of the flags.
+        for (given, bound) in self.flags.also_listen.iter().map(Some).chain([None]).zip(&bound[1..]) {
+            builder = builder.also_listen(&beside(given.unwrap_or(bound), bound)?);
+        }
+        match &self.place {
+            Place::At(uri) => Ok(builder.bind(&beside(uri, &bound[0])?)?),
+            Place::Facing(_) => self.place.open(builder),
+            Place::Default => {
+                let device =
+                    fabricci::devices()?.into_iter().find(|device| device.is_up()).context("no device is up")?;
+                if forwarded || device.settings().any(|(key, _)| key == "port") {
+                    return Ok(builder.device(&device).bind(&beside(&device.uri(), &bound[0])?)?);
+                }
+                Ok(builder.open()?)
+            }
+        }
+    }
+}
+
+/// Whether clients may come through forwarded ports, so that a run cannot use free ones.
+pub fn is_forwarded(control: &Control) -> bool {
+    control.endpoint().uris().iter().all(|uri| uri != control.endpoint().uri())
+}
+
+/// The URI of a run's endpoint that is of the transport by which the client came.
+pub fn uri_for(control: &Control, endpoint: &Endpoint) -> String {
+    let scheme = format!("{}://", control.transport());
+    endpoint.uris().iter().find(|uri| uri.starts_with(&scheme)).unwrap_or(&endpoint.uris()[0]).clone()
+}

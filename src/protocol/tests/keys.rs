@@ -1,0 +1,97 @@
+//! The key exchange: its bytes, and peers that replay it, skip it or leave it unfinished.
+
+use std::time::Duration;
+
+use super::{Seen, events, pair_with};
+use crate::error::Error;
+use crate::key::{Key, Nonces, Role};
+use crate::link::Header;
+use crate::protocol::Attribute;
+use crate::testing::sim::Pair;
+
+type Frame = (Header, Vec<u8>);
+
+fn key() -> Key {
+    Key::new(b"secret").unwrap()
+}
+
+/// Side 0 has just sent its first frame.
+fn connecting() -> Pair {
+    let mut pair = pair_with(|_, settings| settings.key = Some(key()));
+    pair.connect(0, b"payload", Attribute::ReliableOrdered, 0).unwrap();
+    pair
+}
+
+fn run(pair: &mut Pair, side: usize) {
+    for _ in 0..100 {
+        pair.tick(side);
+    }
+}
+
+/// The frames of a whole handshake: the client's three, and the server's three.
+fn recording() -> [Vec<Frame>; 2] {
+    let (mut pair, mut sent) = (connecting(), [Vec::new(), Vec::new()]);
+    for from in [0, 1, 0, 1, 0, 1] {
+        sent[from].extend(pair.inbox(0, 1 - from, |inbox| inbox.clone()));
+        run(&mut pair, 1 - from);
+        if from == 0 {
+            assert_eq!(events(&mut pair, 1).is_empty(), sent[0].len() < 3);
+        }
+    }
+    assert_eq!(events(&mut pair, 0), [Seen::Connect(Ok(()))]);
+    sent
+}
+
+#[test]
+fn the_exchange_has_the_bytes_of_version_2() {
+    let [client, server] = recording();
+    let shapes = |frames: &[Frame]| frames.iter().map(|(head, _)| (head.kind(), head.flags())).collect::<Vec<_>>();
+    assert_eq!((shapes(&client), shapes(&server)), (vec![(3, 1), (3, 2), (3, 0)], vec![(4, 1), (4, 2), (4, 0)]));
+    assert_eq!(client[0].1[..8], *b"FBCI\x02\0\x02\0");
+    let nonces = Nonces { client: client[0].1[8..].try_into().unwrap(), server: server[0].1[..].try_into().unwrap() };
+    assert_eq!(client[1].1, key().prove(Role::Client, &nonces));
+    assert_eq!(server[1].1, key().prove(Role::Server, &nonces));
+    assert!(client[2].1.ends_with(b"payload"));
+}
+
+#[test]
+fn a_server_raises_nothing_for_a_recorded_client_or_one_that_skips_a_step() {
+    let [recorded, _] = recording();
+    for steps in [&[0, 1, 2][..], &[0, 2], &[1, 2], &[2], &[0, 0, 1, 2]] {
+        let mut pair = connecting();
+        pair.inbox(0, 1, |inbox| *inbox = steps.iter().map(|&step| recorded[step].clone()).collect());
+        run(&mut pair, 1);
+        assert_eq!(events(&mut pair, 1), [], "{steps:?}");
+        pair.wait(1, Duration::from_secs(3));
+        run(&mut pair, 1);
+        pair.sides[1].assert_empty();
+    }
+}
+
+#[test]
+fn a_client_keeps_its_payload_from_a_recorded_server_or_one_that_skips_a_step() {
+    let [_, recorded] = recording();
+    for steps in [&[0, 1, 2][..], &[0, 2], &[1, 2], &[2]] {
+        let mut pair = connecting();
+        for &step in steps {
+            pair.inbox(0, 0, |inbox| inbox.push_back(recorded[step].clone()));
+            run(&mut pair, 0);
+            assert!(pair.inbox(0, 1, |inbox| inbox.iter().all(|(_, body)| !body.ends_with(b"payload"))));
+        }
+        let seen = events(&mut pair, 0);
+        assert!(matches!(seen[..], [Seen::Connect(Err(Error::Authentication { .. }))]), "{steps:?}: {seen:?}");
+    }
+}
+
+#[test]
+fn a_client_that_falls_silent_is_dropped_after_five_seconds() {
+    for says_its_nonce in [false, true] {
+        let mut pair = connecting();
+        pair.inbox(0, 1, |inbox| inbox.truncate(usize::from(says_its_nonce)));
+        run(&mut pair, 1);
+        pair.wait(1, Duration::from_millis(4900));
+        assert_eq!((pair.sides[1].core.conns.len(), pair.sides[1].core.hub.requests), (1, 0));
+        pair.wait(1, Duration::from_millis(200));
+        pair.sides[1].assert_empty();
+    }
+}
