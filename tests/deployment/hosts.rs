@@ -19,6 +19,9 @@ pub fn isolated(test: fn()) {
         if !system::private_network() || !system::private_mounts() {
             return;
         }
+        if let Err(error) = fabricci::libfabric() {
+            return skip(&error.to_string());
+        }
         run("mount -t tmpfs scratch /run");
         fs::create_dir("/run/etc").unwrap();
         run("mount --rbind /etc /run/etc");

@@ -120,7 +120,8 @@ pub fn check_agreement(uri: &str, choice: Option<&Choice>) -> Result<()> {
         Some(Choice::Provider(_)) => Transport::Ofi,
         Some(Choice::Default) | None => return Ok(()),
     };
-    let agrees = uri.split_once("://").is_none_or(|(scheme, _)| scheme.parse() == Ok(transport));
+    let named = uri.split_once("://").map(|(scheme, _)| if is_file(uri) { "sm" } else { scheme });
+    let agrees = named.is_none_or(|name| name.parse() == Ok(transport));
     ensure!(agrees, "--transport is {transport}, but the URI is {uri:?}");
     Ok(())
 }
