@@ -158,7 +158,7 @@ impl Builder {
         self
     }
 
-    /// What [`Endpoint::uri`] gives and peers are told, for an endpoint behind NAT or a service name. Its host is not
+    /// What [`uri`](crate::Endpoint::uri) gives and peers are told, behind NAT or a service name. Its host is not
     /// looked up, and port 0 stands for the port that is bound.
     pub fn advertise(mut self, uri: &str) -> Self {
         self.advertise = Some(uri.into());

@@ -9,7 +9,6 @@ use super::shm::{LOOKS, Shm};
 use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink};
 use crate::error::Result;
 use crate::memory::{Access, Backing, Memory, Span};
-use crate::os::sync;
 
 /// The number of the shared-memory link. The others are numbered from 0.
 pub(super) const LOCAL: u32 = u32::MAX;

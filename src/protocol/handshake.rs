@@ -24,18 +24,18 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 /// Why a server and a client cannot authenticate. Each is the flags of a `REJECT`, after those in [`flag`].
 #[derive(Clone, Copy)]
 pub(super) enum Refusal {
-    ClientLacksKey = 3,
-    ServerLacksKey = 4,
+    KeylessClient = 3,
+    KeylessServer = 4,
     WrongKey = 5,
 }
 
 impl Refusal {
-    const ALL: [Self; 3] = [Self::ClientLacksKey, Self::ServerLacksKey, Self::WrongKey];
+    const ALL: [Self; 3] = [Self::KeylessClient, Self::KeylessServer, Self::WrongKey];
 
     fn explanation(self) -> &'static str {
         match self {
-            Self::ClientLacksKey => "the server asks for a key, and the client has none",
-            Self::ServerLacksKey => "the client has a key, and the server has none",
+            Self::KeylessClient => "the server asks for a key, and the client has none",
+            Self::KeylessServer => "the client has a key, and the server has none",
             Self::WrongKey => "the two ends' keys differ",
         }
     }
@@ -141,7 +141,7 @@ fn incompatible(ours: (u16, u16), theirs: (u16, u16)) -> Error {
 impl Conn {
     pub(super) fn await_hello(&mut self, hub: &mut Hub) {
         let keyed = hub.settings.key.is_some();
-        self.life.exchange = keyed.then(|| Box::new(Exchange::AwaitsClientNonce));
+        self.life.exchange = keyed.then(|| Box::new(Exchange::ClientNonce));
         self.enter(hub, Phase::Greeting, Some(if keyed { keys::STEP_TIMEOUT } else { HELLO_TIMEOUT }));
     }
 
@@ -218,7 +218,7 @@ impl Conn {
             return Ok(());
         }
         if header.flags() == keys::NONCE && hub.settings.key.is_none() {
-            self.refuse(hub, Refusal::ServerLacksKey);
+            self.refuse(hub, Refusal::KeylessServer);
             return Ok(());
         }
         let (hello, rest) = wire::parse::<Hello>(rest)?;

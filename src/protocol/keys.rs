@@ -43,7 +43,7 @@ impl Conn {
         let (oldest, newest) = hub.settings.versions;
         let versions = Versions { magic: MAGIC, oldest: oldest.max(FIRST_VERSION).into(), newest: newest.into() };
         self.rx.owe_handshake(kind::HELLO, NONCE, 0, [versions.as_bytes(), &nonce].concat());
-        self.life.exchange = Some(Box::new(Exchange::AwaitsServerNonce(nonce, hello)));
+        self.life.exchange = Some(Box::new(Exchange::ServerNonce(nonce, hello)));
     }
 
     /// Takes a frame from a peer that has yet to prove itself.
@@ -56,10 +56,10 @@ impl Conn {
     ) -> Result<(), BadFrame> {
         let key: Key = hub.settings.key.clone().expect("only an endpoint with a key starts an exchange");
         let next = match (exchange, header.kind(), header.flags()) {
-            (Exchange::AwaitsClientNonce, kind::HELLO, flags) => {
+            (Exchange::ClientNonce, kind::HELLO, flags) => {
                 let (versions, rest) = parse_versions(body)?;
                 if flags != NONCE {
-                    self.refuse(hub, Refusal::ClientLacksKey);
+                    self.refuse(hub, Refusal::KeylessClient);
                     return Ok(());
                 }
                 if !self.choose_version(hub, versions) {
@@ -70,27 +70,27 @@ impl Conn {
                     return Ok(());
                 };
                 self.answer_client(hub, NONCE, server);
-                Some(Exchange::AwaitsClientProof(Nonces { client, server }))
+                Some(Exchange::ClientProof(Nonces { client, server }))
             }
-            (Exchange::AwaitsServerNonce(client, hello), kind::WELCOME, NONCE) => {
+            (Exchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
                 let nonces = Nonces { client, server: wire::parse(body)?.0 };
                 self.rx.owe_handshake(kind::HELLO, PROOF, 0, key.prove(Role::Client, &nonces).into());
-                Some(Exchange::AwaitsServerProof(nonces, hello))
+                Some(Exchange::ServerProof(nonces, hello))
             }
-            (Exchange::AwaitsClientProof(nonces), kind::HELLO, PROOF) => {
+            (Exchange::ClientProof(nonces), kind::HELLO, PROOF) => {
                 match key.verifies(Role::Client, &nonces, &wire::parse(body)?.0) {
                     true => self.answer_client(hub, PROOF, key.prove(Role::Server, &nonces)),
                     false => self.refuse(hub, Refusal::WrongKey),
                 }
                 None
             }
-            (Exchange::AwaitsServerProof(nonces, hello), kind::WELCOME, PROOF)
+            (Exchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
                 if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
             {
                 self.say_hello(hub, hello);
                 None
             }
-            (Exchange::AwaitsServerNonce(..) | Exchange::AwaitsServerProof(..), kind::WELCOME, _) => {
+            (Exchange::ServerNonce(..) | Exchange::ServerProof(..), kind::WELCOME, _) => {
                 let error = self.unauthenticated("the peer did not prove that it holds the key");
                 self.end(hub, DisconnectReason::Closed, error);
                 None

@@ -50,12 +50,12 @@ impl Peer {
     }
 }
 
-/// How far the [key exchange](super::keys) has come. A client holds the body of its `HELLO` meanwhile.
+/// What the [key exchange](super::keys) awaits next. A client holds the body of its `HELLO` meanwhile.
 pub(super) enum Exchange {
-    AwaitsClientNonce,
-    AwaitsServerNonce(Nonce, Vec<u8>),
-    AwaitsClientProof(Nonces),
-    AwaitsServerProof(Nonces, Vec<u8>),
+    ClientNonce,
+    ServerNonce(Nonce, Vec<u8>),
+    ClientProof(Nonces),
+    ServerProof(Nonces, Vec<u8>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -73,6 +73,16 @@ fn of_two_addresses_an_endpoint_dials_from_the_one_that_faces_the_peer() {
 }
 
 #[test]
+fn a_sleeping_endpoint_wakes_for_the_last_of_many_listeners() {
+    isolated(|| {
+        let _echo = Echo::from(Process::spawn("", |_| {
+            serve(&on_all(&Vec::from_iter((1..=20).map(|port| format!("tcp://127.0.0.1:{port}")))));
+        }));
+        talk(&Endpoint::new().unwrap(), "tcp://127.0.0.1:20");
+    });
+}
+
+#[test]
 fn a_listener_that_cannot_open_is_named_and_frees_the_others() {
     isolated(|| {
         let _taken = Endpoint::bind("tcp://127.0.0.1:5555").unwrap();

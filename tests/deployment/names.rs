@@ -58,6 +58,10 @@ fn the_error_names_every_address() {
         for outcome in ["10.1.0.2:1: connection refused", "[fd01::2]:1: connection refused", "10.1.0.9:1: no answer"] {
             assert_names(&error, outcome);
         }
+        let scheme = ip_schemes().pop().unwrap();
+        let endpoint = Endpoint::bind(&format!("{scheme}10.1.0.1:0")).unwrap();
+        let error = refusal(&endpoint, &format!("{scheme}mixed:1"), ms(1000));
+        ["10.1.0.2:1: ", "10.1.0.9:1: ", "[fd01::2]:1: "].iter().for_each(|start| assert_names(&error, start));
     });
 }
 

@@ -81,3 +81,27 @@ pub(super) fn rest(all: &HashMap<Id, Attempts>) -> Rest {
     let first = all.values().filter_map(Attempts::due).min();
     first.map_or(Rest::UntilSignalled, |at| Rest::For(at.saturating_duration_since(Instant::now())))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ports that get a turn while all stay silent, each with the millisecond at which its turn starts.
+    fn turns(count: u16, timeout: u64) -> Vec<(u16, u128)> {
+        let sockets: Vec<_> = (1..=count).map(|port| SocketAddr::from(([10, 0, 0, 1], port))).collect();
+        let (start, mut turns) = (Instant::now(), Vec::new());
+        let mut attempts = Attempts::new(&sockets, start, Some(start + Duration::from_millis(timeout)));
+        let mut now = start;
+        while let Ok(socket) = attempts.advance(None, now) {
+            turns.push((socket.port(), (now - start).as_millis()));
+            now = attempts.due().unwrap();
+        }
+        turns
+    }
+
+    #[test]
+    fn turns_double_and_a_short_timeout_is_shared_out() {
+        assert_eq!(turns(2, 2000), [(1, 0), (2, 250), (1, 500), (2, 1000), (1, 1500)]);
+        assert_eq!(turns(4, 400), [(1, 0), (2, 100), (3, 200), (4, 300)]);
+    }
+}
