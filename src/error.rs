@@ -15,7 +15,7 @@ pub enum Error {
     #[error("the connection is full: take events, and try again after Writable")]
     Full,
     /// A message, connect payload or reject reason is over its limit.
-    #[error("the {what} is {size} bytes, over the limit of {limit}")]
+    #[error("the {what} is {size} bytes, over the limit of {limit}{}", setting_for(what))]
     #[non_exhaustive]
     TooLarge {
         /// What was too large.
@@ -136,6 +136,15 @@ pub enum Error {
     /// An attempt to take a message from an [`Inbox`](crate::Inbox) found none.
     #[error("no message has come yet")]
     Empty,
+    /// One of many pages or ranges is wrong, so nothing was done with any of them.
+    #[error("piece {index} {reason}")]
+    #[non_exhaustive]
+    Piece {
+        /// Its place in its list.
+        index: usize,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 /// The check that an RMA failed.
@@ -183,6 +192,10 @@ pub enum DisconnectReason {
     CutShort,
 }
 
+fn setting_for(what: &str) -> &'static str {
+    if what == "message" { ": raise max_send_size at both ends" } else { "" }
+}
+
 fn quote(reason: &[u8]) -> String {
     match reason {
         [] => String::new(),
@@ -222,7 +235,9 @@ impl From<Error> for io::Error {
         use io::ErrorKind as Kind;
         let kind = match error {
             Error::Full | Error::Empty => Kind::WouldBlock,
-            Error::TooLarge { .. } | Error::InvalidUri { .. } | Error::InvalidArgument { .. } => Kind::InvalidInput,
+            Error::TooLarge { .. } | Error::InvalidUri { .. } | Error::InvalidArgument { .. } | Error::Piece { .. } => {
+                Kind::InvalidInput
+            }
             Error::AddressInUse { .. } => Kind::AddrInUse,
             Error::Unreachable { .. } | Error::Rejected { .. } => Kind::ConnectionRefused,
             Error::Authentication { .. } => Kind::PermissionDenied,

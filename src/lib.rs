@@ -1,4 +1,4 @@
-//! Connections, small messages and remote memory access (RMA) over shared memory and libfabric.
+//! Connections, messages and remote memory access (RMA) over shared memory and libfabric.
 //!
 //! Open an [`Endpoint`], [connect](Endpoint::connect) by URI, [send](Connection::send) messages, move bulk data
 //! by [`Rma`], and learn of everything from one stream of [`Event`]s.
@@ -44,13 +44,15 @@ mod testing;
 mod uri;
 
 pub use api::{
-    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Inbox, Message, OwnedEvent, Progress, Region, Rma,
+    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Inbox, Message, OwnedEvent, Progress, Region,
+    Rma, Window,
 };
+pub use bytes::Bytes;
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
 pub use memory::Access;
 pub use origin::Origin;
-pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, RemoteHandle};
+pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE, RemoteHandle};
 #[cfg(fuzzing)]
 pub use testing::fuzzing;
 pub use uri::Transport;

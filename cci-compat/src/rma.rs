@@ -57,6 +57,9 @@ unsafe extern "C" fn cci_rma_register(
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(handle)?) };
+        if length == 0 {
+            return Err(Status::EINVAL);
+        }
         // SAFETY: the program keeps the memory valid until it deregisters it or destroys the endpoint.
         let region = unsafe { endpoint.inner.register(start, size(length)?, endpoint.registrations.access(flags)) };
         let region = region.map_err(|error| match Status::from(error) {

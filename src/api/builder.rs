@@ -69,7 +69,7 @@ impl Builder {
     }
 
     /// The largest message: [`DEFAULT_MAX_MESSAGE`](crate::DEFAULT_MAX_MESSAGE) unless set, and at most
-    /// [`MAX_MESSAGE`](crate::MAX_MESSAGE).
+    /// [`MAX_SEND_SIZE`](crate::MAX_SEND_SIZE). A connection has the smaller of its two ends' limits.
     pub fn max_send_size(mut self, bytes: usize) -> Self {
         self.max_message = Some(bytes);
         self
@@ -106,9 +106,17 @@ impl Builder {
         self
     }
 
-    /// How many bytes of queued messages the endpoint holds: 32 MiB by default. One connection gets up to half.
+    /// How many bytes of queued messages the endpoint holds: 32 MiB by default. One connection gets up to half,
+    /// and may always queue one message of any length.
     pub fn max_queued_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_queued_bytes = bytes;
+        self
+    }
+
+    /// How much memory may hold messages over 64 KiB that are arriving, or that the program has yet to take: by default
+    /// 256 MiB or twice [`max_send_size`](Self::max_send_size), whichever is more. Further senders wait their turn.
+    pub fn max_receive_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_receive_bytes = Some(bytes);
         self
     }
 

@@ -7,10 +7,12 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::Rma;
 use crate::error::Result;
-use crate::memory::{Direction, Span};
-use crate::protocol::{Attribute, Counters, Id, Protocol, Report, WhenFull};
+use crate::memory::{Direction, Memory, Span};
+use crate::protocol::{Attribute, Counters, Id, MAX_MESSAGE, Protocol, Report, WhenFull};
 use crate::runtime::{Handle, Shared};
 use crate::uri::Transport;
 
@@ -94,15 +96,43 @@ impl Connection {
         let parts = Span::from_io_slices(parts);
         match completion.into().report() {
             Some(report) => self.0.send_parts(parts, report),
+            None if Span::total(parts) > MAX_MESSAGE => {
+                self.send_long(&self.0.copy_for_send(parts)?, Completion::Blocking)
+            }
             None => self.block_on(|protocol, report| protocol.send(self.id(), parts, report, WhenFull::WritableEvent)),
+        }
+    }
+
+    /// Sends a message, which is not copied first if it is over 64 KiB. It is then kept until it has arrived or failed,
+    /// and dropped on any thread that uses the endpoint. Keep a clone if you may have to try again.
+    ///
+    /// ```
+    /// # fn echo(inbox: &mut fabricci::Inbox) -> fabricci::Result<()> {
+    /// while let Some(message) = inbox.recv()? {
+    ///     inbox.connection().send_bytes(message.into_bytes(), fabricci::Completion::Blocking)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn send_bytes(&self, data: Bytes, completion: impl Into<Completion>) -> Result<()> {
+        match data.len() {
+            ..=MAX_MESSAGE => self.send_vectored(&[IoSlice::new(&data)], completion),
+            _ => self.send_long(&Memory::keeping(data), completion.into()),
+        }
+    }
+
+    fn send_long(&self, message: &Arc<Memory>, completion: Completion) -> Result<()> {
+        match completion.report() {
+            Some(report) => self.0.send_long(message, report),
+            None => self
+                .block_on(|protocol, report| protocol.send_long(self.id(), message, report, WhenFull::WritableEvent)),
         }
     }
 
     /// Copies from a local region to the peer's. See [`Rma`] for an example.
     ///
     /// # Errors
-    /// As for `send`. The call also refuses an unreliable connection, a length of zero, and a local region that
-    /// is too short or another endpoint's. A fault at the peer's end fails the operation, not the call.
+    /// As for `send`. The call also refuses an unreliable connection, a bad [piece](crate::Error::Piece), and a local
+    /// region that is too short or another endpoint's. A fault at the peer's end fails the operation, not the call.
     pub fn write(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
         self.rma(Direction::Write, rma, completion.into())
     }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::{ConnectRequest, Connection};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
@@ -283,6 +285,13 @@ impl OwnedEvent {
 ///
 /// In memory a zero byte follows them, so that C code can read a text where it lies.
 pub struct Message(pub(super) Parcel);
+
+impl Message {
+    /// The same bytes, with no copy: to keep, to slice, or to [send on](Connection::send_bytes).
+    pub fn into_bytes(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
 
 impl Deref for Message {
     type Target = [u8];

@@ -13,6 +13,7 @@ mod request;
 mod rma;
 #[cfg(feature = "tokio")]
 mod tasks;
+mod window;
 
 pub use builder::{Builder, Progress};
 pub use connection::{Completion, Connection};
@@ -22,3 +23,4 @@ pub use inbox::Inbox;
 pub use region::Region;
 pub use request::ConnectRequest;
 pub use rma::Rma;
+pub use window::Window;

@@ -8,7 +8,7 @@ use crate::device::{Device, devices};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::link::{Layout, Links, fabric};
-use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, Protocol};
+use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
 use crate::uri::{self, Address, MAX_URI, Transport};
 
@@ -60,7 +60,7 @@ impl Builder {
             return Err(Error::InvalidUri { uri: address.to_string(), reason });
         }
         let max_message = self.max_message.or(device.map(|device| device.max_message)).unwrap_or(DEFAULT_MAX_MESSAGE);
-        Error::check_size("max_send_size", max_message, MAX_MESSAGE)?;
+        Error::check_size("max_send_size", max_message, MAX_SEND_SIZE)?;
         self.settings.max_message = max_message;
         self.settings.check()?;
         self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
@@ -72,7 +72,10 @@ impl Builder {
             same_host: self.same_host.or(of_device.same_host).unwrap_or(false),
             dial_only: self.dial_only,
             any_user: self.any_user,
-            settings: fabric::Settings { max_message, mtu: device.and_then(|device| device.mtu) },
+            settings: fabric::Settings {
+                max_message: max_message.min(MAX_MESSAGE),
+                mtu: device.and_then(|device| device.mtu),
+            },
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();
         uris.iter().for_each(|uri| tracing::info!(uri, "listening"));

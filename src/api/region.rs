@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
+use bytes::Bytes;
+
 use super::Endpoint;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Backing, Memory};
@@ -15,7 +17,8 @@ use crate::runtime::Shared;
 /// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
 const PIECE: usize = 1 << 20;
 
-/// Memory that RMA can reach, from [`Endpoint::allocate`] or [`Endpoint::register`]. Dropping it deregisters it.
+/// Memory that RMA can reach, from [`Endpoint::allocate`], [`adopt`](Endpoint::adopt), [`share`](Endpoint::share) or
+/// [`register`](Endpoint::register). Dropping it deregisters it.
 ///
 /// A peer may write it at any moment, so it gives out no safe slices. Bytes that are copied while a write
 /// lands may be a mix of old and new.
@@ -23,6 +26,14 @@ pub struct Region {
     shared: Arc<Shared>,
     memory: Arc<Memory>,
     handle: RemoteHandle,
+    /// Dropped after the region is deregistered.
+    owner: Option<Owner>,
+}
+
+/// What holds the program's memory, if the region does.
+enum Owner {
+    Vec(Vec<u8>),
+    Bytes(#[expect(dead_code)] Bytes),
 }
 
 impl Endpoint {
@@ -35,11 +46,37 @@ impl Endpoint {
         unsafe { Region::new(self.shared(), backing, len, access) }
     }
 
-    /// Makes the caller's own memory a region.
+    /// Makes a vector's bytes a region, with no copy. [`Region::into_vec`] gives it back.
+    ///
+    /// ```
+    /// let endpoint = fabricci::Endpoint::bind("sm://")?;
+    /// let region = endpoint.adopt(vec![0; 4096], fabricci::Access::Write)?;
+    /// // A peer that has `region.handle()` writes it.
+    /// assert_eq!(region.into_vec()?.len(), 4096);
+    /// # Ok::<_, fabricci::Error>(())
+    /// ```
+    pub fn adopt(&self, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
+        // SAFETY: the region keeps the vector, and makes no reference to its bytes, until it is deregistered.
+        let mut region = unsafe { self.register(bytes.as_mut_ptr(), bytes.len(), access) }?;
+        region.owner = Some(Owner::Vec(bytes));
+        Ok(region)
+    }
+
+    /// Makes a region of bytes that nothing may change, with no copy. Peers can read it, and we can write from it.
+    pub fn share(&self, bytes: impl Into<Bytes>) -> Result<Region> {
+        let bytes = bytes.into();
+        let backing = Backing::ReadOnly(NonNull::from(&bytes[..]).cast());
+        // SAFETY: the region keeps the bytes until it is deregistered.
+        let mut region = unsafe { Region::new(self.shared(), backing, bytes.len(), Access::Read) }?;
+        region.owner = Some(Owner::Bytes(bytes));
+        Ok(region)
+    }
+
+    /// Makes any of the caller's own memory a region.
     ///
     /// # Safety
     /// The range must stay valid until the region is deregistered or dropped, or the endpoint is dropped. It must
-    /// be writable if `access` lets peers write, or if it is the target of a read or of [`Region::copy_in`].
+    /// be writable if `access` or a window lets peers write, or if it is the target of a read or of [`Region::copy_in`].
     /// No Rust reference to it may be in use while something writes it.
     pub unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
         check_len(len)?;
@@ -50,9 +87,6 @@ impl Endpoint {
 }
 
 fn check_len(len: usize) -> Result<()> {
-    if len == 0 {
-        return Err(Error::invalid("a region must hold at least one byte"));
-    }
     Error::check_size("region", len, isize::MAX as usize / 2)
 }
 
@@ -64,7 +98,7 @@ impl Region {
         let memory = Arc::new(unsafe { Memory::new(backing, len, access, random()? | 1) });
         let secret = random()?;
         let handle = shared.enter()?.protocol.register(&memory, secret)?;
-        Ok(Self { shared: Arc::clone(shared), memory, handle })
+        Ok(Self { shared: Arc::clone(shared), memory, handle, owner: None })
     }
 
     /// What a peer needs to reach this region.
@@ -73,9 +107,13 @@ impl Region {
     }
 
     /// Its length in bytes.
-    #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
     pub fn len(&self) -> usize {
         self.memory.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// What peers may do with it.
@@ -85,6 +123,7 @@ impl Region {
 
     /// Copies `bytes` into the region at `offset`.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_writable()?;
         self.check_range(offset, bytes.len())?;
         let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
         pieces.try_for_each(|(at, piece)| {
@@ -110,6 +149,18 @@ impl Region {
         self.copy_out(0, &mut bytes).map(|()| bytes)
     }
 
+    /// [Deregisters](Self::deregister) the region and gives its bytes, which from then on nothing else touches. An
+    /// [adopted](Endpoint::adopt) vector comes back itself, always. Any other region is copied.
+    pub fn into_vec(mut self) -> Result<Vec<u8>> {
+        match self.owner.take_if(|owner| matches!(owner, Owner::Vec(_))) {
+            Some(Owner::Vec(bytes)) => {
+                drop(self);
+                Ok(bytes)
+            }
+            _ => self.to_vec(),
+        }
+    }
+
     /// The address of its first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.start()
@@ -127,14 +178,14 @@ impl Region {
     /// Borrows its bytes for writing.
     ///
     /// # Safety
-    /// No peer and no unfinished RMA may use the region while the slice lives. A write that failed because the peer
+    /// The region must not be a [shared](Endpoint::share) one. No peer and no unfinished RMA may use it while the slice lives. A write that failed because the peer
     /// was leaving counts as unfinished until that connection's `Disconnected` event.
     pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: the memory lives as long as we do, and the caller rules out other users.
         unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len()) }
     }
 
-    /// Makes the handle stale, without waiting for any peer. For registered memory, our own operations that still
+    /// Makes the handle stale, without waiting for any peer. For the program's own memory, our own operations that still
     /// use it fail, and once this returns nothing writes it. Allocated memory lives on until they complete.
     pub fn deregister(self) {}
 
@@ -144,6 +195,13 @@ impl Region {
 
     pub(crate) fn belongs_to(&self, endpoint: &Arc<Shared>) -> bool {
         Arc::ptr_eq(&self.shared, endpoint)
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.memory.is_read_only() {
+            return Err(Error::invalid("the local region is read-only, as it comes from Endpoint::share"));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_range(&self, offset: usize, len: usize) -> Result<()> {

@@ -1,10 +1,11 @@
 //! The description of one transfer.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Region;
 use crate::error::{Error, Result};
-use crate::memory::Direction;
+use crate::memory::{Direction, Extent, Extents};
 use crate::protocol::{RemoteHandle, RmaRequest};
 use crate::runtime::Shared;
 
@@ -42,29 +43,58 @@ pub struct Rma<'a> {
     local_offset: usize,
     remote: RemoteHandle,
     remote_offset: u64,
-    len: usize,
+    shape: Shape<'a>,
     message: Option<&'a [u8]>,
     fence: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Shape<'a> {
+    One(usize),
+    Pages { len: usize, ours: &'a [u32], theirs: &'a [u32] },
+    Ranges { ours: &'a [Range<usize>], theirs: &'a [Range<u64>] },
+}
+
 impl<'a> Rma<'a> {
-    /// Describes a transfer of `len` bytes at the start of both regions.
+    /// The most pages or ranges in one list.
+    pub const MAX_PIECES: usize = 1 << 20;
+
+    /// Describes a transfer of `len` bytes at the start of both regions. With none, it is only a fence and a message.
     pub fn new(local: &'a Region, remote: RemoteHandle, len: usize) -> Self {
-        Self { local, local_offset: 0, remote, remote_offset: 0, len, message: None, fence: false }
+        Self::of(local, remote, Shape::One(len))
     }
 
-    /// Where the range starts in the local region.
+    /// Describes a transfer of many pages as one operation: our page `ours[i]` goes to, or comes from, the peer's page
+    /// `theirs[i]`. Page `n` starts at `n * page_len`.
+    ///
+    /// There is one completion, and the message follows only if every page landed. The call refuses the whole with
+    /// [`Error::Piece`] if any page is outside its region. The lists are copied during the call.
+    pub fn pages(local: &'a Region, remote: RemoteHandle, page_len: usize, ours: &'a [u32], theirs: &'a [u32]) -> Self {
+        Self::of(local, remote, Shape::Pages { len: page_len, ours, theirs })
+    }
+
+    /// Like [`pages`](Self::pages), for any ranges. Each side's are laid end to end, so the two lists may be cut
+    /// differently, and need only the same total length.
+    pub fn ranges(local: &'a Region, remote: RemoteHandle, ours: &'a [Range<usize>], theirs: &'a [Range<u64>]) -> Self {
+        Self::of(local, remote, Shape::Ranges { ours, theirs })
+    }
+
+    fn of(local: &'a Region, remote: RemoteHandle, shape: Shape<'a>) -> Self {
+        Self { local, local_offset: 0, remote, remote_offset: 0, shape, message: None, fence: false }
+    }
+
+    /// Where the range starts in the local region, or where our pages or ranges are counted from.
     pub fn local_offset(self, local_offset: usize) -> Self {
         Self { local_offset, ..self }
     }
 
-    /// Where the range starts in the peer's region.
+    /// The same in the peer's region.
     pub fn remote_offset(self, remote_offset: u64) -> Self {
         Self { remote_offset, ..self }
     }
 
     /// A completion message, which the peer gets as a `Recv` once the bytes are in place, and never if the
-    /// transfer fails. It is copied during the call.
+    /// transfer fails. It holds at most 64 KiB, and is copied during the call.
     pub fn message(self, message: &'a [u8]) -> Self {
         Self { message: Some(message), ..self }
     }
@@ -76,14 +106,82 @@ impl<'a> Rma<'a> {
     }
 
     pub(crate) fn request(self, direction: Direction, endpoint: &Arc<Shared>) -> Result<RmaRequest<'a>> {
-        let Self { local, local_offset, remote, remote_offset, len, message, fence } = self;
+        let Self { local, local_offset, remote, remote_offset, shape, message, fence } = self;
         if !local.belongs_to(endpoint) {
             return Err(Error::invalid("the local region belongs to another endpoint"));
         }
-        if len == 0 {
-            return Err(Error::invalid("an RMA must move at least one byte"));
+        if direction == Direction::Read {
+            local.check_writable()?;
         }
-        local.check_range(local_offset, len)?;
-        Ok(RmaRequest { direction, local: local.memory(), local_offset, remote, remote_offset, len, message, fence })
+        let (ours, theirs) = match shape {
+            Shape::One(len) => {
+                local.check_range(local_offset, len)?;
+                (Extents::one(local_offset as u64, len as u64), Extents::one(remote_offset, len as u64))
+            }
+            Shape::Pages { ours, theirs, .. } if ours.len() != theirs.len() => {
+                let (ours, theirs) = (ours.len(), theirs.len());
+                return Err(Error::invalid(format!("there are {ours} local pages, and {theirs} of the peer's")));
+            }
+            Shape::Pages { len, ours, theirs } => {
+                let start = |page: u64| page.saturating_mul(len as u64);
+                let range = |&page: &u32| start(page.into())..start(u64::from(page) + 1);
+                self.check_lists(ours.iter().map(range), theirs.iter().map(range))?
+            }
+            Shape::Ranges { ours, theirs } => {
+                self.check_lists(ours.iter().map(|range| range.start as u64..range.end as u64), theirs.iter().cloned())?
+            }
+        };
+        Ok(RmaRequest { direction, local: local.memory(), ours, remote, theirs, message, fence })
     }
+
+    fn check_lists(
+        self,
+        ours: impl Iterator<Item = Range<u64>>,
+        theirs: impl Iterator<Item = Range<u64>>,
+    ) -> Result<(Extents, Extents)> {
+        let ours = check_pieces(Side::Ours(self.local.len()), self.local_offset as u64, ours)?;
+        let theirs = check_pieces(Side::Theirs(self.remote), self.remote_offset, theirs)?;
+        let [ours, theirs] = [ours, theirs].map(|pieces| Extents::merged(pieces.into_iter()));
+        if ours.left() != theirs.left() {
+            let (ours, theirs) = (ours.left(), theirs.left());
+            return Err(Error::invalid(format!("the local ranges hold {ours} bytes, and the peer's {theirs}")));
+        }
+        Ok((ours, theirs))
+    }
+}
+
+/// A region that pieces must lie in.
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    /// With its length.
+    Ours(usize),
+    Theirs(RemoteHandle),
+}
+
+/// The ranges moved up by `base`, provided that they are not too many, and all within the region.
+pub(super) fn check_pieces(side: Side, base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Result<Vec<Extent>> {
+    let (whose, size) = match side {
+        Side::Ours(len) => ("the local", len as u64),
+        Side::Theirs(handle) => ("the peer's", handle.region_len().min(u64::MAX / 2)),
+    };
+    let too_many = || Error::invalid(format!("there are more than {} pieces in one list", Rma::MAX_PIECES));
+    let mut pieces =
+        Vec::with_capacity(Some(ranges.size_hint().0).filter(|&count| count <= Rma::MAX_PIECES).ok_or_else(too_many)?);
+    let mut total = 0u64;
+    for (index, Range { start, end }) in ranges.enumerate() {
+        let (start, end) = (start.saturating_add(base), end.saturating_add(base));
+        let flaw = match total.checked_add(end.saturating_sub(start)) {
+            _ if index == Rma::MAX_PIECES => return Err(too_many()),
+            _ if end < start => "ends before it starts".into(),
+            _ if end > size => format!("is out of the bounds of {whose} region of {size} bytes"),
+            None => "makes the list longer than any memory".into(),
+            Some(sum) => {
+                total = sum;
+                pieces.push(Extent { offset: start, len: end - start });
+                continue;
+            }
+        };
+        return Err(Error::Piece { index, reason: format!("({start}..{end}) {flaw}") });
+    }
+    Ok(pieces)
 }

@@ -4,10 +4,12 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
-use crate::memory::Direction;
-use crate::protocol::{Attribute, Id};
+use crate::memory::{Direction, Memory, Span};
+use crate::protocol::{Attribute, Id, MAX_MESSAGE, Protocol};
 use crate::runtime::Shared;
 use crate::uri::{self, Address, Parsed};
 
@@ -103,13 +105,25 @@ impl Connection {
     /// call shows. If the future is dropped unfinished, nothing was sent.
     #[inline]
     pub async fn feed(&self, data: &[u8]) -> Result<()> {
-        self.shared().feed(self.id(), &[IoSlice::new(data)]).await
+        self.feed_vectored(&[IoSlice::new(data)]).await
     }
 
     /// Like [`feed`](Self::feed), with the parts joined as one message.
     #[inline]
     pub async fn feed_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
+        if Span::total(Span::from_io_slices(parts)) > MAX_MESSAGE {
+            let message = self.0.copy(Span::from_io_slices(parts))?;
+            return Box::pin(self.shared().feed_long(self.id(), message)).await;
+        }
         self.shared().feed(self.id(), parts).await
+    }
+
+    /// Like [`feed`](Self::feed), but a message over 64 KiB is not copied first. See [`send_bytes`](Self::send_bytes).
+    pub async fn feed_bytes(&self, data: Bytes) -> Result<()> {
+        match data.len() {
+            ..=MAX_MESSAGE => self.feed(&data).await,
+            _ => self.shared().feed_long(self.id(), Memory::keeping(data)).await,
+        }
     }
 
     /// Waits until every earlier send and RMA on this connection has ended. Success means that the messages have
@@ -120,10 +134,12 @@ impl Connection {
 
     /// Sends a message, and waits until it has arrived. That takes a round trip: to send many, [`feed`](Self::feed) them.
     pub async fn send_async(&self, data: &[u8]) -> Result<()> {
-        let id = self.id();
-        self.shared()
-            .complete(id, data.len(), |protocol, report, full| protocol.send(id, &[data.into()], report, full))
-            .await
+        let (id, long) = (self.id(), (data.len() > MAX_MESSAGE).then(|| self.0.copy(&[data.into()])).transpose()?);
+        let start = |protocol: &mut Protocol, report, full| match &long {
+            Some(message) => protocol.send_long(id, message, report, full),
+            None => protocol.send(id, &[data.into()], report, full),
+        };
+        self.shared().complete(id, data.len(), start).await
     }
 
     /// Copies from a local region to the peer's, and waits until the bytes are in place.
@@ -138,7 +154,7 @@ impl Connection {
 
     async fn rma_async(&self, direction: Direction, rma: Rma<'_>) -> Result<()> {
         let (request, id) = (rma.request(direction, self.shared())?, self.id());
-        let len = request.message.map_or(0, <[u8]>::len);
+        let len = request.footprint();
         self.shared().complete(id, len, |protocol, report, full| protocol.rma(id, &request, report, full)).await
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result};
-use crate::memory::{Direction, Memory, Piece, Span};
+use crate::memory::{Direction, Extents, Memory, Places, Span, Spans};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
@@ -37,7 +37,7 @@ impl Channel {
 pub(crate) type Token = u32;
 
 /// A frame's first 8 bytes, little-endian on the wire: kind (4 bits), flags (8), the body's length (20), ack (32).
-/// A link reads only the length. The protocol never uses the kinds 0 and 15, so a link may use them for itself.
+/// A link reads only the length, and whether it [is data](Self::is_data). The protocol never uses the kinds 0 and 15, so a link may use them for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header(pub(crate) u64);
 
@@ -73,6 +73,20 @@ impl Header {
     pub(crate) fn ack(self) -> u32 {
         (self.0 >> 32) as u32
     }
+
+    /// The kind of a data frame, and the bit that its flags have.
+    pub(crate) const DATA: (u8, u8) = (3, 128);
+
+    /// Whether its body is nothing but the next bytes of a transfer. Such a frame may be reported as several shorter
+    /// ones, or be read straight into its [places](Sink::places).
+    #[inline(always)]
+    pub(crate) fn is_data(self) -> bool {
+        (self.kind(), self.flags() & Self::DATA.1) == Self::DATA
+    }
+
+    pub(crate) fn with_len(self, len: usize) -> Self {
+        Self::new(self.kind(), self.flags(), len, self.ack())
+    }
 }
 
 /// What one channel can do. Fixed for its life.
@@ -81,16 +95,42 @@ pub(crate) struct Traits {
     pub(crate) transport: Transport,
     /// The most RMA data in one frame. The peer must take it, whatever its own settings.
     pub(crate) chunk: usize,
+    /// The most in a [data frame](Header::is_data), which may be more where the channel is a plain stream.
+    pub(crate) data_chunk: usize,
     /// The largest body of a datagram, if unreliable connections should use [`Link::send_datagram`].
     pub(crate) datagram: Option<usize>,
-    /// The shortest RMA to a peer's allocated region that should go by [`Link::transfer`] and not as frames.
-    pub(crate) direct_allocated: Option<usize>,
-    /// The same for a peer's registered region.
-    pub(crate) direct_registered: Option<usize>,
+    /// Which RMA should go by [`Link::transfer`] and not as frames, if any.
+    pub(crate) direct: Option<Direct>,
     /// Frames that `send` took still reach the peer after `close`, so closing need not wait for it.
     pub(crate) outlasts_close: bool,
     /// Where the peer is. If a channel of ours learns that only later, [`Sink::located`] tells.
     pub(crate) origin: Origin,
+}
+
+/// The RMA that a link moves better than frames do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Direct {
+    /// The shortest and the longest, where the peer's region is not an allocated one.
+    pub(crate) registered: (u64, u64),
+    /// Many pieces too, where it is.
+    pub(crate) scatters: bool,
+}
+
+/// Bytes of a frame that a link may go on reading after the call, until it is told to [let go](Link::let_go).
+#[derive(Clone, Copy)]
+pub(crate) struct Lent<'a> {
+    pub(crate) memory: &'a Arc<Memory>,
+    /// They are all in `memory`.
+    pub(crate) parts: &'a [Span<'a>],
+    /// It will not be told to before the frame has arrived, or its channel has ended.
+    pub(crate) until_arrival: bool,
+}
+
+impl<'a> Lent<'a> {
+    /// The whole body, to be copied.
+    pub(crate) fn after(self, front: &'a [u8]) -> Spans<'a> {
+        (!front.is_empty()).then(|| front.into()).into_iter().chain(self.parts.iter().copied()).collect()
+    }
 }
 
 /// What a peer's link needs to reach one of our regions by itself.
@@ -113,6 +153,8 @@ pub(crate) struct Transfer<'a> {
     pub(crate) words: [u64; 4],
     pub(crate) remote_offset: u64,
     pub(crate) len: usize,
+    /// If that is only the first piece: all the local ranges, and all the remote ones. A link may go on into them.
+    pub(crate) scattered: Option<(&'a Extents, &'a Extents)>,
     /// Given back in [`Sink::transferred`].
     pub(crate) tag: u32,
 }
@@ -161,6 +203,12 @@ pub(crate) trait Sink {
     fn located(&mut self, _token: Token, _origin: Origin) {}
     /// The next frame of a channel. `body` has the length in `header`.
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
+    /// Where up to `len` of the next bytes of a data frame belong. With no places, report them by `frame`.
+    fn places(&mut self, _token: Token, _header: Header, _len: usize) -> Places<'_> {
+        Places::new()
+    }
+    /// This many bytes are in the places that were just given.
+    fn landed(&mut self, _token: Token, _header: Header, _len: usize) {}
     /// A datagram for a channel.
     fn datagram(&mut self, token: Token, body: Span<'_>);
     /// A channel that refused a frame, datagram or transfer may have room now.
@@ -218,11 +266,13 @@ pub(crate) trait Link: Send {
     /// to join it, until `poll` finds the sender idle or until `tend` or `arm`.
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
-    /// Like `send`, for a body that ends in a region's bytes. Unless they are borrowed, the link may read them at any
-    /// time until the frame has arrived.
-    fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
-        self.send(channel, header, &[front.into(), piece.span()])
+    /// Like `send`, for a body that ends in a region's bytes. The length of `front` is a multiple of 8.
+    fn send_lent(&mut self, channel: Channel, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
+        self.send(channel, header, &lent.after(front))
     }
+
+    /// Stops reading what has been lent of `memory`, which stays valid during the call.
+    fn let_go(&mut self, _memory: &Memory) {}
 
     /// Like `send`, for a body that may be lost. Used only if [`Traits::datagram`] is set, and only once a
     /// frame from the peer has arrived.

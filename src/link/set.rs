@@ -191,8 +191,14 @@ impl Links {
         self.each().try_for_each(|(_, link)| link.expose(memory))
     }
 
-    /// See [`Link::conceal`].
+    /// See [`Link::let_go`].
+    pub(crate) fn let_go(&mut self, memory: &Memory) {
+        self.networks.iter_mut().for_each(|network| network.let_go(memory));
+    }
+
+    /// See [`Link::conceal`]. The links also let go of it.
     pub(crate) fn conceal(&mut self, memory: &Memory) {
+        self.let_go(memory);
         self.each().for_each(|(_, link)| link.conceal(memory));
     }
 }

@@ -1,14 +1,16 @@
 //! Bytes, and who owns them: spans of foreign memory, what backs a region, the slots that hold messages, and tables.
 
 mod arena;
+mod extents;
 mod region;
 mod slot;
 mod span;
 mod table;
 
 pub(crate) use arena::{Arena, Plot, plot_size};
+pub(crate) use extents::{Extent, Extents, Patchwork, up_to};
 pub use region::Access;
 pub(crate) use region::{Backing, Direction, Memory, Piece};
 pub(crate) use slot::{Pool, Returns, Slot, SlotQueue};
-pub(crate) use span::Span;
+pub(crate) use span::{MAX_PARTS, Place, Places, Span, Spans};
 pub(crate) use table::Table;

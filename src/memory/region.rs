@@ -3,9 +3,11 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::{Plot, Span};
+use bytes::Bytes;
+
+use super::{Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
 use crate::error::{Error, Result};
 use crate::os::mapping::Mapping;
 
@@ -43,6 +45,10 @@ impl Access {
 pub(crate) enum Backing {
     /// The caller, until deregistration.
     Borrowed(NonNull<u8>),
+    /// The same, and nothing may write them.
+    ReadOnly(NonNull<u8>),
+    /// Nobody else, and nothing may write them.
+    Kept(Bytes),
     Private(Mapping),
     /// Pages that same-host peers can map.
     Shared(Plot),
@@ -50,7 +56,9 @@ pub(crate) enum Backing {
 
 impl Backing {
     pub(crate) fn private(len: usize) -> Result<Self> {
-        Mapping::private(len).map(Self::Private).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
+        Mapping::private(len.max(1))
+            .map(Self::Private)
+            .map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
 }
 
@@ -78,11 +86,19 @@ impl Memory {
     /// The backing must hold `len` bytes, and a borrowed one must stay valid until `retire`.
     pub(crate) unsafe fn new(backing: Backing, len: usize, access: Access, key: u64) -> Self {
         let start = match &backing {
-            Backing::Borrowed(start) => *start,
+            Backing::Borrowed(start) | Backing::ReadOnly(start) => *start,
+            Backing::Kept(bytes) => NonNull::from(&bytes[..]).cast(),
             Backing::Private(mapping) => mapping.start(),
             Backing::Shared(plot) => plot.open(key),
         };
         Self { start, len, access, key, usable: AtomicU64::new(key), backing }
+    }
+
+    /// The bytes of a long message, which no peer can name.
+    pub(crate) fn keeping(bytes: Bytes) -> Arc<Self> {
+        let len = bytes.len();
+        // SAFETY: the backing has this length, and is not borrowed.
+        Arc::new(unsafe { Self::new(Backing::Kept(bytes), len, Access::Local, 1) })
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
@@ -107,7 +123,11 @@ impl Memory {
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.backing, Backing::Borrowed(_))
+        matches!(self.backing, Backing::Borrowed(_) | Backing::ReadOnly(_))
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(self.backing, Backing::ReadOnly(_) | Backing::Kept(_))
     }
 
     pub(crate) fn is_usable(&self) -> bool {
@@ -121,10 +141,12 @@ impl Memory {
     /// Shuts same-host peers out. Borrowed bytes also become unusable to our own operations.
     pub(crate) fn retire(&self) {
         match &self.backing {
-            Backing::Borrowed(_) => _ = self.usable.swap(0, Ordering::SeqCst),
-            Backing::Private(_) => {}
+            Backing::Borrowed(_) | Backing::ReadOnly(_) => self.usable.store(0, Ordering::SeqCst),
+            Backing::Private(_) | Backing::Kept(_) => {}
             Backing::Shared(plot) => plot.close(),
         }
+        // A peer that has copied what the owner writes next must also see the word change. Pairs with its fence.
+        fence(Ordering::SeqCst);
     }
 
     pub(crate) fn contains(&self, offset: u64, len: u64) -> bool {
@@ -141,15 +163,44 @@ impl Memory {
         self.at(offset, len).map(|start| unsafe { Span::from_raw(start, len) })
     }
 
-    pub(crate) fn piece(self: &Arc<Self>, offset: usize, len: usize) -> Option<Piece<'_>> {
-        self.at(offset, len).map(|start| Piece { memory: self, start, len })
+    pub(crate) fn span_of(&self, extent: Extent) -> Option<Span<'_>> {
+        self.span(extent.offset.try_into().ok()?, extent.len.try_into().ok()?)
     }
 
-    /// Copies bytes in. They must not come from this memory.
+    /// Where a span lies in this memory, if it does.
+    pub(crate) fn extent_of(&self, span: Span<'_>) -> Option<Extent> {
+        let (offset, len) = (span.start().addr().checked_sub(self.start().addr())? as u64, span.len() as u64);
+        self.contains(offset, len).then_some(Extent { offset, len })
+    }
+
+    pub(crate) fn piece(self: &Arc<Self>, span: Span<'_>) -> Option<Piece<'_>> {
+        let start = self.at(self.extent_of(span)?.offset as usize, span.len())?;
+        Some(Piece { memory: self, start, len: span.len() })
+    }
+
+    /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `at`.
+    pub(crate) fn gather<'a>(&'a self, extents: impl Iterator<Item = Extent>, spans: &mut Spans<'a>) -> Option<usize> {
+        extents.take(MAX_PARTS).try_fold(0, |total, extent| {
+            spans.push(self.span_of(extent)?);
+            Some(total + extent.len as usize)
+        })
+    }
+
+    /// The first ranges, as many as one read may have, to be written. `None` is as for `at`.
+    pub(crate) fn places(&self, extents: impl Iterator<Item = Extent>) -> Option<Places<'_>> {
+        extents.take(MAX_PARTS).map(|extent| self.place(extent)).collect()
+    }
+
+    pub(crate) fn place(&self, extent: Extent) -> Option<Place<'_>> {
+        let span = self.span_of(extent).filter(|_| !self.is_read_only())?;
+        // SAFETY: the range is ours, still valid, and not read-only.
+        Some(unsafe { Place::from_raw(span.start().cast_mut(), span.len()) })
+    }
+
+    /// Copies bytes that a link has reported into ranges of their total length. Returns whether it could.
     #[must_use]
-    pub(crate) fn store(&self, offset: usize, bytes: Span<'_>) -> bool {
-        // SAFETY: `at` checked that the range is ours and still valid.
-        self.at(offset, bytes.len()).map(|start| unsafe { bytes.copy_to_raw(start) }).is_some()
+    pub(crate) fn store(&self, mut extents: impl Iterator<Item = Extent>, bytes: Span<'_>) -> bool {
+        extents.try_fold(bytes, |bytes, extent| Some(Place::fill([self.place(extent)?], bytes))).is_some()
     }
 }
 
@@ -172,11 +223,6 @@ impl<'a> Piece<'a> {
 
     pub(crate) fn len(self) -> usize {
         self.len
-    }
-
-    pub(crate) fn span(self) -> Span<'a> {
-        // SAFETY: `at` checked that the range is the region's and still valid.
-        unsafe { Span::from_raw(self.start, self.len) }
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Span;
+use crate::os::mapping;
 
 /// The most that the pool keeps for good.
 const POOL_BYTES: usize = 8 << 20;
@@ -20,7 +21,19 @@ const FLOOD_PAUSE: Duration = Duration::from_secs(5);
 /// The most slots that wait in [`Returns`].
 const MAX_RETURNS: usize = 256;
 const SMALLEST: usize = 64;
-const CLASSES: usize = 64;
+/// No frame needs a slot this large.
+const LONG: usize = 80 << 10;
+/// Enough for 2 GiB, and a power of two.
+const CLASSES: usize = 128;
+/// The capacity of each class that is used.
+static CAPACITIES: [u32; CLASSES] = {
+    let (mut capacities, mut len) = ([0; CLASSES], 1);
+    while len <= 1 << 31 {
+        let (class, capacity) = class(len);
+        (capacities[class], len) = (capacity as u32, capacity + 1);
+    }
+    capacities
+};
 
 /// The start of a slot's allocation. The bytes follow, and then room for a zero.
 #[repr(C, align(8))]
@@ -28,8 +41,7 @@ struct Head {
     next: Option<NonNull<Head>>,
     stamp: u64,
     len: u32,
-    /// The capacity in the upper 24 bits, and its class in the lower 8.
-    size: u32,
+    class: u32,
 }
 
 /// Owned, 8-byte aligned bytes, followed by a zero byte as C programs expect.
@@ -43,7 +55,7 @@ unsafe impl Sync for Slot {}
 /// The number and the capacity of the smallest class that holds `len` bytes. There are four classes to each doubling,
 /// so at most a fifth of a slot is wasted.
 #[inline(always)]
-fn class(len: usize) -> (usize, usize) {
+const fn class(len: usize) -> (usize, usize) {
     if len <= SMALLEST {
         return (0, SMALLEST);
     }
@@ -57,16 +69,14 @@ impl Slot {
         Layout::from_size_align(size_of::<Head>() + capacity + 1, align_of::<Head>()).expect("a message fits in memory")
     }
 
-    fn allocate(len: usize) -> Self {
+    fn allocate(len: usize) -> Option<Self> {
+        assert!(len <= 1 << 31, "no message is this long");
         let (class, capacity) = class(len);
-        assert!(class < CLASSES, "no message is this long");
-        let layout = Self::layout(capacity);
         // SAFETY: the layout is not empty.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
-        let head = start.unwrap_or_else(|| alloc::handle_alloc_error(layout)).cast();
+        let head = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(capacity)) })?.cast();
         // SAFETY: the allocation starts with room for a head.
-        unsafe { head.write(Head { next: None, stamp: 0, len: 0, size: (capacity << 8 | class) as u32 }) };
-        Self(head)
+        unsafe { head.write(Head { next: None, stamp: 0, len: 0, class: class as u32 }) };
+        Some(Self(head))
     }
 
     #[inline(always)]
@@ -88,7 +98,21 @@ impl Slot {
 
     #[inline(always)]
     fn capacity(&self) -> usize {
-        self.head().size as usize >> 8
+        CAPACITIES[self.class()] as usize
+    }
+
+    #[inline(always)]
+    fn class(&self) -> usize {
+        self.head().class as usize % CLASSES
+    }
+
+    /// # Safety
+    /// The length must be within the capacity.
+    #[inline(always)]
+    unsafe fn set_len(&mut self, len: usize) {
+        self.head_mut().len = len as u32;
+        // SAFETY: there is room for a zero after the capacity.
+        unsafe { self.start().add(len).write(0) };
     }
 
     #[inline(always)]
@@ -118,6 +142,11 @@ impl Slot {
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the length is within the capacity, all of which is initialised.
         unsafe { std::slice::from_raw_parts(self.start(), self.len()) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and the slot is ours alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len()) }
     }
 }
 
@@ -210,13 +239,21 @@ impl SlotQueue {
 
 /// Where a thread that cannot reach the pool leaves a slot for it.
 #[derive(Clone)]
-pub(crate) struct Returns(Arc<Mutex<Vec<Slot>>>);
+pub(crate) struct Returns(Arc<Mutex<Returned>>);
+
+struct Returned {
+    slots: Vec<Slot>,
+    /// How many more bytes of long slots may be left. It is zero unless the pool is sure to come and look.
+    room: usize,
+}
 
 impl Returns {
     /// Never waits: if the slot cannot be left at once, it is freed.
     pub(crate) fn leave(&self, slot: Slot) {
-        if let Some(mut slots) = self.0.try_lock().filter(|slots| slots.len() < MAX_RETURNS) {
-            slots.push(slot);
+        let weight = if slot.capacity() >= LONG { slot.capacity() } else { 0 };
+        if let Some(mut left) = self.0.try_lock().filter(|left| left.slots.len() < MAX_RETURNS && weight <= left.room) {
+            left.room -= weight;
+            left.slots.push(slot);
         }
     }
 }
@@ -225,14 +262,18 @@ impl Returns {
 pub(crate) struct Pool {
     free: [Chain; CLASSES],
     bytes: usize,
+    /// The most that it keeps: `FLOOD_BYTES`, or more while long messages keep coming.
+    limit: usize,
+    has_long: bool,
     surplus_until: Option<Instant>,
     returns: Returns,
 }
 
 impl Default for Pool {
     fn default() -> Self {
-        let returns = Returns(Arc::new(Mutex::new(Vec::with_capacity(MAX_RETURNS))));
-        Self { free: std::array::from_fn(|_| Chain::default()), bytes: 0, surplus_until: None, returns }
+        let returns = Returns(Arc::new(Mutex::new(Returned { slots: Vec::with_capacity(MAX_RETURNS), room: 0 })));
+        let free = std::array::from_fn(|_| Chain::default());
+        Self { free, bytes: 0, limit: FLOOD_BYTES, has_long: false, surplus_until: None, returns }
     }
 }
 
@@ -247,12 +288,11 @@ impl Pool {
         let len = Span::total(parts);
         let mut slot = match self.reuse(len) {
             Some(slot) => slot,
-            None => self.obtain(len),
+            None => self.obtain_short(len),
         };
-        slot.head_mut().len = len as u32;
         // SAFETY: the slot's class holds this length and a zero, and being ours alone it overlaps no span.
         unsafe {
-            slot.start().add(len).write(0);
+            slot.set_len(len);
             Span::join(parts, slot.start());
         }
         slot
@@ -268,21 +308,55 @@ impl Pool {
 
     #[cold]
     #[inline(never)]
-    fn obtain(&mut self, len: usize) -> Slot {
-        let returns = self.returns();
-        if let Some(mut slots) = returns.0.try_lock() {
-            slots.drain(..).for_each(|slot| self.put(slot));
-        }
-        self.reuse(len).unwrap_or_else(|| {
+    fn obtain_short(&mut self, len: usize) -> Slot {
+        self.collect_returns(None);
+        let slot = self.reuse(len).or_else(|| {
             // A surplus of other sizes would only add to the peak.
-            self.shrink_to(POOL_BYTES);
+            if !self.has_long {
+                self.shrink_to(POOL_BYTES);
+            }
             Slot::allocate(len)
-        })
+        });
+        slot.unwrap_or_else(|| alloc::handle_alloc_error(Slot::layout(len)))
+    }
+
+    /// A slot for a message that is yet to come, unless there is no memory. The pool is to hold at most `spare` bytes
+    /// beside it, and `budget` at any time. Reuse matters, since fresh pages cost more than the copy into them.
+    pub(crate) fn obtain_long(&mut self, len: usize, spare: usize, budget: usize) -> Option<Slot> {
+        (self.limit, self.has_long, self.surplus_until) = (budget.max(POOL_BYTES), true, None);
+        self.collect_returns(Some(budget));
+        let mut slot = self.reuse(len).or_else(|| {
+            self.shrink_to(spare.max(POOL_BYTES));
+            Slot::allocate(len).inspect(|slot| mapping::prefer_huge_pages(slot.start(), len))
+        })?;
+        // SAFETY: the slot's class holds this length.
+        unsafe { slot.set_len(len) };
+        Some(slot)
+    }
+
+    /// Also sets the room for long ones, if that is given. Returns whether it could.
+    fn collect_returns(&mut self, room: Option<usize>) -> bool {
+        let returns = self.returns();
+        // Waiting could be for ever: a signal handler may have interrupted this very thread there.
+        let Some(mut left) = returns.0.try_lock() else { return false };
+        left.room = room.unwrap_or(left.room);
+        left.slots.drain(..).for_each(|slot| self.put(slot));
+        true
+    }
+
+    /// Frees every slot, and takes no more long ones back.
+    pub(crate) fn clear(&mut self) {
+        self.end_flood(0);
+    }
+
+    fn end_flood(&mut self, kept: usize) {
+        (self.limit, self.has_long) = (FLOOD_BYTES, !self.collect_returns(Some(0)));
+        self.shrink_to(kept);
     }
 
     #[inline(always)]
     pub(crate) fn put(&mut self, slot: Slot) {
-        if self.bytes < FLOOD_BYTES {
+        if self.bytes + slot.capacity() <= self.limit {
             self.keep(slot);
         }
     }
@@ -291,10 +365,10 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn keep(&mut self, slot: Slot) {
         self.bytes += slot.capacity();
-        self.free[slot.head().size as usize % CLASSES].push_front(slot);
+        self.free[slot.class()].push_front(slot);
     }
 
-    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+    fn shrink_to(&mut self, bytes: usize) {
         self.surplus_until = None;
         for slots in self.free.iter_mut().rev() {
             while self.bytes > bytes
@@ -307,14 +381,14 @@ impl Pool {
 
     /// Frees what a past flood left. Returns when to call again, if it is too early for that.
     pub(crate) fn trim(&mut self, now: Instant) -> Option<Instant> {
-        if self.bytes > FLOOD_BYTES {
-            self.shrink_to(FLOOD_BYTES);
+        if self.bytes > self.limit {
+            self.shrink_to(self.limit);
         }
-        if self.bytes <= POOL_BYTES {
-            self.surplus_until = None;
-        } else if *self.surplus_until.get_or_insert(now + FLOOD_PAUSE) <= now {
-            self.shrink_to(POOL_BYTES);
+        if self.surplus_until.is_some_and(|until| until <= now) {
+            self.end_flood(POOL_BYTES);
         }
+        let has_surplus = self.bytes > POOL_BYTES || self.has_long;
+        self.surplus_until = has_surplus.then(|| self.surplus_until.unwrap_or(now + FLOOD_PAUSE));
         self.surplus_until
     }
 }

@@ -5,6 +5,14 @@ use std::io::IoSlice;
 use std::marker::PhantomData;
 use std::ptr;
 
+use smallvec::SmallVec;
+
+/// The most parts of a region in one frame or one read. With a few more they still fit one system call.
+pub(crate) const MAX_PARTS: usize = 1000;
+
+pub(crate) type Spans<'a> = SmallVec<[Span<'a>; 4]>;
+pub(crate) type Places<'a> = SmallVec<[Place<'a>; 4]>;
+
 /// A readable range of memory. Its content can differ between two reads, so copy it before parsing it.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -37,6 +45,11 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(self) -> *const u8 {
+        self.start
     }
 
     /// The first `at` bytes and the rest, or `None` if there are fewer.
@@ -97,9 +110,63 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The parts joined, unless there is no memory for that.
+    pub(crate) fn concat(parts: &[Self]) -> Option<Vec<u8>> {
+        let (mut bytes, len) = (Vec::new(), Self::total(parts));
+        bytes.try_reserve_exact(len).ok()?;
+        // SAFETY: the new vector has room for this length, all of which is written first.
+        unsafe {
+            Self::join(parts, bytes.as_mut_ptr());
+            bytes.set_len(len);
+        }
+        Some(bytes)
+    }
+
     pub(crate) fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         self.copy_to(&mut bytes);
+        bytes
+    }
+}
+
+/// A writable range of memory, for bytes that are arriving.
+#[repr(C)]
+pub(crate) struct Place<'a> {
+    start: *mut u8,
+    len: usize,
+    life: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> From<&'a mut [u8]> for Place<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), life: PhantomData }
+    }
+}
+
+impl Place<'_> {
+    /// # Safety
+    /// The range must stay mapped and writable for the place's lifetime, and be no link's own memory.
+    pub(crate) unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self { start, len, life: PhantomData }
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Copies bytes that a link has reported into the places, as far as they go. Returns the rest.
+    pub(crate) fn fill<'a>(places: impl IntoIterator<Item = Self>, mut bytes: Span<'a>) -> Span<'a> {
+        for place in places {
+            let part;
+            (part, bytes) = bytes.split(place.len.min(bytes.len)).expect("within the span");
+            // SAFETY: the place is writable for this length, and a link's memory does not overlap it.
+            unsafe { part.copy_to_raw(place.start) };
+        }
         bytes
     }
 }

@@ -83,6 +83,17 @@ impl Drop for Mapping {
     }
 }
 
+/// Asks that the heap memory in a range be given huge pages, which are several times quicker to fault in.
+pub(crate) fn prefer_huge_pages(start: *mut u8, len: usize) {
+    const WORTHWHILE: usize = 4 << 20;
+    let skipped = start.align_offset(page_size());
+    if len >= WORTHWHILE {
+        let len = (len - skipped) / page_size() * page_size();
+        // SAFETY: the advice changes no content and no mapping's rights, whatever the range.
+        let _ = unsafe { mm::madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxHugepage) };
+    }
+}
+
 /// A nameless file in memory that can grow but never shrink.
 pub(crate) fn memory_file(label: &str) -> Result<OwnedFd> {
     let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

@@ -13,6 +13,7 @@ pub(crate) struct Poller(OwnedFd);
 #[derive(Clone, Copy)]
 pub(crate) enum Trigger {
     WhileReadable = libc::EPOLLIN as isize,
+    WhileReadableOrWritable = (libc::EPOLLIN | libc::EPOLLOUT) as isize,
     /// Until [`Poller::take_ready`] has reported it, and then again after [`Poller::renew`].
     #[cfg(feature = "tokio")]
     Once = (libc::EPOLLIN | libc::EPOLLONESHOT) as isize,
@@ -32,7 +33,11 @@ impl Poller {
 
     #[cfg(feature = "tokio")]
     pub(crate) fn renew(&self, fd: RawFd, key: u64) -> Result<()> {
-        self.control(libc::EPOLL_CTL_MOD, fd, key, Trigger::Once)
+        self.change(fd, key, Trigger::Once)
+    }
+
+    pub(crate) fn change(&self, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
+        self.control(libc::EPOLL_CTL_MOD, fd, key, trigger)
     }
 
     pub(crate) fn remove(&self, fd: impl AsFd) {

@@ -1,5 +1,8 @@
 //! The limits on unfinished operations and queued bytes, and each connection's share of them.
 
+/// The most that one message counts for in the endpoint's total, so that a long one which stalls leaves others room.
+const HEAVIEST: usize = 4 << 20;
+
 /// What a connection, or a whole endpoint, holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Holding {
@@ -47,6 +50,16 @@ impl Budget {
     pub(super) fn remove_operations(&mut self, ours: &mut Holding, count: usize) {
         ours.operations -= count;
         self.held.operations -= count;
+    }
+
+    pub(super) fn add_bytes(&mut self, ours: &mut Holding, len: usize) {
+        ours.bytes += len;
+        self.held.bytes += len.min(HEAVIEST);
+    }
+
+    pub(super) fn remove_bytes(&mut self, ours: &mut Holding, len: usize) {
+        ours.bytes -= len;
+        self.held.bytes -= len.min(HEAVIEST);
     }
 
     /// Sets a connection's flag, which says whether it is a contender.

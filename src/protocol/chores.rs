@@ -10,6 +10,7 @@ use super::hub::Hub;
 use super::peer::Phase;
 use super::settings::Limits;
 use super::timers::Expiry;
+use super::tx::Streaming;
 use super::wire::{CreditState, extra, feature, flag, kind};
 use crate::error::{DisconnectReason, Error};
 
@@ -50,7 +51,9 @@ impl Conn {
                 self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
                 self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
             }
-            Some(Expiry::Stalled) if self.tx.credit != CreditState::Paused => {}
+            // A peer that has paused us, or has us wait in line, says so when asked.
+            Some(Expiry::Stalled)
+                if self.tx.credit != CreditState::Paused && self.tx.streaming != Streaming::AwaitsInvitation => {}
             Some(Expiry::PingDue | Expiry::Stalled) => {
                 self.rx.owe_signal(flag::PING);
                 self.mark_dirty(hub);

@@ -32,7 +32,7 @@ impl Protocol {
     }
 
     /// Ends whatever is left at once, shuts peers out of every region, and closes the links. Returns the events
-    /// that are left, whose drop may call the endpoint.
+    /// and messages that are left, whose drop may call the endpoint.
     pub(crate) fn shut_down(&mut self) -> impl Sized + use<> {
         self.leave_all();
         for (_, conn) in self.core.conns.iter_mut() {
@@ -43,9 +43,9 @@ impl Protocol {
         hub.regions.conceal_all(&mut self.links);
         self.links = Links::default();
         hub.turns.requests = None;
-        hub.pool.shrink_to(0);
+        hub.pool.clear();
         self.core.conns = Default::default();
-        std::mem::take(&mut hub.turns.general)
+        (std::mem::take(&mut hub.turns.general), self.take_spent().collect::<Vec<_>>())
     }
 }
 

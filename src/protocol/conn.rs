@@ -8,6 +8,7 @@ use super::counters::Counters;
 use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
 use super::inbox::{Inbox, Stamped};
+use super::intake::Arrivals;
 use super::names::{Fault, Id, Recipient, Report, Waiter};
 use super::peer::{Life, Peer, Phase};
 use super::queue::Move;
@@ -55,6 +56,7 @@ pub(super) struct Conn {
     pub(super) clock: Clock,
     pub(super) aside: Aside,
     pub(super) rma: Rma,
+    pub(super) long: Arrivals,
     pub(super) limits: Limits,
     pub(super) life: Life,
     pub(super) traits: Traits,
@@ -76,7 +78,8 @@ impl Conn {
             crowd: Crowd::default(),
             clock: Clock::default(),
             aside: Aside::default(),
-            rma: Rma::default(),
+            rma: Rma::new(id),
+            long: Arrivals::default(),
             limits: hub.settings.limits,
             life: Life::default(),
             peer: Peer::new(&traits, &hub.settings),
@@ -116,6 +119,7 @@ impl Conn {
     /// Starts a phase that may last for `limit`.
     pub(super) fn enter(&mut self, hub: &mut Hub, phase: Phase, limit: Option<Duration>) {
         (self.phase, self.rx.accept_below) = (phase, 0);
+        self.long.abandon(&mut hub.intake, &mut hub.pool);
         self.clock.start_phase(limit);
         self.touch(hub);
         self.mark_dirty(hub);
@@ -252,7 +256,7 @@ impl Conn {
         let is_cut_short = self.life.peer_leaving && reason == DisconnectReason::Lost;
         let reason = if is_cut_short { DisconnectReason::CutShort } else { reason };
         let we_give_up = self.phase == Phase::Leaving && matches!(error, Error::TimedOut | Error::Closed);
-        if we_give_up && !(self.tx.backlog.is_empty() && self.rma.ours.is_idle()) {
+        if we_give_up && !(self.tx.is_drained() && self.rma.ours.is_idle()) {
             let (peer, operations, bytes) = (&self.peer.uri, self.tx.ops.len(), self.tx.held.bytes);
             tracing::warn!(peer, operations, bytes, "the linger ended before the peer had taken what was sent to it");
             self.counters.connections_cut_short += 1;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::budget::Holding;
 use super::counters::Counters;
 use super::event::General;
 use super::hub::Hub;
@@ -16,7 +17,7 @@ use super::tickets::{Ticket, Tickets};
 use super::wire::kind;
 use crate::error::{Error, Result};
 use crate::link::Links;
-use crate::memory::{Memory, Pool, Table};
+use crate::memory::{Access, Memory, Patchwork, Pool, Table};
 
 impl Protocol {
     pub(crate) fn new(links: Links, uri: String, mut settings: Settings, now: Instant) -> Self {
@@ -129,7 +130,8 @@ impl Protocol {
     pub(crate) fn counters(&self) -> Counters {
         let mut total = self.core.hub.past;
         self.core.conns.iter().for_each(|(_, conn)| total.add(&conn.totals()));
-        total.with_queues(self.core.hub.budget.held)
+        let bytes = self.core.conns.iter().map(|(_, conn)| conn.tx.held.bytes).sum();
+        total.with_queues(Holding { bytes, ..self.core.hub.budget.held })
     }
 
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, secret: u64) -> Result<RemoteHandle> {
@@ -137,16 +139,40 @@ impl Protocol {
         Ok(RemoteHandle(self.core.hub.regions.insert(memory, secret)))
     }
 
-    pub(crate) fn deregister(&mut self, handle: RemoteHandle) {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        let Some((memory, grantees)) = hub.regions.remove(&handle.0) else { return };
-        memory.retire();
-        for id in grantees {
-            if let Some(conn) = find(conns, id).filter(|conn| conn.phase == Phase::Open) {
-                conn.rx.owe_frame(kind::REVOKE, 0, handle.to_bytes().into());
-                conn.mark_dirty(hub);
+    /// Lends a connection some ranges of a region, which must be registered and hold them.
+    pub(crate) fn open_window(
+        &mut self,
+        memory: &Arc<Memory>,
+        loan: (Id, Access, Patchwork),
+        secrets: [u64; 2],
+    ) -> Result<RemoteHandle> {
+        find(&mut self.core.conns, loan.0).filter(|conn| conn.phase == Phase::Open).ok_or(Error::Disconnected)?;
+        Ok(RemoteHandle(self.core.hub.regions.insert_window(memory, loan, secrets)))
+    }
+
+    pub(crate) fn revoke_window(&mut self, handle: RemoteHandle) {
+        if let Some(memory) = self.remove_handle(handle) {
+            self.links.let_go(&memory);
+            self.pump_dirty();
+        }
+    }
+
+    /// Makes a handle stale, and has that told to the peers that hold a grant for it.
+    fn remove_handle(&mut self, handle: RemoteHandle) -> Option<Arc<Memory>> {
+        let (memory, grants) = self.core.hub.regions.remove(&handle.0)?;
+        for (id, handle) in grants {
+            if let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Open) {
+                conn.rx.owe_frame(kind::REVOKE, 0, RemoteHandle(handle).to_bytes().into());
+                conn.mark_dirty(&mut self.core.hub);
             }
         }
+        Some(memory)
+    }
+
+    pub(crate) fn deregister(&mut self, handle: RemoteHandle) {
+        let Some(memory) = self.remove_handle(handle) else { return };
+        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        memory.retire();
         // We, the region and perhaps the link hold it. Only operations are worth a walk over all connections.
         let mut users = 0;
         for (_, conn) in conns.iter_mut().take_while(|_| Arc::strong_count(&memory) > 2) {

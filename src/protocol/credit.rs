@@ -4,6 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::conn::Conn;
 use super::hub::Hub;
+use super::settings::MAX_MESSAGE;
 use super::wire::{self, BadFrame, Credit, CreditState, WINDOW, cost, extra, feature, kind};
 use crate::link::{Header, Links};
 use crate::memory::{Slot, Span};
@@ -50,10 +51,20 @@ impl Conn {
     /// the peer sees a slow reader's progress.
     #[inline(always)]
     pub(super) fn note_taken(&mut self, hub: &mut Hub, message: &Slot) {
-        hub.received_cost -= cost(message.len()) as usize;
-        if self.rx.withheld != 0 {
-            self.rx.set_withheld(hub, self.id.token(), self.rx.withheld.saturating_sub(cost(message.len())));
+        if self.rx.holds_back() {
+            self.release(hub, message.len());
+        } else {
+            hub.received_cost -= cost(message.len()) as usize;
         }
+    }
+
+    #[inline(never)]
+    fn release(&mut self, hub: &mut Hub, len: usize) {
+        if len > MAX_MESSAGE {
+            return self.note_long_message_taken(hub, len);
+        }
+        hub.received_cost -= cost(len) as usize;
+        self.rx.set_withheld(hub, self.id.token(), self.rx.withheld.saturating_sub(cost(len)));
     }
 
     /// Whether the peer is, or should be, held back by `CREDIT` frames.

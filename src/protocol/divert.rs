@@ -137,7 +137,7 @@ impl Conn {
             hub.turns.list(self.id.token(), &mut self.inbox);
         }
         // The peer learns of a pause only once that holds it back.
-        if self.rx.withheld != 0 {
+        if self.rx.withheld != 0 || self.long.waits() {
             self.mark_dirty(hub);
         }
     }

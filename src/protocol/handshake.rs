@@ -163,6 +163,9 @@ impl Conn {
         self.tx.open(window);
         self.life.features = features(self.life.version) & header.ack();
         self.peer.max_message = self.peer.max_message.min(max_message as usize);
+        if self.life.features & feature::LONG_MESSAGES == 0 {
+            self.peer.max_message = self.peer.max_message.min(MAX_MESSAGE);
+        }
         Ok(())
     }
 

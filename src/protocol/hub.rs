@@ -1,10 +1,12 @@
 //! What an endpoint's connections share: the turns of their events, the budgets and the lists of work to do.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::budget::Budget;
 use super::counters::Counters;
+use super::intake::Intake;
 use super::names::Waiter;
 use super::rma::regions::Regions;
 use super::settings::Settings;
@@ -13,7 +15,7 @@ use super::timers::Timers;
 use super::turns::Turns;
 use crate::error::Error;
 use crate::link::Token;
-use crate::memory::Pool;
+use crate::memory::{Memory, Pool};
 
 pub(super) struct Hub {
     pub(super) settings: Settings,
@@ -34,6 +36,11 @@ pub(super) struct Hub {
     pub(super) regions: Regions,
 
     pub(super) budget: Budget,
+    pub(super) intake: Intake,
+    /// How many long messages of the program's we hold, and those of them that are done with. Their drop runs the
+    /// program's code, so the layer above does it.
+    pub(super) long_sends: usize,
+    pub(super) spent: Vec<Arc<Memory>>,
     /// The cost of the messages that wait for the program.
     pub(super) received_cost: usize,
     pub(super) requests: usize,
@@ -58,6 +65,9 @@ impl Hub {
     pub(super) fn new(uri: String, settings: Settings, now: Instant) -> Self {
         Self {
             budget: Budget::new(settings.max_held()),
+            intake: Intake::new(settings.long_budget()),
+            long_sends: 0,
+            spent: Vec::new(),
             settings,
             uri,
             now,

@@ -4,8 +4,11 @@ use super::hub::Hub;
 use super::rx::Rx;
 use super::tx::Tx;
 use super::wire::{cost, kind};
-use crate::link::{Channel, Header, Link, Traits};
+use crate::link::{Channel, Header, Lent, Link, Traits};
 use crate::memory::Span;
+
+/// What the shortest part of a region counts for in the allowance.
+const PART_COST: usize = 256;
 
 /// What one attempt at the head of a queue came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,9 +23,10 @@ pub(super) struct Outlet<'a> {
     pub(super) link: &'a mut dyn Link,
     pub(super) channel: Channel,
     pub(super) traits: &'a Traits,
+    pub(super) takes_lists: bool,
     pub(super) tx: &'a mut Tx,
     pub(super) rx: &'a mut Rx,
-    /// The RMA data that may still be copied before the rest of the endpoint gets a turn.
+    /// The bulk data that may still be copied before the rest of the endpoint gets a turn.
     pub(super) allowance: &'a mut usize,
 }
 
@@ -37,7 +41,20 @@ impl Outlet<'_> {
         taken
     }
 
-    pub(super) fn emitted(&mut self, header: Header, cost: u32) {
+    /// The same for a body that ends in a region's bytes, which count against the allowance.
+    pub(super) fn emit_lent(&mut self, (kind, flags): (u8, u8), front: &[u8], lent: Lent<'_>, cost: u32) -> bool {
+        let len = Span::total(lent.parts);
+        let header = Header::new(kind, flags, front.len() + len, self.rx.ackable());
+        let taken =
+            *self.allowance != 0 && self.tx.fits(cost) && self.link.send_lent(self.channel, header, front, lent);
+        if taken {
+            self.emitted(header, cost);
+            self.spend(len, lent.parts.len());
+        }
+        taken
+    }
+
+    fn emitted(&mut self, header: Header, cost: u32) {
         self.rx.ack_sent = header.ack();
         self.tx.sent = self.tx.sent.wrapping_add(cost);
     }
@@ -46,9 +63,9 @@ impl Outlet<'_> {
         self.emit(kind, flags, &[bytes.into()], 0)
     }
 
-    /// Notes RMA data that has moved. The peer is taking it, whoever asked, so the send timeout starts again.
-    pub(super) fn spend(&mut self, bytes: usize) {
-        *self.allowance = self.allowance.saturating_sub(bytes);
+    /// Notes bulk data that has moved. The peer is taking it, whoever asked, so the send timeout starts again.
+    pub(super) fn spend(&mut self, bytes: usize, parts: usize) {
+        *self.allowance = self.allowance.saturating_sub(bytes.max(parts * PART_COST));
         self.tx.progressed = true;
     }
 

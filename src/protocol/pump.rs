@@ -9,13 +9,14 @@ use super::names::Recipient;
 use super::outlet::{Outlet, Step};
 use super::peer::Phase;
 use super::rma::Rma;
+use super::settings::MAX_MESSAGE;
 use super::state::Protocol;
-use super::wire::kind;
+use super::wire::{feature, kind};
 use crate::error::{DisconnectReason, Error};
 use crate::link::Links;
 use crate::memory::Slot;
 
-/// About the most RMA data that one call, or one round of progress, copies.
+/// About the most bulk data that one call, or one round of progress, copies.
 pub(super) const ALLOWANCE: usize = 1 << 20;
 
 impl Protocol {
@@ -43,6 +44,9 @@ impl Protocol {
         // Those that found the allowance spent have the first use of the next.
         hub.dirty.rotate_right(unserved);
         hub.regions.conceal_released(&mut self.links);
+        if hub.intake.has_news {
+            self.core.share_memory();
+        }
     }
 }
 
@@ -51,8 +55,9 @@ impl Conn {
     pub(super) fn pump(&mut self, hub: &mut Hub, links: &mut Links, allowance: &mut usize) {
         if !matches!(self.phase, Phase::Parting | Phase::Ended) {
             let datagrams = self.uses_datagrams().then_some(self.life.confirmed);
+            self.tx.release_confirmed(hub);
             let (mut out, rma) = self.outlet(links, allowance);
-            rma.ours.forget_revoked(&mut out);
+            rma.ours.grants.forget_revoked(&mut out);
             while advance_either(hub, &mut out, rma, datagrams) == Step::Advanced {}
             if *allowance == 0 && !(self.tx.backlog.is_empty() && self.rx.replies.is_empty()) {
                 self.mark_dirty(hub);
@@ -61,6 +66,7 @@ impl Conn {
                 self.touch(hub);
             }
             self.retire(hub);
+            self.queue_for_memory(hub);
             if self.phase == Phase::Open && self.uses_credit() {
                 self.send_credit(links, 1);
             }
@@ -82,16 +88,17 @@ impl Conn {
         }
         let direct = self.takes_operations()
             && !self.dirty
-            && self.tx.backlog.is_empty()
+            && self.tx.is_drained()
             && self.rx.replies.is_empty()
             && self.rma.ours.transfers == 0
             && !self.uses_datagrams();
-        self.tx.direct_below = if direct { self.peer.max_message + 1 } else { 0 };
+        self.tx.direct_below = if direct { self.peer.max_message.min(MAX_MESSAGE) + 1 } else { 0 };
     }
 
     fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (Outlet<'a>, &'a mut Rma) {
-        let Self { route, traits, tx, rx, rma, .. } = self;
-        (Outlet { link: links.of(*route), channel: route.channel, traits, tx, rx, allowance }, rma)
+        let Self { route, traits, tx, rx, rma, life, .. } = self;
+        let takes_lists = life.features & feature::LISTS != 0;
+        (Outlet { link: links.of(*route), channel: route.channel, traits, takes_lists, tx, rx, allowance }, rma)
     }
 
     fn emit_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
@@ -101,7 +108,7 @@ impl Conn {
     fn advance_close(&mut self, hub: &mut Hub, links: &mut Links) {
         // A thread that waits for one of our operations should get its true outcome.
         let awaited = self.tx.ops.iter().any(|op| op.to == Recipient::Ticket);
-        if !(self.tx.backlog.is_empty() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
+        if !(self.tx.is_drained() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
             // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if self.life.owes_leaving && !self.rx.owes_handshake() {
                 let last = U32::new(self.rx.received);
@@ -134,6 +141,12 @@ fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams
     let Some(queued) = out.tx.backlog.front().filter(|queued| queued.after_replies <= out.rx.replies_sent) else {
         return Step::Stalled;
     };
+    if queued.long.is_some() {
+        return out.advance_long_message(hub, rma.ours.transfers != 0);
+    }
+    if !out.tx.unconfirmed.is_empty() {
+        return Step::Stalled;
+    }
     let Some(may_go) = datagrams else {
         let is_rma = out.tx.next_op().is_rma;
         return if is_rma { rma.ours.advance(hub, out) } else { rma.ours.send_message(hub, out, 0) };

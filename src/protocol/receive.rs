@@ -7,13 +7,15 @@ use super::event::General;
 use super::hub::Hub;
 use super::names::Fault;
 use super::peer::Phase;
-use super::settings::Attribute;
+use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::Core;
 use super::wire::{self, BadFrame, Credit, cost, extra, feature, flag, kind};
 use crate::error::{DisconnectReason, Error};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
-use crate::memory::{Slot, Span};
+use crate::memory::{Places, Slot, Span};
 use crate::origin::Origin;
+
+const NOT_AGREED: BadFrame = BadFrame("a kind of frame that was not agreed");
 
 impl Sink for Core {
     fn reporting(&mut self, link: u32) {
@@ -45,6 +47,26 @@ impl Sink for Core {
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>) {
         if let Some(mut receiver) = self.receiver(token) {
             receiver(header, body);
+        }
+    }
+
+    fn places(&mut self, token: Token, header: Header, len: usize) -> Places<'_> {
+        let Some(conn) = self.conns.get_mut(token as usize) else { return Places::new() };
+        match (conn.phase, header.flags()) {
+            (Phase::Open | Phase::Leaving, extra::ANSWERED) => conn.rma.ours.places(len),
+            (Phase::Open, extra::WRITTEN) => conn.rma.theirs.places(&self.hub.regions, &mut conn.rx, len),
+            (Phase::Open, extra::LONG) => conn.long.place(len).into_iter().collect(),
+            _ => Places::new(),
+        }
+    }
+
+    fn landed(&mut self, token: Token, header: Header, len: usize) {
+        let (Some(conn), hub) = (self.conns.get_mut(token as usize), &mut self.hub) else { return };
+        conn.clock.heard = true;
+        conn.touch(hub);
+        conn.mark_dirty(hub);
+        if let Err(bad) = conn.take_data(hub, header, len, None) {
+            conn.refuse_frame(hub, bad);
         }
     }
 
@@ -132,11 +154,14 @@ impl Conn {
         match self.phase {
             Phase::Greeting | Phase::Connecting | Phase::Requested => return self.take_handshake(hub, header, body),
             Phase::Ended => return Ok(()),
-            Phase::Open => self.rx.accept_below = self.peer.max_message + 1,
+            Phase::Open => self.rx.accept_below = self.peer.max_message.min(MAX_MESSAGE) + 1,
             Phase::Leaving | Phase::Parting => {}
         }
         self.life.confirmed = true;
         self.mark_dirty(hub);
+        if header.is_data() {
+            return self.take_data(hub, header, body.len(), Some(body));
+        }
         // An answer's ack may cover the very operation that it answers.
         if header.kind() == kind::ANSWER {
             self.rma.ours.take_answer(&mut self.tx, header.flags(), body)?;
@@ -149,17 +174,18 @@ impl Conn {
                 // What we send queues behind the answer to a read, so the peer that takes that is not stalled.
                 self.tx.progressed |= header.flags() & flag::READING != 0;
                 if header.flags() & flag::PING != 0 {
-                    self.rx.owe_signal(0);
+                    let flags = if self.long_message_may_wait_on(hub) { flag::READING } else { 0 };
+                    self.rx.owe_signal(flags);
                 }
             }
-            kind::EXTRA => self.take_extra(header.flags(), body)?,
+            kind::EXTRA => self.take_extra(hub, header.flags(), body)?,
             kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
             kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
-            kind::GRANT => self.rma.ours.take_grant(header.flags(), wire::parse(body)?.0)?,
-            kind::REVOKE => self.rma.ours.take_revoke(wire::parse(body)?.0),
+            kind::GRANT => self.rma.ours.grants.take_grant(header.flags(), wire::parse(body)?.0)?,
+            kind::REVOKE => self.rma.ours.grants.take_revoke(wire::parse(body)?.0),
             // Once we have disconnected, nothing sequenced arrives, and so none of it is acked.
             kind::MESSAGE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE if self.phase != Phase::Open => {}
-            kind::MESSAGE if body.len() > self.peer.max_message => {
+            kind::MESSAGE if body.len() >= self.rx.accept_below => {
                 return Err(BadFrame("a message over the agreed limit"));
             }
             kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.write_refused => {
@@ -167,15 +193,38 @@ impl Conn {
             }
             kind::MESSAGE => self.receive_message(hub, body),
             kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
-                if self.peer.attribute == Attribute::Unreliable {
-                    return Err(BadFrame("RMA on an unreliable connection"));
-                }
-                self.rma.theirs.take_request(hub, &mut self.rx, self.id, header, body)?;
-                self.rx.advance(hub, token, cost(0))?;
+                self.check_reliable()?;
+                self.rma.theirs.take_request(hub, &mut self.rx, header, body)?;
             }
             _ => return Err(BadFrame("a kind of frame that has no place here")),
         }
         Ok(())
+    }
+
+    fn check_reliable(&self) -> Result<(), BadFrame> {
+        if self.peer.attribute == Attribute::Unreliable {
+            Err(BadFrame("RMA on an unreliable connection"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes `len` bytes of a data frame. They are in their places, unless they are given.
+    fn take_data(&mut self, hub: &mut Hub, header: Header, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
+        let needed = if header.flags() == extra::LONG { feature::LONG_MESSAGES } else { feature::LISTS };
+        match header.flags() {
+            _ if self.life.features & needed == 0 => return Err(NOT_AGREED),
+            extra::ANSWERED => self.rma.ours.take_answered(&mut self.tx, len, data)?,
+            extra::WRITTEN | extra::LONG => {}
+            _ => return Err(NOT_AGREED),
+        }
+        // The completions that this brings come before the message that the data may finish.
+        self.take_ack(hub, header.ack())?;
+        match (self.phase, header.flags()) {
+            (Phase::Open, extra::WRITTEN) => self.rma.theirs.take_written(hub, &mut self.rx, len, data),
+            (Phase::Open, extra::LONG) => self.take_long_data(hub, len, data),
+            _ => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -194,6 +243,10 @@ impl Conn {
     /// Makes an event of a message, or puts it aside.
     pub(super) fn deliver_anywhere(&mut self, hub: &mut Hub, body: Span<'_>) {
         let message = self.store(hub, body);
+        self.deliver_stored(hub, message);
+    }
+
+    pub(super) fn deliver_stored(&mut self, hub: &mut Hub, message: Slot) {
         if !self.aside.is_used() {
             return hub.turns.add_message(self.id.token(), &mut self.inbox, message);
         }
@@ -214,7 +267,7 @@ impl Conn {
     }
 
     /// Takes a frame of a kind that a feature adds.
-    fn take_extra(&mut self, kind: u8, body: Span<'_>) -> Result<(), BadFrame> {
+    fn take_extra(&mut self, hub: &mut Hub, kind: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let is_agreed = |feature: u32| self.life.features & feature != 0;
         match kind {
             extra::CREDIT if is_agreed(feature::CREDIT) => {
@@ -222,7 +275,23 @@ impl Conn {
                 self.tx.take_credit(wire::decode(&wire::CREDIT_STATES, state)?, released.get())
             }
             extra::TALLY if is_agreed(feature::TALLY) => wire::parse(body).map(|(tally, _)| self.rma.theirs.add(tally)),
-            _ => Err(BadFrame("a kind of frame that was not agreed")),
+            extra::WRITE_LIST | extra::READ_LIST if is_agreed(feature::LISTS) => match (self.phase, kind) {
+                (Phase::Open, extra::WRITE_LIST) => {
+                    self.check_reliable().and_then(|()| self.rma.theirs.take_write_list(hub, &mut self.rx, body))
+                }
+                (Phase::Open, _) => {
+                    self.check_reliable().and_then(|()| self.rma.theirs.take_read_list(hub, &mut self.rx, body))
+                }
+                _ => Ok(()),
+            },
+            _ if !is_agreed(feature::LONG_MESSAGES) => Err(NOT_AGREED),
+            extra::ANNOUNCE if self.phase != Phase::Open => Ok(()),
+            extra::ANNOUNCE => self.take_announcement(hub, wire::parse(body)?.0),
+            // Once the peer is leaving, the messages that these are about have failed.
+            extra::DEFER | extra::INVITE if self.life.peer_leaving => Ok(()),
+            extra::DEFER => self.tx.take_deferral(hub, wire::parse::<U32>(body)?.0.get()),
+            extra::INVITE => self.tx.take_invitation(wire::parse::<u8>(body)?.0 != 0),
+            _ => Err(NOT_AGREED),
         }
     }
 

@@ -117,6 +117,7 @@ impl Protocol {
         let mut happened = self.links.tend(&mut self.core, now, signalled);
         happened |= self.links.poll(&mut self.core, Expect::Anything) | self.finish_round();
         self.run_timers();
+        self.core.share_memory();
         self.core.hub.pool.trim(now);
         self.offer_room_to_all();
         self.finish_round() | happened
@@ -134,7 +135,8 @@ impl Protocol {
             return None;
         }
         let hub = &mut self.core.hub;
-        let deadline = hub.timers.first().map(|&(due, _)| due).into_iter().chain(hub.pool.trim(now)).min();
+        let deadlines = [hub.timers.first().map(|&(due, _)| due), hub.pool.trim(now), hub.intake.next_look(now)];
+        let deadline = deadlines.into_iter().flatten().min();
         match self.links.arm() {
             Rest::Busy => None,
             Rest::For(time) => Some(deadline.into_iter().chain(now.checked_add(time)).min()),

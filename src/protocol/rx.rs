@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use zerocopy::little_endian::U64;
 
 use super::hub::{Hub, enlist};
-use super::names::Id;
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, CreditState, Fetch, Range, WINDOW, cost, reached};
+use super::wire::{BadFrame, CreditState, Fetch, WINDOW, cost, extra, kind, reached};
 use crate::error::RmaFault;
 use crate::link::{Header, Token};
+use crate::memory::Extents;
 
 /// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
 pub(super) const ACK_BATCH: u32 = 64 * cost(0);
@@ -32,10 +32,21 @@ pub(super) enum Reply {
         op: U64,
         fault: RmaFault,
     },
-    Read(Range),
+    Read(Reading),
     Fetch(Fetch),
-    /// With the connection that asks.
-    Grant(RawHandle, Id),
+    Grant(RawHandle),
+}
+
+/// What is left of one frame's request to read.
+pub(super) struct Reading {
+    pub(super) handle: RawHandle,
+    pub(super) op: U64,
+    pub(super) ranges: Extents,
+    /// It came as a list, and so is answered by data frames.
+    pub(super) is_list: bool,
+    pub(super) is_last: bool,
+    /// The ranges have been checked, and a list's answer announced.
+    pub(super) has_begun: bool,
 }
 
 #[derive(Default)]
@@ -50,6 +61,8 @@ pub(super) struct Rx {
     /// The cost of the messages that came over a limit, less what the program has taken since. The peer's window stays
     /// this far behind.
     pub(super) withheld: u32,
+    /// The long messages that wait for the program.
+    pub(super) long_unread: u32,
     /// How far our acks stay behind. It is `withheld`, unless a `CREDIT` frame holds the peer back in their place.
     pub(super) ack_lag: u32,
     /// The state and the position in our last `CREDIT` frame.
@@ -64,6 +77,12 @@ pub(super) struct Rx {
 }
 
 impl Rx {
+    /// Whether taking a message may let the peer send more.
+    #[inline(always)]
+    pub(super) fn holds_back(&self) -> bool {
+        self.withheld | self.long_unread != 0
+    }
+
     /// The position that we can ack, if we owe no reply.
     #[inline(always)]
     pub(super) fn released(&self) -> u32 {
@@ -123,6 +142,12 @@ impl Rx {
 
     pub(super) fn owes_handshake(&self) -> bool {
         matches!(self.replies.front(), Some(OwedReply { reply: Reply::Handshake(..), .. }))
+    }
+
+    pub(super) fn owes_invitation(&self) -> bool {
+        self.replies
+            .iter()
+            .any(|owed| matches!(owed.reply, Reply::Frame { kind: kind::EXTRA, flags: extra::INVITE, .. }))
     }
 
     pub(super) fn owe_signal(&mut self, flags: u8) {

@@ -1,17 +1,19 @@
 //! The way out: a message goes straight to the link if it can, and otherwise queues, as every RMA does.
 
+use std::sync::Arc;
+
 use super::conn::Conn;
 use super::hub::Hub;
 use super::names::{Id, Report};
 use super::pump::ALLOWANCE;
-use super::rma::initiator::RmaRequest;
-use super::settings::Attribute;
+use super::rma::active::RmaRequest;
+use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::{Protocol, find};
 use super::tx::{Awaits, QueuedSend};
 use super::wire::{cost, kind};
 use crate::error::{Error, Result};
 use crate::link::{Expect, Header, Links};
-use crate::memory::{Slot, Span};
+use crate::memory::{Memory, Span};
 
 /// What a call that finds its connection full wants to follow.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,11 +31,33 @@ impl Protocol {
             return Ok(());
         }
         let len = Span::total(parts);
-        let (conn, hub, links) = self.admit(id, len, when_full)?;
+        let (conn, hub, links) = self.admit(id, len, len, when_full)?;
+        assert!(len <= MAX_MESSAGE, "a longer one goes by send_long");
         conn.count_sent(hub, len);
-        let message = hub.pool.fill(parts);
-        conn.enqueue(hub, links, report, Some(message), false);
+        let queued = QueuedSend { message: Some(hub.pool.fill(parts)), ..conn.queued(len) };
+        conn.enqueue(hub, links, report, queued, false);
         Ok(())
+    }
+
+    /// Sends a message that is too long for a frame. The caller must take it back from [`Self::take_spent`].
+    pub(crate) fn send_long(
+        &mut self,
+        id: Id,
+        message: &Arc<Memory>,
+        report: Report,
+        when_full: WhenFull,
+    ) -> Result<()> {
+        let (conn, hub, links) = self.admit(id, message.len(), message.len(), when_full)?;
+        conn.count_sent(hub, message.len());
+        hub.long_sends += 1;
+        let queued = QueuedSend { long: Some(Arc::clone(message)), ..conn.queued(message.len()) };
+        conn.enqueue(hub, links, report, queued, false);
+        Ok(())
+    }
+
+    /// Refuses a message of this length as a send would.
+    pub(crate) fn check_send(&mut self, id: Id, len: usize) -> Result<()> {
+        self.admit(id, len, len, WhenFull::WritableEvent).map(drop)
     }
 
     /// Hands a message straight to the link. Returns false, having done nothing, if it cannot.
@@ -71,10 +95,12 @@ impl Protocol {
         if find(&mut self.core.conns, id).is_some_and(|conn| conn.peer.attribute == Attribute::Unreliable) {
             return Err(Error::invalid("RMA needs a reliable connection"));
         }
-        let (conn, hub, links) = self.admit(id, request.message.map_or(0, <[u8]>::len), when_full)?;
+        let len = request.message.map_or(0, <[u8]>::len);
+        let (conn, hub, links) = self.admit(id, len, request.footprint(), when_full)?;
+        Error::check_size("completion message", len, MAX_MESSAGE)?;
         conn.rma.ours.add(conn.tx.ops.numbers().end, request);
         let message = request.message.map(|message| hub.pool.fill(&[message.into()]));
-        conn.enqueue(hub, links, report, message, true);
+        conn.enqueue(hub, links, report, QueuedSend { message, ..conn.queued(request.footprint()) }, true);
         Ok(())
     }
 
@@ -86,26 +112,32 @@ impl Protocol {
             // A peer that has closed may have taken everything first.
             Some(conn) if conn.tx.ops.is_empty() => hub.resolve(report.value as usize, Ok(None)),
             _ => {
-                let (conn, hub, links) = self.admit(id, 0, WhenFull::Nothing)?;
-                conn.enqueue(hub, links, report, None, false);
+                let (conn, hub, links) = self.admit(id, 0, 0, WhenFull::Nothing)?;
+                conn.enqueue(hub, links, report, conn.queued(0), false);
             }
         }
         Ok(())
     }
 
-    /// Checks that a connection can take one more operation with a message of `len` bytes.
-    fn admit(&mut self, id: Id, len: usize, when_full: WhenFull) -> Result<(&mut Conn, &mut Hub, &mut Links)> {
+    /// Checks that a connection can take one more operation with a message of `len` bytes, which queues `bytes` in all.
+    fn admit(
+        &mut self,
+        id: Id,
+        len: usize,
+        bytes: usize,
+        when_full: WhenFull,
+    ) -> Result<(&mut Conn, &mut Hub, &mut Links)> {
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
         Error::check_size("message", len, conn.peer.max_message)?;
-        if !conn.has_room(&self.core.hub, len) {
+        if !conn.has_room(&self.core.hub, bytes) {
             self.progress(Expect::Anything);
         }
         let hub = &mut self.core.hub;
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
-        if conn.has_room(hub, len) {
+        if conn.has_room(hub, bytes) {
             return Ok((conn, hub, &mut self.links));
         }
-        conn.note_full(hub, (when_full == WhenFull::WritableEvent).then_some(len));
+        conn.note_full(hub, (when_full == WhenFull::WritableEvent).then_some(bytes));
         Err(Error::Full)
     }
 }
@@ -118,11 +150,20 @@ impl Conn {
         self.counters.bytes_sent += len as u64;
     }
 
-    fn enqueue(&mut self, hub: &mut Hub, links: &mut Links, report: Report, message: Option<Slot>, is_rma: bool) {
-        let after_replies = self.rx.replies_sent + self.rx.replies.len() as u64;
+    /// The next entry of the backlog, with no message yet.
+    fn queued(&self, bytes: usize) -> QueuedSend {
+        QueuedSend {
+            after_replies: self.rx.replies_sent + self.rx.replies.len() as u64,
+            message: None,
+            long: None,
+            bytes,
+        }
+    }
+
+    fn enqueue(&mut self, hub: &mut Hub, links: &mut Links, report: Report, queued: QueuedSend, is_rma: bool) {
         self.tx.ops.make_room();
         self.tx.push_op(hub, report, Awaits::Nothing, is_rma);
-        self.tx.push_queued(hub, QueuedSend { after_replies, message });
+        self.tx.push_queued(hub, queued);
         self.touch(hub);
         if self.tx.backlog.len() == 1 {
             self.pump(hub, links, &mut { ALLOWANCE });

@@ -12,8 +12,12 @@ const VERSIONS: (u16, u16) = (1, 2);
 pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.
 pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
-/// The highest that an endpoint's limit on a message can be.
+/// The longest message that travels in one frame. It is also the limit on an RMA's completion message, and on any
+/// message to a peer of release 0.1.
 pub const MAX_MESSAGE: usize = 64 << 10;
+/// The highest that an endpoint's limit on a message can be: 2 GiB.
+pub const MAX_SEND_SIZE: usize = 2 << 30;
+const DEFAULT_LONG_BUDGET: usize = 256 << 20;
 
 /// What a connection promises about its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +55,7 @@ pub(crate) struct Settings {
     pub(crate) max_message: usize,
     pub(crate) max_operations: usize,
     pub(crate) max_queued_bytes: usize,
+    pub(crate) max_receive_bytes: Option<usize>,
     pub(crate) max_requests: usize,
     pub(crate) key: Option<Key>,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
@@ -69,6 +74,7 @@ impl Default for Settings {
             max_message: DEFAULT_MAX_MESSAGE,
             max_operations: 32 << 10,
             max_queued_bytes: 32 << 20,
+            max_receive_bytes: None,
             max_requests: 16 << 10,
             key: None,
             advertises: false,
@@ -83,6 +89,11 @@ impl Settings {
         Holding { operations: self.max_operations, bytes: self.max_queued_bytes }
     }
 
+    /// The memory for long messages that are arriving or wait for the program.
+    pub(super) fn long_budget(&self) -> usize {
+        self.max_receive_bytes.unwrap_or(DEFAULT_LONG_BUDGET.max(self.max_message.saturating_mul(2)))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if self.max_message == 0 {
             return Err(Error::invalid("max_send_size must be at least 1"));
@@ -90,9 +101,15 @@ impl Settings {
         if !(2..=1 << 30).contains(&self.max_operations) {
             return Err(Error::invalid(format!("max_operations is {}: use 2 to 2^30", self.max_operations)));
         }
-        let least = 2 * self.max_message;
+        if self.long_budget() < self.max_message {
+            let least = self.max_message;
+            return Err(Error::invalid(format!("max_receive_bytes must be at least max_send_size, so {least}")));
+        }
+        let least = 2 * self.max_message.min(MAX_MESSAGE);
         if self.max_queued_bytes < least {
-            return Err(Error::invalid(format!("max_queued_bytes must be at least twice max_send_size, so {least}")));
+            return Err(Error::invalid(format!(
+                "max_queued_bytes must be at least {least}, which is two frames at this max_send_size"
+            )));
         }
         Ok(())
     }

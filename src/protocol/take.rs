@@ -51,7 +51,7 @@ impl Protocol {
                 conn.reported(hub, None);
                 Plain::Sent(context)
             }
-            None if conn.rx.withheld == 0 => match conn.take_message(hub) {
+            None if !conn.rx.holds_back() => match conn.take_message(hub) {
                 Some(message) => Plain::Recv(message),
                 None if hub.turns.ready.is_empty() => return Plain::Nothing,
                 None => return Plain::Other,

@@ -1,13 +1,14 @@
 //! The sending half of a connection: its position, its credit, and its operations from call to completion.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::budget::Holding;
 use super::hub::Hub;
 use super::names::{Fault, Recipient, Report};
 use super::queue::Queue;
 use super::wire::{BadFrame, CreditState, reached};
-use crate::memory::Slot;
+use crate::memory::{Memory, Slot};
 
 /// A send or an RMA. They complete in order.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +40,10 @@ pub(super) struct QueuedSend {
     /// It goes after this many replies, so that a message carries the ack of what it answers.
     pub(super) after_replies: u64,
     pub(super) message: Option<Slot>,
+    /// In place of that, a message that is too long for a frame.
+    pub(super) long: Option<Arc<Memory>>,
+    /// The memory that it takes.
+    pub(super) bytes: usize,
 }
 
 #[derive(Default)]
@@ -60,6 +65,32 @@ pub(super) struct Tx {
     pub(super) ops: Queue<Op>,
     /// One for each of the last `ops`.
     pub(super) backlog: VecDeque<QueuedSend>,
+    /// The long messages that have left the backlog and may have to be sent again, each with the position after it.
+    pub(super) unconfirmed: VecDeque<(Arc<Memory>, u32)>,
+    pub(super) streaming: Streaming,
+}
+
+/// How far the long message at the head of the backlog has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Streaming {
+    /// It is not announced. If `asks`, the peer has lately been short of memory.
+    Ready {
+        asks: bool,
+    },
+    AwaitsInvitation,
+    Invited {
+        then_asks: bool,
+    },
+    Going {
+        sent: usize,
+        then_asks: bool,
+    },
+}
+
+impl Default for Streaming {
+    fn default() -> Self {
+        Self::Ready { asks: false }
+    }
 }
 
 impl Tx {
@@ -88,19 +119,21 @@ impl Tx {
     }
 
     pub(super) fn push_queued(&mut self, hub: &mut Hub, queued: QueuedSend) {
-        let len = queued.message.as_ref().map_or(0, Slot::len);
-        self.held.bytes += len;
-        hub.budget.held.bytes += len;
+        hub.budget.add_bytes(&mut self.held, queued.bytes);
         self.backlog.push_back(queued);
     }
 
     /// The head of the backlog needs the link no more.
     pub(super) fn pop_queued(&mut self, hub: &mut Hub) {
-        if let Some(QueuedSend { message: Some(message), .. }) = self.backlog.pop_front() {
-            self.held.bytes -= message.len();
-            hub.budget.held.bytes -= message.len();
-            hub.pool.put(message);
-        }
+        let Some(QueuedSend { message, long, bytes, .. }) = self.backlog.pop_front() else { return };
+        hub.budget.remove_bytes(&mut self.held, bytes);
+        message.into_iter().for_each(|message| hub.pool.put(message));
+        hub.spent.extend(long);
+    }
+
+    /// Whether nothing is left to send, and nothing may have to be sent again.
+    pub(super) fn is_drained(&self) -> bool {
+        self.backlog.is_empty() && self.unconfirmed.is_empty()
     }
 
     /// The number of the operation at the head of the backlog, or of the next one if that is empty.
@@ -172,5 +205,6 @@ impl Tx {
         while !self.backlog.is_empty() {
             self.pop_queued(hub);
         }
+        hub.spent.extend(self.unconfirmed.drain(..).map(|(message, _)| message));
     }
 }

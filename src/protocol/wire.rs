@@ -69,16 +69,35 @@ pub(super) mod extra {
     pub const CREDIT: u8 = 1;
     /// `Tally`.
     pub const TALLY: u8 = 2;
+    /// `List`, and then a `Piece` for each range. `WRITTEN` frames bring their bytes, and it is sequenced once they have.
+    /// The next such frame ends one that is unfinished.
+    pub const WRITE_LIST: u8 = 3;
+    /// Sequenced, at the cost of its body: the same. It is answered by an empty `ANSWER`, and then `ANSWERED` frames.
+    pub const READ_LIST: u8 = 4;
+    /// `Announcement` of a long message. `LONG` frames bring its bytes, and it is sequenced once they have. Until it is
+    /// acked, nothing sequenced but other long messages may follow it.
+    pub const ANNOUNCE: u8 = 5;
+    /// A position: the long messages past it were passed over, and are to be sent again after `INVITE`.
+    pub const DEFER: u8 = 6;
+    /// One byte, which is zero if the sender is to ask before each message after the next.
+    pub const INVITE: u8 = 7;
+    /// The [data frames](crate::link::Header::is_data).
+    pub const WRITTEN: u8 = 128;
+    pub const ANSWERED: u8 = 129;
+    pub const LONG: u8 = 130;
 }
 
-/// What an end can do beyond version 1. The bits 4, 8 and 16 are kept for messages in fragments, lists of ranges and
-/// windows.
+/// What an end can do beyond version 1.
 pub(super) mod feature {
     /// An ack says only that a frame has arrived, and a `CREDIT` frame holds the sender back or pauses it.
     pub const CREDIT: u32 = 1;
     /// A `TALLY` frame tells the owner of regions about RMA that it took no part in.
     pub const TALLY: u32 = 2;
-    pub const OURS: u32 = CREDIT | TALLY;
+    /// Messages over 64 KiB: `ANNOUNCE`, `DEFER`, `INVITE` and `LONG`.
+    pub const LONG_MESSAGES: u32 = 4;
+    /// `WRITE_LIST` and `READ_LIST`, with `WRITTEN` and `ANSWERED`.
+    pub const LISTS: u32 = 8;
+    pub const OURS: u32 = CREDIT | TALLY | LONG_MESSAGES | LISTS;
 }
 
 pub(super) mod flag {
@@ -86,10 +105,16 @@ pub(super) mod flag {
     pub const IF_WRITTEN: u8 = 1;
     /// `ACK`: answer with any frame.
     pub const PING: u8 = 1;
-    /// `ACK`: the answer to a read is still arriving. Version 1 ignores it.
+    /// `ACK`: the answer to a read is still arriving, or a long message's turn is drawing nearer. Version 1 ignores it.
     pub const READING: u8 = 2;
-    /// `WRITE`: the first frame of its operation.
+    /// `WRITE` and `List`: the first frame of its operation.
     pub const FIRST: u8 = 1;
+    /// `List`: the last.
+    pub const LAST: u8 = 2;
+    /// `Announcement`: it answers `INVITE`.
+    pub const INVITED: u8 = 1;
+    /// `Announcement`: no bytes follow, and the sender waits for `INVITE`.
+    pub const ASKS: u8 = 2;
     /// `REJECT`: no version in common.
     pub const VERSION: u8 = 1;
     /// `REJECT`: too many unanswered requests.
@@ -166,6 +191,29 @@ pub(super) struct Range {
     pub(super) left: U64,
     /// The sender's number for the operation.
     pub(super) op: U64,
+}
+
+/// The next ranges of an operation in the receiver's region.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct List {
+    pub(super) handle: RawHandle,
+    pub(super) op: U64,
+    pub(super) flags: u8,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Piece {
+    pub(super) offset: U64,
+    pub(super) len: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Announcement {
+    pub(super) len: U32,
+    pub(super) flags: u8,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

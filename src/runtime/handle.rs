@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::shared::Shared;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link::Token;
-use crate::memory::{Slot, Span};
-use crate::protocol::{Counters, Id, Peer, Report, WhenFull};
+use crate::memory::{Memory, Slot, Span};
+use crate::protocol::{Counters, Id, MAX_MESSAGE, Peer, Report, WhenFull};
 
 const MAX_SPARES: usize = 4096;
 /// A message up to this long is copied with no call.
@@ -87,7 +87,28 @@ impl Handle {
         if shared.send_at_once::<false>(id, parts, report) {
             return Ok(());
         }
+        if Span::total(parts) > MAX_MESSAGE {
+            return self.send_long(&self.copy_for_send(parts)?, report);
+        }
         shared.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
+    }
+
+    pub(crate) fn send_long(&self, message: &Arc<Memory>, report: Report) -> Result<()> {
+        self.shared().enter_to_start()?.protocol.send_long(self.id(), message, report, WhenFull::WritableEvent)
+    }
+
+    /// Copies a long message, unless its send would be refused.
+    pub(crate) fn copy_for_send(&self, parts: &[Span<'_>]) -> Result<Arc<Memory>> {
+        self.shared().enter()?.protocol.check_send(self.id(), Span::total(parts))?;
+        self.copy(parts)
+    }
+
+    /// Copies a long message, which is too slow to do under the lock.
+    pub(crate) fn copy(&self, parts: &[Span<'_>]) -> Result<Arc<Memory>> {
+        let len = Span::total(parts);
+        Error::check_size("message", len, self.peer().max_message)?;
+        let failed = || Error::os(format!("copy a message of {len} bytes"), rustix::io::Errno::NOMEM);
+        Ok(Memory::keeping(Span::concat(parts).ok_or_else(failed)?.into()))
     }
 
     #[inline(always)]

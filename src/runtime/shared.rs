@@ -244,7 +244,7 @@ impl Entered<'_> {
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.guard.watch.is_watched() {
+        if self.guard.watch.is_watched() || self.guard.protocol.has_long_sends() {
             let (lock, watched) = (&self.shared.engine, self.guard.settle(&self.shared.signals, &mut self.errands));
             if watched != (lock.flags() & WATCHED != 0) {
                 if watched {

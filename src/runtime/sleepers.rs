@@ -1,26 +1,42 @@
 //! The threads and tasks that are asleep until something happens, and what each is waiting for.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::Waker;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::shared::Engine;
+use crate::memory::Memory;
 use crate::protocol::{Waiter, Want};
 
-/// Wakers to call, and to drop. Either can run the program's code, so it is done once the lock is released.
+/// What can run the program's code, and so is done once the lock is released.
 #[derive(Default)]
-pub(super) struct Errands(SmallVec<[(Waker, bool); 2]>);
+pub(super) struct Errands(SmallVec<[Errand; 2]>);
+
+enum Errand {
+    Wake(Waker),
+    DropWaker(#[expect(dead_code)] Waker),
+    DropMessage(#[expect(dead_code)] Arc<Memory>),
+}
 
 impl Errands {
     pub(super) fn discard(&mut self, waker: Option<Waker>) {
-        self.0.extend(waker.map(|waker| (waker, false)));
+        self.0.extend(waker.map(Errand::DropWaker));
+    }
+
+    pub(super) fn discard_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
+        self.0.extend(messages.map(Errand::DropMessage));
     }
 
     #[inline(never)]
     fn run(&mut self) {
-        self.0.drain(..).filter(|&(_, wake)| wake).for_each(|(waker, _)| waker.wake());
+        for errand in self.0.drain(..) {
+            if let Errand::Wake(waker) = errand {
+                waker.wake();
+            }
+        }
     }
 }
 
@@ -91,7 +107,7 @@ impl Sleepers {
     }
 
     fn wake(&mut self, waiter: Waiter, errands: &mut Errands) {
-        errands.0.extend(self.take_waker(waiter).map(|waker| (waker, true)));
+        errands.0.extend(self.take_waker(waiter).map(Errand::Wake));
     }
 
     /// Wakes one whose turn in a queue has come.

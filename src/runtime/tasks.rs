@@ -15,7 +15,7 @@ use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
 use super::threads::Spin;
 use crate::error::{Error, Result};
-use crate::memory::Span;
+use crate::memory::{Memory, Span};
 use crate::protocol::{Id, Outcome, Protocol, Report, Ticket, Waiter, Want, WhenFull};
 
 /// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
@@ -217,6 +217,13 @@ impl Shared {
         let start =
             |protocol: &mut Protocol| protocol.send(id, Span::from_io_slices(parts), Report::NONE, WhenFull::Nothing);
         self.with_room(id, len, start).await
+    }
+
+    /// Like `feed`, for a message that is too long for a frame.
+    pub(crate) async fn feed_long(self: &Arc<Self>, id: Id, message: Arc<Memory>) -> Result<()> {
+        self.begin_await().await?;
+        let start = |protocol: &mut Protocol| protocol.send_long(id, &message, Report::NONE, WhenFull::Nothing);
+        self.with_room(id, message.len(), start).await
     }
 
     /// Calls `start` once the connection has room for an operation with a message of `len` bytes.

@@ -71,7 +71,7 @@ enum Descriptor {
 
 #[derive(Default)]
 pub(super) struct Watch {
-    /// Somebody may be asleep.
+    /// Somebody may be asleep, or a long message may be ready to drop.
     watched: bool,
     descriptor: Descriptor,
     /// The links were armed as the last thing before this unlock.
@@ -185,6 +185,10 @@ impl Engine {
         #[cfg(feature = "tokio")]
         {
             self.watch.watched |= self.settle_reactor(signals, armed);
+        }
+        if self.protocol.has_long_sends() {
+            errands.discard_messages(self.protocol.take_spent());
+            self.watch.watched = true;
         }
         self.watch.watched
     }

@@ -12,7 +12,7 @@ use crate::os::mapping::Mapping;
 const KEPT: usize = 32;
 /// Receives that should be waiting for a packet to begin.
 const SPARE_RECEIVES: usize = 4;
-/// The most receives that are ever posted.
+/// The most receives that are posted, beyond one for each connection.
 pub(super) const MAX_RECEIVES: usize = 128;
 
 /// A buffer that its holder may fill. It goes back by [`Buffers::release`] or [`Buffers::send`].
@@ -62,6 +62,8 @@ pub(super) struct Buffers {
     /// Slots with no memory.
     bare: Vec<u32>,
     receives: Vec<u32>,
+    /// The most that have been [provided for](Self::provide_for).
+    connections: usize,
     /// Receive buffers that the provider had no room for.
     unposted: Vec<Buffer>,
     posted: u64,
@@ -86,6 +88,7 @@ impl Buffers {
             free: Vec::new(),
             bare: Vec::new(),
             receives: Vec::new(),
+            connections: 0,
             unposted: Vec::new(),
             posted: 0,
             overtaker: 0,
@@ -204,9 +207,15 @@ impl Buffers {
         self.slots[buffer.0 as usize].used = Use::Receiving(self.posted);
     }
 
-    /// Posts more receives if there are fewer than `count`, as far as the limit and memory allow.
-    pub(super) fn post_at_least(&mut self, count: usize) {
-        let _ = (self.receives.len()..count.min(MAX_RECEIVES)).try_for_each(|_| self.add_receive());
+    /// Posts a receive for each of `count` connections and one more, as far as memory allows. A peer that stalls in the
+    /// middle of a packet holds one, and if that is before the first word then nothing shows it.
+    pub(super) fn provide_for(&mut self, count: usize) {
+        self.connections = self.connections.max(count);
+        let _ = (self.receives.len()..=count).try_for_each(|_| self.add_receive());
+    }
+
+    pub(super) fn most_receives(&self) -> usize {
+        self.connections + MAX_RECEIVES.min(self.domain.info().max_receives())
     }
 
     /// See [`Completions::make_room`].
@@ -233,7 +242,7 @@ impl Buffers {
             self.post(buffer);
         }
         let spare = self.receives.iter().filter(|&&index| self.is_spare(index)).take(SPARE_RECEIVES).count();
-        let room = MAX_RECEIVES.min(self.domain.info().max_receives()).saturating_sub(self.receives.len());
+        let room = self.most_receives().saturating_sub(self.receives.len());
         // Without memory for more, those that we have must do.
         let _ = (0..room.min(SPARE_RECEIVES - spare)).try_for_each(|_| self.add_receive());
         self.posted != before

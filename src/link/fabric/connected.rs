@@ -14,15 +14,16 @@ use super::attempts::{self, Attempts};
 use super::buffers::{Buffers, MAX_RECEIVES};
 use super::datagrams::Datagrams;
 use super::packet::{self, Id};
+use super::pipes::Pipes;
 use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome};
 use super::regions::Regions;
 use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
-use super::{Settings, Usage, devices, listen_error, wrong_family, wrong_peer};
-use crate::error::Result;
+use super::{Settings, Usage, devices, handover, listen_error, wrong_family, wrong_peer};
+use crate::error::{Error, Result};
 use crate::host;
-use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
-use crate::memory::{Memory, Piece, Span};
+use crate::link::{Cause, Channel, Direct, Grant, Header, Lent, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
@@ -31,8 +32,6 @@ const EVENT_BATCH: usize = 256;
 /// The most RMA data in a frame on `tcp`. With its headers it just fits four of the kernel's largest segments, which are
 /// a little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
 const TCP_CHUNK: usize = 254 << 10;
-/// Less of a region than this is copied, so that it can share a packet.
-const LEAST_LENT: usize = 32 << 10;
 /// The names in a [`Greeting`]. The last byte is the version of the packet format.
 const MAGIC: [(Transport, [u8; 8]); 3] =
     [(Transport::Tcp, *b"fcci:tc\x01"), (Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
@@ -52,6 +51,9 @@ struct Connection {
     id: Id,
     peer: SocketAddr,
     socket: Option<RawFd>,
+    /// We have offered to take the socket over, and the peer has not declined.
+    hands_over: bool,
+    is_client: bool,
 }
 
 /// A listener and its connections.
@@ -65,6 +67,8 @@ pub(super) struct Connected {
     events: Events,
     /// By [`Endpoint::id`].
     connections: HashMap<usize, Connection>,
+    /// The endpoints that are connected, and whose sockets are about to be [taken over](handover).
+    handovers: Vec<usize>,
     /// The opening channels whose peer has several addresses.
     attempts: HashMap<Id, Attempts>,
     bound: SocketAddr,
@@ -123,20 +127,26 @@ impl Connected {
         let traits = Traits {
             transport,
             chunk,
+            data_chunk: chunk,
             datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
-            direct_allocated: hardware.then_some(0),
-            direct_registered: hardware.then_some(0),
+            direct: hardware.then_some(Direct { registered: (0, u64::MAX), scatters: false }),
             outlasts_close: false,
             origin: Origin::Unknown,
         };
+        let mut streams = Streams::new(buffers);
+        if transport == Transport::Tcp && handover::is_possible() {
+            let pipes = Pipes::new(packet::capacity(chunk));
+            streams.pipes = Some(pipes.map_err(|error| Error::os(format!("listen on {address}"), error))?);
+        }
         let link = Self {
-            streams: Streams::new(buffers),
+            streams,
             regions: Regions::default(),
             datagrams,
             sockets,
             listener,
             events,
             connections: HashMap::new(),
+            handovers: Vec::new(),
             attempts: HashMap::new(),
             bound,
             any_source,
@@ -175,13 +185,16 @@ impl Connected {
         }
     }
 
-    fn greeting(&self, id: Id) -> Greeting {
+    fn greeting(&self, id: Id, hands_over: bool) -> Vec<u8> {
         let port = self.datagrams.as_ref().map_or(0, Datagrams::port);
-        Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
+        let greeting = Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() };
+        [greeting.as_bytes(), if hands_over { handover::OFFER } else { &[] }].concat()
     }
 
-    fn read_greeting(&self, data: &[u8]) -> Option<Greeting> {
-        Greeting::read_from_prefix(data).ok().map(|(greeting, _)| greeting).filter(|read| read.magic == self.magic)
+    /// Gives also whether the peer offers a handover.
+    fn read_greeting(&self, data: &[u8]) -> Option<(Greeting, bool)> {
+        let (greeting, rest) = Greeting::read_from_prefix(data).ok()?;
+        (greeting.magic == self.magic).then(|| (greeting, rest.starts_with(handover::OFFER)))
     }
 
     /// Notes what the peer's greeting says.
@@ -200,12 +213,18 @@ impl Connected {
         let anywhere = self.any_source || self.bound.ip().is_loopback() && !peer.ip().is_loopback();
         info.set_source(if anywhere { (host::wildcard(peer.ip()), 0).into() } else { host::with_port(self.bound, 0) })?;
         info.set_destination(&raw::socket_to_name(peer))?;
-        let near = sockets::next_descriptor();
-        let endpoint = self.endpoint(&info)?;
-        endpoint.connect(&info, self.greeting(id).as_bytes())?;
-        let socket = self.claim(&endpoint, near, None);
-        self.adopt(endpoint, Connection { id, peer, socket });
-        Ok(())
+        let mut hands_over = self.streams.pipes.is_some();
+        loop {
+            let near = sockets::next_descriptor();
+            let endpoint = self.endpoint(&info)?;
+            endpoint.connect(&info, &self.greeting(id, hands_over))?;
+            let socket = self.claim(&endpoint, near, None);
+            // An offer cannot be taken back, so without the socket we start again.
+            if socket.is_some() || !std::mem::take(&mut hands_over) {
+                self.adopt(endpoint, Connection { id, peer, socket, hands_over, is_client: true });
+                return Ok(());
+            }
+        }
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
@@ -237,14 +256,37 @@ impl Connected {
         let index = connection.id.index() as usize;
         self.connections.insert(endpoint.id(), connection);
         self.streams.table[index].route = Some((endpoint, NO_PEER));
-        // A tcp peer that stalls before a packet's first word holds a receive, and nothing shows it.
+    }
+
+    /// Lets a connected channel send through the provider.
+    fn bring_up(&mut self, id: Id) {
+        self.streams.bring_up(id);
         if self.traits.transport != Transport::Verbs {
-            self.streams.buffers.post_at_least(self.connections.len() + 1);
+            self.streams.buffers.provide_for(self.connections.len());
         }
     }
 
+    /// Takes over the sockets that are ready for it. Returns whether there were any.
+    fn hand_over(&mut self) -> bool {
+        let (waiting, before) = (std::mem::take(&mut self.handovers), self.connections.len());
+        for endpoint in waiting {
+            let Some(&Connection { id, socket: Some(socket), is_client, .. }) = self.connections.get(&endpoint) else {
+                continue;
+            };
+            if is_client && !handover::is_announced(&mut self.streams, id) {
+                self.handovers.push(endpoint);
+            } else if let Err(code) = if is_client { Ok(()) } else { handover::announce(&mut self.streams, id) } {
+                self.streams.fail(id, cause_of(code, "open a connection"));
+            } else if handover::take_socket(&mut self.streams, id, socket) {
+                let route = self.streams.find(id).and_then(|stream| stream.route.take());
+                self.hang_up(route, false);
+            }
+        }
+        self.connections.len() != before
+    }
+
     fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
-        let (Some(greeting), Some(peer)) = (self.read_greeting(data), request.destination()) else {
+        let (Some((greeting, is_offered)), Some(peer)) = (self.read_greeting(data), request.destination()) else {
             return self.reject(request);
         };
         let Ok(id) = self.streams.add(0, None) else { return self.reject(request) };
@@ -252,12 +294,13 @@ impl Connected {
         let accepted = self.endpoint(&request).and_then(|endpoint| {
             // First, because a client that has given up resets the socket when our answer reaches it.
             let socket = self.claim(&endpoint, sockets::next_descriptor(), Some(peer));
-            endpoint.accept(self.greeting(id).as_bytes())?;
-            Ok((endpoint, socket))
+            let hands_over = is_offered && socket.is_some() && self.streams.pipes.is_some();
+            endpoint.accept(&self.greeting(id, hands_over))?;
+            Ok((endpoint, Connection { id, peer, socket, hands_over, is_client: false }))
         });
         match accepted {
-            Ok((endpoint, socket)) => {
-                self.adopt(endpoint, Connection { id, peer, socket });
+            Ok((endpoint, connection)) => {
+                self.adopt(endpoint, connection);
                 self.greeted(id, peer, &greeting);
                 self.streams.table[id.index() as usize].token =
                     sink.incoming(Channel(id.index()), self.traits_towards(&[peer]));
@@ -271,15 +314,20 @@ impl Connected {
 
     /// Returns false if the peer's greeting is not ours.
     fn established(&mut self, endpoint: usize, data: &[u8], sink: &mut dyn Sink) -> bool {
-        let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return true };
+        let Some(&Connection { id, peer, mut hands_over, .. }) = self.connections.get(&endpoint) else { return true };
         if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
-            let Some(greeting) = self.read_greeting(data) else { return false };
+            let Some((greeting, is_offered)) = self.read_greeting(data) else { return false };
+            hands_over &= is_offered;
             if self.attempts.remove(&id).is_some() {
                 sink.located(self.streams.table[id.index() as usize].token, Origin::Address(host::canonical(peer)));
             }
             self.greeted(id, peer, &greeting);
         }
-        self.streams.bring_up(id);
+        if hands_over {
+            self.handovers.push(endpoint)
+        } else {
+            self.bring_up(id)
+        }
         true
     }
 
@@ -294,6 +342,7 @@ impl Connected {
             self.streams.buffers.save_completions();
         }
         let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
+        self.handovers.retain(|&other| other != endpoint.id());
         drop(endpoint);
         if let (Some(sockets), Some(socket)) = (&mut self.sockets, connection.socket) {
             sockets.closed(socket);
@@ -412,14 +461,15 @@ impl Link for Connected {
         self.streams.send(channel.index(), header, body)
     }
 
-    fn send_piece(&mut self, channel: Channel, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
-        // The provider cannot be made to let go of bytes, so those that can be deregistered are always copied.
-        let lend = self.traits.transport != Transport::Verbs && !piece.memory().is_borrowed();
-        if lend && piece.len() >= LEAST_LENT && (front.len() | piece.len()).is_multiple_of(8) {
-            self.streams.send_lent(channel.index(), header, front, piece)
-        } else {
-            self.send(channel, header, &[front.into(), piece.span()])
+    fn send_lent(&mut self, channel: Channel, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
+        match self.traits.transport {
+            Transport::Verbs => self.send(channel, header, &lent.after(front)),
+            _ => self.streams.send_lent(channel.index(), header, front, lent),
         }
+    }
+
+    fn let_go(&mut self, memory: &Memory) {
+        self.streams.pipes.iter_mut().for_each(|pipes| pipes.let_go(memory));
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
@@ -437,7 +487,7 @@ impl Link for Connected {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         match &mut self.datagrams {
             _ if self.streams.table.is_empty() => false,
-            None => self.streams.poll(sink, &mut self.regions),
+            None => self.streams.poll(sink, &mut self.regions) | (!self.handovers.is_empty() && self.hand_over()),
             Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions, sink),
         }
     }
@@ -450,9 +500,10 @@ impl Link for Connected {
         let events = if look { self.read_events() } else { Vec::new() };
         let eventful =
             !events.is_empty() || self.streams.has_broken() || !attempts::overdue(&self.attempts, now).is_empty();
-        if eventful || self.streams.table.is_empty() {
+        if eventful || look && !self.streams.needs_provider() {
             let quiet = self.drain(sink);
             self.handle(events, sink, now);
+            self.hand_over();
             for id in attempts::overdue(&self.attempts, now) {
                 self.dial_next(id, None, now);
             }
@@ -464,8 +515,8 @@ impl Link for Connected {
         if let Some(datagrams) = &mut self.datagrams {
             happened |= datagrams.tend(&mut self.streams, sink, look);
         }
-        // With no channels nothing polls, so the descriptors must stay ready to tell of the next one.
-        if self.streams.table.is_empty() {
+        // With no channels nothing polls the provider, so its descriptors must stay ready to tell of the next one.
+        if look && !self.streams.needs_provider() {
             self.arm();
         }
         happened
@@ -489,14 +540,15 @@ impl Link for Connected {
 
     fn descriptors(&self) -> Vec<RawFd> {
         let datagrams = self.datagrams.as_ref().and_then(Datagrams::descriptor);
-        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams]
+        let pipes = self.streams.pipes.as_ref().map(Pipes::descriptor);
+        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams, pipes]
             .into_iter()
             .flatten()
             .collect()
     }
 
     fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        match self.traits.direct_allocated {
+        match self.traits.direct {
             Some(_) => self.regions.expose(memory, &self.streams.buffers),
             None => Ok(()),
         }

@@ -39,9 +39,9 @@ const RECEIVES: usize = 32;
 const TRAITS: Traits = Traits {
     transport: Transport::Ofi,
     chunk: packet::MAX_MESSAGE,
+    data_chunk: packet::MAX_MESSAGE,
     datagram: None,
-    direct_allocated: None,
-    direct_registered: None,
+    direct: None,
     outlasts_close: false,
     origin: Origin::Unknown,
 };

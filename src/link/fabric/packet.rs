@@ -63,16 +63,16 @@ pub(super) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) 
     }
 }
 
-/// Gives each frame to `take`. Returns false if the bytes do not end with a whole frame.
+/// Gives each whole frame to `take`, and returns the rest.
 #[inline(always)]
-pub(super) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> bool {
+pub(super) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> &[u8] {
     while let Some(word) = bytes.first_chunk() {
         let header = Header(u64::from_le_bytes(*word));
-        let Some((frame, rest)) = bytes.split_at_checked(frame_size(header.len())) else { return false };
+        let Some((frame, rest)) = bytes.split_at_checked(frame_size(header.len())) else { break };
         take(header, &frame[8..8 + header.len()]);
         bytes = rest;
     }
-    bytes.is_empty()
+    bytes
 }
 
 #[cfg(test)]
@@ -93,10 +93,10 @@ mod tests {
                 prop_assert!(packet[at + 8 + body.len()..].iter().all(|&byte| byte == 0));
             }
             let mut read = Vec::new();
-            let whole = read_frames(&packet, |_, body| read.push(body.to_vec()));
+            let whole = read_frames(&packet, |_, body| read.push(body.to_vec())).is_empty();
             prop_assert!(whole);
             prop_assert_eq!(read, bodies);
-            let cut = read_frames(&packet[..packet.len() - 1], |_, _| ());
+            let cut = read_frames(&packet[..packet.len() - 1], |_, _| ()).is_empty();
             prop_assert!(!cut);
         }
 

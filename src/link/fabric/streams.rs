@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::buffers::{Buffer, Buffers, Done, MAX_RECEIVES};
+use super::buffers::{Buffer, Buffers, Done};
 use super::packet::{self, Id, PREFIX, Prefix};
+use super::pipes::{News, Pipes};
 use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Header, Rest, Sink, Token};
+use crate::link::{Cause, Header, Lent, Rest, Sink, Token};
 use crate::memory::{Piece, Span};
 
 /// A gap this long between sends ends a burst. It is also how long held packets may wait, for each of them.
@@ -19,6 +20,8 @@ const BURST: Duration = Duration::from_micros(20);
 const LONGEST_HOLD: Duration = Duration::from_millis(1);
 /// Frames share a packet up to this size.
 const SHARED_PACKET: usize = 64 << 10;
+/// Less of a region than this is copied, so that it can share a packet.
+const LEAST_LENT: usize = 32 << 10;
 /// The packets that one channel may have with the provider.
 const WINDOW: u32 = 8;
 /// Past this many buffers in all, a channel may have only one, so that stalled peers cannot starve the rest.
@@ -80,6 +83,8 @@ pub(super) struct Streams {
     // The channels' endpoints close before the buffers go.
     pub(super) table: Slab<Stream>,
     pub(super) buffers: Buffers,
+    /// The sockets of the channels that have left the provider, if any may.
+    pub(super) pipes: Option<Pipes>,
     inject: usize,
     /// Channels that may have an open packet.
     held: Vec<u32>,
@@ -105,6 +110,7 @@ impl Streams {
             table: Slab::new(),
             inject: buffers.domain().info().inject_size(),
             buffers,
+            pipes: None,
             held: Vec::new(),
             unblocked: Vec::new(),
             broken: Vec::new(),
@@ -167,6 +173,7 @@ impl Streams {
     /// Sends what a channel holds, if it can, and frees it.
     pub(super) fn remove(&mut self, index: usize) -> Stream {
         self.flush(index);
+        self.pipes.iter_mut().for_each(|pipes| pipes.remove(index));
         let mut stream = self.table.remove(index);
         self.under_way -= stream.under_way as usize;
         if let Some((buffer, _)) = stream.open.take() {
@@ -194,6 +201,11 @@ impl Streams {
         !self.held.is_empty() || self.under_way > 0
     }
 
+    /// Whether the provider has any channel.
+    pub(super) fn needs_provider(&self) -> bool {
+        self.table.len() > self.pipes.as_ref().map_or(0, Pipes::len)
+    }
+
     pub(super) fn has_broken(&self) -> bool {
         !self.broken.is_empty()
     }
@@ -215,7 +227,8 @@ impl Streams {
 
     /// Reports a channel closed, unless it has been.
     pub(super) fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
-        let Some(stream) = self.find(id) else { return };
+        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
+        self.pipes.iter_mut().for_each(|pipes| pipes.remove(id.index() as usize));
         stream.early.clear();
         match std::mem::replace(&mut stream.state, State::Ended) {
             State::Ended => {}
@@ -264,20 +277,42 @@ impl Streams {
         }
     }
 
-    /// Sends a frame as a packet of its own, whose last part the provider reads from the region. It has no padding.
-    pub(super) fn send_lent(&mut self, index: usize, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
-        if !self.flush(index) {
-            self.table[index].blocked = true;
-            return false;
+    /// See [`Link::send_lent`](crate::link::Link::send_lent). The provider must need no registered buffers.
+    pub(super) fn send_lent(&mut self, index: usize, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
+        let len = Span::total(lent.parts);
+        // The provider cannot be made to let go of bytes, and it adds no padding.
+        let piece = lent.parts.first().filter(|_| lent.until_arrival && lent.parts.len() == 1 && len.is_multiple_of(8));
+        match piece.and_then(|&part| lent.memory.piece(part)) {
+            _ if len < LEAST_LENT => self.send(index, header, &lent.after(front)),
+            _ if self.has_pipe(index) => self.lend_to_pipe(index, header, front, lent),
+            Some(piece) if self.lend_to_provider(index, header, front, piece) => true,
+            _ => self.send(index, header, &lent.after(front)),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_pipe(&self, index: usize) -> bool {
+        self.pipes.as_ref().is_some_and(|pipes| pipes.get(index).is_some())
+    }
+
+    /// Sends a frame together with those that the channel holds.
+    fn lend_to_pipe(&mut self, index: usize, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
         let Some((buffer, at)) = self.packet_for(index) else { return false };
+        let bytes = &mut self.buffers.bytes(&buffer)[..at + packet::frame_size(front.len())];
+        packet::write_frame(&mut bytes[at..], header, &[front.into()]);
+        self.pipes.iter_mut().for_each(|pipes| pipes.send(index, &bytes[PREFIX..], Some((lent.memory, lent.parts))));
+        self.buffers.release(buffer);
+        (self.sent_since_poll, self.last_send) = (true, Instant::now());
+        true
+    }
+
+    /// Sends a frame as a packet of its own, whose last part the provider reads from the region.
+    fn lend_to_provider(&mut self, index: usize, header: Header, front: &[u8], piece: Piece<'_>) -> bool {
+        let Some((buffer, at)) = self.flush(index).then(|| self.packet_for(index)).flatten() else { return false };
         let len = at + packet::frame_size(front.len());
         packet::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, &[front.into()]);
         self.sent_since_poll = true;
-        let Err(buffer) = self.submit(index, buffer, len, Some(piece)) else { return true };
-        // The provider has no room, so a copy must wait for it.
-        self.buffers.release(buffer);
-        self.send(index, header, &[front.into(), piece.span()])
+        self.submit(index, buffer, len, Some(piece)).map_err(|buffer| self.buffers.release(buffer)).is_ok()
     }
 
     /// Takes a channel's open packet or starts one, and gives its length so far.
@@ -285,7 +320,11 @@ impl Streams {
     fn packet_for(&mut self, index: usize) -> Option<(Buffer, usize)> {
         let stream = &mut self.table[index];
         let window = if self.under_way < CROWD { WINDOW } else { 1 };
-        if stream.state != State::Up || (stream.open.is_none() && stream.under_way >= window) {
+        let is_full = match self.pipes.as_ref().and_then(|pipes| pipes.get(index)) {
+            Some(pipe) => pipe.is_full(),
+            None => stream.under_way >= window,
+        };
+        if stream.state != State::Up || (stream.open.is_none() && is_full) {
             stream.blocked = true;
             return None;
         }
@@ -309,6 +348,9 @@ impl Streams {
     fn submit(&mut self, index: usize, buffer: Buffer, len: usize, tail: Option<Piece<'_>>) -> Result<(), Buffer> {
         let stream = &mut self.table[index];
         let (State::Up, Some((endpoint, peer))) = (&stream.state, &stream.route) else {
+            if let Some(pipes) = self.pipes.as_mut().filter(|pipes| pipes.get(index).is_some()) {
+                pipes.send(index, &self.buffers.bytes(&buffer)[PREFIX..len], None);
+            }
             self.buffers.release(buffer);
             return Ok(());
         };
@@ -385,7 +427,21 @@ impl Streams {
             self.flush_overdue(Instant::now());
         }
         let room = !self.unblocked.is_empty() && self.report_room(sink);
-        self.read(sink, extras) || room
+        let piped = self.pipes.as_mut().is_some_and(|pipes| pipes.len() != 0 && pipes.poll(sink));
+        let news = self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty()) && self.report_pipes(sink);
+        self.needs_provider() && self.read(sink, extras) || room || piped || news
+    }
+
+    #[inline(never)]
+    fn report_pipes(&mut self, sink: &mut dyn Sink) -> bool {
+        while let Some((index, news)) = self.pipes.as_mut().and_then(|pipes| pipes.news.pop()) {
+            let stream = &mut self.table[index as usize];
+            match (stream.id, news) {
+                (_, News::Room) => _ = stream.unblock(sink),
+                (id, News::Ended(cause)) => self.end(id, cause, sink),
+            }
+        }
+        true
     }
 
     /// Reports one batch of completions. Returns whether there were any.
@@ -424,7 +480,7 @@ impl Streams {
     pub(super) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         self.buffers.save_completions();
         self.packets_read = 0;
-        while self.packets_read < 2 * MAX_RECEIVES {
+        while self.packets_read < 2 * self.buffers.most_receives() {
             // One empty read may only have begun a packet.
             if !self.read(sink, extras) && !self.read(sink, extras) {
                 return true;
@@ -464,6 +520,7 @@ impl Streams {
     pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
         self.flush_all();
         self.buffers.replenish();
+        self.pipes.iter_mut().for_each(Pipes::look_at_all_next);
         self.report_room(sink)
     }
 
@@ -474,7 +531,8 @@ impl Streams {
         self.burst += 1;
         self.buffers.trim();
         let completions = self.buffers.completions();
-        let waiting = completions.descriptor().is_some() && completions.arm().is_err();
+        let waiting = completions.descriptor().is_some() && completions.arm().is_err()
+            || self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty());
         // Arming makes progress, so it may have begun more packets.
         let busy = self.buffers.replenish() || waiting || !self.unblocked.is_empty() || !self.broken.is_empty();
         match () {
@@ -513,7 +571,7 @@ impl Stream {
     #[inline(always)]
     fn report(&mut self, frames: &[u8], sink: &mut dyn Sink) -> bool {
         self.received += 1;
-        packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into()))
+        packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into())).is_empty()
     }
 
     /// Without connections, a short packet may finish before a long one that was sent earlier.

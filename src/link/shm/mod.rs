@@ -28,7 +28,7 @@ pub(crate) use reach::probe_process_copy;
 use shared_files::SharedFiles;
 use trimming::Trimming;
 
-use super::{Cause, Channel, Expect, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use super::{Cause, Channel, Direct, Expect, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::{Arena, Backing, Memory, Span, Table};
 use crate::origin::Origin;
@@ -38,10 +38,11 @@ use crate::uri::{Address, Transport};
 const TRAITS: Traits = Traits {
     transport: Transport::Sm,
     chunk: 16 << 10,
+    data_chunk: 16 << 10,
     datagram: None,
-    direct_allocated: Some(0),
-    // Below this, two copies through the ring cost less than the system calls.
-    direct_registered: Some(64 << 10),
+    // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out of the
+    // cache, and two cores that each copy beat the kernel's one.
+    direct: Some(Direct { registered: (64 << 10, 8 << 20), scatters: true }),
     outlasts_close: true,
     origin: Origin::Unknown,
 };

@@ -16,7 +16,7 @@ use rustix::param::page_size;
 
 use crate::error::{Error, Result};
 use crate::link::{Moved, Transfer};
-use crate::memory::{Direction, Memory, Plot, plot_size};
+use crate::memory::{Direction, Extents, Memory, Plot, plot_size};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
@@ -26,6 +26,8 @@ const MAPPED: u64 = 1;
 const IN_PROCESS: u64 = 2;
 /// The most that one call copies, since the endpoint is locked meanwhile.
 const STEP: usize = 256 << 10;
+/// What the shortest piece counts for in that.
+const PIECE_COST: u64 = 256;
 /// The most regions of peers that this process keeps mapped: a quarter of what Linux allows it by default.
 const MAX_MAPPED: usize = 16 << 10;
 
@@ -106,21 +108,14 @@ impl Reach {
     }
 
     pub(super) fn transfer(&mut self, pid: i32, transfer: &Transfer<'_>) -> Moved {
-        let len = transfer.len.min(STEP);
-        let Some(local) = transfer.local.at(transfer.local_offset, len) else { return Moved::Stale };
-        // SAFETY: `at` gave a valid range of this length.
-        unsafe {
-            match (transfer.words[0] & 0xff, transfer.direction) {
-                (MAPPED, _) => self.copy_mapped(transfer, local, len).unwrap_or(Moved::Unsupported),
-                (IN_PROCESS, Direction::Read) => pull(pid, transfer, local, len),
-                _ => Moved::Unsupported,
-            }
+        match (transfer.words[0] & 0xff, transfer.direction) {
+            (MAPPED, _) => self.copy_mapped(transfer).unwrap_or(Moved::Unsupported),
+            (IN_PROCESS, Direction::Read) => pull(pid, transfer),
+            _ => Moved::Unsupported,
         }
     }
 
-    /// # Safety
-    /// `local` must be valid for `len` bytes.
-    unsafe fn copy_mapped(&mut self, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Option<Moved> {
+    fn copy_mapped(&mut self, transfer: &Transfer<'_>) -> Option<Moved> {
         let [kind, offset, region_len, key] = transfer.words;
         let arena = match self.granted.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -140,21 +135,18 @@ impl Reach {
                 entry.insert(MappedPlot(mapping))
             }
         };
-        let start = usize::try_from(transfer.remote_offset).ok()?.checked_add(page_size())?;
-        if start.checked_add(len)? > plot.len() {
-            return None;
-        }
+        let mut len = 0;
         if plot.word(0).load(Ordering::Acquire) == key {
-            let remote = plot.start().as_ptr().wrapping_add(start);
-            let (source, target) =
-                if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
-            // SAFETY: the remote range was just checked, and the caller vouches for the local one. They are in
-            // different mappings.
-            unsafe { ptr::copy_nonoverlapping(source, target, len) };
+            len = match transfer.scattered {
+                Some((ours, theirs)) => copy_pieces(transfer, plot, ours.clone(), theirs.clone())?,
+                None => {
+                    copy_piece(transfer, plot, transfer.local_offset, transfer.remote_offset, transfer.len.min(STEP))?
+                }
+            };
             fence(Ordering::SeqCst);
         }
         match plot.word(0).load(Ordering::Relaxed) {
-            word if word == key => return Some(Moved::Done(len)),
+            word if word == key && len != 0 => return Some(Moved::Done(len)),
             // The owner has freed the pages, and our touch has brought some back.
             0 => plot.free_pages(0..plot.len()),
             _ => {}
@@ -163,9 +155,35 @@ impl Reach {
     }
 }
 
-/// # Safety
-/// `local` must be writable for `len` bytes.
-unsafe fn pull(pid: i32, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Moved {
+/// Copies pieces until a step is done, and returns their length.
+fn copy_pieces(transfer: &Transfer<'_>, plot: &Mapping, mut ours: Extents, mut theirs: Extents) -> Option<usize> {
+    let (mut copied, mut cost) = (0, 0);
+    while cost < STEP && ours.left() != 0 {
+        let (local, remote) = (ours.first(), theirs.first());
+        let len = local.len.min(remote.len).min(STEP as u64);
+        ours.advance(len);
+        theirs.advance(len);
+        copied += copy_piece(transfer, plot, local.offset as usize, remote.offset, len as usize)?;
+        cost += len.max(PIECE_COST) as usize;
+    }
+    Some(copied)
+}
+
+/// Returns `len`, unless a range is out of bounds.
+fn copy_piece(transfer: &Transfer<'_>, plot: &Mapping, local: usize, remote: u64, len: usize) -> Option<usize> {
+    let start = usize::try_from(remote).ok()?.checked_add(page_size())?;
+    let local =
+        transfer.local.at(local, len).filter(|_| start.checked_add(len).is_some_and(|end| end <= plot.len()))?;
+    let remote = plot.start().as_ptr().wrapping_add(start);
+    let (source, target) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
+    // SAFETY: both ranges were just checked, and they are in different mappings. Nothing reads into read-only memory.
+    unsafe { ptr::copy_nonoverlapping(source, target, len) };
+    Some(len)
+}
+
+fn pull(pid: i32, transfer: &Transfer<'_>) -> Moved {
+    let len = transfer.len.min(STEP);
+    let Some(local) = transfer.local.at(transfer.local_offset, len) else { return Moved::Stale };
     let [_, start, usable, key] = transfer.words;
     // Checked before, so that a stale handle changes nothing, and after, so that no read succeeds once the
     // owner's deregistration has returned.
@@ -174,7 +192,7 @@ unsafe fn pull(pid: i32, transfer: &Transfer<'_>, local: *mut u8, len: usize) ->
         Err(error) if error.raw_os_error() != Some(libc::EFAULT) => return Moved::Unsupported,
         _ => return Moved::Stale,
     }
-    // SAFETY: passed on to our caller.
+    // SAFETY: `at` gave a valid range of this length. Nothing reads into read-only memory.
     let copied = unsafe { process::copy_from(pid, start.wrapping_add(transfer.remote_offset), local, len) };
     fence(Ordering::SeqCst);
     match (process::word_of(pid, usable), copied) {

@@ -21,7 +21,9 @@ pub struct RemoteHandle(pub(in crate::protocol) RawHandle);
 pub(in crate::protocol) struct RawHandle {
     version: u8,
     allocated: u8,
-    reserved: [u8; 2],
+    /// Only a hint, which saves asking for a grant. Release 0.1 asks, and is told to use frames.
+    window: u8,
+    reserved: u8,
     slot: U32,
     secret: U64,
     len: U64,
@@ -33,12 +35,18 @@ impl RawHandle {
         Self {
             version: VERSION,
             allocated: u8::from(!memory.is_borrowed()),
-            reserved: [0; 2],
+            window: 0,
+            reserved: 0,
             slot: slot.into(),
             secret: secret.into(),
             len: (memory.len() as u64).into(),
             key: memory.key().into(),
         }
+    }
+
+    pub(in crate::protocol) fn of_window(slot: u32, len: u64, [secret, key]: [u64; 2]) -> Self {
+        let (slot, secret, len, key) = (slot.into(), secret.into(), len.into(), (key | 1).into());
+        Self { version: VERSION, allocated: 0, window: 1, reserved: 0, slot, secret, len, key }
     }
 
     pub(in crate::protocol) fn slot(&self) -> usize {
@@ -47,6 +55,10 @@ impl RawHandle {
 
     pub(in crate::protocol) fn is_allocated(&self) -> bool {
         self.allocated != 0
+    }
+
+    pub(in crate::protocol) fn is_window(&self) -> bool {
+        self.window != 0
     }
 
     /// Whether the last 16 bytes are zero. CCI programs `memcpy` a handle into a `const` global, and gcc drops the

@@ -1,5 +1,6 @@
-//! The table of an endpoint's regions.
+//! The table of an endpoint's regions and windows.
 
+use std::collections::{HashMap, HashSet, hash_map};
 use std::sync::Arc;
 
 use slab::Slab;
@@ -7,19 +8,64 @@ use slab::Slab;
 use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Links;
-use crate::memory::{Direction, Memory};
+use crate::memory::{Access, Direction, Extent, Memory, Patchwork};
 use crate::protocol::names::Id;
+
+/// Connections, each with a handle that its peer holds a grant for.
+type Grantees = Vec<(Id, RawHandle)>;
 
 struct Entry {
     handle: RawHandle,
     memory: Arc<Memory>,
     /// The connections whose peers hold a grant.
     grantees: Vec<Id>,
+    window: Option<Box<Window>>,
+}
+
+/// Some ranges of a region that are lent to one connection.
+struct Window {
+    connection: Id,
+    access: Access,
+    ranges: Patchwork,
+}
+
+/// What a handle lets a peer reach.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    pub(super) memory: &'a Arc<Memory>,
+    window: Option<&'a Window>,
+}
+
+impl<'a> View<'a> {
+    pub(super) fn access(self) -> Access {
+        self.window.map_or(self.memory.access(), |window| window.access)
+    }
+
+    /// The region, unless this is only a window on it.
+    pub(super) fn whole(self) -> Option<&'a Arc<Memory>> {
+        self.window.is_none().then_some(self.memory)
+    }
+
+    pub(super) fn check_ranges(self, mut ranges: impl Iterator<Item = Extent>) -> Result<Self, RmaFault> {
+        let size = self.window.map_or(self.memory.len() as u64, |window| window.ranges.len());
+        let is_within = |Extent { offset, len }| offset.checked_add(len).is_some_and(|end| end <= size);
+        ranges.all(is_within).then_some(self).ok_or(RmaFault::Range)
+    }
+
+    /// Where checked ranges lie in the memory.
+    pub(super) fn locate(self, ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = Extent> {
+        ranges.flat_map(move |range| {
+            let patches = self.window.map(|window| window.ranges.find(range));
+            patches.is_none().then_some(range).into_iter().chain(patches.into_iter().flatten())
+        })
+    }
 }
 
 #[derive(Default)]
 pub(in crate::protocol) struct Regions {
     entries: Slab<Entry>,
+    /// The slots of each region's windows, by its key.
+    windows: HashMap<u64, HashSet<usize>>,
     /// Allocated regions that were dropped while operations used them, with the number of those.
     lingering: Vec<(Arc<Memory>, usize)>,
     released: bool,
@@ -28,13 +74,38 @@ pub(in crate::protocol) struct Regions {
 impl Regions {
     pub(in crate::protocol) fn insert(&mut self, memory: &Arc<Memory>, secret: u64) -> RawHandle {
         let handle = RawHandle::new(self.entries.vacant_key() as u32, memory, secret);
-        self.entries.insert(Entry { handle, memory: Arc::clone(memory), grantees: Vec::new() });
+        self.entries.insert(Entry { handle, memory: Arc::clone(memory), grantees: Vec::new(), window: None });
         handle
     }
 
-    /// Gives the region's memory, and the connections whose peers hold a grant.
-    pub(in crate::protocol) fn remove(&mut self, handle: &RawHandle) -> Option<(Arc<Memory>, Vec<Id>)> {
-        self.entries.try_remove(handle.slot()).map(|entry| (entry.memory, entry.grantees))
+    /// Adds a window on a region that is in the table. The ranges must lie in it.
+    pub(in crate::protocol) fn insert_window(
+        &mut self,
+        memory: &Arc<Memory>,
+        (connection, access, ranges): (Id, Access, Patchwork),
+        secrets: [u64; 2],
+    ) -> RawHandle {
+        let handle = RawHandle::of_window(self.entries.vacant_key() as u32, ranges.len(), secrets);
+        let window = Some(Box::new(Window { connection, access, ranges }));
+        self.entries.insert(Entry { handle, memory: Arc::clone(memory), grantees: Vec::new(), window });
+        self.windows.entry(memory.key()).or_default().insert(handle.slot());
+        handle
+    }
+
+    /// Removes a window, or a region and its windows. Gives the memory, and each grant that must be revoked.
+    pub(in crate::protocol) fn remove(&mut self, handle: &RawHandle) -> Option<(Arc<Memory>, Grantees)> {
+        // A window's slot may have been reused since its region went.
+        let entry = self.entries.get(handle.slot()).filter(|entry| entry.handle == *handle)?;
+        let (memory, mut slots) = (Arc::clone(&entry.memory), HashSet::new());
+        if let hash_map::Entry::Occupied(mut windows) = self.windows.entry(memory.key()) {
+            windows.get_mut().remove(&handle.slot());
+            if entry.window.is_none() || windows.get().is_empty() {
+                slots = windows.remove();
+            }
+        }
+        let removed = slots.into_iter().chain([handle.slot()]).map(|slot| self.entries.remove(slot));
+        let grants = removed.flat_map(|entry| entry.grantees.into_iter().map(move |id| (id, entry.handle)));
+        Some((memory, grants.collect()))
     }
 
     /// Leaves removed memory to the links until this many operations have [released](Self::release) it.
@@ -42,23 +113,17 @@ impl Regions {
         self.lingering.push((memory, users));
     }
 
-    pub(in crate::protocol) fn get(&self, handle: &RawHandle) -> Option<&Arc<Memory>> {
-        self.entries.get(handle.slot()).filter(|entry| entry.handle.admits(handle)).map(|entry| &entry.memory)
+    /// What the peer of `connection` reaches with a handle.
+    pub(super) fn view(&self, handle: &RawHandle, connection: Id) -> Option<View<'_>> {
+        let entry = self.entries.get(handle.slot()).filter(|entry| entry.handle.admits(handle))?;
+        let window = entry.window.as_deref();
+        window.is_none_or(|window| window.connection == connection).then_some(View { memory: &entry.memory, window })
     }
 
-    /// Checks a peer's access to a whole range.
-    pub(in crate::protocol) fn check(
-        &self,
-        handle: &RawHandle,
-        direction: Direction,
-        offset: u64,
-        len: u64,
-    ) -> Result<&Arc<Memory>, RmaFault> {
-        let memory = self.get(handle).ok_or(RmaFault::Handle)?;
-        if !memory.access().allows(direction) {
-            return Err(RmaFault::Access);
-        }
-        memory.contains(offset, len).then_some(memory).ok_or(RmaFault::Range)
+    /// The same, if the peer has the right.
+    pub(super) fn check(&self, handle: &RawHandle, connection: Id, direction: Direction) -> Result<View<'_>, RmaFault> {
+        let view = self.view(handle, connection).ok_or(RmaFault::Handle)?;
+        view.access().allows(direction).then_some(view).ok_or(RmaFault::Access)
     }
 
     pub(in crate::protocol) fn add_grantee(&mut self, handle: &RawHandle, id: Id) {
@@ -87,7 +152,7 @@ impl Regions {
     }
 
     pub(in crate::protocol) fn conceal_all(&mut self, links: &mut Links) {
-        for entry in self.entries.drain() {
+        for entry in self.entries.drain().filter(|entry| entry.window.is_none()) {
             entry.memory.retire();
             links.conceal(&entry.memory);
         }

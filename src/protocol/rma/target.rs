@@ -4,19 +4,31 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::handle::RawHandle;
+use super::regions::Regions;
 use crate::error::RmaFault;
-use crate::link::{Header, Moved, Transfer};
-use crate::memory::{Direction, Span};
+use crate::link::{Header, Lent, Moved, Token, Transfer};
+use crate::memory::{Direction, Extent, Extents, Memory, Places, Span, Spans, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
-use crate::protocol::rx::{OwedReply, Reply, Rx};
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, Range, Tally, cost, flag, kind};
+use crate::protocol::rx::{OwedReply, Reading, Reply, Rx};
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, List, Piece, Range, Tally, cost, extra, flag, kind};
 
-#[derive(Default)]
+/// A write this long is acked at once, although more keeps coming.
+const PROMPT_ACK: u64 = 256 << 10;
+
+/// A list whose bytes are arriving.
+struct Writing {
+    list: List,
+    ranges: Extents,
+    len: u64,
+}
+
 pub(in crate::protocol) struct Target {
-    /// The peer's latest `WRITE` was refused.
+    connection: Id,
+    /// The peer's latest write was refused.
     pub(in crate::protocol) write_refused: bool,
+    writing: Option<Box<Writing>>,
     /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
     mid_write: (u32, u32),
     offered_fetch: bool,
@@ -28,24 +40,126 @@ pub(in crate::protocol) struct Target {
     pub(in crate::protocol) peer_took_data: bool,
 }
 
+fn parse_list(body: Span<'_>) -> Result<(List, Extents), BadFrame> {
+    let (list, mut rest) = wire::parse::<List>(body)?;
+    let (mut ranges, mut total) = (Vec::with_capacity(rest.len() / size_of::<Piece>()), 0u64);
+    while rest.len() != 0 {
+        let piece: Piece;
+        (piece, rest) = wire::parse(rest)?;
+        total = total.checked_add(piece.len.get()).ok_or(BadFrame("ranges that are longer than any memory"))?;
+        ranges.push(Extent { offset: piece.offset.get(), len: piece.len.get() });
+    }
+    Ok((list, Extents::merged(ranges.into_iter())))
+}
+
 impl Target {
-    /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame of the connection `id`.
+    pub(in crate::protocol) fn new(connection: Id) -> Self {
+        Self {
+            connection,
+            write_refused: false,
+            writing: None,
+            mid_write: (0, 0),
+            offered_fetch: false,
+            served: 0,
+            refused: 0,
+            last_refused: None,
+            peer_took_data: false,
+        }
+    }
+
+    fn token(&self) -> Token {
+        self.connection.token()
+    }
+
+    /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
     pub(in crate::protocol) fn take_request(
         &mut self,
-        hub: &Hub,
+        hub: &mut Hub,
         rx: &mut Rx,
-        id: Id,
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
-        let reply = match header.kind() {
-            kind::WRITE => self.take_write(hub, rx.received, header.flags(), body)?,
-            kind::READ => Some(Reply::Read(wire::parse(body)?.0)),
-            kind::FETCH => Some(Reply::Fetch(wire::parse(body)?.0)),
-            _ => Some(Reply::Grant(wire::parse(body)?.0, id)),
-        };
-        reply.into_iter().for_each(|reply| rx.owe(reply));
-        Ok(())
+        match header.kind() {
+            kind::WRITE => self.take_write(&hub.regions, rx, header.flags(), body)?,
+            kind::READ => {
+                let Range { handle, offset, left, op } = wire::parse(body)?.0;
+                let ranges = Extents::one(offset.get(), left.get());
+                rx.owe(Reply::Read(Reading { handle, op, ranges, is_list: false, is_last: true, has_begun: false }));
+            }
+            kind::FETCH => rx.owe(Reply::Fetch(wire::parse(body)?.0)),
+            _ => rx.owe(Reply::Grant(wire::parse(body)?.0)),
+        }
+        rx.advance(hub, self.token(), cost(0))
+    }
+
+    pub(in crate::protocol) fn take_read_list(
+        &mut self,
+        hub: &mut Hub,
+        rx: &mut Rx,
+        body: Span<'_>,
+    ) -> Result<(), BadFrame> {
+        let (List { handle, op, flags }, ranges) = parse_list(body)?;
+        let is_last = flags & flag::LAST != 0;
+        rx.owe(Reply::Read(Reading { handle, op, ranges, is_list: true, is_last, has_begun: false }));
+        rx.advance(hub, self.token(), cost(body.len()))
+    }
+
+    pub(in crate::protocol) fn take_write_list(
+        &mut self,
+        hub: &mut Hub,
+        rx: &mut Rx,
+        body: Span<'_>,
+    ) -> Result<(), BadFrame> {
+        let (list, ranges) = parse_list(body)?;
+        self.write_refused &= list.flags & flag::FIRST == 0;
+        let view = hub.regions.check(&list.handle, self.connection, Direction::Write);
+        if let Err(fault) = view.and_then(|view| view.check_ranges(ranges.iter())) {
+            self.refuse_write(rx, list.op, fault);
+        }
+        self.writing = Some(Box::new(Writing { list, len: ranges.left(), ranges }));
+        self.take_written(hub, rx, 0, None)
+    }
+
+    /// Where up to `len` of the next bytes of the peer's list belong. The handle may have gone stale since the last.
+    pub(in crate::protocol) fn places<'a>(&mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Places<'a> {
+        self.with_ranges(regions, rx, len, |memory, ranges| memory.places(ranges)).unwrap_or_default()
+    }
+
+    /// Calls `f` with the ranges of those bytes, and refuses the write if that fails.
+    fn with_ranges<'a, T>(
+        &mut self,
+        regions: &'a Regions,
+        rx: &mut Rx,
+        len: usize,
+        f: impl FnOnce(&'a Memory, &mut dyn Iterator<Item = Extent>) -> Option<T>,
+    ) -> Option<T> {
+        let writing = self.writing.as_ref().filter(|_| !self.write_refused)?;
+        let outcome = regions.check(&writing.list.handle, self.connection, Direction::Write).and_then(|view| {
+            f(view.memory, &mut view.locate(up_to(writing.ranges.iter(), len as u64))).ok_or(RmaFault::Handle)
+        });
+        let op = writing.list.op;
+        outcome.inspect_err(|&fault| self.refuse_write(rx, op, fault)).ok()
+    }
+
+    /// This many more bytes of the peer's list have come. They are in their places, unless they are given.
+    pub(in crate::protocol) fn take_written(
+        &mut self,
+        hub: &mut Hub,
+        rx: &mut Rx,
+        len: usize,
+        data: Option<Span<'_>>,
+    ) -> Result<(), BadFrame> {
+        if let Some(data) = data {
+            self.with_ranges(&hub.regions, rx, len, |memory, ranges| memory.store(ranges, data).then_some(()));
+        }
+        let writing = self.writing.as_mut().filter(|writing| writing.ranges.left() >= len as u64);
+        writing.ok_or(BadFrame("more RMA data than its ranges hold"))?.ranges.advance(len as u64);
+        let Some(written) = self.writing.take_if(|writing| writing.ranges.left() == 0) else { return Ok(()) };
+        self.count_served(written.list.flags & flag::LAST != 0 && !self.write_refused);
+        if written.len >= PROMPT_ACK {
+            rx.owe_signal(0);
+        }
+        rx.advance(hub, self.token(), cost(0))
     }
 
     pub(in crate::protocol) fn add(&mut self, tally: Tally) {
@@ -59,6 +173,13 @@ impl Target {
         Reply::Refuse { op, fault }
     }
 
+    /// Passes over the rest of a write.
+    fn refuse_write(&mut self, rx: &mut Rx, op: U64, fault: RmaFault) {
+        if !std::mem::replace(&mut self.write_refused, true) {
+            rx.owe(self.refuse(op, fault));
+        }
+    }
+
     fn count_served(&mut self, is_finished: bool) {
         self.served = self.served.wrapping_add(is_finished.into());
     }
@@ -69,27 +190,33 @@ impl Target {
         end == rx.received && (1..=end.wrapping_sub(start)).contains(&end.wrapping_sub(rx.ack_sent))
     }
 
-    fn take_write(&mut self, hub: &Hub, position: u32, flags: u8, body: Span<'_>) -> Result<Option<Reply>, BadFrame> {
+    fn take_write(&mut self, regions: &Regions, rx: &mut Rx, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let (Range { handle, offset, left, op }, data) = wire::parse(body)?;
-        if data.len() as u64 > left.get() {
+        let (offset, left, len) = (offset.get(), left.get(), data.len() as u64);
+        if len > left {
             return Err(BadFrame("more RMA data than its range holds"));
         }
-        if (data.len() as u64) < left.get() {
-            let start = if self.mid_write.1 == position { self.mid_write.0 } else { position };
-            self.mid_write = (start, position.wrapping_add(cost(0)));
+        if len < left {
+            let start = if self.mid_write.1 == rx.received { self.mid_write.0 } else { rx.received };
+            self.mid_write = (start, rx.received.wrapping_add(cost(0)));
         }
         self.write_refused &= flags & flag::FIRST == 0;
         if self.write_refused {
-            return Ok(None);
+            return Ok(());
         }
         // Each frame is checked for all that remains, so a bad range changes nothing.
-        let stored = hub
-            .regions
-            .check(&handle, Direction::Write, offset.get(), left.get())
-            .and_then(|memory| memory.store(offset.get() as usize, data).then_some(()).ok_or(RmaFault::Handle));
-        self.write_refused = stored.is_err();
-        self.count_served(stored.is_ok() && data.len() as u64 == left.get());
-        Ok(stored.err().map(|fault| self.refuse(op, fault)))
+        let stored = regions.check(&handle, self.connection, Direction::Write).and_then(|view| {
+            view.check_ranges([Extent { offset, len: left }].into_iter())?;
+            view.memory
+                .store(view.locate([Extent { offset, len }].into_iter()), data)
+                .then_some(())
+                .ok_or(RmaFault::Handle)
+        });
+        match stored {
+            Ok(()) => self.count_served(len == left),
+            Err(fault) => self.refuse_write(rx, op, fault),
+        }
+        Ok(())
     }
 
     /// Does the next piece of the oldest reply.
@@ -103,9 +230,9 @@ impl Target {
             Reply::Refuse { op, fault } => {
                 finished(out.emit_unsequenced(kind::ANSWER, wire::encode(&wire::FAULTS, Some(*fault)), op.as_bytes()))
             }
-            Reply::Grant(handle, id) => finished(self.send_grant(hub, out, handle, *id)),
+            Reply::Grant(handle) => finished(self.send_grant(hub, out, handle)),
             Reply::Read(_) | Reply::Fetch(_) if *out.allowance == 0 => finished(false),
-            Reply::Read(range) => self.serve_read(hub, out, position, range).map_err(|fault| (range.op, fault)),
+            Reply::Read(reading) => self.serve_read(hub, out, position, reading).map_err(|fault| (reading.op, fault)),
             Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.range.op, fault)),
         };
         let (step, done) = outcome.unwrap_or_else(|(op, fault)| {
@@ -122,12 +249,11 @@ impl Target {
 
     fn serve_fetch(&mut self, hub: &Hub, out: &mut Outlet<'_>, fetch: &mut Fetch) -> Result<(Step, bool), RmaFault> {
         let range = &mut fetch.range;
-        let local = hub.regions.check(&range.handle, Direction::Write, range.offset.get(), range.left.get())?;
+        let view = hub.regions.check(&range.handle, self.connection, Direction::Write)?;
+        view.check_ranges([Extent { offset: range.offset.get(), len: range.left.get() }].into_iter())?;
         let len = fetch.len.get().min(range.left.get()) as usize;
         // Only a link that finishes a transfer within the call offers to fetch.
-        if len == 0 || !self.offered_fetch {
-            return Err(RmaFault::Transfer);
-        }
+        let local = view.whole().filter(|_| len != 0 && self.offered_fetch).ok_or(RmaFault::Transfer)?;
         let transfer = Transfer {
             direction: Direction::Read,
             local,
@@ -135,6 +261,7 @@ impl Target {
             words: fetch.source.map(U64::get),
             remote_offset: fetch.source_offset.get(),
             len,
+            scattered: None,
             tag: 0,
         };
         let Moved::Done(moved) = out.link.transfer(out.channel, transfer) else { return Err(RmaFault::Transfer) };
@@ -146,56 +273,68 @@ impl Target {
         if fetch.len == 0 {
             out.rx.owe_signal(0);
         }
-        out.spend(moved);
+        out.spend(moved, 1);
         Ok((Step::Advanced, fetch.len == 0))
     }
 
-    fn send_grant(&mut self, hub: &mut Hub, out: &mut Outlet<'_>, handle: &RawHandle, id: Id) -> bool {
+    fn send_grant(&mut self, hub: &mut Hub, out: &mut Outlet<'_>, handle: &RawHandle) -> bool {
         let mut granted = Granted { handle: *handle, words: [U64::ZERO; 4], access: 0 };
         let mut flags = 0;
-        if let Some(memory) = hub.regions.get(handle) {
+        if let Some(view) = hub.regions.view(handle, self.connection) {
             flags = flag::KNOWN;
-            granted.access = wire::encode(&wire::ACCESSES, memory.access());
-            if let Some(grant) = out.link.grant(out.channel, memory) {
+            granted.access = wire::encode(&wire::ACCESSES, view.access());
+            // A peer that copies by itself could be frozen in mid-copy, and finish after a window was revoked.
+            if let Some(grant) = view.whole().and_then(|memory| out.link.grant(out.channel, memory)) {
                 granted.words = grant.words.map(U64::new);
                 flags |= flag::DIRECT;
                 flags |= if grant.read_only { flag::READ_ONLY } else { 0 };
                 flags |= if grant.fetches { flag::FETCHES } else { 0 };
                 self.offered_fetch |= grant.fetches;
             }
-            hub.regions.add_grantee(handle, id);
+            hub.regions.add_grantee(handle, self.connection);
         }
         out.emit_unsequenced(kind::GRANT, flags, granted.as_bytes())
     }
 
-    /// Sends the next piece of a read that came at `position`. Returns also whether that was the last.
+    /// Sends the next frame of a read that came at `position`. Returns also whether that was the last.
     fn serve_read(
         &mut self,
         hub: &Hub,
         out: &mut Outlet<'_>,
         position: u32,
-        range: &mut Range,
+        reading: &mut Reading,
     ) -> Result<(Step, bool), RmaFault> {
-        let memory = hub.regions.check(&range.handle, Direction::Read, range.offset.get(), range.left.get())?;
-        let len = out.traits.chunk.min(range.left.get() as usize);
-        // The link gets a copy. A frozen reader, on whom no timeout of ours runs, could otherwise keep the region alive.
-        let data = memory.span(range.offset.get() as usize, len).ok_or(RmaFault::Handle)?;
-        let last = len as u64 == range.left.get();
-        if !last {
-            out.rx.replies.push_front(OwedReply { position, reply: Reply::Read(*range) });
+        let view = hub.regions.check(&reading.handle, self.connection, Direction::Read)?;
+        if !reading.has_begun {
+            view.check_ranges(reading.ranges.iter())?;
         }
-        let sent = out.emit(kind::ANSWER, 0, &[range.op.as_bytes().into(), data], 0);
-        if !last {
+        let (kind, front, limit) = match (reading.is_list, reading.has_begun) {
+            (true, true) => ((kind::EXTRA, extra::ANSWERED), &[][..], out.traits.data_chunk),
+            (true, false) => ((kind::ANSWER, 0), reading.op.as_bytes(), 0),
+            (false, _) => ((kind::ANSWER, 0), reading.op.as_bytes(), out.traits.chunk),
+        };
+        let (ranges, mut parts) = (view.locate(up_to(reading.ranges.iter(), limit as u64)), Spans::new());
+        let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle)? as u64;
+        let is_done = len == reading.ranges.left();
+        // A data frame's ack is taken before its bytes are, so one more frame must ack a list.
+        let holds_ack = !is_done || reading.is_list;
+        if holds_ack {
+            out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
+        }
+        // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
+        let sent = out.emit_lent(kind, front, Lent { memory: view.memory, parts: &parts, until_arrival: false }, 0);
+        if holds_ack {
             out.rx.replies.pop_front();
         }
         if !sent {
             return Ok((Step::Stalled, false));
         }
-        range.offset += len as u64;
-        range.left -= len as u64;
-        out.spend(len);
-        self.peer_took_data = true;
-        self.count_served(last);
-        Ok((Step::Advanced, last))
+        if is_done && holds_ack {
+            out.rx.owe_signal(0);
+        }
+        reading.ranges.advance(len);
+        (reading.has_begun, self.peer_took_data) = (true, true);
+        self.count_served(is_done && reading.is_last);
+        Ok((Step::Advanced, is_done))
     }
 }

@@ -1,0 +1,75 @@
+//! Parts of a region that are lent to one peer, and can be taken back.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::rma::{Side, check_pieces};
+use super::{Connection, Region};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Direction, Patchwork};
+use crate::os::random;
+use crate::protocol::RemoteHandle;
+use crate::runtime::Shared;
+
+/// Some ranges of a region, lent to the peer of one connection by [`Region::window`]. Dropping it revokes it.
+///
+/// The peer sees the ranges laid end to end, as a region of their total length. A window also ends with its region.
+#[must_use = "dropping a window revokes it"]
+pub struct Window {
+    shared: Arc<Shared>,
+    handle: RemoteHandle,
+}
+
+impl Region {
+    /// Lends `connection`'s peer up to [`Rma::MAX_PIECES`](crate::Rma::MAX_PIECES) ranges, with `access` in place of the
+    /// region's own. So a pool that is [`Local`](Access::Local) can be reached only through its windows.
+    ///
+    /// # Errors
+    /// [`Error::Piece`] names a range that is out of bounds. The call also refuses writes to a
+    /// [shared](crate::Endpoint::share) region, and a connection that has ended or is another endpoint's.
+    pub fn window(
+        &self,
+        connection: &Connection,
+        access: Access,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Window> {
+        let shared = connection.shared();
+        if !self.belongs_to(shared) {
+            return Err(Error::invalid("the connection belongs to another endpoint than the region"));
+        }
+        if access.allows(Direction::Write) {
+            self.check_writable()?;
+        }
+        let ranges = ranges.into_iter().map(|range| range.start as u64..range.end as u64);
+        let ranges = Patchwork::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
+        let (loan, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
+        let handle = shared.enter()?.protocol.open_window(self.memory(), loan, secrets)?;
+        Ok(Window { shared: Arc::clone(shared), handle })
+    }
+}
+
+impl Window {
+    /// What the peer needs to reach it. On any other connection it is stale.
+    pub fn handle(&self) -> RemoteHandle {
+        self.handle
+    }
+
+    /// Takes the ranges back, without waiting for the peer, whatever state that is in.
+    ///
+    /// Once this returns, no write through the window lands, and no read sees what is stored from then on. The peer's
+    /// unfinished transfers fail, unless all their bytes had moved. The connection and the region carry on.
+    pub fn revoke(self) {}
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        self.shared.if_open(|protocol| protocol.revoke_window(self.handle));
+    }
+}
+
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Window").field("len", &self.handle.region_len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,274 @@
+//! One unfinished RMA of ours, and the ways in which its bytes move.
+
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::grants::Grants;
+use super::handle::{RawHandle, RemoteHandle};
+use crate::error::RmaFault;
+use crate::link::{Lent, Moved, Transfer};
+use crate::memory::{Direction, Extent, Extents, Memory, Spans, up_to};
+use crate::protocol::outlet::Outlet;
+use crate::protocol::wire::{Fetch, List, Piece, Range, cost, extra, flag, kind};
+
+/// The most in one `FETCH` or list, so that acks show the peer's progress through a long write.
+const ACKED_LEN: u64 = 16 << 20;
+/// The most ranges in one list.
+const LIST_LEN: usize = 1024;
+/// A single range up to this long goes with its handle in every frame, which saves the frame of a list.
+const UNLISTED_LEN: u64 = 32 << 10;
+
+/// An RMA as the caller gave it. The two sides have one length, and ours is within its region.
+pub(crate) struct RmaRequest<'a> {
+    pub(crate) direction: Direction,
+    pub(crate) local: &'a Arc<Memory>,
+    pub(crate) ours: Extents,
+    pub(crate) remote: RemoteHandle,
+    /// If there are several, they are within the length that the handle states.
+    pub(crate) theirs: Extents,
+    pub(crate) message: Option<&'a [u8]>,
+    pub(crate) fence: bool,
+}
+
+impl RmaRequest<'_> {
+    /// The memory that it takes while it is queued.
+    pub(crate) fn footprint(&self) -> usize {
+        self.message.map_or(0, <[u8]>::len) + self.ours.footprint() + self.theirs.footprint()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Method {
+    Frames {
+        as_lists: bool,
+    },
+    /// The peer copies from the memory that these words name.
+    Fetch([u64; 4]),
+    /// Our link reaches the memory that these words name.
+    Direct([u64; 4]),
+}
+
+/// What one step of an RMA did.
+pub(super) enum Issued {
+    Nothing,
+    /// It sent a frame that the peer will ack.
+    Sequenced,
+    /// Anything else that leaves it nothing to wait for.
+    Something,
+    /// The link has begun a transfer, and will tell when that has ended.
+    Transfer,
+}
+
+pub(super) struct ActiveRma {
+    pub(super) op: u64,
+    pub(super) direction: Direction,
+    pub(super) local: Arc<Memory>,
+    pub(super) remote: RawHandle,
+    pub(super) len: u64,
+    /// The local ranges whose bytes have yet to go, or to come.
+    pub(super) ours: Extents,
+    /// The peer's ranges that have yet to be named to it, or to the link.
+    pub(super) theirs: Extents,
+    /// If fenced: the failures that the program had learnt of by the call. Any other fails this one.
+    pub(super) fence: Option<u64>,
+    pub(super) method: Option<Method>,
+    /// A frame of it has gone.
+    pub(super) has_begun: bool,
+}
+
+impl ActiveRma {
+    pub(super) fn new(op: u64, request: &RmaRequest<'_>, fence: Option<u64>) -> Self {
+        Self {
+            op,
+            direction: request.direction,
+            local: Arc::clone(request.local),
+            remote: request.remote.0,
+            len: request.ours.left(),
+            ours: request.ours.clone(),
+            theirs: request.theirs.clone(),
+            fence,
+            method: None,
+            has_begun: false,
+        }
+    }
+
+    /// The bytes that the peer has been told of, and that have yet to go or to come.
+    pub(super) fn outstanding(&self) -> u64 {
+        self.ours.left() - self.theirs.left()
+    }
+
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.direction == Direction::Read && self.outstanding() != 0
+    }
+
+    pub(super) fn is_in_mid_list(&self) -> bool {
+        self.direction == Direction::Write && self.outstanding() != 0
+    }
+
+    /// Whether nothing is left to hand to the link. Even an empty RMA sends a frame, for the peer to check.
+    pub(super) fn is_issued(&self) -> bool {
+        self.theirs.left() == 0 && !self.is_in_mid_list() && (self.has_begun || self.len != 0)
+    }
+
+    pub(super) fn writes_frames(&self) -> bool {
+        matches!((self.method, self.direction), (Some(Method::Frames { .. }), Direction::Write))
+    }
+
+    /// `None` while the peer has yet to say how its region can be reached.
+    pub(super) fn choose_method(&self, grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Option<Method>, RmaFault> {
+        let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
+        // A handle that states no length could fail in a later list, when the first had changed memory.
+        let as_lists = out.takes_lists && !self.remote.is_half() && (is_scattered || self.len > UNLISTED_LEN);
+        let suits_link = out.traits.direct.is_some_and(|direct| match self.remote.is_allocated() {
+            true => direct.scatters || !is_scattered,
+            false => !is_scattered && (direct.registered.0..=direct.registered.1).contains(&self.len),
+        });
+        if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.is_window() {
+            return Ok(Some(Method::Frames { as_lists }));
+        }
+        let Some((access, grant)) = grants.look_up(out, self.remote)? else { return Ok(None) };
+        if !access.allows(self.direction) {
+            return Err(RmaFault::Access);
+        }
+        let method = match grant {
+            Some(grant) if self.direction == Direction::Read || !grant.read_only => Some(Method::Direct(grant.words)),
+            Some(grant) if grant.fetches && !is_scattered => out.link.lend(out.channel, &self.local).map(Method::Fetch),
+            _ => None,
+        };
+        Ok(Some(method.unwrap_or(Method::Frames { as_lists })))
+    }
+
+    /// Hands the link the next frame or transfer.
+    pub(super) fn issue(
+        &mut self,
+        method: Method,
+        grants: &mut Grants,
+        out: &mut Outlet<'_>,
+    ) -> Result<Issued, RmaFault> {
+        let is_sent = match (method, self.direction) {
+            _ if *out.allowance == 0 => false,
+            (Method::Direct(words), _) => return self.transfer(words, grants, out),
+            _ if !out.tx.fits(cost(0)) => false,
+            (Method::Fetch(words), _) => self.ask_to_fetch(words, out),
+            (Method::Frames { as_lists: false }, Direction::Read) => self.ask_for_range(out),
+            (Method::Frames { as_lists: false }, Direction::Write) => self.write_range(out)?,
+            _ if self.is_in_mid_list() => self.write_listed(out)?,
+            _ => self.send_list(out),
+        };
+        self.has_begun |= is_sent;
+        Ok(match is_sent {
+            false => Issued::Nothing,
+            true if self.is_in_mid_list() => Issued::Something,
+            true => Issued::Sequenced,
+        })
+    }
+
+    fn range(&self) -> Range {
+        let Extent { offset, len } = self.theirs.first();
+        Range { handle: self.remote, offset: offset.into(), left: len.into(), op: self.op.into() }
+    }
+
+    fn advance(&mut self, len: u64) {
+        self.ours.advance(len);
+        self.theirs.advance(len);
+    }
+
+    fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut Outlet<'_>) -> bool {
+        let (len, source_offset) = (self.ours.left().min(ACKED_LEN), self.ours.first().offset.into());
+        let fetch = Fetch { range: self.range(), len: len.into(), source: words.map(U64::new), source_offset };
+        out.emit(kind::FETCH, 0, &[fetch.as_bytes().into()], cost(0)).then(|| self.advance(len)).is_some()
+    }
+
+    fn ask_for_range(&mut self, out: &mut Outlet<'_>) -> bool {
+        let range = self.range();
+        out.emit(kind::READ, 0, &[range.as_bytes().into()], cost(0))
+            .then(|| self.theirs.advance(range.left.get()))
+            .is_some()
+    }
+
+    fn write_range(&mut self, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+        let kind = (kind::WRITE, if self.has_begun { 0 } else { flag::FIRST });
+        let limit = self.theirs.first().len.min(out.traits.chunk as u64);
+        let sent = self.send_data(out, kind, self.range().as_bytes(), limit, |_| cost(0))?;
+        Ok(sent.map(|len| self.advance(len)).is_some())
+    }
+
+    fn write_listed(&mut self, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+        let (left, kind) = (self.outstanding(), (kind::EXTRA, extra::WRITTEN));
+        let limit = left.min(out.traits.data_chunk as u64);
+        let sent = self.send_data(out, kind, &[], limit, |len| if len == left { cost(0) } else { 0 })?;
+        Ok(sent.map(|len| self.ours.advance(len)).is_some())
+    }
+
+    /// Sends a frame that ends in up to `limit` of our next bytes, and gives their number if the link took it.
+    fn send_data(
+        &self,
+        out: &mut Outlet<'_>,
+        kind: (u8, u8),
+        front: &[u8],
+        limit: u64,
+        cost_of: impl Fn(u64) -> u32,
+    ) -> Result<Option<u64>, RmaFault> {
+        let mut parts = Spans::new();
+        let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts).ok_or(RmaFault::Deregistered)? as u64;
+        let lent = Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() };
+        Ok(out.emit_lent(kind, front, lent, cost_of(len)).then_some(len))
+    }
+
+    fn send_list(&mut self, out: &mut Outlet<'_>) -> bool {
+        let ranges = up_to(self.theirs.iter(), ACKED_LEN).take(LIST_LEN.min(out.traits.chunk / size_of::<Piece>()));
+        let pieces: smallvec::SmallVec<[Piece; 4]> =
+            ranges.map(|Extent { offset, len }| Piece { offset: offset.into(), len: len.into() }).collect();
+        let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();
+        let flags =
+            if self.has_begun { 0 } else { flag::FIRST } | if len == self.theirs.left() { flag::LAST } else { 0 };
+        let list = List { handle: self.remote, op: self.op.into(), flags };
+        let (kind, cost) = match self.direction {
+            Direction::Write => (extra::WRITE_LIST, 0),
+            Direction::Read => (extra::READ_LIST, cost(size_of::<List>() + size_of_val(&pieces[..]))),
+        };
+        let body = [list.as_bytes().into(), pieces.as_bytes().into()];
+        out.emit(kind::EXTRA, kind, &body, cost).then(|| self.theirs.advance(len)).is_some()
+    }
+
+    fn transfer(&mut self, words: [u64; 4], grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Issued, RmaFault> {
+        // A transfer in several steps may outlive its grant.
+        if self.ours.left() != self.len && !grants.holds(&self.remote) {
+            return Err(RmaFault::Handle);
+        }
+        let (local, remote) = (self.ours.first(), self.theirs.first());
+        let len = local.len.min(remote.len);
+        let transfer = Transfer {
+            direction: self.direction,
+            local: &self.local,
+            local_offset: local.offset as usize,
+            words,
+            remote_offset: remote.offset,
+            len: len as usize,
+            scattered: (len != self.ours.left()).then_some((&self.ours, &self.theirs)),
+            tag: self.op as u32,
+        };
+        match out.link.transfer(out.channel, transfer) {
+            Moved::Done(moved) => {
+                let pieces = self.ours.count();
+                self.advance(moved as u64);
+                out.spend(moved, pieces - self.ours.count());
+                Ok(Issued::Something)
+            }
+            Moved::Started(moved) => {
+                self.advance(moved as u64);
+                Ok(Issued::Transfer)
+            }
+            Moved::Later => Ok(Issued::Nothing),
+            Moved::Stale => Err(RmaFault::Handle),
+            Moved::Unsupported => {
+                tracing::debug!("the link cannot reach a region, so its RMA goes as frames");
+                grants.keep_to_frames(self.remote);
+                (self.method, self.fence) = (None, None);
+                Ok(Issued::Something)
+            }
+        }
+    }
+}

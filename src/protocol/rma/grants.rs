@@ -1,0 +1,78 @@
+//! What the peer has said about how its regions can be reached.
+
+use std::collections::HashMap;
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::handle::RawHandle;
+use crate::error::RmaFault;
+use crate::link::Grant;
+use crate::memory::Access;
+use crate::protocol::outlet::Outlet;
+use crate::protocol::wire::{self, BadFrame, Granted, cost, flag, kind};
+
+/// A region's rights, and the way into it unless that is by frames.
+pub(super) type Terms = (Access, Option<Grant>);
+
+#[derive(Default)]
+pub(in crate::protocol) struct Grants {
+    /// The peer revokes each when its region goes.
+    known: HashMap<RawHandle, Terms>,
+    resolving: Option<RawHandle>,
+    /// A handle that the peer has just said it does not know.
+    unknown: Option<RawHandle>,
+    revoked: Vec<[u64; 4]>,
+}
+
+impl Grants {
+    /// Asks the peer if it has not said yet, and gives `None` until it has.
+    pub(super) fn look_up(&mut self, out: &mut Outlet<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
+        if let Some(&terms) = self.known.get(&handle) {
+            return Ok(Some(terms));
+        }
+        if self.unknown.take() == Some(handle) {
+            return Err(RmaFault::Handle);
+        }
+        if self.resolving.is_none() && out.emit(kind::RESOLVE, 0, &[handle.as_bytes().into()], cost(0)) {
+            self.resolving = Some(handle);
+        }
+        Ok(None)
+    }
+
+    pub(super) fn holds(&self, handle: &RawHandle) -> bool {
+        self.known.contains_key(handle)
+    }
+
+    pub(super) fn keep_to_frames(&mut self, handle: RawHandle) {
+        self.known.entry(handle).and_modify(|(_, grant)| *grant = None);
+    }
+
+    pub(in crate::protocol) fn take_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
+        if self.resolving.take() != Some(granted.handle) {
+            return Err(BadFrame("a grant never asked for"));
+        }
+        let has = |bit: u8| flags & bit != 0;
+        if has(flag::KNOWN) {
+            let words = granted.words.map(U64::get);
+            let grant = Grant { words, read_only: has(flag::READ_ONLY), fetches: has(flag::FETCHES) };
+            let access = wire::decode(&wire::ACCESSES, granted.access)?;
+            self.known.insert(granted.handle, (access, has(flag::DIRECT).then_some(grant)));
+        } else {
+            self.unknown = Some(granted.handle);
+        }
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn take_revoke(&mut self, handle: RawHandle) {
+        if let Some((_, Some(grant))) = self.known.remove(&handle) {
+            self.revoked.push(grant.words);
+        }
+    }
+
+    pub(in crate::protocol) fn forget_revoked(&mut self, out: &mut Outlet<'_>) {
+        while let Some(words) = self.revoked.pop() {
+            out.link.forget(out.channel, words);
+        }
+    }
+}
