@@ -64,6 +64,33 @@ pub(crate) fn probe_process_copy() -> Result<()> {
 pub(super) struct PeerArena {
     file: OwnedFd,
     plots: Mutex<HashMap<u64, MappedPlot>>,
+    /// How many connections have used each region.
+    users: Mutex<HashMap<u64, usize>>,
+}
+
+/// One connection's use of a region. The mapping goes with the last, since nobody would then hear of the region's end.
+struct Claim {
+    arena: Arc<PeerArena>,
+    key: u64,
+}
+
+impl Claim {
+    fn new(arena: Arc<PeerArena>, key: u64) -> Self {
+        *arena.users.lock().entry(key).or_default() += 1;
+        Self { arena, key }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut users) = self.arena.users.lock().entry(self.key) {
+            *users.get_mut() -= 1;
+            if *users.get() == 0 {
+                users.remove();
+                self.arena.plots.lock().remove(&self.key);
+            }
+        }
+    }
 }
 
 struct MappedPlot(Mapping);
@@ -76,7 +103,7 @@ impl Drop for MappedPlot {
 
 impl PeerArena {
     pub(super) fn new(file: OwnedFd) -> rustix::io::Result<Self> {
-        Ok(Self { file, plots: Mutex::default() })
+        Ok(Self { file, plots: Mutex::default(), users: Mutex::default() })
     }
 }
 
@@ -86,8 +113,8 @@ pub(super) struct Reach {
     /// How many files the peer has sent, and the last of them unless it was lost.
     files: u64,
     latest: Option<Arc<PeerArena>>,
-    /// The file of each region that we have used, by its key.
-    granted: HashMap<u64, Arc<PeerArena>>,
+    /// The regions that we have used, by their keys.
+    granted: HashMap<u64, Claim>,
 }
 
 impl Reach {
@@ -100,8 +127,8 @@ impl Reach {
     }
 
     pub(super) fn forget(&mut self, words: [u64; 4]) {
-        if let Some(arena) = self.granted.remove(&words[3]) {
-            arena.plots.lock().remove(&words[3]);
+        if let Some(claim) = self.granted.remove(&words[3]) {
+            claim.arena.plots.lock().remove(&words[3]);
         }
     }
 
@@ -122,9 +149,11 @@ impl Reach {
     /// `local` must be valid for `len` bytes.
     unsafe fn copy_mapped(&mut self, transfer: &Transfer<'_>, local: *mut u8, len: usize) -> Option<Moved> {
         let [kind, offset, region_len, key] = transfer.words;
-        let arena = match self.granted.entry(key) {
+        let Claim { arena, .. } = match self.granted.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?),
+            Entry::Vacant(entry) => {
+                entry.insert(Claim::new(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?, key))
+            }
         };
         let mut plots = arena.plots.lock();
         if MAPPED_NOW.load(Ordering::Relaxed) >= MAX_MAPPED && !plots.contains_key(&key) {
