@@ -55,9 +55,9 @@ pub(crate) struct Settings {
     pub(crate) key: Option<Key>,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
     pub(crate) advertises: bool,
-    /// While less than this waits for the program, a message is acked on arrival, and otherwise when it is taken.
-    pub(super) receive_budget: usize,
-    pub(super) versions: (u16, u16),
+    /// While more than this waits for the program, the senders of most of it are held back.
+    pub(crate) receive_budget: usize,
+    pub(crate) versions: (u16, u16),
 }
 
 impl Default for Settings {

@@ -10,7 +10,9 @@ use crate::error::Error;
 use crate::key::Key;
 use crate::link::Header;
 use crate::memory::{Access, Direction};
-use crate::protocol::{Attribute, Event, General, Id, MAX_PAYLOAD, Notice, RemoteHandle, Report, RmaRequest, Settings};
+use crate::protocol::{
+    Attribute, Event, General, Id, MAX_PAYLOAD, Notice, Read, RemoteHandle, Report, RmaRequest, Settings,
+};
 use crate::uri::{self, Parsed};
 
 const ATTRIBUTES: [Attribute; 3] = [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
@@ -77,6 +79,9 @@ impl<'a> Input<'a> {
 struct Programs {
     unfinished: HashSet<u64>,
     ended: HashSet<(usize, Id)>,
+    /// By side: whether its connection is paused, and has a reader that has yet to get the end.
+    paused: [bool; 2],
+    reading: [bool; 2],
     rejects: bool,
     requested: bool,
 }
@@ -88,13 +93,18 @@ impl Programs {
                 if let Event::Recv(id, _) | Event::Notice(id, ..) = event {
                     assert!(!self.ended.contains(&(side, id)), "an event after Disconnected");
                 }
+                if let Event::Recv(..) = event {
+                    assert!(!self.paused[side] && !self.reading[side], "a message that should have waited");
+                }
                 self.requested |= matches!(event, Event::General(General::Request(_)));
                 match event {
                     Event::Notice(_, Notice::Sent | Notice::SendFailed(_) | Notice::Connected, context)
                     | Event::General(General::ConnectFailed(context, _)) => {
                         assert!(self.unfinished.remove(&context), "a second completion");
                     }
-                    Event::Notice(id, Notice::Disconnected(_), _) => _ = self.ended.insert((side, id)),
+                    Event::Notice(id, Notice::Disconnected(_) | Notice::Finished, _) => {
+                        _ = self.ended.insert((side, id))
+                    }
                     Event::General(General::Request(request)) if self.rejects => {
                         pair.sides[side].reject(request.id, b"no")
                     }
@@ -105,6 +115,36 @@ impl Programs {
                     _ => {}
                 }
             }
+        }
+    }
+
+    fn set_paused(&mut self, pair: &mut Pair, side: usize, id: Id, paused: bool) {
+        pair.sides[side].set_paused(id, paused);
+        self.paused[side] = paused;
+    }
+
+    fn drop_reader(&mut self, pair: &mut Pair, side: usize, id: Id) {
+        if std::mem::take(&mut self.reading[side]) {
+            pair.sides[side].remove_reader(id);
+        }
+    }
+
+    /// Does one of the things that hold a peer back or let it go on.
+    fn steer(&mut self, input: &mut Input<'_>, pair: &mut Pair, side: usize, id: Id) {
+        match input.byte() % 7 {
+            choice @ (0 | 1) => self.set_paused(pair, side, id, choice == 0),
+            2 => self.reading[side] |= pair.sides[side].add_reader(id).is_ok(),
+            3 => self.drop_reader(pair, side, id),
+            4 if self.reading[side] => match pair.sides[side].read(id) {
+                Some(Read::Message(_)) => assert!(!self.paused[side], "a message of a paused connection"),
+                Some(Read::End(_)) => self.reading[side] = false,
+                None => {}
+            },
+            5 => {
+                let long = vec![2; 64 * input.byte()];
+                (0..8).for_each(|_| _ = pair.send(side, id, &long, Report::NONE));
+            }
+            _ => pair.settle(),
         }
     }
 
@@ -123,10 +163,17 @@ impl Programs {
     }
 }
 
-/// Adds and damages frames on an open connection, while both sides send and do RMA.
+/// Adds and damages frames on an open connection of either version, while both sides send, do RMA, pause and read.
 pub fn frames(input: &[u8]) {
     let input = &mut Input(input);
-    let (mut pair, mut programs) = (input.pair(), Programs::default());
+    // The byte that picks the attribute picks the settings too.
+    let choice = usize::from(input.0.get(2).copied().unwrap_or(0)) / ATTRIBUTES.len();
+    let mut settings = [Settings::default(), Settings::default()];
+    for (side, settings) in settings.iter_mut().enumerate() {
+        settings.versions.1 = if choice % 4 == 2 + side { 1 } else { 2 };
+        settings.receive_budget = [settings.receive_budget, 1000, 1][choice / 4 % 3];
+    }
+    let (mut pair, mut programs) = (input.pair_with(settings), Programs::default());
     let ids = pair.open(input.pick(&ATTRIBUTES));
     let open: [Buffer; 2] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     let guarded = pair.buffer(0, REGION, Access::Read, true);
@@ -167,11 +214,16 @@ pub fn frames(input: &[u8]) {
                 programs.unfinished.retain(|context| *context as usize % 2 != side);
                 programs.ended.insert((side, ids[side]));
             }
+            9 => programs.steer(input, &mut pair, side, ids[side]),
             _ => _ = pair.tick(side),
         }
         if started {
             programs.unfinished.insert(context);
         }
+    }
+    for (side, id) in ids.into_iter().enumerate() {
+        programs.set_paused(&mut pair, side, id, false);
+        programs.drop_reader(&mut pair, side, id);
     }
     programs.finish(&mut pair);
     assert!(!rights_hold || guarded.get(0, REGION) == [0; REGION], "a read-only region changed");
@@ -196,7 +248,10 @@ fn handshake_with(input: &mut Input<'_>, secrets: [&str; 2]) {
         let step = input.byte();
         let side = step % 2;
         match step / 2 % 7 {
-            0 => pair.inbox(0, side, |inbox| inbox.push_back(input.frame(b"FBCI\x01\0\x01\0"))),
+            0 => {
+                let versions = if step < 128 { b"FBCI\x01\0\x01\0" } else { b"FBCI\x01\0\x02\0" };
+                pair.inbox(0, side, |inbox| inbox.push_back(input.frame(versions)));
+            }
             1 => input.damage(&pair, side),
             2 => pair.inbox(0, side, |inbox| inbox.clear()),
             3 => programs.take_events(&mut pair),
@@ -291,6 +346,22 @@ fn assert_one_line(error: &Error) {
 mod tests {
     use std::fs;
     use std::path::Path;
+
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        /// Small bytes are the likeliest to mean something.
+        #[test]
+        fn the_frames_target_passes_on_random_input(input in prop::collection::vec(0..20u8, 0..200)) {
+            super::frames(&input);
+        }
+    }
 
     #[test]
     fn every_target_passes_on_its_corpus() {

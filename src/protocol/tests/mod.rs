@@ -1,9 +1,11 @@
 //! The protocol on the simulated link.
 
+mod fairness;
 mod formats;
 mod keys;
 mod long_rma;
 mod model;
+mod pausing;
 mod random;
 mod timers;
 
@@ -27,6 +29,13 @@ fn pair_with(change: impl Fn(usize, &mut Settings)) -> Pair {
     let mut settings = [Settings::default(), Settings::default()];
     settings.iter_mut().enumerate().for_each(|(side, settings)| change(side, settings));
     Pair::new(Nature::default(), settings)
+}
+
+/// The newest version that each side speaks, in every combination.
+const VERSION_PAIRS: [[u16; 2]; 4] = [[2, 2], [1, 2], [2, 1], [1, 1]];
+
+fn pair_speaking(newest: [u16; 2], nature: Nature) -> Pair {
+    Pair::new(nature, newest.map(|newest| Settings { versions: (1, newest), ..Settings::default() }))
 }
 
 fn pair() -> Pair {

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction};
-use crate::protocol::{Attribute, Event, General, Id, Notice, Protocol, RemoteHandle, Report, RmaRequest, WhenFull};
+use crate::protocol::{
+    Attribute, Event, General, Id, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
+};
 use crate::testing::sim::{Buffer, Pair};
 
 const REGION: usize = 24 << 10;
@@ -24,6 +26,22 @@ pub(super) enum Call {
         lane: usize,
         rma: Transfer,
         outcome: Outcome,
+    },
+    Pause {
+        lane: usize,
+        paused: bool,
+    },
+    Reader {
+        lane: usize,
+        present: bool,
+    },
+    Read {
+        lane: usize,
+        count: usize,
+    },
+    Limit {
+        lane: usize,
+        bytes: Option<usize>,
     },
     Deregister(usize),
     Connect {
@@ -109,6 +127,8 @@ enum State {
     Unopened,
     Open,
     Left,
+    /// The reader has had the end, and other events are left.
+    ReadOut,
     Ended,
 }
 
@@ -119,8 +139,9 @@ struct End {
     ops: Vec<Op>,
     last_completed: Option<usize>,
     last_received: Option<usize>,
-    unanswered_fulls: usize,
     awaits_writable: bool,
+    paused: bool,
+    has_reader: bool,
 }
 
 #[derive(Default)]
@@ -171,6 +192,21 @@ impl Model {
                 self.start(side, lane % lanes, outcome, Some(message.clone()), None, start);
             }
             Call::Rma { lane, rma, outcome } => self.rma(side, lane % lanes, rma, outcome),
+            Call::Pause { lane, paused } => self.if_open(side, lane, |protocol, id, end| {
+                protocol.set_paused(id, paused);
+                end.paused = paused;
+            }),
+            Call::Reader { lane, present } => self.if_open(side, lane, |protocol, id, end| {
+                match present {
+                    true => assert_eq!(protocol.add_reader(id).is_err(), end.has_reader),
+                    false => protocol.remove_reader(id),
+                }
+                end.has_reader = present;
+            }),
+            Call::Read { lane, count } => _ = (0..count).all(|_| self.read(side, lane % lanes)),
+            Call::Limit { lane, bytes } => {
+                self.if_open(side, lane, |protocol, id, _| protocol.set_queue_limit(id, bytes).unwrap());
+            }
             Call::Deregister(region) => self.deregister(2 * region + side),
             Call::Connect { accept } => {
                 if self.pair.connect(side, &[lanes as u8], Attribute::ReliableOrdered, lanes as u64).is_ok() {
@@ -200,6 +236,28 @@ impl Model {
         self.watch_fences();
     }
 
+    fn if_open(&mut self, side: usize, lane: usize, call: impl FnOnce(&mut Protocol, Id, &mut End)) {
+        let lane = lane % self.lanes.len();
+        if let end @ &mut End { id: Some(id), state: State::Open, .. } = &mut self.lanes[lane].ends[side] {
+            call(&mut self.pair.sides[side], id, end);
+        }
+    }
+
+    /// Has a connection's reader take and check one thing, if there is a reader and a thing.
+    fn read(&mut self, side: usize, lane: usize) -> bool {
+        let (lane, protocol) = (&mut self.lanes[lane], &mut self.pair.sides[side]);
+        let End { id: Some(id), state: State::Open, has_reader: true, .. } = lane.ends[side] else { return false };
+        match protocol.read(id) {
+            None => return false,
+            Some(Read::Message(message)) => lane.receive(side, message.bytes(), &self.regions),
+            Some(Read::End(reason)) => {
+                lane.check_end(side, reason.expect("we did not disconnect"));
+                lane.ends[side].state = if protocol.wants_events(id) { State::ReadOut } else { State::Ended };
+            }
+        }
+        true
+    }
+
     fn start(
         &mut self,
         side: usize,
@@ -226,7 +284,7 @@ impl Model {
                 let replies_to = end.last_received;
                 end.ops.push(Op { outcome, ticket, message, rma, replies_to, result: None, delivered: false });
             }
-            Err(Error::Full) => (end.unanswered_fulls, end.awaits_writable) = (end.unanswered_fulls + 1, true),
+            Err(Error::Full) => end.awaits_writable = true,
             Err(error) => assert!(error == Error::Disconnected && may_end, "{error}"),
         }
         // The call may have made progress, and a ticket's outcome counts as known once it is there.
@@ -339,7 +397,9 @@ impl Model {
         loop {
             self.pair.settle();
             self.redeem();
-            if (0..2).map(|side| (0..).take_while(|_| self.take(side)).count()).sum::<usize>() == 0 {
+            let lanes = self.lanes.len();
+            let mut take = |side| self.take(side) || (0..lanes).any(|lane| self.read(side, lane));
+            if (0..2).map(|side| (0..).take_while(|_| take(side)).count()).sum::<usize>() == 0 {
                 break;
             }
         }
@@ -347,6 +407,10 @@ impl Model {
 
     /// Lets everything finish, and checks that it did and that nothing is left.
     pub(super) fn finish(mut self) {
+        self.drain();
+        for lane in 0..self.lanes.len() {
+            (0..2).for_each(|side| self.call(side, Call::Pause { lane, paused: false }));
+        }
         self.drain();
         for lane in &self.lanes {
             assert!(!lane.connecting, "a connect never completed");
@@ -402,8 +466,8 @@ impl Lane {
     }
 
     fn take(&mut self, side: usize, event: Event, regions: &[Region]) {
-        let [ours, theirs] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
-        assert_eq!(ours.state, State::Open, "an event after the end");
+        let ours = &mut self.ends[side];
+        assert!(matches!(ours.state, State::Open | State::ReadOut), "an event after the end");
         match event {
             Event::Notice(_, notice @ (Notice::Sent | Notice::SendFailed(_)), context) => {
                 let fault = if let Notice::SendFailed(fault) = notice { Some(fault) } else { None };
@@ -414,28 +478,48 @@ impl Lane {
                 op.complete(fault.map_or(Ok(()), |fault| Err(fault.into())), regions);
             }
             Event::Recv(_, payload) => {
-                // Only a completion message may be missing.
-                let mut next = theirs.ops.iter_mut().enumerate().skip(ours.last_received.map_or(0, |at| at + 1));
-                let is_it = |op: &Op| op.message.as_deref() == Some(payload.bytes());
-                let (at, op) = next.find(|(_, op)| op.rma.is_none() || is_it(op)).expect("a message never sent");
-                assert!(is_it(op), "a message is lost, damaged or out of order");
-                assert!(op.rma.as_ref().is_none_or(|rma| rma.is_in_place(regions)), "a completion message came early");
-                if let Some(cause) = op.replies_to.map(|at| &ours.ops[at]) {
-                    assert!(cause.result.is_some() || cause.outcome == Outcome::Silent, "a reply before the Send");
-                }
-                (op.delivered, ours.last_received) = (true, Some(at));
+                assert!(!ours.has_reader, "a message slipped past the reader");
+                self.receive(side, payload.bytes(), regions);
             }
             Event::Notice(_, Notice::Writable, _) => {
-                assert_ne!(ours.unanswered_fulls, 0, "Writable without Full");
-                (ours.unanswered_fulls, ours.awaits_writable) = (ours.unanswered_fulls - 1, false);
+                assert!(std::mem::take(&mut ours.awaits_writable), "Writable without a Full since the last");
             }
             Event::Notice(_, Notice::Disconnected(reason), _) => {
-                assert_ne!(reason, DisconnectReason::Protocol);
-                assert!(self.rough || (reason, theirs.state) == (DisconnectReason::Closed, State::Left), "{reason}");
+                assert!(!ours.has_reader, "the end slipped past the reader");
                 ours.state = State::Ended;
+                self.check_end(side, reason);
+            }
+            Event::Notice(_, Notice::Finished, _) => {
+                assert_eq!(std::mem::replace(&mut ours.state, State::Ended), State::ReadOut);
             }
             Event::Notice(_, Notice::KeepaliveTimedOut, _) => assert!(self.rough),
             _ => panic!("an event that nothing asked for"),
+        }
+    }
+
+    fn receive(&mut self, side: usize, message: &[u8], regions: &[Region]) {
+        let [ours, theirs] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
+        assert!(!ours.paused, "a message of a paused connection");
+        // Only a completion message may be missing.
+        let mut next = theirs.ops.iter_mut().enumerate().skip(ours.last_received.map_or(0, |at| at + 1));
+        let is_it = |op: &Op| op.message.as_deref() == Some(message);
+        let (at, op) = next.find(|(_, op)| op.rma.is_none() || is_it(op)).expect("a message never sent");
+        assert!(is_it(op), "a message is lost, damaged or out of order");
+        assert!(op.rma.as_ref().is_none_or(|rma| rma.is_in_place(regions)), "a completion message came early");
+        // A reader's messages are in no order with the events.
+        if let Some(cause) = op.replies_to.filter(|_| !ours.has_reader).map(|at| &ours.ops[at]) {
+            assert!(cause.result.is_some() || cause.outcome == Outcome::Silent, "a reply before the Send");
+        }
+        (op.delivered, ours.last_received) = (true, Some(at));
+    }
+
+    fn check_end(&self, side: usize, reason: DisconnectReason) {
+        let theirs = &self.ends[1 - side];
+        assert_ne!(reason, DisconnectReason::Protocol);
+        assert!(self.rough || reason == DisconnectReason::Closed, "{reason}");
+        if reason == DisconnectReason::Closed {
+            assert_eq!(theirs.state, State::Left);
+            assert!(theirs.ops.iter().all(|op| op.delivered || op.rma.is_some()), "Closed, with a message missing");
         }
     }
 

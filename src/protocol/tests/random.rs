@@ -19,12 +19,15 @@ fn nature() -> impl Strategy<Value = Nature> {
 
 fn settings() -> impl Strategy<Value = Settings> {
     let budgets = (select(vec![2, 12, 1000]), select(vec![2 * MAX_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
-    (budgets, any::<bool>()).prop_map(|((max_operations, max_queued_bytes, receive_budget), keepalive)| {
+    let versions = select(vec![(1, 2), (1, 2), (1, 1)]);
+    (budgets, any::<bool>(), versions).prop_map(|(budgets, keepalive, versions)| {
+        let (max_operations, max_queued_bytes, receive_budget) = budgets;
         let mut settings = Settings {
             max_message: MAX_MESSAGE,
             max_operations,
             max_queued_bytes,
             receive_budget,
+            versions,
             ..Settings::default()
         };
         settings.limits.keepalive = keepalive.then_some(Duration::from_secs(3));
@@ -85,6 +88,17 @@ fn with_failures() -> impl Strategy<Value = Call> {
         60 => with_closing(),
         1 => (0..3usize).prop_map(Call::Cut),
         1 => (0..40u64).prop_map(|seconds| Call::Stall(Duration::from_secs(seconds))),
+    ]
+}
+
+/// Adds pausing, readers and queue limits to other calls.
+fn diverting(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Call> {
+    prop_oneof![
+        20 => others,
+        2 => (0..3usize, any::<bool>()).prop_map(|(lane, paused)| Call::Pause { lane, paused }),
+        2 => (0..3usize, any::<bool>()).prop_map(|(lane, present)| Call::Reader { lane, present }),
+        3 => (0..3usize, 1..5usize).prop_map(|(lane, count)| Call::Read { lane, count }),
+        1 => (0..3usize, select(vec![None, Some(0), Some(100)])).prop_map(|(lane, bytes)| Call::Limit { lane, bytes }),
     ]
 }
 
@@ -152,6 +166,21 @@ proptest! {
 
     #[test]
     fn closing_loses_nothing(run in runs(with_closing())) {
+        check(run);
+    }
+
+    #[test]
+    fn pauses_and_readers_keep_messages_in_order(run in runs(diverting(messaging()))) {
+        check(run);
+    }
+
+    #[test]
+    fn pauses_and_readers_lose_nothing_to_closing(run in runs(diverting(with_closing()))) {
+        check(run);
+    }
+
+    #[test]
+    fn pauses_and_readers_bear_breaks_and_stalls(run in runs(diverting(with_failures()))) {
         check(run);
     }
 
