@@ -183,6 +183,24 @@ fn the_async_server_returns_each_line() {
     check_echo("async_server");
 }
 
+#[test]
+#[cfg(feature = "tokio")]
+fn the_async_server_answers_a_client_that_pipelines() {
+    for bind in local_uris() {
+        let mut server = run("async_server", &[bind]);
+        let (uri, endpoint) = (server.line(), Endpoint::bind(bind).unwrap());
+        let connection = endpoint.connect_blocking(&uri, b"", Attribute::ReliableOrdered, 0, None).unwrap();
+        let messages = (0..2000).map(|number| format!("{number:100}").into_bytes());
+        messages.clone().for_each(|message| connection.send_silent(&message, 0).unwrap());
+        for message in messages {
+            match endpoint.wait_event_timeout(std::time::Duration::from_secs(20)) {
+                Some(OwnedEvent::Recv { data, .. }) => assert_eq!(*data, message),
+                other => panic!("expected a reply, got {other:?}"),
+            }
+        }
+    }
+}
+
 fn check_echo(example: &str) {
     for bind in local_uris() {
         let mut server = run(example, &[bind]);

@@ -7,6 +7,7 @@ mod keys;
 mod peer;
 #[path = "../support/mod.rs"]
 mod support;
+mod version_1;
 
 use std::env;
 use std::os::unix::process::CommandExt;

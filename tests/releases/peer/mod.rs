@@ -3,6 +3,7 @@
 //! This is compiled against every release, so it may use only the API of the first one.
 
 mod client;
+pub mod puppet;
 mod scenarios;
 mod server;
 
@@ -46,9 +47,10 @@ mod purpose {
 }
 
 /// Takes `LINK WAIT` for a server, or `LINK WAIT SERVER` for a client. The link is a URI to bind, or `default`, and
-/// the wait is `spin` or `sleep`.
+/// the wait is `spin` or `sleep`. `puppet LINK SERVER` is a client that does as the test says.
 pub fn run(arguments: &str) {
     match arguments.split(' ').collect::<Vec<_>>()[..] {
+        ["puppet", link, server] => puppet::obey(link, server),
         [link, wait] => server::serve(&Side::open(link, wait)),
         [link, wait, server] => scenarios::run_all(&Side::open(link, wait), link, server),
         _ => panic!("wrong arguments: {arguments}"),

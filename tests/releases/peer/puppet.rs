@@ -1,0 +1,54 @@
+//! A client that carries out the test's orders one at a time, and answers each with a line.
+
+use std::time::Duration;
+
+use fabricci::{Access, Attribute, Completion, Endpoint, OwnedEvent, RemoteHandle, Rma};
+
+use super::tell_test;
+use crate::support::{message, number_of};
+
+pub const MESSAGE_LEN: usize = 4096;
+pub const SEND_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub fn obey(link: &str, server: &str) {
+    let endpoint = Endpoint::builder().linger(Duration::from_millis(500)).bind(link).unwrap();
+    let connection = endpoint.connect_blocking(server, b"", Attribute::ReliableOrdered, 0, None).unwrap();
+    let (region, mut sent) = (endpoint.allocate(1024, Access::ReadWrite).unwrap(), 0);
+    for order in std::io::stdin().lines() {
+        let mut answer = "done".to_owned();
+        match order.unwrap().split(' ').collect::<Vec<_>>()[..] {
+            ["shorten", "timeout"] => connection.set_send_timeout(Some(SEND_TIMEOUT)).unwrap(),
+            ["send", count] => {
+                sent = count.parse().unwrap();
+                (0..sent).for_each(|number| connection.send(&message(number, MESSAGE_LEN), number).unwrap());
+            }
+            ["await", "sends"] => {
+                let succeeded = |_: &u64| matches!(endpoint.wait_event(), OwnedEvent::Send { result: Ok(()), .. });
+                answer = format!("{} succeeded", (0..sent).filter(succeeded).count());
+            }
+            ["await", "end"] => answer = await_end(&endpoint),
+            ["lend"] => connection.send_blocking(&region.handle().to_bytes()).unwrap(),
+            ["write"] => {
+                let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
+                let rma = Rma::new(&region, RemoteHandle::from_bytes(&data).unwrap(), region.len());
+                answer = format!("{:?}", connection.write(rma, Completion::Blocking));
+            }
+            ["exit"] => return,
+            ref other => panic!("an unknown order: {other:?}"),
+        }
+        tell_test(&answer);
+    }
+}
+
+/// Says how many messages came, and then why the connection ended.
+fn await_end(endpoint: &Endpoint) -> String {
+    let mut count = 0;
+    loop {
+        match endpoint.wait_event() {
+            OwnedEvent::Recv { data, .. } => assert_eq!(number_of(&data), count),
+            OwnedEvent::Disconnected { reason, .. } => return format!("{count} messages, {reason:?}"),
+            other => panic!("the puppet did not expect {other:?}"),
+        }
+        count += 1;
+    }
+}

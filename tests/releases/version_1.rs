@@ -1,0 +1,127 @@
+//! What a release that speaks only protocol version 1 does where it lacks something.
+
+use super::peer::puppet::{MESSAGE_LEN, SEND_TIMEOUT};
+use super::*;
+
+/// Starts the first release as a puppet. Gives it, our endpoint, and our end of its connection.
+fn meet(link: &str) -> Option<(Process, Endpoint, Connection)> {
+    let endpoint = Endpoint::builder().linger(QUIET).bind(link).unwrap();
+    let puppet = start(Some(RELEASED_PEERS.first()?), &format!("puppet {link} {}", endpoint.uri()));
+    let connection = endpoint.admit();
+    Some((puppet, endpoint, connection))
+}
+
+fn ask(puppet: &mut Process, order: &str) -> String {
+    puppet.tell(order);
+    puppet.hear()
+}
+
+/// Pauses the connection, or gives it an inbox that nobody reads, until the result is called.
+fn hold_back(connection: &Connection, by_pause: bool) -> impl FnOnce() {
+    let inbox = (!by_pause).then(|| connection.inbox().unwrap());
+    if by_pause {
+        connection.pause();
+    }
+    move || inbox.map_or_else(|| connection.resume(), drop)
+}
+
+#[test]
+fn a_pause_or_an_unread_inbox_holds_it_back_and_loses_nothing() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        for by_pause in [true, false] {
+            let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+            let release = hold_back(&connection, by_pause);
+            ask(&mut puppet, "send 500");
+            endpoint.assert_quiet();
+            assert!(connection.counters().unwrap().bytes_received < 300 * KIB as u64);
+            release();
+            (0..500).for_each(|number| assert_eq!(number_of(&endpoint.received()), number));
+            assert_eq!(ask(&mut puppet, "await sends"), "500 succeeded");
+        }
+    });
+}
+
+#[test]
+fn its_send_timeout_runs_while_it_is_held_back() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        for by_pause in [true, false] {
+            let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+            let (release, start) = (hold_back(&connection, by_pause), Instant::now());
+            ask(&mut puppet, "shorten timeout");
+            ask(&mut puppet, "send 500");
+            let acked = if by_pause { 0 } else { (32 * KIB).div_ceil(MESSAGE_LEN) };
+            assert_eq!(ask(&mut puppet, "await sends"), format!("{acked} succeeded"));
+            assert_eq!(ask(&mut puppet, "await end"), "0 messages, TimedOut");
+            assert_on_time(start, SEND_TIMEOUT);
+
+            release();
+            let arrived = connection.counters().unwrap().messages_received;
+            (0..arrived).for_each(|number| assert_eq!(number_of(&endpoint.received()), number));
+            assert_eq!(endpoint.disconnected(), DisconnectReason::Lost);
+        }
+    });
+}
+
+#[test]
+fn it_takes_our_close_for_a_clean_one_even_if_the_linger_cuts_that_short() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+        let sent = (0..).take_while(|&number| connection.send_silent(&message(number, 16 * KIB), 0).is_ok()).count();
+        connection.disconnect();
+        eventually("the cut is counted", || endpoint.counters().unwrap().connections_cut_short == 1);
+        let answer = ask(&mut puppet, "await end");
+        let (taken, reason) = answer.split_once(" messages, ").unwrap();
+        assert!(taken.parse::<usize>().unwrap() < sent);
+        assert_eq!(reason, "Closed");
+    });
+}
+
+#[test]
+fn we_see_when_the_linger_cuts_its_close_short() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, _endpoint, connection)) = meet(link) else { return };
+        let mut inbox = connection.inbox().unwrap();
+        ask(&mut puppet, "send 500");
+        puppet.tell("exit");
+        puppet.finish();
+        while inbox.recv().is_ok_and(|message| message.is_some()) {}
+        assert_eq!(inbox.reason(), Some(DisconnectReason::CutShort));
+    });
+}
+
+#[test]
+fn its_rma_is_counted_only_where_we_take_part() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        for kind in Kind::BOTH {
+            let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+            for (access, outcome) in [(Access::Write, "Ok(())"), (Access::Read, "Err(Rma(Access))")] {
+                let region = Memory::new(&endpoint, kind, KIB, access);
+                connection.send_blocking(&region.handle().to_bytes()).unwrap();
+                assert_eq!(ask(&mut puppet, "write"), outcome);
+            }
+            puppet.tell("exit");
+            assert_eq!(endpoint.disconnected(), DisconnectReason::Closed);
+            let counters = endpoint.counters().unwrap();
+            let seen = u64::from((transport(link), kind) != (Transport::Sm, Kind::Allocated));
+            assert_eq!((counters.rma_served, counters.rma_refused), (seen, seen));
+        }
+    });
+}
+
+#[test]
+fn it_is_sent_no_tally_of_our_rma() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+        ask(&mut puppet, "lend");
+        let handle = RemoteHandle::from_bytes(&endpoint.received()).unwrap();
+        write_and_read_back(&endpoint, &connection, Kind::Allocated, handle, 1);
+        connection.disconnect();
+        assert_eq!(ask(&mut puppet, "await end"), "0 messages, Closed");
+    });
+}
