@@ -31,10 +31,18 @@ pub(super) struct Crowd {
     pub(super) told: bool,
     /// The longest message of the calls that are owed a `Writable` event.
     pub(super) refused_len: Option<usize>,
-    /// Those who wait by themselves, each with its message's length.
-    pub(super) waiters: VecDeque<(Waiter, usize)>,
+    /// Those who wait by themselves, in the order in which they came.
+    pub(super) waiters: VecDeque<InLine>,
     /// The program's limit on the bytes that this connection queues.
     pub(super) queue_limit: Option<usize>,
+}
+
+/// One who waits for room. It keeps its place while it is awake, since another may take that room first.
+pub(super) struct InLine {
+    pub(super) waiter: Waiter,
+    /// The length of its message.
+    pub(super) len: usize,
+    pub(super) is_woken: bool,
 }
 
 /// The fields of the hot path come first.

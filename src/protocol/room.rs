@@ -1,12 +1,16 @@
 //! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
 
-use super::conn::Conn;
+use super::conn::{Conn, InLine};
 use super::event::Notice;
 use super::hub::{Hub, enlist};
 use super::names::{Id, Waiter};
 use super::peer::Phase;
 use super::state::{Protocol, find};
 use super::tickets::Ticket;
+
+/// Only this many at the front of a connection's line are woken. More would only find the room taken, and with one alone
+/// a task that is slow to run would hold up the rest.
+const MOST_AWAKE: usize = 16;
 
 /// What a thread or a task waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,14 +44,18 @@ impl Protocol {
             Want::Outcome(ticket) => hub.tickets.set_waiter(ticket, waiter),
             Want::Room(id, len) => {
                 let Some(conn) = find(&mut self.core.conns, id) else { return };
-                conn.crowd.waiters.insert(if was_woken { 0 } else { conn.crowd.waiters.len() }, (waiter, len));
+                let line = &mut conn.crowd.waiters;
+                match was_woken.then(|| line.iter_mut().find(|other| other.waiter == waiter)).flatten() {
+                    Some(place) => place.is_woken = false,
+                    None => line.push_back(InLine { waiter, len, is_woken: false }),
+                }
                 enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
             }
         }
     }
 
     /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
-    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
+    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter) {
         let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
         match want {
             Want::Event | Want::Outcome(_) => {}
@@ -59,7 +67,7 @@ impl Protocol {
             }
             Want::Room(id, _) => {
                 let Some(conn) = find(conns, id) else { return };
-                if !was_woken && let Some(at) = conn.crowd.waiters.iter().position(|&(other, _)| other == waiter) {
+                if let Some(at) = conn.crowd.waiters.iter().position(|other| other.waiter == waiter) {
                     conn.crowd.waiters.remove(at);
                 }
                 conn.offer_room(hub);
@@ -119,7 +127,7 @@ impl Conn {
     }
 
     /// Tells those who found the connection full that it no longer is, or has ended. Of those who wait by themselves it
-    /// wakes only the first, who passes the chance on.
+    /// wakes only the first who sleeps, who passes the chance on.
     pub(super) fn offer_room(&mut self, hub: &mut Hub) {
         if !self.takes_operations() {
             // A program that paused the connection until `Writable` would otherwise never get to its end.
@@ -128,15 +136,17 @@ impl Conn {
             if was_owed && end_is_paused && self.wants_events {
                 self.notify(hub, Notice::Writable, 0);
             }
-            return hub.woken.extend(self.crowd.waiters.drain(..).map(|(waiter, _)| waiter));
+            return hub.woken.extend(self.crowd.waiters.drain(..).filter(|it| !it.is_woken).map(|it| it.waiter));
         }
         if self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {
             (self.crowd.refused_len, self.crowd.told) = (None, true);
             self.notify(hub, Notice::Writable, 0);
         }
-        if let Some(&(waiter, _)) = self.crowd.waiters.front().filter(|&&(_, len)| self.has_room(hub, len)) {
-            self.crowd.waiters.pop_front();
-            hub.woken.push(waiter);
+        let first = self.crowd.waiters.iter().take(MOST_AWAKE).position(|place| !place.is_woken);
+        if let Some(at) = first.filter(|&at| self.has_room(hub, self.crowd.waiters[at].len)) {
+            let place = &mut self.crowd.waiters[at];
+            place.is_woken = true;
+            hub.woken.push(place.waiter);
         }
     }
 }

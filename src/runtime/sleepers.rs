@@ -171,6 +171,6 @@ impl Engine {
             Role::Follower => _ = remove(&mut sleepers.followers),
             Role::Task => {}
         }
-        self.protocol.unsubscribe(want, waiter, !queued);
+        self.protocol.unsubscribe(want, waiter);
     }
 }
