@@ -20,7 +20,7 @@ fn connections_and_rejects_are_counted() {
         first.disconnect();
         second.disconnect();
         assert_eq!([client.disconnected(), server.disconnected()], [DisconnectReason::Closed; 2]);
-        let counts = [client, server]
+        let counts = [&client, &server]
             .map(|endpoint| endpoint.counters().unwrap())
             .map(|it| [it.connections_opened, it.connections_closed, it.connections_cut_short, it.requests_rejected]);
         assert_eq!(counts, [[3, 2, 0, 0], [3, 2, 0, 2]]);

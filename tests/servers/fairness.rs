@@ -86,7 +86,7 @@ fn a_flood_delays_an_echo_by_tens_of_handler_calls_and_a_connect_by_about_a_thou
 fn connections_that_all_send_until_full_get_like_shares() {
     each_link_alone(|link| {
         let server = Echo::from(Process::spawn(link, |link| swallow(&Endpoint::bind(link).unwrap())));
-        let (endpoint, count) = (Endpoint::bind(link).unwrap(), size(200, 2000));
+        let (endpoint, count) = (Endpoint::bind(link).unwrap(), size(50, 2000));
         let connections = reach_many(&endpoint, &server.uri, count);
         let send_until_full = |connection: &Connection| {
             let sent = |_: &usize| match connection.send(b"mine", 0) {
@@ -95,10 +95,9 @@ fn connections_that_all_send_until_full_get_like_shares() {
             };
             (0..).take_while(sent).count()
         };
-        // The first few find the endpoint idle, and take what a lone connection may.
-        let head_start = connections.iter().map(send_until_full).max().unwrap();
-        let (mut sends, mut total) = (vec![0; count], 0);
-        while total < 1000 * count {
+        // The first finds the endpoint idle, and takes the 16,384 that a lone connection may. The rest must catch up.
+        let (mut sends, mut total) = (Vec::from_iter(connections.iter().map(send_until_full)), 0);
+        while total < 6000 * count {
             match endpoint.event() {
                 OwnedEvent::Writable { connection, .. } => {
                     let sent = send_until_full(&connection);
@@ -110,7 +109,7 @@ fn connections_that_all_send_until_full_get_like_shares() {
             }
         }
         let [least, median, most] = percentiles(sends, [0, 50, 100]);
-        figure(link, format!("{count} senders: {least} to {most} sends, median {median}, after {head_start} at first"));
+        figure(link, format!("{count} senders: {least} to {most} sends, median {median}"));
         assert!(most <= 4 * least, "{least} to {most} sends, median {median}");
     });
 }

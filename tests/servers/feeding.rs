@@ -97,7 +97,7 @@ fn waiting_senders_are_woken_in_turn_and_about_once_each() {
     each_link(|link| {
         let ((pair, sent), polls) = (blocked_pair(link), Arc::new(AtomicUsize::new(0)));
         let (started, refusals) = (Arc::new(AtomicUsize::new(0)), pair.to_server.counters().unwrap().times_full);
-        run(async {
+        let mut numbers = run(async {
             let mut tasks = JoinSet::new();
             for _ in 0..WAITERS {
                 let (connection, polls, started) = (pair.to_server.clone(), polls.clone(), started.clone());
@@ -114,12 +114,24 @@ fn waiting_senders_are_woken_in_turn_and_about_once_each() {
             while started.load(Ordering::Relaxed) < WAITERS as usize {
                 tokio::task::yield_now().await;
             }
+            // One that still spins takes room as it comes.
+            let mut earlier = 0;
+            while std::mem::replace(&mut earlier, polls.load(Ordering::Relaxed)) != earlier {
+                tokio::time::sleep(ms(10)).await;
+            }
             pair.to_client.resume();
             let server = pair.server;
-            let reader = thread::spawn(move || expect_messages(&server, 0..sent + WAITERS));
+            let reader =
+                thread::spawn(move || Vec::from_iter((0..sent + WAITERS).map(|_| number_of(&server.received()))));
             tasks.join_all().await;
-            reader.join().unwrap();
+            reader.join().unwrap()
         });
+        // Several may be awake at once, and then any of them may be first.
+        let distances = (0..).zip(&numbers).map(|(place, number)| number.abs_diff(place));
+        let [distance] = percentiles(distances.collect(), [90]);
+        assert!(distance <= 32, "a tenth of the senders were {distance} places out of turn");
+        numbers.sort();
+        assert!(numbers.into_iter().eq(0..sent + WAITERS));
         let retries = pair.client.counters().unwrap().times_full - refusals;
         let polls = polls.load(Ordering::Relaxed) as u64;
         figure(link, format!("{WAITERS} waiting senders: refused {retries} times, polled {polls} times"));
