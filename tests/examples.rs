@@ -315,3 +315,41 @@ fn the_keyed_client_reaches_a_configured_echo_server_only_with_its_key() {
     client("cci.ini").fails_with("keys differ");
     fs::remove_dir_all(folder).unwrap();
 }
+
+#[test]
+#[cfg(feature = "tokio")]
+fn the_object_store_returns_values_of_every_size_to_clients_that_overlap() {
+    for bind in local_uris() {
+        let mut server = run("object_store", &["serve", bind]);
+        let uri = server.line();
+        for lines in [(); 2].map(|()| run("object_store", &["try", &uri])).map(Running::succeeds) {
+            assert_eq!(lines, [100, 10_000, 1 << 20, 64 << 20].map(|len| format!("stored and fetched {len} bytes")));
+        }
+    }
+}
+
+#[test]
+fn the_pool_of_cache_pages_survives_a_writer_that_is_stopped_and_killed() {
+    use rustix::process::{Pid, Signal, kill_process};
+    for bind in local_uris() {
+        let mut pool = run("cache_pages", &["pool", bind]);
+        let uri = pool.line();
+        let mut writer = run("cache_pages", &["write", &uri, "1000000"]);
+        let signal = |signal, writer: &Running| kill_process(Pid::from_child(&writer.child), signal).unwrap();
+        assert_eq!(pool.line(), "filled: 512 of 512 pages");
+        // A writer that is stopped between two requests has no pages to lose, so it may take a few tries.
+        wait_until("the pool takes pages back from a stopped writer", || {
+            signal(Signal::STOP, &writer);
+            run("cache_pages", &["write", &uri, "2"]).succeeds();
+            std::thread::sleep(std::time::Duration::from_millis(1500));
+            let is_late = pool.lines_so_far().iter().any(|line| line.starts_with("late: "));
+            signal(Signal::CONT, &writer);
+            // It uses every page again, and so finds any that was written late.
+            (0..8).for_each(|_| assert!(pool.line().starts_with("filled: ")));
+            is_late
+        });
+        writer.child.kill().unwrap();
+        run("cache_pages", &["write", &uri, "8"]).succeeds();
+        assert_eq!(pool.child.try_wait().unwrap(), None);
+    }
+}

@@ -17,7 +17,13 @@ PATIENCE = 30.0
 TODAY = "today"
 #: How long a program measures on a shared core: many of the scheduler's time slices.
 SHARED_CORE_SECONDS = 0.3
-UCX_TESTS = {"send-lat": "ucp_am_lat", "send-rate": "ucp_am_bw", "write-bw": "ucp_put_bw", "read-bw": "ucp_get"}
+UCX_TESTS = {
+    "send-lat": "ucp_am_lat",
+    "send-rate": "ucp_am_bw",
+    "send-bw": "tag_bw",
+    "write-bw": "ucp_put_bw",
+    "read-bw": "ucp_get",
+}
 
 Environment = Mapping[str, str]
 #: Takes a count of operations, and gives the microseconds of one. For send-lat that is half a round trip.
@@ -210,7 +216,7 @@ class Programs:
             if not self.ucx:
                 raise Failed("ucx_perftest is not on the path: install conda-forge's ucx, or give --ucx")
             port = self.free_port()
-            copies = ["-y"] if test.startswith("send") and size >= 64 else []
+            copies = ["-y"] if test in ("send-lat", "send-rate") and size >= 64 else []
             options = ["-t", UCX_TESTS[test], "-s", size, "-n", iters, "-w", iters // 10 + 1, *copies, *flags]
             line = self.pair(
                 [self.ucx, "-p", port, "-c", self.server_cpu],

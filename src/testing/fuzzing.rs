@@ -5,16 +5,17 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::bare_ring::BareRing;
-use super::sim::{Buffer, Nature, Pair, Reach};
+use super::sim::{Buffer, Nature, Pair, Reach, backwards};
 use crate::error::Error;
 use crate::key::Key;
 use crate::link::Header;
-use crate::memory::{Access, Direction};
+use crate::memory::{Access, Direction, Extent, Extents, Memory, Patchwork};
 use crate::protocol::{
-    Attribute, Event, General, Id, MAX_PAYLOAD, Notice, Read, RemoteHandle, Report, RmaRequest, Settings,
+    Attribute, Event, General, Id, MAX_PAYLOAD, Notice, Read, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
 };
 use crate::uri::{self, Parsed};
 
+const LONGEST: usize = 66_000;
 const ATTRIBUTES: [Attribute; 3] = [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
 const REGION: usize = 512;
 
@@ -140,6 +141,10 @@ impl Programs {
                 Some(Read::End(_)) => self.reading[side] = false,
                 None => {}
             },
+            6 if input.byte() % 4 == 1 => {
+                let long = Memory::keeping(vec![3; LONGEST - input.byte()].into());
+                _ = pair.sides[side].send_long(id, &long, Report::NONE, WhenFull::Nothing);
+            }
             5 => {
                 let long = vec![2; 64 * input.byte()];
                 (0..8).for_each(|_| _ = pair.send(side, id, &long, Report::NONE));
@@ -171,13 +176,18 @@ pub fn frames(input: &[u8]) {
     let mut settings = [Settings::default(), Settings::default()];
     for (side, settings) in settings.iter_mut().enumerate() {
         settings.versions.1 = if choice % 4 == 2 + side { 1 } else { 2 };
+        (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
         settings.receive_budget = [settings.receive_budget, 1000, 1][choice / 4 % 3];
     }
     let (mut pair, mut programs) = (input.pair_with(settings), Programs::default());
     let ids = pair.open(input.pick(&ATTRIBUTES));
     let open: [Buffer; 2] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     let guarded = pair.buffer(0, REGION, Access::Read, true);
-    let handles = [open[0].handle, open[1].handle, guarded.handle];
+    let pool = pair.buffer(0, REGION, Access::Local, true);
+    let lent = Patchwork::new([100, 0].into_iter().map(|offset| Extent { offset, len: 50 }));
+    let window =
+        pair.sides[0].open_window(&pool.memory, (ids[0], Access::ReadWrite, lent), [7, 8]).expect("it is open");
+    let handles = [open[0].handle, open[1].handle, guarded.handle, window];
     open.iter().for_each(|buffer| buffer.set(0, &[0x55; REGION]));
     // A link that reaches memory by itself trusts its peer to keep to the rights.
     let (mut registered, mut context, rights_hold) = ([true; 2], 0, pair.exposed() == 0);
@@ -194,18 +204,21 @@ pub fn frames(input: &[u8]) {
             1 => input.damage(&pair, side),
             2 => started = pair.send(side, ids[side], &vec![1; input.byte()], Report::event(context)).is_ok(),
             3 if registered[side] => {
+                let (direction, start) = (input.pick(&[Direction::Read, Direction::Write]), input.number(1));
+                let (remote, remote_start, len) = (input.pick(&handles), 2 * input.number(1), input.number(1));
+                let piece_len = if step & 32 != 0 && remote_start + len <= remote.region_len() { 7 } else { 256 };
                 let request = RmaRequest {
-                    direction: input.pick(&[Direction::Read, Direction::Write]),
+                    direction,
                     local: &open[side].memory,
-                    local_offset: input.byte(),
-                    remote: input.pick(&handles),
-                    remote_offset: 2 * input.number(1),
-                    len: 1 + input.byte(),
+                    ours: backwards(start, len, piece_len),
+                    remote,
+                    theirs: backwards(remote_start, len, piece_len),
                     message: (step & 64 != 0).then_some(b"done"),
                     fence: step & 128 != 0,
                 };
                 started = pair.rma(side, ids[side], &request, Report::event(context)).is_ok();
             }
+            4 if step & 128 != 0 => pair.sides[0].revoke_window(window),
             4 if std::mem::take(&mut registered[side]) => pair.sides[side].deregister(open[side].handle),
             5 => pair.wait(side, Duration::from_secs(input.number(1))),
             6 => programs.take_events(&mut pair),
@@ -227,6 +240,8 @@ pub fn frames(input: &[u8]) {
     }
     programs.finish(&mut pair);
     assert!(!rights_hold || guarded.get(0, REGION) == [0; REGION], "a read-only region changed");
+    let beside = [pool.get(50, 50), pool.get(150, REGION - 150)].concat();
+    assert!(!rights_hold || beside.iter().all(|&byte| byte == 0), "a write beside a window");
 }
 
 /// Adds, drops and damages frames while a connection opens: without keys, with one, and with a wrong or missing one.
@@ -310,8 +325,8 @@ pub fn handle(input: &[u8]) {
     let [ours, theirs] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     ours.set(0, &[1]);
     let (direction, local) = (Direction::Write, &ours.memory);
-    let request =
-        RmaRequest { direction, local, local_offset: 0, remote, remote_offset: 0, len: 1, message: None, fence: false };
+    let range = || Extents::one(0, 1);
+    let request = RmaRequest { direction, local, ours: range(), remote, theirs: range(), message: None, fence: false };
     pair.rma(0, ids[0], &request, Report::event(0)).expect("an idle connection has room");
     pair.settle();
     let Some(Event::Notice(_, notice, _)) = pair.take(0) else { panic!("no event") };

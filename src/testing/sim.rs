@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::link::{Cause, Channel, Grant, Header, Link, Links, Moved, Rest, Sink, Token, Traits, Transfer};
-use crate::memory::{Access, Backing, Direction, Memory, Span};
+use crate::link::{Cause, Channel, Direct, Grant, Header, Link, Links, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::memory::{Access, Backing, Direction, Extent, Extents, Memory, Place, Span};
 use crate::origin::Origin;
 use crate::protocol::{
     Attribute, Event, General, Id, Notice, Plain, Protocol, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
@@ -58,6 +58,8 @@ struct End {
     /// Nothing more is reported.
     silent: bool,
     closed: bool,
+    /// It gets no room for more frames.
+    frozen: bool,
 }
 
 /// A copy between two regions, each named by its key and an offset.
@@ -81,13 +83,14 @@ impl Wires {
     }
 
     fn traits(&self) -> Traits {
-        let direct = (self.nature.reach != Reach::Frames).then_some(32);
+        let direct =
+            (self.nature.reach != Reach::Frames).then_some(Direct { registered: (32, u64::MAX), scatters: true });
         Traits {
             transport: Transport::Sm,
             chunk: 200,
+            data_chunk: 5000,
             datagram: Some(100),
-            direct_allocated: direct,
-            direct_registered: direct,
+            direct,
             outlasts_close: self.nature.outlasts_close,
             origin: Origin::Unknown,
         }
@@ -98,7 +101,7 @@ impl Wires {
         let (Some(bytes), Some(target)) = (source.map(Span::to_vec), self.exposed.get(&piece.to.0)) else {
             return false;
         };
-        target.store(piece.to.1, bytes[..].into())
+        target.store([Extent { offset: piece.to.1 as u64, len: piece.len as u64 }].into_iter(), bytes[..].into())
     }
 
     fn break_end(&mut self, at: usize, lossy: bool) {
@@ -111,8 +114,28 @@ impl Wires {
 
     fn has_news(&self, at: usize) -> bool {
         let end = &self.ends[at];
-        let writable = end.refused && self.ends[at ^ 1].inbox.len() < self.nature.room;
+        let writable = end.refused && !end.frozen && self.ends[at ^ 1].inbox.len() < self.nature.room;
         !end.silent && (end.token.is_none() || end.broken || writable || end.inbox.len() + end.started.len() != 0)
+    }
+
+    /// Reports a random start of a data frame in one of the two ways, and leaves the rest for later.
+    fn report_data(&mut self, at: usize, sink: &mut dyn Sink, token: Token, header: Header, body: &[u8]) {
+        let mut len = body.len().min(1 + self.below(2 * body.len() + 1));
+        let places = if len != 0 && self.below(2) == 0 { sink.places(token, header, len) } else { Default::default() };
+        match places.iter().map(Place::len).sum() {
+            0 => {
+                drop(places);
+                sink.frame(token, header.with_len(len), body[..len].into());
+            }
+            room => {
+                len = room;
+                Place::fill(places, body[..len].into());
+                sink.landed(token, header, len);
+            }
+        }
+        if len < body.len() {
+            self.ends[at].inbox.push_front((header.with_len(body.len() - len), body[len..].into()));
+        }
     }
 
     /// Reports a random part of an end's news.
@@ -122,6 +145,7 @@ impl Wires {
         for _ in 0..self.below(self.nature.room + 2) {
             match self.ends[at].inbox.pop_front() {
                 Some((header, body)) if header.kind() == 0 => sink.datagram(token, body[..].into()),
+                Some((header, body)) if header.is_data() => self.report_data(at, sink, token, header, &body),
                 Some((header, body)) => sink.frame(token, header, body[..].into()),
                 None => break,
             }
@@ -134,6 +158,7 @@ impl Wires {
         if self.ends[at].broken && self.ends[at].inbox.is_empty() {
             self.ends[at].silent = true;
             sink.closed(token, Cause::Gone("the simulated link broke".into()));
+        } else if self.ends[at].frozen {
         } else if self.ends[at ^ 1].inbox.len() < self.nature.room && std::mem::take(&mut self.ends[at].refused) {
             sink.writable(token);
         }
@@ -159,7 +184,8 @@ impl Link for SimLink {
         let (wires, at) = (&mut *self.wires.lock(), channel.index());
         assert!(!wires.ends[at].closed, "a send on a closed channel");
         assert_eq!(header.len(), Span::total(body));
-        let taken = !wires.ends[at].broken && wires.ends[at ^ 1].inbox.len() < wires.nature.room;
+        let is_stuck = wires.ends[at].frozen && wires.ends[at].refused;
+        let taken = !wires.ends[at].broken && !is_stuck && wires.ends[at ^ 1].inbox.len() < wires.nature.room;
         if taken {
             wires.ends[at ^ 1].inbox.push_back((header, body.iter().flat_map(|part| part.to_vec()).collect()));
         }
@@ -248,6 +274,12 @@ impl Link for SimLink {
             Reach::Frames => Moved::Unsupported,
         }
     }
+}
+
+/// A range that is cut into pieces, from the last to the first.
+pub(crate) fn backwards(start: u64, len: u64, piece_len: usize) -> Extents {
+    let piece = |at: usize| Extent { offset: start + at as u64, len: (piece_len as u64).min(len - at as u64) };
+    Extents::merged((0..len as usize).step_by(piece_len).rev().map(piece))
 }
 
 /// A zeroed region, whose bytes stay readable here after deregistration.
@@ -385,6 +417,12 @@ impl Pair {
             self.now = self.sides[side].arm(self.now).flatten().map_or(end, |due| due.clamp(self.now, end));
             while self.tick(side) {}
         }
+    }
+
+    /// Stops the end that opened a channel once it has next filled the link, or lets it go on.
+    #[cfg(test)]
+    pub(crate) fn freeze(&mut self, channel: usize, frozen: bool) {
+        self.wires.lock().ends[2 * channel].frozen = frozen;
     }
 
     /// Breaks a channel, and loses some of what is on its way.

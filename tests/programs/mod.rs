@@ -47,6 +47,10 @@ impl Running {
         })
     }
 
+    pub fn lines_so_far(&mut self) -> Vec<String> {
+        self.lines.try_iter().collect()
+    }
+
     /// Closes its input, and waits for it and for any child that shares its output.
     #[track_caller]
     pub fn end(mut self) -> Ended {

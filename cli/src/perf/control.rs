@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use fabricci::{Attribute, Builder, Connection, Endpoint, OwnedEvent, Transport};
 use serde::{Deserialize, Serialize};
 
-use super::plan::{EventForm, Plan};
+use super::plan::Plan;
 
 /// The connect payloads. A new one is added whenever the notes or the course of a run change. A client gives the
 /// oldest that covers its runs, so an older server serves what it knows, and refuses what it would misread.
@@ -48,14 +48,14 @@ pub fn settings() -> Builder {
 
 impl Control {
     pub fn connect(endpoint: Endpoint, uri: &str, plans: &[Plan]) -> Result<Self> {
-        let needs_second = plans.iter().any(|plan| plan.active > 1 || plan.events != EventForm::Lent);
+        let needs_second = plans.iter().any(|plan| !plan.suits_first_release());
         endpoint.connect(uri, GREETINGS[usize::from(needs_second)].as_bytes(), Attribute::ReliableOrdered, 0, None)?;
         loop {
             match endpoint.wait_event() {
                 OwnedEvent::Connect { result: Err(error), .. }
                     if needs_second && error.to_string().contains(UNKNOWN_GREETING) =>
                 {
-                    return Err(error).context("the server is too old for --active and --events: upgrade it");
+                    return Err(error).context("the server is too old for --active, --events, --pages, --through and messages over 64 KiB: upgrade it");
                 }
                 OwnedEvent::Connect { result, .. } => {
                     return Ok(Self { connection: result?, endpoint, over: Cell::new(false) });

@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
-use fabricci::{Attribute, Connection, RemoteHandle, Transport};
+use fabricci::{Attribute, Connection, MAX_MESSAGE, RemoteHandle, Transport};
 use hdrhistogram::Histogram;
 
 use super::events::{Events, receive};
 use super::flow::{Flow, Timed};
 use super::memory::Slots;
-use super::operations::{Checked, Connecting, Operation, RoundTrip, Sending, Transfer};
+use super::operations::{Checked, Connecting, Operation, RoundTrip, Sending, SendingBytes, Transfer};
+use super::pages::Pages;
 use super::payload::Payload;
 use super::plan::{Endpoints, Test};
 use super::role::{Role, index_in};
@@ -98,6 +99,9 @@ impl<E: Events> Passes<'_, E> {
         let payload = |size| Payload::new(size, plan.verify, thread);
         match plan.test {
             Test::SendLat => self.run(RoundTrip { route, payload: payload(plan.size) }),
+            Test::SendRate | Test::SendBw if plan.size > MAX_MESSAGE => {
+                self.run(SendingBytes(Sending { route, payload: payload(plan.size) }))
+            }
             Test::SendRate | Test::SendBw => self.run(Sending { route, payload: payload(plan.size) }),
             Test::ConnectRate => {
                 let mut passing = connecting(self.member, self.uri, Role::Passing);
@@ -107,10 +111,11 @@ impl<E: Events> Passes<'_, E> {
             Test::WriteLat | Test::WriteBw | Test::ReadLat | Test::ReadBw => {
                 let slots = Slots::new(endpoint, plan, plan.slots(), thread)?;
                 let remote = RemoteHandle::from_bytes(&receive(self.events)?)?;
+                let pages = Pages::new(plan);
                 if plan.verify {
-                    self.run(Checked(Transfer { route: self.first, plan, slots, remote }))
+                    self.run(Checked(Transfer { route: self.first, plan, slots, pages, remote }))
                 } else {
-                    self.run(Transfer { route, plan, slots, remote })
+                    self.run(Transfer { route, plan, slots, pages, remote })
                 }
             }
         }

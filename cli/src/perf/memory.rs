@@ -21,7 +21,7 @@ pub struct Slots {
 impl Slots {
     /// Makes the region, and writes all of it so that no page is first touched while the clock runs.
     pub fn new(endpoint: &Endpoint, plan: &Plan, count: u64, thread: usize) -> Result<Self> {
-        let len = plan.size * count as usize;
+        let len = plan.bytes() * count as usize;
         let mut own = Vec::<u8>::new();
         let region = match plan.memory {
             Memory::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
@@ -35,8 +35,8 @@ impl Slots {
             }
         };
         // Only a checked run needs buffers as large as an operation.
-        let payload = Payload::new(if plan.verify { plan.size } else { 0 }, plan.verify, thread);
-        let slots = Self { region, _own: own, size: plan.size, count, payload };
+        let payload = Payload::new(if plan.verify { plan.bytes() } else { 0 }, plan.verify, thread);
+        let slots = Self { region, _own: own, size: plan.bytes(), count, payload };
         let page = [0xa5; PAGE];
         (0..len).step_by(PAGE).try_for_each(|offset| slots.region.copy_in(offset, &page[..PAGE.min(len - offset)]))?;
         Ok(slots)

@@ -11,6 +11,7 @@ mod local;
 mod memory;
 mod operations;
 mod options;
+mod pages;
 mod payload;
 mod place;
 mod plan;

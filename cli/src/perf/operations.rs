@@ -1,10 +1,11 @@
 //! The operation that each test repeats: how the client starts one, and which event ends it.
 
 use anyhow::Result;
-use fabricci::{Attribute, Connection, Endpoint, Event, RemoteHandle, Rma};
+use fabricci::{Attribute, Connection, Endpoint, Event, RemoteHandle};
 
 use super::events::{Input, aside};
 use super::memory::Slots;
+use super::pages::Pages;
 use super::payload::Payload;
 use super::plan::Plan;
 use super::role::Role;
@@ -53,6 +54,20 @@ impl<R: Route> Operation for Sending<R> {
     }
 }
 
+/// The same for a long message, which is not copied first.
+pub struct SendingBytes<R>(pub Sending<R>);
+
+impl<R: Route> Operation for SendingBytes<R> {
+    fn start(&mut self, number: u64) -> Result<bool> {
+        let Sending { route, payload } = &mut self.0;
+        route.offer(|connection| connection.send_bytes(payload.shared(number), number))
+    }
+
+    fn take(&mut self, done: u64, input: Input<'_>) -> Result<bool> {
+        self.0.take(done, input)
+    }
+}
+
 /// A message, until its echo.
 pub struct RoundTrip<R> {
     pub route: R,
@@ -82,13 +97,14 @@ pub struct Transfer<'a, R> {
     pub route: R,
     pub plan: &'a Plan,
     pub slots: Slots,
+    pub pages: Pages,
     pub remote: RemoteHandle,
 }
 
 impl<R: Route> Operation for Transfer<'_, R> {
     #[inline(always)]
     fn start(&mut self, number: u64) -> Result<bool> {
-        let (rma, is_write) = (Rma::new(self.slots.region(), self.remote, self.plan.size), self.plan.test.is_write());
+        let (rma, is_write) = (self.pages.rma(self.plan, self.slots.region(), self.remote), self.plan.test.is_write());
         self.route
             .offer(|connection| if is_write { connection.write(rma, number) } else { connection.read(rma, number) })
     }
@@ -106,13 +122,14 @@ pub struct Checked<'a>(pub Transfer<'a, &'a Connection>);
 
 impl Operation for Checked<'_> {
     fn start(&mut self, number: u64) -> Result<bool> {
-        let Transfer { mut route, plan, ref mut slots, remote } = self.0;
+        let Transfer { mut route, plan, ref mut slots, ref pages, remote } = self.0;
         if plan.test.is_write() {
             slots.fill(number)?;
         }
-        let rma = Rma::new(slots.region(), remote, plan.size)
+        let rma = pages
+            .rma(plan, slots.region(), remote)
             .local_offset(slots.offset(number))
-            .remote_offset(number % plan.server_slots() * plan.size as u64);
+            .remote_offset(number % plan.server_slots() * plan.bytes() as u64);
         route.offer(|connection| {
             if plan.test.is_write() {
                 connection.write(rma.message(b"?"), number)

@@ -4,15 +4,18 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 
 use super::place::Choice;
-use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Wait};
+use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Through, Wait};
 use super::report::Format;
 use super::site::Deployment;
+
+const DEFAULT_PAGE: usize = 32 << 10;
 
 pub const EXAMPLES: &str = "\
 Examples:
   fabricci perf send-lat --local --cpus 0,1
   fabricci perf write-bw --local --transport tcp --size 4K:1M --json
   fabricci perf send-lat --local --active 64 --events tokio
+  fabricci perf write-bw --local --pages 2000 --size 32K --through window
   fabricci perf --listen tcp://node1:5555
   fabricci perf send-rate --connect tcp://node1:5555 --threads 4";
 
@@ -49,7 +52,7 @@ pub struct Options {
 #[derive(Args)]
 #[command(next_help_heading = "Parameters, given to the client")]
 struct Parameters {
-    /// Bytes in each operation, such as 8 or 64K; MIN:MAX sweeps by doubling [default: by test]
+    /// Bytes in each operation or page, such as 8 or 64K; MIN:MAX sweeps by doubling [default: by test]
     #[arg(long, value_name = "N", value_parser = sizes)]
     size: Option<Sizes>,
     /// Measured operations for each thread [default: by test and size]
@@ -58,7 +61,7 @@ struct Parameters {
     /// Operations before the measured ones [default: a tenth of --iters]
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// Operations in flight on each connection; 1 in a latency test [default: up to 1024 messages, or 16 others]
+    /// Operations in flight on each connection; 1 in a latency test [default: up to 1024 short messages, or 16 others]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     window: Option<u64>,
     /// Pin the client to CPU A and the server to B; further pairs are for further threads
@@ -79,6 +82,12 @@ struct Parameters {
     /// The memory that RMA tests use
     #[arg(long, value_name = "KIND", default_value = "allocated")]
     memory: Memory,
+    /// Each RMA moves N scattered pages of --size bytes
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pages: Option<u32>,
+    /// How RMA reaches the server's memory
+    #[arg(long, value_name = "WHAT", default_value = "region")]
+    through: Through,
     /// Check every byte, inside the measured time
     #[arg(long)]
     verify: bool,
@@ -118,14 +127,20 @@ impl Options {
     /// One checked plan for each size.
     pub(super) fn plans(&self) -> Result<Vec<Plan>> {
         let (test, given) = (self.test.context("name a test")?, &self.parameters);
-        let plan = |size| {
-            let iters = given.iters.unwrap_or_else(|| test.default_iters(size));
+        let plan = |size: usize| {
+            let iters = given
+                .iters
+                .unwrap_or_else(|| test.default_iters(size.saturating_mul(given.pages.unwrap_or(1) as usize)));
             let plan = Plan {
                 test,
                 size,
                 iters,
                 warmup: given.warmup.unwrap_or(iters / 10),
-                window: if test.is_latency() { 1 } else { given.window.unwrap_or(test.default_window(given.active)) },
+                window: if test.is_latency() {
+                    1
+                } else {
+                    given.window.unwrap_or(test.default_window(given.active, size))
+                },
                 cpus: given.cpus.clone(),
                 wait: given.wait,
                 connections: given.connections,
@@ -136,10 +151,13 @@ impl Options {
                 endpoints: given.endpoints,
                 active: given.active,
                 events: given.events,
+                pages: given.pages.unwrap_or(0),
+                through: given.through,
             };
             plan.check().map(|()| plan)
         };
-        given.size.clone().map_or(vec![test.default_size()], |sizes| sizes.0).into_iter().map(plan).collect()
+        let usual = if given.pages.is_some() { DEFAULT_PAGE } else { test.default_size() };
+        given.size.clone().map_or(vec![usual], |sizes| sizes.0).into_iter().map(plan).collect()
     }
 }
 

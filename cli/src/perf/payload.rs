@@ -3,18 +3,22 @@
 use std::hint::black_box;
 
 use anyhow::{Result, bail};
+use fabricci::{Bytes, MAX_MESSAGE};
 
 /// One thread's buffers for operations of one size.
 pub struct Payload {
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
+    /// A copy of `outgoing`, once it is wanted.
+    shared: Option<Bytes>,
     verify: bool,
     thread: u64,
 }
 
 impl Payload {
     pub fn new(size: usize, verify: bool, thread: usize) -> Self {
-        let mut payload = Self { outgoing: vec![0; size], incoming: vec![0; size], verify, thread: thread as u64 };
+        let mut payload =
+            Self { outgoing: vec![0; size], incoming: vec![0; size], shared: None, verify, thread: thread as u64 };
         payload.fill(0);
         payload
     }
@@ -28,7 +32,18 @@ impl Payload {
         &self.outgoing
     }
 
-    /// Reads all of `data`, which operation `number` brought.
+    pub fn shared(&mut self, number: u64) -> Bytes {
+        match &self.shared {
+            Some(bytes) if !self.verify => bytes.clone(),
+            _ => {
+                let bytes = Bytes::copy_from_slice(self.bytes(number));
+                self.shared.insert(bytes).clone()
+            }
+        }
+    }
+
+    /// Reads all of `data`, which operation `number` brought. A long message is left where it is, as the bytes of an
+    /// RMA are: it has come to memory that the program could keep.
     #[inline(always)]
     pub fn read(&mut self, number: u64, data: &[u8]) -> Result<()> {
         if self.verify || data.len() != self.incoming.len() {
@@ -37,6 +52,7 @@ impl Payload {
         // A call to `memcpy` would cost the smallest messages a good part of their time.
         match <[u8; 8]>::try_from(data) {
             Ok(word) => _ = black_box(u64::from_ne_bytes(word)),
+            Err(_) if data.len() > MAX_MESSAGE => _ = black_box(data),
             Err(_) => black_box(&mut self.incoming[..]).copy_from_slice(data),
         }
         Ok(())

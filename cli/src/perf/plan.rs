@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use fabricci::{MAX_MESSAGE, MAX_PAYLOAD};
+use fabricci::{MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE, Rma};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +70,16 @@ pub enum EventForm {
     Tokio,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Through {
+    /// The handle of the whole region
+    #[default]
+    Region,
+    /// A window, which is opened once
+    Window,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Client,
@@ -96,6 +106,11 @@ pub struct Plan {
     pub active: u64,
     #[serde(default)]
     pub events: EventForm,
+    /// Zero for one range.
+    #[serde(default)]
+    pub pages: u32,
+    #[serde(default)]
+    pub through: Through,
 }
 
 fn one() -> u64 {
@@ -127,8 +142,8 @@ impl Test {
         }
     }
 
-    pub fn default_window(self, active: u64) -> u64 {
-        (MAX_DEFAULT_IN_FLIGHT / active.max(1)).clamp(1, if self.is_send() { 1024 } else { 16 })
+    pub fn default_window(self, active: u64, size: usize) -> u64 {
+        (MAX_DEFAULT_IN_FLIGHT / active.max(1)).clamp(1, if self.is_send() && size <= MAX_MESSAGE { 1024 } else { 16 })
     }
 
     pub fn default_iters(self, size: usize) -> u64 {
@@ -154,12 +169,23 @@ impl Plan {
         if self.endpoints == Endpoints::Shared { 1 } else { self.threads }
     }
 
+    /// The bytes in each operation.
+    pub fn bytes(&self) -> usize {
+        self.size * self.pages.max(1) as usize
+    }
+
+    /// Whether a server of release 0.1 would run it as it is meant.
+    pub fn suits_first_release(&self) -> bool {
+        (self.active, self.events, self.pages, self.through) == (1, EventForm::Lent, 0, Through::Region)
+            && !(self.test.is_send() && self.size > MAX_MESSAGE)
+    }
+
     pub fn check(&self) -> Result<()> {
         let Self { test, size, threads, active, .. } = *self;
         let (least, most) = match test {
             Test::ConnectRate => (size_of::<u64>(), MAX_PAYLOAD),
-            _ if test.is_send() => (0, MAX_MESSAGE),
-            _ => (1, isize::MAX as usize / 8),
+            _ if test.is_send() => (0, MAX_SEND_SIZE),
+            _ => (1, isize::MAX as usize / 8 / self.pages.max(1) as usize),
         };
         ensure!(size >= least, "--size is {size}, and {test} needs at least {least}");
         ensure!(size <= most, "--size is {size}, over the limit of {most} for {test}");
@@ -178,6 +204,13 @@ impl Plan {
             self.events != EventForm::Tokio || self.endpoints == Endpoints::Each,
             "--events tokio does not go with --endpoints shared"
         );
+        let (pages, most) = (self.pages as usize, Rma::MAX_PIECES);
+        ensure!(pages <= most, "--pages is {pages}, over the limit of {most}");
+        ensure!(
+            pages == 0 && self.through == Through::Region || test.is_rma(),
+            "--pages and --through go only with RMA tests"
+        );
+        ensure!(active == 1 || self.through == Through::Region, "--active does not go with --through window");
         let last_cpu = CpuSet::MAX_CPU - 1;
         ensure!(self.cpus.iter().all(|&cpu| cpu <= last_cpu), "--cpus takes numbers from 0 to {last_cpu}");
         Ok(())
@@ -193,10 +226,12 @@ impl Plan {
         self.cpus.iter().cycle().nth(2 * thread + usize::from(side == Side::Server)).copied()
     }
 
-    /// How many ranges of `size` bytes the RMA tests take turns on. To be checked, each operation in flight needs
+    /// How many ranges of one operation's bytes the RMA tests take turns on. To be checked, each operation in flight needs
     /// its own, within 1,024 ranges and 256 MiB.
     pub fn slots(&self) -> u64 {
-        if self.verify { self.window.min((1 << 28) / self.size.max(1) as u64).clamp(1, 1024) } else { 1 }
+        let most =
+            ((1 << 28) / self.bytes().max(1) as u64).min(Rma::MAX_PIECES as u64 / 2 / u64::from(self.pages.max(1)));
+        if self.verify { self.window.min(most).clamp(1, 1024) } else { 1 }
     }
 
     /// The most operations in flight on one connection.

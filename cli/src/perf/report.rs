@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::driver::Sample;
-use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Wait};
+use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Through, Wait};
 use super::team::Outcome;
 
 /// The CSV columns, as paths into a row's JSON.
 const COLUMNS: &str = "test transport size iters thread threads endpoints window wait connections memory verify \
     unreliable seconds messages_per_s bytes_per_s latency_us/mean latency_us/p50 latency_us/p99 latency_us/p999 \
-    latency_us/max private_bytes peer_private_bytes active events";
+    latency_us/max private_bytes peer_private_bytes active events pages through";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -54,6 +54,8 @@ struct Row {
     peer_private_bytes: Option<u64>,
     active: u64,
     events: EventForm,
+    pages: Option<u32>,
+    through: Option<Through>,
 }
 
 #[derive(Serialize)]
@@ -129,12 +131,14 @@ impl Row {
             unreliable: plan.unreliable,
             seconds,
             messages_per_s,
-            bytes_per_s: messages_per_s * plan.size as f64,
+            bytes_per_s: messages_per_s * plan.bytes() as f64,
             latency_us: first.laps.clone().map(latency).transpose()?,
             private_bytes: outcome.private_bytes,
             peer_private_bytes: outcome.peer_private_bytes,
             active: plan.active,
             events: plan.events,
+            pages: Some(plan.pages).filter(|&pages| pages != 0),
+            through: plan.test.is_rma().then_some(plan.through),
         })
     }
 

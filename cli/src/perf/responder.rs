@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use fabricci::{Connection, Event};
+use fabricci::{Connection, Event, Window};
 
 use super::events::{Events, Input, aside, receive, receive_each, take_each};
 use super::memory::Slots;
+use super::pages;
 use super::payload::Payload;
 use super::plan::Test;
 use super::role::{Role, context_in, index_in};
@@ -39,7 +40,9 @@ impl Work for Responder {
                 if plan.verify && !plan.test.is_write() {
                     (0..plan.server_slots()).try_for_each(|slot| slots.fill(slot))?;
                 }
-                connection.send_silent(&slots.region().handle().to_bytes(), 0)?;
+                let window = pages::window(plan, slots.region(), connection)?;
+                connection
+                    .send_silent(&window.as_ref().map_or(slots.region().handle(), Window::handle).to_bytes(), 0)?;
                 if plan.verify && plan.test.is_write() {
                     return passes.answer(|number, _, _| {
                         slots.check(number, number)?;

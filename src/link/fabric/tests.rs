@@ -218,7 +218,7 @@ fn a_frame_that_lies_about_its_length_garbles_only_its_channel() {
     for uri in uris() {
         let (mut client, mut server) = (End::open(&uri), End::open(&uri));
         let (channel, _) = join(&mut client, &mut server);
-        assert!(client.link.send(channel, Header::new(1, 0, 999, 0), &[b"short".as_slice().into(); 2]));
+        assert!(client.link.send(channel, Header::new(1, 0, 999_999, 0), &[b"short".as_slice().into(); 2]));
         run([&mut client, &mut server], |[_, server]| !server.seen.closed.is_empty());
         assert_eq!(server.seen.closed, [(0, Cause::Garbled)]);
         join(&mut client, &mut server);

@@ -72,10 +72,10 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
 fn version_2_puts_its_features_in_the_place_of_the_handshakes_acks() {
     let mut pair = pair();
     pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
-    assert_eq!(wire(&pair, 1)[4..16], *b"\x03\0\0\0FBCI\x01\0\x02\0");
+    assert_eq!(wire(&pair, 1)[4..16], *b"\x0f\0\0\0FBCI\x01\0\x02\0");
     pair.settle();
     events(&mut pair, 1);
-    assert_eq!(wire(&pair, 0)[4..10], [3, 0, 0, 0, 2, 0]);
+    assert_eq!(wire(&pair, 0)[4..10], [15, 0, 0, 0, 2, 0]);
 }
 
 fn connect_with_versions(versions: [(u16, u16); 2]) -> Pair {

@@ -16,8 +16,8 @@ const LEN: usize = 64 << 20;
 
 fn start(pair: &mut Pair, side: usize, id: Id, direction: Direction, ends: [&Buffer; 2], len: usize, context: u64) {
     let (local, remote) = (&ends[side].memory, ends[1 - side].handle);
-    let request =
-        RmaRequest { direction, local, local_offset: 0, remote, remote_offset: 0, len, message: None, fence: false };
+    let range = || crate::memory::Extents::one(0, len as u64);
+    let request = RmaRequest { direction, local, ours: range(), remote, theirs: range(), message: None, fence: false };
     pair.rma(side, id, &request, Report::event(context)).unwrap();
 }
 

@@ -3,6 +3,7 @@
 mod fairness;
 mod formats;
 mod keys;
+mod long_messages;
 mod long_rma;
 mod model;
 mod pausing;

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
-use crate::memory::{Access, Direction};
+use crate::memory::{Access, Direction, Memory};
 use crate::protocol::{
-    Attribute, Event, General, Id, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
+    Attribute, Event, General, Id, MAX_MESSAGE, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
 };
-use crate::testing::sim::{Buffer, Pair};
+use crate::testing::sim::{Buffer, Pair, backwards};
 
 const REGION: usize = 24 << 10;
 /// Each side's regions: the access, and whether the memory is borrowed.
@@ -70,6 +70,7 @@ pub(super) struct Transfer {
     pub(super) local: usize,
     pub(super) remote: usize,
     pub(super) len: usize,
+    pub(super) piece_len: usize,
     pub(super) flaw: Option<Flaw>,
     pub(super) message: bool,
     pub(super) fence: bool,
@@ -186,8 +187,14 @@ impl Model {
                 let mut message = vec![self.serial as u8; len];
                 message.iter_mut().zip((!self.serial).to_le_bytes()).for_each(|(byte, mark)| *byte = mark);
                 let (front, back) = message.split_at(if len % 2 == 0 { len } else { len / 3 });
-                let start = |protocol: &mut Protocol, id, report| {
-                    protocol.send(id, &[front.into(), back.into()], report, WhenFull::WritableEvent)
+                let start = |protocol: &mut Protocol, id, report| match len {
+                    ..=MAX_MESSAGE => protocol.send(id, &[front.into(), back.into()], report, WhenFull::WritableEvent),
+                    _ => protocol.send_long(
+                        id,
+                        &Memory::keeping(message.clone().into()),
+                        report,
+                        WhenFull::WritableEvent,
+                    ),
                 };
                 self.start(side, lane % lanes, outcome, Some(message.clone()), None, start);
             }
@@ -317,13 +324,13 @@ impl Model {
         }
         places.iter().for_each(|&at| self.regions[at].used += len);
         let message = rma.message.then(|| format!("completion {}", self.serial).into_bytes());
+        let piece_len = if let Some(Flaw::Range) = rma.flaw { len } else { rma.piece_len };
         let request = RmaRequest {
             direction,
             local: &memory,
-            local_offset: offsets[0],
+            ours: backwards(offsets[0] as u64, len as u64, piece_len),
             remote: RemoteHandle::from_bytes(&handle).unwrap(),
-            remote_offset: remote_offset as u64,
-            len,
+            theirs: backwards(remote_offset as u64, len as u64, piece_len),
             message: message.as_deref(),
             fence,
         };

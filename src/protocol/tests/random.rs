@@ -42,12 +42,14 @@ fn outcome() -> impl Strategy<Value = Outcome> {
 fn transfer() -> impl Strategy<Value = Transfer> {
     let flaw = prop_oneof![12 => Just(None), 1 => Just(Some(Flaw::Secret)), 1 => Just(Some(Flaw::Range))];
     let len = prop_oneof![1..40usize, 1..1000usize];
-    (select(vec![Direction::Read, Direction::Write]), 0..4usize, 0..4usize, len, flaw, any::<bool>(), 0..3u8).prop_map(
-        |(direction, local, remote, len, flaw, message, fence)| Transfer {
+    let (directions, piece_len) = (select(vec![Direction::Read, Direction::Write]), select(vec![1000, 1000, 300, 9]));
+    (directions, 0..4usize, 0..4usize, (len, piece_len), flaw, any::<bool>(), 0..3u8).prop_map(
+        |(direction, local, remote, (len, piece_len), flaw, message, fence)| Transfer {
             direction,
             local,
             remote,
             len,
+            piece_len,
             flaw,
             message,
             fence: fence == 0,
@@ -102,6 +104,20 @@ fn diverting(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Call>
     ]
 }
 
+/// Mixes long messages into a run, whose receivers have memory for one of them, or for a few.
+fn long_runs(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Run> {
+    const LONGEST: usize = 80_000;
+    let long = (0..3usize, MAX_MESSAGE + 1..=LONGEST, outcome());
+    let calls = prop_oneof![5 => others, 1 => long.prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome })];
+    (runs(calls), select(vec![1, 2, 5, 1000])).prop_map(|(mut run, room)| {
+        for settings in &mut run.1 {
+            (settings.versions, settings.max_message, settings.max_receive_bytes) =
+                ((1, 2), LONGEST, Some(room * LONGEST));
+        }
+        run
+    })
+}
+
 /// The link, the settings, the position at which the first connection starts, and each side's calls.
 type Run = (Nature, [Settings; 2], u32, Vec<(usize, Call)>);
 
@@ -130,8 +146,16 @@ fn polling() -> impl Strategy<Value = Call> {
 #[test]
 fn a_fence_holds_later_rma_back_even_if_its_own_region_is_deregistered() {
     let write = |local, fence| {
-        let rma =
-            Transfer { direction: Direction::Write, local, remote: 1, len: 32, flaw: None, message: false, fence };
+        let rma = Transfer {
+            direction: Direction::Write,
+            local,
+            remote: 1,
+            len: 32,
+            piece_len: 32,
+            flaw: None,
+            message: false,
+            fence,
+        };
         Call::Rma { lane: 0, rma, outcome: Outcome::Event }
     };
     for seed in 0..32 {
@@ -181,6 +205,16 @@ proptest! {
 
     #[test]
     fn pauses_and_readers_bear_breaks_and_stalls(run in runs(diverting(with_failures()))) {
+        check(run);
+    }
+
+    #[test]
+    fn long_messages_keep_their_place_among_the_rest(run in long_runs(diverting(with_closing()))) {
+        check(run);
+    }
+
+    #[test]
+    fn long_messages_bear_breaks_and_stalls(run in long_runs(diverting(with_failures()))) {
         check(run);
     }
 
