@@ -82,12 +82,13 @@ impl Protocol {
             .is_some_and(|conn| conn.takes_operations() && !conn.has_room(&self.core.hub, len))
     }
 
-    /// Taking a connection's events makes room on it.
+    /// Taking a connection's events makes room on it. Returns whether that led to one more.
     #[inline(never)]
-    pub(super) fn offer_room_in_turn(&mut self) {
-        if let Some(conn) = self.core.conns.get_mut(self.core.hub.turns.current as usize) {
-            conn.offer_room(&mut self.core.hub);
-        }
+    pub(super) fn offer_room_in_turn(&mut self) -> bool {
+        let Some(conn) = self.core.conns.get_mut(self.core.hub.turns.current as usize) else { return false };
+        let notices = conn.inbox.notices.len();
+        conn.offer_room(&mut self.core.hub);
+        conn.inbox.notices.len() != notices
     }
 
     /// So does whatever the others give up, which is looked at less often.

@@ -25,14 +25,12 @@ impl Protocol {
 
     #[inline(always)]
     fn finish_round(&mut self) -> bool {
-        if !self.core.hub.crowded.is_empty() {
-            self.offer_room_in_turn();
-        }
+        let made_event = !self.core.hub.crowded.is_empty() && self.offer_room_in_turn();
         let dirty = !self.core.hub.dirty.is_empty();
         if dirty {
             self.pump_dirty();
         }
-        dirty
+        dirty | made_event
     }
 
     /// Whether so many events have been taken that a round must come before the next.

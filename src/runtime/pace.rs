@@ -118,8 +118,7 @@ impl Engine {
 
     #[inline(never)]
     fn after_empty_round(&mut self, caller: Caller, expect: Expect) -> Round {
-        // Room that the program has made by taking events may have led to one more.
-        if self.tick_by_hand(MANUAL_WORK) || self.protocol.has_events() {
+        if self.tick_by_hand(MANUAL_WORK) {
             return self.after_busy_round();
         }
         self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight(expect));

@@ -123,6 +123,29 @@ fn a_reader_that_waits_is_woken_by_a_resume_a_disconnect_and_the_drop_of_its_end
 }
 
 #[test]
+fn a_reader_sleeps_although_events_wait_that_nobody_takes() {
+    each_link_alone(|link| {
+        // The other ways spin by design, or are the same as these.
+        for &receive in WAYS.iter().step_by(3) {
+            let pair = Pair::new(link);
+            let mut inbox = pair.to_client.inbox().unwrap();
+            pair.server.wake(0).unwrap();
+            thread::scope(|scope| {
+                scope.spawn(|| expect_in(&mut inbox, receive, 0..1));
+                let is_asleep = |_| {
+                    let before = system::cpu_time(std::process::id());
+                    thread::sleep(QUIET);
+                    system::cpu_time(std::process::id()) - before < QUIET / 50
+                };
+                let slept = (0..50).any(is_asleep);
+                deliver(&pair.to_server, 0..1);
+                assert!(slept, "the reader never stopped spinning");
+            });
+        }
+    });
+}
+
+#[test]
 fn an_inbox_takes_over_what_waits_and_its_drop_gives_back_the_rest() {
     each_link(|link| {
         let pair = Pair::new(link);
