@@ -15,15 +15,17 @@ use crate::error::{DisconnectReason, Error};
 use crate::link::Links;
 use crate::memory::Slot;
 
-/// About the most RMA data that one call, or one round of progress, copies.
+/// About the most RMA data that the call which starts an RMA copies.
 pub(super) const ALLOWANCE: usize = 1 << 20;
+/// The same for a round of progress. A message may wait for two rounds, and one attempt at an event may make five.
+const ROUND_ALLOWANCE: usize = 256 << 10;
 
 impl Protocol {
     /// Gives every dirty connection a turn. Those with more to do stay dirty.
     #[inline(never)]
     pub(super) fn pump_dirty(&mut self) {
         let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        let (mut allowance, mut unserved) = (ALLOWANCE, 0);
+        let (mut allowance, mut unserved) = (ROUND_ALLOWANCE, 0);
         for _ in 0..hub.dirty.len() {
             let Some(token) = hub.dirty.pop_front() else { break };
             let Some(conn) = conns.get_mut(token as usize) else { continue };

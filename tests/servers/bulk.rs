@@ -4,7 +4,7 @@ use crate::common::*;
 use crate::support::*;
 
 /// What the processor copies in a few milliseconds.
-const MOST_IN_A_CALL: usize = 4 * MIB;
+const MOST_IN_A_CALL: usize = 2 * MIB;
 
 /// How much of a zeroed region an RMA of ones has filled.
 fn filled(region: &Region) -> usize {
@@ -66,7 +66,7 @@ fn a_small_message_waits_for_little_of_a_long_read_on_another_connection() {
             reading.read(Rma::new(&target, source.handle(), LEN), 0).unwrap();
             let mut is_reading = true;
             while is_reading {
-                // The message comes as a step begins, which is the worst moment.
+                // The message comes as a call begins, which is the worst moment.
                 let (before, start) = (filled(&target), Instant::now());
                 let mut is_waiting = true;
                 let mut take = |event: Option<OwnedEvent>| match event {
@@ -86,6 +86,6 @@ fn a_small_message_waits_for_little_of_a_long_read_on_another_connection() {
         }
         let ([median, worst], [most]) = (percentiles(times, [50, 100]), percentiles(amounts, [100]));
         figure(link, format!("beside a read: a message waits {median:.1?}, {worst:.1?} (worst), for {most} bytes"));
-        assert!(most <= 2 * MIB, "a message waited while {most} bytes were copied");
+        assert!(most <= MOST_IN_A_CALL, "a message waited while {most} bytes were copied");
     });
 }
