@@ -66,6 +66,8 @@ fn an_unknown_host_is_named() {
 fn an_address_in_use_is_refused_and_leaks_nothing() {
     each_link_alone(|link| {
         let pair = Pair::new(link);
+        // On `sm` the two map each other's boards only after the connection has opened.
+        [&pair.server, &pair.client, &pair.server].into_iter().for_each(Expect::assert_quiet);
         let before = system::Usage::ours();
         for _ in 0..5 {
             let error = Endpoint::bind(pair.server.uri()).unwrap_err();

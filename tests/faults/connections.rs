@@ -38,7 +38,7 @@ fn time_and_memory_grow_linearly_with_the_connections_of_one_endpoint() {
         }
         let [few, many] = counts.map(|count| {
             let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
-            open(&endpoint, &echo.uri, 1);
+            settle(&endpoint, &open(&endpoint, &echo.uri, 1)[0]);
             let cpu = || system::cpu_time(process::id()) + system::cpu_time(echo.id());
             let (before, ours, cpu_before, start) = (Usage::of(echo.id()), Usage::ours(), cpu(), Instant::now());
             let connections = open(&endpoint, &echo.uri, count);

@@ -77,6 +77,7 @@ fn a_client_that_gives_up_during_the_accept_leaves_nothing_behind() {
     each_link_alone(|link| {
         let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
         let steady = Remote::open(&endpoint, &echo.uri, KIB);
+        settle(&endpoint, &steady.connection);
         let before = [Usage::ours(), Usage::of(echo.id())];
         let (mut random, rounds, mut gave_up) = (Random::new(0), size(200, 5000), 0);
         for _ in 0..rounds {
@@ -142,6 +143,7 @@ fn health_checks_probes_and_idle_sockets_neither_stall_nor_busy_nor_fill_the_lis
     each_link(|link| {
         let (mut echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
         let steady = endpoint.reach(&echo.uri);
+        settle(&endpoint, &steady);
         let before = Usage::of(echo.id());
         let greetings: [&[u8]; 5] =
             [b"", b"\x03", b"\r\n", b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", &[0x16, 3, 1, 2, 0, 1]];

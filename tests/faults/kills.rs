@@ -16,6 +16,7 @@ fn the_survivor_of_random_kills_hears_at_once_carries_on_and_keeps_nothing() {
         let (bystander, mut node) = (Echo::start(link), Node::new(link, 0, false));
         let steady = Remote::open(&node.endpoint, &bystander.uri, KIB);
         steady.exercise(&node.endpoint);
+        settle(&node.endpoint, &steady.connection);
         let (before, mut warm) = (Usage::ours(), Usage::ours());
         node.drive(&bystander.uri);
 

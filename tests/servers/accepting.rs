@@ -43,7 +43,7 @@ fn serve_with_tasks(link: &str) {
 fn a_server_with_no_event_loop_misses_no_first_message_and_keeps_nothing() {
     each_link_alone(|link| {
         let (server, endpoint) = (Echo::from(Process::spawn(link, serve_with_tasks)), Endpoint::bind(link).unwrap());
-        round_trip(&endpoint, &endpoint.reach(&server.uri));
+        settle(&endpoint, &endpoint.reach(&server.uri));
         let before = Usage::of(server.id());
         for round in 0..size(100, 5000) {
             let connection = endpoint.reach(&server.uri);

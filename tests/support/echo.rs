@@ -88,6 +88,16 @@ pub fn round_trip(endpoint: &Endpoint, connection: &Connection) {
     assert_eq!(endpoint.received(), data);
 }
 
+/// Waits until both ends have finished setting up a new connection. On `sm` they map each other's boards only after it
+/// has opened, which a count of mappings must not take for a leak.
+#[track_caller]
+pub fn settle(endpoint: &Endpoint, connection: &Connection) {
+    for _ in 0..2 {
+        endpoint.assert_quiet();
+        round_trip(endpoint, connection);
+    }
+}
+
 /// The server in a child process.
 pub struct Echo {
     pub process: Process,

@@ -21,7 +21,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 pub use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-pub use echo::{Echo, Remote, Server, round_trip, serve};
+pub use echo::{Echo, Remote, Server, round_trip, serve, settle};
 pub use events::{Expect, Pair, fill};
 pub use fabricci::{
     Access, Attribute, Builder, Completion, Connection, DisconnectReason, Endpoint, Error, Event, OwnedEvent, Progress,
