@@ -125,3 +125,43 @@ fn it_is_sent_no_tally_of_our_rma() {
         assert_eq!(ask(&mut puppet, "await end"), "0 messages, Closed");
     });
 }
+
+#[test]
+fn it_reaches_our_regions_after_they_have_outgrown_one_file() {
+    if RELEASED_PEERS.is_empty() {
+        return;
+    }
+    let test = |link: &str| {
+        let (mut puppet, endpoint, connection) = meet(link).unwrap();
+        system::set_limit(rustix::process::Resource::Fsize, Some(4 * MIB));
+        let lend = |number| Memory::holding(&endpoint, Kind::Allocated, &message(number, MIB), Access::Read);
+        let regions = Vec::from_iter((0..8).map(lend));
+        for number in [0, 7, 1, 4, 0] {
+            connection.send_blocking(&regions[number].handle().to_bytes()).unwrap();
+            assert_eq!(ask(&mut puppet, "read"), format!("message {number}"));
+        }
+    };
+    let paths = env::join_paths(&*RELEASED_PEERS).unwrap();
+    for link in links() {
+        Process::spawn_with(&link, test, |command| command.env(PREBUILT, &paths)).finish();
+    }
+}
+
+#[test]
+fn its_slow_read_can_set_off_our_keepalive_but_goes_on() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let (Some(release), Transport::Tcp) = (RELEASED_PEERS.first(), transport(link)) else { return };
+        let endpoint = Endpoint::bind(link).unwrap();
+        let mut puppet = start(Some(release), &format!("puppet {link} {}", slow_line_to(endpoint.uri())));
+        let connection = endpoint.admit();
+        let region = Memory::holding(&endpoint, Kind::Allocated, &message(1, 3 * MIB), Access::Read);
+        connection.send_blocking(&region.handle().to_bytes()).unwrap();
+        connection.set_keepalive(Some(ms(300))).unwrap();
+        assert_eq!(ask(&mut puppet, "read"), "message 1");
+        // That depends on how much the sockets hold.
+        let event = endpoint.get_event();
+        assert_is!(event, None | Some(OwnedEvent::KeepaliveTimedOut { .. }));
+        connection.send_blocking(b"still open").unwrap();
+    });
+}

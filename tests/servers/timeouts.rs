@@ -1,7 +1,5 @@
 //! No timer blames a peer that is doing its part.
 
-use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
 use std::thread;
 
 use crate::support::*;
@@ -39,24 +37,6 @@ fn a_transfer_carries_on_after_both_ends_were_stopped_past_the_send_timeout() {
     });
 }
 
-/// Relays one connection to `server`, whose bytes pass at 16 Mbit/s. Returns the address to dial.
-fn slow_line_to(server: &str) -> String {
-    let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
-    let address = listener.local_addr().unwrap().to_string();
-    thread::spawn(move || -> io::Result<()> {
-        let (mut near, mut far) = (listener.accept()?.0, TcpStream::connect(server)?);
-        let (mut from, mut to) = (near.try_clone()?, far.try_clone()?);
-        thread::spawn(move || io::copy(&mut from, &mut to));
-        let mut buffer = [0; 20_000];
-        while let len @ 1.. = far.read(&mut buffer)? {
-            near.write_all(&buffer[..len])?;
-            thread::sleep(Duration::from_micros(len as u64 / 2));
-        }
-        Ok(())
-    });
-    address
-}
-
 #[test]
 fn the_keepalive_is_quiet_while_a_peer_reads_a_region_over_a_slow_line() {
     each_link(|link| {
@@ -65,7 +45,7 @@ fn the_keepalive_is_quiet_while_a_peer_reads_a_region_over_a_slow_line() {
             return;
         }
         let (owner, reader) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
-        reader.dial(&format!("tcp://{}", slow_line_to(tcp_address(owner.uri()).unwrap())));
+        reader.dial(&slow_line_to(owner.uri()));
         let (watched, connection) = (owner.admit(), reader.connected().unwrap());
         let data = pattern(1, size(6, 32) * MIB);
         let source = Memory::holding(&owner, Kind::Allocated, &data, Access::Read);

@@ -14,6 +14,7 @@ mod events;
 mod memory;
 mod pattern;
 mod process;
+mod relay;
 pub mod system;
 
 use std::io::Write;
@@ -30,6 +31,7 @@ pub use fabricci::{
 pub use memory::{Kind, Memory, write_and_read_back};
 pub use pattern::{Random, message, number_of, pattern};
 pub use process::{Parent, Process};
+pub use relay::slow_line_to;
 
 /// How long a test waits for something that must happen. It is shorter than the default timeouts, so they
 /// never rescue a test.

@@ -33,6 +33,13 @@ pub fn obey(link: &str, server: &str) {
                 let rma = Rma::new(&region, RemoteHandle::from_bytes(&data).unwrap(), region.len());
                 answer = format!("{:?}", connection.write(rma, Completion::Blocking));
             }
+            ["read"] => {
+                let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
+                let handle = RemoteHandle::from_bytes(&data).unwrap();
+                let target = endpoint.allocate(handle.region_len() as usize, Access::Local).unwrap();
+                connection.read(Rma::new(&target, handle, target.len()), Completion::Blocking).unwrap();
+                answer = format!("message {}", number_of(&target.to_vec().unwrap()));
+            }
             ["exit"] => return,
             ref other => panic!("an unknown order: {other:?}"),
         }
