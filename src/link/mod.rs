@@ -15,7 +15,7 @@ pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result};
-use crate::memory::{Direction, Extents, Memory, Places, Span, Spans};
+use crate::memory::{Caching, Direction, Extents, Memory, Places, Span, Spans};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
@@ -155,6 +155,7 @@ pub(crate) struct Transfer<'a> {
     pub(crate) len: usize,
     /// If that is only the first piece: all the local ranges, and all the remote ones. A link may go on into them.
     pub(crate) scattered: Option<(&'a Extents, &'a Extents)>,
+    pub(crate) caching: Caching,
     /// Given back in [`Sink::transferred`].
     pub(crate) tag: u32,
 }

@@ -1,6 +1,7 @@
 //! Bytes, and who owns them: spans of foreign memory, what backs a region, the slots that hold messages, and tables.
 
 mod arena;
+mod caching;
 mod extents;
 mod region;
 mod slot;
@@ -8,6 +9,7 @@ mod span;
 mod table;
 
 pub(crate) use arena::{Arena, Plot, plot_size};
+pub(crate) use caching::Caching;
 pub(crate) use extents::{Extent, Extents, Patchwork, up_to};
 pub use region::Access;
 pub(crate) use region::{Backing, Direction, Memory, Piece};

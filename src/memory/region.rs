@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use bytes::Bytes;
 
-use super::{Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
+use super::{Caching, Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
 use crate::error::{Error, Result};
 use crate::os::mapping::Mapping;
 
@@ -199,8 +199,8 @@ impl Memory {
 
     /// Copies bytes that a link has reported into ranges of their total length. Returns whether it could.
     #[must_use]
-    pub(crate) fn store(&self, mut extents: impl Iterator<Item = Extent>, bytes: Span<'_>) -> bool {
-        extents.try_fold(bytes, |bytes, extent| Some(Place::fill([self.place(extent)?], bytes))).is_some()
+    pub(crate) fn store(&self, mut extents: impl Iterator<Item = Extent>, bytes: Span<'_>, caching: Caching) -> bool {
+        extents.try_fold(bytes, |bytes, extent| Some(Place::fill([self.place(extent)?], bytes, caching))).is_some()
     }
 }
 

@@ -7,6 +7,8 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
+use super::Caching;
+
 /// The most parts of a region in one frame or one read. With a few more they still fit one system call.
 pub(crate) const MAX_PARTS: usize = 1000;
 
@@ -160,12 +162,12 @@ impl Place<'_> {
     }
 
     /// Copies bytes that a link has reported into the places, as far as they go. Returns the rest.
-    pub(crate) fn fill<'a>(places: impl IntoIterator<Item = Self>, mut bytes: Span<'a>) -> Span<'a> {
+    pub(crate) fn fill<'a>(places: impl IntoIterator<Item = Self>, mut bytes: Span<'a>, caching: Caching) -> Span<'a> {
         for place in places {
             let part;
             (part, bytes) = bytes.split(place.len.min(bytes.len)).expect("within the span");
             // SAFETY: the place is writable for this length, and a link's memory does not overlap it.
-            unsafe { part.copy_to_raw(place.start) };
+            unsafe { caching.copy(part, place.start) };
         }
         bytes
     }

@@ -12,7 +12,7 @@ use super::intake::{Arrivals, HEADWAY, PROMISE, STALL, Stage};
 use super::settings::MAX_MESSAGE;
 use super::state::{Core, find};
 use super::wire::{Announcement, BadFrame, cost, extra, flag, kind};
-use crate::memory::{Place, Span};
+use crate::memory::{Caching, Place, Span};
 
 impl Core {
     /// Takes memory back from senders that have stalled, and invites those whose turn it is.
@@ -160,8 +160,9 @@ impl Conn {
     /// This many more bytes have come. They are in their place, unless they are given.
     pub(super) fn take_long_data(&mut self, hub: &mut Hub, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
         let Stage::Arriving { slot, filled, .. } = &mut self.long.stage else { return Ok(()) };
+        let caching = Caching::of_transfer(slot.len() as u64);
         let place = slot.bytes_mut().get_mut(*filled..*filled + len).ok_or(BadFrame("more than it had announced"))?;
-        data.into_iter().for_each(|data| _ = Place::fill([Place::from(&mut *place)], data));
+        data.into_iter().for_each(|data| _ = Place::fill([Place::from(&mut *place)], data, caching));
         *filled += len;
         if *filled != slot.len() {
             return Ok(());

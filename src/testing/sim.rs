@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::link::{Cause, Channel, Direct, Grant, Header, Link, Links, Moved, Rest, Sink, Token, Traits, Transfer};
-use crate::memory::{Access, Backing, Direction, Extent, Extents, Memory, Place, Span};
+use crate::memory::{Access, Backing, Caching, Direction, Extent, Extents, Memory, Place, Span};
 use crate::origin::Origin;
 use crate::protocol::{
     Attribute, Event, General, Id, Notice, Plain, Protocol, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
@@ -101,7 +101,11 @@ impl Wires {
         let (Some(bytes), Some(target)) = (source.map(Span::to_vec), self.exposed.get(&piece.to.0)) else {
             return false;
         };
-        target.store([Extent { offset: piece.to.1 as u64, len: piece.len as u64 }].into_iter(), bytes[..].into())
+        target.store(
+            [Extent { offset: piece.to.1 as u64, len: piece.len as u64 }].into_iter(),
+            bytes[..].into(),
+            Caching::Usual,
+        )
     }
 
     fn break_end(&mut self, at: usize, lossy: bool) {
@@ -129,7 +133,7 @@ impl Wires {
             }
             room => {
                 len = room;
-                Place::fill(places, body[..len].into());
+                Place::fill(places, body[..len].into(), Caching::Usual);
                 sink.landed(token, header, len);
             }
         }

@@ -7,7 +7,6 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
@@ -16,7 +15,7 @@ use rustix::param::page_size;
 
 use crate::error::{Error, Result};
 use crate::link::{Moved, Transfer};
-use crate::memory::{Direction, Extents, Memory, Plot, plot_size};
+use crate::memory::{Direction, Extents, Memory, Plot, Span, plot_size};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
@@ -206,7 +205,7 @@ fn copy_piece(transfer: &Transfer<'_>, plot: &Mapping, local: usize, remote: u64
     let remote = plot.start().as_ptr().wrapping_add(start);
     let (source, target) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
     // SAFETY: both ranges were just checked, and they are in different mappings. Nothing reads into read-only memory.
-    unsafe { ptr::copy_nonoverlapping(source, target, len) };
+    unsafe { transfer.caching.copy(Span::from_raw(source, len), target) };
     Some(len)
 }
 

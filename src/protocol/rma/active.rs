@@ -9,7 +9,7 @@ use super::grants::Grants;
 use super::handle::{RawHandle, RemoteHandle};
 use crate::error::RmaFault;
 use crate::link::{Lent, Moved, Transfer};
-use crate::memory::{Direction, Extent, Extents, Memory, Spans, up_to};
+use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
 use crate::protocol::outlet::Outlet;
 use crate::protocol::wire::{Fetch, List, Piece, Range, cost, extra, flag, kind};
 
@@ -248,6 +248,7 @@ impl ActiveRma {
             remote_offset: remote.offset,
             len: len as usize,
             scattered: (len != self.ours.left()).then_some((&self.ours, &self.theirs)),
+            caching: Caching::of_transfer(self.len),
             tag: self.op as u32,
         };
         match out.link.transfer(out.channel, transfer) {

@@ -9,7 +9,7 @@ use zerocopy::little_endian::U64;
 use super::active::{ActiveRma, Issued, Method, RmaRequest};
 use super::grants::Grants;
 use crate::error::RmaFault;
-use crate::memory::{Direction, Memory, Places, Span, up_to};
+use crate::memory::{Caching, Direction, Memory, Places, Span, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::{Fault, Recipient};
 use crate::protocol::outlet::{Outlet, Step};
@@ -275,7 +275,9 @@ impl Initiator {
         if !rma.awaits_answer() || len as u64 > rma.outstanding() {
             return Err(BadFrame("an answer to something never asked"));
         }
-        if data.is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data)) {
+        if data
+            .is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data, Caching::of_transfer(rma.len)))
+        {
             rma.ours.advance(len as u64);
             self.is_reading = true;
         }

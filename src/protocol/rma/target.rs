@@ -7,7 +7,7 @@ use super::handle::RawHandle;
 use super::regions::Regions;
 use crate::error::RmaFault;
 use crate::link::{Header, Lent, Moved, Token, Transfer};
-use crate::memory::{Direction, Extent, Extents, Memory, Places, Span, Spans, up_to};
+use crate::memory::{Caching, Direction, Extent, Extents, Memory, Places, Span, Spans, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
@@ -150,7 +150,8 @@ impl Target {
         data: Option<Span<'_>>,
     ) -> Result<(), BadFrame> {
         if let Some(data) = data {
-            self.with_ranges(&hub.regions, rx, len, |memory, ranges| memory.store(ranges, data).then_some(()));
+            let caching = Caching::of_transfer(self.writing.as_ref().map_or(0, |writing| writing.len));
+            self.with_ranges(&hub.regions, rx, len, |memory, ranges| memory.store(ranges, data, caching).then_some(()));
         }
         let writing = self.writing.as_mut().filter(|writing| writing.ranges.left() >= len as u64);
         writing.ok_or(BadFrame("more RMA data than its ranges hold"))?.ranges.advance(len as u64);
@@ -208,7 +209,7 @@ impl Target {
         let stored = regions.check(&handle, self.connection, Direction::Write).and_then(|view| {
             view.check_ranges([Extent { offset, len: left }].into_iter())?;
             view.memory
-                .store(view.locate([Extent { offset, len }].into_iter()), data)
+                .store(view.locate([Extent { offset, len }].into_iter()), data, Caching::Usual)
                 .then_some(())
                 .ok_or(RmaFault::Handle)
         });
@@ -262,6 +263,7 @@ impl Target {
             remote_offset: fetch.source_offset.get(),
             len,
             scattered: None,
+            caching: Caching::Usual,
             tag: 0,
         };
         let Moved::Done(moved) = out.link.transfer(out.channel, transfer) else { return Err(RmaFault::Transfer) };
