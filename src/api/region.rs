@@ -189,6 +189,12 @@ impl Region {
     /// use it fail, and once this returns nothing writes it. Allocated memory lives on until they complete.
     pub fn deregister(self) {}
 
+    /// [Deregisters](Self::deregister) it, but keeps its memory until it is dropped: for a region that others still
+    /// refer to. A second call does nothing.
+    pub fn revoke(&self) {
+        self.shared.if_open(|protocol| protocol.deregister(self.handle));
+    }
+
     pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.memory
     }
@@ -215,7 +221,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.shared.if_open(|protocol| protocol.deregister(self.handle));
+        self.revoke();
     }
 }
 

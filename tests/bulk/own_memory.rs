@@ -23,6 +23,22 @@ fn an_adopted_vector_is_written_where_it_lies_and_comes_back() {
 }
 
 #[test]
+fn a_revoked_region_shuts_peers_out_and_keeps_its_bytes() {
+    each_link(|link| {
+        let pair = Pair::new(link);
+        let (ours, theirs) =
+            (pair.client.share(vec![7; 10]).unwrap(), pair.server.allocate(20, Access::Write).unwrap());
+        let rma = Rma::new(&ours, theirs.handle(), 10);
+        pair.to_server.write(rma, Completion::Blocking).unwrap();
+        theirs.revoke();
+        theirs.revoke();
+        let late = pair.to_server.write(rma.remote_offset(10), Completion::Blocking);
+        assert_eq!(late, Err(Error::Rma(RmaFault::Handle)));
+        assert_eq!(theirs.to_vec(), Ok([[7; 10], [0; 10]].concat()));
+    });
+}
+
+#[test]
 fn a_vector_comes_back_after_its_endpoint_is_gone() {
     each_link(|link| {
         let region = Endpoint::bind(link).unwrap().adopt(vec![7; 10], Access::ReadWrite).unwrap();
