@@ -1,0 +1,205 @@
+"""What the blocking and the asyncio endpoints and requests share: all that does not wait."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from . import _devices, _exit, _logs, _native, events
+from ._memory import Message, Region
+from ._values import Address, Attribute, Counters, Process, origin_from
+from .errors import Disconnected, InvalidArgument
+
+if TYPE_CHECKING:
+    from ._hints import Data
+
+C = TypeVar("C")
+R = TypeVar("R")
+
+
+class BaseEndpoint(ABC, Generic[R, C]):
+    def __init__(
+        self,
+        uri: str | None = None,
+        *,
+        facing: str | None = None,
+        device: str | None = None,
+        also_listen: Sequence[str] = (),
+        advertise: str | None = None,
+        same_host: bool | None = None,
+        dial_only: bool = False,
+        any_user: bool = False,
+        key: Data | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        connect_timeout: float = 30.0,
+        send_timeout: float | None = 30.0,
+        keepalive: float | None = None,
+        linger: float = 2.0,
+        spin: float = 50e-6,
+        max_send_size: int = 2 << 30,
+        max_operations: int | None = None,
+        max_queued_bytes: int | None = None,
+        max_receive_bytes: int | None = None,
+        max_requests: int | None = None,
+        progress: Literal["background", "manual"] = "background",
+    ) -> None:
+        """Listens at `uri`, or at a free address that leads to the URI `facing`, or else on the default device.
+
+        The settings are those of the Rust `Builder`, with times in seconds.
+        """
+        if isinstance(also_listen, str):
+            raise InvalidArgument(f"also_listen is a list of URIs: write [{also_listen!r}]")
+        if key is not None and key_file is not None:
+            raise InvalidArgument("give key or key_file, but not both")
+        settings: dict[str, object] = {
+            "device": device,
+            "also_listen": also_listen,
+            "advertise": advertise,
+            "same_host": same_host,
+            "dial_only": dial_only,
+            "any_user": any_user,
+            "key": key,
+            "key_file": key_file,
+            "connect_timeout": connect_timeout,
+            "send_timeout": send_timeout,
+            "keepalive": keepalive,
+            "linger": linger,
+            "spin": spin,
+            "max_send_size": max_send_size,
+            "max_operations": max_operations,
+            "max_queued_bytes": max_queued_bytes,
+            "max_receive_bytes": max_receive_bytes,
+            "max_requests": max_requests,
+            "progress": progress,
+        }
+        _logs.start()
+        if device is not None or not all(map(_devices.is_shared_memory, [uri or facing, *also_listen])):
+            _devices.find_libfabric()
+        self._native = self._open(uri, facing, settings, spin)
+        _exit.close_when_worker_ends(self._native)
+
+    @abstractmethod
+    def _open(self, uri: str | None, facing: str | None, settings: dict[str, object], spin: float) -> _native.Endpoint:
+        """Opens the native endpoint for this kind of waiting."""
+
+    @abstractmethod
+    def _connection(self, native: _native.Connection) -> C: ...
+
+    @abstractmethod
+    def _request(self, native: _native.Request) -> R: ...
+
+    @property
+    def uri(self) -> str:
+        """Where peers reach it: the advertised URI, or else the first of `uris`. It is empty with `dial_only`."""
+        return self._native.uri
+
+    @property
+    def uris(self) -> list[str]:
+        """Where it listens."""
+        return self._native.uris
+
+    def register(self, buffer: Data, *, readable: bool = True, writable: bool | None = None) -> Region:
+        """Makes a region of a contiguous buffer or CPU tensor, with no copy. It keeps that alive and unresizable.
+
+        `readable` and `writable` are what peers may do. By default they may write if the buffer is writable.
+        """
+        return Region(self._native.register(buffer, readable, writable))
+
+    def allocate(self, length: int, *, readable: bool = True, writable: bool = True) -> Region:
+        """Allocates a zeroed, page-aligned region. It is the fastest kind between processes of one host."""
+        return Region(self._native.allocate(length, readable, writable))
+
+    def start_connect(
+        self,
+        uri: str,
+        payload: Data = b"",
+        *,
+        attribute: Attribute = "reliable_ordered",
+        timeout: float | None = None,
+        context: object = None,
+    ) -> None:
+        """Like `connect`, but the outcome is a `Connect` event. It waits only to look a host name up."""
+        self._native.connect(uri, payload, attribute, timeout, (context,))
+
+    def wake(self, context: object = None) -> None:
+        """Queues a `Wake` event. Any thread may call it."""
+        self._native.wake(context)
+
+    def counters(self) -> Counters:
+        """The traffic of all its connections, past and present."""
+        return Counters(**dict(self._native.counters()))
+
+    def _take_event(self) -> events.Event[R, C] | None:
+        if (parts := self._native.take_event()) is None:
+            return None
+        kind, native, content, error = parts
+        connection: Any = native and self._connection(native)
+        match kind:
+            case "Recv":
+                return events.Recv(connection, Message(content))
+            case "Send":
+                return events.Send(connection, content, error)
+            case "ConnectRequest":
+                return events.ConnectRequest(self._request(content))
+            case "Connect":
+                return events.Connect(connection, content, error)
+            case "Disconnected":
+                return events.Disconnected(connection, content)
+            case "Writable":
+                return events.Writable(connection)
+            case "KeepaliveTimedOut":
+                return events.KeepaliveTimedOut(connection)
+            case "Wake":
+                return events.Wake(content)
+            case _:
+                return events.DeviceFailed(error)
+
+    def _accept_next(self) -> C | None:
+        """Accepts the oldest request whose peer still waits."""
+        while (request := self._native.take_request()) is not None:
+            with contextlib.suppress(Disconnected):
+                return self._connection(request.accept())
+        return None
+
+    def __repr__(self) -> str:
+        return f"<Endpoint at {self.uri!r}>"
+
+
+class BaseRequest(Generic[C]):
+    def __init__(self, endpoint: BaseEndpoint[Any, C], native: _native.Request) -> None:
+        self._endpoint = endpoint
+        self._native = native
+
+    @property
+    def payload(self) -> bytes:
+        """What the peer gave to `connect`."""
+        return self._native.payload
+
+    @property
+    def peer_uri(self) -> str:
+        """The URI of the peer's endpoint, as the peer states it."""
+        return self._native.peer_uri
+
+    @property
+    def origin(self) -> Address | Process | None:
+        """Where the request came from, if the link can tell. The peer cannot choose it."""
+        return origin_from(self._native.origin)
+
+    @property
+    def attribute(self) -> Attribute:
+        """The kind of connection that the peer asks for."""
+        return self._native.attribute
+
+    def accept(self) -> C:
+        """Accepts, without waiting. It raises `Disconnected` if the peer has given up."""
+        return self._endpoint._connection(self._native.accept())
+
+    def reject(self, reason: Data = b"") -> None:
+        """Makes the peer's `connect` raise `Rejected`, with a reason of up to 1,024 bytes."""
+        self._native.reject(reason)
+
+    def __repr__(self) -> str:
+        return f"<ConnectRequest from {self.peer_uri!r}>"

@@ -1,0 +1,114 @@
+"""Messages, regions and windows, which are the same for blocking code and for asyncio."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from ._connection import BaseConnection
+    from ._hints import Ranges
+
+
+class Message(_native.Exporter):
+    """The bytes of a received message: a read-only buffer, 8-byte aligned, that outlives its connection.
+
+    `memoryview(message)` and `numpy.frombuffer(message)` make no copy, and `bytes(message)` makes one.
+    """
+
+    __slots__ = ("_memory",)
+
+    def __init__(self, memory: _native.Memory) -> None:
+        self._memory = memory
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, bytes | bytearray | memoryview | Message):
+            return NotImplemented
+        return memoryview(self) == memoryview(other)
+
+    def __repr__(self) -> str:
+        start = bytes(memoryview(self)[:32])
+        return f"<Message of {len(self)} bytes: {start!r}{'...' if len(self) > len(start) else ''}>"
+
+
+class Region(_native.Exporter):
+    """Memory that RMA can reach, from `Endpoint.register` or `allocate`. It is itself a buffer of those bytes.
+
+    It is closed when the last reference to it goes, so keep one for as long as a peer uses its handle.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Region) -> None:
+        self._native = native
+
+    @property
+    def _memory(self) -> _native.Memory:
+        return self._native.memory()
+
+    @property
+    def handle(self) -> bytes:
+        """The 32 bytes that a peer needs to reach it."""
+        return self._native.handle
+
+    def window(
+        self, connection: BaseConnection[Any], ranges: Ranges, *, readable: bool = True, writable: bool | None = None
+    ) -> Window:
+        """Lends one peer some `(start, stop)` ranges of bytes, which it sees laid end to end.
+
+        The rights replace the region's own. By default the peer may write if the buffer is writable.
+        """
+        return Window(self, self._native.window(connection._native, ranges, readable, writable))
+
+    def close(self) -> None:
+        """Makes the handle stale and ends the windows, without waiting for any peer. Views of it stay valid."""
+        self._native.close()
+
+    def __len__(self) -> int:
+        return self._native.length
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Region of {len(self)} bytes>"
+
+
+class Window:
+    """Ranges of a region that are lent to one peer. It is revoked when the last reference to it goes."""
+
+    __slots__ = ("_native", "_region")
+
+    def __init__(self, region: Region, native: _native.Window) -> None:
+        self._region = region
+        self._native = native
+
+    @property
+    def handle(self) -> bytes:
+        """The 32 bytes that the peer needs to reach it. They are stale on any other connection."""
+        return self._native.handle
+
+    def revoke(self) -> None:
+        """Takes the ranges back, whatever state the peer is in. Once this returns, no write through it lands."""
+        self._native.revoke()
+
+    def __len__(self) -> int:
+        return self._native.length
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.revoke()
+
+    def __repr__(self) -> str:
+        return f"<Window of {len(self)} bytes>"

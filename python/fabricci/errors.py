@@ -1,0 +1,55 @@
+"""The exceptions. Each derives from `Error`, and from the built-in that fits."""
+
+from ._values import Reason
+
+
+class Error(Exception):
+    """The base of all of fabricci's exceptions."""
+
+
+class TimedOut(Error, TimeoutError):
+    """A call's timeout, the connect timeout, the send timeout or the keepalive time ran out."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A URI, setting, buffer, length or page number cannot be used. Nothing was done."""
+
+
+class Closed(Error, ValueError):
+    """The endpoint or region is closed, the request is answered, or the endpoint is that of the parent of a fork."""
+
+
+class RmaFailed(Error, ValueError):
+    """A handle was stale, a range or right was wrong, or the local region was closed meanwhile."""
+
+
+class Full(Error, BlockingIOError):
+    """A `start_` call found no room on its connection, and started nothing."""
+
+
+class Unavailable(Error, OSError):
+    """This machine refused: the address is in use, libfabric or a device is missing, or a resource ran out."""
+
+
+class Unreachable(Error, ConnectionRefusedError):
+    """The host is unknown, nobody listens there, or the two ends share no protocol version."""
+
+
+class AuthenticationFailed(Error, ConnectionRefusedError):
+    """Only one end has a key, or the two keys differ."""
+
+
+class Rejected(Error, ConnectionRefusedError):
+    """The peer's program rejected the request, and gave the bytes in `reason`."""
+
+    def __init__(self, text: str, reason: bytes = b"") -> None:
+        super().__init__(text)
+        self.reason = reason
+
+
+class Disconnected(Error, ConnectionError):
+    """The connection has ended. `reason` is "closed" if either end closed it in order."""
+
+    def __init__(self, text: str, reason: Reason = "unknown") -> None:
+        super().__init__(text)
+        self.reason = reason

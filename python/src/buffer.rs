@@ -1,0 +1,182 @@
+//! Python's buffer protocol, in both directions.
+//!
+//! It joined the stable ABI in Python 3.11, so PyO3 leaves it out of a build that must also run on 3.10. That version
+//! has the same functions and the same struct, which are declared here.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::slice;
+
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+
+use crate::memory::Memory;
+
+/// `PyBUF_STRIDES`, `PyBUF_FORMAT` and `Py_bf_getbuffer`.
+const WITH_STRIDES: c_int = 0x18;
+const WITH_FORMAT: c_int = 0x4;
+const GET_BUFFER_SLOT: c_int = 1;
+
+#[repr(C)]
+struct RawBuffer {
+    start: *mut c_void,
+    exporter: *mut ffi::PyObject,
+    len: isize,
+    item_size: isize,
+    is_read_only: c_int,
+    dimensions: c_int,
+    format: *const c_char,
+    shape: *const isize,
+    strides: *const isize,
+    suboffsets: *const isize,
+    internal: *mut c_void,
+}
+
+unsafe extern "C" {
+    fn PyObject_CheckBuffer(object: *mut ffi::PyObject) -> c_int;
+    fn PyObject_GetBuffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int;
+    fn PyBuffer_Release(view: *mut RawBuffer);
+    fn PyBuffer_IsContiguous(view: *const RawBuffer, order: c_char) -> c_int;
+    fn PyBuffer_FillInfo(
+        view: *mut RawBuffer,
+        exporter: *mut ffi::PyObject,
+        start: *mut c_void,
+        len: isize,
+        is_read_only: c_int,
+        flags: c_int,
+    ) -> c_int;
+}
+
+pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is alive, and we hold the GIL.
+    unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
+}
+
+/// An object's buffer, which keeps it alive and unresizable. It is boxed because exporters point into the struct.
+///
+/// It must be dropped with the GIL, as it is on the stack of a call or inside a Python object.
+pub struct View(Box<RawBuffer>);
+
+// SAFETY: the struct is not changed between its filling and its release, and any thread with the GIL may release it.
+unsafe impl Send for View {}
+// SAFETY: as above.
+unsafe impl Sync for View {}
+
+impl View {
+    /// A view whose [`format`](Self::format) is known.
+    pub fn of_items(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::new(object, WITH_STRIDES | WITH_FORMAT)
+    }
+
+    /// A view of items that may have no format, such as NumPy's times.
+    pub fn of_bytes(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::new(object, WITH_STRIDES)
+    }
+
+    fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
+        let mut raw = Box::new(MaybeUninit::<RawBuffer>::zeroed());
+        // SAFETY: the object is alive, we hold the GIL, and the struct has Python's layout.
+        if unsafe { PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) } != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        // SAFETY: it was zeroed, which is valid for each field.
+        Ok(Self(unsafe { raw.assume_init() }))
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.0.start.cast()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len as usize
+    }
+
+    pub fn item_size(&self) -> usize {
+        self.0.item_size as usize
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.0.is_read_only == 0
+    }
+
+    /// Whether the items lie end to end, in row-major order for `b'C'` or column-major for `b'F'`.
+    pub fn is_contiguous(&self, order: u8) -> bool {
+        // SAFETY: the call only reads the struct, which is filled.
+        unsafe { PyBuffer_IsContiguous(&*self.0, order as c_char) != 0 }
+    }
+
+    /// The type of the items, as the `struct` module writes it.
+    pub fn format(&self) -> &[u8] {
+        // SAFETY: it is null, or a C string that lives as long as the view.
+        if self.0.format.is_null() { b"B" } else { unsafe { CStr::from_ptr(self.0.format) }.to_bytes() }
+    }
+
+    pub fn shape(&self) -> &[isize] {
+        // SAFETY: it is null, or has a number for each dimension and lives as long as the view.
+        if self.0.shape.is_null() {
+            &[]
+        } else {
+            unsafe { slice::from_raw_parts(self.0.shape, self.0.dimensions as usize) }
+        }
+    }
+
+    /// The object that lends the bytes, which need not be the one that was asked.
+    pub fn exporter<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        // SAFETY: it is null, or an object to which the view holds a reference.
+        unsafe { Bound::from_borrowed_ptr_or_opt(py, self.0.exporter) }
+    }
+
+    /// The items, if they are contiguous. No Python code may run while the slice lives.
+    pub fn contiguous_bytes(&self) -> Option<&[u8]> {
+        // SAFETY: a contiguous buffer has `len` bytes at `start` for as long as the view lives.
+        (self.len() != 0 && self.is_contiguous(b'C'))
+            .then(|| unsafe { slice::from_raw_parts(self.start(), self.len()) })
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: the struct was filled, is released only here, and the GIL is held, as the type requires.
+        unsafe { PyBuffer_Release(&mut *self.0) }
+    }
+}
+
+/// Makes `Exporter`: a base class whose instances have the buffer of the [`Memory`] in their `_memory` attribute.
+pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    let mut slots = [
+        ffi::PyType_Slot { slot: GET_BUFFER_SLOT, pfunc: get_buffer as *mut c_void },
+        ffi::PyType_Slot { slot: 0, pfunc: null_mut() },
+    ];
+    let mut spec = ffi::PyType_Spec {
+        name: c"fabricci._native.Exporter".as_ptr(),
+        basicsize: size_of::<ffi::PyObject>() as c_int,
+        itemsize: 0,
+        flags: (ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_BASETYPE) as _,
+        slots: slots.as_mut_ptr(),
+    };
+    // SAFETY: the name is static, the slots end with a zero one and are copied, and the result is a new reference.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
+}
+
+/// The view refers to the `Memory` and not to the object, so it stays valid whatever then happens to that.
+unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int {
+    // SAFETY: Python calls a slot with the GIL, on a live object.
+    let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };
+    let py = object.py();
+    match object.getattr(intern!(py, "_memory")).and_then(|memory| Ok(memory.cast_into::<Memory>()?)) {
+        Ok(keeper) => {
+            let memory = keeper.get();
+            let (start, len, is_read_only) = (memory.start().cast(), memory.len() as isize, !memory.is_writable());
+            // SAFETY: `view` is the caller's to fill, and it takes a reference to the object that keeps the bytes valid.
+            unsafe { PyBuffer_FillInfo(view, keeper.as_ptr(), start, len, is_read_only.into(), flags) }
+        }
+        Err(error) => {
+            error.restore(py);
+            // SAFETY: the struct is the caller's, and the protocol asks for this after a failure.
+            unsafe { (*view).exporter = null_mut() };
+            -1
+        }
+    }
+}

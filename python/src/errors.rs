@@ -1,0 +1,93 @@
+//! Failures, and the exceptions of `fabricci.errors` that they become.
+
+use fabricci::{DisconnectReason, Error};
+use pyo3::prelude::*;
+
+mod raised {
+    pyo3::import_exception!(fabricci.errors, AuthenticationFailed);
+    pyo3::import_exception!(fabricci.errors, Closed);
+    pyo3::import_exception!(fabricci.errors, Disconnected);
+    pyo3::import_exception!(fabricci.errors, InvalidArgument);
+    pyo3::import_exception!(fabricci.errors, Rejected);
+    pyo3::import_exception!(fabricci.errors, RmaFailed);
+    pyo3::import_exception!(fabricci.errors, TimedOut);
+    pyo3::import_exception!(fabricci.errors, Unavailable);
+    pyo3::import_exception!(fabricci.errors, Unreachable);
+}
+
+/// Why a call or an operation failed. Unlike an exception, it can be made and copied without the GIL.
+#[derive(Clone)]
+pub enum Failure {
+    Library(Error),
+    /// The connection with the peer at this URI has ended. There is no reason if this program closed it.
+    Ended(String, Option<DisconnectReason>),
+    /// The peer at this URI was silent for the whole keepalive time.
+    Silent(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Library(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Library(error) => exception(error),
+            Failure::Ended(uri, reason) => {
+                let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
+                let text = format!("the connection with {} has ended: {cause}", name_of(&uri));
+                raised::Disconnected::new_err((text, reason_name(reason)))
+            }
+            Failure::Silent(uri) => {
+                raised::TimedOut::new_err(format!("{} was silent for the whole keepalive time", name_of(&uri)))
+            }
+        }
+    }
+}
+
+/// A peer that only dials has no URI.
+fn name_of(uri: &str) -> &str {
+    if uri.is_empty() { "the peer" } else { uri }
+}
+
+pub fn exception(error: Error) -> PyErr {
+    let text = error.to_string();
+    match error {
+        Error::TooLarge { .. }
+        | Error::InvalidUri { .. }
+        | Error::InvalidArgument { .. }
+        | Error::Config { .. }
+        | Error::Piece { .. } => invalid(text),
+        Error::Unreachable { .. } | Error::Incompatible { .. } => raised::Unreachable::new_err(text),
+        Error::Rejected { reason, .. } => raised::Rejected::new_err((text, reason)),
+        Error::Authentication { .. } => raised::AuthenticationFailed::new_err(text),
+        Error::TimedOut => raised::TimedOut::new_err(text),
+        Error::Disconnected => {
+            raised::Disconnected::new_err((format!("{text}: the peer closed it or died"), "unknown"))
+        }
+        Error::Rma(_) => raised::RmaFailed::new_err(text),
+        Error::Closed | Error::Forked => closed(text),
+        _ => raised::Unavailable::new_err(text),
+    }
+}
+
+pub fn invalid(text: impl Into<String>) -> PyErr {
+    raised::InvalidArgument::new_err(text.into())
+}
+
+pub fn closed(text: impl Into<String>) -> PyErr {
+    raised::Closed::new_err(text.into())
+}
+
+pub fn reason_name(reason: Option<DisconnectReason>) -> &'static str {
+    match reason {
+        None | Some(DisconnectReason::Closed) => "closed",
+        Some(DisconnectReason::Lost) => "lost",
+        Some(DisconnectReason::TimedOut) => "timed_out",
+        Some(DisconnectReason::Protocol) => "protocol",
+        Some(DisconnectReason::CutShort) => "cut_short",
+        Some(_) => "unknown",
+    }
+}

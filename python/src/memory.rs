@@ -1,0 +1,169 @@
+//! A range of bytes, with whatever keeps it valid. Every buffer that is sent, registered or given out is one.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::buffer::{self, View};
+use crate::dlpack::Tensor;
+use crate::errors::invalid;
+
+const NOT_CONTIGUOUS: &str = "the array is strided, not contiguous: use numpy.ascontiguousarray or tensor.contiguous()";
+const COLUMN_MAJOR: &str = "the array is contiguous only in column-major order: pass array.T for its bytes as they lie, \
+    or use numpy.ascontiguousarray";
+const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are addresses in this process";
+
+/// It is a Python object so that any thread may drop a reference to it: PyO3 frees it once the GIL is held.
+#[pyclass(frozen, module = "fabricci._native")]
+pub struct Memory {
+    start: *mut u8,
+    len: usize,
+    mutability: Mutability,
+    _keeper: Keeper,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mutability {
+    Writable,
+    /// We may not write it, but something else may.
+    ReadOnly,
+    Constant,
+}
+
+#[expect(dead_code, reason = "they are only kept")]
+enum Keeper {
+    View(View),
+    Tensor(Tensor),
+    Message(fabricci::Message),
+    Region(Arc<fabricci::Region>),
+}
+
+// SAFETY: the pointer is to plain bytes, which the keeper holds in place whichever thread uses them.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Borrows the bytes of any of the program's objects. This is the one place that knows which kinds there are.
+    pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if buffer::is_offered_by(object) {
+            Self::of_buffer(object)
+        } else if object.hasattr("__dlpack__")? {
+            Self::of_tensor(object)
+        } else {
+            let kind = object.get_type().name()?;
+            Err(PyTypeError::new_err(format!("expected bytes, an array or another buffer, not {kind}")))
+        }
+    }
+
+    fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let view = View::of_items(object).or_else(|error| {
+            match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
+                Ok(false) => View::of_bytes(object),
+                Ok(true) => Err(invalid(HOLDS_OBJECTS)),
+                Err(_) => Err(error),
+            }
+        })?;
+        // The names of fields are between colons.
+        if view.format().split(|&letter| letter == b':').step_by(2).any(|types| types.contains(&b'O')) {
+            return Err(invalid(HOLDS_OBJECTS));
+        }
+        if !view.is_contiguous(b'C') {
+            return Err(invalid(if view.is_contiguous(b'F') { COLUMN_MAJOR } else { NOT_CONTIGUOUS }));
+        }
+        let is_constant = |exporter: Bound<'_, PyAny>| {
+            exporter.is_exact_instance_of::<PyBytes>() || exporter.cast::<Self>().is_ok_and(|it| it.get().is_constant())
+        };
+        let mutability = match view.is_writable() {
+            true => Mutability::Writable,
+            false if view.exporter(object.py()).is_some_and(is_constant) => Mutability::Constant,
+            false => Mutability::ReadOnly,
+        };
+        Ok(Self::new(view.start(), view.len(), mutability, Keeper::View(view)))
+    }
+
+    fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let tensor = Tensor::of(object)?;
+        if let Some(device) = tensor.foreign_device() {
+            return Err(invalid(format!("the tensor is on a device of DLPack type {device}: move it to the CPU")));
+        }
+        let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
+        if start.is_null() && len != 0 {
+            return Err(invalid("the tensor has no memory"));
+        }
+        forbid_resizing(object)?;
+        let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
+        Ok(Self::new(start, len, mutability, Keeper::Tensor(tensor)))
+    }
+
+    pub fn of_message(message: fabricci::Message) -> Self {
+        Self::new(message.as_ptr().cast_mut(), message.len(), Mutability::Constant, Keeper::Message(message))
+    }
+
+    /// # Safety
+    /// The region must be an allocated one, whose memory lives as long as it does.
+    pub unsafe fn of_allocated(region: Arc<fabricci::Region>) -> Self {
+        Self::new(region.as_ptr(), region.len(), Mutability::Writable, Keeper::Region(region))
+    }
+
+    fn new(start: *mut u8, len: usize, mutability: Mutability, keeper: Keeper) -> Self {
+        let start = if len == 0 { NonNull::<u64>::dangling().as_ptr().cast() } else { start };
+        Self { start, len, mutability, _keeper: keeper }
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.mutability == Mutability::Writable
+    }
+
+    /// Whether nothing can change the bytes.
+    pub fn is_constant(&self) -> bool {
+        self.mutability == Mutability::Constant
+    }
+
+    /// The bytes, which must only be copied: another thread or a peer may be changing them.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the keeper holds this range in place for as long as we live.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+#[pymethods]
+impl Memory {
+    fn __len__(&self) -> usize {
+        self.len
+    }
+}
+
+/// PyTorch's `resize_` frees memory that DLPack has lent, unless NumPy has ever had a view of that storage.
+fn forbid_resizing(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+    let Ok(storage) = tensor.call_method0("untyped_storage") else { return Ok(()) };
+    if storage.call_method0("resizable")?.is_truthy()? {
+        let as_bytes =
+            tensor.call_method1("new_empty", (0,))?.call_method0("byte")?.call_method1("set_", (storage,))?;
+        as_bytes.call_method0("numpy").map_err(|error| invalid(format!("cannot fix the tensor's size: {error}")))?;
+    }
+    Ok(())
+}
+
+/// Memory that the library holds until a long message has gone.
+#[derive(Clone)]
+pub struct Loan(pub Arc<Py<Memory>>);
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        self.0.get().bytes()
+    }
+}

@@ -1,0 +1,72 @@
+//! Lists of page numbers and of ranges, from any iterable or, with no Python object for each, from an array.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::arguments::whole_number;
+use crate::buffer::{self, View};
+use crate::errors::invalid;
+
+pub fn pages(name: &str, list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
+    if let Some(pages) = from_array(list, &[]) {
+        return Ok(pages);
+    }
+    each(name, list, |page| whole_number(page)?.try_into().map_err(|_| "is too large"), "page number")
+}
+
+/// Reads pairs of a start and a stop.
+pub fn ranges<T: Copy + TryFrom<i128>>(name: &str, list: &Bound<'_, PyAny>) -> PyResult<Vec<Range<T>>> {
+    if let Some(bounds) = from_array(list, &[2]) {
+        return Ok(bounds.chunks_exact(2).map(|pair| pair[0]..pair[1]).collect());
+    }
+    let range = |pair: &Bound<'_, PyAny>| {
+        const NO_PAIR: &str = "is not a pair (start, stop)";
+        let bound = |at: usize| {
+            let number = whole_number(&pair.get_item(at).map_err(|_| NO_PAIR)?)?;
+            T::try_from(number.into()).map_err(|_| "is too large")
+        };
+        // A `range` of two numbers would pass for a pair, and be read one short.
+        let is_pair = pair.len().is_ok_and(|len| len == 2) && !pair.is_instance_of::<pyo3::types::PyRange>();
+        if is_pair { Ok(bound(0)?..bound(1)?) } else { Err(NO_PAIR) }
+    };
+    each(name, list, range, "range")
+}
+
+fn each<T>(
+    name: &str,
+    list: &Bound<'_, PyAny>,
+    read: impl Fn(&Bound<'_, PyAny>) -> Result<T, &'static str>,
+    what: &str,
+) -> PyResult<Vec<T>> {
+    // Tensors and strided arrays give their items far faster this way than by iteration.
+    let list =
+        if !list.is_instance_of::<PyList>() && list.hasattr("tolist")? { &list.call_method0("tolist")? } else { list };
+    let read = |(index, item): (usize, PyResult<Bound<'_, PyAny>>)| {
+        let item = item?;
+        read(&item).map_err(|flaw| invalid(format!("the {what} {name}[{index}] {flaw}: {item:?}")))
+    };
+    // With one too many the library refuses the list, so an endless one is not read for ever.
+    list.try_iter()?.take(fabricci::Rma::MAX_PIECES + 1).enumerate().map(read).collect()
+}
+
+/// Reads a contiguous array of integers whose rows have this shape. Anything else, or any number that does not fit,
+/// is left to [`each`], which says what is wrong.
+fn from_array<T: TryFrom<i128>>(array: &Bound<'_, PyAny>, row: &[isize]) -> Option<Vec<T>> {
+    let view = buffer::is_offered_by(array).then(|| View::of_items(array))?.ok()?;
+    let bytes = view.contiguous_bytes().filter(|_| view.shape().get(1..) == Some(row))?;
+    macro_rules! read {
+        ($type:ty) => {{
+            let (items, _) = bytes.as_chunks();
+            items.iter().map(|&item| T::try_from(<$type>::from_ne_bytes(item).into()).ok()).collect()
+        }};
+    }
+    match (view.format(), view.item_size()) {
+        (b"i" | b"l", 4) => read!(i32),
+        (b"I" | b"L", 4) => read!(u32),
+        (b"l" | b"q", 8) => read!(i64),
+        (b"L" | b"Q", 8) => read!(u64),
+        _ => None,
+    }
+}

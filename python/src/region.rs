@@ -1,0 +1,148 @@
+//! Memory that RMA can reach, and windows on it.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fabricci::Access;
+use pyo3::prelude::*;
+
+use crate::connection::Connection;
+use crate::errors::{closed, exception, invalid};
+use crate::memory::Memory;
+use crate::numbers;
+use crate::waiting::Shared;
+
+#[pyclass(frozen, module = "fabricci._native")]
+pub struct Region {
+    /// `None` once closed. It is locked only with the GIL, and no Python code runs meanwhile.
+    open: Mutex<Option<Open>>,
+    #[pyo3(get)]
+    handle: [u8; 32],
+    #[pyo3(get)]
+    length: usize,
+    can_be_written: bool,
+}
+
+struct Open {
+    /// Views of allocated memory share it, and so does a call that is starting an RMA.
+    region: Arc<fabricci::Region>,
+    memory: Py<Memory>,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // Whoever else holds the region, nothing may use the memory once we let go of that.
+        self.region.revoke();
+    }
+}
+
+fn access(readable: bool, writable: bool) -> Access {
+    match (readable, writable) {
+        (false, false) => Access::Local,
+        (true, false) => Access::Read,
+        (false, true) => Access::Write,
+        (true, true) => Access::ReadWrite,
+    }
+}
+
+/// Whether peers may write: by default, if the buffer allows.
+fn lets_peers_write(wanted: Option<bool>, can_be_written: bool) -> PyResult<bool> {
+    if wanted == Some(true) && !can_be_written {
+        return Err(invalid("the buffer is read-only, so peers cannot be allowed to write it"));
+    }
+    Ok(wanted.unwrap_or(can_be_written))
+}
+
+impl Region {
+    pub fn register(
+        shared: &Shared,
+        buffer: &Bound<'_, PyAny>,
+        readable: bool,
+        writable: Option<bool>,
+    ) -> PyResult<Self> {
+        let keeper = Py::new(buffer.py(), Memory::borrow(buffer)?)?;
+        let memory = keeper.get();
+        let access = access(readable, lets_peers_write(writable, memory.is_writable())?);
+        // SAFETY: `Open` keeps the memory valid until it has revoked the region. Read-only memory is never given
+        // write access, here or in `window`, and `Rma` refuses to read into it.
+        let register =
+            |endpoint: &fabricci::Endpoint| unsafe { endpoint.register(memory.start(), memory.len(), access) };
+        let region = shared.with_endpoint(buffer.py(), register).map_err(exception)?;
+        Ok(Self::new(Arc::new(region), keeper))
+    }
+
+    pub fn allocate(py: Python<'_>, shared: &Shared, len: usize, readable: bool, writable: bool) -> PyResult<Self> {
+        let region = shared.with_endpoint(py, |endpoint| endpoint.allocate(len, access(readable, writable)));
+        let region = Arc::new(region.map_err(exception)?);
+        // SAFETY: it has just been allocated.
+        let memory = Py::new(py, unsafe { Memory::of_allocated(Arc::clone(&region)) })?;
+        Ok(Self::new(region, memory))
+    }
+
+    fn new(region: Arc<fabricci::Region>, memory: Py<Memory>) -> Self {
+        let (handle, length, can_be_written) = (region.handle().to_bytes(), region.len(), memory.get().is_writable());
+        Self { open: Mutex::new(Some(Open { region, memory })), handle, length, can_be_written }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Open>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn if_open<T>(&self, get: impl FnOnce(&Open) -> T) -> PyResult<T> {
+        let found = self.lock().as_ref().map(get);
+        found.ok_or_else(|| closed("the region is closed"))
+    }
+
+    pub fn inner(&self) -> PyResult<Arc<fabricci::Region>> {
+        self.if_open(|open| Arc::clone(&open.region))
+    }
+
+    pub fn can_be_written(&self) -> bool {
+        self.can_be_written
+    }
+}
+
+#[pymethods]
+impl Region {
+    fn memory(&self, py: Python<'_>) -> PyResult<Py<Memory>> {
+        self.if_open(|open| open.memory.clone_ref(py))
+    }
+
+    fn window(
+        &self,
+        connection: &Connection,
+        ranges: &Bound<'_, PyAny>,
+        readable: bool,
+        writable: Option<bool>,
+    ) -> PyResult<Window> {
+        let (py, ranges) = (ranges.py(), numbers::ranges("ranges", ranges)?);
+        let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
+        // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
+        let window = connection.check(py, self.inner()?.window(connection.inner(), access, ranges))?;
+        let handle = window.handle();
+        Ok(Window { handle: handle.to_bytes(), length: handle.region_len(), open: Mutex::new(Some(window)) })
+    }
+
+    fn close(&self) {
+        let open = self.lock().take();
+        drop(open);
+    }
+}
+
+#[pyclass(frozen, module = "fabricci._native")]
+pub struct Window {
+    /// `None` once revoked. It is locked only with the GIL.
+    open: Mutex<Option<fabricci::Window>>,
+    #[pyo3(get)]
+    handle: [u8; 32],
+    #[pyo3(get)]
+    length: u64,
+}
+
+#[pymethods]
+impl Window {
+    fn revoke(&self) {
+        let window = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(window);
+    }
+}

@@ -1,0 +1,82 @@
+//! From an endpoint's keywords to an open endpoint, and what this machine has to open one on.
+
+use std::path::PathBuf;
+
+use fabricci::{Builder, Progress};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arguments::{duration, optional_duration, size};
+use crate::errors::{exception, invalid};
+use crate::memory::Memory;
+
+pub fn open(
+    py: Python<'_>,
+    uri: Option<&str>,
+    facing: Option<&str>,
+    settings: &Bound<'_, PyDict>,
+) -> PyResult<fabricci::Endpoint> {
+    let mut builder = fabricci::Endpoint::builder().max_send_size(fabricci::MAX_SEND_SIZE);
+    for (name, value) in settings.copy()? {
+        builder = apply(builder, name.extract()?, &value)?;
+    }
+    let opened = match (uri, facing) {
+        (None, None) => py.detach(|| builder.open()),
+        (Some(uri), None) => py.detach(|| builder.bind(uri)),
+        (None, Some(peer)) => py.detach(|| builder.facing(peer)),
+        (Some(_), Some(_)) => return Err(invalid("give a URI to listen at, or facing, but not both")),
+    };
+    opened.map_err(exception)
+}
+
+fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Builder> {
+    Ok(match name {
+        "send_timeout" => builder.send_timeout(optional_duration(name, value.extract()?)?),
+        "keepalive" => builder.keepalive(optional_duration(name, value.extract()?)?),
+        _ if value.is_none() => builder,
+        "device" => builder.device(&device(value.py(), value.extract()?)?),
+        "also_listen" => value.extract::<Vec<String>>()?.iter().fold(builder, |builder, uri| builder.also_listen(uri)),
+        "advertise" => builder.advertise(value.extract()?),
+        "same_host" => builder.same_host(value.extract()?),
+        "dial_only" => builder.dial_only(value.extract()?),
+        "any_user" => builder.any_user(value.extract()?),
+        "key" => builder.key(Memory::borrow(value)?.bytes()),
+        "key_file" => builder.key_file(value.extract::<PathBuf>()?),
+        "connect_timeout" => builder.connect_timeout(duration(name, value.extract()?)?),
+        "linger" => builder.linger(duration(name, value.extract()?)?),
+        "spin" => builder.spin(duration(name, value.extract()?)?),
+        "max_send_size" => builder.max_send_size(size(name, value)?),
+        "max_operations" => builder.max_operations(size(name, value)?),
+        "max_queued_bytes" => builder.max_queued_bytes(size(name, value)?),
+        "max_receive_bytes" => builder.max_receive_bytes(size(name, value)?),
+        "max_requests" => builder.max_requests(size(name, value)?),
+        "progress" => builder.progress(match value.extract()? {
+            "background" => Progress::Background,
+            "manual" => Progress::Manual,
+            other => return Err(invalid(format!("progress is \"background\" or \"manual\", not {other:?}"))),
+        }),
+        _ => return Err(invalid(format!("there is no setting {name:?}"))),
+    })
+}
+
+fn device(py: Python<'_>, name: &str) -> PyResult<fabricci::Device> {
+    let all = py.detach(fabricci::devices).map_err(exception)?;
+    let names: Vec<_> = all.iter().map(fabricci::Device::name).collect();
+    let found = all.iter().find(|device| device.name() == name).cloned();
+    found.ok_or_else(|| invalid(format!("there is no device {name:?}: this machine has {names:?}")))
+}
+
+/// Each device's name, transport and URI, and whether it is up.
+#[pyfunction]
+pub fn devices(py: Python<'_>) -> PyResult<Vec<(String, &'static str, String, bool)>> {
+    let all = py.detach(fabricci::devices).map_err(exception)?;
+    Ok(all
+        .iter()
+        .map(|device| (device.name().into(), device.transport().name(), device.uri(), device.is_up()))
+        .collect())
+}
+
+#[pyfunction]
+pub fn has_libfabric(py: Python<'_>) -> bool {
+    py.detach(|| fabricci::libfabric().is_ok())
+}
