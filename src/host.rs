@@ -48,8 +48,16 @@ pub(crate) fn default_sources() -> Vec<IpAddr> {
 
 /// Whether packets for `socket` stay on this host.
 pub(crate) fn is_own(socket: SocketAddr) -> bool {
-    let ip = socket.ip();
-    ip.is_loopback() || ip.is_unspecified() || source_towards(socket).is_ok_and(|source| source.ip() == ip)
+    match canonical(socket) {
+        socket if socket.ip().is_loopback() || socket.ip().is_unspecified() => true,
+        // The route to an interface's second address in a subnet starts at its first. A bind alone proves nothing
+        // either, given `ip_nonlocal_bind`. But only an address of ours can be a route's source.
+        SocketAddr::V4(socket) => {
+            !socket.ip().is_multicast()
+                && UdpSocket::bind((*socket.ip(), 0)).and_then(|udp| udp.connect(socket)).is_ok()
+        }
+        SocketAddr::V6(_) => source_towards(socket).is_ok_and(|source| source.ip() == socket.ip()),
+    }
 }
 
 /// Whether a socket bound to `[::]` carries IPv4 too.

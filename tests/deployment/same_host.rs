@@ -16,7 +16,7 @@ fn near_echo(uri: &str) -> Echo {
 
 fn two_networks() -> Host {
     let other = Host::new();
-    other.cable("eth0", &["10.1.0.1/24", "fd01::1/64"], &["10.1.0.2/24"]);
+    other.cable("eth0", &["10.1.0.1/24", "10.1.0.7/24", "fd01::1/64"], &["10.1.0.2/24"]);
     other.cable("eth1", &["10.2.0.1/24"], &[]);
     name_hosts("10.2.0.1 store");
     other
@@ -26,11 +26,12 @@ fn two_networks() -> Host {
 fn a_peer_on_this_host_gets_shared_memory_at_any_of_its_addresses() {
     isolated(|| {
         let _other = two_networks();
-        let ipv4 = ["localhost", "127.0.0.1", "127.0.0.9", "10.1.0.1", "10.2.0.1", "store"];
+        let ipv4 = ["localhost", "127.0.0.1", "127.0.0.9", "10.1.0.1", "10.1.0.7", "10.2.0.1", "store"];
         for (bound, hosts) in [
             ("0.0.0.0", ipv4.to_vec()),
-            ("[::]", [&ipv4[..], &["[::1]", "[fd01::1]", "[::ffff:10.1.0.1]"]].concat()),
+            ("[::]", [&ipv4[..], &["[::1]", "[fd01::1]", "[::ffff:10.1.0.7]"]].concat()),
             ("10.2.0.1", vec!["10.2.0.1", "store"]),
+            ("10.1.0.7", vec!["10.1.0.7"]),
             ("[::1]", vec!["localhost"]),
         ] {
             let _echo = near_echo(&format!("tcp://{bound}:5555"));
@@ -75,6 +76,8 @@ fn it_is_off_unless_both_ends_ask_and_can_be_turned_off() {
 fn it_never_leads_to_another_endpoint_than_the_network_would() {
     isolated(|| {
         let other = two_networks();
+        // As on a load balancer, any address can be bound, and so that says nothing of whose it is.
+        std::fs::write("/proc/sys/net/ipv4/ip_nonlocal_bind", "1").unwrap();
         let (_here, _there) = (near_echo("tcp://0.0.0.0:5555"), other.echo("tcp://10.1.0.2:5555"));
         let (_wired, _looped) = (near_echo("tcp://10.1.0.1:5556"), Echo::start("tcp://127.0.0.1:5556"));
         let client = near().bind("tcp://[::]:0").unwrap();
