@@ -113,3 +113,38 @@ fn a_connect_on_ofi_does_not_wait_for_the_name_server() {
         assert_is!(refusal(&endpoint, &format!("{scheme}ignored.test.:5555"), ms(100)), Error::TimedOut);
     });
 }
+
+#[test]
+fn a_silent_name_server_holds_few_threads_however_many_connects_wait_for_it() {
+    isolated(|| {
+        let scheme = ip_schemes().pop().unwrap();
+        let _name_server = UdpSocket::bind("127.0.0.1:53").unwrap();
+        let endpoint = Endpoint::bind(&format!("{scheme}127.0.0.1:0")).unwrap();
+        let before = system::threads();
+        for port in 1..=20 {
+            assert_is!(refusal(&endpoint, &format!("{scheme}store.test.:{port}"), ms(1)), Error::TimedOut);
+        }
+        assert_eq!(system::threads() - before, 1);
+        (0..100).for_each(|host| endpoint.dial(&format!("{scheme}host{host}.test.:1")));
+        assert_eq!(system::threads() - before, 32);
+    });
+}
+
+#[test]
+fn names_that_wait_for_a_thread_are_looked_up_in_turn_each_with_its_own_port() {
+    isolated(|| {
+        let scheme = ip_schemes().pop().unwrap();
+        let names: Vec<_> = (0..50).map(|host| format!("host{host}")).collect();
+        name_hosts(&format!("127.0.0.1 {}", names.join(" ")));
+        let open = |port| Endpoint::bind(&format!("{scheme}127.0.0.1:{port}")).unwrap();
+        let (client, servers) = (open(0), [open(1), open(2)]);
+        for name in &names {
+            [1, 2].iter().for_each(|port| client.dial(&format!("{scheme}{name}:{port}")));
+        }
+        for server in &servers {
+            let requests: Vec<_> = names.iter().map(|_| server.request()).collect();
+            requests.into_iter().for_each(|request| request.accept(0));
+        }
+        names.iter().for_each(|_| [(); 2].iter().for_each(|()| _ = client.connected().unwrap()));
+    });
+}

@@ -202,7 +202,7 @@ impl Connectionless {
                     self.attempts.insert(id, Attempts::new(&sockets, now, ends));
                     self.dial_next(id, None, now);
                 }
-                Err(reason) => self.streams.fail(id, Cause::Gone(reason)),
+                Err(cause) => self.streams.fail(id, cause),
             }
         }
         for id in attempts::overdue(&self.attempts, now) {
@@ -389,9 +389,7 @@ impl Link for Connectionless {
             (Address::Ofi { provider, address }, Address::Ofi { provider: ours, .. }) if provider == ours => {
                 if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, uri::host_and_port(address)) {
                     let id = self.add_unrouted(token)?;
-                    if let Err(error) = self.lookups.start(id, attempts::end_of(timeout), host, port) {
-                        self.streams.fail(id, Cause::Local(error));
-                    }
+                    self.lookups.start(id, attempts::end_of(timeout), host, port);
                     return Ok((Channel(id.index()), TRAITS));
                 }
                 self.form.parse(address, peer)?

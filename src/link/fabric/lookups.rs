@@ -1,63 +1,93 @@
 //! Host names that are being looked up, each on a thread of its own, since a name server may take seconds.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::packet::Id;
-use crate::error::Result;
 use crate::host;
+use crate::link::Cause;
 use crate::os::process;
 
-/// A name's addresses, or why it has none.
-type Found = Result<Vec<SocketAddr>, String>;
+/// How many names are looked up at once.
+const MAX_THREADS: usize = 32;
 
-/// One name, and the channels that wait for it.
-struct Lookup {
-    found: Arc<OnceLock<Found>>,
-    /// Each with the end of its time.
-    channels: Vec<(Id, Option<Instant>)>,
+/// A name's addresses, or why it has none.
+type Found = Result<Vec<SocketAddr>, Cause>;
+
+/// A channel that waits for its peer's addresses.
+struct Waiter {
+    channel: Id,
+    port: u16,
+    /// The end of its time.
+    ends: Option<Instant>,
 }
 
-/// By host and port.
+/// One thread. Nothing can interrupt it, so it is kept until it ends, even if nobody waits for it any more.
+struct Lookup {
+    name: String,
+    found: Arc<OnceLock<Found>>,
+    waiters: Vec<Waiter>,
+}
+
 #[derive(Default)]
-pub(super) struct Lookups(HashMap<(String, u16), Lookup>);
+pub(super) struct Lookups {
+    running: Vec<Lookup>,
+    /// The names for which there is no thread yet.
+    queued: VecDeque<(String, Waiter)>,
+}
 
 impl Lookups {
     /// Looks a name up for a channel, unless that is under way.
-    pub(super) fn start(&mut self, channel: Id, ends: Option<Instant>, name: String, port: u16) -> Result<()> {
-        let key = (name.clone(), port);
-        if let Some(lookup) = self.0.get_mut(&key) {
-            lookup.channels.push((channel, ends));
-            return Ok(());
+    pub(super) fn start(&mut self, channel: Id, ends: Option<Instant>, name: String, port: u16) {
+        // An answer that nobody waited for may be old by now.
+        self.running.retain(|lookup| !lookup.waiters.is_empty() || lookup.found.get().is_none());
+        self.place(name, Waiter { channel, port, ends });
+    }
+
+    fn place(&mut self, name: String, waiter: Waiter) {
+        if let Some(lookup) = self.running.iter_mut().find(|lookup| lookup.name == name) {
+            return lookup.waiters.push(waiter);
+        }
+        if self.running.len() == MAX_THREADS {
+            return self.queued.push_back((name, waiter));
         }
         let found = Arc::new(OnceLock::new());
-        let place = Arc::clone(&found);
-        // Nothing can interrupt a lookup, so the thread is left to end by itself.
-        process::spawn("fabricci-lookup", move || _ = place.set(host::look_up(&name, port)))?;
-        self.0.insert(key, Lookup { found, channels: vec![(channel, ends)] });
-        Ok(())
+        let (answer, host) = (Arc::clone(&found), name.clone());
+        let look_up = move || _ = answer.set(host::look_up(&host, 0).map_err(Cause::Gone));
+        if let Err(error) = process::spawn("fabricci-lookup", look_up) {
+            _ = found.set(Err(Cause::Local(error)));
+        }
+        self.running.push(Lookup { name, found, waiters: vec![waiter] });
     }
 
     pub(super) fn cancel(&mut self, channel: Id) {
-        self.0.retain(|_, lookup| {
-            lookup.channels.retain(|&(id, _)| id != channel);
-            !lookup.channels.is_empty()
-        });
+        self.running.iter_mut().for_each(|lookup| lookup.waiters.retain(|waiter| waiter.channel != channel));
+        self.queued.retain(|(_, waiter)| waiter.channel != channel);
     }
 
+    /// Whether a channel is waiting.
     pub(super) fn any(&self) -> bool {
-        !self.0.is_empty()
+        !self.queued.is_empty() || self.running.iter().any(|lookup| !lookup.waiters.is_empty())
     }
 
+    /// The channels that have their answer, each with the end of its time.
     pub(super) fn take_finished(&mut self) -> Vec<(Id, Option<Instant>, Found)> {
         let mut finished = Vec::new();
-        self.0.retain(|_, lookup| {
+        self.running.retain(|lookup| {
             let Some(found) = lookup.found.get() else { return true };
-            finished.extend(lookup.channels.iter().map(|&(id, ends)| (id, ends, found.clone())));
+            for &Waiter { channel, port, ends } in &lookup.waiters {
+                let at_port = |sockets: Vec<_>| sockets.into_iter().map(|at| host::with_port(at, port)).collect();
+                finished.push((channel, ends, found.clone().map(at_port)));
+            }
             false
         });
+        while self.running.len() < MAX_THREADS
+            && let Some((name, waiter)) = self.queued.pop_front()
+        {
+            self.place(name, waiter);
+        }
         finished
     }
 }
