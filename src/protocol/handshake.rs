@@ -181,10 +181,18 @@ impl Conn {
         self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
     }
 
+    /// Rejects a peer that may be a stranger, who must not get a long linger to stay in.
+    fn turn_away(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
+        self.reject(hub, flags, reason);
+        if hub.settings.key.is_some() {
+            self.clock.start_phase(Some(hub.settings.linger.min(keys::STEP_TIMEOUT)));
+        }
+    }
+
     /// Rejects over the key. The words go along for a client of version 1, which takes them for a program's reason.
     pub(super) fn refuse(&mut self, hub: &mut Hub, refusal: Refusal) {
         tracing::warn!(origin = %self.peer.origin, "refused a peer: {}", refusal.explanation());
-        self.reject(hub, refusal as u8, refusal.explanation().as_bytes());
+        self.turn_away(hub, refusal as u8, refusal.explanation().as_bytes());
     }
 
     /// Takes the newest version that the client speaks too, or rejects it and returns false.
@@ -194,7 +202,7 @@ impl Conn {
         let agreed = self.life.version >= ours.0.max(theirs.0);
         if !agreed {
             tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
-            self.reject(hub, flag::VERSION, &[]);
+            self.turn_away(hub, flag::VERSION, &[]);
         }
         agreed
     }
@@ -273,6 +281,8 @@ impl Conn {
             _ if reason.len() > MAX_PAYLOAD => return Err(BadFrame("a reject reason over the limit")),
             _ => match Refusal::ALL.into_iter().find(|&refusal| refusal as u8 == flags) {
                 Some(refusal) => self.unauthenticated(refusal.explanation()),
+                // Its reason could be anybody's words.
+                None if self.life.exchange.is_some() => self.unauthenticated(keys::UNPROVEN),
                 None => Error::Rejected { reason: reason.to_vec() },
             },
         };

@@ -31,6 +31,7 @@ pub(super) const PROOF: u8 = 2;
 pub(super) const FIRST_VERSION: u16 = 2;
 /// How long a server with a key waits for each of a client's frames.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const UNPROVEN: &str = "the peer did not prove that it holds the key";
 
 pub(super) fn nonce() -> Result<Nonce> {
     let words = [os::random()?, os::random()?, os::random()?, os::random()?];
@@ -91,7 +92,7 @@ impl Conn {
                 None
             }
             (Exchange::ServerNonce(..) | Exchange::ServerProof(..), kind::WELCOME, _) => {
-                let error = self.unauthenticated("the peer did not prove that it holds the key");
+                let error = self.unauthenticated(UNPROVEN);
                 self.end(hub, DisconnectReason::Closed, error);
                 None
             }

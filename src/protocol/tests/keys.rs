@@ -6,8 +6,8 @@ use super::{Seen, events, pair_with};
 use crate::error::Error;
 use crate::key::{Key, Nonces, Role};
 use crate::link::Header;
-use crate::protocol::Attribute;
-use crate::testing::sim::Pair;
+use crate::protocol::{Attribute, Settings};
+use crate::testing::sim::{Nature, Pair};
 
 type Frame = (Header, Vec<u8>);
 
@@ -94,4 +94,48 @@ fn a_client_that_falls_silent_is_dropped_after_five_seconds() {
         pair.wait(1, Duration::from_millis(200));
         pair.sides[1].assert_empty();
     }
+}
+
+#[test]
+fn a_refused_client_that_stays_is_dropped_after_five_seconds_whatever_the_linger() {
+    let [recorded, _] = recording();
+    let of_version_3 = (recorded[0].0, [b"FBCI\x03\0\x03\0", &recorded[0].1[8..]].concat());
+    for frames in [&recorded[..2], &recorded[2..], &[of_version_3]] {
+        let settings = Settings { key: Some(key()), linger: Duration::MAX, ..Settings::default() };
+        // As on a network, where a close waits for the peer's.
+        let mut pair = Pair::new(Nature { outlasts_close: false, ..Nature::default() }, [settings.clone(), settings]);
+        pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
+        pair.inbox(0, 1, |inbox| *inbox = frames.iter().cloned().collect());
+        run(&mut pair, 1);
+        pair.wait(1, Duration::from_millis(5100));
+        assert_eq!(pair.sides[1].core.conns.iter().count(), 0);
+    }
+}
+
+#[test]
+fn a_server_that_has_proved_nothing_cannot_give_the_program_a_reason() {
+    let mut keyless = pair_with(|_, _| {});
+    keyless.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
+    run(&mut keyless, 1);
+    let request = keyless.request(1);
+    keyless.sides[1].reject(request, b"moved to tcp://elsewhere:1");
+    let rejection = keyless.inbox(0, 0, |inbox| inbox.clone());
+
+    let mut pair = connecting();
+    pair.inbox(0, 0, |inbox| *inbox = rejection);
+    run(&mut pair, 0);
+    let seen = events(&mut pair, 0);
+    assert!(matches!(seen[..], [Seen::Connect(Err(Error::Authentication { .. }))]), "{seen:?}");
+}
+
+#[test]
+fn a_proof_that_is_sent_back_to_its_maker_proves_nothing() {
+    let ([_, recorded], mut pair) = (recording(), connecting());
+    pair.inbox(0, 0, |inbox| inbox.push_back(recorded[0].clone()));
+    run(&mut pair, 0);
+    let (_, proof) = pair.inbox(0, 1, |inbox| inbox[1].clone());
+    pair.inbox(0, 0, |inbox| inbox.push_back((recorded[1].0, proof)));
+    run(&mut pair, 0);
+    let seen = events(&mut pair, 0);
+    assert!(matches!(seen[..], [Seen::Connect(Err(Error::Authentication { .. }))]), "{seen:?}");
 }
