@@ -8,7 +8,7 @@ use fabricci::{Device, MAX_PAYLOAD, Transport};
 use serde::Serialize;
 
 /// The keys of a configuration file that say where a device's endpoints are found, and who may come in.
-const DEPLOYMENT: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
+pub const DEPLOYMENT: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -360,6 +360,7 @@ fn a_server_on_a_fixed_port_is_measured_by_every_way_in_with_a_key() {
         (&forwarded, "tcp://127.0.0.1:5555 --same-host", "sm"),
         (&configured, "tcp://127.0.0.1:5555 --same-host", "sm"),
         (&configured, &file, "sm"),
+        (&format!("{configured} --transport tcp"), "tcp://127.0.0.1:5555", "tcp"),
     ] {
         let mut command = namespace.command(FABRICCI);
         let mut server = start(command.args(server.split(' ')).env("CCI_CONFIG", format!("{folder}/cci.ini")));
@@ -374,6 +375,14 @@ fn a_server_on_a_fixed_port_is_measured_by_every_way_in_with_a_key() {
     let local =
         format!("perf send-lat --local --transport tcp --same-host --also-listen {file} {key} --iters 9 --json");
     assert_eq!(objects(fabricci(&local))[0]["transport"], "sm");
+    let idle =
+        format!("perf send-lat --local --also-listen tcp://127.0.0.1:0 --also-listen {file} --idle-client {key}");
+    let mut command = namespace.command(FABRICCI);
+    let log = command.args(idle.split(' ')).args(["--iters", "9"]).env("CCI_DEBUG", "1").output().unwrap();
+    let dialled = |uri: &str| {
+        String::from_utf8_lossy(&log.stderr).lines().any(|line| line.contains("connected") && line.contains(uri))
+    };
+    assert!(log.status.success() && dialled("tcp://127.0.0.1:") && dialled(&format!("{file}.1")), "{log:?}");
     std::fs::remove_dir_all(folder).unwrap();
 }
 

@@ -3,7 +3,9 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use fabricci::{Builder, Endpoint, Transport};
+use fabricci::{Builder, Device, Endpoint, Transport};
+
+use crate::info::DEPLOYMENT;
 
 /// The value of `--transport`.
 #[derive(Clone, Debug)]
@@ -18,6 +20,8 @@ pub enum Choice {
 pub enum Place {
     Default,
     At(String),
+    /// The first device of this transport, with its section's key and other deployment settings.
+    Configured(Transport),
     /// Wherever this peer can be reached from.
     Facing(String),
 }
@@ -51,10 +55,9 @@ impl Choice {
             Self::Named(Transport::Sm) => return Ok(Place::At("sm://".into())),
             Self::Named(transport) => *transport,
         };
-        let providers = fabricci::libfabric()?.providers.join(", ");
-        let device = fabricci::devices()?.into_iter().find(|device| device.transport() == transport && device.is_up());
-        let missing = || anyhow!("no {transport} device is up, and the providers are {providers}: see `fabricci info`");
-        Ok(Place::At(device.ok_or_else(missing)?.uri()))
+        let device = first_device(transport)?;
+        let is_deployed = device.settings().any(|(key, _)| DEPLOYMENT.contains(&key));
+        Ok(if is_deployed { Place::Configured(transport) } else { Place::At(device.uri()) })
     }
 
     /// Where this host can reach it: on loopback, if it runs over the kernel's sockets.
@@ -62,7 +65,10 @@ impl Choice {
         if let Self::Named(transport @ (Transport::Tcp | Transport::Sock)) = self {
             return Ok(Place::At(format!("{transport}://127.0.0.1:0")));
         }
-        let place = self.place()?;
+        let place = match self.place()? {
+            Place::Configured(transport) => Place::At(first_device(transport)?.uri()),
+            place => place,
+        };
         let Place::At(uri) = &place else { return Ok(place) };
         let (prefix, address) = split(uri);
         let provider = prefix.to_ascii_lowercase();
@@ -80,6 +86,7 @@ impl Place {
         Ok(match self {
             Self::Default => builder.open()?,
             Self::At(uri) => builder.bind(uri)?,
+            Self::Configured(transport) => builder.device(&first_device(*transport)?).open()?,
             Self::Facing(peer) => builder.facing(peer)?,
         })
     }
@@ -91,6 +98,12 @@ impl Place {
             other => other.clone(),
         }
     }
+}
+
+pub fn first_device(transport: Transport) -> Result<Device> {
+    let providers = fabricci::libfabric()?.providers.join(", ");
+    let device = fabricci::devices()?.into_iter().find(|device| device.transport() == transport && device.is_up());
+    device.ok_or_else(|| anyhow!("no {transport} device is up, and the providers are {providers}: see `fabricci info`"))
 }
 
 /// The URI of a free address on the same device.

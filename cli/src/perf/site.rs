@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fabricci::{Builder, Endpoint, Transport};
+use fabricci::{Attribute, Builder, Endpoint, OwnedEvent, Transport};
 
 use super::control::{self, Control};
 use super::place::{self, Place};
@@ -15,6 +17,9 @@ pub struct Deployment {
     /// Listen here too, such as ipc:///run/perf/socket; may be repeated. With --local, it is for the server
     #[arg(long, value_name = "URI")]
     also_listen: Vec<String>,
+    /// Keep an idle client connected to each address of --also-listen during a run
+    #[arg(long, requires = "also_listen")]
+    idle_client: bool,
     /// Use shared memory if the other side is on this host and gives this flag too
     #[arg(long)]
     same_host: bool,
@@ -31,8 +36,9 @@ impl Deployment {
     pub fn split(&self) -> (Vec<OsString>, Self) {
         let listeners = self.also_listen.iter().flat_map(|uri| ["--also-listen".into(), uri.into()]);
         let key = self.key_file.iter().flat_map(|path| ["--key-file".into(), path.into()]);
-        let flags = listeners.chain(key).chain(self.same_host.then(|| "--same-host".into()));
-        (flags.collect(), Self { also_listen: Vec::new(), ..self.clone() })
+        let switches = [self.same_host.then_some("--same-host"), self.idle_client.then_some("--idle-client")];
+        let flags = listeners.chain(key).chain(switches.into_iter().flatten().map(Into::into));
+        (flags.collect(), Self { also_listen: Vec::new(), idle_client: false, ..self.clone() })
     }
 }
 
@@ -57,6 +63,33 @@ impl Site {
 
     /// Opens a run's endpoint number `index`, which listens beside each address of the control endpoint.
     pub fn open_for_run(&self, control: &Control, index: usize, builder: Builder) -> Result<Endpoint> {
+        let endpoint = self.open_beside(control, index, builder)?;
+        if self.flags.idle_client {
+            for uri in &endpoint.uris()[1..=self.flags.also_listen.len()] {
+                self.add_idle_client(&endpoint, uri).with_context(|| format!("cannot keep an idle client on {uri}"))?;
+            }
+        }
+        Ok(endpoint)
+    }
+
+    /// Connects a new endpoint to `server` at `uri`. It sleeps until the server closes.
+    fn add_idle_client(&self, server: &Endpoint, uri: &str) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let client = self.keyed(Endpoint::builder().dial_only(true)).facing(uri)?;
+        client.connect(uri, b"", Attribute::ReliableOrdered, 0, Some(PATIENCE))?;
+        thread::Builder::new()
+            .name("perf-idle".into())
+            .spawn(move || while let OwnedEvent::Connect { result: Ok(_), .. } = client.wait_event() {})?;
+        loop {
+            match server.wait_event_timeout(PATIENCE).context("it did not connect")? {
+                OwnedEvent::ConnectRequest(request) => request.accept(0),
+                OwnedEvent::Accept { result, .. } => return Ok(result.map(drop)?),
+                _ => {}
+            }
+        }
+    }
+
+    fn open_beside(&self, control: &Control, index: usize, builder: Builder) -> Result<Endpoint> {
         let (bound, forwarded) = (control.endpoint().uris(), is_forwarded(control));
         let beside = |given: &str, bound: &str| match forwarded || place::is_file(bound) {
             true => place::following(&place::by_way_of(given, bound), index),
@@ -70,6 +103,10 @@ impl Site {
         match &self.place {
             Place::At(uri) => Ok(builder.bind(&beside(uri, &bound[0])?)?),
             Place::Facing(_) => self.place.open(builder),
+            Place::Configured(transport) => {
+                let device = place::first_device(*transport)?;
+                Ok(builder.device(&device).bind(&beside(&device.uri(), &bound[0])?)?)
+            }
             Place::Default => {
                 let device =
                     fabricci::devices()?.into_iter().find(|device| device.is_up()).context("no device is up")?;
