@@ -16,8 +16,8 @@ pub(super) const LOCAL: u32 = u32::MAX;
 const NETWORK_WEIGHT: u32 = 32;
 /// While rings are hot, this many polls of the network follow any traffic on it before it gets only a share.
 const WARMTH: u32 = 256;
-/// That share is one poll in this many of the rings.
-const COLD_SHARE: u32 = 4 * NETWORK_WEIGHT;
+/// That share is one poll in this many of the rings, so that an idle peer costs them a few percent of their time.
+const COLD_SHARE: u32 = 32 * NETWORK_WEIGHT;
 /// How often a warm network is polled while the program has events waiting.
 const BUSY_PERIOD: Duration = Duration::from_micros(50);
 
