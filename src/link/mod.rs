@@ -157,6 +157,11 @@ pub(crate) trait Sink {
     }
     /// A peer opened a channel.
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
+    /// Whether a channel's peer may be given what other peers depend on. With a key, it must prove itself first.
+    fn trusts(&self, _token: Token) -> bool {
+        true
+    }
+
     /// A channel that we started has found its peer. This comes before its first frame.
     fn located(&mut self, _token: Token, _origin: Origin) {}
     /// The next frame of a channel. `body` has the length in `header`.

@@ -36,6 +36,11 @@ impl Sink for Core {
         id.token()
     }
 
+    fn trusts(&self, token: Token) -> bool {
+        let is_admitted = |conn: &Conn| matches!(conn.phase, Phase::Requested | Phase::Open);
+        self.hub.settings.key.is_none() || self.conns.get(token as usize).is_some_and(is_admitted)
+    }
+
     fn located(&mut self, token: Token, origin: Origin) {
         if let Some(conn) = self.conns.get_mut(token as usize) {
             conn.peer.locate(origin);

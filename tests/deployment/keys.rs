@@ -1,7 +1,9 @@
 //! Endpoints that admit only peers with their key.
 
-use std::io::{Read, Write};
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 use std::{fs, thread};
 
 use crate::assert_is;
@@ -64,6 +66,51 @@ fn the_key_guards_every_listener_and_refused_peers_hold_nothing() {
             assert_is!(refusal(stranger, uri, PATIENCE), Error::Authentication { .. });
         }
         before.await_return(echo.id());
+    });
+}
+
+/// Whether the endpoint at a socket file passes a descriptor to a client that opens rings and then says nothing.
+fn shares_a_file_with_a_silent_client(path: &str) -> bool {
+    use rustix::net::*;
+    let open = || socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+    let receive = |socket: &OwnedFd| {
+        sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+        let (mut note, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let len = recvmsg(socket, &mut [IoSliceMut::new(&mut note)], &mut control, RecvFlags::empty()).unwrap().bytes;
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        (len != 0).then_some((note, file))
+    };
+    // The rings are those of a real client, which is never run again.
+    let (listener, lender) = (open(), format!("{path}.lender"));
+    bind(&listener, &SocketAddrUnix::new(&lender).unwrap()).and_then(|()| listen(&listener, 1)).unwrap();
+    let client = keyed("guess").progress(fabricci::Progress::Manual).bind("sm://").unwrap();
+    client.dial(&format!("ipc://{lender}"));
+    let (note, rings) = receive(&accept(&listener).unwrap()).unwrap();
+
+    let (socket, rings) = (open(), [rings.as_ref().unwrap().as_fd()]);
+    connect(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&rings));
+    sendmsg(&socket, &[IoSlice::new(&note)], &mut control, SendFlags::empty()).unwrap();
+    std::iter::from_fn(|| receive(&socket)).any(|(_, file)| file.is_some())
+}
+
+#[test]
+fn only_a_peer_that_has_proved_itself_gets_memory_that_others_share() {
+    isolated(|| {
+        let server = keyed(SECRET).bind("ipc:///run/keyed").unwrap();
+        assert!(!shares_a_file_with_a_silent_client("/run/keyed"));
+
+        let boards = || fs::read_to_string("/proc/self/maps").unwrap().matches("fabricci-board").count();
+        let member = keyed(SECRET).bind("sm://").unwrap();
+        let before = boards();
+        let _connections = member.join(&server);
+        eventually("each end has the other's board", || boards() == before + 2);
     });
 }
 

@@ -208,6 +208,7 @@ impl Shm {
         }
         self.stop_polling(index);
         self.dials.retain(|dial| dial.index != index);
+        self.awaiting_board.retain(|&other| other != index);
     }
 
     pub(super) fn remove(&mut self, index: usize) {
@@ -280,7 +281,7 @@ impl Shm {
                         .filter(|_| peer.same_user)
                         .and_then(|file| self.peer_boards.open(file, |file| Board::map(file.as_fd())).ok());
                     peer.bell.board = board.zip(peer.rings.as_ref().and_then(Rings::offered_place));
-                    self.share_board(index);
+                    self.owe_board(index);
                     continue;
                 }
                 // With no descriptor free, the kernel drops the file.
@@ -289,7 +290,7 @@ impl Shm {
                         Ok(rings) => {
                             rings.offer_board(index);
                             peer.rings = Some(rings);
-                            self.share_board(index);
+                            self.owe_board(index);
                             continue;
                         }
                         Err(error @ (Errno::MFILE | Errno::NOMEM)) => {
@@ -314,13 +315,25 @@ impl Shm {
         self.note_wakeup(index);
     }
 
-    /// Sends our board, once, if the peer knows of boards: any other would close the connection on that note. Another
-    /// user could clear the marks of the rest, so it keeps to the socket, as does a peer that this fails for.
-    fn share_board(&mut self, index: usize) {
-        let peer = &mut self.peers[index];
-        if peer.same_user && !peer.has_our_board && peer.rings.as_ref().and_then(Rings::offered_place).is_some() {
-            peer.has_our_board = peer.bell.socket.send(note::BOARD, Some(self.board_file.as_fd())).is_ok();
+    /// A peer gets our board once, if it knows of boards: any other would close the connection on that note. Another
+    /// user could clear the marks of the rest, so it keeps to the socket.
+    fn owe_board(&mut self, index: usize) {
+        let peer = &self.peers[index];
+        let is_owed = peer.same_user && !peer.has_our_board && !self.awaiting_board.contains(&index);
+        if is_owed && peer.rings.as_ref().and_then(Rings::offered_place).is_some() {
+            self.awaiting_board.push(index);
         }
+    }
+
+    /// Sends the board to those who are trusted by now, since it cannot be taken back. If that fails, the peer keeps to
+    /// the socket.
+    pub(super) fn share_board(&mut self, sink: &dyn Sink) {
+        self.awaiting_board.retain(|&index| {
+            let peer = &mut self.peers[index];
+            let trusted = sink.trusts(peer.token);
+            peer.has_our_board = trusted && peer.bell.socket.send(note::BOARD, Some(self.board_file.as_fd())).is_ok();
+            !trusted
+        });
     }
 
     fn admit(&mut self, listener: usize, sink: &mut dyn Sink, now: Instant) {

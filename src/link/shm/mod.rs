@@ -51,6 +51,8 @@ pub(crate) struct Shm {
     polling: Polling,
     board: Board,
     board_file: OwnedFd,
+    /// The peers that are to get our board once they are trusted.
+    awaiting_board: Vec<usize>,
     peer_boards: SharedFiles<Board>,
     peer_arenas: SharedFiles<PeerArena>,
     trimming: Trimming,
@@ -77,6 +79,7 @@ impl Shm {
             polling: Polling::default(),
             board,
             board_file,
+            awaiting_board: Vec::new(),
             peer_boards: SharedFiles::default(),
             peer_arenas: SharedFiles::default(),
             trimming: Trimming::default(),
@@ -143,6 +146,7 @@ impl Link for Shm {
             happened = true;
         }
         self.retry_dials(sink);
+        self.share_board(sink);
         if self.deaf_until.is_some_and(|until| until <= now) {
             self.deaf_until = self.watch_listeners().err().map(|_| now + RETRY);
         }
