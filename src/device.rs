@@ -197,9 +197,14 @@ fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result
         };
         has_ip && section.interface.as_ref().is_none_or(|name| *name == interface.name)
     };
-    // Link-local addresses are not listed, so an interface that has no other is not among the candidates.
-    let unlisted = zone.as_ref().filter(|&zone| section.interface.as_ref().is_none_or(|name| name == zone));
-    candidates.iter().copied().find(fits).or(unlisted.and(candidates.last().copied())).ok_or_else(|| {
+    // Link-local addresses are not listed, nor are those that were added to the loopback interface.
+    let is_unlisted = || match (&zone, &section.interface) {
+        (Some(zone), interface) => interface.as_ref().is_none_or(|name| name == zone),
+        (None, None) => section.transport != Some(Transport::Verbs) && section.ip.is_some_and(host::is_own),
+        (None, Some(_)) => false,
+    };
+    let unlisted = || candidates.last().copied().filter(|_| is_unlisted());
+    candidates.iter().copied().find(fits).or_else(unlisted).ok_or_else(|| {
         let asked = section.pairs.iter().filter(|(key, _)| key == "ip" || key == "interface");
         let asked: Vec<_> = asked.map(|(key, value)| format!("{key} = {value}")).collect();
         let known: Vec<_> = candidates.iter().map(|known| format!("{} at {}", known.name, known.address)).collect();

@@ -54,6 +54,47 @@ fn with_no_default_route_a_bridge_for_guests_comes_last() {
     });
 }
 
+#[test]
+fn a_bind_to_both_families_prints_ipv4_where_only_that_leads_to_other_hosts() {
+    isolated(|| {
+        assert_prints("tcp://[::]:0", "tcp://[::1]:");
+        let other = Host::new();
+        other.cable("eth0", &["10.1.0.1/24"], &["10.1.0.2/24"]);
+        assert_prints("tcp://[::]:0", "tcp://10.1.0.1:");
+        add_bridge(&other, "docker0", &["172.17.0.1/16", "fd17::1/64"]);
+        run("ip route add default via 10.1.0.2");
+        for scheme in ["tcp", "sock"] {
+            let echo = Echo::start(&format!("{scheme}://[::]:5555"));
+            assert_eq!(echo.uri, format!("{scheme}://10.1.0.1:5555"));
+            other.spawn(&echo.uri, |uri| _ = talk(&Endpoint::facing(uri).unwrap(), uri)).finish();
+        }
+    });
+}
+
+#[test]
+fn the_default_routes_source_is_printed_even_if_it_is_kept_on_loopback() {
+    isolated(|| {
+        let other = Host::new();
+        other.cable("eth0", &["169.254.0.1/30"], &["169.254.0.2/30"]);
+        add_bridge(&other, "docker0", &["172.17.0.1/16"]);
+        // As on a host that announces its one address over several cables.
+        run("ip address add 10.5.5.5/32 dev lo");
+        run("ip route add default via 169.254.0.2 src 10.5.5.5");
+        other.run("ip route add 10.5.5.5 via 169.254.0.1");
+        assert_prints("", "tcp://10.5.5.5:");
+        for scheme in ip_schemes() {
+            let echo = Echo::start(&format!("{scheme}0.0.0.0:0"));
+            assert!(echo.uri.contains("/10.5.5.5:"), "{}", echo.uri);
+            other.spawn(&echo.uri, |uri| _ = talk(&Endpoint::facing(uri).unwrap(), uri)).finish();
+        }
+        run("ip address add 10.6.6.6/32 dev lo");
+        configure("[net]\ntransport = tcp\nip = 10.6.6.6");
+        assert_prints("", "tcp://10.6.6.6:");
+        configure("[net]\ntransport = tcp\nip = 10.7.7.7");
+        assert_names(&Endpoint::new().unwrap_err(), "no interface fits ip = 10.7.7.7");
+    });
+}
+
 /// A host that is on our second network alone, and has no route to our default address.
 fn host_on_second_network() -> (Host, Host) {
     let (gateway, peer) = (Host::new(), Host::new());

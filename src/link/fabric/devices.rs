@@ -26,9 +26,16 @@ fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<
 fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
     let found = offers(provider, kind, None)?.into_iter();
     let mut found: Vec<_> = found.filter_map(|info| Some((info.source()?.ip(), info))).collect();
+    let sources = host::default_sources();
+    // libfabric does not list the further addresses of the loopback interface, where a routed host keeps its own.
+    for &source in &sources {
+        if found.iter().any(|(ip, _)| ip.is_loopback()) && found.iter().all(|(ip, _)| *ip != source) {
+            let unlisted = offers(provider, kind, Some((source, 0).into())).unwrap_or_default();
+            found.extend(unlisted.into_iter().next().map(|info| (source, info)));
+        }
+    }
     // A link-local address needs a scope, which means nothing to another host.
     found.retain(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    let sources = host::default_sources();
     let routed = |source| found.iter().find(|(ip, _)| ip == source).map(|(_, info)| info.domain_name());
     let routed: Vec<_> = sources.iter().filter_map(routed).collect();
     // First the interfaces of the default routes, and of their addresses those that the routes use.
@@ -113,8 +120,15 @@ pub(super) fn reachable(bound: SocketAddr) -> SocketAddr {
     }
     let loopback = if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     let ours = addressed("tcp", Kind::Connected).unwrap_or_default();
-    let ip = ours.into_iter().map(|(ip, _)| ip).find(|ip| ip.is_ipv4() == bound.is_ipv4());
-    SocketAddr::new(ip.unwrap_or(loopback), bound.port())
+    let sources = host::default_sources();
+    let leads_out = |(ip, info): &&(IpAddr, Info)| {
+        !ip.is_loopback() && (sources.contains(ip) || Backing::of(&info.domain_name()) != Backing::Guests)
+    };
+    let of_family = ours.iter().find(|(ip, _)| ip.is_ipv4() == bound.is_ipv4());
+    // `[::]` takes IPv4 clients too, and many hosts have no IPv6 address that another could reach.
+    let of_either = ours.iter().find(leads_out).filter(|_| bound.is_ipv6() && host::is_dual_stack());
+    let best = of_family.filter(leads_out).or(of_either).or(of_family);
+    SocketAddr::new(best.map_or(loopback, |(ip, _)| *ip), bound.port())
 }
 
 /// The MTU of the interface that has this address.
