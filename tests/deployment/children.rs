@@ -1,5 +1,6 @@
 //! What a program inherits when a process with endpoints starts it.
 
+use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use crate::hosts::*;
@@ -25,6 +26,26 @@ fn a_child_inherits_no_descriptor_of_the_provider() {
             let _more: Vec<_> = (0..300).map(|_| pair.client.join(&pair.server)).collect();
             assert_eq!(inherited(), [""; 0], "on {scheme}");
         }
+    });
+}
+
+#[test]
+fn a_child_does_not_inherit_a_client_that_was_accepted_among_thousands_of_files() {
+    isolated(|| {
+        system::set_limit(rustix::process::Resource::Nofile, None);
+        let server = Endpoint::new().unwrap();
+        let client = Process::spawn(server.uri(), |uri| {
+            let endpoint = Endpoint::facing(uri).unwrap();
+            Parent::hear();
+            let _connection = endpoint.reach(uri);
+            Parent::hear();
+        });
+        let mut files: Vec<_> = (0..3000).map(|_| File::open("/dev/null").unwrap()).collect();
+        // The client's socket takes this number, which is far from the listener's and from the next free one.
+        files.remove(1500);
+        client.tell("connect");
+        let _connection = server.admit();
+        assert_eq!(inherited(), [""; 0]);
     });
 }
 

@@ -15,7 +15,7 @@ use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 
 use crate::error::{Error, Result};
 
-/// How far from the likely numbers a connection's socket is looked for.
+/// How far from the likely numbers a connection's socket is looked for, before all are.
 const REACH: RawFd = 1024;
 /// More descriptors than a provider opens at once. They all lie below this many free numbers.
 const FREE_NUMBERS: usize = 64;
@@ -67,9 +67,10 @@ fn around(near: &[RawFd]) -> impl Iterator<Item = RawFd> {
     numbers.filter(|&number| number >= 0)
 }
 
-/// Looks around `near` for a socket, and keeps it from the programs that this process starts.
+/// Looks for a socket, first around `near`, and keeps it from the programs that this process starts.
 fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
-    let found = around(near).find(|&number| is_wanted(borrow(number)))?;
+    // Among thousands of descriptors, it may have filled a gap that is far from any of those.
+    let found = around(near).chain(inheritable()).find(|&number| is_wanted(borrow(number)))?;
     fcntl_setfd(borrow(found), FdFlags::CLOEXEC).ok().map(|()| found)
 }
 
