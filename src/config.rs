@@ -162,6 +162,15 @@ impl Section {
             "pid" if sm => self.sm.pid = Some(number(value, 0..=u32::MAX)?),
             "id" if sm => self.sm.id = Some(number(value, 0..=u32::MAX)?),
             "mss" if sm => self.mss = Some(number(value, 64..=MAX_MESSAGE)?),
+            // Were `keyfile` passed over like any unknown key, the endpoint would let everybody in.
+            _ if known => {
+                let joined = |key: &str| key.replace(|c: char| !c.is_alphanumeric(), "");
+                if let Some(meant) =
+                    KEYS.iter().find(|&&meant| meant != key && meant.contains('_') && joined(meant) == joined(key))
+                {
+                    return Err(format!("write {meant}"));
+                }
+            }
             _ => {}
         }
         Ok(())
