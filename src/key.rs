@@ -44,7 +44,7 @@ impl Key {
         key.map(Arc::new).map(Self).ok_or_else(|| Error::invalid("the key is empty: give it some 32 random bytes"))
     }
 
-    /// Takes a file's bytes, less the line ends that an editor or `echo` leaves after them.
+    /// Takes a file's bytes, less the byte-order mark and the line ends that an editor or `echo` puts around them.
     pub(crate) fn from_file(path: &Path) -> Result<Self> {
         let wrong = |cause: &dyn fmt::Display| Error::invalid(format!("cannot use the key file {path:?}: {cause}"));
         let mut bytes = Vec::new();
@@ -53,7 +53,7 @@ impl Key {
             return Err(wrong(&format_args!("it is over the limit of {MAX_FILE} bytes")));
         }
         while bytes.pop_if(|byte| b"\r\n".contains(byte)).is_some() {}
-        Self::new(&bytes).map_err(|error| wrong(&error))
+        Self::new(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)).map_err(|error| wrong(&error))
     }
 
     pub(crate) fn prove(&self, role: Role, nonces: &Nonces) -> Proof {

@@ -169,6 +169,8 @@ fn a_key_file_holds_the_key_less_its_line_end_and_a_bad_one_is_named() {
             fs::write("/run/key", format!("{SECRET}{end}")).unwrap();
             from_file().unwrap().join(&server).1.disconnect();
         }
+        fs::write("/run/key", format!("\u{feff}{SECRET}\r\n")).unwrap();
+        from_file().unwrap().join(&server);
     });
 }
 
