@@ -34,6 +34,21 @@ fn containers_that_share_a_directory_share_memory() {
 }
 
 #[test]
+fn a_host_and_its_container_share_memory_though_only_one_sees_the_others_process() {
+    isolated(|| {
+        fn visit(uri: &str) {
+            let endpoint = Endpoint::facing(uri).unwrap();
+            Remote::open(&endpoint, uri, MIB).exercise(&endpoint);
+        }
+        let host = Host::new();
+        let _inside = Echo::from(host.spawn(URI, |uri| as_process_1(|| Echo::role(uri))));
+        visit(URI);
+        let outside = Echo::start("ipc:///run/outside");
+        host.spawn(&outside.uri, |uri| as_process_1(|| visit(uri))).finish();
+    });
+}
+
+#[test]
 fn the_death_of_a_container_is_noticed_and_its_file_is_replaced() {
     isolated(|| {
         let host = Host::new();
