@@ -44,7 +44,7 @@ impl Key {
         key.map(Arc::new).map(Self).ok_or_else(|| Error::invalid("the key is empty: give it some 32 random bytes"))
     }
 
-    /// Takes a file's bytes, less the byte-order mark and the line ends that an editor or `echo` puts around them.
+    /// Takes a file's bytes. Text loses the white space and byte-order mark that an editor or `echo` puts around it.
     pub(crate) fn from_file(path: &Path) -> Result<Self> {
         let wrong = |cause: &dyn fmt::Display| Error::invalid(format!("cannot use the key file {path:?}: {cause}"));
         let mut bytes = Vec::new();
@@ -52,8 +52,8 @@ impl Key {
         if read.map_err(|error| wrong(&error))? > MAX_FILE {
             return Err(wrong(&format_args!("it is over the limit of {MAX_FILE} bytes")));
         }
-        while bytes.pop_if(|byte| b"\r\n".contains(byte)).is_some() {}
-        Self::new(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)).map_err(|error| wrong(&error))
+        let text = str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{feff}').trim_ascii());
+        Self::new(text.map_or(&bytes, str::as_bytes)).map_err(|error| wrong(&error))
     }
 
     pub(crate) fn prove(&self, role: Role, nonces: &Nonces) -> Proof {

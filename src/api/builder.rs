@@ -181,8 +181,8 @@ impl Builder {
         self
     }
 
-    /// Reads the [`key`](Self::key) from a file of up to 4 KiB, less a UTF-8 byte-order mark and any line ends at its
-    /// end. If that fails, so does opening the endpoint.
+    /// Reads the [`key`](Self::key) from a file of up to 4 KiB. If that fails, so does opening the endpoint. In a
+    /// file of UTF-8 text, a byte-order mark and white space at either end are not part of the key.
     pub fn key_file(mut self, path: impl AsRef<Path>) -> Self {
         self.key = Some(Key::from_file(path.as_ref()));
         self

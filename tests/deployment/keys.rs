@@ -155,7 +155,7 @@ fn the_key_never_travels_or_prints_and_the_payload_waits_for_the_proofs() {
 }
 
 #[test]
-fn a_key_file_holds_the_key_less_its_line_end_and_a_bad_one_is_named() {
+fn a_key_file_holds_bytes_or_trimmed_text_and_a_bad_one_is_named() {
     isolated(|| {
         let from_file = || Endpoint::builder().key_file("/run/key").bind("sm://");
         assert_names(&from_file().unwrap_err(), "the key file \"/run/key\": No such file");
@@ -165,12 +165,16 @@ fn a_key_file_holds_the_key_less_its_line_end_and_a_bad_one_is_named() {
         }
         assert_names(&keyed("").bind("sm://").unwrap_err(), "the key is empty");
         let server = keyed(SECRET).bind("sm://").unwrap();
-        for end in ["", "\n", "\r\n"] {
+        for end in ["", "\n", "\r\n", " \n\t\n"] {
             fs::write("/run/key", format!("{SECRET}{end}")).unwrap();
             from_file().unwrap().join(&server).1.disconnect();
         }
         fs::write("/run/key", format!("\u{feff}{SECRET}\r\n")).unwrap();
         from_file().unwrap().join(&server);
+        // Random bytes may start or end like white space, and must match the same bytes given to `key`.
+        let bytes = b" \xff\x00\n";
+        fs::write("/run/key", bytes).unwrap();
+        from_file().unwrap().join(&Endpoint::builder().key(bytes).bind("sm://").unwrap());
     });
 }
 
