@@ -22,6 +22,10 @@ fn every_link() -> Vec<String> {
     network.chain(["sm://".into(), "ipc:///run/socket".into()]).collect()
 }
 
+fn boards_of(process: u32) -> usize {
+    fs::read_to_string(format!("/proc/{process}/maps")).unwrap().matches("fabricci-board").count()
+}
+
 #[test]
 fn peers_with_the_same_key_connect_and_all_others_are_told_why_not() {
     isolated(|| {
@@ -61,6 +65,7 @@ fn the_key_guards_every_listener_and_refused_peers_hold_nothing() {
         let open = |key| ways.map(|(near, uri)| (keyed(key).same_host(near).facing(uri).unwrap(), uri));
         let members = open(SECRET);
         members.iter().for_each(|(member, uri)| _ = talk(member, uri));
+        eventually("the server has the two local members' boards beside its own", || boards_of(echo.id()) == 3);
         let (before, strangers) = (Usage::of(echo.id()), open("guess"));
         for (stranger, uri) in strangers.iter().cycle().take(60) {
             assert_is!(refusal(stranger, uri, PATIENCE), Error::Authentication { .. });
@@ -106,7 +111,7 @@ fn only_a_peer_that_has_proved_itself_gets_memory_that_others_share() {
         let server = keyed(SECRET).bind("ipc:///run/keyed").unwrap();
         assert!(!shares_a_file_with_a_silent_client("/run/keyed"));
 
-        let boards = || fs::read_to_string("/proc/self/maps").unwrap().matches("fabricci-board").count();
+        let boards = || boards_of(std::process::id());
         let member = keyed(SECRET).bind("sm://").unwrap();
         let before = boards();
         let _connections = member.join(&server);
