@@ -196,3 +196,68 @@ impl Links {
         self.each().for_each(|(_, link)| link.conceal(memory));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+    use crate::error::Error;
+    use crate::link::{Cause, Token, Traits};
+    use crate::uri::Address;
+
+    /// A network on which nothing happens, and a sink for it. It counts its polls.
+    #[derive(Clone, Default)]
+    struct Idle(Arc<AtomicU32>);
+
+    impl Link for Idle {
+        fn connect(&mut self, _: &Address, _: Token, _: Duration) -> Result<(Channel, Traits)> {
+            unreachable!()
+        }
+        fn send(&mut self, _: Channel, _: Header, _: &[Span<'_>]) -> bool {
+            unreachable!()
+        }
+        fn close(&mut self, _: Channel) {}
+        fn poll(&mut self, _: &mut dyn Sink) -> bool {
+            self.0.fetch_add(1, Ordering::Relaxed);
+            false
+        }
+        fn tend(&mut self, _: &mut dyn Sink, _: Instant, _: bool) -> bool {
+            false
+        }
+        fn arm(&mut self) -> Rest {
+            Rest::UntilSignalled
+        }
+        fn descriptors(&self) -> Vec<RawFd> {
+            Vec::new()
+        }
+    }
+
+    impl Sink for Idle {
+        fn incoming(&mut self, _: Channel, _: Traits) -> Token {
+            0
+        }
+        fn frame(&mut self, _: Token, _: Header, _: Span<'_>) {}
+        fn datagram(&mut self, _: Token, _: Span<'_>) {}
+        fn writable(&mut self, _: Token) {}
+        fn transferred(&mut self, _: Token, _: u32, _: bool) {}
+        fn closed(&mut self, _: Token, _: Cause) {}
+        fn failed(&mut self, _: Error) {}
+    }
+
+    impl FrameSink for Idle {}
+
+    #[test]
+    fn beside_hot_rings_an_idle_network_is_still_polled_but_takes_under_a_twentieth_of_the_time() {
+        const POLLS: u32 = 100_000;
+        let (mut idle, mut shm) = (Idle::default(), Shm::new(64, false).unwrap());
+        let address = shm.listen(&Address::Sm(String::new())).unwrap();
+        shm.connect(&address, 0, Duration::MAX).unwrap();
+        let mut links = Links { local: Some(shm), ..Links::only(idle.clone()) };
+        for _ in 0..POLLS {
+            links.poll(&mut idle, Expect::Reply);
+        }
+        let polls = idle.0.load(Ordering::Relaxed);
+        assert!(polls > 0 && polls * NETWORK_WEIGHT < POLLS / 20, "{polls} polls of the network");
+    }
+}
