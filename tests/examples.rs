@@ -279,21 +279,20 @@ fn all_to_all_takes_its_rank_from_slurm_or_open_mpi() {
 }
 
 #[test]
-fn the_keyed_client_reaches_a_configured_echo_server_only_with_its_key() {
-    let Some(namespace) = Namespace::new() else { return };
-    let folder = scratch("keyed");
-    fs::write(folder.join("key"), "secret").unwrap();
-    fs::write(
-        folder.join("cci.ini"),
-        "[store]\ntransport = tcp\nip = 0.0.0.0\nport = 5555\nsame_host = 1\nkey_file = key",
-    )
-    .unwrap();
-    let mut server = start(namespace.command(path("echo_server")).env("CCI_CONFIG", folder.join("cci.ini")));
-    server.line();
-    let client = |key: &str| {
-        start(namespace.command(path("keyed_client")).arg("tcp://127.0.0.1:5555").arg(folder.join(key)).arg("hello"))
-    };
-    assert_eq!(client("key").succeeds(), [format!("hello over sm from process {} of user 0", server.child.id())]);
-    client("cci.ini").fails_with("keys differ");
-    fs::remove_dir_all(folder).unwrap();
+fn the_deployment_pages_commands_print_what_it_shows() {
+    let Some(_namespace) = Namespace::new() else { return };
+    let page = include_str!("../docs/deployment.md");
+    let block = |start| page.split_once(start).unwrap().1.split_once("```").unwrap().0;
+    // The first paragraph builds the examples and finds them.
+    let commands = block("```sh\n").split_once("\n\n").unwrap().1;
+    let programs = ["echo_server", "keyed_client"].map(path);
+    let mut unshare = Command::new("unshare");
+    unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    // The server is the shell's child, and so ends with it whatever happens.
+    unshare.args(["--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"]);
+    unshare.arg(format!("PATH=$0:$PATH; mount -t tmpfs scratch /run || exit; exec 2>&1\n{commands}"));
+    let lines = start(unshare.arg(programs[0].parent().unwrap())).succeeds();
+    let without_pid = |line: &str| line.split(' ').filter(|word| word.parse::<u32>().is_err()).collect::<String>();
+    let shown: Vec<_> = block("```text\n").lines().map(without_pid).collect();
+    assert_eq!(lines.iter().map(|line| without_pid(line)).collect::<Vec<_>>(), shown);
 }
