@@ -7,17 +7,24 @@ use crate::hosts::*;
 use crate::support::system::run;
 use crate::support::*;
 
-/// The sockets and epoll sets that a new program finds open, past its standard streams.
+/// The sockets, epoll sets and shared memory that a new program finds open, past its standard streams.
 fn inherited() -> Vec<String> {
     let listing = run("find /proc/self/fd/ -mindepth 1 -printf %f:%l\\n");
     let is_standard = |line: &str| ["0:", "1:", "2:"].iter().any(|start| line.starts_with(start));
-    listing.lines().filter(|line| !is_standard(line) && !line.contains(":/")).map(Into::into).collect()
+    let is_file = |line: &str| line.contains(":/") && !line.contains(":/memfd:");
+    listing.lines().filter(|line| !is_standard(line) && !is_file(line)).map(Into::into).collect()
 }
 
 #[test]
 fn a_child_inherits_no_descriptor_of_the_provider() {
     isolated(|| {
         system::set_limit(rustix::process::Resource::Nofile, None);
+        let (server, client) =
+            (Endpoint::builder().also_listen("ipc:///run/socket").open().unwrap(), Endpoint::new().unwrap());
+        let (to_server, to_client) = client.join(&server);
+        let local = Pair { client, server, to_server, to_client };
+        local.assert_rma_works(MIB);
+        assert_eq!(inherited(), [""; 0], "on the default device");
         for scheme in ip_schemes() {
             let pair = Pair::new(&format!("{scheme}127.0.0.1:0"));
             pair.assert_rma_works(MIB);
