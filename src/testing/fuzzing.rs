@@ -237,11 +237,8 @@ pub fn handshake(input: &[u8]) {
 }
 
 fn handshake_with(input: &mut Input<'_>, secrets: [&str; 2]) {
-    let mut pair = input.pair_with(secrets.map(|secret| {
-        let mut settings = Settings::default();
-        settings.key = Key::new(secret.as_bytes()).ok();
-        settings
-    }));
+    let mut pair = input
+        .pair_with(secrets.map(|secret| Settings { key: Key::new(secret.as_bytes()).ok(), ..Settings::default() }));
     pair.connect(0, b"payload", input.pick(&ATTRIBUTES), 1).expect("the link takes every connect");
     let mut programs = Programs { unfinished: [1].into(), rejects: input.pick(&[false, true]), ..Programs::default() };
     while !input.0.is_empty() {

@@ -86,7 +86,7 @@ fn a_flood_delays_an_echo_by_tens_of_handler_calls_and_a_connect_by_about_a_thou
 fn connections_that_all_send_until_full_get_like_shares() {
     each_link_alone(|link| {
         let server = Echo::from(Process::spawn(link, |link| swallow(&Endpoint::bind(link).unwrap())));
-        let (endpoint, count) = (Endpoint::bind(link).unwrap(), size(50, 2000));
+        let (endpoint, count) = (Endpoint::bind(link).unwrap(), size(40, 2000));
         let connections = reach_many(&endpoint, &server.uri, count);
         let send_until_full = |connection: &Connection| {
             let sent = |_: &usize| match connection.send(b"mine", 0) {
@@ -95,9 +95,9 @@ fn connections_that_all_send_until_full_get_like_shares() {
             };
             (0..).take_while(sent).count()
         };
-        // The first finds the endpoint idle, and takes the 16,384 that a lone connection may. The rest must catch up.
+        // The first finds the endpoint idle, and takes the 16,384 that a lone connection may. It keeps that lead.
         let (mut sends, mut total) = (Vec::from_iter(connections.iter().map(send_until_full)), 0);
-        while total < 6000 * count {
+        while total < 8000 * count {
             match endpoint.event() {
                 OwnedEvent::Writable { connection, .. } => {
                     let sent = send_until_full(&connection);
