@@ -8,7 +8,7 @@ use crate::device::{Device, devices};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::link::{Layout, Links, fabric};
-use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
+use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
 use crate::uri::{self, Address, MAX_URI, Transport};
 
@@ -73,7 +73,7 @@ impl Builder {
             dial_only: self.dial_only,
             any_user: self.any_user,
             settings: fabric::Settings {
-                max_message: max_message.min(MAX_MESSAGE),
+                max_message,
                 mtu: device.and_then(|device| device.mtu),
             },
         })?;

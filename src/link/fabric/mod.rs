@@ -96,7 +96,6 @@ pub(crate) struct Opened {
 }
 
 pub(crate) fn open(address: &Address, settings: &Settings, usage: Usage) -> Result<Opened> {
-    Error::check_size("message limit", settings.max_message, packet::MAX_MESSAGE)?;
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
     match address {
         Address::Socket(transport, _) | Address::Several(transport, ..) => {

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::link::{FRAME_OVERHEAD, Header};
 use crate::memory::Span;
 
-/// The highest limit on a message that an endpoint can have.
+/// The longest message that goes as one frame.
 pub(super) const MAX_MESSAGE: usize = 64 << 10;
 
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
