@@ -84,6 +84,13 @@ mod os {
 
         pub(crate) use heavy as heavy_global;
 
+        /// The model has no signals.
+        pub(crate) fn set_mutex_in_use(_address: usize) {}
+
+        pub(crate) fn mutex_in_use() -> usize {
+            0
+        }
+
         pub(crate) fn has_heavy() -> bool {
             true
         }

@@ -4,6 +4,7 @@
 //! kernel run a full fence on every other CPU in question.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::atomic::compiler_fence;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Duration;
@@ -77,6 +78,20 @@ fn thread_address() -> usize {
     struct Marker(#[expect(dead_code, reason = "gives it an address of its own")] u8);
     thread_local!(static MARKER: Marker = const { Marker(0) });
     MARKER.with(|marker| std::ptr::from_ref(marker).addr())
+}
+
+thread_local!(static MUTEX_IN_USE: Cell<usize> = const { Cell::new(0) });
+
+/// Notes the address of a lock whose mutex this thread is about to take or release, or 0 once it is through.
+pub(crate) fn set_mutex_in_use(address: usize) {
+    light();
+    MUTEX_IN_USE.set(address);
+    light();
+}
+
+/// For a signal handler, which may find its thread anywhere.
+pub(crate) fn mutex_in_use() -> usize {
+    MUTEX_IN_USE.get()
 }
 
 /// Waits a little for another thread, and longer after many attempts: that thread may need this core.

@@ -79,6 +79,9 @@ impl Shared {
             let left = linger.saturating_sub(start.elapsed());
             self.wait(Want::Quiet, Some(left), |engine| engine.protocol.wind_down().then_some(()));
             self.finish_close();
+            // Not at exit, where a signal may have interrupted this thread inside the reactor or a runtime.
+            #[cfg(feature = "tokio")]
+            self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);
         }
     }
 
@@ -119,8 +122,38 @@ impl Shared {
             engine.sleepers.wake_all(errands);
             drop((entered, events));
         }
-        #[cfg(feature = "tokio")]
-        self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);
         with_open_endpoints(|endpoints| endpoints.retain(|other| !std::ptr::eq(&**other, self)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+
+    use super::*;
+    use crate::link::Links;
+    use crate::os::sync;
+    use crate::protocol::{Protocol, Settings};
+
+    #[test]
+    fn each_of_many_short_lived_threads_earns_the_bias() {
+        sync::register();
+        let protocol = Protocol::new(Links::default(), String::new(), Settings::default(), Instant::now());
+        let shared = crate::runtime::start(protocol, Duration::ZERO, false).unwrap();
+        // All exist from the start, so that none has the id of an earlier one.
+        let threads = [(); 40].map(|()| {
+            let (shared, (go, turn)) = (Arc::clone(&shared), mpsc::channel());
+            let earn = move |()| {
+                (0..1000).for_each(|_| drop(shared.enter()));
+                shared.engine.lock_if_biased().is_some()
+            };
+            (go, thread::spawn(move || turn.recv().map(earn).unwrap()))
+        });
+        for (go, thread) in threads {
+            go.send(()).unwrap();
+            assert_eq!(thread.join().unwrap(), sync::has_heavy());
+        }
+        shared.close();
     }
 }

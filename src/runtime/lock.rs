@@ -51,7 +51,18 @@ pub(crate) struct Guard<'a, T> {
 
 enum Hold<'a> {
     Seat(&'a AtomicBool),
-    Mutex(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, History>),
+    Mutex(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, History>, InUse),
+}
+
+/// Dropped after the mutex is released. `holder` cannot change at the same instant as the mutex, so a signal handler
+/// needs this to know that it must not wait for that.
+struct InUse;
+
+impl Drop for InUse {
+    #[inline(never)]
+    fn drop(&mut self) {
+        sync::set_mutex_in_use(0);
+    }
 }
 
 /// The guard of the thread with the bias, small enough to live in registers.
@@ -98,13 +109,13 @@ impl<T> Lock<T> {
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         match self.take_seat(FLAGS) {
             Some(seat) => Guard { lock: self, hold: Hold::Seat(seat) },
-            None => Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(true)) },
+            None => Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(true), InUse) },
         }
     }
 
     /// For a thread that steps in now and then: it never earns the bias, nor makes it harder to earn.
     pub(crate) fn lock_as_guest(&self) -> Guard<'_, T> {
-        Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(false)) }
+        Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(false), InUse) }
     }
 
     #[inline(always)]
@@ -141,6 +152,7 @@ impl<T> Lock<T> {
     fn lock_mutex(&self, resident: bool) -> MutexGuard<'_, History> {
         let me = sync::thread_id();
         assert!(!self.is_held_by_this_thread(), "fabricci was called from inside one of its own calls");
+        self.note_mutex_in_use();
         let mut history = self.history.try_lock().unwrap_or_else(|| {
             self.waiters.fetch_add(1, Ordering::Relaxed);
             let history = self.history.lock();
@@ -181,12 +193,18 @@ impl<T> Lock<T> {
         history
     }
 
+    fn note_mutex_in_use(&self) {
+        sync::set_mutex_in_use(std::ptr::from_ref(self).addr());
+    }
+
     fn bias(&self, ordering: Ordering) -> u64 {
         self.gate.load(ordering) & !FLAGS
     }
 
     /// Frees this thread's seat for another, as it is ending.
     pub(crate) fn vacate(&self) {
+        self.note_mutex_in_use();
+        let _in_use = InUse;
         let mut history = self.history.lock();
         if self.bias(Ordering::Relaxed) ^ sync::thread_id() < SEATS as u64 {
             self.gate.fetch_and(FLAGS, Ordering::Relaxed);
@@ -205,6 +223,7 @@ impl<T> Lock<T> {
         let me = sync::thread_id();
         let inside = |bias: u64| bias ^ me < SEATS as u64 && self.busy[seat_of(bias)].load(Ordering::Relaxed);
         self.holder.load(Ordering::Relaxed) == me
+            || sync::mutex_in_use() == std::ptr::from_ref(self).addr()
             || inside(self.bias(Ordering::Acquire))
             || inside(self.revoking.load(Ordering::Relaxed))
     }
@@ -232,6 +251,7 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn leave_mutex(&self) {
+        self.note_mutex_in_use();
         self.holder.store(0, Ordering::Relaxed);
         let bias = self.bias(Ordering::Relaxed);
         if bias != 0 {
