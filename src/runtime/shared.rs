@@ -239,6 +239,13 @@ impl Entered<'_> {
     pub(super) fn split(&mut self) -> (&mut Engine, &mut Errands) {
         (&mut self.guard, &mut self.errands)
     }
+
+    /// Finds out by doing the unlock's work now. If the answer is yes, the unlock must come next.
+    pub(super) fn can_unlock_without_waking_a_task(&mut self) -> bool {
+        self.guard.settle(&self.shared.signals, &mut self.errands);
+        self.guard.watch.is_settled = !self.errands.wake_a_task();
+        self.guard.watch.is_settled
+    }
 }
 
 impl Drop for Entered<'_> {

@@ -11,16 +11,26 @@ use crate::protocol::{Waiter, Want};
 
 /// Wakers to call, and to drop. Either can run the program's code, so it is done once the lock is released.
 #[derive(Default)]
-pub(super) struct Errands(SmallVec<[(Waker, bool); 2]>);
+pub(super) struct Errands(SmallVec<[(Waker, Errand); 2]>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Errand {
+    Discard,
+    Wake(Role),
+}
 
 impl Errands {
     pub(super) fn discard(&mut self, waker: Option<Waker>) {
-        self.0.extend(waker.map(|waker| (waker, false)));
+        self.0.extend(waker.map(|waker| (waker, Errand::Discard)));
+    }
+
+    pub(super) fn wake_a_task(&self) -> bool {
+        self.0.iter().any(|&(_, errand)| errand == Errand::Wake(Role::Task))
     }
 
     #[inline(never)]
     fn run(&mut self) {
-        self.0.drain(..).filter(|&(_, wake)| wake).for_each(|(waker, _)| waker.wake());
+        self.0.drain(..).filter(|&(_, errand)| errand != Errand::Discard).for_each(|(waker, _)| waker.wake());
     }
 }
 
@@ -91,7 +101,7 @@ impl Sleepers {
     }
 
     fn wake(&mut self, waiter: Waiter, errands: &mut Errands) {
-        errands.0.extend(self.take_waker(waiter).map(|waker| (waker, true)));
+        errands.0.extend(self.take_waker(waiter).map(|waker| (waker, Errand::Wake(self.all[waiter].role))));
     }
 
     /// Wakes one whose turn in a queue has come.

@@ -166,20 +166,27 @@ impl Shared {
         let (leads, mut place) = (!engine.sleepers.has_leader(), None);
         if leads {
             engine.suspend(&mut place, want, Role::Leader, Arc::clone(&self.signals.leader).into());
-            if engine.arm(&self.signals) {
-                drop(engine);
-                self.signals.leader.sleep(&self.signals.sources, timeout);
-                engine = self.enter_even_if_closed()?;
-            }
         } else {
             engine.suspend(&mut place, want, Role::Follower, thread_waker());
+        }
+        let is_ready = !leads || engine.arm(&self.signals);
+        // A task's waker may wait on the endpoint or panic, so it must not run while this thread counts as asleep.
+        if is_ready && engine.can_unlock_without_waking_a_task() {
             drop(engine);
-            timeout.map_or_else(thread::park, thread::park_timeout);
+            if leads {
+                self.signals.leader.sleep(&self.signals.sources, timeout);
+            } else {
+                timeout.map_or_else(thread::park, thread::park_timeout);
+            }
             engine = self.enter_even_if_closed()?;
         }
         let (inner, errands) = engine.split();
         inner.resume(place?, errands);
         inner.dismiss(place?, errands);
+        if errands.wake_a_task() {
+            drop(engine);
+            return self.enter_even_if_closed();
+        }
         Some(engine)
     }
 }

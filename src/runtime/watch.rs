@@ -76,6 +76,8 @@ pub(super) struct Watch {
     descriptor: Descriptor,
     /// The links were armed as the last thing before this unlock.
     armed: bool,
+    /// The next unlock has nothing left to do.
+    pub(super) is_settled: bool,
     alarm: Option<Instant>,
     sends: u32,
     #[cfg(feature = "tokio")]
@@ -153,7 +155,7 @@ impl Engine {
     /// Runs at each unlock while anybody may be asleep. Returns whether anybody still may.
     #[inline(never)]
     pub(super) fn settle(&mut self, signals: &Signals, errands: &mut Errands) -> bool {
-        if self.stage == Stage::Closed {
+        if std::mem::take(&mut self.watch.is_settled) || self.stage == Stage::Closed {
             return true;
         }
         let had_events = self.protocol.has_events();
