@@ -196,6 +196,8 @@ impl Engine {
 
     /// The reactor's part of an unlock. Returns whether it is needed.
     pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool) -> bool {
+        // The task that was woken for an event may never be polled, so the others in line must get their turn.
+        let armed = armed && !(self.sleepers.await_events() && self.protocol.has_events());
         let (needed, state) = (self.needs_reactor(), &mut self.watch.reactor);
         if state.next_call == NextCall::WhenLinksSignal && !(armed && needed) {
             state.next_call = NextCall::Never;

@@ -89,6 +89,11 @@ impl Sleepers {
         self.tasks != 0
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn await_events(&self) -> bool {
+        !self.for_events.is_empty()
+    }
+
     /// How many have been woken, and have yet to run.
     #[cfg(feature = "tokio")]
     pub(super) fn woken(&self) -> usize {
