@@ -87,6 +87,10 @@ impl Handle {
         if shared.send_at_once::<false>(id, parts, report) {
             return Ok(());
         }
+        #[cfg(feature = "tokio")]
+        if shared.send_beside_tasks(id, parts, report) {
+            return Ok(());
+        }
         shared.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
     }
 

@@ -118,15 +118,26 @@ impl<T> Lock<T> {
         Guard { lock: self, hold: Hold::Mutex(self.lock_mutex(false), InUse) }
     }
 
+    /// The same, for a thread that may have the bias already.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn lock_without_earning_bias(&self) -> Guard<'_, T> {
+        self.take_seat(FLAGS).map_or_else(|| self.lock_as_guest(), |seat| Guard { lock: self, hold: Hold::Seat(seat) })
+    }
+
     #[inline(always)]
     pub(crate) fn lock_if_biased(&self) -> Option<Seated<'_, T>> {
-        Some(Seated { value: &self.value, seat: self.take_seat(FLAGS)? })
+        self.lock_if_unflagged_except(FLAGS)
     }
 
     /// The same, if no flag is raised either. That costs no instruction more.
     #[inline(always)]
     pub(crate) fn lock_if_unflagged(&self) -> Option<Seated<'_, T>> {
-        Some(Seated { value: &self.value, seat: self.take_seat(0)? })
+        self.lock_if_unflagged_except(0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_if_unflagged_except(&self, flags: u64) -> Option<Seated<'_, T>> {
+        Some(Seated { value: &self.value, seat: self.take_seat(flags)? })
     }
 
     #[inline(always)]
@@ -264,7 +275,7 @@ impl<T> Guard<'_, T> {
     /// Whether this entry gave the thread a seat, which it should [vacate](Lock::vacate) when it ends.
     #[inline(always)]
     pub(crate) fn has_earned_bias(&self) -> bool {
-        matches!(self.hold, Hold::Mutex(_)) && self.lock.bias(Ordering::Relaxed) != 0
+        matches!(self.hold, Hold::Mutex(..)) && self.lock.bias(Ordering::Relaxed) != 0
     }
 }
 
@@ -273,7 +284,7 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         match self.hold {
             Hold::Seat(seat) => seat.store(false, Ordering::Release),
-            Hold::Mutex(_) => self.lock.leave_mutex(),
+            Hold::Mutex(..) => self.lock.leave_mutex(),
         }
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
-use super::shared::{Engine, Shared};
+use super::shared::{Engine, Shared, Stage};
 use super::watch::Signals;
 use crate::error::{Error, Result};
 use crate::os::poller::{Poller, Trigger, register_with_tokio};
@@ -25,6 +25,11 @@ use crate::protocol::Waiter;
 
 /// While somebody polls the endpoint, this is how often we check that they still do.
 const CHECK_ON_POLLER: Duration = Duration::from_millis(1);
+/// A program is busy once it has sent or taken this many messages with no sleep on the links, and until it pauses.
+const BUSY_CALLS: u32 = 64;
+/// Arming the links between the calls of a busy program would cost each several system calls. So we look this often
+/// instead, which is the longest that a sleeping task's news waits if the program stops.
+const CHECK_WHILE_BUSY: Duration = Duration::from_micros(200);
 
 pub(super) struct Reactor {
     /// The bell, the alarm and the sources. A source signals once for each arming, so that traffic which a spinning
@@ -51,6 +56,10 @@ pub(super) struct ReactorState {
     alarm_is_set: bool,
     /// The latest attempt found nothing, so its caller is probably about to make another.
     polling: bool,
+    /// The sends and the successful attempts since the links were armed, and that count when a runtime last called us.
+    calls: u32,
+    calls_seen: u32,
+    is_busy: bool,
     /// The task that spins for all.
     pub(super) spinner: Option<Waiter>,
     /// With no background thread, the runtimes go on making progress when no task waits.
@@ -61,9 +70,21 @@ impl ReactorState {
     #[inline(always)]
     pub(super) fn note_attempt(&mut self, found: bool) {
         self.polling = !found;
-        if found && self.next_call == NextCall::AtAlarm {
-            self.next_call = NextCall::Never;
+        if found {
+            self.note_call();
+            if self.next_call == NextCall::AtAlarm && !self.is_busy {
+                self.next_call = NextCall::Never;
+            }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn note_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+    }
+
+    pub(super) fn awaits_links(&self) -> bool {
+        self.next_call == NextCall::WhenLinksSignal
     }
 }
 
@@ -157,12 +178,21 @@ impl Shared {
     }
 
     fn serve_tasks(&self, reactor: &Reactor) {
-        let Some(mut engine) = self.try_enter() else { return };
+        // An idle worker runs this, and must not make the bias harder to earn for the one that is at work.
+        let mut engine = self.begin_call(self.engine.lock_without_earning_bias());
+        if engine.stage == Stage::Closed {
+            return;
+        }
         let state = &mut engine.watch.reactor;
         (state.next_call, state.alarm_is_set) = (NextCall::Never, false);
         let somebody_polls = std::mem::take(&mut state.polling);
+        let is_busy = std::mem::replace(&mut state.calls_seen, state.calls) != state.calls && state.calls >= BUSY_CALLS;
+        state.is_busy = is_busy;
         if !engine.needs_reactor() {
         } else if somebody_polls {
+            engine.check_on_poller(reactor);
+        } else if is_busy {
+            engine.protocol.tick(Instant::now(), true);
             engine.check_on_poller(reactor);
         } else if !engine.protocol.tick(Instant::now(), true) {
             engine.arm_for_tasks(&self.signals);
@@ -175,13 +205,13 @@ impl Engine {
         self.sleepers.tasks_sleep() || self.watch.reactor.permanent
     }
 
-    /// Leaves the progress to one who is polling, who may stop without a word.
+    /// Leaves the progress to one who is polling or busy, who may stop without a word.
     pub(super) fn check_on_poller(&mut self, reactor: &Reactor) {
         let state = &mut self.watch.reactor;
         if state.next_call != NextCall::AtOnce {
             state.next_call = NextCall::AtAlarm;
             if !std::mem::replace(&mut state.alarm_is_set, true) {
-                reactor.alarm.set(Some(CHECK_ON_POLLER));
+                reactor.alarm.set(Some(if state.is_busy { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
             }
         }
     }
@@ -190,8 +220,12 @@ impl Engine {
     pub(super) fn arm_for_tasks(&mut self, signals: &Signals) {
         let Some(reactor) = signals.reactor.get() else { return };
         let armed = self.arm(signals) && signals.sources.iter().all(|&fd| reactor.poller.renew(fd, 0).is_ok());
-        self.watch.reactor.next_call = if armed { NextCall::WhenLinksSignal } else { NextCall::Never };
-        self.watch.reactor.polling = false;
+        let state = &mut self.watch.reactor;
+        state.next_call = if armed { NextCall::WhenLinksSignal } else { NextCall::Never };
+        state.polling = false;
+        if armed {
+            (state.calls, state.calls_seen, state.is_busy) = (0, 0, false);
+        }
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.

@@ -127,11 +127,16 @@ impl Shared {
         if !self.origin.is_current() {
             return None;
         }
-        let mut entered = self.wrap(self.lock());
+        Some(self.begin_call(self.lock()))
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_call<'a>(&'a self, guard: Guard<'a, Engine>) -> Entered<'a> {
+        let mut entered = self.wrap(guard);
         if self.engine.flags() & !WATCHED != 0 {
             self.attend(&mut entered);
         }
-        Some(entered)
+        entered
     }
 
     #[inline(always)]
@@ -183,6 +188,16 @@ impl Shared {
     pub(super) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
         engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
+    }
+
+    /// The same, even if tasks sleep on the endpoint, provided that a runtime is due to look at it for them.
+    #[cfg(feature = "tokio")]
+    #[inline(never)]
+    pub(super) fn send_beside_tasks(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+        let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
+        let Engine { protocol, watch, .. } = engine.get();
+        watch.reactor.note_call();
+        !watch.needs_armed_links && protocol.send_at_once::<false>(id, parts, report)
     }
 
     /// Enters in order to start an operation.

@@ -90,7 +90,9 @@ impl Wait<'_> {
             inner.resume(waiter, errands);
         }
         let mut found = check(inner);
-        let others_can_run = inner.sleepers.woken() > usize::from(self.place.is_some());
+        // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
+        let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
+        let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
         let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.shared.spin.is_zero();
         for _ in 0..if others_can_run {
             0
@@ -210,7 +212,7 @@ impl Shared {
     #[inline]
     pub(crate) async fn feed(self: &Arc<Self>, id: Id, parts: &[IoSlice<'_>]) -> Result<()> {
         self.begin_await().await?;
-        if self.send_at_once::<false>(id, Span::from_io_slices(parts), Report::NONE) {
+        if self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE) {
             return Ok(());
         }
         let len = Span::total(Span::from_io_slices(parts));

@@ -76,6 +76,9 @@ pub(super) struct Watch {
     descriptor: Descriptor,
     /// The links were armed as the last thing before this unlock.
     armed: bool,
+    /// Somebody sleeps on the links themselves, so even a send must arm them again.
+    #[cfg(feature = "tokio")]
+    pub(super) needs_armed_links: bool,
     /// The next unlock has nothing left to do.
     pub(super) is_settled: bool,
     alarm: Option<Instant>,
@@ -100,6 +103,8 @@ impl Watch {
         if self.descriptor == Descriptor::Quiet {
             self.sends += 1;
         }
+        #[cfg(feature = "tokio")]
+        self.reactor.note_call();
     }
 
     /// Notes whether an attempt by a caller who is awake found what it wanted.
@@ -187,6 +192,9 @@ impl Engine {
         #[cfg(feature = "tokio")]
         {
             self.watch.watched |= self.settle_reactor(signals, armed);
+            self.watch.needs_armed_links = self.watch.descriptor == Descriptor::Quiet
+                || self.sleepers.has_leader()
+                || self.watch.reactor.awaits_links();
         }
         self.watch.watched
     }
