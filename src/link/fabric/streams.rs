@@ -17,6 +17,8 @@ use crate::memory::{Piece, Span};
 const BURST: Duration = Duration::from_micros(20);
 /// No packet is held for longer than this while the program goes on calling.
 const LONGEST_HOLD: Duration = Duration::from_millis(1);
+/// A packet with this many frames belongs to a stream, whose sends read the clock only once in as many.
+const STREAM: u32 = 8;
 /// Frames share a packet up to this size.
 const SHARED_PACKET: usize = 64 << 10;
 /// The packets that one channel may have with the provider.
@@ -60,6 +62,10 @@ pub(super) struct Stream {
     open: Option<(Buffer, usize)>,
     /// The burst in which it last sent a frame at once.
     burst: u64,
+    /// The spell in which its last packet was one of several that were held, if that had more than one frame.
+    rotating_in: u64,
+    /// The frames in the packet being filled.
+    frames: u32,
     listed: bool,
     under_way: u32,
     injected: u32,
@@ -91,6 +97,12 @@ pub(super) struct Streams {
     /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
     /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
     burst: u64,
+    /// Counts the spells, which are runs of bursts less than [`LONGEST_HOLD`] apart. While streams rotate over channels,
+    /// even their first frames are held: each would get an ack of its own, and so cut the sender's window into ever
+    /// smaller pieces.
+    spell: u64,
+    /// The sends since the clock was read.
+    untimed: u32,
     /// When the latest send returned, and when `held` was last empty.
     last_send: Instant,
     held_since: Instant,
@@ -110,6 +122,8 @@ impl Streams {
             broken: Vec::new(),
             under_way: 0,
             burst: 1,
+            spell: 1,
+            untimed: 0,
             last_send: Instant::now(),
             held_since: Instant::now(),
             sent_since_poll: false,
@@ -140,6 +154,8 @@ impl Streams {
             refused: false,
             open: None,
             burst: 0,
+            rotating_in: 0,
+            frames: 0,
             listed: false,
             under_way: 0,
             injected: 0,
@@ -238,10 +254,24 @@ impl Streams {
         packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
         stream.open = Some((buffer, at + size));
         self.sent_since_poll = true;
-        let mut now = Instant::now();
-        self.burst += u64::from(now >= self.last_send + BURST);
-        let first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
-        if (first || at + size >= SHARED_PACKET) && self.flush(index) {
+        stream.frames = if at == PREFIX { 1 } else { stream.frames + 1 };
+        self.untimed += 1;
+        let is_full = at + size >= SHARED_PACKET;
+        if stream.frames <= STREAM || self.untimed >= STREAM || is_full {
+            self.flush_or_hold(index, is_full);
+        }
+        true
+    }
+
+    /// Follows the addition of a frame to a channel's packet.
+    fn flush_or_hold(&mut self, index: usize, is_full: bool) {
+        let (stream, mut now) = (&mut self.table[index], Instant::now());
+        if now >= self.last_send + BURST {
+            self.burst += 1;
+            self.spell += u64::from(now >= self.last_send + LONGEST_HOLD);
+        }
+        let is_first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
+        if (is_first && stream.rotating_in != self.spell || is_full) && self.flush(index) {
             now = Instant::now();
         } else if !std::mem::replace(&mut self.table[index].listed, true) {
             if self.held.is_empty() {
@@ -249,9 +279,8 @@ impl Streams {
             }
             self.held.push(index as u32);
         }
-        self.last_send = now;
+        (self.last_send, self.untimed) = (now, 0);
         self.flush_overdue(now);
-        true
     }
 
     /// Sends the held packets if they have waited long enough, or if they pin too much memory.
@@ -353,11 +382,14 @@ impl Streams {
             return;
         }
         let mut held = std::mem::take(&mut self.held);
+        let rotates = held.len() > 1;
         held.retain(|&index| {
             let index = index as usize;
             self.table.get(index).is_some_and(|stream| stream.listed) && {
                 let refused = !self.flush(index);
-                self.table[index].listed = refused;
+                let stream = &mut self.table[index];
+                stream.listed = refused;
+                stream.rotating_in = if rotates && stream.frames > 1 { self.spell } else { 0 };
                 refused
             }
         });
