@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 use crate::link::{Expect, Header, Links};
 use crate::memory::{Slot, Span};
 
+/// A round of progress comes each time this many more operations are queued on a connection.
+const LOOK_FOR_ACKS: usize = 128;
+
 /// What a call that finds its connection full wants to follow.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WhenFull {
@@ -97,7 +100,9 @@ impl Protocol {
     fn admit(&mut self, id: Id, len: usize, when_full: WhenFull) -> Result<(&mut Conn, &mut Hub, &mut Links)> {
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
         Error::check_size("message", len, conn.peer.max_message)?;
-        if !conn.has_room(&self.core.hub, len) {
+        // A program that only sends would otherwise queue behind acks that have long since arrived.
+        let may_have_credit = conn.tx.backlog.len() % LOOK_FOR_ACKS == LOOK_FOR_ACKS - 1;
+        if may_have_credit || !conn.has_room(&self.core.hub, len) {
             self.progress(Expect::Anything);
         }
         let hub = &mut self.core.hub;
