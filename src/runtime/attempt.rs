@@ -142,7 +142,7 @@ impl Shared {
 
     #[inline(never)]
     fn attempt_packed<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
-        let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_entered(caller) };
+        let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_flagged(caller) };
         match engine.get().take_plain(self.form(OWNED)) {
             Ok(delivery) => Packed::new(Some(delivery)),
             Err(Miss::NoEvents) => self.attempt_with_progress(caller, engine),
@@ -185,6 +185,34 @@ impl Shared {
         }
         self.stand_back(caller, round);
         Packed::new(None)
+    }
+
+    /// Tasks that sleep on the endpoint need nothing of an attempt, unless it brings their news or no runtime is due to
+    /// look at the endpoint for them.
+    #[inline(never)]
+    fn attempt_flagged<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
+        #[cfg(feature = "tokio")]
+        if let Some(mut seated) = self.engine.lock_if_unflagged_except(super::shared::WATCHED)
+            && let engine = seated.get()
+            && !(engine.watch.needs_armed_links || engine.watch.has_descriptor() || engine.sleepers.await_events())
+        {
+            let outcome = engine.take_plain(self.form(OWNED)).or_else(|miss| {
+                let mut round = Round::Busy;
+                if let Miss::NoEvents = miss {
+                    engine.protocol.renew_turn();
+                    round = engine.look_for_news_out_of_line(caller);
+                }
+                engine.take_plain(self.form(OWNED)).or_else(|_| engine.look_again(caller, round, OWNED))
+            });
+            engine.watch.note_attempt(outcome.is_ok());
+            let is_settled = engine.protocol.woken().is_empty() && engine.watch.reactor.call_is_due();
+            drop(seated);
+            if !is_settled {
+                drop(self.try_enter());
+            }
+            return Packed::new(outcome.inspect_err(|&round| self.stand_back(caller, round)).ok());
+        }
+        self.attempt_entered(caller)
     }
 
     #[inline(never)]

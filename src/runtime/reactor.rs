@@ -83,6 +83,11 @@ impl ReactorState {
         self.calls = self.calls.wrapping_add(1);
     }
 
+    #[inline(always)]
+    pub(super) fn call_is_due(&self) -> bool {
+        matches!(self.next_call, NextCall::AtOnce | NextCall::AtAlarm)
+    }
+
     pub(super) fn awaits_links(&self) -> bool {
         self.next_call == NextCall::WhenLinksSignal
     }
@@ -211,7 +216,8 @@ impl Engine {
         if state.next_call != NextCall::AtOnce {
             state.next_call = NextCall::AtAlarm;
             if !std::mem::replace(&mut state.alarm_is_set, true) {
-                reactor.alarm.set(Some(if state.is_busy { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
+                let is_urgent = state.is_busy && self.sleepers.hurried_tasks() > usize::from(state.spinner.is_some());
+                reactor.alarm.set(Some(if is_urgent { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
             }
         }
     }

@@ -30,7 +30,7 @@ pub(super) const CONTROL: u64 = 2 << 60;
 /// The background thread has taken over, and must be woken to tick again.
 pub(super) const BACKGROUND: u64 = 4 << 60;
 /// Somebody may be asleep on the endpoint.
-const WATCHED: u64 = 8 << 60;
+pub(super) const WATCHED: u64 = 8 << 60;
 
 #[repr(C)]
 pub(crate) struct Shared {

@@ -69,6 +69,8 @@ pub(super) struct Sleepers {
     followers: VecDeque<Waiter>,
     /// The tasks that have not been woken.
     tasks: usize,
+    /// The waiters for a request to connect.
+    acceptors: usize,
 }
 
 impl Sleepers {
@@ -87,6 +89,12 @@ impl Sleepers {
     #[cfg(feature = "tokio")]
     pub(super) fn tasks_sleep(&self) -> bool {
         self.tasks != 0
+    }
+
+    /// How many tasks sleep on something other than a request to connect, for which a millisecond is no delay.
+    #[cfg(feature = "tokio")]
+    pub(super) fn hurried_tasks(&self) -> usize {
+        self.tasks.saturating_sub(self.acceptors)
     }
 
     #[cfg(feature = "tokio")]
@@ -150,6 +158,7 @@ impl Engine {
         let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
         let waiter =
             *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
+        sleepers.acceptors += usize::from(is_new && want == Want::Request);
         let sleeper = &mut sleepers.all[waiter];
         assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
         if !std::mem::replace(&mut sleeper.queued, true) {
@@ -176,6 +185,7 @@ impl Engine {
         self.call_sleepers(errands);
         let sleepers = &mut self.sleepers;
         let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
+        sleepers.acceptors -= usize::from(want == Want::Request);
         let remove =
             |queue: &mut VecDeque<Waiter>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
         if queued && want == Want::Event {

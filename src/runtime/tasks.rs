@@ -33,14 +33,14 @@ impl Wait<'_> {
     fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
         let shared = self.shared;
         if self.place.is_none()
-            && let Some(found) = self.attempt(&mut self.enter()?, check)?
+            && let Some(found) = self.attempt(&mut self.enter()?, check)
         {
             return Poll::Ready(Ok(found));
         }
         // Neither may be done under the lock.
         let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
         let mut engine = self.enter()?;
-        let mut found = if self.place.is_some() { self.attempt(&mut engine, check)? } else { check(&mut engine) };
+        let mut found = if self.place.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
         let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
         // The task that began to wait last spins for all.
         let takes_over = is_spinner || engine.watch.reactor.spinner.is_none();
@@ -80,11 +80,7 @@ impl Wait<'_> {
     }
 
     /// Looks for what it wants, for a moment if no other task has anything to do.
-    fn attempt<T>(
-        &mut self,
-        engine: &mut Entered<'_>,
-        check: &mut impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Result<Option<T>> {
+    fn attempt<T>(&mut self, engine: &mut Entered<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
         let (inner, errands) = engine.split();
         if let Some(waiter) = self.place {
             inner.resume(waiter, errands);
@@ -94,13 +90,12 @@ impl Wait<'_> {
         let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
         let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
         let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.shared.spin.is_zero();
-        for _ in 0..if others_can_run {
-            0
-        } else if spins {
-            LOOKS_PER_POLL
-        } else {
-            1
-        } {
+        let looks = match (others_can_run, spins) {
+            (true, _) => 0,
+            (false, true) => LOOKS_PER_POLL,
+            (false, false) => 1,
+        };
+        for _ in 0..looks {
             if found.is_some() || inner.stage == Stage::Closed {
                 break;
             }
@@ -115,7 +110,7 @@ impl Wait<'_> {
             self.spin.end(inner);
             self.leave(engine);
         }
-        Ok(found)
+        found
     }
 
     fn leave(&mut self, engine: &mut Entered<'_>) {

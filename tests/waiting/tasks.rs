@@ -153,3 +153,30 @@ fn sleeping_tasks_hear_their_news_during_a_stream_of_sends_and_after_it() {
         }
     });
 }
+
+#[test]
+fn a_thread_that_polls_wakes_the_tasks_whose_news_it_finds() {
+    each_link(|link| {
+        let echo = Echo::start(link);
+        each_progress(link, |endpoint| {
+            let (busy, other, runtime) = (endpoint.reach(&echo.uri), endpoint.reach(&echo.uri), multi());
+            let mut inbox = other.inbox().unwrap();
+            let (heard, hear) = std::sync::mpsc::channel();
+            runtime.spawn(async move {
+                while let Ok(Some(_)) = inbox.recv_async().await {
+                    heard.send(()).unwrap();
+                }
+            });
+            let round_trip = || {
+                busy.send_silent(b"busy", 0).unwrap();
+                endpoint.poll(|event| assert_is!(event, Event::Recv { data: b"busy", .. }));
+            };
+            for _ in 0..3 {
+                (0..300).for_each(|_| round_trip());
+                other.send_silent(b"news", 0).unwrap();
+                round_trip();
+                hear.recv_timeout(PATIENCE).unwrap();
+            }
+        });
+    });
+}
