@@ -62,9 +62,18 @@ impl<const LEAVES: usize> Marks<LEAVES> {
         bits(self.leaves_in_use()).any(|leaf| self.is_marked(leaf))
     }
 
+    /// The places that are marked in a leaf.
+    pub(super) fn peek(&self, leaf: usize) -> impl Iterator<Item = usize> + use<LEAVES> {
+        Self::places(leaf, self.leaves[leaf % LEAVES].load(Ordering::Relaxed))
+    }
+
     /// Clears a leaf, and gives the places that were marked in it.
     pub(super) fn take(&self, leaf: usize) -> impl Iterator<Item = usize> + use<LEAVES> {
-        bits(self.leaves[leaf % LEAVES].swap(0, Ordering::Acquire)).map(move |bit| leaf % LEAVES * 64 + bit)
+        Self::places(leaf, self.leaves[leaf % LEAVES].swap(0, Ordering::Acquire))
+    }
+
+    fn places(leaf: usize, marks: u64) -> impl Iterator<Item = usize> + use<LEAVES> {
+        bits(marks).map(move |bit| leaf % LEAVES * 64 + bit)
     }
 
     /// Clears the summary bits of these leaves, unless they have marks.

@@ -11,6 +11,8 @@ mod reach;
 pub(crate) mod ring;
 mod shared_files;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod trimming;
 
 use std::collections::{HashMap, VecDeque};
@@ -100,7 +102,9 @@ impl Shm {
     /// A write was refused, or is likely to get an answer that would come only by the socket.
     #[cold]
     fn watch_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
-        if let Err(end) = written {
+        if written == Err(ring::NEVER) {
+            self.doomed.push((index, Cause::Garbled));
+        } else if let Err(end) = written {
             let blocked = &mut self.peers[index].blocked;
             *blocked = Some(blocked.map_or(end, |other| other.min(end)));
         }

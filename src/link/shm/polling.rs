@@ -24,6 +24,9 @@ const STREAM: usize = 4 * RECORD_COST;
 pub(super) const DRAIN: usize = 8192 * RECORD_COST;
 /// How many hot rings are looked at between two events that are both waiting already.
 const GLANCE: usize = 16;
+/// A glance ends at this many rings whose messages wait. Each has a turn to come, and so another glance, before any that
+/// this one could find.
+const GLANCE_BACKLOGS: usize = 4;
 /// How many times the rings are looked at while a reply is awaited, before anything else gets a turn.
 pub(in crate::link) const LOOKS: u32 = 16;
 
@@ -32,6 +35,8 @@ pub(super) struct Polling {
     hot: Vec<u32>,
     /// Where in `hot` the next glance or drain starts.
     cursor: usize,
+    /// The leaf of the board that is looked at first.
+    next_leaf: usize,
     hold_off: HoldOff,
     /// Since the last sweep: the polls that found records, what those cost, and the leaves that had marks.
     fruitful_polls: u32,
@@ -152,22 +157,27 @@ impl Shm {
                 }
             }
         }
-        spent + self.poll_board(sink, BATCH)
+        spent + self.poll_board(sink, BATCH, expect)
     }
 
     /// See [`Links::glance`](crate::link::Links::glance).
     pub(in crate::link) fn glance(&mut self, sink: &mut impl FrameSink) -> bool {
         self.disarm();
-        let mut spent = 0;
+        let (mut spent, mut backlogs) = (0, 0);
         for _ in 0..self.polling.hot.len().min(GLANCE) {
             let index = self.polling.next_in_turn();
             let peer = &self.peers[index];
             // Its ring is left alone, since a look would take a cache line from the writer.
-            if spent < BATCH && (peer.blocked.is_some() || !sink.has_backlog(peer.token) && peer.has_record()) {
+            let has_backlog = sink.has_backlog(peer.token);
+            if peer.blocked.is_some() || !has_backlog && peer.has_record() {
                 spent += self.visit(index, sink, Expect::Anything);
             }
+            backlogs += usize::from(has_backlog);
+            if spent >= BATCH || backlogs == GLANCE_BACKLOGS {
+                break;
+            }
         }
-        spent += self.poll_board(sink, BATCH);
+        spent += self.poll_board(sink, BATCH, Expect::Anything);
         self.finish_poll(sink, spent)
     }
 
@@ -212,26 +222,46 @@ impl Shm {
         0
     }
 
-    /// Reads the marked rings. Those that it leaves records in turn hot, as their marks are gone.
+    /// Reads the marked rings, a leaf at a time, until `budget` is spent.
     #[inline(always)]
-    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize) -> usize {
-        let mut spent = 0;
-        for leaf in bits(self.board.leaves_in_use()) {
-            if !self.board.is_marked(leaf) {
-                continue;
+    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize, expect: Expect) -> usize {
+        let (mut spent, first) = (0, self.polling.next_leaf);
+        for leaf in bits(self.board.leaves_in_use().rotate_right(first as u32)).map(|bit| (first + bit) % 64) {
+            if self.board.is_marked(leaf) {
+                spent += self.visit_leaf(leaf, sink, budget, expect);
+                if spent >= budget {
+                    self.polling.next_leaf = leaf + 1;
+                    break;
+                }
             }
-            self.polling.marked_leaves |= 1 << leaf;
-            for place in self.board.take(leaf) {
-                for index in (place..self.peers.key_limit()).step_by(Words::PLACES) {
-                    if self.peers.get(index).is_none_or(|peer| peer.hot) {
-                        continue;
-                    }
-                    if spent < budget {
-                        spent += self.visit(index, sink, Expect::Anything);
-                    }
-                    if spent >= STREAM || self.polling.hot.len() < PLACES {
-                        self.heat(index);
-                    }
+        }
+        spent
+    }
+
+    /// Reads the rings that are marked in a leaf. Those that it leaves records in turn hot, as their marks are gone.
+    #[inline(never)]
+    fn visit_leaf(
+        &mut self,
+        leaf: usize,
+        sink: &mut (impl FrameSink + ?Sized),
+        budget: usize,
+        expect: Expect,
+    ) -> usize {
+        self.polling.marked_leaves |= 1 << leaf;
+        // These cache misses overlap each other, and that of clearing the leaf.
+        for rings in self.board.peek(leaf).filter_map(|place| self.peers.get(place)?.rings.as_ref()) {
+            rings.prefetch(expect != Expect::Anything);
+        }
+        let (mut spent, mut rings_with_data) = (0, 0);
+        for place in self.board.take(leaf) {
+            for index in (place..self.peers.key_limit()).step_by(Words::PLACES) {
+                let Some(Peer { hot: false, rings: Some(rings), .. }) = self.peers.get(index) else { continue };
+                // A peer sends all the acks that it owes in one go, which is no sign of a stream.
+                rings_with_data += usize::from(rings.next_record_has_body());
+                let cost = if spent < budget { self.visit(index, sink, Expect::Anything) } else { STREAM };
+                spent += cost;
+                if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.polling.hot.len() < PLACES {
+                    self.heat(index);
                 }
             }
         }
@@ -240,7 +270,7 @@ impl Shm {
 
     /// Reports what every ring holds, unless that is over [`DRAIN`]. Returns whether there was anything.
     pub(super) fn drain_rings(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut spent = self.poll_board(sink, DRAIN);
+        let mut spent = self.poll_board(sink, DRAIN, Expect::Anything);
         for _ in 0..self.polling.hot.len() {
             if spent >= DRAIN {
                 break;

@@ -32,6 +32,9 @@ const WRAP: u8 = 15;
 /// also the most that is prefetched at once.
 const AHEAD: usize = 1024;
 
+/// How far a writer would have to reach for a record that the rings are too small for. Only rings that the peer made can be.
+pub(super) const NEVER: u64 = u64::MAX;
+
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Garbled;
@@ -194,7 +197,9 @@ impl Rings {
             return Ok(());
         }
         let len = Span::total(body);
-        assert!(len < self.size() / 2, "the protocol bounds a frame");
+        if len >= self.size() / 2 {
+            return Err(NEVER);
+        }
         let wraps = self.offset(self.head) + 8 + len > self.size();
         let start = if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head };
         let next = after(start, len);
@@ -258,6 +263,20 @@ impl Rings {
         if reply.max(len) > LINE / 2 {
             prefetch_further_lines(theirs, 8 + len, ours, reply);
         }
+    }
+
+    /// Starts fetching the next record of a ring that is not being polled, and perhaps what a reply will touch.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, for_reply: bool) {
+        sync::prefetch(self.next_word().as_ptr().cast());
+        if for_reply {
+            sync::prefetch_to_write(self.word(self.out, self.head).as_ptr().cast());
+            sync::prefetch(self.their_mode().as_ptr().cast());
+        }
+    }
+
+    pub(super) fn next_record_has_body(&self) -> bool {
+        self.next_header().len() != 0
     }
 
     #[inline(always)]
