@@ -99,7 +99,10 @@ fn the_waker_of_a_cancelled_wait_may_use_and_drop_the_endpoint() {
 fn a_waker_may_block_on_the_endpoint_though_its_thread_was_about_to_sleep_on_it() {
     each_link(|link| {
         let Pair { client, server, to_server, to_client } = pair(link, Progress::Manual);
-        let (other, _) = client.join(&server);
+        let other = thread::scope(|scope| {
+            scope.spawn(|| server.admit());
+            client.reach(server.uri())
+        });
         // The runtime stands still, so only the thread finds the message.
         let runtime = single();
         let _inside = runtime.enter();
