@@ -16,7 +16,9 @@ use crate::memory::{Piece, Span};
 /// A gap this long between sends ends a burst. It is also how long held packets may wait, for each of them.
 const BURST: Duration = Duration::from_micros(20);
 /// No packet is held for longer than this while the program goes on calling.
-const LONGEST_HOLD: Duration = Duration::from_millis(1);
+const LONGEST_HOLD: Duration = Duration::from_millis(2);
+/// A burst on this many channels is wide. Reading its acks takes many polls, so it lasts until one finds nothing.
+const WIDE: u32 = 8;
 /// A packet with this many frames belongs to a stream, whose sends read the clock only once in as many.
 const STREAM: u32 = 8;
 /// Frames share a packet up to this size.
@@ -97,6 +99,8 @@ pub(super) struct Streams {
     /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
     /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
     burst: u64,
+    /// The channels that have sent in this burst.
+    width: u32,
     /// Counts the spells, which are runs of bursts less than [`LONGEST_HOLD`] apart. While streams rotate over channels,
     /// even their first frames are held: each would get an ack of its own, and so cut the sender's window into ever
     /// smaller pieces.
@@ -122,6 +126,7 @@ impl Streams {
             broken: Vec::new(),
             under_way: 0,
             burst: 1,
+            width: 0,
             spell: 1,
             untimed: 0,
             last_send: Instant::now(),
@@ -265,12 +270,14 @@ impl Streams {
 
     /// Follows the addition of a frame to a channel's packet.
     fn flush_or_hold(&mut self, index: usize, is_full: bool) {
-        let (stream, mut now) = (&mut self.table[index], Instant::now());
+        let mut now = Instant::now();
         if now >= self.last_send + BURST {
-            self.burst += 1;
+            self.end_burst();
             self.spell += u64::from(now >= self.last_send + LONGEST_HOLD);
         }
+        let stream = &mut self.table[index];
         let is_first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
+        self.width += u32::from(is_first);
         if (is_first && stream.rotating_in != self.spell || is_full) && self.flush(index) {
             now = Instant::now();
         } else if !std::mem::replace(&mut self.table[index].listed, true) {
@@ -281,6 +288,10 @@ impl Streams {
         }
         (self.last_send, self.untimed) = (now, 0);
         self.flush_overdue(now);
+    }
+
+    fn end_burst(&mut self) {
+        (self.burst, self.width) = (self.burst + 1, 0);
     }
 
     /// Sends the held packets if they have waited long enough, or if they pin too much memory.
@@ -410,14 +421,29 @@ impl Streams {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+        if self.width >= WIDE && Instant::now() < self.last_send + BURST {
+            return self.poll_in_wide_burst(sink, extras);
+        } else if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
             self.flush_all();
-            self.burst += 1;
+            self.end_burst();
         } else if !self.held.is_empty() {
             self.flush_overdue(Instant::now());
         }
         let room = !self.unblocked.is_empty() && self.report_room(sink);
         self.read(sink, extras) || room
+    }
+
+    fn poll_in_wide_burst(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let happened = self.report_room(sink) | self.read(sink, extras);
+        // The time that this took is no gap in the burst.
+        self.last_send = Instant::now();
+        if !happened && !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+            self.flush_all();
+            self.end_burst();
+        } else {
+            self.flush_overdue(self.last_send);
+        }
+        happened
     }
 
     /// Reports one batch of completions. Returns whether there were any.
@@ -494,7 +520,12 @@ impl Streams {
 
     /// The channels' part of [`Link::tend`](crate::link::Link::tend).
     pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
-        self.flush_all();
+        let now = Instant::now();
+        if self.width >= WIDE && now < self.last_send + BURST {
+            self.flush_overdue(now);
+        } else {
+            self.flush_all();
+        }
         self.buffers.replenish();
         self.report_room(sink)
     }
@@ -503,7 +534,7 @@ impl Streams {
     /// come back.
     pub(super) fn arm(&mut self) -> Rest {
         self.flush_all();
-        self.burst += 1;
+        self.end_burst();
         self.buffers.trim();
         let completions = self.buffers.completions();
         let waiting = completions.descriptor().is_some() && completions.arm().is_err();
