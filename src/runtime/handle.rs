@@ -8,8 +8,8 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::shared::Shared;
-use crate::error::Result;
+use super::shared::{Shared, Stage};
+use crate::error::{Error, Result};
 use crate::link::Token;
 use crate::memory::{Slot, Span};
 use crate::protocol::{Counters, Id, Peer, Report, WhenFull};
@@ -91,7 +91,13 @@ impl Handle {
         if shared.send_beside_tasks(id, parts, report) {
             return Ok(());
         }
-        shared.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
+        shared.check_process()?;
+        let mut engine = shared.enter_in_own_process();
+        if engine.stage == Stage::Closed {
+            return Err(Error::Closed);
+        }
+        engine.note_start();
+        engine.protocol.send(id, parts, report, WhenFull::WritableEvent)
     }
 
     #[inline(always)]

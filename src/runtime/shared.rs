@@ -127,7 +127,13 @@ impl Shared {
         if !self.origin.is_current() {
             return None;
         }
-        Some(self.begin_call(self.lock()))
+        Some(self.enter_in_own_process())
+    }
+
+    /// For a caller that has [checked](Self::check_process). Moving the guard out of a `Result` would stall a busy one.
+    #[inline(always)]
+    pub(super) fn enter_in_own_process(&self) -> Entered<'_> {
+        self.begin_call(self.lock())
     }
 
     #[inline(always)]

@@ -32,14 +32,15 @@ struct Wait<'a> {
 impl Wait<'_> {
     fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
         let shared = self.shared;
+        shared.check_process()?;
         if self.place.is_none()
-            && let Some(found) = self.attempt(&mut self.enter()?, check)
+            && let Some(found) = self.attempt(&mut shared.enter_in_own_process(), check)
         {
             return Poll::Ready(Ok(found));
         }
         // Neither may be done under the lock.
         let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
-        let mut engine = self.enter()?;
+        let mut engine = shared.enter_in_own_process();
         let mut found = if self.place.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
         let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
         // The task that began to wait last spins for all.
@@ -70,13 +71,6 @@ impl Wait<'_> {
             cx.waker().wake_by_ref();
         }
         Poll::Pending
-    }
-
-    fn enter<'a>(&self) -> Result<Entered<'a>>
-    where
-        Self: 'a,
-    {
-        self.shared.enter_even_if_closed().ok_or(Error::Forked)
     }
 
     /// Looks for what it wants, for a moment if no other task has anything to do.
