@@ -86,7 +86,7 @@ def against_baseline(programs: Programs, baseline: Baseline, release: str | None
 
     def series(name: str, shape: Shape, library: str = TODAY) -> Series:
         build = Build(library, "command")
-        flags = ["--events", shape.events, "--active", shape.active]
+        flags: list[object] = ["--events", shape.events, "--active", shape.active] if library == TODAY else []
         flags += ["--window", shape.window] if shape.window else []
         test = "send-lat" if is_latency else "send-rate"
         run = programs.ours(test, transport, shape.size or baseline.size, *flags, build=build)

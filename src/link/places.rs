@@ -20,6 +20,7 @@ pub(crate) struct Layout {
     pub(crate) same_host: bool,
     pub(crate) dial_only: bool,
     pub(crate) any_user: bool,
+    pub(crate) max_message: usize,
     pub(crate) settings: fabric::Settings,
 }
 
@@ -53,7 +54,7 @@ impl Links {
         let mut links = Self::default();
         links.places = Places { all: Vec::new(), same_host, dial_only };
         if same_host || layout.addresses.iter().any(|address| address.transport() == Transport::Sm) {
-            links.local = Some(Shm::new(layout.settings.max_message, layout.any_user)?);
+            links.local = Some(Shm::new(layout.max_message, layout.any_user)?);
         }
         for (address, index) in layout.addresses.iter().zip(0..) {
             let place = match links.local.as_mut().filter(|_| address.transport() == Transport::Sm) {

@@ -30,7 +30,7 @@ pub(super) const CONTROL: u64 = 2 << 60;
 /// The background thread has taken over, and must be woken to tick again.
 pub(super) const BACKGROUND: u64 = 4 << 60;
 /// Somebody may be asleep on the endpoint.
-const WATCHED: u64 = 8 << 60;
+pub(super) const WATCHED: u64 = 8 << 60;
 
 #[repr(C)]
 pub(crate) struct Shared {
@@ -127,11 +127,22 @@ impl Shared {
         if !self.origin.is_current() {
             return None;
         }
-        let mut entered = self.wrap(self.lock());
+        Some(self.enter_in_own_process())
+    }
+
+    /// For a caller that has [checked](Self::check_process). Moving the guard out of a `Result` would stall a busy one.
+    #[inline(always)]
+    pub(super) fn enter_in_own_process(&self) -> Entered<'_> {
+        self.begin_call(self.lock())
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_call<'a>(&'a self, guard: Guard<'a, Engine>) -> Entered<'a> {
+        let mut entered = self.wrap(guard);
         if self.engine.flags() & !WATCHED != 0 {
             self.attend(&mut entered);
         }
-        Some(entered)
+        entered
     }
 
     #[inline(always)]
@@ -183,6 +194,16 @@ impl Shared {
     pub(super) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
         engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
+    }
+
+    /// The same, even if tasks sleep on the endpoint, provided that a runtime is due to look at it for them.
+    #[cfg(feature = "tokio")]
+    #[inline(never)]
+    pub(super) fn send_beside_tasks(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+        let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
+        let Engine { protocol, watch, .. } = engine.get();
+        watch.reactor.note_call();
+        !watch.needs_armed_links && protocol.send_at_once::<false>(id, parts, report)
     }
 
     /// Enters in order to start an operation.
@@ -238,6 +259,13 @@ impl DerefMut for Entered<'_> {
 impl Entered<'_> {
     pub(super) fn split(&mut self) -> (&mut Engine, &mut Errands) {
         (&mut self.guard, &mut self.errands)
+    }
+
+    /// Finds out by doing the unlock's work now. If the answer is yes, the unlock must come next.
+    pub(super) fn can_unlock_without_waking_a_task(&mut self) -> bool {
+        self.guard.settle(&self.shared.signals, &mut self.errands);
+        self.guard.watch.is_settled = !self.errands.wake_a_task();
+        self.guard.watch.is_settled
     }
 }
 

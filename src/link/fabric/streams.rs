@@ -17,7 +17,11 @@ use crate::memory::{Piece, Span};
 /// A gap this long between sends ends a burst. It is also how long held packets may wait, for each of them.
 const BURST: Duration = Duration::from_micros(20);
 /// No packet is held for longer than this while the program goes on calling.
-const LONGEST_HOLD: Duration = Duration::from_millis(1);
+const LONGEST_HOLD: Duration = Duration::from_millis(2);
+/// A burst on this many channels is wide. Reading its acks takes many polls, so it lasts until one finds nothing.
+const WIDE: u32 = 8;
+/// A packet with this many frames belongs to a stream, whose sends read the clock only once in as many.
+const STREAM: u32 = 8;
 /// Frames share a packet up to this size.
 const SHARED_PACKET: usize = 64 << 10;
 /// Less of a region than this is copied, so that it can share a packet.
@@ -63,6 +67,10 @@ pub(super) struct Stream {
     open: Option<(Buffer, usize)>,
     /// The burst in which it last sent a frame at once.
     burst: u64,
+    /// The spell in which its last packet was one of several that were held, if that had more than one frame.
+    rotating_in: u64,
+    /// The frames in the packet being filled.
+    frames: u32,
     listed: bool,
     under_way: u32,
     injected: u32,
@@ -96,6 +104,14 @@ pub(super) struct Streams {
     /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
     /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
     burst: u64,
+    /// The channels that have sent in this burst.
+    width: u32,
+    /// Counts the spells, which are runs of bursts less than [`LONGEST_HOLD`] apart. While streams rotate over channels,
+    /// even their first frames are held: each would get an ack of its own, and so cut the sender's window into ever
+    /// smaller pieces.
+    spell: u64,
+    /// The sends since the clock was read.
+    untimed: u32,
     /// When the latest send returned, and when `held` was last empty.
     last_send: Instant,
     held_since: Instant,
@@ -116,6 +132,9 @@ impl Streams {
             broken: Vec::new(),
             under_way: 0,
             burst: 1,
+            width: 0,
+            spell: 1,
+            untimed: 0,
             last_send: Instant::now(),
             held_since: Instant::now(),
             sent_since_poll: false,
@@ -146,6 +165,8 @@ impl Streams {
             refused: false,
             open: None,
             burst: 0,
+            rotating_in: 0,
+            frames: 0,
             listed: false,
             under_way: 0,
             injected: 0,
@@ -251,10 +272,26 @@ impl Streams {
         packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
         stream.open = Some((buffer, at + size));
         self.sent_since_poll = true;
+        stream.frames = if at == PREFIX { 1 } else { stream.frames + 1 };
+        self.untimed += 1;
+        let is_full = at + size >= SHARED_PACKET;
+        if stream.frames <= STREAM || self.untimed >= STREAM || is_full {
+            self.flush_or_hold(index, is_full);
+        }
+        true
+    }
+
+    /// Follows the addition of a frame to a channel's packet.
+    fn flush_or_hold(&mut self, index: usize, is_full: bool) {
         let mut now = Instant::now();
-        self.burst += u64::from(now >= self.last_send + BURST);
-        let first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
-        if (first || at + size >= SHARED_PACKET) && self.flush(index) {
+        if now >= self.last_send + BURST {
+            self.end_burst();
+            self.spell += u64::from(now >= self.last_send + LONGEST_HOLD);
+        }
+        let stream = &mut self.table[index];
+        let is_first = std::mem::replace(&mut stream.burst, self.burst) != self.burst;
+        self.width += u32::from(is_first);
+        if (is_first && stream.rotating_in != self.spell || is_full) && self.flush(index) {
             now = Instant::now();
         } else if !std::mem::replace(&mut self.table[index].listed, true) {
             if self.held.is_empty() {
@@ -262,9 +299,12 @@ impl Streams {
             }
             self.held.push(index as u32);
         }
-        self.last_send = now;
+        (self.last_send, self.untimed) = (now, 0);
         self.flush_overdue(now);
-        true
+    }
+
+    fn end_burst(&mut self) {
+        (self.burst, self.width) = (self.burst + 1, 0);
     }
 
     /// Sends the held packets if they have waited long enough, or if they pin too much memory.
@@ -395,11 +435,14 @@ impl Streams {
             return;
         }
         let mut held = std::mem::take(&mut self.held);
+        let rotates = held.len() > 1;
         held.retain(|&index| {
             let index = index as usize;
             self.table.get(index).is_some_and(|stream| stream.listed) && {
                 let refused = !self.flush(index);
-                self.table[index].listed = refused;
+                let stream = &mut self.table[index];
+                stream.listed = refused;
+                stream.rotating_in = if rotates && stream.frames > 1 { self.spell } else { 0 };
                 refused
             }
         });
@@ -420,12 +463,19 @@ impl Streams {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+        if self.width >= WIDE && Instant::now() < self.last_send + BURST {
+            return self.poll_in_wide_burst(sink, extras);
+        } else if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
             self.flush_all();
-            self.burst += 1;
+            self.end_burst();
         } else if !self.held.is_empty() {
             self.flush_overdue(Instant::now());
         }
+        self.report_news(sink, extras)
+    }
+
+    #[inline]
+    fn report_news(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         let room = !self.unblocked.is_empty() && self.report_room(sink);
         let piped = self.pipes.as_mut().is_some_and(|pipes| pipes.len() != 0 && pipes.poll(sink));
         let news = self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty()) && self.report_pipes(sink);
@@ -442,6 +492,19 @@ impl Streams {
             }
         }
         true
+    }
+
+    fn poll_in_wide_burst(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let happened = self.report_news(sink, extras);
+        // The time that this took is no gap in the burst.
+        self.last_send = Instant::now();
+        if !happened && !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+            self.flush_all();
+            self.end_burst();
+        } else {
+            self.flush_overdue(self.last_send);
+        }
+        happened
     }
 
     /// Reports one batch of completions. Returns whether there were any.
@@ -518,7 +581,12 @@ impl Streams {
 
     /// The channels' part of [`Link::tend`](crate::link::Link::tend).
     pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
-        self.flush_all();
+        let now = Instant::now();
+        if self.width >= WIDE && now < self.last_send + BURST {
+            self.flush_overdue(now);
+        } else {
+            self.flush_all();
+        }
         self.buffers.replenish();
         self.pipes.iter_mut().for_each(Pipes::look_at_all_next);
         self.report_room(sink)
@@ -528,7 +596,7 @@ impl Streams {
     /// come back.
     pub(super) fn arm(&mut self) -> Rest {
         self.flush_all();
-        self.burst += 1;
+        self.end_burst();
         self.buffers.trim();
         let completions = self.buffers.completions();
         let waiting = completions.descriptor().is_some() && completions.arm().is_err()
