@@ -72,7 +72,8 @@ impl Builder {
             same_host: self.same_host.or(of_device.same_host).unwrap_or(false),
             dial_only: self.dial_only,
             any_user: self.any_user,
-            settings: fabric::Settings { max_message, mtu: device.and_then(|device| device.mtu) },
+            max_message,
+            settings: fabric::Settings { mtu: device.and_then(|device| device.mtu) },
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();
         uris.iter().for_each(|uri| tracing::info!(uri, "listening"));

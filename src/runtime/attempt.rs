@@ -205,7 +205,9 @@ impl Shared {
                 engine.take_plain(self.form(OWNED)).or_else(|_| engine.look_again(caller, round, OWNED))
             });
             engine.watch.note_attempt(outcome.is_ok());
-            let is_settled = engine.protocol.woken().is_empty() && engine.watch.reactor.call_is_due();
+            let is_settled = engine.protocol.woken().is_empty()
+                && !engine.protocol.has_long_sends()
+                && engine.watch.reactor.call_is_due();
             drop(seated);
             if !is_settled {
                 drop(self.try_enter());
