@@ -8,7 +8,7 @@ use crate::device::{Device, devices};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::link::{Layout, Links, fabric};
-use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
+use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
 use crate::uri::{self, Address, MAX_URI, Transport};
 
@@ -72,10 +72,8 @@ impl Builder {
             same_host: self.same_host.or(of_device.same_host).unwrap_or(false),
             dial_only: self.dial_only,
             any_user: self.any_user,
-            settings: fabric::Settings {
-                max_message: max_message.min(MAX_MESSAGE),
-                mtu: device.and_then(|device| device.mtu),
-            },
+            max_message,
+            settings: fabric::Settings { mtu: device.and_then(|device| device.mtu) },
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();
         uris.iter().for_each(|uri| tracing::info!(uri, "listening"));

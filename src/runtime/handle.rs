@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::shared::Shared;
+use super::shared::{Shared, Stage};
 use crate::error::{Error, Result};
 use crate::link::Token;
 use crate::memory::{Memory, Slot, Span};
@@ -90,7 +90,17 @@ impl Handle {
         if Span::total(parts) > MAX_MESSAGE {
             return self.send_long(&self.copy_for_send(parts)?, report);
         }
-        shared.enter_to_start()?.protocol.send(id, parts, report, WhenFull::WritableEvent)
+        #[cfg(feature = "tokio")]
+        if shared.send_beside_tasks(id, parts, report) {
+            return Ok(());
+        }
+        shared.check_process()?;
+        let mut engine = shared.enter_in_own_process();
+        if engine.stage == Stage::Closed {
+            return Err(Error::Closed);
+        }
+        engine.note_start();
+        engine.protocol.send(id, parts, report, WhenFull::WritableEvent)
     }
 
     pub(crate) fn send_long(&self, message: &Arc<Memory>, report: Report) -> Result<()> {

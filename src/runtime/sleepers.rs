@@ -16,7 +16,7 @@ use crate::protocol::{Waiter, Want};
 pub(super) struct Errands(SmallVec<[Errand; 2]>);
 
 enum Errand {
-    Wake(Waker),
+    Wake(Waker, Role),
     DropWaker(#[expect(dead_code)] Waker),
     DropMessage(#[expect(dead_code)] Arc<Memory>),
 }
@@ -30,10 +30,14 @@ impl Errands {
         self.0.extend(messages.map(Errand::DropMessage));
     }
 
+    pub(super) fn wake_a_task(&self) -> bool {
+        self.0.iter().any(|errand| matches!(errand, Errand::Wake(_, Role::Task)))
+    }
+
     #[inline(never)]
     fn run(&mut self) {
         for errand in self.0.drain(..) {
-            if let Errand::Wake(waker) = errand {
+            if let Errand::Wake(waker, _) = errand {
                 waker.wake();
             }
         }
@@ -75,6 +79,8 @@ pub(super) struct Sleepers {
     followers: VecDeque<Waiter>,
     /// The tasks that have not been woken.
     tasks: usize,
+    /// The waiters for a request to connect.
+    acceptors: usize,
 }
 
 impl Sleepers {
@@ -95,6 +101,17 @@ impl Sleepers {
         self.tasks != 0
     }
 
+    /// How many tasks sleep on something other than a request to connect, for which a millisecond is no delay.
+    #[cfg(feature = "tokio")]
+    pub(super) fn hurried_tasks(&self) -> usize {
+        self.tasks.saturating_sub(self.acceptors)
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) fn await_events(&self) -> bool {
+        !self.for_events.is_empty()
+    }
+
     /// How many have been woken, and have yet to run.
     #[cfg(feature = "tokio")]
     pub(super) fn woken(&self) -> usize {
@@ -107,7 +124,7 @@ impl Sleepers {
     }
 
     fn wake(&mut self, waiter: Waiter, errands: &mut Errands) {
-        errands.0.extend(self.take_waker(waiter).map(Errand::Wake));
+        errands.0.extend(self.take_waker(waiter).map(|waker| Errand::Wake(waker, self.all[waiter].role)));
     }
 
     /// Wakes one whose turn in a queue has come.
@@ -151,6 +168,7 @@ impl Engine {
         let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
         let waiter =
             *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
+        sleepers.acceptors += usize::from(is_new && want == Want::Request);
         let sleeper = &mut sleepers.all[waiter];
         assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
         if !std::mem::replace(&mut sleeper.queued, true) {
@@ -177,6 +195,7 @@ impl Engine {
         self.call_sleepers(errands);
         let sleepers = &mut self.sleepers;
         let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
+        sleepers.acceptors -= usize::from(want == Want::Request);
         let remove =
             |queue: &mut VecDeque<Waiter>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
         if queued && want == Want::Event {

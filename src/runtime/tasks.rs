@@ -32,15 +32,16 @@ struct Wait<'a> {
 impl Wait<'_> {
     fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
         let shared = self.shared;
+        shared.check_process()?;
         if self.place.is_none()
-            && let Some(found) = self.attempt(&mut self.enter()?, check)?
+            && let Some(found) = self.attempt(&mut shared.enter_in_own_process(), check)
         {
             return Poll::Ready(Ok(found));
         }
         // Neither may be done under the lock.
         let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
-        let mut engine = self.enter()?;
-        let mut found = if self.place.is_some() { self.attempt(&mut engine, check)? } else { check(&mut engine) };
+        let mut engine = shared.enter_in_own_process();
+        let mut found = if self.place.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
         let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
         // The task that began to wait last spins for all.
         let takes_over = is_spinner || engine.watch.reactor.spinner.is_none();
@@ -72,33 +73,23 @@ impl Wait<'_> {
         Poll::Pending
     }
 
-    fn enter<'a>(&self) -> Result<Entered<'a>>
-    where
-        Self: 'a,
-    {
-        self.shared.enter_even_if_closed().ok_or(Error::Forked)
-    }
-
     /// Looks for what it wants, for a moment if no other task has anything to do.
-    fn attempt<T>(
-        &mut self,
-        engine: &mut Entered<'_>,
-        check: &mut impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Result<Option<T>> {
+    fn attempt<T>(&mut self, engine: &mut Entered<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
         let (inner, errands) = engine.split();
         if let Some(waiter) = self.place {
             inner.resume(waiter, errands);
         }
         let mut found = check(inner);
-        let others_can_run = inner.sleepers.woken() > usize::from(self.place.is_some());
+        // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
+        let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
+        let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
         let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.shared.spin.is_zero();
-        for _ in 0..if others_can_run {
-            0
-        } else if spins {
-            LOOKS_PER_POLL
-        } else {
-            1
-        } {
+        let looks = match (others_can_run, spins) {
+            (true, _) => 0,
+            (false, true) => LOOKS_PER_POLL,
+            (false, false) => 1,
+        };
+        for _ in 0..looks {
             if found.is_some() || inner.stage == Stage::Closed {
                 break;
             }
@@ -113,7 +104,7 @@ impl Wait<'_> {
             self.spin.end(inner);
             self.leave(engine);
         }
-        Ok(found)
+        found
     }
 
     fn leave(&mut self, engine: &mut Entered<'_>) {
@@ -210,7 +201,7 @@ impl Shared {
     #[inline]
     pub(crate) async fn feed(self: &Arc<Self>, id: Id, parts: &[IoSlice<'_>]) -> Result<()> {
         self.begin_await().await?;
-        if self.send_at_once::<false>(id, Span::from_io_slices(parts), Report::NONE) {
+        if self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE) {
             return Ok(());
         }
         let len = Span::total(Span::from_io_slices(parts));

@@ -1,7 +1,9 @@
 //! Endpoints that admit only peers with their key.
 
-use std::io::{Read, Write};
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 use std::{fs, thread};
 
 use crate::assert_is;
@@ -18,6 +20,10 @@ fn keyed(key: &str) -> Builder {
 fn every_link() -> Vec<String> {
     let network = ip_schemes().into_iter().map(|scheme| format!("{scheme}127.0.0.1:0"));
     network.chain(["sm://".into(), "ipc:///run/socket".into()]).collect()
+}
+
+fn boards_of(process: u32) -> usize {
+    fs::read_to_string(format!("/proc/{process}/maps")).unwrap().matches("fabricci-board").count()
 }
 
 #[test]
@@ -59,11 +65,57 @@ fn the_key_guards_every_listener_and_refused_peers_hold_nothing() {
         let open = |key| ways.map(|(near, uri)| (keyed(key).same_host(near).facing(uri).unwrap(), uri));
         let members = open(SECRET);
         members.iter().for_each(|(member, uri)| _ = talk(member, uri));
+        eventually("the server has the two local members' boards beside its own", || boards_of(echo.id()) == 3);
         let (before, strangers) = (Usage::of(echo.id()), open("guess"));
         for (stranger, uri) in strangers.iter().cycle().take(60) {
             assert_is!(refusal(stranger, uri, PATIENCE), Error::Authentication { .. });
         }
         before.await_return(echo.id());
+    });
+}
+
+/// Whether the endpoint at a socket file passes a descriptor to a client that opens rings and then says nothing.
+fn shares_a_file_with_a_silent_client(path: &str) -> bool {
+    use rustix::net::*;
+    let open = || socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+    let receive = |socket: &OwnedFd| {
+        sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+        let (mut note, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let len = recvmsg(socket, &mut [IoSliceMut::new(&mut note)], &mut control, RecvFlags::empty()).unwrap().bytes;
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        (len != 0).then_some((note, file))
+    };
+    // The rings are those of a real client, which is never run again.
+    let (listener, lender) = (open(), format!("{path}.lender"));
+    bind(&listener, &SocketAddrUnix::new(&lender).unwrap()).and_then(|()| listen(&listener, 1)).unwrap();
+    let client = keyed("guess").progress(fabricci::Progress::Manual).bind("sm://").unwrap();
+    client.dial(&format!("ipc://{lender}"));
+    let (note, rings) = receive(&accept(&listener).unwrap()).unwrap();
+
+    let (socket, rings) = (open(), [rings.as_ref().unwrap().as_fd()]);
+    connect(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&rings));
+    sendmsg(&socket, &[IoSlice::new(&note)], &mut control, SendFlags::empty()).unwrap();
+    std::iter::from_fn(|| receive(&socket)).any(|(_, file)| file.is_some())
+}
+
+#[test]
+fn only_a_peer_that_has_proved_itself_gets_memory_that_others_share() {
+    isolated(|| {
+        let server = keyed(SECRET).bind("ipc:///run/keyed").unwrap();
+        assert!(!shares_a_file_with_a_silent_client("/run/keyed"));
+
+        let boards = || boards_of(std::process::id());
+        let member = keyed(SECRET).bind("sm://").unwrap();
+        let before = boards();
+        let _connections = member.join(&server);
+        eventually("each end has the other's board", || boards() == before + 2);
     });
 }
 
@@ -108,7 +160,7 @@ fn the_key_never_travels_or_prints_and_the_payload_waits_for_the_proofs() {
 }
 
 #[test]
-fn a_key_file_holds_the_key_less_its_line_end_and_a_bad_one_is_named() {
+fn a_key_file_holds_bytes_or_trimmed_text_and_a_bad_one_is_named() {
     isolated(|| {
         let from_file = || Endpoint::builder().key_file("/run/key").bind("sm://");
         assert_names(&from_file().unwrap_err(), "the key file \"/run/key\": No such file");
@@ -118,10 +170,16 @@ fn a_key_file_holds_the_key_less_its_line_end_and_a_bad_one_is_named() {
         }
         assert_names(&keyed("").bind("sm://").unwrap_err(), "the key is empty");
         let server = keyed(SECRET).bind("sm://").unwrap();
-        for end in ["", "\n", "\r\n"] {
+        for end in ["", "\n", "\r\n", " \n\t\n"] {
             fs::write("/run/key", format!("{SECRET}{end}")).unwrap();
             from_file().unwrap().join(&server).1.disconnect();
         }
+        fs::write("/run/key", format!("\u{feff}{SECRET}\r\n")).unwrap();
+        from_file().unwrap().join(&server);
+        // Random bytes may start or end like white space, and must match the same bytes given to `key`.
+        let bytes = b" \xff\x00\n";
+        fs::write("/run/key", bytes).unwrap();
+        from_file().unwrap().join(&Endpoint::builder().key(bytes).bind("sm://").unwrap());
     });
 }
 

@@ -31,8 +31,6 @@ use crate::uri::Address;
 /// The settings of a network link.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
-    /// Our limit on a message.
-    pub(crate) max_message: usize,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
 }
@@ -96,7 +94,6 @@ pub(crate) struct Opened {
 }
 
 pub(crate) fn open(address: &Address, settings: &Settings, usage: Usage) -> Result<Opened> {
-    Error::check_size("message limit", settings.max_message, packet::MAX_MESSAGE)?;
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
     match address {
         Address::Socket(transport, _) | Address::Several(transport, ..) => {

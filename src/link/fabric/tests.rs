@@ -58,7 +58,7 @@ struct End {
 
 impl End {
     fn try_open(uri: &str) -> Result<Self> {
-        let settings = Settings { max_message: 16384, mtu: None };
+        let settings = Settings::default();
         let Opened { link, reachable: address, .. } = open(&Address::resolve(uri)?, &settings, Usage::default())?;
         Ok(Self { link, address, seen: Record::default() })
     }

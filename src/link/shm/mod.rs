@@ -11,6 +11,8 @@ mod reach;
 pub(crate) mod ring;
 mod shared_files;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod trimming;
 
 use std::collections::{HashMap, VecDeque};
@@ -52,6 +54,8 @@ pub(crate) struct Shm {
     polling: Polling,
     board: Board,
     board_file: OwnedFd,
+    /// The peers that are to get our board once they are trusted.
+    awaiting_board: Vec<usize>,
     peer_boards: SharedFiles<Board>,
     peer_arenas: SharedFiles<PeerArena>,
     trimming: Trimming,
@@ -78,6 +82,7 @@ impl Shm {
             polling: Polling::default(),
             board,
             board_file,
+            awaiting_board: Vec::new(),
             peer_boards: SharedFiles::default(),
             peer_arenas: SharedFiles::default(),
             trimming: Trimming::default(),
@@ -101,7 +106,9 @@ impl Shm {
     /// A write was refused, or is likely to get an answer that would come only by the socket.
     #[cold]
     fn watch_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
-        if let Err(end) = written {
+        if written == Err(ring::NEVER) {
+            self.doomed.push((index, Cause::Garbled));
+        } else if let Err(end) = written {
             let blocked = &mut self.peers[index].blocked;
             *blocked = Some(blocked.map_or(end, |other| other.min(end)));
         }
@@ -144,6 +151,7 @@ impl Link for Shm {
             happened = true;
         }
         self.retry_dials(sink);
+        self.share_board(sink);
         if self.deaf_until.is_some_and(|until| until <= now) {
             self.deaf_until = self.watch_listeners().err().map(|_| now + RETRY);
         }

@@ -25,12 +25,17 @@ const HAS_HEAVY: usize = 256;
 const BOARD: usize = 384;
 const SIDE: usize = 512;
 const SMALLEST: usize = 128 << 10;
+/// The most that we make. It holds any frame, and long messages stream through it a third faster than through less.
+const STREAMING: usize = 512 << 10;
 const LARGEST: usize = 1 << 20;
 /// A record of this kind says that the next one is at the start of the ring.
 const WRAP: u8 = 15;
 /// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line. It is
 /// also the most that is prefetched at once.
 const AHEAD: usize = 1024;
+
+/// How far a writer would have to reach for a record that the rings are too small for. Only rings that the peer made can be.
+pub(super) const NEVER: u64 = u64::MAX;
 
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
@@ -103,7 +108,7 @@ fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8
 impl Rings {
     /// Makes the pair, and returns the first end with the file that the other end needs.
     pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd)> {
-        let size = (3 * (max_message + FRAME_OVERHEAD)).next_power_of_two().max(SMALLEST);
+        let size = (3 * (max_message + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
         let file = mapping::memory_file("fabricci-rings")?;
         mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
@@ -194,7 +199,9 @@ impl Rings {
             return Ok(());
         }
         let len = Span::total(body);
-        assert!(len < self.size() / 2, "the protocol bounds a frame");
+        if len >= self.size() / 2 {
+            return Err(NEVER);
+        }
         let wraps = self.offset(self.head) + 8 + len > self.size();
         let start = if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head };
         let next = after(start, len);
@@ -258,6 +265,20 @@ impl Rings {
         if reply.max(len) > LINE / 2 {
             prefetch_further_lines(theirs, 8 + len, ours, reply);
         }
+    }
+
+    /// Starts fetching the next record of a ring that is not being polled, and perhaps what a reply will touch.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, for_reply: bool) {
+        sync::prefetch(self.next_word().as_ptr().cast());
+        if for_reply {
+            sync::prefetch_to_write(self.word(self.out, self.head).as_ptr().cast());
+            sync::prefetch(self.their_mode().as_ptr().cast());
+        }
+    }
+
+    pub(super) fn next_record_has_body(&self) -> bool {
+        self.next_header().len() != 0
     }
 
     #[inline(always)]
