@@ -38,7 +38,7 @@ class Message(_native.Exporter):
 
 
 class Region(_native.Exporter):
-    """Memory that RMA can reach, from `Endpoint.register` or `allocate`. It is itself a buffer of those bytes.
+    """Memory that RMA can reach, from `Endpoint.register` or `allocate`. An allocated one is a writable buffer.
 
     It is closed when the last reference to it goes, so keep one for as long as a peer uses its handle.
     """

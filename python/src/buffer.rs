@@ -160,7 +160,7 @@ pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
 }
 
-/// The view refers to the `Memory` and not to the object, so it stays valid whatever then happens to that.
+/// The view refers to the `Memory`. The object must keep that too, for consumers that hold on to the object alone.
 unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int {
     // SAFETY: Python calls a slot with the GIL, on a live object.
     let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };

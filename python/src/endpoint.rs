@@ -14,7 +14,7 @@ use crate::errors::{exception, reason_name};
 use crate::memory::Memory;
 use crate::region::Region;
 use crate::settings;
-use crate::sorter::{Event, Key, Mail, NOBODY, Operation, Outcome, Peer};
+use crate::sorter::{Event, Key, Mail, NOBODY, Operation, Outcome, Peer, connection_of, room_key};
 use crate::transfer::{Transfer, explain};
 use crate::waiting::{Linger, Shared};
 
@@ -60,13 +60,13 @@ impl Endpoint {
         let key = self.shared.peek(|sorter| sorter.add_operation(operation)).map_err(exception)?;
         let started =
             self.shared.with_endpoint(py, |endpoint| endpoint.connect(uri, payload.bytes(), attribute, key, timeout));
-        started.inspect_err(|_| self.abandon(py, key)).map_err(exception)?;
-        Ok(Transfer::new(&self.shared, key, outcome, None, None))
+        started.inspect_err(|_| self.abandon(py, room_key(key))).map_err(exception)?;
+        Ok(Transfer::new(&self.shared, room_key(key), outcome, None, None))
     }
 
-    /// Gives up a connect, whether or not it has ended.
+    /// Gives up the connect whose transfer has this key, whether or not it has ended.
     fn abandon(&self, py: Python<'_>, key: Key) {
-        let _ = self.shared.change(py, |sorter| sorter.disconnect(key));
+        let _ = self.shared.change(py, |sorter| sorter.disconnect(connection_of(key)));
     }
 
     fn take_request(&self) -> PyResult<Option<Request>> {

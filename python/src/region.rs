@@ -1,7 +1,7 @@
 //! Memory that RMA can reach, and windows on it.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use fabricci::Access;
 use pyo3::prelude::*;
@@ -21,6 +21,9 @@ pub struct Region {
     #[pyo3(get)]
     length: usize,
     can_be_written: bool,
+    is_allocated: bool,
+    /// Allocated memory that has been viewed. NumPy keeps only the object that it got a buffer from, and not the buffer.
+    viewed: OnceLock<Py<Memory>>,
 }
 
 struct Open {
@@ -68,7 +71,7 @@ impl Region {
         let register =
             |endpoint: &fabricci::Endpoint| unsafe { endpoint.register(memory.start(), memory.len(), access) };
         let region = shared.with_endpoint(buffer.py(), register).map_err(exception)?;
-        Ok(Self::new(Arc::new(region), keeper))
+        Ok(Self::new(Arc::new(region), keeper, false))
     }
 
     pub fn allocate(py: Python<'_>, shared: &Shared, len: usize, readable: bool, writable: bool) -> PyResult<Self> {
@@ -76,12 +79,19 @@ impl Region {
         let region = Arc::new(region.map_err(exception)?);
         // SAFETY: it has just been allocated.
         let memory = Py::new(py, unsafe { Memory::of_allocated(Arc::clone(&region)) })?;
-        Ok(Self::new(region, memory))
+        Ok(Self::new(region, memory, true))
     }
 
-    fn new(region: Arc<fabricci::Region>, memory: Py<Memory>) -> Self {
+    fn new(region: Arc<fabricci::Region>, memory: Py<Memory>, is_allocated: bool) -> Self {
         let (handle, length, can_be_written) = (region.handle().to_bytes(), region.len(), memory.get().is_writable());
-        Self { open: Mutex::new(Some(Open { region, memory })), handle, length, can_be_written }
+        Self {
+            open: Mutex::new(Some(Open { region, memory })),
+            handle,
+            length,
+            can_be_written,
+            is_allocated,
+            viewed: OnceLock::new(),
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Open>> {
@@ -105,7 +115,10 @@ impl Region {
 #[pymethods]
 impl Region {
     fn memory(&self, py: Python<'_>) -> PyResult<Py<Memory>> {
-        self.if_open(|open| open.memory.clone_ref(py))
+        if !self.is_allocated {
+            return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
+        }
+        self.if_open(|open| self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py))
     }
 
     fn window(

@@ -23,9 +23,15 @@ pub const EVENTS: Key = 4;
 const MOST_MESSAGES: usize = 1024;
 const MOST_BYTES: usize = 8 << 20;
 
-/// Other keys are even, and the one after a connection's stands for room to send on it.
+/// Other keys are even, and the one after a connection's stands for room to send on it. A connect is waited for in the
+/// same way, since there is none until it ends.
 pub fn room_key(connection: Key) -> Key {
     connection + 1
+}
+
+/// Undoes [`room_key`], and leaves any other key as it is.
+pub fn connection_of(key: Key) -> Key {
+    key & !1
 }
 
 /// What all handles to a connection share.
@@ -190,7 +196,7 @@ impl Sorter {
     fn finish(&mut self, key: Key, result: Result<Option<Arc<Peer>>, Error>) {
         let Some(operation) = self.operations.remove(&key) else { return };
         let _ = operation.outcome.set(result.clone());
-        self.changed.push(key);
+        self.changed.push(if operation.connection == NOBODY { room_key(key) } else { key });
         let Some(context) = operation.context else { return };
         if let Some(mailbox) = self.mailboxes.get(&operation.connection) {
             self.add_event(Event::Send(Arc::clone(&mailbox.peer), context, result.map(drop)));
@@ -283,10 +289,11 @@ impl Sorter {
 
     /// Whether an attempt at what the key stands for is worth making.
     pub fn is_ready(&self, key: Key) -> bool {
-        match (key, self.mailboxes.get(&(key & !1))) {
+        let even = connection_of(key);
+        match (key, self.mailboxes.get(&even)) {
             (REQUESTS, _) => !self.requests.is_empty() || self.device_failure.is_some(),
             (EVENTS, _) => !self.turns.is_empty(),
-            _ if self.operations.contains_key(&key) => false,
+            _ if self.operations.contains_key(&even) => false,
             (_, None) => true,
             (_, Some(mailbox)) if key == mailbox.peer.key() => !mailbox.mail.is_empty() && !mailbox.is_held_back(),
             (_, Some(mailbox)) => mailbox.has_room || mailbox.peer.end.get().is_some(),
@@ -361,7 +368,11 @@ impl Sorter {
 
     /// The program has been told that a connection is full, so its loop over events hears when it no longer is.
     pub fn promise_writable(&mut self, key: Key) {
-        let Some(mailbox) = self.mailboxes.get_mut(&key).filter(|_| self.has_event_loop) else { return };
+        let Some(mailbox) = self.mailboxes.get_mut(&key) else { return };
+        // A program that takes no events must not gather them.
+        if self.turns.iter().any(|turn| matches!(turn, Turn::Other(Event::Writable(peer)) if peer.key() == key)) {
+            return;
+        }
         mailbox.owes_writable = true;
         if mailbox.has_room {
             self.note_room(key);

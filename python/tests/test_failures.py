@@ -1,0 +1,141 @@
+"""Peers that die or freeze, and objects that are closed or dropped in any order."""
+
+import signal
+
+import pytest
+
+import fabricci
+from support import LONG, MIB, Pair, echo, in_thread, own_pool, python
+
+
+def test_a_killed_peer_fails_every_wait(endpoint: fabricci.Endpoint, link: str) -> None:
+    peer = python(own_pool, link, MIB)
+    connection = endpoint.connect(peer.line())
+    handle, region = connection.recv(LONG), endpoint.allocate(MIB)
+    peer.freeze()
+
+    def flood() -> None:
+        while True:
+            connection.send(bytes(60_000))
+
+    transfer = connection.start_write(region, handle)
+    waits = [in_thread(wait) for wait in (connection.recv, transfer.wait, flood, lambda: connection.send(region))]
+    assert not transfer.done()
+    peer.kill()
+    for wait in waits:
+        with pytest.raises(ConnectionError, match="died"):
+            wait.result(LONG)
+    with pytest.raises(fabricci.Disconnected) as end:
+        list(connection)
+    assert end.value.reason == "lost"
+
+
+def test_a_frozen_peer_runs_out_the_keepalive_and_the_send_timeout(endpoint: fabricci.Endpoint, link: str) -> None:
+    peer = python(echo, link)
+    connection = endpoint.connect(peer.line())
+    peer.freeze()
+    connection.keepalive = 0.05
+    with pytest.raises(TimeoutError, match="silent"):
+        connection.recv()
+    connection.send_timeout = 0.05
+    with pytest.raises(TimeoutError, match="waiting for the peer"):
+        connection.send(bytearray(64 * MIB))
+    with pytest.raises(fabricci.Disconnected, match="took nothing"):
+        connection.recv()
+
+
+def test_closing_ends_the_waits_of_other_threads(pair: Pair) -> None:
+    reading = in_thread(pair.to_client.recv)
+    others = [in_thread(wait) for wait in (pair.server.accept, pair.server.next_event)]
+    pair.to_client.close()
+    with pytest.raises(fabricci.Disconnected, match="this program closed it"):
+        reading.result(LONG)
+    pair.server.close()
+    for wait in others:
+        with pytest.raises(fabricci.Closed, match="endpoint is closed"):
+            wait.result(LONG)
+
+
+def test_any_order_of_closing_and_deleting_leaves_views_valid(link: str) -> None:
+    def program(link: str) -> None:
+        import contextlib
+        import random
+        from typing import Any
+
+        from support import Pair, in_thread
+
+        def use(things: dict[str, Any]) -> None:
+            with contextlib.suppress(fabricci.Error, KeyError):
+                things["to_server"].start_send(things["allocated"])
+            with contextlib.suppress(fabricci.Error, KeyError):
+                things["to_server"].start_read(things["allocated"], things["registered"].handle)
+            with contextlib.suppress(fabricci.Error, KeyError):
+                things["to_server"].write(things["allocated"], things["window"].handle, timeout=0.01)
+
+        for seed in range(25):
+            things = vars(Pair(link))
+            things["allocated"] = things["client"].allocate(MIB)
+            things["registered"] = things["server"].register(bytearray(MIB))
+            things["window"] = things["registered"].window(things["to_client"], [(0, MIB)])
+            things["to_server"].send(bytes(MIB))
+            things["message"] = things["to_client"].recv(LONG)
+            views = [memoryview(things[name]) for name in ("allocated", "message")]
+            steps = [(name, closes) for name in things for closes in (False, True)]
+            random.Random(seed).shuffle(steps)
+            for name, closes in steps:
+                using = in_thread(lambda: use(things))  # noqa: B023
+                if not closes:
+                    del things[name]
+                elif hasattr(things.get(name), "__exit__"):
+                    things[name].__exit__()
+                using.result()
+            assert all(view == bytes(MIB) for view in map(bytes, views))
+        print("survived")
+
+    assert python(program, link).finish() == "survived"
+
+
+def test_a_finalizer_that_a_send_sets_off_may_use_the_endpoint(pair: Pair) -> None:
+    class Chatty(bytearray):
+        def __del__(self) -> None:
+            pair.to_server.send(b"freed")
+
+    pair.to_server.start_send(Chatty(MIB))
+    assert len(pair.to_client.recv(LONG)) == MIB
+    assert pair.to_client.recv(LONG) == b"freed"
+
+
+def test_ctrl_c_interrupts_every_wait(link: str) -> None:
+    def program(link: str) -> None:
+        import signal
+
+        from support import Pair
+
+        pair = Pair(link)
+        pair.to_client.pause()
+        stalled = pair.to_server.start_send(bytes(64 * MIB))
+        with pair.server, fabricci.Endpoint(link, linger=LONG * 2, send_timeout=None) as lingering:
+            lingering.start_connect(pair.server.uri)
+            pair.server.accept().pause()
+            event = lingering.next_event()
+            assert isinstance(event, fabricci.events.Connect) and event.connection
+            event.connection.send(bytes(64 * MIB))
+            waits = [pair.to_server.recv, pair.server.accept, pair.client.next_event, stalled.wait, lingering.close]
+            # An alarm raises as Ctrl-C does, and cannot come before the wait has begun to be tried.
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            for wait in [*waits, lambda: pair.client.connect(pair.server.uri, timeout=LONG * 2)]:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.02)
+                    wait()
+                except KeyboardInterrupt:
+                    print("interrupted")
+
+    assert python(program, link).finish().split() == ["interrupted"] * 6
+
+
+def test_a_real_ctrl_c_ends_a_server_that_waits(link: str) -> None:
+    peer = python(echo, link)
+    peer.line()
+    peer.process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in peer.process.communicate(timeout=LONG)[1]
+    assert peer.process.returncode == -signal.SIGINT

@@ -1,0 +1,1 @@
+"""The programs that compare-python measures: a module for each library, with a server and a client for each workload."""
