@@ -28,6 +28,7 @@ fn merge(extents: impl Iterator<Item = Extent>) -> Vec<Extent> {
             _ => list.push(extent),
         }
     }
+    list.shrink_to_fit();
     list
 }
 
@@ -159,5 +160,12 @@ mod tests {
     fn neighbours_are_merged() {
         let pages = [3, 4, 5].into_iter().map(|page| Extent { offset: page * 10, len: 10 });
         assert_eq!(Extents::merged(pages).iter().collect::<Vec<_>>(), [Extent { offset: 30, len: 30 }]);
+    }
+
+    #[test]
+    fn a_merged_list_takes_no_more_memory_than_it_counts() {
+        let pages = (0..5000).chain(6000..11000).map(|page| Extent { offset: page * 10, len: 10 });
+        let extents = Extents::merged(pages);
+        assert_eq!(extents.footprint(), extents.list.unwrap().capacity() * size_of::<Extent>());
     }
 }
