@@ -70,7 +70,7 @@ pub(super) mod extra {
     /// `Tally`.
     pub const TALLY: u8 = 2;
     /// `List`, and then a `Piece` for each range. `WRITTEN` frames bring their bytes, and it is sequenced once they have.
-    /// The next such frame ends one that is unfinished.
+    /// One that is unfinished can be followed only by one with no ranges, which ends it.
     pub const WRITE_LIST: u8 = 3;
     /// Sequenced, at the cost of its body: the same. It is answered by an empty `ANSWER`, and then `ANSWERED` frames.
     pub const READ_LIST: u8 = 4;

@@ -111,6 +111,10 @@ impl Target {
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
         let (list, ranges) = parse_list(body)?;
+        // Only a list that ends is counted against the window, so nothing else would bound the refusals that we owe.
+        if self.writing.is_some() && ranges.left() != 0 {
+            return Err(BadFrame("a list of ranges before the bytes of the last"));
+        }
         self.write_refused &= list.flags & flag::FIRST == 0;
         let view = hub.regions.check(&list.handle, self.connection, Direction::Write);
         if let Err(fault) = view.and_then(|view| view.check_ranges(ranges.iter())) {

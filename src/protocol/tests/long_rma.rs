@@ -6,9 +6,10 @@ use zerocopy::IntoBytes;
 
 use super::{Seen, events};
 use crate::error::{DisconnectReason, Error, RmaFault};
+use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
 use crate::protocol::state::find;
-use crate::protocol::wire::{Granted, flag, kind};
+use crate::protocol::wire::{Granted, List, Piece, extra, flag, kind};
 use crate::protocol::{Attribute, Id, Report, RmaRequest};
 use crate::testing::sim::{Buffer, Nature, Pair, Reach};
 
@@ -78,7 +79,7 @@ fn a_grant_for_another_handle_closes_the_connection() {
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 8, 1);
     let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
     let route = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().route;
-    let header = crate::link::Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
+    let header = Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
     assert!(pair.sides[1].links.send(route, header, &[granted.as_bytes().into()]));
     pair.wait(0, Duration::ZERO);
     pair.wait(0, Duration::ZERO);
@@ -97,4 +98,18 @@ fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
     pair.inbox(0, 1, |inbox| inbox.extend(late));
     pair.settle();
     assert_eq!(events(&mut pair, 0), [Seen::Send(1, Err(Error::Rma(RmaFault::Handle)))]);
+}
+
+#[test]
+fn lists_whose_bytes_never_come_pile_up_no_refusals() {
+    let (mut pair, ids, [unknown, _]) = open(Reach::Frames, 8);
+    let list = List { handle: unknown.handle.0, op: 0.into(), flags: flag::FIRST };
+    let body = [list.as_bytes(), Piece { offset: 0.into(), len: 8.into() }.as_bytes()].concat();
+    let target = &mut pair.sides[1].core;
+    let ack = find(&mut target.conns, ids[1]).unwrap().tx.acked;
+    for _ in 0..1000 {
+        target.frame(ids[1].token(), Header::new(kind::EXTRA, extra::WRITE_LIST, body.len(), ack), body[..].into());
+    }
+    assert_eq!(find(&mut target.conns, ids[1]).unwrap().rx.replies.len(), 0);
+    assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);
 }
