@@ -116,6 +116,8 @@ impl Pipes {
             awaits_room: false,
         });
         self.count += 1;
+        // The streak may be that of an earlier socket in this place.
+        self.streak.1 = 0;
         Ok(())
     }
 

@@ -295,3 +295,26 @@ fn loopback_is_listed_after_every_other_tcp_interface() {
     assert!(interfaces().unwrap().iter().all(|interface| interface.capabilities.contains(&"rma")));
     assert!(library().unwrap().providers.contains(&"tcp".into()));
 }
+
+#[test]
+fn a_new_socket_in_the_place_of_a_busy_one_is_read_after_the_established() {
+    let (mut pipes, mut seen) = (pipes::Pipes::new(1024).unwrap(), Record::default());
+    let add = |pipes: &mut pipes::Pipes, index, token| {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        pipes.add(index, ours.into(), token).unwrap();
+        move || (&theirs).write_all(&Header::new(1, 0, 0, 0).0.to_le_bytes()).unwrap()
+    };
+    let (send_on_busy, send_on_established) = (add(&mut pipes, 0, 0), add(&mut pipes, 1, 1));
+    send_on_established();
+    for _ in 0..20 {
+        send_on_busy();
+        pipes.poll(&mut seen);
+    }
+    pipes.remove(0);
+    let send_on_new = add(&mut pipes, 0, 2);
+    send_on_established();
+    send_on_new();
+    seen.frames.clear();
+    pipes.poll(&mut seen);
+    assert_eq!(seen.frames, [(1, vec![]), (2, vec![])]);
+}
