@@ -5,7 +5,7 @@ use super::*;
 
 /// Starts the first release as a puppet. Gives it, our endpoint, and our end of its connection.
 fn meet(link: &str) -> Option<(Process, Endpoint, Connection)> {
-    let endpoint = Endpoint::builder().linger(QUIET).bind(link).unwrap();
+    let endpoint = Endpoint::builder().linger(QUIET).max_send_size(MIB).bind(link).unwrap();
     let puppet = start(Some(RELEASED_PEERS.first()?), &format!("puppet {link} {}", endpoint.uri()));
     let connection = endpoint.admit();
     Some((puppet, endpoint, connection))
@@ -14,6 +14,12 @@ fn meet(link: &str) -> Option<(Process, Endpoint, Connection)> {
 fn ask(puppet: &mut Process, order: &str) -> String {
     puppet.tell(order);
     puppet.hear()
+}
+
+/// The handle of the puppet's region.
+fn borrow_region(puppet: &mut Process, endpoint: &Endpoint) -> RemoteHandle {
+    ask(puppet, "lend");
+    RemoteHandle::from_bytes(&endpoint.received()).unwrap()
 }
 
 /// Pauses the connection, or gives it an inbox that nobody reads, until the result is called.
@@ -118,8 +124,7 @@ fn it_is_sent_no_tally_of_our_rma() {
     LazyLock::force(&RELEASED_PEERS);
     each_link(|link| {
         let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
-        ask(&mut puppet, "lend");
-        let handle = RemoteHandle::from_bytes(&endpoint.received()).unwrap();
+        let handle = borrow_region(&mut puppet, &endpoint);
         write_and_read_back(&endpoint, &connection, Kind::Allocated, handle, 1);
         connection.disconnect();
         assert_eq!(ask(&mut puppet, "await end"), "0 messages, Closed");
@@ -163,5 +168,85 @@ fn its_slow_read_can_set_off_our_keepalive_but_goes_on() {
         let event = endpoint.get_event();
         assert_is!(event, None | Some(OwnedEvent::KeepaliveTimedOut { .. }));
         connection.send_blocking(b"still open").unwrap();
+    });
+}
+
+#[test]
+fn we_write_and_read_its_pages() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+        let handle = borrow_region(&mut puppet, &endpoint);
+        let (ours, theirs) = ([0, 1, 2, 3], [3, 0, 1, 2]);
+        for (key, (kind, page_len)) in (0..).zip(Kind::BOTH.into_iter().flat_map(|kind| [(kind, 7), (kind, 300_001)])) {
+            let data = pattern(key, 4 * page_len);
+            let source = Memory::holding(&endpoint, kind, &data, Access::Local);
+            let target = Memory::new(&endpoint, kind, data.len(), Access::Local);
+            let write = Rma::pages(&source, handle, page_len, &ours, &theirs);
+            connection.write(write.message(&message(key, 100)), Completion::Blocking).unwrap();
+            connection.read(Rma::new(&target, handle, data.len()), Completion::Blocking).unwrap();
+            assert!(target.contents() == [&data[page_len..], &data[..page_len]].concat());
+            connection.read(Rma::pages(&target, handle, page_len, &ours, &theirs), Completion::Blocking).unwrap();
+            assert!(target.contents() == data);
+        }
+        connection.disconnect();
+        assert_eq!(ask(&mut puppet, "await end"), "4 messages, Closed");
+    });
+}
+
+#[test]
+fn it_gets_the_message_of_an_empty_rma() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+        let (handle, nothing) = (borrow_region(&mut puppet, &endpoint), endpoint.allocate(0, Access::Local).unwrap());
+        let empty = Rma::new(&nothing, handle, 0).fence();
+        connection.write(empty.message(&message(0, 100)), Completion::Blocking).unwrap();
+        connection.read(empty.message(&message(1, 100)), Completion::Blocking).unwrap();
+        connection.disconnect();
+        assert_eq!(ask(&mut puppet, "await end"), "2 messages, Closed");
+    });
+}
+
+#[test]
+fn it_reads_and_writes_through_our_window_until_that_is_revoked() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, endpoint, connection)) = meet(link) else { return };
+        let mut order = |verb, handle: RemoteHandle| {
+            connection.send_blocking(&handle.to_bytes()).unwrap();
+            ask(&mut puppet, verb)
+        };
+        for (kind, unit) in Kind::BOTH.into_iter().flat_map(|kind| [(kind, 7), (kind, 300_001)]) {
+            let data = pattern(unit as u64, 4 * unit);
+            let pool = Memory::holding(&endpoint, kind, &data, Access::Local);
+            let source = pool.window(&connection, Access::Read, [2 * unit..3 * unit, 0..unit]).unwrap();
+            let target = pool.window(&connection, Access::Write, [unit..2 * unit, 3 * unit..4 * unit]).unwrap();
+            assert_eq!(order("refill", source.handle()), "Ok(())");
+            assert_eq!(order("write", source.handle()), "Err(Rma(Access))");
+            assert_eq!(order("write", target.handle()), "Ok(())");
+            assert!(pool.contents() == [0, 2, 2, 0].map(|part| &data[part * unit..][..unit]).concat());
+            let handle = target.handle();
+            target.revoke();
+            assert_eq!(order("write", handle), "Err(Rma(Handle))");
+        }
+    });
+}
+
+#[test]
+fn a_message_over_its_limit_is_refused() {
+    LazyLock::force(&RELEASED_PEERS);
+    each_link(|link| {
+        let Some((mut puppet, _endpoint, connection)) = meet(link) else { return };
+        let most = connection.max_send_size();
+        assert!(most <= fabricci::MAX_MESSAGE);
+        for data in [vec![0; most + 1], vec![0; MIB]] {
+            for refused in [connection.send(&data, 0), connection.send_bytes(data.into(), 0)] {
+                assert_names(&refused.unwrap_err(), "max_send_size");
+            }
+        }
+        connection.send_blocking(&message(0, most)).unwrap();
+        connection.disconnect();
+        assert_eq!(ask(&mut puppet, "await end"), "1 messages, Closed");
     });
 }

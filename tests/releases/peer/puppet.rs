@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabricci::{Access, Attribute, Completion, Endpoint, OwnedEvent, RemoteHandle, Rma};
 
-use super::tell_test;
+use super::{REGION_LEN, tell_test};
 use crate::support::{message, number_of};
 
 pub const MESSAGE_LEN: usize = 4096;
@@ -13,7 +13,7 @@ pub const SEND_TIMEOUT: Duration = Duration::from_millis(500);
 pub fn obey(link: &str, server: &str) {
     let endpoint = Endpoint::builder().linger(Duration::from_millis(500)).bind(link).unwrap();
     let connection = endpoint.connect_blocking(server, b"", Attribute::ReliableOrdered, 0, None).unwrap();
-    let (region, mut sent) = (endpoint.allocate(1024, Access::ReadWrite).unwrap(), 0);
+    let (region, mut sent) = (endpoint.allocate(REGION_LEN, Access::ReadWrite).unwrap(), 0);
     for order in std::io::stdin().lines() {
         let mut answer = "done".to_owned();
         match order.unwrap().split(' ').collect::<Vec<_>>()[..] {
@@ -28,10 +28,12 @@ pub fn obey(link: &str, server: &str) {
             }
             ["await", "end"] => answer = await_end(&endpoint),
             ["lend"] => connection.send_blocking(&region.handle().to_bytes()).unwrap(),
-            ["write"] => {
+            [verb @ ("write" | "refill")] => {
                 let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
-                let rma = Rma::new(&region, RemoteHandle::from_bytes(&data).unwrap(), region.len());
-                answer = format!("{:?}", connection.write(rma, Completion::Blocking));
+                let handle = RemoteHandle::from_bytes(&data).unwrap();
+                let (rma, wait) = (Rma::new(&region, handle, handle.region_len() as usize), Completion::Blocking);
+                let outcome = if verb == "write" { connection.write(rma, wait) } else { connection.read(rma, wait) };
+                answer = format!("{outcome:?}");
             }
             ["read"] => {
                 let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
