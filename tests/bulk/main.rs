@@ -7,6 +7,7 @@ mod frozen;
 mod messages;
 mod own_memory;
 mod pieces;
+mod sockets;
 #[cfg(feature = "tokio")]
 mod tasks;
 mod windows;

@@ -248,8 +248,17 @@ impl Connected {
 
     fn claim(&mut self, endpoint: &Endpoint, near: RawFd, peer: Option<SocketAddr>) -> Option<RawFd> {
         // A socket that has been reset cannot be recognised, and a search that fails takes milliseconds.
-        let sockets = self.sockets.as_mut().filter(|_| peer.is_none() || endpoint.has_peer())?;
+        let sockets = self.sockets.as_mut().filter(|_| peer.is_none() || endpoint.peer_name().is_ok())?;
         sockets.claim(near, socket_of(endpoint.name()).ok()?, peer)
+    }
+
+    /// Finds a client's socket by both its ends. The one that was found while it was connecting may be any with the
+    /// same local name, which connections to different addresses can share.
+    fn confirm_socket(&mut self, id: Id, near: RawFd) -> Outcome<RawFd> {
+        let (endpoint, _) =
+            self.streams.find(id).and_then(|stream| stream.route.as_ref()).ok_or(Code(libc::ENOTCONN))?;
+        let (name, peer) = (socket_of(endpoint.name())?, socket_of(endpoint.peer_name())?);
+        self.sockets.as_mut().and_then(|sockets| sockets.claim(near, name, Some(peer))).ok_or(Code(libc::ENOTCONN))
     }
 
     fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
@@ -275,11 +284,19 @@ impl Connected {
             };
             if is_client && !handover::is_announced(&mut self.streams, id) {
                 self.handovers.push(endpoint);
-            } else if let Err(code) = if is_client { Ok(()) } else { handover::announce(&mut self.streams, id) } {
-                self.streams.fail(id, cause_of(code, "open a connection"));
-            } else if handover::take_socket(&mut self.streams, id, socket) {
-                let route = self.streams.find(id).and_then(|stream| stream.route.take());
-                self.hang_up(route, false);
+                continue;
+            }
+            let socket = match is_client {
+                true => self.confirm_socket(id, socket),
+                false => handover::announce(&mut self.streams, id).map(|()| socket),
+            };
+            match socket {
+                Err(code) => self.streams.fail(id, cause_of(code, "open a connection")),
+                Ok(socket) if handover::take_socket(&mut self.streams, id, socket) => {
+                    let route = self.streams.find(id).and_then(|stream| stream.route.take());
+                    self.hang_up(route, false);
+                }
+                Ok(_) => {}
             }
         }
         self.connections.len() != before

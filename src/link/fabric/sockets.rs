@@ -69,9 +69,9 @@ fn around(near: &[RawFd]) -> impl Iterator<Item = RawFd> {
 
 /// Looks for a socket, first around `near`, and keeps it from the programs that this process starts.
 fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
+    let is_claimed = |socket| is_wanted(socket) && fcntl_setfd(socket, FdFlags::CLOEXEC).is_ok();
     // Among thousands of descriptors, it may have filled a gap that is far from any of those.
-    let found = around(near).chain(inheritable()).find(|&number| is_wanted(borrow(number)))?;
-    fcntl_setfd(borrow(found), FdFlags::CLOEXEC).ok().map(|()| found)
+    around(near).chain(inheritable()).find(|&number| is_claimed(borrow(number)))
 }
 
 /// Finds the udp provider's socket.

@@ -89,12 +89,14 @@ impl Endpoint {
         unsafe { name(self.0.raw().cast()) }
     }
 
-    /// Whether the provider still knows the other end, which `tcp` does not once its socket has been reset.
-    pub(crate) fn has_peer(&self) -> bool {
-        let mut name = [0u8; AddressVector::MAX_NAME];
+    /// The name of the other end, which `tcp` no longer knows once its socket has been reset.
+    pub(crate) fn peer_name(&self) -> Outcome<Vec<u8>> {
+        let mut name = vec![0; AddressVector::MAX_NAME];
         let mut len = name.len();
         // SAFETY: the endpoint is open, and the buffer is as long as we say.
-        unsafe { sys::fi_getpeer(self.0.raw(), name.as_mut_ptr().cast(), &mut len) == 0 }
+        Code::check(unsafe { sys::fi_getpeer(self.0.raw(), name.as_mut_ptr().cast(), &mut len) } as isize)?;
+        name.truncate(len);
+        Ok(name)
     }
 
     /// Connects to the destination in `info`.
