@@ -63,7 +63,8 @@ fn check_figures(row: &Value) {
     let close = |a: f64, b: f64| (a - b).abs() <= 1e-6 * a;
     let trips = if row["test"] == "send-lat" { 2.0 } else { 1.0 };
     assert!(close(number("/messages_per_s") * number("/seconds"), number("/iters") * trips), "{row}");
-    assert!(close(number("/bytes_per_s"), number("/messages_per_s") * number("/size")), "{row}");
+    let bytes = number("/size") * row["pages"].as_f64().unwrap_or(1.0);
+    assert!(close(number("/bytes_per_s"), number("/messages_per_s") * bytes), "{row}");
     if !row["test"].as_str().unwrap().ends_with("-lat") {
         return assert!(row.get("latency_us").is_none(), "{row}");
     }
@@ -109,6 +110,22 @@ fn every_test_runs_and_verifies_on_every_link() {
                 assert_eq!(json!([row["test"], row["transport"], row["iters"]]), json!([test, transport, 50]));
                 check_figures(row);
             }
+        }
+    }
+}
+
+#[test]
+fn pages_windows_and_long_messages_are_verified() {
+    for transport in transports() {
+        for args in [
+            "write-bw --pages 300 --size 1001 --window 3",
+            "write-lat --pages 300 --size 1001 --through window --memory registered",
+            "read-bw --pages 3 --window 3 --through window",
+            "read-bw --size 100K --through window",
+            "send-bw --size 300001",
+            "send-lat --size 70K --events tokio",
+        ] {
+            check_figures(&perf(&format!("{args} --transport {transport} --iters 10 --wait sleep --verify"))[0]);
         }
     }
 }
@@ -165,7 +182,10 @@ fn the_default_window_shrinks_to_what_an_endpoint_holds() {
 #[test]
 fn new_csv_columns_come_last() {
     let csv = run("perf send-lat --local --csv --iters 10 --active 2 --events owned").succeeds();
-    assert!(csv[0].ends_with(",peer_private_bytes,active,events") && csv[1].ends_with(",2,owned"), "{csv:?}");
+    assert!(
+        csv[0].ends_with(",peer_private_bytes,active,events,pages,through") && csv[1].ends_with(",2,owned,,"),
+        "{csv:?}"
+    );
 }
 
 /// The test plays a server, which notes the connection of each message and echoes on the one that `answer` picks.
@@ -507,7 +527,10 @@ fn bad_parameters_are_refused_with_their_cause() {
         ("--listen sm:// --size 8", "cannot be used with"),
         ("send-lat --local --csv --json", "cannot be used with"),
         ("send-lat --local --transport ib", "unknown transport"),
-        ("send-lat --local --size 8:1M", "over the limit of 65536"),
+        ("send-lat --local --size 8:4G", "over the limit of 2147483648"),
+        ("send-lat --local --pages 2", "only with RMA tests"),
+        ("write-bw --local --pages 2000000", "over the limit of 1048576"),
+        ("write-bw --local --active 2 --through window", "does not go with --through window"),
         ("send-lat --local --size 1.5K", "whole number"),
         ("write-bw --local --size 0", "at least 1"),
         ("write-bw --local --size 1000000G", "cannot"),

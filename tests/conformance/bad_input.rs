@@ -117,7 +117,7 @@ fn an_oversize_message_payload_or_reason_is_refused() {
         pair.client.dial(pair.server.uri());
         assert_is!(pair.server.request().reject_with(payload), Err(Error::TooLarge { size: 1025, .. }));
         assert_is!(pair.client.connected(), Err(Error::Rejected { .. }));
-        assert_is!(Endpoint::builder().max_send_size(64 * KIB + 1).bind(link), Err(Error::TooLarge { .. }));
+        assert_is!(Endpoint::builder().max_send_size(2048 * MIB + 1).bind(link), Err(Error::TooLarge { .. }));
         pair.assert_works();
     });
 }
@@ -140,7 +140,7 @@ fn a_bad_local_range_or_region_fails_the_call() {
             (rma(101), "bounds"),
             (rma(1).local_offset(100), "bounds"),
             (rma(2).local_offset(usize::MAX), "bounds"),
-            (rma(0), "at least one byte"),
+            (rma(0).local_offset(101), "bounds"),
             (Rma::new(&theirs, theirs.handle(), 1), "another endpoint"),
         ] {
             assert_names(&pair.to_server.write(rma, 0).unwrap_err(), cause);
@@ -148,7 +148,6 @@ fn a_bad_local_range_or_region_fails_the_call() {
         }
         assert_names(&ours.copy_in(99, &[0; 2]).unwrap_err(), "bounds");
         assert_names(&ours.copy_out(usize::MAX, &mut [0; 2]).unwrap_err(), "bounds");
-        assert_names(&pair.client.allocate(0, Access::Local).unwrap_err(), "at least one byte");
         assert_is!(pair.client.allocate(usize::MAX, Access::Local), Err(Error::TooLarge { .. }));
         pair.assert_works();
     });

@@ -35,16 +35,22 @@ fn damaging_relay(server: &str, header: [u8; 8]) -> String {
     let mut to_server = TcpStream::connect(tcp_address(server).unwrap()).unwrap();
     let listener = TcpListener::bind((to_server.local_addr().unwrap().ip(), 0)).unwrap();
     let uri = format!("{}://{}", transport(server), listener.local_addr().unwrap());
+    let is_plain_stream = transport(server) == Transport::Tcp;
     thread::spawn(move || {
         let (mut to_client, _) = listener.accept().unwrap();
         let (mut from, mut to) = (to_server.try_clone().unwrap(), to_client.try_clone().unwrap());
         thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
         let mut buffer = [0; 4096];
         while let Ok(len @ 1..) = to_client.read(&mut buffer) {
-            if let Some(at) = buffer[..len].windows(MARK.len()).position(|window| window == MARK) {
+            let mark = buffer[..len].windows(MARK.len()).position(|window| window == MARK);
+            if let Some(at) = mark {
                 buffer[at - 8..at].copy_from_slice(&header);
             }
             to_server.write_all(&buffer[..len]).ok();
+            // On a plain stream, a frame whose stated length has yet to come is only a slow one.
+            if mark.is_some() && is_plain_stream {
+                to_server.write_all(&vec![0; MIB]).ok();
+            }
         }
     });
     uri

@@ -47,6 +47,7 @@ impl Running {
         })
     }
 
+    #[allow(dead_code, reason = "the command's tests have no use for it")]
     pub fn lines_so_far(&mut self) -> Vec<String> {
         self.lines.try_iter().collect()
     }
