@@ -271,7 +271,7 @@ impl Streams {
     /// Follows the addition of a frame to a channel's packet.
     fn flush_or_hold(&mut self, index: usize, is_full: bool) {
         let mut now = Instant::now();
-        if now >= self.last_send + BURST {
+        if !self.burst_goes_on(now) {
             self.end_burst();
             self.spell += u64::from(now >= self.last_send + LONGEST_HOLD);
         }
@@ -288,6 +288,11 @@ impl Streams {
         }
         (self.last_send, self.untimed) = (now, 0);
         self.flush_overdue(now);
+    }
+
+    /// The wider a burst, the longer its program takes over the events between two runs of sends.
+    fn burst_goes_on(&self, now: Instant) -> bool {
+        now < self.last_send + BURST * (1 + self.width / (2 * WIDE)).min(16)
     }
 
     fn end_burst(&mut self) {
@@ -421,7 +426,7 @@ impl Streams {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        if self.width >= WIDE && Instant::now() < self.last_send + BURST {
+        if self.width >= WIDE && self.burst_goes_on(Instant::now()) {
             return self.poll_in_wide_burst(sink, extras);
         } else if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
             self.flush_all();
@@ -521,7 +526,7 @@ impl Streams {
     /// The channels' part of [`Link::tend`](crate::link::Link::tend).
     pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
         let now = Instant::now();
-        if self.width >= WIDE && now < self.last_send + BURST {
+        if self.width >= WIDE && self.burst_goes_on(now) {
             self.flush_overdue(now);
         } else {
             self.flush_all();
