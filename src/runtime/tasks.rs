@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io::IoSlice;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::task::coop::consume_budget;
 
@@ -45,7 +45,7 @@ impl Wait<'_> {
         let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
         // The task that began to wait last spins for all.
         let takes_over = is_spinner || engine.watch.reactor.spinner.is_none();
-        let spins = found.is_none() && takes_over && self.spin.goes_on(&mut engine, shared.spin, Some(now));
+        let spins = found.is_none() && takes_over && self.spin.goes_on(&mut engine, self.spin_limit(), Some(now));
         let arms = found.is_none() && takes_over && !spins && !engine.protocol.tick(now, true);
         if found.is_none() && takes_over && !spins {
             found = check(&mut engine);
@@ -73,6 +73,11 @@ impl Wait<'_> {
         Poll::Pending
     }
 
+    /// Any traffic renews a spin, so a wait for a request would compete for as long as the endpoint is busy.
+    fn spin_limit(&self) -> Duration {
+        if self.want == Want::Request { Duration::ZERO } else { self.shared.spin }
+    }
+
     /// Looks for what it wants, for a moment if no other task has anything to do.
     fn attempt<T>(&mut self, engine: &mut Entered<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
         let (inner, errands) = engine.split();
@@ -83,7 +88,7 @@ impl Wait<'_> {
         // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
         let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
         let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
-        let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.shared.spin.is_zero();
+        let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.spin_limit().is_zero();
         let looks = match (others_can_run, spins) {
             (true, _) => 0,
             (false, true) => LOOKS_PER_POLL,

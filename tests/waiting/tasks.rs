@@ -180,3 +180,19 @@ fn a_thread_that_polls_wakes_the_tasks_whose_news_it_finds() {
         });
     });
 }
+
+#[test]
+fn a_task_that_waits_for_a_request_does_not_spin() {
+    each_link(|link| {
+        let endpoint = Endpoint::builder().spin(Duration::MAX).bind(link).unwrap();
+        single().block_on(async {
+            let (mut request, mut polls) = (pin!(endpoint.next_request()), 0);
+            let counted = std::future::poll_fn(|cx| {
+                polls += 1;
+                request.as_mut().poll(cx)
+            });
+            assert!(tokio::time::timeout(ms(50), counted).await.is_err());
+            assert!(polls < 10, "it was polled {polls} times");
+        });
+    });
+}
