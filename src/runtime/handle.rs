@@ -16,7 +16,7 @@ use crate::protocol::{Counters, Id, Peer, Report, WhenFull};
 
 const MAX_SPARES: usize = 4096;
 /// A message up to this long is copied with no call.
-const SHORT: usize = 64;
+pub(super) const SHORT: usize = 64;
 
 #[repr(C)]
 struct Known {

@@ -203,7 +203,14 @@ impl Shared {
         let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
         let Engine { protocol, watch, .. } = engine.get();
         watch.reactor.note_call();
-        !watch.needs_armed_links && protocol.send_at_once::<false>(id, parts, report)
+        if watch.needs_armed_links {
+            return false;
+        }
+        let is_sent = match *parts {
+            [part] if part.len() <= super::handle::SHORT => protocol.send_at_once::<true>(id, &[part], report),
+            _ => false,
+        };
+        is_sent || protocol.send_at_once::<false>(id, parts, report)
     }
 
     /// Enters in order to start an operation.

@@ -158,7 +158,7 @@ impl Engine {
         let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
         let waiter =
             *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
-        sleepers.acceptors += usize::from(is_new && want == Want::Request);
+        sleepers.acceptors += usize::from(is_new && matches!(want, Want::Request));
         let sleeper = &mut sleepers.all[waiter];
         assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
         if !std::mem::replace(&mut sleeper.queued, true) {
@@ -185,7 +185,7 @@ impl Engine {
         self.call_sleepers(errands);
         let sleepers = &mut self.sleepers;
         let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
-        sleepers.acceptors -= usize::from(want == Want::Request);
+        sleepers.acceptors -= usize::from(matches!(want, Want::Request));
         let remove =
             |queue: &mut VecDeque<Waiter>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
         if queued && want == Want::Event {
