@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from . import _native
 from ._connection import BaseConnection, BaseTransfer, describe_read, describe_write
-from ._deadline import END, EVENT, MESSAGE, REQUEST, ROOM, Deadline
+from ._deadline import END, EVENT, MESSAGE, NEVER, REQUEST, ROOM, Deadline
 from ._endpoint import BaseEndpoint, BaseRequest
 from ._memory import Message, Region
 from ._native import Shape
@@ -52,9 +53,11 @@ class Connection(BaseConnection[Transfer]):
         A changeable buffer of over 64 KiB is not copied, so the call waits until it has arrived. If that wait is cut
         short, the message is still on its way.
         """
-        deadline = Deadline.after(timeout)
-        if (sent := self._native.send(data)) is None:
-            sent = until(self._endpoint, self._native.room_key, lambda: self._native.send(data), deadline, ROOM)
+        deadline = NEVER if timeout is None else Deadline.after(timeout)
+        if (sent := self._native.send(data)) is True:
+            return
+        if sent is None:
+            sent = until(self._endpoint, self._native.room_key, partial(self._native.send, data), deadline, ROOM)
         if not isinstance(sent, bool):
             until(self._endpoint, sent.key, sent.result, deadline, END)
 
@@ -63,7 +66,9 @@ class Connection(BaseConnection[Transfer]):
 
         From the first call on, this connection's messages and its end are not events.
         """
-        return Message(until(self._endpoint, self._key, self._native.take, Deadline.after(timeout), MESSAGE))
+        if (memory := self._native.recv(timeout)) is None:
+            raise Deadline(timeout).missed(MESSAGE)
+        return Message(memory)
 
     def __iter__(self) -> Iterator[Message]:
         """Gives messages until either end closes the connection in order. Any other end raises `Disconnected`."""
@@ -187,7 +192,7 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
         """
         attempt = self._native.connect(uri, payload, attribute, timeout, None)
         try:
-            return self._connection(until(self._native, attempt.key, attempt.result, Deadline.after(None), END))
+            return self._connection(until(self._native, attempt.key, attempt.result, NEVER, END))
         except BaseException:
             self._native.abandon(attempt.key)
             raise

@@ -34,7 +34,7 @@ class Waiters:
         self._watch: tuple[asyncio.AbstractEventLoop, int] | None = None
 
     async def until(self, key: int, attempt: Callable[[], T | None], deadline: Deadline, what: str) -> T:
-        """Makes the attempt until it gives something. Nothing is awaited after that, so a cancellation loses nothing."""
+        """Makes the attempt until it gives something. Nothing is awaited after that, so cancelling loses nothing."""
         if monotonic() > self._turn_ends:
             await asyncio.sleep(0)
             self._turn_ends = monotonic() + TURN

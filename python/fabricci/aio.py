@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._connection import BaseConnection, BaseTransfer, describe_read, describe_write
-from ._deadline import END, EVENT, MESSAGE, REQUEST, ROOM, Deadline
+from ._deadline import END, EVENT, MESSAGE, NEVER, REQUEST, ROOM, Deadline
 from ._devices import has_host_name
 from ._endpoint import BaseEndpoint, BaseRequest
 from ._memory import Message, Region, Window
@@ -207,7 +207,7 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
         else:
             attempt = start()
         try:
-            return self._connection(await self._waiters.until(attempt.key, attempt.result, Deadline.after(None), END))
+            return self._connection(await self._waiters.until(attempt.key, attempt.result, NEVER, END))
         except BaseException:
             self._native.abandon(attempt.key)
             raise

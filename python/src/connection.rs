@@ -137,6 +137,19 @@ impl Connection {
         }
     }
 
+    /// `take` and `Endpoint.wait` in turn, until the timeout. One call for both is quicker than a loop in Python.
+    fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<Memory>> {
+        let deadline = arguments::deadline(timeout)?;
+        loop {
+            if let Some(message) = self.take(py)? {
+                return Ok(Some(message));
+            }
+            if !self.shared.wait(py, self.key(), deadline)? {
+                return Ok(None);
+            }
+        }
+    }
+
     fn set_paused(&self, py: Python<'_>, is_paused: bool) -> PyResult<()> {
         self.shared.change(py, |sorter| sorter.set_paused(self.key(), is_paused)).map_err(exception)
     }

@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -113,7 +112,7 @@ impl Endpoint {
     }
 
     fn wait(&self, py: Python<'_>, key: Key, timeout: Option<f64>) -> PyResult<bool> {
-        self.shared.wait(py, key, optional_duration("timeout", timeout)?.unwrap_or(Duration::MAX))
+        self.shared.wait(py, key, arguments::deadline(timeout)?)
     }
 
     fn pump(&self, py: Python<'_>, spin: f64) -> PyResult<Vec<Key>> {

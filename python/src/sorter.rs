@@ -3,7 +3,7 @@
 //!
 //! The library's inboxes would do part of this for threads, but its descriptor, on which asyncio waits, is about events.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use fabricci::{ConnectRequest, Counters, DisconnectReason, Error, Message, OwnedEvent};
@@ -126,11 +126,14 @@ enum Turn {
     Other(Event),
 }
 
+/// Keys are our own, so they need no hash that resists attack.
+type ByKey<T> = rustc_hash::FxHashMap<Key, T>;
+
 #[derive(Default)]
 pub struct Sorter {
     keys: Key,
-    mailboxes: HashMap<Key, Mailbox>,
-    operations: HashMap<Key, Operation>,
+    mailboxes: ByKey<Mailbox>,
+    operations: ByKey<Operation>,
     requests: VecDeque<ConnectRequest>,
     turns: VecDeque<Turn>,
     /// `accept` or `next_request` has been called, so requests are not events.

@@ -67,7 +67,7 @@ pub fn explain(py: Python<'_>, shared: &Shared, peer: &Peer, error: Error) -> Py
     // A connection with no room is ready at its end.
     let key = peer.key();
     let sorted = shared.peek(|sorter| sorter.note_full(key)).map_err(exception);
-    let sorted = sorted.and_then(|()| shared.wait(py, room_key(key), Duration::ZERO));
+    let sorted = sorted.and_then(|()| shared.wait(py, room_key(key), Some(Instant::now())));
     let _ = shared.change(py, |sorter| sorter.note_room(key));
     sorted.map_or_else(|error| error, |_| peer.ended().into())
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use fabricci::{Error, OwnedEvent};
+use fabricci::Error;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
@@ -108,35 +108,38 @@ impl Shared {
         })
     }
 
-    /// Makes progress until the key is ready, and returns false if the timeout passes first. It takes nothing, so nothing
+    /// Makes progress until the key is ready, and returns false if the deadline passes first. It takes nothing, so nothing
     /// is lost when a signal handler raises.
-    pub fn wait(&self, py: Python<'_>, key: Key, timeout: Duration) -> PyResult<bool> {
-        let mut left = timeout;
-        let deadline = Instant::now().checked_add(timeout);
+    pub fn wait(&self, py: Python<'_>, key: Key, deadline: Option<Instant>) -> PyResult<bool> {
         loop {
-            let is_ready = py.detach(|| self.wait_briefly(key, left.min(SLICE))).map_err(exception)?;
+            let now = Instant::now();
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+            let is_ready = py.detach(|| self.wait_briefly(key, now, left.min(SLICE))).map_err(exception)?;
             py.check_signals()?;
             if is_ready || left <= SLICE {
                 return Ok(is_ready);
             }
-            left = deadline.map_or(left, |deadline| deadline.saturating_duration_since(Instant::now()));
         }
     }
 
-    fn wait_briefly(&self, key: Key, timeout: Duration) -> Result<bool, Error> {
-        let (mut state, deadline) = (self.lock_if_open()?, Instant::now() + timeout);
-        let (mut left, mut overtime) = (timeout, 0..BATCH);
-        while !state.sorter.is_ready(key) && (!left.is_zero() || !state.has_leader && overtime.next().is_some()) {
-            if state.has_leader {
+    fn wait_briefly(&self, key: Key, start: Instant, timeout: Duration) -> Result<bool, Error> {
+        let mut state = self.lock_if_open()?;
+        for round in 0.. {
+            if state.sorter.is_ready(key) {
+                break;
+            }
+            let left = if round == 0 { timeout } else { timeout.saturating_sub(start.elapsed()) };
+            if left.is_zero() && (state.has_leader || round >= BATCH) {
+                break;
+            } else if state.has_leader {
                 state = self.follow(state, key, left)?;
             } else {
                 let had_event;
-                (state, had_event) = self.lead(state, |endpoint| endpoint.wait_event_timeout(left))?;
+                (state, had_event) = self.lead(state, left)?;
                 if !had_event {
                     break;
                 }
             }
-            left = deadline.saturating_duration_since(Instant::now());
         }
         let is_ready = state.sorter.is_ready(key);
         if !state.has_leader {
@@ -146,16 +149,16 @@ impl Shared {
         Ok(is_ready)
     }
 
-    /// Takes one event with the lock released, and sorts it. Says whether there was one.
+    /// Waits for one event with the lock released, and sorts it. Says whether there was one.
     fn lead<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
-        take: impl FnOnce(&fabricci::Endpoint) -> Option<OwnedEvent>,
+        timeout: Duration,
     ) -> Result<(MutexGuard<'a, State>, bool), Error> {
         let endpoint = Arc::clone(state.endpoint()?);
         state.has_leader = true;
         drop(state);
-        let event = take(&endpoint);
+        let event = endpoint.wait_event_timeout(timeout);
         drop(endpoint);
         let mut state = self.lock_if_open()?;
         state.has_leader = false;
@@ -187,7 +190,7 @@ impl Shared {
             if !may_be_more || state.has_leader {
                 break;
             }
-            (state, may_be_more) = self.lead(state, |endpoint| endpoint.wait_event_timeout(spin.min(SLICE)))?;
+            (state, may_be_more) = self.lead(state, spin.min(SLICE))?;
         }
         Ok(std::mem::take(&mut state.sorter.changed))
     }

@@ -117,9 +117,8 @@ def test_a_log_handler_may_use_the_endpoint_that_logged(link: str) -> None:
 
         class Handler(logging.Handler):
             def emit(self, record: logging.LogRecord) -> None:
-                records.put(
-                    f"{record.name} {record.levelname} {pair.server.counters().connections_opened} {record.getMessage()}"
-                )
+                opened = pair.server.counters().connections_opened
+                records.put(f"{record.name} {record.levelname} {opened} {record.getMessage()}")
 
         logging.basicConfig(level=logging.WARNING, handlers=[Handler()])
         with fabricci.Endpoint(link, key=b"k" * 32) as stranger:

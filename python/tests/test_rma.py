@@ -144,5 +144,5 @@ def test_tensors_are_sent_and_written_in_place_by_dlpack(pair: Pair, is_old: boo
     with pytest.raises(ValueError, match="strided"):
         pair.client.register(Tensor(target[:, ::2], is_old))
     target.flags.writeable = False
-    with pytest.raises(ValueError, match="read-?only"):
+    with pytest.raises(ValueError, match=r"read-?only"):
         pair.client.register(Tensor(target, is_old), writable=True)

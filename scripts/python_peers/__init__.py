@@ -1,1 +1,1 @@
-"""The programs that compare-python measures: a module for each library, with a server and a client for each workload."""
+"""The programs that compare-python measures: for each library, a server and a client of each workload."""

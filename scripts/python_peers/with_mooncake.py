@@ -6,6 +6,9 @@ from typing import Any
 
 from .common import Pool, hear, tell
 
+# It fails a batch of 10,000 pages.
+BATCH = 2000
+
 
 def open_engine(pool: Pool) -> Any:
     os.environ |= {"GLOG_minloglevel": "3", "MC_LOG_LEVEL": "ERROR"}
@@ -31,6 +34,8 @@ def pages_client(link: str, count: int, page_len: int) -> None:
     lengths = [page_len] * count
 
     def move() -> None:
-        assert engine.batch_transfer_sync_write(server, ours, theirs, lengths) == 0
+        for start in range(0, count, BATCH):
+            part = slice(start, start + BATCH)
+            assert engine.batch_transfer_sync_write(server, ours[part], theirs[part], lengths[part]) == 0
 
     pool.tell_bandwidth(move)
