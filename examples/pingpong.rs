@@ -169,7 +169,7 @@ fn answer(endpoint: &Endpoint, client: &mut Client, connection: &Connection, dat
         (Client::Greeting, b"AM") => *client = Client::Playing { _target: None },
         (Client::Greeting, _) => {
             let size = str::from_utf8(data)?.strip_prefix("RMA ").ok_or("it asked for neither AM nor RMA")?;
-            let target = endpoint.allocate(size.parse()?, Access::ReadWrite)?;
+            let target = endpoint.allocate(positive("BUFSIZE", size)?, Access::ReadWrite)?;
             connection.send(&target.handle().to_bytes(), 0)?;
             *client = Client::Playing { _target: Some(target) };
         }

@@ -150,7 +150,8 @@ impl Region {
     }
 
     /// [Deregisters](Self::deregister) the region and gives its bytes, which from then on nothing else touches. An
-    /// [adopted](Endpoint::adopt) vector comes back itself, always. Any other region is copied.
+    /// [adopted](Endpoint::adopt) vector comes back itself, always. Any other region is copied just before, so a
+    /// write that is under way may be missing.
     pub fn into_vec(mut self) -> Result<Vec<u8>> {
         match self.owner.take_if(|owner| matches!(owner, Owner::Vec(_))) {
             Some(Owner::Vec(bytes)) => {

@@ -59,11 +59,20 @@ impl Mapping {
     /// Gives the system back the whole pages in a range of a shared mapping. They read as zeros afterwards, in every
     /// process.
     pub(crate) fn free_pages(&self, range: std::ops::Range<usize>) {
+        self.advise(range, Advice::LinuxRemove);
+    }
+
+    /// The same for a private mapping, and for a last page that the range only begins.
+    pub(crate) fn free_private_pages(&self, range: std::ops::Range<usize>) {
+        self.advise(range.start..range.end.next_multiple_of(page_size()), Advice::LinuxDontNeed);
+    }
+
+    fn advise(&self, range: std::ops::Range<usize>, advice: Advice) {
         let (start, end) =
             (range.start.next_multiple_of(page_size()), range.end.min(self.len) / page_size() * page_size());
         if start < end {
             // SAFETY: the pages are ours, and are only ever reached through raw pointers and atomics.
-            let _ = unsafe { mm::madvise(self.start.as_ptr().add(start).cast(), end - start, Advice::LinuxRemove) };
+            let _ = unsafe { mm::madvise(self.start.as_ptr().add(start).cast(), end - start, advice) };
         }
     }
 

@@ -25,7 +25,7 @@ pub(crate) enum Want {
     Room(Id, usize),
     /// Something for the reader of one connection.
     Message(Id),
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     Request,
 }
 

@@ -33,3 +33,21 @@ fn a_connection_never_takes_another_socket_that_has_its_local_port() {
         });
     });
 }
+
+#[test]
+fn one_bulk_sender_does_not_make_every_idle_connection_cost_a_receive_buffer() {
+    each_link_alone(|link| {
+        if tcp_address(link).is_none() {
+            return;
+        }
+        let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        (0..400).for_each(|_| drop(endpoint.reach(&echo.uri)));
+        let (remote, ours) =
+            (Remote::open(&endpoint, &echo.uri, 4 * MIB), endpoint.allocate(4 * MIB, Access::Local).unwrap());
+        let before = system::Usage::of(echo.id()).resident;
+        let rma = Rma::new(&ours, remote.handle(Kind::Allocated), 4 * MIB);
+        (0..30).for_each(|_| remote.connection.write(rma, Completion::Blocking).unwrap());
+        let growth = system::Usage::of(echo.id()).resident.saturating_sub(before);
+        assert!(growth < 48 * MIB, "{} MiB", growth / MIB);
+    });
+}

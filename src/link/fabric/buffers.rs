@@ -47,6 +47,8 @@ struct Slot {
     used: Use,
     /// The region that the rest of the packet being sent is in.
     tail: Option<Arc<Memory>>,
+    /// It is a receive beyond [`MAX_RECEIVES`]. Packets use all receives in turn, so these keep only their first page.
+    is_spare: bool,
 }
 
 /// Buffers of one size, with the queue that they are received on and the queue that reports them.
@@ -125,7 +127,13 @@ impl Buffers {
         let registration = self.domain.registers_buffers().then(register).transpose()?;
         let index = self.bare.pop().unwrap_or_else(|| {
             let index = self.slots.len() as u32;
-            self.slots.push(Slot { context: Context::new(index), pages: None, used: Use::Ours, tail: None });
+            self.slots.push(Slot {
+                context: Context::new(index),
+                pages: None,
+                used: Use::Ours,
+                tail: None,
+                is_spare: false,
+            });
             self.free.reserve(self.slots.len());
             index
         });
@@ -195,6 +203,16 @@ impl Buffers {
         Ok(())
     }
 
+    /// A packet of `len` bytes has been read from a receive buffer.
+    #[inline]
+    pub(super) fn forget_packet(&mut self, buffer: &Buffer, len: usize) {
+        if let Slot { is_spare: true, pages: Some(Pages { registration: None, mapping }), .. } =
+            &self.slots[buffer.0 as usize]
+        {
+            mapping.free_private_pages(1..len);
+        }
+    }
+
     /// Posts a receive buffer again.
     #[inline]
     pub(super) fn post(&mut self, buffer: Buffer) {
@@ -230,6 +248,7 @@ impl Buffers {
 
     fn add_receive(&mut self) -> Outcome {
         let buffer = self.take()?;
+        self.slots[buffer.0 as usize].is_spare = self.receives.len() >= MAX_RECEIVES;
         self.receives.push(buffer.0);
         self.post(buffer);
         Ok(())

@@ -229,7 +229,11 @@ impl Connected {
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
     fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
-        let route = self.streams.find(id).and_then(|stream| stream.route.take());
+        let route = self.streams.find(id).and_then(|stream| {
+            // The handover packet of an address that is given up must not count for the next.
+            stream.received = 0;
+            stream.route.take()
+        });
         self.hang_up(route, false);
         while let Some(attempts) = self.attempts.get_mut(&id) {
             match attempts.advance(failed, now) {

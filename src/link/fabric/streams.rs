@@ -525,6 +525,7 @@ impl Streams {
                     // A receive fails when its connection does, which is reported by itself.
                     if let Ok(len) = outcome {
                         self.unpack(&buffer, len, sink, extras);
+                        self.buffers.forget_packet(&buffer, len);
                     }
                     self.packets_read += 1;
                     self.buffers.post(buffer);
