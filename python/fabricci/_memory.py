@@ -19,13 +19,13 @@ class Message(_native.Exporter):
     `memoryview(message)` and `numpy.frombuffer(message)` make no copy, and `bytes(message)` makes one.
     """
 
-    __slots__ = ("_memory",)
+    __slots__ = ("_native",)
 
-    def __init__(self, memory: _native.Memory) -> None:
-        self._memory = memory
+    def __init__(self, native: _native.Memory) -> None:
+        self._native = native
 
     def __len__(self) -> int:
-        return len(self._memory)
+        return len(self._native)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, bytes | bytearray | memoryview | Message):
@@ -47,10 +47,6 @@ class Region(_native.Exporter):
 
     def __init__(self, native: _native.Region) -> None:
         self._native = native
-
-    @property
-    def _memory(self) -> _native.Memory:
-        return self._native.memory()
 
     @property
     def handle(self) -> bytes:

@@ -42,14 +42,10 @@ class AuthenticationFailed(Error, ConnectionRefusedError):
 class Rejected(Error, ConnectionRefusedError):
     """The peer's program rejected the request, and gave the bytes in `reason`."""
 
-    def __init__(self, text: str, reason: bytes = b"") -> None:
-        super().__init__(text)
-        self.reason = reason
+    reason: bytes = b""
 
 
 class Disconnected(Error, ConnectionError):
     """The connection has ended. `reason` is "closed" if either end closed it in order."""
 
-    def __init__(self, text: str, reason: Reason = "unknown") -> None:
-        super().__init__(text)
-        self.reason = reason
+    reason: Reason = "unknown"

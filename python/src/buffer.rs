@@ -12,7 +12,9 @@ use std::slice;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
+use crate::callbacks::guarded;
 use crate::memory::Memory;
+use crate::region::Region;
 
 /// `PyBUF_STRIDES`, `PyBUF_FORMAT` and `Py_bf_getbuffer`.
 const WITH_STRIDES: c_int = 0x18;
@@ -34,10 +36,13 @@ struct RawBuffer {
     internal: *mut c_void,
 }
 
-unsafe extern "C" {
-    fn PyObject_CheckBuffer(object: *mut ffi::PyObject) -> c_int;
+unsafe extern "C-unwind" {
     fn PyObject_GetBuffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int;
     fn PyBuffer_Release(view: *mut RawBuffer);
+}
+
+unsafe extern "C" {
+    fn PyObject_CheckBuffer(object: *mut ffi::PyObject) -> c_int;
     fn PyBuffer_IsContiguous(view: *const RawBuffer, order: c_char) -> c_int;
     fn PyBuffer_FillInfo(
         view: *mut RawBuffer,
@@ -78,7 +83,7 @@ impl View {
     fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
         let mut raw = Box::new(MaybeUninit::<RawBuffer>::zeroed());
         // SAFETY: the object is alive, we hold the GIL, and the struct has Python's layout.
-        if unsafe { PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) } != 0 {
+        if guarded(|| unsafe { PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) }) != 0 {
             return Err(PyErr::fetch(object.py()));
         }
         // SAFETY: it was zeroed, which is valid for each field.
@@ -139,11 +144,11 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: the struct was filled, is released only here, and the GIL is held, as the type requires.
-        unsafe { PyBuffer_Release(&mut *self.0) }
+        guarded(|| unsafe { PyBuffer_Release(&mut *self.0) })
     }
 }
 
-/// Makes `Exporter`: a base class whose instances have the buffer of the [`Memory`] in their `_memory` attribute.
+/// Makes `Exporter`: a base class whose instances have the buffer of the [`Memory`] or [`Region`] in their `_native` slot.
 pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     let mut slots = [
         ffi::PyType_Slot { slot: GET_BUFFER_SLOT, pfunc: get_buffer as *mut c_void },
@@ -165,7 +170,11 @@ unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer
     // SAFETY: Python calls a slot with the GIL, on a live object.
     let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };
     let py = object.py();
-    match object.getattr(intern!(py, "_memory")).and_then(|memory| Ok(memory.cast_into::<Memory>()?)) {
+    let keeper = object.getattr(intern!(py, "_native")).and_then(|native| match native.cast::<Memory>() {
+        Ok(memory) => Ok(memory.clone().unbind()),
+        Err(_) => native.cast::<Region>()?.get().memory(py),
+    });
+    match keeper {
         Ok(keeper) => {
             let memory = keeper.get();
             let (start, len, is_read_only) = (memory.start().cast(), memory.len() as isize, !memory.is_writable());

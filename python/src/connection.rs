@@ -95,7 +95,7 @@ impl Connection {
         {
             return self.send_short(py, bytes);
         }
-        let memory = Memory::borrow(data)?;
+        let memory = Memory::borrow_unless_copied(data, MAX_MESSAGE)?;
         if memory.len() <= MAX_MESSAGE {
             self.send_short(py, memory.bytes())
         } else if memory.is_constant() {
@@ -108,7 +108,7 @@ impl Connection {
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start_send_of(data.py(), Memory::borrow(data)?, context)
+        self.start_send_of(data.py(), Memory::borrow_unless_copied(data, MAX_MESSAGE)?, context)
     }
 
     fn start_rma(&self, py: Python<'_>, rma: &Rma, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {

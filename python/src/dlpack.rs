@@ -5,11 +5,10 @@ use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 use std::slice;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
+use crate::callbacks::guarded;
 use crate::errors::invalid;
 
 /// The device types whose memory the CPU can use: its own, and that which CUDA or ROCm has pinned.
@@ -36,7 +35,7 @@ struct Layout {
 struct Unversioned {
     layout: Layout,
     manager: *mut c_void,
-    deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    deleter: Option<unsafe extern "C-unwind" fn(*mut Self)>,
 }
 
 /// `DLManagedTensorVersioned`.
@@ -45,7 +44,7 @@ struct Versioned {
     major: u32,
     minor: u32,
     manager: *mut c_void,
-    deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    deleter: Option<unsafe extern "C-unwind" fn(*mut Self)>,
     flags: u64,
     layout: Layout,
 }
@@ -64,18 +63,11 @@ unsafe impl Send for Tensor {}
 unsafe impl Sync for Tensor {}
 
 impl Tensor {
-    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let py = object.py();
-        let newest = [("max_version", (1, 0))].into_py_dict(py)?;
-        let capsule = match object.call_method("__dlpack__", (), Some(&newest)) {
-            Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
-            other => other,
-        };
-        let capsule = capsule.map_err(|error| invalid(format!("the tensor does not lend its memory: {error}")))?;
-        if let Some(raw) = consume(&capsule, c"dltensor", c"used_dltensor") {
+    pub fn of(capsule: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Some(raw) = consume(capsule, c"dltensor", c"used_dltensor") {
             return Ok(Self(Managed::Unversioned(raw.cast())));
         }
-        let raw = consume(&capsule, c"dltensor_versioned", c"used_dltensor_versioned");
+        let raw = consume(capsule, c"dltensor_versioned", c"used_dltensor_versioned");
         let raw = raw.ok_or_else(|| invalid("__dlpack__ gave no unused DLPack capsule"))?.cast::<Versioned>();
         let tensor = Self(Managed::Versioned(raw));
         // SAFETY: every version of the struct begins with its version and its deleter.
@@ -142,8 +134,8 @@ impl Drop for Tensor {
         // SAFETY: we took the struct over from its capsule, and this is its last use.
         unsafe {
             match self.0 {
-                Managed::Unversioned(raw) => (*raw.as_ptr()).deleter.map(|delete| delete(raw.as_ptr())),
-                Managed::Versioned(raw) => (*raw.as_ptr()).deleter.map(|delete| delete(raw.as_ptr())),
+                Managed::Unversioned(raw) => (*raw.as_ptr()).deleter.map(|delete| guarded(|| delete(raw.as_ptr()))),
+                Managed::Versioned(raw) => (*raw.as_ptr()).deleter.map(|delete| guarded(|| delete(raw.as_ptr()))),
             }
         };
     }

@@ -38,13 +38,18 @@ impl From<Failure> for PyErr {
             Failure::Ended(uri, reason) => {
                 let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
                 let text = format!("the connection with {} has ended: {cause}", name_of(&uri));
-                raised::Disconnected::new_err((text, reason_name(reason)))
+                with_reason(raised::Disconnected::new_err(text), reason_name(reason))
             }
             Failure::Silent(uri) => {
                 raised::TimedOut::new_err(format!("{} was silent for the whole keepalive time", name_of(&uri)))
             }
         }
     }
+}
+
+/// The classes have no `__init__` to do this, since that would be Python code: see `callbacks`.
+fn with_reason(error: PyErr, reason: impl for<'py> IntoPyObject<'py>) -> PyErr {
+    Python::attach(|py| error.value(py).setattr("reason", reason).err().unwrap_or(error))
 }
 
 /// A peer that only dials has no URI.
@@ -61,12 +66,10 @@ pub fn exception(error: Error) -> PyErr {
         | Error::Config { .. }
         | Error::Piece { .. } => invalid(text),
         Error::Unreachable { .. } | Error::Incompatible { .. } => raised::Unreachable::new_err(text),
-        Error::Rejected { reason, .. } => raised::Rejected::new_err((text, reason)),
+        Error::Rejected { reason, .. } => with_reason(raised::Rejected::new_err(text), reason),
         Error::Authentication { .. } => raised::AuthenticationFailed::new_err(text),
         Error::TimedOut => raised::TimedOut::new_err(text),
-        Error::Disconnected => {
-            raised::Disconnected::new_err((format!("{text}: the peer closed it or died"), "unknown"))
-        }
+        Error::Disconnected => raised::Disconnected::new_err(format!("{text}: the peer closed it or died")),
         Error::Rma(_) => raised::RmaFailed::new_err(text),
         Error::Closed | Error::Forked => closed(text),
         _ => raised::Unavailable::new_err(text),

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod buffer;
+mod callbacks;
 mod connection;
 mod dlpack;
 mod endpoint;
@@ -42,6 +43,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::callbacks::inputs(module.py())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("EVENTS", crate::sorter::EVENTS)?;
         module.add("REQUESTS", crate::sorter::REQUESTS)?;

@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::buffer::{self, View};
+use crate::callbacks;
 use crate::dlpack::Tensor;
 use crate::errors::invalid;
 
@@ -24,6 +24,9 @@ pub struct Memory {
     start: *mut u8,
     len: usize,
     mutability: Mutability,
+    /// Holds whatever owns the bytes, where the keeper alone would let that move them. It comes first, so that
+    /// any finalizer runs in the keeper's [guarded](callbacks::guarded) drop.
+    _owner: Option<Py<PyAny>>,
     _keeper: Keeper,
 }
 
@@ -49,16 +52,21 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Borrows the bytes of any of the program's objects. This is the one place that knows which kinds there are.
+    /// Borrows the bytes of any of the program's objects.
     pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        if buffer::is_offered_by(object) {
-            Self::of_buffer(object)
-        } else if object.hasattr("__dlpack__")? {
-            Self::of_tensor(object)
-        } else {
-            let kind = object.get_type().name()?;
-            Err(PyTypeError::new_err(format!("expected bytes, an array or another buffer, not {kind}")))
+        Self::borrow_unless_copied(object, 0)
+    }
+
+    /// The same, but quicker for a caller that copies up to `most` bytes before it lets go of the GIL.
+    pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, most: usize) -> PyResult<Self> {
+        if !buffer::is_offered_by(object) {
+            return Self::of_tensor(object);
         }
+        let mut memory = Self::of_buffer(object)?;
+        if memory.len > most && !memory.is_constant() {
+            memory._owner = Some(callbacks::call(object.py(), "hold_owner", (object,))?.unbind());
+        }
+        Ok(memory)
     }
 
     fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
@@ -88,7 +96,8 @@ impl Memory {
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let tensor = Tensor::of(object)?;
+        let (capsule, owner) = callbacks::call(object.py(), "borrow_tensor", (object,))?.extract()?;
+        let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.foreign_device() {
             return Err(invalid(format!("the tensor is on a device of DLPack type {device}: move it to the CPU")));
         }
@@ -96,9 +105,8 @@ impl Memory {
         if start.is_null() && len != 0 {
             return Err(invalid("the tensor has no memory"));
         }
-        forbid_resizing(object)?;
         let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
-        Ok(Self::new(start, len, mutability, Keeper::Tensor(tensor)))
+        Ok(Self { _owner: Some(owner), ..Self::new(start, len, mutability, Keeper::Tensor(tensor)) })
     }
 
     pub fn of_message(message: fabricci::Message) -> Self {
@@ -113,7 +121,7 @@ impl Memory {
 
     fn new(start: *mut u8, len: usize, mutability: Mutability, keeper: Keeper) -> Self {
         let start = if len == 0 { NonNull::<u64>::dangling().as_ptr().cast() } else { start };
-        Self { start, len, mutability, _keeper: keeper }
+        Self { start, len, mutability, _owner: None, _keeper: keeper }
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -145,17 +153,6 @@ impl Memory {
     fn __len__(&self) -> usize {
         self.len
     }
-}
-
-/// PyTorch's `resize_` frees memory that DLPack has lent, unless NumPy has ever had a view of that storage.
-fn forbid_resizing(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-    let Ok(storage) = tensor.call_method0("untyped_storage") else { return Ok(()) };
-    if storage.call_method0("resizable")?.is_truthy()? {
-        let as_bytes =
-            tensor.call_method1("new_empty", (0,))?.call_method0("byte")?.call_method1("set_", (storage,))?;
-        as_bytes.call_method0("numpy").map_err(|error| invalid(format!("cannot fix the tensor's size: {error}")))?;
-    }
-    Ok(())
 }
 
 /// Memory that the library holds until a long message has gone.

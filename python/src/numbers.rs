@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::arguments::whole_number;
 use crate::buffer::{self, View};
+use crate::callbacks;
 use crate::errors::invalid;
 
 pub fn pages(name: &str, list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
@@ -40,15 +40,13 @@ fn each<T>(
     read: impl Fn(&Bound<'_, PyAny>) -> Result<T, &'static str>,
     what: &str,
 ) -> PyResult<Vec<T>> {
-    // Tensors and strided arrays give their items far faster this way than by iteration.
-    let list =
-        if !list.is_instance_of::<PyList>() && list.hasattr("tolist")? { &list.call_method0("tolist")? } else { list };
+    // With one too many the library refuses the list, so an endless one is not read for ever.
+    let items = callbacks::call(list.py(), "first_items", (list, fabricci::Rma::MAX_PIECES + 1))?;
     let read = |(index, item): (usize, PyResult<Bound<'_, PyAny>>)| {
         let item = item?;
         read(&item).map_err(|flaw| invalid(format!("the {what} {name}[{index}] {flaw}: {item:?}")))
     };
-    // With one too many the library refuses the list, so an endless one is not read for ever.
-    list.try_iter()?.take(fabricci::Rma::MAX_PIECES + 1).enumerate().map(read).collect()
+    items.try_iter()?.enumerate().map(read).collect()
 }
 
 /// Reads a contiguous array of integers whose rows have this shape. Anything else, or any number that does not fit,

@@ -107,6 +107,13 @@ impl Region {
         self.if_open(|open| Arc::clone(&open.region))
     }
 
+    pub fn memory(&self, py: Python<'_>) -> PyResult<Py<Memory>> {
+        if !self.is_allocated {
+            return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
+        }
+        self.if_open(|open| self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py))
+    }
+
     pub fn can_be_written(&self) -> bool {
         self.can_be_written
     }
@@ -114,13 +121,6 @@ impl Region {
 
 #[pymethods]
 impl Region {
-    fn memory(&self, py: Python<'_>) -> PyResult<Py<Memory>> {
-        if !self.is_allocated {
-            return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
-        }
-        self.if_open(|open| self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py))
-    }
-
     fn window(
         &self,
         connection: &Connection,

@@ -23,6 +23,9 @@ pub const EVENTS: Key = 4;
 const MOST_MESSAGES: usize = 1024;
 const MOST_BYTES: usize = 8 << 20;
 
+/// A program that has taken no event yet may still do so. Up to this many connections are kept for that once they end.
+const MOST_KEPT_FOR_EVENTS: usize = 1024;
+
 /// Other keys are even, and the one after a connection's stands for room to send on it. A connect is waited for in the
 /// same way, since there is none until it ends.
 pub fn room_key(connection: Key) -> Key {
@@ -84,14 +87,6 @@ impl Mailbox {
 
     fn gives_events(&self) -> bool {
         !self.has_reader && !self.is_held_back()
-    }
-
-    fn tell_library(&self) {
-        if self.is_paused_by_program || self.is_overfull {
-            self.peer.connection.pause();
-        } else {
-            self.peer.connection.resume();
-        }
     }
 }
 
@@ -189,11 +184,28 @@ impl Sorter {
             mailbox.bytes += message.len();
         }
         mailbox.mail.push_back(mail);
-        if !mailbox.is_overfull && (mailbox.mail.len() >= MOST_MESSAGES || mailbox.bytes >= MOST_BYTES) {
-            mailbox.is_overfull = true;
-            mailbox.tell_library();
+        let fills = !mailbox.is_overfull && (mailbox.mail.len() >= MOST_MESSAGES || mailbox.bytes >= MOST_BYTES);
+        mailbox.is_overfull |= fills;
+        if mailbox.gives_events() {
+            self.add_turn(Turn::Mail(key));
+        } else {
+            self.changed.push(key);
         }
-        if mailbox.gives_events() { self.add_turn(Turn::Mail(key)) } else { self.changed.push(key) }
+        if fills {
+            self.pause_or_resume(key);
+        }
+    }
+
+    fn pause_or_resume(&mut self, key: Key) {
+        let Some(mailbox) = self.mailboxes.get_mut(&key) else { return };
+        if mailbox.is_paused_by_program || mailbox.is_overfull {
+            mailbox.peer.connection.pause();
+            // If it has ended already, that news is now held back too. Only another attempt tells a waiting sender.
+            mailbox.has_room = true;
+            self.changed.push(room_key(key));
+        } else {
+            mailbox.peer.connection.resume();
+        }
     }
 
     fn finish(&mut self, key: Key, result: Result<Option<Arc<Peer>>, Error>) {
@@ -244,8 +256,9 @@ impl Sorter {
 
     /// Drops an ended connection's mail if nobody can come for it, but for so many handles that are on their way out.
     pub fn forget_if_forsaken(&mut self, key: Key, leaving: usize) {
+        let may_take_events = self.has_event_loop || self.mailboxes.len() <= MOST_KEPT_FOR_EVENTS;
         let is_forsaken = |mailbox: &Mailbox| {
-            Arc::strong_count(&mailbox.peer) == 1 + leaving && (mailbox.has_reader || !self.has_event_loop)
+            Arc::strong_count(&mailbox.peer) == 1 + leaving && (mailbox.has_reader || !may_take_events)
         };
         if self.mailboxes.get(&key).is_some_and(is_forsaken) {
             self.disconnect(key);
@@ -255,19 +268,19 @@ impl Sorter {
     pub fn set_paused(&mut self, key: Key, is_paused: bool) {
         let Some(mailbox) = self.mailboxes.get_mut(&key) else { return };
         mailbox.is_paused_by_program = is_paused;
-        mailbox.tell_library();
         self.turns.retain(|turn| !matches!(turn, Turn::Mail(other) if *other == key));
         if mailbox.gives_events() {
             self.turns.extend(mailbox.mail.iter().map(|_| Turn::Mail(key)));
         }
         self.changed.extend([key, EVENTS]);
+        self.pause_or_resume(key);
     }
 
     /// Lets more messages in, once [`has_drained`](Self::has_drained).
     pub fn resume_if_drained(&mut self, key: Key) {
         if let (true, Some(mailbox)) = (self.has_drained(key), self.mailboxes.get_mut(&key)) {
             mailbox.is_overfull = false;
-            mailbox.tell_library();
+            self.pause_or_resume(key);
         }
     }
 }

@@ -32,9 +32,13 @@ impl Transfer {
         Self { shared: Arc::clone(shared), key, outcome, peer, loan: Mutex::new(loan) }
     }
 
+    fn take_loan(&self) -> Option<Loan> {
+        self.loan.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     /// Is the last to drop the buffer, so that its owner can be resized as soon as the wait returns.
     fn end_loan(&self, py: Python<'_>) {
-        let Some(Loan(buffer)) = self.loan.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
+        let Some(Loan(buffer)) = self.take_loan() else { return };
         let start = Instant::now();
         while Arc::strong_count(&buffer) > 1 && start.elapsed() < LAST_HOLDER {
             py.detach(std::thread::yield_now);
@@ -53,7 +57,11 @@ impl Transfer {
                 self.end_loan(py);
                 true.into_py_any(py).map(Some)
             }
-            (Some(Err(error)), Some(peer)) => Err(explain(py, &self.shared, peer, error.clone())),
+            (Some(Err(error)), Some(peer)) => {
+                // The exception's traceback keeps this object, which must not keep the buffer.
+                drop(self.take_loan());
+                Err(explain(py, &self.shared, peer, error.clone()))
+            }
             (Some(Err(error)), None) => Err(exception(error.clone())),
         }
     }

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import inspect
 import random
+import sys
 import threading
+import time
 from collections.abc import AsyncIterator
 
 import numpy as np
@@ -118,6 +120,41 @@ def test_pages_move_and_a_killed_peer_fails_the_waits(link: str) -> None:
             waits = asyncio.gather(connection.recv(), connection.send(bytearray(64 * MIB)), return_exceptions=True)
             asyncio.get_running_loop().call_later(0.01, owner.kill)
             assert [type(end) for end in await waits] == [fabricci.Disconnected] * 2
+
+    asyncio.run(main())
+
+
+def test_a_wait_for_room_ends_with_a_peer_that_left_many_messages_unread(link: str) -> None:
+    def burst(link: str) -> None:
+        with fabricci.Endpoint(link) as endpoint:
+            print(endpoint.uri, flush=True)
+            connection = endpoint.accept(LONG)
+            connection.pause()
+            sys.stdin.readline()
+            [connection.start_send(b"unread") for _ in range(2000)][-1].wait(LONG)
+            print("sent", flush=True)
+            sys.stdin.readline()
+
+    async def flood(connection: aio.Connection) -> None:
+        while True:
+            await connection.send(bytes(60_000))
+
+    async def main() -> None:
+        peer = python(burst, link)
+        async with aio.Endpoint(link) as endpoint:
+            connection = await endpoint.connect(peer.line())
+            connection.queue_limit = 1
+            flooding, sent = asyncio.create_task(flood(connection)), -1
+            while sent != (sent := connection.counters().messages_sent):
+                await asyncio.sleep(0.1)
+            # The loop stands still, so the messages and the end are all there before the task sees any.
+            print(file=peer.process.stdin, flush=True)
+            peer.line()
+            peer.kill()
+            time.sleep(0.1)
+            with pytest.raises(fabricci.Disconnected):
+                await asyncio.wait_for(flooding, 10)
+            assert [bytes(await connection.recv(LONG)) for _ in range(2000)] == [b"unread"] * 2000
 
     asyncio.run(main())
 

@@ -49,6 +49,8 @@ def test_writable_follows_full(pair: Pair) -> None:
         for _ in range(10_000):
             pair.to_server.start_send(bytes(60_000))
     pair.to_client.resume()
+    for _ in range(pair.to_server.counters().messages_sent):
+        pair.to_client.recv(LONG)
     assert pair.client.next_event(LONG) == Writable(pair.to_server)
     pair.to_server.start_send(b"fits")
 
@@ -70,6 +72,17 @@ def test_recv_takes_a_connection_out_of_the_events_and_close_ends_them(pair: Pai
         with pytest.raises(TimeoutError):
             endpoint.next_event(0.02)
     assert list(pair.to_client) == [b"2"]  # type: ignore[comparison-overlap]
+
+
+def test_a_peer_that_came_and_went_before_the_first_event_was_taken_is_not_lost(pair: Pair) -> None:
+    pair.to_server.send(b"result")
+    pair.client.close()
+    del pair.to_client
+    with pytest.raises(TimeoutError):
+        pair.server.accept(0.05)
+    received, ended = pair.server.next_event(5), pair.server.next_event(5)
+    assert isinstance(received, Recv) and received.message == b"result"
+    assert ended == Disconnected(received.connection, "closed")
 
 
 def test_wake_reaches_a_waiting_thread(endpoint: fabricci.Endpoint) -> None:

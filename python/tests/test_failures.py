@@ -1,6 +1,7 @@
 """Peers that die or freeze, and objects that are closed or dropped in any order."""
 
 import signal
+import time
 
 import pytest
 
@@ -42,6 +43,17 @@ def test_a_frozen_peer_runs_out_the_keepalive_and_the_send_timeout(endpoint: fab
         connection.send(bytearray(64 * MIB))
     with pytest.raises(fabricci.Disconnected, match="took nothing"):
         connection.recv()
+
+
+def test_a_buffer_whose_send_failed_may_be_resized(pair: Pair) -> None:
+    pair.to_client.pause()
+    buffer = bytearray(64 * MIB)
+    transfer = pair.to_server.start_send(buffer)
+    pair.to_client.close()
+    with pytest.raises(fabricci.Disconnected):
+        transfer.wait(LONG)
+    pair.client.close()
+    buffer.clear()
 
 
 def test_closing_ends_the_waits_of_other_threads(pair: Pair) -> None:
@@ -105,7 +117,7 @@ def test_a_finalizer_that_a_send_sets_off_may_use_the_endpoint(pair: Pair) -> No
     assert pair.to_client.recv(LONG) == b"freed"
 
 
-def test_ctrl_c_interrupts_every_wait(link: str) -> None:
+def test_ctrl_c_interrupts_every_wait_within_100_ms(link: str) -> None:
     def program(link: str) -> None:
         import signal
 
@@ -125,12 +137,19 @@ def test_ctrl_c_interrupts_every_wait(link: str) -> None:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             for wait in [*waits, lambda: pair.client.connect(pair.server.uri, timeout=LONG * 2)]:
                 try:
+                    due = time.monotonic() + 0.02
                     signal.setitimer(signal.ITIMER_REAL, 0.02)
                     wait()
                 except KeyboardInterrupt:
-                    print("interrupted")
+                    print(time.monotonic() - due)
 
-    assert python(program, link).finish().split() == ["interrupted"] * 6
+    # A busy machine can only make an answer later, so each wait has three tries.
+    delays = [LONG] * 6
+    for _ in range(3):
+        if max(delays) >= 0.1:
+            tried = map(float, python(program, link).finish().split())
+            delays = [min(both) for both in zip(delays, tried, strict=True)]
+    assert max(delays) < 0.1
 
 
 def test_a_real_ctrl_c_ends_a_server_that_waits(link: str) -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 import threading
+import time
 
 import pytest
 
@@ -104,6 +105,56 @@ def test_exit_delivers_the_last_sends_while_daemon_threads_wait(endpoint: fabric
     peer = python(program, endpoint.uri)
     assert [bytes(message) == pattern(30 * MIB) for message in endpoint.accept(LONG)] == [True]
     peer.finish()
+
+
+@pytest.mark.parametrize("name", ["view", "error", "tensor", "pages", "finalizer"])
+def test_exit_is_clean_while_daemon_threads_run_python_code_beneath_our_calls(name: str) -> None:
+    def program(name: str) -> None:
+        import contextlib
+        import os
+        import threading
+        from typing import Any
+
+        from support import Pair
+
+        class Slow(bytearray):
+            def __del__(self) -> None:
+                time.sleep(0.001)
+
+        class Tensor:
+            def __dlpack__(self, **options: Any) -> Any:
+                time.sleep(0.001)
+
+        class Witness:
+            def __del__(self, sleep: Any = time.sleep, write: Any = os.write) -> None:
+                """Gives the threads time to ask for the GIL while the interpreter exits."""
+                sleep(0.1)
+                write(1, b"exited")
+
+        pair = Pair("sm://")
+        region = pair.client.allocate(8)
+        pair.to_client.close()
+        slowly: Any = map(time.sleep, iter(lambda: 0.001, None))
+        call = {
+            "view": lambda: memoryview(region),
+            "error": pair.to_client.recv,
+            "tensor": lambda: pair.client.register(Tensor()),
+            "pages": lambda: pair.to_server.write_pages(region, region.handle, 1, slowly, []),
+            "finalizer": lambda: pair.client.register(Slow(8)).close(),
+        }[name]
+
+        def repeat() -> None:
+            while True:
+                with contextlib.suppress(fabricci.Error):
+                    call()
+
+        sys.setswitchinterval(1e-4)
+        for _ in range(16):
+            threading.Thread(target=repeat, daemon=True).start()
+        time.sleep(0.05)
+        sys.modules["witness"] = Witness()  # type: ignore[assignment]
+
+    assert python(program, name).finish() == "exited"
 
 
 def test_a_log_handler_may_use_the_endpoint_that_logged(link: str) -> None:

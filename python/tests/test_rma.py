@@ -112,6 +112,25 @@ def test_a_region_keeps_its_owner_alive_and_unresizable(endpoint: fabricci.Endpo
     assert is_alive() is None
 
 
+@pytest.mark.parametrize("view", [lambda array: array, lambda array: array[8:], memoryview])
+def test_an_array_cannot_be_resized_by_force_under_a_region_or_a_send(pair: Pair, view: Any) -> None:
+    array = np.zeros(MIB, np.uint8)
+    with pair.client.register(view(array)), pytest.raises(ValueError, match="resize"):
+        array.resize(1, refcheck=False)
+    transfer = pair.to_server.start_send(view(array))
+    with pytest.raises(ValueError, match="resize"):
+        array.resize(1, refcheck=False)
+    transfer.wait(LONG)
+    array.resize(1, refcheck=False)
+
+
+def test_the_mapping_behind_a_registered_array_cannot_be_closed(endpoint: fabricci.Endpoint) -> None:
+    with mmap.mmap(-1, 4096) as mapped:
+        array = np.ndarray(4096, np.uint8, buffer=mapped)
+        with endpoint.register(array), pytest.raises(BufferError):
+            mapped.close()
+
+
 def test_a_view_outlives_its_closed_region_which_peers_no_longer_reach(pair: Pair) -> None:
     with pair.client.register(b"ab") as ours:
         with pair.server.allocate(MIB) as theirs:
@@ -146,3 +165,12 @@ def test_tensors_are_sent_and_written_in_place_by_dlpack(pair: Pair, is_old: boo
     target.flags.writeable = False
     with pytest.raises(ValueError, match=r"read-?only"):
         pair.client.register(Tensor(target, is_old), writable=True)
+
+
+def test_ctrl_c_in_a_tensor_s_own_code_is_not_taken_for_its_refusal(endpoint: fabricci.Endpoint) -> None:
+    class Interrupted:
+        def __dlpack__(self, **options: Any) -> Any:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        endpoint.register(Interrupted())

@@ -1,0 +1,58 @@
+"""What the native module needs done to the program's own objects, which takes Python code."""
+
+import contextlib
+import itertools
+import sys
+import weakref
+from typing import Any
+
+from .errors import InvalidArgument
+
+
+def hold_owner(buffer: Any) -> object:
+    """Gives something that keeps the memory behind a NumPy array in place, which a view of the array does not.
+
+    NumPy resizes a viewed array if told `refcheck=False`, but never one that has a weak reference. And an array
+    made with `buffer=` holds no view of that, so nothing stops its mmap from being closed.
+    """
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while True:
+        if isinstance(buffer, memoryview):
+            buffer = buffer.obj
+        elif not isinstance(buffer, array):
+            with contextlib.suppress(TypeError, ValueError, BufferError):
+                return memoryview(buffer)
+            return None
+        elif buffer.base is None:
+            return weakref.ref(buffer)
+        else:
+            buffer = buffer.base
+
+
+def borrow_tensor(tensor: Any) -> tuple[object, object]:
+    """Gives a DLPack capsule, and something that keeps its memory in place."""
+    if not hasattr(tensor, "__dlpack__"):
+        raise TypeError(f"expected bytes, an array or another buffer, not {type(tensor).__name__}")
+    try:
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 0))
+        except TypeError:
+            capsule = tensor.__dlpack__()
+        return capsule, _hold_storage(tensor)
+    except Exception as error:
+        raise InvalidArgument(f"the tensor does not lend its memory: {error}") from error
+
+
+def _hold_storage(tensor: Any) -> object:
+    """PyTorch's `set_` drops a storage that DLPack has lent, and `resize_` moves one that NumPy has never viewed."""
+    if not hasattr(tensor, "untyped_storage") or tensor.device.type != "cpu":
+        return None
+    storage = tensor.untyped_storage()
+    if storage.resizable():
+        sys.modules["torch"].ByteTensor().set_(storage).numpy()
+    return storage
+
+
+def first_items(items: Any, count: int) -> list[object]:
+    # Tensors and strided arrays give their items far faster this way than by iteration.
+    return list(itertools.islice(items.tolist() if hasattr(items, "tolist") else items, count))
