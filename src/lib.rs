@@ -47,6 +47,7 @@ pub use api::{
     Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Inbox, Message, OwnedEvent, Progress, Region,
     Rma, Window,
 };
+#[doc(no_inline)]
 pub use bytes::Bytes;
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};

@@ -114,10 +114,10 @@ impl View {
     }
 
     pub fn shape(&self) -> &[isize] {
-        // SAFETY: it is null, or has a number for each dimension and lives as long as the view.
         if self.0.shape.is_null() {
             &[]
         } else {
+            // SAFETY: it has a number for each dimension, and lives as long as the view.
             unsafe { slice::from_raw_parts(self.0.shape, self.0.dimensions as usize) }
         }
     }

@@ -30,7 +30,9 @@ def registered(programs: Programs, transport: str, size: int, target: float) -> 
     ucx = Series("UCX", programs.ucx_perftest("write-bw", transport, size), size / SPEED)
     main = Row(f"{title} write, registered memory", write, ucx, target)
     read = Row(f"{title} read, registered memory", ours("fabricci", "read-bw"), write, 0.85)
-    return Group("bandwidth", transport, size, [main, *libcci_rows(programs, main, "write-bw", transport, size, target), read])
+    return Group(
+        "bandwidth", transport, size, [main, *libcci_rows(programs, main, "write-bw", transport, size, target), read]
+    )
 
 
 def messages(programs: Programs, transport: str, size: int) -> Group:
@@ -42,7 +44,9 @@ def messages(programs: Programs, transport: str, size: int) -> Group:
 
 def pages(programs: Programs, transport: str, memory: str, count: int, size: int, target: float) -> Group:
     def write(name: str, each: int, *flags: object) -> Series:
-        return Series(name, programs.ours("write-bw", transport, each, "--memory", memory, *flags), count * size / SPEED)
+        return Series(
+            name, programs.ours("write-bw", transport, each, "--memory", memory, *flags), count * size / SPEED
+        )
 
     title = f"{transport} {count:,} pages of {size_name(size)}, {memory} memory"
     scattered = write("plain handle", size, "--pages", count)

@@ -293,6 +293,12 @@ impl Message {
     }
 }
 
+// The parcel gives its memory back by itself. This stays because `Message: Drop` is part of the released API.
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {}
+}
+
 impl Deref for Message {
     type Target = [u8];
 
