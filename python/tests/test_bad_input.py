@@ -34,8 +34,9 @@ def shared_pair() -> Iterator[Pair]:
     ],
 )
 def test_bad_settings(settings: dict[str, Any], cause: str) -> None:
+    settings = {"uri": "sm://"} | settings
     with pytest.raises(fabricci.InvalidArgument, match=cause):
-        fabricci.Endpoint(**{"uri": "sm://"} | settings)
+        fabricci.Endpoint(**settings)
 
 
 def test_an_address_that_is_taken_or_deserted(endpoint: fabricci.Endpoint, link: str) -> None:

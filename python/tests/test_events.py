@@ -71,7 +71,7 @@ def test_recv_takes_a_connection_out_of_the_events_and_close_ends_them(pair: Pai
     for endpoint in (pair.server, pair.client):
         with pytest.raises(TimeoutError):
             endpoint.next_event(0.02)
-    assert list(pair.to_client) == [b"2"]  # type: ignore[comparison-overlap]
+    assert [bytes(message) for message in pair.to_client] == [b"2"]
 
 
 def test_a_peer_that_came_and_went_before_the_first_event_was_taken_is_not_lost(pair: Pair) -> None:

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 
 import pytest
 
@@ -132,10 +133,11 @@ def test_ctrl_c_interrupts_every_wait_within_100_ms(link: str) -> None:
             event = lingering.next_event()
             assert isinstance(event, fabricci.events.Connect) and event.connection
             event.connection.send(bytes(64 * MIB))
-            waits = [pair.to_server.recv, pair.server.accept, pair.client.next_event, stalled.wait, lingering.close]
+            waits: list[Callable[[], object]] = [pair.to_server.recv, pair.server.accept, pair.client.next_event]
+            waits += [stalled.wait, lingering.close, lambda: pair.client.connect(pair.server.uri, timeout=LONG * 2)]
             # An alarm raises as Ctrl-C does, and cannot come before the wait has begun to be tried.
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            for wait in [*waits, lambda: pair.client.connect(pair.server.uri, timeout=LONG * 2)]:
+            for wait in waits:
                 try:
                     due = time.monotonic() + 0.02
                     signal.setitimer(signal.ITIMER_REAL, 0.02)

@@ -24,9 +24,9 @@ def test_every_kind_and_size_of_buffer_comes_back_from_another_process(endpoint:
                 connection.send(buffer)
                 assert bytes(connection.recv(LONG)) == data
         others: list[Any] = [array.array("d", [1.5, 2.5]), np.eye(300), np.array(7), np.arange(3).astype("M8[s]")]
-        for other in [*others, mapped]:
+        for other, data in [*((other, other.tobytes()) for other in others), (mapped, mapped[:])]:
             connection.send(other)
-            assert bytes(connection.recv(LONG)) == (other[:] if other is mapped else other.tobytes())
+            assert bytes(connection.recv(LONG)) == data
     peer.finish()
 
 
@@ -39,7 +39,7 @@ def test_a_message_of_two_gibibytes_needs_no_setting() -> None:
         with memoryview(mapped)[:-1] as longest:
             pair.to_server.send(longest)
         message = pair.to_client.recv(LONG)
-        assert (len(message), memoryview(message)[-3:]) == (2 << 30, b"end")
+        assert (len(message), bytes(memoryview(message)[-3:])) == (2 << 30, b"end")
 
 
 def test_a_buffer_may_be_changed_and_resized_once_send_returns(pair: Pair) -> None:

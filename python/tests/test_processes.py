@@ -135,18 +135,18 @@ def test_exit_is_clean_while_daemon_threads_run_python_code_beneath_our_calls(na
         region = pair.client.allocate(8)
         pair.to_client.close()
         slowly: Any = map(time.sleep, iter(lambda: 0.001, None))
-        call = {
+        calls: dict[str, Any] = {
             "view": lambda: memoryview(region),
             "error": pair.to_client.recv,
             "tensor": lambda: pair.client.register(Tensor()),
             "pages": lambda: pair.to_server.write_pages(region, region.handle, 1, slowly, []),
             "finalizer": lambda: pair.client.register(Slow(8)).close(),
-        }[name]
+        }
 
         def repeat() -> None:
             while True:
                 with contextlib.suppress(fabricci.Error):
-                    call()
+                    calls[name]()
 
         sys.setswitchinterval(1e-4)
         for _ in range(16):

@@ -52,6 +52,19 @@ def payload(size: int) -> NDArray[np.uint8]:
     return np.ones(size, np.uint8)
 
 
+def reader(size: int) -> Callable[[Any], int]:
+    """A function that reads every byte of a message, in the quickest way for its size, and gives its length."""
+
+    def read_short(message: Any) -> int:
+        return len(bytes(message))
+
+    def read_long(message: Any) -> int:
+        np.frombuffer(message, np.uint8).max(initial=0)
+        return len(message)
+
+    return read_short if size <= 4096 else read_long
+
+
 class Pool:
     """Twice as many pages as are moved. The two sides choose theirs at random, and each knows the other's choice."""
 

@@ -3,49 +3,51 @@
 import fabricci
 import fabricci.aio
 
-from .common import Pool, hear, payload, seconds_per_await, seconds_per_call, tell, tell_latency
+from .common import Pool, hear, payload, reader, seconds_per_await, seconds_per_call, tell, tell_latency
 
 URIS = {"host": "sm://", "tcp": "tcp://127.0.0.1:0"}
 
 
 def ping_server(link: str, size: int) -> None:
-    data = payload(size)
+    data, read = payload(size), reader(size)
     with fabricci.Endpoint(URIS[link]) as endpoint:
         tell(endpoint.uri)
         connection = endpoint.accept()
-        for _ in connection:
+        for message in connection:
+            read(message)
             connection.send(data)
 
 
 def ping_client(link: str, size: int) -> None:
-    data = payload(size)
+    data, read = payload(size), reader(size)
     with fabricci.Endpoint(URIS[link]) as endpoint:
         connection = endpoint.connect(hear())
 
         def round_trip() -> None:
             connection.send(data)
-            assert len(connection.recv()) == size
+            assert read(connection.recv()) == size
 
         tell_latency(seconds_per_call(round_trip))
 
 
 async def async_ping_server(link: str, size: int) -> None:
-    data = payload(size)
+    data, read = payload(size), reader(size)
     async with fabricci.aio.Endpoint(URIS[link]) as endpoint:
         tell(endpoint.uri)
         connection = await endpoint.accept()
-        async for _ in connection:
+        async for message in connection:
+            read(message)
             await connection.send(data)
 
 
 async def async_ping_client(link: str, size: int) -> None:
-    data = payload(size)
+    data, read = payload(size), reader(size)
     async with fabricci.aio.Endpoint(URIS[link]) as endpoint:
         connection = await endpoint.connect(hear())
 
         async def round_trip() -> None:
             await connection.send(data)
-            assert len(await connection.recv()) == size
+            assert read(await connection.recv()) == size
 
         tell_latency(await seconds_per_await(round_trip))
 
