@@ -65,9 +65,11 @@ def test_a_worker_s_last_message_arrives(endpoint: fabricci.Endpoint, method: st
 def test_a_forked_child_cannot_use_or_harm_its_parent_s_objects(link: str) -> None:
     def program(link: str) -> None:
         import os
+        import warnings
 
         from support import Pair, in_thread
 
+        warnings.filterwarnings("ignore", "This process.*is multi-threaded")
         pair = Pair(link)
         ours, theirs = pair.client.register(b"data"), pair.server.allocate(4)
         reading = in_thread(pair.to_client.recv)
