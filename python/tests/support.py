@@ -22,8 +22,11 @@ LONG = 60.0
 MIB = 1 << 20
 
 PRELUDE = """
-import sys, time, fabricci
+import signal, sys, time, fabricci
 from support import LONG, MIB, pattern
+
+# A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 
 
