@@ -131,6 +131,9 @@ impl Conn {
             self.aside.end = Some(reason);
         }
         self.tell_end(hub);
+        if self.aside.end.is_some() {
+            self.offer_room(hub);
+        }
         if self.inbox.is_empty() {
             hub.turns.unlist(self.id.token(), &mut self.inbox);
         } else {

@@ -99,7 +99,8 @@ impl Protocol {
             let Some(conn) = conns.get_mut(token as usize).filter(|conn| conn.crowd.listed) else { return false };
             conn.offer_room(hub);
             let crowd = &mut conn.crowd;
-            crowd.listed = crowd.told || crowd.refused_len.is_some() || !crowd.waiters.is_empty();
+            let awaits_room = crowd.refused_len.is_some() && conn.phase == Phase::Open;
+            crowd.listed = crowd.told || awaits_room || !crowd.waiters.is_empty();
             // It contends until it has next to nothing in flight.
             crowd.listed |= conn.tx.held.operations > 1;
             hub.budget.set_contending(&mut crowd.contending, crowd.listed);
@@ -131,10 +132,10 @@ impl Conn {
     /// wakes only the first who sleeps, who passes the chance on.
     pub(super) fn offer_room(&mut self, hub: &mut Hub) {
         if !self.takes_operations() {
-            // A program that paused the connection until `Writable` would otherwise never get to its end.
+            // A program that pauses the connection until `Writable` would otherwise never get to its end. The pause may
+            // come after the end, so the event stays owed.
             let end_is_paused = self.aside.paused && self.aside.end.is_some();
-            let was_owed = self.phase != Phase::Open && self.crowd.refused_len.take().is_some();
-            if was_owed && end_is_paused && self.wants_events {
+            if end_is_paused && self.wants_events && self.crowd.refused_len.take().is_some() {
                 self.notify(hub, Notice::Writable, 0);
             }
             return hub.woken.extend(self.crowd.waiters.drain(..).filter(|it| !it.is_woken).map(|it| it.waiter));

@@ -117,12 +117,16 @@ fn a_close_that_a_pause_outlasts_is_cut_short() {
 
 #[test]
 fn a_program_that_paused_until_writable_gets_that_event_when_the_connection_ends() {
-    let (mut pair, ids) = held_back([2, 2], 0, pause);
-    pair.sides[0].set_paused(ids[0], true);
-    pair.sides[1].set_queue_limit(ids[1], Some(0)).unwrap();
-    let mut fill = || (0..COUNT).find_map(|_| pair.send(1, ids[1], &[0; LEN], Report::NONE).err());
-    assert_eq!(fill(), Some(Error::Full));
-    pair.cut(0);
-    pair.settle();
-    assert!(matches!(pair.take(1), Some(crate::protocol::Event::Notice(_, Notice::Writable, _))));
+    for pauses_before_the_end in [true, false] {
+        let (mut pair, ids) = held_back([2, 2], 0, pause);
+        pair.sides[0].set_paused(ids[0], true);
+        pair.sides[1].set_paused(ids[1], pauses_before_the_end);
+        pair.sides[1].set_queue_limit(ids[1], Some(0)).unwrap();
+        let mut fill = || (0..COUNT).find_map(|_| pair.send(1, ids[1], &[0; LEN], Report::NONE).err());
+        assert_eq!(fill(), Some(Error::Full));
+        pair.cut(0);
+        run(&mut pair, 1);
+        pair.sides[1].set_paused(ids[1], true);
+        assert!(matches!(pair.take(1), Some(crate::protocol::Event::Notice(_, Notice::Writable, _))));
+    }
 }
