@@ -41,7 +41,7 @@ pub(super) enum Recipient {
 }
 
 impl Report {
-    #[cfg_attr(not(any(test, feature = "tokio")), expect(dead_code))]
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) const NONE: Self = Self { to: Recipient::Nobody, value: 0 };
 
     #[inline(always)]

@@ -23,7 +23,7 @@ const LOOK_FOR_ACKS: usize = 128;
 pub(crate) enum WhenFull {
     WritableEvent,
     /// The caller waits for room by itself.
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     Nothing,
 }
 

@@ -445,6 +445,23 @@ impl Connected {
             }
         }
     }
+
+    /// Arms all but the streams, which have been armed with this result.
+    fn arm_beside(&mut self, streams: Rest) -> Rest {
+        // The event queue comes last, because arming the others may find that a connection has ended.
+        let rests = [
+            streams,
+            self.regions.arm(),
+            self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
+            if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
+            attempts::rest(&self.attempts),
+        ];
+        if rests.contains(&Rest::Busy) {
+            self.unread = true;
+            return Rest::Busy;
+        }
+        rests.into_iter().find(|rest| *rest != Rest::UntilSignalled).unwrap_or(Rest::UntilSignalled)
+    }
 }
 
 impl Link for Connected {
@@ -538,25 +555,15 @@ impl Link for Connected {
         }
         // With no channels nothing polls the provider, so its descriptors must stay ready to tell of the next one.
         if look && !self.streams.needs_provider() {
-            self.arm();
+            let streams = self.streams.arm_queue();
+            self.arm_beside(streams);
         }
         happened
     }
 
     fn arm(&mut self) -> Rest {
-        // The event queue comes last, because arming the others may find that a connection has ended.
-        let rests = [
-            self.streams.arm(),
-            self.regions.arm(),
-            self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
-            if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
-            attempts::rest(&self.attempts),
-        ];
-        if rests.contains(&Rest::Busy) {
-            self.unread = true;
-            return Rest::Busy;
-        }
-        rests.into_iter().find(|rest| *rest != Rest::UntilSignalled).unwrap_or(Rest::UntilSignalled)
+        let streams = self.streams.arm();
+        self.arm_beside(streams)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -603,6 +603,11 @@ impl Streams {
     pub(super) fn arm(&mut self) -> Rest {
         self.flush_all();
         self.end_burst();
+        self.arm_queue()
+    }
+
+    /// Readies the queue's descriptor, and leaves a burst of sends undisturbed.
+    pub(super) fn arm_queue(&mut self) -> Rest {
         self.buffers.trim();
         let completions = self.buffers.completions();
         let waiting = completions.descriptor().is_some() && completions.arm().is_err()
