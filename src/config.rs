@@ -110,8 +110,10 @@ impl Section {
                 Some(known) if !seen.insert(known) => Err("the key appears twice in the section".into()),
                 _ => section.set(&key, &value),
             };
-            let name = brief(&section.name);
-            outcome.map_err(|cause| format!("line {line}, section [{name}]: {key} = {}: {cause}", brief(&value)))?;
+            outcome.map_err(|cause| {
+                let [name, key, value] = [&section.name, &key, &value].map(|text| brief(text));
+                format!("line {line}, section [{name}]: {key} = {value}: {cause}")
+            })?;
             section.pairs.push((key, value));
         }
         if section.transport == Some(Transport::Ofi) {
