@@ -230,6 +230,7 @@ fn provider(section: &Section, interfaces: &[fabric::Interface]) -> Option<fabri
         rate: None,
         pci: None,
         max_datagram: None,
+        gpu_direct: Err("the provider lists no such device".into()),
     })
 }
 

@@ -53,7 +53,9 @@ pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
 pub use memory::Access;
 pub use origin::Origin;
-pub use protocol::{Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE, RemoteHandle};
+pub use protocol::{
+    Attribute, Counters, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE, RemoteHandle, RmaMethod,
+};
 #[cfg(fuzzing)]
 pub use testing::fuzzing;
 pub use uri::Transport;

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::Rma;
 use crate::error::Result;
 use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, Counters, Id, MAX_MESSAGE, Protocol, Report, WhenFull};
+use crate::protocol::{Attribute, Counters, Id, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
 use crate::runtime::{Handle, Shared};
 use crate::uri::Transport;
 
@@ -189,6 +189,12 @@ impl Connection {
     /// The link that really carries the connection.
     pub fn transport(&self) -> Transport {
         self.0.peer().transport
+    }
+
+    /// How the latest RMA that we began on it moved, unless there was none or the connection has ended. The method is
+    /// chosen for each RMA, by the link, the two regions and the lengths.
+    pub fn rma_method(&self) -> Option<RmaMethod> {
+        self.shared().enter().ok()?.protocol.rma_method(self.id())
     }
 
     /// How long the peer may take nothing before the connection closes, if there is a limit.

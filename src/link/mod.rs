@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, RmaFault};
 use crate::memory::{Caching, Direction, Extents, Memory, Places, Span, Spans};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
@@ -107,13 +107,35 @@ pub(crate) struct Traits {
     pub(crate) origin: Origin,
 }
 
-/// The RMA that a link moves better than frames do.
+/// The RMA that a link moves better than frames do, by what backs the peer's region.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Direct {
-    /// The shortest and the longest, where the peer's region is not an allocated one.
-    pub(crate) registered: (u64, u64),
-    /// Many pieces too, where it is.
-    pub(crate) scatters: bool,
+    pub(crate) allocated: Shapes,
+    pub(crate) registered: Shapes,
+}
+
+/// A set of RMAs, by their lengths.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shapes {
+    pub(crate) shortest: u64,
+    pub(crate) longest: u64,
+    /// What the pieces of a scattered one must hold on average.
+    pub(crate) shortest_piece: u64,
+}
+
+impl Shapes {
+    pub(crate) const ALL: Self = Self { shortest: 0, longest: u64::MAX, shortest_piece: 0 };
+    #[allow(dead_code)]
+    pub(crate) const NONE: Self = Self { shortest: u64::MAX, ..Self::ALL };
+
+    /// Those of one piece, between two lengths.
+    pub(crate) const fn whole(shortest: u64, longest: u64) -> Self {
+        Self { shortest, longest, shortest_piece: u64::MAX }
+    }
+
+    pub(crate) fn include(self, len: u64, pieces: usize) -> bool {
+        (self.shortest..=self.longest).contains(&len) && (pieces == 1 || len / pieces as u64 >= self.shortest_piece)
+    }
 }
 
 /// Bytes of a frame that a link may go on reading after the call, until it is told to [let go](Link::let_go).
@@ -221,7 +243,7 @@ pub(crate) trait Sink {
     fn writable(&mut self, token: Token);
     /// A transfer that was `Started` has ended. Success means that the bytes are in place, or at least
     /// visible to the peer before any later frame.
-    fn transferred(&mut self, token: Token, tag: u32, success: bool);
+    fn transferred(&mut self, token: Token, tag: u32, outcome: Result<(), RmaFault>);
     /// A channel broke, could not be opened, or was closed by the peer. Every frame that arrived has been
     /// reported. The channel stays allocated until [`Link::close`].
     fn closed(&mut self, token: Token, cause: Cause);
@@ -303,6 +325,11 @@ pub(crate) trait Link: Send {
     /// What to sleep on. The same for the link's whole life.
     fn descriptors(&self) -> Vec<RawFd>;
 
+    /// Whether allocated regions must be of pages that can be mapped twice.
+    fn needs_shared_pages(&self) -> bool {
+        false
+    }
+
     /// Prepares a new region for transfers.
     fn expose(&mut self, _memory: &Arc<Memory>) -> Result<()> {
         Ok(())
@@ -319,6 +346,11 @@ pub(crate) trait Link: Send {
     /// The words with which a peer that [`fetches`](Grant::fetches) reads the source of our write.
     fn lend(&mut self, _channel: Channel, _memory: &Memory) -> Option<[u64; 4]> {
         None
+    }
+
+    /// Whether a region of ours can be the local side of a transfer.
+    fn can_transfer(&self, _memory: &Memory) -> bool {
+        true
     }
 
     /// Moves bytes with no help from the peer's program.

@@ -182,7 +182,7 @@ impl Links {
     pub(crate) fn allocate(&mut self, len: usize, access: Access) -> Result<Backing> {
         match &mut self.local {
             Some(shm) if access != Access::Local => shm.allocate(len),
-            _ => Backing::private(len),
+            _ => Backing::anonymous(len, self.networks.iter().any(|network| network.needs_shared_pages())),
         }
     }
 
@@ -208,7 +208,7 @@ mod tests {
     use std::sync::atomic::{AtomicU32, Ordering};
 
     use super::*;
-    use crate::error::Error;
+    use crate::error::{Error, RmaFault};
     use crate::link::{Cause, Token, Traits};
     use crate::uri::Address;
 
@@ -246,7 +246,7 @@ mod tests {
         fn frame(&mut self, _: Token, _: Header, _: Span<'_>) {}
         fn datagram(&mut self, _: Token, _: Span<'_>) {}
         fn writable(&mut self, _: Token) {}
-        fn transferred(&mut self, _: Token, _: u32, _: bool) {}
+        fn transferred(&mut self, _: Token, _: u32, _: Result<(), RmaFault>) {}
         fn closed(&mut self, _: Token, _: Cause) {}
         fn failed(&mut self, _: Error) {}
     }

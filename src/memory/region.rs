@@ -55,11 +55,24 @@ pub(crate) enum Backing {
 }
 
 impl Backing {
-    pub(crate) fn private(len: usize) -> Result<Self> {
-        Mapping::private(len.max(1))
-            .map(Self::Private)
-            .map_err(|error| Error::os(format!("allocate {len} bytes"), error))
+    /// New pages. With `aliasable`, they can be [mapped twice](Mapping::alias).
+    pub(crate) fn anonymous(len: usize, aliasable: bool) -> Result<Self> {
+        let mapping = if aliasable { Mapping::aliasable(len.max(1)) } else { Mapping::private(len.max(1)) };
+        mapping.map(Self::Private).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
+}
+
+/// The accelerator that some memory is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Gpu {
+    pub(crate) kind: GpuKind,
+    pub(crate) ordinal: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code)]
+pub(crate) enum GpuKind {
+    Cuda,
 }
 
 /// A region's bytes. Borrowed ones are touched only under the endpoint's lock, or through their `Region`,
@@ -120,6 +133,12 @@ impl Memory {
 
     pub(crate) fn backing(&self) -> &Backing {
         &self.backing
+    }
+
+    /// Where the bytes are, unless in the host's memory.
+    #[allow(dead_code)]
+    pub(crate) fn gpu(&self) -> Option<Gpu> {
+        None
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {

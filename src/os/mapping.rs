@@ -31,6 +31,12 @@ impl Mapping {
         Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?, len)
     }
 
+    /// The same, for pages that can have an alias. A forked child shares them.
+    pub(crate) fn aliasable(len: usize) -> Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED) }?, len)
+    }
+
     /// Maps part of a file, having checked that no access can ever fault past its end.
     pub(crate) fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);

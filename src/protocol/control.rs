@@ -10,6 +10,7 @@ use super::hub::Hub;
 use super::names::{Id, Report, Waiter};
 use super::peer::Peer;
 use super::peer::Phase;
+use super::rma::RmaMethod;
 use super::rma::handle::RemoteHandle;
 use super::settings::{Limits, Settings};
 use super::state::{Core, Protocol, find, find_wanted};
@@ -18,6 +19,7 @@ use super::wire::kind;
 use crate::error::{Error, Result};
 use crate::link::Links;
 use crate::memory::{Access, Memory, Patchwork, Pool, Table};
+use crate::uri::Transport;
 
 impl Protocol {
     pub(crate) fn new(links: Links, uri: String, mut settings: Settings, now: Instant) -> Self {
@@ -109,6 +111,15 @@ impl Protocol {
 
     pub(crate) fn connection_counters(&mut self, id: Id) -> Result<Counters> {
         find_wanted(&mut self.core.conns, id).map(|conn| conn.totals().with_queues(conn.tx.held))
+    }
+
+    pub(crate) fn rma_method(&mut self, id: Id) -> Option<RmaMethod> {
+        let conn = find_wanted(&mut self.core.conns, id).ok()?;
+        Some(match (conn.rma.ours.used_frames?, conn.peer.transport) {
+            (true, _) => RmaMethod::Frames,
+            (false, Transport::Sm) => RmaMethod::Copy,
+            (false, _) => RmaMethod::Native,
+        })
     }
 
     /// The counters of a connection whose end has just been taken.

@@ -57,6 +57,7 @@ pub(crate) use divert::Read;
 pub(crate) use event::{Event, General, Notice};
 pub(crate) use names::{Id, Report, Waiter};
 pub(crate) use peer::{Peer, Request};
+pub use rma::RmaMethod;
 pub(crate) use rma::active::RmaRequest;
 pub use rma::handle::RemoteHandle;
 pub(crate) use room::Want;

@@ -10,7 +10,7 @@ use super::peer::Phase;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::Core;
 use super::wire::{self, BadFrame, Credit, cost, extra, feature, flag, kind};
-use crate::error::{DisconnectReason, Error};
+use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
 use crate::memory::{Places, Slot, Span};
 use crate::origin::Origin;
@@ -92,9 +92,9 @@ impl Sink for Core {
         }
     }
 
-    fn transferred(&mut self, token: Token, tag: u32, success: bool) {
+    fn transferred(&mut self, token: Token, tag: u32, outcome: Result<(), RmaFault>) {
         if let Some(conn) = self.conns.get_mut(token as usize).filter(|conn| conn.phase != Phase::Ended) {
-            conn.rma.ours.take_transfer(&mut conn.tx, tag, success);
+            conn.rma.ours.take_transfer(&mut conn.tx, tag, outcome);
             conn.retire(&mut self.hub);
             conn.mark_dirty(&mut self.hub);
         }

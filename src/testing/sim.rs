@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::link::{Cause, Channel, Direct, Grant, Header, Link, Links, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::link::{
+    Cause, Channel, Direct, Grant, Header, Link, Links, Moved, Rest, Shapes, Sink, Token, Traits, Transfer,
+};
 use crate::memory::{Access, Backing, Caching, Direction, Extent, Extents, Memory, Place, Span};
 use crate::origin::Origin;
 use crate::protocol::{
@@ -83,8 +85,8 @@ impl Wires {
     }
 
     fn traits(&self) -> Traits {
-        let direct =
-            (self.nature.reach != Reach::Frames).then_some(Direct { registered: (32, u64::MAX), scatters: true });
+        let direct = (self.nature.reach != Reach::Frames)
+            .then_some(Direct { allocated: Shapes::ALL, registered: Shapes::whole(32, u64::MAX) });
         Traits {
             transport: Transport::Sm,
             chunk: 200,
@@ -157,7 +159,7 @@ impl Wires {
         let pick = self.below(2 * self.ends[at].started.len() + 1);
         if pick < self.ends[at].started.len() {
             let piece = self.ends[at].started.swap_remove(pick);
-            sink.transferred(token, piece.tag, self.copy(&piece));
+            sink.transferred(token, piece.tag, self.copy(&piece).then_some(()).ok_or(crate::RmaFault::Transfer));
         }
         if self.ends[at].broken && self.ends[at].inbox.is_empty() {
             self.ends[at].silent = true;
@@ -394,7 +396,7 @@ impl Pair {
         let mut bytes = vec![0; if borrowed { len } else { 0 }];
         let backing = match NonNull::new(bytes.as_mut_ptr()).filter(|_| borrowed) {
             Some(start) => Backing::Borrowed(start),
-            None => Backing::private(len).expect("memory for a region"),
+            None => Backing::anonymous(len, false).expect("memory for a region"),
         };
         self.keys += 1;
         // SAFETY: the buffer keeps borrowed bytes until its drop has retired the memory.

@@ -22,7 +22,9 @@ use super::streams::{State, Streams, cause_of};
 use super::{Settings, Usage, devices, handover, listen_error, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::link::{Cause, Channel, Direct, Grant, Header, Lent, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::link::{
+    Cause, Channel, Direct, Grant, Header, Lent, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer,
+};
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
@@ -129,7 +131,8 @@ impl Connected {
             chunk,
             data_chunk: chunk,
             datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
-            direct: hardware.then_some(Direct { registered: (0, u64::MAX), scatters: false }),
+            direct: hardware
+                .then_some(Direct { allocated: Shapes::whole(0, u64::MAX), registered: Shapes::whole(0, u64::MAX) }),
             outlasts_close: false,
             origin: Origin::Unknown,
         };

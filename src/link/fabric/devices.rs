@@ -162,6 +162,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
             Address::Socket(Transport::Sock, socket) => Some(datagrams::limit(socket, attribute(&name, "mtu"))),
             _ => None,
         },
+        gpu_direct: Err("the provider does not offer FI_HMEM".into()),
         name,
         address,
     }

@@ -68,6 +68,9 @@ pub(crate) struct Interface {
     pub(crate) pci: Option<[u32; 4]>,
     /// The limit on an unreliable message, where that is a datagram.
     pub(crate) max_datagram: Option<usize>,
+    /// Whether the provider takes CUDA memory directly, or else why not.
+    #[allow(dead_code)]
+    pub(crate) gpu_direct: Result<(), String>,
 }
 
 /// The descriptors that opening a link may need at once.

@@ -10,7 +10,7 @@ use super::buffers::Buffers;
 use super::packet::Id;
 use super::raw::{Code, Context, Local, Outcome, Registration, Remote};
 use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, RmaFault};
 use crate::link::{Grant, Moved, Rest, Sink, Transfer};
 use crate::memory::Memory;
 
@@ -142,7 +142,7 @@ impl Extras for Regions {
     fn finished(&mut self, label: u32, outcome: Outcome, streams: &mut Streams, sink: &mut dyn Sink) {
         let Some(Started { channel, tag, .. }) = self.started.try_remove((label & !LABEL) as usize) else { return };
         if let Some(stream) = streams.find(channel).filter(|stream| stream.state != State::Ended) {
-            sink.transferred(stream.token, tag, outcome.is_ok());
+            sink.transferred(stream.token, tag, outcome.map_err(|_| RmaFault::Transfer));
         }
         // An adapter takes no more work on a connection where any has failed.
         if let Err(code) = outcome {

@@ -39,7 +39,7 @@ impl Sink for Record {
         self.writable += 1;
     }
 
-    fn transferred(&mut self, _token: Token, _tag: u32, _success: bool) {}
+    fn transferred(&mut self, _token: Token, _tag: u32, _outcome: Result<(), crate::RmaFault>) {}
 
     fn closed(&mut self, token: Token, cause: Cause) {
         self.closed.push((token, cause));

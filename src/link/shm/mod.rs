@@ -30,7 +30,7 @@ pub(crate) use reach::probe_process_copy;
 use shared_files::SharedFiles;
 use trimming::Trimming;
 
-use super::{Cause, Channel, Direct, Expect, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use super::{Cause, Channel, Direct, Expect, Grant, Header, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::{Arena, Backing, Memory, Span, Table};
 use crate::origin::Origin;
@@ -44,7 +44,7 @@ const TRAITS: Traits = Traits {
     datagram: None,
     // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out of the
     // cache, and two cores that each copy beat the kernel's one.
-    direct: Some(Direct { registered: (64 << 10, 8 << 20), scatters: true }),
+    direct: Some(Direct { allocated: Shapes::ALL, registered: Shapes::whole(64 << 10, 8 << 20) }),
     outlasts_close: true,
     origin: Origin::Unknown,
 };

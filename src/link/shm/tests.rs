@@ -24,7 +24,7 @@ impl Sink for Record {
 
     fn writable(&mut self, _token: Token) {}
 
-    fn transferred(&mut self, _token: Token, _tag: u32, _success: bool) {}
+    fn transferred(&mut self, _token: Token, _tag: u32, _outcome: Result<(), crate::RmaFault>) {}
 
     fn closed(&mut self, _token: Token, cause: Cause) {
         self.closed.push(cause);

@@ -121,9 +121,10 @@ impl ActiveRma {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
         // A handle that states no length could fail in a later list, when the first had changed memory.
         let as_lists = out.takes_lists && !self.remote.is_half() && (is_scattered || self.len > UNLISTED_LEN);
-        let suits_link = out.traits.direct.is_some_and(|direct| match self.remote.is_allocated() {
-            true => direct.scatters || !is_scattered,
-            false => !is_scattered && (direct.registered.0..=direct.registered.1).contains(&self.len),
+        let suits_link = out.traits.direct.is_some_and(|direct| {
+            let shapes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
+            shapes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
+                && out.link.can_transfer(&self.local)
         });
         if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.is_window() {
             return Ok(Some(Method::Frames { as_lists }));

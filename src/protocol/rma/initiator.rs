@@ -30,6 +30,8 @@ pub(in crate::protocol) struct Initiator {
     /// Transfers that the link has started and not finished.
     pub(in crate::protocol) transfers: usize,
     latest: Option<(Direction, std::mem::Discriminant<Method>)>,
+    /// Whether the latest RMA to begin went as frames.
+    pub(in crate::protocol) used_frames: Option<bool>,
     failures: u64,
     pub(in crate::protocol) unreported_failures: u64,
     /// A silent RMA has failed since the last fenced one. Whoever started it may never see its event.
@@ -142,7 +144,7 @@ impl Initiator {
         if self.latest != kind && !self.is_idle() {
             return Ok(Step::Stalled);
         }
-        self.latest = kind;
+        (self.latest, self.used_frames) = (kind, Some(matches!(method, Method::Frames { .. })));
         self.active[at].method = Some(method);
         self.move_bytes(out, at, method)
     }
@@ -284,15 +286,15 @@ impl Initiator {
         Ok(())
     }
 
-    pub(in crate::protocol) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, success: bool) {
+    pub(in crate::protocol) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, outcome: Result<(), RmaFault>) {
         let number = tx.ops.numbers().start + u64::from(tag.wrapping_sub(tx.ops.numbers().start as u32));
         let Some(op) = tx.ops.get_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
         op.awaits = Awaits::Nothing;
         self.transfers -= 1;
         tx.progressed = true;
-        if !success {
+        if let Err(fault) = outcome {
             let usable = self.position(number).is_none_or(|at| self.active[at].local.is_usable());
-            self.fail(tx, number, if usable { RmaFault::Transfer } else { RmaFault::Deregistered });
+            self.fail(tx, number, if usable { fault } else { RmaFault::Deregistered });
         }
     }
 }
