@@ -181,7 +181,12 @@ static void domain_closed_first(void) {
 }
 
 static void key_cache_left_on(void) {
-    secures_keys = false;
+    key_cache = true;
+    open_pair();
+}
+
+static void optimized_keys_left_on(void) {
+    optimized_keys = true;
     open_pair();
 }
 
@@ -257,6 +262,22 @@ static void no_event_queue(void) {
     open_pair();
 }
 
+static void old_api_version(void) {
+    api_version = FI_VERSION(1, 17);
+    open_pair();
+}
+
+static void posted_before_enabled(void) {
+    open_pair();
+    OK(fi_endpoint(a.domain, a.info, &a.endpoint, NULL));
+    send_one(8);
+}
+
+static void missing_call(void) {
+    open_pair();
+    fi_cq_sread(a.queue, NULL, 1, NULL, 0);
+}
+
 static void waiting_on_opx(void) {
     open_pair();
     fi_trywait(a.fabric, &(struct fid *){&a.queue->fid}, 1);
@@ -309,9 +330,10 @@ const struct test_case breaches[] = {
     CASE(peers_closed_before_their_endpoint, "opx-2", "address vector was closed"),
     CASE(domain_closed_first, "opx-2", "domain was closed"),
     CASE(key_cache_left_on, "cxi-2", "key cache is on"),
+    CASE(optimized_keys_left_on, "cxi-2", "optimized regions are on"),
     CASE(setting_changed_late, "cxi-2", "setting was changed after"),
     CASE(device_memory_as_host_memory, "efa-2+hmem", "registered as host memory"),
-    CASE(device_memory_without_a_descriptor, "cxi-2+hmem", "device memory has no descriptor"),
+    CASE(device_memory_without_a_descriptor, "efa-2+hmem", "device memory has no descriptor"),
     CASE(device_memory_without_the_capability, "efa-2+hmem", "without the capability"),
     CASE(inject_too_long, "opx-2", "inject_size"),
     CASE(message_too_long, "efa-2", "largest message"),
@@ -323,10 +345,12 @@ const struct test_case breaches[] = {
     CASE(rma_by_software, "efa-1.17 efa-2-read-only opx-2", "by software"),
     CASE(rma_through_shm, "efa-2", "through shm"),
     CASE(no_event_queue, "efa-1.17", "no event queue"),
+    {"old_api_version", old_api_version, "efa-2-no-rdma", "version 1.18", FI_VERSION(1, 18)},
+    CASE(posted_before_enabled, "cxi-2", "before its endpoint was enabled"),
+    CASE(missing_call, "cxi-2", "provider lacks"),
     CASE(waiting_on_opx, "opx-2", "null pointer"),
     CASE(queue_overrun, "cxi-2", "overrun"),
     CASE(removed_peer, "cxi-2", "not in the address vector"),
     CASE(peer_removed_under_a_send, "efa-2", "never complete"),
-    CASE(open_pair, "efa-3 efa-2+typo", "unknown profile"),
     {0},
 };

@@ -4,7 +4,7 @@
 struct fi_info *hints;
 uint32_t api_version;
 struct fi_cq_attr queue_attr = {.format = FI_CQ_FORMAT_MSG};
-bool binds_event_queue = true, secures_keys = true;
+bool binds_event_queue = true, key_cache, optimized_keys;
 struct side a, b;
 
 bool poses_as(const char *provider) { return !strncmp(getenv("STRICT_PROVIDER_PROFILE"), provider, strlen(provider)); }
@@ -36,7 +36,8 @@ struct fid_mr *add_region(struct side *side, void *start, size_t len, uint64_t a
     static uint64_t last_key = 1000;
     struct fid_mr *region;
     struct iovec range = {start, len};
-    struct fi_mr_attr attr = {.mr_iov = &range, .iov_count = 1, .access = access, .requested_key = ++last_key, .iface = iface};
+    struct fi_mr_attr attr = {
+        .mr_iov = &range, .iov_count = 1, .access = access, .requested_key = ++last_key, .iface = iface};
     OK(fi_mr_regattr(side->domain, &attr, 0, &region));
     if (side->info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
         OK(fi_mr_bind(region, &side->endpoint->fid, 0));
@@ -51,8 +52,8 @@ static void open_side(struct side *side) {
     OK(fi_fabric(side->info->fabric_attr, &side->fabric, NULL));
     OK(fi_domain(side->fabric, side->info, &side->domain, NULL));
     if (poses_as("cxi") && side->info->domain_attr->mr_mode & FI_MR_PROV_KEY) {
-        OK(fi_control(&side->domain->fid, CXI_SET_PROV_KEY_CACHE, &(bool){!secures_keys}));
-        OK(fi_control(&side->domain->fid, CXI_SET_OPTIMIZED_MRS, &(bool){!secures_keys}));
+        OK(fi_control(&side->domain->fid, CXI_SET_PROV_KEY_CACHE, &key_cache));
+        OK(fi_control(&side->domain->fid, CXI_SET_OPTIMIZED_MRS, &optimized_keys));
     }
     OK(fi_cq_open(side->domain, &queue_attr, &side->queue, NULL));
     OK(fi_av_open(side->domain, &(struct fi_av_attr){0}, &side->peers, NULL));

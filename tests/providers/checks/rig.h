@@ -21,14 +21,14 @@
 #define MIB (1 << 20)
 #define ALL_RIGHTS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
 
-/* Each runs in a process of its own, once for each of its profiles. */
 struct test_case {
     const char *name;
     void (*run)(void);
-    const char *profiles; /* separated by spaces */
+    const char *profiles; /* separated by spaces; each must be among those that self-test runs */
     const char *breach;   /* part of the message that it must abort with, or null if it must succeed */
+    uint32_t min_library;
 };
-#define CASE(function, profiles, breach) {#function, function, profiles, breach}
+#define CASE(function, profiles, breach) {#function, function, profiles, breach, 0}
 extern const struct test_case breaches[], behaviours[]; /* each ends with an empty one */
 
 struct side {
@@ -49,7 +49,7 @@ struct side {
 extern struct fi_info *hints;
 extern uint32_t api_version;
 extern struct fi_cq_attr queue_attr;
-extern bool binds_event_queue, secures_keys;
+extern bool binds_event_queue, key_cache, optimized_keys;
 extern struct side a, b;
 
 void reset_hints(void);

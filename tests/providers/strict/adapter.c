@@ -57,7 +57,8 @@ static void *run(void *argument) {
             wake_time = wire_may_sleep(endpoint->wire, descriptors) ? MIN(stop_time, MIN(next_start, next_landing)) : 0;
         }
         uint64_t now = microseconds(), sleep = wake_time > now ? MIN(wake_time - now, LONGEST_SLEEP_US) : 0;
-        struct pollfd watched[] = {{endpoint->doorbell, POLLIN, 0}, {descriptors[0], POLLIN, 0}, {descriptors[1], POLLIN, 0}};
+        struct pollfd watched[] = {
+            {endpoint->doorbell, POLLIN, 0}, {descriptors[0], POLLIN, 0}, {descriptors[1], POLLIN, 0}};
         ppoll(watched, 3, &(struct timespec){.tv_nsec = sleep * 1000}, NULL);
         if (watched[0].revents) eventfd_read(endpoint->doorbell, &(eventfd_t){0});
     }

@@ -33,19 +33,18 @@ static bool meets(const struct offer *offer, const struct fi_info *hints) {
     const struct fi_ep_attr *ep = hints->ep_attr;
     const struct fi_domain_attr *domain = hints->domain_attr;
     uint64_t caps = offer->caps | (profile.device_memory ? FI_HMEM : 0);
-    return !((hints->caps | tx->caps | rx->caps | domain->caps) & ~caps) &&
-           !(offer->mode & ~hints->mode) &&
+    return !((hints->caps | tx->caps | rx->caps | domain->caps) & ~caps) && !(offer->mode & ~hints->mode) &&
            (hints->addr_format == FI_FORMAT_UNSPEC || hints->addr_format == profile.address_format) &&
            (!hints->src_addr || hints->src_addrlen == profile.address_size) &&
            allows(hints->fabric_attr->name, offer->fabric) && allows(domain->name, profile.domain) &&
            (ep->type == FI_EP_UNSPEC || ep->type == FI_EP_RDM) && ep->tx_ctx_cnt <= 1 && ep->rx_ctx_cnt <= 1 &&
            ep->max_msg_size <= max_size(offer, hints->caps) &&
            (domain->data_progress != FI_PROGRESS_AUTO || offer->progress == FI_PROGRESS_AUTO) &&
-           !(needed_mr_mode(offer, hints->caps) & ~domain->mr_mode) &&
-           !(tx->op_flags & ~offer->op_flags) && !(rx->op_flags & ~FI_COMPLETION) &&
-           !((tx->msg_order | rx->msg_order) & ~offer->order) && !tx->comp_order && !rx->comp_order &&
-           tx->inject_size <= offer->inject_size && MAX(tx->size, rx->size) <= offer->max_queue_size &&
-           MAX(tx->iov_limit, rx->iov_limit) <= offer->iov_limit && tx->rma_iov_limit <= 1;
+           !(needed_mr_mode(offer, hints->caps) & ~domain->mr_mode) && !(tx->op_flags & ~offer->op_flags) &&
+           !(rx->op_flags & ~FI_COMPLETION) && !((tx->msg_order | rx->msg_order) & ~offer->order) && !tx->comp_order &&
+           !rx->comp_order && tx->inject_size <= offer->inject_size &&
+           MAX(tx->size, rx->size) <= offer->max_queue_size && MAX(tx->iov_limit, rx->iov_limit) <= offer->iov_limit &&
+           tx->rma_iov_limit <= 1;
 }
 
 static struct fi_info *describe(const struct offer *offer, const struct fi_info *hints) {

@@ -27,7 +27,8 @@ static void send_pieces(struct endpoint *endpoint, struct operation *operation) 
     /* Unless an order was promised, RMA goes from its last piece to its first, and among other operations' pieces. */
     bool in_order = operation->kind == FI_SEND || (operation->kind == FI_WRITE && writes_in_order(endpoint));
     size_t count = piece_count(operation);
-    while (operation->pieces_sent < count && (in_order || operation->pieces_sent - operation->pieces_answered < WINDOW)) {
+    while (operation->pieces_sent < count &&
+           (in_order || operation->pieces_sent - operation->pieces_answered < WINDOW)) {
         check_local_regions(endpoint, operation);
         if (operation->error) return;
         size_t offset = PIECE_SIZE * (in_order ? operation->pieces_sent : count - 1 - operation->pieces_sent);

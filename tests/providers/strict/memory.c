@@ -42,12 +42,12 @@ static void *driver_function(const char *name) {
 }
 
 /* Calls the driver's function `name`, whose parameters have the types of the arguments given. */
-#define CUDA(name, types, ...)                                                  \
-    do {                                                                        \
-        static int(*_Atomic function) types;                                    \
-        if (!function) function = driver_function(name);                        \
-        int status = function(__VA_ARGS__);                                     \
-        REQUIRE(!status, "FI_MR_HMEM: %s failed with error %d", name, status);  \
+#define CUDA(name, types, ...)                                                 \
+    do {                                                                       \
+        static int(*_Atomic function) types;                                   \
+        if (!function) function = driver_function(name);                       \
+        int status = function(__VA_ARGS__);                                    \
+        REQUIRE(!status, "FI_MR_HMEM: %s failed with error %d", name, status); \
     } while (0)
 
 static void copy_on_gpu(int ordinal, uint64_t memory, char *bytes, size_t len, bool to_memory) {

@@ -32,7 +32,8 @@ void finish(struct endpoint *endpoint, struct operation *operation, size_t len) 
         .olen = len - MIN(len, operation->len),
         .err = operation->error,
     };
-    if (!operation->silent || operation->error) add_completion(receive ? endpoint->rx_queue : endpoint->tx_queue, entry);
+    if (!operation->silent || operation->error)
+        add_completion(receive ? endpoint->rx_queue : endpoint->tx_queue, entry);
     TAILQ_REMOVE(receive ? &endpoint->receives : &endpoint->transmits, operation, in_endpoint);
     --*(receive ? &endpoint->receive_count : &endpoint->transmit_count);
     free(operation);
@@ -53,10 +54,12 @@ static bool is_full(const struct endpoint *endpoint, size_t peer) {
 }
 
 /* Checks all but the buffers, and returns their total length. */
-static size_t check_call(const struct endpoint *endpoint, uint64_t kind, const struct fi_msg_rma *call, uint64_t flags) {
+static size_t check_call(const struct endpoint *endpoint, uint64_t kind, const struct fi_msg_rma *call,
+                         uint64_t flags) {
     const struct offer *offer = endpoint->domain->offer;
     bool rma = kind & (FI_READ | FI_WRITE);
-    uint64_t allowed = FI_MORE | (kind == FI_RECV ? FI_COMPLETION : offer->op_flags & ~(kind == FI_READ ? FI_INJECT : 0));
+    uint64_t allowed =
+        FI_MORE | (kind == FI_RECV ? FI_COMPLETION : offer->op_flags & ~(kind == FI_READ ? FI_INJECT : 0));
     REQUIRE(endpoint->enabled, "an operation was posted before its endpoint was enabled");
     REQUIRE(endpoint->caps & kind, "the endpoint lacks the capability %s", fi_tostr(&kind, FI_TYPE_CAPS));
     REQUIRE(!(flags & ~allowed), "operation flags %#lx are not supported", flags & ~allowed);

@@ -30,11 +30,13 @@ struct span local_span(struct domain *domain, struct iovec buffer, void *descrip
         REQUIRE(region->enabled, "FI_MR_ENDPOINT: a region was used before it was enabled");
         REQUIRE(covers((uintptr_t)region->span.start, region->span.len, (uintptr_t)span.start, span.len),
                 "FI_MR_LOCAL: a descriptor does not cover its buffer");
-        REQUIRE(region->access & kind, "FI_MR_LOCAL: a descriptor lacks the right to %s", fi_tostr(&kind, FI_TYPE_CAPS));
+        REQUIRE(region->access & kind, "FI_MR_LOCAL: a descriptor lacks the right to %s",
+                fi_tostr(&kind, FI_TYPE_CAPS));
         span.gpu = region->span.gpu;
     } else {
         REQUIRE(injected || !(domain->mr_mode & FI_MR_LOCAL), "FI_MR_LOCAL: a buffer has no descriptor");
-        REQUIRE(!profile.device_memory || processor_can_read(span.start), "FI_MR_HMEM: device memory has no descriptor");
+        REQUIRE(!profile.device_memory || processor_can_read(span.start),
+                "FI_MR_HMEM: device memory has no descriptor");
     }
     return span;
 }
@@ -96,8 +98,9 @@ static int bind_region(struct fid *fid, struct fid *other, uint64_t flags) {
     struct endpoint *endpoint = (struct endpoint *)other;
     LOCK(region->domain);
     REQUIRE(region->domain->mr_mode & FI_MR_ENDPOINT, "a region was bound, though FI_MR_ENDPOINT is clear");
-    REQUIRE(other->fclass == FI_CLASS_EP && endpoint->domain == region->domain && endpoint->enabled && !region->endpoint,
-            "FI_MR_ENDPOINT: a region is bound once, to an enabled endpoint of its domain");
+    REQUIRE(
+        other->fclass == FI_CLASS_EP && endpoint->domain == region->domain && endpoint->enabled && !region->endpoint,
+        "FI_MR_ENDPOINT: a region is bound once, to an enabled endpoint of its domain");
     region->endpoint = endpoint;
     endpoint->regions++;
     return 0;

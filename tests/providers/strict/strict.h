@@ -27,8 +27,8 @@ struct domain {
     uint64_t registrations; /* ever made */
     LIST_HEAD(, region) regions;
     LIST_HEAD(, endpoint) endpoints;
-    bool uses_shm;                                 /* efa */
-    bool key_cache, optimized_keys, match_events;  /* cxi */
+    bool uses_shm;                                /* efa */
+    bool key_cache, optimized_keys, match_events; /* cxi */
 };
 
 #define HOST_MEMORY (-1)
@@ -146,7 +146,11 @@ _Noreturn void breach(const char *format, ...) __attribute__((format(printf, 1, 
 _Noreturn void unsupported(void);
 /* The table of an object's generic calls. */
 #define FID_OPS(close_call, bind_call, control_call) \
-    {.size = sizeof(struct fi_ops), .close = close_call, .bind = bind_call, .control = control_call, .ops_open = UNSUPPORTED}
+    {.size = sizeof(struct fi_ops),                  \
+     .close = close_call,                            \
+     .bind = bind_call,                              \
+     .control = control_call,                        \
+     .ops_open = UNSUPPORTED}
 void *zeroed(size_t size);
 
 /* hints.c */

@@ -41,9 +41,10 @@ void drop_partial_message(struct endpoint *endpoint, uint64_t link) {
     if (message) free_message(endpoint, message);
 }
 
-static void take_message_piece(struct endpoint *endpoint, uint64_t link, const struct header *header, const char *bytes) {
-    struct arrival *message =
-        header->offset ? partial_message(endpoint, link) : add_arrival(&endpoint->messages, link, header, header->total);
+static void take_message_piece(struct endpoint *endpoint, uint64_t link, const struct header *header,
+                               const char *bytes) {
+    struct arrival *message = header->offset ? partial_message(endpoint, link)
+                                             : add_arrival(&endpoint->messages, link, header, header->total);
     endpoint->message_count += !header->offset;
     memcpy(message->bytes + header->offset, bytes, header->len);
     message->received += header->len;

@@ -87,16 +87,14 @@ int wire_open(struct wire_owner owner, struct wire **out) {
     int status;
     wire->owner = owner;
     wire->listening_socket = -1;
-    if ((status = find_tcp(&wire->info)) ||
-        (status = fi_fabric(wire->info->fabric_attr, &wire->fabric, NULL)) ||
+    if ((status = find_tcp(&wire->info)) || (status = fi_fabric(wire->info->fabric_attr, &wire->fabric, NULL)) ||
         (status = fi_eq_open(wire->fabric, &events, &wire->events, NULL)) ||
         (status = fi_domain(wire->fabric, wire->info, &wire->domain, NULL)) ||
         (status = fi_cq_open(wire->domain, &completions, &wire->completions, NULL)) ||
         (status = fi_control(&wire->events->fid, FI_GETWAIT, &wire->event_descriptor)) ||
         (status = fi_control(&wire->completions->fid, FI_GETWAIT, &wire->completion_descriptor)) ||
         (status = fi_passive_ep(wire->fabric, wire->info, &wire->listener, NULL)) ||
-        (status = fi_pep_bind(wire->listener, &wire->events->fid, 0)) ||
-        (status = fi_listen(wire->listener)) ||
+        (status = fi_pep_bind(wire->listener, &wire->events->fid, 0)) || (status = fi_listen(wire->listener)) ||
         (status = fi_getname(&wire->listener->fid, &wire->address, &len))) {
         wire_close(wire);
         return status;
@@ -233,13 +231,15 @@ static void free_link(struct link *link) {
 
 void wire_progress(struct wire *wire) {
     read_events(wire);
-    while (read_completion(wire)) {}
+    while (read_completion(wire)) {
+    }
     for (struct link *link = LIST_FIRST(&wire->links), *next; link; link = next) {
         next = LIST_NEXT(link, in_wire);
         if (!link->lost) continue;
         close_link(link);
         /* The queues may still name it. */
-        while (read_completion(wire)) {}
+        while (read_completion(wire)) {
+        }
         read_events(wire);
         wire->owner.lost(wire->owner.self, link->name);
         free_link(link);
