@@ -323,6 +323,8 @@ pub struct Libfabric {
     pub version: (u16, u16),
     /// The providers that work on this machine.
     pub providers: Vec<String>,
+    /// Those of them that a transport could use but that give no device here, each with the requirement that it fails.
+    pub unusable: Vec<(String, String)>,
 }
 
 /// Loads libfabric and describes it.
@@ -331,7 +333,8 @@ pub struct Libfabric {
 /// [`Error::Unavailable`], naming the package to install.
 pub fn libfabric() -> Result<Libfabric> {
     config::start_logging();
-    fabric::library().map(|library| Libfabric { version: library.version, providers: library.providers })
+    let fabric::Library { version, providers } = fabric::library()?;
+    Ok(Libfabric { version, providers, unusable: fabric::unusable()? })
 }
 
 /// Checks that the kernel lets this process copy between processes. If not, same-host RMA on registered memory

@@ -51,6 +51,7 @@ calls! {
     fi_cq_read(cq: fid_cq, entries: *mut c_void, count: usize) -> isize = ops.read();
     fi_cq_readerr(cq: fid_cq, entry: *mut fi_cq_err_entry) -> isize = ops.readerr(0);
 
+    fi_getopt(ep: fid_ep, level: c_int, name: c_int, value: *mut c_void, len: *mut usize) -> c_int = ops.getopt();
     fi_getname(endpoint: fid_pep, name: *mut c_void, len: *mut usize) -> c_int = cm.getname();
     fi_getpeer(ep: fid_ep, name: *mut c_void, len: *mut usize) -> c_int = cm.getpeer();
     fi_listen(listener: fid_pep) -> c_int = cm.listen();

@@ -43,6 +43,7 @@ pub const FI_REMOTE_WRITE: u32 = 8192;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_INJECT_COMPLETE: u32 = 67108864;
 pub const FI_TRANSMIT_COMPLETE: u32 = 134217728;
+pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
 pub const FI_HMEM: u64 = 140737488355328;
 pub const FI_LOCAL_COMM: u64 = 2251799813685248;
 pub const FI_REMOTE_COMM: u64 = 4503599627370496;
@@ -134,6 +135,33 @@ pub const FI_EP_RDM: fi_ep_type = 3;
 pub const FI_EP_SOCK_STREAM: fi_ep_type = 4;
 pub const FI_EP_SOCK_DGRAM: fi_ep_type = 5;
 pub type fi_ep_type = ::core::ffi::c_uint;
+pub const FI_PROTO_UNSPEC: _bindgen_ty_4 = 0;
+pub const FI_PROTO_RDMA_CM_IB_RC: _bindgen_ty_4 = 1;
+pub const FI_PROTO_IWARP: _bindgen_ty_4 = 2;
+pub const FI_PROTO_IB_UD: _bindgen_ty_4 = 3;
+pub const FI_PROTO_PSMX: _bindgen_ty_4 = 4;
+pub const FI_PROTO_UDP: _bindgen_ty_4 = 5;
+pub const FI_PROTO_SOCK_TCP: _bindgen_ty_4 = 6;
+pub const FI_PROTO_MXM: _bindgen_ty_4 = 7;
+pub const FI_PROTO_IWARP_RDM: _bindgen_ty_4 = 8;
+pub const FI_PROTO_IB_RDM: _bindgen_ty_4 = 9;
+pub const FI_PROTO_GNI: _bindgen_ty_4 = 10;
+pub const FI_PROTO_RXM: _bindgen_ty_4 = 11;
+pub const FI_PROTO_RXD: _bindgen_ty_4 = 12;
+pub const FI_PROTO_MLX: _bindgen_ty_4 = 13;
+pub const FI_PROTO_NETWORKDIRECT: _bindgen_ty_4 = 14;
+pub const FI_PROTO_PSMX2: _bindgen_ty_4 = 15;
+pub const FI_PROTO_SHM: _bindgen_ty_4 = 16;
+pub const FI_PROTO_MRAIL: _bindgen_ty_4 = 17;
+pub const FI_PROTO_RSTREAM: _bindgen_ty_4 = 18;
+pub const FI_PROTO_RDMA_CM_IB_XRC: _bindgen_ty_4 = 19;
+pub const FI_PROTO_EFA: _bindgen_ty_4 = 20;
+pub const FI_PROTO_PSMX3: _bindgen_ty_4 = 21;
+pub const FI_PROTO_RXM_TCP: _bindgen_ty_4 = 22;
+pub const FI_PROTO_OPX: _bindgen_ty_4 = 23;
+pub const FI_PROTO_CXI: _bindgen_ty_4 = 24;
+pub const FI_PROTO_XNET: _bindgen_ty_4 = 25;
+pub type _bindgen_ty_4 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_tx_attr {
@@ -513,6 +541,28 @@ pub const FI_GET_VAL: _bindgen_ty_7 = 17;
 pub const FI_SET_VAL: _bindgen_ty_7 = 18;
 pub const FI_EXPORT_FID: _bindgen_ty_7 = 19;
 pub type _bindgen_ty_7 = ::core::ffi::c_uint;
+pub const FI_PARAM_STRING: fi_param_type = 0;
+pub const FI_PARAM_INT: fi_param_type = 1;
+pub const FI_PARAM_BOOL: fi_param_type = 2;
+pub const FI_PARAM_SIZE_T: fi_param_type = 3;
+pub type fi_param_type = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_param {
+    pub name: *const ::core::ffi::c_char,
+    pub type_: fi_param_type,
+    pub help_string: *const ::core::ffi::c_char,
+    pub value: *const ::core::ffi::c_char,
+}
+impl Default for fi_param {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct fi_context2 {
@@ -1327,6 +1377,8 @@ impl Default for fi_msg {
         }
     }
 }
+pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
+pub type _bindgen_ty_19 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops_ep {

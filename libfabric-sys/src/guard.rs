@@ -5,10 +5,47 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsString, c_int};
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, mem};
 
 const LIBRARIES: [&str; 3] = ["libfabric", "libinfinipath", "libpsm"];
 const VARIABLES: [&str; 7] = ["FI_", "PSM", "IPATH_", "HFI_", "RDMAV_", "IBV_", "MLX"];
+
+/// The variables that providers set as they start and read again when they open a device.
+const READ_LATER: [&str; 4] =
+    ["PSM2_MULTI_EP", "FI_HMEM_CUDA_USE_DMABUF", "FI_HMEM_ROCR_USE_DMABUF", "FI_OPX_NO_CPUAFFINITY"];
+
+/// Those of them that a provider has set, and how many threads need them in place.
+struct OwnSettings {
+    values: BTreeMap<OsString, OsString>,
+    users: usize,
+}
+
+fn own_settings() -> MutexGuard<'static, OwnSettings> {
+    static OWN: Mutex<OwnSettings> = Mutex::new(OwnSettings { values: BTreeMap::new(), users: 0 });
+    OWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `open` with the settings in place that providers made for themselves, and that [`tidily`] undid.
+pub fn with_own_settings<R>(open: impl FnOnce() -> R) -> R {
+    let mut own = own_settings();
+    own.users += 1;
+    for (name, value) in own.values.iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: as in `tidily`. Only a host with such a provider gets here.
+        unsafe { env::set_var(name, value) };
+    }
+    drop(own);
+    let result = open();
+    let mut own = own_settings();
+    own.users -= 1;
+    for (name, _) in
+        own.values.iter().filter(|(name, value)| own.users == 0 && env::var_os(name).as_ref() == Some(value))
+    {
+        // SAFETY: as above.
+        unsafe { env::remove_var(name) };
+    }
+    result
+}
 
 /// Runs `start`, then puts back the signal handlers and environment variables that libfabric changed meanwhile.
 pub fn tidily<R>(start: impl FnOnce() -> R) -> R {
@@ -24,6 +61,14 @@ pub fn tidily<R>(start: impl FnOnce() -> R) -> R {
     }
     let after = variables();
     for name in after.keys().chain(before.keys()).filter(|name| before.get(*name) != after.get(*name)) {
+        if READ_LATER.iter().any(|known| name == known) {
+            let mut own = own_settings();
+            own.values.extend(after.get(name).map(|value| (name.clone(), value.clone())));
+            // Providers never replace a value, so any other change is that of `with_own_settings`, which will undo it.
+            if own.users != 0 || before.contains_key(name) {
+                continue;
+            }
+        }
         // SAFETY: this is reached only where a provider has just made the same kind of call, and glibc frees no
         // string that a reader may hold.
         unsafe {

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use crate::{API_VERSION, fi_fabric_attr, fi_info, fid_fabric, tidily};
+use crate::{API_VERSION, fi_fabric_attr, fi_info, fi_param, fid_fabric, tidily};
 
 /// libfabric's exported functions. Each is described in the manual page of its name.
 #[allow(missing_docs)]
@@ -16,6 +16,8 @@ pub struct Library {
     pub fi_dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub fi_freeinfo: unsafe extern "C" fn(*mut fi_info),
     pub fi_fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    pub fi_getparams: unsafe extern "C" fn(*mut *mut fi_param, *mut c_int) -> c_int,
+    pub fi_freeparams: unsafe extern "C" fn(*mut fi_param),
 }
 
 /// Loads `libfabric.so.1` and starts its providers. It is never unloaded. A failure is not remembered.
@@ -47,6 +49,8 @@ fn open() -> Result<Library, String> {
             fi_dupinfo: symbol(handle, c"fi_dupinfo", c"FABRIC_1.3")?,
             fi_freeinfo: symbol(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
             fi_fabric: symbol(handle, c"fi_fabric", c"FABRIC_1.1")?,
+            fi_getparams: symbol(handle, c"fi_getparams", c"FABRIC_1.0")?,
+            fi_freeparams: symbol(handle, c"fi_freeparams", c"FABRIC_1.0")?,
         }
     };
     // SAFETY: it takes no arguments.

@@ -125,7 +125,6 @@ pub(crate) struct Shapes {
 
 impl Shapes {
     pub(crate) const ALL: Self = Self { shortest: 0, longest: u64::MAX, shortest_piece: 0 };
-    #[allow(dead_code)]
     pub(crate) const NONE: Self = Self { shortest: u64::MAX, ..Self::ALL };
 
     /// Those of one piece, between two lengths.
@@ -334,6 +333,9 @@ pub(crate) trait Link: Send {
     fn expose(&mut self, _memory: &Arc<Memory>) -> Result<()> {
         Ok(())
     }
+
+    /// Keeps peers from a region that our own transfers may go on using, if the link can.
+    fn shut_out(&mut self, _memory: &Memory) {}
 
     /// Undoes `expose`. When it returns, neither peers nor started transfers touch the memory.
     fn conceal(&mut self, _memory: &Memory) {}

@@ -196,6 +196,11 @@ impl Links {
         self.networks.iter_mut().for_each(|network| network.let_go(memory));
     }
 
+    /// See [`Link::shut_out`].
+    pub(crate) fn shut_out(&mut self, memory: &Memory) {
+        self.networks.iter_mut().for_each(|network| network.shut_out(memory));
+    }
+
     /// See [`Link::conceal`]. The links also let go of it.
     pub(crate) fn conceal(&mut self, memory: &Memory) {
         self.let_go(memory);

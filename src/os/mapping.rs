@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
@@ -31,10 +31,38 @@ impl Mapping {
         Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?, len)
     }
 
-    /// The same, for pages that can have an alias. A forked child shares them.
+    /// The same, for pages that can have an [alias](Self::alias). A forked child shares them.
     pub(crate) fn aliasable(len: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED) }?, len)
+    }
+
+    /// Maps the same pages again. This fails for private ones.
+    ///
+    /// # Safety
+    /// The range must start on a page, and be mapped.
+    pub(crate) unsafe fn alias(start: *mut u8, len: usize) -> Result<Self> {
+        // SAFETY: with an old length of zero, the kernel leaves the original as it is.
+        Self::own(unsafe { mm::mremap(start.cast(), 0, len, MremapFlags::MAYMOVE) }?, len)
+    }
+
+    /// Puts private, zeroed pages in the place of these, in one step. If the system will not promise that many, any
+    /// access faults instead.
+    pub(crate) fn replace_with_scratch(&self) {
+        let (start, flags) = (self.start.as_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        // SAFETY: the range is ours, and is only ever reached through raw pointers and atomics.
+        unsafe {
+            let _ = mm::mmap_anonymous(start, self.len, READ_WRITE, flags)
+                .or_else(|_| mm::mmap_anonymous(start, self.len, ProtFlags::empty(), flags))
+                .map(drop)
+                .or_else(|_| mm::mprotect(start, self.len, MprotectFlags::empty()));
+        }
+    }
+
+    /// Leaves the pages out of a forked child.
+    pub(crate) fn keep_from_children(&self) {
+        // SAFETY: a child never uses or unmaps what its parent's endpoints own.
+        let _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontFork) };
     }
 
     /// Maps part of a file, having checked that no access can ever fault past its end.
@@ -107,6 +135,13 @@ pub(crate) fn prefer_huge_pages(start: *mut u8, len: usize) {
         // SAFETY: the advice changes no content and no mapping's rights, whatever the range.
         let _ = unsafe { mm::madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxHugepage) };
     }
+}
+
+/// Whether a fork gives the child its own copy of the private pages that an adapter has pinned, as Linux does from 5.12.
+pub(crate) fn fork_copies_pinned_pages() -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(5), Some(12))
 }
 
 /// A nameless file in memory that can grow but never shrink.

@@ -196,6 +196,7 @@ impl Protocol {
         if users == 0 || memory.is_borrowed() {
             self.links.conceal(&memory);
         } else {
+            self.links.shut_out(&memory);
             hub.regions.linger(memory, users);
         }
         self.pump_dirty();

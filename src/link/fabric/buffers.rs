@@ -4,8 +4,10 @@
 use std::sync::Arc;
 
 use super::packet::Id;
-use super::raw::{Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration};
-use crate::memory::{Access, Memory, Piece};
+use super::raw::{
+    Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration, Rights,
+};
+use crate::memory::{Memory, Piece};
 use crate::os::mapping::Mapping;
 
 /// Free buffers that keep their memory while the link rests.
@@ -19,11 +21,15 @@ pub(super) const MAX_RECEIVES: usize = 128;
 #[derive(Debug)]
 pub(super) struct Buffer(u32);
 
+/// Whose a packet is, and how many that channel injected just before it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Receipt(pub(super) Id, pub(super) u32);
+
 /// A finished operation.
 pub(super) enum Done {
     /// The buffer goes back by [`Buffers::post`].
     Received(Buffer, Outcome<usize>),
-    Sent(Id, Outcome),
+    Sent(Receipt, Outcome),
     /// The operation with this label was not one of ours.
     Other(u32, Outcome),
 }
@@ -33,7 +39,7 @@ enum Use {
     Ours,
     /// With the count of receives posted before it.
     Receiving(u64),
-    Sending(Id),
+    Sending(Receipt),
 }
 
 struct Pages {
@@ -121,9 +127,14 @@ impl Buffers {
     #[cold]
     fn allocate(&mut self) -> Outcome<Buffer> {
         let mapping = Mapping::private(self.size).map_err(|error| Code(error.raw_os_error()))?;
-        // SAFETY: `Pages` drops the registration before the mapping.
-        let register =
-            || unsafe { self.domain.register(mapping.start().as_ptr(), self.size, Access::Local, &self.receiver) };
+        let register = || {
+            // A fork could otherwise leave the adapter with the child's copy.
+            mapping.keep_from_children();
+            // SAFETY: `Pages` drops the registration before the mapping.
+            unsafe {
+                self.domain.register((mapping.start().as_ptr(), self.size), Rights::Packets, None, &self.receiver)
+            }
+        };
         let registration = self.domain.registers_buffers().then(register).transpose()?;
         let index = self.bare.pop().unwrap_or_else(|| {
             let index = self.slots.len() as u32;
@@ -173,7 +184,7 @@ impl Buffers {
         unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
     }
 
-    /// Sends the first `len` bytes and then `tail`, for the channel `id`. A failure gives the buffer back.
+    /// Sends the first `len` bytes and then `tail`. A failure gives the buffer back.
     #[inline]
     pub(super) fn send(
         &mut self,
@@ -181,7 +192,7 @@ impl Buffers {
         len: usize,
         tail: Option<Piece<'_>>,
         (endpoint, peer): (&Endpoint, Peer),
-        id: Id,
+        receipt: Receipt,
     ) -> Result<(), (Buffer, Code)> {
         let local = self.local(buffer.0, len);
         // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go. It keeps
@@ -199,7 +210,7 @@ impl Buffers {
             return Err((buffer, code));
         }
         let slot = &mut self.slots[buffer.0 as usize];
-        (slot.used, slot.tail) = (Use::Sending(id), tail.map(|tail| Arc::clone(tail.memory())));
+        (slot.used, slot.tail) = (Use::Sending(receipt), tail.map(|tail| Arc::clone(tail.memory())));
         Ok(())
     }
 
@@ -229,11 +240,16 @@ impl Buffers {
     /// middle of a packet holds one, and if that is before the first word then nothing shows it.
     pub(super) fn provide_for(&mut self, count: usize) {
         self.connections = self.connections.max(count);
-        let _ = (self.receives.len()..=count).try_for_each(|_| self.add_receive());
+        self.grow_to(count + 1);
+    }
+
+    /// Posts more receives until there are `count`, as far as memory allows.
+    pub(super) fn grow_to(&mut self, count: usize) {
+        let _ = (self.receives.len()..count).try_for_each(|_| self.add_receive());
     }
 
     pub(super) fn most_receives(&self) -> usize {
-        self.connections + MAX_RECEIVES.min(self.domain.info().max_receives())
+        self.receives.len().max(self.connections + MAX_RECEIVES.min(self.domain.info().max_receives()))
     }
 
     /// See [`Completions::make_room`].
@@ -290,10 +306,10 @@ impl Buffers {
                 self.overtaker = self.overtaker.max(order);
                 Some(Done::Received(Buffer(label), outcome.map(|len| len.min(self.size))))
             }
-            Use::Sending(id) => {
+            Use::Sending(receipt) => {
                 slot.tail = None;
                 self.free.push(label);
-                Some(Done::Sent(id, outcome.map(drop)))
+                Some(Done::Sent(receipt, outcome.map(drop)))
             }
         }
     }

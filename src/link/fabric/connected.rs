@@ -7,12 +7,14 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::attempts::{self, Attempts};
 use super::buffers::{Buffers, MAX_RECEIVES};
 use super::datagrams::Datagrams;
+use super::ledger::Ledger;
 use super::packet::{self, Id};
 use super::pipes::Pipes;
 use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome};
@@ -22,9 +24,7 @@ use super::streams::{State, Streams, cause_of};
 use super::{Settings, Usage, devices, handover, listen_error, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::link::{
-    Cause, Channel, Direct, Grant, Header, Lent, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer,
-};
+use crate::link::{Cause, Channel, Grant, Header, Lent, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
@@ -34,6 +34,11 @@ const EVENT_BATCH: usize = 256;
 /// The most RMA data in a frame on `tcp`. With its headers it just fits four of the kernel's largest segments, which are
 /// a little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
 const TCP_CHUNK: usize = 254 << 10;
+/// The entries of an adapter's completion queue.
+const ADAPTER_QUEUE: usize = 8192;
+/// An adapter that finds no receive posted makes the sender wait 0.64 ms. So it has this many, and another for each
+/// connection, up to a limit.
+const ADAPTER_RECEIVES: (usize, usize) = (64, 384);
 /// The names in a [`Greeting`]. The last byte is the version of the packet format.
 const MAGIC: [(Transport, [u8; 8]); 3] =
     [(Transport::Tcp, *b"fcci:tc\x01"), (Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
@@ -95,7 +100,7 @@ impl Connected {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
-            true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, 64),
+            true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, ADAPTER_RECEIVES.0),
             false => ("tcp", Kind::Connected, TCP_CHUNK, 8),
         };
         let address = Address::Socket(transport, socket);
@@ -104,7 +109,7 @@ impl Connected {
         let open_queues = || {
             let domain = Domain::open(info)?;
             let events = Events::open(&domain)?;
-            Ok((Completions::open(&domain, if hardware { 8192 } else { 1024 }, true)?, events, domain))
+            Ok((Completions::open(&domain, if hardware { ADAPTER_QUEUE } else { 1024 }, true)?, events, domain))
         };
         let (mut completions, events, domain) = sockets::claim_new(open_queues).map_err(failed)?;
         // From 1.18 on, tcp is another provider.
@@ -122,7 +127,9 @@ impl Connected {
         };
         // An adapter's connections can leave from no other.
         let any_source = !hardware && (usage.any_source || bound.ip().is_unspecified());
-        let receiver = Endpoint::shared_receiver(&domain, MAX_RECEIVES).map_err(failed)?;
+        let most_receives = if hardware { ADAPTER_RECEIVES.1 } else { MAX_RECEIVES };
+        let receiver = Endpoint::shared_receiver(&domain, most_receives).map_err(failed)?;
+        let regions = Regions::new(domain.native().filter(|_| hardware));
         let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
         let datagrams =
             (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, settings)).transpose()?;
@@ -131,19 +138,18 @@ impl Connected {
             chunk,
             data_chunk: chunk,
             datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
-            direct: hardware
-                .then_some(Direct { allocated: Shapes::whole(0, u64::MAX), registered: Shapes::whole(0, u64::MAX) }),
+            direct: regions.direct(buffers.domain().provider()),
             outlasts_close: false,
             origin: Origin::Unknown,
         };
-        let mut streams = Streams::new(buffers);
+        let mut streams = Streams::new(buffers, Ledger::new(hardware.then_some(ADAPTER_QUEUE)));
         if transport == Transport::Tcp && handover::is_possible() {
             let pipes = Pipes::new(packet::capacity(chunk));
             streams.pipes = Some(pipes.map_err(|error| Error::os(format!("listen on {address}"), error))?);
         }
         let link = Self {
             streams,
-            regions: Regions::default(),
+            regions,
             datagrams,
             sockets,
             listener,
@@ -278,8 +284,12 @@ impl Connected {
     fn bring_up(&mut self, id: Id) {
         self.streams.bring_up(id);
         if self.traits.transport != Transport::Verbs {
-            self.streams.buffers.provide_for(self.connections.len());
+            return self.streams.buffers.provide_for(self.connections.len());
         }
+        // Most of what may be pinned is left for regions.
+        let pinnable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) / 4 / packet::capacity(0) as u64;
+        let wanted = ADAPTER_RECEIVES.1.min(ADAPTER_RECEIVES.0 + self.connections.len());
+        self.streams.buffers.grow_to(pinnable.min(wanted as u64) as usize);
     }
 
     /// Takes over the sockets that are ready for it. Returns whether there were any.
@@ -374,7 +384,7 @@ impl Connected {
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.leave(connection.id);
         }
-        self.regions.cancel(connection.id);
+        self.regions.transfers.cancel(connection.id, &mut self.streams);
         self.unread = true;
     }
 
@@ -417,7 +427,7 @@ impl Connected {
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.drain(&mut self.streams, sink);
         }
-        self.streams.drain(sink, &mut self.regions)
+        self.streams.drain(sink, &mut self.regions.transfers)
     }
 
     fn handle(&mut self, events: Vec<Event>, sink: &mut dyn Sink, now: Instant) {
@@ -454,7 +464,7 @@ impl Connected {
         // The event queue comes last, because arming the others may find that a connection has ended.
         let rests = [
             streams,
-            self.regions.arm(),
+            self.regions.transfers.arm(),
             self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
             if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
             attempts::rest(&self.attempts),
@@ -528,8 +538,10 @@ impl Link for Connected {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         match &mut self.datagrams {
             _ if self.streams.table.is_empty() => false,
-            None => self.streams.poll(sink, &mut self.regions) | (!self.handovers.is_empty() && self.hand_over()),
-            Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions, sink),
+            None => {
+                self.streams.poll(sink, &mut self.regions.transfers) | (!self.handovers.is_empty() && self.hand_over())
+            }
+            Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions.transfers, sink),
         }
     }
 
@@ -548,11 +560,11 @@ impl Link for Connected {
             for id in attempts::overdue(&self.attempts, now) {
                 self.dial_next(id, None, now);
             }
-            for (id, cause) in self.streams.take_broken(quiet, now) {
+            for (id, cause) in self.streams.take_broken(|_| quiet, now) {
                 self.end(id, cause, sink);
             }
         }
-        let mut happened = eventful | self.streams.tend(sink) | self.regions.tend(&mut self.streams.table, sink);
+        let mut happened = eventful | self.streams.tend(sink) | self.regions.transfers.tend(&mut self.streams, sink);
         if let Some(datagrams) = &mut self.datagrams {
             happened |= datagrams.tend(&mut self.streams, sink, look);
         }
@@ -578,24 +590,30 @@ impl Link for Connected {
             .collect()
     }
 
+    fn needs_shared_pages(&self) -> bool {
+        self.regions.needs_shared_pages()
+    }
+
     fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        match self.traits.direct {
-            Some(_) => self.regions.expose(memory, &self.streams.buffers),
-            None => Ok(()),
-        }
+        self.regions.expose(memory, &self.streams.buffers)
     }
 
     fn conceal(&mut self, memory: &Memory) {
         // An adapter can be made to let go of a started transfer only by closing its connection.
-        for id in self.regions.conceal_or_name_users(memory) {
+        let Some(exposure) = self.regions.conceal(memory) else { return };
+        for id in self.regions.transfers.users(&exposure) {
             self.streams.fail(id, Cause::Gone("a region was deregistered during a transfer".into()));
             let route = self.streams.find(id).and_then(|stream| stream.route.take());
             self.hang_up(route, true);
         }
     }
 
-    fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
-        self.regions.grant(memory)
+    fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
+        self.regions.grant(self.streams.table[channel.index()].id, memory, &self.streams.buffers)
+    }
+
+    fn can_transfer(&self, memory: &Memory) -> bool {
+        self.regions.can_transfer(memory)
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {

@@ -1,38 +1,33 @@
 //! The `ofi` link: channels on one reliable datagram endpoint, which has no connections and reports no deaths.
-//!
-//! Deadlines count our own ticks and not time, so that a pause of this process is never blamed on a peer.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attempts::{self, Attempts};
 use super::buffers::Buffers;
+use super::gate::Gate;
+use super::ledger::Ledger;
 use super::lookups::Lookups;
 use super::names::{self, Form};
 use super::neighbours::Neighbour;
 use super::notices::{Directory, Inbox, Notice, Say};
 use super::packet::{self, Id};
-use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Peer};
-use super::streams::{RETRY, State, Stream, Streams, cause_of};
+use super::provider::{Death, Provider};
+use super::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
+use super::regions::Regions;
+use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
+use super::watch::{BEAT, TICK, Watch};
 use super::{Usage, devices, listen_error, sockets, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, Header, Link, Rest, Sink, Token, Traits};
-use crate::memory::Span;
+use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 
-const TICK: Duration = Duration::from_millis(250);
-/// Ticks between a channel's heartbeats.
-const BEAT: u32 = 4;
-/// A silent peer is gone if the provider refuses packets for it for this many ticks.
-const REFUSED: u32 = 12;
-/// A peer is gone after this many silent ticks, whatever the provider says.
-const SILENT: u32 = 240;
-/// A packet is lost if it is awaited for this many ticks in which its sender was heard.
-const MISSING: u32 = 10;
-/// The notices for closed channels that may wait for the provider.
+/// The notices that are not heartbeats and may wait for the provider.
 const MAX_FAREWELLS: usize = 1024;
 const RECEIVES: usize = 32;
 
@@ -46,22 +41,20 @@ const TRAITS: Traits = Traits {
     origin: Origin::Unknown,
 };
 
-/// What tells whether a channel's peer lives.
-#[derive(Default)]
-struct Watch {
-    peer: Peer,
-    /// The provider has yet to take the channel's latest notice.
-    owed: bool,
-    heard: bool,
-    /// The peer has closed, after sending `announced` packets.
-    closing: bool,
-    announced: u64,
-    /// The packets that had been received by the last tick.
-    received: u64,
-    /// Ticks for which each has been so.
-    silent: u32,
-    refused: u32,
-    missing: u32,
+/// Where the completions go that are not of channels' packets.
+struct Aside {
+    inbox: Inbox,
+    regions: Regions,
+}
+
+impl Extras for Aside {
+    fn stray(&mut self, packet: &[u8]) {
+        self.inbox.take(packet);
+    }
+
+    fn finished(&mut self, label: u32, outcome: Outcome, streams: &mut Streams, sink: &mut dyn Sink) {
+        self.regions.transfers.finished(label, outcome, streams, sink);
+    }
 }
 
 /// An endpoint and its channels.
@@ -69,7 +62,13 @@ pub(super) struct Connectionless {
     neighbour: Option<Neighbour>,
     streams: Streams,
     directory: Directory,
-    inbox: Inbox,
+    // The endpoint closes before this goes.
+    aside: Aside,
+    complaints: Option<Complaints>,
+    provider: Provider,
+    traits: Traits,
+    /// What to say once the transfers that use those keys have finished.
+    releases: Vec<(Peer, Notice)>,
     /// By the channel's index.
     watches: Vec<Watch>,
     /// Our channels by their peers' ids, so that a repeated `Open` opens nothing.
@@ -98,24 +97,35 @@ impl Connectionless {
     /// Returns the link, and the address at which peers reach it.
     pub(super) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
         let info = devices::choose_connectionless(provider, place, address)?;
-        let form = Form::of(&info);
+        let (form, known) = (Form::of(&info), Provider::named(provider));
         let open = || {
             let domain = Domain::open(info)?;
-            let (completions, vector) = (Completions::open(&domain, 4096, true)?, AddressVector::open(&domain)?);
-            let endpoint = Endpoint::connectionless(&domain, &completions, &vector)?;
+            let (completions, vector) =
+                (Completions::open(&domain, 4096, known.signals())?, AddressVector::open(&domain)?);
+            let complaints = (known == Provider::Efa).then(|| Complaints::open(&domain)).transpose()?;
+            let endpoint = Endpoint::connectionless(&domain, &completions, &vector, complaints.as_ref())?;
+            let regions = Regions::new(domain.native().filter(|_| !endpoint.emulates_rma(&domain)));
             let name = endpoint.name()?;
-            Ok((Buffers::new(domain, completions, endpoint, packet::capacity(TRAITS.chunk), RECEIVES)?, vector, name))
+            let buffers = Buffers::new(domain, completions, endpoint, packet::capacity(TRAITS.chunk), RECEIVES)?;
+            Ok((buffers, vector, complaints, regions, name))
         };
-        let (buffers, vector, name) = sockets::claim_new(open).map_err(|code| listen_error(address, code))?;
+        let opened = raw::with_own_settings(|| sockets::claim_new(open));
+        let (buffers, vector, complaints, regions, mut name) = opened.map_err(|code| listen_error(address, code))?;
+        let mut streams = Streams::new(buffers, Ledger::new(None));
+        streams.gate = (known == Provider::Psm3).then(|| Gate::open(&mut name));
         let address = Address::Ofi { provider: provider.into(), address: form.print(&name) };
         Error::check_size("endpoint's URI", address.to_string().len(), MAX_URI)?;
-        let neighbour = (provider == "shm").then(|| Neighbour::new(buffers.receiver().clone(), &name));
+        let neighbour = (known == Provider::Shm).then(|| Neighbour::new(streams.buffers.receiver().clone(), &name));
         let link = Self {
-            streams: Streams::new(buffers),
+            streams,
             // A peer on shm goes on using the place that it was given, even once that is another's.
             directory: Directory::new(vector, neighbour.is_none()),
             neighbour,
-            inbox: Inbox::default(),
+            traits: Traits { direct: regions.direct(known), ..TRAITS },
+            aside: Aside { inbox: Inbox::default(), regions },
+            complaints,
+            provider: known,
+            releases: Vec::new(),
             watches: Vec::new(),
             opened: HashMap::new(),
             lookups: Lookups::default(),
@@ -140,7 +150,18 @@ impl Connectionless {
         let family = |name| raw::socket_from_name(name).map(|socket| socket.is_ipv4());
         names::trimmed(name).len() <= self.name.len()
             && (self.form != Form::Socket || family(name) == family(&self.name))
+            && self.streams.gate.as_ref().is_none_or(|gate| gate.is_like_ours(name))
             || self.form == Form::Text
+    }
+
+    fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+        let peer = self.directory.enter(name)?;
+        self.streams.gate.iter_mut().for_each(|gate| gate.enter(peer, name));
+        Ok(peer)
+    }
+
+    fn is_blind(&self) -> bool {
+        self.streams.buffers.completions().descriptor().is_none()
     }
 
     fn add(&mut self, token: Token, peer: Peer) -> Result<Id> {
@@ -152,7 +173,7 @@ impl Connectionless {
     fn watch(&mut self, id: Id, peer: Peer) {
         let index = id.index() as usize;
         self.watches.resize_with(self.watches.len().max(index + 1), Watch::default);
-        self.watches[index] = Watch { peer, ..Watch::default() };
+        self.watches[index] = Watch::new(peer);
     }
 
     /// Adds a channel that leads nowhere yet.
@@ -167,7 +188,7 @@ impl Connectionless {
         if !self.is_like_ours(&name) {
             return Err(Cause::Gone(wrong_family(!socket.is_ipv4())));
         }
-        let peer = self.directory.enter(&name).map_err(|code| cause_of(code, "connect"))?;
+        let peer = self.enter(&name).map_err(|code| cause_of(code, "connect"))?;
         self.streams.table[id.index() as usize].route = Some((self.streams.buffers.receiver().clone(), peer));
         self.watch(id, peer);
         Ok(())
@@ -252,7 +273,8 @@ impl Connectionless {
         };
         let notice = Notice { say, from: id, to: stream.peer_id, sent: stream.sent };
         let watch = &mut self.watches[id.index() as usize];
-        let outcome = notice.send(&self.name, watch.peer, &mut self.streams.buffers);
+        let watched = watch.is_suspect() && self.provider.death() == Death::FailedSend;
+        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.streams);
         watch.owed = outcome == Err(Code::AGAIN);
         match outcome {
             Ok(()) | Err(Code::AGAIN) => {}
@@ -262,53 +284,118 @@ impl Connectionless {
     }
 
     fn say_closed(&mut self, peer: Peer, from: Id, to: Id, sent: u64) {
-        let notice = Notice { say: Say::Closed, from, to, sent };
-        let refused = notice.send(&self.name, peer, &mut self.streams.buffers) == Err(Code::AGAIN);
-        // If it is dropped, the peer's next heartbeat asks for another.
+        self.say(peer, Notice { say: Say::Closed, from, to, sent });
+    }
+
+    /// Sends a notice now, or within a heartbeat if the provider will take it by then.
+    fn say(&mut self, peer: Peer, notice: Notice) {
+        let refused = notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN);
+        // If it is dropped, the peer asks for another, or keeps some scratch pages.
         if refused && self.farewells.len() < MAX_FAREWELLS {
             self.farewells.push((peer, notice, self.ticks.wrapping_add(BEAT)));
         }
     }
 
+    /// Releases one key of a channel's peer, or all, once no transfer uses it.
+    fn release(&mut self, index: usize, key: Option<u64>) {
+        let stream = &self.streams.table[index];
+        let notice = Notice { say: Say::Released, from: stream.id, to: stream.peer_id, sent: key.unwrap_or(0) };
+        self.releases.push((self.watches[index].peer, notice));
+        self.send_releases();
+    }
+
+    fn send_releases(&mut self) {
+        let transfers = &self.aside.regions.transfers;
+        let is_due = |(_, notice): &mut (Peer, Notice)| !transfers.is_busy(notice.from, notice.key());
+        for (peer, notice) in self.releases.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.say(peer, notice);
+        }
+    }
+
+    #[inline]
+    fn send_pings(&mut self) {
+        while let Some((peer, sent)) = self.streams.gate.as_mut().and_then(|gate| gate.pings.pop()) {
+            self.say(peer, Notice { say: Say::Ping, from: Id::default(), to: Id::default(), sent });
+        }
+    }
+
+    fn take_ping_or_echo(&mut self, notice: Notice, sender: &[u8]) {
+        if self.streams.gate.is_some()
+            && self.is_like_ours(sender)
+            && let (Ok(peer), Some(gate)) = (self.enter(sender), &mut self.streams.gate)
+        {
+            if notice.say == Say::Ping {
+                return self.say(peer, Notice { say: Say::Echo, ..notice });
+            }
+            gate.take_echo(peer, notice.sent);
+            self.streams.flush_all();
+        }
+    }
+
+    /// Reports a channel closed. From then on its transfers touch nothing of ours.
+    fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+        self.cut_off(id);
+        self.streams.end(id, cause, sink);
+    }
+
+    fn cut_off(&mut self, id: Id) {
+        if self.aside.regions.transfers.is_busy(id, None) {
+            self.aside.regions.aliases.cut_off(id);
+        }
+    }
+
+    /// Whether an adapter has transfers of a channel's, which only it can end.
+    fn awaits_adapter(regions: &Regions, id: Id) -> bool {
+        !regions.is_aliased() && regions.transfers.is_busy(id, None)
+    }
+
     fn retry(&mut self) {
+        self.send_releases();
         let mut owing = std::mem::take(&mut self.owing);
         owing.retain(|&id| !self.try_announce(id));
         self.owing.append(&mut owing);
         self.farewells.retain(|&(peer, notice, until)| {
-            until != self.ticks && notice.send(&self.name, peer, &mut self.streams.buffers) == Err(Code::AGAIN)
+            until != self.ticks && notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN)
         });
     }
 
     #[cold]
     fn read_notices(&mut self, sink: &mut dyn Sink) {
-        if self.inbox.0.iter().any(|(notice, _)| notice.say == Say::Open) {
-            self.streams.drain(sink, &mut self.inbox);
+        if self.aside.inbox.0.iter().any(|(notice, _)| notice.say == Say::Open) {
+            self.streams.drain(sink, &mut self.aside);
         }
-        let mut notices = std::mem::take(&mut self.inbox.0);
+        let mut notices = std::mem::take(&mut self.aside.inbox.0);
         for (notice, sender) in notices.drain(..) {
-            let known = |stream: &&mut Stream| [notice.from, Id::default()].contains(&stream.peer_id);
-            let socket = self.socket_in(sender.bytes());
-            if let Some(stream) = self.streams.find(notice.to).filter(known) {
-                if let (State::Opening, Some(socket)) = (&stream.state, socket) {
-                    self.settle_on(notice.to, socket);
-                }
-                self.note(notice, sink);
-            } else if notice.say != Say::Closed
-                && self.is_like_ours(sender.bytes())
-                && let Ok(peer) =
-                    self.directory.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender.bytes()))
-            {
-                match notice.say {
-                    Say::Open if !self.dial_only => {
-                        self.unclaimed.extend(socket);
-                        self.answer(peer, notice.from, sink);
-                    }
-                    _ => self.say_closed(peer, notice.to, notice.from, 0),
-                }
+            match notice.say {
+                Say::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
+                Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes()),
+                Say::Open | Say::Alive | Say::Closed => self.take_news_of_channel(notice, sender.bytes(), sink),
             }
         }
-        self.inbox.0 = notices;
+        self.aside.inbox.0 = notices;
         self.claim_sockets(Instant::now());
+    }
+
+    fn take_news_of_channel(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
+        let known = |stream: &&mut Stream| [notice.from, Id::default()].contains(&stream.peer_id);
+        let socket = self.socket_in(sender);
+        if let Some(stream) = self.streams.find(notice.to).filter(known) {
+            if let (State::Opening, Some(socket)) = (&stream.state, socket) {
+                self.settle_on(notice.to, socket);
+            }
+            self.note(notice, sink);
+        } else if notice.say != Say::Closed
+            && self.is_like_ours(sender)
+            && let Ok(peer) = self.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender))
+        {
+            match notice.say {
+                Say::Open if !self.dial_only => {
+                    self.unclaimed.extend(socket);
+                    self.answer(peer, notice.from, sink);
+                }
+                _ => self.say_closed(peer, notice.to, notice.from, 0),
+            }
+        }
     }
 
     fn answer(&mut self, peer: Peer, from: Id, sink: &mut dyn Sink) {
@@ -319,7 +406,7 @@ impl Connectionless {
         self.opened.insert((peer, from), id);
         let stream = &mut self.streams.table[id.index() as usize];
         stream.peer_id = from;
-        stream.token = sink.incoming(Channel(id.index()), TRAITS);
+        stream.token = sink.incoming(Channel(id.index()), self.traits);
         self.streams.bring_up(id);
         self.announce(id);
     }
@@ -342,8 +429,12 @@ impl Connectionless {
         watch.heard = true;
         watch.announced = watch.announced.max(notice.sent);
         watch.closing |= notice.say == Say::Closed;
-        if watch.closing && stream.received >= watch.announced {
-            return self.streams.end(notice.to, Cause::Gone("the peer closed the connection".into()), sink);
+        if watch.closing && stream.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
+        {
+            return self.end(notice.to, Cause::Gone("the peer closed the connection".into()), sink);
+        }
+        if stream.refused || watch.owed {
+            self.streams.gate.iter_mut().for_each(|gate| gate.heard_from(watch.peer));
         }
         self.streams.bring_up(notice.to);
     }
@@ -355,30 +446,12 @@ impl Connectionless {
                 |stream: &&Stream| matches!(stream.state, State::Opening | State::Up) && stream.route.is_some();
             let Some(stream) = self.streams.table.get(index).filter(is_live) else { continue };
             let (id, watch) = (stream.id, &mut self.watches[index]);
-            if let Some(reason) = watch.tick(stream.received, stream.refused) {
+            let refused = stream.refused || watch.is_suspect() && self.provider.death() == Death::Silence;
+            if let Some(reason) = watch.tick(stream.received, refused) {
                 self.fail(id, Cause::Gone(reason.into()));
             } else if !watch.closing && self.ticks.wrapping_add(index as u32).is_multiple_of(BEAT) {
                 self.announce(id);
             }
-        }
-    }
-}
-
-impl Watch {
-    /// Returns why the channel is over, if it is.
-    fn tick(&mut self, received: u64, refused: bool) -> Option<&'static str> {
-        let advanced = std::mem::replace(&mut self.received, received) != received;
-        let heard = std::mem::take(&mut self.heard) || advanced;
-        let awaited = received < self.announced;
-        self.silent = if heard { 0 } else { self.silent + 1 };
-        self.refused = if heard || !(refused || self.owed) { 0 } else { self.refused + 1 };
-        self.missing = if advanced || !awaited { 0 } else { self.missing + u32::from(heard || self.closing) };
-        match () {
-            _ if self.closing && (!awaited || self.missing > MISSING) => Some("the peer closed the connection"),
-            _ if self.refused > REFUSED => Some("the provider finds nobody there"),
-            _ if self.silent > SILENT => Some("the peer does not answer"),
-            _ if self.missing > MISSING => Some("the provider lost a packet"),
-            _ => None,
         }
     }
 }
@@ -390,7 +463,7 @@ impl Link for Connectionless {
                 if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, uri::host_and_port(address)) {
                     let id = self.add_unrouted(token)?;
                     self.lookups.start(id, attempts::end_of(timeout), host, port);
-                    return Ok((Channel(id.index()), TRAITS));
+                    return Ok((Channel(id.index()), self.traits));
                 }
                 self.form.parse(address, peer)?
             }
@@ -403,16 +476,15 @@ impl Link for Connectionless {
         if self.neighbour.as_ref().is_some_and(|neighbour| neighbour.has_departed(&name)) {
             let id = self.add_unrouted(token)?;
             self.streams.fail(id, Cause::Gone("that endpoint is closed".into()));
-            return Ok((Channel(id.index()), TRAITS));
+            return Ok((Channel(id.index()), self.traits));
         }
-        let entered =
-            self.directory.enter(&name).map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
-                Cause::Local(error) => error,
-                _ => Error::Unreachable { uri: peer.to_string(), reason: format!("the provider refuses it: {code}") },
-            })?;
+        let entered = self.enter(&name).map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
+            Cause::Local(error) => error,
+            _ => Error::Unreachable { uri: peer.to_string(), reason: format!("the provider refuses it: {code}") },
+        })?;
         let id = self.add(token, entered)?;
         self.announce(id);
-        Ok((Channel(id.index()), TRAITS))
+        Ok((Channel(id.index()), self.traits))
     }
 
     #[inline]
@@ -421,6 +493,10 @@ impl Link for Connectionless {
     }
 
     fn close(&mut self, channel: Channel) {
+        self.cut_off(self.streams.table[channel.index()].id);
+        if self.watches[channel.index()].has_keys {
+            self.release(channel.index(), None);
+        }
         let (stream, watch) = (self.streams.remove(channel.index()), &self.watches[channel.index()]);
         self.opened.remove(&(watch.peer, stream.peer_id));
         self.attempts.remove(&stream.id);
@@ -436,39 +512,49 @@ impl Link for Connectionless {
         if self.streams.table.is_empty() {
             return false;
         }
-        let happened = self.streams.poll(sink, &mut self.inbox);
-        if !self.inbox.0.is_empty() {
+        let happened = self.streams.poll(sink, &mut self.aside);
+        if !self.aside.inbox.0.is_empty() {
             self.read_notices(sink);
         }
+        self.send_pings();
         happened
     }
 
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
-        let blind = self.streams.buffers.completions().descriptor().is_none();
-        let look = std::mem::take(&mut self.unread) || signalled || blind;
+        let look = std::mem::take(&mut self.unread) || signalled || self.is_blind();
         if !look && self.streams.table.is_empty() && self.farewells.is_empty() {
             return false;
         }
-        let mut happened = look && self.streams.read(sink, &mut self.inbox);
+        let mut happened = look && self.streams.read(sink, &mut self.aside);
+        happened |= self.streams.gate.as_mut().is_some_and(Gate::listen);
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.tick();
-            self.directory.sweep(self.streams.table.iter().map(|(index, _)| self.watches[index].peer), now);
+            let in_use = self.streams.table.iter().map(|(index, _)| self.watches[index].peer);
+            // A provider may never finish the operations of a peer that is forgotten, or may read its freed entry.
+            let in_use = in_use.chain(self.aside.regions.transfers.peers());
+            for peer in self.directory.sweep(in_use, now) {
+                self.streams.gate.iter_mut().for_each(|gate| gate.forget(peer));
+            }
+            self.aside.regions.aliases.trim();
+            self.complaints.iter().for_each(Complaints::log);
         }
         self.tend_dials(now);
         self.claim_sockets(now);
         self.retry();
         if self.streams.has_broken() {
-            let quiet = self.streams.drain(sink, &mut self.inbox);
-            for (id, cause) in self.streams.take_broken(quiet, now) {
-                self.streams.end(id, cause, sink);
+            let quiet = self.streams.drain(sink, &mut self.aside);
+            let is_quiet = |id| quiet && !Self::awaits_adapter(&self.aside.regions, id);
+            for (id, cause) in self.streams.take_broken(is_quiet, now) {
+                self.end(id, cause, sink);
             }
             happened = true;
         }
-        if !self.inbox.0.is_empty() {
+        if !self.aside.inbox.0.is_empty() {
             self.read_notices(sink);
         }
-        happened |= self.streams.tend(sink);
+        happened |= self.streams.tend(sink) | self.aside.regions.transfers.tend(&mut self.streams, sink);
+        self.send_pings();
         // With no channels nothing polls, so the descriptor must stay ready to tell of the next one.
         if self.streams.table.is_empty() {
             self.arm();
@@ -479,12 +565,12 @@ impl Link for Connectionless {
     fn arm(&mut self) -> Rest {
         let rest = self.streams.arm();
         self.unread = rest == Rest::Busy;
-        let blind = self.streams.buffers.completions().descriptor().is_none();
+        self.send_pings();
         let dialling = self.lookups.any() || !self.attempts.is_empty();
+        let owes = !self.owing.is_empty() || !self.farewells.is_empty();
+        let retries = self.aside.regions.transfers.arm() != Rest::UntilSignalled;
         match rest {
-            Rest::UntilSignalled if blind || dialling || !self.owing.is_empty() || !self.farewells.is_empty() => {
-                Rest::For(RETRY)
-            }
+            Rest::UntilSignalled if self.is_blind() || dialling || owes || retries => Rest::For(RETRY),
             Rest::UntilSignalled if !self.streams.table.is_empty() => {
                 Rest::For(self.next_tick.saturating_duration_since(Instant::now()))
             }
@@ -495,6 +581,46 @@ impl Link for Connectionless {
     fn descriptors(&self) -> Vec<RawFd> {
         self.streams.buffers.completions().descriptor().into_iter().collect()
     }
+
+    fn needs_shared_pages(&self) -> bool {
+        self.aside.regions.needs_shared_pages()
+    }
+
+    fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        if let Err(error) = self.aside.regions.expose(memory, &self.streams.buffers) {
+            tracing::warn!(%error, "this region's RMA goes as frames");
+        }
+        Ok(())
+    }
+
+    fn shut_out(&mut self, memory: &Memory) {
+        self.aside.regions.aliases.take_back(memory);
+    }
+
+    fn conceal(&mut self, memory: &Memory) {
+        if let Some(exposure) = self.aside.regions.conceal(memory) {
+            self.aside.regions.transfers.settle(&exposure, &mut self.streams);
+        }
+    }
+
+    fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
+        self.aside.regions.grant(self.streams.table[channel.index()].id, memory, &self.streams.buffers)
+    }
+
+    fn can_transfer(&self, memory: &Memory) -> bool {
+        self.aside.regions.can_transfer(memory)
+    }
+
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+        self.watches[channel.index()].has_keys = self.aside.regions.is_aliased();
+        self.aside.regions.transfer(&mut self.streams, channel.index(), transfer)
+    }
+
+    fn forget(&mut self, channel: Channel, [_, key, ..]: [u64; 4]) {
+        if self.aside.regions.is_aliased() {
+            self.release(channel.index(), Some(key));
+        }
+    }
 }
 
 impl Drop for Connectionless {
@@ -503,27 +629,6 @@ impl Drop for Connectionless {
         for index in open {
             self.close(Channel(index));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The ticks until a channel is given up, if it is within a thousand.
-    fn lifetime(mut watch: Watch, heard: bool, refused: bool) -> Option<u32> {
-        (0..1000).find(|_| {
-            watch.heard = heard;
-            watch.tick(0, refused).is_some()
-        })
-    }
-
-    #[test]
-    fn a_channel_is_given_up_only_for_silence_or_a_lost_packet() {
-        assert_eq!(lifetime(Watch::default(), true, true), None);
-        assert_eq!(lifetime(Watch::default(), false, true), Some(REFUSED));
-        assert_eq!(lifetime(Watch::default(), false, false), Some(SILENT));
-        assert_eq!(lifetime(Watch { announced: 1, ..Watch::default() }, true, false), Some(MISSING));
-        assert_eq!(lifetime(Watch { announced: 1, ..Watch::default() }, false, false), Some(SILENT));
+        self.aside.regions.close(&mut self.streams);
     }
 }

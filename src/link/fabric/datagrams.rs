@@ -68,7 +68,7 @@ impl Datagrams {
             let domain = Domain::open(info)?;
             let (completions, peers) = (Completions::open(&domain, 1024, true)?, AddressVector::open(&domain)?);
             let near = sockets::next_descriptor();
-            let endpoint = Endpoint::connectionless(&domain, &completions, &peers)?;
+            let endpoint = Endpoint::connectionless(&domain, &completions, &peers, None)?;
             let name = raw::socket_from_name(&endpoint.name()?).ok_or(Code(libc::EAFNOSUPPORT))?;
             if let Some(socket) = sockets::claim_datagram(near, name) {
                 // A smaller buffer only loses more of a burst.

@@ -4,20 +4,25 @@ use std::collections::HashSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use super::provider::{Native, Provider};
 use super::raw::{self, Info, Kind};
 use super::{Interface, datagrams, packet};
 use crate::error::{Error, Result};
 use crate::host::{self, Backing};
 use crate::uri::{self, Address, Parsed, Transport};
 
+/// The transports that have one provider each.
+const CONNECTED: [(Transport, &str, Kind); 3] = [
+    (Transport::Verbs, "verbs", Kind::ConnectedRma),
+    (Transport::Tcp, "tcp", Kind::Connected),
+    (Transport::Sock, "udp", Kind::Datagram),
+];
 /// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
 const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
 
 /// What one provider offers by itself.
 fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
-    let mut found = Info::find(provider, kind, source)?;
-    // libfabric also offers the provider with others layered on it, and verbs with a second kind of connection.
-    found.retain(|info| info.provider().eq_ignore_ascii_case(provider) && !info.domain_name().ends_with("-xrc"));
+    let mut found = raw::find(provider, kind, source)?;
     found.retain(|info| kind != Kind::ReliableDatagram || info.max_size() >= packet::capacity(0));
     Ok(found)
 }
@@ -103,14 +108,38 @@ fn no_device(provider: &str, kind: Kind, address: &Address) -> Error {
         return Error::InvalidUri { uri: address.to_string(), reason };
     }
     let present = raw::providers().unwrap_or_default();
-    let lack = match provider.split(';').all(|part| present.iter().any(|name| name == part)) {
-        true => "it has no device here with the endpoints that this transport needs",
-        false => "this libfabric lacks it, it found no hardware, or FI_PROVIDER hides it",
+    let lack = match is_among(provider, &present) {
+        true => shortfall(provider, kind).unwrap_or_else(|error| error.to_string()),
+        false => "this libfabric lacks it, it found no hardware, or FI_PROVIDER hides it".into(),
     };
     Error::Unavailable {
         what: format!("the libfabric provider {provider}"),
         reason: format!("{lack}; the providers present are {}", present.join(", ")),
     }
+}
+
+fn is_among(provider: &str, present: &[String]) -> bool {
+    provider.split(';').all(|part| present.iter().any(|name| name == part))
+}
+
+/// Why a provider [offers] nothing.
+fn shortfall(provider: &str, kind: Kind) -> Result<String> {
+    let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", packet::capacity(0));
+    Ok(raw::shortfall(provider, kind)?.unwrap_or_else(too_short))
+}
+
+/// See [`unusable`](super::unusable).
+pub(super) fn unusable() -> Result<Vec<(String, String)>> {
+    let (present, mut found) = (raw::providers()?, Vec::new());
+    // Before 1.18, tcp has no endpoints without connections but through rxm.
+    let connectionless = CONNECTIONLESS.into_iter().filter(|&provider| provider != "tcp");
+    let connected = CONNECTED.map(|(_, provider, kind)| (provider, kind));
+    for (provider, kind) in connected.into_iter().chain(connectionless.map(|name| (name, Kind::ReliableDatagram))) {
+        if is_among(provider, &present) && offers(provider, kind, None)?.is_empty() {
+            found.push((provider.into(), shortfall(provider, kind)?));
+        }
+    }
+    Ok(found)
 }
 
 /// The address that peers should be given for a socket bound to `bound`.
@@ -150,6 +179,15 @@ fn pci(interface: &str) -> Option<[u32; 4]> {
     })
 }
 
+fn gpu_direct(info: &Info) -> Result<(), &'static str> {
+    match raw::version().ok().and_then(|version| Provider::named(&info.provider()).native(version)) {
+        Some(Native::Adapter) if info.has_gpu_memory() => Ok(()),
+        Some(Native::Adapter) if !raw::has_cuda().unwrap_or(false) => Err("this libfabric was built without CUDA"),
+        Some(Native::Adapter) => Err("the provider does not offer FI_HMEM on this adapter"),
+        _ => Err("the provider moves bytes in software"),
+    }
+}
+
 fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
     let name = info.domain_name();
     Interface {
@@ -162,7 +200,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
             Address::Socket(Transport::Sock, socket) => Some(datagrams::limit(socket, attribute(&name, "mtu"))),
             _ => None,
         },
-        gpu_direct: Err("the provider does not offer FI_HMEM".into()),
+        gpu_direct: gpu_direct(info).map_err(Into::into),
         name,
         address,
     }
@@ -171,11 +209,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
 /// See [`interfaces`](super::interfaces).
 pub(super) fn list() -> Result<Vec<Interface>> {
     let mut all = Vec::new();
-    for (transport, provider, kind) in [
-        (Transport::Verbs, "verbs", Kind::ConnectedRma),
-        (Transport::Tcp, "tcp", Kind::Connected),
-        (Transport::Sock, "udp", Kind::Datagram),
-    ] {
+    for (transport, provider, kind) in CONNECTED {
         let unrestricted = offers(provider, Kind::Any, None)?;
         for (ip, info) in addressed(provider, kind)? {
             all.push(describe(&info, &unrestricted, Address::Socket(transport, SocketAddr::new(ip, 0))));

@@ -1,24 +1,30 @@
 //! The network links, on libfabric.
 
+mod aliases;
 mod attempts;
 mod buffers;
 mod connected;
 mod connectionless;
 mod datagrams;
 mod devices;
+mod gate;
 mod handover;
+mod ledger;
 mod lookups;
 mod names;
 mod neighbours;
 mod notices;
 mod packet;
 mod pipes;
+mod provider;
 mod raw;
 mod regions;
 mod sockets;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod transfers;
+mod watch;
 
 use connected::Connected;
 use connectionless::Connectionless;
@@ -80,6 +86,11 @@ const DESCRIPTORS: usize = 16;
 pub(crate) fn library() -> Result<Library> {
     sockets::check_room(DESCRIPTORS, "load libfabric")?;
     Ok(Library { version: raw::version()?, providers: raw::providers()? })
+}
+
+/// The installed providers that we could use and that offer us nothing, each with the reason.
+pub(crate) fn unusable() -> Result<Vec<(String, String)>> {
+    devices::unusable()
 }
 
 /// Lists what can be opened, the best default first.

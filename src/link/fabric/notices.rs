@@ -6,18 +6,17 @@ use std::time::{Duration, Instant};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::buffers::Buffers;
 use super::names;
 use super::packet::Id;
 use super::raw::{AddressVector, Code, Outcome, Peer};
-use super::streams::Extras;
+use super::streams::Streams;
 
 /// Stands where another packet has its channel's id. The last byte is the version of the packet format.
 const MAGIC: [u8; 8] = *b"fcci:rd\x01";
 /// How long a peer with no channels stays in the address vector, so that its last packets can leave.
 const REMEMBERED: Duration = Duration::from_secs(60);
 
-/// What a notice says. Each may safely be repeated.
+/// What a notice says. Each may safely be repeated, and release 0.1 ignores all but the first three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Say {
     /// Open a channel to mine.
@@ -26,6 +25,11 @@ pub(super) enum Say {
     Alive = 2,
     /// My end is closed, or I know of no such channel.
     Closed = 3,
+    /// I have finished with the key in `sent`, or if that is zero with all that I was given on our channel.
+    Released = 4,
+    /// Send `sent` back as an echo. These two are the [gate](super::gate)'s, and name no channel.
+    Ping = 5,
+    Echo = 6,
 }
 
 /// Ids are random, so they also tell a restarted peer from the one that had its address before.
@@ -34,7 +38,7 @@ pub(super) struct Notice {
     pub(super) say: Say,
     pub(super) from: Id,
     pub(super) to: Id,
-    /// How many packets the sender has sent on the channel.
+    /// Unless it says otherwise, how many packets the sender has sent on the channel.
     pub(super) sent: u64,
 }
 
@@ -62,10 +66,12 @@ impl Name {
     }
 }
 
-impl Extras for Inbox {
-    fn stray(&mut self, packet: &[u8]) {
+impl Inbox {
+    /// Takes a packet that names no channel, if it is a notice.
+    pub(super) fn take(&mut self, packet: &[u8]) {
         let Ok((wire, sender)) = Wire::ref_from_prefix(packet) else { return };
-        let say = [Say::Open, Say::Alive, Say::Closed].into_iter().find(|&say| say as u64 == wire.say.get());
+        let say = [Say::Open, Say::Alive, Say::Closed, Say::Released, Say::Ping, Say::Echo];
+        let say = say.into_iter().find(|&say| say as u64 == wire.say.get());
         let mut name = Name([0; AddressVector::MAX_NAME]);
         if let (MAGIC, Some(say), Some(room)) = (wire.magic, say, name.0.get_mut(..sender.len())) {
             room.copy_from_slice(sender);
@@ -76,27 +82,25 @@ impl Extras for Inbox {
 }
 
 impl Notice {
-    /// Sends the notice from the endpoint called `name`.
-    pub(super) fn send(self, name: &[u8], peer: Peer, buffers: &mut Buffers) -> Outcome {
+    /// The one key that it releases, unless that is all.
+    pub(super) fn key(self) -> Option<u64> {
+        (self.sent != 0).then_some(self.sent)
+    }
+
+    /// Sends the notice from the endpoint called `name`. If it is `watched`, its failure ends its channel.
+    pub(super) fn send(self, name: &[u8], peer: Peer, watched: bool, streams: &mut Streams) -> Outcome {
         let Self { say, from, to, sent } = self;
         let wire =
             Wire { magic: MAGIC, say: (say as u64).into(), from: from.0.into(), to: to.0.into(), sent: sent.into() };
-        let (endpoint, inject) = (buffers.receiver().clone(), buffers.domain().info().inject_size());
-        let (buffer, len) = (buffers.take()?, size_of::<Wire>() + name.len());
-        let bytes = &mut buffers.bytes(&buffer)[..len];
-        bytes[..size_of::<Wire>()].copy_from_slice(wire.as_bytes());
-        bytes[size_of::<Wire>()..].copy_from_slice(name);
-        let (buffer, outcome) = if len <= inject {
-            let outcome = endpoint.inject(bytes, peer);
-            (buffer, outcome)
+        let is_admitted = streams.gate.as_mut().is_none_or(|gate| match say {
+            Say::Ping | Say::Echo => gate.has_met(peer),
+            _ => gate.admits(peer, size_of::<Wire>() + name.len()),
+        });
+        if is_admitted {
+            streams.send_aside([wire.as_bytes(), name], peer, watched.then_some(from))
         } else {
-            let Err((buffer, code)) = buffers.send(buffer, len, None, (&endpoint, peer), Id::default()) else {
-                return Ok(());
-            };
-            (buffer, Err(code))
-        };
-        buffers.release(buffer);
-        outcome
+            Err(Code::AGAIN)
+        }
     }
 }
 
@@ -125,32 +129,35 @@ impl Directory {
         Ok(peer)
     }
 
-    /// Forgets the peers that have long had no channel, if there are many.
-    pub(super) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) {
+    /// Forgets the peers that have long had no channel, if there are many, and returns them.
+    pub(super) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) -> Vec<Peer> {
+        let mut gone = Vec::new();
         if self.peers.len() < self.crowded {
-            return;
+            return gone;
         }
         let in_use: HashSet<_> = in_use.collect();
         self.peers.retain(|_, (peer, unused)| {
             let forgotten = !in_use.contains(peer) && now > *unused.get_or_insert(now) + REMEMBERED;
             if forgotten {
                 self.vector.remove(*peer);
+                gone.push(*peer);
             }
             !forgotten
         });
         self.crowded = self.peers.len() + self.peers.len() / 4 + 64;
+        gone
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::raw::{Domain, Info, Kind, socket_to_name};
+    use super::super::raw::{self, Domain, Kind, socket_to_name};
     use super::*;
 
     #[test]
     fn a_peer_is_forgotten_only_long_after_its_last_use() {
         let name = |port| socket_to_name(([127, 0, 0, 1], port).into());
-        let offers = Info::find("tcp;ofi_rxm", Kind::ReliableDatagram, Some(([127, 0, 0, 1], 0).into())).unwrap();
+        let offers = raw::find("tcp;ofi_rxm", Kind::ReliableDatagram, Some(([127, 0, 0, 1], 0).into())).unwrap();
         let domain = Domain::open(offers.into_iter().next().unwrap()).unwrap();
         let mut directory = Directory::new(AddressVector::open(&domain).unwrap(), true);
         let (busy, _) = (directory.enter(&name(1)).unwrap(), directory.enter(&name(2)).unwrap());

@@ -1,153 +1,156 @@
-//! One-sided RMA: the regions that the adapter knows, and the reads and writes that it has under way.
+//! The regions that a provider can reach by itself, and how each is taken back from it.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use slab::Slab;
-
+use super::aliases::{Alias, Aliases};
 use super::buffers::Buffers;
 use super::packet::Id;
-use super::raw::{Code, Context, Local, Outcome, Registration, Remote};
-use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
-use crate::error::{Error, Result, RmaFault};
-use crate::link::{Grant, Moved, Rest, Sink, Transfer};
-use crate::memory::Memory;
+use super::provider::{Native, Provider};
+use super::raw::{Code, Outcome, Registration, Rights};
+use super::streams::Streams;
+use super::transfers::Transfers;
+use crate::error::{Error, Result};
+use crate::link::{Direct, Grant, Moved, Shapes, Transfer};
+use crate::memory::{Direction, Memory};
 
-/// Marks a context's label as a transfer's, and not a packet buffer's.
-const LABEL: u32 = 1 << 31;
-/// The longest single transfer. Longer ones go in parts, so that a slow link still shows progress.
-const MAX_TRANSFER: usize = 16 << 20;
-
-struct Region {
+/// A region's bytes, as the provider knows them.
+pub(super) struct Exposure {
     // The registration closes while the memory is still there.
-    registration: Registration,
-    memory: Arc<Memory>,
+    pub(super) registration: Registration,
+    pub(super) pages: Pages,
 }
 
-struct Started {
-    channel: Id,
-    tag: u32,
-    /// None once its connection is closed, and only the completion is still to come.
-    region: Option<Arc<Region>>,
+pub(super) enum Pages {
+    Own(Arc<Memory>),
+    Alias(Alias),
 }
 
-/// A link's regions and transfers. It must outlive the link's endpoints.
-#[derive(Default)]
+impl Exposure {
+    pub(super) fn start(&self) -> *mut u8 {
+        match &self.pages {
+            Pages::Own(memory) => memory.start(),
+            Pages::Alias(alias) => alias.start(),
+        }
+    }
+}
+
+/// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
 pub(super) struct Regions {
-    /// By [`Memory::key`].
-    exposed: HashMap<u64, Arc<Region>>,
-    started: Slab<Started>,
-    /// One for each place that `started` has ever had. The boxes keep them still as the list grows.
-    #[allow(clippy::vec_box)]
-    contexts: Vec<Box<Context>>,
-    /// Channels whose transfer the provider had no room for.
-    refused: Vec<Id>,
+    native: Option<Native>,
+    /// Those that an adapter has, by [`Memory::key`].
+    pinned: HashMap<u64, Arc<Exposure>>,
+    pub(super) aliases: Aliases,
+    pub(super) transfers: Transfers,
 }
 
 impl Regions {
+    pub(super) fn new(native: Option<Native>) -> Self {
+        Self { native, pinned: HashMap::new(), aliases: Aliases::default(), transfers: Transfers::default() }
+    }
+
+    /// The RMA that should go natively.
+    pub(super) fn direct(&self, provider: Provider) -> Option<Direct> {
+        // Below these lengths an operation of its own costs more than the copies that it saves.
+        let (shortest, shortest_piece) = match self.native? {
+            Native::Adapter if provider == Provider::Verbs => (0, 2 << 10),
+            // Unordered operations must wait for each other more often than frames do.
+            Native::Adapter => (8 << 10, 2 << 10),
+            Native::Aliased => (64 << 10, 32 << 10),
+        };
+        let allocated = Shapes { shortest, shortest_piece, ..Shapes::ALL };
+        Some(Direct { allocated, registered: if self.is_aliased() { Shapes::NONE } else { allocated } })
+    }
+
+    pub(super) fn is_aliased(&self) -> bool {
+        self.native == Some(Native::Aliased)
+    }
+
+    /// See [`Link::needs_shared_pages`](crate::link::Link::needs_shared_pages). Where a fork would make pinned pages
+    /// copy-on-write, the adapter could be left with the child's.
+    pub(super) fn needs_shared_pages(&self) -> bool {
+        self.native.is_some_and(|native| native == Native::Aliased || !crate::os::mapping::fork_copies_pinned_pages())
+    }
+
+    /// Registers a region with the adapter, if there is one. GPU memory that it will not take is left to frames.
     pub(super) fn expose(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
-        if memory.len() == 0 {
+        let (domain, gpu) = (buffers.domain(), memory.gpu());
+        if self.native != Some(Native::Adapter) || memory.len() == 0 || gpu.is_some() && !domain.info().has_gpu_memory()
+        {
             return Ok(());
         }
-        // SAFETY: the region holds allocated memory alive, and borrowed memory is concealed before its owner has it back.
-        let registered =
-            unsafe { buffers.domain().register(memory.start(), memory.len(), memory.access(), buffers.receiver()) };
-        let action = || format!("register {} bytes with the adapter", memory.len());
-        let registration = registered.map_err(|code| match code {
-            Code(libc::ENOMEM) => Error::Exhausted {
-                action: action(),
-                reason: "too much is pinned: raise RLIMIT_MEMLOCK (ulimit -l)".into(),
-            },
-            code => code.during(action()),
-        })?;
-        self.exposed.insert(memory.key(), Arc::new(Region { registration, memory: memory.clone() }));
+        let register = |writable| {
+            let rights = Rights::Region { access: memory.access(), writable };
+            // SAFETY: the exposure holds allocated memory alive, and borrowed memory is concealed before its owner has it back.
+            unsafe { domain.register((memory.start(), memory.len()), rights, gpu, buffers.receiver()) }
+        };
+        // The program's own memory need be writable only if something writes it.
+        let may_be_read_only = memory.is_borrowed() && !memory.access().allows(Direction::Write);
+        let registered = register(!memory.is_read_only()).or_else(|code| match code {
+            Code(libc::EFAULT | libc::EACCES | libc::EPERM | libc::EINVAL) if may_be_read_only => register(false),
+            code => Err(code),
+        });
+        match registered {
+            // Such a key is efa's mark of memory that it would copy in software.
+            Ok(registration) if domain.provider() == Provider::Efa && registration.key() > u32::MAX.into() => {}
+            Ok(registration) => {
+                self.pinned
+                    .insert(memory.key(), Arc::new(Exposure { registration, pages: Pages::Own(memory.clone()) }));
+            }
+            Err(code) if gpu.is_some() => tracing::info!(%code, "the adapter refuses GPU memory, so it is staged"),
+            Err(code) => return Err(refusal(memory.len(), code)),
+        }
         Ok(())
     }
 
-    /// Closes a region. If transfers are using it, it closes once their channels, which this returns, are cancelled.
-    pub(super) fn conceal_or_name_users(&mut self, memory: &Memory) -> Vec<Id> {
-        if self.exposed.remove(&memory.key()).is_none_or(|region| Arc::strong_count(&region) == 1) {
-            return Vec::new();
-        }
-        let uses =
-            |started: &&Started| started.region.as_ref().is_some_and(|region| region.memory.key() == memory.key());
-        self.started.iter().map(|(_, started)| started).filter(uses).map(|started| started.channel).collect()
+    /// Keeps new transfers from a region. Its registration closes with the result, once no transfer uses that.
+    pub(super) fn conceal(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
+        self.aliases.remove(memory);
+        self.pinned.remove(&memory.key())
     }
 
-    /// Notes that a channel's endpoint is closed, so that its transfers touch no memory.
-    pub(super) fn cancel(&mut self, channel: Id) {
-        for (_, started) in self.started.iter_mut().filter(|(_, started)| started.channel == channel) {
-            started.region = None;
-        }
+    /// Closes the adapter's registrations, which on some providers would hold the endpoint open.
+    pub(super) fn close(&mut self, streams: &mut Streams) {
+        self.pinned.drain().for_each(|(_, exposure)| self.transfers.settle(&exposure, streams));
     }
 
-    pub(super) fn grant(&self, memory: &Memory) -> Option<Grant> {
-        let registration = &self.exposed.get(&memory.key())?.registration;
-        Some(Grant { words: [registration.base(), registration.key(), 0, 0], read_only: false, fetches: false })
+    pub(super) fn can_transfer(&self, memory: &Memory) -> bool {
+        if self.is_aliased() { Aliases::suits(memory) } else { self.pinned.contains_key(&memory.key()) }
+    }
+
+    /// The words are the region's address and key, and on an alias those of its [pulse](super::aliases).
+    pub(super) fn grant(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
+        let words = match self.pinned.get(&memory.key()) {
+            Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
+            None if self.is_aliased() => logged(self.aliases.lend(channel, memory, buffers))?,
+            None => return None,
+        };
+        Some(Grant { words, read_only: false, fetches: false })
     }
 
     pub(super) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> Moved {
-        let len = transfer.len.min(MAX_TRANSFER).min(streams.buffers.domain().info().max_size());
-        let (Some(region), Some(start), 1..) =
-            (self.exposed.get(&transfer.local.key()), transfer.local.at(transfer.local_offset, len), len)
-        else {
-            return Moved::Unsupported;
+        let local = match self.is_aliased() {
+            true => logged(self.aliases.borrow(streams.table[index].id, transfer.local, &streams.buffers)),
+            false => self.pinned.get(&transfer.local.key()).cloned(),
         };
-        let flushed = streams.flush(index);
-        let stream = &mut streams.table[index];
-        let (State::Up, Some((endpoint, _)), true) = (&stream.state, &stream.route, flushed) else {
-            stream.blocked = true;
-            return Moved::Later;
-        };
-        let place = self.started.vacant_key();
-        if place == self.contexts.len() {
-            self.contexts.push(Context::new(LABEL | place as u32));
+        match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads()) {
+            Some(local) => self.transfers.start(streams, index, local, &transfer),
+            None => Moved::Unsupported,
         }
-        let local = Local { start, len, registration: Some(&region.registration), context: &self.contexts[place] };
-        let remote = Remote { address: transfer.words[0].wrapping_add(transfer.remote_offset), key: transfer.words[1] };
-        let channel = stream.id;
-        // SAFETY: `started` holds the region until the completion or the endpoint's closing, and contexts are never freed.
-        match unsafe { endpoint.transfer(transfer.direction, local, remote) } {
-            Ok(()) => {
-                self.started.insert(Started { channel, tag: transfer.tag, region: Some(region.clone()) });
-                return Moved::Started(len);
-            }
-            Err(Code::AGAIN) => {
-                stream.blocked = true;
-                if !self.refused.contains(&channel) {
-                    self.refused.push(channel);
-                }
-            }
-            Err(code) => streams.fail(channel, cause_of(code, "start an RMA")),
-        }
-        Moved::Later
-    }
-
-    /// Lets the channels that were refused try again.
-    pub(super) fn tend(&mut self, table: &mut Slab<Stream>, sink: &mut dyn Sink) -> bool {
-        let mut any = false;
-        for id in self.refused.drain(..) {
-            any |= table.get_mut(id.index() as usize).is_some_and(|stream| stream.unblock(sink));
-        }
-        any
-    }
-
-    pub(super) fn arm(&self) -> Rest {
-        if self.refused.is_empty() { Rest::UntilSignalled } else { Rest::For(RETRY) }
     }
 }
 
-impl Extras for Regions {
-    fn finished(&mut self, label: u32, outcome: Outcome, streams: &mut Streams, sink: &mut dyn Sink) {
-        let Some(Started { channel, tag, .. }) = self.started.try_remove((label & !LABEL) as usize) else { return };
-        if let Some(stream) = streams.find(channel).filter(|stream| stream.state != State::Ended) {
-            sink.transferred(stream.token, tag, outcome.map_err(|_| RmaFault::Transfer));
+fn logged<T>(aliased: Outcome<T>) -> Option<T> {
+    aliased.inspect_err(|code| tracing::debug!(%code, "a region has no alias, so its RMA goes as frames")).ok()
+}
+
+fn refusal(len: usize, code: Code) -> Error {
+    let action = format!("register {len} bytes with the adapter");
+    match code {
+        Code(libc::ENOMEM) => {
+            Error::Exhausted { action, reason: "too much is pinned: raise RLIMIT_MEMLOCK (ulimit -l)".into() }
         }
-        // An adapter takes no more work on a connection where any has failed.
-        if let Err(code) = outcome {
-            streams.fail(channel, cause_of(code, "finish an RMA"));
-        }
-        self.tend(&mut streams.table, sink);
+        code => code.during(action),
     }
 }

@@ -1,12 +1,14 @@
 //! The channels of a link: packs their frames into packets, bounds what each has under way, and unpacks what arrives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::buffers::{Buffer, Buffers, Done};
+use super::buffers::{Buffer, Buffers, Done, Receipt};
+use super::gate::Gate;
+use super::ledger::Ledger;
 use super::packet::{self, Id, PREFIX, Prefix};
 use super::pipes::{News, Pipes};
 use super::raw::{Code, Endpoint, Outcome, Peer};
@@ -30,8 +32,6 @@ const LEAST_LENT: usize = 32 << 10;
 const WINDOW: u32 = 8;
 /// Past this many buffers in all, a channel may have only one, so that stalled peers cannot starve the rest.
 const CROWD: usize = 64;
-/// An injected packet has no completion, and tcp queues any number. So after this many, one is sent with a completion.
-const INJECT_RUN: u32 = 64;
 /// The bytes that a channel keeps of packets that overtook another.
 const MAX_EARLY: usize = 16 << 20;
 /// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
@@ -73,7 +73,9 @@ pub(super) struct Stream {
     frames: u32,
     listed: bool,
     under_way: u32,
+    /// The packets injected since the last that will be reported, and since the last that has been.
     injected: u32,
+    unconfirmed: u32,
     early: BTreeMap<u64, Vec<u8>>,
     early_bytes: usize,
 }
@@ -93,7 +95,12 @@ pub(super) struct Streams {
     pub(super) buffers: Buffers,
     /// The sockets of the channels that have left the provider, if any may.
     pub(super) pipes: Option<Pipes>,
+    pub(super) ledger: Ledger,
+    /// What a packet must pass, on psm3.
+    pub(super) gate: Option<Gate>,
     inject: usize,
+    /// Channels that wait for any other's packet to finish, to have its buffer or its entry in the queue.
+    starved: VecDeque<u32>,
     /// Channels that may have an open packet.
     held: Vec<u32>,
     /// Channels that may owe a call of `writable`.
@@ -121,12 +128,15 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub(super) fn new(buffers: Buffers) -> Self {
+    pub(super) fn new(buffers: Buffers, ledger: Ledger) -> Self {
         Self {
             table: Slab::new(),
             inject: buffers.domain().info().inject_size(),
             buffers,
             pipes: None,
+            ledger,
+            gate: None,
+            starved: VecDeque::new(),
             held: Vec::new(),
             unblocked: Vec::new(),
             broken: Vec::new(),
@@ -170,9 +180,11 @@ impl Streams {
             listed: false,
             under_way: 0,
             injected: 0,
+            unconfirmed: 0,
             early: BTreeMap::new(),
             early_bytes: 0,
         });
+        self.ledger.share_among(self.table.len());
         self.held.reserve(self.table.len());
         self.unblocked.reserve(self.table.len());
         Ok(id)
@@ -197,6 +209,9 @@ impl Streams {
         self.pipes.iter_mut().for_each(|pipes| pipes.remove(index));
         let mut stream = self.table.remove(index);
         self.under_way -= stream.under_way as usize;
+        self.ledger.refund(stream.under_way as usize);
+        self.ledger.confirm_injected(stream.unconfirmed);
+        self.ledger.share_among(self.table.len());
         if let Some((buffer, _)) = stream.open.take() {
             self.buffers.release(buffer);
         }
@@ -231,12 +246,14 @@ impl Streams {
         !self.broken.is_empty()
     }
 
-    /// The broken channels that can have no more to report, given whether the queue was just found `quiet`.
-    pub(super) fn take_broken(&mut self, quiet: bool, now: Instant) -> Vec<(Id, Cause)> {
+    /// The broken channels that can have no more to report, given whether each has been found `quiet`.
+    pub(super) fn take_broken(&mut self, quiet: impl Fn(Id) -> bool, now: Instant) -> Vec<(Id, Cause)> {
         let mut due = Vec::new();
         for id in std::mem::take(&mut self.broken) {
             match self.find(id).map(|stream| stream.state.clone()) {
-                Some(State::Broken(cause, since)) if quiet || cause == Cause::Garbled || now > since + LAST_FRAMES => {
+                Some(State::Broken(cause, since))
+                    if quiet(id) || cause == Cause::Garbled || now > since + LAST_FRAMES =>
+                {
                     due.push((id, cause));
                 }
                 Some(State::Broken(..)) => self.broken.push(id),
@@ -373,9 +390,49 @@ impl Streams {
             stream.blocked = true;
             return None;
         }
-        let id = stream.id;
-        let packet = stream.open.take().map_or_else(|| self.buffers.take().map(|new| (new, PREFIX)), Ok);
-        packet.map_err(|code| self.fail_with(id, code)).ok()
+        match stream.open.take() {
+            Some(packet) => Some(packet),
+            None if self.ledger.is_full() => self.starve(index, None),
+            None => self.buffers.take().map_or_else(|code| self.starve(index, Some(code)), |new| Some((new, PREFIX))),
+        }
+    }
+
+    /// Has a channel wait for what others hold. It fails if it lacks memory and they hold none.
+    #[cold]
+    fn starve<T>(&mut self, index: usize, lack: Option<Code>) -> Option<T> {
+        match lack.filter(|_| !self.is_sending()) {
+            Some(code) => self.fail_with(self.table[index].id, code),
+            None if std::mem::replace(&mut self.table[index].blocked, true) => {}
+            None => self.starved.push_back(index as u32),
+        }
+        None
+    }
+
+    /// Sends a packet that is in no channel's sequence. If it is `watched` by a channel, its failure ends that.
+    pub(super) fn send_aside(&mut self, parts: [&[u8]; 2], peer: Peer, watched: Option<Id>) -> Outcome {
+        let (endpoint, buffer) = (self.buffers.receiver().clone(), self.buffers.take()?);
+        let bytes = &mut self.buffers.bytes(&buffer)[..parts[0].len() + parts[1].len()];
+        let (len, (front, rest)) = (bytes.len(), bytes.split_at_mut(parts[0].len()));
+        front.copy_from_slice(parts[0]);
+        rest.copy_from_slice(parts[1]);
+        // A channel with a packet under way will hear from that one.
+        let watcher = watched.and_then(|id| self.table.get_mut(id.index() as usize)).filter(|it| it.under_way == 0);
+        if len <= self.inject && watcher.is_none() {
+            let outcome = endpoint.inject(bytes, peer);
+            self.buffers.release(buffer);
+            return outcome;
+        }
+        let receipt = Receipt(watcher.as_ref().map_or(Id::default(), |stream| stream.id), 0);
+        if let Err((buffer, code)) = self.buffers.send(buffer, len, None, (&endpoint, peer), receipt) {
+            self.buffers.release(buffer);
+            return Err(code);
+        }
+        if let Some(stream) = watcher {
+            stream.under_way += 1;
+            self.under_way += 1;
+            self.ledger.add_reported();
+        }
+        Ok(())
     }
 
     /// Hands a channel's open packet to the provider. Returns false if it must be offered again.
@@ -399,20 +456,25 @@ impl Streams {
             self.buffers.release(buffer);
             return Ok(());
         };
+        if self.gate.as_mut().is_some_and(|gate| !gate.admits(*peer, len)) {
+            return Err(buffer);
+        }
         let bytes = &mut self.buffers.bytes(&buffer)[..len];
         bytes[..PREFIX]
             .copy_from_slice(Prefix { id: stream.peer_id.0.into(), sequence: stream.sent.into() }.as_bytes());
-        let outcome = if tail.is_none() && len <= self.inject && stream.injected < INJECT_RUN {
+        let outcome = if tail.is_none() && len <= self.inject && self.ledger.allows_inject(stream.injected) {
             match endpoint.inject(bytes, *peer) {
                 Ok(()) => {
-                    stream.injected += 1;
+                    (stream.injected, stream.unconfirmed) = (stream.injected + 1, stream.unconfirmed + 1);
+                    self.ledger.add_injected();
                     self.buffers.release(buffer);
                     Ok(())
                 }
                 Err(code) => Err((buffer, code)),
             }
         } else {
-            self.buffers.send(buffer, len, tail, (endpoint, *peer), stream.id).map(|()| {
+            self.buffers.send(buffer, len, tail, (endpoint, *peer), Receipt(stream.id, stream.injected)).map(|()| {
+                self.ledger.add_reported();
                 stream.injected = 0;
                 stream.under_way += 1;
                 self.under_way += 1;
@@ -435,7 +497,7 @@ impl Streams {
         Ok(())
     }
 
-    fn flush_all(&mut self) {
+    pub(super) fn flush_all(&mut self) {
         if self.held.is_empty() {
             return;
         }
@@ -530,7 +592,7 @@ impl Streams {
                     self.packets_read += 1;
                     self.buffers.post(buffer);
                 }
-                Some(Done::Sent(id, outcome)) => self.sent(id, outcome, sink),
+                Some(Done::Sent(receipt, outcome)) => self.sent(receipt, outcome, sink),
                 Some(Done::Other(label, outcome)) => extras.finished(label, outcome, self, sink),
                 None => {}
             }
@@ -558,14 +620,18 @@ impl Streams {
         false
     }
 
-    fn sent(&mut self, id: Id, outcome: Outcome, sink: &mut dyn Sink) {
+    fn sent(&mut self, Receipt(id, injected): Receipt, outcome: Outcome, sink: &mut dyn Sink) {
+        self.unblocked.extend(self.starved.pop_front());
         let Some(stream) = self.find(id) else { return };
         stream.under_way -= 1;
+        stream.unconfirmed -= injected;
         match outcome {
             Ok(()) => _ = stream.unblock(sink),
             Err(code) => self.fail_with(id, code),
         }
         self.under_way -= 1;
+        self.ledger.refund(1);
+        self.ledger.confirm_injected(injected);
     }
 
     #[inline]
@@ -594,6 +660,9 @@ impl Streams {
             self.flush_all();
         }
         self.buffers.replenish();
+        if !self.ledger.is_full() {
+            self.unblocked.extend(self.starved.drain(..));
+        }
         self.pipes.iter_mut().for_each(Pipes::look_at_all_next);
         self.report_room(sink)
     }
@@ -617,7 +686,7 @@ impl Streams {
         match () {
             _ if self.failed => Rest::UntilSignalled,
             _ if busy => Rest::Busy,
-            _ if self.held.is_empty() => Rest::UntilSignalled,
+            _ if self.held.is_empty() && self.starved.is_empty() => Rest::UntilSignalled,
             _ => Rest::For(RETRY),
         }
     }

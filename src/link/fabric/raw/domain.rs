@@ -3,12 +3,27 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use libfabric_sys as sys;
 
+use super::super::provider::{Native, Provider};
 use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer};
-use crate::memory::{Access, Direction};
+use crate::memory::{Access, Direction, Gpu, GpuKind};
+
+/// cxi's own commands to a domain, each of which takes a C `bool`.
+const CXI_SET_OPTIMIZED_MRS: c_int = -(0xccc << 16) + 5;
+const CXI_SET_PROV_KEY_CACHE: c_int = -(0xccc << 16) + 7;
+
+/// What memory is registered for.
+#[derive(Clone, Copy)]
+pub(crate) enum Rights {
+    Packets,
+    /// For what peers may do, as the source of our writes, and if `writable` as the target of our reads.
+    Region {
+        access: Access,
+        writable: bool,
+    },
+}
 
 /// An open device.
 #[derive(Clone)]
@@ -16,6 +31,8 @@ pub(crate) struct Domain {
     pub(super) fabric: Arc<Object<sys::fid_fabric>>,
     pub(super) object: Arc<Object<sys::fid_domain>>,
     info: Arc<Info>,
+    provider: Provider,
+    native: Option<Native>,
 }
 
 impl Domain {
@@ -26,7 +43,26 @@ impl Domain {
         let fabric = Arc::new(Object::open(info.clone(), open)?);
         // SAFETY: the fabric is open, and outlives the domain.
         let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_domain(fabric.raw(), info.raw(), out) })?;
-        Ok(Self { fabric, object: Arc::new(object), info })
+        let provider = Provider::named(&info.provider());
+        // By default cxi's keys are mere addresses or indices, which outlive their regions.
+        let turn_off = |command| {
+            // SAFETY: the domain is open, and these commands read one `bool`.
+            unsafe { sys::fi_control(object.fid(), command, std::ptr::from_mut(&mut false).cast()) == 0 }
+        };
+        let has_sound_keys =
+            provider != Provider::Cxi || turn_off(CXI_SET_PROV_KEY_CACHE) && turn_off(CXI_SET_OPTIMIZED_MRS);
+        let native = super::version().ok().and_then(|version| provider.native(version));
+        let native = native.filter(|_| info.has_rma() && has_sound_keys);
+        Ok(Self { fabric, object: Arc::new(object), info, provider, native })
+    }
+
+    pub(crate) fn provider(&self) -> Provider {
+        self.provider
+    }
+
+    /// How RMA can go natively, unless the endpoint [emulates it](Endpoint::emulates_rma).
+    pub(crate) fn native(&self) -> Option<Native> {
+        self.native
     }
 
     pub(crate) fn info(&self) -> &Info {
@@ -47,41 +83,57 @@ impl Domain {
         self.has_mode(sys::FI_MR_ENDPOINT)
     }
 
-    /// Registers memory for our own operations, and for what `access` lets peers do.
-    ///
     /// # Safety
     /// The range must stay mapped until the registration is dropped.
     pub(crate) unsafe fn register(
         &self,
-        start: *mut u8,
-        len: usize,
-        access: Access,
+        (start, len): (*mut u8, usize),
+        rights: Rights,
+        gpu: Option<Gpu>,
         endpoint: &Endpoint,
     ) -> Outcome<Registration> {
-        static KEYS: AtomicU64 = AtomicU64::new(1);
-        let mut rights = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
-        for (direction, right) in [(Direction::Read, sys::FI_REMOTE_READ), (Direction::Write, sys::FI_REMOTE_WRITE)] {
-            rights |= if access.allows(direction) { right } else { 0 };
-        }
+        let access = self.access(rights);
+        // Where the key is ours to pick, no stranger can guess it, and no stale one names a later region.
         let key_bits = (self.info.domain().mr_key_size as u32).clamp(1, 8) * 8;
+        let key = crate::os::random().map_err(|_| Code(libc::EIO))?;
         let range = sys::iovec { iov_base: start.cast(), iov_len: len };
-        let attr = sys::fi_mr_attr {
+        // Later versions' attributes are longer, and not every provider heeds the version that we asked for.
+        let mut attr = [sys::fi_mr_attr::default(); 2];
+        attr[0] = sys::fi_mr_attr {
             mr_iov: &range,
             iov_count: 1,
-            access: rights.into(),
-            requested_key: KEYS.fetch_add(1, Ordering::Relaxed) & u64::MAX >> (64 - key_bits),
+            access: access.into(),
+            requested_key: (key >> (65 - key_bits)).max(1),
             ..Default::default()
         };
+        if let Some(Gpu { kind: GpuKind::Cuda, ordinal }) = gpu {
+            (attr[0].iface, attr[0].device.cuda) = (sys::FI_HMEM_CUDA, ordinal as c_int);
+        }
         // A cached registration would stay open to peers, with every right, after we closed it.
-        let flags = if self.info.provider() == "verbs" { sys::OFI_MR_NOCACHE } else { 0 };
+        let flags = if self.provider == Provider::Verbs { sys::OFI_MR_NOCACHE } else { 0 };
         // SAFETY: the domain is open, and the caller vouches for the range.
-        let open = |out| unsafe { sys::fi_mr_regattr(self.object.raw(), &attr, flags, out) };
+        let open = |out| unsafe { sys::fi_mr_regattr(self.object.raw(), attr.as_ptr(), flags, out) };
         let mut object = Object::open(self.object.clone(), open)?;
         if self.binds_registrations() {
             object.bind(&endpoint.0, 0)?;
             object.enable()?;
         }
-        Ok(Registration { object, base: if self.has_mode(sys::FI_MR_VIRT_ADDR) { start as u64 } else { 0 } })
+        let base = if self.has_mode(sys::FI_MR_VIRT_ADDR) { start as u64 } else { 0 };
+        Ok(Registration { object, base, takes_reads: access & sys::FI_READ != 0 })
+    }
+
+    /// No more than is needed, as providers widen these: efa lets peers read what can be sent, and iWARP lets them
+    /// write what we can read into.
+    fn access(&self, rights: Rights) -> u32 {
+        let Rights::Region { access, writable } = rights else { return sys::FI_SEND | sys::FI_RECV };
+        let peers_write = access.allows(Direction::Write);
+        let wanted = [
+            (sys::FI_WRITE, true),
+            (sys::FI_READ, writable && (peers_write || !self.info.is_iwarp())),
+            (sys::FI_REMOTE_READ, access.allows(Direction::Read)),
+            (sys::FI_REMOTE_WRITE, peers_write),
+        ];
+        wanted.into_iter().filter(|&(_, is_wanted)| is_wanted).fold(0, |all, (right, _)| all | right)
     }
 }
 
@@ -89,6 +141,7 @@ impl Domain {
 pub(crate) struct Registration {
     object: Object<sys::fid_mr>,
     base: u64,
+    takes_reads: bool,
 }
 
 impl Registration {
@@ -101,6 +154,11 @@ impl Registration {
     pub(crate) fn key(&self) -> u64 {
         // SAFETY: the region is open.
         unsafe { (*self.object.raw()).key }
+    }
+
+    /// Whether our own reads may land in it.
+    pub(crate) fn takes_reads(&self) -> bool {
+        self.takes_reads
     }
 
     /// The address by which peers name its first byte.
@@ -117,7 +175,9 @@ impl AddressVector {
     pub(crate) const MAX_NAME: usize = 256;
 
     pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
-        let mut attr = sys::fi_av_attr { type_: domain.info.domain().av_type, ..Default::default() };
+        // With a map, which it allows under PSM3_MULTI_EP=0, psm3 reports a failure to connect and does not abort.
+        let type_ = if domain.provider == Provider::Psm3 { sys::FI_AV_MAP } else { domain.info.domain().av_type };
+        let mut attr = sys::fi_av_attr { type_, ..Default::default() };
         // SAFETY: the domain is open.
         let open = |out| unsafe { sys::fi_av_open(domain.object.raw(), &mut attr, out) };
         Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?)))

@@ -1,13 +1,20 @@
 //! Endpoints, which post operations, and the listener that takes requests for connections.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{AddressVector, Code, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration};
+use super::super::provider::Provider;
+use super::{
+    AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
+};
 use crate::memory::Direction;
+
+/// efa's own options of an endpoint, each a C `bool`.
+const EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
+const EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 
 /// Our side of an operation. The memory and the context must stay in place until its completion is read, or
 /// its endpoint is closed and the queue never read again.
@@ -30,6 +37,7 @@ impl Local<'_> {
 pub(crate) struct Remote {
     pub(crate) address: u64,
     pub(crate) key: u64,
+    pub(crate) peer: Peer,
 }
 
 /// An endpoint or a shared receive queue. It closes with its last clone.
@@ -70,13 +78,30 @@ impl Endpoint {
     }
 
     /// An endpoint that sends to any peer in `peers`.
-    pub(crate) fn connectionless(domain: &Domain, completions: &Completions, peers: &AddressVector) -> Outcome<Self> {
+    pub(crate) fn connectionless(
+        domain: &Domain,
+        completions: &Completions,
+        peers: &AddressVector,
+        complaints: Option<&Complaints>,
+    ) -> Outcome<Self> {
         sys::tidily(|| {
             let mut object = Self::open(domain, domain.info(), completions)?;
             object.bind(&peers.0, 0)?;
+            complaints.map(|complaints| object.bind(&complaints.0, 0)).transpose()?;
             object.enable()?;
             Ok(Self(Arc::new(object)))
         })
+    }
+
+    /// Whether efa would do reads or writes in software, which checks a key only as they begin.
+    pub(crate) fn emulates_rma(&self, domain: &Domain) -> bool {
+        let is_emulated = |option| {
+            let (mut value, mut len) = (1u8, 1);
+            let level = sys::FI_OPT_ENDPOINT as c_int;
+            // SAFETY: the endpoint is open, and the value is as long as we say.
+            unsafe { sys::fi_getopt(self.0.raw(), level, option, (&raw mut value).cast(), &mut len) != 0 || value != 0 }
+        };
+        domain.provider() == Provider::Efa && (is_emulated(EFA_EMULATED_READ) || is_emulated(EFA_EMULATED_WRITE))
     }
 
     /// What events call it.
@@ -153,7 +178,7 @@ impl Endpoint {
         Code::check(unsafe { sys::fi_recv(self.0.raw(), local.start.cast(), local.len, descriptor, anyone, context) })
     }
 
-    /// Starts a read or write on a connected endpoint.
+    /// Starts a read or write, which completes once its bytes are in place.
     ///
     /// # Safety
     /// See [`Local`].
@@ -162,13 +187,15 @@ impl Endpoint {
             msg_iov: &sys::iovec { iov_base: local.start.cast(), iov_len: local.len },
             desc: &mut local.descriptor(),
             iov_count: 1,
-            addr: sys::FI_ADDR_UNSPEC,
+            addr: remote.peer,
             rma_iov: &sys::fi_rma_iov { addr: remote.address, len: local.len, key: remote.key },
             rma_iov_count: 1,
             context: local.context.raw(),
             data: 0,
         };
-        let (reported, taken) = (u64::from(sys::FI_COMPLETION), u64::from(sys::FI_TRANSMIT_COMPLETE));
+        // verbs can tell only that the peer's adapter has them, but on a connection no later message overtakes them.
+        let taken = if remote.peer == super::NO_PEER { sys::FI_TRANSMIT_COMPLETE } else { sys::FI_DELIVERY_COMPLETE };
+        let (reported, taken) = (u64::from(sys::FI_COMPLETION), u64::from(taken));
         // SAFETY: the caller's promise.
         Code::check(unsafe {
             match direction {

@@ -1,29 +1,15 @@
-//! Asks libfabric what it offers, and reads its answers.
+//! Reads what libfabric says that it offers.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ptr::{NonNull, null, null_mut};
 
 use libfabric_sys as sys;
 
+use super::hints::Hints;
 use super::{Code, Outcome, library};
 use crate::error::Result;
-
-const OTHER_MR_MODES: u32 = sys::FI_MR_ENDPOINT | sys::FI_MR_HMEM;
-
-/// The kinds of libfabric endpoint that the links use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// Connected, with shared receive buffers.
-    Connected,
-    /// The same, with one-sided reads and writes.
-    ConnectedRma,
-    ReliableDatagram,
-    Datagram,
-    /// Any, with every capability that it has: only for describing devices.
-    Any,
-}
 
 /// One `fi_info`: a way to open an endpoint.
 pub(crate) struct Info {
@@ -45,7 +31,8 @@ pub(crate) fn version() -> Result<(u16, u16)> {
 
 /// The providers that were built in, whether or not they have a device here.
 pub(crate) fn providers() -> Result<Vec<String>> {
-    let found = Info::ask(library()?, null(), sys::FI_PROV_ATTR_ONLY).map_err(|code| code.during("list providers"))?;
+    let found = Info::ask(library()?, sys::API_VERSION, null(), sys::FI_PROV_ATTR_ONLY);
+    let found = found.map_err(|code| code.during("list providers"))?;
     let mut names: Vec<_> = found.iter().map(Info::provider).collect();
     names.retain(|name| !name.starts_with("ofi_hook_") && !name.starts_with("off_"));
     names.sort();
@@ -53,56 +40,44 @@ pub(crate) fn providers() -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Whether libfabric was built with CUDA, which shows only in the settings that it has.
+pub(crate) fn has_cuda() -> Result<bool> {
+    let (library, mut list, mut count) = (library()?, null_mut(), 0);
+    // SAFETY: on success the list has that many entries, each with a name, and is ours to free.
+    unsafe {
+        if (library.fi_getparams)(&mut list, &mut count) != 0 || list.is_null() {
+            return Ok(false);
+        }
+        let settings = std::slice::from_raw_parts(list, count as usize);
+        let found = settings.iter().any(|setting| CStr::from_ptr(setting.name) == c"FI_HMEM_CUDA_USE_GDRCOPY");
+        (library.fi_freeparams)(list);
+        Ok(found)
+    }
+}
+
 impl Info {
-    /// Every way to open that kind of endpoint, the best first. `source` is a name to listen on.
-    pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Self>> {
-        let library = library()?;
-        let failed = |code: Code| code.during("ask libfabric for its devices");
-        let mut hints = Self::copy_of(library, null()).map_err(failed)?;
-        // SAFETY: a new `fi_info` has all its attribute structs, and libfabric frees its strings with `free`.
-        let (info, tx, rx, ep, domain) = unsafe {
-            let info = hints.raw.as_mut();
-            if let Ok(name) = CString::new(provider) {
-                (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
-            }
-            let (tx, rx, ep, domain) = (info.tx_attr, info.rx_attr, info.ep_attr, info.domain_attr);
-            (info, &mut *tx, &mut *rx, &mut *ep, &mut *domain)
-        };
-        info.caps = sys::FI_MSG.into();
-        info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
-        domain.threading = sys::FI_THREAD_DOMAIN;
-        domain.data_progress = sys::FI_PROGRESS_MANUAL;
-        domain.mr_mode =
-            (sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY) as c_int;
-        // Anything stronger costs tcp an extra packet for each send, and the protocol has its own acks.
-        tx.op_flags = sys::FI_INJECT_COMPLETE.into();
-        match kind {
-            Kind::Connected | Kind::ConnectedRma => {
-                (ep.type_, ep.rx_ctx_cnt) = (sys::FI_EP_MSG, sys::FI_SHARED_CONTEXT as usize);
-                (tx.msg_order, rx.msg_order) = (sys::FI_ORDER_SAS.into(), sys::FI_ORDER_SAS.into());
-            }
-            Kind::ReliableDatagram => {
-                ep.type_ = sys::FI_EP_RDM;
-                domain.resource_mgmt = sys::FI_RM_ENABLED;
-                domain.mr_mode |= sys::FI_MR_ENDPOINT as c_int;
-            }
-            Kind::Datagram => (ep.type_, tx.op_flags) = (sys::FI_EP_DGRAM, 0),
-            Kind::Any => (info.caps, tx.op_flags, domain.mr_mode) = (0, 0, domain.mr_mode | OTHER_MR_MODES as c_int),
-        }
-        if kind == Kind::ConnectedRma {
-            info.caps |= u64::from(sys::FI_RMA);
-            info.mode |= sys::FI_RX_CQ_DATA;
-        }
-        if let Some(source) = source {
-            hints.set_source(source).map_err(failed)?;
-        }
-        sys::tidily(|| Self::ask(library, hints.raw(), 0)).map_err(failed)
+    pub(super) fn blank(library: &'static sys::Library) -> Outcome<Self> {
+        Self::copy_of(library, null())
     }
 
-    fn ask(library: &'static sys::Library, hints: *const sys::fi_info, flags: u64) -> Outcome<Vec<Self>> {
+    pub(super) fn hints(&mut self) -> Hints<'_> {
+        // SAFETY: we own it, and libfabric allocates every attribute struct with it.
+        unsafe {
+            let info = self.raw.as_mut();
+            let (tx, rx, endpoint) = (&mut *info.tx_attr, &mut *info.rx_attr, &mut *info.ep_attr);
+            Hints { tx, rx, endpoint, domain: &mut *info.domain_attr, fabric: &mut *info.fabric_attr, info }
+        }
+    }
+
+    pub(super) fn ask(
+        library: &'static sys::Library,
+        version: u32,
+        hints: *const sys::fi_info,
+        flags: u64,
+    ) -> Outcome<Vec<Self>> {
         let (mut next, mut all) = (null_mut(), Vec::new());
         // SAFETY: the hints are null or valid, and the list is ours.
-        match -unsafe { (library.fi_getinfo)(sys::API_VERSION, null(), null(), flags, hints, &mut next) } {
+        match -unsafe { (library.fi_getinfo)(version, null(), null(), flags, hints, &mut next) } {
             0 => {}
             libc::ENODATA => return Ok(all),
             code => return Err(Code(code)),
@@ -152,6 +127,24 @@ impl Info {
     pub(crate) fn provider(&self) -> String {
         // SAFETY: as in `domain`, and the name is null or a C string.
         unsafe { text((*self.get().fabric_attr).prov_name) }
+    }
+
+    pub(super) fn fabric_name(&self) -> String {
+        // SAFETY: as in `provider`.
+        unsafe { text((*self.get().fabric_attr).name) }
+    }
+
+    pub(crate) fn has_rma(&self) -> bool {
+        self.get().caps & u64::from(sys::FI_RMA) != 0
+    }
+
+    pub(crate) fn has_gpu_memory(&self) -> bool {
+        self.get().caps & sys::FI_HMEM != 0
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        // SAFETY: as in `domain`.
+        unsafe { (*self.get().ep_attr).protocol == sys::FI_PROTO_IWARP }
     }
 
     pub(crate) fn domain_name(&self) -> String {

@@ -6,6 +6,8 @@
 
 mod domain;
 mod endpoint;
+mod events;
+mod hints;
 mod info;
 mod queue;
 
@@ -14,11 +16,14 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::{fmt, io};
 
-pub(super) use domain::{AddressVector, Domain, Registration};
+pub(super) use domain::{AddressVector, Domain, Registration, Rights};
 pub(super) use endpoint::{Endpoint, Listener, Local, Remote};
-pub(super) use info::{Info, Kind, providers, socket_from_name, socket_to_name, version};
+pub(super) use events::{Complaints, Event, Events};
+pub(super) use hints::{Kind, find, shortfall};
+pub(super) use info::{Info, has_cuda, providers, socket_from_name, socket_to_name, version};
 use libfabric_sys as sys;
-pub(super) use queue::{Completion, Completions, Context, Event, Events};
+pub(super) use libfabric_sys::with_own_settings;
+pub(super) use queue::{Completion, Completions, Context};
 
 use crate::error::{Error, Result};
 
@@ -44,6 +49,12 @@ impl Code {
     /// Whether something ran out at our end.
     pub(super) fn is_shortage(self) -> bool {
         matches!(self.0, libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)
+    }
+
+    /// Whether an operation failed for want of its peer.
+    pub(super) fn is_lost_peer(self) -> bool {
+        use libc::{ECANCELED, ECONNABORTED, ECONNREFUSED, ECONNRESET, EHOSTUNREACH, ENOTCONN, EPIPE, ETIMEDOUT};
+        [ENOTCONN, ECONNABORTED, ECONNREFUSED, ECONNRESET, EHOSTUNREACH, ETIMEDOUT, ECANCELED, EPIPE].contains(&self.0)
     }
 
     pub(super) fn during(self, action: impl Into<String>) -> Error {

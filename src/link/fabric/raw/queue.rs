@@ -1,15 +1,14 @@
-//! The queues that report finished operations and changes to connections.
+//! The queue that reports finished operations.
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{Code, Domain, Info, Object, Outcome};
+use super::{Code, Domain, Object, Outcome};
 
 /// Names an operation in its completion, and lends the provider the space that some ask for.
 #[repr(C)]
@@ -126,6 +125,11 @@ impl Completions {
         }
     }
 
+    /// The labels of the operations whose completions have been [saved](Self::save).
+    pub(crate) fn saved_labels(&self) -> impl Iterator<Item = u32> {
+        self.saved.iter().filter_map(|(entry, _)| label(entry))
+    }
+
     #[inline]
     fn read_provider(&mut self) -> Outcome<usize> {
         if self.others.is_empty() { self.read_queue(self.object.raw()) } else { self.read_in_turn() }
@@ -182,9 +186,7 @@ impl Completions {
     #[inline]
     pub(crate) fn get(&self, index: usize) -> Option<Completion> {
         let entry = &self.batch[index];
-        // SAFETY: whoever posted the operation keeps its context alive for as long as the queue is read.
-        let context = unsafe { entry.op_context.cast::<Context>().as_ref() }?;
-        Some(Completion(context.label, self.error.map_or(Ok(entry.len), Err)))
+        Some(Completion(label(entry)?, self.error.map_or(Ok(entry.len), Err)))
     }
 
     /// Whether the queue is empty, and its descriptor will tell when it is not.
@@ -207,92 +209,19 @@ impl Completions {
     }
 }
 
+#[inline(always)]
+fn label(entry: &sys::fi_cq_msg_entry) -> Option<u32> {
+    // SAFETY: whoever posted the operation keeps its context alive for as long as the queue is read.
+    unsafe { entry.op_context.cast::<Context>().as_ref() }.map(|context| context.label)
+}
+
 fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> Outcome<Object<sys::fid_cq>> {
     let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
     // SAFETY: the domain is open.
     Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
 }
 
-/// News of a connection. An endpoint is named by its [`id`](super::Endpoint::id).
-pub(crate) enum Event {
-    /// It must be accepted or rejected.
-    Request(Info, Vec<u8>),
-    Connected(usize, Vec<u8>),
-    Ended(usize, Option<Code>),
-}
-
-/// An event queue.
-pub(crate) struct Events {
-    pub(super) object: Arc<Object<sys::fid_eq>>,
-    fabric: Arc<Object<sys::fid_fabric>>,
-    descriptor: RawFd,
-}
-
-impl Events {
-    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
-        let fabric = domain.fabric.clone();
-        let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_FD, ..Default::default() };
-        // SAFETY: the fabric is open.
-        let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_eq_open(fabric.raw(), &mut attr, out) })?;
-        Ok(Self { descriptor: descriptor(&object)?, object: Arc::new(object), fabric })
-    }
-
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.descriptor
-    }
-
-    /// Makes progress, and takes an event. Afterwards `errno` holds the provider's last failed system call, if any.
-    pub(crate) fn read(&self) -> Outcome<Option<Event>> {
-        #[repr(C)]
-        struct Entry {
-            head: MaybeUninit<sys::fi_eq_cm_entry>,
-            data: [u8; 256],
-        }
-        let (mut kind, mut entry) = (0, Entry { head: MaybeUninit::zeroed(), data: [0; 256] });
-        clear_errno();
-        // SAFETY: the queue is open, and the entry is as long as we say.
-        let len = unsafe { sys::fi_eq_read(self.object.raw(), &mut kind, (&raw mut entry).cast(), size_of::<Entry>()) };
-        match Code::check(len) {
-            Err(Code(libc::EAGAIN | libc::EINTR)) => return Ok(None),
-            Err(Code(code)) if code == sys::FI_EAVAIL as c_int => return self.read_error(),
-            outcome => outcome?,
-        }
-        // SAFETY: it holds only pointers, and began as zeros.
-        let head = unsafe { entry.head.assume_init() };
-        let data = entry.data[..(len as usize).saturating_sub(size_of_val(&head))].to_vec();
-        Ok(match kind {
-            // SAFETY: a request's `fi_info` is the reader's to free.
-            sys::FI_CONNREQ => unsafe { Info::adopt(head.info) }.map(|info| Event::Request(info, data)),
-            sys::FI_CONNECTED => Some(Event::Connected(head.fid as usize, data)),
-            sys::FI_SHUTDOWN => Some(Event::Ended(head.fid as usize, None)),
-            _ => None,
-        })
-    }
-
-    fn read_error(&self) -> Outcome<Option<Event>> {
-        let mut entry = sys::fi_eq_err_entry::default();
-        // SAFETY: the queue is open.
-        match Code::check(unsafe { sys::fi_eq_readerr(self.object.raw(), &mut entry) }) {
-            Err(Code::AGAIN) => Ok(None),
-            outcome => outcome.map(|()| Some(Event::Ended(entry.fid as usize, Some(Code(entry.err.saturating_abs()))))),
-        }
-    }
-
-    /// Like [`Completions::arm`].
-    pub(crate) fn arm(&self) -> Outcome {
-        clear_errno();
-        // SAFETY: both are open.
-        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
-    }
-}
-
-/// Before 2.2, tcp judges a short read of a handshake by `errno`. A stale `EAGAIN` would keep a dead socket for ever.
-fn clear_errno() {
-    // SAFETY: the location is this thread's.
-    unsafe { *libc::__errno_location() = 0 }
-}
-
-fn descriptor<T>(queue: &Object<T>) -> Outcome<RawFd> {
+pub(super) fn descriptor<T>(queue: &Object<T>) -> Outcome<RawFd> {
     let mut descriptor: RawFd = -1;
     // SAFETY: the queue was opened with `FI_WAIT_FD`, so the command writes an int.
     let status = unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) };

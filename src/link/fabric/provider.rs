@@ -1,0 +1,77 @@
+//! What each provider does that its attributes do not tell. `docs/transports.md` gives the reasons at length.
+
+/// How RMA can go natively and still stop when a region is taken back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Native {
+    /// The adapter checks the key of every packet, so closing a registration is enough.
+    Adapter,
+    /// Software goes on using a closed registration, so it is given only [aliases](super::aliases).
+    Aliased,
+}
+
+/// How a provider without connections shows that a peer is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Death {
+    /// It refuses packets for the peer.
+    Refusal,
+    /// A send ends in an error, which names the peer only if the send had a context.
+    FailedSend,
+    /// It does not.
+    Silence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Provider {
+    Tcp,
+    Rxm,
+    Verbs,
+    Shm,
+    Efa,
+    Cxi,
+    Psm3,
+    Opx,
+    Other,
+}
+
+impl Provider {
+    pub(super) fn named(name: &str) -> Self {
+        match name.to_ascii_lowercase().as_str() {
+            "tcp" => Self::Tcp,
+            "tcp;ofi_rxm" => Self::Rxm,
+            "verbs" => Self::Verbs,
+            "shm" => Self::Shm,
+            "efa" => Self::Efa,
+            "cxi" => Self::Cxi,
+            "psm3" => Self::Psm3,
+            "opx" => Self::Opx,
+            _ => Self::Other,
+        }
+    }
+
+    /// The most that it may allow in this version of libfabric. A device can allow less.
+    pub(super) fn native(self, version: (u16, u16)) -> Option<Native> {
+        match self {
+            Self::Verbs | Self::Cxi => Some(Native::Adapter),
+            // Before that, efa writes only in software, and tcp frees a read twice if its connection ends.
+            Self::Efa if version >= (1, 18) => Some(Native::Adapter),
+            Self::Tcp | Self::Rxm if version >= (1, 18) => Some(Native::Aliased),
+            // In its RDMA modes the adapter holds the pages themselves, and not their addresses.
+            Self::Psm3 if std::env::var_os("PSM3_RDMA").is_none_or(|mode| mode == "0") => Some(Native::Aliased),
+            _ => None,
+        }
+    }
+
+    /// Whether a sleeper can rely on its wait descriptor. psm3 raises it only while someone polls, efa never lowers it,
+    /// and opx has none.
+    pub(super) fn signals(self) -> bool {
+        !matches!(self, Self::Psm3 | Self::Efa | Self::Opx)
+    }
+
+    pub(super) fn death(self) -> Death {
+        match self {
+            Self::Tcp | Self::Rxm | Self::Verbs | Self::Shm => Death::Refusal,
+            Self::Efa | Self::Cxi | Self::Other => Death::FailedSend,
+            Self::Psm3 | Self::Opx => Death::Silence,
+        }
+    }
+}

@@ -1,0 +1,324 @@
+//! The reads and writes that a provider has under way. Each transfer is a batch of them, one for each piece.
+#![allow(unsafe_code)]
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::packet::Id;
+use super::raw::{Code, Context, Local, NO_PEER, Outcome, Peer, Remote};
+use super::regions::{Exposure, Pages};
+use super::streams::{Extras, RETRY, State, Streams, cause_of};
+use crate::error::RmaFault;
+use crate::link::{Moved, Rest, Sink, Transfer};
+use crate::memory::{Direction, Extents};
+
+/// Marks a context's label as a piece's, and not a packet buffer's.
+const LABEL: u32 = 1 << 31;
+/// The most bytes in a batch, so that a slow link still shows progress. A channel starts no more while it has this many.
+const MAX_BATCH: usize = 16 << 20;
+/// The longest piece for software, which moves nothing else while it copies one.
+const SOFTWARE_PIECE: usize = 1 << 20;
+/// The pieces that a channel may have with the provider.
+const WINDOW: usize = 256;
+/// Past this many pieces in all, a channel may have only a few, so that stalled peers cannot starve the rest.
+const CROWD: usize = 1024;
+/// How long an adapter is given to finish or fail what it has begun. It needs nothing of the peer's program for either.
+const LONGEST_SETTLING: Duration = Duration::from_secs(60);
+
+struct Batch {
+    channel: Id,
+    peer: Peer,
+    tag: u32,
+    /// None once the provider can no longer touch it.
+    local: Option<Arc<Exposure>>,
+    remote_key: u64,
+    unfinished: usize,
+    outcome: Result<(), RmaFault>,
+    /// The peer's [pulse](super::aliases), if that is still to be read.
+    pulse: Option<Remote>,
+}
+
+struct Piece {
+    batch: usize,
+    /// The key and addresses that it writes. A read of a pulse has none.
+    target: Option<(u64, Range<u64>)>,
+}
+
+/// What stays in place for the provider while it has a piece.
+struct Fixture {
+    context: Box<Context>,
+    pulse: Box<AtomicU64>,
+}
+
+/// What one channel has under way.
+#[derive(Default)]
+struct Lane {
+    pieces: Vec<usize>,
+    bytes: u64,
+    batches: usize,
+}
+
+/// It must outlive the link's endpoints.
+#[derive(Default)]
+pub(super) struct Transfers {
+    batches: Slab<Batch>,
+    pieces: Slab<Piece>,
+    /// One for each place that `pieces` has ever had.
+    fixtures: Vec<Fixture>,
+    lanes: HashMap<Id, Lane>,
+    /// Channels, and batches that await their pulse, for which the provider had no room.
+    refused: Vec<Id>,
+    unchecked: Vec<usize>,
+}
+
+impl Transfers {
+    /// Posts as many of the transfer's pieces as there is room for.
+    pub(super) fn start(
+        &mut self,
+        streams: &mut Streams,
+        index: usize,
+        local: Arc<Exposure>,
+        transfer: &Transfer<'_>,
+    ) -> Moved {
+        let flushed = streams.flush(index);
+        let stream = &mut streams.table[index];
+        let (State::Up, Some((endpoint, peer)), true) = (&stream.state, stream.route.clone(), flushed) else {
+            stream.blocked = true;
+            return Moved::Later;
+        };
+        let (channel, [base, key, pulse_base, pulse_key]) = (stream.id, transfer.words);
+        let is_aliased = matches!(local.pages, Pages::Alias(_));
+        let longest =
+            streams.buffers.domain().info().max_size().min(if is_aliased { SOFTWARE_PIECE } else { MAX_BATCH });
+        let (mut ours, mut theirs) = transfer.scattered.map_or_else(
+            || {
+                let len = transfer.len as u64;
+                (Extents::one(transfer.local_offset as u64, len), Extents::one(transfer.remote_offset, len))
+            },
+            |(ours, theirs)| (ours.clone(), theirs.clone()),
+        );
+        let (batch, mut count, mut moved) = (self.batches.vacant_key(), 0, 0);
+        let mut outcome = Ok(());
+        let is_backed_up = self.lanes.get(&channel).is_some_and(|lane| lane.bytes >= MAX_BATCH as u64);
+        while ours.left() != 0 && moved < MAX_BATCH && !is_backed_up {
+            let (from, to) = (ours.first(), theirs.first());
+            let len = from.len.min(to.len).min(longest.min(MAX_BATCH - moved) as u64);
+            assert!(transfer.local.is_usable() && transfer.local.contains(from.offset, len));
+            let (target_key, at) = match transfer.direction {
+                Direction::Write => (key, to.offset),
+                Direction::Read => (transfer.local.key(), from.offset),
+            };
+            let target = (target_key, at..at.saturating_add(len));
+            if !self.admits(channel, &target, peer == NO_PEER) {
+                break;
+            }
+            let place = self.vacancy();
+            let piece = Local {
+                start: local.start().wrapping_add(from.offset as usize),
+                len: len as usize,
+                registration: Some(&local.registration),
+                context: &self.fixtures[place].context,
+            };
+            let remote = Remote { address: base.wrapping_add(to.offset), key, peer };
+            // SAFETY: the range is within the exposure, which the batch holds until its completions or the endpoint's
+            // closing. Fixtures are never freed before that.
+            outcome = streams.ledger.charge(|| unsafe { endpoint.transfer(transfer.direction, piece, remote) });
+            if outcome.is_err() {
+                break;
+            }
+            self.pieces.insert(Piece { batch, target: Some(target) });
+            let lane = self.lanes.entry(channel).or_default();
+            lane.pieces.push(place);
+            lane.bytes += len;
+            ours.advance(len);
+            theirs.advance(len);
+            (count, moved) = (count + 1, moved + len as usize);
+        }
+        match outcome {
+            Err(Code::AGAIN) if count == 0 && !self.refused.contains(&channel) => self.refused.push(channel),
+            Ok(()) | Err(Code::AGAIN) => {}
+            Err(code) => streams.fail(channel, cause_of(code, "start an RMA")),
+        }
+        if count == 0 {
+            streams.table[index].blocked = true;
+            return Moved::Later;
+        }
+        self.lanes.entry(channel).or_default().batches += 1;
+        self.batches.insert(Batch {
+            channel,
+            peer,
+            tag: transfer.tag,
+            local: Some(local),
+            remote_key: key,
+            unfinished: count,
+            outcome: Ok(()),
+            pulse: is_aliased.then_some(Remote { address: pulse_base, key: pulse_key, peer }),
+        });
+        Moved::Started(moved)
+    }
+
+    /// Whether a channel may post another piece. Unless the provider keeps their order, pieces with a byte of their
+    /// targets in common go one after the other.
+    fn admits(&self, channel: Id, (key, range): &(u64, Range<u64>), keeps_order: bool) -> bool {
+        let Some(lane) = self.lanes.get(&channel) else { return true };
+        let overlaps = |&place: &usize| {
+            let target = self.pieces[place].target.as_ref();
+            target.is_some_and(|(its, other)| its == key && other.start < range.end && range.start < other.end)
+        };
+        let window = if self.pieces.len() < CROWD { WINDOW } else { 4 };
+        lane.pieces.len() < window && (keeps_order || !lane.pieces.iter().any(overlaps))
+    }
+
+    /// The place of the next piece.
+    fn vacancy(&mut self) -> usize {
+        let place = self.pieces.vacant_key();
+        if place == self.fixtures.len() {
+            self.fixtures.push(Fixture { context: Context::new(LABEL | place as u32), pulse: Box::default() });
+        }
+        place
+    }
+
+    /// Goes on with a batch that has no piece with the provider.
+    fn conclude(&mut self, at: usize, streams: &mut Streams, sink: &mut dyn Sink) {
+        let place = self.vacancy();
+        let (batch, fixture) = (&mut self.batches[at], &self.fixtures[place]);
+        batch.local = None;
+        let is_up = streams.find(batch.channel).is_some_and(|stream| stream.state == State::Up);
+        if let Some(pulse) = batch.pulse.filter(|_| batch.outcome.is_ok()) {
+            let word =
+                Local { start: fixture.pulse.as_ptr().cast(), len: 8, registration: None, context: &fixture.context };
+            fixture.pulse.store(0, Ordering::Relaxed);
+            let endpoint = streams.buffers.receiver();
+            // SAFETY: fixtures are never freed while the endpoint is open.
+            let read = || unsafe { endpoint.transfer(Direction::Read, word, pulse) };
+            match if is_up { streams.ledger.charge(read) } else { Err(Code(libc::ENOTCONN)) } {
+                Ok(()) => {
+                    (batch.pulse, batch.unfinished) = (None, 1);
+                    self.pieces.insert(Piece { batch: at, target: None });
+                    return;
+                }
+                Err(Code::AGAIN) => return self.unchecked.push(at),
+                Err(_) => batch.outcome = Err(RmaFault::Transfer),
+            }
+        }
+        let Batch { channel, tag, outcome, .. } = self.batches.remove(at);
+        if let Some(lane) = self.lanes.get_mut(&channel) {
+            lane.batches -= 1;
+            if lane.batches == 0 {
+                self.lanes.remove(&channel);
+            }
+        }
+        if let Some(stream) = streams.find(channel).filter(|stream| stream.state != State::Ended) {
+            sink.transferred(stream.token, tag, outcome);
+        }
+    }
+
+    /// Whether a channel has anything under way, with this key of its peer's or with any.
+    pub(super) fn is_busy(&self, channel: Id, key: Option<u64>) -> bool {
+        let uses = |key| self.batches.iter().any(|(_, batch)| batch.channel == channel && batch.remote_key == key);
+        self.lanes.contains_key(&channel) && key.is_none_or(uses)
+    }
+
+    pub(super) fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.batches.iter().map(|(_, batch)| batch.peer)
+    }
+
+    /// The channels whose transfers use an exposure.
+    pub(super) fn users(&self, exposure: &Arc<Exposure>) -> Vec<Id> {
+        let batches = self.batches.iter().take_while(|_| Arc::strong_count(exposure) > 1);
+        batches.filter(|(_, batch)| batch.uses(exposure)).map(|(_, batch)| batch.channel).collect()
+    }
+
+    /// Notes that a channel's own endpoint is closed, so that its transfers touch no memory. Their completions may never
+    /// come.
+    pub(super) fn cancel(&mut self, channel: Id, streams: &mut Streams) {
+        let Some(lane) = self.lanes.remove(&channel) else { return };
+        streams.ledger.refund(lane.pieces.len());
+        self.batches.iter_mut().filter(|(_, batch)| batch.channel == channel).for_each(|(_, batch)| batch.local = None);
+    }
+
+    /// Waits until the adapter has finished with an exposure. On an endpoint that all peers share, nothing can cut that
+    /// short. The completions are kept for the next poll.
+    pub(super) fn settle(&mut self, exposure: &Arc<Exposure>, streams: &mut Streams) {
+        if Arc::strong_count(exposure) == 1 {
+            return;
+        }
+        let pieces = self.pieces.iter().filter(|(_, piece)| self.batches[piece.batch].uses(exposure));
+        let mut awaited: HashSet<_> = pieces.map(|(place, _)| LABEL | place as u32).collect();
+        let deadline = Instant::now() + LONGEST_SETTLING;
+        while !awaited.is_empty() {
+            if Instant::now() > deadline {
+                tracing::error!("the adapter neither finishes nor fails an RMA, and may still be using its region");
+                break;
+            }
+            streams.buffers.save_completions();
+            streams.buffers.completions().saved_labels().for_each(|label| _ = awaited.remove(&label));
+        }
+        self.batches.iter_mut().filter(|(_, batch)| batch.uses(exposure)).for_each(|(_, batch)| batch.local = None);
+    }
+
+    /// Tries again what the provider refused.
+    pub(super) fn tend(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
+        let unchecked = std::mem::take(&mut self.unchecked);
+        let before = unchecked.len();
+        unchecked.into_iter().for_each(|batch| self.conclude(batch, streams, sink));
+        let mut any = self.unchecked.len() < before;
+        for id in self.refused.drain(..) {
+            any |= streams.find(id).is_some_and(|stream| stream.unblock(sink));
+        }
+        any
+    }
+
+    pub(super) fn arm(&self) -> Rest {
+        if self.refused.is_empty() && self.unchecked.is_empty() { Rest::UntilSignalled } else { Rest::For(RETRY) }
+    }
+}
+
+impl Batch {
+    fn uses(&self, exposure: &Arc<Exposure>) -> bool {
+        self.local.as_ref().is_some_and(|local| Arc::ptr_eq(local, exposure))
+    }
+}
+
+impl Extras for Transfers {
+    fn finished(&mut self, label: u32, outcome: Outcome, streams: &mut Streams, sink: &mut dyn Sink) {
+        let place = (label & !LABEL) as usize;
+        let Some(Piece { batch: at, target }) = self.pieces.try_remove(place) else { return };
+        let batch = &mut self.batches[at];
+        let channel = batch.channel;
+        if let Some(lane) = self.lanes.get_mut(&channel) {
+            lane.pieces.iter().position(|&other| other == place).map(|found| lane.pieces.swap_remove(found));
+            lane.bytes -= target.as_ref().map_or(0, |(_, range)| range.end - range.start);
+            streams.ledger.refund(1);
+        }
+        // The range and the right were checked against the grant, so an adapter that refuses has lost the key. On a
+        // connection it then takes no more work, and software fails only when its connection does.
+        let has_connection = streams.find(channel).is_some_and(|it| matches!(it.route, Some((_, NO_PEER)) | None));
+        let is_aliased = batch.pulse.is_some() || target.is_none();
+        let lost = outcome.err().filter(|code| has_connection || is_aliased || code.is_lost_peer());
+        batch.outcome = batch.outcome.and(match outcome {
+            Err(_) if lost.is_some() => Err(RmaFault::Transfer),
+            Err(_) => Err(RmaFault::Handle),
+            Ok(()) if target.is_none() && self.fixtures[place].pulse.load(Ordering::Acquire) == 0 => {
+                Err(RmaFault::Handle)
+            }
+            Ok(()) => Ok(()),
+        });
+        batch.unfinished -= 1;
+        if batch.unfinished == 0 {
+            self.conclude(at, streams, sink);
+        }
+        match lost {
+            Some(code) => streams.fail(channel, cause_of(code, "finish an RMA")),
+            None => _ = streams.find(channel).map(|stream| stream.unblock(sink)),
+        }
+        if !self.refused.is_empty() {
+            self.tend(streams, sink);
+        }
+    }
+}
