@@ -1,5 +1,6 @@
-//! The `fabricci` command: `info` lists devices, and `perf` measures them.
+//! The `fabricci` command: `info` lists devices, `check` tries them, and `perf` measures them.
 
+mod check;
 mod info;
 mod perf;
 
@@ -8,12 +9,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Lists and measures the links of the fabricci messaging library.
+/// Lists, checks and measures the links of the fabricci messaging library.
 #[derive(Parser)]
 #[command(name = "fabricci", version)]
 enum Command {
     /// List the devices, libfabric's providers, and what is unavailable
     Info(info::Options),
+    /// Try messages, RMA, a killed peer and deregistration, on this host or between two
+    #[command(after_help = check::EXAMPLES)]
+    Check(check::Options),
     /// Measure latency, rate or bandwidth between two processes
     #[command(after_help = perf::EXAMPLES)]
     Perf(Box<perf::Options>),
@@ -22,6 +26,7 @@ enum Command {
 fn main() -> ExitCode {
     let (who, outcome) = match Command::parse() {
         Command::Info(options) => ("fabricci info", info::run(&options)),
+        Command::Check(options) => ("fabricci check", check::run(&options)),
         Command::Perf(options) if options.is_server() => ("fabricci perf (server)", perf::serve(&options)),
         Command::Perf(options) => ("fabricci perf", perf::measure(&options)),
     };

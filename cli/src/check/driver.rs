@@ -1,0 +1,153 @@
+//! The worker that runs a check, and the moves that the checks share.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use fabricci::{Completion, Connection, Endpoint, Inbox, Message, OwnedEvent, RemoteHandle, Rma};
+
+use super::job::Check;
+use super::orders::{self, Memory, Order, REGION_LEN, WINDOW, pattern};
+use super::worker::step;
+use super::{opener, scenarios};
+
+/// The context of an order's send.
+const ORDER: u64 = u64::MAX;
+
+/// A connection to a responder.
+pub struct Peer<'a> {
+    pub endpoint: &'a Endpoint,
+    pub inbox: Inbox,
+    uri: &'a str,
+}
+
+/// Memory that a responder has lent.
+pub struct Loan {
+    pub memory: Memory,
+    pub handle: RemoteHandle,
+    /// What it should hold, in the order that RMA sees.
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Write,
+    Read,
+}
+
+pub fn run(endpoint: &Endpoint, check: Check, uris: &[String]) -> Result<String> {
+    step("connecting");
+    let mut peers = uris.iter().map(|uri| Peer::connect(endpoint, uri)).collect::<Result<Vec<_>>>()?;
+    let outcome = match (check, &mut peers[..]) {
+        (Check::Messages, [peer]) => scenarios::messages::run(peer),
+        (Check::Rma, [peer]) => scenarios::rma::run(peer),
+        (Check::KilledPeer, [bystander, victim]) => scenarios::killed_peer::run(bystander, victim),
+        (Check::Deregistration, [peer]) => scenarios::deregistration::run(peer),
+        _ => bail!("the check has the wrong number of peers"),
+    };
+    let seen = outcome.inspect_err(|error| peers.iter().for_each(|it| orders::tell_failure(it.connection(), error)))?;
+    step("saying goodbye");
+    peers[0].ask(&Order::Finish).map(|_| seen)
+}
+
+/// Checks every byte, and names the first that is wrong.
+pub fn compare(what: &str, found: &[u8], expected: &[u8]) -> Result<()> {
+    ensure!(found.len() == expected.len(), "{what} has {} bytes, and not {}", found.len(), expected.len());
+    if found == expected {
+        return Ok(());
+    }
+    let mut wrong = (0..found.len()).filter(|&at| found[at] != expected[at]);
+    let first = wrong.next().unwrap_or_default();
+    bail!("{what} is wrong in {} of {} bytes, from byte {first}", 1 + wrong.count(), found.len())
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Write, Self::Read];
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Write { "write" } else { "read" }
+    }
+}
+
+impl<'a> Peer<'a> {
+    fn connect(endpoint: &'a Endpoint, uri: &'a str) -> Result<Self> {
+        Ok(Self { endpoint, inbox: opener::connect(endpoint, uri)?, uri })
+    }
+
+    /// A further connection to the same responder.
+    pub fn another(&self) -> Result<Self> {
+        Self::connect(self.endpoint, self.uri)
+    }
+
+    pub fn connection(&self) -> &Connection {
+        self.inbox.connection()
+    }
+
+    pub fn tell(&self, order: &Order) -> Result<()> {
+        Ok(self.connection().send_silent(&serde_json::to_vec(order)?, ORDER)?)
+    }
+
+    pub fn answer(&mut self) -> Result<Message> {
+        orders::receive(&mut self.inbox)
+    }
+
+    /// The answer, if it has come.
+    pub fn answer_so_far(&mut self) -> Result<Option<Message>> {
+        match self.inbox.try_recv() {
+            Err(fabricci::Error::Empty) => Ok(None),
+            Ok(None) => self.answer().map(Some),
+            received => received?.map(orders::unless_failure).transpose(),
+        }
+    }
+
+    pub fn ask(&mut self, order: &Order) -> Result<Message> {
+        self.tell(order)?;
+        self.answer()
+    }
+
+    pub fn borrow(&mut self, memory: Memory) -> Result<Loan> {
+        let handle = RemoteHandle::from_bytes(&self.ask(&Order::Lend(memory))?)?;
+        Ok(Loan { memory, handle, bytes: as_lent(memory, pattern(0)) })
+    }
+
+    pub fn start(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> fabricci::Result<()> {
+        match direction {
+            Direction::Write => self.connection().write(rma, completion),
+            Direction::Read => self.connection().read(rma, completion),
+        }
+    }
+
+    /// The next result of an operation on this connection, with its context.
+    pub fn completion(&self) -> Result<(u64, fabricci::Result<()>)> {
+        loop {
+            if let Some(completion) = self.sort(self.endpoint.wait_event())? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Checks that no operation completes a second time.
+    pub fn expect_no_completion(&self) -> Result<()> {
+        while let Some(event) = self.endpoint.wait_event_timeout(Duration::from_millis(20)) {
+            ensure!(self.sort(event)?.is_none(), "an operation completed twice");
+        }
+        Ok(())
+    }
+
+    fn sort(&self, event: OwnedEvent) -> Result<Option<(u64, fabricci::Result<()>)>> {
+        match event {
+            // The wait for that order's answer fails too, and says why.
+            OwnedEvent::Send { context: ORDER, .. } => Ok(None),
+            OwnedEvent::Send { connection, context, result, .. } if connection == *self.connection() => {
+                Ok(Some((context, result)))
+            }
+            OwnedEvent::DeviceFailed { error, .. } => bail!(error),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// A region's bytes in the order that RMA sees.
+pub fn as_lent(memory: Memory, region: &[u8]) -> Vec<u8> {
+    let is_window = memory == Memory::Window && region.len() == REGION_LEN;
+    if is_window { WINDOW.map(|range| &region[range]).concat() } else { region.to_vec() }
+}

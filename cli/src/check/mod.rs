@@ -1,0 +1,72 @@
+//! `fabricci check`: tries what a program relies on, over a site's own hardware.
+//!
+//! A provider may hang or abort in any call. So the command itself only supervises: it never calls the library, and every
+//! endpoint is in a worker process. In each check a *driver* gives orders to *responders*, and judges what happens. The
+//! checks run side by side. Between two hosts the server has the responders, and the two *openers* pass their URIs.
+
+mod driver;
+mod job;
+mod opener;
+mod orders;
+mod place;
+mod process;
+mod report;
+mod responder;
+mod scenarios;
+mod supervisor;
+mod worker;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+
+use supervisor::Supervisor;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  fabricci check ofi://efa/
+  fabricci check --listen verbs://node1:5555
+  fabricci check --connect verbs://node1:5555 --json";
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("role").required(true).args(["uri", "listen", "connect", "parent"])))]
+pub struct Options {
+    /// Check between processes of this host, on the device of this address
+    #[arg(value_name = "URI")]
+    uri: Option<String>,
+    /// Print this server's URI, serve one client's checks, and exit
+    #[arg(long, value_name = "URI")]
+    listen: Option<String>,
+    /// Check against the server at URI
+    #[arg(long, value_name = "URI")]
+    connect: Option<String>,
+    /// The client's own address [default: the one that faces the server]
+    #[arg(long, value_name = "URI", conflicts_with_all = ["uri", "listen"])]
+    bind: Option<String>,
+    /// Talk only to a peer that has the key in this file
+    #[arg(long, value_name = "PATH")]
+    key_file: Option<PathBuf>,
+    /// Fail whatever has not ended by then. A server counts from its client's arrival
+    #[arg(long, value_name = "SECONDS", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Print one JSON object on each line
+    #[arg(long)]
+    json: bool,
+    /// Be a worker of this process, and never outlive it
+    #[arg(long, hide = true)]
+    parent: Option<i32>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let supervisor = Supervisor::new(Duration::from_secs(options.timeout.into()), options.key_file.clone());
+    let report = match options {
+        Options { uri: Some(uri), .. } => supervisor.check_locally(uri)?,
+        Options { listen: Some(uri), .. } => supervisor.serve(uri)?,
+        Options { connect: Some(uri), .. } => supervisor.check_against(uri, options.bind.as_deref())?,
+        Options { parent, .. } => return worker::run(*parent),
+    };
+    report.print(options.json)?;
+    report.outcome()
+}

@@ -1,0 +1,77 @@
+//! The verdicts and the provider's details, as text or JSON.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::job::{self, Device, Methods};
+
+pub struct Report {
+    pub device: Device,
+    pub methods: Option<Methods>,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    pub check: &'static str,
+    /// What was seen, or the cause of the failure.
+    pub verdict: Result<String, String>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    check: &'a str,
+    result: &'a str,
+    detail: &'a str,
+    #[serde(flatten)]
+    device: &'a Device,
+    rma_methods: &'a Option<Methods>,
+}
+
+/// A peer's words may be in it.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+impl Report {
+    pub fn print(&self, json: bool) -> io::Result<()> {
+        let mut output = io::stdout().lock();
+        if !json {
+            self.print_details(&mut output)?;
+        }
+        self.rows.iter().try_for_each(|Row { check, verdict }| {
+            let (result, detail) = verdict.as_ref().map_or_else(|cause| ("fail", cause), |seen| ("pass", seen));
+            if json {
+                let line = Line { check, result, detail, device: &self.device, rma_methods: &self.methods };
+                job::write_line(&mut output, &line)
+            } else {
+                writeln!(output, "{result}  {check:<14}  {}", printable(detail))
+            }
+        })
+    }
+
+    fn print_details(&self, output: &mut impl Write) -> io::Result<()> {
+        let Device { transport, provider, device, libfabric, capabilities } = self.device.clone();
+        let of_device = [
+            ("transport", transport),
+            ("provider", provider),
+            ("device", device),
+            ("libfabric", libfabric),
+            ("capabilities", capabilities.map(|names| names.join(","))),
+        ];
+        let methods = self.methods.iter().flatten().map(|(method, uses)| {
+            ("RMA method", Some(format!("{method}, for {}", Vec::from_iter(uses.iter().cloned()).join(", "))))
+        });
+        for (name, value) in of_device.into_iter().chain(methods) {
+            writeln!(output, "{name:<12}  {}", printable(value.as_deref().unwrap_or("-")))?;
+        }
+        writeln!(output)
+    }
+
+    pub fn outcome(&self) -> Result<()> {
+        let failures: Vec<_> = self.rows.iter().filter_map(|row| Some((row.check, row.verdict.as_ref().err()?))).collect();
+        let Some((check, cause)) = failures.first() else { return Ok(()) };
+        bail!("{} of {} checks failed; {check}: {}", failures.len(), self.rows.len(), printable(cause))
+    }
+}

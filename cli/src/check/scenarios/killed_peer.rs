@@ -1,0 +1,40 @@
+//! A peer that is killed in mid-transfer is reported as lost, and takes nothing else with it.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use fabricci::{Access, DisconnectReason};
+
+use super::messages::echo;
+use super::stream::{OURS, Stream};
+use crate::check::driver::{Direction, Peer};
+use crate::check::orders::{Memory, Order, pattern};
+use crate::check::responder::region_holding;
+use crate::check::worker::step;
+
+pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
+    step("starting writes to the peer that is to die");
+    let local = region_holding(victim.endpoint, Memory::Registered, pattern(OURS), Access::Local)?;
+    let loan = victim.borrow(Memory::Registered)?;
+    let mut stream = Stream::start(victim, Direction::Write, &local, &loan)?;
+
+    step("waiting for the writes to a killed peer to fail");
+    victim.tell(&Order::Die)?;
+    let start = Instant::now();
+    while stream.is_flowing() {
+        stream.advance(&local)?;
+    }
+    stream.drain(Some(&local))?;
+
+    step("waiting for the killed peer's last message, and its end");
+    victim.answer()?;
+    ensure!(victim.inbox.recv()?.is_none(), "a message came that the peer never sent");
+    let (reason, seconds) = (victim.inbox.reason(), start.elapsed().as_secs_f64());
+    let reported = reason.map(|reason| reason.to_string()).unwrap_or_default();
+    ensure!(reason == Some(DisconnectReason::Lost), "its death was reported after {seconds:.1} s as: {reported}");
+    ensure!(victim.connection().send_blocking(b"").is_err(), "a send to the dead peer succeeded");
+
+    step("echoing through another peer, after the death");
+    echo(bystander, &[8, 100_000])?;
+    Ok(format!("the death was noticed within {:.1} s, its writes failed, and another peer carried on", seconds + 0.05))
+}

@@ -1,0 +1,97 @@
+//! Reads and writes change just the bytes that they name, between every kind of memory.
+
+use anyhow::Result;
+use fabricci::{Access, Completion, Region, Rma};
+
+use crate::check::driver::{Direction, Loan, Peer, as_lent, compare};
+use crate::check::job::{Methods, Note};
+use crate::check::orders::{Memory, Order, REGION_LEN, pattern};
+use crate::check::responder::region_holding;
+use crate::check::worker::{say, step};
+
+/// Ours, and the peer's.
+const PAIRS: [(Memory, Memory); 5] = [
+    (Memory::Allocated, Memory::Allocated),
+    (Memory::Registered, Memory::Allocated),
+    (Memory::Allocated, Memory::Registered),
+    (Memory::Registered, Memory::Registered),
+    (Memory::Registered, Memory::Window),
+];
+const PAGE_LEN: usize = 32 << 10;
+
+enum Shape {
+    Range { ours: usize, theirs: usize, len: usize },
+    Pages { ours: Vec<u32>, theirs: Vec<u32> },
+}
+
+impl Shape {
+    fn all() -> [(&'static str, Self); 3] {
+        // An odd stride never comes to a page twice.
+        let pages = |stride| (0..48).map(|index| (1 + index * stride) % (REGION_LEN / PAGE_LEN) as u32).collect();
+        [
+            ("short ranges", Self::Range { ours: 3, theirs: 4093, len: 7 }),
+            ("long ranges", Self::Range { ours: 5, theirs: 1001, len: REGION_LEN - 5000 }),
+            ("pages", Self::Pages { ours: pages(11), theirs: pages(27) }),
+        ]
+    }
+
+    fn rma<'a>(&'a self, local: &'a Region, loan: &Loan) -> Rma<'a> {
+        match self {
+            &Self::Range { ours, theirs, len } => {
+                Rma::new(local, loan.handle, len).local_offset(ours).remote_offset(theirs as u64)
+            }
+            Self::Pages { ours, theirs } => Rma::pages(local, loan.handle, PAGE_LEN, ours, theirs),
+        }
+    }
+
+    /// Our offset, the peer's and the length of each piece.
+    fn pieces(&self) -> Vec<(usize, usize, usize)> {
+        let start = |&page: &u32| page as usize * PAGE_LEN;
+        match self {
+            &Self::Range { ours, theirs, len } => vec![(ours, theirs, len)],
+            Self::Pages { ours, theirs } => ours.iter().zip(theirs).map(|(a, b)| (start(a), start(b), PAGE_LEN)).collect(),
+        }
+    }
+}
+
+pub fn run(peer: &mut Peer<'_>) -> Result<String> {
+    let (mut methods, mut count) = (Methods::new(), 0);
+    for (ours, theirs) in PAIRS {
+        step(format!("making {} memory here, and {} memory there", ours.name(), theirs.name()));
+        let local = region_holding(peer.endpoint, ours, pattern(0), Access::Local)?;
+        let mut loan = peer.borrow(theirs)?;
+        for (name, shape) in Shape::all() {
+            for direction in Direction::BOTH {
+                step(format!("a {} of {name}, {} here and {} there", direction.name(), ours.name(), theirs.name()));
+                count += 1;
+                transfer(peer, direction, &shape, (&local, pattern(count)), &mut loan)?;
+                if let Some(method) = peer.connection().rma_method() {
+                    methods.entry(method.to_string()).or_default().insert(format!("{} {name}", theirs.name()));
+                    say(&Note::Methods(methods.clone()));
+                }
+            }
+        }
+    }
+    Ok(format!("{count} reads and writes of ranges and pages changed the right bytes and no others"))
+}
+
+/// Fills the local region with `bytes`, makes one transfer, and checks both sides.
+fn transfer(
+    peer: &mut Peer<'_>,
+    direction: Direction,
+    shape: &Shape,
+    (local, bytes): (&Region, &[u8]),
+    loan: &mut Loan,
+) -> Result<()> {
+    local.copy_in(0, bytes)?;
+    // The order is the completion message, so the bytes must be in place by the time that arrives.
+    let show = serde_json::to_vec(&Order::Show)?;
+    peer.start(direction, shape.rma(local, loan).message(&show), Completion::Blocking)?;
+    let (found, mut expected) = (local.to_vec()?, bytes.to_vec());
+    for (ours, theirs, len) in shape.pieces() {
+        let (ours, theirs) = (&mut expected[ours..][..len], &mut loan.bytes[theirs..][..len]);
+        if direction == Direction::Write { theirs.copy_from_slice(ours) } else { ours.copy_from_slice(theirs) }
+    }
+    compare("our memory", &found, &expected)?;
+    compare("the peer's memory", &as_lent(loan.memory, &peer.answer()?), &loan.bytes)
+}
