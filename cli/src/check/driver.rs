@@ -94,8 +94,8 @@ impl<'a> Peer<'a> {
     pub fn answer_so_far(&mut self) -> Result<Option<Message>> {
         match self.inbox.try_recv() {
             Err(fabricci::Error::Empty) => Ok(None),
-            Ok(None) => self.answer().map(Some),
-            received => received?.map(orders::unless_failure).transpose(),
+            Ok(Some(message)) => orders::unless_failure(message).map(Some),
+            _ => self.answer().map(Some),
         }
     }
 

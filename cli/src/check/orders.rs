@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use fabricci::{ConnectRequest, Connection, Inbox, Message};
 use serde::{Deserialize, Serialize};
 
@@ -85,10 +85,9 @@ pub fn screen(request: ConnectRequest) -> Result<Option<ConnectRequest>> {
 
 /// The next message. The peer's failure or end is an error.
 pub fn receive(inbox: &mut Inbox) -> Result<Message> {
-    match (inbox.recv()?, inbox.reason()) {
-        (Some(message), _) => unless_failure(message),
-        (None, Some(reason)) => bail!(reason),
-        (None, None) => bail!("the connection has ended"),
+    match (inbox.recv(), inbox.reason()) {
+        (_, Some(reason)) => bail!(reason),
+        (received, None) => unless_failure(received?.context("the connection has ended")?),
     }
 }
 

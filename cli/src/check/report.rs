@@ -70,7 +70,8 @@ impl Report {
     }
 
     pub fn outcome(&self) -> Result<()> {
-        let failures: Vec<_> = self.rows.iter().filter_map(|row| Some((row.check, row.verdict.as_ref().err()?))).collect();
+        let failures: Vec<_> =
+            self.rows.iter().filter_map(|row| Some((row.check, row.verdict.as_ref().err()?))).collect();
         let Some((check, cause)) = failures.first() else { return Ok(()) };
         bail!("{} of {} checks failed; {check}: {}", failures.len(), self.rows.len(), printable(cause))
     }

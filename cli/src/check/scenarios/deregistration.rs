@@ -79,7 +79,8 @@ impl<'a> Round<'a> {
 
         self.local.copy_in(0, pattern(OURS))?;
         for direction in Direction::BOTH {
-            match self.peer.start(direction, Rma::new(&self.local, self.loan.handle, REGION_LEN), Completion::Blocking) {
+            match self.peer.start(direction, Rma::new(&self.local, self.loan.handle, REGION_LEN), Completion::Blocking)
+            {
                 Ok(()) => bail!("a {} with the stale handle succeeded", direction.name()),
                 Err(error) => errors.push(error),
             }

@@ -28,7 +28,7 @@ pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
 
     step("waiting for the killed peer's last message, and its end");
     victim.answer()?;
-    ensure!(victim.inbox.recv()?.is_none(), "a message came that the peer never sent");
+    ensure!(victim.answer().is_err(), "a message came that the peer never sent");
     let (reason, seconds) = (victim.inbox.reason(), start.elapsed().as_secs_f64());
     let reported = reason.map(|reason| reason.to_string()).unwrap_or_default();
     ensure!(reason == Some(DisconnectReason::Lost), "its death was reported after {seconds:.1} s as: {reported}");
@@ -36,5 +36,5 @@ pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
 
     step("echoing through another peer, after the death");
     echo(bystander, &[8, 100_000])?;
-    Ok(format!("the death was noticed within {:.1} s, its writes failed, and another peer carried on", seconds + 0.05))
+    Ok(format!("the death was noticed after {seconds:.1} s, the writes failed, and another peer carried on"))
 }

@@ -27,7 +27,7 @@ enum Shape {
 impl Shape {
     fn all() -> [(&'static str, Self); 3] {
         // An odd stride never comes to a page twice.
-        let pages = |stride| (0..48).map(|index| (1 + index * stride) % (REGION_LEN / PAGE_LEN) as u32).collect();
+        let pages = |stride: u32| (0..48).map(|index| (1 + index * stride) % (REGION_LEN / PAGE_LEN) as u32).collect();
         [
             ("short ranges", Self::Range { ours: 3, theirs: 4093, len: 7 }),
             ("long ranges", Self::Range { ours: 5, theirs: 1001, len: REGION_LEN - 5000 }),
@@ -49,7 +49,9 @@ impl Shape {
         let start = |&page: &u32| page as usize * PAGE_LEN;
         match self {
             &Self::Range { ours, theirs, len } => vec![(ours, theirs, len)],
-            Self::Pages { ours, theirs } => ours.iter().zip(theirs).map(|(a, b)| (start(a), start(b), PAGE_LEN)).collect(),
+            Self::Pages { ours, theirs } => {
+                ours.iter().zip(theirs).map(|(a, b)| (start(a), start(b), PAGE_LEN)).collect()
+            }
         }
     }
 }
