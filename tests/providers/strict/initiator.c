@@ -6,6 +6,9 @@
 /* How many pieces of one read or write may be unanswered. */
 #define WINDOW 4
 #define HOLD_BACK_US 500
+/* A real adapter finishes or fails every read and write, whatever the peer's program does. Ours stops with its
+ * process, so the best that we can do is to fail one that has had no answer for this long. */
+#define UNANSWERED_US 4000000
 
 static size_t piece_count(const struct operation *operation) { return MAX(1, howmany(operation->len, PIECE_SIZE)); }
 
@@ -53,6 +56,7 @@ void begin(struct endpoint *endpoint, struct operation *operation) {
     operation->link = endpoint->peers->peers[operation->peer].link;
     if (operation->kind != FI_SEND && !writes_in_order(endpoint) && one_in_four(endpoint))
         operation->start_time = microseconds() + HOLD_BACK_US;
+    operation->answer_time = microseconds();
     TAILQ_INSERT_TAIL(&endpoint->transmits, operation, in_endpoint);
     endpoint->transmit_count++;
     /* An injected message must not wait for the thread, as the process may be about to end. */
@@ -72,6 +76,11 @@ uint64_t transmit(struct endpoint *endpoint) {
             next_start = MIN(next_start, operation->start_time);
             continue;
         }
+        if (operation->kind != FI_SEND && now > operation->answer_time + UNANSWERED_US) {
+            operation->error = profile.bad_key_error;
+            finish(endpoint, operation, 0);
+            continue;
+        }
         send_pieces(endpoint, operation);
         if (operation->error && operation->pieces_answered == operation->pieces_sent) finish(endpoint, operation, 0);
     }
@@ -84,6 +93,7 @@ void take_answer(struct endpoint *endpoint, const struct header *header, const c
         if (operation->id == header->id) break;
     if (!operation) return;
     endpoint->peers->peers[operation->peer].has_answered = true;
+    operation->answer_time = microseconds();
     operation->error = operation->error ?: header->error;
     if (operation->kind == FI_READ) {
         check_local_regions(endpoint, operation);

@@ -92,6 +92,7 @@ struct operation {
     size_t peer; /* an index in the address vector */
     uint64_t link, address, key;
     uint64_t start_time;
+    uint64_t answer_time; /* of the last answer, or else of the call */
     size_t pieces_sent, pieces_answered;
     int error;
     bool abandoned; /* it will never finish */
