@@ -47,6 +47,11 @@ fn only_endpoint(cause: &str) -> [&str; 5] {
     [cause, "not run", "not run", "not run", "not run"]
 }
 
+fn has_method(row: &Value, ours: &str, theirs: &str, method: &str) -> bool {
+    let pages = json!({ "ours": ours, "theirs": theirs, "shape": "pages", "write": method, "read": method });
+    row["rma_methods"].as_array().unwrap().contains(&pages)
+}
+
 fn scratch(name: &str) -> PathBuf {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("check").join(name);
     let _ = std::fs::remove_dir_all(&folder);
@@ -71,12 +76,12 @@ fn every_check_passes_locally_and_names_the_device() {
         let details = ["transport", "provider", "device", "libfabric"].map(|key| &rows[2][key]);
         if uri == "sm://" {
             assert_eq!(json!(details), json!(["sm", null, "sm", null]));
-            assert!(rows[2]["rma_methods"]["copy"].as_array().unwrap().contains(&json!("allocated pages")));
+            assert!(has_method(&rows[2], "allocated", "allocated", "copy"));
         } else {
             let (major, minor) = fabricci::libfabric().unwrap().version;
             assert_eq!(json!(details), json!(["tcp", "tcp", "lo", format!("{major}.{minor}")]));
         }
-        assert!(rows[2]["rma_methods"]["frames"].as_array().unwrap().contains(&json!("window pages")));
+        assert!(has_method(&rows[2], "registered", "window", "frames"));
         assert!(rows[2]["capabilities"].as_array().unwrap().contains(&json!("msg")));
     }
 }
@@ -93,7 +98,11 @@ fn a_connectionless_provider_passes_with_its_slow_notice_of_death() {
 fn the_text_has_a_line_for_each_check_and_no_socket_file_is_left() {
     let folder = scratch("ipc");
     let lines = start(check("").arg(format!("ipc://{}/socket", folder.display()))).succeeds();
-    for start in CHECKS.map(|name| format!("pass  {name} ")).into_iter().chain(["RMA method    copy".into()]) {
+    for start in CHECKS
+        .map(|name| format!("pass  {name} "))
+        .into_iter()
+        .chain(["RMA method    allocated here, allocated there: short ranges by copy".into()])
+    {
         assert!(lines.iter().any(|line| line.starts_with(&start)), "{start}: {lines:#?}");
     }
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), 0);
@@ -187,8 +196,10 @@ fn a_hang_in_mid_transfer_fails_just_its_check() {
     let Some(mut command) = with_faulty_copies("stall", "for (;;) pause();", "sm:// --json --timeout 10") else {
         return;
     };
-    let late = "timed out";
-    expect(start(&mut command), [PASS, PASS, "long ranges, allocated here and registered there: the", late, late]);
+    expect(
+        start(&mut command),
+        [PASS, PASS, "long ranges, allocated here and registered there: the", PASS, "timed out"],
+    );
 }
 
 #[test]
@@ -196,8 +207,8 @@ fn a_crash_on_the_server_fails_just_its_check_on_both_sides() {
     let Some(mut command) = with_faulty_copies("crash", "abort();", "--listen sm:// --json") else { return };
     let mut server = start(&mut command);
     let client = start(&mut check(&format!("--connect {} --json", server.line())));
-    expect(client, [PASS, PASS, "a write of long ranges", "starting writes", "takes back registered memory"]);
-    expect(server, [PASS, PASS, "SIGABRT", "SIGABRT", "SIGABRT"]);
+    expect(client, [PASS, PASS, "a write of long ranges", PASS, "takes back registered memory"]);
+    expect(server, [PASS, PASS, "SIGABRT", PASS, "SIGABRT"]);
 }
 
 /// How a responder breaks its word. All of them close in order when they are told to die.

@@ -1,6 +1,5 @@
 //! What the supervisor and its workers tell each other, as lines of JSON on the worker's standard input.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
 
@@ -82,8 +81,17 @@ pub struct Device {
     pub capabilities: Option<Vec<String>>,
 }
 
-/// Each RMA method that was used, with the kinds of transfer that used it.
-pub type Methods = BTreeMap<String, BTreeSet<String>>;
+/// How one kind of transfer moved.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Method {
+    pub ours: String,
+    pub theirs: String,
+    pub shape: String,
+    pub write: Option<String>,
+    pub read: Option<String>,
+}
+
+pub type Methods = Vec<Method>;
 
 pub fn write_line(mut output: impl Write, value: &impl Serialize) -> io::Result<()> {
     output.write_all((serde_json::to_string(value)? + "\n").as_bytes())

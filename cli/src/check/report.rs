@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::job::{self, Device, Methods};
+use super::job::{self, Device, Method, Methods};
 
 pub struct Report {
     pub device: Device,
@@ -34,6 +34,11 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+fn describe(method: &Method) -> String {
+    let [write, read] = [&method.write, &method.read].map(|name| name.as_deref().unwrap_or("-"));
+    format!("{} by {}", method.shape, if write == read { write.into() } else { format!("{write} (reads by {read})") })
+}
+
 impl Report {
     pub fn print(&self, json: bool) -> io::Result<()> {
         let mut output = io::stdout().lock();
@@ -60,8 +65,11 @@ impl Report {
             ("libfabric", libfabric),
             ("capabilities", capabilities.map(|names| names.join(","))),
         ];
-        let methods = self.methods.iter().flatten().map(|(method, uses)| {
-            ("RMA method", Some(format!("{method}, for {}", Vec::from_iter(uses.iter().cloned()).join(", "))))
+        let pairs =
+            self.methods.as_deref().unwrap_or_default().chunk_by(|a, b| (&a.ours, &a.theirs) == (&b.ours, &b.theirs));
+        let methods = pairs.map(|pair| {
+            let shapes = Vec::from_iter(pair.iter().map(describe)).join(", ");
+            ("RMA method", Some(format!("{} here, {} there: {shapes}", pair[0].ours, pair[0].theirs)))
         });
         for (name, value) in of_device.into_iter().chain(methods) {
             writeln!(output, "{name:<12}  {}", printable(value.as_deref().unwrap_or("-")))?;

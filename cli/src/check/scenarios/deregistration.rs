@@ -44,7 +44,7 @@ pub fn run(control: &mut Peer<'_>) -> Result<String> {
 impl<'a> Round<'a> {
     fn new(control: &Peer<'a>, memory: Memory) -> Result<Self> {
         let mut peer = control.another()?;
-        let local = region_holding(peer.endpoint, Memory::Registered, &vec![0; REGION_LEN], Access::Local)?;
+        let local = region_holding(peer.endpoint, memory, &vec![0; REGION_LEN], Access::Local)?;
         let loan = peer.borrow(memory)?;
         // The handle works, and the link has learnt whatever it keeps about it. The write changes nothing.
         let mut may_close = false;

@@ -14,8 +14,9 @@ use crate::check::worker::step;
 
 pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
     step("starting writes to the peer that is to die");
-    let local = region_holding(victim.endpoint, Memory::Registered, pattern(OURS), Access::Local)?;
-    let loan = victim.borrow(Memory::Registered)?;
+    // If any RMA is native, that between allocated regions is.
+    let local = region_holding(victim.endpoint, Memory::Allocated, pattern(OURS), Access::Local)?;
+    let loan = victim.borrow(Memory::Allocated)?;
     let mut stream = Stream::start(victim, Direction::Write, &local, &loan)?;
 
     step("waiting for the writes to a killed peer to fail");

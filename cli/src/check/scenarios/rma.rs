@@ -4,7 +4,7 @@ use anyhow::Result;
 use fabricci::{Access, Completion, Region, Rma};
 
 use crate::check::driver::{Direction, Loan, Peer, as_lent, compare};
-use crate::check::job::{Methods, Note};
+use crate::check::job::{Method, Methods, Note};
 use crate::check::orders::{Memory, Order, REGION_LEN, pattern};
 use crate::check::responder::region_holding;
 use crate::check::worker::{say, step};
@@ -63,15 +63,21 @@ pub fn run(peer: &mut Peer<'_>) -> Result<String> {
         let local = region_holding(peer.endpoint, ours, pattern(0), Access::Local)?;
         let mut loan = peer.borrow(theirs)?;
         for (name, shape) in Shape::all() {
-            for direction in Direction::BOTH {
+            let mut run = |direction: Direction| {
                 step(format!("a {} of {name}, {} here and {} there", direction.name(), ours.name(), theirs.name()));
                 count += 1;
                 transfer(peer, direction, &shape, (&local, pattern(count)), &mut loan)?;
-                if let Some(method) = peer.connection().rma_method() {
-                    methods.entry(method.to_string()).or_default().insert(format!("{} {name}", theirs.name()));
-                    say(&Note::Methods(methods.clone()));
-                }
-            }
+                anyhow::Ok(peer.connection().rma_method().map(|method| method.to_string()))
+            };
+            let (write, read) = (run(Direction::Write)?, run(Direction::Read)?);
+            methods.push(Method {
+                ours: ours.name().into(),
+                theirs: theirs.name().into(),
+                shape: name.into(),
+                write,
+                read,
+            });
+            say(&Note::Methods(methods.clone()));
         }
     }
     Ok(format!("{count} reads and writes of ranges and pages changed the right bytes and no others"))
