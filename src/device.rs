@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use crate::config::{self, DEFAULT_PRIORITY, Deployment, Filter, Section, SmNames};
 use crate::error::{Error, Result};
+use crate::gpu::GpuKind;
 use crate::host;
 use crate::link::{fabric, shm};
 use crate::protocol::DEFAULT_MAX_MESSAGE;
@@ -145,6 +146,19 @@ impl Device {
     /// What it can do, as libfabric's capability names in lower case, such as `msg`, `rma` and `hmem`.
     pub fn capabilities(&self) -> &[&'static str] {
         self.interface.as_ref().map_or(&["msg", "rma"], |interface| &interface.capabilities)
+    }
+
+    /// Checks that its adapter reads and writes a kind of GPU's memory by itself. If not, regions on such a GPU still
+    /// work, and their bytes are staged through the host's memory. [`gpus`](crate::gpus) says whether there are any.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] says why it does not.
+    pub fn gpu_direct(&self, kind: GpuKind) -> Result<()> {
+        let verdict = match (&self.interface, kind) {
+            (Some(interface), GpuKind::Cuda) => interface.gpu_direct.clone(),
+            (None, _) => Err("shared memory is the host's".into()),
+        };
+        verdict.map_err(|reason| Error::Unavailable { what: format!("direct access to {kind} memory"), reason })
     }
 
     /// Whether it can carry traffic.

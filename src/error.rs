@@ -50,7 +50,7 @@ pub enum Error {
         /// The section or line, and the cause.
         reason: String,
     },
-    /// This machine lacks libfabric, a provider or a device.
+    /// This machine lacks libfabric, a provider, a device or a GPU's driver.
     #[error("{what} is not available: {reason}")]
     #[non_exhaustive]
     Unavailable {
@@ -124,7 +124,7 @@ pub enum Error {
     /// The object belongs to the process that this one was forked from.
     #[error("the endpoint belongs to the parent process: open a new one after fork")]
     Forked,
-    /// The kernel or libfabric refused a call.
+    /// The kernel, libfabric or a GPU's driver refused a call.
     #[error("cannot {action}: {reason}")]
     #[non_exhaustive]
     System {
@@ -169,6 +169,12 @@ pub enum RmaFault {
     /// The link could not move the bytes.
     #[error("the link could not move the bytes")]
     Transfer,
+    /// A copy to or from the local region's GPU failed.
+    #[error("a copy to or from our GPU failed: the log has the driver's error")]
+    GpuCopy,
+    /// The same for the peer's region.
+    #[error("a copy to or from the peer's GPU failed: the peer's log has the driver's error")]
+    PeerGpuCopy,
 }
 
 /// Why a connection ended.

@@ -31,6 +31,7 @@ mod api;
 mod config;
 mod device;
 mod error;
+mod gpu;
 mod host;
 mod key;
 mod link;
@@ -44,13 +45,14 @@ mod testing;
 mod uri;
 
 pub use api::{
-    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, Inbox, Message, OwnedEvent, Progress, Region,
-    Rma, Window,
+    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, GpuMemory, Inbox, Message, OwnedEvent, Progress,
+    Region, Rma, Window,
 };
 #[doc(no_inline)]
 pub use bytes::Bytes;
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
+pub use gpu::{Gpu, GpuKind, gpus};
 pub use memory::Access;
 pub use origin::Origin;
 pub use protocol::{

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::Endpoint;
 use crate::error::{Error, Result};
+use crate::gpu::Allocation;
 use crate::memory::{Access, Backing, Memory};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
@@ -18,7 +19,8 @@ use crate::runtime::Shared;
 const PIECE: usize = 1 << 20;
 
 /// Memory that RMA can reach, from [`Endpoint::allocate`], [`adopt`](Endpoint::adopt), [`share`](Endpoint::share) or
-/// [`register`](Endpoint::register). Dropping it deregisters it.
+/// [`register`](Endpoint::register), or on a GPU from [`register_gpu`](Endpoint::register_gpu) or
+/// [`allocate_gpu`](Endpoint::allocate_gpu). Dropping it deregisters it.
 ///
 /// A peer may write it at any moment, so it gives out no safe slices. Bytes that are copied while a write
 /// lands may be a mix of old and new.
@@ -31,9 +33,10 @@ pub struct Region {
 }
 
 /// What holds the program's memory, if the region does.
-enum Owner {
+pub(super) enum Owner {
     Vec(Vec<u8>),
     Bytes(#[expect(dead_code)] Bytes),
+    Gpu(#[expect(dead_code)] Allocation),
 }
 
 impl Endpoint {
@@ -56,10 +59,9 @@ impl Endpoint {
     /// # Ok::<_, fabricci::Error>(())
     /// ```
     pub fn adopt(&self, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
+        let backing = Backing::Borrowed(NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is never null"));
         // SAFETY: the region keeps the vector, and makes no reference to its bytes, until it is deregistered.
-        let mut region = unsafe { self.register(bytes.as_mut_ptr(), bytes.len(), access) }?;
-        region.owner = Some(Owner::Vec(bytes));
-        Ok(region)
+        Ok(unsafe { Region::new(self.shared(), backing, bytes.len(), access) }?.owning(Owner::Vec(bytes)))
     }
 
     /// Makes a region of bytes that nothing may change, with no copy. Peers can read it, and we can write from it.
@@ -67,38 +69,43 @@ impl Endpoint {
         let bytes = bytes.into();
         let backing = Backing::ReadOnly(NonNull::from(&bytes[..]).cast());
         // SAFETY: the region keeps the bytes until it is deregistered.
-        let mut region = unsafe { Region::new(self.shared(), backing, bytes.len(), Access::Read) }?;
-        region.owner = Some(Owner::Bytes(bytes));
-        Ok(region)
+        Ok(unsafe { Region::new(self.shared(), backing, bytes.len(), Access::Read) }?.owning(Owner::Bytes(bytes)))
     }
 
-    /// Makes any of the caller's own memory a region.
+    /// Makes any of the caller's own memory a region, unless it is a [GPU's](Self::register_gpu).
     ///
     /// # Safety
     /// The range must stay valid until the region is deregistered or dropped, or the endpoint is dropped. It must
     /// be writable if `access` or a window lets peers write, or if it is the target of a read or of [`Region::copy_in`].
     /// No Rust reference to it may be in use while something writes it.
     pub unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
+        self.shared().check_process()?;
         check_len(len)?;
+        super::gpu::check_is_host_memory(start)?;
         let start = NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         // SAFETY: the caller keeps the range valid until the region, or its endpoint, retires it.
         unsafe { Region::new(self.shared(), Backing::Borrowed(start), len, access) }
     }
 }
 
-fn check_len(len: usize) -> Result<()> {
+pub(super) fn check_len(len: usize) -> Result<()> {
     Error::check_size("region", len, isize::MAX as usize / 2)
 }
 
 impl Region {
     /// # Safety
     /// As for [`Memory::new`].
-    unsafe fn new(shared: &Arc<Shared>, backing: Backing, len: usize, access: Access) -> Result<Self> {
+    pub(super) unsafe fn new(shared: &Arc<Shared>, backing: Backing, len: usize, access: Access) -> Result<Self> {
         // SAFETY: passed on to our caller.
         let memory = Arc::new(unsafe { Memory::new(backing, len, access, random()? | 1) });
         let secret = random()?;
         let handle = shared.enter()?.protocol.register(&memory, secret)?;
         Ok(Self { shared: Arc::clone(shared), memory, handle, owner: None })
+    }
+
+    pub(super) fn owning(mut self, owner: Owner) -> Self {
+        self.owner = Some(owner);
+        self
     }
 
     /// What a peer needs to reach this region.
@@ -121,10 +128,13 @@ impl Region {
         self.memory.access()
     }
 
-    /// Copies `bytes` into the region at `offset`.
+    /// Copies `bytes` into the region at `offset`. On a GPU this waits for the copy, but for no stream of the program's.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
         self.check_range(offset, bytes.len())?;
+        if let Some(copier) = self.memory.copier() {
+            return self.copy_to_gpu(copier, offset, bytes);
+        }
         let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
         pieces.try_for_each(|(at, piece)| {
             // SAFETY: `at` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
@@ -134,9 +144,12 @@ impl Region {
         })
     }
 
-    /// Fills `bytes` from the region at `offset`.
+    /// Fills `bytes` from the region at `offset`. On a GPU this waits for the copy, but for no stream of the program's.
     pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.check_range(offset, bytes.len())?;
+        if let Some(copier) = self.memory.copier() {
+            return self.copy_from_gpu(copier, offset, bytes);
+        }
         let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE));
         pieces.try_for_each(|(at, piece)| {
             self.shared.locked(|| self.memory.span(at, piece.len()).map(|span| span.copy_to(piece)))
@@ -162,38 +175,55 @@ impl Region {
         }
     }
 
-    /// The address of its first byte.
+    /// The address of its first byte, which for a [GPU's](Self::gpu) region the processor must not touch.
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.start()
     }
 
     /// Borrows its bytes.
     ///
+    /// # Panics
+    /// They are a GPU's.
+    ///
     /// # Safety
     /// Nothing may write the region while the slice lives: no peer, no unfinished read, and no `copy_in`.
     pub unsafe fn as_slice(&self) -> &[u8] {
         // SAFETY: the memory lives as long as we do, and the caller rules out writers.
-        unsafe { slice::from_raw_parts(self.as_ptr(), self.len()) }
+        unsafe { slice::from_raw_parts(self.host_address(), self.len()) }
     }
 
     /// Borrows its bytes for writing.
+    ///
+    /// # Panics
+    /// They are a GPU's.
     ///
     /// # Safety
     /// The region must not be a [shared](Endpoint::share) one. No peer and no unfinished RMA may use it while the slice lives. A write that failed because the peer
     /// was leaving counts as unfinished until that connection's `Disconnected` event.
     pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: the memory lives as long as we do, and the caller rules out other users.
-        unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len()) }
+        unsafe { slice::from_raw_parts_mut(self.host_address(), self.len()) }
+    }
+
+    fn host_address(&self) -> *mut u8 {
+        assert!(self.gpu().is_none(), "a GPU's memory cannot be borrowed as a slice: use copy_in and copy_out");
+        self.as_ptr()
     }
 
     /// Makes the handle stale, without waiting for any peer. For the program's own memory, our own operations that still
     /// use it fail, and once this returns nothing writes it. Allocated memory lives on until they complete.
+    /// For a GPU's memory it waits for the copies that are in flight.
     pub fn deregister(self) {}
 
     /// [Deregisters](Self::deregister) it, but keeps its memory until it is dropped: for a region that others still
     /// refer to. A second call does nothing.
     pub fn revoke(&self) {
         self.shared.if_open(|protocol| protocol.deregister(self.handle));
+        self.memory.copier().inspect(|copier| copier.drain());
+    }
+
+    pub(super) fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     pub(crate) fn memory(&self) -> &Arc<Memory> {

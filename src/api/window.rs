@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::rma::{Side, check_pieces};
 use super::{Connection, Region};
 use crate::error::{Error, Result};
+use crate::gpu::Copier;
 use crate::memory::{Access, Direction, Patchwork};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
@@ -19,6 +20,8 @@ use crate::runtime::Shared;
 pub struct Window {
     shared: Arc<Shared>,
     handle: RemoteHandle,
+    /// The region's, if that is on a GPU.
+    copier: Option<Arc<Copier>>,
 }
 
 impl Region {
@@ -45,7 +48,7 @@ impl Region {
         let ranges = Patchwork::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
         let (loan, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
         let handle = shared.enter()?.protocol.open_window(self.memory(), loan, secrets)?;
-        Ok(Window { shared: Arc::clone(shared), handle })
+        Ok(Window { shared: Arc::clone(shared), handle, copier: self.memory().copier().cloned() })
     }
 }
 
@@ -58,13 +61,15 @@ impl Window {
     /// Takes the ranges back, without waiting for the peer, whatever state that is in.
     ///
     /// Once this returns, no write through the window lands, and no read sees what is stored from then on. The peer's
-    /// unfinished transfers fail, unless all their bytes had moved. The connection and the region carry on.
+    /// unfinished transfers fail, unless all their bytes had moved. The connection and the region carry on. On a
+    /// GPU it waits for the copies that are in flight.
     pub fn revoke(self) {}
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
         self.shared.if_open(|protocol| protocol.revoke_window(self.handle));
+        self.copier.iter().for_each(|copier| copier.drain());
     }
 }
 

@@ -13,8 +13,9 @@ pub(crate) use caching::Caching;
 pub(crate) use extents::{Extent, Extents, Patchwork, up_to};
 pub use region::Access;
 pub(crate) use region::{Backing, Direction, Memory, Piece};
-#[allow(unused_imports)]
-pub(crate) use region::{Gpu, GpuKind};
 pub(crate) use slot::{Pool, Returns, Slot, SlotQueue};
 pub(crate) use span::{MAX_PARTS, Place, Places, Span, Spans};
 pub(crate) use table::Table;
+
+#[allow(unused_imports)]
+pub(crate) use crate::gpu::{Gpu, GpuKind};

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::{Caching, Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
 use crate::error::{Error, Result};
+use crate::gpu::{Batch, Copier, Gpu};
 use crate::os::mapping::Mapping;
 
 /// What peers may do with a region. Its owner may always use it as the local side of an RMA.
@@ -52,6 +53,8 @@ pub(crate) enum Backing {
     Private(Mapping),
     /// Pages that same-host peers can map.
     Shared(Plot),
+    /// The caller, until deregistration and the copier's draining. The address is a GPU's.
+    Gpu(NonNull<u8>, Arc<Copier>),
 }
 
 impl Backing {
@@ -60,19 +63,6 @@ impl Backing {
         let mapping = if aliasable { Mapping::aliasable(len.max(1)) } else { Mapping::private(len.max(1)) };
         mapping.map(Self::Private).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
-}
-
-/// The accelerator that some memory is on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Gpu {
-    pub(crate) kind: GpuKind,
-    pub(crate) ordinal: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code)]
-pub(crate) enum GpuKind {
-    Cuda,
 }
 
 /// A region's bytes. Borrowed ones are touched only under the endpoint's lock, or through their `Region`,
@@ -99,7 +89,7 @@ impl Memory {
     /// The backing must hold `len` bytes, and a borrowed one must stay valid until `retire`.
     pub(crate) unsafe fn new(backing: Backing, len: usize, access: Access, key: u64) -> Self {
         let start = match &backing {
-            Backing::Borrowed(start) | Backing::ReadOnly(start) => *start,
+            Backing::Borrowed(start) | Backing::ReadOnly(start) | Backing::Gpu(start, _) => *start,
             Backing::Kept(bytes) => NonNull::from(&bytes[..]).cast(),
             Backing::Private(mapping) => mapping.start(),
             Backing::Shared(plot) => plot.open(key),
@@ -114,6 +104,7 @@ impl Memory {
         Arc::new(unsafe { Self::new(Backing::Kept(bytes), len, Access::Local, 1) })
     }
 
+    /// The processor must not touch it if it is a [GPU's](Self::gpu).
     pub(crate) fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
@@ -136,13 +127,30 @@ impl Memory {
     }
 
     /// Where the bytes are, unless in the host's memory.
-    #[allow(dead_code)]
     pub(crate) fn gpu(&self) -> Option<Gpu> {
-        None
+        self.copier().map(|copier| copier.gpu())
+    }
+
+    #[inline]
+    pub(crate) fn copier(&self) -> Option<&Arc<Copier>> {
+        if let Backing::Gpu(_, copier) = &self.backing { Some(copier) } else { None }
+    }
+
+    /// Adds a range to a batch of our copier, unless it is out of bounds or the memory is no longer usable. The batch
+    /// must be sent, or dropped, before the memory is retired.
+    #[must_use]
+    pub(crate) fn add_to(&self, batch: &mut Batch, Extent { offset, len }: Extent) -> bool {
+        let is_valid =
+            self.copier().is_some_and(|copier| batch.is_for(copier)) && self.is_usable() && self.contains(offset, len);
+        if is_valid {
+            // SAFETY: the range is ours, and whoever retires it drains the copier before its owner has it back.
+            unsafe { batch.push(self.start().addr() as u64 + offset, len as usize) };
+        }
+        is_valid
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.backing, Backing::Borrowed(_) | Backing::ReadOnly(_))
+        matches!(self.backing, Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..))
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
@@ -160,7 +168,7 @@ impl Memory {
     /// Shuts same-host peers out. Borrowed bytes also become unusable to our own operations.
     pub(crate) fn retire(&self) {
         match &self.backing {
-            Backing::Borrowed(_) | Backing::ReadOnly(_) => self.usable.store(0, Ordering::SeqCst),
+            Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..) => self.usable.store(0, Ordering::SeqCst),
             Backing::Private(_) | Backing::Kept(_) => {}
             Backing::Shared(plot) => plot.close(),
         }
@@ -172,9 +180,10 @@ impl Memory {
         offset.checked_add(len).is_some_and(|end| end <= self.len as u64)
     }
 
-    /// The address of a range, unless it is out of bounds or the memory is no longer usable.
+    /// The address of a range, unless it is out of bounds, or the memory is no longer usable or is a GPU's.
     pub(crate) fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
-        (self.is_usable() && self.contains(offset as u64, len as u64)).then(|| self.start().wrapping_add(offset))
+        (self.is_usable() && self.copier().is_none() && self.contains(offset as u64, len as u64))
+            .then(|| self.start().wrapping_add(offset))
     }
 
     pub(crate) fn span(&self, offset: usize, len: usize) -> Option<Span<'_>> {

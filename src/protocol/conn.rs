@@ -204,7 +204,7 @@ impl Conn {
     #[inline(never)]
     fn retire_any(&mut self, hub: &mut Hub) {
         self.inbox.notices.reserve(self.tx.ops.len());
-        while self.tx.first_is_finished() {
+        while self.tx.first_is_finished() && !self.rma.ours.is_copying_for(self.tx.ops.numbers().start) {
             self.complete_first(hub);
             self.tx.ops.advance();
         }
@@ -275,6 +275,14 @@ impl Conn {
         let fault = if reason == DisconnectReason::TimedOut { Fault::TimedOut } else { Fault::Disconnected };
         self.tx.fail_from(hub, self.tx.acked, fault, true);
         self.retire(hub);
+        if self.rma.is_landing() {
+            self.rma.untold_end = Some(reason);
+        } else {
+            self.announce_end(hub, reason);
+        }
+    }
+
+    pub(super) fn announce_end(&mut self, hub: &mut Hub, reason: DisconnectReason) {
         if self.wants_events {
             tracing::info!(peer = self.peer.uri, %reason, "connection ended");
             self.aside.end = Some(reason);

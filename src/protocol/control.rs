@@ -164,6 +164,7 @@ impl Protocol {
     pub(crate) fn revoke_window(&mut self, handle: RemoteHandle) {
         if let Some(memory) = self.remove_handle(handle) {
             self.links.let_go(&memory);
+            self.core.send_arrivals_for(&memory);
             self.pump_dirty();
         }
     }
@@ -182,6 +183,7 @@ impl Protocol {
 
     pub(crate) fn deregister(&mut self, handle: RemoteHandle) {
         let Some(memory) = self.remove_handle(handle) else { return };
+        self.core.send_arrivals_for(&memory);
         let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
         memory.retire();
         // We, the region and perhaps the link hold it. Only operations are worth a walk over all connections.

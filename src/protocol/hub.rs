@@ -58,6 +58,8 @@ pub(super) struct Hub {
     pub(super) touched: Vec<Token>,
     /// Connections on which somebody may be waiting for room.
     pub(super) crowded: Vec<Token>,
+    /// Connections that wait for a GPU's copy.
+    pub(super) copying: Vec<Token>,
     pub(super) timers: Timers,
 }
 
@@ -89,6 +91,7 @@ impl Hub {
             overdue: Vec::with_capacity(8),
             touched: Vec::with_capacity(8),
             crowded: Vec::new(),
+            copying: Vec::new(),
             timers: Timers::new(),
         }
     }

@@ -36,6 +36,7 @@ mod tx;
 mod chores;
 mod close;
 mod control;
+mod copies;
 mod credit;
 mod divert;
 mod handshake;

@@ -34,7 +34,7 @@ impl Protocol {
             conn.dirty = false;
             conn.pump(hub, &mut self.links, &mut allowance);
             unserved += usize::from(conn.dirty && !had_allowance);
-            if conn.phase == Phase::Ended && !conn.wants_events {
+            if conn.phase == Phase::Ended && !conn.wants_events && !conn.rma.is_landing() {
                 conn.clock.unschedule(&mut hub.timers, token);
                 hub.budget.set_contending(&mut conn.crowd.contending, false);
                 hub.past.add(&conn.totals());
@@ -55,6 +55,9 @@ impl Protocol {
 impl Conn {
     /// Sends what can be sent.
     pub(super) fn pump(&mut self, hub: &mut Hub, links: &mut Links, allowance: &mut usize) {
+        if self.rma.uses_gpu() {
+            self.settle_copies(hub);
+        }
         if !matches!(self.phase, Phase::Parting | Phase::Ended) {
             let datagrams = self.uses_datagrams().then_some(self.life.confirmed);
             self.tx.release_confirmed(hub);
@@ -85,6 +88,9 @@ impl Conn {
         if self.phase == Phase::Ended && !std::mem::replace(&mut self.life.channel_closed, true) {
             links.of(self.route).close(self.route.channel);
         }
+        if self.rma.uses_gpu() {
+            self.watch_copies(hub);
+        }
         if self.crowd.listed {
             self.offer_room(hub);
         }
@@ -92,7 +98,7 @@ impl Conn {
             && !self.dirty
             && self.tx.is_drained()
             && self.rx.replies.is_empty()
-            && self.rma.ours.transfers == 0
+            && !self.rma.ours.holds_messages_back()
             && !self.uses_datagrams();
         self.tx.direct_below = if direct { self.peer.max_message.min(MAX_MESSAGE) + 1 } else { 0 };
     }
@@ -144,7 +150,7 @@ fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams
         return Step::Stalled;
     };
     if queued.long.is_some() {
-        return out.advance_long_message(hub, rma.ours.transfers != 0);
+        return out.advance_long_message(hub, rma.ours.holds_messages_back());
     }
     if !out.tx.unconfirmed.is_empty() {
         return Step::Stalled;

@@ -196,7 +196,12 @@ impl Conn {
             kind::MESSAGE if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.write_refused => {
                 self.rx.advance(hub, token, cost(body.len()))?;
             }
-            kind::MESSAGE => self.receive_message(hub, body),
+            kind::MESSAGE => {
+                if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.expect_completion() {
+                    self.rx.trusted_below = 0;
+                }
+                self.receive_message(hub, body);
+            }
             kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
                 self.check_reliable()?;
                 self.rma.theirs.take_request(hub, &mut self.rx, header, body)?;
@@ -252,6 +257,13 @@ impl Conn {
     }
 
     pub(super) fn deliver_stored(&mut self, hub: &mut Hub, message: Slot) {
+        match self.rma.theirs.hold_behind_copies(message) {
+            Some(message) => self.deliver_now(hub, message),
+            None => self.rx.trusted_below = 0,
+        }
+    }
+
+    pub(super) fn deliver_now(&mut self, hub: &mut Hub, message: Slot) {
         if !self.aside.is_used() {
             return hub.turns.add_message(self.id.token(), &mut self.inbox, message);
         }

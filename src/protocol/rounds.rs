@@ -25,6 +25,15 @@ impl Protocol {
 
     #[inline(always)]
     fn finish_round(&mut self) -> bool {
+        let hub = &self.core.hub;
+        hub.crowded.len() | hub.dirty.len() | hub.copying.len() != 0 && self.attend_to_lists()
+    }
+
+    #[inline(never)]
+    fn attend_to_lists(&mut self) -> bool {
+        if !self.core.hub.copying.is_empty() {
+            self.core.look_at_copies();
+        }
         let made_event = !self.core.hub.crowded.is_empty() && self.offer_room_in_turn();
         let dirty = !self.core.hub.dirty.is_empty();
         if dirty {

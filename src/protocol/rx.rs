@@ -35,6 +35,11 @@ pub(super) enum Reply {
     Read(Reading),
     Fetch(Fetch),
     Grant(RawHandle),
+    /// The ack or the refusal of a frame or a list of a write, once its bytes have been copied to a GPU.
+    Landing {
+        op: U64,
+        is_last: bool,
+    },
 }
 
 /// What is left of one frame's request to read.

@@ -83,6 +83,7 @@ impl Shared {
             #[cfg(feature = "tokio")]
             self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);
         }
+        self.stop_copiers();
     }
 
     /// Disconnects everything, and ends our threads.
@@ -122,6 +123,7 @@ impl Shared {
             engine.sleepers.wake_all(errands);
             drop((entered, events));
         }
+        self.stop_copiers();
         with_open_endpoints(|endpoints| endpoints.retain(|other| !std::ptr::eq(&**other, self)));
     }
 }

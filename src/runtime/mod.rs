@@ -2,6 +2,7 @@
 
 mod attempt;
 mod background;
+mod copiers;
 mod delivery;
 mod desk;
 mod exit;

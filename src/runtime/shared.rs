@@ -15,6 +15,7 @@ use super::pace::Pace;
 use super::sleepers::{Errands, Sleepers};
 use super::watch::{Signals, Watch};
 use crate::error::{Error, Result};
+use crate::gpu::Copier;
 use crate::link::Token;
 use crate::memory::{Returns, Span};
 use crate::os::process::Origin;
@@ -42,6 +43,7 @@ pub(crate) struct Shared {
     pub(super) returns: Returns,
     pub(super) signals: Signals,
     pub(super) threads: Mutex<Threads>,
+    pub(super) copiers: Mutex<Vec<Arc<Copier>>>,
 }
 
 // The program's closures run with the lock released, so a panic in one leaves nothing half done.
@@ -102,6 +104,7 @@ impl Shared {
                 returns,
                 signals,
                 threads: Mutex::default(),
+                copiers: Mutex::default(),
             }
         }))
     }

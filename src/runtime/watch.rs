@@ -13,6 +13,7 @@ use std::time::Instant;
 use super::reactor::{Reactor, ReactorState};
 use super::shared::{Engine, Shared, Stage};
 use super::sleepers::Errands;
+use crate::gpu::Wakeup;
 use crate::link::Links;
 use crate::os::poller::{Poller, Trigger};
 use crate::os::signal::{Alarm, Bell};
@@ -22,8 +23,9 @@ use crate::os::signal::{Alarm, Bell};
 const BURST: u32 = 4;
 
 pub(super) struct Signals {
-    /// Readable when the armed links have work or a deadline has passed.
+    /// Readable when the armed links have work, a GPU's copy has finished or a deadline has passed.
     pub(super) sources: Vec<RawFd>,
+    pub(super) copies: Arc<Wakeup>,
     alarm: Alarm,
     pub(super) leader: Arc<Bell>,
     pub(super) background: Bell,
@@ -40,8 +42,10 @@ impl Signals {
     pub(super) fn new(links: &mut Links, has_background: bool) -> io::Result<Self> {
         let (alarm, ready, descriptor) = (Alarm::new()?, Bell::new()?, Poller::new()?);
         descriptor.add(ready.fd(), 0, Trigger::WhileReadable)?;
+        let copies = Arc::new(Wakeup::new()?);
         Ok(Self {
-            sources: [links.descriptors(), vec![alarm.fd()]].concat(),
+            sources: [links.descriptors(), vec![copies.fd(), alarm.fd()]].concat(),
+            copies,
             alarm,
             leader: Arc::new(Bell::new()?),
             background: Bell::new()?,
@@ -53,9 +57,9 @@ impl Signals {
         })
     }
 
-    /// The sources without the alarm.
+    /// The sources without the copies and the alarm.
     pub(super) fn links(&self) -> &[RawFd] {
-        &self.sources[..self.sources.len() - 1]
+        &self.sources[..self.sources.len() - 2]
     }
 }
 
@@ -130,6 +134,7 @@ impl Watch {
 impl Engine {
     /// Prepares the sources for a sleep, unless there is work to do first.
     fn try_arm(&mut self, signals: &Signals) -> bool {
+        signals.copies.silence();
         let now = Instant::now();
         let Some(deadline) = self.protocol.arm(now) else { return false };
         if std::mem::replace(&mut self.watch.alarm, deadline) != deadline {

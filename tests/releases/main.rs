@@ -3,6 +3,10 @@
 //! The program in `peer` is built into this test, and also against the library of each commit in `commits.txt`.
 //! `FABRICCI_RELEASE_PEERS` may list the paths of those builds, for a machine that cannot make them.
 
+#[allow(dead_code, reason = "these tests use a part of it")]
+#[path = "../gpu/driver.rs"]
+mod driver;
+mod gpu;
 mod keys;
 mod peer;
 #[path = "../support/mod.rs"]

@@ -4,20 +4,20 @@ use super::peer::puppet::{MESSAGE_LEN, SEND_TIMEOUT};
 use super::*;
 
 /// Starts the first release as a puppet. Gives it, our endpoint, and our end of its connection.
-fn meet(link: &str) -> Option<(Process, Endpoint, Connection)> {
+pub fn meet(link: &str) -> Option<(Process, Endpoint, Connection)> {
     let endpoint = Endpoint::builder().linger(QUIET).max_send_size(MIB).bind(link).unwrap();
     let puppet = start(Some(RELEASED_PEERS.first()?), &format!("puppet {link} {}", endpoint.uri()));
     let connection = endpoint.admit();
     Some((puppet, endpoint, connection))
 }
 
-fn ask(puppet: &mut Process, order: &str) -> String {
+pub fn ask(puppet: &mut Process, order: &str) -> String {
     puppet.tell(order);
     puppet.hear()
 }
 
 /// The handle of the puppet's region.
-fn borrow_region(puppet: &mut Process, endpoint: &Endpoint) -> RemoteHandle {
+pub fn borrow_region(puppet: &mut Process, endpoint: &Endpoint) -> RemoteHandle {
     ask(puppet, "lend");
     RemoteHandle::from_bytes(&endpoint.received()).unwrap()
 }

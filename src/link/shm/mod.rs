@@ -182,7 +182,7 @@ impl Link for Shm {
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
         // The arena's file opens all our allocated regions, so another user gets frames, which we check.
-        let peer = Some(&mut self.peers[channel.index()]).filter(|peer| peer.same_user)?;
+        let peer = Some(&mut self.peers[channel.index()]).filter(|peer| peer.same_user && memory.gpu().is_none())?;
         let Backing::Shared(plot) = memory.backing() else {
             return Some(Grant {
                 words: reach::process_words(memory),
@@ -198,7 +198,11 @@ impl Link for Shm {
     }
 
     fn lend(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
-        Some(reach::process_words(memory))
+        self.can_transfer(memory).then(|| reach::process_words(memory))
+    }
+
+    fn can_transfer(&self, memory: &Memory) -> bool {
+        memory.gpu().is_none()
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {

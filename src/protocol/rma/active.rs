@@ -7,6 +7,8 @@ use zerocopy::little_endian::U64;
 
 use super::grants::Grants;
 use super::handle::{RawHandle, RemoteHandle};
+use super::outflow::Outflow;
+use super::staging::REQUEST_LEN;
 use crate::error::RmaFault;
 use crate::link::{Lent, Moved, Transfer};
 use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
@@ -76,6 +78,8 @@ pub(super) struct ActiveRma {
     pub(super) method: Option<Method>,
     /// A frame of it has gone.
     pub(super) has_begun: bool,
+    /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
+    pub(super) staged: std::ops::Range<u64>,
 }
 
 impl ActiveRma {
@@ -91,6 +95,7 @@ impl ActiveRma {
             fence,
             method: None,
             has_begun: false,
+            staged: 0..0,
         }
     }
 
@@ -114,6 +119,11 @@ impl ActiveRma {
 
     pub(super) fn writes_frames(&self) -> bool {
         matches!((self.method, self.direction), (Some(Method::Frames { .. }), Direction::Write))
+    }
+
+    /// Whether its bytes, if they go as frames, are copied to a GPU after they arrive.
+    pub(super) fn ends_on_gpu(&self) -> bool {
+        if self.direction == Direction::Write { self.remote.is_on_gpu() } else { self.local.gpu().is_some() }
     }
 
     /// `None` while the peer has yet to say how its region can be reached.
@@ -141,11 +151,12 @@ impl ActiveRma {
         Ok(Some(method.unwrap_or(Method::Frames { as_lists })))
     }
 
-    /// Hands the link the next frame or transfer.
+    /// Hands the link the next frame or transfer. With an `outflow`, a write's bytes come from there.
     pub(super) fn issue(
         &mut self,
         method: Method,
         grants: &mut Grants,
+        outflow: Option<&mut Outflow>,
         out: &mut Outlet<'_>,
     ) -> Result<Issued, RmaFault> {
         let is_sent = match (method, self.direction) {
@@ -154,8 +165,8 @@ impl ActiveRma {
             _ if !out.tx.fits(cost(0)) => false,
             (Method::Fetch(words), _) => self.ask_to_fetch(words, out),
             (Method::Frames { as_lists: false }, Direction::Read) => self.ask_for_range(out),
-            (Method::Frames { as_lists: false }, Direction::Write) => self.write_range(out)?,
-            _ if self.is_in_mid_list() => self.write_listed(out)?,
+            (Method::Frames { as_lists: false }, Direction::Write) => self.write_range(outflow, out)?,
+            _ if self.is_in_mid_list() => self.write_listed(outflow, out)?,
             _ => self.send_list(out),
         };
         self.has_begun |= is_sent;
@@ -183,35 +194,42 @@ impl ActiveRma {
     }
 
     fn ask_for_range(&mut self, out: &mut Outlet<'_>) -> bool {
-        let range = self.range();
+        let mut range = self.range();
+        if self.ends_on_gpu() {
+            range.left = range.left.min(REQUEST_LEN.into());
+        }
         out.emit(kind::READ, 0, &[range.as_bytes().into()], cost(0))
             .then(|| self.theirs.advance(range.left.get()))
             .is_some()
     }
 
-    fn write_range(&mut self, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+    fn write_range(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
         let kind = (kind::WRITE, if self.has_begun { 0 } else { flag::FIRST });
         let limit = self.theirs.first().len.min(out.traits.chunk as u64);
-        let sent = self.send_data(out, kind, self.range().as_bytes(), limit, |_| cost(0))?;
+        let sent = self.send_data(outflow, out, kind, self.range().as_bytes(), limit, |_| cost(0))?;
         Ok(sent.map(|len| self.advance(len)).is_some())
     }
 
-    fn write_listed(&mut self, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+    fn write_listed(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
         let (left, kind) = (self.outstanding(), (kind::EXTRA, extra::WRITTEN));
         let limit = left.min(out.traits.data_chunk as u64);
-        let sent = self.send_data(out, kind, &[], limit, |len| if len == left { cost(0) } else { 0 })?;
+        let sent = self.send_data(outflow, out, kind, &[], limit, |len| if len == left { cost(0) } else { 0 })?;
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
     }
 
     /// Sends a frame that ends in up to `limit` of our next bytes, and gives their number if the link took it.
     fn send_data(
         &self,
+        outflow: Option<&mut Outflow>,
         out: &mut Outlet<'_>,
         kind: (u8, u8),
         front: &[u8],
         limit: u64,
         cost_of: impl Fn(u64) -> u32,
     ) -> Result<Option<u64>, RmaFault> {
+        if let Some(outflow) = outflow.filter(|_| limit != 0) {
+            return outflow.send(self.op, limit, |lent, len| out.emit_lent(kind, front, lent, cost_of(len)));
+        }
         let mut parts = Spans::new();
         let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts).ok_or(RmaFault::Deregistered)? as u64;
         let lent = Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() };
@@ -219,7 +237,8 @@ impl ActiveRma {
     }
 
     fn send_list(&mut self, out: &mut Outlet<'_>) -> bool {
-        let ranges = up_to(self.theirs.iter(), ACKED_LEN).take(LIST_LEN.min(out.traits.chunk / size_of::<Piece>()));
+        let limit = if self.ends_on_gpu() { REQUEST_LEN } else { ACKED_LEN };
+        let ranges = up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.traits.chunk / size_of::<Piece>()));
         let pieces: smallvec::SmallVec<[Piece; 4]> =
             ranges.map(|Extent { offset, len }| Piece { offset: offset.into(), len: len.into() }).collect();
         let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();

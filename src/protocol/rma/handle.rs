@@ -23,7 +23,8 @@ pub(in crate::protocol) struct RawHandle {
     allocated: u8,
     /// Only a hint, which saves asking for a grant. Release 0.1 asks, and is told to use frames.
     window: u8,
-    reserved: u8,
+    /// Also a hint, which has a writer keep to the pace of the owner's copies. Release 0.1 ignores it.
+    on_gpu: u8,
     slot: U32,
     secret: U64,
     len: U64,
@@ -36,7 +37,7 @@ impl RawHandle {
             version: VERSION,
             allocated: u8::from(!memory.is_borrowed()),
             window: 0,
-            reserved: 0,
+            on_gpu: memory.gpu().is_some().into(),
             slot: slot.into(),
             secret: secret.into(),
             len: (memory.len() as u64).into(),
@@ -44,9 +45,18 @@ impl RawHandle {
         }
     }
 
-    pub(in crate::protocol) fn of_window(slot: u32, len: u64, [secret, key]: [u64; 2]) -> Self {
+    pub(in crate::protocol) fn of_window(slot: u32, memory: &Memory, len: u64, [secret, key]: [u64; 2]) -> Self {
         let (slot, secret, len, key) = (slot.into(), secret.into(), len.into(), (key | 1).into());
-        Self { version: VERSION, allocated: 0, window: 1, reserved: 0, slot, secret, len, key }
+        Self {
+            version: VERSION,
+            allocated: 0,
+            window: 1,
+            on_gpu: memory.gpu().is_some().into(),
+            slot,
+            secret,
+            len,
+            key,
+        }
     }
 
     pub(in crate::protocol) fn slot(&self) -> usize {
@@ -59,6 +69,10 @@ impl RawHandle {
 
     pub(in crate::protocol) fn is_window(&self) -> bool {
         self.window != 0
+    }
+
+    pub(in crate::protocol) fn is_on_gpu(&self) -> bool {
+        self.on_gpu != 0
     }
 
     /// Whether the last 16 bytes are zero. CCI programs `memcpy` a handle into a `const` global, and gcc drops the

@@ -8,6 +8,9 @@ use zerocopy::little_endian::U64;
 
 use super::active::{ActiveRma, Issued, Method, RmaRequest};
 use super::grants::Grants;
+use super::inflow::overlap;
+use super::regions::View;
+use super::staging::Staging;
 use crate::error::RmaFault;
 use crate::memory::{Caching, Direction, Memory, Places, Span, up_to};
 use crate::protocol::hub::Hub;
@@ -28,8 +31,10 @@ pub(in crate::protocol) struct Initiator {
     /// The position after our latest RMA frame, until that is acked.
     unacked: Option<u32>,
     /// Transfers that the link has started and not finished.
-    pub(in crate::protocol) transfers: usize,
-    latest: Option<(Direction, std::mem::Discriminant<Method>)>,
+    transfers: usize,
+    staging: Option<Box<Staging>>,
+    /// The kind of the latest RMA to begin: its direction, its method, and whether it is staged on arrival.
+    latest: Option<(Direction, std::mem::Discriminant<Method>, bool)>,
     /// Whether the latest RMA to begin went as frames.
     pub(in crate::protocol) used_frames: Option<bool>,
     failures: u64,
@@ -46,7 +51,14 @@ pub(in crate::protocol) struct Initiator {
 impl Initiator {
     /// Whether all RMA that has started has also completed at the peer.
     pub(in crate::protocol) fn is_idle(&self) -> bool {
-        self.unacked.is_none() && self.transfers == 0
+        self.unacked.is_none() && self.transfers == 0 && !self.is_landing()
+    }
+
+    /// Whether an RMA may complete after the peer has acked what follows it. A reply to a message must not find an
+    /// earlier `Send` event still to come, so messages wait meanwhile.
+    #[inline]
+    pub(in crate::protocol) fn holds_messages_back(&self) -> bool {
+        self.transfers != 0 || matches!(self.latest, Some((Direction::Read, _, true))) && !self.is_idle()
     }
 
     #[inline(always)]
@@ -83,10 +95,9 @@ impl Initiator {
         self.active.push_back(ActiveRma::new(op, request, fence));
     }
 
-    /// Sends the message at the head of the backlog. A reply to it must not find an earlier transfer's `Send` event
-    /// still to come, so it waits for those.
+    /// Sends the message at the head of the backlog.
     pub(in crate::protocol) fn send_message(&self, hub: &mut Hub, out: &mut Outlet<'_>, flags: u8) -> Step {
-        let waits = self.transfers != 0 && out.tx.backlog[0].message.is_some();
+        let waits = self.holds_messages_back() && out.tx.backlog[0].message.is_some();
         if waits { Step::Stalled } else { out.send_queued_message(hub, flags) }
     }
 
@@ -140,7 +151,8 @@ impl Initiator {
         }
         let Some(method) = rma.choose_method(&mut self.grants, out)? else { return Ok(Step::Stalled) };
         // RMAs of one kind take effect in order by themselves. One of another kind could overtake them.
-        let kind = Some((rma.direction, std::mem::discriminant(&method)));
+        let is_staged = matches!(method, Method::Frames { .. }) && rma.ends_on_gpu();
+        let kind = Some((rma.direction, std::mem::discriminant(&method), is_staged));
         if self.latest != kind && !self.is_idle() {
             return Ok(Step::Stalled);
         }
@@ -153,7 +165,14 @@ impl Initiator {
         if out.tx.next_op().awaits == Awaits::Transfer {
             return Ok(Step::Stalled);
         }
-        match self.active[at].issue(method, &mut self.grants, out)? {
+        let rma = &mut self.active[at];
+        let issued = match method {
+            Method::Frames { .. } if rma.ends_on_gpu() || rma.local.gpu().is_some() => {
+                self.issue_staged(out, at, method)
+            }
+            _ => rma.issue(method, &mut self.grants, None, out),
+        };
+        match issued? {
             Issued::Nothing => return Ok(Step::Stalled),
             Issued::Something => {}
             Issued::Sequenced => {
@@ -167,6 +186,35 @@ impl Initiator {
             }
         }
         Ok(Step::Advanced)
+    }
+
+    /// Sends the next frame of an RMA whose bytes come from a GPU or go to one.
+    fn issue_staged(&mut self, out: &mut Outlet<'_>, at: usize, method: Method) -> Result<Issued, RmaFault> {
+        let (staging, active) = (self.staging.get_or_insert_default(), &mut self.active);
+        let head = active[at].op;
+        let is_from_gpu = active[at].direction == Direction::Write && active[at].local.gpu().is_some();
+        if is_from_gpu {
+            staging.outflow.fetch(head, |op| {
+                let rma = active.get(at + (op - head) as usize).filter(|rma| rma.op == op)?;
+                let is_next_write = rma.direction == Direction::Write && rma.fence.is_none();
+                // One that the link might move by itself could stop anywhere, and go on as frames from there.
+                let is_for_frames = out.traits.direct.is_none() || !out.link.can_transfer(&rma.local);
+                let is_sure = op == head || is_next_write && is_for_frames;
+                is_sure.then_some((View::of(&rma.local), &rma.ours))
+            });
+        }
+        let rma = &mut active[at];
+        let is_paced = rma.ends_on_gpu() && !rma.is_in_mid_list();
+        if is_paced && !staging.may_request(out.tx.acked) {
+            return Ok(Issued::Nothing);
+        }
+        let (left, pieces) = (rma.theirs.left(), rma.theirs.count());
+        let issued = rma.issue(method, &mut self.grants, is_from_gpu.then_some(&mut staging.outflow), out)?;
+        if is_paced && !matches!(issued, Issued::Nothing) {
+            let end = out.tx.sent.wrapping_add(if rma.is_in_mid_list() { cost(0) } else { 0 });
+            staging.note_request(end, left - rma.theirs.left(), pieces - rma.theirs.count());
+        }
+        Ok(issued)
     }
 
     /// All bytes are issued. Sends the completion message, once it is sure not to tell of a failed RMA.
@@ -247,6 +295,7 @@ impl Initiator {
         match fault {
             _ if !rma.has_begun => return Err(BadFrame("an answer to something never asked")),
             Some(_) if !rma.local.is_usable() => self.fail(tx, op.get(), RmaFault::Deregistered),
+            Some(RmaFault::Transfer) if rma.remote.is_on_gpu() => self.fail(tx, op.get(), RmaFault::PeerGpuCopy),
             Some(fault) => self.fail(tx, op.get(), fault),
             None => return self.take_answered(tx, data.len(), Some(data)),
         }
@@ -258,10 +307,14 @@ impl Initiator {
     }
 
     /// Where up to `len` of the next bytes of an answer belong.
-    pub(in crate::protocol) fn places(&self, len: usize) -> Places<'_> {
-        let rma = self.answered().filter(|rma| rma.awaits_answer());
-        rma.and_then(|rma| rma.local.places(up_to(rma.ours.iter(), rma.outstanding().min(len as u64))))
-            .unwrap_or_default()
+    pub(in crate::protocol) fn places(&mut self, len: usize) -> Places<'_> {
+        let rma = self.answering.and_then(|op| self.position(op)).map(|at| &self.active[at]);
+        let Some(rma) = rma.filter(|rma| rma.awaits_answer()) else { return Places::new() };
+        let ranges = up_to(rma.ours.iter(), rma.outstanding().min(len as u64));
+        match &mut self.staging {
+            Some(staging) if rma.ends_on_gpu() => staging.inflow.place(&rma.local, ranges).into_iter().collect(),
+            _ => rma.local.places(ranges).unwrap_or_default(),
+        }
     }
 
     /// This many more bytes of an answer have come. They are in their places, unless they are given.
@@ -277,7 +330,15 @@ impl Initiator {
         if !rma.awaits_answer() || len as u64 > rma.outstanding() {
             return Err(BadFrame("an answer to something never asked"));
         }
-        if data
+        if let Some(Staging { inflow, .. }) = self.staging.as_deref_mut().filter(|_| rma.ends_on_gpu()) {
+            let start = if rma.staged.is_empty() { inflow.arrived } else { rma.staged.start };
+            let is_taken = inflow.take(&rma.local, up_to(rma.ours.iter(), len as u64), data);
+            (rma.staged, self.is_reading) = (start..inflow.arrived, true);
+            rma.ours.advance(len as u64);
+            if let (false, op) = (is_taken, rma.op) {
+                self.fail(tx, op, RmaFault::GpuCopy);
+            }
+        } else if data
             .is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data, Caching::of_transfer(rma.len)))
         {
             rma.ours.advance(len as u64);
@@ -295,6 +356,54 @@ impl Initiator {
         if let Err(fault) = outcome {
             let usable = self.position(number).is_none_or(|at| self.active[at].local.is_usable());
             self.fail(tx, number, if usable { fault } else { RmaFault::Deregistered });
+        }
+    }
+}
+
+/// The copies of our RMAs to and from a GPU.
+impl Initiator {
+    #[inline]
+    pub(super) fn uses_gpu(&self) -> bool {
+        self.staging.is_some()
+    }
+
+    #[inline]
+    pub(super) fn is_landing(&self) -> bool {
+        self.staging.as_ref().is_some_and(|staging| staging.inflow.is_busy())
+    }
+
+    pub(super) fn awaits_fetch(&self) -> bool {
+        self.staging.as_ref().is_some_and(|staging| staging.outflow.is_busy())
+    }
+
+    /// Whether the oldest operation, which has this number, is a read whose bytes are still being copied. It completes
+    /// only afterwards, even if it has failed.
+    pub(in crate::protocol) fn is_copying_for(&self, op: u64) -> bool {
+        let first = self.staging.as_ref().zip(self.active.front());
+        first.is_some_and(|(staging, rma)| rma.op == op && rma.staged.end > staging.inflow.settled)
+    }
+
+    pub(in crate::protocol) fn take_copy_news(&mut self) -> bool {
+        self.staging.as_mut().is_some_and(|staging| staging.outflow.take_news() | staging.inflow.has_news())
+    }
+
+    pub(in crate::protocol) fn send_arrivals(&mut self) {
+        self.staging.iter_mut().for_each(|staging| staging.inflow.send());
+    }
+
+    pub(in crate::protocol) fn drop_fetched_before(&mut self, op: u64) {
+        self.staging.iter_mut().for_each(|staging| staging.outflow.skip_to(op));
+    }
+
+    /// Fails the reads whose copies have failed.
+    pub(in crate::protocol) fn settle_copies(&mut self, tx: &mut Tx) {
+        let Some(staging) = &mut self.staging else { return };
+        let (before, mut failed) = (staging.inflow.settled, Vec::new());
+        staging.inflow.settle(&mut failed);
+        tx.progressed |= staging.inflow.settled != before;
+        for bytes in failed {
+            let lost = self.active.iter().filter(|rma| overlap(&rma.staged, &bytes));
+            lost.map(|rma| rma.op).collect::<Vec<_>>().into_iter().for_each(|op| self.fail(tx, op, RmaFault::GpuCopy));
         }
     }
 }

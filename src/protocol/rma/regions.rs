@@ -37,6 +37,10 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
+    pub(super) fn of(memory: &'a Arc<Memory>) -> Self {
+        Self { memory, window: None }
+    }
+
     pub(super) fn access(self) -> Access {
         self.window.map_or(self.memory.access(), |window| window.access)
     }
@@ -85,7 +89,7 @@ impl Regions {
         (connection, access, ranges): (Id, Access, Patchwork),
         secrets: [u64; 2],
     ) -> RawHandle {
-        let handle = RawHandle::of_window(self.entries.vacant_key() as u32, ranges.len(), secrets);
+        let handle = RawHandle::of_window(self.entries.vacant_key() as u32, memory, ranges.len(), secrets);
         let window = Some(Box::new(Window { connection, access, ranges }));
         self.entries.insert(Entry { handle, memory: Arc::clone(memory), grantees: Vec::new(), window });
         self.windows.entry(memory.key()).or_default().insert(handle.slot());

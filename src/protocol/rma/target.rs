@@ -4,10 +4,12 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::handle::RawHandle;
-use super::regions::Regions;
+use super::landings::{Landings, Released};
+use super::outflow::Outflow;
+use super::regions::{Regions, View};
 use crate::error::RmaFault;
 use crate::link::{Header, Lent, Moved, Token, Transfer};
-use crate::memory::{Caching, Direction, Extent, Extents, Memory, Places, Span, Spans, up_to};
+use crate::memory::{Caching, Direction, Extent, Extents, Memory, Places, Slot, Span, Spans, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
@@ -32,6 +34,9 @@ pub(in crate::protocol) struct Target {
     /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
     mid_write: (u32, u32),
     offered_fetch: bool,
+    /// Made when the peer first writes, or reads, a GPU's memory by frames.
+    landings: Option<Box<Landings>>,
+    outflow: Option<Box<Outflow>>,
     pub(in crate::protocol) served: u64,
     pub(in crate::protocol) refused: u64,
     /// The peer's number for the last RMA that was counted as refused. Several of its frames may be.
@@ -52,6 +57,22 @@ fn parse_list(body: Span<'_>) -> Result<(List, Extents), BadFrame> {
     Ok((list, Extents::merged(ranges.into_iter())))
 }
 
+/// Puts a write's bytes into a region, or on their way there. They are in their places, unless they are given.
+fn store(
+    landings: &mut Option<Box<Landings>>,
+    memory: &Memory,
+    ranges: impl Iterator<Item = Extent>,
+    data: Option<Span<'_>>,
+    caching: Caching,
+) -> Result<(), RmaFault> {
+    match memory.gpu() {
+        Some(_) => {
+            landings.get_or_insert_default().inflow.take(memory, ranges, data).then_some(()).ok_or(RmaFault::Transfer)
+        }
+        None => data.is_none_or(|data| memory.store(ranges, data, caching)).then_some(()).ok_or(RmaFault::Handle),
+    }
+}
+
 impl Target {
     pub(in crate::protocol) fn new(connection: Id) -> Self {
         Self {
@@ -60,6 +81,8 @@ impl Target {
             writing: None,
             mid_write: (0, 0),
             offered_fetch: false,
+            landings: None,
+            outflow: None,
             served: 0,
             refused: 0,
             last_refused: None,
@@ -125,24 +148,20 @@ impl Target {
     }
 
     /// Where up to `len` of the next bytes of the peer's list belong. The handle may have gone stale since the last.
-    pub(in crate::protocol) fn places<'a>(&mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Places<'a> {
-        self.with_ranges(regions, rx, len, |memory, ranges| memory.places(ranges)).unwrap_or_default()
+    pub(in crate::protocol) fn places<'a>(&'a mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Places<'a> {
+        let (Some(view), Some(writing)) = (self.view_of_list(regions, rx), &self.writing) else { return Places::new() };
+        let ranges = view.locate(up_to(writing.ranges.iter(), len as u64));
+        match view.memory.gpu() {
+            Some(_) => self.landings.get_or_insert_default().inflow.place(view.memory, ranges).into_iter().collect(),
+            None => view.memory.places(ranges).unwrap_or_default(),
+        }
     }
 
-    /// Calls `f` with the ranges of those bytes, and refuses the write if that fails.
-    fn with_ranges<'a, T>(
-        &mut self,
-        regions: &'a Regions,
-        rx: &mut Rx,
-        len: usize,
-        f: impl FnOnce(&'a Memory, &mut dyn Iterator<Item = Extent>) -> Option<T>,
-    ) -> Option<T> {
-        let writing = self.writing.as_ref().filter(|_| !self.write_refused)?;
-        let outcome = regions.check(&writing.list.handle, self.connection, Direction::Write).and_then(|view| {
-            f(view.memory, &mut view.locate(up_to(writing.ranges.iter(), len as u64))).ok_or(RmaFault::Handle)
-        });
-        let op = writing.list.op;
-        outcome.inspect_err(|&fault| self.refuse_write(rx, op, fault)).ok()
+    /// What the arriving list may write. Refuses it if that is nothing.
+    fn view_of_list<'a>(&mut self, regions: &'a Regions, rx: &mut Rx) -> Option<View<'a>> {
+        let List { handle, op, .. } = self.writing.as_ref().filter(|_| !self.write_refused)?.list;
+        let view = regions.check(&handle, self.connection, Direction::Write);
+        view.inspect_err(|&fault| self.refuse_write(rx, op, fault)).ok()
     }
 
     /// This many more bytes of the peer's list have come. They are in their places, unless they are given.
@@ -153,14 +172,19 @@ impl Target {
         len: usize,
         data: Option<Span<'_>>,
     ) -> Result<(), BadFrame> {
-        if let Some(data) = data {
-            let caching = Caching::of_transfer(self.writing.as_ref().map_or(0, |writing| writing.len));
-            self.with_ranges(&hub.regions, rx, len, |memory, ranges| memory.store(ranges, data, caching).then_some(()));
+        if (data.is_some() || self.landings.is_some())
+            && let (Some(view), Some(writing)) = (self.view_of_list(&hub.regions, rx), &self.writing)
+        {
+            let (ranges, op) = (view.locate(up_to(writing.ranges.iter(), len as u64)), writing.list.op);
+            if let Err(fault) = store(&mut self.landings, view.memory, ranges, data, Caching::of_transfer(writing.len))
+            {
+                self.refuse_write(rx, op, fault);
+            }
         }
         let writing = self.writing.as_mut().filter(|writing| writing.ranges.left() >= len as u64);
         writing.ok_or(BadFrame("more RMA data than its ranges hold"))?.ranges.advance(len as u64);
         let Some(written) = self.writing.take_if(|writing| writing.ranges.left() == 0) else { return Ok(()) };
-        self.count_served(written.list.flags & flag::LAST != 0 && !self.write_refused);
+        self.end_part_of_write(rx, written.list.op, written.list.flags & flag::LAST != 0 && !self.write_refused);
         if written.len >= PROMPT_ACK {
             rx.owe_signal(0);
         }
@@ -181,6 +205,7 @@ impl Target {
     /// Passes over the rest of a write.
     fn refuse_write(&mut self, rx: &mut Rx, op: U64, fault: RmaFault) {
         if !std::mem::replace(&mut self.write_refused, true) {
+            self.end_part_of_write(rx, op, false);
             rx.owe(self.refuse(op, fault));
         }
     }
@@ -212,13 +237,11 @@ impl Target {
         // Each frame is checked for all that remains, so a bad range changes nothing.
         let stored = regions.check(&handle, self.connection, Direction::Write).and_then(|view| {
             view.check_ranges([Extent { offset, len: left }].into_iter())?;
-            view.memory
-                .store(view.locate([Extent { offset, len }].into_iter()), data, Caching::Usual)
-                .then_some(())
-                .ok_or(RmaFault::Handle)
+            let ranges = view.locate([Extent { offset, len }].into_iter());
+            store(&mut self.landings, view.memory, ranges, Some(data), Caching::Usual)
         });
         match stored {
-            Ok(()) => self.count_served(len == left),
+            Ok(()) => self.end_part_of_write(rx, op, len == left),
             Err(fault) => self.refuse_write(rx, op, fault),
         }
         Ok(())
@@ -236,6 +259,7 @@ impl Target {
                 finished(out.emit_unsequenced(kind::ANSWER, wire::encode(&wire::FAULTS, Some(*fault)), op.as_bytes()))
             }
             Reply::Grant(handle) => finished(self.send_grant(hub, out, handle)),
+            Reply::Landing { op, is_last } => self.await_landing(out.rx, *is_last).map_err(|fault| (*op, fault)),
             Reply::Read(_) | Reply::Fetch(_) if *out.allowance == 0 => finished(false),
             Reply::Read(reading) => self.serve_read(hub, out, position, reading).map_err(|fault| (reading.op, fault)),
             Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.range.op, fault)),
@@ -319,28 +343,118 @@ impl Target {
             (true, false) => ((kind::ANSWER, 0), reading.op.as_bytes(), 0),
             (false, _) => ((kind::ANSWER, 0), reading.op.as_bytes(), out.traits.chunk),
         };
-        let (ranges, mut parts) = (view.locate(up_to(reading.ranges.iter(), limit as u64)), Spans::new());
-        let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle)? as u64;
+        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(limit as u64));
+        let outflow = view.memory.gpu().map(|_| self.fetch(&hub.regions, out.rx, reading));
+        let mut emit = |lent: Lent<'_>, len: u64| {
+            // A data frame's ack is taken before its bytes are, so one more frame must ack a list.
+            let holds_ack = len != reading.ranges.left() || reading.is_list;
+            if holds_ack {
+                out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
+            }
+            let sent = out.emit_lent(kind, front, lent, 0);
+            if holds_ack {
+                out.rx.replies.pop_front();
+            }
+            sent
+        };
+        let sent = if let Some(outflow) = outflow.filter(|_| limit != 0) {
+            outflow.send(head, limit, emit).map_err(|_| RmaFault::Transfer)?
+        } else {
+            let (ranges, mut parts) = (view.locate(up_to(reading.ranges.iter(), limit)), Spans::new());
+            let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle)? as u64;
+            // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
+            emit(Lent { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len)
+        };
+        let Some(len) = sent else { return Ok((Step::Stalled, false)) };
         let is_done = len == reading.ranges.left();
-        // A data frame's ack is taken before its bytes are, so one more frame must ack a list.
-        let holds_ack = !is_done || reading.is_list;
-        if holds_ack {
-            out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
-        }
-        // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
-        let sent = out.emit_lent(kind, front, Lent { memory: view.memory, parts: &parts, until_arrival: false }, 0);
-        if holds_ack {
-            out.rx.replies.pop_front();
-        }
-        if !sent {
-            return Ok((Step::Stalled, false));
-        }
-        if is_done && holds_ack {
+        if is_done && reading.is_list {
             out.rx.owe_signal(0);
         }
         reading.ranges.advance(len);
         (reading.has_begun, self.peer_took_data) = (true, true);
         self.count_served(is_done && reading.is_last);
         Ok((Step::Advanced, is_done))
+    }
+}
+
+/// The copies of the peer's RMAs to and from a GPU.
+impl Target {
+    #[inline]
+    pub(super) fn uses_gpu(&self) -> bool {
+        self.landings.is_some() || self.outflow.is_some()
+    }
+
+    pub(super) fn is_landing(&self) -> bool {
+        self.landings.as_ref().is_some_and(|landings| landings.is_busy())
+    }
+
+    pub(super) fn awaits_fetch(&self) -> bool {
+        self.outflow.as_ref().is_some_and(|outflow| outflow.is_busy())
+    }
+
+    pub(in crate::protocol) fn take_copy_news(&mut self) -> bool {
+        self.outflow.as_mut().is_some_and(|outflow| outflow.take_news())
+            | self.landings.as_ref().is_some_and(|landings| landings.inflow.has_news())
+    }
+
+    pub(in crate::protocol) fn send_arrivals(&mut self) {
+        self.landings.iter_mut().for_each(|landings| landings.inflow.send());
+    }
+
+    pub(in crate::protocol) fn drop_fetched_before(&mut self, reply: u64) {
+        self.outflow.iter_mut().for_each(|outflow| outflow.skip_to(reply));
+    }
+
+    /// See [`Landings::expect_completion`].
+    pub(in crate::protocol) fn expect_completion(&mut self) -> bool {
+        self.landings.as_mut().is_some_and(|landings| landings.expect_completion())
+    }
+
+    /// Keeps a message if it, or one before it, tells of bytes that are not yet in place. Otherwise gives it back.
+    pub(in crate::protocol) fn hold_behind_copies(&mut self, message: Slot) -> Option<Slot> {
+        let Some(landings) = self.landings.as_mut().filter(|landings| landings.holds_messages()) else {
+            return Some(message);
+        };
+        landings.hold(message);
+        None
+    }
+
+    pub(in crate::protocol) fn release_message(&mut self) -> Option<Released> {
+        self.landings.as_mut()?.release()
+    }
+
+    /// A frame or a list of a write has ended. If its bytes are on their way to a GPU, its ack waits for them.
+    fn end_part_of_write(&mut self, rx: &mut Rx, op: U64, is_last: bool) {
+        if self.landings.as_mut().is_some_and(|landings| landings.add_write(op)) {
+            rx.owe(Reply::Landing { op, is_last });
+        } else {
+            self.count_served(is_last);
+        }
+    }
+
+    /// Returns also whether the copies have finished.
+    fn await_landing(&mut self, rx: &mut Rx, is_last: bool) -> Result<(Step, bool), RmaFault> {
+        let Some(has_landed) = self.landings.as_mut().and_then(|landings| landings.outcomes.pop_front()) else {
+            return Ok((Step::Stalled, false));
+        };
+        has_landed.then_some(()).ok_or(RmaFault::Transfer)?;
+        self.count_served(is_last);
+        rx.owe_signal(0);
+        Ok((Step::Advanced, true))
+    }
+
+    /// Starts the copies for `reading`, which is off the queue of replies, and for the reads right behind it.
+    fn fetch(&mut self, regions: &Regions, rx: &Rx, reading: &Reading) -> &mut Outflow {
+        let (outflow, head) = (self.outflow.get_or_insert_default(), rx.replies_sent);
+        outflow.fetch(head, |number| {
+            let reading = match (number - head).checked_sub(1).map(|later| rx.replies.get(later as usize)) {
+                None => reading,
+                Some(Some(OwedReply { reply: Reply::Read(later), .. })) => later,
+                Some(_) => return None,
+            };
+            let view = regions.check(&reading.handle, self.connection, Direction::Read).ok()?;
+            Some((view.check_ranges(reading.ranges.iter()).ok()?, &reading.ranges))
+        });
+        outflow
     }
 }

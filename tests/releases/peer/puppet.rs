@@ -8,6 +8,7 @@ use super::{REGION_LEN, tell_test};
 use crate::support::{message, number_of};
 
 pub const MESSAGE_LEN: usize = 4096;
+pub const FLOOD_WRITES: u64 = 50;
 pub const SEND_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub fn obey(link: &str, server: &str) {
@@ -34,6 +35,13 @@ pub fn obey(link: &str, server: &str) {
                 let (rma, wait) = (Rma::new(&region, handle, handle.region_len() as usize), Completion::Blocking);
                 let outcome = if verb == "write" { connection.write(rma, wait) } else { connection.read(rma, wait) };
                 answer = format!("{outcome:?}");
+            }
+            ["flood"] => {
+                let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
+                let rma = Rma::new(&region, RemoteHandle::from_bytes(&data).unwrap(), REGION_LEN).message(b"landed");
+                (0..FLOOD_WRITES).for_each(|number| connection.write(rma, number).unwrap());
+                let succeeded = |_: &u64| matches!(endpoint.wait_event(), OwnedEvent::Send { result: Ok(()), .. });
+                answer = format!("{} succeeded", (0..FLOOD_WRITES).filter(succeeded).count());
             }
             ["read"] => {
                 let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };

@@ -1,0 +1,246 @@
+//! The thread that copies between one GPU and the host for one endpoint.
+//!
+//! Any call of the driver may wait for the GPU, even one that only queues work. So all are made here, and the endpoint
+//! only hands over batches and looks at their receipts.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use bytes::Bytes;
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use parking_lot::Mutex;
+
+use super::Gpu;
+use super::buffers::{BUFFER_LEN, Buffer, Pool};
+use super::cuda::{Context, Copies, Stream};
+use crate::error::{Error, Result};
+use crate::os::process::{self, Origin};
+use crate::os::signal::Bell;
+
+/// A batch is full at this many pieces, however short they are.
+const MAX_PIECES: usize = 16 << 10;
+/// The most batches that are queued on the stream before we wait for them, and so the most that the first waits for.
+const ROUND: usize = 8;
+
+/// A descriptor that is readable once a copy has finished.
+pub(crate) struct Wakeup {
+    bell: Bell,
+    has_rung: AtomicBool,
+}
+
+impl Wakeup {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { bell: Bell::new()?, has_rung: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn fd(&self) -> RawFd {
+        self.bell.fd()
+    }
+
+    fn ring(&self) {
+        self.bell.ring();
+        self.has_rung.store(true, Ordering::Release);
+    }
+
+    /// Whoever is about to sleep calls this, and then looks at its receipts.
+    pub(crate) fn silence(&self) {
+        if self.has_rung.load(Ordering::Relaxed) && self.has_rung.swap(false, Ordering::Acquire) {
+            self.bell.silence();
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Towards {
+    Gpu,
+    Host,
+}
+
+/// Pieces of a GPU's memory, and a buffer in which they lie end to end.
+pub(crate) struct Batch {
+    copier: Arc<Copier>,
+    buffer: Buffer,
+    /// The address and length of each.
+    pieces: Vec<(u64, usize)>,
+    len: usize,
+}
+
+impl Batch {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The memory that it has touched.
+    pub(crate) fn footprint(&self) -> usize {
+        self.len.next_multiple_of(4096) + size_of_val(&self.pieces[..])
+    }
+
+    pub(crate) fn is_for(&self, copier: &Arc<Copier>) -> bool {
+        Arc::ptr_eq(&self.copier, copier)
+    }
+
+    /// The part of the buffer that the next pieces will have. It is empty once the batch is full.
+    pub(crate) fn room(&mut self) -> &mut [u8] {
+        let start = if self.pieces.len() < MAX_PIECES { self.len } else { BUFFER_LEN };
+        &mut self.buffer.as_mut()[start..]
+    }
+
+    /// Adds a piece, which the buffer must be able to hold.
+    ///
+    /// # Safety
+    /// The range must be this GPU's, and stay valid until the batch is dropped unsent, or has been sent and the copier
+    /// [drained](Copier::drain).
+    pub(crate) unsafe fn push(&mut self, address: u64, len: usize) {
+        assert!(len <= BUFFER_LEN - self.len);
+        self.len += len;
+        match self.pieces.last_mut() {
+            Some((last, its_len)) if *last + *its_len as u64 == address => *its_len += len,
+            _ => self.pieces.push((address, len)),
+        }
+    }
+
+    /// Hands it to the copier, which takes batches in order.
+    pub(crate) fn send(self, towards: Towards) -> Receipt {
+        let (Self { copier, buffer, pieces, .. }, receipt) = (self, Receipt(Arc::default()));
+        let job = Job { towards, buffer, pieces, receipt: Receipt(Arc::clone(&receipt.0)) };
+        if copier.orders.send(Order::Copy(job)).is_err() {
+            receipt.0.get_or_init(|| Err(Error::Closed));
+        }
+        receipt
+    }
+}
+
+/// Where a batch's outcome appears. Dropping it does not stop the copy.
+pub(crate) struct Receipt(Arc<OnceLock<Result<Bytes>>>);
+
+impl Receipt {
+    /// `None` while the copy runs. One towards the host gives its whole buffer.
+    #[inline]
+    pub(crate) fn outcome(&self) -> Option<&Result<Bytes>> {
+        self.0.get()
+    }
+}
+
+struct Job {
+    towards: Towards,
+    buffer: Buffer,
+    pieces: Vec<(u64, usize)>,
+    receipt: Receipt,
+}
+
+enum Order {
+    Copy(Job),
+    /// Drop this once the copies before it have finished.
+    Drain(#[expect(dead_code)] Sender<()>),
+    Stop,
+}
+
+pub(crate) struct Copier {
+    gpu: Gpu,
+    pool: Arc<Pool>,
+    orders: Sender<Order>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    origin: Origin,
+}
+
+impl Copier {
+    /// Starts the thread, and waits until it has its stream and its buffers.
+    pub(crate) fn start(gpu: Gpu, wakeup: Arc<Wakeup>) -> Result<Arc<Self>> {
+        let (pool, (orders, taken), (ready, readiness)) = (Pool::new()?, unbounded(), bounded(1));
+        let its_pool = Arc::clone(&pool);
+        let thread = process::spawn("fabricci-gpu", move || {
+            let ran = run(gpu, &its_pool, |stream| {
+                let _ = ready.send(Ok(()));
+                serve(stream, &taken, &wakeup);
+            });
+            let _ = ran.map_err(|error| ready.send(Err(error)));
+        })?;
+        if let Ok(Err(error)) = readiness.recv() {
+            let _ = thread.join();
+            return Err(error);
+        }
+        Ok(Arc::new(Self { gpu, pool, orders, thread: Mutex::new(Some(thread)), origin: Origin::current() }))
+    }
+
+    pub(crate) fn gpu(&self) -> Gpu {
+        self.gpu
+    }
+
+    /// An empty batch. Unless it `may_pin`, it takes no buffer from the pool.
+    pub(crate) fn batch(self: &Arc<Self>, may_pin: bool) -> Result<Batch> {
+        Ok(Batch { copier: Arc::clone(self), buffer: self.pool.take(may_pin)?, pieces: Vec::new(), len: 0 })
+    }
+
+    /// Waits until every batch that has been sent is finished. Never call it under the endpoint's lock.
+    pub(crate) fn drain(&self) {
+        if self.origin.is_current() {
+            let (mark, passed) = bounded::<()>(0);
+            drop(self.orders.send(Order::Drain(mark)));
+            let _ = passed.recv();
+        }
+    }
+
+    /// Drains it, and ends the thread. No batch may be sent from now on.
+    pub(crate) fn stop(&self) {
+        let _ = self.orders.send(Order::Stop);
+        let thread = self.thread.lock().take();
+        thread.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
+
+/// Prepares this thread, and calls `work`.
+fn run(gpu: Gpu, pool: &Pool, work: impl FnOnce(&Stream<'_>)) -> Result<()> {
+    let context = Context::retain(gpu)?;
+    let current = context.enter()?;
+    current.stay_out_of_captures()?;
+    let stream = Stream::new(&current)?;
+    // SAFETY: the pool outlives the call.
+    unsafe { current.with_pinned(pool.pages.start().as_ptr(), pool.pages.len(), || work(&stream)) };
+    Ok(())
+}
+
+fn serve(stream: &Stream<'_>, orders: &Receiver<Order>, wakeup: &Wakeup) {
+    let mut running = Vec::with_capacity(ROUND);
+    for first in orders {
+        let mut after_copies = None;
+        for order in [first].into_iter().chain(orders.try_iter()).take(ROUND) {
+            let Order::Copy(job) = order else {
+                after_copies = Some(order);
+                break;
+            };
+            // SAFETY: the buffer is kept until the wait below, and whoever pushed the pieces keeps those.
+            let queued = unsafe { stream.copy(&mut job.copies()) };
+            running.push((job, queued));
+        }
+        if !running.is_empty() {
+            let waited = stream.wait();
+            running.drain(..).for_each(|(job, queued)| job.finish(queued.and(waited.clone())));
+            wakeup.ring();
+        }
+        if matches!(after_copies, Some(Order::Stop)) {
+            return;
+        }
+    }
+}
+
+impl Job {
+    fn copies(&self) -> Copies {
+        let (mut copies, mut host) = (Copies::default(), self.buffer.start().expose_provenance() as u64);
+        for &(gpu, len) in &self.pieces {
+            let (target, source) = if self.towards == Towards::Gpu { (gpu, host) } else { (host, gpu) };
+            copies.push(target, source, len);
+            host += len as u64;
+        }
+        copies
+    }
+
+    fn finish(self, outcome: Result<()>) {
+        let outcome = outcome.inspect_err(|error| tracing::error!(%error, "a GPU's copy failed"));
+        let bytes = if self.towards == Towards::Host { Bytes::from_owner(self.buffer) } else { Bytes::new() };
+        self.receipt.0.get_or_init(|| outcome.map(|()| bytes));
+    }
+}

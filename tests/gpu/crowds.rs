@@ -1,0 +1,122 @@
+//! What staging costs, and how it holds up against peers that are greedy or frozen.
+
+use crate::driver::{count, on_stand_in, stall, stand_in, with_library};
+use crate::*;
+
+const POOL: usize = 64 * MIB;
+
+/// Writes and reads many small scattered pages, and gives the number of the driver's copy calls.
+fn calls_for_pages(link: &str) -> usize {
+    let (pair, bytes, pages) = (Pair::new(link), pattern(1, 4096 * KIB), scattered(4096, 3));
+    let (ours, theirs) = (on_gpu(&pair.client, &bytes), on_gpu(&pair.server, &vec![0; bytes.len()]));
+    let back = on_gpu(&pair.client, &vec![0; bytes.len()]);
+    pair.to_server.write(Rma::pages(&ours, theirs.handle(), KIB, &pages, &pages), Completion::Blocking).unwrap();
+    pair.to_server.read(Rma::pages(&back, theirs.handle(), KIB, &pages, &pages), Completion::Blocking).unwrap();
+    assert!(back.seen() == bytes);
+    assert_eq!((count(c"pinned_bytes"), count(c"pageable_copies"), count(c"unrelaxed_copies")), (2 * POOL, 0, 0));
+    count(c"copy_calls")
+}
+
+#[test]
+fn many_small_pages_take_few_calls_of_a_driver_that_has_batches() {
+    for version in [12080, 13000] {
+        // Each page is copied four times. At worst a frame of 16 of them is copied by itself.
+        with_library(&stand_in(version), &links(), |link| assert!(calls_for_pages(link) <= 4 * 4096 / 16));
+    }
+    with_library(&stand_in(12000), &links(), |link| assert!(calls_for_pages(link) >= 4 * 4096));
+}
+
+#[test]
+fn many_small_rmas_share_their_copies() {
+    on_stand_in(|link| {
+        let (pair, bytes) = (Pair::new(link), pattern(1, 512 * KIB));
+        let (ours, theirs) = (on_gpu(&pair.client, &bytes), on_gpu(&pair.server, &vec![0; bytes.len()]));
+        stall(true);
+        for at in scattered(512, 3).into_iter().map(|page| page as usize * KIB) {
+            let rma = Rma::new(&ours, theirs.handle(), KIB).local_offset(at).remote_offset(at as u64);
+            pair.to_server.write(rma, 0).unwrap();
+        }
+        stall(false);
+        (0..512).for_each(|_| assert_eq!(pair.client.sent(), (0, Ok(()))));
+        assert!(theirs.seen() == bytes);
+        assert!(count(c"copy_calls") < 512 / 2, "{} calls", count(c"copy_calls"));
+    });
+}
+
+#[test]
+fn a_transfer_keeps_to_the_pace_of_a_stalled_gpu() {
+    const LEN: usize = 160 * MIB;
+    on_stand_in(|link| {
+        let (pair, bytes) = (Pair::new(link), pattern(1, MIB));
+        let (host, gpu) = (on_host(&pair.client, &bytes), on_gpu(&pair.server, &vec![0; MIB]));
+        let pages = vec![0; LEN / MIB];
+        for is_write in [true, false] {
+            stall(true);
+            match is_write {
+                true => pair.to_server.write(Rma::pages(&host, gpu.handle(), MIB, &pages, &pages), 0).unwrap(),
+                false => pair.to_client.read(Rma::pages(&gpu, host.handle(), MIB, &pages, &pages), 0).unwrap(),
+            }
+            let (before, initiator) = (resident_bytes(), if is_write { &pair.client } else { &pair.server });
+            (0..3).for_each(|_| initiator.assert_quiet());
+            assert!(resident_bytes() < before + 32 * MIB);
+            stall(false);
+            assert_eq!(initiator.sent(), (0, Ok(())));
+            assert!(gpu.seen() == bytes);
+        }
+    });
+}
+
+fn resident_bytes() -> usize {
+    let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+    pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+}
+
+#[test]
+fn a_frozen_reader_leaves_the_pool_to_others_and_cannot_hold_up_deregistration() {
+    const LEN: usize = 2 * POOL;
+    on_stand_in(|link| {
+        let pair = Pair::new(link);
+        let child = Process::spawn(link, |link| {
+            let endpoint = Endpoint::bind(link).unwrap();
+            let (connection, ours) = (endpoint.reach(&Parent::hear()), on_host(&endpoint, &vec![0; MIB]));
+            let (theirs, pages) = (RemoteHandle::from_bytes(&endpoint.received()).unwrap(), vec![0; LEN / MIB]);
+            connection.read(Rma::pages(&ours, theirs, MIB, &pages, &pages), 0).unwrap();
+            Parent::hear();
+        });
+        child.tell(pair.server.uri());
+        let (connection, bytes) = (pair.server.admit(), pattern(1, MIB));
+        let source = on_gpu(&pair.server, &bytes);
+        stall(true);
+        connection.send_blocking(&source.handle().to_bytes()).unwrap();
+        await_queued_copy();
+        child.freeze();
+        stall(false);
+        pair.server.assert_quiet();
+
+        let ours = on_host(&pair.client, &vec![0; MIB]);
+        pair.to_server.read(Rma::new(&ours, source.handle(), MIB), Completion::Blocking).unwrap();
+        assert!(ours.seen() == bytes);
+        assert_eq!(count(c"pageable_copies"), 0);
+        drop(source);
+    });
+}
+
+#[test]
+fn when_the_pool_is_spent_transfers_go_on_through_ordinary_memory() {
+    const LEN: usize = 4 * MIB;
+    on_stand_in(|link| {
+        let (pair, bytes) = (Pair::new(link), pattern(1, LEN));
+        let source = on_gpu(&pair.server, &bytes);
+        let readers =
+            [(); POOL / LEN + 2].map(|()| (pair.client.join(&pair.server), on_host(&pair.client, &vec![0; LEN])));
+        stall(true);
+        for ((connection, _), ours) in &readers {
+            connection.read(Rma::new(ours, source.handle(), LEN), 0).unwrap();
+        }
+        (0..2).for_each(|_| pair.client.assert_quiet());
+        stall(false);
+        readers.iter().for_each(|_| assert_eq!(pair.client.sent(), (0, Ok(()))));
+        assert!(readers.iter().all(|(_, ours)| ours.seen() == bytes));
+        assert!(count(c"pinned_bytes") == POOL && count(c"pageable_copies") > 0);
+    });
+}
