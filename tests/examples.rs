@@ -352,3 +352,11 @@ fn the_pool_of_cache_pages_survives_a_writer_that_is_stopped_and_killed() {
         assert_eq!(pool.child.try_wait().unwrap(), None);
     }
 }
+
+#[test]
+fn gpu_pages_runs_on_the_stand_in_for_the_driver() {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-for-the-example");
+    start(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gpu/stand-in")).arg(folder)).succeeds();
+    let lines = start(Command::new(path("gpu_pages")).env("LD_LIBRARY_PATH", folder)).succeeds();
+    assert_eq!(lines, ["4 pages went from cuda:0 to cuda:1"]);
+}
