@@ -14,7 +14,7 @@ from ._values import Address, Attribute, Counters, Process, origin_from
 from .errors import Disconnected, InvalidArgument
 
 if TYPE_CHECKING:
-    from ._hints import Data
+    from ._hints import Data, GpuArray
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -101,10 +101,13 @@ class BaseEndpoint(ABC, Generic[R, C]):
         """Where it listens."""
         return self._native.uris
 
-    def register(self, buffer: Data, *, readable: bool = True, writable: bool | None = None) -> Region:
-        """Makes a region of a contiguous buffer or CPU tensor, with no copy. It keeps that alive and unresizable.
+    def register(self, buffer: Data | GpuArray, *, readable: bool = True, writable: bool | None = None) -> Region:
+        """Makes a region of a contiguous buffer or tensor, with no copy. It keeps that alive and unresizable.
 
         `readable` and `writable` are what peers may do. By default they may write if the buffer is writable.
+
+        For an array on a CUDA GPU this waits for the work on its current stream. RMA waits for no later work, and
+        nothing stops PyTorch's `resize_`.
         """
         return Region(self._native.register(buffer, readable, writable))
 

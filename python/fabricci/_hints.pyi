@@ -14,6 +14,10 @@ class _Array(Protocol):
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
 
+class GpuArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
 Data: TypeAlias = Buffer | _Array | _Tensor
 Pages: TypeAlias = Iterable[SupportsIndex] | _Array | _Tensor
 Ranges: TypeAlias = Iterable[Sequence[SupportsIndex]] | _Array | _Tensor

@@ -6,6 +6,7 @@ import sys
 import weakref
 from typing import Any
 
+from ._gpu import find_gpu_array as find_gpu_array
 from .errors import InvalidArgument
 
 

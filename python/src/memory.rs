@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
+use fabricci::GpuMemory;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -17,6 +18,9 @@ const NOT_CONTIGUOUS: &str = "the array is strided, not contiguous: use numpy.as
 const COLUMN_MAJOR: &str = "the array is contiguous only in column-major order: pass array.T for its bytes as they lie, \
     or use numpy.ascontiguousarray";
 const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are addresses in this process";
+
+/// The fields of `fabricci._gpu.GpuArray`.
+type GpuArray<'py> = (Py<PyAny>, Option<usize>, Option<Bound<'py, PyAny>>, u64, usize, bool);
 
 /// It is a Python object so that any thread may drop a reference to it: PyO3 frees it once the GIL is held.
 #[pyclass(frozen, module = "fabricci._native")]
@@ -42,6 +46,8 @@ enum Mutability {
 enum Keeper {
     View(View),
     Tensor(Tensor),
+    /// The owner is enough.
+    Nothing,
     Message(fabricci::Message),
     Region(Arc<fabricci::Region>),
 }
@@ -99,7 +105,8 @@ impl Memory {
         let (capsule, owner) = callbacks::call(object.py(), "borrow_tensor", (object,))?.extract()?;
         let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.foreign_device() {
-            return Err(invalid(format!("the tensor is on a device of DLPack type {device}: move it to the CPU")));
+            let advice = "move it to the CPU. Only register takes a GPU's memory, and only CUDA's";
+            return Err(invalid(format!("the tensor is on a device of DLPack type {device}: {advice}")));
         }
         let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
         if start.is_null() && len != 0 {
@@ -107,6 +114,24 @@ impl Memory {
         }
         let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
         Ok(Self { _owner: Some(owner), ..Self::new(start, len, mutability, Keeper::Tensor(tensor)) })
+    }
+
+    /// Borrows an array that is on a GPU, if it is one. Gives where it is unless it is empty, and what keeps it there,
+    /// which has no bytes that the processor can reach.
+    pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
+        let found = callbacks::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
+        let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
+        let (address, len, is_writable, keeper) = match capsule.as_ref().map(Tensor::of).transpose()? {
+            Some(tensor) => {
+                let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
+                (start.addr() as u64, len, tensor.is_writable(), Keeper::Tensor(tensor))
+            }
+            None => (address, len, is_writable, Keeper::Nothing),
+        };
+        let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
+        let memory = stream.into_iter().fold(GpuMemory::cuda(address, len), GpuMemory::after_stream);
+        let keeper = Self { _owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, keeper) };
+        Ok(Some((keeper, (len != 0).then_some(memory))))
     }
 
     pub fn of_message(message: fabricci::Message) -> Self {

@@ -63,13 +63,22 @@ impl Region {
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Self> {
-        let keeper = Py::new(buffer.py(), Memory::borrow(buffer)?)?;
+        // An array on a GPU may claim to be a buffer too.
+        let (keeper, on_gpu) = match Memory::borrow_on_gpu(buffer)? {
+            Some(found) => found,
+            None => (Memory::borrow(buffer)?, None),
+        };
+        let keeper = Py::new(buffer.py(), keeper)?;
         let memory = keeper.get();
         let access = access(readable, lets_peers_write(writable, memory.is_writable())?);
         // SAFETY: `Open` keeps the memory valid until it has revoked the region. Read-only memory is never given
-        // write access, here or in `window`, and `Rma` refuses to read into it.
-        let register =
-            |endpoint: &fabricci::Endpoint| unsafe { endpoint.register(memory.start(), memory.len(), access) };
+        // write access, here or in `window`, and `Rma` refuses to read into it. An array keeps its stream alive.
+        let register = |endpoint: &fabricci::Endpoint| unsafe {
+            match on_gpu {
+                Some(on_gpu) => endpoint.register_gpu(on_gpu, access),
+                None => endpoint.register(memory.start(), memory.len(), access),
+            }
+        };
         let region = shared.with_endpoint(buffer.py(), register).map_err(exception)?;
         Ok(Self::new(Arc::new(region), keeper, false))
     }
@@ -131,12 +140,17 @@ impl Region {
         let (py, ranges) = (ranges.py(), numbers::ranges("ranges", ranges)?);
         let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
         // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
-        let window = connection.check(py, self.inner()?.window(connection.inner(), access, ranges))?;
-        let handle = window.handle();
-        Ok(Window { handle: handle.to_bytes(), length: handle.region_len(), open: Mutex::new(Some(window)) })
+        let region = self.inner()?;
+        let window = connection.check(py, region.window(connection.inner(), access, ranges))?;
+        let (handle, is_on_gpu) = (window.handle(), region.gpu().is_some());
+        Ok(Window { handle: handle.to_bytes(), length: handle.region_len(), is_on_gpu, open: Mutex::new(Some(window)) })
     }
 
-    fn close(&self) {
+    fn close(&self, py: Python<'_>) {
+        // It stays open while this waits for the GPU, so that a second caller waits too.
+        if let Some(region) = self.inner().ok().filter(|region| region.gpu().is_some()) {
+            py.detach(|| region.revoke());
+        }
         let open = self.lock().take();
         drop(open);
     }
@@ -144,18 +158,20 @@ impl Region {
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Window {
-    /// `None` once revoked. It is locked only with the GIL.
+    /// `None` once revoked. It is locked only with the GIL, unless it is on a GPU.
     open: Mutex<Option<fabricci::Window>>,
     #[pyo3(get)]
     handle: [u8; 32],
     #[pyo3(get)]
     length: u64,
+    is_on_gpu: bool,
 }
 
 #[pymethods]
 impl Window {
-    fn revoke(&self) {
-        let window = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
-        drop(window);
+    fn revoke(&self, py: Python<'_>) {
+        // The lock is kept while this waits for the GPU, so that a second caller waits too.
+        let revoke = || *self.open.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        if self.is_on_gpu { py.detach(revoke) } else { revoke() }
     }
 }

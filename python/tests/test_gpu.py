@@ -1,0 +1,167 @@
+"""Arrays on a GPU. Each test runs in a process of its own, on the stand-in for the driver unless FABRICCI_REAL_GPU is 1."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+
+import pytest
+
+from support import LONG, MIB, ROOT, Program, source_of
+
+IS_REAL = os.environ.get("FABRICCI_REAL_GPU") == "1"
+Run = Callable[..., None]
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory: pytest.TempPathFactory) -> dict[str, str]:
+    folder = tmp_path_factory.mktemp("cuda")
+    subprocess.run([ROOT / "tests/gpu/stand-in", folder], check=True)
+    return {"LD_LIBRARY_PATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])}
+
+
+@pytest.fixture
+def run(stand_in: dict[str, str]) -> Run:
+    def run(function: Callable[..., None], *arguments: object, is_real: bool = IS_REAL) -> None:
+        command = (sys.executable, "-X", "faulthandler", "-c", source_of(function, *arguments))
+        Program(*command, env={} if is_real else stand_in).finish()
+
+    return run
+
+
+def move_pages(link: str, kind: str) -> None:
+    import weakref
+
+    import fake_cuda
+    from support import Pair
+
+    pair, make = Pair(link), getattr(fake_cuda, kind)
+    source, target, host = make((4, 256), 7), make((4, 256), 0), bytearray(range(256)) * 8
+    is_alive = weakref.ref(source)
+    with pair.client.register(source) as ours, pair.server.register(target) as theirs:
+        del source
+        assert (len(ours), len(pair.client.register(make((0, 3), 0)))) == (2048, 0)
+        pair.to_server.write_pages(ours, theirs.handle, 512, [0, 1], [3, 1], message=b"done")
+        assert pair.to_client.recv(LONG) == b"done"
+        assert target.seen() == (bytes(512) + b"\7" * 512) * 2
+        with pair.server.register(host) as plain, theirs.window(pair.to_client, [(512, 1024)]) as window:
+            pair.to_server.read(ours, plain.handle)
+            pair.to_server.write(ours, window.handle, 512)
+        assert target.seen()[512:1024] == host[:512]
+        assert is_alive() is not None
+    assert is_alive() is None
+
+
+@pytest.mark.parametrize("kind", ["DlpackArray", "InterfaceArray"])
+def test_an_array_is_registered_after_its_stream_and_kept_alive(run: Run, link: str, kind: str) -> None:
+    run(move_pages, link, kind)
+
+
+def refuse_arrays() -> None:
+    import ctypes
+
+    import pytest
+
+    import fabricci
+    from fake_cuda import DlpackArray, InterfaceArray, Memory
+    from support import Pair
+
+    pair, host, small = Pair("sm://"), ctypes.create_string_buffer(12), Memory((MIB,), 0)
+    changes: dict[str, dict[str, object]] = {
+        "strided": {"strides": (2, 4)},
+        "mask": {"mask": object()},
+        "not plain bytes": {"typestr": "|O8"},
+        "stream 0": {"stream": 0},
+        "out of range": {"data": (-1, False)},
+        "does not lend": {"data": None},
+        "not in a GPU's memory": {"data": (ctypes.addressof(host), False)},
+        "past the end": {"data": (small.address.value + 2 * MIB - 11, False)},
+    }
+    for cause, change in changes.items():
+        with pytest.raises(fabricci.InvalidArgument, match=cause):
+            pair.client.register(InterfaceArray((2, 3), 0, **change))
+    assert len(pair.client.register(InterfaceArray((2, 1, 3), 0, strides=(6, 99, 2)))) == 12
+
+    constant = InterfaceArray((6,), 0, data=(small.address.value, True))
+    with pytest.raises(fabricci.InvalidArgument, match="read-only"):
+        pair.client.register(constant, writable=True)
+    with pair.client.register(constant) as region, pytest.raises(fabricci.InvalidArgument, match="allocated"):
+        memoryview(region)
+    with pytest.raises(fabricci.InvalidArgument, match="register_gpu"):
+        pair.client.register((ctypes.c_char * 12).from_address(small.address.value))
+
+    strided, other = DlpackArray((2, 3), 0), DlpackArray((2, 3), 0)
+    strided.strides, other.device = (1, 2), (10, 0)
+    with pytest.raises(fabricci.InvalidArgument, match="strided"):
+        pair.client.register(strided)
+    with pytest.raises((fabricci.InvalidArgument, TypeError), match=r"DLPack type 10|no buffer"):
+        pair.client.register(other)
+    with pytest.raises((fabricci.InvalidArgument, TypeError), match=r"DLPack type 2|no buffer"):
+        pair.to_server.send(DlpackArray((2, 3), 0))
+    assert not DlpackArray.lent
+
+
+def test_a_wrong_array_is_refused_with_its_cause(run: Run) -> None:
+    run(refuse_arrays)
+
+
+def stall_and_fail() -> None:
+    import time
+
+    import pytest
+
+    import fabricci
+    from fake_cuda import InterfaceArray, driver
+    from support import Pair, in_thread
+
+    pair, array = Pair("sm://"), InterfaceArray((4,), 0)
+    ours, theirs = pair.client.register(bytearray(b"abcdefgh")), pair.server.register(array)
+    driver().stand_in_fail(1)
+    with pytest.raises(fabricci.RmaFailed, match="the peer's GPU failed"):
+        pair.to_server.write(ours, theirs.handle)
+    window = theirs.window(pair.to_client, [(0, 8)])
+    for handle, take_back in ((window.handle, window.revoke), (theirs.handle, theirs.close)):
+        driver().stand_in_stall(1)
+        transfer = pair.to_server.start_write(ours, handle)
+        while not driver().stand_in_count(b"queued"):
+            time.sleep(0.001)
+        waiting = in_thread(take_back)
+        time.sleep(0.1)
+        assert not waiting.done()
+        driver().stand_in_stall(0)
+        waiting.result(LONG)
+        assert array.seen() == b"abcdefgh"
+        transfer.wait(LONG)
+
+
+def test_a_failed_copy_raises_and_closing_waits_for_copies_without_the_gil(run: Run) -> None:
+    run(stall_and_fail, is_real=False)
+
+
+def use_framework(link: str, name: str) -> None:
+    import importlib
+
+    from support import Pair
+
+    module, pair = importlib.import_module(name), Pair(link)
+    where = {"device": "cuda"} if name == "torch" else {}
+    stream = module.cuda.Stream() if name == "torch" else module.cuda.Stream(non_blocking=True)
+    with module.cuda.stream(stream) if name == "torch" else stream:
+        source, target = (module.zeros((64, MIB), dtype=module.int32, **where) for _ in range(2))
+        for _ in range(200):
+            source += 1
+        ours, theirs = pair.client.register(source), pair.server.register(target)
+        pair.to_server.write_pages(ours, theirs.handle, 4 * MIB, range(32), range(0, 64, 2))
+        assert bool((target[::2] == 200).all())
+        assert not bool(target[1::2].any())
+
+
+# Neither can run on the stand-in, which has no kernels.
+if IS_REAL:
+
+    @pytest.mark.parametrize("name", ["torch", "cupy"])
+    def test_a_framework_s_own_arrays(run: Run, link: str, name: str) -> None:
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
+        run(use_framework, link, name)
