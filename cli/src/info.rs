@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use fabricci::{Device, MAX_PAYLOAD, Transport};
+use fabricci::{Device, Gpu, GpuKind, MAX_PAYLOAD, Transport};
 use serde::Serialize;
 
 /// The keys of a configuration file that say where a device's endpoints are found, and who may come in.
@@ -28,6 +28,7 @@ struct Report {
     version: &'static str,
     libfabric: Option<Libfabric>,
     devices: Vec<Entry>,
+    gpus: Vec<GpuEntry>,
     unavailable: Vec<Lack>,
 }
 
@@ -51,6 +52,22 @@ struct Entry {
     pci: Option<String>,
     capabilities: Vec<&'static str>,
     deployment: BTreeMap<String, String>,
+    /// By the kind of GPU.
+    gpu_memory: BTreeMap<String, GpuPath>,
+}
+
+#[derive(Serialize)]
+struct GpuEntry {
+    kind: String,
+    ordinal: u32,
+    name: String,
+}
+
+/// How a device takes a GPU's memory.
+#[derive(Serialize)]
+struct GpuPath {
+    path: &'static str,
+    reason: String,
 }
 
 #[derive(Serialize)]
@@ -101,6 +118,13 @@ fn gather(options: &Options) -> Result<Report> {
         let reason = format!("{}; same-host RMA on registered memory takes one more copy", reason(&error));
         unavailable.push(Lack { what: "cross-process copy", reason });
     }
+    let describe_gpu = |gpu: Gpu| Ok(GpuEntry { kind: gpu.kind.to_string(), ordinal: gpu.ordinal, name: gpu.name()? });
+    let gpus: fabricci::Result<Vec<_>> =
+        fabricci::gpus(GpuKind::Cuda).and_then(|gpus| gpus.into_iter().map(describe_gpu).collect());
+    let no_gpu = gpus.as_ref().err().map(reason);
+    unavailable.extend(
+        no_gpu.clone().map(|reason| Lack { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") }),
+    );
     let default = devices.iter().position(Device::is_up);
     let admitted = devices.iter().enumerate().filter(|(_, device)| options.admits(device));
     Ok(Report {
@@ -109,7 +133,8 @@ fn gather(options: &Options) -> Result<Report> {
             version: format!("{}.{}", library.version.0, library.version.1),
             providers: library.providers,
         }),
-        devices: admitted.map(|(index, device)| describe(device, Some(index) == default)).collect(),
+        devices: admitted.map(|(index, device)| describe(device, Some(index) == default, no_gpu.as_deref())).collect(),
+        gpus: gpus.unwrap_or_default(),
         unavailable,
     })
 }
@@ -135,7 +160,13 @@ fn why_no_verbs() -> String {
     )
 }
 
-fn describe(device: &Device, default: bool) -> Entry {
+/// `no_gpu` is why there is none, if so.
+fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> Entry {
+    let cuda = match (no_gpu, device.gpu_direct(GpuKind::Cuda)) {
+        (Some(reason), _) => GpuPath { path: "none", reason: reason.into() },
+        (None, Ok(())) => GpuPath { path: "direct", reason: "the provider takes it with FI_HMEM".into() },
+        (None, Err(error)) => GpuPath { path: "staged", reason: reason(&error) },
+    };
     Entry {
         name: device.name().into(),
         transport: device.transport().name(),
@@ -153,6 +184,7 @@ fn describe(device: &Device, default: bool) -> Entry {
             .filter(|(key, _)| DEPLOYMENT.contains(key))
             .map(|(key, value)| (key.into(), value.into()))
             .collect(),
+        gpu_memory: [(GpuKind::Cuda.to_string(), cuda)].into(),
     }
 }
 
@@ -175,10 +207,29 @@ fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(output, "\nEndpoints on {}:", device.name.replace(char::is_control, "?"))?;
         device.deployment.iter().try_for_each(|(key, value)| writeln!(output, "  {key} = {value}"))?;
     }
+    print_gpus(output, report)?;
     if !report.unavailable.is_empty() {
         writeln!(output, "\nUnavailable:")?;
     }
     report.unavailable.iter().try_for_each(|Lack { what, reason }| writeln!(output, "  {what}: {reason}"))
+}
+
+fn print_gpus(output: &mut impl Write, report: &Report) -> io::Result<()> {
+    if report.gpus.is_empty() {
+        return Ok(());
+    }
+    writeln!(output, "\nGPUs:")?;
+    for GpuEntry { kind, ordinal, name } in &report.gpus {
+        writeln!(output, "  {kind}:{ordinal}  {name}")?;
+    }
+    writeln!(output, "\nTheir memory:")?;
+    for device in &report.devices {
+        let name = device.name.replace(char::is_control, "?");
+        for (kind, GpuPath { path, reason }) in &device.gpu_memory {
+            writeln!(output, "  {kind} on {name} ({}): {path}, since {reason}", device.transport)?;
+        }
+    }
+    Ok(())
 }
 
 fn cells(device: &Entry) -> [String; 7] {

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use anyhow::{Context, Result};
-use fabricci::{Access, Endpoint, Region};
+use fabricci::{Access, Endpoint, GpuKind, Region};
 
 use super::payload::Payload;
 use super::plan::{Memory, Plan};
 
 const PAGE: usize = 4096;
+/// How much is first written at a time. Each copy to a GPU is waited for.
+const FILL: usize = 64 * PAGE;
 
 pub struct Slots {
     /// Comes before `_own`, so that it is deregistered before that is freed.
@@ -25,6 +27,7 @@ impl Slots {
         let mut own = Vec::<u8>::new();
         let region = match plan.memory {
             Memory::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
+            Memory::Cuda => endpoint.allocate_gpu(fabricci::gpus(GpuKind::Cuda)?[0], len, Access::ReadWrite)?,
             Memory::Registered => {
                 own.try_reserve_exact(len + PAGE).with_context(|| format!("cannot allocate {len} bytes"))?;
                 own.resize(len + PAGE, 0);
@@ -37,8 +40,10 @@ impl Slots {
         // Only a checked run needs buffers as large as an operation.
         let payload = Payload::new(if plan.verify { plan.bytes() } else { 0 }, plan.verify, thread);
         let slots = Self { region, _own: own, size: plan.bytes(), count, payload };
-        let page = [0xa5; PAGE];
-        (0..len).step_by(PAGE).try_for_each(|offset| slots.region.copy_in(offset, &page[..PAGE.min(len - offset)]))?;
+        let filler = vec![0xa5; FILL.min(len)];
+        (0..len)
+            .step_by(FILL)
+            .try_for_each(|offset| slots.region.copy_in(offset, &filler[..FILL.min(len - offset)]))?;
         Ok(slots)
     }
 

@@ -79,7 +79,7 @@ struct Parameters {
     /// Idle connections beside the active ones, on each endpoint
     #[arg(long, value_name = "N", default_value_t = 0)]
     connections: u64,
-    /// The memory that RMA tests use
+    /// The memory that RMA tests use; cuda is that of each side's first GPU
     #[arg(long, value_name = "KIND", default_value = "allocated")]
     memory: Memory,
     /// Each RMA moves N scattered pages of --size bytes

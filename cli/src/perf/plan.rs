@@ -49,6 +49,7 @@ pub enum Wait {
 pub enum Memory {
     Allocated,
     Registered,
+    Cuda,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
