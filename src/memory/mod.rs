@@ -17,5 +17,4 @@ pub(crate) use slot::{Pool, Returns, Slot, SlotQueue};
 pub(crate) use span::{MAX_PARTS, Place, Places, Span, Spans};
 pub(crate) use table::Table;
 
-#[allow(unused_imports)]
 pub(crate) use crate::gpu::{Gpu, GpuKind};

@@ -101,11 +101,6 @@ impl Mapping {
         self.advise(range.start..range.end.next_multiple_of(page_size()), Advice::LinuxDontNeed);
     }
 
-    /// Leaves it out of a forked child, which must then not touch it.
-    pub(crate) fn keep_from_children(&self) {
-        self.advise(0..self.len, Advice::LinuxDontFork);
-    }
-
     fn advise(&self, range: std::ops::Range<usize>, advice: Advice) {
         let (start, end) =
             (range.start.next_multiple_of(page_size()), range.end.min(self.len) / page_size() * page_size());
