@@ -74,9 +74,10 @@ pub unsafe fn function<F>(name: &CStr) -> F {
 #[macro_export]
 macro_rules! cuda {
     ($name:literal, $($argument:expr => $type:ty),*) => {{
+        const NAME: &std::ffi::CStr = $name;
         // SAFETY: each use gives the function's own types, and pointers that are valid for it.
-        let code = unsafe { $crate::driver::function::<extern "C" fn($($type),*) -> u32>($name)($($argument),*) };
-        assert_eq!(code, 0, "{:?} failed", $name);
+        let function: extern "C" fn($($type),*) -> u32 = unsafe { $crate::driver::function(NAME) };
+        assert_eq!(function($($argument),*), 0, "{NAME:?} failed");
     }};
 }
 

@@ -404,6 +404,9 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t len)
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t len) { return cuMemcpy(to, (CUdeviceptr)from, len); }
+CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t len) { return cuMemcpy((CUdeviceptr)to, from, len); }
+
 #if CUDA_VERSION >= 12080
 static CUresult copy_batch(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, size_t count, CUmemcpyAttributes *attributes,
                            size_t *firsts, size_t attribute_count, CUstream stream)

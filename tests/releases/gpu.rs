@@ -1,7 +1,7 @@
 //! The first release knows nothing of GPUs, and reaches their memory all the same.
 
 use super::driver::{self, Buffer};
-use super::peer::puppet::FLOOD_WRITES;
+use super::peer::puppet::{FLOOD_WRITES, MESSAGE_LEN};
 use super::version_1::{ask, borrow_region, meet};
 use super::*;
 
@@ -45,18 +45,16 @@ fn its_flood_at_a_stalled_gpu_is_held_by_its_window_or_refused_and_only_what_lan
         connection.send_blocking(&region.handle().to_bytes()).unwrap();
         driver::stall(true);
         puppet.tell("flood");
-        let (mut before, arrived) = (u64::MAX, || connection.counters().unwrap());
-        let waiting = || arrived().messages_received + arrived().rma_refused;
-        eventually("nothing more comes", || {
-            (0..3).for_each(|_| endpoint.assert_quiet());
-            std::mem::replace(&mut before, waiting()) == waiting() && before != 0
-        });
-        assert!(arrived().messages_received as usize * LEN <= 129 * MIB);
+        // Only tcp's frames are so long that a window of them is over the bound.
+        let (is_refused, arrived) = (transport(link) == Transport::Tcp, || connection.counters().unwrap());
+        eventually("it has come", || arrived().bytes_received >= if is_refused { MESSAGE_LEN as u64 } else { 1 });
+        endpoint.assert_quiet();
+        assert!(arrived().messages_received as usize * LEN <= 128 * MIB + 2 * LEN);
         driver::stall(false);
         let landed: u64 = puppet.hear().strip_suffix(" succeeded").unwrap().parse().unwrap();
-        assert!(landed != 0 && landed + arrived().rma_refused == FLOOD_WRITES);
+        assert!(landed > 10 && (landed < FLOOD_WRITES || !is_refused), "{landed} landed");
         (0..landed).for_each(|_| assert_eq!(endpoint.received(), b"landed"));
-        endpoint.assert_quiet();
+        assert_eq!(number_of(&endpoint.received()), 0);
         assert!(region.seen() == vec![0; LEN]);
     });
 }

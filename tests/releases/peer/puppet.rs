@@ -40,6 +40,7 @@ pub fn obey(link: &str, server: &str) {
                 let OwnedEvent::Recv { data, .. } = endpoint.wait_event() else { panic!("no handle came") };
                 let rma = Rma::new(&region, RemoteHandle::from_bytes(&data).unwrap(), REGION_LEN).message(b"landed");
                 (0..FLOOD_WRITES).for_each(|number| connection.write(rma, number).unwrap());
+                connection.send_silent(&message(0, MESSAGE_LEN), 0).unwrap();
                 let succeeded = |_: &u64| matches!(endpoint.wait_event(), OwnedEvent::Send { result: Ok(()), .. });
                 answer = format!("{} succeeded", (0..FLOOD_WRITES).filter(succeeded).count());
             }
