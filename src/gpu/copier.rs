@@ -147,6 +147,9 @@ pub(crate) struct Copier {
     origin: Origin,
 }
 
+// Regions hold it, and none of the program's code runs in the middle of its calls.
+impl std::panic::RefUnwindSafe for Copier {}
+
 impl Copier {
     /// Starts the thread, and waits until it has its stream and its buffers.
     pub(crate) fn start(gpu: Gpu, wakeup: Arc<Wakeup>) -> Result<Arc<Self>> {

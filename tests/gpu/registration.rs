@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 
 use fabricci::{GpuKind, GpuMemory};
 
@@ -66,7 +66,7 @@ fn memory_of_the_wrong_kind_or_length_is_refused_by_name() {
         );
         std::panic::set_hook(Box::new(|_| ()));
         // SAFETY: nothing writes the region.
-        assert!(catch_unwind(AssertUnwindSafe(|| unsafe { tail.as_slice() }.len())).is_err());
+        assert!(catch_unwind(move || unsafe { tail.as_slice() }.len()).is_err());
     });
 }
 
