@@ -198,7 +198,7 @@ fn a_hang_in_mid_transfer_fails_just_its_check() {
     };
     expect(
         start(&mut command),
-        [PASS, PASS, "long ranges, allocated here and registered there: the", PASS, "timed out"],
+        [PASS, PASS, "long ranges, allocated here and registered there: timed out", PASS, "timed out"],
     );
 }
 

@@ -10,15 +10,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 
-use super::job::{self, Device, Job, Methods, Note, Roster};
+use super::job::{self, Device, Job, Methods, Note, Role, Roster};
 use super::place;
 
 /// A process that is stuck in a driver may not end even when it is killed.
 const REAPING: Duration = Duration::from_millis(100);
 
+pub const TIMED_OUT: &str = "timed out";
+
 /// Dropping it kills it.
 pub struct Process {
-    name: &'static str,
+    is_responder: bool,
     child: Child,
     notes: BufReader<UnixStream>,
     line: Vec<u8>,
@@ -59,7 +61,7 @@ pub fn wait_until(deadline: Instant, mut done: impl FnMut() -> bool) -> bool {
 }
 
 impl Process {
-    pub fn start(name: &'static str, job: &Job) -> Result<Self> {
+    pub fn start(job: &Job) -> Result<Self> {
         let start = || -> io::Result<_> {
             let (ours, theirs) = UnixStream::pair()?;
             ours.set_nonblocking(true)?;
@@ -69,8 +71,9 @@ impl Process {
             // What a provider prints must not get into the report.
             Ok((command.stdout(io::stderr()).spawn()?, BufReader::new(ours)))
         };
-        let (child, notes) = start().with_context(|| format!("cannot start {name}"))?;
-        Ok(Self { name, child, notes, line: Vec::new(), status: None, said: Said::default() })
+        let (child, notes) = start().context("cannot start a worker process")?;
+        let is_responder = matches!(job.role, Role::Responder);
+        Ok(Self { is_responder, child, notes, line: Vec::new(), status: None, said: Said::default() })
     }
 
     pub fn tell(&self, roster: &Roster) {
@@ -87,14 +90,15 @@ impl Process {
                 self.said.take(note);
             }
         }
+        let whose = if self.is_responder { "in a responding peer, " } else { "" };
         match (&self.said.verdict, self.status) {
-            (Some(Err(cause)), _) => State::Failed(format!("{}: {cause}", self.step())),
+            (Some(Err(cause)), _) => State::Failed(format!("{whose}{cause}")),
             (_, None) => State::Running,
             (Some(Ok(seen)), Some(status)) if status.success() => State::Passed(seen.clone()),
             (_, Some(status)) if self.said.dying && status.signal() == Some(Signal::KILL.as_raw()) => {
                 State::Passed("killed".into())
             }
-            (_, Some(status)) => State::Crashed(format!("{}: {} crashed with {status}", self.step(), self.name)),
+            (_, Some(status)) => State::Crashed(format!("{whose}the process crashed with {status}")),
         }
     }
 
@@ -102,8 +106,8 @@ impl Process {
     pub fn await_note<T>(&mut self, limit: Duration, find: impl Fn(&Said) -> Option<T>) -> Result<T, String> {
         wait_until(Instant::now() + limit, || self.poll() != State::Running || find(&self.said).is_some());
         find(&self.said).ok_or_else(|| match self.poll() {
-            State::Failed(cause) | State::Crashed(cause) => cause,
-            State::Running | State::Passed(_) => self.lateness(),
+            State::Failed(cause) | State::Crashed(cause) => self.at_step(&cause),
+            State::Running | State::Passed(_) => self.at_step(TIMED_OUT),
         })
     }
 
@@ -111,12 +115,9 @@ impl Process {
         self.status.is_some()
     }
 
-    pub fn lateness(&self) -> String {
-        format!("{}: {} timed out", self.step(), self.name)
-    }
-
-    fn step(&self) -> &str {
-        self.said.step.as_deref().unwrap_or("starting")
+    /// Puts what it was doing before the cause of a failure.
+    pub fn at_step(&self, cause: &str) -> String {
+        format!("{}: {cause}", self.said.step.as_deref().unwrap_or("starting"))
     }
 }
 

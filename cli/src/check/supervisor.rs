@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::job::{Check, Job, Role, Roster};
 use super::place::{self, Place};
-use super::process::{Process, State, wait_until};
+use super::process::{Process, State, TIMED_OUT, wait_until};
 use super::report::{Report, Row};
 
 /// The name of the openers' check.
@@ -83,8 +83,7 @@ impl Supervisor {
     }
 
     fn spawn(&self, place: Place, role: Role) -> Result<Process> {
-        let name = if matches!(role, Role::Responder) { "the peer's process" } else { "the process" };
-        Process::start(name, &Job { place, key_file: self.key_file.clone().map(Into::into), role })
+        Process::start(&Job { place, key_file: self.key_file.clone().map(Into::into), role })
     }
 
     fn start_responders(&self, uri: &str) -> Result<(Vec<Trial>, Roster)> {
@@ -160,10 +159,11 @@ impl Trial {
         let ranked = self.workers.iter_mut().map(|worker| match worker.poll() {
             State::Crashed(cause) => (0, Err(cause)),
             State::Failed(cause) => (1, Err(cause)),
-            State::Running => (2, Err(worker.lateness())),
+            State::Running => (2, Err(TIMED_OUT.into())),
             State::Passed(seen) => (3, Ok(seen)),
         });
         let worst = ranked.min_by_key(|(rank, _)| *rank).map(|(_, verdict)| verdict);
+        let worst = worst.map(|verdict| verdict.map_err(|cause| self.workers[0].at_step(&cause)));
         self.verdict.clone().or(worst).expect("a trial has a verdict or a worker")
     }
 }
