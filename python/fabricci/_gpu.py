@@ -26,7 +26,9 @@ class GpuArray(NamedTuple):
 
 
 def find_gpu_array(array: Any) -> GpuArray | None:
-    """Gives None for anything that is not on a CUDA GPU."""
+    """Gives None for anything that is not on a CUDA GPU, or that the processor can use as a buffer."""
+    with contextlib.suppress(Exception), memoryview(array):
+        return None
     try:
         if hasattr(array, "__dlpack_device__"):
             return _by_dlpack(array) if array.__dlpack_device__()[0] in CUDA_DEVICES else None

@@ -86,17 +86,20 @@ class DlpackArray(Memory):
         return self.device
 
     def __dlpack__(self, stream: int | None = None) -> Any:
-        if stream not in (None, -1):
+        if stream not in (None, -1) and self.length:
             # This stands for an event that the consumer's stream waits for: the bytes are there only after that.
             call("cuStreamSynchronize", self.stream)
-            first = self.seen()[:1]
-            for value, on in ((0xEE, self.stream), (first[0], c_void_p(stream))) if first else ():
+            for value, on in ((0xEE, self.stream), (self.seen()[0], c_void_p(stream))):
                 call("cuMemsetD8Async", self.address, value, c_size_t(self.length), on)
                 call("cuStreamSynchronize", self.stream)
         shape, strides = ((c_int64 * len(numbers))(*numbers) for numbers in (self.shape, self.strides))
-        tensor = ManagedTensor(self.address, self.device, len(shape), 2, 16, 1, shape, strides or None, 0, None, _delete)
+        tensor = ManagedTensor(
+            self.address, self.device, len(shape), 2, 16, 1, shape, strides or None, 0, None, _delete
+        )
         self.lent[ctypes.addressof(tensor)] = (self, tensor)
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+            ("PyCapsule_New", ctypes.pythonapi)
+        )
         return make(ctypes.addressof(tensor), b"dltensor", None)
 
 

@@ -1,4 +1,4 @@
-"""Arrays on a GPU. Each test runs in a process of its own, on the stand-in for the driver unless FABRICCI_REAL_GPU is 1."""
+"""Arrays on a GPU. Each test has its own process, on the stand-in for the driver unless FABRICCI_REAL_GPU is 1."""
 
 import importlib.util
 import os
@@ -82,6 +82,11 @@ def refuse_arrays() -> None:
         with pytest.raises(fabricci.InvalidArgument, match=cause):
             pair.client.register(InterfaceArray((2, 3), 0, **change))
     assert len(pair.client.register(InterfaceArray((2, 1, 3), 0, strides=(6, 99, 2)))) == 12
+
+    class Mapped(bytearray):
+        __cuda_array_interface__ = InterfaceArray((1,), 0).__cuda_array_interface__
+
+    assert len(pair.client.register(Mapped(5))) == 5
 
     constant = InterfaceArray((6,), 0, data=(small.address.value, True))
     with pytest.raises(fabricci.InvalidArgument, match="read-only"):
