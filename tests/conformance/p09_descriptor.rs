@@ -20,9 +20,11 @@ fn by_descriptor(endpoint: &Endpoint) -> OwnedEvent {
 
 #[track_caller]
 fn assert_goes_quiet(endpoint: &Endpoint) {
+    // These have no descriptor that we could sleep on, so a timer of a millisecond stands in.
+    let is_timed = matches!(provider(endpoint.uri()), Some("efa" | "psm3" | "opx" | "shm"));
     eventually("the descriptor is quiet", || {
         assert!(endpoint.get_event().is_none());
-        !is_readable(endpoint, QUIET)
+        !is_readable(endpoint, if is_timed { Duration::ZERO } else { QUIET })
     });
 }
 

@@ -55,6 +55,12 @@ pub fn transport(link: &str) -> Transport {
     link.split_once("://").expect("a link is a URI").0.parse().unwrap()
 }
 
+/// The libfabric provider of an `ofi` or `verbs` link.
+pub fn provider(link: &str) -> Option<&str> {
+    let named = link.strip_prefix("ofi://").and_then(|rest| rest.split('/').next());
+    named.or(link.starts_with("verbs:").then_some("verbs"))
+}
+
 /// The `HOST:PORT` of a URI whose listener is a TCP socket.
 pub fn tcp_address(uri: &str) -> Option<&str> {
     uri.strip_prefix("tcp://").or_else(|| uri.strip_prefix("sock://"))

@@ -30,6 +30,7 @@ use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 /// The notices that are not heartbeats and may wait for the provider.
 const MAX_FAREWELLS: usize = 1024;
 const RECEIVES: usize = 32;
+const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 
 const TRAITS: Traits = Traits {
     transport: Transport::Ofi,
@@ -91,6 +92,8 @@ pub(super) struct Connectionless {
     form: Form,
     /// The queue may hold something that its descriptor does not show.
     unread: bool,
+    /// Since when there has been no traffic but heartbeats.
+    quiet_since: Instant,
 }
 
 impl Connectionless {
@@ -141,6 +144,7 @@ impl Connectionless {
             name,
             form,
             unread: true,
+            quiet_since: Instant::now(),
         };
         Ok((link, address))
     }
@@ -162,6 +166,15 @@ impl Connectionless {
 
     fn is_blind(&self) -> bool {
         self.streams.buffers.completions().descriptor().is_none()
+    }
+
+    /// How long a link with no descriptor sleeps between looks. More is likely to follow soon on any traffic.
+    fn blind_sleep(&mut self) -> Duration {
+        let now = Instant::now();
+        if std::mem::take(&mut self.streams.had_traffic) || !self.aside.regions.transfers.is_idle() {
+            self.quiet_since = now;
+        }
+        ((now - self.quiet_since) / 64).clamp(SHORTEST_SLEEP, RETRY)
     }
 
     fn add(&mut self, token: Token, peer: Peer) -> Result<Id> {
@@ -366,7 +379,9 @@ impl Connectionless {
         }
         let mut notices = std::mem::take(&mut self.aside.inbox.0);
         for (notice, sender) in notices.drain(..) {
+            self.streams.had_traffic |= matches!(notice.say, Say::Open | Say::Rouse);
             match notice.say {
+                Say::Rouse => {}
                 Say::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
                 Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes()),
                 Say::Open | Say::Alive | Say::Closed => self.take_news_of_channel(notice, sender.bytes(), sink),
@@ -526,7 +541,9 @@ impl Link for Connectionless {
             return false;
         }
         let mut happened = look && self.streams.read(sink, &mut self.aside);
-        happened |= self.streams.gate.as_mut().is_some_and(Gate::listen);
+        if self.streams.gate.as_mut().is_some_and(Gate::listen) {
+            (happened, self.streams.had_traffic) = (true, true);
+        }
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.tick();
@@ -570,7 +587,8 @@ impl Link for Connectionless {
         let owes = !self.owing.is_empty() || !self.farewells.is_empty();
         let retries = self.aside.regions.transfers.arm() != Rest::UntilSignalled;
         match rest {
-            Rest::UntilSignalled if self.is_blind() || dialling || owes || retries => Rest::For(RETRY),
+            Rest::UntilSignalled if self.is_blind() => Rest::For(self.blind_sleep()),
+            Rest::UntilSignalled if dialling || owes || retries => Rest::For(RETRY),
             Rest::UntilSignalled if !self.streams.table.is_empty() => {
                 Rest::For(self.next_tick.saturating_duration_since(Instant::now()))
             }
@@ -613,7 +631,14 @@ impl Link for Connectionless {
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
         self.watches[channel.index()].has_keys = self.aside.regions.is_aliased();
-        self.aside.regions.transfer(&mut self.streams, channel.index(), transfer)
+        let moved = self.aside.regions.transfer(&mut self.streams, channel.index(), transfer);
+        // The peer's provider works only while it is polled, and shows it nothing of this.
+        if self.aside.regions.is_aliased() && self.is_blind() && matches!(moved, Moved::Started(_)) {
+            let notice = Notice { say: Say::Rouse, from: Id::default(), to: Id::default(), sent: 0 };
+            // If it is refused, the peer is only slower.
+            let _ = notice.send(&self.name, self.watches[channel.index()].peer, false, &mut self.streams);
+        }
+        moved
     }
 
     fn forget(&mut self, channel: Channel, [_, key, ..]: [u64; 4]) {

@@ -30,6 +30,8 @@ pub(super) enum Say {
     /// Send `sent` back as an echo. These two are the [gate](super::gate)'s, and name no channel.
     Ping = 5,
     Echo = 6,
+    /// Poll often: I have begun an RMA.
+    Rouse = 7,
 }
 
 /// Ids are random, so they also tell a restarted peer from the one that had its address before.
@@ -70,7 +72,7 @@ impl Inbox {
     /// Takes a packet that names no channel, if it is a notice.
     pub(super) fn take(&mut self, packet: &[u8]) {
         let Ok((wire, sender)) = Wire::ref_from_prefix(packet) else { return };
-        let say = [Say::Open, Say::Alive, Say::Closed, Say::Released, Say::Ping, Say::Echo];
+        let say = [Say::Open, Say::Alive, Say::Closed, Say::Released, Say::Ping, Say::Echo, Say::Rouse];
         let say = say.into_iter().find(|&say| say as u64 == wire.say.get());
         let mut name = Name([0; AddressVector::MAX_NAME]);
         if let (MAGIC, Some(say), Some(room)) = (wire.magic, say, name.0.get_mut(..sender.len())) {

@@ -123,6 +123,8 @@ pub(super) struct Streams {
     last_send: Instant,
     held_since: Instant,
     sent_since_poll: bool,
+    /// A channel has sent or received a packet since this was cleared.
+    pub(super) had_traffic: bool,
     packets_read: usize,
     failed: bool,
 }
@@ -148,6 +150,7 @@ impl Streams {
             last_send: Instant::now(),
             held_since: Instant::now(),
             sent_since_poll: false,
+            had_traffic: false,
             packets_read: 0,
             failed: false,
         }
@@ -482,7 +485,7 @@ impl Streams {
         };
         match outcome {
             Ok(()) => {
-                stream.sent += 1;
+                (stream.sent, self.had_traffic) = (stream.sent + 1, true);
                 if std::mem::take(&mut stream.refused) {
                     self.unblocked.push(index as u32);
                 }
@@ -645,6 +648,7 @@ impl Streams {
         if matches!(stream.state, State::Ended | State::Broken(Cause::Garbled, _)) {
             return;
         }
+        self.had_traffic = true;
         if !stream.take(prefix.sequence.get(), frames, sink) {
             stream.state = State::Broken(Cause::Garbled, Instant::now());
             self.broken.push(id);

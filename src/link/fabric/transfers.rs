@@ -224,6 +224,10 @@ impl Transfers {
         self.lanes.contains_key(&channel) && key.is_none_or(uses)
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.batches.is_empty()
+    }
+
     pub(super) fn peers(&self) -> impl Iterator<Item = Peer> {
         self.batches.iter().map(|(_, batch)| batch.peer)
     }

@@ -1,0 +1,10 @@
+//! What real fabrics need beyond the conformance suite: native RMA, bursts, pinned memory and dead peers.
+//!
+//! Every test holds on every link. `FABRICCI_TEST_FRAMES=1` says that the device has no RMA that we could use.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod native;
+mod peers;
+mod pinning;

@@ -1,0 +1,85 @@
+//! Many peers at once, and peers that are dead or frozen when the provider would rather not know.
+
+use std::thread;
+
+use crate::assert_is;
+use crate::support::*;
+
+#[test]
+fn a_burst_to_300_peers_between_two_polls_breaks_nothing() {
+    const PEERS: u64 = 300;
+    // Together they are more than a completion queue holds.
+    const ROUNDS: u64 = 32;
+    each_link(|link| {
+        system::set_limit(rustix::process::Resource::Nofile, None);
+        let echo = Echo::start(link);
+        let endpoint = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
+        let connections: Vec<_> = (0..PEERS).map(|_| endpoint.reach(&echo.uri)).collect();
+        for round in 0..ROUNDS {
+            connections.iter().for_each(|connection| connection.send_silent(&round.to_le_bytes(), 0).unwrap());
+            // Without this gap the next round would share packets with this one.
+            thread::sleep(ms(3));
+        }
+        let mut next = std::collections::HashMap::new();
+        for _ in 0..PEERS * ROUNDS {
+            let OwnedEvent::Recv { connection, data, .. } = endpoint.event() else { panic!("a connection broke") };
+            let expected = next.entry(connections.iter().position(|other| *other == connection)).or_insert(0u64);
+            assert_eq!(data[..], expected.to_le_bytes());
+            *expected += 1;
+        }
+    });
+}
+
+#[test]
+fn the_death_of_an_idle_peer_is_noticed_within_seconds() {
+    each_link(|link| {
+        let (mut echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        round_trip(&endpoint, &endpoint.reach(&echo.uri));
+        echo.kill();
+        // This waits for a third of the minute after which any silent peer is given up.
+        assert_eq!(endpoint.disconnected(), DisconnectReason::Lost);
+    });
+}
+
+#[test]
+fn a_connect_to_a_killed_or_frozen_peer_fails_and_holds_nothing_up() {
+    each_link_alone(|link| {
+        let (mut killed, frozen, pair) = (Echo::start(link), Echo::start(link), Pair::new(link));
+        killed.kill();
+        frozen.freeze();
+        for uri in [&killed.uri, &frozen.uri] {
+            pair.client.connect(uri, b"", Attribute::ReliableOrdered, 0, Some(ms(500))).unwrap();
+            assert_is!(pair.client.connected(), Err(Error::Unreachable { .. } | Error::TimedOut));
+            pair.assert_works();
+        }
+        frozen.thaw();
+        round_trip(&pair.client, &pair.client.reach(&frozen.uri));
+    });
+}
+
+#[test]
+fn many_lone_messages_to_a_frozen_peer_never_block_the_sender() {
+    const COUNT: u64 = 600;
+    each_link(|link| {
+        let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        let connection = endpoint.reach(&echo.uri);
+        echo.freeze();
+        for number in 0..COUNT {
+            connection.send_silent(&message(number, 100), number).unwrap();
+            thread::sleep(Duration::from_micros(50));
+        }
+        echo.thaw();
+        (0..COUNT).for_each(|number| assert_eq!(number_of(&endpoint.received()), number));
+    });
+}
+
+#[test]
+fn a_provider_that_cannot_serve_is_refused_with_the_requirement_that_it_fails() {
+    if let Ok(library) = fabricci::libfabric()
+        && library.providers.iter().any(|name| name == "udp")
+    {
+        assert_names(&Endpoint::bind("ofi://udp/").unwrap_err(), "it lacks reliable datagram endpoints (FI_EP_RDM)");
+    } else {
+        skip("libfabric's udp provider is missing");
+    }
+}
