@@ -493,7 +493,11 @@ impl Link for Connectionless {
             self.streams.fail(id, Cause::Gone("that endpoint is closed".into()));
             return Ok((Channel(id.index()), self.traits));
         }
-        let entered = self.enter(&name).map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
+        let entered = match self.neighbour.as_ref().and_then(|neighbour| neighbour.alias(&name)) {
+            Some(alias) => self.directory.enter_as(&name, &alias),
+            None => self.enter(&name),
+        };
+        let entered = entered.map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
             Cause::Local(error) => error,
             _ => Error::Unreachable { uri: peer.to_string(), reason: format!("the provider refuses it: {code}") },
         })?;

@@ -69,10 +69,6 @@ pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address
 
 /// How to open an `ofi` endpoint at `place`: `HOST:PORT`, a device's name, or nothing for the first device.
 pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Address) -> Result<Info> {
-    if is_barred(provider)? {
-        let reason = "it crashes under this link in libfabric 2: use sm://".into();
-        return Err(Error::Unavailable { what: format!("the libfabric provider {provider}"), reason });
-    }
     let kind = Kind::ReliableDatagram;
     let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
     let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
@@ -95,10 +91,6 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
 /// Which of a name's addresses to listen on: the first that is this host's.
 pub(super) fn own(sockets: &[SocketAddr]) -> SocketAddr {
     sockets.iter().copied().find(|&socket| host::is_own(socket)).unwrap_or(sockets[0])
-}
-
-fn is_barred(provider: &str) -> Result<bool> {
-    Ok(provider == "shm" && raw::version()?.0 >= 2)
 }
 
 /// Says why a provider cannot listen on `address`.
@@ -216,9 +208,6 @@ pub(super) fn list() -> Result<Vec<Interface>> {
         }
     }
     for provider in CONNECTIONLESS {
-        if is_barred(provider)? {
-            continue;
-        }
         let ofi = |address| Address::Ofi { provider: provider.into(), address };
         let (kind, unrestricted) = (Kind::ReliableDatagram, offers(provider, Kind::Any, None)?);
         for (ip, info) in addressed(provider, kind)? {

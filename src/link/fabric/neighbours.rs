@@ -8,13 +8,15 @@ use super::names;
 use super::raw::Endpoint;
 
 struct Neighbours {
-    open: usize,
+    /// The names of the endpoints that have links.
+    open: Vec<Vec<u8>>,
     /// Endpoints whose links are gone. They close when the last link does.
     parked: Vec<Endpoint>,
     departed: Vec<Vec<u8>>,
 }
 
-static NEIGHBOURS: Mutex<Neighbours> = Mutex::new(Neighbours { open: 0, parked: Vec::new(), departed: Vec::new() });
+static NEIGHBOURS: Mutex<Neighbours> =
+    Mutex::new(Neighbours { open: Vec::new(), parked: Vec::new(), departed: Vec::new() });
 
 /// One link's place among the neighbours.
 pub(super) struct Neighbour {
@@ -24,8 +26,17 @@ pub(super) struct Neighbour {
 
 impl Neighbour {
     pub(super) fn new(endpoint: Endpoint, name: &[u8]) -> Self {
-        NEIGHBOURS.lock().open += 1;
-        Self { endpoint, name: names::trimmed(name).into() }
+        let name = names::trimmed(name).to_vec();
+        NEIGHBOURS.lock().open.push(name.clone());
+        Self { endpoint, name }
+    }
+
+    /// How to spell `name` when dialling it, so that the provider maps a neighbour's file as it would a stranger's.
+    ///
+    /// Since libfabric 2.5, an endpoint that dials a neighbour by its exact name never records where that one's memory
+    /// is, and crashes on a reply of over 4 KiB. With a slash in front, it is another name for the same file.
+    pub(super) fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
+        NEIGHBOURS.lock().open.iter().any(|open| file(open) == file(name)).then(|| [b"fi_shm:///", file(name)].concat())
     }
 
     /// Whether the name was that of an endpoint of this process, now closed.
@@ -42,9 +53,9 @@ fn file(name: &[u8]) -> &[u8] {
 impl Drop for Neighbour {
     fn drop(&mut self) {
         let mut neighbours = NEIGHBOURS.lock();
-        neighbours.open -= 1;
+        neighbours.open.retain(|open| *open != self.name);
         neighbours.departed.push(self.name.clone());
-        if neighbours.open == 0 {
+        if neighbours.open.is_empty() {
             return neighbours.parked.clear();
         }
         neighbours.parked.push(self.endpoint.clone());

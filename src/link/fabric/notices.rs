@@ -121,12 +121,17 @@ impl Directory {
     }
 
     pub(super) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+        self.enter_as(name, name)
+    }
+
+    /// If the name is new, the provider is told `alias` in its place.
+    pub(super) fn enter_as(&mut self, name: &[u8], alias: &[u8]) -> Outcome<Peer> {
         let name = names::trimmed(name);
         if let Some((peer, unused)) = self.peers.get_mut(name) {
             *unused = None;
             return Ok(*peer);
         }
-        let peer = if name.is_empty() { Err(Code(libc::EINVAL)) } else { self.vector.insert(name) }?;
+        let peer = if name.is_empty() { Err(Code(libc::EINVAL)) } else { self.vector.insert(names::trimmed(alias)) }?;
         self.peers.insert(name.into(), (peer, None));
         Ok(peer)
     }

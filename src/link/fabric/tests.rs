@@ -148,6 +148,17 @@ fn frames_of_every_size_arrive_in_order_and_before_the_close() {
 }
 
 #[test]
+fn a_large_reply_reaches_the_end_that_dialled() {
+    for uri in uris() {
+        let (mut client, mut server) = (End::open(&uri), End::open(&uri));
+        let (_, channel) = join(&mut client, &mut server);
+        run([&mut client, &mut server], |[_, server]| server.send(channel, &[5; 5000]));
+        run([&mut client, &mut server], |[client, _]| !client.seen.frames.is_empty());
+        assert_eq!(client.seen.frames, [(99, vec![5; 5000])], "{uri}");
+    }
+}
+
+#[test]
 fn a_stalled_peer_is_sent_a_bounded_amount_and_holds_up_no_other() {
     let uri = "tcp://127.0.0.1:0";
     let (mut client, mut stalled, mut lively) = (End::open(uri), End::open(uri), End::open(uri));
