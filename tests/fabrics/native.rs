@@ -15,7 +15,7 @@ fn documented(link: &str, kinds: (Kind, Kind)) -> RmaMethod {
     let is_native = match provider(link) {
         _ if env::var_os("FABRICCI_TEST_FRAMES").is_some() => false,
         Some("verbs" | "efa" | "cxi") => true,
-        Some("psm3") => both_allocated,
+        Some("psm3") => both_allocated && env::var_os("FI_PSM3_TAGGED_RMA").is_some(),
         Some("tcp" | "tcp;ofi_rxm") => both_allocated && fabricci::libfabric().unwrap().version >= (1, 18),
         _ => false,
     };

@@ -332,7 +332,7 @@ impl Connectionless {
         }
     }
 
-    fn take_ping_or_echo(&mut self, notice: Notice, sender: &[u8]) {
+    fn take_ping_or_echo(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
         if self.streams.gate.is_some()
             && self.is_like_ours(sender)
             && let (Ok(peer), Some(gate)) = (self.enter(sender), &mut self.streams.gate)
@@ -342,6 +342,7 @@ impl Connectionless {
             }
             gate.take_echo(peer, notice.sent);
             self.streams.flush_all();
+            self.aside.regions.transfers.tend(&mut self.streams, sink);
         }
     }
 
@@ -383,7 +384,7 @@ impl Connectionless {
             match notice.say {
                 Say::Rouse => {}
                 Say::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
-                Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes()),
+                Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes(), sink),
                 Say::Open | Say::Alive | Say::Closed => self.take_news_of_channel(notice, sender.bytes(), sink),
             }
         }

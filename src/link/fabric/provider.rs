@@ -1,5 +1,7 @@
 //! What each provider does that its attributes do not tell. `docs/transports.md` gives the reasons at length.
 
+use std::env;
+
 /// How RMA can go natively and still stop when a region is taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Native {
@@ -55,8 +57,7 @@ impl Provider {
             // Before that, efa writes only in software, and tcp frees a read twice if its connection ends.
             Self::Efa if version >= (1, 18) => Some(Native::Adapter),
             Self::Tcp | Self::Rxm if version >= (1, 18) => Some(Native::Aliased),
-            // In its RDMA modes the adapter holds the pages themselves, and not their addresses.
-            Self::Psm3 if std::env::var_os("PSM3_RDMA").is_none_or(|mode| mode == "0") => Some(Native::Aliased),
+            Self::Psm3 if psm3_can_use_aliases() => Some(Native::Aliased),
             _ => None,
         }
     }
@@ -74,4 +75,12 @@ impl Provider {
             Self::Psm3 | Self::Opx => Death::Silence,
         }
     }
+}
+
+/// Without tagged RMA, psm3 copies 1 KiB at a time, which is slower than frames and spins for ever on a frozen peer. In
+/// its RDMA modes the adapter holds the pages themselves, and not their addresses.
+fn psm3_can_use_aliases() -> bool {
+    let is_tagged = env::var("FI_PSM3_TAGGED_RMA")
+        .is_ok_and(|value| ["1", "y", "yes", "true", "on"].contains(&value.to_ascii_lowercase().as_str()));
+    is_tagged && env::var_os("PSM3_RDMA").is_none_or(|mode| mode == "0")
 }

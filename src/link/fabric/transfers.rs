@@ -23,8 +23,9 @@ const LABEL: u32 = 1 << 31;
 const MAX_BATCH: usize = 16 << 20;
 /// The longest piece for software, which moves nothing else while it copies one.
 const SOFTWARE_PIECE: usize = 1 << 20;
-/// The pieces that a channel may have with the provider.
+/// The pieces that a channel may have with an adapter, and with software, whose peer must queue an answer to each.
 const WINDOW: usize = 256;
+const SOFTWARE_WINDOW: usize = 64;
 /// Past this many pieces in all, a channel may have only a few, so that stalled peers cannot starve the rest.
 const CROWD: usize = 1024;
 /// How long an adapter is given to finish or fail what it has begun. It needs nothing of the peer's program for either.
@@ -93,8 +94,8 @@ impl Transfers {
         };
         let (channel, [base, key, pulse_base, pulse_key]) = (stream.id, transfer.words);
         let is_aliased = matches!(local.pages, Pages::Alias(_));
-        let longest =
-            streams.buffers.domain().info().max_size().min(if is_aliased { SOFTWARE_PIECE } else { MAX_BATCH });
+        let (longest, window) = if is_aliased { (SOFTWARE_PIECE, SOFTWARE_WINDOW) } else { (MAX_BATCH, WINDOW) };
+        let longest = longest.min(streams.buffers.domain().info().max_size());
         let (mut ours, mut theirs) = transfer.scattered.map_or_else(
             || {
                 let len = transfer.len as u64;
@@ -114,7 +115,12 @@ impl Transfers {
                 Direction::Read => (transfer.local.key(), from.offset),
             };
             let target = (target_key, at..at.saturating_add(len));
-            if !self.admits(channel, &target, peer == NO_PEER) {
+            if !self.admits(channel, &target, window, peer == NO_PEER) {
+                break;
+            }
+            // A piece is a request, and then its bytes or an offer of them.
+            if streams.gate.as_mut().is_some_and(|gate| !gate.admits(peer, 0) || !gate.admits(peer, len as usize)) {
+                outcome = Err(Code::AGAIN);
                 break;
             }
             let place = self.vacancy();
@@ -164,13 +170,13 @@ impl Transfers {
 
     /// Whether a channel may post another piece. Unless the provider keeps their order, pieces with a byte of their
     /// targets in common go one after the other.
-    fn admits(&self, channel: Id, (key, range): &(u64, Range<u64>), keeps_order: bool) -> bool {
+    fn admits(&self, channel: Id, (key, range): &(u64, Range<u64>), window: usize, keeps_order: bool) -> bool {
         let Some(lane) = self.lanes.get(&channel) else { return true };
         let overlaps = |&place: &usize| {
             let target = self.pieces[place].target.as_ref();
             target.is_some_and(|(its, other)| its == key && other.start < range.end && range.start < other.end)
         };
-        let window = if self.pieces.len() < CROWD { WINDOW } else { 4 };
+        let window = if self.pieces.len() < CROWD { window } else { 4 };
         lane.pieces.len() < window && (keeps_order || !lane.pieces.iter().any(overlaps))
     }
 
