@@ -12,37 +12,51 @@ const LIBRARIES: [&str; 3] = ["libfabric", "libinfinipath", "libpsm"];
 const VARIABLES: [&str; 7] = ["FI_", "PSM", "IPATH_", "HFI_", "RDMAV_", "IBV_", "MLX"];
 
 /// The variables that providers set as they start and read again when they open a device.
-const READ_LATER: [&str; 4] =
-    ["PSM2_MULTI_EP", "FI_HMEM_CUDA_USE_DMABUF", "FI_HMEM_ROCR_USE_DMABUF", "FI_OPX_NO_CPUAFFINITY"];
+const READ_LATER: [(&str, &str); 4] = [
+    ("psm2", "PSM2_MULTI_EP"),
+    ("cxi", "FI_HMEM_CUDA_USE_DMABUF"),
+    ("cxi", "FI_HMEM_ROCR_USE_DMABUF"),
+    ("opx", "FI_OPX_NO_CPUAFFINITY"),
+];
 
-/// Those of them that a provider has set, and how many threads need them in place.
 struct OwnSettings {
+    /// Those of them that a provider has set.
     values: BTreeMap<OsString, OsString>,
+    /// Those that are in place on its behalf, and the threads that need them.
+    in_place: Vec<OsString>,
     users: usize,
 }
 
 fn own_settings() -> MutexGuard<'static, OwnSettings> {
-    static OWN: Mutex<OwnSettings> = Mutex::new(OwnSettings { values: BTreeMap::new(), users: 0 });
+    static OWN: Mutex<OwnSettings> =
+        Mutex::new(OwnSettings { values: BTreeMap::new(), in_place: Vec::new(), users: 0 });
     OWN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `open` with the settings in place that providers made for themselves, and that [`tidily`] undid.
-pub fn with_own_settings<R>(open: impl FnOnce() -> R) -> R {
+/// Runs `open` with the settings in place that `provider` made for itself, and that [`tidily`] undid.
+///
+/// Like the provider's own change, this can race with another thread's `getenv`.
+pub fn with_own_settings<R>(provider: &str, open: impl FnOnce() -> R) -> R {
+    let names: Vec<_> =
+        READ_LATER.iter().filter(|(its, _)| *its == provider).map(|(_, name)| OsString::from(name)).collect();
+    if names.is_empty() {
+        return open();
+    }
     let mut own = own_settings();
     own.users += 1;
-    for (name, value) in own.values.iter().filter(|(name, _)| env::var_os(name).is_none()) {
-        // SAFETY: as in `tidily`. Only a host with such a provider gets here.
-        unsafe { env::set_var(name, value) };
+    for name in names.into_iter().filter(|name| env::var_os(name).is_none()) {
+        let Some(value) = own.values.get(&name) else { continue };
+        // SAFETY: this only repeats what the provider did, for a program that has asked for that provider.
+        unsafe { env::set_var(&name, value) };
+        own.in_place.push(name);
     }
     drop(own);
     let result = open();
     let mut own = own_settings();
     own.users -= 1;
-    for (name, _) in
-        own.values.iter().filter(|(name, value)| own.users == 0 && env::var_os(name).as_ref() == Some(value))
-    {
+    if own.users == 0 {
         // SAFETY: as above.
-        unsafe { env::remove_var(name) };
+        own.in_place.drain(..).for_each(|name| unsafe { env::remove_var(name) });
     }
     result
 }
@@ -61,13 +75,16 @@ pub fn tidily<R>(start: impl FnOnce() -> R) -> R {
     }
     let after = variables();
     for name in after.keys().chain(before.keys()).filter(|name| before.get(*name) != after.get(*name)) {
-        if READ_LATER.iter().any(|known| name == known) {
-            let mut own = own_settings();
-            own.values.extend(after.get(name).map(|value| (name.clone(), value.clone())));
-            // Providers never replace a value, so any other change is that of `with_own_settings`, which will undo it.
-            if own.users != 0 || before.contains_key(name) {
-                continue;
+        if READ_LATER.iter().any(|(_, known)| name == known) {
+            // Providers only ever add these, so any other change is that of `with_own_settings`.
+            let (mut own, None, Some(value)) = (own_settings(), before.get(name), after.get(name)) else { continue };
+            own.values.insert(name.clone(), value.clone());
+            match own.users {
+                // SAFETY: as below.
+                0 => unsafe { env::remove_var(name) },
+                _ => own.in_place.push(name.clone()),
             }
+            continue;
         }
         // SAFETY: this is reached only where a provider has just made the same kind of call, and glibc frees no
         // string that a reader may hold.

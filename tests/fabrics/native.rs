@@ -1,6 +1,6 @@
 //! RMA by the provider's own reads and writes: where it is used, its order, and that it stops.
 
-use std::{env, thread};
+use std::env;
 
 use fabricci::RmaMethod;
 
@@ -16,7 +16,6 @@ fn documented(link: &str, kinds: (Kind, Kind)) -> RmaMethod {
         _ if env::var_os("FABRICCI_TEST_FRAMES").is_some() => false,
         Some("verbs" | "efa" | "cxi") => true,
         Some("psm3") => both_allocated && env::var_os("FI_PSM3_TAGGED_RMA").is_some(),
-        Some("tcp" | "tcp;ofi_rxm") => both_allocated && fabricci::libfabric().unwrap().version >= (1, 18),
         _ => false,
     };
     if is_native { RmaMethod::Native } else { RmaMethod::Frames }
@@ -138,6 +137,35 @@ fn a_revoked_region_that_stays_in_view_is_never_written_and_the_write_fails() {
 }
 
 #[test]
+fn a_stale_handle_changes_nothing_before_the_news_has_come_nor_behind_other_rma() {
+    each_link(|link| {
+        if !cuts_cleanly(link) {
+            return;
+        }
+        // The client polls only inside its calls, so it begins each RMA below with a grant that is out of date.
+        let (client, server) = (Endpoint::builder().progress(Progress::Manual), Endpoint::builder());
+        let pair = Pair::with(link, client, server, Attribute::ReliableOrdered);
+        let ours = Memory::holding(&pair.client, Kind::Allocated, &vec![1; 16 * MIB], Access::Local);
+        let lasting = Memory::new(&pair.server, Kind::Allocated, 16 * MIB, Access::Write);
+        for writes in [false, true] {
+            let doomed = Memory::holding(&pair.server, Kind::Allocated, &[2; PAGE], Access::ReadWrite);
+            let (rma, long) = (Rma::new(&ours, doomed.handle(), PAGE), Rma::new(&ours, lasting.handle(), 16 * MIB));
+            [rma, long].into_iter().for_each(|rma| pair.to_server.write(rma, Completion::Blocking).unwrap());
+            doomed.revoke();
+            if writes {
+                pair.to_server.write(long, Completion::Silent(0)).unwrap();
+                pair.to_server.write(rma.local_offset(PAGE), 1).unwrap();
+            } else {
+                pair.to_server.read(rma, 1).unwrap();
+            }
+            assert_eq!(pair.client.sent(), (1, Err(Error::Rma(RmaFault::Handle))));
+            assert!(ours.range(0, PAGE) == [1; PAGE]);
+            pair.to_server.write(long, Completion::Blocking).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_read_that_failed_with_its_connection_never_lands() {
     each_link(|link| {
         // An adapter serves a read whatever its process does.
@@ -160,17 +188,23 @@ fn a_read_that_failed_with_its_connection_never_lands() {
 
 #[test]
 fn regions_that_peers_have_used_leave_no_mapping_behind() {
+    // Twenty of these are far more than the allocator or a provider adds meanwhile.
+    const LEN: usize = 32 * MIB;
     each_link_alone(|link| {
         let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        let touch = |endpoint: &Endpoint, connection: &Connection, handle| {
+            let ours = endpoint.allocate(LEN, Access::Local).unwrap();
+            connection.write(Rma::new(&ours, handle, PAGE), Completion::Blocking).unwrap();
+        };
         let use_and_leave = || {
-            let remote = Remote::open(&endpoint, &echo.uri, 4 * PAGE);
-            write_and_read_back(&endpoint, &remote.connection, Kind::Allocated, remote.handle(Kind::Allocated), 1);
+            let remote = Remote::open(&endpoint, &echo.uri, LEN);
+            touch(&endpoint, &remote.connection, remote.handle(Kind::Allocated));
             remote.connection.disconnect();
         };
         let pair = Pair::new(link);
         let use_and_drop = || {
-            let theirs = Memory::new(&pair.server, Kind::Allocated, 4 * PAGE, Access::ReadWrite);
-            write_and_read_back(&pair.client, &pair.to_server, Kind::Allocated, theirs.handle(), 1);
+            let theirs = Memory::new(&pair.server, Kind::Allocated, LEN, Access::Write);
+            touch(&pair.client, &pair.to_server, theirs.handle());
         };
         // Neighbouring scratch pages merge into one mapping, so it is their size that shows a leak.
         let size = |process: u32| {
@@ -178,11 +212,10 @@ fn regions_that_peers_have_used_leave_no_mapping_behind() {
             pages.split(' ').next().unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
         };
         for (process, cycle) in [(echo.id(), &use_and_leave as &dyn Fn()), (std::process::id(), &use_and_drop)] {
-            (0..5).for_each(|_| cycle());
-            thread::sleep(QUIET);
+            cycle();
             let before = size(process);
-            (0..40).for_each(|_| cycle());
-            eventually("the address space is given back", || size(process) < before + 20 * 4 * PAGE);
+            (0..20).for_each(|_| cycle());
+            eventually("the address space is given back", || size(process) < before + 10 * LEN);
         }
         assert_is!(endpoint.get_event(), None);
     });

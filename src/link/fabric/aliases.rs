@@ -1,10 +1,10 @@
 //! Second mappings of allocated regions, for providers that do RMA in software and cannot be made to stop.
 //!
 //! Such a provider is given only an alias. To take the region back, scratch pages are mapped over the alias, and whatever
-//! is under way ends there. So an initiator, after each batch, reads the owner's *pulse*: a word that is cleared first.
+//! is under way ends there. So an initiator, before a read and after each batch, reads the owner's *pulse*: a word that is cleared first.
 //!
-//! The registration stays open until every holder of its key has released it, since a bad key makes tcp drop its
-//! connection, and makes psm3 give the next transfer the wrong bytes.
+//! The registration stays open until every holder of its key has released it, since a bad key makes psm3 give the
+//! next transfer the wrong bytes.
 #![allow(unsafe_code)]
 
 use std::collections::{HashMap, HashSet};

@@ -560,7 +560,7 @@ impl Link for Connected {
             for id in attempts::overdue(&self.attempts, now) {
                 self.dial_next(id, None, now);
             }
-            for (id, cause) in self.streams.take_broken(|_| quiet, now) {
+            for (id, cause) in self.streams.take_broken(quiet, |_| false, now) {
                 self.end(id, cause, sink);
             }
         }

@@ -23,7 +23,7 @@ use super::watch::{BEAT, TICK, Watch};
 use super::{Usage, devices, listen_error, sockets, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
-use crate::memory::{Memory, Span};
+use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 
@@ -112,7 +112,7 @@ impl Connectionless {
             let buffers = Buffers::new(domain, completions, endpoint, packet::capacity(TRAITS.chunk), RECEIVES)?;
             Ok((buffers, vector, complaints, regions, name))
         };
-        let opened = raw::with_own_settings(|| sockets::claim_new(open));
+        let opened = raw::with_own_settings(provider, || sockets::claim_new(open));
         let (buffers, vector, complaints, regions, mut name) = opened.map_err(|code| listen_error(address, code))?;
         let mut streams = Streams::new(buffers, Ledger::new(None));
         streams.gate = (known == Provider::Psm3).then(|| Gate::open(&mut name));
@@ -346,14 +346,14 @@ impl Connectionless {
         }
     }
 
-    /// Reports a channel closed. From then on its transfers touch nothing of ours.
+    /// Reports a channel closed, and cuts its transfers off from our regions if that can be done.
     fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
         self.cut_off(id);
         self.streams.end(id, cause, sink);
     }
 
     fn cut_off(&mut self, id: Id) {
-        if self.aside.regions.transfers.is_busy(id, None) {
+        if self.aside.regions.transfers.abandon(id) {
             self.aside.regions.aliases.cut_off(id);
         }
     }
@@ -514,7 +514,7 @@ impl Link for Connectionless {
 
     fn close(&mut self, channel: Channel) {
         self.cut_off(self.streams.table[channel.index()].id);
-        if self.watches[channel.index()].has_keys {
+        if self.aside.regions.is_aliased() && self.streams.table[channel.index()].peer_id != Id::default() {
             self.release(channel.index(), None);
         }
         let (stream, watch) = (self.streams.remove(channel.index()), &self.watches[channel.index()]);
@@ -566,8 +566,8 @@ impl Link for Connectionless {
         self.retry();
         if self.streams.has_broken() {
             let quiet = self.streams.drain(sink, &mut self.aside);
-            let is_quiet = |id| quiet && !Self::awaits_adapter(&self.aside.regions, id);
-            for (id, cause) in self.streams.take_broken(is_quiet, now) {
+            let is_held = |id| Self::awaits_adapter(&self.aside.regions, id);
+            for (id, cause) in self.streams.take_broken(quiet, is_held, now) {
                 self.end(id, cause, sink);
             }
             happened = true;
@@ -617,7 +617,12 @@ impl Link for Connectionless {
     }
 
     fn shut_out(&mut self, memory: &Memory) {
-        self.aside.regions.aliases.take_back(memory);
+        match self.aside.regions.is_aliased() {
+            true => self.aside.regions.aliases.take_back(memory),
+            // An adapter has one registration for peers and for us, so the rest of our own RMA goes as frames.
+            false if memory.access() != Access::Local => self.conceal(memory),
+            false => {}
+        }
     }
 
     fn conceal(&mut self, memory: &Memory) {
@@ -635,7 +640,6 @@ impl Link for Connectionless {
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
-        self.watches[channel.index()].has_keys = self.aside.regions.is_aliased();
         let moved = self.aside.regions.transfer(&mut self.streams, channel.index(), transfer);
         // The peer's provider works only while it is polled, and shows it nothing of this.
         if self.aside.regions.is_aliased() && self.is_blind() && matches!(moved, Moved::Started(_)) {

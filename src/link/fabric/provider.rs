@@ -7,7 +7,8 @@ use std::env;
 pub(super) enum Native {
     /// The adapter checks the key of every packet, so closing a registration is enough.
     Adapter,
-    /// Software goes on using a closed registration, so it is given only [aliases](super::aliases).
+    /// Software goes on using a closed registration, so it is given only [aliases](super::aliases). Those depend on the
+    /// peer's word that it has finished, so they are only for a provider that trusts its peers anyway.
     Aliased,
 }
 
@@ -54,9 +55,8 @@ impl Provider {
     pub(super) fn native(self, version: (u16, u16)) -> Option<Native> {
         match self {
             Self::Verbs | Self::Cxi => Some(Native::Adapter),
-            // Before that, efa writes only in software, and tcp frees a read twice if its connection ends.
+            // Before that, it writes only in software.
             Self::Efa if version >= (1, 18) => Some(Native::Adapter),
-            Self::Tcp | Self::Rxm if version >= (1, 18) => Some(Native::Aliased),
             Self::Psm3 if psm3_can_use_aliases() => Some(Native::Aliased),
             _ => None,
         }

@@ -249,13 +249,14 @@ impl Streams {
         !self.broken.is_empty()
     }
 
-    /// The broken channels that can have no more to report, given whether each has been found `quiet`.
-    pub(super) fn take_broken(&mut self, quiet: impl Fn(Id) -> bool, now: Instant) -> Vec<(Id, Cause)> {
+    /// The broken channels that can have no more to report, given whether the queue was just found `quiet`, and that the
+    /// caller does not hold back.
+    pub(super) fn take_broken(&mut self, quiet: bool, is_held: impl Fn(Id) -> bool, now: Instant) -> Vec<(Id, Cause)> {
         let mut due = Vec::new();
         for id in std::mem::take(&mut self.broken) {
             match self.find(id).map(|stream| stream.state.clone()) {
                 Some(State::Broken(cause, since))
-                    if quiet(id) || cause == Cause::Garbled || now > since + LAST_FRAMES =>
+                    if !is_held(id) && (quiet || cause == Cause::Garbled || now > since + LAST_FRAMES) =>
                 {
                     due.push((id, cause));
                 }

@@ -35,6 +35,8 @@ struct Batch {
     channel: Id,
     peer: Peer,
     tag: u32,
+    /// It is only the read of a pulse that comes before a read.
+    is_probe: bool,
     /// None once the provider can no longer touch it.
     local: Option<Arc<Exposure>>,
     remote_key: u64,
@@ -62,6 +64,8 @@ struct Lane {
     pieces: Vec<usize>,
     bytes: u64,
     batches: usize,
+    /// Its channel has ended. psm3 never finishes what it has for a dead peer.
+    is_abandoned: bool,
 }
 
 /// It must outlive the link's endpoints.
@@ -72,6 +76,10 @@ pub(super) struct Transfers {
     /// One for each place that `pieces` has ever had.
     fixtures: Vec<Fixture>,
     lanes: HashMap<Id, Lane>,
+    /// The pieces in the lanes that are not abandoned.
+    live_pieces: usize,
+    /// The tag of each channel's latest read from an alias, and whether the pulse was there before it, once that is known.
+    probes: HashMap<Id, (u32, Option<bool>)>,
     /// Channels, and batches that await their pulse, for which the provider had no room.
     refused: Vec<Id>,
     unchecked: Vec<usize>,
@@ -94,6 +102,32 @@ impl Transfers {
         };
         let (channel, [base, key, pulse_base, pulse_key]) = (stream.id, transfer.words);
         let is_aliased = matches!(local.pages, Pages::Alias(_));
+        let pulse = is_aliased.then_some(Remote { address: pulse_base, key: pulse_key, peer });
+        let tag = transfer.tag;
+        let new = Batch {
+            channel,
+            peer,
+            tag,
+            is_probe: false,
+            local: None,
+            remote_key: key,
+            unfinished: 0,
+            outcome: Ok(()),
+            pulse,
+        };
+        // From a region that is gone, a read would bring scratch bytes.
+        if is_aliased && transfer.direction == Direction::Read {
+            let known = self.probes.get(&channel).filter(|(its, _)| *its == tag).map(|&(_, is_alive)| is_alive);
+            match known {
+                Some(Some(true)) => {}
+                Some(Some(false)) => return Moved::Stale,
+                _ => {
+                    known.is_none().then(|| self.probe(new, streams));
+                    streams.table[index].blocked = true;
+                    return Moved::Later;
+                }
+            }
+        }
         let (longest, window) = if is_aliased { (SOFTWARE_PIECE, SOFTWARE_WINDOW) } else { (MAX_BATCH, WINDOW) };
         let longest = longest.min(streams.buffers.domain().info().max_size());
         let (mut ours, mut theirs) = transfer.scattered.map_or_else(
@@ -141,6 +175,7 @@ impl Transfers {
             let lane = self.lanes.entry(channel).or_default();
             lane.pieces.push(place);
             lane.bytes += len;
+            self.live_pieces += 1;
             ours.advance(len);
             theirs.advance(len);
             (count, moved) = (count + 1, moved + len as usize);
@@ -154,18 +189,21 @@ impl Transfers {
             streams.table[index].blocked = true;
             return Moved::Later;
         }
-        self.lanes.entry(channel).or_default().batches += 1;
-        self.batches.insert(Batch {
-            channel,
-            peer,
-            tag: transfer.tag,
-            local: Some(local),
-            remote_key: key,
-            unfinished: count,
-            outcome: Ok(()),
-            pulse: is_aliased.then_some(Remote { address: pulse_base, key: pulse_key, peer }),
-        });
+        self.add(Batch { local: Some(local), unfinished: count, ..new });
         Moved::Started(moved)
+    }
+
+    fn add(&mut self, batch: Batch) -> usize {
+        self.lanes.entry(batch.channel).or_default().batches += 1;
+        self.batches.insert(batch)
+    }
+
+    fn probe(&mut self, batch: Batch, streams: &mut Streams) {
+        self.probes.insert(batch.channel, (batch.tag, None));
+        let at = self.add(Batch { is_probe: true, ..batch });
+        if !self.read_pulse(at, streams) {
+            self.unchecked.push(at);
+        }
     }
 
     /// Whether a channel may post another piece. Unless the provider keeps their order, pieces with a byte of their
@@ -176,7 +214,7 @@ impl Transfers {
             let target = self.pieces[place].target.as_ref();
             target.is_some_and(|(its, other)| its == key && other.start < range.end && range.start < other.end)
         };
-        let window = if self.pieces.len() < CROWD { window } else { 4 };
+        let window = if self.live_pieces < CROWD { window } else { 4 };
         lane.pieces.len() < window && (keeps_order || !lane.pieces.iter().any(overlaps))
     }
 
@@ -189,37 +227,49 @@ impl Transfers {
         place
     }
 
-    /// Goes on with a batch that has no piece with the provider.
-    fn conclude(&mut self, at: usize, streams: &mut Streams, sink: &mut dyn Sink) {
+    /// Reads a batch's pulse, now or later, if that is still to be done. Returns whether it is.
+    fn read_pulse(&mut self, at: usize, streams: &mut Streams) -> bool {
         let place = self.vacancy();
         let (batch, fixture) = (&mut self.batches[at], &self.fixtures[place]);
-        batch.local = None;
+        let Some(pulse) = batch.pulse.filter(|_| batch.outcome.is_ok()) else { return false };
         let is_up = streams.find(batch.channel).is_some_and(|stream| stream.state == State::Up);
-        if let Some(pulse) = batch.pulse.filter(|_| batch.outcome.is_ok()) {
-            let word =
-                Local { start: fixture.pulse.as_ptr().cast(), len: 8, registration: None, context: &fixture.context };
-            fixture.pulse.store(0, Ordering::Relaxed);
-            let endpoint = streams.buffers.receiver();
-            // SAFETY: fixtures are never freed while the endpoint is open.
-            let read = || unsafe { endpoint.transfer(Direction::Read, word, pulse) };
-            match if is_up { streams.ledger.charge(read) } else { Err(Code(libc::ENOTCONN)) } {
-                Ok(()) => {
-                    (batch.pulse, batch.unfinished) = (None, 1);
-                    self.pieces.insert(Piece { batch: at, target: None });
-                    return;
-                }
-                Err(Code::AGAIN) => return self.unchecked.push(at),
-                Err(_) => batch.outcome = Err(RmaFault::Transfer),
+        let word =
+            Local { start: fixture.pulse.as_ptr().cast(), len: 8, registration: None, context: &fixture.context };
+        fixture.pulse.store(0, Ordering::Relaxed);
+        let endpoint = streams.buffers.receiver();
+        // SAFETY: fixtures are never freed while the endpoint is open.
+        let read = || unsafe { endpoint.transfer(Direction::Read, word, pulse) };
+        match if is_up { streams.ledger.charge(read) } else { Err(Code(libc::ENOTCONN)) } {
+            Ok(()) => {
+                (batch.pulse, batch.unfinished) = (None, 1);
+                self.pieces.insert(Piece { batch: at, target: None });
+            }
+            Err(Code::AGAIN) => self.unchecked.push(at),
+            Err(code) => {
+                batch.outcome = Err(RmaFault::Transfer);
+                streams.fail(batch.channel, cause_of(code, "check an RMA"));
             }
         }
-        let Batch { channel, tag, outcome, .. } = self.batches.remove(at);
+        batch.outcome.is_ok()
+    }
+
+    /// Goes on with a batch that has no piece with the provider.
+    fn conclude(&mut self, at: usize, streams: &mut Streams, sink: &mut dyn Sink) {
+        self.batches[at].local = None;
+        if self.read_pulse(at, streams) {
+            return;
+        }
+        let Batch { channel, tag, is_probe, outcome, .. } = self.batches.remove(at);
         if let Some(lane) = self.lanes.get_mut(&channel) {
             lane.batches -= 1;
             if lane.batches == 0 {
                 self.lanes.remove(&channel);
             }
         }
-        if let Some(stream) = streams.find(channel).filter(|stream| stream.state != State::Ended) {
+        if is_probe {
+            let probe = self.probes.get_mut(&channel).filter(|(its, _)| *its == tag);
+            probe.into_iter().for_each(|(_, is_alive)| *is_alive = Some(outcome.is_ok()));
+        } else if let Some(stream) = streams.find(channel).filter(|stream| stream.state != State::Ended) {
             sink.transferred(stream.token, tag, outcome);
         }
     }
@@ -231,7 +281,7 @@ impl Transfers {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.batches.is_empty()
+        self.lanes.values().all(|lane| lane.is_abandoned)
     }
 
     pub(super) fn peers(&self) -> impl Iterator<Item = Peer> {
@@ -244,9 +294,18 @@ impl Transfers {
         batches.filter(|(_, batch)| batch.uses(exposure)).map(|(_, batch)| batch.channel).collect()
     }
 
+    /// Notes that a channel has ended. Returns whether it has anything under way.
+    pub(super) fn abandon(&mut self, channel: Id) -> bool {
+        self.probes.remove(&channel);
+        let Some(lane) = self.lanes.get_mut(&channel) else { return false };
+        self.live_pieces -= if std::mem::replace(&mut lane.is_abandoned, true) { 0 } else { lane.pieces.len() };
+        true
+    }
+
     /// Notes that a channel's own endpoint is closed, so that its transfers touch no memory. Their completions may never
     /// come.
     pub(super) fn cancel(&mut self, channel: Id, streams: &mut Streams) {
+        self.abandon(channel);
         let Some(lane) = self.lanes.remove(&channel) else { return };
         streams.ledger.refund(lane.pieces.len());
         self.batches.iter_mut().filter(|(_, batch)| batch.channel == channel).for_each(|(_, batch)| batch.local = None);
@@ -302,7 +361,10 @@ impl Extras for Transfers {
         let batch = &mut self.batches[at];
         let channel = batch.channel;
         if let Some(lane) = self.lanes.get_mut(&channel) {
-            lane.pieces.iter().position(|&other| other == place).map(|found| lane.pieces.swap_remove(found));
+            if let Some(found) = lane.pieces.iter().position(|&other| other == place) {
+                lane.pieces.swap_remove(found);
+                self.live_pieces -= usize::from(!lane.is_abandoned);
+            }
             lane.bytes -= target.as_ref().map_or(0, |(_, range)| range.end - range.start);
             streams.ledger.refund(1);
         }

@@ -26,8 +26,6 @@ pub(super) struct Watch {
     /// The peer has closed, after sending `announced` packets.
     pub(super) closing: bool,
     pub(super) announced: u64,
-    /// We have used keys of the peer's, which we must release.
-    pub(super) has_keys: bool,
     /// The packets that had been received by the last tick.
     received: u64,
     /// Ticks for which each has been so.

@@ -80,6 +80,8 @@ pub(super) struct ActiveRma {
     pub(super) has_begun: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
     pub(super) staged: std::ops::Range<u64>,
+    /// The link has been asked to transfer some of it.
+    was_offered: bool,
 }
 
 impl ActiveRma {
@@ -96,6 +98,7 @@ impl ActiveRma {
             method: None,
             has_begun: false,
             staged: 0..0,
+            was_offered: false,
         }
     }
 
@@ -254,8 +257,8 @@ impl ActiveRma {
     }
 
     fn transfer(&mut self, words: [u64; 4], grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Issued, RmaFault> {
-        // A transfer in several steps may outlive its grant.
-        if self.ours.left() != self.len && !grants.holds(&self.remote) {
+        // One that takes several steps, or must wait for its first, may outlive its grant.
+        if std::mem::replace(&mut self.was_offered, true) && !grants.holds(&self.remote) {
             return Err(RmaFault::Handle);
         }
         let (local, remote) = (self.ours.first(), self.theirs.first());
