@@ -36,6 +36,8 @@ struct Report {
 struct Libfabric {
     version: String,
     providers: Vec<String>,
+    /// Why each of them that gives no device does not.
+    unusable: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -132,6 +134,7 @@ fn gather(options: &Options) -> Result<Report> {
         libfabric: libfabric.ok().map(|library| Libfabric {
             version: format!("{}.{}", library.version.0, library.version.1),
             providers: library.providers,
+            unusable: library.unusable.into_iter().collect(),
         }),
         devices: admitted.map(|(index, device)| describe(device, Some(index) == default, no_gpu.as_deref())).collect(),
         gpus: gpus.unwrap_or_default(),
@@ -190,7 +193,7 @@ fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> Entry {
 
 fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(output, "fabricci {}", report.version)?;
-    if let Some(Libfabric { version, providers }) = &report.libfabric {
+    if let Some(Libfabric { version, providers, .. }) = &report.libfabric {
         writeln!(output, "libfabric {version}, with the providers {}", providers.join(", "))?;
     }
     if !report.devices.is_empty() {
@@ -208,9 +211,11 @@ fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
         device.deployment.iter().try_for_each(|(key, value)| writeln!(output, "  {key} = {value}"))?;
     }
     print_gpus(output, report)?;
-    if !report.unavailable.is_empty() {
+    let unusable: Vec<_> = report.libfabric.iter().flat_map(|library| &library.unusable).collect();
+    if !report.unavailable.is_empty() || !unusable.is_empty() {
         writeln!(output, "\nUnavailable:")?;
     }
+    unusable.iter().try_for_each(|(provider, reason)| writeln!(output, "  the provider {provider}: {reason}"))?;
     report.unavailable.iter().try_for_each(|Lack { what, reason }| writeln!(output, "  {what}: {reason}"))
 }
 

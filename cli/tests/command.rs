@@ -95,6 +95,16 @@ fn info_lists_devices_and_accounts_for_libfabric() {
 }
 
 #[test]
+fn info_names_the_requirement_that_an_installed_provider_fails() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-strict-provider");
+    let info = |profile, args: &[&str]| start(Command::new(script).args([profile, FABRICCI, "info"]).args(args));
+    let table = info("cxi-2+raw-keys", &[]).succeeds().join("\n");
+    assert!(table.contains("the provider cxi: it lacks a way to register memory"), "{table}");
+    let unusable = |profile| objects(info(profile, &["--json"]))[0]["libfabric"]["unusable"]["cxi"].is_string();
+    assert!(unusable("cxi-2+raw-keys") && !unusable("cxi-2"));
+}
+
+#[test]
 fn info_filters_by_capability_and_transport() {
     let [info] = &objects(run("info --json --capability FI_RMA,msg --transport sm"))[..] else { panic!() };
     assert_eq!(info["devices"].as_array().unwrap().len(), 1);

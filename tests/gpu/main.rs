@@ -4,6 +4,7 @@
 mod support;
 
 mod crowds;
+mod direct;
 mod driver;
 mod failures;
 mod forms;

@@ -97,5 +97,7 @@ __attribute__((visibility("default"))) struct fi_provider *fi_prov_ini(void) {
     const char *name = getenv("STRICT_PROVIDER_PROFILE") ?: "";
     REQUIRE(choose_profile(name), "unknown profile or switch in '%s': see scripts/with-strict-provider", name);
     provider.name = profile.provider;
+    /* This setting is the only sign of a libfabric that was built with CUDA. */
+    if (profile.device_memory) fi_param_define(NULL, "hmem_cuda_use_gdrcopy", FI_PARAM_BOOL, "Unused.");
     return &provider;
 }

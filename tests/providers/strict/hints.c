@@ -16,6 +16,7 @@ static uint64_t granted_caps(const struct offer *offer, uint64_t asked) {
 
 /* The modes that the hints must have. Most matter only to a target of RMA. */
 static int needed_mr_mode(const struct offer *offer, uint64_t asked) {
+    if (profile.raw_keys) return FI_MR_RAW;
     int mode = (offer->mr_mode & ~FI_MR_SCALABLE) | (asked & FI_HMEM ? FI_MR_HMEM : 0);
     if (asked && granted_caps(offer, asked) & (FI_REMOTE_READ | FI_REMOTE_WRITE)) return mode;
     return mode & (FI_MR_LOCAL | FI_MR_HMEM) ? mode & ~(FI_MR_VIRT_ADDR | FI_MR_PROV_KEY) : 0;

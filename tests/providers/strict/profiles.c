@@ -106,6 +106,8 @@ bool choose_profile(const char *text) {
             profile.device_memory = true;
         else if (!strcmp(word, "small-queue"))
             profile.small_queue = true;
+        else if (!strcmp(word, "raw-keys"))
+            profile.raw_keys = true;
         else
             return false;
     }

@@ -46,7 +46,7 @@ struct profile {
     uint32_t min_api_version; /* opening an endpoint under an earlier one aborts */
 
     /* The switches. */
-    bool device_memory, small_queue;
+    bool device_memory, small_queue, raw_keys;
 };
 
 extern struct profile profile;
