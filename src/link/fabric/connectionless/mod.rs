@@ -1,5 +1,9 @@
 //! The `ofi` link: channels on one reliable datagram endpoint, which has no connections and reports no deaths.
 
+mod dialling;
+mod hearing;
+mod saying;
+
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -16,19 +20,17 @@ use super::neighbours::Neighbour;
 use super::notices::{Directory, Inbox, Notice, Say};
 use super::packet::{self, Id};
 use super::provider::{Death, Provider};
-use super::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
+use super::raw::{self, AddressVector, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
 use super::regions::Regions;
 use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
 use super::watch::{BEAT, TICK, Watch};
-use super::{Usage, devices, listen_error, sockets, wrong_family, wrong_peer};
+use super::{Usage, devices, listen_error, sockets, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 
-/// The notices that are not heartbeats and may wait for the provider.
-const MAX_FAREWELLS: usize = 1024;
 const RECEIVES: usize = 32;
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 
@@ -189,163 +191,6 @@ impl Connectionless {
         self.watches[index] = Watch::new(peer);
     }
 
-    /// Adds a channel that leads nowhere yet.
-    fn add_unrouted(&mut self, token: Token) -> Result<Id> {
-        let id = self.streams.add(token, None)?;
-        self.watch(id, raw::NO_PEER);
-        Ok(id)
-    }
-
-    fn route(&mut self, id: Id, socket: SocketAddr) -> Result<(), Cause> {
-        let name = raw::socket_to_name(socket);
-        if !self.is_like_ours(&name) {
-            return Err(Cause::Gone(wrong_family(!socket.is_ipv4())));
-        }
-        let peer = self.enter(&name).map_err(|code| cause_of(code, "connect"))?;
-        self.streams.table[id.index() as usize].route = Some((self.streams.buffers.receiver().clone(), peer));
-        self.watch(id, peer);
-        Ok(())
-    }
-
-    /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
-        while let Some(attempts) = self.attempts.get_mut(&id) {
-            match attempts.advance(failed, now).map(|socket| self.route(id, socket)) {
-                Ok(Ok(())) => return self.announce(id),
-                Ok(Err(cause)) => failed = Some(cause),
-                Err(cause) => {
-                    self.attempts.remove(&id);
-                    return self.streams.fail(id, cause);
-                }
-            }
-        }
-    }
-
-    /// Fails a channel, unless it has another address to try.
-    fn fail(&mut self, id: Id, cause: Cause) {
-        match self.attempts.contains_key(&id) {
-            true => self.dial_next(id, Some(cause), Instant::now()),
-            false => self.streams.fail(id, cause),
-        }
-    }
-
-    fn tend_dials(&mut self, now: Instant) {
-        for (id, ends, found) in self.lookups.take_finished() {
-            match found {
-                Ok(sockets) => {
-                    self.attempts.insert(id, Attempts::new(&sockets, now, ends));
-                    self.dial_next(id, None, now);
-                }
-                Err(cause) => self.streams.fail(id, cause),
-            }
-        }
-        for id in attempts::overdue(&self.attempts, now) {
-            self.dial_next(id, None, now);
-        }
-    }
-
-    /// Keeps the sockets of new channels from the programs that this process starts. The search is long, so it is rare.
-    fn claim_sockets(&mut self, now: Instant) {
-        if !self.unclaimed.is_empty()
-            && now >= self.next_claim
-            && let Some(ours) = self.socket_in(&self.name)
-        {
-            sockets::claim_joined(ours, &std::mem::take(&mut self.unclaimed));
-            self.next_claim = now + TICK;
-        }
-    }
-
-    /// The IP address in a name, if this provider's names are such.
-    fn socket_in(&self, name: &[u8]) -> Option<SocketAddr> {
-        let read = |name| raw::socket_from_name(name).filter(|_| self.form == Form::Socket);
-        let mut socket = read(name)?;
-        // A peer's name has its own number for the zone of a link-local address, and not ours.
-        if let (SocketAddr::V6(socket), Some(SocketAddr::V6(ours))) = (&mut socket, read(&self.name))
-            && socket.scope_id() != 0
-        {
-            socket.set_scope_id(ours.scope_id());
-        }
-        Some(socket)
-    }
-
-    /// Sends a channel's notice, now or when the provider will take it.
-    fn announce(&mut self, id: Id) {
-        let watch = &self.watches[id.index() as usize];
-        if !watch.owed && !self.try_announce(id) {
-            self.owing.push(id);
-        }
-    }
-
-    /// Returns false if it must be tried again.
-    fn try_announce(&mut self, id: Id) -> bool {
-        let Some(stream) = self.streams.find(id) else { return true };
-        let say = match stream.state {
-            State::Opening => Say::Open,
-            State::Up => Say::Alive,
-            State::Broken(..) | State::Ended => return true,
-        };
-        let notice = Notice { say, from: id, to: stream.peer_id, sent: stream.sent };
-        let watch = &mut self.watches[id.index() as usize];
-        let watched = watch.is_suspect() && self.provider.death() == Death::FailedSend;
-        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.streams);
-        watch.owed = outcome == Err(Code::AGAIN);
-        match outcome {
-            Ok(()) | Err(Code::AGAIN) => {}
-            Err(code) => self.fail(id, cause_of(code, "send a packet")),
-        }
-        outcome != Err(Code::AGAIN)
-    }
-
-    fn say_closed(&mut self, peer: Peer, from: Id, to: Id, sent: u64) {
-        self.say(peer, Notice { say: Say::Closed, from, to, sent });
-    }
-
-    /// Sends a notice now, or within a heartbeat if the provider will take it by then.
-    fn say(&mut self, peer: Peer, notice: Notice) {
-        let refused = notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN);
-        // If it is dropped, the peer asks for another, or keeps some scratch pages.
-        if refused && self.farewells.len() < MAX_FAREWELLS {
-            self.farewells.push((peer, notice, self.ticks.wrapping_add(BEAT)));
-        }
-    }
-
-    /// Releases one key of a channel's peer, or all, once no transfer uses it.
-    fn release(&mut self, index: usize, key: Option<u64>) {
-        let stream = &self.streams.table[index];
-        let notice = Notice { say: Say::Released, from: stream.id, to: stream.peer_id, sent: key.unwrap_or(0) };
-        self.releases.push((self.watches[index].peer, notice));
-        self.send_releases();
-    }
-
-    fn send_releases(&mut self) {
-        let transfers = &self.aside.regions.transfers;
-        let is_due = |(_, notice): &mut (Peer, Notice)| !transfers.is_busy(notice.from, notice.key());
-        for (peer, notice) in self.releases.extract_if(.., is_due).collect::<Vec<_>>() {
-            self.say(peer, notice);
-        }
-    }
-
-    #[inline]
-    fn send_pings(&mut self) {
-        while let Some((peer, sent)) = self.streams.gate.as_mut().and_then(|gate| gate.pings.pop()) {
-            self.say(peer, Notice { say: Say::Ping, from: Id::default(), to: Id::default(), sent });
-        }
-    }
-
-    fn take_ping_or_echo(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
-        if self.streams.gate.is_some()
-            && self.is_like_ours(sender)
-            && let (Ok(peer), Some(gate)) = (self.enter(sender), &mut self.streams.gate)
-        {
-            if notice.say == Say::Ping {
-                return self.say(peer, Notice { say: Say::Echo, ..notice });
-            }
-            gate.take_echo(peer, notice.sent);
-            self.streams.flush_all();
-            self.aside.regions.transfers.tend(&mut self.streams, sink);
-        }
-    }
-
     /// Reports a channel closed, and cuts its transfers off from our regions if that can be done.
     fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
         self.cut_off(id);
@@ -361,98 +206,6 @@ impl Connectionless {
     /// Whether an adapter has transfers of a channel's, which only it can end.
     fn awaits_adapter(regions: &Regions, id: Id) -> bool {
         !regions.is_aliased() && regions.transfers.is_busy(id, None)
-    }
-
-    fn retry(&mut self) {
-        self.send_releases();
-        let mut owing = std::mem::take(&mut self.owing);
-        owing.retain(|&id| !self.try_announce(id));
-        self.owing.append(&mut owing);
-        self.farewells.retain(|&(peer, notice, until)| {
-            until != self.ticks && notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN)
-        });
-    }
-
-    #[cold]
-    fn read_notices(&mut self, sink: &mut dyn Sink) {
-        if self.aside.inbox.0.iter().any(|(notice, _)| notice.say == Say::Open) {
-            self.streams.drain(sink, &mut self.aside);
-        }
-        let mut notices = std::mem::take(&mut self.aside.inbox.0);
-        for (notice, sender) in notices.drain(..) {
-            self.streams.had_traffic |= matches!(notice.say, Say::Open | Say::Rouse);
-            match notice.say {
-                Say::Rouse => {}
-                Say::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
-                Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes(), sink),
-                Say::Open | Say::Alive | Say::Closed => self.take_news_of_channel(notice, sender.bytes(), sink),
-            }
-        }
-        self.aside.inbox.0 = notices;
-        self.claim_sockets(Instant::now());
-    }
-
-    fn take_news_of_channel(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
-        let known = |stream: &&mut Stream| [notice.from, Id::default()].contains(&stream.peer_id);
-        let socket = self.socket_in(sender);
-        if let Some(stream) = self.streams.find(notice.to).filter(known) {
-            if let (State::Opening, Some(socket)) = (&stream.state, socket) {
-                self.settle_on(notice.to, socket);
-            }
-            self.note(notice, sink);
-        } else if notice.say != Say::Closed
-            && self.is_like_ours(sender)
-            && let Ok(peer) = self.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender))
-        {
-            match notice.say {
-                Say::Open if !self.dial_only => {
-                    self.unclaimed.extend(socket);
-                    self.answer(peer, notice.from, sink);
-                }
-                _ => self.say_closed(peer, notice.to, notice.from, 0),
-            }
-        }
-    }
-
-    fn answer(&mut self, peer: Peer, from: Id, sink: &mut dyn Sink) {
-        if let Some(&id) = self.opened.get(&(peer, from)) {
-            return self.announce(id);
-        }
-        let Ok(id) = self.add(0, peer) else { return self.say_closed(peer, Id::default(), from, 0) };
-        self.opened.insert((peer, from), id);
-        let stream = &mut self.streams.table[id.index() as usize];
-        stream.peer_id = from;
-        stream.token = sink.incoming(Channel(id.index()), self.traits);
-        self.streams.bring_up(id);
-        self.announce(id);
-    }
-
-    /// Ends a channel's attempts. The answer may have come from an address whose turn is over.
-    fn settle_on(&mut self, id: Id, socket: SocketAddr) {
-        self.unclaimed.insert(socket);
-        if self.attempts.remove(&id).is_some_and(|attempts| attempts.includes(socket))
-            && let Err(cause) = self.route(id, socket)
-        {
-            self.streams.fail(id, cause);
-        }
-    }
-
-    /// Takes a notice for one of our channels.
-    fn note(&mut self, notice: Notice, sink: &mut dyn Sink) {
-        let index = notice.to.index() as usize;
-        let (stream, watch) = (&mut self.streams.table[index], &mut self.watches[index]);
-        stream.peer_id = notice.from;
-        watch.heard = true;
-        watch.announced = watch.announced.max(notice.sent);
-        watch.closing |= notice.say == Say::Closed;
-        if watch.closing && stream.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
-        {
-            return self.end(notice.to, Cause::Gone("the peer closed the connection".into()), sink);
-        }
-        if stream.refused || watch.owed {
-            self.streams.gate.iter_mut().for_each(|gate| gate.heard_from(watch.peer));
-        }
-        self.streams.bring_up(notice.to);
     }
 
     fn tick(&mut self) {

@@ -1,0 +1,88 @@
+//! Sends notices, and sends again those that the provider refused.
+
+use super::super::notices::{Notice, Say};
+use super::super::packet::Id;
+use super::super::provider::Death;
+use super::super::raw::{Code, Peer};
+use super::super::streams::{State, cause_of};
+use super::super::watch::BEAT;
+use super::Connectionless;
+
+/// The notices that are not heartbeats and may wait for the provider.
+const MAX_FAREWELLS: usize = 1024;
+
+impl Connectionless {
+    /// Sends a channel's notice, now or when the provider will take it.
+    pub(super) fn announce(&mut self, id: Id) {
+        let watch = &self.watches[id.index() as usize];
+        if !watch.owed && !self.try_announce(id) {
+            self.owing.push(id);
+        }
+    }
+
+    /// Returns false if it must be tried again.
+    fn try_announce(&mut self, id: Id) -> bool {
+        let Some(stream) = self.streams.find(id) else { return true };
+        let say = match stream.state {
+            State::Opening => Say::Open,
+            State::Up => Say::Alive,
+            State::Broken(..) | State::Ended => return true,
+        };
+        let notice = Notice { say, from: id, to: stream.peer_id, sent: stream.sent };
+        let watch = &mut self.watches[id.index() as usize];
+        let watched = watch.is_suspect() && self.provider.death() == Death::FailedSend;
+        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.streams);
+        watch.owed = outcome == Err(Code::AGAIN);
+        match outcome {
+            Ok(()) | Err(Code::AGAIN) => {}
+            Err(code) => self.fail(id, cause_of(code, "send a packet")),
+        }
+        outcome != Err(Code::AGAIN)
+    }
+
+    pub(super) fn say_closed(&mut self, peer: Peer, from: Id, to: Id, sent: u64) {
+        self.say(peer, Notice { say: Say::Closed, from, to, sent });
+    }
+
+    /// Sends a notice now, or within a heartbeat if the provider will take it by then.
+    pub(super) fn say(&mut self, peer: Peer, notice: Notice) {
+        let refused = notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN);
+        // If it is dropped, the peer asks for another, or keeps some scratch pages.
+        if refused && self.farewells.len() < MAX_FAREWELLS {
+            self.farewells.push((peer, notice, self.ticks.wrapping_add(BEAT)));
+        }
+    }
+
+    /// Releases one key of a channel's peer, or all, once no transfer uses it.
+    pub(super) fn release(&mut self, index: usize, key: Option<u64>) {
+        let stream = &self.streams.table[index];
+        let notice = Notice { say: Say::Released, from: stream.id, to: stream.peer_id, sent: key.unwrap_or(0) };
+        self.releases.push((self.watches[index].peer, notice));
+        self.send_releases();
+    }
+
+    fn send_releases(&mut self) {
+        let transfers = &self.aside.regions.transfers;
+        let is_due = |(_, notice): &mut (Peer, Notice)| !transfers.is_busy(notice.from, notice.key());
+        for (peer, notice) in self.releases.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.say(peer, notice);
+        }
+    }
+
+    #[inline]
+    pub(super) fn send_pings(&mut self) {
+        while let Some((peer, sent)) = self.streams.gate.as_mut().and_then(|gate| gate.pings.pop()) {
+            self.say(peer, Notice { say: Say::Ping, from: Id::default(), to: Id::default(), sent });
+        }
+    }
+
+    pub(super) fn retry(&mut self) {
+        self.send_releases();
+        let mut owing = std::mem::take(&mut self.owing);
+        owing.retain(|&id| !self.try_announce(id));
+        self.owing.append(&mut owing);
+        self.farewells.retain(|&(peer, notice, until)| {
+            until != self.ticks && notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN)
+        });
+    }
+}

@@ -1,0 +1,333 @@
+//! The channels of a link, from their opening to their end.
+
+mod receiving;
+mod sending;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::buffers::{Buffer, Buffers};
+use super::gate::Gate;
+use super::ledger::Ledger;
+use super::packet::Id;
+use super::pipes::Pipes;
+use super::raw::{Code, Endpoint, Outcome, Peer};
+use crate::error::{Error, Result};
+use crate::link::{Cause, Rest, Sink, Token};
+
+/// A burst on this many channels is wide. Reading its acks takes many polls, so it lasts until one finds nothing.
+const WIDE: u32 = 8;
+/// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
+const LAST_FRAMES: Duration = Duration::from_secs(1);
+/// How soon a packet that the provider refused is offered again.
+pub(super) const RETRY: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum State {
+    Opening,
+    Up,
+    /// It sends no more, and will be reported closed.
+    Broken(Cause, Instant),
+    /// It has been reported closed.
+    Ended,
+}
+
+/// One channel.
+pub(super) struct Stream {
+    pub(super) id: Id,
+    pub(super) peer_id: Id,
+    pub(super) token: Token,
+    pub(super) state: State,
+    pub(super) route: Option<(Endpoint, Peer)>,
+    /// Packets sent, and packets reported.
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    /// It refused something, and owes a call of `writable`.
+    pub(super) blocked: bool,
+    /// The provider has refused the open packet.
+    pub(super) refused: bool,
+    /// The packet being filled, and its length.
+    open: Option<(Buffer, usize)>,
+    /// The burst in which it last sent a frame at once.
+    burst: u64,
+    /// The spell in which its last packet was one of several that were held, if that had more than one frame.
+    rotating_in: u64,
+    /// The frames in the packet being filled.
+    frames: u32,
+    listed: bool,
+    under_way: u32,
+    /// The packets injected since the last that will be reported, and since the last that has been.
+    injected: u32,
+    unconfirmed: u32,
+    early: BTreeMap<u64, Vec<u8>>,
+    early_bytes: usize,
+}
+
+/// What only one kind of link understands.
+pub(super) trait Extras {
+    /// A packet that names no channel of ours.
+    fn stray(&mut self, _packet: &[u8]) {}
+    /// An operation that used no packet buffer has finished.
+    fn finished(&mut self, _label: u32, _outcome: Outcome, _streams: &mut Streams, _sink: &mut dyn Sink) {}
+}
+
+/// A link's channels and buffers.
+pub(super) struct Streams {
+    // The channels' endpoints close before the buffers go.
+    pub(super) table: Slab<Stream>,
+    pub(super) buffers: Buffers,
+    /// The sockets of the channels that have left the provider, if any may.
+    pub(super) pipes: Option<Pipes>,
+    pub(super) ledger: Ledger,
+    /// What a packet must pass, on psm3.
+    pub(super) gate: Option<Gate>,
+    inject: usize,
+    /// Channels that wait for any other's packet to finish, to have its buffer or its entry in the queue.
+    starved: VecDeque<u32>,
+    /// Channels that may have an open packet.
+    held: Vec<u32>,
+    /// Channels that may owe a call of `writable`.
+    unblocked: Vec<u32>,
+    broken: Vec<Id>,
+    /// The sum of the channels' `under_way`.
+    under_way: usize,
+    /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
+    /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
+    burst: u64,
+    /// The channels that have sent in this burst.
+    width: u32,
+    /// Counts the spells, which are runs of bursts less than the longest hold apart. While streams rotate over channels,
+    /// even their first frames are held: each would get an ack of its own, and so cut the sender's window into ever
+    /// smaller pieces.
+    spell: u64,
+    /// The sends since the clock was read.
+    untimed: u32,
+    /// When the latest send returned, and when `held` was last empty.
+    last_send: Instant,
+    held_since: Instant,
+    sent_since_poll: bool,
+    /// A channel has sent or received a packet since this was cleared.
+    pub(super) had_traffic: bool,
+    packets_read: usize,
+    failed: bool,
+}
+
+impl Streams {
+    pub(super) fn new(buffers: Buffers, ledger: Ledger) -> Self {
+        Self {
+            table: Slab::new(),
+            inject: buffers.domain().info().inject_size(),
+            buffers,
+            pipes: None,
+            ledger,
+            gate: None,
+            starved: VecDeque::new(),
+            held: Vec::new(),
+            unblocked: Vec::new(),
+            broken: Vec::new(),
+            under_way: 0,
+            burst: 1,
+            width: 0,
+            spell: 1,
+            untimed: 0,
+            last_send: Instant::now(),
+            held_since: Instant::now(),
+            sent_since_poll: false,
+            had_traffic: false,
+            packets_read: 0,
+            failed: false,
+        }
+    }
+
+    /// Adds a channel that is not up yet.
+    pub(super) fn add(&mut self, token: Token, route: Option<(Endpoint, Peer)>) -> Result<Id> {
+        let (index, mut random) = (self.table.vacant_key(), [0; 8]);
+        if index >= Id::MAX_CHANNELS {
+            let reason = format!("an endpoint has at most {} connections", Id::MAX_CHANNELS);
+            return Err(Error::Exhausted { action: "open a connection".into(), reason });
+        }
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Error::os("name a connection", error))?;
+        let id = Id::new(index, u64::from_ne_bytes(random));
+        self.table.insert(Stream {
+            id,
+            peer_id: Id::default(),
+            token,
+            state: State::Opening,
+            route,
+            sent: 0,
+            received: 0,
+            blocked: false,
+            refused: false,
+            open: None,
+            burst: 0,
+            rotating_in: 0,
+            frames: 0,
+            listed: false,
+            under_way: 0,
+            injected: 0,
+            unconfirmed: 0,
+            early: BTreeMap::new(),
+            early_bytes: 0,
+        });
+        self.ledger.share_among(self.table.len());
+        self.held.reserve(self.table.len());
+        self.unblocked.reserve(self.table.len());
+        Ok(id)
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&mut self, id: Id) -> Option<&mut Stream> {
+        self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id)
+    }
+
+    /// Lets an opening channel send.
+    pub(super) fn bring_up(&mut self, id: Id) {
+        if let Some(stream) = self.find(id).filter(|stream| stream.state == State::Opening) {
+            stream.state = State::Up;
+            self.unblocked.push(id.index());
+        }
+    }
+
+    /// Sends what a channel holds, if it can, and frees it.
+    pub(super) fn remove(&mut self, index: usize) -> Stream {
+        self.flush(index);
+        self.pipes.iter_mut().for_each(|pipes| pipes.remove(index));
+        let mut stream = self.table.remove(index);
+        self.under_way -= stream.under_way as usize;
+        self.ledger.refund(stream.under_way as usize);
+        self.ledger.confirm_injected(stream.unconfirmed);
+        self.ledger.share_among(self.table.len());
+        if let Some((buffer, _)) = stream.open.take() {
+            self.buffers.release(buffer);
+        }
+        stream
+    }
+
+    /// Stops a channel's sends. [`take_broken`](Self::take_broken) gives it back to be ended.
+    #[cold]
+    pub(super) fn fail(&mut self, id: Id, cause: Cause) {
+        if let Some(stream) = self.find(id).filter(|stream| matches!(stream.state, State::Opening | State::Up)) {
+            stream.state = State::Broken(cause, Instant::now());
+            self.broken.push(id);
+        }
+    }
+
+    #[cold]
+    fn fail_with(&mut self, id: Id, code: Code) {
+        self.fail(id, cause_of(code, "send a packet"));
+    }
+
+    /// Whether any packet is held or unfinished.
+    pub(super) fn is_sending(&self) -> bool {
+        !self.held.is_empty() || self.under_way > 0
+    }
+
+    /// Whether the provider has any channel.
+    pub(super) fn needs_provider(&self) -> bool {
+        self.table.len() > self.pipes.as_ref().map_or(0, Pipes::len)
+    }
+
+    pub(super) fn has_broken(&self) -> bool {
+        !self.broken.is_empty()
+    }
+
+    /// The broken channels that can have no more to report, given whether the queue was just found `quiet`, and that the
+    /// caller does not hold back.
+    pub(super) fn take_broken(&mut self, quiet: bool, is_held: impl Fn(Id) -> bool, now: Instant) -> Vec<(Id, Cause)> {
+        let mut due = Vec::new();
+        for id in std::mem::take(&mut self.broken) {
+            match self.find(id).map(|stream| stream.state.clone()) {
+                Some(State::Broken(cause, since))
+                    if !is_held(id) && (quiet || cause == Cause::Garbled || now > since + LAST_FRAMES) =>
+                {
+                    due.push((id, cause));
+                }
+                Some(State::Broken(..)) => self.broken.push(id),
+                _ => {}
+            }
+        }
+        due
+    }
+
+    /// Reports a channel closed, unless it has been.
+    pub(super) fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
+        self.pipes.iter_mut().for_each(|pipes| pipes.remove(id.index() as usize));
+        stream.early.clear();
+        match std::mem::replace(&mut stream.state, State::Ended) {
+            State::Ended => {}
+            State::Broken(first, _) => sink.closed(stream.token, first),
+            State::Opening | State::Up => sink.closed(stream.token, cause),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_pipe(&self, index: usize) -> bool {
+        self.pipes.as_ref().is_some_and(|pipes| pipes.get(index).is_some())
+    }
+
+    #[cold]
+    pub(super) fn give_up(&mut self, error: Error, sink: &mut dyn Sink) {
+        if !std::mem::replace(&mut self.failed, true) {
+            sink.failed(error);
+        }
+    }
+
+    /// The channels' part of [`Link::tend`](crate::link::Link::tend).
+    pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
+        let now = Instant::now();
+        if self.width >= WIDE && self.burst_goes_on(now) {
+            self.flush_overdue(now);
+        } else {
+            self.flush_all();
+        }
+        self.buffers.replenish();
+        if !self.ledger.is_full() {
+            self.unblocked.extend(self.starved.drain(..));
+        }
+        self.pipes.iter_mut().for_each(Pipes::look_at_all_next);
+        self.report_room(sink)
+    }
+
+    /// The channels' part of [`Link::arm`](crate::link::Link::arm). Without a descriptor, it is the caller who must
+    /// come back.
+    pub(super) fn arm(&mut self) -> Rest {
+        self.flush_all();
+        self.end_burst();
+        self.arm_queue()
+    }
+
+    /// Readies the queue's descriptor, and leaves a burst of sends undisturbed.
+    pub(super) fn arm_queue(&mut self) -> Rest {
+        self.buffers.trim();
+        let completions = self.buffers.completions();
+        let waiting = completions.descriptor().is_some() && completions.arm().is_err()
+            || self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty());
+        // Arming makes progress, so it may have begun more packets.
+        let busy = self.buffers.replenish() || waiting || !self.unblocked.is_empty() || !self.broken.is_empty();
+        match () {
+            _ if self.failed => Rest::UntilSignalled,
+            _ if busy => Rest::Busy,
+            _ if self.held.is_empty() && self.starved.is_empty() => Rest::UntilSignalled,
+            _ => Rest::For(RETRY),
+        }
+    }
+}
+
+impl Stream {
+    pub(super) fn unblock(&mut self, sink: &mut dyn Sink) -> bool {
+        let owed = self.state == State::Up && std::mem::take(&mut self.blocked);
+        if owed {
+            sink.writable(self.token);
+        }
+        owed
+    }
+}
+
+/// Tells our own shortage from the loss of the peer.
+pub(super) fn cause_of(code: Code, action: &str) -> Cause {
+    if code.is_shortage() { Cause::Local(code.during(action)) } else { Cause::Gone(code.to_string()) }
+}

@@ -1,0 +1,161 @@
+//! Polls the provider and the pipes, and reports each packet's frames in their turn.
+
+use super::super::buffers::{Buffer, Done};
+use super::super::packet::{self, Id, PREFIX, Prefix};
+use super::super::pipes::News;
+use super::super::raw::NO_PEER;
+use super::{Extras, State, Stream, Streams, WIDE};
+use crate::link::{Cause, Sink};
+use std::time::Instant;
+use zerocopy::FromBytes;
+
+/// The bytes that a channel keeps of packets that overtook another.
+const MAX_EARLY: usize = 16 << 20;
+
+impl Streams {
+    pub(super) fn report_room(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut any = false;
+        for index in self.unblocked.drain(..) {
+            any |= self.table.get_mut(index as usize).is_some_and(|stream| stream.unblock(sink));
+        }
+        any
+    }
+
+    /// See [`Link::poll`](crate::link::Link::poll).
+    #[inline]
+    pub(in crate::link::fabric) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        if self.width >= WIDE && self.burst_goes_on(Instant::now()) {
+            return self.poll_in_wide_burst(sink, extras);
+        } else if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+            self.flush_all();
+            self.end_burst();
+        } else if !self.held.is_empty() {
+            self.flush_overdue(Instant::now());
+        }
+        self.report_news(sink, extras)
+    }
+
+    #[inline]
+    fn report_news(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let room = !self.unblocked.is_empty() && self.report_room(sink);
+        let piped = self.pipes.as_mut().is_some_and(|pipes| pipes.len() != 0 && pipes.poll(sink));
+        let news = self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty()) && self.report_pipes(sink);
+        self.needs_provider() && self.read(sink, extras) || room || piped || news
+    }
+
+    #[inline(never)]
+    fn report_pipes(&mut self, sink: &mut dyn Sink) -> bool {
+        while let Some((index, news)) = self.pipes.as_mut().and_then(|pipes| pipes.news.pop()) {
+            let stream = &mut self.table[index as usize];
+            match (stream.id, news) {
+                (_, News::Room) => _ = stream.unblock(sink),
+                (id, News::Ended(cause)) => self.end(id, cause, sink),
+            }
+        }
+        true
+    }
+
+    fn poll_in_wide_burst(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let happened = self.report_news(sink, extras);
+        // The time that this took is no gap in the burst.
+        self.last_send = Instant::now();
+        if !happened && !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+            self.flush_all();
+            self.end_burst();
+        } else {
+            self.flush_overdue(self.last_send);
+        }
+        happened
+    }
+
+    /// Reports one batch of completions. Returns whether there were any.
+    #[inline]
+    pub(in crate::link::fabric) fn read(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        let count = self.buffers.read().unwrap_or_else(|code| {
+            self.give_up(code.during("read the completion queue"), sink);
+            0
+        });
+        for position in 0..count {
+            match self.buffers.done(position) {
+                Some(Done::Received(buffer, outcome)) => {
+                    // A receive fails when its connection does, which is reported by itself.
+                    if let Ok(len) = outcome {
+                        self.unpack(&buffer, len, sink, extras);
+                        self.buffers.forget_packet(&buffer, len);
+                    }
+                    self.packets_read += 1;
+                    self.buffers.post(buffer);
+                }
+                Some(Done::Sent(receipt, outcome)) => self.sent(receipt, outcome, sink),
+                Some(Done::Other(label, outcome)) => extras.finished(label, outcome, self, sink),
+                None => {}
+            }
+        }
+        count > 0
+    }
+
+    /// Reports at least every packet that the provider has finished. Returns whether it then fell quiet.
+    pub(in crate::link::fabric) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+        self.buffers.save_completions();
+        self.packets_read = 0;
+        while self.packets_read < 2 * self.buffers.most_receives() {
+            // One empty read may only have begun a packet.
+            if !self.read(sink, extras) && !self.read(sink, extras) {
+                return true;
+            }
+        }
+        false
+    }
+
+    #[inline]
+    fn unpack(&mut self, buffer: &Buffer, len: usize, sink: &mut dyn Sink, extras: &mut impl Extras) {
+        let bytes = &self.buffers.bytes(buffer)[..len];
+        let Ok((prefix, frames)) = Prefix::ref_from_prefix(bytes) else { return };
+        let id = Id(prefix.id.get());
+        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else {
+            return extras.stray(bytes);
+        };
+        if matches!(stream.state, State::Ended | State::Broken(Cause::Garbled, _)) {
+            return;
+        }
+        self.had_traffic = true;
+        if !stream.take(prefix.sequence.get(), frames, sink) {
+            stream.state = State::Broken(Cause::Garbled, Instant::now());
+            self.broken.push(id);
+        }
+    }
+}
+
+impl Stream {
+    /// Reports a packet's frames in their turn. Returns false if it makes no sense.
+    #[inline]
+    pub(super) fn take(&mut self, sequence: u64, frames: &[u8], sink: &mut dyn Sink) -> bool {
+        if sequence != self.received {
+            return self.keep_early(sequence, frames);
+        }
+        let mut sound = self.report(frames, sink);
+        while sound && !self.early.is_empty() {
+            let Some(frames) = self.early.remove(&self.received) else { break };
+            self.early_bytes -= frames.len() + PREFIX;
+            sound = self.report(&frames, sink);
+        }
+        sound
+    }
+
+    #[inline(always)]
+    fn report(&mut self, frames: &[u8], sink: &mut dyn Sink) -> bool {
+        self.received += 1;
+        packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into())).is_empty()
+    }
+
+    /// Without connections, a short packet may finish before a long one that was sent earlier.
+    #[cold]
+    fn keep_early(&mut self, sequence: u64, frames: &[u8]) -> bool {
+        self.early_bytes += frames.len() + PREFIX;
+        let unordered = self.route.as_ref().is_some_and(|(_, peer)| *peer != NO_PEER);
+        unordered
+            && sequence > self.received
+            && self.early_bytes <= MAX_EARLY
+            && self.early.insert(sequence, frames.to_vec()).is_none()
+    }
+}
