@@ -1,6 +1,6 @@
 //! `fabricci info`: what this machine offers, and why it lacks the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
@@ -227,14 +227,16 @@ fn print_gpus(output: &mut impl Write, report: &Report) -> io::Result<()> {
     for GpuEntry { kind, ordinal, name } in &report.gpus {
         writeln!(output, "  {kind}:{ordinal}  {name}")?;
     }
-    writeln!(output, "\nTheir memory:")?;
+    let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
     for device in &report.devices {
-        let name = device.name.replace(char::is_control, "?");
+        let name = format!("{} ({})", device.name.replace(char::is_control, "?"), device.transport);
         for (kind, GpuPath { path, reason }) in &device.gpu_memory {
-            writeln!(output, "  {kind} on {name} ({}): {path}, since {reason}", device.transport)?;
+            groups.entry((kind, path, reason)).or_default().insert(name.clone());
         }
     }
-    Ok(())
+    groups.into_iter().try_for_each(|((kind, path, reason), names)| {
+        writeln!(output, "  {kind} memory is {path} on {}, since {reason}", Vec::from_iter(names).join(", "))
+    })
 }
 
 fn cells(device: &Entry) -> [String; 7] {

@@ -39,7 +39,10 @@ fn info_lists_the_gpus_and_says_how_each_device_takes_their_memory() {
         assert_ne!(cuda["reason"].as_str().unwrap(), "");
     }
     let text = run("2", "info").succeeds().join("\n");
-    assert!(text.contains("cuda:0  Stand-in GPU 0") && text.contains("cuda on sm (sm): staged, since"), "{text}");
+    assert!(
+        text.contains("cuda:0  Stand-in GPU 0") && text.contains("cuda memory is staged on sm (sm), since"),
+        "{text}"
+    );
 }
 
 #[test]

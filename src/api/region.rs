@@ -81,7 +81,7 @@ impl Endpoint {
     pub unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
         self.shared().check_process()?;
         check_len(len)?;
-        super::gpu::check_is_host_memory(start)?;
+        super::gpu::check_is_host_memory(start, len)?;
         let start = NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         // SAFETY: the caller keeps the range valid until the region, or its endpoint, retires it.
         unsafe { Region::new(self.shared(), Backing::Borrowed(start), len, access) }

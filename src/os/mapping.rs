@@ -126,6 +126,13 @@ impl Drop for Mapping {
     }
 }
 
+/// Whether the processor can read the byte at `start`. Before Linux 5.14 the answer is always no.
+pub(crate) fn is_known_readable(start: *mut u8) -> bool {
+    let page = start.map_addr(|address| address / page_size() * page_size());
+    // SAFETY: the advice changes no content and no mapping's rights, whatever the range.
+    unsafe { mm::madvise(page.cast(), 1, Advice::LinuxPopulateRead) }.is_ok()
+}
+
 /// Asks that the heap memory in a range be given huge pages, which are several times quicker to fault in.
 pub(crate) fn prefer_huge_pages(start: *mut u8, len: usize) {
     const WORTHWHILE: usize = 4 << 20;

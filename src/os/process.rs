@@ -53,17 +53,6 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Whether a shared library whose file name starts with `name` is loaded. It takes no system call.
-pub(crate) fn has_library(mut name: &str) -> bool {
-    unsafe extern "C" fn is_named(library: *mut libc::dl_phdr_info, _: usize, name: *mut libc::c_void) -> libc::c_int {
-        // SAFETY: the loader gives a valid entry with a path, and passes our own pointer on.
-        let (path, name) = unsafe { (std::ffi::CStr::from_ptr((*library).dlpi_name), *name.cast::<&str>()) };
-        path.to_bytes().rsplit(|&byte| byte == b'/').next().is_some_and(|file| file.starts_with(name.as_bytes())).into()
-    }
-    // SAFETY: the callback only reads, and the name outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(is_named), (&raw mut name).cast()) != 0 }
-}
-
 /// Runs `work` with signals put off, so that no handler finds this thread in the middle of it.
 pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());

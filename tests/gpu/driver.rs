@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_char, c_long, c_void};
 use std::ops::Deref;
 use std::process::Command;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, Once, OnceLock};
 
 use fabricci::GpuMemory;
 
@@ -102,6 +102,12 @@ pub fn in_context<T>(ordinal: usize, work: impl FnOnce() -> T) -> T {
 }
 
 pub fn stall(on: bool) {
+    // The drops of a test that has failed would wait for the GPU for ever.
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| (report(panic), stall(false)).0));
+    });
     // SAFETY: this is its type.
     unsafe { function::<extern "C" fn(i32)>(c"stand_in_stall")(on.into()) }
 }

@@ -45,6 +45,16 @@ pub(super) struct CUmemcpyAttributes {
     pub(super) flags: c_uint,
 }
 
+const FILE: &str = "libcuda.so.1";
+
+impl Driver {
+    /// Whether anybody in this process has loaded it.
+    pub(super) fn is_loaded() -> bool {
+        // SAFETY: with this flag nothing is loaded, and so none of its code runs.
+        unsafe { libloading::os::unix::Library::open(Some(FILE), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+    }
+}
+
 macro_rules! driver {
     (required { $($name:ident($($argument:ty),*);)* } optional { $($newer:ident($($its:ty),*);)* }) => {
         /// The driver's functions, under the names that it exports.
@@ -59,7 +69,7 @@ macro_rules! driver {
                 // SAFETY: the driver's constructors need nothing of us, each field has the type of its symbol, and
                 // the library is kept beside them.
                 unsafe {
-                    let library = Library::new("libcuda.so.1")?;
+                    let library = Library::new(FILE)?;
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
                         $($newer: library.get(stringify!($newer).as_bytes()).ok().map(|symbol| *symbol),)*

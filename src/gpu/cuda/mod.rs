@@ -13,7 +13,7 @@ pub(crate) use context::{Allocation, Context};
 pub(super) use stream::{Copies, Stream};
 
 use crate::error::{Error, Result};
-use crate::os::process::{Origin, has_library};
+use crate::os::process::Origin;
 
 /// The process in which we started the driver. A forked child inherits the driver's state, but not its threads.
 static STARTED_IN: OnceLock<Origin> = OnceLock::new();
@@ -153,6 +153,6 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
 /// See [`super::owner_of`].
 pub(super) fn owner_of(address: u64) -> Option<u32> {
     // A driver that nobody has started answers with an error, and has no memory.
-    let driver = has_library("libcuda.so").then(load)?.ok()?;
+    let driver = Driver::is_loaded().then(load)?.ok()?;
     driver.whereabouts(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
 }
