@@ -30,16 +30,24 @@ fn many_small_pages_take_few_calls_of_a_driver_that_has_batches() {
 fn many_small_rmas_share_their_copies() {
     on_stand_in(|link| {
         let (pair, bytes) = (Pair::new(link), pattern(1, 512 * KIB));
-        let (ours, theirs) = (on_gpu(&pair.client, &bytes), on_gpu(&pair.server, &vec![0; bytes.len()]));
-        stall(true);
-        for at in scattered(512, 3).into_iter().map(|page| page as usize * KIB) {
-            let rma = Rma::new(&ours, theirs.handle(), KIB).local_offset(at).remote_offset(at as u64);
-            pair.to_server.write(rma, 0).unwrap();
+        for (here, there) in [(Home::Gpu, Home::Adopted), (Home::Adopted, Home::Gpu)] {
+            let ours = Subject::new(&pair.client, here, &bytes);
+            let theirs = Subject::new(&pair.server, there, &vec![0; bytes.len()]);
+            let before = count(c"copy_calls");
+            stall(true);
+            for at in scattered(512, 3).into_iter().map(|page| page as usize * KIB) {
+                let rma = Rma::new(&ours, theirs.handle(), KIB).local_offset(at).remote_offset(at as u64);
+                pair.to_server.write(rma, 0).unwrap();
+            }
+            if there == Home::Gpu {
+                pair.to_server.send_silent(b"all have come", 0).unwrap();
+                pair.server.received();
+            }
+            stall(false);
+            (0..512).for_each(|_| assert_eq!(pair.client.sent(), (0, Ok(()))));
+            assert!(theirs.seen() == bytes);
+            assert!(count(c"copy_calls") - before <= 10, "{} calls", count(c"copy_calls") - before);
         }
-        stall(false);
-        (0..512).for_each(|_| assert_eq!(pair.client.sent(), (0, Ok(()))));
-        assert!(theirs.seen() == bytes);
-        assert!(count(c"copy_calls") < 512 / 2, "{} calls", count(c"copy_calls"));
     });
 }
 
