@@ -12,8 +12,10 @@ fn a_burst_to_300_peers_between_two_polls_breaks_nothing() {
     const ROUNDS: u64 = 32;
     each_link(|link| {
         system::set_limit(rustix::process::Resource::Nofile, None);
-        let echo = Echo::start(link);
-        let endpoint = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
+        // In an emulated guest the burst can outlast the send timeout.
+        let echo =
+            Echo::from(Process::spawn(link, |link| serve(&Endpoint::builder().send_timeout(None).bind(link).unwrap())));
+        let endpoint = Endpoint::builder().progress(Progress::Manual).send_timeout(None).bind(link).unwrap();
         let connections: Vec<_> = (0..PEERS).map(|_| endpoint.reach(&echo.uri)).collect();
         for round in 0..ROUNDS {
             connections.iter().for_each(|connection| connection.send_silent(&round.to_le_bytes(), 0).unwrap());
@@ -22,7 +24,10 @@ fn a_burst_to_300_peers_between_two_polls_breaks_nothing() {
         }
         let mut next = std::collections::HashMap::new();
         for _ in 0..PEERS * ROUNDS {
-            let OwnedEvent::Recv { connection, data, .. } = endpoint.event() else { panic!("a connection broke") };
+            let (connection, data) = match endpoint.event() {
+                OwnedEvent::Recv { connection, data, .. } => (connection, data),
+                other => panic!("a connection broke: {other:?}"),
+            };
             let expected = next.entry(connections.iter().position(|other| *other == connection)).or_insert(0u64);
             assert_eq!(data[..], expected.to_le_bytes());
             *expected += 1;

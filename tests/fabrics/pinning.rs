@@ -3,6 +3,7 @@
 
 use std::io::{self, Read};
 
+use fabricci::RmaMethod;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::support::*;
@@ -32,6 +33,12 @@ fn read_only_memory_is_read_by_peers_and_written_from() {
             pair.to_server.read(Rma::new(&read, region.handle(), LEN), Completion::Blocking).unwrap();
             pair.to_client.write(Rma::new(&region, written.handle(), LEN), Completion::Blocking).unwrap();
             assert!(read.contents() == data && written.contents() == data);
+            if transport(link) == Transport::Verbs && std::env::var("FI_MR_CACHE_MAX_COUNT").as_deref() == Ok("0") {
+                assert_eq!(
+                    [&pair.to_server, &pair.to_client].map(Connection::rma_method),
+                    [Some(RmaMethod::Native); 2]
+                );
+            }
         }
     });
 }

@@ -13,7 +13,7 @@ use super::streams::Streams;
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
 use crate::link::{Direct, Grant, Moved, Shapes, Transfer};
-use crate::memory::{Direction, Memory};
+use crate::memory::{Access, Direction, Memory};
 
 /// A region's bytes, as the provider knows them.
 pub(super) struct Exposure {
@@ -73,7 +73,8 @@ impl Regions {
         self.native.is_some_and(|native| native == Native::Aliased || !crate::os::mapping::fork_copies_pinned_pages())
     }
 
-    /// Registers a region with the adapter, if there is one. GPU memory that it will not take is left to frames.
+    /// Registers a region with the adapter, if there is one. GPU or read-only memory that it will not take is left
+    /// to frames.
     pub(super) fn expose(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (buffers.domain(), memory.gpu());
         if self.native != Some(Native::Adapter) || memory.len() == 0 || gpu.is_some() && !domain.info().has_gpu_memory()
@@ -99,6 +100,10 @@ impl Regions {
                     .insert(memory.key(), Arc::new(Exposure { registration, pages: Pages::Own(memory.clone()) }));
             }
             Err(code) if gpu.is_some() => tracing::info!(%code, "the adapter refuses GPU memory, so it is staged"),
+            // While verbs has a cache, it asks for every right whatever we do.
+            Err(Code(libc::EFAULT)) if may_be_read_only => {
+                tracing::info!("the adapter refuses read-only memory, so it goes as frames")
+            }
             Err(code) => return Err(refusal(memory.len(), code)),
         }
         Ok(())
@@ -122,6 +127,7 @@ impl Regions {
     /// The words are the region's address and key, and on an alias those of its [pulse](super::aliases).
     pub(super) fn grant(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
         let words = match self.pinned.get(&memory.key()) {
+            _ if memory.access() == Access::Local => return None,
             Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
             None if self.is_aliased() => logged(self.aliases.lend(channel, memory, buffers))?,
             None => return None,
