@@ -257,6 +257,8 @@ impl<'a> Piece<'a> {
 impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: the word is ours. The write is volatile because only another process can see it.
-        unsafe { self.usable.as_ptr().write_volatile(0) }
+        unsafe { self.usable.as_ptr().write_volatile(0) };
+        // As in `retire`, since the backing is freed next.
+        fence(Ordering::SeqCst);
     }
 }

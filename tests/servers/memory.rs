@@ -57,7 +57,8 @@ fn connections_that_idle_after_a_burst_give_its_memory_back() {
         let before = resident();
         connections.iter().for_each(burst);
         let (peak, start) = (resident(), Instant::now());
-        let is_back = |now: [usize; 2]| (0..2).all(|at| now[at] < before[at] + 2 * MIB + count * 20 * KIB);
+        let is_back =
+            |now: [usize; 2]| (0..2).all(|at| now[at] < before[at] + 2 * MIB + count * 5 * rustix::param::page_size());
         eventually("the memory is back", || {
             std::thread::sleep(ms(100));
             is_back(resident())

@@ -7,9 +7,8 @@ use fabricci::{Access, Endpoint, GpuKind, Region};
 use super::payload::Payload;
 use super::plan::{Memory, Plan};
 
-const PAGE: usize = 4096;
 /// How much is first written at a time. Each copy to a GPU is waited for.
-const FILL: usize = 64 * PAGE;
+const FILL: usize = 256 << 10;
 
 pub struct Slots {
     /// Comes before `_own`, so that it is deregistered before that is freed.
@@ -29,12 +28,13 @@ impl Slots {
             Memory::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
             Memory::Cuda => endpoint.allocate_gpu(fabricci::gpus(GpuKind::Cuda)?[0], len, Access::ReadWrite)?,
             Memory::Registered => {
-                own.try_reserve_exact(len + PAGE).with_context(|| format!("cannot allocate {len} bytes"))?;
-                own.resize(len + PAGE, 0);
+                let page = rustix::param::page_size();
+                own.try_reserve_exact(len + page).with_context(|| format!("cannot allocate {len} bytes"))?;
+                own.resize(len + page, 0);
                 let start = own.as_mut_ptr();
                 // SAFETY: `own` holds `len` writable bytes after its first page boundary. It is never used again,
                 // and is freed only after the region is dropped.
-                unsafe { endpoint.register(start.add(start.addr().wrapping_neg() % PAGE), len, Access::ReadWrite)? }
+                unsafe { endpoint.register(start.add(start.addr().wrapping_neg() % page), len, Access::ReadWrite)? }
             }
         };
         // Only a checked run needs buffers as large as an operation.
