@@ -34,6 +34,10 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
+        if self.region.gpu().is_some() {
+            // Other threads may run while this waits for the GPU.
+            Python::try_attach(|py| py.detach(|| self.region.revoke()));
+        }
         // Whoever else holds the region, nothing may use the memory once we let go of that.
         self.region.revoke();
     }
@@ -173,5 +177,13 @@ impl Window {
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
         let revoke = || *self.open.lock().unwrap_or_else(PoisonError::into_inner) = None;
         if self.is_on_gpu { py.detach(revoke) } else { revoke() }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if self.is_on_gpu {
+            Python::try_attach(|py| self.revoke(py));
+        }
     }
 }

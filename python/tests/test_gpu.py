@@ -144,6 +144,32 @@ def test_a_failed_copy_raises_and_closing_waits_for_copies_without_the_gil(run: 
     run(stall_and_fail, is_real=False)
 
 
+def drop_while_stalled() -> None:
+    import threading
+    import time
+
+    from fake_cuda import InterfaceArray, driver
+    from support import Pair
+
+    pair, array = Pair("sm://"), InterfaceArray((4,), 0)
+    ours, theirs = pair.client.register(bytearray(b"abcdefgh")), pair.server.register(array)
+    held = [theirs, theirs.window(pair.to_client, [(0, 8)])]
+    del theirs
+    while held:
+        driver().stand_in_stall(1)
+        transfer = pair.to_server.start_write(ours, held[-1].handle)
+        while not driver().stand_in_count(b"queued"):
+            time.sleep(0.001)
+        threading.Timer(0.1, driver().stand_in_stall, [0]).start()
+        held.pop()
+        assert not driver().stand_in_count(b"queued")
+        transfer.wait(LONG)
+
+
+def test_dropping_a_window_or_a_region_waits_for_copies_without_the_gil(run: Run) -> None:
+    run(drop_while_stalled, is_real=False)
+
+
 def use_framework(link: str, name: str) -> None:
     import importlib
 

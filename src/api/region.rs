@@ -3,6 +3,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, slice};
 
 use bytes::Bytes;
@@ -30,6 +31,8 @@ pub struct Region {
     handle: RemoteHandle,
     /// Dropped after the region is deregistered.
     owner: Option<Owner>,
+    /// It has been revoked, and no GPU's copy uses it any more.
+    is_drained: AtomicBool,
 }
 
 /// What holds the program's memory, if the region does.
@@ -100,7 +103,7 @@ impl Region {
         let memory = Arc::new(unsafe { Memory::new(backing, len, access, random()? | 1) });
         let secret = random()?;
         let handle = shared.enter()?.protocol.register(&memory, secret)?;
-        Ok(Self { shared: Arc::clone(shared), memory, handle, owner: None })
+        Ok(Self { shared: Arc::clone(shared), memory, handle, owner: None, is_drained: AtomicBool::new(false) })
     }
 
     pub(super) fn owning(mut self, owner: Owner) -> Self {
@@ -219,7 +222,10 @@ impl Region {
     /// refer to. A second call does nothing.
     pub fn revoke(&self) {
         self.shared.if_open(|protocol| protocol.deregister(self.handle));
-        self.memory.copier().inspect(|copier| copier.drain());
+        if let Some(copier) = self.memory.copier().filter(|_| !self.is_drained.load(Ordering::Acquire)) {
+            copier.drain();
+            self.is_drained.store(true, Ordering::Release);
+        }
     }
 
     pub(super) fn shared(&self) -> &Shared {

@@ -89,16 +89,17 @@ impl Batch {
         &mut self.buffer.as_mut()[start..]
     }
 
-    /// Adds a piece, which the buffer must be able to hold.
+    /// Adds a piece, which the buffer must be able to hold. It `may_join` the last one if the byte before it is in the
+    /// same allocation: the driver refuses a copy that spans two.
     ///
     /// # Safety
     /// The range must be this GPU's, and stay valid until the batch is dropped unsent, or has been sent and the copier
     /// [drained](Copier::drain).
-    pub(crate) unsafe fn push(&mut self, address: u64, len: usize) {
+    pub(crate) unsafe fn push(&mut self, address: u64, len: usize, may_join: bool) {
         assert!(len <= BUFFER_LEN - self.len);
         self.len += len;
         match self.pieces.last_mut() {
-            Some((last, its_len)) if *last + *its_len as u64 == address => *its_len += len,
+            Some((last, its_len)) if may_join && *last + *its_len as u64 == address => *its_len += len,
             _ => self.pieces.push((address, len)),
         }
     }

@@ -144,7 +144,7 @@ impl Memory {
             self.copier().is_some_and(|copier| batch.is_for(copier)) && self.is_usable() && self.contains(offset, len);
         if is_valid {
             // SAFETY: the range is ours, and whoever retires it drains the copier before its owner has it back.
-            unsafe { batch.push(self.start().addr() as u64 + offset, len as usize) };
+            unsafe { batch.push(self.start().addr() as u64 + offset, len as usize, offset != 0) };
         }
         is_valid
     }

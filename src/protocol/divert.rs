@@ -111,8 +111,10 @@ impl Protocol {
             return Vec::new();
         }
         let conns = turns.ready.iter().chain([&turns.current]).filter_map(|&token| self.core.conns.get(token as usize));
-        let is_forsaken =
-            |conn: &&Conn| conn.phase == super::peer::Phase::Ended && conn.aside.had_reader && conn.aside.end.is_none();
+        let is_forsaken = |conn: &&Conn| {
+            let end_is_told = conn.aside.end.is_none() && conn.rma.untold_end.is_none();
+            conn.phase == super::peer::Phase::Ended && conn.aside.had_reader && end_is_told
+        };
         conns.filter(is_forsaken).map(|conn| conn.id).collect()
     }
 }

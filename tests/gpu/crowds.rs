@@ -1,6 +1,8 @@
 //! What staging costs, and how it holds up against peers that are greedy or frozen.
 
-use crate::driver::{count, on_stand_in, stall, stand_in, with_library};
+use fabricci::GpuMemory;
+
+use crate::driver::{Buffer, count, on_stand_in, register, split_allocation_at, stall, stand_in, with_library};
 use crate::*;
 
 const POOL: usize = 64 * MIB;
@@ -48,6 +50,29 @@ fn many_small_rmas_share_their_copies() {
             assert!(theirs.seen() == bytes);
             assert!(count(c"copy_calls") - before <= 10, "{} calls", count(c"copy_calls") - before);
         }
+    });
+}
+
+#[test]
+fn no_copy_spans_two_allocations_that_lie_side_by_side() {
+    const HALF: usize = 64 * KIB;
+    on_stand_in(|link| {
+        let (pair, buffer) = (Pair::new(link), Buffer::holding(&[0; 2 * HALF]));
+        let starts = [buffer.address, buffer.address + HALF as u64];
+        split_allocation_at(starts[1]);
+        let halves = starts.map(|start| register(&pair.server, GpuMemory::cuda(start, HALF), Access::Write).unwrap());
+        let ours = on_host(&pair.client, &[1; KIB]);
+        stall(true);
+        for _ in 0..64 {
+            let end_of_first = Rma::new(&ours, halves[0].handle(), KIB).remote_offset((HALF - KIB) as u64);
+            pair.to_server.write(end_of_first, 0).unwrap();
+            pair.to_server.write(Rma::new(&ours, halves[1].handle(), KIB), 0).unwrap();
+        }
+        pair.to_server.send_silent(b"all have come", 0).unwrap();
+        pair.server.received();
+        stall(false);
+        (0..128).for_each(|_| assert_eq!(pair.client.sent(), (0, Ok(()))));
+        assert!(halves[0].to_vec().unwrap().ends_with(&[1; KIB]) && halves[1].to_vec().unwrap().starts_with(&[1; KIB]));
     });
 }
 

@@ -117,6 +117,10 @@ pub fn fail_next_copies() {
     unsafe { function::<extern "C" fn(c_long)>(c"stand_in_fail")(1) }
 }
 
+pub fn split_allocation_at(address: u64) {
+    in_context(0, || cuda!(c"stand_in_split", address => u64));
+}
+
 pub fn count(counter: &CStr) -> usize {
     // SAFETY: this is its type.
     unsafe { function::<extern "C" fn(*const c_char) -> c_long>(c"stand_in_count")(counter.as_ptr()) as usize }

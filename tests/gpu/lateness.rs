@@ -209,6 +209,52 @@ fn the_end_of_a_connection_comes_after_its_copies_and_their_messages() {
 }
 
 #[test]
+fn a_revoked_region_waits_for_no_later_copy() {
+    on_stand_in(|link| {
+        let pair = Pair::new(link);
+        let (ours, revoked, busy) =
+            (on_host(&pair.client, &[1]), on_gpu(&pair.server, &[0]), on_gpu(&pair.server, &[0]));
+        revoked.revoke();
+        stall(true);
+        pair.to_server.write(Rma::new(&ours, busy.handle(), 1), 0).unwrap();
+        await_queued_copy();
+        thread::scope(|scope| {
+            let dropping = scope.spawn(|| drop(revoked));
+            eventually("the region is dropped", || dropping.is_finished());
+        });
+        stall(false);
+        assert_eq!(pair.client.sent(), (0, Ok(())));
+    });
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_server_that_takes_no_events_keeps_a_message_that_waits_for_its_copy() {
+    on_stand_in(|link| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let (endpoint, other) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
+        let mut child = Process::spawn(link, |link| {
+            let endpoint = Endpoint::bind(link).unwrap();
+            let (connection, ours) = (endpoint.reach(&Parent::hear()), on_host(&endpoint, b"last"));
+            let theirs = RemoteHandle::from_bytes(&endpoint.received()).unwrap();
+            connection.write(Rma::new(&ours, theirs, 4).message(b"done"), 0).unwrap();
+            Parent::hear();
+        });
+        child.tell(endpoint.uri());
+        let (mut inbox, written) = (runtime.block_on(endpoint.accept_async(0)).unwrap(), on_gpu(&endpoint, &[0; 4]));
+        stall(true);
+        inbox.connection().send(&written.handle().to_bytes(), 0).unwrap();
+        eventually("the message has arrived", || inbox.connection().counters().unwrap().messages_received == 1);
+        child.kill();
+        eventually("the end is known", || endpoint.counters().unwrap().connections_closed == 1);
+        other.connect(endpoint.uri(), b"", Attribute::ReliableOrdered, 0, None).unwrap();
+        runtime.block_on(endpoint.next_request()).unwrap().reject();
+        stall(false);
+        assert_eq!(inbox.recv().unwrap().as_deref(), Some(&b"done"[..]));
+    });
+}
+
+#[test]
 fn a_writer_that_leaves_at_once_loses_nothing() {
     on_stand_in(|link| {
         let Pair { client, server, to_server, .. } = Pair::new(link);

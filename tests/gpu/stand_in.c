@@ -449,6 +449,17 @@ CUresult stand_in_reserve(CUdeviceptr *address, size_t len, size_t mapped)
     return allocate(address, len, mapped, DEVICE);
 }
 
+/* Makes two allocations that lie side by side out of one. */
+CUresult stand_in_split(CUdeviceptr address)
+{
+    IN_CONTEXT;
+    struct block *first = block_at(address), second = *first;
+    first->len = first->mapped = address - first->start;
+    second.start = address, second.bytes += first->len, second.len = second.mapped = second.len - first->len;
+    add_block(second);
+    return CUDA_SUCCESS;
+}
+
 /* While it is on, no work on a created stream finishes. */
 void stand_in_stall(int on)
 {
