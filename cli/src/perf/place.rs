@@ -109,7 +109,13 @@ pub fn first_device(transport: Transport) -> Result<Device> {
 /// The URI of a free address on the same device.
 pub fn free_beside(uri: &str) -> String {
     let (prefix, address) = split(uri);
-    host_and_port(&prefix, address).map_or(prefix.clone(), |(host, _)| format!("{prefix}{host}:0"))
+    if let Some((host, _)) = host_and_port(&prefix, address) {
+        return format!("{prefix}{host}:0");
+    }
+    // On `ofi`, an address may be the name of a device.
+    let named = format!("{prefix}{address}");
+    let is_device = || fabricci::devices().is_ok_and(|all| all.iter().any(|it| it.uri().eq_ignore_ascii_case(&named)));
+    if prefix.starts_with("ofi://") && is_device() { named } else { prefix }
 }
 
 pub fn is_file(uri: &str) -> bool {
@@ -178,6 +184,7 @@ mod tests {
             ("sm://job:1", "sm://"),
             ("ofi://tcp;ofi_rxm/host:1", "ofi://tcp;ofi_rxm/host:0"),
             ("ofi://shm/name", "ofi://shm/"),
+            ("ofi://shm/shm", "ofi://shm/shm"),
         ] {
             assert_eq!(Place::At(uri.into()).beside(), Place::At(beside.into()));
         }

@@ -75,7 +75,6 @@ pub(crate) struct Interface {
     /// The limit on an unreliable message, where that is a datagram.
     pub(crate) max_datagram: Option<usize>,
     /// Whether the provider takes CUDA memory directly, or else why not.
-    #[allow(dead_code)]
     pub(crate) gpu_direct: Result<(), String>,
 }
 

@@ -105,8 +105,11 @@ impl Connectionless {
         let (form, known) = (Form::of(&info), Provider::named(provider));
         let open = || {
             let domain = Domain::open(info)?;
-            let (completions, vector) =
+            let (mut completions, vector) =
                 (Completions::open(&domain, 4096, known.signals())?, AddressVector::open(&domain)?);
+            if known == Provider::Psm3 {
+                completions.hurry_first();
+            }
             let complaints = (known == Provider::Efa).then(|| Complaints::open(&domain)).transpose()?;
             let endpoint = Endpoint::connectionless(&domain, &completions, &vector, complaints.as_ref())?;
             let regions = Regions::new(domain.native().filter(|_| !endpoint.emulates_rma(&domain)));

@@ -38,6 +38,8 @@ pub(crate) struct Completion(pub(crate) u32, pub(crate) Outcome<usize>);
 /// The endpoints that share a queue, where there can be several queues.
 const ENDPOINTS_PER_QUEUE: usize = 256;
 
+const BATCH: usize = 16;
+
 type Queue = Arc<Object<sys::fid_cq>>;
 
 /// A completion queue.
@@ -50,7 +52,10 @@ pub(crate) struct Completions {
     fabric: Arc<Object<sys::fid_fabric>>,
     descriptor: Option<RawFd>,
     signal_raised: bool,
-    batch: [sys::fi_cq_msg_entry; 16],
+    batch: [sys::fi_cq_msg_entry; BATCH],
+    /// How many entries to ask for after a read that found none, and in the next read.
+    wanted_after_lull: usize,
+    wanted: usize,
     /// What the batch's one entry failed with.
     error: Option<Code>,
     /// Taken from the provider, and still to be given out.
@@ -77,6 +82,8 @@ impl Completions {
             descriptor,
             signal_raised: false,
             batch: Default::default(),
+            wanted_after_lull: BATCH,
+            wanted: BATCH,
             error: None,
             saved: VecDeque::new(),
             others: Vec::new(),
@@ -104,6 +111,11 @@ impl Completions {
     /// Says that the provider's signal is out of the descriptor, and is to stay raised.
     pub(crate) fn leave_signal_raised(&mut self) {
         self.signal_raised = true;
+    }
+
+    /// Has the first completion after a lull come alone, from a provider that would poll again to fill the batch.
+    pub(crate) fn hurry_first(&mut self) {
+        self.wanted_after_lull = 1;
     }
 
     pub(crate) fn descriptor(&self) -> Option<RawFd> {
@@ -157,8 +169,10 @@ impl Completions {
     #[inline]
     fn read_queue(&mut self, queue: *mut sys::fid_cq) -> Outcome<usize> {
         self.error = None;
-        // SAFETY: the queue is open, and has this format.
-        match unsafe { sys::fi_cq_read(queue, self.batch.as_mut_ptr().cast(), self.batch.len()) } {
+        // SAFETY: the queue is open and has this format, and no more are wanted than the batch holds.
+        let status = unsafe { sys::fi_cq_read(queue, self.batch.as_mut_ptr().cast(), self.wanted) };
+        self.wanted = if status > 0 { BATCH } else { self.wanted_after_lull };
+        match status {
             count @ 0.. => Ok(count as usize),
             status if -status == libc::EAGAIN as isize || -status == libc::EINTR as isize => Ok(0),
             status => self.read_error(queue, Code(-status as c_int)),
