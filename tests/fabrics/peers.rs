@@ -47,6 +47,28 @@ fn the_death_of_an_idle_peer_is_noticed_within_seconds() {
 }
 
 #[test]
+fn sending_on_to_a_killed_peer_ends_only_that_connection() {
+    each_link_alone(|link| {
+        let endpoint = Endpoint::builder().max_send_size(MIB).bind(link).unwrap();
+        let serve_long = |link: &str| serve(&Endpoint::builder().max_send_size(MIB).bind(link).unwrap());
+        for len in [16, 1000, 40 * KIB, MIB] {
+            let mut echo = Echo::from(Process::spawn(link, serve_long));
+            let connection = endpoint.reach(&echo.uri);
+            round_trip(&endpoint, &connection);
+            echo.kill();
+            for number in 0..4 {
+                // It fails once the death is known.
+                let _ = connection.send_silent(&message(number, len), 0);
+                thread::sleep(ms(1));
+            }
+            while !matches!(endpoint.event(), OwnedEvent::Disconnected { .. }) {}
+        }
+        let echo = Echo::start(link);
+        round_trip(&endpoint, &endpoint.reach(&echo.uri));
+    });
+}
+
+#[test]
 fn a_connect_to_a_killed_or_frozen_peer_fails_and_holds_nothing_up() {
     each_link_alone(|link| {
         let (mut killed, frozen, pair) = (Echo::start(link), Echo::start(link), Pair::new(link));

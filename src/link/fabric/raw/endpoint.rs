@@ -9,6 +9,7 @@ use libfabric_sys as sys;
 use super::super::provider::Provider;
 use super::{
     AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
+    decoy,
 };
 use crate::memory::Direction;
 
@@ -42,7 +43,7 @@ pub(crate) struct Remote {
 
 /// An endpoint or a shared receive queue. It closes with its last clone.
 #[derive(Clone)]
-pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>);
+pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
 
 impl Endpoint {
     fn open(domain: &Domain, info: &Info, completions: &Completions) -> Outcome<Object<sys::fid_ep>> {
@@ -59,7 +60,7 @@ impl Endpoint {
         let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info().get().rx_attr } };
         // SAFETY: the domain is open.
         let open = |out| unsafe { sys::fi_srx_context(domain.object.raw(), &mut attr, out) };
-        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?)))
+        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?), domain.provider()))
     }
 
     /// One end of a connection, ready to connect or accept.
@@ -74,7 +75,7 @@ impl Endpoint {
         object.bind(&events.object, 0)?;
         object.bind(&receiver.0, 0)?;
         object.enable()?;
-        Ok(Self(Arc::new(object)))
+        Ok(Self(Arc::new(object), domain.provider()))
     }
 
     /// An endpoint that sends to any peer in `peers`.
@@ -89,7 +90,7 @@ impl Endpoint {
             object.bind(&peers.0, 0)?;
             complaints.map(|complaints| object.bind(&complaints.0, 0)).transpose()?;
             object.enable()?;
-            Ok(Self(Arc::new(object)))
+            Ok(Self(Arc::new(object), domain.provider()))
         })
     }
 
@@ -142,6 +143,16 @@ impl Endpoint {
         unsafe { sys::fi_shutdown(self.0.raw()) };
     }
 
+    /// The endpoint, for a send or a transfer that must be the very next call.
+    #[inline(always)]
+    fn ready_to_post(&self) -> *mut sys::fid_ep {
+        let endpoint = self.0.raw();
+        if matches!(self.1, Provider::Psm3) {
+            decoy::lay();
+        }
+        endpoint
+    }
+
     /// Sends a copy, with no completion.
     #[inline(always)]
     pub(crate) fn inject(&self, bytes: &[u8], peer: Peer) -> Outcome {
@@ -153,9 +164,9 @@ impl Endpoint {
     /// See [`Local`].
     #[inline(always)]
     pub(crate) unsafe fn send(&self, local: Local<'_>, peer: Peer) -> Outcome {
-        let (descriptor, context) = (local.descriptor(), local.context.raw());
+        let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
         // SAFETY: the caller's promise.
-        Code::check(unsafe { sys::fi_send(self.0.raw(), local.start.cast(), local.len, descriptor, peer, context) })
+        Code::check(unsafe { sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context) })
     }
 
     /// Sends `local` and then `tail` as one packet, on a provider that registers no buffers.
@@ -165,8 +176,9 @@ impl Endpoint {
     pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: Peer) -> Outcome {
         let parts =
             [(local.start, local.len), tail].map(|(start, iov_len)| sys::iovec { iov_base: start.cast(), iov_len });
+        let (parts, descriptors, context) = (parts.as_ptr(), null_mut(), local.context.raw());
         // SAFETY: the caller's promise. The provider copies the list.
-        Code::check(unsafe { sys::fi_sendv(self.0.raw(), parts.as_ptr(), null_mut(), 2, peer, local.context.raw()) })
+        Code::check(unsafe { sys::fi_sendv(self.ready_to_post(), parts, descriptors, 2, peer, context) })
     }
 
     /// # Safety
@@ -199,8 +211,8 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         Code::check(unsafe {
             match direction {
-                Direction::Read => sys::fi_readmsg(self.0.raw(), &message, reported),
-                Direction::Write => sys::fi_writemsg(self.0.raw(), &message, reported | taken),
+                Direction::Read => sys::fi_readmsg(self.ready_to_post(), &message, reported),
+                Direction::Write => sys::fi_writemsg(self.ready_to_post(), &message, reported | taken),
             }
         })
     }

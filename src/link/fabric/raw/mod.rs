@@ -4,6 +4,7 @@
 //! demands, however far an open got.
 #![allow(unsafe_code)]
 
+mod decoy;
 mod domain;
 mod endpoint;
 mod events;
