@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::connection::Connection;
 use crate::errors::{closed, exception, invalid};
+use crate::fork::Process;
 use crate::memory::Memory;
 use crate::numbers;
 use crate::waiting::Shared;
@@ -147,7 +148,13 @@ impl Region {
         let region = self.inner()?;
         let window = connection.check(py, region.window(connection.inner(), access, ranges))?;
         let (handle, is_on_gpu) = (window.handle(), region.gpu().is_some());
-        Ok(Window { handle: handle.to_bytes(), length: handle.region_len(), is_on_gpu, open: Mutex::new(Some(window)) })
+        Ok(Window {
+            handle: handle.to_bytes(),
+            length: handle.region_len(),
+            is_on_gpu,
+            open: Mutex::new(Some(window)),
+            process: Process::current(),
+        })
     }
 
     fn close(&self, py: Python<'_>) {
@@ -169,11 +176,16 @@ pub struct Window {
     #[pyo3(get)]
     length: u64,
     is_on_gpu: bool,
+    process: Process,
 }
 
 #[pymethods]
 impl Window {
     fn revoke(&self, py: Python<'_>) {
+        // In a forked child, a thread of the parent may hold the lock.
+        if self.process.check().is_err() {
+            return;
+        }
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
         let revoke = || *self.open.lock().unwrap_or_else(PoisonError::into_inner) = None;
         if self.is_on_gpu { py.detach(revoke) } else { revoke() }

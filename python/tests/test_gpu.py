@@ -112,6 +112,8 @@ def test_a_wrong_array_is_refused_with_its_cause(run: Run) -> None:
 
 
 def stall_and_fail() -> None:
+    import os
+    import signal
     import time
 
     import pytest
@@ -134,6 +136,11 @@ def stall_and_fail() -> None:
         waiting = in_thread(take_back)
         time.sleep(0.1)
         assert not waiting.done()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            window.revoke()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
         driver().stand_in_stall(0)
         waiting.result(LONG)
         assert array.seen() == b"abcdefgh"
