@@ -101,6 +101,22 @@ fn many_lone_messages_to_a_frozen_peer_never_block_the_sender() {
 }
 
 #[test]
+fn threads_that_open_endpoints_at_once_get_working_ones_up_to_the_limit_of_psm3() {
+    each_link_alone(|link| {
+        let (limit, each) = if provider(link) == Some("psm3") { (64, 18) } else { (4, 1) };
+        let (echo, barrier) = (Echo::start(link), std::sync::Barrier::new(4));
+        let open = || (barrier.wait(), (0..each).map(|_| Endpoint::bind(link)).collect::<Vec<_>>()).1;
+        let opened = thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|thread| thread.join().unwrap()));
+        let (opened, refused): (Vec<_>, Vec<_>) = opened.into_iter().flatten().partition(Result::is_ok);
+        assert_eq!(opened.len(), limit);
+        refused.into_iter().for_each(|outcome| assert_names(&outcome.unwrap_err(), "at most 64 endpoints"));
+        for endpoint in opened.into_iter().flatten().rev().take(4) {
+            round_trip(&endpoint, &endpoint.reach(&echo.uri));
+        }
+    });
+}
+
+#[test]
 fn a_provider_that_cannot_serve_is_refused_with_the_requirement_that_it_fails() {
     if let Ok(library) = fabricci::libfabric()
         && library.providers.iter().any(|name| name == "udp")

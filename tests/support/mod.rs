@@ -104,6 +104,10 @@ fn time_limit() -> Duration {
 #[track_caller]
 pub fn each_link(test: fn(&str)) {
     on_links(|link| {
+        // One process can open only so many of its endpoints.
+        if provider(link) == Some("psm3") {
+            return Process::spawn(link, test).outcome(time_limit());
+        }
         let (done, outcome) = mpsc::channel();
         let name = format!("{} on {link}", thread::current().name().unwrap_or_default());
         let link = link.to_owned();

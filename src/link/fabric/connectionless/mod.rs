@@ -20,7 +20,7 @@ use super::neighbours::Neighbour;
 use super::notices::{Directory, Inbox, Notice, Say};
 use super::packet::{self, Id};
 use super::provider::{Death, Provider};
-use super::raw::{self, AddressVector, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
+use super::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
 use super::regions::Regions;
 use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
 use super::watch::{BEAT, TICK, Watch};
@@ -118,7 +118,15 @@ impl Connectionless {
             Ok((buffers, vector, complaints, regions, name))
         };
         let opened = raw::with_own_settings(provider, || sockets::claim_new(open));
-        let (buffers, vector, complaints, regions, mut name) = opened.map_err(|code| listen_error(address, code))?;
+        let (buffers, vector, complaints, regions, mut name) = opened.map_err(|code| match (known, code) {
+            (Provider::Psm3, Code(libc::EINVAL)) => Error::System {
+                action: format!("listen on {address}"),
+                reason: format!(
+                    "{code}; note that psm3 opens at most 64 endpoints until all of a process's are closed"
+                ),
+            },
+            _ => listen_error(address, code),
+        })?;
         let mut streams = Streams::new(buffers, Ledger::new(None));
         streams.gate = (known == Provider::Psm3).then(|| Gate::open(&mut name));
         let address = Address::Ofi { provider: provider.into(), address: form.print(&name) };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::super::provider::{Native, Provider};
-use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer};
+use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer, take_turn};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
 
 /// cxi's own commands to a domain, each of which takes a C `bool`.
@@ -37,13 +37,16 @@ pub(crate) struct Domain {
 
 impl Domain {
     pub(crate) fn open(info: Info) -> Outcome<Self> {
-        let info = Arc::new(info);
-        // SAFETY: the attributes are libfabric's own, and outlive the fabric.
-        let open = |out| unsafe { (info.library().fi_fabric)(info.get().fabric_attr, out, null_mut()) };
-        let fabric = Arc::new(Object::open(info.clone(), open)?);
+        let (provider, info) = (Provider::named(&info.provider()), Arc::new(info));
+        let mut fabric = Object::open(info.clone(), |out| {
+            let _turn = take_turn(provider);
+            // SAFETY: the attributes are libfabric's own, and outlive the fabric.
+            unsafe { (info.library().fi_fabric)(info.get().fabric_attr, out, null_mut()) }
+        })?;
+        fabric.closes_in_turn = Some(provider);
+        let fabric = Arc::new(fabric);
         // SAFETY: the fabric is open, and outlives the domain.
         let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_domain(fabric.raw(), info.raw(), out) })?;
-        let provider = Provider::named(&info.provider());
         // By default cxi's keys are mere addresses or indices, which outlive their regions.
         let turn_off = |command| {
             // SAFETY: the domain is open, and these commands read one `bool`.

@@ -9,7 +9,7 @@ use libfabric_sys as sys;
 use super::super::provider::Provider;
 use super::{
     AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
-    decoy,
+    decoy, take_turn,
 };
 use crate::memory::Direction;
 
@@ -47,8 +47,11 @@ pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
 
 impl Endpoint {
     fn open(domain: &Domain, info: &Info, completions: &Completions) -> Outcome<Object<sys::fid_ep>> {
-        // SAFETY: the domain is open, and the `fi_info` is of its provider.
-        let open = |out| unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) };
+        let open = |out| {
+            let _turn = take_turn(domain.provider());
+            // SAFETY: the domain is open, and the `fi_info` is of its provider.
+            unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) }
+        };
         let mut object = Object::open(domain.object.clone(), open)?;
         object.bind(completions.for_endpoint(), sys::FI_SEND | sys::FI_RECV)?;
         Ok(object)

@@ -152,6 +152,7 @@ fn ask(provider: &str, requirements: &[Requirement], source: Option<SocketAddr>)
     // Asked for 1.17, a later efa leaves RDMA off on some adapters, and aborts on others. No struct grew in 1.18.
     let is_efa = Provider::named(provider) == Provider::Efa;
     let api = sys::API_VERSION + u32::from(is_efa && version()? >= (1, 18));
+    let _turn = super::take_turn(Provider::named(provider));
     let mut found = sys::tidily(|| Info::ask(library, api, blank.raw(), 0)).map_err(failed)?;
     // libfabric also offers the provider with others layered on it, verbs with a second kind of connection, and efa
     // with a second protocol, whose messages hold one packet at most.

@@ -14,7 +14,7 @@ mod queue;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{NonNull, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 pub(super) use domain::{AddressVector, Domain, Registration, Rights};
@@ -26,6 +26,7 @@ use libfabric_sys as sys;
 pub(super) use libfabric_sys::with_own_settings;
 pub(super) use queue::{Completion, Completions, Context};
 
+use super::provider::Provider;
 use crate::error::{Error, Result};
 
 /// The name of a peer in an address vector.
@@ -84,11 +85,20 @@ fn library() -> Result<&'static sys::Library> {
     })
 }
 
+/// psm3 has one list of devices, one fabric and one count of endpoints for the whole process, and no lock for any of
+/// them. So a call that may change them holds this.
+fn take_turn(provider: Provider) -> Option<MutexGuard<'static, ()>> {
+    static PSM3: Mutex<()> = Mutex::new(());
+    (provider == Provider::Psm3).then(|| PSM3.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
 /// An open object. Every `T` starts with a `fid`.
 struct Object<T> {
     raw: NonNull<T>,
     /// Dropped after the object is closed.
     needs: Vec<Arc<dyn Send + Sync>>,
+    /// For a fabric, the provider whose [turn](take_turn) its closing takes.
+    closes_in_turn: Option<Provider>,
 }
 
 // SAFETY: libfabric ties no object to a thread.
@@ -100,7 +110,7 @@ impl<T> Object<T> {
     fn open(needs: Arc<dyn Send + Sync>, open: impl FnOnce(*mut *mut T) -> c_int) -> Outcome<Self> {
         let mut raw = null_mut();
         Code::check(open(&mut raw) as isize)?;
-        Ok(Self { raw: NonNull::new(raw).ok_or(Code(libc::EIO))?, needs: vec![needs] })
+        Ok(Self { raw: NonNull::new(raw).ok_or(Code(libc::EIO))?, needs: vec![needs], closes_in_turn: None })
     }
 
     #[inline(always)]
@@ -126,6 +136,7 @@ impl<T> Object<T> {
 
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
+        let _turn = self.closes_in_turn.and_then(take_turn);
         // SAFETY: the object is open, and whatever depends on it would be holding it alive.
         let status = unsafe { sys::fi_close(self.fid()) };
         if status != 0 {
