@@ -155,12 +155,13 @@ def drop_while_stalled() -> None:
     import threading
     import time
 
+    import fabricci
     from fake_cuda import InterfaceArray, driver
     from support import Pair
 
     pair, array = Pair("sm://"), InterfaceArray((4,), 0)
     ours, theirs = pair.client.register(bytearray(b"abcdefgh")), pair.server.register(array)
-    held = [theirs, theirs.window(pair.to_client, [(0, 8)])]
+    held: list[fabricci.Region | fabricci.Window] = [theirs, theirs.window(pair.to_client, [(0, 8)])]
     del theirs
     while held:
         driver().stand_in_stall(1)
