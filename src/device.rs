@@ -337,8 +337,14 @@ pub struct Libfabric {
     pub version: (u16, u16),
     /// The providers that work on this machine.
     pub providers: Vec<String>,
-    /// Those of them that a transport could use but that give no device here, each with the requirement that it fails.
-    pub unusable: Vec<(String, String)>,
+}
+
+impl Libfabric {
+    /// The providers that a transport could use but that give no device here, each with the requirement that it fails.
+    /// Like [`devices`], this opens the adapters.
+    pub fn unusable(&self) -> Result<Vec<(String, String)>> {
+        fabric::unusable()
+    }
 }
 
 /// Loads libfabric and describes it.
@@ -347,8 +353,7 @@ pub struct Libfabric {
 /// [`Error::Unavailable`], naming the package to install.
 pub fn libfabric() -> Result<Libfabric> {
     config::start_logging();
-    let fabric::Library { version, providers } = fabric::library()?;
-    Ok(Libfabric { version, providers, unusable: fabric::unusable()? })
+    fabric::library().map(|library| Libfabric { version: library.version, providers: library.providers })
 }
 
 /// Checks that the kernel lets this process copy between processes. If not, same-host RMA on registered memory

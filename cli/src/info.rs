@@ -109,7 +109,7 @@ impl Options {
 
 fn gather(options: &Options) -> Result<Report> {
     let devices = fabricci::devices()?;
-    let libfabric = fabricci::libfabric();
+    let libfabric = fabricci::libfabric().and_then(|library| Ok((library.unusable()?, library)));
     let mut unavailable = Vec::new();
     match &libfabric {
         Err(error) => unavailable.push(Lack { what: "libfabric", reason: reason(error) }),
@@ -131,10 +131,10 @@ fn gather(options: &Options) -> Result<Report> {
     let admitted = devices.iter().enumerate().filter(|(_, device)| options.admits(device));
     Ok(Report {
         version: env!("CARGO_PKG_VERSION"),
-        libfabric: libfabric.ok().map(|library| Libfabric {
+        libfabric: libfabric.ok().map(|(unusable, library)| Libfabric {
             version: format!("{}.{}", library.version.0, library.version.1),
             providers: library.providers,
-            unusable: library.unusable.into_iter().collect(),
+            unusable: unusable.into_iter().collect(),
         }),
         devices: admitted.map(|(index, device)| describe(device, Some(index) == default, no_gpu.as_deref())).collect(),
         gpus: gpus.unwrap_or_default(),
