@@ -20,7 +20,8 @@ Usage: pingpong [-s | -h URI [-r BUFSIZE]] [--bind URI] [--rounds N]
   -r BUFSIZE  use RMA writes of up to BUFSIZE bytes
   --bind URI  open the endpoint at URI, and not on the default device
   --rounds N  time N rounds of each size, at least 16, and not 16384
-With neither -s nor -h it starts its own server, and measures sm and then tcp on loopback.";
+With neither -s nor -h it starts its own server, and measures sm, tcp and, where libfabric is installed,
+its sock on loopback.";
 
 const TIMED_ROUNDS: usize = 16_384;
 const GOODBYE: u8 = 1;
@@ -89,9 +90,11 @@ fn run(options: Options) -> Result<()> {
         (false, None, None) => {
             measure_own_server("sm://", &options)?;
             writeln!(io::stdout())?;
+            measure_own_server("tcp://127.0.0.1:0", &options)?;
+            writeln!(io::stdout())?;
             match fabricci::libfabric() {
-                Ok(_) => measure_own_server("tcp://127.0.0.1:0", &options),
-                Err(error) => Ok(writeln!(io::stdout(), "tcp is skipped: {error}")?),
+                Ok(_) => measure_own_server("sock://127.0.0.1:0", &options),
+                Err(error) => Ok(writeln!(io::stdout(), "sock is skipped: {error}")?),
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::config::{self, DEFAULT_PRIORITY, Deployment, Filter, Section, SmNames
 use crate::error::{Error, Result};
 use crate::gpu::GpuKind;
 use crate::host;
-use crate::link::{fabric, shm};
+use crate::link::{Interface, fabric, shm, tcp};
 use crate::protocol::DEFAULT_MAX_MESSAGE;
 use crate::uri::{self, Address, HostPort, Transport};
 
@@ -25,7 +25,7 @@ pub struct Device {
     /// It is a section with neither `ip` nor `interface`, so the address is our choice and not the user's.
     pub(crate) any_source: bool,
     pub(crate) deployment: Deployment,
-    interface: Option<fabric::Interface>,
+    interface: Option<Interface>,
     sm: SmNames,
     priority: u8,
     settings: Vec<(String, String)>,
@@ -47,13 +47,13 @@ impl Device {
         }
     }
 
-    fn network(interface: fabric::Interface) -> Self {
+    fn network(interface: Interface) -> Self {
         let (name, address) = (interface.name.clone(), interface.address.clone());
         Self { name, address, interface: Some(interface), ..Self::shared_memory() }
     }
 
     /// The device that a section describes. `candidates` are the interfaces that have its transport.
-    fn configured(section: &Section, candidates: &[&fabric::Interface]) -> Result<Self, String> {
+    fn configured(section: &Section, candidates: &[&Interface]) -> Result<Self, String> {
         let mut device = match section.transport {
             Some(Transport::Sm) => Self::shared_memory(),
             Some(Transport::Ofi) => Self::network(candidates[0].clone()),
@@ -138,9 +138,9 @@ impl Device {
         self.settings.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
-    /// The libfabric provider behind it. Shared memory has none.
+    /// The libfabric provider behind it. `sm` and `tcp` have none.
     pub fn provider(&self) -> Option<&str> {
-        Some(&self.interface.as_ref()?.provider)
+        self.interface.as_ref()?.provider.as_deref()
     }
 
     /// What it can do, as libfabric's capability names in lower case, such as `msg`, `rma` and `hmem`.
@@ -192,8 +192,8 @@ fn port(service: &str) -> Result<u16> {
 }
 
 /// The best of the candidates that fits a section's `interface` and `ip`.
-fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result<&'a fabric::Interface, String> {
-    let ip_of = |interface: &fabric::Interface| match interface.address {
+fn choose<'a>(section: &Section, candidates: &[&'a Interface]) -> Result<&'a Interface, String> {
+    let ip_of = |interface: &Interface| match interface.address {
         Address::Socket(_, socket) => Some(socket.ip()),
         _ => None,
     };
@@ -201,7 +201,7 @@ fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result
         Some(SocketAddr::V6(socket)) => host::interface_name(socket.scope_id()),
         _ => None,
     };
-    let fits = |interface: &&fabric::Interface| {
+    let fits = |interface: &&Interface| {
         let has_ip = match (section.ip.map(|socket| socket.ip()), ip_of(interface)) {
             (None, _) => true,
             (Some(_), None) => false,
@@ -227,18 +227,19 @@ fn choose<'a>(section: &Section, candidates: &[&'a fabric::Interface]) -> Result
 }
 
 /// What an `ofi` section names, if libfabric has that provider.
-fn provider(section: &Section, interfaces: &[fabric::Interface]) -> Option<fabric::Interface> {
+fn provider(section: &Section, interfaces: &[Interface]) -> Option<Interface> {
     let provider = section.provider.clone()?;
-    let listed = interfaces.iter().find(|it| it.address.transport() == Transport::Ofi && it.provider == provider);
+    let listed =
+        interfaces.iter().find(|it| it.address.transport() == Transport::Ofi && it.provider == section.provider);
     if listed.is_some() && section.ip.is_none() {
         return listed.cloned();
     }
     let present = fabric::library().ok()?.providers;
     let address = section.ip.map(|ip| HostPort(host::with_port(ip, section.port)).to_string()).unwrap_or_default();
-    provider.split(';').all(|part| present.iter().any(|name| name == part)).then(|| fabric::Interface {
+    provider.split(';').all(|part| present.iter().any(|name| name == part)).then(|| Interface {
         name: section.name.clone(),
         address: Address::Ofi { provider: provider.clone(), address },
-        provider: provider.clone(),
+        provider: Some(provider.clone()),
         capabilities: vec!["msg"],
         up: true,
         rate: None,
@@ -251,7 +252,7 @@ fn provider(section: &Section, interfaces: &[fabric::Interface]) -> Option<fabri
 /// Lists the devices, the default first and the rest by priority.
 ///
 /// They are the sections of the file that `CCI_CONFIG` names. Without it there is one for each transport and
-/// network interface, then `sm`. `CCI_CTP` narrows either list. Without libfabric there is only `sm`:
+/// network interface, then `sm`. `CCI_CTP` narrows either list. Without libfabric there are only `tcp` and `sm`:
 /// [`libfabric`] says why.
 ///
 /// ```
@@ -272,20 +273,26 @@ pub fn devices() -> Result<Vec<Device>> {
     }
 }
 
-/// The network's interfaces, and why there are none if libfabric is missing. It is loaded only if `wanted`.
-fn interfaces(wanted: bool) -> Result<(Vec<fabric::Interface>, Option<Error>)> {
-    match wanted.then(fabric::interfaces).transpose() {
+/// The interfaces of the `wanted` transports, and perhaps others, and why some lack if libfabric is missing. That is
+/// loaded only for a transport that needs it.
+fn interfaces(wanted: impl Iterator<Item = Transport> + Clone) -> Result<(Vec<Interface>, Option<Error>)> {
+    let needs_libfabric = wanted.clone().any(|transport| !matches!(transport, Transport::Sm | Transport::Tcp));
+    let (mut all, missing) = match needs_libfabric.then(fabric::interfaces).transpose() {
         Err(error @ Error::Unavailable { .. }) => {
-            tracing::info!(%error, "only shared memory is available");
-            Ok((Vec::new(), Some(error)))
+            tracing::info!(%error, "only tcp and shared memory are available");
+            (Vec::new(), Some(error))
         }
-        other => Ok((other?.unwrap_or_default(), None)),
+        other => (other?.unwrap_or_default(), None),
+    };
+    if wanted.into_iter().any(|transport| transport == Transport::Tcp) {
+        let after_verbs = all.partition_point(|interface| interface.address.transport() == Transport::Verbs);
+        all.splice(after_verbs..after_verbs, tcp::interfaces()?);
     }
+    Ok((all, missing))
 }
 
 fn discover(filter: &Filter) -> Result<Vec<Device>> {
-    let is_network = |transport| transport != Transport::Sm && filter.keeps(transport);
-    let (interfaces, missing) = interfaces(Transport::ALL.into_iter().any(is_network))?;
+    let (interfaces, missing) = interfaces(Transport::ALL.into_iter().filter(|&transport| filter.keeps(transport)))?;
     let all = interfaces.into_iter().map(Device::network).chain([Device::shared_memory()]);
     let devices: Vec<_> = all.filter(|device| filter.keeps(device.transport())).collect();
     if devices.is_empty() {
@@ -297,11 +304,11 @@ fn discover(filter: &Filter) -> Result<Vec<Device>> {
 
 fn from_file(origin: &str, sections: &[Section], filter: &Filter) -> Result<Vec<Device>> {
     let wrong = |reason| Error::Config { origin: origin.into(), reason };
-    let is_network = |transport| transport != Transport::Sm && filter.keeps(transport);
-    let (interfaces, missing) = interfaces(sections.iter().filter_map(|section| section.transport).any(is_network))?;
+    let named = sections.iter().filter_map(|section| section.transport);
+    let (interfaces, missing) = interfaces(named.filter(|&transport| filter.keeps(transport)))?;
     let (mut devices, mut first_skip) = (Vec::new(), None);
     for section in sections {
-        let has_transport = |interface: &&fabric::Interface| Some(interface.address.transport()) == section.transport;
+        let has_transport = |interface: &&Interface| Some(interface.address.transport()) == section.transport;
         let provider = filter.keeps(Transport::Ofi).then(|| provider(section, &interfaces)).flatten();
         let candidates: Vec<_> = match section.transport {
             Some(Transport::Ofi) => provider.iter().collect(),
@@ -315,8 +322,8 @@ fn from_file(origin: &str, sections: &[Section], filter: &Filter) -> Result<Vec<
                 devices.push((section.default, device.map_err(|cause| wrong(format!("{section}: {cause}")))?));
                 continue;
             }
-            (_, Some(error)) => error.to_string(),
-            (_, None) => "this host has no device for it".into(),
+            (Some(transport), Some(error)) if transport != Transport::Tcp => error.to_string(),
+            _ => "this host has no device for it".into(),
         };
         let skip = format!("{section}: the transport {:?} is not available: {cause}", section.transport_name());
         tracing::warn!("{origin}: skipping {skip}");

@@ -1,11 +1,15 @@
 //! This host's place on the network: its routes, its interfaces, and the addresses of a name.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::{fs, io};
 
 use rustix::net::netdevice;
+
+use crate::os::interfaces::{self, InterfaceAddress};
 
 /// Reserved addresses that no network is given, so that only a default route leads to them.
 const UNASSIGNED: [IpAddr; 2] =
@@ -44,6 +48,56 @@ pub(crate) fn source_towards(peer: SocketAddr) -> io::Result<SocketAddr> {
 /// The addresses that the default routes use: IPv4's, then IPv6's.
 pub(crate) fn default_sources() -> Vec<IpAddr> {
     UNASSIGNED.into_iter().filter_map(|ip| Some(source_towards((ip, 9).into()).ok()?.ip())).collect()
+}
+
+/// The addresses that an endpoint can be opened on, each with its interface's name, [in order](rank).
+pub(crate) fn addresses() -> io::Result<Vec<(IpAddr, String)>> {
+    let (mut found, sources) = (interfaces::list()?, default_sources());
+    // Of the loopback interface's further addresses only one leads anywhere: a routed host keeps its own there.
+    let usual = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+    found.retain(|found| !found.is_on_loopback || usual.contains(&found.ip) || sources.contains(&found.ip));
+    found.sort_by_cached_key(|found| Reverse(rate(&found.name)));
+    let mut found: Vec<_> = found.into_iter().map(|InterfaceAddress { ip, name, .. }| (ip, name)).collect();
+    rank(&mut found, &sources, String::clone);
+    Ok(found)
+}
+
+/// Puts first the addresses that other hosts are likeliest to reach, and drops repeated and link-local ones, whose zone
+/// would mean nothing to another host. `sources` are the [default ones](default_sources).
+pub(crate) fn rank<T>(found: &mut Vec<(IpAddr, T)>, sources: &[IpAddr], interface_of: impl Fn(&T) -> String) {
+    found.retain(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    let routed = |source| found.iter().find(|(ip, _)| ip == source).map(|(_, it)| interface_of(it));
+    let routed: Vec<_> = sources.iter().filter_map(routed).collect();
+    // First the interfaces of the default routes, and of their addresses those that the routes use.
+    found.sort_by_cached_key(|(ip, it)| {
+        let name = interface_of(it);
+        let unrouted = (!routed.contains(&name)).then(|| Backing::of(&name));
+        (ip.is_loopback(), unrouted, ip.is_ipv6(), !sources.contains(ip))
+    });
+    let mut seen = HashSet::new();
+    found.retain(|(ip, _)| seen.insert(*ip));
+}
+
+/// The address that peers should be given for a socket bound to `bound`, which may take `both_families`.
+pub(crate) fn reachable(bound: SocketAddr, both_families: bool) -> SocketAddr {
+    if !bound.ip().is_unspecified() {
+        return bound;
+    }
+    let loopback = if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    let (ours, sources) = (addresses().unwrap_or_default(), default_sources());
+    let leads_out = |(ip, name): &&(IpAddr, String)| {
+        !ip.is_loopback() && (sources.contains(ip) || Backing::of(name) != Backing::Guests)
+    };
+    let of_family = ours.iter().find(|(ip, _)| ip.is_ipv4() == bound.is_ipv4());
+    // Many hosts have no IPv6 address that another could reach.
+    let of_either = ours.iter().find(leads_out).filter(|_| both_families);
+    let best = of_family.filter(leads_out).or(of_either).or(of_family);
+    SocketAddr::new(best.map_or(loopback, |(ip, _)| *ip), bound.port())
+}
+
+/// Which of a name's addresses to listen on: the first that is this host's.
+pub(crate) fn own(sockets: &[SocketAddr]) -> SocketAddr {
+    sockets.iter().copied().find(|&socket| is_own(socket)).unwrap_or(sockets[0])
 }
 
 /// Whether packets for `socket` stay on this host.
@@ -88,9 +142,31 @@ pub(crate) fn interface_name(index: u32) -> Option<String> {
     netdevice::index_to_name(UnixDatagram::unbound().ok()?, index).ok()
 }
 
+fn attribute<T: std::str::FromStr>(interface: &str, name: &str) -> Option<T> {
+    fs::read_to_string(format!("/sys/class/net/{interface}/{name}")).ok()?.trim().parse().ok()
+}
+
+pub(crate) fn mtu(interface: &str) -> Option<usize> {
+    attribute(interface, "mtu")
+}
+
+/// An interface's bits a second.
+pub(crate) fn rate(interface: &str) -> Option<u64> {
+    attribute::<u64>(interface, "speed")?.checked_mul(1_000_000)
+}
+
+/// The PCI address of an interface, or of the device that it is part of.
+pub(crate) fn pci(interface: &str) -> Option<[u32; 4]> {
+    let path = fs::canonicalize(format!("/sys/class/net/{interface}/device")).ok()?;
+    path.iter().rev().find_map(|part| {
+        let numbers = part.to_str()?.split([':', '.']).map(|number| u32::from_str_radix(number, 16).ok());
+        numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+    })
+}
+
 /// What is behind an interface, the likeliest to lead to other hosts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Backing {
+enum Backing {
     /// An adapter, or a bond, VLAN or bridge on one.
     Hardware,
     /// Such as a container's end of a virtual cable.
@@ -100,7 +176,7 @@ pub(crate) enum Backing {
 }
 
 impl Backing {
-    pub(crate) fn of(interface: &str) -> Self {
+    fn of(interface: &str) -> Self {
         Self::described_in(Path::new("/sys/class/net"), interface)
     }
 

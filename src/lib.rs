@@ -1,4 +1,4 @@
-//! Connections, messages and remote memory access (RMA) over shared memory and libfabric.
+//! Connections, messages and remote memory access (RMA) over shared memory, TCP and libfabric.
 //!
 //! Open an [`Endpoint`], [connect](Endpoint::connect) by URI, [send](Connection::send) messages, move bulk data
 //! by [`Rma`], and learn of everything from one stream of [`Event`]s.
@@ -43,6 +43,7 @@ mod runtime;
 #[cfg(any(test, fuzzing))]
 mod testing;
 mod uri;
+mod versions;
 
 pub use api::{
     Builder, Completion, ConnectRequest, Connection, Endpoint, Event, GpuMemory, Inbox, Message, OwnedEvent, Progress,

@@ -19,17 +19,22 @@ const MAX_PATH: usize = 107;
 /// What an `ipc` URI spells as `%XX`, besides all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
+/// The host that stands for every interface, in both families. An empty one does too.
+const EVERY_INTERFACE: &str = "*";
+pub(crate) const EVERY_INTERFACE_IS_FOR_BINDING: &str =
+    "a host of * or none is only for binding: give an address or a name that peers can reach";
+
 /// A kind of link, named by a URI's scheme.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// `sm://NAME` and `ipc:///PATH`: built-in shared memory.
     Sm,
-    /// `tcp://HOST:PORT`: libfabric's `tcp` provider.
+    /// `tcp://HOST:PORT`: plain TCP sockets.
     Tcp,
     /// `verbs://HOST:PORT`: InfiniBand and RoCE.
     Verbs,
-    /// `sock://HOST:PORT`: unreliable connections as UDP datagrams, and the rest as `tcp`.
+    /// `sock://HOST:PORT`: unreliable connections as UDP datagrams, and the rest by libfabric's `tcp` provider.
     Sock,
     /// `ofi://PROVIDER/ADDRESS`: any libfabric provider with reliable datagram endpoints.
     Ofi,
@@ -107,6 +112,7 @@ impl Parsed {
             Self::Address(Address::Socket(_, socket)) if socket.ip().is_unspecified() => {
                 Err(format!("{} is only for binding: give an address or a name that peers can reach", socket.ip()))
             }
+            Self::Address(address) if address.is_every_interface() => Err(EVERY_INTERFACE_IS_FOR_BINDING.into()),
             _ => Ok(self),
         }
     }
@@ -141,6 +147,10 @@ impl Address {
             Self::Several(_, _, sockets) => sockets,
             Self::Sm(_) | Self::Ipc(_) | Self::Ofi { .. } => &[],
         }
+    }
+
+    pub(crate) fn is_every_interface(&self) -> bool {
+        matches!(self, Self::Several(_, name, _) if name == EVERY_INTERFACE)
     }
 
     /// Like `sockets`, with those of an `ofi` address that need no name server.
@@ -326,11 +336,14 @@ fn plain(text: &str, allowed: &str) -> Result<String, String> {
 
 fn parse_socket(transport: Transport, text: &str) -> Result<Parsed, String> {
     let form = format!("write {transport}://HOST:PORT, with an IPv6 address in brackets");
+    // As ZeroMQ's users write them, `*` is any port, and `*` or nothing is every interface.
+    let text = text.strip_suffix(":*").map_or_else(|| text.into(), |start| format!("{start}:0"));
+    let text = text.replacen("://:", "://*:", usize::from(!text.contains("://::")));
     // The parser of URLs knows no zones.
     let zoned_parts = text.split_once('%').filter(|(start, _)| start.contains('['));
     let (text, zone) = match zoned_parts.and_then(|(start, rest)| Some((start, rest.split_once(']')?))) {
         Some((start, (zone, end))) => (format!("{start}]{end}"), Some(zone)),
-        None => (text.into(), None),
+        None => (text.clone(), None),
     };
     let url = Url::parse(&text).map_err(|error| format!("{error}: {form}"))?;
     let extras = !url.username().is_empty() || url.password().is_some() || url.query().or(url.fragment()).is_some();
@@ -341,6 +354,10 @@ fn parse_socket(transport: Transport, text: &str) -> Result<Parsed, String> {
     let ip = match url.host().ok_or_else(|| format!("it has no host: {form}"))? {
         Host::Ipv4(ip) => ip.into(),
         Host::Ipv6(ip) => ip.into(),
+        Host::Domain(EVERY_INTERFACE) => {
+            let wildcards = vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()];
+            return Ok(Parsed::Address(Address::Several(transport, EVERY_INTERFACE.into(), wildcards)));
+        }
         Host::Domain(name) => match name.parse() {
             Ok(ip) => ip,
             // The resolver would read 010.0.0.1 as octal and 10.1 as 10.0.0.1.
@@ -370,6 +387,9 @@ mod tests {
             ("\tSM://Name/1\u{a0}", "sm://Name/1"),
             ("ofi://TCP;ofi_rxm/127.0.0.1:1", "ofi://tcp;ofi_rxm/127.0.0.1:1"),
             ("ofi://shm", "ofi://shm/"),
+            ("tcp://:5555", "tcp://*:5555"),
+            ("TCP://*:*", "tcp://*:0"),
+            ("tcp://127.0.0.1:*", "tcp://127.0.0.1:0"),
         ] {
             assert_eq!(Address::resolve(typed).unwrap().to_string(), clean);
         }

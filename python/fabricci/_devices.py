@@ -30,13 +30,13 @@ def devices() -> list[Device]:
     return [Device(name=name, transport=kind, uri=uri, is_up=is_up) for name, kind, uri, is_up in _native.devices()]
 
 
-def is_shared_memory(uri: object) -> bool:
-    return isinstance(uri, str) and uri.startswith(("sm:", "ipc:"))
+def may_need_libfabric(uri: object) -> bool:
+    return not (isinstance(uri, str) and uri.strip().lower().startswith(("sm:", "ipc:", "tcp:")))
 
 
 def has_host_name(uri: str) -> bool:
     """Whether using the URI may mean looking a name up."""
-    if is_shared_memory(uri):
+    if uri.startswith(("sm:", "ipc:")):
         return False
     try:
         ipaddress.ip_address(urlsplit(uri).hostname or "")

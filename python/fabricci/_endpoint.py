@@ -36,6 +36,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
         key_file: str | os.PathLike[str] | None = None,
         connect_timeout: float = 30.0,
         send_timeout: float | None = 30.0,
+        peer_timeout: float | None = None,
         keepalive: float | None = None,
         linger: float = 2.0,
         spin: float = 50e-6,
@@ -48,7 +49,8 @@ class BaseEndpoint(ABC, Generic[R, C]):
     ) -> None:
         """Listens at `uri`, or at a free address that leads to the URI `facing`, or else on the default device.
 
-        The settings are those of the Rust `Builder`, with times in seconds.
+        The settings are those of the Rust `Builder`, with times in seconds. A `peer_timeout` of None follows the send
+        timeout, and 0 is no limit.
         """
         if isinstance(also_listen, str):
             raise InvalidArgument(f"also_listen is a list of URIs: write [{also_listen!r}]")
@@ -65,6 +67,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "key_file": key_file,
             "connect_timeout": connect_timeout,
             "send_timeout": send_timeout,
+            "peer_timeout": peer_timeout,
             "keepalive": keepalive,
             "linger": linger,
             "spin": spin,
@@ -76,7 +79,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "progress": progress,
         }
         _logs.start()
-        if device is not None or not all(map(_devices.is_shared_memory, [uri or facing, *also_listen])):
+        if device is not None or any(map(_devices.may_need_libfabric, [uri or facing, *also_listen])):
             _devices.find_libfabric()
         self._native = self._open(uri, facing, settings, spin)
         _exit.close_when_worker_ends(self._native)

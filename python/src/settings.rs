@@ -42,6 +42,7 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
         "any_user" => builder.any_user(value.extract()?),
         "key" => builder.key(Memory::borrow(value)?.bytes()),
         "key_file" => builder.key_file(value.extract::<PathBuf>()?),
+        "peer_timeout" => builder.peer_timeout(Some(duration(name, value.extract()?)?)),
         "connect_timeout" => builder.connect_timeout(duration(name, value.extract()?)?),
         "linger" => builder.linger(duration(name, value.extract()?)?),
         "spin" => builder.spin(duration(name, value.extract()?)?),

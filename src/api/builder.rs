@@ -81,6 +81,16 @@ impl Builder {
         self
     }
 
+    /// How long a peer may be silent before its connection closes: the same as the send timeout, unless this is set.
+    /// `None` or zero is no limit.
+    ///
+    /// It runs while an operation waits for the peer. On `tcp` and `sock` the kernel also probes an idle connection, so
+    /// that a program which only receives learns of a host that has vanished. That takes at least 2 s.
+    pub fn peer_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.settings.limits.own_peer_timeout = Some(timeout);
+        self
+    }
+
     /// How long a peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
     /// Off by default.
     pub fn keepalive(mut self, keepalive: Option<Duration>) -> Self {

@@ -7,7 +7,7 @@ use crate::config::Deployment;
 use crate::device::{Device, devices};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::link::{Layout, Links, fabric};
+use crate::link::{Layout, Links};
 use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
 use crate::uri::{self, Address, MAX_URI, Transport};
@@ -62,6 +62,7 @@ impl Builder {
         let max_message = self.max_message.or(device.map(|device| device.max_message)).unwrap_or(DEFAULT_MAX_MESSAGE);
         Error::check_size("max_send_size", max_message, MAX_SEND_SIZE)?;
         self.settings.max_message = max_message;
+        self.settings.delays_acks = self.progress == Progress::Background;
         self.settings.check()?;
         self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
 
@@ -73,7 +74,7 @@ impl Builder {
             dial_only: self.dial_only,
             any_user: self.any_user,
             max_message,
-            settings: fabric::Settings { mtu: device.and_then(|device| device.mtu) },
+            mtu: device.and_then(|device| device.mtu),
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();
         uris.iter().for_each(|uri| tracing::info!(uri, "listening"));

@@ -2,25 +2,39 @@
 //!
 //! Every call is made under the endpoint's lock, and none may block.
 
+mod attempts;
+pub(crate) mod batching;
 pub(crate) mod fabric;
+mod network;
 mod places;
 mod set;
 pub(crate) mod shm;
+pub(crate) mod tcp;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use network::Interface;
 pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result, RmaFault};
-use crate::memory::{Caching, Direction, Extents, Memory, Places, Span, Spans};
+use crate::memory::{Caching, Direction, Extents, Memory, Places, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
 pub(crate) const FRAME_OVERHEAD: usize = 128;
+/// The longest message that goes as one frame.
+pub(crate) const MAX_FRAME_MESSAGE: usize = 64 << 10;
+/// A network link sends the frames that it holds for a channel once they are this long.
+pub(crate) const BATCH_LEN: usize = 64 << 10;
+/// The [chunk](Traits::chunk) on TCP. With its headers it just fits four of the kernel's largest segments, which are a
+/// little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
+const SOCKET_CHUNK: usize = 254 << 10;
 
 /// A link's name for one reliable, ordered, two-way stream of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,32 +50,33 @@ impl Channel {
 /// The protocol's name for the connection on a channel.
 pub(crate) type Token = u32;
 
-/// A frame's first 8 bytes, little-endian on the wire: kind (4 bits), flags (8), the body's length (20), ack (32).
-/// A link reads only the length, and whether it [is data](Self::is_data). The protocol never uses the kinds 0 and 15, so a link may use them for itself.
+/// A frame's first 8 bytes, little-endian on the wire: kind (8 bits), flags (4), the body's length (20), ack (32).
+/// A link reads only the length, and whether the frame [is data](Self::is_data). The protocol never uses the kinds 0
+/// and 255, so a link may use them for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header(pub(crate) u64);
 
 impl Header {
     #[inline(always)]
     pub(crate) fn new(kind: u8, flags: u8, len: usize, ack: u32) -> Self {
-        debug_assert!(kind < 16 && len < 1 << 20);
-        Self(u64::from(kind) | u64::from(flags) << 4 | (len as u64) << 12 | u64::from(ack) << 32)
+        debug_assert!(flags < 16 && len < 1 << 20);
+        Self(u64::from(kind) | u64::from(flags) << 8 | (len as u64) << 12 | u64::from(ack) << 32)
     }
 
     #[inline(always)]
     pub(crate) fn kind(self) -> u8 {
-        self.0 as u8 & 15
+        self.0 as u8
     }
 
     #[inline(always)]
     pub(crate) fn flags(self) -> u8 {
-        (self.0 >> 4) as u8
+        (self.0 >> 8) as u8 & 15
     }
 
-    /// Whether it is of this kind, and has no flags.
+    /// Whether it is of this kind, and has no flags other than the `allowed` ones.
     #[inline(always)]
-    pub(crate) fn is_plain(self, kind: u8) -> bool {
-        self.0 & 0xfff == u64::from(kind)
+    pub(crate) fn is(self, kind: u8, allowed: u8) -> bool {
+        self.0 & 0xfff & !(u64::from(allowed) << 8) == u64::from(kind)
     }
 
     #[inline(always)]
@@ -74,14 +89,14 @@ impl Header {
         (self.0 >> 32) as u32
     }
 
-    /// The kind of a data frame, and the bit that its flags have.
-    pub(crate) const DATA: (u8, u8) = (3, 128);
+    /// Data frames have the kinds from this one up.
+    pub(crate) const FIRST_DATA_KIND: u8 = 128;
 
     /// Whether its body is nothing but the next bytes of a transfer. Such a frame may be reported as several shorter
     /// ones, or be read straight into its [places](Sink::places).
     #[inline(always)]
     pub(crate) fn is_data(self) -> bool {
-        (self.kind(), self.flags() & Self::DATA.1) == Self::DATA
+        self.kind() >= Self::FIRST_DATA_KIND
     }
 
     pub(crate) fn with_len(self, len: usize) -> Self {
@@ -93,10 +108,8 @@ impl Header {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Traits {
     pub(crate) transport: Transport,
-    /// The most RMA data in one frame. The peer must take it, whatever its own settings.
+    /// The most bytes in a [data frame](Header::is_data). The peer must take that many, whatever its own settings.
     pub(crate) chunk: usize,
-    /// The most in a [data frame](Header::is_data), which may be more where the channel is a plain stream.
-    pub(crate) data_chunk: usize,
     /// The largest body of a datagram, if unreliable connections should use [`Link::send_datagram`].
     pub(crate) datagram: Option<usize>,
     /// Which RMA should go by [`Link::transfer`] and not as frames, if any.
@@ -145,13 +158,6 @@ pub(crate) struct Lent<'a> {
     pub(crate) parts: &'a [Span<'a>],
     /// It will not be told to before the frame has arrived, or its channel has ended.
     pub(crate) until_arrival: bool,
-}
-
-impl<'a> Lent<'a> {
-    /// The whole body, to be copied.
-    pub(crate) fn after(self, front: &'a [u8]) -> Spans<'a> {
-        (!front.is_empty()).then(|| front.into()).into_iter().chain(self.parts.iter().copied()).collect()
-    }
 }
 
 /// What a peer's link needs to reach one of our regions by itself.
@@ -207,6 +213,21 @@ pub(crate) enum Rest {
     UntilSignalled,
 }
 
+impl Rest {
+    fn until(time: Instant) -> Self {
+        Self::For(time.saturating_duration_since(Instant::now()))
+    }
+
+    /// The shorter of the two.
+    fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Busy, _) | (_, Self::Busy) => Self::Busy,
+            (Self::For(one), Self::For(other)) => Self::For(one.min(other)),
+            (Self::UntilSignalled, rest) | (rest, Self::UntilSignalled) => rest,
+        }
+    }
+}
+
 /// Where a link reports. Nothing more is reported for a channel after `closed` or [`Link::close`].
 pub(crate) trait Sink {
     /// The reports that follow are from this link of the set.
@@ -217,6 +238,14 @@ pub(crate) trait Sink {
     }
     /// Whether the program has yet to take earlier messages of a channel, so that later ones are in no hurry.
     fn has_backlog(&self, _token: Token) -> bool {
+        false
+    }
+    /// Whether any operation is unfinished, or has an event that the program has yet to take.
+    fn has_operations(&self) -> bool {
+        false
+    }
+    /// Whether a channel's next frames may be a request to connect.
+    fn awaits_request(&self, _token: Token) -> bool {
         false
     }
     /// A peer opened a channel.
@@ -275,9 +304,11 @@ pub(crate) enum Expect {
 pub(crate) enum Cause {
     /// The peer is gone or was never there. The text completes "cannot reach URI: ".
     Gone(String),
+    /// The peer's host has been silent for too long.
+    TimedOut,
     /// The peer's bytes made no sense to the link.
     Garbled,
-    /// Something failed at our end.
+    /// Something failed at our end, or we refused the peer.
     Local(Error),
 }
 
@@ -289,13 +320,37 @@ pub(crate) trait Link: Send {
     fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)>;
 
     /// Copies one frame, whose body is the spans joined. Returns false, having taken nothing, if there
-    /// is no room or the channel is broken: `writable` or `closed` follows. A frame may be held for others
-    /// to join it, until `poll` finds the sender idle or until `tend` or `arm`.
+    /// is no room or the channel is broken: `writable` or `closed` follows. A network link holds it for others
+    /// to join, until [`BATCH_LEN`] bytes have gathered or until `push`, `flush`, `finish`, `close` or `arm`.
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
-    /// Like `send`, for a body that ends in a region's bytes. The length of `front` is a multiple of 8.
-    fn send_lent(&mut self, channel: Channel, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
-        self.send(channel, header, &lent.after(front))
+    /// Like `send`, for a data frame whose body is in a region.
+    fn send_lent(&mut self, channel: Channel, header: Header, lent: Lent<'_>) -> bool {
+        self.send(channel, header, lent.parts)
+    }
+
+    /// Sends the frames that a channel holds.
+    fn push(&mut self, _channel: Channel) {}
+
+    /// The same for every channel.
+    fn flush(&mut self) {}
+
+    /// About how many channels hold frames.
+    fn holding(&self) -> usize {
+        0
+    }
+
+    /// Like `push`, when no frame will follow.
+    fn finish(&mut self, channel: Channel) {
+        self.push(channel);
+    }
+
+    /// Has a channel end with [`Cause::TimedOut`] once its peer's host is silent for this long, if the link can tell.
+    fn set_peer_timeout(&mut self, _channel: Channel, _timeout: Option<Duration>) {}
+
+    /// The time by which held frames are timed, which a simulated link makes up.
+    fn now(&self) -> Instant {
+        Instant::now()
     }
 
     /// Stops reading what has been lent of `memory`, which stays valid during the call.
@@ -313,7 +368,7 @@ pub(crate) trait Link: Send {
     /// The hot path: reports a bounded batch of what has arrived. Returns whether anything happened.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
 
-    /// The slow path: new peers, dead peers, timers and held frames. It runs about every millisecond while
+    /// The slow path: new peers, dead peers and timers. A `poll` follows. It runs about every millisecond while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.
     /// Frames that arrived before a new channel did are reported first. Returns whether anything happened.
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;

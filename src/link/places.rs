@@ -1,15 +1,16 @@
 //! The addresses that an endpoint's links are opened on, and which of them dials a peer.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use super::fabric::{self, Usage};
+use super::network::{Opened, Usage};
 use super::set::{LOCAL, Links, Route};
 use super::shm::Shm;
-use super::{Link, Token, Traits};
+use super::{Link, Token, Traits, fabric, tcp};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::os::sync;
-use crate::uri::{Address, Transport};
+use crate::uri::{self, Address, Transport};
 
 /// Where an endpoint's links are to be.
 pub(crate) struct Layout {
@@ -21,7 +22,28 @@ pub(crate) struct Layout {
     pub(crate) dial_only: bool,
     pub(crate) any_user: bool,
     pub(crate) max_message: usize,
-    pub(crate) settings: fabric::Settings,
+    /// The path MTU that datagrams must fit, if not the interface's.
+    pub(crate) mtu: Option<usize>,
+}
+
+impl Layout {
+    /// Whether one listener on `[::]` is to serve `address`, because both families' wildcards are wanted at its port.
+    fn needs_both_families(&self, address: &Address) -> bool {
+        let Some(port) = wildcard_port(address) else { return false };
+        let is_twin = |other: &Address| {
+            port != 0
+                && other.transport() == address.transport()
+                && wildcard_port(other) == Some(port)
+                && other.sockets()[0].ip() != address.sockets()[0].ip()
+        };
+        (address.is_every_interface() || self.addresses.iter().any(is_twin)) && host::is_dual_stack()
+    }
+}
+
+/// The port of a `tcp` or `sock` address that stands for every interface.
+fn wildcard_port(address: &Address) -> Option<u16> {
+    let socket = address.sockets().first().filter(|socket| socket.ip().is_unspecified())?;
+    (address.transport() != Transport::Verbs).then(|| socket.port())
 }
 
 /// One address, and the link on it.
@@ -30,6 +52,8 @@ struct Place {
     /// Where peers reach it.
     address: Address,
     any_source: bool,
+    /// Its link listens on both families' wildcards, of which this is one, and the layout has the other still to come.
+    awaits_twin: Option<Address>,
 }
 
 #[derive(Default)]
@@ -59,7 +83,7 @@ impl Links {
         for (address, index) in layout.addresses.iter().zip(0..) {
             let place = match links.local.as_mut().filter(|_| address.transport() == Transport::Sm) {
                 Some(_) if dial_only => continue,
-                Some(shm) => Place { link: LOCAL, address: shm.listen(address)?, any_source: false },
+                Some(shm) => Place { link: LOCAL, address: shm.listen(address)?, any_source: false, awaits_twin: None },
                 None => links.open_network(address, layout, layout.any_source && index == 0)?,
             };
             links.places.all.push(place);
@@ -68,18 +92,33 @@ impl Links {
     }
 
     fn open_network(&mut self, address: &Address, layout: &Layout, any_source: bool) -> Result<Place> {
-        let usage = Usage { any_source, dial_only: layout.dial_only };
-        let fabric::Opened { link, bound, reachable } = fabric::open(address, &layout.settings, usage)?;
-        let is_wildcard = bound != reachable;
-        if let Some(shm) = self.local.as_mut().filter(|_| layout.same_host && !layout.dial_only) {
-            // Older peers look only under the address that they dial.
-            let mut names = [&bound].into_iter().chain(is_wildcard.then_some(&reachable));
-            if let Err(error) = names.try_for_each(|name| shm.listen(name).map(drop)) {
-                tracing::warn!(%error, "peers on this host will use the network");
-            }
+        let reachable = |socket, both_families| address.at(host::reachable(socket, both_families));
+        if let Some(twin) = self.places.all.iter_mut().find(|place| place.awaits_twin.as_ref() == Some(address)) {
+            twin.awaits_twin = None;
+            let address = reachable(address.sockets()[0], false);
+            return Ok(Place { link: twin.link, address, any_source: true, awaits_twin: None });
         }
+        let needs_ipv4 = layout.needs_both_families(address);
+        let usage = Usage { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
+        let Opened { link, bound, lacks_ipv4 } = open_link(address, usage)?;
+        let mut place =
+            Place { link: self.networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
         self.networks.push(link);
-        Ok(Place { link: self.networks.len() as u32 - 1, address: reachable, any_source: any_source || is_wildcard })
+        let mut names = vec![bound.clone()];
+        if let Some(port) = wildcard_port(&bound) {
+            let [ipv4, ipv6] = [SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)), (Ipv6Addr::UNSPECIFIED, port).into()];
+            let both_families = bound.sockets()[0].is_ipv6() && !lacks_ipv4 && host::is_dual_stack();
+            let (asked, other) = if address.sockets()[0].is_ipv4() { (ipv4, ipv6) } else { (ipv6, ipv4) };
+            names.extend(both_families.then(|| address.at(ipv4)));
+            (place.address, place.any_source) = (reachable(asked, both_families && !needs_ipv4), true);
+            place.awaits_twin = needs_ipv4.then(|| address.at(other));
+        }
+        if let Some(shm) = self.local.as_mut().filter(|_| layout.same_host && !layout.dial_only)
+            && let Err(error) = names.iter().try_for_each(|name| shm.listen(name).map(drop))
+        {
+            tracing::warn!(%error, "peers on this host will use the network");
+        }
+        Ok(place)
     }
 
     /// Where peers reach the links, in the order of the layout.
@@ -94,12 +133,15 @@ impl Links {
         let (link, (channel, traits)) = match (peer.transport(), &mut self.local) {
             _ if *peer == Address::Sm(String::new()) => return refuse("it has no name"),
             _ if peer.sockets().iter().any(|socket| socket.port() == 0) => return refuse("port 0 is only for binding"),
+            _ if peer.is_every_interface() => return refuse(uri::EVERY_INTERFACE_IS_FOR_BINDING),
             (Transport::Sm, Some(shm)) => (LOCAL, shm.connect(peer, token, timeout)?),
             (Transport::Sm, None) => {
                 return refuse("this endpoint has no shared memory: set same_host, or open it on sm or on no device");
             }
             _ if self.networks.is_empty() => {
-                fabric::library()?;
+                if peer.transport() != Transport::Tcp {
+                    fabric::library()?;
+                }
                 return refuse("this endpoint has only shared memory: open it on a network device");
             }
             (_, local) => match local.as_mut().filter(|_| self.places.same_host).map(|shm| shm.shortcut(peer, token)) {
@@ -116,6 +158,18 @@ impl Links {
         };
         let from = place.filter(|_| !self.places.dial_only).map(|place| &place.address);
         Ok(Dialled { route: Route { link, channel }, traits, from })
+    }
+}
+
+pub(super) fn open_link(address: &Address, usage: Usage) -> Result<Opened> {
+    let socket = match address.sockets() {
+        [] => return fabric::open_connectionless(address, usage),
+        [first, ..] if usage.needs_ipv4 => (Ipv6Addr::UNSPECIFIED, first.port()).into(),
+        sockets => host::own(sockets),
+    };
+    match address.transport() {
+        Transport::Tcp => tcp::open(socket, address, usage),
+        _ => fabric::open_connected(socket, address, usage),
     }
 }
 

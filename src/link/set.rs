@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::batching::{Batching, HoldAlarm, Timing};
 use super::places::Places;
 use super::shm::{LOOKS, Shm};
 use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink};
@@ -37,6 +38,7 @@ pub(crate) struct Links {
     /// The polls of the rings since the last of the network.
     skipped: u32,
     next_busy_poll: Option<Instant>,
+    batching: Batching,
     pub(super) places: Places,
 }
 
@@ -63,13 +65,20 @@ impl Links {
         local.chain((0..).zip(self.networks.iter_mut().map(|network| &mut **network)))
     }
 
-    /// See [`Link::send`].
-    pub(crate) fn send(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
-        self.send_and_then::<false>(route, header, body, || ())
+    /// Sends a frame at once, with any that its channel holds. See [`Link::send`].
+    pub(crate) fn send_now(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
+        let taken = self.of(route).send(route.channel, header, body);
+        self.push(route);
+        taken
     }
 
-    /// The same, calling `taken` once the frame is on its way. With `SHORT` it may decline any frame that is not a
-    /// short one for a ring, and nothing follows from that.
+    /// See [`Link::push`].
+    pub(crate) fn push(&mut self, route: Route) {
+        self.networks.get_mut(route.link as usize).into_iter().for_each(|link| link.push(route.channel));
+    }
+
+    /// Sends the one frame of a program's call, and calls `taken` once the link has it. With `SHORT` it may decline any
+    /// frame that is not a short one for a ring, and nothing follows from that.
     #[inline(always)]
     pub(crate) fn send_and_then<const SHORT: bool>(
         &mut self,
@@ -81,12 +90,69 @@ impl Links {
         let sent = match &mut self.local {
             Some(shm) if route.link == LOCAL && SHORT => return shm.write_short(route.channel, header, body, taken),
             Some(shm) if route.link == LOCAL => shm.send(route.channel, header, body),
-            _ => !SHORT && self.of(route).send(route.channel, header, body),
+            _ => !SHORT && self.send_on_network(route, header, body),
         };
         if sent {
             taken();
         }
         sent
+    }
+
+    fn send_on_network(&mut self, route: Route, header: Header, body: &[Span<'_>]) -> bool {
+        let taken = self.of(route).send(route.channel, header, body);
+        if taken {
+            self.end_call(route);
+        }
+        taken
+    }
+
+    /// A program's call has handed over its frames. Sends them, or [holds them](super::batching) for more to join.
+    #[inline]
+    pub(crate) fn end_call(&mut self, route: Route) {
+        let Some(link) = self.networks.get_mut(route.link as usize) else { return };
+        match self.batching.time_send(|| link.now()) {
+            Timing::Now => {
+                link.push(route.channel);
+                self.batching.note_prompt_send(link.now());
+            }
+            Timing::Hold => {}
+            Timing::Check => self.flush_if_overdue(),
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn holds_frames(&self) -> bool {
+        self.batching.is_holding()
+    }
+
+    /// Sends the frames that are held.
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        if self.batching.is_holding() {
+            self.batching.release(|| {
+                self.networks.iter_mut().for_each(|network| network.flush());
+                self.networks[0].now()
+            });
+        }
+    }
+
+    fn flush_if_overdue(&mut self) {
+        let channels = self.networks.iter().map(|network| network.holding()).sum();
+        if self.batching.is_overdue(self.networks[0].now(), channels) {
+            self.flush();
+        }
+    }
+
+    /// The caller has run out of work, so held frames have nothing to wait for. See [`Sink::has_operations`].
+    #[inline]
+    pub(crate) fn end_burst(&mut self, has_operations: bool) {
+        self.flush();
+        self.batching.end_burst(has_operations);
+    }
+
+    /// What tells a background thread that the caller has stopped calling while frames are held, if any can be.
+    pub(crate) fn hold_alarm(&mut self) -> std::io::Result<Option<Arc<HoldAlarm>>> {
+        (!self.networks.is_empty()).then(|| self.batching.add_alarm()).transpose()
     }
 
     /// See [`Link::poll`].
@@ -121,6 +187,11 @@ impl Links {
         if !due {
             return false;
         }
+        if !sink.is_busy() && self.batching.poll_finds_caller_idle() {
+            self.end_burst(sink.has_operations());
+        } else if self.batching.is_holding() {
+            self.flush_if_overdue();
+        }
         let mut happened = false;
         for (number, network) in (0..).zip(&mut self.networks) {
             sink.reporting(number);
@@ -150,9 +221,14 @@ impl Links {
         }
     }
 
+    /// Whether a poll makes next to no system calls.
+    pub(crate) fn polls_only_rings(&self) -> bool {
+        self.weight(Expect::Anything) == 1
+    }
+
     /// Whether the last poll of the rings took all that they had, so that the reader has caught up.
     pub(crate) fn is_on_writers_heels(&self) -> bool {
-        self.weight(Expect::Anything) == 1 && self.local.as_ref().is_some_and(Shm::has_caught_up)
+        self.polls_only_rings() && self.local.as_ref().is_some_and(Shm::has_caught_up)
     }
 
     /// See [`Link::tend`].
@@ -167,11 +243,7 @@ impl Links {
 
     /// See [`Link::arm`].
     pub(crate) fn arm(&mut self) -> Rest {
-        self.each().fold(Rest::UntilSignalled, |rest, (_, link)| match (rest, link.arm()) {
-            (Rest::Busy, _) | (_, Rest::Busy) => Rest::Busy,
-            (Rest::For(one), Rest::For(other)) => Rest::For(one.min(other)),
-            (Rest::UntilSignalled, rest) | (rest, Rest::UntilSignalled) => rest,
-        })
+        self.each().fold(Rest::UntilSignalled, |rest, (_, link)| rest.and(link.arm()))
     }
 
     /// See [`Link::descriptors`].

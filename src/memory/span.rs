@@ -114,14 +114,21 @@ impl<'a> Span<'a> {
 
     /// The parts joined, unless there is no memory for that.
     pub(crate) fn concat(parts: &[Self]) -> Option<Vec<u8>> {
-        let (mut bytes, len) = (Vec::new(), Self::total(parts));
-        bytes.try_reserve_exact(len).ok()?;
-        // SAFETY: the new vector has room for this length, all of which is written first.
-        unsafe {
-            Self::join(parts, bytes.as_mut_ptr());
-            bytes.set_len(len);
-        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(Self::total(parts)).ok()?;
+        Self::append(parts, &mut bytes);
         Some(bytes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn append(parts: &[Self], bytes: &mut Vec<u8>) {
+        let len = Self::total(parts);
+        bytes.reserve(len);
+        // SAFETY: the vector has room for this much more, all of which is written first.
+        unsafe {
+            Self::join(parts, bytes.as_mut_ptr().add(bytes.len()));
+            bytes.set_len(bytes.len() + len);
+        }
     }
 
     pub(crate) fn to_vec(self) -> Vec<u8> {

@@ -7,12 +7,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+
+use super::forks::PrivateSocket;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(crate) struct Socket(OwnedFd);
+pub(crate) struct Socket(PrivateSocket);
 
 pub(crate) enum Received {
     Note([u8; 8], Option<OwnedFd>),
@@ -39,7 +41,7 @@ impl Name {
 
 impl Socket {
     pub(crate) fn new() -> Result<Self> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+        PrivateSocket::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)).map(Self)
     }
 
     pub(crate) fn bind(&self, name: &Name) -> Result<()> {
@@ -56,7 +58,7 @@ impl Socket {
     }
 
     pub(crate) fn accept(&self) -> Result<Self> {
-        net::accept_with(self, FLAGS).map(Self)
+        PrivateSocket::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
 
     pub(crate) fn send(&self, note: [u8; 8], file: Option<BorrowedFd<'_>>) -> Result<()> {
@@ -89,12 +91,5 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // A forked child may hold the socket too, and then closing alone would tell the peer nothing.
-        let _ = net::shutdown(&self.0, Shutdown::Both);
     }
 }

@@ -1,5 +1,7 @@
 //! Thin wrappers over what the kernel offers.
 
+pub(crate) mod forks;
+pub(crate) mod interfaces;
 pub(crate) mod local_socket;
 pub(crate) mod mapping;
 pub(crate) mod poller;
@@ -7,6 +9,7 @@ pub(crate) mod process;
 pub(crate) mod signal;
 pub(crate) mod socket_file;
 pub(crate) mod sync;
+pub(crate) mod tcp;
 
 use crate::error::{Error, Result};
 

@@ -14,7 +14,7 @@ pub(crate) struct Poller(OwnedFd);
 pub(crate) enum Trigger {
     WhileReadable = libc::EPOLLIN as isize,
     WhileReadableOrWritable = (libc::EPOLLIN | libc::EPOLLOUT) as isize,
-    /// Until [`Poller::take_ready`] has reported it, and then again after [`Poller::renew`].
+    /// Until [`Poller::take_ready`] has reported it, and then again after [`Poller::change`].
     #[cfg(feature = "tokio")]
     Once = (libc::EPOLLIN | libc::EPOLLONESHOT) as isize,
     /// Each time that it is signalled, until [`Poller::take_ready`] has reported that.
@@ -29,11 +29,6 @@ impl Poller {
 
     pub(crate) fn add(&self, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
         self.control(libc::EPOLL_CTL_ADD, fd, key, trigger)
-    }
-
-    #[cfg(feature = "tokio")]
-    pub(crate) fn renew(&self, fd: RawFd, key: u64) -> Result<()> {
-        self.change(fd, key, Trigger::Once)
     }
 
     pub(crate) fn change(&self, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {

@@ -63,7 +63,7 @@ impl Wake for Bell {
     }
 }
 
-/// Readable from the time that was set until it is set again.
+/// Readable from the time that was set until it is silenced or set again.
 pub(crate) struct Alarm(OwnedFd);
 
 impl Alarm {
@@ -77,6 +77,11 @@ impl Alarm {
         let it_value = Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos() as _ };
         let setting = Itimerspec { it_interval: Timespec::default(), it_value };
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+    }
+
+    /// Returns whether it had rung.
+    pub(crate) fn silence(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 
     pub(crate) fn fd(&self) -> RawFd {

@@ -10,8 +10,7 @@ use super::hub::Hub;
 use super::peer::Phase;
 use super::settings::Limits;
 use super::timers::Expiry;
-use super::tx::Streaming;
-use super::wire::{CreditState, extra, feature, flag, kind};
+use super::wire::{CreditState, flag, kind};
 use crate::error::{DisconnectReason, Error};
 
 /// How soon the peer hears of our RMA that it cannot see by itself.
@@ -31,6 +30,7 @@ impl Conn {
         self.clock.heard |= std::mem::take(&mut self.rma.theirs.peer_took_data);
         let progressed = std::mem::take(&mut self.tx.progressed) || is_paused_by_live_peer;
         self.clock.stamp(hub.now, !self.tx.ops.is_empty(), progressed);
+        self.clock.stamp_ack(hub.now, self.phase == Phase::Open && self.rx.owes_late_ack());
         if self.phase != Phase::Open {
         } else if self.rma.ours.has_news() {
             self.clock.plan_chores(hub.now + REPORT_DELAY);
@@ -47,15 +47,14 @@ impl Conn {
     /// Acts on a deadline that may have passed.
     pub(super) fn expire(&mut self, hub: &mut Hub) {
         match self.clock.expire(hub.now, self.running_limits()) {
-            Some(Expiry::TimedOut) => {
-                self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
-                self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
-            }
-            // A peer that has paused us, or has us wait in line, says so when asked.
-            Some(Expiry::Stalled)
-                if self.tx.credit != CreditState::Paused && self.tx.streaming != Streaming::AwaitsInvitation => {}
+            Some(Expiry::TimedOut) => self.time_out(hub),
+            // A peer that has paused us, has us wait in line or is in no hurry to ack says so when asked.
             Some(Expiry::PingDue | Expiry::Stalled) => {
                 self.rx.owe_signal(flag::PING);
+                self.mark_dirty(hub);
+            }
+            Some(Expiry::AckDue) => {
+                self.rx.owe_signal(0);
                 self.mark_dirty(hub);
             }
             Some(Expiry::KeepaliveTimedOut) => {
@@ -77,6 +76,11 @@ impl Conn {
         self.touch(hub);
     }
 
+    pub(super) fn time_out(&mut self, hub: &mut Hub) {
+        self.counters.timeouts += u64::from(matches!(self.phase, Phase::Connecting | Phase::Open));
+        self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
+    }
+
     /// Tells the peer of the RMA that we did without it, and that we are still taking the answer to a read.
     pub(super) fn report_rma(&mut self, hub: &mut Hub) {
         // While other replies wait the counts go on adding up, so that a stalled peer makes no queue grow.
@@ -84,8 +88,8 @@ impl Conn {
             return;
         }
         let (tally, is_reading) = self.rma.ours.take_news();
-        if let Some(tally) = tally.filter(|_| self.life.features & feature::TALLY != 0) {
-            self.rx.owe_frame(kind::EXTRA, extra::TALLY, tally.as_bytes().into());
+        if let Some(tally) = tally {
+            self.rx.owe_frame(kind::TALLY, 0, tally.as_bytes().into());
         } else if is_reading {
             self.rx.owe_signal(flag::READING);
         }

@@ -62,7 +62,7 @@ impl Conn {
                 (self.life.owes_leaving, self.life.owes_close) = (true, true);
                 self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
             }
-            Phase::Requested => self.reject(hub, 0, &[]),
+            Phase::Requested => self.reject(hub, &[]),
             Phase::Connecting | Phase::Greeting => self.end(hub, DisconnectReason::Closed, Error::Closed),
             Phase::Leaving | Phase::Parting | Phase::Ended => {}
         }

@@ -106,6 +106,8 @@ impl Protocol {
         conn.limits = conn.limits.normal();
         conn.clock.restart();
         conn.touch(&mut self.core.hub);
+        conn.mark_dirty(&mut self.core.hub);
+        self.pump_dirty();
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::conn::Conn;
 use super::hub::Hub;
 use super::settings::MAX_MESSAGE;
-use super::wire::{self, BadFrame, Credit, CreditState, WINDOW, cost, extra, feature, kind};
+use super::wire::{self, BadFrame, Credit, CreditState, WINDOW, cost, kind};
 use crate::link::{Header, Links};
 use crate::memory::{Slot, Span};
 
@@ -70,7 +70,7 @@ impl Conn {
     /// Whether the peer is, or should be, held back by `CREDIT` frames.
     #[inline(always)]
     pub(super) fn uses_credit(&self) -> bool {
-        (self.rx.withheld != 0 || self.rx.told.0 != CreditState::Open) && self.life.features & feature::CREDIT != 0
+        self.rx.withheld != 0 || self.rx.told.0 != CreditState::Open
     }
 
     /// Sends a `CREDIT` frame if the state has changed, or it would ack or release `least` or more. If the link is
@@ -87,9 +87,10 @@ impl Conn {
         if state == rx.told.0 && released.wrapping_sub(rx.told.1).max(ack.wrapping_sub(rx.ack_sent)) < least {
             return;
         }
-        let credit = Credit { released: released.into(), state: wire::encode(&wire::CREDIT_STATES, state) };
-        let header = Header::new(kind::EXTRA, extra::CREDIT, size_of::<Credit>(), ack);
-        if links.send(self.route, header, &[credit.as_bytes().into()]) {
+        let limit = released.wrapping_add(WINDOW).into();
+        let credit = Credit { limit, state: wire::encode(&wire::CREDIT_STATES, state) };
+        let header = Header::new(kind::CREDIT, 0, size_of::<Credit>(), ack);
+        if links.send_now(self.route, header, &[credit.as_bytes().into()]) {
             (rx.told, rx.ack_sent, rx.ack_lag) = ((state, released), ack, 0);
         }
     }

@@ -1,4 +1,4 @@
-//! Opening a connection: connect, accept, reject, and the choice of a version.
+//! Opening a connection: connect, accept and reject.
 
 use std::time::Duration;
 
@@ -12,28 +12,31 @@ use super::names::{Id, Report};
 use super::peer::{Exchange, Phase, Request};
 use super::settings::{Attribute, MAX_MESSAGE, MAX_PAYLOAD};
 use super::state::{Protocol, find};
-use super::wire::{self, BadFrame, Hello, MAGIC, Versions, WINDOW, Welcome, feature, flag, kind};
+use super::wire::{self, BadFrame, Hello, Terms, WINDOW, kind};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Dialled, Header};
 use crate::memory::Span;
 use crate::uri::Address;
+use crate::versions::Versions;
 
 /// How long a peer that opened a channel has to say `HELLO`.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Why a server and a client cannot authenticate. Each is the flags of a `REJECT`, after those in [`flag`].
-#[derive(Clone, Copy)]
+/// Why a server turns a client away without asking its program. Each is the flags of a `REJECT`.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Refusal {
-    KeylessClient = 3,
-    KeylessServer = 4,
-    WrongKey = 5,
+    Busy = 1,
+    KeylessClient = 2,
+    KeylessServer = 3,
+    WrongKey = 4,
 }
 
 impl Refusal {
-    const ALL: [Self; 3] = [Self::KeylessClient, Self::KeylessServer, Self::WrongKey];
+    const ALL: [Self; 4] = [Self::Busy, Self::KeylessClient, Self::KeylessServer, Self::WrongKey];
 
     fn explanation(self) -> &'static str {
         match self {
+            Self::Busy => "the server has too many unanswered connect requests: try later, or raise its max_requests",
             Self::KeylessClient => "the server asks for a key, and the client has none",
             Self::KeylessServer => "the client has a key, and the server has none",
             Self::WrongKey => "the two ends' keys differ",
@@ -67,16 +70,11 @@ impl Protocol {
         let mut conn = Conn::new(id, Phase::Connecting, route, traits, hub);
         (conn.peer.context, conn.peer.uri, conn.life.connect) = (context, address.to_string(), Some(report));
         conn.set_attribute(attribute);
-        let hello = Hello {
-            max_message: (conn.peer.max_message as u32).into(),
-            window: WINDOW.into(),
-            attribute: wire::encode(&wire::ATTRIBUTES, attribute),
-            uri_len: uri.len() as u8,
-        };
-        let body = [versions(hub).as_bytes(), hello.as_bytes(), uri.as_bytes(), payload].concat();
+        let hello = Hello { attribute: wire::encode(&wire::ATTRIBUTES, attribute), uri_len: uri.len() as u8 };
+        let body = [conn.terms().as_bytes(), hello.as_bytes(), uri.as_bytes(), payload].concat();
         match nonce {
-            Some(nonce) => conn.offer_key(hub, nonce, body),
-            None => conn.say_hello(hub, body),
+            Some(nonce) => conn.offer_key(nonce, body),
+            None => conn.rx.owe_handshake(kind::HELLO, 0, &body),
         }
         conn.enter(hub, Phase::Connecting, Some(timeout));
         hub.connects += 1;
@@ -100,9 +98,7 @@ impl Protocol {
         hub.requests -= 1;
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested)?;
         conn.peer.context = context;
-        let max_message = (conn.peer.max_message as u32).into();
-        let welcome = Welcome { version: conn.life.version.into(), max_message, window: WINDOW.into() };
-        conn.rx.owe_handshake(kind::WELCOME, 0, features(conn.life.version), welcome.as_bytes().into());
+        conn.rx.owe_handshake(kind::WELCOME, 0, conn.terms().as_bytes());
         conn.open(hub);
         Some((conn, hub))
     }
@@ -110,32 +106,10 @@ impl Protocol {
     pub(crate) fn reject(&mut self, id: Id, reason: &[u8]) {
         self.core.hub.requests -= 1;
         if let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Requested) {
-            conn.reject(&mut self.core.hub, 0, reason);
+            conn.reject(&mut self.core.hub, reason);
             self.pump_dirty();
         }
     }
-}
-
-fn versions(hub: &Hub) -> Versions {
-    let (oldest, newest) = hub.settings.versions;
-    Versions { magic: MAGIC, oldest: oldest.into(), newest: newest.into() }
-}
-
-/// What we can do in a version.
-fn features(version: u16) -> u32 {
-    if version >= 2 { feature::OURS } else { 0 }
-}
-
-pub(super) fn parse_versions(body: Span<'_>) -> Result<((u16, u16), Span<'_>), BadFrame> {
-    let (versions, rest) = wire::parse::<Versions>(body)?;
-    if versions.magic != MAGIC {
-        return Err(BadFrame("a handshake of some other protocol"));
-    }
-    Ok(((versions.oldest.get(), versions.newest.get()), rest))
-}
-
-fn incompatible(ours: (u16, u16), theirs: (u16, u16)) -> Error {
-    Error::Incompatible { ours: ours.0..=ours.1, theirs: theirs.0..=theirs.1 }
 }
 
 impl Conn {
@@ -145,8 +119,8 @@ impl Conn {
         self.enter(hub, Phase::Greeting, Some(if keyed { keys::STEP_TIMEOUT } else { HELLO_TIMEOUT }));
     }
 
-    pub(super) fn say_hello(&mut self, hub: &Hub, body: Vec<u8>) {
-        self.rx.owe_handshake(kind::HELLO, 0, features(hub.settings.versions.1), body);
+    fn terms(&self) -> Terms {
+        Terms { features: 0.into(), max_message: (self.peer.max_message as u32).into(), window: WINDOW.into() }
     }
 
     fn set_attribute(&mut self, attribute: Attribute) {
@@ -156,16 +130,12 @@ impl Conn {
         }
     }
 
-    fn agree(&mut self, header: Header, max_message: u32, window: u32) -> Result<(), BadFrame> {
-        if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
+    fn agree(&mut self, theirs: Terms) -> Result<(), BadFrame> {
+        if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&theirs.window.get()) {
             return Err(BadFrame("a window that no connection can work with"));
         }
-        self.tx.open(window);
-        self.life.features = features(self.life.version) & header.ack();
-        self.peer.max_message = self.peer.max_message.min(max_message as usize);
-        if self.life.features & feature::LONG_MESSAGES == 0 {
-            self.peer.max_message = self.peer.max_message.min(MAX_MESSAGE);
-        }
+        self.tx.open(theirs.window.get());
+        self.peer.max_message = self.peer.max_message.min(theirs.max_message.get() as usize);
         Ok(())
     }
 
@@ -177,61 +147,59 @@ impl Conn {
         self.enter(hub, Phase::Open, None);
     }
 
-    pub(super) fn reject(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
-        self.counters.requests_rejected += 1;
-        let body = [versions(hub).as_bytes(), reason].concat();
-        self.rx.owe_handshake(kind::REJECT, flags, 0, body);
-        self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
+    /// Rejects for the program.
+    pub(super) fn reject(&mut self, hub: &mut Hub, reason: &[u8]) {
+        self.rx.owe_handshake(kind::REJECT, 0, reason);
+        self.leave_unopened(hub, hub.settings.linger);
+    }
+
+    pub(super) fn refuse(&mut self, hub: &mut Hub, refusal: Refusal) {
+        self.turn_away(hub, kind::REJECT, refusal as u8, &refusal.explanation());
     }
 
     /// Rejects a peer that may be a stranger, who must not get a long linger to stay in.
-    fn turn_away(&mut self, hub: &mut Hub, flags: u8, reason: &[u8]) {
-        self.reject(hub, flags, reason);
-        if hub.settings.key.is_some() {
-            self.clock.start_phase(Some(hub.settings.linger.min(keys::STEP_TIMEOUT)));
-        }
+    fn turn_away(&mut self, hub: &mut Hub, kind: u8, flags: u8, why: &dyn std::fmt::Display) {
+        tracing::warn!(origin = %self.peer.origin, "refused a peer: {why}");
+        self.rx.owe_handshake(kind, flags, &[]);
+        self.leave_unopened(hub, hub.settings.linger.min(keys::STEP_TIMEOUT));
     }
 
-    /// Rejects over the key. The words go along for a client of version 1, which takes them for a program's reason.
-    pub(super) fn refuse(&mut self, hub: &mut Hub, refusal: Refusal) {
-        tracing::warn!(origin = %self.peer.origin, "refused a peer: {}", refusal.explanation());
-        self.turn_away(hub, refusal as u8, refusal.explanation().as_bytes());
-    }
-
-    /// Takes the newest version that the client speaks too, or rejects it and returns false.
-    pub(super) fn choose_version(&mut self, hub: &mut Hub, theirs: (u16, u16)) -> bool {
-        let ours = hub.settings.versions;
-        self.life.version = ours.1.min(theirs.1);
-        let agreed = self.life.version >= ours.0.max(theirs.0);
-        if !agreed {
-            tracing::warn!("refused a peer: {}", incompatible(ours, theirs));
-            self.turn_away(hub, flag::VERSION, &[]);
-        }
-        agreed
+    fn leave_unopened(&mut self, hub: &mut Hub, linger: Duration) {
+        self.counters.requests_rejected += 1;
+        self.enter(hub, Phase::Leaving, Some(linger));
     }
 
     pub(super) fn take_handshake(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+        let (versions, body) = wire::parse::<Versions>(body)?;
+        if !versions.is_fabricci() {
+            return Err(BadFrame("a handshake of some other protocol"));
+        }
+        // This comes before any look at the kind, which another version may number differently.
+        if let Err(error) = versions.check() {
+            match self.phase {
+                Phase::Greeting => self.turn_away(hub, kind::INCOMPATIBLE, 0, &error),
+                _ => self.end(hub, DisconnectReason::Closed, error),
+            }
+            return Ok(());
+        }
         // Every way out of here that leaves no exchange has either seen the proof, or ends the connection.
         if let Some(exchange) = self.life.exchange.take_if(|_| header.kind() != kind::REJECT) {
             return self.take_exchange(hub, *exchange, header, body);
         }
         match (self.phase, header.kind()) {
             (Phase::Greeting, kind::HELLO) => self.take_hello(hub, header, body),
-            (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, header, wire::parse(body)?.0),
+            (Phase::Connecting, kind::WELCOME) => self.take_welcome(hub, wire::parse(body)?.0),
             (Phase::Connecting, kind::REJECT) => self.take_reject(hub, header.flags(), body),
             _ => Err(BadFrame("a frame that is not part of the handshake")),
         }
     }
 
     fn take_hello(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
-        let (theirs, rest) = parse_versions(body)?;
-        if !self.choose_version(hub, theirs) {
-            return Ok(());
-        }
         if header.flags() == keys::NONCE && hub.settings.key.is_none() {
             self.refuse(hub, Refusal::KeylessServer);
             return Ok(());
         }
+        let (terms, rest) = wire::parse::<Terms>(body)?;
         let (hello, rest) = wire::parse::<Hello>(rest)?;
         let (uri, payload) = rest.split(hello.uri_len.into()).ok_or(BadFrame("a URI that is cut short"))?;
         let uri = String::from_utf8(uri.to_vec()).ok().filter(|uri| uri.bytes().all(|byte| byte.is_ascii_graphic()));
@@ -240,10 +208,9 @@ impl Conn {
             return Err(BadFrame("a connect payload over the limit"));
         }
         self.set_attribute(wire::decode(&wire::ATTRIBUTES, hello.attribute)?);
-        self.agree(header, hello.max_message.get(), hello.window.get())?;
+        self.agree(terms)?;
         if hub.requests >= hub.settings.max_requests {
-            tracing::warn!(peer = self.peer.uri, "refused a peer: too many connect requests are unanswered");
-            self.reject(hub, flag::BUSY, &[]);
+            self.refuse(hub, Refusal::Busy);
             return Ok(());
         }
         hub.requests += 1;
@@ -254,13 +221,8 @@ impl Conn {
         Ok(())
     }
 
-    fn take_welcome(&mut self, hub: &mut Hub, header: Header, welcome: Welcome) -> Result<(), BadFrame> {
-        let (oldest, newest) = hub.settings.versions;
-        self.life.version = welcome.version.get();
-        if !(oldest..=newest).contains(&self.life.version) {
-            return Err(BadFrame("a version that we never offered"));
-        }
-        self.agree(header, welcome.max_message.get(), welcome.window.get())?;
+    fn take_welcome(&mut self, hub: &mut Hub, terms: Terms) -> Result<(), BadFrame> {
+        self.agree(terms)?;
         self.open(hub);
         self.life.confirmed = true;
         if self.uses_datagrams() {
@@ -270,24 +232,16 @@ impl Conn {
         Ok(())
     }
 
-    fn take_reject(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
-        let (theirs, reason) = parse_versions(body)?;
-        let error = match flags {
-            flag::VERSION if self.life.exchange.is_some() && theirs.1 < keys::FIRST_VERSION => {
-                self.unauthenticated("the server is of an older release, which has no keys: upgrade it")
+    fn take_reject(&mut self, hub: &mut Hub, flags: u8, reason: Span<'_>) -> Result<(), BadFrame> {
+        let error = match Refusal::ALL.into_iter().find(|&refusal| refusal as u8 == flags) {
+            Some(busy @ Refusal::Busy) => {
+                Error::Unreachable { uri: self.peer.uri.clone(), reason: busy.explanation().into() }
             }
-            flag::VERSION => incompatible(hub.settings.versions, theirs),
-            flag::BUSY => {
-                let reason = "it has too many unanswered connect requests: try later, or raise its max_requests";
-                Error::Unreachable { uri: self.peer.uri.clone(), reason: reason.into() }
-            }
-            _ if reason.len() > MAX_PAYLOAD => return Err(BadFrame("a reject reason over the limit")),
-            _ => match Refusal::ALL.into_iter().find(|&refusal| refusal as u8 == flags) {
-                Some(refusal) => self.unauthenticated(refusal.explanation()),
-                // Its reason could be anybody's words.
-                None if self.life.exchange.is_some() => self.unauthenticated(keys::UNPROVEN),
-                None => Error::Rejected { reason: reason.to_vec() },
-            },
+            Some(refusal) => self.unauthenticated(refusal.explanation()),
+            None if reason.len() > MAX_PAYLOAD => return Err(BadFrame("a reject reason over the limit")),
+            // Its reason could be anybody's words.
+            None if self.life.exchange.is_some() => self.unauthenticated(keys::UNPROVEN),
+            None => Error::Rejected { reason: reason.to_vec() },
         };
         self.end(hub, DisconnectReason::Closed, error);
         Ok(())

@@ -1,8 +1,8 @@
 //! The exchange with which two ends prove that they hold the key, before the usual `HELLO`.
 //!
-//! | From | Frame | Body |
+//! | From | Frame | Body, after `Versions` |
 //! |---|---|---|
-//! | client | `HELLO`, flagged `NONCE` | `Versions`, from 2 up, and the client's nonce |
+//! | client | `HELLO`, flagged `NONCE` | the client's nonce |
 //! | server | `WELCOME`, flagged `NONCE` | the server's nonce |
 //! | client | `HELLO`, flagged `PROOF` | the client's proof |
 //! | server | `WELCOME`, flagged `PROOF` | the server's proof |
@@ -11,13 +11,11 @@
 
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
 use super::conn::Conn;
-use super::handshake::{Refusal, parse_versions};
+use super::handshake::Refusal;
 use super::hub::Hub;
 use super::peer::{Exchange, Phase};
-use super::wire::{self, BadFrame, MAGIC, Versions, kind};
+use super::wire::{self, BadFrame, kind};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::key::{Key, Nonce, Nonces, Role};
 use crate::link::Header;
@@ -27,8 +25,6 @@ use crate::os;
 /// The flags of the exchange's frames.
 pub(super) const NONCE: u8 = 1;
 pub(super) const PROOF: u8 = 2;
-/// The first version that has keys.
-pub(super) const FIRST_VERSION: u16 = 2;
 /// How long a server with a key waits for each of a client's frames.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const UNPROVEN: &str = "the peer did not prove that it holds the key";
@@ -40,10 +36,8 @@ pub(super) fn nonce() -> Result<Nonce> {
 
 impl Conn {
     /// Starts the exchange. The body of the usual `HELLO` waits for its end.
-    pub(super) fn offer_key(&mut self, hub: &Hub, nonce: Nonce, hello: Vec<u8>) {
-        let (oldest, newest) = hub.settings.versions;
-        let versions = Versions { magic: MAGIC, oldest: oldest.max(FIRST_VERSION).into(), newest: newest.into() };
-        self.rx.owe_handshake(kind::HELLO, NONCE, 0, [versions.as_bytes(), &nonce].concat());
+    pub(super) fn offer_key(&mut self, nonce: Nonce, hello: Vec<u8>) {
+        self.rx.owe_handshake(kind::HELLO, NONCE, &nonce);
         self.life.exchange = Some(Box::new(Exchange::ServerNonce(nonce, hello)));
     }
 
@@ -58,15 +52,11 @@ impl Conn {
         let key: Key = hub.settings.key.clone().expect("only an endpoint with a key starts an exchange");
         let next = match (exchange, header.kind(), header.flags()) {
             (Exchange::ClientNonce, kind::HELLO, flags) => {
-                let (versions, rest) = parse_versions(body)?;
                 if flags != NONCE {
                     self.refuse(hub, Refusal::KeylessClient);
                     return Ok(());
                 }
-                if !self.choose_version(hub, versions) {
-                    return Ok(());
-                }
-                let client = wire::parse(rest)?.0;
+                let client = wire::parse(body)?.0;
                 let Ok(server) = nonce().map_err(|error| self.end(hub, DisconnectReason::Closed, error)) else {
                     return Ok(());
                 };
@@ -75,7 +65,7 @@ impl Conn {
             }
             (Exchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
                 let nonces = Nonces { client, server: wire::parse(body)?.0 };
-                self.rx.owe_handshake(kind::HELLO, PROOF, 0, key.prove(Role::Client, &nonces).into());
+                self.rx.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &nonces));
                 Some(Exchange::ServerProof(nonces, hello))
             }
             (Exchange::ClientProof(nonces), kind::HELLO, PROOF) => {
@@ -88,7 +78,7 @@ impl Conn {
             (Exchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
                 if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
             {
-                self.say_hello(hub, hello);
+                self.rx.owe_handshake(kind::HELLO, 0, &hello);
                 None
             }
             (Exchange::ServerNonce(..) | Exchange::ServerProof(..), kind::WELCOME, _) => {
@@ -104,7 +94,7 @@ impl Conn {
     }
 
     fn answer_client(&mut self, hub: &mut Hub, flags: u8, body: [u8; 32]) {
-        self.rx.owe_handshake(kind::WELCOME, flags, 0, body.into());
+        self.rx.owe_handshake(kind::WELCOME, flags, &body);
         self.enter(hub, Phase::Greeting, Some(STEP_TIMEOUT));
     }
 

@@ -11,7 +11,7 @@ use super::hub::Hub;
 use super::intake::{Arrivals, HEADWAY, PROMISE, STALL, Stage};
 use super::settings::MAX_MESSAGE;
 use super::state::{Core, find};
-use super::wire::{Announcement, BadFrame, cost, extra, flag, kind};
+use super::wire::{Announcement, BadFrame, cost, flag, kind};
 use crate::memory::{Caching, Place, Span};
 
 impl Core {
@@ -106,7 +106,7 @@ impl Conn {
     fn defer(&mut self, hub: &mut Hub, len: usize) {
         self.long.abandon(&mut hub.intake, &mut hub.pool);
         self.long.stage = Stage::Held(len);
-        self.rx.owe_frame(kind::EXTRA, extra::DEFER, U32::new(self.rx.received).as_bytes().into());
+        self.rx.owe_frame(kind::DEFER, 0, U32::new(self.rx.received).as_bytes().into());
         self.mark_dirty(hub);
     }
 
@@ -125,7 +125,7 @@ impl Conn {
 
     fn invite(&mut self, hub: &mut Hub) {
         let Stage::InLine(len) = self.long.stage else { return };
-        self.rx.owe_frame(kind::EXTRA, extra::INVITE, vec![self.long.has_plenty(&hub.intake, len).into()]);
+        self.rx.owe_frame(kind::INVITE, 0, vec![self.long.has_plenty(&hub.intake, len).into()]);
         self.hold(hub, len, Stage::Promised(len, None));
         self.mark_dirty(hub);
     }

@@ -9,7 +9,7 @@ use super::intake::LONGEST_UNASKED;
 use super::outlet::{Outlet, Step};
 use super::state::Protocol;
 use super::tx::{Awaits, QueuedSend, Streaming, Tx};
-use super::wire::{Announcement, BadFrame, cost, extra, flag, kind, reached};
+use super::wire::{Announcement, BadFrame, cost, flag, kind, reached};
 use crate::link::Lent;
 use crate::memory::Memory;
 
@@ -45,7 +45,7 @@ impl Outlet<'_> {
             Streaming::Ready { .. } => (0, Streaming::Going { sent: 0, then_asks: false }),
         };
         let announcement = Announcement { len: (message.len() as u32).into(), flags };
-        if !self.emit_unsequenced(kind::EXTRA, extra::ANNOUNCE, announcement.as_bytes()) {
+        if !self.emit_unsequenced(kind::ANNOUNCE, 0, announcement.as_bytes()) {
             return Step::Stalled;
         }
         self.tx.streaming = next;
@@ -53,10 +53,10 @@ impl Outlet<'_> {
     }
 
     fn stream(&mut self, hub: &mut Hub, message: &Arc<Memory>, sent: usize, then_asks: bool) -> Step {
-        let len = (message.len() - sent).min(self.traits.data_chunk);
+        let len = (message.len() - sent).min(self.traits.chunk);
         let (parts, is_last) = ([message.span(sent, len).expect("it is kept")], sent + len == message.len());
         let lent = Lent { memory: message, parts: &parts, until_arrival: false };
-        if !self.emit_lent((kind::EXTRA, extra::LONG), &[], lent, if is_last { cost(0) } else { 0 }) {
+        if !self.emit_data(kind::MESSAGE_DATA, lent, if is_last { cost(0) } else { 0 }) {
             return Step::Stalled;
         }
         self.tx.streaming = Streaming::Going { sent: sent + len, then_asks };

@@ -1,5 +1,6 @@
 //! The names of connections and waiters, and where and how an operation's outcome is told.
 
+use super::wire::flag;
 use crate::error::{Error, RmaFault};
 use crate::link::Token;
 
@@ -33,9 +34,9 @@ pub(crate) struct Report {
 pub(super) enum Recipient {
     #[default]
     Event,
+    Ticket,
     /// An event, if it fails.
     Silent,
-    Ticket,
     /// Not even if it fails, which it does only with its connection.
     Nobody,
 }
@@ -52,6 +53,12 @@ impl Report {
     #[inline(always)]
     pub(crate) fn silent(context: u64) -> Self {
         Self { to: Recipient::Silent, value: context }
+    }
+
+    /// The flags of a message with this report.
+    #[inline(always)]
+    pub(super) fn message_flags(self) -> u8 {
+        if matches!(self.to, Recipient::Silent | Recipient::Nobody) { flag::UNHURRIED } else { 0 }
     }
 }
 

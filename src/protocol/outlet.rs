@@ -3,7 +3,7 @@
 use super::hub::Hub;
 use super::rx::Rx;
 use super::tx::Tx;
-use super::wire::{cost, kind};
+use super::wire::{cost, flag, kind};
 use crate::link::{Channel, Header, Lent, Link, Traits};
 use crate::memory::Span;
 
@@ -23,7 +23,6 @@ pub(super) struct Outlet<'a> {
     pub(super) link: &'a mut dyn Link,
     pub(super) channel: Channel,
     pub(super) traits: &'a Traits,
-    pub(super) takes_lists: bool,
     pub(super) tx: &'a mut Tx,
     pub(super) rx: &'a mut Rx,
     /// The bulk data that may still be copied before the rest of the endpoint gets a turn.
@@ -41,12 +40,11 @@ impl Outlet<'_> {
         taken
     }
 
-    /// The same for a body that ends in a region's bytes, which count against the allowance.
-    pub(super) fn emit_lent(&mut self, (kind, flags): (u8, u8), front: &[u8], lent: Lent<'_>, cost: u32) -> bool {
+    /// The same for a data frame, whose bytes count against the allowance.
+    pub(super) fn emit_data(&mut self, kind: u8, lent: Lent<'_>, cost: u32) -> bool {
         let len = Span::total(lent.parts);
-        let header = Header::new(kind, flags, front.len() + len, self.rx.ackable());
-        let taken =
-            *self.allowance != 0 && self.tx.fits(cost) && self.link.send_lent(self.channel, header, front, lent);
+        let header = Header::new(kind, 0, len, self.rx.ackable());
+        let taken = *self.allowance != 0 && self.tx.fits(cost) && self.link.send_lent(self.channel, header, lent);
         if taken {
             self.emitted(header, cost);
             self.spend(len, lent.parts.len());
@@ -79,8 +77,9 @@ impl Outlet<'_> {
             }
             self.tx.await_ack();
         } else if !self.tx.next_op().is_rma {
-            // A flush.
+            // A flush, which must not wait for the late acks of unhurried messages.
             self.tx.await_ack();
+            self.rx.owe_signal(flag::PING);
         }
         self.tx.pop_queued(hub);
         Step::Advanced

@@ -1,5 +1,7 @@
 //! What the handshake establishes about a connection, and the phases of its life.
 
+use std::time::Duration;
+
 use super::names::{Id, Report};
 use super::settings::{Attribute, Settings};
 use crate::key::{Nonce, Nonces};
@@ -77,16 +79,14 @@ pub(super) enum Phase {
 /// How a connection was opened, and how far its closing has come.
 #[derive(Default)]
 pub(super) struct Life {
-    /// The protocol version that the handshake chose.
-    pub(super) version: u16,
-    /// The [features](super::wire::feature) that both ends have.
-    pub(super) features: u32,
     /// The peer has yet to prove that it holds our key.
     pub(super) exchange: Option<Box<Exchange>>,
     /// Where the outcome of our connect goes.
     pub(super) connect: Option<Report>,
     /// The peer knows that the connection is open, so a datagram cannot overtake that news.
     pub(super) confirmed: bool,
+    /// The peer timeout that the link has been given.
+    pub(super) link_timeout: Option<Duration>,
     /// The peer takes nothing more.
     pub(super) peer_leaving: bool,
     pub(super) owes_leaving: bool,

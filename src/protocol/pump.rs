@@ -11,7 +11,7 @@ use super::peer::Phase;
 use super::rma::Rma;
 use super::settings::MAX_MESSAGE;
 use super::state::Protocol;
-use super::wire::{feature, kind};
+use super::wire::kind;
 use crate::error::{DisconnectReason, Error};
 use crate::link::Links;
 use crate::memory::Slot;
@@ -33,6 +33,9 @@ impl Protocol {
             let had_allowance = allowance != 0;
             conn.dirty = false;
             conn.pump(hub, &mut self.links, &mut allowance);
+            if !conn.life.channel_closed {
+                self.links.push(conn.route);
+            }
             unserved += usize::from(conn.dirty && !had_allowance);
             if conn.phase == Phase::Ended && !conn.wants_events && !conn.rma.is_landing() {
                 conn.clock.unschedule(&mut hub.timers, token);
@@ -53,7 +56,7 @@ impl Protocol {
 }
 
 impl Conn {
-    /// Sends what can be sent.
+    /// Hands the link what can be sent. The caller decides when that leaves.
     pub(super) fn pump(&mut self, hub: &mut Hub, links: &mut Links, allowance: &mut usize) {
         if self.rma.uses_gpu() {
             self.settle_copies(hub);
@@ -72,6 +75,10 @@ impl Conn {
             }
             self.retire(hub);
             self.queue_for_memory(hub);
+            if self.phase == Phase::Open && self.life.link_timeout != self.limits.peer_timeout() {
+                self.life.link_timeout = self.limits.peer_timeout();
+                links.of(self.route).set_peer_timeout(self.route.channel, self.life.link_timeout);
+            }
             if self.phase == Phase::Open && self.uses_credit() {
                 self.send_credit(links, 1);
             }
@@ -104,9 +111,8 @@ impl Conn {
     }
 
     fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (Outlet<'a>, &'a mut Rma) {
-        let Self { route, traits, tx, rx, rma, life, .. } = self;
-        let takes_lists = life.features & feature::LISTS != 0;
-        (Outlet { link: links.of(*route), channel: route.channel, traits, takes_lists, tx, rx, allowance }, rma)
+        let Self { route, traits, tx, rx, rma, .. } = self;
+        (Outlet { link: links.of(*route), channel: route.channel, traits, tx, rx, allowance }, rma)
     }
 
     fn emit_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
@@ -128,6 +134,7 @@ impl Conn {
         } else {
             // Closing a socket with unread input resets it, which could destroy our last frames on their way.
             self.phase = Phase::Parting;
+            links.of(self.route).finish(self.route.channel);
         }
     }
 }

@@ -9,13 +9,13 @@ use super::names::Fault;
 use super::peer::Phase;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::Core;
-use super::wire::{self, BadFrame, Credit, cost, extra, feature, flag, kind};
+use super::wire::{self, BadFrame, Credit, cost, flag, kind};
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
 use crate::memory::{Places, Slot, Span};
 use crate::origin::Origin;
 
-const NOT_AGREED: BadFrame = BadFrame("a kind of frame that was not agreed");
+const MISPLACED: BadFrame = BadFrame("a kind of frame that has no place here");
 
 impl Sink for Core {
     fn reporting(&mut self, link: u32) {
@@ -28,6 +28,14 @@ impl Sink for Core {
 
     fn has_backlog(&self, token: Token) -> bool {
         self.conns.get(token as usize).is_some_and(|conn| !conn.inbox.is_empty())
+    }
+
+    fn has_operations(&self) -> bool {
+        self.hub.budget.held.operations != 0
+    }
+
+    fn awaits_request(&self, token: Token) -> bool {
+        self.conns.get(token as usize).is_some_and(|conn| conn.phase == Phase::Greeting)
     }
 
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token {
@@ -57,10 +65,10 @@ impl Sink for Core {
 
     fn places(&mut self, token: Token, header: Header, len: usize) -> Places<'_> {
         let Some(conn) = self.conns.get_mut(token as usize) else { return Places::new() };
-        match (conn.phase, header.flags()) {
-            (Phase::Open | Phase::Leaving, extra::ANSWERED) => conn.rma.ours.places(len),
-            (Phase::Open, extra::WRITTEN) => conn.rma.theirs.places(&self.hub.regions, &mut conn.rx, len),
-            (Phase::Open, extra::LONG) => conn.long.place(len).into_iter().collect(),
+        match (conn.phase, header.kind()) {
+            (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.ours.places(len),
+            (Phase::Open, kind::WRITE_DATA) => conn.rma.theirs.places(&self.hub.regions, &mut conn.rx, len),
+            (Phase::Open, kind::MESSAGE_DATA) => conn.long.place(len).into_iter().collect(),
             _ => Places::new(),
         }
     }
@@ -109,6 +117,7 @@ impl Sink for Core {
                 let error = Error::Unreachable { uri: conn.peer.uri.clone(), reason };
                 conn.end(hub, DisconnectReason::Lost, error);
             }
+            Cause::TimedOut => conn.time_out(hub),
             Cause::Local(error) => conn.end(hub, DisconnectReason::Lost, error),
         }
     }
@@ -130,12 +139,12 @@ impl FrameSink for Core {
         Some(
             #[inline(always)]
             move |header: Header, body: Span<'_>| {
-                if !header.is_plain(kind::MESSAGE) || body.len() >= conn.rx.accept_below {
+                if !header.is(kind::MESSAGE, flag::UNHURRIED) || body.len() >= conn.rx.accept_below {
                     conn.take_other_frame(hub, header, body);
                 } else if let Err(bad) = conn.take_ack(hub, header.ack()) {
                     conn.refuse_frame(hub, bad);
                 } else {
-                    conn.receive_message(hub, body);
+                    conn.receive_message(hub, header.flags(), body);
                 }
             },
         )
@@ -145,7 +154,7 @@ impl FrameSink for Core {
 impl Conn {
     #[inline(never)]
     fn take_other_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) {
-        let is_plain_ack = header.is_plain(kind::ACK) && self.rx.accept_below != 0;
+        let is_plain_ack = header.is(kind::ACK, 0) && self.rx.accept_below != 0;
         if let Err(bad) =
             if is_plain_ack { self.take_ack(hub, header.ack()) } else { self.take_frame(hub, header, body) }
         {
@@ -183,13 +192,23 @@ impl Conn {
                     self.rx.owe_signal(flags);
                 }
             }
-            kind::EXTRA => self.take_extra(hub, header.flags(), body)?,
+            kind::CREDIT => {
+                let (Credit { limit, state }, _) = wire::parse(body)?;
+                self.tx.take_credit(wire::decode(&wire::CREDIT_STATES, state)?, limit.get())?;
+            }
+            kind::TALLY => self.rma.theirs.add(wire::parse(body)?.0),
+            // Once the peer is leaving, the messages that these are about have failed.
+            kind::DEFER | kind::INVITE if self.life.peer_leaving => {}
+            kind::DEFER => self.tx.take_deferral(hub, wire::parse::<U32>(body)?.0.get())?,
+            kind::INVITE => self.tx.take_invitation(wire::parse::<u8>(body)?.0 != 0)?,
             kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
             kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
             kind::GRANT => self.rma.ours.grants.take_grant(header.flags(), wire::parse(body)?.0)?,
             kind::REVOKE => self.rma.ours.grants.take_revoke(wire::parse(body)?.0),
             // Once we have disconnected, nothing sequenced arrives, and so none of it is acked.
-            kind::MESSAGE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE if self.phase != Phase::Open => {}
+            kind::MESSAGE | kind::ANNOUNCE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE
+                if self.phase != Phase::Open => {}
+            kind::ANNOUNCE => self.take_announcement(hub, wire::parse(body)?.0)?,
             kind::MESSAGE if body.len() >= self.rx.accept_below => {
                 return Err(BadFrame("a message over the agreed limit"));
             }
@@ -200,13 +219,13 @@ impl Conn {
                 if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.expect_completion() {
                     self.rx.trusted_below = 0;
                 }
-                self.receive_message(hub, body);
+                self.receive_message(hub, header.flags(), body);
             }
             kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
                 self.check_reliable()?;
                 self.rma.theirs.take_request(hub, &mut self.rx, header, body)?;
             }
-            _ => return Err(BadFrame("a kind of frame that has no place here")),
+            _ => return Err(MISPLACED),
         }
         Ok(())
     }
@@ -221,25 +240,23 @@ impl Conn {
 
     /// Takes `len` bytes of a data frame. They are in their places, unless they are given.
     fn take_data(&mut self, hub: &mut Hub, header: Header, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
-        let needed = if header.flags() == extra::LONG { feature::LONG_MESSAGES } else { feature::LISTS };
-        match header.flags() {
-            _ if self.life.features & needed == 0 => return Err(NOT_AGREED),
-            extra::ANSWERED => self.rma.ours.take_answered(&mut self.tx, len, data)?,
-            extra::WRITTEN | extra::LONG => {}
-            _ => return Err(NOT_AGREED),
+        match header.kind() {
+            kind::READ_DATA => self.rma.ours.take_answered(&mut self.tx, len, data)?,
+            kind::WRITE_DATA | kind::MESSAGE_DATA => {}
+            _ => return Err(MISPLACED),
         }
         // The completions that this brings come before the message that the data may finish.
         self.take_ack(hub, header.ack())?;
-        match (self.phase, header.flags()) {
-            (Phase::Open, extra::WRITTEN) => self.rma.theirs.take_written(hub, &mut self.rx, len, data),
-            (Phase::Open, extra::LONG) => self.take_long_data(hub, len, data),
+        match (self.phase, header.kind()) {
+            (Phase::Open, kind::WRITE_DATA) => self.rma.theirs.take_written(hub, &mut self.rx, len, data),
+            (Phase::Open, kind::MESSAGE_DATA) => self.take_long_data(hub, len, data),
             _ => Ok(()),
         }
     }
 
     #[inline(always)]
-    fn receive_message(&mut self, hub: &mut Hub, body: Span<'_>) {
-        if let Err(bad) = self.rx.advance(hub, self.id.token(), cost(body.len())) {
+    fn receive_message(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) {
+        if let Err(bad) = self.rx.advance_by_message(hub, self.id.token(), cost(body.len()), flags) {
             return self.refuse_frame(hub, bad);
         }
         if hub.received_cost < self.rx.trusted_below {
@@ -281,35 +298,6 @@ impl Conn {
         let message = hub.pool.fill(&[body]);
         self.counters.bytes_received += body.len() as u64;
         message
-    }
-
-    /// Takes a frame of a kind that a feature adds.
-    fn take_extra(&mut self, hub: &mut Hub, kind: u8, body: Span<'_>) -> Result<(), BadFrame> {
-        let is_agreed = |feature: u32| self.life.features & feature != 0;
-        match kind {
-            extra::CREDIT if is_agreed(feature::CREDIT) => {
-                let (Credit { released, state }, _) = wire::parse(body)?;
-                self.tx.take_credit(wire::decode(&wire::CREDIT_STATES, state)?, released.get())
-            }
-            extra::TALLY if is_agreed(feature::TALLY) => wire::parse(body).map(|(tally, _)| self.rma.theirs.add(tally)),
-            extra::WRITE_LIST | extra::READ_LIST if is_agreed(feature::LISTS) => match (self.phase, kind) {
-                (Phase::Open, extra::WRITE_LIST) => {
-                    self.check_reliable().and_then(|()| self.rma.theirs.take_write_list(hub, &mut self.rx, body))
-                }
-                (Phase::Open, _) => {
-                    self.check_reliable().and_then(|()| self.rma.theirs.take_read_list(hub, &mut self.rx, body))
-                }
-                _ => Ok(()),
-            },
-            _ if !is_agreed(feature::LONG_MESSAGES) => Err(NOT_AGREED),
-            extra::ANNOUNCE if self.phase != Phase::Open => Ok(()),
-            extra::ANNOUNCE => self.take_announcement(hub, wire::parse(body)?.0),
-            // Once the peer is leaving, the messages that these are about have failed.
-            extra::DEFER | extra::INVITE if self.life.peer_leaving => Ok(()),
-            extra::DEFER => self.tx.take_deferral(hub, wire::parse::<U32>(body)?.0.get()),
-            extra::INVITE => self.tx.take_invitation(wire::parse::<u8>(body)?.0 != 0),
-            _ => Err(NOT_AGREED),
-        }
     }
 
     /// The peer is closing, and will ack nothing past `last`.

@@ -8,12 +8,12 @@ use super::rx::ACK_BATCH;
 use super::state::Protocol;
 use super::turns::{NOBODY, TURN};
 use super::wire::kind;
-use crate::link::{Expect, Header, Links, Rest};
+use crate::link::{Expect, Header, Links, Rest, Sink};
 
 impl Protocol {
     /// One round of the hot path. Returns whether anything happened.
     ///
-    /// Small acks are held back, since a reply would carry them for free. [`flush`](Self::flush) sends them.
+    /// Small acks are held back, since a reply would carry them for free. [`send_acks`](Self::send_acks) sends them.
     #[inline(always)]
     pub(crate) fn progress(&mut self, expect: Expect) -> bool {
         if !self.core.hub.overdue.is_empty() {
@@ -77,32 +77,22 @@ impl Protocol {
 
     /// Sends every owed ack.
     #[inline(always)]
-    pub(crate) fn flush(&mut self) {
+    pub(crate) fn send_acks(&mut self) {
         if !self.core.hub.owing.is_empty() {
-            self.send_owed_acks(|_| true);
-        }
-    }
-
-    /// Sends the owed acks that could complete an operation.
-    #[inline(always)]
-    pub(crate) fn flush_awaited(&mut self) {
-        if !self.core.hub.owing.is_empty() {
-            self.send_owed_acks(|conn| !conn.rma.theirs.only_unfinished_writes_are_unacked(&conn.rx));
+            self.send_owed_acks();
         }
     }
 
     #[inline(never)]
-    fn send_owed_acks(&mut self, is_due: impl Fn(&Conn) -> bool) {
+    fn send_owed_acks(&mut self) {
         let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
         hub.turns.answered_at = hub.turns.stamp;
-        hub.owing.retain(|&token| {
-            let Some(conn) = conns.get_mut(token as usize) else { return false };
-            conn.rx.owing = !is_due(conn);
-            if !conn.rx.owing {
+        for token in hub.owing.drain(..) {
+            if let Some(conn) = conns.get_mut(token as usize) {
+                conn.rx.owing = false;
                 conn.send_ack(&mut self.links, 1);
             }
-            conn.rx.owing
-        });
+        }
     }
 
     #[inline(never)]
@@ -119,7 +109,8 @@ impl Protocol {
     /// links' descriptors was readable just now. Returns whether anything happened.
     pub(crate) fn tick(&mut self, now: Instant, signalled: bool) -> bool {
         self.core.hub.now = now;
-        self.flush();
+        self.links.flush();
+        self.send_acks();
         // What has arrived is read before any deadline is judged.
         let mut happened = self.links.tend(&mut self.core, now, signalled);
         happened |= self.links.poll(&mut self.core, Expect::Anything) | self.finish_round();
@@ -136,7 +127,21 @@ impl Protocol {
         self.core.hub.now = now;
         self.finish_round();
         self.offer_room_to_all();
-        self.flush();
+        self.send_acks();
+        self.links.end_burst(self.core.has_operations());
+        self.arm_links(now)
+    }
+
+    /// Like [`arm`](Self::arm), for a caller that may have more to do. Acks and held frames are work to be done first.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn arm_if_idle(&mut self, now: Instant) -> Option<Option<Instant>> {
+        let hub = &mut self.core.hub;
+        hub.now = now;
+        let has_work = hub.owing.len() | hub.crowded.len() | hub.copying.len() != 0 || self.links.holds_frames();
+        if has_work { None } else { self.arm_links(now) }
+    }
+
+    fn arm_links(&mut self, now: Instant) -> Option<Option<Instant>> {
         self.stamp_touched();
         if !self.core.hub.dirty.is_empty() {
             return None;
@@ -182,7 +187,7 @@ impl Conn {
         } else if self.uses_credit() {
             self.send_credit(links, least);
         } else if ack.wrapping_sub(self.rx.ack_sent) < least {
-        } else if links.send(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
+        } else if links.send_now(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
             self.rx.ack_sent = ack;
         } else {
             self.rx.owe_signal(0);

@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::hub::{Hub, enlist};
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, CreditState, Fetch, WINDOW, cost, extra, kind, reached};
+use super::wire::{BadFrame, CreditState, Fetch, WINDOW, cost, flag, kind, reached};
 use crate::error::RmaFault;
 use crate::link::{Header, Token};
 use crate::memory::Extents;
+use crate::versions::Versions;
 
 /// While messages keep coming, an ack with no frame to ride on waits until it covers this much.
 pub(super) const ACK_BATCH: u32 = 64 * cost(0);
@@ -35,7 +37,7 @@ pub(super) enum Reply {
     Read(Reading),
     Fetch(Fetch),
     Grant(RawHandle),
-    /// The ack or the refusal of a frame or a list of a write, once its bytes have been copied to a GPU.
+    /// The ack or the refusal of a list of a write, once its bytes have been copied to a GPU.
     Landing {
         op: U64,
         is_last: bool,
@@ -47,10 +49,10 @@ pub(super) struct Reading {
     pub(super) handle: RawHandle,
     pub(super) op: U64,
     pub(super) ranges: Extents,
-    /// It came as a list, and so is answered by data frames.
-    pub(super) is_list: bool,
+    /// See [`List`](super::wire::List).
+    pub(super) least_len: u64,
     pub(super) is_last: bool,
-    /// The ranges have been checked, and a list's answer announced.
+    /// The ranges have been checked, and the answer announced.
     pub(super) has_begun: bool,
 }
 
@@ -68,7 +70,7 @@ pub(super) struct Rx {
     pub(super) withheld: u32,
     /// The long messages that wait for the program.
     pub(super) long_unread: u32,
-    /// How far our acks stay behind. It is `withheld`, unless a `CREDIT` frame holds the peer back in their place.
+    /// How far our acks stay behind. It is `withheld` until a `CREDIT` frame holds the peer back in their place.
     pub(super) ack_lag: u32,
     /// The state and the position in our last `CREDIT` frame.
     pub(super) told: (CreditState, u32),
@@ -99,6 +101,11 @@ impl Rx {
         self.short_of(self.ack_lag)
     }
 
+    /// Whether something is unacked, and no ack is on its way out.
+    pub(super) fn owes_late_ack(&self) -> bool {
+        self.signal.is_none() && self.ackable() != self.ack_sent
+    }
+
     /// The position that is `lag` behind what has arrived, or that of the first reply that we owe.
     pub(super) fn short_of(&self, lag: u32) -> u32 {
         let position = self.received.wrapping_sub(lag);
@@ -108,9 +115,20 @@ impl Rx {
         }
     }
 
-    /// Counts a sequenced frame as received.
-    #[inline(always)]
+    /// Counts a sequenced frame as received. Its ack is owed as soon as we run out of work.
     pub(super) fn advance(&mut self, hub: &mut Hub, token: Token, cost: u32) -> Result<(), BadFrame> {
+        self.advance_by_message(hub, token, cost, 0)
+    }
+
+    /// The same for a message with these flags. A [timer](super::timers::ACK_DELAY) sees to an unhurried one's ack.
+    #[inline(always)]
+    pub(super) fn advance_by_message(
+        &mut self,
+        hub: &mut Hub,
+        token: Token,
+        cost: u32,
+        flags: u8,
+    ) -> Result<(), BadFrame> {
         let unacked = self.received.wrapping_sub(self.ack_sent) + cost;
         if unacked >= ACK_BATCH {
             if unacked > WINDOW {
@@ -119,7 +137,9 @@ impl Rx {
             enlist(&mut hub.overdue, &mut self.overdue, token);
         }
         self.received = self.received.wrapping_add(cost);
-        enlist(&mut hub.owing, &mut self.owing, token);
+        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.delays_acks) {
+            enlist(&mut hub.owing, &mut self.owing, token);
+        }
         Ok(())
     }
 
@@ -140,9 +160,9 @@ impl Rx {
         self.owe(Reply::Frame { kind, flags, body });
     }
 
-    /// `features` goes in the place of the ack.
-    pub(super) fn owe_handshake(&mut self, kind: u8, flags: u8, features: u32, body: Vec<u8>) {
-        self.owe(Reply::Handshake(Header::new(kind, flags, body.len(), features), body));
+    pub(super) fn owe_handshake(&mut self, kind: u8, flags: u8, after_versions: &[u8]) {
+        let body = [Versions::OURS.as_bytes(), after_versions].concat();
+        self.owe(Reply::Handshake(Header::new(kind, flags, body.len(), 0), body));
     }
 
     pub(super) fn owes_handshake(&self) -> bool {
@@ -150,9 +170,7 @@ impl Rx {
     }
 
     pub(super) fn owes_invitation(&self) -> bool {
-        self.replies
-            .iter()
-            .any(|owed| matches!(owed.reply, Reply::Frame { kind: kind::EXTRA, flags: extra::INVITE, .. }))
+        self.replies.iter().any(|owed| matches!(owed.reply, Reply::Frame { kind: kind::INVITE, .. }))
     }
 
     pub(super) fn owe_signal(&mut self, flags: u8) {

@@ -80,7 +80,7 @@ impl Protocol {
         } else if !conn.tx.ops.has_room() || !conn.clock.touched {
             return false;
         }
-        let (route, header) = (conn.route, Header::new(kind::MESSAGE, 0, len, conn.rx.released()));
+        let (route, header) = (conn.route, Header::new(kind::MESSAGE, report.message_flags(), len, conn.rx.released()));
         self.links.send_and_then::<SHORT>(
             route,
             header,
@@ -172,6 +172,7 @@ impl Conn {
         self.touch(hub);
         if self.tx.backlog.len() == 1 {
             self.pump(hub, links, &mut { ALLOWANCE });
+            links.end_call(self.route);
         }
     }
 }

@@ -6,15 +6,12 @@ use super::budget::Holding;
 use crate::error::{Error, Result};
 use crate::key::Key;
 
-/// The oldest and newest version of the protocol that we speak.
-const VERSIONS: (u16, u16) = (1, 2);
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.
 pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
-/// The longest message that travels in one frame. It is also the limit on an RMA's completion message, and on any
-/// message to a peer of release 0.1.
-pub const MAX_MESSAGE: usize = 64 << 10;
+/// The longest message that travels in one frame. It is also the limit on an RMA's completion message.
+pub const MAX_MESSAGE: usize = crate::link::MAX_FRAME_MESSAGE;
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_LONG_BUDGET: usize = 256 << 20;
@@ -35,15 +32,26 @@ pub enum Attribute {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub(crate) send_timeout: Option<Duration>,
+    /// `None` unless the program has set it.
+    pub(crate) own_peer_timeout: Option<Option<Duration>>,
     pub(crate) keepalive: Option<Duration>,
 }
 
 impl Limits {
-    pub(super) const NONE: Self = Self { send_timeout: None, keepalive: None };
+    pub(super) const NONE: Self = Self { send_timeout: None, own_peer_timeout: None, keepalive: None };
 
     pub(super) fn normal(self) -> Self {
         let on = |time: Option<Duration>| time.filter(|time| !time.is_zero());
-        Self { send_timeout: on(self.send_timeout), keepalive: on(self.keepalive) }
+        Self {
+            send_timeout: on(self.send_timeout),
+            own_peer_timeout: self.own_peer_timeout.map(on),
+            keepalive: on(self.keepalive),
+        }
+    }
+
+    /// How long the peer may be silent.
+    pub(super) fn peer_timeout(self) -> Option<Duration> {
+        self.own_peer_timeout.unwrap_or(self.send_timeout)
     }
 }
 
@@ -62,13 +70,14 @@ pub(crate) struct Settings {
     pub(crate) advertises: bool,
     /// While more than this waits for the program, the senders of most of it are held back.
     pub(crate) receive_budget: usize,
-    pub(crate) versions: (u16, u16),
+    /// Somebody will make progress in a few milliseconds whatever the program does, so an ack can be left until then.
+    pub(crate) delays_acks: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            limits: Limits { send_timeout: Some(Duration::from_secs(30)), keepalive: None },
+            limits: Limits { send_timeout: Some(Duration::from_secs(30)), ..Limits::NONE },
             connect_timeout: Duration::from_secs(30),
             linger: Duration::from_secs(2),
             max_message: DEFAULT_MAX_MESSAGE,
@@ -79,7 +88,7 @@ impl Default for Settings {
             key: None,
             advertises: false,
             receive_budget: 8 << 20,
-            versions: VERSIONS,
+            delays_acks: true,
         }
     }
 }

@@ -9,17 +9,23 @@ use crate::link::Token;
 /// When each connection that has a deadline needs a look. An entry may be earlier than needed, but never later.
 pub(super) type Timers = BTreeSet<(Instant, Token)>;
 
-/// The send timeout runs in this many parts, each from when we saw the last one end. So however long we ourselves were
+/// A timeout runs in this many parts, each from when we saw the last one end. So however long we ourselves were
 /// stopped, at most one part of it is held against the peer.
 const STAGES: u32 = 4;
 
+/// How long the ack of an unhurried message waits for a reply to ride on. In a conversation, an ack of its own would
+/// double the packets and the wake-ups.
+pub(super) const ACK_DELAY: Duration = Duration::from_millis(5);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Expiry {
-    /// The phase has lasted too long, or the peer has taken nothing for the send timeout.
+    /// The phase has lasted too long, the peer has taken nothing for the send timeout, or it has been silent for the
+    /// peer timeout.
     TimedOut,
-    /// It has taken nothing for a part of that time.
+    /// A part of one of those timeouts has passed.
     Stalled,
     PingDue,
+    AckDue,
     KeepaliveTimedOut,
     Chores,
 }
@@ -37,8 +43,10 @@ pub(super) struct Clock {
     /// How long this phase may last, until the next tick makes a deadline of it.
     phase_limit: Option<Duration>,
     phase_ends: Option<Instant>,
-    /// When this stage of the send timeout began, and how many came before it.
-    stalled_since: Option<(Instant, u32)>,
+    /// While operations wait for the peer: how long it has taken nothing, and how long it has also said nothing.
+    no_progress: Countdown,
+    no_answer: Countdown,
+    ack_due: Option<Instant>,
     chores: Option<Instant>,
     silent_since: Option<Instant>,
     pinged_at: Option<Instant>,
@@ -47,6 +55,27 @@ pub(super) struct Clock {
 
 fn after(start: Option<Instant>, time: Option<Duration>) -> Option<Instant> {
     start?.checked_add(time?)
+}
+
+/// A timeout that is running: when its current stage began, and how many came before it.
+#[derive(Default)]
+struct Countdown(Option<(Instant, u32)>);
+
+impl Countdown {
+    fn update(&mut self, now: Instant, runs: bool, restarts: bool) {
+        self.0 = runs.then(|| self.0.filter(|_| !restarts).unwrap_or((now, 0)));
+    }
+
+    fn end_of_stage(&self, timeout: Option<Duration>) -> Option<Instant> {
+        after(Some(self.0?.0), Some(timeout? / STAGES))
+    }
+
+    fn expire(&mut self, now: Instant, timeout: Option<Duration>) -> Option<Expiry> {
+        self.end_of_stage(timeout).filter(|&end| end <= now)?;
+        let stages = self.0?.1 + 1;
+        self.0 = Some((now, stages));
+        Some(if stages < STAGES { Expiry::Stalled } else { Expiry::TimedOut })
+    }
 }
 
 impl Clock {
@@ -64,10 +93,15 @@ impl Clock {
         if self.phase_limit.is_some() {
             self.phase_ends = after(Some(now), self.phase_limit.take());
         }
+        self.no_progress.update(now, awaiting, progressed);
+        self.no_answer.update(now, awaiting, progressed || self.heard);
         if std::mem::take(&mut self.heard) {
             (self.silent_since, self.pinged_at) = (Some(now), None);
         }
-        self.stalled_since = awaiting.then(|| self.stalled_since.filter(|_| !progressed).unwrap_or((now, 0)));
+    }
+
+    pub(super) fn stamp_ack(&mut self, now: Instant, is_owed: bool) {
+        self.ack_due = is_owed.then(|| self.ack_due.unwrap_or(now + ACK_DELAY));
     }
 
     pub(super) fn plan_chores(&mut self, by: Instant) {
@@ -78,7 +112,14 @@ impl Clock {
         if std::mem::take(&mut self.changed) {
             self.unschedule(timers, token);
         }
-        let deadlines = [self.phase_ends, self.chores, self.send_deadline(limits), self.keepalive_deadline(limits)];
+        let deadlines = [
+            self.phase_ends,
+            self.ack_due,
+            self.chores,
+            self.no_progress.end_of_stage(limits.send_timeout),
+            self.no_answer.end_of_stage(limits.peer_timeout()),
+            self.keepalive_deadline(limits),
+        ];
         let due = deadlines.into_iter().flatten().min();
         if let Some(due) = due.filter(|&due| self.scheduled.is_none_or(|scheduled| due < scheduled)) {
             self.unschedule(timers, token);
@@ -91,10 +132,6 @@ impl Clock {
         if let Some(due) = self.scheduled.take() {
             timers.remove(&(due, token));
         }
-    }
-
-    fn send_deadline(&self, limits: Limits) -> Option<Instant> {
-        after(Some(self.stalled_since?.0), Some(limits.send_timeout? / STAGES))
     }
 
     /// The ping goes after a third of the time. The rest runs from the ping, so that time during which we
@@ -112,12 +149,14 @@ impl Clock {
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
         if passed(self.phase_ends) {
             Some(Expiry::TimedOut)
-        } else if passed(self.send_deadline(limits)) {
-            let stages = self.stalled_since?.1 + 1;
-            self.stalled_since = Some((now, stages));
-            Some(if stages < STAGES { Expiry::Stalled } else { Expiry::TimedOut })
+        } else if let Some(expiry) = self.no_progress.expire(now, limits.send_timeout) {
+            Some(expiry)
+        } else if let Some(expiry) = self.no_answer.expire(now, limits.peer_timeout()) {
+            Some(expiry)
         } else if passed(self.keepalive_deadline(limits)) {
             Some(if self.pinged_at.replace(now).is_none() { Expiry::PingDue } else { Expiry::KeepaliveTimedOut })
+        } else if self.ack_due.take_if(|due| *due <= now).is_some() {
+            Some(Expiry::AckDue)
         } else {
             self.chores.take_if(|due| *due <= now).map(|_| Expiry::Chores)
         }

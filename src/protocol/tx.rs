@@ -165,12 +165,13 @@ impl Tx {
     }
 
     /// Takes a `CREDIT` frame, whose ack has been recorded.
-    pub(super) fn take_credit(&mut self, state: CreditState, released: u32) -> Result<(), BadFrame> {
-        let released = if state == CreditState::Open { self.acked } else { released };
-        if self.sent.wrapping_sub(released) > self.window {
+    pub(super) fn take_credit(&mut self, state: CreditState, limit: u32) -> Result<(), BadFrame> {
+        if !reached(limit, self.sent) {
             return Err(BadFrame("credit that leaves out what we have sent"));
         }
-        let limit = released.wrapping_add(self.window);
+        if state == CreditState::Open {
+            self.window = limit.wrapping_sub(self.acked);
+        }
         self.progressed |= limit != self.limit || state != self.credit;
         (self.credit, self.limit) = (state, limit);
         Ok(())

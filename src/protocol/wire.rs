@@ -1,19 +1,17 @@
-//! The frames of protocol versions 1 and 2. Numbers are little-endian.
+//! The frames of the protocol, which `docs/protocol.md` describes as a whole. Numbers are little-endian.
 //!
 //! Each direction of a connection is a sequence of positions. A *sequenced* frame advances the position by its
 //! [`cost`], and every header acks the position up to which the other direction is dealt with.
-//!
-//! Version 2 is version 1 and a set of [features](feature), of which a connection uses those that both ends have.
 
-use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::rma::handle::RawHandle;
 use super::settings::Attribute;
 use crate::error::RmaFault;
+use crate::link::Header;
 use crate::memory::{Access, Span};
 
-pub(super) const MAGIC: [u8; 4] = *b"FBCI";
 /// How far past our ack the peer may send.
 pub(super) const WINDOW: u32 = 256 << 10;
 
@@ -29,31 +27,32 @@ pub(super) fn reached(a: u32, b: u32) -> bool {
     a.wrapping_sub(b) as i32 >= 0
 }
 
-/// A frame's kind, with its body. `HELLO` and `REJECT`, and the versions in them, are the same in every version.
+/// A frame's kind, with its body.
 pub(super) mod kind {
+    use super::Header;
+
     /// Sequenced: the message.
     pub const MESSAGE: u8 = 1;
     /// Empty: only its header's ack, and perhaps a ping.
     pub const ACK: u8 = 2;
-    /// `Versions`, `Hello`, the sender's URI, the connect payload. In place of an ack, the sender's features.
+    /// `Versions`, `Terms`, `Hello`, the sender's URI, the connect payload. It has this number in every version.
     pub const HELLO: u8 = 3;
-    /// After the handshake, the same number leads to more kinds: the flags give an [`extra`](super::extra) kind.
-    pub const EXTRA: u8 = HELLO;
-    /// `Welcome`. In place of an ack, the sender's features.
+    /// `Versions` and `Terms`.
     pub const WELCOME: u8 = 4;
-    /// `Versions` and the program's reason. The flags say why.
+    /// `Versions` and the program's reason, unless the flags give a `Refusal`.
     pub const REJECT: u8 = 5;
     /// Empty, and the last frame.
     pub const CLOSE: u8 = 6;
     /// The last position that the sender will ever ack. It is closing, but has more to send first.
     pub const LEAVING: u8 = 7;
-    /// Sequenced: `Range` and the next bytes of it.
+    /// `List`, and then a `Piece` for each range. `WRITE_DATA` frames bring their bytes, and it is sequenced once they
+    /// have. One that is unfinished can be followed only by one with no ranges, which ends it.
     pub const WRITE: u8 = 8;
-    /// Sequenced: `Range`.
+    /// Sequenced, at the cost of its body: the same. It is answered by `ANSWER`, and then `READ_DATA` frames.
     pub const READ: u8 = 9;
     /// Sequenced: `Fetch`, a write whose bytes the receiver copies from the sender's memory.
     pub const FETCH: u8 = 10;
-    /// The number of a read, and its next bytes. The flags hold a fault instead, for any RMA.
+    /// The number of an RMA. The flags hold its fault, or else the next `READ_DATA` frames are that read's.
     pub const ANSWER: u8 = 11;
     /// Sequenced: a handle, asking for a grant.
     pub const RESOLVE: u8 = 12;
@@ -61,64 +60,41 @@ pub(super) mod kind {
     pub const GRANT: u8 = 13;
     /// A handle whose grant is void.
     pub const REVOKE: u8 = 14;
-}
-
-/// The kinds that features add. One is sent only where its feature is agreed, and is a bad frame elsewhere.
-pub(super) mod extra {
     /// `Credit`.
-    pub const CREDIT: u8 = 1;
-    /// `Tally`.
-    pub const TALLY: u8 = 2;
-    /// `List`, and then a `Piece` for each range. `WRITTEN` frames bring their bytes, and it is sequenced once they have.
-    /// One that is unfinished can be followed only by one with no ranges, which ends it.
-    pub const WRITE_LIST: u8 = 3;
-    /// Sequenced, at the cost of its body: the same. It is answered by an empty `ANSWER`, and then `ANSWERED` frames.
-    pub const READ_LIST: u8 = 4;
-    /// `Announcement` of a long message. `LONG` frames bring its bytes, and it is sequenced once they have. Until it is
-    /// acked, nothing sequenced but other long messages may follow it.
-    pub const ANNOUNCE: u8 = 5;
+    pub const CREDIT: u8 = 16;
+    /// `Tally`: tells the owner of regions about RMA that it took no part in.
+    pub const TALLY: u8 = 17;
+    /// `Announcement` of a long message. `MESSAGE_DATA` frames bring its bytes, and it is sequenced once they have. Until
+    /// it is acked, nothing sequenced but other long messages may follow it.
+    pub const ANNOUNCE: u8 = 18;
     /// A position: the long messages past it were passed over, and are to be sent again after `INVITE`.
-    pub const DEFER: u8 = 6;
+    pub const DEFER: u8 = 19;
     /// One byte, which is zero if the sender is to ask before each message after the next.
-    pub const INVITE: u8 = 7;
-    /// The [data frames](crate::link::Header::is_data).
-    pub const WRITTEN: u8 = 128;
-    pub const ANSWERED: u8 = 129;
-    pub const LONG: u8 = 130;
-}
-
-/// What an end can do beyond version 1.
-pub(super) mod feature {
-    /// An ack says only that a frame has arrived, and a `CREDIT` frame holds the sender back or pauses it.
-    pub const CREDIT: u32 = 1;
-    /// A `TALLY` frame tells the owner of regions about RMA that it took no part in.
-    pub const TALLY: u32 = 2;
-    /// Messages over 64 KiB: `ANNOUNCE`, `DEFER`, `INVITE` and `LONG`.
-    pub const LONG_MESSAGES: u32 = 4;
-    /// `WRITE_LIST` and `READ_LIST`, with `WRITTEN` and `ANSWERED`.
-    pub const LISTS: u32 = 8;
-    pub const OURS: u32 = CREDIT | TALLY | LONG_MESSAGES | LISTS;
+    pub const INVITE: u8 = 20;
+    /// `Versions`: the answer to a `HELLO` of another version. It has this number in every version.
+    pub const INCOMPATIBLE: u8 = 21;
+    /// The [data frames](Header::is_data).
+    pub const WRITE_DATA: u8 = Header::FIRST_DATA_KIND;
+    pub const READ_DATA: u8 = WRITE_DATA + 1;
+    pub const MESSAGE_DATA: u8 = WRITE_DATA + 2;
 }
 
 pub(super) mod flag {
     /// `MESSAGE`: drop it if the `WRITE` before it was refused.
     pub const IF_WRITTEN: u8 = 1;
+    /// `MESSAGE`: nobody waits for its ack, so that may wait for a reply to ride on.
+    pub const UNHURRIED: u8 = 2;
     /// `ACK`: answer with any frame.
     pub const PING: u8 = 1;
-    /// `ACK`: the answer to a read is still arriving, or a long message's turn is drawing nearer. Version 1 ignores it.
+    /// `ACK`: the answer to a read is still arriving, or a long message's turn is drawing nearer.
     pub const READING: u8 = 2;
-    /// `WRITE` and `List`: the first frame of its operation.
+    /// `WRITE` and `READ`: the first list of its operation, and the last.
     pub const FIRST: u8 = 1;
-    /// `List`: the last.
     pub const LAST: u8 = 2;
     /// `Announcement`: it answers `INVITE`.
     pub const INVITED: u8 = 1;
     /// `Announcement`: no bytes follow, and the sender waits for `INVITE`.
     pub const ASKS: u8 = 2;
-    /// `REJECT`: no version in common.
-    pub const VERSION: u8 = 1;
-    /// `REJECT`: too many unanswered requests.
-    pub const BUSY: u8 = 2;
     /// `GRANT`: the handle is good.
     pub const KNOWN: u8 = 1;
     /// `GRANT`: the words are valid. Without this, use frames.
@@ -129,37 +105,30 @@ pub(super) mod flag {
     pub const FETCHES: u8 = 8;
 }
 
+/// What each end offers in the handshake.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Versions {
-    pub(super) magic: [u8; 4],
-    pub(super) oldest: U16,
-    pub(super) newest: U16,
+pub(super) struct Terms {
+    /// A bit for each optional addition to this version that the sender knows. None is defined, and any is ignored.
+    pub(super) features: U32,
+    pub(super) max_message: U32,
+    /// How far past the sender's ack its peer may send.
+    pub(super) window: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Hello {
-    pub(super) max_message: U32,
-    pub(super) window: U32,
     pub(super) attribute: u8,
     pub(super) uri_len: u8,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Welcome {
-    pub(super) version: U16,
-    pub(super) max_message: U32,
-    pub(super) window: U32,
 }
 
 /// How far the receiver of this frame may send.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Credit {
-    /// It may send a window past this position, and not past its ack. Ignored if the state is `Open`.
-    pub(super) released: U32,
+    /// It may send up to this position. If the state is `Open`, that keeps its distance from later acks.
+    pub(super) limit: U32,
     pub(super) state: u8,
 }
 
@@ -182,24 +151,15 @@ pub(super) struct Tally {
     pub(super) refused: U32,
 }
 
-/// What remains of an operation's range in the receiver's region.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Range {
-    pub(super) handle: RawHandle,
-    pub(super) offset: U64,
-    pub(super) left: U64,
-    /// The sender's number for the operation.
-    pub(super) op: U64,
-}
-
 /// The next ranges of an operation in the receiver's region.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct List {
     pub(super) handle: RawHandle,
+    /// The sender's number for the operation.
     pub(super) op: U64,
-    pub(super) flags: u8,
+    /// The region must be at least this long. With it, a range that takes several lists fails before any byte moves.
+    pub(super) least_len: U64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -219,7 +179,11 @@ pub(super) struct Announcement {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Fetch {
-    pub(super) range: Range,
+    pub(super) handle: RawHandle,
+    /// What remains of the operation's range in the receiver's region.
+    pub(super) offset: U64,
+    pub(super) left: U64,
+    pub(super) op: U64,
     /// How much of the range to fetch now.
     pub(super) len: U64,
     pub(super) source: [U64; 4],

@@ -2,38 +2,54 @@
 //!
 //! While the program is active the thread only ticks: it raises a flag, which the program's next call answers by
 //! doing the slow work itself. A flag still raised at the next tick means that the program has gone away. Only then
-//! does the thread take the lock, and it keeps the endpoint going, asleep on the links, until a call comes again.
+//! does the thread take the lock, and it keeps the endpoint going, asleep on the links, until a call comes again. It
+//! does not wait for a tick if the program has left frames behind that a link was holding for more to join.
 
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::shared::{BACKGROUND, CONTROL, Shared, Stage, TICK};
+use super::watch::Signals;
 use crate::error::Result;
 
 const PERIOD: Duration = Duration::from_millis(2);
 
 pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
     let ours = Arc::clone(shared);
-    shared.spawn("fabricci", move |_| while take_over(&ours).is_some() && tick_while_active(&ours).is_some() {})
+    let hold_alarm = shared.signals.hold_alarm.as_ref().map(|alarm| alarm.fd());
+    let descriptors = [shared.signals.links(), hold_alarm.as_slice()].concat();
+    shared.spawn(
+        "fabricci",
+        move |_| {
+            while take_over(&ours).is_some() && tick_while_active(&ours, &descriptors).is_some() {}
+        },
+    )
 }
 
 fn running(shared: &Shared) -> Option<()> {
     (!shared.stopping.load(Ordering::Acquire)).then_some(())
 }
 
-/// Returns when the program has made no call for a whole period. `None` means that the endpoint is closing.
-fn tick_while_active(shared: &Shared) -> Option<()> {
-    let bell = &shared.signals.background;
+/// Returns when the program has gone away. `None` means that the endpoint is closing.
+fn tick_while_active(shared: &Shared, descriptors: &[RawFd]) -> Option<()> {
+    let Signals { background: bell, hold_alarm, .. } = &shared.signals;
     while shared.engine.raise(TICK) & TICK == 0 {
-        let end = Instant::now() + PERIOD;
-        // The descriptors stay readable until the program has looked, so they are watched once a period.
-        let mut watched = shared.signals.links();
+        let (end, mut watched) = (Instant::now() + PERIOD, descriptors);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             running(shared)?;
-            if bell.sleep(watched, Some(left)) {
-                shared.engine.raise(CONTROL);
-                watched = &[];
+            if !bell.sleep(watched, Some(left)) {
+                continue;
+            }
+            match hold_alarm.as_ref().and_then(|alarm| alarm.answer()) {
+                Some(true) => return Some(()),
+                Some(false) => {}
+                None => {
+                    shared.engine.raise(CONTROL);
+                    // The links stay readable until the program has looked, so they are watched once a period.
+                    watched = &descriptors[shared.signals.links().len()..];
+                }
             }
         }
     }

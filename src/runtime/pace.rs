@@ -102,6 +102,12 @@ impl Engine {
         self.after_busy_round()
     }
 
+    /// Whether we have just sent, or are in the middle of a stream.
+    #[cfg(feature = "tokio")]
+    pub(super) fn expects_message_soon(&self) -> bool {
+        matches!(self.protocol.unanswered_messages(), 0 | STREAM..)
+    }
+
     #[inline(always)]
     fn after_busy_round(&mut self) -> Round {
         (self.pace.polls, self.pace.next_clock) = (0, CLOCK_EVERY);
@@ -124,7 +130,7 @@ impl Engine {
         self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight(expect));
         let awaits_answer = expect == Expect::ReplyShortly;
         if self.pace.polls >= if awaits_answer { ACK_DELAY_AFTER_SEND } else { ACK_DELAY } {
-            self.protocol.flush_awaited();
+            self.protocol.send_acks();
         }
         if self.pace.polls < self.pace.next_clock { Round::Empty } else { self.time_empty_run(caller) }
     }
@@ -150,7 +156,7 @@ impl Engine {
         *done = 0;
         if now < *ticked_at + MANUAL_TICK {
             // Nobody else will send them if this is the program's last call for a while.
-            self.protocol.flush();
+            self.protocol.send_acks();
             return false;
         }
         *ticked_at = now;

@@ -3,11 +3,15 @@
 //! Each tokio runtime on which a task has slept watches the links for us. When they signal, its I/O driver calls a
 //! waker of ours, which makes the progress and wakes the tasks that have what they want. So no task depends on another
 //! being polled, or on another runtime.
+//!
+//! The links stay armed across the calls of a conversation, so a send, or a poll that finds nothing, adds no system call.
+//! When there is work for later, a bell has the runtime call us once its tasks have nothing to do.
 
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::{Duration, Instant};
@@ -16,12 +20,14 @@ use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
+use super::pace::{Caller, Round};
 use super::shared::{Engine, Shared, Stage};
+use super::threads::Spin;
 use super::watch::Signals;
 use crate::error::{Error, Result};
 use crate::os::poller::{Poller, Trigger, register_with_tokio};
 use crate::os::signal::{Alarm, Bell};
-use crate::protocol::Waiter;
+use crate::protocol::{Protocol, Waiter};
 
 /// While somebody polls the endpoint, this is how often we check that they still do.
 const CHECK_ON_POLLER: Duration = Duration::from_millis(1);
@@ -30,11 +36,17 @@ const BUSY_CALLS: u32 = 64;
 /// Arming the links between the calls of a busy program would cost each several system calls. So we look this often
 /// instead, which is the longest that a sleeping task's news waits if the program stops.
 const CHECK_WHILE_BUSY: Duration = Duration::from_micros(200);
+/// The links stay armed for this many sends and messages taken in a row. More are a burst, which is quicker without.
+const CONVERSATION_CALLS: u32 = 8;
+/// How long one call of the runtime's spins for a reply. Its other tasks wait meanwhile.
+const SPIN_TURN: Duration = Duration::from_micros(5);
 
 pub(super) struct Reactor {
     /// The bell, the alarm and the sources. A source signals once for each arming, so that traffic which a spinning
     /// task takes wakes no other thread.
     poller: Poller,
+    /// The sources that have signalled since they were armed. Each has the [bit](source_bit) that is its key.
+    spent_sources: AtomicU64,
     bell: Bell,
     alarm: Alarm,
     runtimes: Mutex<Vec<(Id, AsyncFd<OwnedFd>)>>,
@@ -62,6 +74,12 @@ pub(super) struct ReactorState {
     is_busy: bool,
     /// The task that spins for all.
     pub(super) spinner: Option<Waiter>,
+    /// Messages are sent while the tasks that read are already waiting, as under a protocol stack that polls its reader at
+    /// every wake-up. A reader's spin would then only delay the work that leads to the next send.
+    sends_beside_readers: bool,
+    /// A message has been sent since the last news. If that is cheap we spin for the reply, when no task has work.
+    awaits_reply: bool,
+    spin: Spin,
     /// With no background thread, the runtimes go on making progress when no task waits.
     permanent: bool,
 }
@@ -71,7 +89,7 @@ impl ReactorState {
     pub(super) fn note_attempt(&mut self, found: bool) {
         self.polling = !found;
         if found {
-            self.note_call();
+            self.calls = self.calls.wrapping_add(1);
             if self.next_call == NextCall::AtAlarm && !self.is_busy {
                 self.next_call = NextCall::Never;
             }
@@ -79,8 +97,9 @@ impl ReactorState {
     }
 
     #[inline(always)]
-    pub(super) fn note_call(&mut self) {
+    pub(super) fn note_send(&mut self) {
         self.calls = self.calls.wrapping_add(1);
+        (self.sends_beside_readers, self.awaits_reply) = (true, true);
     }
 
     #[inline(always)]
@@ -93,12 +112,28 @@ impl ReactorState {
     }
 }
 
+fn source_bit(index: usize) -> u64 {
+    1 << (index % 64)
+}
+
 impl Reactor {
     fn new(sources: &[i32]) -> io::Result<Self> {
         let (poller, bell, alarm) = (Poller::new()?, Bell::new()?, Alarm::new()?);
         [bell.fd(), alarm.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;
-        sources.iter().try_for_each(|&fd| poller.add(fd, 0, Trigger::Once))?;
-        Ok(Self { poller, bell, alarm, runtimes: Mutex::default() })
+        sources.iter().enumerate().try_for_each(|(at, &fd)| poller.add(fd, source_bit(at), Trigger::Once))?;
+        Ok(Self { poller, spent_sources: AtomicU64::new(0), bell, alarm, runtimes: Mutex::default() })
+    }
+
+    /// Lets every source signal again. Returns whether it could.
+    fn renew(&self, sources: &[i32]) -> bool {
+        // A call for the tasks follows each addition to the set, so a bit that this misses is not lost.
+        let spent = self.spent_sources.swap(0, Ordering::Relaxed);
+        let mut spent_ones = sources.iter().enumerate().filter(|&(at, _)| spent & source_bit(at) != 0);
+        let renewed = spent_ones.all(|(at, &fd)| self.poller.change(fd, source_bit(at), Trigger::Once).is_ok());
+        if !renewed {
+            self.spent_sources.fetch_or(spent, Ordering::Relaxed);
+        }
+        renewed
     }
 
     /// Has a runtime call `waker` at the poller's next signal. Returns whether there has been one since the last call.
@@ -138,7 +173,9 @@ impl Wake for Callback {
         let Some(shared) = self.shared.upgrade().filter(|shared| shared.check_process().is_ok()) else { return };
         let Some(reactor) = shared.signals.reactor.get() else { return };
         if reactor.listen(self.runtime, &self.into()) == Ok(true) {
-            reactor.poller.take_ready().for_each(drop);
+            reactor
+                .spent_sources
+                .fetch_or(reactor.poller.take_ready().fold(0, |all, bit| all | bit), Ordering::Relaxed);
             shared.serve_tasks(reactor);
         }
     }
@@ -199,8 +236,36 @@ impl Shared {
         } else if is_busy {
             engine.protocol.tick(Instant::now(), true);
             engine.check_on_poller(reactor);
-        } else if !engine.protocol.tick(Instant::now(), true) {
+        } else {
+            self.serve_sleeping_tasks(&mut engine);
+        }
+    }
+
+    /// Nobody else is at work on the endpoint. If this leaves no call due, the unlock asks for the next at once.
+    fn serve_sleeping_tasks(&self, engine: &mut Engine) {
+        let (mut spin, now) = (engine.watch.reactor.spin, Instant::now());
+        let spins = engine.reply_is_worth_a_spin() && spin.goes_on(engine, self.spin, Some(now));
+        let has_news = if spins { self.spin_for_a_turn(engine, now) } else { engine.protocol.tick(now, true) };
+        if has_news {
+            spin.end(engine);
+            engine.watch.reactor.next_call = NextCall::WhenLinksSignal;
+        } else if !spins {
             engine.arm_for_tasks(&self.signals);
+        }
+        let state = &mut engine.watch.reactor;
+        (state.spin, state.calls, state.calls_seen) = (spin, 0, 0);
+        state.awaits_reply &= spins && !has_news;
+    }
+
+    /// Returns whether a task has something to do.
+    fn spin_for_a_turn(&self, engine: &mut Engine, start: Instant) -> bool {
+        loop {
+            let is_busy = engine.look_for_news_out_of_line(Caller::Spinning) == Round::Busy;
+            if is_busy && (!engine.protocol.woken().is_empty() || engine.protocol.has_events()) {
+                return true;
+            } else if self.engine.is_contended() || start.elapsed() >= SPIN_TURN {
+                return false;
+            }
         }
     }
 }
@@ -208,6 +273,38 @@ impl Shared {
 impl Engine {
     fn needs_reactor(&self) -> bool {
         self.sleepers.tasks_sleep() || self.watch.reactor.permanent
+    }
+
+    /// On a network each look is a system call, and a sleep costs no more than a plain socket's.
+    fn reply_is_worth_a_spin(&mut self) -> bool {
+        self.watch.reactor.awaits_reply
+            && self.sleepers.hurried_tasks() != 0
+            && self.protocol.links().polls_only_rings()
+    }
+
+    /// A task is about to wait. If that follows a send, or a stream is arriving, it is what the program waits for.
+    pub(super) fn note_new_wait(&mut self) {
+        if self.expects_message_soon() {
+            let state = &mut self.watch.reactor;
+            (state.sends_beside_readers, state.awaits_reply) = (false, false);
+        }
+    }
+
+    /// Whether a task that has not found what it wants should sleep with no look at the links. It `has_slept` if it is
+    /// polled again without being the spinner.
+    pub(super) fn leaves_looking_to_reactor(&self, signals: &Signals, has_slept: bool) -> bool {
+        let state = &self.watch.reactor;
+        signals.reactor.get().is_some()
+            && (state.sends_beside_readers || has_slept && state.next_call != NextCall::Never)
+    }
+
+    /// No task polls the links any more, so the unlock arms them, or has a runtime call us.
+    pub(super) fn hand_over_to_reactor(&mut self) {
+        let state = &mut self.watch.reactor;
+        (state.polling, state.is_busy, state.calls, state.calls_seen) = (false, false, 0, 0);
+        if state.next_call != NextCall::AtOnce {
+            state.next_call = NextCall::WhenLinksSignal;
+        }
     }
 
     /// Leaves the progress to one who is polling or busy, who may stop without a word.
@@ -225,7 +322,7 @@ impl Engine {
     /// Arms the links, and has the runtimes call us when they signal. If there is work first, the unlock sees to it.
     pub(super) fn arm_for_tasks(&mut self, signals: &Signals) {
         let Some(reactor) = signals.reactor.get() else { return };
-        let armed = self.arm(signals) && signals.sources.iter().all(|&fd| reactor.poller.renew(fd, 0).is_ok());
+        let armed = self.arm(signals) && reactor.renew(&signals.sources);
         let state = &mut self.watch.reactor;
         state.next_call = if armed { NextCall::WhenLinksSignal } else { NextCall::Never };
         state.polling = false;
@@ -234,14 +331,23 @@ impl Engine {
         }
     }
 
+    /// Arms the links again after a call, unless they are `armed`. Returns false if a runtime should call us instead.
+    fn stay_armed(&mut self, signals: &Signals, armed: bool) -> bool {
+        // The task that was woken for an event may never be polled, so the others in line must get their turn.
+        let has_work = self.sleepers.await_events() && self.protocol.has_events()
+            || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.reply_is_worth_a_spin());
+        !has_work
+            && (armed || self.arm_by(Protocol::arm_if_idle, signals))
+            && signals.reactor.get().is_some_and(|reactor| reactor.renew(&signals.sources))
+    }
+
     /// The reactor's part of an unlock. Returns whether it is needed.
     pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool) -> bool {
-        // The task that was woken for an event may never be polled, so the others in line must get their turn.
-        let armed = armed && !(self.sleepers.await_events() && self.protocol.has_events());
-        let (needed, state) = (self.needs_reactor(), &mut self.watch.reactor);
-        if state.next_call == NextCall::WhenLinksSignal && !(armed && needed) {
-            state.next_call = NextCall::Never;
+        let needed = self.needs_reactor();
+        if self.watch.reactor.awaits_links() && !(needed && self.stay_armed(signals, armed)) {
+            self.watch.reactor.next_call = NextCall::Never;
         }
+        let state = &mut self.watch.reactor;
         if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {
             state.next_call = NextCall::AtOnce;
             reactor.bell.ring();

@@ -205,7 +205,7 @@ impl Shared {
     pub(super) fn send_beside_tasks(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
         let Engine { protocol, watch, .. } = engine.get();
-        watch.reactor.note_call();
+        watch.reactor.note_send();
         if watch.needs_armed_links {
             return false;
         }

@@ -44,7 +44,8 @@ impl Wait<'_> {
         let mut found = if self.place.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
         let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
         // The task that began to wait last spins for all.
-        let takes_over = is_spinner || engine.watch.reactor.spinner.is_none();
+        let is_last_looker = is_spinner || engine.watch.reactor.spinner.is_none();
+        let takes_over = is_last_looker && !self.leaves_looking_to_reactor(&engine);
         let spins = found.is_none() && takes_over && self.spin.goes_on(&mut engine, self.spin_limit(), Some(now));
         let arms = found.is_none() && takes_over && !spins && !engine.protocol.tick(now, true);
         if found.is_none() && takes_over && !spins {
@@ -57,13 +58,14 @@ impl Wait<'_> {
         let (inner, errands) = engine.split();
         inner.call_sleepers(errands);
         inner.suspend(&mut self.place, self.want, Role::Task, waker);
-        if takes_over {
+        if is_last_looker {
             inner.watch.reactor.spinner = self.place.filter(|_| spins);
         }
         match shared.signals.reactor.get() {
             Some(reactor) if spins => inner.check_on_poller(reactor),
             _ if arms => inner.arm_for_tasks(&shared.signals),
             _ if takes_over => inner.watch.note_attempt(true),
+            _ if is_last_looker => inner.hand_over_to_reactor(),
             _ => {}
         }
         drop(engine);
@@ -71,6 +73,11 @@ impl Wait<'_> {
             cx.waker().wake_by_ref();
         }
         Poll::Pending
+    }
+
+    fn leaves_looking_to_reactor(&self, engine: &Engine) -> bool {
+        let has_slept = self.place.is_some() && engine.watch.reactor.spinner != self.place;
+        engine.leaves_looking_to_reactor(&self.shared.signals, has_slept)
     }
 
     /// Any traffic renews a spin, so a wait for a request would compete for as long as the endpoint is busy.
@@ -85,11 +92,14 @@ impl Wait<'_> {
             inner.resume(waiter, errands);
         }
         let mut found = check(inner);
+        if found.is_none() && self.place.is_none() {
+            inner.note_new_wait();
+        }
         // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
         let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
         let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
         let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.spin_limit().is_zero();
-        let looks = match (others_can_run, spins) {
+        let looks = match (others_can_run || found.is_some() || self.leaves_looking_to_reactor(inner), spins) {
             (true, _) => 0,
             (false, true) => LOOKS_PER_POLL,
             (false, false) => 1,
@@ -104,7 +114,9 @@ impl Wait<'_> {
                 break;
             }
         }
-        inner.watch.note_attempt(found.is_some());
+        if found.is_some() || !self.leaves_looking_to_reactor(inner) {
+            inner.watch.note_attempt(found.is_some());
+        }
         if found.is_some() {
             self.spin.end(inner);
             self.leave(engine);

@@ -14,8 +14,9 @@ use crate::error::Error;
 use crate::protocol::{Outcome, Ticket, Want};
 
 /// The spin of one wait, by a thread or a task.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Spin {
+    #[default]
     Unbegun,
     /// Since this time, once the clock has been read.
     Going(Option<Instant>),

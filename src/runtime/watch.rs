@@ -15,8 +15,10 @@ use super::shared::{Engine, Shared, Stage};
 use super::sleepers::Errands;
 use crate::gpu::Wakeup;
 use crate::link::Links;
+use crate::link::batching::HoldAlarm;
 use crate::os::poller::{Poller, Trigger};
 use crate::os::signal::{Alarm, Bell};
+use crate::protocol::Protocol;
 
 /// After this many sends with no attempt between, the descriptor is left readable, so that the rest of a burst
 /// need not arm the links each time.
@@ -29,6 +31,7 @@ pub(super) struct Signals {
     alarm: Alarm,
     pub(super) leader: Arc<Bell>,
     pub(super) background: Bell,
+    pub(super) hold_alarm: Option<Arc<HoldAlarm>>,
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     pub(super) has_background: bool,
     /// The endpoint's descriptor: `ready` and the sources.
@@ -49,6 +52,7 @@ impl Signals {
             alarm,
             leader: Arc::new(Bell::new()?),
             background: Bell::new()?,
+            hold_alarm: if has_background { links.hold_alarm()? } else { None },
             has_background,
             descriptor,
             ready,
@@ -108,7 +112,7 @@ impl Watch {
             self.sends += 1;
         }
         #[cfg(feature = "tokio")]
-        self.reactor.note_call();
+        self.reactor.note_send();
     }
 
     /// Notes whether an attempt by a caller who is awake found what it wanted.
@@ -134,10 +138,21 @@ impl Watch {
 impl Engine {
     /// Prepares the sources for a sleep, unless there is work to do first.
     fn try_arm(&mut self, signals: &Signals) -> bool {
+        self.arm_by(Protocol::arm, signals)
+    }
+
+    pub(super) fn arm_by(
+        &mut self,
+        arm: impl FnOnce(&mut Protocol, Instant) -> Option<Option<Instant>>,
+        signals: &Signals,
+    ) -> bool {
         signals.copies.silence();
         let now = Instant::now();
-        let Some(deadline) = self.protocol.arm(now) else { return false };
-        if std::mem::replace(&mut self.watch.alarm, deadline) != deadline {
+        let Some(deadline) = arm(&mut self.protocol, now) else { return false };
+        // An alarm that is early costs one wake-up, which is less than a system call for every change.
+        let is_early_enough = |set: Instant| now < set && deadline.is_none_or(|deadline| set <= deadline);
+        if self.watch.alarm != deadline && !self.watch.alarm.is_some_and(is_early_enough) {
+            self.watch.alarm = deadline;
             signals.alarm.set(deadline.map(|deadline| deadline.saturating_duration_since(now)));
         }
         true

@@ -94,7 +94,7 @@ mod tests {
             steps in prop::collection::vec(step(), 0..120),
         ) {
             let largest = max_message + FRAME_OVERHEAD;
-            let decoys = [Header::new(1, 0, 8, 1), Header::new(15, 0, 0, 0), Header::new(2, 1, 0, 7)];
+            let decoys = [Header::new(1, 0, 8, 1), Header::new(255, 0, 0, 0), Header::new(2, 1, 0, 7)];
             let decoys = decoys.map(|header| header.0.to_le_bytes()).concat().repeat(largest / 24 + 2);
             let (mut ring, mut model, mut count) = (BareRing::new(max_message), VecDeque::new(), 0);
             for step in steps.into_iter().chain([Step::Read { times: usize::MAX, free: true }]) {
@@ -103,7 +103,7 @@ mod tests {
                         for _ in 0..times {
                             count += 1;
                             let body = &decoys[count % 3 * 8..][..len.min(largest)];
-                            let header = Header::new(1 + (count % 14) as u8, count as u8, body.len(), count as u32);
+                            let header = Header::new(1 + (count % 254) as u8, count as u8 % 16, body.len(), count as u32);
                             // Most go whole, as messages do.
                             let cut = if count % 4 == 0 { count % (body.len() + 1) } else { body.len() };
                             let parts = body.split_at(cut).into();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::bare_ring::BareRing;
 use super::sim::{Buffer, Nature, Pair, Reach, backwards};
+pub use super::socket_bytes::greeting;
 use crate::error::Error;
 use crate::key::Key;
 use crate::link::Header;
@@ -55,13 +56,15 @@ impl<'a> Input<'a> {
     /// Any frame, or a datagram if its kind is 0. Its body may start with `prefix`, which would be hard to guess.
     fn frame(&mut self, prefix: &[u8]) -> (Header, Vec<u8>) {
         let (shape, flags) = (self.byte(), self.byte() as u8);
+        // The flags' spare bits lead to the higher kinds.
+        let kind = shape as u8 % 16 | flags & 0x90;
         let ack = if shape & 16 != 0 { self.number(4) } else { 0 };
         let len = self.byte();
         let mut body = [if shape & 32 != 0 { prefix } else { &[] }, self.bytes(len)].concat();
         if shape & 64 != 0 {
             body.resize(body.len() + self.number(2) as usize, 0x55);
         }
-        (Header::new(shape as u8 % 16, flags, body.len(), ack as u32), body)
+        (Header::new(kind, flags % 16, body.len(), ack as u32), body)
     }
 
     /// Changes a byte of the newest frame on its way to `side`.
@@ -69,7 +72,7 @@ impl<'a> Input<'a> {
         let (at, byte) = (self.byte(), self.byte() as u8);
         pair.inbox(0, side, |inbox| match inbox.back_mut() {
             Some((_, body)) if at < body.len() => body[at] = byte,
-            Some((header, body)) => *header = Header::new(header.kind(), byte, body.len(), header.ack()),
+            Some((header, body)) => *header = Header::new(header.kind(), byte % 16, body.len(), header.ack()),
             None => {}
         });
     }
@@ -168,14 +171,14 @@ impl Programs {
     }
 }
 
-/// Adds and damages frames on an open connection of either version, while both sides send, do RMA, pause and read.
+/// Adds and damages frames on an open connection, while both sides send, do RMA, pause and read.
 pub fn frames(input: &[u8]) {
     let input = &mut Input(input);
     // The byte that picks the attribute picks the settings too.
     let choice = usize::from(input.0.get(2).copied().unwrap_or(0)) / ATTRIBUTES.len();
     let mut settings = [Settings::default(), Settings::default()];
     for (side, settings) in settings.iter_mut().enumerate() {
-        settings.versions.1 = if choice % 4 == 2 + side { 1 } else { 2 };
+        settings.delays_acks = choice % 4 != 2 + side;
         (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
         settings.receive_budget = [settings.receive_budget, 1000, 1][choice / 4 % 3];
     }
@@ -261,7 +264,7 @@ fn handshake_with(input: &mut Input<'_>, secrets: [&str; 2]) {
         let side = step % 2;
         match step / 2 % 7 {
             0 => {
-                let versions = if step < 128 { b"FBCI\x01\0\x01\0" } else { b"FBCI\x01\0\x02\0" };
+                let versions = if step < 128 { b"FBCI\x03\0\x03\0" } else { b"FBCI\x01\0\x02\0" };
                 pair.inbox(0, side, |inbox| inbox.push_back(input.frame(versions)));
             }
             1 => input.damage(&pair, side),
@@ -380,7 +383,8 @@ mod tests {
     #[test]
     fn every_target_passes_on_its_corpus() {
         type Body = fn(&[u8]);
-        let targets: [(&str, Body); 6] = [
+        let targets: [(&str, Body); 7] = [
+            ("greeting", super::greeting),
             ("frames", super::frames),
             ("handshake", super::handshake),
             ("ring", super::ring),

@@ -3,3 +3,4 @@
 mod bare_ring;
 pub mod fuzzing;
 pub(crate) mod sim;
+mod socket_bytes;

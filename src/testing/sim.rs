@@ -53,6 +53,8 @@ struct End {
     side: usize,
     token: Option<Token>,
     inbox: VecDeque<(Header, Vec<u8>)>,
+    /// The frames that it has taken, and not yet sent.
+    held: Vec<(Header, Vec<u8>)>,
     started: Vec<Piece>,
     refused: bool,
     /// Nothing more arrives than is in the inbox.
@@ -76,6 +78,9 @@ struct Wires {
     nature: Nature,
     ends: Vec<End>,
     exposed: HashMap<u64, Arc<Memory>>,
+    now: Instant,
+    /// How many frames were in each packet that has been sent.
+    packets: Vec<usize>,
 }
 
 impl Wires {
@@ -89,8 +94,7 @@ impl Wires {
             .then_some(Direct { allocated: Shapes::ALL, registered: Shapes::whole(32, u64::MAX) });
         Traits {
             transport: Transport::Sm,
-            chunk: 200,
-            data_chunk: 5000,
+            chunk: 5000,
             datagram: Some(100),
             direct,
             outlasts_close: self.nature.outlasts_close,
@@ -110,6 +114,18 @@ impl Wires {
         )
     }
 
+    fn has_room(&self, at: usize) -> bool {
+        self.ends[at].held.len() + self.ends[at ^ 1].inbox.len() < self.nature.room
+    }
+
+    fn push(&mut self, at: usize) {
+        let packet = std::mem::take(&mut self.ends[at].held);
+        if !packet.is_empty() && !self.ends[at].broken {
+            self.packets.push(packet.len());
+            self.ends[at ^ 1].inbox.extend(packet);
+        }
+    }
+
     fn break_end(&mut self, at: usize, lossy: bool) {
         self.ends[at].broken = true;
         if lossy {
@@ -120,7 +136,7 @@ impl Wires {
 
     fn has_news(&self, at: usize) -> bool {
         let end = &self.ends[at];
-        let writable = end.refused && !end.frozen && self.ends[at ^ 1].inbox.len() < self.nature.room;
+        let writable = end.refused && !end.frozen && self.has_room(at);
         !end.silent && (end.token.is_none() || end.broken || writable || end.inbox.len() + end.started.len() != 0)
     }
 
@@ -165,7 +181,7 @@ impl Wires {
             self.ends[at].silent = true;
             sink.closed(token, Cause::Gone("the simulated link broke".into()));
         } else if self.ends[at].frozen {
-        } else if self.ends[at ^ 1].inbox.len() < self.nature.room && std::mem::take(&mut self.ends[at].refused) {
+        } else if self.has_room(at) && std::mem::take(&mut self.ends[at].refused) {
             sink.writable(token);
         }
     }
@@ -191,12 +207,33 @@ impl Link for SimLink {
         assert!(!wires.ends[at].closed, "a send on a closed channel");
         assert_eq!(header.len(), Span::total(body));
         let is_stuck = wires.ends[at].frozen && wires.ends[at].refused;
-        let taken = !wires.ends[at].broken && !is_stuck && wires.ends[at ^ 1].inbox.len() < wires.nature.room;
+        let taken = !wires.ends[at].broken && !is_stuck && wires.has_room(at);
         if taken {
-            wires.ends[at ^ 1].inbox.push_back((header, body.iter().flat_map(|part| part.to_vec()).collect()));
+            wires.ends[at].held.push((header, body.iter().flat_map(|part| part.to_vec()).collect()));
         }
         wires.ends[at].refused |= !taken;
         taken
+    }
+
+    fn push(&mut self, channel: Channel) {
+        self.wires.lock().push(channel.index());
+    }
+
+    fn flush(&mut self) {
+        let mut wires = self.wires.lock();
+        for at in 0..wires.ends.len() {
+            if wires.ends[at].side == self.side {
+                wires.push(at);
+            }
+        }
+    }
+
+    fn holding(&self) -> usize {
+        self.wires.lock().ends.iter().filter(|end| end.side == self.side && !end.held.is_empty()).count()
+    }
+
+    fn now(&self) -> Instant {
+        self.wires.lock().now
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
@@ -206,6 +243,7 @@ impl Link for SimLink {
     fn close(&mut self, channel: Channel) {
         let (wires, at) = (&mut *self.wires.lock(), channel.index());
         assert!(!wires.ends[at].closed, "a channel closed twice");
+        wires.push(at);
         wires.ends[at] = End { silent: true, closed: true, ..End::default() };
         wires.break_end(at ^ 1, !wires.nature.outlasts_close);
     }
@@ -325,8 +363,8 @@ pub(crate) struct Pair {
 
 impl Pair {
     pub(crate) fn new(nature: Nature, settings: [Settings; 2]) -> Self {
-        let wires = Arc::new(Mutex::new(Wires { nature, ends: Vec::new(), exposed: HashMap::new() }));
-        let now = Instant::now();
+        let (now, (ends, exposed, packets)) = (Instant::now(), Default::default());
+        let wires = Arc::new(Mutex::new(Wires { nature, ends, exposed, now, packets }));
         let sides = [0, 1].map(|side| {
             let link = SimLink { side, wires: Arc::clone(&wires) };
             Protocol::new(Links::only(link), format!("sm://{side}"), settings[side].clone(), now)
@@ -383,12 +421,24 @@ impl Pair {
         request.id
     }
 
+    /// A side, with the link's clock set to ours.
+    fn side(&mut self, side: usize) -> &mut Protocol {
+        self.wires.lock().now = self.now;
+        &mut self.sides[side]
+    }
+
+    /// How many frames were in each packet since the last call.
+    #[cfg(test)]
+    pub(crate) fn take_packets(&mut self) -> Vec<usize> {
+        std::mem::take(&mut self.wires.lock().packets)
+    }
+
     pub(crate) fn send(&mut self, side: usize, id: Id, message: &[u8], report: Report) -> Result<()> {
-        self.sides[side].send(id, &[message.into()], report, WhenFull::WritableEvent)
+        self.side(side).send(id, &[message.into()], report, WhenFull::WritableEvent)
     }
 
     pub(crate) fn rma(&mut self, side: usize, id: Id, request: &RmaRequest<'_>, report: Report) -> Result<()> {
-        self.sides[side].rma(id, request, report, WhenFull::WritableEvent)
+        self.side(side).rma(id, request, report, WhenFull::WritableEvent)
     }
 
     /// The regions' keys count from 1, and each one's secret is its key inverted.
@@ -406,7 +456,8 @@ impl Pair {
     }
 
     pub(crate) fn tick(&mut self, side: usize) -> bool {
-        self.sides[side].tick(self.now, true)
+        let now = self.now;
+        self.side(side).tick(now, true)
     }
 
     /// Runs both sides, with the clock stopped, until nothing more happens. No event is taken.

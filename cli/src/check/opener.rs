@@ -52,7 +52,7 @@ pub fn describe(endpoint: &Endpoint, asked: &Place) -> Result<()> {
         device.transport() == transport && place::provider_and_address(&uri).map(|(provider, _)| provider) == provider
     });
     let device = find(&devices, endpoint, asked);
-    let libfabric = (transport != Transport::Sm).then(fabricci::libfabric).transpose()?;
+    let libfabric = (!matches!(transport, Transport::Sm | Transport::Tcp)).then(fabricci::libfabric).transpose()?;
     say(&Note::Device(job::Device {
         transport: Some(transport.to_string()),
         provider: provider.or_else(|| devices.first()?.provider()).map(Into::into),

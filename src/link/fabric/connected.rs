@@ -1,9 +1,9 @@
-//! The links on connected endpoints, one for each channel: `tcp`, `verbs` and `sock`.
+//! The links on connected endpoints, one for each channel: `verbs` and `sock`.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,37 +11,38 @@ use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::attempts::{self, Attempts};
 use super::buffers::{Buffers, MAX_RECEIVES};
 use super::datagrams::Datagrams;
 use super::ledger::Ledger;
 use super::packet::{self, Id};
-use super::pipes::Pipes;
 use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome};
 use super::regions::Regions;
 use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
-use super::{Settings, Usage, devices, handover, listen_error, wrong_family, wrong_peer};
-use crate::error::{Error, Result};
+use super::{Usage, devices, listen_error, wrong_family, wrong_peer};
+use crate::error::Result;
 use crate::host;
-use crate::link::{Cause, Channel, Grant, Header, Lent, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::link::attempts::{self, Attempts};
+use crate::link::network::keeps_source;
+use crate::link::{
+    Cause, Channel, Grant, Header, Lent, Link, MAX_FRAME_MESSAGE, Moved, Rest, SOCKET_CHUNK, Sink, Token, Traits,
+    Transfer,
+};
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
+use crate::os::forks::PrivateLoan;
+use crate::os::tcp;
 use crate::uri::{Address, Transport};
 
 /// The events that one call of `tend` handles.
 const EVENT_BATCH: usize = 256;
-/// The most RMA data in a frame on `tcp`. With its headers it just fits four of the kernel's largest segments, which are
-/// a little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
-const TCP_CHUNK: usize = 254 << 10;
 /// The entries of an adapter's completion queue.
 const ADAPTER_QUEUE: usize = 8192;
 /// An adapter that finds no receive posted makes the sender wait 0.64 ms. So it has this many, and another for each
 /// connection, up to a limit.
 const ADAPTER_RECEIVES: (usize, usize) = (64, 384);
 /// The names in a [`Greeting`]. The last byte is the version of the packet format.
-const MAGIC: [(Transport, [u8; 8]); 3] =
-    [(Transport::Tcp, *b"fcci:tc\x01"), (Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
+const MAGIC: [(Transport, [u8; 8]); 2] = [(Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
 
 /// What each end sends with its half of the provider's handshake.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -57,10 +58,8 @@ struct Greeting {
 struct Connection {
     id: Id,
     peer: SocketAddr,
-    socket: Option<RawFd>,
-    /// We have offered to take the socket over, and the peer has not declined.
-    hands_over: bool,
-    is_client: bool,
+    /// The provider's socket, once it has been found.
+    socket: Option<PrivateLoan>,
 }
 
 /// A listener and its connections.
@@ -74,8 +73,6 @@ pub(super) struct Connected {
     events: Events,
     /// By [`Endpoint::id`].
     connections: HashMap<usize, Connection>,
-    /// The endpoints that are connected, and whose sockets are about to be [taken over](handover).
-    handovers: Vec<usize>,
     /// The opening channels whose peer has several addresses.
     attempts: HashMap<Id, Attempts>,
     bound: SocketAddr,
@@ -91,17 +88,12 @@ pub(super) struct Connected {
 
 impl Connected {
     /// Returns the link, and the address that it is bound to.
-    pub(super) fn open(
-        transport: Transport,
-        socket: SocketAddr,
-        settings: &Settings,
-        usage: Usage,
-    ) -> Result<(Self, SocketAddr)> {
+    pub(super) fn open(transport: Transport, socket: SocketAddr, usage: Usage) -> Result<(Self, SocketAddr)> {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
-            true => ("verbs", Kind::ConnectedRma, packet::MAX_MESSAGE, ADAPTER_RECEIVES.0),
-            false => ("tcp", Kind::Connected, TCP_CHUNK, 8),
+            true => ("verbs", Kind::ConnectedRma, MAX_FRAME_MESSAGE, ADAPTER_RECEIVES.0),
+            false => ("tcp", Kind::Connected, SOCKET_CHUNK, 8),
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
@@ -132,21 +124,16 @@ impl Connected {
         let regions = Regions::new(domain.native().filter(|_| hardware));
         let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
         let datagrams =
-            (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, settings)).transpose()?;
+            (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, usage.mtu)).transpose()?;
         let traits = Traits {
             transport,
             chunk,
-            data_chunk: chunk,
             datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
             direct: regions.direct(buffers.domain().provider()),
             outlasts_close: false,
             origin: Origin::Unknown,
         };
-        let mut streams = Streams::new(buffers, Ledger::new(hardware.then_some(ADAPTER_QUEUE)));
-        if transport == Transport::Tcp && handover::is_possible() {
-            let pipes = Pipes::new(packet::capacity(chunk));
-            streams.pipes = Some(pipes.map_err(|error| Error::os(format!("listen on {address}"), error))?);
-        }
+        let streams = Streams::new(buffers, Ledger::new(hardware.then_some(ADAPTER_QUEUE)));
         let link = Self {
             streams,
             regions,
@@ -155,7 +142,6 @@ impl Connected {
             listener,
             events,
             connections: HashMap::new(),
-            handovers: Vec::new(),
             attempts: HashMap::new(),
             bound,
             any_source,
@@ -194,16 +180,13 @@ impl Connected {
         }
     }
 
-    fn greeting(&self, id: Id, hands_over: bool) -> Vec<u8> {
+    fn greeting(&self, id: Id) -> Greeting {
         let port = self.datagrams.as_ref().map_or(0, Datagrams::port);
-        let greeting = Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() };
-        [greeting.as_bytes(), if hands_over { handover::OFFER } else { &[] }].concat()
+        Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
     }
 
-    /// Gives also whether the peer offers a handover.
-    fn read_greeting(&self, data: &[u8]) -> Option<(Greeting, bool)> {
-        let (greeting, rest) = Greeting::read_from_prefix(data).ok()?;
-        (greeting.magic == self.magic).then(|| (greeting, rest.starts_with(handover::OFFER)))
+    fn read_greeting(&self, data: &[u8]) -> Option<Greeting> {
+        Some(Greeting::read_from_prefix(data).ok()?.0).filter(|greeting| greeting.magic == self.magic)
     }
 
     /// Notes what the peer's greeting says.
@@ -218,31 +201,21 @@ impl Connected {
 
     fn dial(&mut self, id: Id, peer: SocketAddr) -> Outcome {
         let mut info = self.streams.buffers.domain().info().copy()?;
-        // A loopback address could not be the source of packets to another host.
-        let anywhere = self.any_source || self.bound.ip().is_loopback() && !peer.ip().is_loopback();
+        let anywhere = self.any_source || !keeps_source(self.bound, peer);
         info.set_source(if anywhere { (host::wildcard(peer.ip()), 0).into() } else { host::with_port(self.bound, 0) })?;
         info.set_destination(&raw::socket_to_name(peer))?;
-        let mut hands_over = self.streams.pipes.is_some();
-        loop {
-            let near = sockets::next_descriptor();
-            let endpoint = self.endpoint(&info)?;
-            endpoint.connect(&info, &self.greeting(id, hands_over))?;
-            let socket = self.claim(&endpoint, near, None);
-            // An offer cannot be taken back, so without the socket we start again.
-            if socket.is_some() || !std::mem::take(&mut hands_over) {
-                self.adopt(endpoint, Connection { id, peer, socket, hands_over, is_client: true });
-                return Ok(());
-            }
+        let (near, endpoint) = (sockets::next_descriptor(), self.endpoint(&info)?);
+        endpoint.connect(&info, self.greeting(id).as_bytes())?;
+        if let (Some(sockets), Ok(name)) = (&mut self.sockets, socket_of(endpoint.name())) {
+            sockets.claim_connecting(near, name);
         }
+        self.adopt(endpoint, Connection { id, peer, socket: None });
+        Ok(())
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
     fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
-        let route = self.streams.find(id).and_then(|stream| {
-            // The handover packet of an address that is given up must not count for the next.
-            stream.received = 0;
-            stream.route.take()
-        });
+        let route = self.streams.find(id).and_then(|stream| stream.route.take());
         self.hang_up(route, false);
         while let Some(attempts) = self.attempts.get_mut(&id) {
             match attempts.advance(failed, now) {
@@ -257,21 +230,6 @@ impl Connected {
                 }
             }
         }
-    }
-
-    fn claim(&mut self, endpoint: &Endpoint, near: RawFd, peer: Option<SocketAddr>) -> Option<RawFd> {
-        // A socket that has been reset cannot be recognised, and a search that fails takes milliseconds.
-        let sockets = self.sockets.as_mut().filter(|_| peer.is_none() || endpoint.peer_name().is_ok())?;
-        sockets.claim(near, socket_of(endpoint.name()).ok()?, peer)
-    }
-
-    /// Finds a client's socket by both its ends. The one that was found while it was connecting may be any with the
-    /// same local name, which connections to different addresses can share.
-    fn confirm_socket(&mut self, id: Id, near: RawFd) -> Outcome<RawFd> {
-        let (endpoint, _) =
-            self.streams.find(id).and_then(|stream| stream.route.as_ref()).ok_or(Code(libc::ENOTCONN))?;
-        let (name, peer) = (socket_of(endpoint.name())?, socket_of(endpoint.peer_name())?);
-        self.sockets.as_mut().and_then(|sockets| sockets.claim(near, name, Some(peer))).ok_or(Code(libc::ENOTCONN))
     }
 
     fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
@@ -292,45 +250,17 @@ impl Connected {
         self.streams.buffers.grow_to(pinnable.min(wanted as u64) as usize);
     }
 
-    /// Takes over the sockets that are ready for it. Returns whether there were any.
-    fn hand_over(&mut self) -> bool {
-        let (waiting, before) = (std::mem::take(&mut self.handovers), self.connections.len());
-        for endpoint in waiting {
-            let Some(&Connection { id, socket: Some(socket), is_client, .. }) = self.connections.get(&endpoint) else {
-                continue;
-            };
-            if is_client && !handover::is_announced(&mut self.streams, id) {
-                self.handovers.push(endpoint);
-                continue;
-            }
-            let socket = match is_client {
-                true => self.confirm_socket(id, socket),
-                false => handover::announce(&mut self.streams, id).map(|()| socket),
-            };
-            match socket {
-                Err(code) => self.streams.fail(id, cause_of(code, "open a connection")),
-                Ok(socket) if handover::take_socket(&mut self.streams, id, socket) => {
-                    let route = self.streams.find(id).and_then(|stream| stream.route.take());
-                    self.hang_up(route, false);
-                }
-                Ok(_) => {}
-            }
-        }
-        self.connections.len() != before
-    }
-
     fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
-        let (Some((greeting, is_offered)), Some(peer)) = (self.read_greeting(data), request.destination()) else {
+        let (Some(greeting), Some(peer)) = (self.read_greeting(data), request.destination()) else {
             return self.reject(request);
         };
         let Ok(id) = self.streams.add(0, None) else { return self.reject(request) };
         // Once an endpoint has been tried, the provider may have closed the request's socket, so it is not rejected.
         let accepted = self.endpoint(&request).and_then(|endpoint| {
             // First, because a client that has given up resets the socket when our answer reaches it.
-            let socket = self.claim(&endpoint, sockets::next_descriptor(), Some(peer));
-            let hands_over = is_offered && socket.is_some() && self.streams.pipes.is_some();
-            endpoint.accept(&self.greeting(id, hands_over))?;
-            Ok((endpoint, Connection { id, peer, socket, hands_over, is_client: false }))
+            let socket = claim(&mut self.sockets, &endpoint);
+            endpoint.accept(self.greeting(id).as_bytes())?;
+            Ok((endpoint, Connection { id, peer, socket }))
         });
         match accepted {
             Ok((endpoint, connection)) => {
@@ -348,20 +278,19 @@ impl Connected {
 
     /// Returns false if the peer's greeting is not ours.
     fn established(&mut self, endpoint: usize, data: &[u8], sink: &mut dyn Sink) -> bool {
-        let Some(&Connection { id, peer, mut hands_over, .. }) = self.connections.get(&endpoint) else { return true };
+        let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return true };
         if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
-            let Some((greeting, is_offered)) = self.read_greeting(data) else { return false };
-            hands_over &= is_offered;
+            let Some(greeting) = self.read_greeting(data) else { return false };
+            let route = self.streams.table[id.index() as usize].route.as_ref();
+            if let (Some(connection), Some((endpoint, _))) = (self.connections.get_mut(&endpoint), route) {
+                connection.socket = claim(&mut self.sockets, endpoint);
+            }
             if self.attempts.remove(&id).is_some() {
                 sink.located(self.streams.table[id.index() as usize].token, Origin::Address(host::canonical(peer)));
             }
             self.greeted(id, peer, &greeting);
         }
-        if hands_over {
-            self.handovers.push(endpoint)
-        } else {
-            self.bring_up(id)
-        }
+        self.bring_up(id);
         true
     }
 
@@ -376,11 +305,10 @@ impl Connected {
             self.streams.buffers.save_completions();
         }
         let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
-        self.handovers.retain(|&other| other != endpoint.id());
-        drop(endpoint);
         if let (Some(sockets), Some(socket)) = (&mut self.sockets, connection.socket) {
-            sockets.closed(socket);
+            sockets.closing(socket);
         }
+        drop(endpoint);
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.leave(connection.id);
         }
@@ -450,6 +378,7 @@ impl Connected {
             let cause = match code {
                 None | Some(Code(libc::EIO)) => Cause::Gone("the peer closed the connection".into()),
                 Some(Code(libc::ENOPROTOOPT)) => Cause::Gone("what listens there is not a fabricci endpoint".into()),
+                Some(Code(libc::ETIMEDOUT)) => Cause::TimedOut,
                 Some(code) => cause_of(code, "connect"),
             };
             match self.attempts.contains_key(&id) {
@@ -469,11 +398,9 @@ impl Connected {
             if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
             attempts::rest(&self.attempts),
         ];
-        if rests.contains(&Rest::Busy) {
-            self.unread = true;
-            return Rest::Busy;
-        }
-        rests.into_iter().find(|rest| *rest != Rest::UntilSignalled).unwrap_or(Rest::UntilSignalled)
+        let rest = rests.into_iter().fold(Rest::UntilSignalled, Rest::and);
+        self.unread |= rest == Rest::Busy;
+        rest
     }
 }
 
@@ -512,15 +439,29 @@ impl Link for Connected {
         self.streams.send(channel.index(), header, body)
     }
 
-    fn send_lent(&mut self, channel: Channel, header: Header, front: &[u8], lent: Lent<'_>) -> bool {
+    fn send_lent(&mut self, channel: Channel, header: Header, lent: Lent<'_>) -> bool {
         match self.traits.transport {
-            Transport::Verbs => self.send(channel, header, &lent.after(front)),
-            _ => self.streams.send_lent(channel.index(), header, front, lent),
+            Transport::Verbs => self.send(channel, header, lent.parts),
+            _ => self.streams.send_lent(channel.index(), header, lent),
         }
     }
 
-    fn let_go(&mut self, memory: &Memory) {
-        self.streams.pipes.iter_mut().for_each(|pipes| pipes.let_go(memory));
+    fn push(&mut self, channel: Channel) {
+        self.streams.push(channel.index());
+    }
+
+    fn flush(&mut self) {
+        self.streams.flush_all();
+    }
+
+    fn holding(&self) -> usize {
+        self.streams.holding()
+    }
+
+    fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
+        let route = self.streams.table[channel.index()].route.as_ref();
+        let socket = route.and_then(|(endpoint, _)| self.connections.get(&endpoint.id())?.socket.as_ref());
+        socket.into_iter().for_each(|socket| tcp::set_peer_timeout(socket.as_fd(), timeout));
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
@@ -538,9 +479,7 @@ impl Link for Connected {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         match &mut self.datagrams {
             _ if self.streams.table.is_empty() => false,
-            None => {
-                self.streams.poll(sink, &mut self.regions.transfers) | (!self.handovers.is_empty() && self.hand_over())
-            }
+            None => self.streams.poll(sink, &mut self.regions.transfers),
             Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions.transfers, sink),
         }
     }
@@ -553,10 +492,9 @@ impl Link for Connected {
         let events = if look { self.read_events() } else { Vec::new() };
         let eventful =
             !events.is_empty() || self.streams.has_broken() || !attempts::overdue(&self.attempts, now).is_empty();
-        if eventful || look && !self.streams.needs_provider() {
+        if eventful || look && self.streams.table.is_empty() {
             let quiet = self.drain(sink);
             self.handle(events, sink, now);
-            self.hand_over();
             for id in attempts::overdue(&self.attempts, now) {
                 self.dial_next(id, None, now);
             }
@@ -569,8 +507,8 @@ impl Link for Connected {
             happened |= datagrams.tend(&mut self.streams, sink, look);
         }
         // With no channels nothing polls the provider, so its descriptors must stay ready to tell of the next one.
-        if look && !self.streams.needs_provider() {
-            let streams = self.streams.arm_queue();
+        if look && self.streams.table.is_empty() {
+            let streams = self.streams.arm();
             self.arm_beside(streams);
         }
         happened
@@ -583,8 +521,7 @@ impl Link for Connected {
 
     fn descriptors(&self) -> Vec<RawFd> {
         let datagrams = self.datagrams.as_ref().and_then(Datagrams::descriptor);
-        let pipes = self.streams.pipes.as_ref().map(Pipes::descriptor);
-        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams, pipes]
+        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams]
             .into_iter()
             .flatten()
             .collect()
@@ -636,6 +573,13 @@ impl Drop for Connected {
             }
         }
     }
+}
+
+/// Finds the socket of an endpoint that is connected. One that has been reset cannot be recognised, and is not looked for,
+/// since a search that fails takes milliseconds.
+fn claim(sockets: &mut Option<Sockets>, endpoint: &Endpoint) -> Option<PrivateLoan> {
+    let (sockets, peer) = (sockets.as_mut()?, socket_of(endpoint.peer_name()).ok()?);
+    sockets.claim(sockets::next_descriptor(), socket_of(endpoint.name()).ok()?, peer)
 }
 
 fn socket_of(name: Outcome<Vec<u8>>) -> Outcome<SocketAddr> {

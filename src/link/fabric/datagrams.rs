@@ -8,7 +8,7 @@ use super::buffers::{Buffers, Done};
 use super::packet::Id;
 use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind, Outcome, Peer};
 use super::streams::{Extras, RETRY, State, Stream, Streams};
-use super::{Settings, devices, listen_error, sockets};
+use super::{devices, listen_error, sockets};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::link::{Rest, Sink};
@@ -52,8 +52,8 @@ pub(super) struct Datagrams {
 
 impl Datagrams {
     /// Opens a free port on the host of `bound`, or on every address if connections may leave from `anywhere`.
-    pub(super) fn open(bound: SocketAddr, anywhere: bool, settings: &Settings) -> Result<Self> {
-        if let Some(mtu @ ..MIN_MTU) = settings.mtu {
+    pub(super) fn open(bound: SocketAddr, anywhere: bool, mtu: Option<usize>) -> Result<Self> {
+        if let Some(mtu @ ..MIN_MTU) = mtu {
             return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
         }
         let address = Address::Socket(Transport::Sock, bound);
@@ -63,7 +63,7 @@ impl Datagrams {
             false => host::with_port(bound, 0),
         };
         let info = devices::choose("udp", Kind::Datagram, source, &address)?;
-        let mtu = settings.mtu.or_else(|| devices::mtu(bound.ip()));
+        let mtu = mtu.or_else(|| host::mtu(&host::addresses().ok()?.into_iter().find(|(ip, _)| *ip == bound.ip())?.1));
         let open = || {
             let domain = Domain::open(info)?;
             let (completions, peers) = (Completions::open(&domain, 1024, true)?, AddressVector::open(&domain)?);

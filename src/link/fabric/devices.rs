@@ -1,22 +1,17 @@
 //! Lists the devices that libfabric offers, and picks the one for an address.
 
-use std::collections::HashSet;
-use std::fs;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use super::provider::{Native, Provider};
 use super::raw::{self, Info, Kind};
 use super::{Interface, datagrams, packet};
 use crate::error::{Error, Result};
-use crate::host::{self, Backing};
+use crate::host;
 use crate::uri::{self, Address, Parsed, Transport};
 
 /// The transports that have one provider each.
-const CONNECTED: [(Transport, &str, Kind); 3] = [
-    (Transport::Verbs, "verbs", Kind::ConnectedRma),
-    (Transport::Tcp, "tcp", Kind::Connected),
-    (Transport::Sock, "udp", Kind::Datagram),
-];
+const CONNECTED: [(Transport, &str, Kind); 2] =
+    [(Transport::Verbs, "verbs", Kind::ConnectedRma), (Transport::Sock, "udp", Kind::Datagram)];
 /// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
 const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
 
@@ -39,18 +34,8 @@ fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
             found.extend(unlisted.into_iter().next().map(|info| (source, info)));
         }
     }
-    // A link-local address needs a scope, which means nothing to another host.
-    found.retain(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    let routed = |source| found.iter().find(|(ip, _)| ip == source).map(|(_, info)| info.domain_name());
-    let routed: Vec<_> = sources.iter().filter_map(routed).collect();
-    // First the interfaces of the default routes, and of their addresses those that the routes use.
-    found.sort_by_cached_key(|(ip, info)| {
-        let name = info.domain_name();
-        let unrouted = (!routed.contains(&name)).then(|| Backing::of(&name));
-        (!info.is_up(), ip.is_loopback(), unrouted, ip.is_ipv6(), !sources.contains(ip))
-    });
-    let mut seen = HashSet::new();
-    found.retain(|(ip, _)| seen.insert(*ip));
+    host::rank(&mut found, &sources, Info::domain_name);
+    found.sort_by_key(|(_, info)| !info.is_up());
     Ok(found)
 }
 
@@ -75,7 +60,7 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
     let given = match uri::host_and_port(place) {
         Some(Parsed::Named(_, name, port)) => {
             let found = host::look_up(&name, port);
-            Some(own(&found.map_err(|reason| Error::Unreachable { uri: address.to_string(), reason })?))
+            Some(host::own(&found.map_err(|reason| Error::Unreachable { uri: address.to_string(), reason })?))
         }
         Some(Parsed::Address(given)) => given.sockets().first().copied(),
         None => None,
@@ -86,11 +71,6 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
             offers(provider, kind, None)?.into_iter().find(is_wanted).ok_or_else(|| no_device(provider, kind, address))
         }
     }
-}
-
-/// Which of a name's addresses to listen on: the first that is this host's.
-pub(super) fn own(sockets: &[SocketAddr]) -> SocketAddr {
-    sockets.iter().copied().find(|&socket| host::is_own(socket)).unwrap_or(sockets[0])
 }
 
 /// Says why a provider cannot listen on `address`.
@@ -125,50 +105,13 @@ pub(super) fn unusable() -> Result<Vec<(String, String)>> {
     let (present, mut found) = (raw::providers()?, Vec::new());
     // Before 1.18, tcp has no endpoints without connections but through rxm.
     let connectionless = CONNECTIONLESS.into_iter().filter(|&provider| provider != "tcp");
-    let connected = CONNECTED.map(|(_, provider, kind)| (provider, kind));
+    let connected = [("verbs", Kind::ConnectedRma), ("tcp", Kind::Connected), ("udp", Kind::Datagram)];
     for (provider, kind) in connected.into_iter().chain(connectionless.map(|name| (name, Kind::ReliableDatagram))) {
         if is_among(provider, &present) && offers(provider, kind, None)?.is_empty() {
             found.push((provider.into(), shortfall(provider, kind)?));
         }
     }
     Ok(found)
-}
-
-/// The address that peers should be given for a socket bound to `bound`.
-pub(super) fn reachable(bound: SocketAddr) -> SocketAddr {
-    if !bound.ip().is_unspecified() {
-        return bound;
-    }
-    let loopback = if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-    let ours = addressed("tcp", Kind::Connected).unwrap_or_default();
-    let sources = host::default_sources();
-    let leads_out = |(ip, info): &&(IpAddr, Info)| {
-        !ip.is_loopback() && (sources.contains(ip) || Backing::of(&info.domain_name()) != Backing::Guests)
-    };
-    let of_family = ours.iter().find(|(ip, _)| ip.is_ipv4() == bound.is_ipv4());
-    // `[::]` takes IPv4 clients too, and many hosts have no IPv6 address that another could reach.
-    let of_either = ours.iter().find(leads_out).filter(|_| bound.is_ipv6() && host::is_dual_stack());
-    let best = of_family.filter(leads_out).or(of_either).or(of_family);
-    SocketAddr::new(best.map_or(loopback, |(ip, _)| *ip), bound.port())
-}
-
-/// The MTU of the interface that has this address.
-pub(super) fn mtu(ip: IpAddr) -> Option<usize> {
-    let (_, info) = addressed("tcp", Kind::Connected).ok()?.into_iter().find(|(found, _)| *found == ip)?;
-    attribute(&info.domain_name(), "mtu")
-}
-
-fn attribute<T: std::str::FromStr>(interface: &str, name: &str) -> Option<T> {
-    fs::read_to_string(format!("/sys/class/net/{interface}/{name}")).ok()?.trim().parse().ok()
-}
-
-/// The PCI address of a network interface, or of the device that it is part of.
-fn pci(interface: &str) -> Option<[u32; 4]> {
-    let path = fs::canonicalize(format!("/sys/class/net/{interface}/device")).ok()?;
-    path.iter().rev().find_map(|part| {
-        let numbers = part.to_str()?.split([':', '.']).map(|number| u32::from_str_radix(number, 16).ok());
-        numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
-    })
 }
 
 fn gpu_direct(info: &Info) -> Result<(), &'static str> {
@@ -183,13 +126,13 @@ fn gpu_direct(info: &Info) -> Result<(), &'static str> {
 fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
     let name = info.domain_name();
     Interface {
-        provider: info.provider(),
+        provider: Some(info.provider()),
         capabilities: Info::capabilities(unrestricted.iter().filter(|other| other.domain_name() == name)),
         up: info.is_up(),
-        rate: info.rate().or_else(|| attribute::<u64>(&name, "speed")?.checked_mul(1_000_000)),
-        pci: info.pci().or_else(|| pci(&name)),
+        rate: info.rate().or_else(|| host::rate(&name)),
+        pci: info.pci().or_else(|| host::pci(&name)),
         max_datagram: match address {
-            Address::Socket(Transport::Sock, socket) => Some(datagrams::limit(socket, attribute(&name, "mtu"))),
+            Address::Socket(Transport::Sock, socket) => Some(datagrams::limit(socket, host::mtu(&name))),
             _ => None,
         },
         gpu_direct: gpu_direct(info).map_err(Into::into),

@@ -35,9 +35,8 @@ struct Name {
     format: U32,
     ipv4: U32,
     ipv6: [U64; 2],
-    unit: [u8; 3],
-    /// psm3 reads neither of these in a peer's name. Release 0.1 leaves the first zero, and does not echo.
-    has_gate: u8,
+    unit: [u8; 4],
+    /// Where to knock. psm3 does not read these bytes of a peer's name.
     port: U32,
 }
 
@@ -58,7 +57,7 @@ impl Name {
     }
 
     fn door(&self) -> Option<SocketAddr> {
-        let port = u16::try_from(self.port.get()).ok().filter(|&port| port != 0 && self.has_gate == 1)?;
+        let port = u16::try_from(self.port.get()).ok().filter(|&port| port != 0)?;
         Some((self.ip()?, port).into())
     }
 }
@@ -111,7 +110,7 @@ impl Gate {
         let bound = ours.ip().and_then(|ip| UdpSocket::bind((ip, 0)).ok());
         let socket = bound.filter(|socket| socket.set_nonblocking(true).is_ok());
         let port = socket.as_ref().and_then(|socket| socket.local_addr().ok()).map_or(0, |address| address.port());
-        (ours.has_gate, ours.port) = (1, u32::from(port).into());
+        ours.port = u32::from(port).into();
         *name = ours.as_bytes().into();
         Self { name: ours, socket, epoch: Instant::now(), accounts: HashMap::new(), pings: Vec::new() }
     }
@@ -160,9 +159,6 @@ impl Gate {
             Some(account) if is_met(account) => account,
             _ => return self.has_met(peer) && self.admits(peer, len),
         };
-        if account.name.has_gate != 1 {
-            return true;
-        }
         if account.used - account.echoed >= SLOTS {
             return false;
         }

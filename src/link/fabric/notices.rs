@@ -16,7 +16,7 @@ const MAGIC: [u8; 8] = *b"fcci:rd\x01";
 /// How long a peer with no channels stays in the address vector, so that its last packets can leave.
 const REMEMBERED: Duration = Duration::from_secs(60);
 
-/// What a notice says. Each may safely be repeated, and release 0.1 ignores all but the first three.
+/// What a notice says. Each may safely be repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Say {
     /// Open a channel to mine.

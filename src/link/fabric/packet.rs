@@ -3,11 +3,8 @@
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::{FRAME_OVERHEAD, Header};
+use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE};
 use crate::memory::Span;
-
-/// The longest message that goes as one frame.
-pub(super) const MAX_MESSAGE: usize = 64 << 10;
 
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -41,7 +38,7 @@ impl Id {
 
 /// The size of a packet that holds the largest frame of a link with this chunk.
 pub(super) const fn capacity(chunk: usize) -> usize {
-    PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_MESSAGE { chunk } else { MAX_MESSAGE })
+    PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_FRAME_MESSAGE { chunk } else { MAX_FRAME_MESSAGE })
 }
 
 #[inline(always)]

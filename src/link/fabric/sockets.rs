@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashSet;
-use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
@@ -14,18 +13,18 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 
 use crate::error::{Error, Result};
+use crate::os::forks::PrivateLoan;
+use crate::os::tcp;
 
 /// How far from the likely numbers a connection's socket is looked for, before all are.
 const REACH: RawFd = 1024;
 /// More descriptors than a provider opens at once. They all lie below this many free numbers.
 const FREE_NUMBERS: usize = 64;
-/// The seconds for which the kernel keeps a client that sends nothing from the provider.
-const SILENT_CLIENT: c_int = 600;
 
 /// The listening socket, and where connections' sockets are likely to be.
 #[derive(Default)]
 pub(super) struct Sockets {
-    listener: Option<RawFd>,
+    listener: Option<PrivateLoan>,
     /// Given up to turn a client away when descriptors have run out.
     spare: Option<OwnedFd>,
     last_found: RawFd,
@@ -131,40 +130,47 @@ impl Sockets {
             claim(&[near], |socket| is_named(socket, name) && sockopt::socket_acceptconn(socket) == Ok(true))?;
         // The provider reads a handshake from a blocking socket. Accepted sockets inherit this limit on that wait.
         sockopt::set_socket_timeout(borrow(listener), Timeout::Recv, Some(Duration::from_micros(1))).ok()?;
-        // SAFETY: the option is an int. If it is refused, a silent client costs a descriptor until it leaves.
-        unsafe {
-            let (seconds, len) = (std::ptr::from_ref(&SILENT_CLIENT).cast(), size_of::<c_int>() as libc::socklen_t);
-            libc::setsockopt(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, seconds, len);
-        }
-        Some(Self { listener: Some(listener), spare: placeholder().ok(), last_found: listener, last_closed: listener })
+        tcp::ignore_silent_clients(borrow(listener));
+        // SAFETY: the listener outlives us, and a forked child never calls the provider.
+        let loan = unsafe { PrivateLoan::new(listener) };
+        Some(Self { listener: Some(loan), spare: placeholder().ok(), last_found: listener, last_closed: listener })
     }
 
-    /// Finds a connection's socket. One that is still connecting has no `peer`.
-    pub(super) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: Option<SocketAddr>) -> Option<RawFd> {
-        let is_joined = |socket: BorrowedFd<'_>| peer.is_none() || peer_of(socket) == peer;
-        let near = [near, self.last_found, self.last_closed];
-        self.last_found = claim(&near, |socket| is_named(socket, name) && is_joined(socket))?;
+    /// Keeps a socket that is still connecting from the programs that this process starts.
+    pub(super) fn claim_connecting(&mut self, near: RawFd, name: SocketAddr) {
+        self.find(near, |socket| is_named(socket, name));
+    }
+
+    /// Finds a connection's socket by both its ends. The provider's endpoint must outlive the result.
+    pub(super) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: SocketAddr) -> Option<PrivateLoan> {
+        let socket = self.find(near, |socket| is_named(socket, name) && peer_of(socket) == Some(peer))?;
+        // SAFETY: the provider keeps the socket open for as long as its endpoint, and a forked child never calls it.
+        Some(unsafe { PrivateLoan::new(socket) })
+    }
+
+    fn find(&mut self, near: RawFd, is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
+        self.last_found = claim(&[near, self.last_found, self.last_closed], is_wanted)?;
         Some(self.last_found)
     }
 
-    pub(super) fn closed(&mut self, socket: RawFd) {
-        self.last_closed = socket;
+    pub(super) fn closing(&mut self, socket: PrivateLoan) {
+        self.last_closed = socket.as_fd().as_raw_fd();
     }
 
     /// Hangs up on a client that the provider has no descriptor for, which would keep the listener readable.
     pub(super) fn turn_away(&mut self) {
-        let Some(listener) = self.listener else { return };
+        let Some(listener) = &self.listener else { return };
         self.spare = None;
-        drop(accept_with(borrow(listener), SocketFlags::CLOEXEC));
+        drop(accept_with(listener, SocketFlags::CLOEXEC));
         self.spare = placeholder().ok();
     }
 }
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        // A forked child may have a copy, which would keep the port taken and clients waiting.
-        if let Some(listener) = self.listener {
-            let _ = rustix::net::shutdown(borrow(listener), rustix::net::Shutdown::Both);
+        // A child that has only just been started may have a copy, which would keep the port taken and clients waiting.
+        if let Some(listener) = &self.listener {
+            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
         }
     }
 }

@@ -280,7 +280,7 @@ impl Shm {
                     let board = file
                         .filter(|_| peer.same_user)
                         .and_then(|file| self.peer_boards.open(file, |file| Board::map(file.as_fd())).ok());
-                    peer.bell.board = board.zip(peer.rings.as_ref().and_then(Rings::offered_place));
+                    peer.bell.board = board.zip(peer.rings.as_ref().map(Rings::offered_place));
                     self.owe_board(index);
                     continue;
                 }
@@ -315,12 +315,10 @@ impl Shm {
         self.note_wakeup(index);
     }
 
-    /// A peer gets our board once, if it knows of boards: any other would close the connection on that note. Another
-    /// user could clear the marks of the rest, so it keeps to the socket.
+    /// A peer gets our board once. Another user could clear the marks of the rest, so it keeps to the socket.
     fn owe_board(&mut self, index: usize) {
         let peer = &self.peers[index];
-        let is_owed = peer.same_user && !peer.has_our_board && !self.awaiting_board.contains(&index);
-        if is_owed && peer.rings.as_ref().and_then(Rings::offered_place).is_some() {
+        if peer.same_user && !peer.has_our_board && !self.awaiting_board.contains(&index) {
             self.awaiting_board.push(index);
         }
     }

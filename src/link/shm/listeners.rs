@@ -1,6 +1,6 @@
 //! Where the link listens: at names, at socket files, and for peers of this host beside a network address.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use rustix::io::Errno;
 
@@ -77,10 +77,8 @@ impl Shm {
     }
 }
 
-/// What a listener can be bound to that answers on `socket`, which is this host's.
-fn bindings_of(socket: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+/// The names under which a listener that answers on `socket`, which is this host's, can be found.
+fn bindings_of(socket: SocketAddr) -> [SocketAddr; 2] {
     let socket = host::canonical(socket);
-    let both_families = (socket.is_ipv4() && host::is_dual_stack()).then_some(Ipv6Addr::UNSPECIFIED.into());
-    let wildcards = [host::wildcard(socket.ip())].into_iter().chain(both_families);
-    [socket].into_iter().chain(wildcards.map(move |ip| SocketAddr::new(ip, socket.port())))
+    [socket, SocketAddr::new(host::wildcard(socket.ip()), socket.port())]
 }

@@ -40,7 +40,6 @@ use crate::uri::{Address, Transport};
 const TRAITS: Traits = Traits {
     transport: Transport::Sm,
     chunk: 16 << 10,
-    data_chunk: 16 << 10,
     datagram: None,
     // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out of the
     // cache, and two cores that each copy beat the kernel's one.

@@ -148,8 +148,6 @@ impl Peer {
     pub(super) fn share_file_of(&mut self, plot: &Plot) -> Option<u64> {
         let ((number, file), (count, last)) = (plot.file(), self.arena_files_sent);
         if number != last {
-            // A peer that knows no boards keeps only the first file.
-            self.rings.as_ref()?.offered_place().or((count == 0).then_some(0))?;
             self.bell.socket.send(note::ARENA, Some(file)).ok()?;
             self.arena_files_sent = (count + 1, number);
         }

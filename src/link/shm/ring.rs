@@ -21,7 +21,7 @@ const CONTROL: usize = 4096;
 const MODE: usize = 0;
 const TAIL: usize = 128;
 const HAS_HEAVY: usize = 256;
-/// See [`Rings::offer_board`]. Release 0.1 leaves this word zero.
+/// See [`Rings::offer_board`].
 const BOARD: usize = 384;
 const SIDE: usize = 512;
 const SMALLEST: usize = 128 << 10;
@@ -29,7 +29,7 @@ const SMALLEST: usize = 128 << 10;
 const STREAMING: usize = 512 << 10;
 const LARGEST: usize = 1 << 20;
 /// A record of this kind says that the next one is at the start of the ring.
-const WRAP: u8 = 15;
+const WRAP: u8 = 255;
 /// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line. It is
 /// also the most that is prefetched at once.
 const AHEAD: usize = 1024;
@@ -370,13 +370,13 @@ impl Rings {
         sync::has_heavy() && self.control(self.theirs, HAS_HEAVY).load(Ordering::Relaxed) != 0
     }
 
-    /// Says that we know of [boards](super::board), and which place on ours this ring has.
+    /// Tells the peer which place on our [board](super::board) this ring has.
     pub(super) fn offer_board(&self, place: usize) {
-        self.control(self.ours, BOARD).store(place as u64 + 1, Ordering::Relaxed);
+        self.control(self.ours, BOARD).store(place as u64, Ordering::Relaxed);
     }
 
-    /// Our place on the peer's board, unless it knows of none.
-    pub(super) fn offered_place(&self) -> Option<usize> {
-        (self.control(self.theirs, BOARD).load(Ordering::Relaxed) as usize).checked_sub(1)
+    /// Our place on the peer's board.
+    pub(super) fn offered_place(&self) -> usize {
+        self.control(self.theirs, BOARD).load(Ordering::Relaxed) as usize
     }
 }

@@ -13,14 +13,12 @@ use crate::error::RmaFault;
 use crate::link::{Lent, Moved, Transfer};
 use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
 use crate::protocol::outlet::Outlet;
-use crate::protocol::wire::{Fetch, List, Piece, Range, cost, extra, flag, kind};
+use crate::protocol::wire::{Fetch, List, Piece, cost, flag, kind};
 
 /// The most in one `FETCH` or list, so that acks show the peer's progress through a long write.
 const ACKED_LEN: u64 = 16 << 20;
 /// The most ranges in one list.
 const LIST_LEN: usize = 1024;
-/// A single range up to this long goes with its handle in every frame, which saves the frame of a list.
-const UNLISTED_LEN: u64 = 32 << 10;
 
 /// An RMA as the caller gave it. The two sides have one length, and ours is within its region.
 pub(crate) struct RmaRequest<'a> {
@@ -43,9 +41,7 @@ impl RmaRequest<'_> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
-    Frames {
-        as_lists: bool,
-    },
+    Frames,
     /// The peer copies from the memory that these words name.
     Fetch([u64; 4]),
     /// Our link reaches the memory that these words name.
@@ -121,7 +117,7 @@ impl ActiveRma {
     }
 
     pub(super) fn writes_frames(&self) -> bool {
-        matches!((self.method, self.direction), (Some(Method::Frames { .. }), Direction::Write))
+        matches!((self.method, self.direction), (Some(Method::Frames), Direction::Write))
     }
 
     /// Whether its bytes, if they go as frames, are copied to a GPU after they arrive.
@@ -132,15 +128,13 @@ impl ActiveRma {
     /// `None` while the peer has yet to say how its region can be reached.
     pub(super) fn choose_method(&self, grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Option<Method>, RmaFault> {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
-        // A handle that states no length could fail in a later list, when the first had changed memory.
-        let as_lists = out.takes_lists && !self.remote.is_half() && (is_scattered || self.len > UNLISTED_LEN);
         let suits_link = out.traits.direct.is_some_and(|direct| {
             let shapes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
             shapes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
         });
         if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.is_window() {
-            return Ok(Some(Method::Frames { as_lists }));
+            return Ok(Some(Method::Frames));
         }
         let Some((access, grant)) = grants.look_up(out, self.remote)? else { return Ok(None) };
         if !access.allows(self.direction) {
@@ -151,7 +145,7 @@ impl ActiveRma {
             Some(grant) if grant.fetches && !is_scattered => out.link.lend(out.channel, &self.local).map(Method::Fetch),
             _ => None,
         };
-        Ok(Some(method.unwrap_or(Method::Frames { as_lists })))
+        Ok(Some(method.unwrap_or(Method::Frames)))
     }
 
     /// Hands the link the next frame or transfer. With an `outflow`, a write's bytes come from there.
@@ -162,14 +156,12 @@ impl ActiveRma {
         outflow: Option<&mut Outflow>,
         out: &mut Outlet<'_>,
     ) -> Result<Issued, RmaFault> {
-        let is_sent = match (method, self.direction) {
+        let is_sent = match method {
             _ if *out.allowance == 0 => false,
-            (Method::Direct(words), _) => return self.transfer(words, grants, out),
+            Method::Direct(words) => return self.transfer(words, grants, out),
             _ if !out.tx.fits(cost(0)) => false,
-            (Method::Fetch(words), _) => self.ask_to_fetch(words, out),
-            (Method::Frames { as_lists: false }, Direction::Read) => self.ask_for_range(out),
-            (Method::Frames { as_lists: false }, Direction::Write) => self.write_range(outflow, out)?,
-            _ if self.is_in_mid_list() => self.write_listed(outflow, out)?,
+            Method::Fetch(words) => self.ask_to_fetch(words, out),
+            _ if self.is_in_mid_list() => self.send_data(outflow, out)?,
             _ => self.send_list(out),
         };
         self.has_begun |= is_sent;
@@ -180,11 +172,6 @@ impl ActiveRma {
         })
     }
 
-    fn range(&self) -> Range {
-        let Extent { offset, len } = self.theirs.first();
-        Range { handle: self.remote, offset: offset.into(), left: len.into(), op: self.op.into() }
-    }
-
     fn advance(&mut self, len: u64) {
         self.ours.advance(len);
         self.theirs.advance(len);
@@ -192,51 +179,34 @@ impl ActiveRma {
 
     fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut Outlet<'_>) -> bool {
         let (len, source_offset) = (self.ours.left().min(ACKED_LEN), self.ours.first().offset.into());
-        let fetch = Fetch { range: self.range(), len: len.into(), source: words.map(U64::new), source_offset };
+        let Extent { offset, len: left } = self.theirs.first();
+        let fetch = Fetch {
+            handle: self.remote,
+            offset: offset.into(),
+            left: left.into(),
+            op: self.op.into(),
+            len: len.into(),
+            source: words.map(U64::new),
+            source_offset,
+        };
         out.emit(kind::FETCH, 0, &[fetch.as_bytes().into()], cost(0)).then(|| self.advance(len)).is_some()
     }
 
-    fn ask_for_range(&mut self, out: &mut Outlet<'_>) -> bool {
-        let mut range = self.range();
-        if self.ends_on_gpu() {
-            range.left = range.left.min(REQUEST_LEN.into());
-        }
-        out.emit(kind::READ, 0, &[range.as_bytes().into()], cost(0))
-            .then(|| self.theirs.advance(range.left.get()))
-            .is_some()
-    }
-
-    fn write_range(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
-        let kind = (kind::WRITE, if self.has_begun { 0 } else { flag::FIRST });
-        let limit = self.theirs.first().len.min(out.traits.chunk as u64);
-        let sent = self.send_data(outflow, out, kind, self.range().as_bytes(), limit, |_| cost(0))?;
-        Ok(sent.map(|len| self.advance(len)).is_some())
-    }
-
-    fn write_listed(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
-        let (left, kind) = (self.outstanding(), (kind::EXTRA, extra::WRITTEN));
-        let limit = left.min(out.traits.data_chunk as u64);
-        let sent = self.send_data(outflow, out, kind, &[], limit, |len| if len == left { cost(0) } else { 0 })?;
+    /// Sends the next bytes of a write's list, and returns whether the link took them.
+    fn send_data(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+        let (left, limit) = (self.outstanding(), self.outstanding().min(out.traits.chunk as u64));
+        let mut emit =
+            |lent: Lent<'_>, len| out.emit_data(kind::WRITE_DATA, lent, if len == left { cost(0) } else { 0 });
+        let sent = if let Some(outflow) = outflow {
+            outflow.send(self.op, limit, emit)?
+        } else {
+            let mut parts = Spans::new();
+            let len =
+                self.local.gather(up_to(self.ours.iter(), limit), &mut parts).ok_or(RmaFault::Deregistered)? as u64;
+            emit(Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() }, len)
+                .then_some(len)
+        };
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
-    }
-
-    /// Sends a frame that ends in up to `limit` of our next bytes, and gives their number if the link took it.
-    fn send_data(
-        &self,
-        outflow: Option<&mut Outflow>,
-        out: &mut Outlet<'_>,
-        kind: (u8, u8),
-        front: &[u8],
-        limit: u64,
-        cost_of: impl Fn(u64) -> u32,
-    ) -> Result<Option<u64>, RmaFault> {
-        if let Some(outflow) = outflow.filter(|_| limit != 0) {
-            return outflow.send(self.op, limit, |lent, len| out.emit_lent(kind, front, lent, cost_of(len)));
-        }
-        let mut parts = Spans::new();
-        let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts).ok_or(RmaFault::Deregistered)? as u64;
-        let lent = Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() };
-        Ok(out.emit_lent(kind, front, lent, cost_of(len)).then_some(len))
     }
 
     fn send_list(&mut self, out: &mut Outlet<'_>) -> bool {
@@ -247,13 +217,15 @@ impl ActiveRma {
         let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();
         let flags =
             if self.has_begun { 0 } else { flag::FIRST } | if len == self.theirs.left() { flag::LAST } else { 0 };
-        let list = List { handle: self.remote, op: self.op.into(), flags };
+        let first = self.theirs.first();
+        let list =
+            List { handle: self.remote, op: self.op.into(), least_len: first.offset.saturating_add(first.len).into() };
         let (kind, cost) = match self.direction {
-            Direction::Write => (extra::WRITE_LIST, 0),
-            Direction::Read => (extra::READ_LIST, cost(size_of::<List>() + size_of_val(&pieces[..]))),
+            Direction::Write => (kind::WRITE, if len == 0 { cost(0) } else { 0 }),
+            Direction::Read => (kind::READ, cost(size_of::<List>() + size_of_val(&pieces[..]))),
         };
         let body = [list.as_bytes().into(), pieces.as_bytes().into()];
-        out.emit(kind::EXTRA, kind, &body, cost).then(|| self.theirs.advance(len)).is_some()
+        out.emit(kind, flags, &body, cost).then(|| self.theirs.advance(len)).is_some()
     }
 
     fn transfer(&mut self, words: [u64; 4], grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Issued, RmaFault> {

@@ -21,9 +21,9 @@ pub struct RemoteHandle(pub(in crate::protocol) RawHandle);
 pub(in crate::protocol) struct RawHandle {
     version: u8,
     allocated: u8,
-    /// Only a hint, which saves asking for a grant. Release 0.1 asks, and is told to use frames.
+    /// Only a hint, which saves asking for a grant.
     window: u8,
-    /// Also a hint, which has a writer keep to the pace of the owner's copies. Release 0.1 ignores it.
+    /// Also a hint, which has a writer keep to the pace of the owner's copies.
     on_gpu: u8,
     slot: U32,
     secret: U64,

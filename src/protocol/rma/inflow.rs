@@ -9,8 +9,7 @@ use crate::memory::{Caching, Extent, MAX_PARTS, Memory, Place, Span};
 /// How many of its batches may have pinned buffers.
 const PINNED_SHARE: usize = 16;
 /// A link cannot be told to stop reading, so bytes are refused once this much waits for the GPU. A peer that keeps to
-/// [`IN_FLIGHT`](super::staging::IN_FLIGHT) needs far less. Release 0.1 knows nothing of that, and gets here if the GPU
-/// is slower than the link.
+/// [`IN_FLIGHT`](super::staging::IN_FLIGHT) needs far less.
 const MAX_FOOTPRINT: u64 = 128 << 20;
 
 struct Sent {

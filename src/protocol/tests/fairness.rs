@@ -1,16 +1,14 @@
 //! Connections take turns, in both directions and with peers of either version.
 
-use super::{VERSION_PAIRS, pair_speaking};
+use super::pair_on;
 use crate::error::Error;
 use crate::protocol::turns::TURN;
 use crate::protocol::{Attribute, Event, General, Id, Notice, Report};
 use crate::testing::sim::{Nature, Pair};
 
 fn each_pair(test: impl Fn(Pair)) {
-    for newest in VERSION_PAIRS {
-        for (seed, room) in [(1, 8), (2, 100), (3, 1000)] {
-            test(pair_speaking(newest, Nature { seed, room, ..Nature::default() }));
-        }
+    for (seed, room) in [(1, 8), (2, 100), (3, 1000)] {
+        test(pair_on(Nature { seed, room, ..Nature::default() }));
     }
 }
 

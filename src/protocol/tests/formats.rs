@@ -1,4 +1,6 @@
-//! The bytes of each version, which other builds rely on, and the choice of a version.
+//! The bytes of the protocol, which other builds rely on, and the refusal of other versions.
+
+use std::time::Duration;
 
 use super::{Seen, events, pair, pair_with};
 use crate::error::{DisconnectReason, Error};
@@ -33,14 +35,14 @@ fn a_handle_has_the_bytes_of_version_1() {
 }
 
 #[test]
-fn hello_welcome_and_message_have_the_bytes_of_version_1() {
-    let mut pair =
-        pair_with(|side, settings| (settings.max_message, settings.versions) = ([0x4000, 0x1234][side], (1, 1)));
+fn hello_welcome_and_message_have_the_bytes_of_version_3() {
+    let mut pair = pair_with(|side, settings| settings.max_message = [0x4000, 0x1234][side]);
     let id = pair.connect(0, b"hi", Attribute::ReliableUnordered, 0).unwrap();
     let hello = [
-        &[0x03, 0xa0, 0x01, 0, 0, 0, 0, 0][..], // kind 3, 26 bytes, ack 0
+        &[0x03, 0xe0, 0x01, 0, 0, 0, 0, 0][..], // kind 3, 30 bytes, ack 0
         b"FBCI",
-        &[1, 0, 1, 0],    // oldest and newest version
+        &[3, 0, 3, 0],    // oldest and newest version
+        &[0, 0, 0, 0],    // features
         &[0, 0x40, 0, 0], // largest message
         &[0, 0, 4, 0],    // window
         &[1, 6],          // attribute, length of the URI
@@ -52,10 +54,12 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
     let theirs = pair.request(1);
     pair.sides[1].accept(theirs, 0);
     let welcome = [
-        &[0x04, 0xa0, 0, 0, 0, 0, 0, 0][..], // kind 4, 10 bytes, ack 0
-        &[1, 0],                             // version
-        &[0x34, 0x12, 0, 0],                 // largest message
-        &[0, 0, 4, 0],                       // window
+        &[0x04, 0x40, 0x01, 0, 0, 0, 0, 0][..], // kind 4, 20 bytes, ack 0
+        b"FBCI",
+        &[3, 0, 3, 0],       // oldest and newest version
+        &[0, 0, 0, 0],       // features
+        &[0x34, 0x12, 0, 0], // largest message
+        &[0, 0, 4, 0],       // window
     ];
     assert_eq!(wire(&pair, 0), welcome.concat());
 
@@ -68,62 +72,48 @@ fn hello_welcome_and_message_have_the_bytes_of_version_1() {
     assert_eq!(wire(&pair, 0), b"\x01\x50\0\0\x84\0\0\0pong!");
 }
 
-#[test]
-fn version_2_puts_its_features_in_the_place_of_the_handshakes_acks() {
+/// Side 0 has sent its `HELLO`, in which `change` has been made.
+fn connect_with(change: impl FnOnce(&mut [u8])) -> Pair {
     let mut pair = pair();
     pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
-    assert_eq!(wire(&pair, 1)[4..16], *b"\x0f\0\0\0FBCI\x01\0\x02\0");
-    pair.settle();
-    events(&mut pair, 1);
-    assert_eq!(wire(&pair, 0)[4..10], [15, 0, 0, 0, 2, 0]);
-}
-
-fn connect_with_versions(versions: [(u16, u16); 2]) -> Pair {
-    let mut pair = pair_with(|side, settings| settings.versions = versions[side]);
-    pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
-    pair.settle();
+    pair.inbox(0, 1, |inbox| change(&mut inbox[0].1));
     pair
 }
 
 #[test]
-fn overlapping_ranges_agree_on_the_newest_common_version() {
-    for (versions, common) in
-        [([(1, 3), (2, 5)], 3), ([(2, 5), (1, 3)], 3), ([(1, 9), (4, 4)], 4), ([(1, 2), (2, 3)], 2)]
-    {
-        let mut pair = connect_with_versions(versions);
-        assert_eq!(events(&mut pair, 1), [Seen::Request, Seen::Accept(Ok(()))]);
-        pair.settle();
-        assert_eq!(events(&mut pair, 0), [Seen::Connect(Ok(()))]);
-        assert_eq!(pair.sides.each_ref().map(|side| side.core.conns[0].life.version), [common; 2]);
-    }
-}
-
-#[test]
-fn a_refusal_names_both_ranges_and_never_reaches_the_listening_program() {
-    for [ours, theirs] in [[(1, 2), (3, 4)], [(3, 4), (1, 2)]] {
-        let mut pair = connect_with_versions([ours, theirs]);
-        let error = Error::Incompatible { ours: ours.0..=ours.1, theirs: theirs.0..=theirs.1 };
-        assert!(["1..=2", "3..=4"].iter().all(|range| error.to_string().contains(range)), "{error}");
-        assert_eq!(events(&mut pair, 0), [Seen::Connect(Err(error))]);
-        assert_eq!(events(&mut pair, 1), []);
-        pair.assert_empty();
-    }
-}
-
-#[test]
-fn a_welcome_with_a_version_never_offered_fails_the_connect() {
-    let mut pair = connect_with_versions([(1, 1), (1, 1)]);
-    events(&mut pair, 1);
-    pair.inbox(0, 0, |inbox| inbox[0].1[0] = 2);
+fn a_peer_that_also_speaks_later_versions_or_has_unknown_features_connects() {
+    let mut pair = connect_with(|hello| (hello[6], hello[8]) = (9, 0xff));
     pair.settle();
-    let [Seen::Connect(Err(error))] = &events(&mut pair, 0)[..] else { panic!("the connect did not fail") };
-    assert!(error.to_string().contains("a version that we never offered"), "{error}");
+    assert_eq!(events(&mut pair, 1), [Seen::Request, Seen::Accept(Ok(()))]);
+    pair.settle();
+    assert_eq!(events(&mut pair, 0), [Seen::Connect(Ok(()))]);
+}
+
+#[test]
+fn a_client_of_other_versions_is_told_ours_and_never_reaches_the_listening_program() {
+    for (oldest, newest) in [(1, 2), (4, 5)] {
+        let mut pair = connect_with(|hello| (hello[4], hello[6]) = (oldest, newest));
+        pair.wait(1, Duration::ZERO);
+        assert_eq!(wire(&pair, 0), b"\x15\x80\0\0\0\0\0\0FBCI\x03\0\x03\0");
+        assert_eq!(events(&mut pair, 1), []);
+    }
+}
+
+#[test]
+fn any_answer_of_other_versions_fails_the_connect_and_names_both_ranges() {
+    for (kind, theirs) in [(0x15, 1..=2), (0x35, 1..=2), (0x15, 4..=5), (4, 4..=4)] {
+        let mut pair = connect_with(|_| ());
+        let versions = [*b"FB", *b"CI", u16::to_le_bytes(*theirs.start()), theirs.end().to_le_bytes()].concat();
+        pair.inbox(0, 0, |inbox| inbox.push_back((Header::new(kind, 0, 8, 0), versions)));
+        pair.wait(0, Duration::ZERO);
+        assert_eq!(events(&mut pair, 0), [Seen::Connect(Err(Error::Incompatible { ours: 3..=3, theirs }))]);
+    }
 }
 
 #[test]
 fn a_bad_frame_closes_only_its_own_connection() {
     // An ack of nothing, a second HELLO, a message over the limit, a short WRITE, a GRANT that nobody asked for.
-    for (kind, len, ack) in [(2, 0, 1), (3, 30, 0), (1, 16_385, 0), (8, 55, 0), (13, 65, 0)] {
+    for (kind, len, ack) in [(2, 0, 1), (3, 30, 0), (1, 16_385, 0), (8, 47, 0), (13, 65, 0)] {
         let mut pair = pair();
         pair.open(Attribute::ReliableOrdered);
         let [other, _] = pair.open(Attribute::ReliableOrdered);

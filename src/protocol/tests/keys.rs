@@ -43,14 +43,14 @@ fn recording() -> [Vec<Frame>; 2] {
 }
 
 #[test]
-fn the_exchange_has_the_bytes_of_version_2() {
+fn the_exchange_has_the_bytes_of_version_4() {
     let [client, server] = recording();
     let shapes = |frames: &[Frame]| frames.iter().map(|(head, _)| (head.kind(), head.flags())).collect::<Vec<_>>();
     assert_eq!((shapes(&client), shapes(&server)), (vec![(3, 1), (3, 2), (3, 0)], vec![(4, 1), (4, 2), (4, 0)]));
-    assert_eq!(client[0].1[..8], *b"FBCI\x02\0\x02\0");
-    let nonces = Nonces { client: client[0].1[8..].try_into().unwrap(), server: server[0].1[..].try_into().unwrap() };
-    assert_eq!(client[1].1, key().prove(Role::Client, &nonces));
-    assert_eq!(server[1].1, key().prove(Role::Server, &nonces));
+    assert!(client.iter().chain(&server).all(|(_, body)| body.starts_with(b"FBCI\x03\0\x03\0")));
+    let nonces = Nonces { client: client[0].1[8..].try_into().unwrap(), server: server[0].1[8..].try_into().unwrap() };
+    assert_eq!(client[1].1[8..], key().prove(Role::Client, &nonces));
+    assert_eq!(server[1].1[8..], key().prove(Role::Server, &nonces));
     assert!(client[2].1.ends_with(b"payload"));
 }
 
@@ -99,8 +99,8 @@ fn a_client_that_falls_silent_is_dropped_after_five_seconds() {
 #[test]
 fn a_refused_client_that_stays_is_dropped_after_five_seconds_whatever_the_linger() {
     let [recorded, _] = recording();
-    let of_version_3 = (recorded[0].0, [b"FBCI\x03\0\x03\0", &recorded[0].1[8..]].concat());
-    for frames in [&recorded[..2], &recorded[2..], &[of_version_3]] {
+    let of_version_4 = (recorded[0].0, [b"FBCI\x04\0\x04\0", &recorded[0].1[8..]].concat());
+    for frames in [&recorded[..2], &recorded[2..], &[of_version_4]] {
         let settings = Settings { key: Some(key()), linger: Duration::MAX, ..Settings::default() };
         // As on a network, where a close waits for the peer's.
         let mut pair = Pair::new(Nature { outlasts_close: false, ..Nature::default() }, [settings.clone(), settings]);

@@ -9,7 +9,7 @@ use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
 use crate::protocol::state::find;
-use crate::protocol::wire::{Granted, List, Piece, extra, flag, kind};
+use crate::protocol::wire::{Granted, List, Piece, flag, kind};
 use crate::protocol::{Attribute, Id, Report, RmaRequest};
 use crate::testing::sim::{Buffer, Nature, Pair, Reach};
 
@@ -53,8 +53,8 @@ fn a_direct_transfer_that_keeps_moving_never_times_out() {
 
 #[test]
 fn a_message_behind_the_peers_long_read_does_not_time_out() {
-    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 1 << 20);
-    start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 1 << 20, 1);
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 16 << 20);
+    start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 16 << 20, 1);
     while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().rx.replies.is_empty() {
         let _ = (pair.tick(0), pair.tick(1));
     }
@@ -80,7 +80,7 @@ fn a_grant_for_another_handle_closes_the_connection() {
     let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
     let route = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().route;
     let header = Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
-    assert!(pair.sides[1].links.send(route, header, &[granted.as_bytes().into()]));
+    assert!(pair.sides[1].links.send_now(route, header, &[granted.as_bytes().into()]));
     pair.wait(0, Duration::ZERO);
     pair.wait(0, Duration::ZERO);
     let expected = [Seen::Send(1, Err(Error::Disconnected)), Seen::Disconnected(DisconnectReason::Protocol)];
@@ -89,9 +89,9 @@ fn a_grant_for_another_handle_closes_the_connection() {
 
 #[test]
 fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
-    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 1000);
+    let (mut pair, ids, [ours, theirs]) = open(Reach::Frames, 20_000);
     pair.sides[1].deregister(theirs.handle);
-    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 1000, 1);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 20_000, 1);
     let late = pair.inbox(0, 1, |inbox| inbox.split_off(1));
     pair.settle();
     assert_eq!((late.len(), events(&mut pair, 0)), (4, vec![]));
@@ -103,12 +103,12 @@ fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
 #[test]
 fn lists_whose_bytes_never_come_pile_up_no_refusals() {
     let (mut pair, ids, [unknown, _]) = open(Reach::Frames, 8);
-    let list = List { handle: unknown.handle.0, op: 0.into(), flags: flag::FIRST };
+    let list = List { handle: unknown.handle.0, op: 0.into(), least_len: 8.into() };
     let body = [list.as_bytes(), Piece { offset: 0.into(), len: 8.into() }.as_bytes()].concat();
     let target = &mut pair.sides[1].core;
     let ack = find(&mut target.conns, ids[1]).unwrap().tx.acked;
     for _ in 0..1000 {
-        target.frame(ids[1].token(), Header::new(kind::EXTRA, extra::WRITE_LIST, body.len(), ack), body[..].into());
+        target.frame(ids[1].token(), Header::new(kind::WRITE, flag::FIRST, body.len(), ack), body[..].into());
     }
     assert_eq!(find(&mut target.conns, ids[1]).unwrap().rx.replies.len(), 0);
     assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);

@@ -1,5 +1,6 @@
 //! The protocol on the simulated link.
 
+mod batching;
 mod fairness;
 mod formats;
 mod keys;
@@ -32,11 +33,8 @@ fn pair_with(change: impl Fn(usize, &mut Settings)) -> Pair {
     Pair::new(Nature::default(), settings)
 }
 
-/// The newest version that each side speaks, in every combination.
-const VERSION_PAIRS: [[u16; 2]; 4] = [[2, 2], [1, 2], [2, 1], [1, 1]];
-
-fn pair_speaking(newest: [u16; 2], nature: Nature) -> Pair {
-    Pair::new(nature, newest.map(|newest| Settings { versions: (1, newest), ..Settings::default() }))
+fn pair_on(nature: Nature) -> Pair {
+    Pair::new(nature, Default::default())
 }
 
 fn pair() -> Pair {

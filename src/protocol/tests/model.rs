@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
+use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{
     Attribute, Event, General, Id, MAX_MESSAGE, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
 };
@@ -402,6 +403,8 @@ impl Model {
     /// Runs both programs, with the clock stopped, until there are no more events.
     fn drain(&mut self) {
         loop {
+            self.pair.settle();
+            self.pair.now += ACK_DELAY;
             self.pair.settle();
             self.redeem();
             let lanes = self.lanes.len();

@@ -1,8 +1,8 @@
-//! Pauses and unread messages, against the clock and with peers of either version.
+//! Pauses and unread messages, against the clock.
 
 use std::time::Duration;
 
-use super::{Seen, VERSION_PAIRS, events, pair_speaking};
+use super::{Seen, events, pair_on};
 use crate::error::{DisconnectReason, Error};
 use crate::protocol::wire::WINDOW;
 use crate::protocol::{Attribute, Id, Notice, Read, Report};
@@ -13,8 +13,8 @@ const LEN: usize = 10_000;
 const COUNT: u8 = 100;
 
 /// Side 0 has sent all that it can to side 1, which has `held` it back.
-fn held_back(newest: [u16; 2], seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
-    let mut pair = pair_speaking(newest, Nature { seed, ..Nature::default() });
+fn held_back(seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
+    let mut pair = pair_on(Nature { seed, ..Nature::default() });
     let ids = pair.open(Attribute::ReliableOrdered);
     held(&mut pair, ids[1]);
     (0..COUNT).for_each(|byte| pair.send(0, ids[0], &[byte; LEN], Report::silent(byte.into())).unwrap());
@@ -54,23 +54,19 @@ fn has_timed_out(pair: &mut Pair) -> bool {
 }
 
 #[test]
-fn a_pause_stops_the_send_timeout_only_if_both_sides_speak_version_2() {
-    for (newest, seed) in VERSION_PAIRS.into_iter().flat_map(|newest| (0..8).map(move |seed| (newest, seed))) {
-        let (mut pair, ids) = held_back(newest, seed, pause);
-        run(&mut pair, if newest == [2, 2] { 300 } else { 29 });
+fn a_pause_stops_the_send_timeout() {
+    for seed in 0..8 {
+        let (mut pair, ids) = held_back(seed, pause);
+        run(&mut pair, 300);
         assert_eq!([events(&mut pair, 0), events(&mut pair, 1)], [[], []]);
         pair.sides[1].set_paused(ids[1], false);
         assert_all_arrive(&mut pair);
-
-        let (mut pair, _) = held_back(newest, seed, pause);
-        run(&mut pair, 31);
-        assert_eq!(has_timed_out(&mut pair), newest != [2, 2]);
     }
 }
 
 #[test]
 fn a_paused_sender_times_out_once_the_receiver_stands_still() {
-    let (mut pair, _) = held_back([2, 2], 0, pause);
+    let (mut pair, _) = held_back(0, pause);
     run(&mut pair, 100);
     pair.wait(0, Duration::from_secs(30));
     assert!(has_timed_out(&mut pair));
@@ -78,7 +74,7 @@ fn a_paused_sender_times_out_once_the_receiver_stands_still() {
 
 #[test]
 fn unread_messages_run_the_send_timeout_except_during_a_pause() {
-    let (mut pair, ids) = held_back([2, 2], 0, leave_unread);
+    let (mut pair, ids) = held_back(0, leave_unread);
     run(&mut pair, 20);
     pause(&mut pair, ids[1]);
     run(&mut pair, 100);
@@ -91,34 +87,30 @@ fn unread_messages_run_the_send_timeout_except_during_a_pause() {
 
 #[test]
 fn a_slow_reader_keeps_the_send_timeout_from_firing() {
-    for newest in VERSION_PAIRS {
-        let (mut pair, ids) = held_back(newest, 0, leave_unread);
-        for byte in 0..COUNT {
-            assert!(matches!(pair.sides[1].read(ids[1]), Some(Read::Message(slot)) if slot.bytes()[0] == byte));
-            run(&mut pair, 20);
-        }
-        assert_eq!(events(&mut pair, 0), []);
+    let (mut pair, ids) = held_back(0, leave_unread);
+    for byte in 0..COUNT {
+        assert!(matches!(pair.sides[1].read(ids[1]), Some(Read::Message(slot)) if slot.bytes()[0] == byte));
+        run(&mut pair, 20);
     }
+    assert_eq!(events(&mut pair, 0), []);
 }
 
 #[test]
 fn a_close_that_a_pause_outlasts_is_cut_short() {
-    for newest in VERSION_PAIRS {
-        let (mut pair, ids) = held_back(newest, 0, pause);
-        pair.sides[0].disconnect(ids[0]);
-        run(&mut pair, 3);
-        assert_eq!(pair.sides[0].counters().connections_cut_short, 1);
-        pair.sides[1].set_paused(ids[1], false);
-        assert_eq!(events(&mut pair, 1).last(), Some(&Seen::Disconnected(DisconnectReason::CutShort)));
-        pair.settle();
-        pair.assert_empty();
-    }
+    let (mut pair, ids) = held_back(0, pause);
+    pair.sides[0].disconnect(ids[0]);
+    run(&mut pair, 3);
+    assert_eq!(pair.sides[0].counters().connections_cut_short, 1);
+    pair.sides[1].set_paused(ids[1], false);
+    assert_eq!(events(&mut pair, 1).last(), Some(&Seen::Disconnected(DisconnectReason::CutShort)));
+    pair.settle();
+    pair.assert_empty();
 }
 
 #[test]
 fn a_program_that_paused_until_writable_gets_that_event_when_the_connection_ends() {
     for pauses_before_the_end in [true, false] {
-        let (mut pair, ids) = held_back([2, 2], 0, pause);
+        let (mut pair, ids) = held_back(0, pause);
         pair.sides[0].set_paused(ids[0], true);
         pair.sides[1].set_paused(ids[1], pauses_before_the_end);
         pair.sides[1].set_queue_limit(ids[1], Some(0)).unwrap();

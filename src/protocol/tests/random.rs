@@ -19,15 +19,14 @@ fn nature() -> impl Strategy<Value = Nature> {
 
 fn settings() -> impl Strategy<Value = Settings> {
     let budgets = (select(vec![2, 12, 1000]), select(vec![2 * MAX_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
-    let versions = select(vec![(1, 2), (1, 2), (1, 1)]);
-    (budgets, any::<bool>(), versions).prop_map(|(budgets, keepalive, versions)| {
+    (budgets, any::<bool>(), any::<bool>()).prop_map(|(budgets, keepalive, delays_acks)| {
         let (max_operations, max_queued_bytes, receive_budget) = budgets;
         let mut settings = Settings {
             max_message: MAX_MESSAGE,
             max_operations,
             max_queued_bytes,
             receive_budget,
-            versions,
+            delays_acks,
             ..Settings::default()
         };
         settings.limits.keepalive = keepalive.then_some(Duration::from_secs(3));
@@ -111,8 +110,7 @@ fn long_runs(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Run> 
     let calls = prop_oneof![5 => others, 1 => long.prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome })];
     (runs(calls), select(vec![1, 2, 5, 1000])).prop_map(|(mut run, room)| {
         for settings in &mut run.1 {
-            (settings.versions, settings.max_message, settings.max_receive_bytes) =
-                ((1, 2), LONGEST, Some(room * LONGEST));
+            (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(room * LONGEST));
         }
         run
     })

@@ -1,6 +1,5 @@
 //! Finds a peer that was given by name, trying its addresses in turn.
 
-use super::super::attempts::{self, Attempts};
 use super::super::names::Form;
 use super::super::packet::Id;
 use super::super::raw::{self};
@@ -9,6 +8,7 @@ use super::super::watch::TICK;
 use super::super::{sockets, wrong_family};
 use super::Connectionless;
 use crate::error::Result;
+use crate::link::attempts::{self, Attempts};
 use crate::link::{Cause, Token};
 use std::net::SocketAddr;
 use std::time::Instant;

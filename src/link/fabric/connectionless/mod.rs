@@ -10,7 +10,6 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::attempts::{self, Attempts};
 use super::buffers::Buffers;
 use super::gate::Gate;
 use super::ledger::Ledger;
@@ -26,7 +25,8 @@ use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
 use super::watch::{BEAT, TICK, Watch};
 use super::{Usage, devices, listen_error, sockets, wrong_peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, Grant, Header, Link, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::link::attempts::{self, Attempts};
+use crate::link::{Cause, Channel, Grant, Header, Link, MAX_FRAME_MESSAGE, Moved, Rest, Sink, Token, Traits, Transfer};
 use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
@@ -36,8 +36,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 
 const TRAITS: Traits = Traits {
     transport: Transport::Ofi,
-    chunk: packet::MAX_MESSAGE,
-    data_chunk: packet::MAX_MESSAGE,
+    chunk: MAX_FRAME_MESSAGE,
     datagram: None,
     direct: None,
     outlasts_close: false,
@@ -274,6 +273,18 @@ impl Link for Connectionless {
     #[inline]
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
         self.streams.send(channel.index(), header, body)
+    }
+
+    fn push(&mut self, channel: Channel) {
+        self.streams.push(channel.index());
+    }
+
+    fn flush(&mut self) {
+        self.streams.flush_all();
+    }
+
+    fn holding(&self) -> usize {
+        self.streams.holding()
     }
 
     fn close(&mut self, channel: Channel) {

@@ -12,13 +12,10 @@ use super::buffers::{Buffer, Buffers};
 use super::gate::Gate;
 use super::ledger::Ledger;
 use super::packet::Id;
-use super::pipes::Pipes;
 use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
 use crate::link::{Cause, Rest, Sink, Token};
 
-/// A burst on this many channels is wide. Reading its acks takes many polls, so it lasts until one finds nothing.
-const WIDE: u32 = 8;
 /// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
 const LAST_FRAMES: Duration = Duration::from_secs(1);
 /// How soon a packet that the provider refused is offered again.
@@ -50,12 +47,6 @@ pub(super) struct Stream {
     pub(super) refused: bool,
     /// The packet being filled, and its length.
     open: Option<(Buffer, usize)>,
-    /// The burst in which it last sent a frame at once.
-    burst: u64,
-    /// The spell in which its last packet was one of several that were held, if that had more than one frame.
-    rotating_in: u64,
-    /// The frames in the packet being filled.
-    frames: u32,
     listed: bool,
     under_way: u32,
     /// The packets injected since the last that will be reported, and since the last that has been.
@@ -78,8 +69,6 @@ pub(super) struct Streams {
     // The channels' endpoints close before the buffers go.
     pub(super) table: Slab<Stream>,
     pub(super) buffers: Buffers,
-    /// The sockets of the channels that have left the provider, if any may.
-    pub(super) pipes: Option<Pipes>,
     pub(super) ledger: Ledger,
     /// What a packet must pass, on psm3.
     pub(super) gate: Option<Gate>,
@@ -93,21 +82,8 @@ pub(super) struct Streams {
     broken: Vec<Id>,
     /// The sum of the channels' `under_way`.
     under_way: usize,
-    /// Counts the bursts of sends. In each, a channel's first frame leaves at once, and its others are held to share
-    /// packets. So a lone send and a fan-out never wait, and sends that rotate over channels still go together.
-    burst: u64,
-    /// The channels that have sent in this burst.
-    width: u32,
-    /// Counts the spells, which are runs of bursts less than the longest hold apart. While streams rotate over channels,
-    /// even their first frames are held: each would get an ack of its own, and so cut the sender's window into ever
-    /// smaller pieces.
-    spell: u64,
-    /// The sends since the clock was read.
-    untimed: u32,
-    /// When the latest send returned, and when `held` was last empty.
-    last_send: Instant,
-    held_since: Instant,
-    sent_since_poll: bool,
+    /// The provider has refused one of the held packets.
+    has_refused: bool,
     /// A channel has sent or received a packet since this was cleared.
     pub(super) had_traffic: bool,
     packets_read: usize,
@@ -120,7 +96,6 @@ impl Streams {
             table: Slab::new(),
             inject: buffers.domain().info().inject_size(),
             buffers,
-            pipes: None,
             ledger,
             gate: None,
             starved: VecDeque::new(),
@@ -128,13 +103,7 @@ impl Streams {
             unblocked: Vec::new(),
             broken: Vec::new(),
             under_way: 0,
-            burst: 1,
-            width: 0,
-            spell: 1,
-            untimed: 0,
-            last_send: Instant::now(),
-            held_since: Instant::now(),
-            sent_since_poll: false,
+            has_refused: false,
             had_traffic: false,
             packets_read: 0,
             failed: false,
@@ -162,9 +131,6 @@ impl Streams {
             blocked: false,
             refused: false,
             open: None,
-            burst: 0,
-            rotating_in: 0,
-            frames: 0,
             listed: false,
             under_way: 0,
             injected: 0,
@@ -194,7 +160,6 @@ impl Streams {
     /// Sends what a channel holds, if it can, and frees it.
     pub(super) fn remove(&mut self, index: usize) -> Stream {
         self.flush(index);
-        self.pipes.iter_mut().for_each(|pipes| pipes.remove(index));
         let mut stream = self.table.remove(index);
         self.under_way -= stream.under_way as usize;
         self.ledger.refund(stream.under_way as usize);
@@ -225,9 +190,8 @@ impl Streams {
         !self.held.is_empty() || self.under_way > 0
     }
 
-    /// Whether the provider has any channel.
-    pub(super) fn needs_provider(&self) -> bool {
-        self.table.len() > self.pipes.as_ref().map_or(0, Pipes::len)
+    pub(super) fn holding(&self) -> usize {
+        self.held.len()
     }
 
     pub(super) fn has_broken(&self) -> bool {
@@ -255,18 +219,12 @@ impl Streams {
     /// Reports a channel closed, unless it has been.
     pub(super) fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
         let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
-        self.pipes.iter_mut().for_each(|pipes| pipes.remove(id.index() as usize));
         stream.early.clear();
         match std::mem::replace(&mut stream.state, State::Ended) {
             State::Ended => {}
             State::Broken(first, _) => sink.closed(stream.token, first),
             State::Opening | State::Up => sink.closed(stream.token, cause),
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn has_pipe(&self, index: usize) -> bool {
-        self.pipes.as_ref().is_some_and(|pipes| pipes.get(index).is_some())
     }
 
     #[cold]
@@ -278,17 +236,11 @@ impl Streams {
 
     /// The channels' part of [`Link::tend`](crate::link::Link::tend).
     pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
-        let now = Instant::now();
-        if self.width >= WIDE && self.burst_goes_on(now) {
-            self.flush_overdue(now);
-        } else {
-            self.flush_all();
-        }
+        self.flush_all();
         self.buffers.replenish();
         if !self.ledger.is_full() {
             self.unblocked.extend(self.starved.drain(..));
         }
-        self.pipes.iter_mut().for_each(Pipes::look_at_all_next);
         self.report_room(sink)
     }
 
@@ -296,16 +248,9 @@ impl Streams {
     /// come back.
     pub(super) fn arm(&mut self) -> Rest {
         self.flush_all();
-        self.end_burst();
-        self.arm_queue()
-    }
-
-    /// Readies the queue's descriptor, and leaves a burst of sends undisturbed.
-    pub(super) fn arm_queue(&mut self) -> Rest {
         self.buffers.trim();
         let completions = self.buffers.completions();
-        let waiting = completions.descriptor().is_some() && completions.arm().is_err()
-            || self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty());
+        let waiting = completions.descriptor().is_some() && completions.arm().is_err();
         // Arming makes progress, so it may have begun more packets.
         let busy = self.buffers.replenish() || waiting || !self.unblocked.is_empty() || !self.broken.is_empty();
         match () {

@@ -1,10 +1,9 @@
-//! Polls the provider and the pipes, and reports each packet's frames in their turn.
+//! Polls the provider, and reports each packet's frames in their turn.
 
 use super::super::buffers::{Buffer, Done};
 use super::super::packet::{self, Id, PREFIX, Prefix};
-use super::super::pipes::News;
 use super::super::raw::NO_PEER;
-use super::{Extras, State, Stream, Streams, WIDE};
+use super::{Extras, State, Stream, Streams};
 use crate::link::{Cause, Sink};
 use std::time::Instant;
 use zerocopy::FromBytes;
@@ -24,48 +23,11 @@ impl Streams {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(in crate::link::fabric) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        if self.width >= WIDE && self.burst_goes_on(Instant::now()) {
-            return self.poll_in_wide_burst(sink, extras);
-        } else if !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
+        if self.has_refused {
             self.flush_all();
-            self.end_burst();
-        } else if !self.held.is_empty() {
-            self.flush_overdue(Instant::now());
         }
-        self.report_news(sink, extras)
-    }
-
-    #[inline]
-    fn report_news(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         let room = !self.unblocked.is_empty() && self.report_room(sink);
-        let piped = self.pipes.as_mut().is_some_and(|pipes| pipes.len() != 0 && pipes.poll(sink));
-        let news = self.pipes.as_ref().is_some_and(|pipes| !pipes.news.is_empty()) && self.report_pipes(sink);
-        self.needs_provider() && self.read(sink, extras) || room || piped || news
-    }
-
-    #[inline(never)]
-    fn report_pipes(&mut self, sink: &mut dyn Sink) -> bool {
-        while let Some((index, news)) = self.pipes.as_mut().and_then(|pipes| pipes.news.pop()) {
-            let stream = &mut self.table[index as usize];
-            match (stream.id, news) {
-                (_, News::Room) => _ = stream.unblock(sink),
-                (id, News::Ended(cause)) => self.end(id, cause, sink),
-            }
-        }
-        true
-    }
-
-    fn poll_in_wide_burst(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
-        let happened = self.report_news(sink, extras);
-        // The time that this took is no gap in the burst.
-        self.last_send = Instant::now();
-        if !happened && !sink.is_busy() && !std::mem::take(&mut self.sent_since_poll) {
-            self.flush_all();
-            self.end_burst();
-        } else {
-            self.flush_overdue(self.last_send);
-        }
-        happened
+        self.read(sink, extras) || room
     }
 
     /// Reports one batch of completions. Returns whether there were any.

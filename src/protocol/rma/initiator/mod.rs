@@ -17,7 +17,7 @@ use crate::protocol::hub::Hub;
 use crate::protocol::names::{Fault, Recipient};
 use crate::protocol::outlet::{Outlet, Step};
 use crate::protocol::tx::{Awaits, Tx};
-use crate::protocol::wire::{self, BadFrame, List, Tally, cost, extra, flag, kind, reached};
+use crate::protocol::wire::{self, BadFrame, List, Tally, cost, flag, kind, reached};
 
 #[derive(Default)]
 pub(in crate::protocol) struct Initiator {
@@ -108,7 +108,7 @@ impl Initiator {
         let rma = &self.active[at];
         if out.tx.next_op().fault.is_some() {
             if rma.is_in_mid_list() {
-                self.broken_list = Some(List { handle: rma.remote, op: op.into(), flags: 0 });
+                self.broken_list = Some(List { handle: rma.remote, op: op.into(), least_len: U64::ZERO });
             }
             out.tx.pop_queued(hub);
             return Step::Advanced;
@@ -134,7 +134,7 @@ impl Initiator {
     }
 
     fn end_list(&mut self, out: &mut Outlet<'_>, list: List) -> Step {
-        if !out.emit(kind::EXTRA, extra::WRITE_LIST, &[list.as_bytes().into()], cost(0)) {
+        if !out.emit(kind::WRITE, 0, &[list.as_bytes().into()], cost(0)) {
             return Step::Stalled;
         }
         (self.broken_list, self.unacked) = (None, Some(out.tx.sent));
@@ -151,12 +151,12 @@ impl Initiator {
         }
         let Some(method) = rma.choose_method(&mut self.grants, out)? else { return Ok(Step::Stalled) };
         // RMAs of one kind take effect in order by themselves. One of another kind could overtake them.
-        let is_staged = matches!(method, Method::Frames { .. }) && rma.ends_on_gpu();
+        let is_staged = matches!(method, Method::Frames) && rma.ends_on_gpu();
         let kind = Some((rma.direction, std::mem::discriminant(&method), is_staged));
         if self.latest != kind && !self.is_idle() {
             return Ok(Step::Stalled);
         }
-        (self.latest, self.used_frames) = (kind, Some(matches!(method, Method::Frames { .. })));
+        (self.latest, self.used_frames) = (kind, Some(matches!(method, Method::Frames)));
         self.active[at].method = Some(method);
         self.move_bytes(out, at, method)
     }
@@ -167,9 +167,7 @@ impl Initiator {
         }
         let rma = &mut self.active[at];
         let issued = match method {
-            Method::Frames { .. } if rma.ends_on_gpu() || rma.local.gpu().is_some() => {
-                self.issue_staged(out, at, method)
-            }
+            Method::Frames if rma.ends_on_gpu() || rma.local.gpu().is_some() => self.issue_staged(out, at, method),
             _ => rma.issue(method, &mut self.grants, None, out),
         };
         match issued? {
@@ -258,7 +256,7 @@ impl Initiator {
     }
 
     pub(in crate::protocol) fn take_answer(&mut self, tx: &mut Tx, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
-        let (op, data) = wire::parse::<U64>(body)?;
+        let op = wire::parse::<U64>(body)?.0;
         let fault = wire::decode(&wire::FAULTS, code)?;
         (tx.progressed, self.answering) = (true, Some(op.get()));
         // An operation that failed at our end may be long gone.
@@ -268,7 +266,7 @@ impl Initiator {
             Some(_) if !rma.local.is_usable() => self.fail(tx, op.get(), RmaFault::Deregistered),
             Some(RmaFault::Transfer) if rma.remote.is_on_gpu() => self.fail(tx, op.get(), RmaFault::PeerGpuCopy),
             Some(fault) => self.fail(tx, op.get(), fault),
-            None => return self.take_answered(tx, data.len(), Some(data)),
+            None => {}
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ impl Target {
         self.landings.as_mut()?.release()
     }
 
-    /// A frame or a list of a write has ended. If its bytes are on their way to a GPU, its ack waits for them.
+    /// A list of a write has ended. If its bytes are on their way to a GPU, its ack waits for them.
     pub(super) fn end_part_of_write(&mut self, rx: &mut Rx, op: U64, is_last: bool) {
         if self.landings.as_mut().is_some_and(|landings| landings.add_write(op)) {
             rx.owe(Reply::Landing { op, is_last });

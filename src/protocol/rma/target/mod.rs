@@ -2,6 +2,7 @@
 
 mod copies;
 
+use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
@@ -16,7 +17,7 @@ use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
 use crate::protocol::rx::{OwedReply, Reading, Reply, Rx};
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, List, Piece, Range, Tally, cost, extra, flag, kind};
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, List, Piece, Tally, cost, flag, kind};
 
 /// A write this long is acked at once, although more keeps coming.
 const PROMPT_ACK: u64 = 256 << 10;
@@ -24,6 +25,7 @@ const PROMPT_ACK: u64 = 256 << 10;
 /// A list whose bytes are arriving.
 struct Writing {
     list: List,
+    is_last: bool,
     ranges: Extents,
     len: u64,
 }
@@ -32,9 +34,7 @@ pub(in crate::protocol) struct Target {
     connection: Id,
     /// The peer's latest write was refused.
     pub(in crate::protocol) write_refused: bool,
-    writing: Option<Box<Writing>>,
-    /// The positions before and after the latest run of `WRITE` frames that each had more to follow.
-    mid_write: (u32, u32),
+    writing: Option<Writing>,
     offered_fetch: bool,
     /// Made when the peer first writes, or reads, a GPU's memory by frames.
     landings: Option<Box<Landings>>,
@@ -49,14 +49,23 @@ pub(in crate::protocol) struct Target {
 
 fn parse_list(body: Span<'_>) -> Result<(List, Extents), BadFrame> {
     let (list, mut rest) = wire::parse::<List>(body)?;
-    let (mut ranges, mut total) = (Vec::with_capacity(rest.len() / size_of::<Piece>()), 0u64);
+    let (mut ranges, mut total) = (SmallVec::<[Extent; 1]>::with_capacity(rest.len() / size_of::<Piece>()), 0u64);
     while rest.len() != 0 {
         let piece: Piece;
         (piece, rest) = wire::parse(rest)?;
         total = total.checked_add(piece.len.get()).ok_or(BadFrame("ranges that are longer than any memory"))?;
         ranges.push(Extent { offset: piece.offset.get(), len: piece.len.get() });
     }
-    Ok((list, Extents::merged(ranges.into_iter())))
+    // The usual single range needs no allocation.
+    Ok(match ranges[..] {
+        [Extent { offset, len }] => (list, Extents::one(offset, len)),
+        _ => (list, Extents::merged(ranges.into_iter())),
+    })
+}
+
+/// What a list needs of a region: its ranges, and the length that it names.
+fn needed(ranges: &Extents, least_len: u64) -> impl Iterator<Item = Extent> {
+    ranges.iter().chain([Extent { offset: 0, len: least_len }])
 }
 
 /// Puts a write's bytes into a region, or on their way there. They are in their places, unless they are given.
@@ -81,7 +90,6 @@ impl Target {
             connection,
             write_refused: false,
             writing: None,
-            mid_write: (0, 0),
             offered_fetch: false,
             landings: None,
             outflow: None,
@@ -104,48 +112,32 @@ impl Target {
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
-        match header.kind() {
-            kind::WRITE => self.take_write(&hub.regions, rx, header.flags(), body)?,
+        let (reply, cost) = match header.kind() {
+            kind::WRITE => return self.take_write(hub, rx, header.flags(), body),
             kind::READ => {
-                let Range { handle, offset, left, op } = wire::parse(body)?.0;
-                let ranges = Extents::one(offset.get(), left.get());
-                rx.owe(Reply::Read(Reading { handle, op, ranges, is_list: false, is_last: true, has_begun: false }));
+                let (List { handle, op, least_len }, ranges) = parse_list(body)?;
+                let (least_len, is_last) = (least_len.get(), header.flags() & flag::LAST != 0);
+                (Reply::Read(Reading { handle, op, ranges, least_len, is_last, has_begun: false }), cost(body.len()))
             }
-            kind::FETCH => rx.owe(Reply::Fetch(wire::parse(body)?.0)),
-            _ => rx.owe(Reply::Grant(wire::parse(body)?.0)),
-        }
-        rx.advance(hub, self.token(), cost(0))
+            kind::FETCH => (Reply::Fetch(wire::parse(body)?.0), cost(0)),
+            _ => (Reply::Grant(wire::parse(body)?.0), cost(0)),
+        };
+        rx.owe(reply);
+        rx.advance(hub, self.token(), cost)
     }
 
-    pub(in crate::protocol) fn take_read_list(
-        &mut self,
-        hub: &mut Hub,
-        rx: &mut Rx,
-        body: Span<'_>,
-    ) -> Result<(), BadFrame> {
-        let (List { handle, op, flags }, ranges) = parse_list(body)?;
-        let is_last = flags & flag::LAST != 0;
-        rx.owe(Reply::Read(Reading { handle, op, ranges, is_list: true, is_last, has_begun: false }));
-        rx.advance(hub, self.token(), cost(body.len()))
-    }
-
-    pub(in crate::protocol) fn take_write_list(
-        &mut self,
-        hub: &mut Hub,
-        rx: &mut Rx,
-        body: Span<'_>,
-    ) -> Result<(), BadFrame> {
+    fn take_write(&mut self, hub: &mut Hub, rx: &mut Rx, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let (list, ranges) = parse_list(body)?;
         // Only a list that ends is counted against the window, so nothing else would bound the refusals that we owe.
         if self.writing.is_some() && ranges.left() != 0 {
             return Err(BadFrame("a list of ranges before the bytes of the last"));
         }
-        self.write_refused &= list.flags & flag::FIRST == 0;
+        self.write_refused &= flags & flag::FIRST == 0;
         let view = hub.regions.check(&list.handle, self.connection, Direction::Write);
-        if let Err(fault) = view.and_then(|view| view.check_ranges(ranges.iter())) {
+        if let Err(fault) = view.and_then(|view| view.check_ranges(needed(&ranges, list.least_len.get()))) {
             self.refuse_write(rx, list.op, fault);
         }
-        self.writing = Some(Box::new(Writing { list, len: ranges.left(), ranges }));
+        self.writing = Some(Writing { list, is_last: flags & flag::LAST != 0, len: ranges.left(), ranges });
         self.take_written(hub, rx, 0, None)
     }
 
@@ -186,7 +178,7 @@ impl Target {
         let writing = self.writing.as_mut().filter(|writing| writing.ranges.left() >= len as u64);
         writing.ok_or(BadFrame("more RMA data than its ranges hold"))?.ranges.advance(len as u64);
         let Some(written) = self.writing.take_if(|writing| writing.ranges.left() == 0) else { return Ok(()) };
-        self.end_part_of_write(rx, written.list.op, written.list.flags & flag::LAST != 0 && !self.write_refused);
+        self.end_part_of_write(rx, written.list.op, written.is_last && !self.write_refused);
         if written.len >= PROMPT_ACK {
             rx.owe_signal(0);
         }
@@ -216,39 +208,6 @@ impl Target {
         self.served = self.served.wrapping_add(is_finished.into());
     }
 
-    /// An ack of those would complete nothing. If the write has been cut short, the next tick sends one.
-    pub(in crate::protocol) fn only_unfinished_writes_are_unacked(&self, rx: &Rx) -> bool {
-        let (start, end) = self.mid_write;
-        end == rx.received && (1..=end.wrapping_sub(start)).contains(&end.wrapping_sub(rx.ack_sent))
-    }
-
-    fn take_write(&mut self, regions: &Regions, rx: &mut Rx, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
-        let (Range { handle, offset, left, op }, data) = wire::parse(body)?;
-        let (offset, left, len) = (offset.get(), left.get(), data.len() as u64);
-        if len > left {
-            return Err(BadFrame("more RMA data than its range holds"));
-        }
-        if len < left {
-            let start = if self.mid_write.1 == rx.received { self.mid_write.0 } else { rx.received };
-            self.mid_write = (start, rx.received.wrapping_add(cost(0)));
-        }
-        self.write_refused &= flags & flag::FIRST == 0;
-        if self.write_refused {
-            return Ok(());
-        }
-        // Each frame is checked for all that remains, so a bad range changes nothing.
-        let stored = regions.check(&handle, self.connection, Direction::Write).and_then(|view| {
-            view.check_ranges([Extent { offset, len: left }].into_iter())?;
-            let ranges = view.locate([Extent { offset, len }].into_iter());
-            store(&mut self.landings, view.memory, ranges, Some(data), Caching::Usual)
-        });
-        match stored {
-            Ok(()) => self.end_part_of_write(rx, op, len == left),
-            Err(fault) => self.refuse_write(rx, op, fault),
-        }
-        Ok(())
-    }
-
     /// Does the next piece of the oldest reply.
     pub(in crate::protocol) fn advance_reply(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
         // It is off the queue while its last frame goes, so that the frame acks it.
@@ -264,7 +223,7 @@ impl Target {
             Reply::Landing { op, is_last } => self.await_landing(out.rx, *is_last).map_err(|fault| (*op, fault)),
             Reply::Read(_) | Reply::Fetch(_) if *out.allowance == 0 => finished(false),
             Reply::Read(reading) => self.serve_read(hub, out, position, reading).map_err(|fault| (reading.op, fault)),
-            Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.range.op, fault)),
+            Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.op, fault)),
         };
         let (step, done) = outcome.unwrap_or_else(|(op, fault)| {
             reply = self.refuse(op, fault);
@@ -279,16 +238,15 @@ impl Target {
     }
 
     fn serve_fetch(&mut self, hub: &Hub, out: &mut Outlet<'_>, fetch: &mut Fetch) -> Result<(Step, bool), RmaFault> {
-        let range = &mut fetch.range;
-        let view = hub.regions.check(&range.handle, self.connection, Direction::Write)?;
-        view.check_ranges([Extent { offset: range.offset.get(), len: range.left.get() }].into_iter())?;
-        let len = fetch.len.get().min(range.left.get()) as usize;
+        let view = hub.regions.check(&fetch.handle, self.connection, Direction::Write)?;
+        view.check_ranges([Extent { offset: fetch.offset.get(), len: fetch.left.get() }].into_iter())?;
+        let len = fetch.len.get().min(fetch.left.get()) as usize;
         // Only a link that finishes a transfer within the call offers to fetch.
         let local = view.whole().filter(|_| len != 0 && self.offered_fetch).ok_or(RmaFault::Transfer)?;
         let transfer = Transfer {
             direction: Direction::Read,
             local,
-            local_offset: range.offset.get() as usize,
+            local_offset: fetch.offset.get() as usize,
             words: fetch.source.map(U64::get),
             remote_offset: fetch.source_offset.get(),
             len,
@@ -297,11 +255,11 @@ impl Target {
             tag: 0,
         };
         let Moved::Done(moved) = out.link.transfer(out.channel, transfer) else { return Err(RmaFault::Transfer) };
-        range.offset += moved as u64;
-        range.left -= moved as u64;
+        fetch.offset += moved as u64;
+        fetch.left -= moved as u64;
         fetch.len -= moved as u64;
         fetch.source_offset.set(fetch.source_offset.get().wrapping_add(moved as u64));
-        self.count_served(range.left == 0);
+        self.count_served(fetch.left == 0);
         if fetch.len == 0 {
             out.rx.owe_signal(0);
         }
@@ -337,39 +295,28 @@ impl Target {
         reading: &mut Reading,
     ) -> Result<(Step, bool), RmaFault> {
         let view = hub.regions.check(&reading.handle, self.connection, Direction::Read)?;
+        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(out.traits.chunk as u64));
         if !reading.has_begun {
-            view.check_ranges(reading.ranges.iter())?;
+            view.check_ranges(needed(&reading.ranges, reading.least_len))?;
         }
-        let (kind, front, limit) = match (reading.is_list, reading.has_begun) {
-            (true, true) => ((kind::EXTRA, extra::ANSWERED), &[][..], out.traits.data_chunk),
-            (true, false) => ((kind::ANSWER, 0), reading.op.as_bytes(), 0),
-            (false, _) => ((kind::ANSWER, 0), reading.op.as_bytes(), out.traits.chunk),
-        };
-        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(limit as u64));
         let outflow = view.memory.gpu().map(|_| self.fetch(&hub.regions, out.rx, reading));
-        let mut emit = |lent: Lent<'_>, len: u64| {
-            // A data frame's ack is taken before its bytes are, so one more frame must ack a list.
-            let holds_ack = len != reading.ranges.left() || reading.is_list;
-            if holds_ack {
-                out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
-            }
-            let sent = out.emit_lent(kind, front, lent, 0);
-            if holds_ack {
-                out.rx.replies.pop_front();
-            }
-            sent
-        };
-        let sent = if let Some(outflow) = outflow.filter(|_| limit != 0) {
-            outflow.send(head, limit, emit).map_err(|_| RmaFault::Transfer)?
+        // A frame's ack is taken before its bytes are, so these frames stop short of the request, and one more acks it.
+        out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
+        let mut emit = |lent: Lent<'_>, _| out.emit_data(kind::READ_DATA, lent, 0);
+        let sent = if !reading.has_begun {
+            Ok(out.emit_unsequenced(kind::ANSWER, 0, reading.op.as_bytes()).then_some(0))
+        } else if let Some(outflow) = outflow {
+            outflow.send(head, limit, emit).map_err(|_| RmaFault::Transfer)
         } else {
             let (ranges, mut parts) = (view.locate(up_to(reading.ranges.iter(), limit)), Spans::new());
-            let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle)? as u64;
+            let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle).map(|len| len as u64);
             // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
-            emit(Lent { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len)
+            len.map(|len| emit(Lent { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len))
         };
-        let Some(len) = sent else { return Ok((Step::Stalled, false)) };
+        out.rx.replies.pop_front();
+        let Some(len) = sent? else { return Ok((Step::Stalled, false)) };
         let is_done = len == reading.ranges.left();
-        if is_done && reading.is_list {
+        if is_done {
             out.rx.owe_signal(0);
         }
         reading.ranges.advance(len);

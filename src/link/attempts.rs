@@ -6,7 +6,6 @@ use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::packet::Id;
 use crate::link::{Cause, Rest};
 use crate::uri::HostPort;
 
@@ -46,6 +45,7 @@ impl Attempts {
             match failed {
                 None => self.left.push_back((socket, 2 * turn)),
                 Some(Cause::Gone(reason)) => self.failures.push(format!("{}: {reason}", HostPort(socket))),
+                Some(Cause::TimedOut) => self.failures.push(format!("{}: no answer", HostPort(socket))),
                 Some(ours) => return Err(ours),
             }
         }
@@ -72,14 +72,14 @@ impl Attempts {
 }
 
 /// The channels whose address has had its turn.
-pub(super) fn overdue(all: &HashMap<Id, Attempts>, now: Instant) -> Vec<Id> {
+pub(super) fn overdue<Id: Copy>(all: &HashMap<Id, Attempts>, now: Instant) -> Vec<Id> {
     all.iter().filter(|(_, attempts)| attempts.due().is_some_and(|at| at <= now)).map(|(&id, _)| id).collect()
 }
 
 /// How long a link may sleep before a turn ends.
-pub(super) fn rest(all: &HashMap<Id, Attempts>) -> Rest {
+pub(super) fn rest<Id>(all: &HashMap<Id, Attempts>) -> Rest {
     let first = all.values().filter_map(Attempts::due).min();
-    first.map_or(Rest::UntilSignalled, |at| Rest::For(at.saturating_duration_since(Instant::now())))
+    first.map_or(Rest::UntilSignalled, Rest::until)
 }
 
 #[cfg(test)]

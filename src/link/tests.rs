@@ -1,13 +1,12 @@
-//! Tests of the links alone, on the real libfabric, with a sink that records what it is told.
+//! Tests of the network links alone, on real sockets and the real libfabric, with a sink that records what it is told.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use super::network::{Opened, Usage};
+use super::places::open_link;
 use super::*;
-use crate::link::{Cause, Channel, Header, Rest, Sink, Token, Traits};
-use crate::memory::Span;
-use crate::uri::Transport;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -17,6 +16,7 @@ struct Record {
     frames: Vec<(Token, Vec<u8>)>,
     datagrams: Vec<Vec<u8>>,
     writable: usize,
+    newcomer: Option<Token>,
     closed: Vec<(Token, Cause)>,
 }
 
@@ -24,6 +24,10 @@ impl Sink for Record {
     fn incoming(&mut self, channel: Channel, _traits: Traits) -> Token {
         self.incoming.push(channel);
         self.incoming.len() as Token - 1
+    }
+
+    fn awaits_request(&self, token: Token) -> bool {
+        self.newcomer == Some(token)
     }
 
     fn frame(&mut self, token: Token, _header: Header, body: Span<'_>) {
@@ -58,8 +62,7 @@ struct End {
 
 impl End {
     fn try_open(uri: &str) -> Result<Self> {
-        let settings = Settings::default();
-        let Opened { link, reachable: address, .. } = open(&Address::resolve(uri)?, &settings, Usage::default())?;
+        let Opened { link, bound: address, .. } = open_link(&Address::resolve(uri)?, Usage::default())?;
         Ok(Self { link, address, seen: Record::default() })
     }
 
@@ -123,6 +126,8 @@ fn uris() -> Vec<String> {
     listed.split(',').filter(|uri| !uri.starts_with("sm:")).map(String::from).collect()
 }
 
+const SOCKETS: [&str; 2] = ["tcp://127.0.0.1:0", "sock://127.0.0.1:0"];
+
 fn body(number: usize) -> Vec<u8> {
     vec![number as u8; [0, 1, 8, 100, 5000, 65536 + 128, 13][number % 7]]
 }
@@ -160,58 +165,61 @@ fn a_large_reply_reaches_the_end_that_dialled() {
 
 #[test]
 fn a_stalled_peer_is_sent_a_bounded_amount_and_holds_up_no_other() {
-    let uri = "tcp://127.0.0.1:0";
-    let (mut client, mut stalled, mut lively) = (End::open(uri), End::open(uri), End::open(uri));
-    let (channel, _) = join(&mut client, &mut stalled);
-    let mut sent = 0;
-    // Arming after each frame makes it a packet of its own, small enough to be injected.
-    while client.send(channel, &[7; 64]) || (client.step() && client.send(channel, &[7; 64])) {
-        client.link.arm();
-        sent += 1;
-        assert!(sent < 1_000_000, "the provider was given an unbounded queue");
+    for uri in SOCKETS {
+        let (mut client, mut stalled, mut lively) = (End::open(uri), End::open(uri), End::open(uri));
+        let (channel, _) = join(&mut client, &mut stalled);
+        let mut sent = 0;
+        // Arming after each frame makes it a packet of its own, small enough to be injected.
+        while client.send(channel, &[7; 64]) || (client.step() && client.send(channel, &[7; 64])) {
+            client.link.arm();
+            sent += 1;
+            assert!(sent < 1_000_000, "the provider was given an unbounded queue");
+        }
+        join(&mut client, &mut lively);
+        client.seen.writable = 0;
+        run([&mut client, &mut stalled], |[_, stalled]| stalled.seen.frames.len() == sent);
+        run([&mut client], |[client]| client.send(channel, b"more"));
     }
-    join(&mut client, &mut lively);
-    client.seen.writable = 0;
-    run([&mut client, &mut stalled], |[_, stalled]| stalled.seen.frames.len() == sent);
-    run([&mut client], |[client]| client.send(channel, b"more"));
 }
 
 #[test]
 fn peers_frozen_in_the_middle_of_a_packet_hold_up_no_other() {
-    let uri = "tcp://127.0.0.1:0";
-    let mut server = End::open(uri);
-    let mut frozen: Vec<_> = (0..12).map(|_| End::open(uri)).collect();
-    let channels: Vec<_> = frozen.iter_mut().map(|client| join(client, &mut server).0).collect();
-    for (client, channel) in frozen.iter_mut().zip(channels) {
-        while client.send(channel, &[1; 100_000])
-            || (client.link.poll(&mut client.seen) && client.send(channel, &[1; 100_000]))
-        {}
+    for uri in SOCKETS {
+        let mut server = End::open(uri);
+        let mut frozen: Vec<_> = (0..12).map(|_| End::open(uri)).collect();
+        let channels: Vec<_> = frozen.iter_mut().map(|client| join(client, &mut server).0).collect();
+        for (client, channel) in frozen.iter_mut().zip(channels) {
+            while client.send(channel, &[1; 60_000])
+                || (client.link.poll(&mut client.seen) && client.send(channel, &[1; 60_000]))
+            {}
+        }
+        run([&mut server], |[server]| !server.step());
+        server.seen.frames.clear();
+        join(&mut End::open(uri), &mut server);
     }
-    run([&mut server], |[server]| !server.step());
-    server.seen.frames.clear();
-    join(&mut End::open(uri), &mut server);
 }
 
 #[test]
 fn an_idle_link_is_silent_even_after_probes() {
-    let uri = "tcp://127.0.0.1:0";
-    let (mut client, mut server) = (End::open(uri), End::open(uri));
-    // The provider's handshake: version 3, a request, and the promise of 16 bytes that never come.
-    let mut promise = [0; 24];
-    (promise[0], promise[3]) = (3, 16);
-    let probes = [&b""[..], b"G", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &promise, &[0xff; 4096]];
-    let mut open = Vec::new();
-    for (bytes, keep) in probes.into_iter().flat_map(|bytes| [(bytes, true), (bytes, false)]) {
-        let mut probe = TcpStream::connect(server.socket()).unwrap();
-        probe.write_all(bytes).unwrap();
-        open.extend(keep.then_some(probe));
-        server.step();
+    for uri in SOCKETS {
+        let (mut client, mut server) = (End::open(uri), End::open(uri));
+        // The provider's handshake: version 3, a request, and the promise of 16 bytes that never come.
+        let mut promise = [0; 24];
+        (promise[0], promise[3]) = (3, 16);
+        let probes = [&b""[..], b"G", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &promise, &[0xff; 4096]];
+        let mut open = Vec::new();
+        for (bytes, keep) in probes.into_iter().flat_map(|bytes| [(bytes, true), (bytes, false)]) {
+            let mut probe = TcpStream::connect(server.socket()).unwrap();
+            probe.write_all(bytes).unwrap();
+            open.extend(keep.then_some(probe));
+            server.step();
+        }
+        join(&mut client, &mut server);
+        assert_eq!(server.seen.frames, []);
+        run([&mut client, &mut server], |[client, server]| !client.step() && !server.step());
+        drop(open);
+        run([&mut server], |[server]| !server.step());
     }
-    join(&mut client, &mut server);
-    assert_eq!(server.seen.incoming.len(), 1);
-    run([&mut client, &mut server], |[client, server]| !client.step() && !server.step());
-    drop(open);
-    run([&mut server], |[server]| !server.step());
 }
 
 #[test]
@@ -257,7 +265,7 @@ fn closing_a_channel_with_unread_packets_loses_nothing_of_another() {
 #[test]
 fn more_channels_than_share_a_queue_all_carry_frames_and_close() {
     const COUNT: usize = 300;
-    let (mut client, mut server) = (End::open("tcp://127.0.0.1:0"), End::open("tcp://127.0.0.1:0"));
+    let (mut client, mut server) = (End::open("sock://127.0.0.1:0"), End::open("sock://127.0.0.1:0"));
     let channels: Vec<_> = (0..COUNT).map(|_| join(&mut client, &mut server)).collect();
     assert!(channels.iter().all(|&(_, theirs)| server.send(theirs, &[1; 500])));
     run([&mut client, &mut server], |[client, _]| client.seen.frames.len() == COUNT);
@@ -273,7 +281,7 @@ fn more_channels_than_share_a_queue_all_carry_frames_and_close() {
 fn a_datagram_of_the_largest_size_arrives() {
     let (mut client, mut server) = (End::open("sock://127.0.0.1:0"), End::open("sock://127.0.0.1:0"));
     let (_, channel) = join(&mut client, &mut server);
-    let largest = vec![3; datagrams::limit(server.socket(), None)];
+    let largest = vec![3; 1500 - 20 - 8 - 8];
     run([&mut client, &mut server], |[_, server]| server.link.send_datagram(channel, largest.as_slice().into()));
     run([&mut client, &mut server], |[client, _]| !client.seen.datagrams.is_empty());
     assert_eq!(client.seen.datagrams, [largest]);
@@ -296,36 +304,52 @@ fn a_port_in_use_and_a_peer_of_another_transport_are_named() {
 }
 
 #[test]
-fn loopback_is_listed_after_every_other_tcp_interface() {
-    let tcp = interfaces().unwrap().into_iter().filter_map(|interface| match interface.address {
-        Address::Socket(Transport::Tcp, socket) => Some(socket.ip().is_loopback()),
-        _ => None,
-    });
-    let loopback: Vec<_> = tcp.collect();
-    assert!(loopback.is_sorted() && loopback.last() == Some(&true), "{loopback:?}");
-    assert!(interfaces().unwrap().iter().all(|interface| interface.capabilities.contains(&"rma")));
-    assert!(library().unwrap().providers.contains(&"tcp".into()));
+fn loopback_is_listed_after_every_other_interface() {
+    for (transport, interfaces) in [(Transport::Tcp, tcp::interfaces()), (Transport::Sock, fabric::interfaces())] {
+        let addresses = interfaces.unwrap().into_iter().map(|interface| interface.address);
+        let ours = addresses.filter(|address| address.transport() == transport);
+        let loopback: Vec<_> = ours.map(|address| address.sockets()[0].ip().is_loopback()).collect();
+        assert!(loopback.is_sorted() && loopback.last() == Some(&true), "{loopback:?}");
+    }
+}
+
+#[test]
+fn tcp_lists_the_names_and_addresses_that_libfabric_does_in_the_same_order() {
+    let places = |interfaces: Result<Vec<Interface>>, transport| -> Vec<_> {
+        let ours = interfaces.unwrap().into_iter().filter(|interface| interface.address.transport() == transport);
+        ours.map(|interface| (interface.name, interface.address.sockets()[0])).collect()
+    };
+    assert_eq!(places(tcp::interfaces(), Transport::Tcp), places(fabric::interfaces(), Transport::Sock));
 }
 
 #[test]
 fn a_new_socket_in_the_place_of_a_busy_one_is_read_after_the_established() {
-    let (mut pipes, mut seen) = (pipes::Pipes::new(1024).unwrap(), Record::default());
-    let add = |pipes: &mut pipes::Pipes, index, token| {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
-        pipes.add(index, ours.into(), token).unwrap();
-        move || (&theirs).write_all(&Header::new(1, 0, 0, 0).0.to_le_bytes()).unwrap()
-    };
-    let (send_on_busy, send_on_established) = (add(&mut pipes, 0, 0), add(&mut pipes, 1, 1));
-    send_on_established();
-    for _ in 0..20 {
-        send_on_busy();
-        pipes.poll(&mut seen);
+    let (mut client, mut server) = (End::open(SOCKETS[0]), End::open(SOCKETS[0]));
+    let ((busy, theirs), (established, _)) = (join(&mut client, &mut server), join(&mut client, &mut server));
+    for count in 1..20 {
+        assert!(client.send(busy, b"busy"));
+        run([&mut client, &mut server], |[_, server]| server.seen.frames.len() == count);
     }
-    pipes.remove(0);
-    let send_on_new = add(&mut pipes, 0, 2);
-    send_on_established();
-    send_on_new();
-    seen.frames.clear();
-    pipes.poll(&mut seen);
-    assert_eq!(seen.frames, [(1, vec![]), (2, vec![])]);
+    server.link.close(theirs);
+    (server.seen.frames, server.seen.newcomer) = (Vec::new(), Some(2));
+    let (new, _) = client.link.connect(&server.address, 0, PATIENCE).unwrap();
+    run([&mut client, &mut server], |[_, server]| server.seen.incoming.len() == 3);
+    for (channel, body) in [(new, b"new"), (established, b"old")] {
+        assert!(client.send(channel, body));
+        client.link.push(channel);
+    }
+    run([&mut server], |[server]| server.seen.frames.len() == 2);
+    assert_eq!(server.seen.frames, [(1, b"old".to_vec()), (2, b"new".to_vec())]);
+}
+
+#[test]
+fn a_greeting_of_another_version_is_answered_with_ours_and_refused_by_name() {
+    let mut server = End::open(SOCKETS[0]);
+    let mut newer = TcpStream::connect(server.socket()).unwrap();
+    newer.write_all(b"FBCI\x04\0\x05\0").unwrap();
+    run([&mut server], |[server]| !server.seen.closed.is_empty());
+    assert_eq!(server.seen.closed, [(0, Cause::Local(Error::Incompatible { ours: 3..=3, theirs: 4..=5 }))]);
+    let mut answer = Vec::new();
+    newer.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer, b"FBCI\x03\0\x03\0\0\0\0\0\0\0\0\0");
 }

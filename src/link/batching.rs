@@ -1,0 +1,158 @@
+//! When the frames of the program's sends leave a network link: in their call, or later with others.
+//!
+//! A packet costs as much as a hundred small frames. So only the first few sends of a burst leave in their calls, and
+//! the link holds the rest until the caller runs out of work. The longer the caller's backlog, the larger the batches.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::os::signal::Alarm;
+
+/// How many sends in a row leave in their calls on a quiet endpoint. More are a long burst, and suggest that the next
+/// burst will be long too, so none of that one does.
+pub(crate) const PROMPT_SENDS: u32 = 4;
+/// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held.
+pub(crate) const PAUSE: Duration = Duration::from_micros(25);
+/// A caller that never runs out of work holds frames for this long, and a little more for each channel that has some:
+/// less than it will take to send them.
+pub(crate) const LONGEST_HOLD: Duration = Duration::from_micros(200);
+const HOLD_PER_CHANNEL: Duration = Duration::from_micros(2);
+/// While frames are held, the clock is read once in this many sends.
+const SENDS_PER_CHECK: u32 = 16;
+/// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
+/// when half of this is left.
+const ABSENCE: Duration = Duration::from_micros(600);
+
+/// What to do about the frames of a send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Timing {
+    /// Send them, and then call [`Batching::note_prompt_send`].
+    Now,
+    Hold,
+    /// Hold them, but ask [whether all have waited long enough](Batching::is_overdue).
+    Check,
+}
+
+pub(super) struct Batching {
+    /// How many more sends leave in their calls.
+    prompt: u32,
+    /// The sends since the caller last ran out of work.
+    burst: u32,
+    sent_since_poll: bool,
+    /// When frames last left, and since when some are held.
+    last_left: Instant,
+    held_since: Option<Instant>,
+    /// Unless there is no thread to answer it. With the time that it is set to.
+    alarm: Option<(Arc<HoldAlarm>, Instant)>,
+}
+
+/// Tells the background thread that the caller has left frames behind.
+pub(crate) struct HoldAlarm {
+    alarm: Alarm,
+    is_holding: AtomicBool,
+}
+
+impl HoldAlarm {
+    pub(crate) fn fd(&self) -> RawFd {
+        self.alarm.fd()
+    }
+
+    /// `None` unless the alarm has rung, and then whether frames are still held.
+    pub(crate) fn answer(&self) -> Option<bool> {
+        self.alarm.silence().then(|| self.is_holding.load(Ordering::Relaxed))
+    }
+}
+
+impl Default for Batching {
+    fn default() -> Self {
+        let last_left = Instant::now();
+        Self { prompt: PROMPT_SENDS, burst: 0, sent_since_poll: false, last_left, held_since: None, alarm: None }
+    }
+}
+
+impl Batching {
+    pub(super) fn add_alarm(&mut self) -> io::Result<Arc<HoldAlarm>> {
+        let alarm = Arc::new(HoldAlarm { alarm: Alarm::new()?, is_holding: AtomicBool::new(false) });
+        self.alarm = Some((Arc::clone(&alarm), Instant::now()));
+        Ok(alarm)
+    }
+
+    #[inline]
+    pub(super) fn is_holding(&self) -> bool {
+        self.held_since.is_some()
+    }
+
+    /// Counts a send whose frames the link has just taken.
+    #[inline]
+    pub(super) fn time_send(&mut self, clock: impl FnOnce() -> Instant) -> Timing {
+        (self.burst, self.sent_since_poll) = (self.burst.wrapping_add(1), true);
+        match self.held_since {
+            Some(_) if self.burst.is_multiple_of(SENDS_PER_CHECK) => Timing::Check,
+            Some(_) => Timing::Hold,
+            None => self.time_first_send(clock()),
+        }
+    }
+
+    fn time_first_send(&mut self, now: Instant) -> Timing {
+        let pause = now.saturating_duration_since(self.last_left).min(PAUSE * PROMPT_SENDS);
+        self.prompt = PROMPT_SENDS.min(self.prompt + pause.subsec_nanos() / PAUSE.subsec_nanos());
+        if self.prompt != 0 {
+            self.prompt -= 1;
+            return Timing::Now;
+        }
+        self.set_held_since(Some(now));
+        self.postpone_alarm(now);
+        Timing::Hold
+    }
+
+    pub(super) fn note_prompt_send(&mut self, now: Instant) {
+        self.last_left = now;
+    }
+
+    /// Whether the frames that `channels` hold must go now. Asking shows that the caller is still there.
+    pub(super) fn is_overdue(&mut self, now: Instant, channels: usize) -> bool {
+        self.postpone_alarm(now);
+        self.held_since.is_some_and(|since| now >= since + LONGEST_HOLD + HOLD_PER_CHANNEL * channels as u32)
+    }
+
+    /// Counts a poll by a caller that has no events. Returns whether it has run out of work: it has not if it has just
+    /// sent, since many programs poll once after every send.
+    #[inline]
+    pub(super) fn poll_finds_caller_idle(&mut self) -> bool {
+        !std::mem::take(&mut self.sent_since_poll)
+    }
+
+    /// The caller has run out of work. It `has_operations` that are unfinished, or whose events it has yet to take.
+    #[inline]
+    pub(super) fn end_burst(&mut self, has_operations: bool) {
+        match std::mem::take(&mut self.burst) {
+            0 if has_operations => {}
+            burst if has_operations && burst > PROMPT_SENDS => self.prompt = 0,
+            _ => self.prompt = PROMPT_SENDS,
+        }
+    }
+
+    /// Calls `flush`, which sends all that is held and returns the time.
+    pub(super) fn release(&mut self, flush: impl FnOnce() -> Instant) {
+        // First, since sending to many channels can take longer than the alarm gives.
+        self.set_held_since(None);
+        self.last_left = flush();
+    }
+
+    fn set_held_since(&mut self, since: Option<Instant>) {
+        self.held_since = since;
+        if let Some((alarm, _)) = &self.alarm {
+            alarm.is_holding.store(since.is_some(), Ordering::Relaxed);
+        }
+    }
+
+    fn postpone_alarm(&mut self, now: Instant) {
+        if let Some((alarm, due)) = self.alarm.as_mut().filter(|(_, due)| *due < now + ABSENCE / 2) {
+            *due = now + ABSENCE;
+            alarm.alarm.set(Some(ABSENCE));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Opening a socket to a peer, at each of its addresses in turn.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::stream::{Stream, cause_of};
+use super::{Entry, Tcp};
+use crate::error::Result;
+use crate::host;
+use crate::link::attempts::{self, Attempts};
+use crate::link::network::{keeps_source, wrong_family, wrong_peer};
+use crate::link::{Cause, Token};
+use crate::os::tcp::Socket;
+use crate::uri::{Address, Transport};
+
+impl Tcp {
+    /// Adds a channel to `peer`, and returns its index.
+    pub(super) fn dial(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<u32> {
+        let sockets = peer.sockets();
+        if peer.transport() != Transport::Tcp || !sockets.iter().any(|&socket| self.reaches(socket)) {
+            return Err(wrong_peer(&Address::Socket(Transport::Tcp, self.bound), peer));
+        }
+        let index = self.channels.vacant_key() as u32;
+        let [only] = *sockets else {
+            let now = Instant::now();
+            self.channels.insert(Entry::new(token, None, false));
+            self.attempts.insert(index, Attempts::new(sockets, now, attempts::end_of(timeout)));
+            self.dial_next(index, None, now);
+            return Ok(index);
+        };
+        match self.open_stream(index, only).map_err(|error| cause_of(error, only)) {
+            Ok(stream) => {
+                // With no other address to turn to, the first frames need not wait for the peer's greeting.
+                self.channels.insert(Entry::new(token, Some(stream), true));
+                self.note_written(index);
+            }
+            Err(Cause::Local(error)) => return Err(error),
+            Err(cause) => {
+                self.channels.insert(Entry::new(token, None, false));
+                self.ended.push((index, cause));
+            }
+        }
+        Ok(index)
+    }
+
+    fn reaches(&self, peer: SocketAddr) -> bool {
+        self.any_source || peer.is_ipv4() == self.bound.is_ipv4()
+    }
+
+    fn open_stream(&self, index: u32, peer: SocketAddr) -> Result<Stream, Errno> {
+        let socket = Socket::new(peer)?;
+        if !self.any_source && keeps_source(self.bound, peer) {
+            socket.bind_source(host::with_port(self.bound, 0))?;
+        }
+        socket.connect(peer)?;
+        Stream::new(socket, peer, false, &self.poller, index)
+    }
+
+    /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
+    pub(super) fn dial_next(&mut self, index: u32, mut failed: Option<Cause>, now: Instant) {
+        self.close_stream(index);
+        while let Some(attempts) = self.attempts.get_mut(&index) {
+            match attempts.advance(failed, now) {
+                Ok(peer) if !self.reaches(peer) => failed = Some(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
+                Ok(peer) => match self.open_stream(index, peer) {
+                    Ok(stream) => {
+                        self.channels[index as usize].stream = Some(stream);
+                        return self.write(index);
+                    }
+                    Err(error) => failed = Some(cause_of(error, peer)),
+                },
+                Err(cause) => {
+                    self.attempts.remove(&index);
+                    return self.ended.push((index, cause));
+                }
+            }
+        }
+    }
+}

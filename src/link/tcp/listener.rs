@@ -1,0 +1,62 @@
+//! The listening socket.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use crate::error::Error;
+use crate::os::poller::{Poller, Trigger};
+use crate::os::tcp::Socket;
+
+/// The listener's key in the poller. A channel's is its index.
+pub(super) const KEY: u32 = u32::MAX;
+/// How long clients are left waiting when there is no descriptor or memory for them.
+const REST: Duration = Duration::from_millis(50);
+
+pub(super) struct Listener {
+    socket: Socket,
+    /// It would stay readable while it cannot accept, so until then the poller does not watch it.
+    resting_until: Option<Instant>,
+}
+
+impl Listener {
+    /// Returns also the address with its port.
+    pub(super) fn open(address: SocketAddr, only_ipv6: bool, poller: &Poller) -> Result<(Self, SocketAddr), Errno> {
+        let socket = Socket::new(address)?;
+        if only_ipv6 {
+            socket.keep_to_ipv6()?;
+        }
+        let (bound, listener) = (socket.listen(address)?, Self { socket, resting_until: None });
+        listener.watch(poller).map(|()| (listener, bound))
+    }
+
+    fn watch(&self, poller: &Poller) -> Result<(), Errno> {
+        poller.add(self.socket.as_fd().as_raw_fd(), KEY.into(), Trigger::WhileReadable)
+    }
+
+    /// The next client, and where it is.
+    pub(super) fn accept(&mut self, poller: &Poller) -> Option<(Socket, SocketAddr)> {
+        match self.socket.accept() {
+            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
+                tracing::warn!("{}", Error::os("take a tcp connection", error));
+                poller.remove(&self.socket);
+                self.resting_until = Some(Instant::now() + REST);
+                None
+            }
+            // Any other error is about one client, which is gone.
+            outcome => outcome.ok(),
+        }
+    }
+
+    pub(super) fn resting_until(&self) -> Option<Instant> {
+        self.resting_until
+    }
+
+    pub(super) fn end_rest_if_due(&mut self, poller: &Poller, now: Instant) {
+        if self.resting_until.is_some_and(|until| until <= now) {
+            self.resting_until = self.watch(poller).err().map(|_| now + REST);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Turns the bytes of a socket into frames.
+//!
+//! The kernel touches our memory only during a call that we make. So the body of a data frame is read straight into its
+//! region, which can still be taken back at any moment.
+
+use rustix::io::Errno;
+
+use super::greeting::{self, Mismatch};
+use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE, Sink, Token};
+use crate::memory::{Place, Places};
+
+const HEADER: usize = size_of::<Header>();
+/// The longest frame that has to come whole, which any but a data frame does.
+const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_FRAME_MESSAGE;
+/// What one read asks for.
+const READ_LEN: usize = 64 << 10;
+/// What it asks for beyond a data frame, since another is likely to follow whose data we would rather not copy.
+const LOOK_AHEAD: usize = 512;
+/// The length of the buffer that all of a link's readers share.
+pub(crate) const BUFFER_LEN: usize = LONGEST_WHOLE + READ_LEN;
+
+/// Why nothing more can be read.
+#[derive(Debug, PartialEq)]
+pub(crate) enum ReadError {
+    EndOfStream,
+    Socket(Errno),
+    Greeting(Mismatch),
+    FrameTooLong,
+}
+
+/// What one read brought.
+#[derive(Default)]
+pub(crate) struct Arrival {
+    pub(crate) len: usize,
+    /// It got all that it asked for.
+    pub(crate) may_have_more: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Reader {
+    is_greeted: bool,
+    /// The start of a frame, or of the greeting, whose end has yet to come.
+    partial: Vec<u8>,
+    /// The data frame that is arriving, and how much of its body is left.
+    arriving: Option<(Header, usize)>,
+    /// The last read was of a data frame.
+    expects_data: bool,
+}
+
+impl Reader {
+    pub(crate) fn is_greeted(&self) -> bool {
+        self.is_greeted
+    }
+
+    /// Calls `read` once, and reports the frames that it brings. `greeted` is called before the first of all.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        read: impl FnOnce(&mut [Place<'_>]) -> Result<usize, Errno>,
+        buffer: &mut [u8],
+        (sink, token): (&mut dyn Sink, Token),
+        greeted: impl FnOnce(&mut dyn Sink),
+    ) -> Result<Arrival, ReadError> {
+        let kept = self.partial.len();
+        let mut places = self.arriving.map_or_else(Places::new, |(header, left)| sink.places(token, header, left));
+        let direct: usize = places.iter().map(Place::len).sum();
+        let is_between_data = self.expects_data && self.arriving.is_none() && kept < HEADER;
+        let wanted = if direct != 0 || is_between_data { LOOK_AHEAD } else { READ_LEN };
+        places.push(Place::from(&mut buffer[kept..kept + wanted]));
+        let len = match read(&mut places) {
+            Ok(0) => return Err(ReadError::EndOfStream),
+            Ok(len) => len,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::default()),
+            Err(error) => return Err(ReadError::Socket(error)),
+        };
+        drop(places);
+        self.expects_data = direct != 0;
+        if let (Some((header, left)), landed @ 1..) = (self.arriving, len.min(direct)) {
+            sink.landed(token, header, landed);
+            self.arriving = (landed < left).then(|| (header, left - landed));
+        }
+        if len > direct {
+            buffer[..kept].copy_from_slice(&self.partial);
+            let mut rest = &buffer[..kept + len - direct];
+            if !self.is_greeted
+                && let Some(frames) = greeting::read(rest).map_err(ReadError::Greeting)?
+            {
+                (self.is_greeted, rest) = (true, frames);
+                greeted(sink);
+            }
+            if self.is_greeted {
+                rest = self.report(rest, sink, token)?;
+            }
+            self.keep(rest);
+        }
+        Ok(Arrival { len, may_have_more: len == direct + wanted })
+    }
+
+    fn keep(&mut self, rest: &[u8]) {
+        if rest.is_empty() {
+            // Most channels are idle, so its memory goes.
+            self.partial = Vec::new();
+        } else {
+            rest.clone_into(&mut self.partial);
+        }
+    }
+
+    /// Reports the frames in `bytes`, and returns the start of one that has to come whole.
+    #[inline]
+    fn report<'a>(&mut self, mut bytes: &'a [u8], sink: &mut dyn Sink, token: Token) -> Result<&'a [u8], ReadError> {
+        if let Some((header, left)) = self.arriving.take() {
+            bytes = self.report_data(header, left, bytes, sink, token);
+        }
+        while let Some((&word, after)) = bytes.split_first_chunk() {
+            let header = Header(u64::from_le_bytes(word));
+            bytes = match after.split_at_checked(header.len()) {
+                _ if header.is_data() => self.report_data(header, header.len(), after, sink, token),
+                _ if HEADER + header.len() > LONGEST_WHOLE => return Err(ReadError::FrameTooLong),
+                Some((body, rest)) => {
+                    sink.frame(token, header, body.into());
+                    rest
+                }
+                None => break,
+            };
+        }
+        Ok(bytes)
+    }
+
+    /// Reports as much as `bytes` has of a data frame's last `left` bytes, and returns what follows.
+    fn report_data<'a>(
+        &mut self,
+        header: Header,
+        left: usize,
+        bytes: &'a [u8],
+        sink: &mut dyn Sink,
+        token: Token,
+    ) -> &'a [u8] {
+        let (part, rest) = bytes.split_at(left.min(bytes.len()));
+        if !part.is_empty() {
+            sink.frame(token, header.with_len(part.len()), part.into());
+        }
+        self.arriving = (part.len() < left).then(|| (header, left - part.len()));
+        rest
+    }
+}

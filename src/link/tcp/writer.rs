@@ -1,0 +1,177 @@
+//! Gathers frames for a socket, and keeps what the kernel has no room for.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::link::{BATCH_LEN, Header, Lent};
+use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
+use crate::os::tcp::Socket;
+
+/// The most memory that emptied buffers keep.
+const MOST_SPARE: usize = 4 << 20;
+
+/// Emptied buffers, so that an idle channel has none and a busy one allocates nothing.
+#[derive(Default)]
+pub(super) struct SpareBuffers {
+    buffers: Vec<Vec<u8>>,
+    capacity: usize,
+}
+
+impl SpareBuffers {
+    fn take(&mut self) -> Vec<u8> {
+        let buffer = self.buffers.pop().unwrap_or_default();
+        self.capacity -= buffer.capacity();
+        buffer
+    }
+
+    fn put(&mut self, buffer: Vec<u8>) {
+        if buffer.capacity() != 0 && self.capacity + buffer.capacity() <= MOST_SPARE {
+            self.capacity += buffer.capacity();
+            self.buffers.push(buffer);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Writer {
+    /// What has yet to go: these bytes, and then those of a region.
+    bytes: Vec<u8>,
+    lent: Option<(Arc<Memory>, Extents)>,
+    /// The kernel has refused some of that.
+    is_stalled: bool,
+    /// The end of the stream is to follow.
+    is_ending: bool,
+    /// Why a write failed. Later ones are dropped, and the reader finds the end once it has had what arrived before.
+    error: Option<Errno>,
+}
+
+impl Writer {
+    pub(super) fn starting_with(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.into(), ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn is_stalled(&self) -> bool {
+        self.is_stalled
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.bytes.is_empty() && self.lent.is_none()
+    }
+
+    pub(super) fn has_lent(&self) -> bool {
+        self.lent.is_some()
+    }
+
+    pub(super) fn error(&self) -> Option<Errno> {
+        self.error
+    }
+
+    /// Adds a frame, and writes if a batch has gathered. If the body is in a `region`, what the kernel leaves of it is not
+    /// copied. The writer must not be stalled.
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        socket: &Socket,
+        spare: &mut SpareBuffers,
+        header: Header,
+        body: &[Span<'_>],
+        region: Option<Lent<'_>>,
+    ) {
+        if self.bytes.capacity() == 0 {
+            self.bytes = spare.take();
+        }
+        self.bytes.extend_from_slice(&header.0.to_le_bytes());
+        let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
+        if fills_batch && body.len() <= MAX_PARTS {
+            return self.write_with(socket, spare, body, region);
+        }
+        Span::append(body, &mut self.bytes);
+        if fills_batch {
+            self.write(socket, spare);
+        }
+    }
+
+    /// Writes the buffer, and `body` from where it lies.
+    fn write_with(&mut self, socket: &Socket, spare: &mut SpareBuffers, body: &[Span<'_>], region: Option<Lent<'_>>) {
+        let parts: Spans<'_> = [self.bytes[..].into()].into_iter().chain(body.iter().copied()).collect();
+        let (outcome, len) = (socket.write(&parts, false), Span::total(&parts));
+        drop(parts);
+        let written = self.count_written(socket, outcome, len);
+        match region {
+            _ if written == len => {}
+            Some(Lent { memory, .. }) => {
+                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("lent bytes are in their region");
+                self.lent = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
+            }
+            None => Span::append(body, &mut self.bytes),
+        }
+        self.advance(written, spare);
+    }
+
+    /// Writes all that has yet to go, or stalls.
+    #[inline]
+    pub(super) fn write(&mut self, socket: &Socket, spare: &mut SpareBuffers) {
+        if !self.is_empty() {
+            let mut parts = Spans::from_iter([self.bytes[..].into()]);
+            if let Some((memory, extents)) = &self.lent {
+                let span = |extent| memory.span_of(extent).expect("the link lets go before memory is retired");
+                parts.extend(extents.iter().map(span));
+            }
+            let (outcome, len) = (socket.write(&parts, self.is_ending), Span::total(&parts));
+            drop(parts);
+            let written = self.count_written(socket, outcome, len);
+            self.advance(written, spare);
+        }
+        if self.is_ending && self.is_empty() {
+            self.is_ending = false;
+            socket.end_output();
+        }
+    }
+
+    /// Has the end of the stream leave in one packet with the last bytes. So the peer never closes first, and it is this
+    /// end that keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
+    pub(super) fn end(&mut self) {
+        self.is_ending = true;
+    }
+
+    #[inline]
+    fn count_written(&mut self, socket: &Socket, outcome: Result<usize, Errno>, len: usize) -> usize {
+        outcome.unwrap_or_else(|error| match error {
+            Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM => 0,
+            _ => {
+                // Nothing more may follow the gap.
+                socket.abandon();
+                self.error.get_or_insert(error);
+                len
+            }
+        })
+    }
+
+    #[inline]
+    fn advance(&mut self, written: usize, spare: &mut SpareBuffers) {
+        let of_bytes = written.min(self.bytes.len());
+        self.bytes.drain(..of_bytes);
+        if let Some((_, extents)) = &mut self.lent {
+            extents.advance((written - of_bytes) as u64);
+        }
+        self.lent.take_if(|(_, extents)| extents.left() == 0);
+        if self.bytes.is_empty() {
+            spare.put(std::mem::take(&mut self.bytes));
+        }
+        self.is_stalled = !self.is_empty();
+    }
+
+    /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
+    pub(super) fn let_go(&mut self, memory: &Memory) {
+        let Some((_, extents)) = self.lent.take_if(|(lent, _)| std::ptr::eq(&**lent, memory)) else { return };
+        for Extent { offset, len } in extents.iter() {
+            // SAFETY: the range was checked when it was lent, and our caller keeps the memory valid.
+            let part = unsafe { Span::from_raw(memory.start().add(offset as usize), len as usize) };
+            Span::append(&[part], &mut self.bytes);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! TCP sockets that never block.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
+
+use super::forks::PrivateSocket;
+use crate::memory::{Place, Span};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// The seconds for which the kernel keeps a client that sends nothing from us, so that it costs no descriptor.
+const SILENT_CLIENT: c_int = 600;
+/// The most seconds that the kernel takes for a keepalive's idle time or interval.
+const LONGEST_KEEPALIVE: u64 = 32_767;
+
+pub(crate) struct Socket(PrivateSocket);
+
+impl Socket {
+    /// A socket of the family of `like`.
+    pub(crate) fn new(like: SocketAddr) -> Result<Self> {
+        let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = PrivateSocket::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+        // A listener passes this on to the sockets that it accepts.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        Ok(Self(socket))
+    }
+
+    pub(crate) fn keep_to_ipv6(&self) -> Result<()> {
+        sockopt::set_ipv6_v6only(self, true)
+    }
+
+    /// Returns the address with its port.
+    pub(crate) fn listen(&self, address: SocketAddr) -> Result<SocketAddr> {
+        // The connections of an earlier server may be in TIME_WAIT.
+        sockopt::set_socket_reuseaddr(self, true)?;
+        net::bind(self, &address)?;
+        ignore_silent_clients(self.as_fd());
+        net::listen(self, i32::MAX)?;
+        net::getsockname(self)?.try_into()
+    }
+
+    pub(crate) fn accept(&self) -> Result<(Self, SocketAddr)> {
+        let mut peer = None;
+        let socket = PrivateSocket::open(|| {
+            let socket;
+            (socket, peer) = net::acceptfrom_with(self, FLAGS)?;
+            Ok(socket)
+        })?;
+        Ok((Self(socket), peer.ok_or(Errno::CONNABORTED)?.try_into()?))
+    }
+
+    /// Sets the address that the connection leaves from. The port is chosen with the peer in view, as for a socket that is
+    /// not bound: one chosen now could serve no other connection, nor follow one that is in TIME_WAIT.
+    pub(crate) fn bind_source(&self, source: SocketAddr) -> Result<()> {
+        set_option(self.as_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        net::bind(self, &source)
+    }
+
+    /// Starts to connect. Until that is done, the socket takes nothing.
+    pub(crate) fn connect(&self, peer: SocketAddr) -> Result<()> {
+        match net::connect(self, &peer) {
+            Err(Errno::INPROGRESS) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Returns how much the kernel took. If these are the `last` bytes, it keeps them for [`Self::end_output`].
+    #[inline]
+    pub(crate) fn write(&self, parts: &[Span<'_>], last: bool) -> Result<usize> {
+        let (fd, flags) = (self.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL | if last { libc::MSG_MORE } else { 0 });
+        // SAFETY: spans are readable and laid out as `iovec`s.
+        outcome_of(unsafe {
+            match parts {
+                [part] => libc::send(fd, part.start().cast(), part.len(), flags),
+                _ => libc::sendmsg(fd, &message(parts), flags),
+            }
+        })
+    }
+
+    /// Returns how much came, which is zero at the end of the stream.
+    #[inline]
+    pub(crate) fn read(&self, places: &[Place<'_>]) -> Result<usize> {
+        let fd = self.as_fd().as_raw_fd();
+        // SAFETY: places are writable and laid out as `iovec`s.
+        outcome_of(unsafe {
+            match places {
+                [place] => libc::recv(fd, place.start().cast(), place.len(), 0),
+                _ => libc::recvmsg(fd, &mut message(places), 0),
+            }
+        })
+    }
+
+    /// Sends the end of the stream. If that fails the socket is broken, which its next read finds.
+    pub(crate) fn end_output(&self) {
+        let _ = net::shutdown(self, Shutdown::Write);
+    }
+
+    /// Ends both directions. What has arrived can still be read.
+    pub(crate) fn abandon(&self) {
+        let _ = net::shutdown(self, Shutdown::Both);
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Has the kernel keep a listener's clients until they have sent something.
+pub(crate) fn ignore_silent_clients(listener: BorrowedFd<'_>) {
+    set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, SILENT_CLIENT);
+}
+
+/// Has the kernel break a connection whose peer's host has been silent for `timeout`, in whole seconds and at least two.
+/// An idle one is probed from half that time on, which also keeps its entry in a NAT or a firewall.
+pub(crate) fn set_peer_timeout(socket: BorrowedFd<'_>, timeout: Option<Duration>) {
+    if let Err(error) = set_keepalive(socket, timeout) {
+        tracing::warn!(%error, "the kernel will not notice if a peer's host vanishes");
+    }
+}
+
+fn set_keepalive(socket: BorrowedFd<'_>, timeout: Option<Duration>) -> Result<()> {
+    let millis = timeout.map_or(0, |timeout| timeout.as_millis().clamp(2000, i32::MAX as u128) as u32);
+    // This limit also takes the place of a count of probes, and covers the data that keepalives do not.
+    sockopt::set_tcp_user_timeout(socket, millis)?;
+    if timeout.is_some() {
+        let part = |divisor: u64| Duration::from_secs((u64::from(millis) / 1000 / divisor).clamp(1, LONGEST_KEEPALIVE));
+        sockopt::set_tcp_keepidle(socket, part(2))?;
+        sockopt::set_tcp_keepintvl(socket, part(10))?;
+    }
+    sockopt::set_socket_keepalive(socket, timeout.is_some())
+}
+
+/// For an option that only saves resources, so that a refusal does not matter.
+fn set_option(socket: BorrowedFd<'_>, level: c_int, name: c_int, value: c_int) {
+    // SAFETY: the value is readable for its length.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _) };
+}
+
+#[inline]
+fn outcome_of(returned: isize) -> Result<usize> {
+    usize::try_from(returned).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// A header for a list of things that are laid out as `iovec`s.
+fn message<T>(parts: &[T]) -> libc::msghdr {
+    const { assert!(size_of::<T>() == size_of::<libc::iovec>()) };
+    // SAFETY: it holds only numbers and pointers.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_ptr().cast_mut().cast(), parts.len() as _);
+    message
+}
