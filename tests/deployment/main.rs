@@ -10,4 +10,5 @@ mod hosts;
 mod keys;
 mod listeners;
 mod names;
+mod ports;
 mod same_host;
