@@ -2,14 +2,17 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::process::Command;
 
 use crate::hosts::*;
-use crate::support::system::run;
 use crate::support::*;
 
 /// The sockets, epoll sets and shared memory that a new program finds open, past its standard streams.
 fn inherited() -> Vec<String> {
-    let listing = run("find /proc/self/fd/ -mindepth 1 -printf %f:%l\\n");
+    // With `PATH` unchanged this uses `posix_spawn`, which runs no fork handler that could close them.
+    let output = Command::new("find").args(["/proc/self/fd/", "-mindepth", "1", "-printf", "%f:%l\\n"]).output();
+    let listing = String::from_utf8(output.unwrap().stdout).unwrap();
+    assert!(listing.starts_with("0:"), "{listing}");
     let is_standard = |line: &str| ["0:", "1:", "2:"].iter().any(|start| line.starts_with(start));
     let is_file = |line: &str| line.contains(":/") && !line.contains(":/memfd:");
     listing.lines().filter(|line| !is_standard(line) && !is_file(line)).map(Into::into).collect()
@@ -64,5 +67,19 @@ fn a_child_still_inherits_what_the_program_meant_it_to() {
         let _pairs: Vec<_> = ip_schemes().iter().map(|scheme| Pair::new(&format!("{scheme}127.0.0.1:0"))).collect();
         let numbers: Vec<_> = inherited().iter().map(|line| line.split(':').next().unwrap().parse()).collect();
         assert_eq!(numbers, [Ok(meant.as_raw_fd())]);
+    });
+}
+
+#[test]
+fn a_child_inherits_no_tcp_socket_while_other_threads_open_endpoints_connect_and_accept() {
+    isolated(|| {
+        let work = |uri| {
+            move || {
+                let [client, server] = [(); 2].map(|()| Endpoint::bind(uri).unwrap());
+                (0..3).for_each(|_| connect_and_disconnect(&client, &server));
+            }
+        };
+        let jobs = ["tcp://127.0.0.1:0", "tcp://[::]:0"].map(work);
+        repeat_during(jobs, 200, || assert_eq!(inherited(), [""; 0]));
     });
 }

@@ -6,6 +6,7 @@ mod support;
 mod addresses;
 mod children;
 mod containers;
+mod forks;
 mod hosts;
 mod keys;
 mod listeners;

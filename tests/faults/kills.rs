@@ -67,15 +67,17 @@ fn the_survivor_of_random_kills_hears_at_once_carries_on_and_keeps_nothing() {
 }
 
 #[test]
-fn a_death_is_noticed_though_a_surviving_child_holds_the_sockets() {
+fn a_death_is_noticed_though_a_forked_child_survives() {
     each_link(|link| {
         let mut echo = Echo::from(Process::spawn(link, |link| {
             let endpoint = Endpoint::bind(link).unwrap();
             Parent::tell(endpoint.uri());
             endpoint.admit();
             // This one outlives its parent, and ends when the test closes the channel.
-            system::fork(|| drop(Parent::hear()));
-            Parent::tell("forked");
+            system::fork(|| {
+                Parent::tell("forked");
+                Parent::hear();
+            });
             loop {
                 thread::park();
             }
@@ -87,14 +89,14 @@ fn a_death_is_noticed_though_a_surviving_child_holds_the_sockets() {
         let start = Instant::now();
         let count = u64::from(connection.send(b"anyone there?", 0).is_ok());
         let outcome = endpoint.completions_then_end(count);
-        if transport(link) == Transport::Sm {
+        if transport(link) == Transport::Sm || tcp_address(link).is_some() {
             assert_eq!(outcome, (0, DisconnectReason::Lost));
         } else {
             assert_is!(outcome, (0, DisconnectReason::TimedOut | DisconnectReason::Lost));
         }
         figure(
             link,
-            format!("socket held by a child: {:?} after {:.1?}, send timeout 1 s", outcome.1, start.elapsed()),
+            format!("a forked child survives: {:?} after {:.1?}, send timeout 1 s", outcome.1, start.elapsed()),
         );
     });
 }

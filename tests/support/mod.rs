@@ -9,6 +9,7 @@
 //! | `CI=true` | a test that cannot run on this machine fails instead of being skipped |
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part of this module")]
 
+mod churn;
 mod echo;
 mod events;
 mod memory;
@@ -22,6 +23,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 pub use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
+pub use churn::{connect_and_disconnect, repeat_during};
 pub use echo::{Echo, Remote, Server, round_trip, serve, settle};
 pub use events::{Expect, Pair, fill};
 pub use fabricci::{
@@ -30,7 +32,7 @@ pub use fabricci::{
 };
 pub use memory::{Kind, Memory, write_and_read_back};
 pub use pattern::{Random, message, number_of, pattern};
-pub use process::{Parent, Process};
+pub use process::{Parent, Process, die_with_parent};
 pub use relay::slow_line_to;
 
 /// How long a test waits for something that must happen. It is shorter than the default timeouts, so they
