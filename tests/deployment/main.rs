@@ -13,3 +13,4 @@ mod listeners;
 mod names;
 mod ports;
 mod same_host;
+mod wildcards;
