@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use fabricci::{Attribute, Endpoint, OwnedEvent, RemoteHandle};
-use programs::{Namespace, Running, local_uris, skip, start, wait_until};
+use programs::{Namespace, Running, has_libfabric, local_uris, skip, start, wait_until};
 
 const HEADER: &str = "Bytes\t\tLatency (one-way)\tThroughput";
 /// On a loaded machine each round of two spinning processes can take a time slice.
@@ -70,10 +70,24 @@ fn pingpong_on_its_own_prints_a_table_for_each_link() {
     let lines = run("pingpong", &FEW).succeeds();
     let tables: Vec<_> = lines.split(String::is_empty).collect();
     check_table(tables[0], "sm://", 0, 16_384);
-    match fabricci::libfabric() {
-        Ok(_) => check_table(tables[1], "tcp://127.0.0.1:", 0, 16_384),
-        Err(error) => assert_eq!(tables[1], [format!("tcp is skipped: {error}")]),
+    check_table(tables[1], "tcp://127.0.0.1:", 0, 16_384);
+    if has_libfabric() {
+        assert_eq!(tables.len(), 3, "{lines:?}");
+        check_table(tables[2], "sock://127.0.0.1:", 0, 16_384);
     }
+}
+
+#[test]
+fn pingpong_measures_sm_and_tcp_without_libfabric() {
+    // The loader stops at the first file of the right name, and cannot load an empty one.
+    let folder = scratch("no-libfabric");
+    fs::write(folder.join("libfabric.so.1"), "").unwrap();
+    let lines = start(Command::new(path("pingpong")).args(FEW).env("LD_LIBRARY_PATH", &folder)).succeeds();
+    let tables: Vec<_> = lines.split(String::is_empty).collect();
+    check_table(tables[0], "sm://", 0, 16_384);
+    check_table(tables[1], "tcp://127.0.0.1:", 0, 16_384);
+    assert_eq!(lines.iter().filter(|line| *line == HEADER).count(), 2, "{lines:?}");
+    fs::remove_dir_all(folder).unwrap();
 }
 
 #[test]

@@ -25,10 +25,9 @@ fn messages_and_rma_pass_between_versions_whichever_listens() {
     let other = std::env::var("FABRICCI_OTHER_LIBFABRIC").expect("run this through scripts/test-matrix");
     let versions = ["", &other].map(|folder| start("", folder, |_| Parent::tell(&version())).hear());
     assert_ne!(versions[0], versions[1], "both folders give the same libfabric");
-    for link in ["tcp://127.0.0.1:0", "sock://127.0.0.1:0"] {
-        for (listening, connecting) in [("", other.as_str()), (&other, "")] {
-            let server = Echo::from(start(link, listening, Echo::role));
-            start(&format!("{link} {}", server.uri), connecting, client).finish();
-        }
+    let link = "sock://127.0.0.1:0";
+    for (listening, connecting) in [("", other.as_str()), (&other, "")] {
+        let server = Echo::from(start(link, listening, Echo::role));
+        start(&format!("{link} {}", server.uri), connecting, client).finish();
     }
 }

@@ -14,7 +14,7 @@ use std::thread;
 
 use fabricci::{Access, Attribute, Endpoint, OwnedEvent};
 use orders::{Memory, Order, POISON, REGION_LEN, WINDOW, pattern};
-use programs::{Namespace, Running, local_uris, skip, start, wait_until};
+use programs::{Namespace, Running, has_libfabric, local_uris, skip, start, wait_until};
 use serde_json::{Value, json};
 
 const FABRICCI: &str = env!("CARGO_BIN_EXE_fabricci");
@@ -78,17 +78,26 @@ fn every_check_passes_locally_and_names_the_device() {
             assert_eq!(json!(details), json!(["sm", null, "sm", null]));
             assert!(has_method(&rows[2], "allocated", "allocated", "copy"));
         } else {
-            let (major, minor) = fabricci::libfabric().unwrap().version;
-            assert_eq!(json!(details), json!(["tcp", "tcp", "lo", format!("{major}.{minor}")]));
+            assert_eq!(json!(details), json!(["tcp", null, "lo", null]));
         }
         assert!(has_method(&rows[2], "registered", "window", "frames"));
-        assert!(rows[2]["capabilities"].as_array().unwrap().contains(&json!("msg")));
+        assert_eq!(rows[2]["capabilities"], json!(["msg", "rma"]));
+    }
+}
+
+#[test]
+fn a_link_on_libfabric_passes_and_names_its_provider_and_version() {
+    if has_libfabric() {
+        let rows = expect(start(&mut check("sock://127.0.0.1:0 --json")), [PASS; 5]);
+        let details = ["transport", "provider", "device", "libfabric"].map(|key| &rows[2][key]);
+        let (major, minor) = fabricci::libfabric().unwrap().version;
+        assert_eq!(json!(details), json!(["sock", "udp", "lo", format!("{major}.{minor}")]));
     }
 }
 
 #[test]
 fn a_connectionless_provider_passes_with_its_slow_notice_of_death() {
-    if local_uris().len() > 1 {
+    if has_libfabric() {
         let rows = expect(start(&mut check("ofi://tcp;ofi_rxm/127.0.0.1:0 --json")), [PASS; 5]);
         assert_eq!(json!([rows[0]["provider"], rows[0]["device"]]), json!(["tcp;ofi_rxm", "lo"]));
     }
@@ -163,7 +172,7 @@ fn a_libfabric_that_aborts_or_hangs_as_it_loads_is_reported() {
         let source = format!("__attribute__((constructor)) void load(void) {{ puts(\"noise\"); fflush(0); {body} }}");
         let path = library(&format!("load-{name}"), &source);
         let timeout = if name == "hang" { 1 } else { 50 };
-        let mut command = check(&format!("tcp://127.0.0.1:0 --json --timeout {timeout}"));
+        let mut command = check(&format!("sock://127.0.0.1:0 --json --timeout {timeout}"));
         expect(start(command.env("LD_LIBRARY_PATH", path.parent().unwrap())), only_endpoint(cause));
     }
 }

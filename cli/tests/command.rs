@@ -83,6 +83,8 @@ fn info_lists_devices_and_accounts_for_libfabric() {
     assert_eq!(devices.iter().filter(|device| device["default"] == true).count(), 1);
     let sm = devices.iter().find(|device| device["transport"] == "sm").unwrap();
     assert_eq!((&sm["address"], &sm["max_send_size"]), (&json!("sm://"), &json!(16_384)));
+    let tcp = devices.iter().find(|device| device["transport"] == "tcp").unwrap();
+    assert_eq!((&tcp["provider"], &tcp["capabilities"]), (&json!(null), &json!(["msg", "rma"])));
     let lacks = |what| info["unavailable"].as_array().unwrap().iter().any(|lack| lack["what"] == what);
     match fabricci::libfabric() {
         Ok(library) => {
@@ -418,9 +420,6 @@ fn a_server_on_a_fixed_port_is_measured_by_every_way_in_with_a_key() {
 
 #[test]
 fn info_shows_a_devices_deployment_settings_and_never_its_key() {
-    if let Err(error) = fabricci::libfabric() {
-        return programs::skip(&error.to_string());
-    }
     let folder = deployment("fabricci-info");
     let info = |args: &[&str]| start(Command::new(FABRICCI).args(args).env("CCI_CONFIG", format!("{folder}/cci.ini")));
     let settings = json!({"ipc": format!("{folder}/socket"), "key_file": "key", "same_host": "1"});
@@ -432,6 +431,9 @@ fn info_shows_a_devices_deployment_settings_and_never_its_key() {
 
 #[test]
 fn the_sock_and_ofi_links_can_be_measured() {
+    if !programs::has_libfabric() {
+        return;
+    }
     let Some(namespace) = Namespace::new() else { return };
     for (transport, args) in [
         ("sock", "send-lat --transport sock --unreliable"),

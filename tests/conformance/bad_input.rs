@@ -40,10 +40,8 @@ fn a_uri_of_another_transport_is_refused() {
     each_link(|link| {
         let pair = Pair::new(link);
         let other = Endpoint::bind(if transport(link) == Transport::Sm { "tcp://127.0.0.1:0" } else { "sm://" });
-        match other {
-            Ok(other) => assert_names(&connect(&pair.client, other.uri()).unwrap_err(), other.uri()),
-            Err(error) => skip(&format!("there is no second transport: {error}")),
-        }
+        let other = other.unwrap();
+        assert_names(&connect(&pair.client, other.uri()).unwrap_err(), other.uri());
         pair.assert_works();
     });
 }
@@ -161,26 +159,4 @@ fn an_unreliable_connection_refuses_rma() {
             (pair.client.allocate(8, Access::Local).unwrap(), pair.server.allocate(8, Access::Write).unwrap());
         assert_names(&pair.to_server.write(Rma::new(&ours, theirs.handle(), 8), 0).unwrap_err(), "reliable");
     });
-}
-
-#[test]
-fn without_libfabric_sm_works_and_a_network_uri_names_the_package() {
-    let role = |_: &str| {
-        if !system::private_mounts() || !system::private_network() {
-            return;
-        }
-        for library in system::run("ldconfig -p").lines().filter(|line| line.contains("libfabric.so")) {
-            system::run(&format!("mount --bind /dev/null {}", library.rsplit(' ').next().unwrap()));
-        }
-        for error in [Endpoint::bind("tcp://127.0.0.1:0").unwrap_err(), fabricci::libfabric().unwrap_err()] {
-            assert_is!(&error, Error::Unavailable { .. });
-            assert_names(&error, "libfabric1");
-        }
-        let transports: Vec<_> = fabricci::devices().unwrap().iter().map(|device| device.transport()).collect();
-        assert_eq!(transports, [Transport::Sm]);
-        let (client, server) = (Endpoint::new().unwrap(), Endpoint::new().unwrap());
-        assert_eq!(client.join(&server).0.transport(), Transport::Sm);
-        assert_names(&connect(&client, "tcp://127.0.0.1:5555").unwrap_err(), "libfabric1");
-    };
-    Process::spawn_with("", role, |command| command.env_remove("LD_LIBRARY_PATH")).finish();
 }

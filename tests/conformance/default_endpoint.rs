@@ -52,7 +52,8 @@ fn each_listed_device_opens_and_uses_its_own_transport() {
         }
         let mut devices = fabricci::devices().unwrap();
         devices.retain(|device| matches!(device.transport(), Transport::Sm | Transport::Tcp));
-        assert_eq!(devices.first().and_then(|device| device.provider()), Some("tcp"));
+        assert_eq!((devices[0].transport(), devices[0].provider()), (Transport::Tcp, None));
+        assert_eq!(devices[0].capabilities(), ["msg", "rma"]);
         assert_eq!(devices.last().map(|device| device.name()), Some("sm"));
         for device in devices {
             let [client, server] = [(); 2].map(|()| Endpoint::builder().device(&device).open().unwrap());

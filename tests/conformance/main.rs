@@ -7,6 +7,7 @@ mod api;
 mod bad_input;
 mod default_endpoint;
 mod endings;
+mod libfabric;
 mod p01_completion;
 mod p02_order;
 mod p03_arrival;

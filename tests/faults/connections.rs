@@ -32,8 +32,9 @@ fn time_and_memory_grow_linearly_with_the_connections_of_one_endpoint() {
     each_link_alone(|link| {
         system::set_limit(Resource::Nofile, None);
         let mut counts = size([100, 1000], [1000, 10_000]);
-        if is_long() && transport(link) != Transport::Sm && fabricci::libfabric().unwrap().version < (2, 0) {
-            announce("SKIPPED: 10,000 network connections need libfabric 2.x, so this opens 1,000");
+        let uses_libfabric = !matches!(transport(link), Transport::Sm | Transport::Tcp);
+        if is_long() && uses_libfabric && fabricci::libfabric().unwrap().version < (2, 0) {
+            announce("SKIPPED: 10,000 connections on this link need libfabric 2.x, so this opens 1,000");
             counts = [100, 1000];
         }
         let [few, many] = counts.map(|count| {

@@ -126,19 +126,22 @@ pub fn skip(why: &str) {
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// The addresses to listen on: shared memory, and loopback if there is a libfabric.
+/// Whether libfabric can be loaded. If not, it reports a skip.
+pub fn has_libfabric() -> bool {
+    fabricci::libfabric().map_err(|error| skip(&format!("what needs libfabric: {error}"))).is_ok()
+}
+
+/// The addresses to listen on: shared memory and loopback.
 pub fn local_uris() -> Vec<&'static str> {
-    let tcp = fabricci::libfabric().map_err(|error| skip(&format!("its tcp part: {error}")));
-    ["sm://"].into_iter().chain(tcp.ok().map(|_| "tcp://127.0.0.1:0")).collect()
+    vec!["sm://", "tcp://127.0.0.1:0"]
 }
 
 /// A network namespace with only loopback, kept alive by a process that waits on its input.
 pub struct Namespace(pub Running);
 
 impl Namespace {
-    /// Skips the test if the machine does not allow one, or has no libfabric to use it.
+    /// Skips the test if the machine does not allow one.
     pub fn new() -> Option<Self> {
-        fabricci::libfabric().map_err(|error| skip(&error.to_string())).ok()?;
         let mut unshare = Command::new("unshare");
         if !rustix::process::geteuid().is_root() {
             unshare.arg("--map-root-user");
