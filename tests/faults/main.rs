@@ -17,3 +17,4 @@ mod network;
 mod regions;
 mod restricted;
 mod traffic;
+mod vanished;

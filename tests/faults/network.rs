@@ -6,38 +6,42 @@ use crate::assert_is;
 use crate::support::system::run;
 use crate::support::*;
 
-/// This process and an echo server, each in a network of its own, joined by a virtual cable.
-struct Network {
-    echo: Echo,
-    endpoint: Endpoint,
+/// This process and a server, each in a network of its own, joined by a virtual cable.
+pub struct Network {
+    pub echo: Echo,
+    pub endpoint: Endpoint,
 }
 
 impl Network {
-    /// Gives `None` for a link that does not run over such a cable.
+    /// Has an echo server at the far end. Gives `None` for a link that does not run over such a cable.
     fn new(link: &str) -> Option<Self> {
+        Self::with(link, Endpoint::builder(), |link| serve(&far_endpoint(link)))
+    }
+
+    /// The `server` opens [`far_endpoint`], and tells its URI.
+    pub fn with(link: &str, near: Builder, server: fn(&str)) -> Option<Self> {
         if tcp_address(link).is_none() || !system::private_network() {
             return None;
         }
-        let mut far = Process::spawn(link, |link| {
-            assert!(system::private_network());
-            Parent::tell("ready for the cable");
-            Parent::hear();
-            serve(&plug_in(link, "far", "10.77.0.2"));
-        });
+        let mut far = Process::spawn(link, server);
         far.hear();
         run(&format!("ip link add name near type veth peer name far netns {}", far.id()));
-        let endpoint = plug_in(link, "near", "10.77.0.1");
+        let endpoint = plug_in(link, near, "near", "10.77.0.1");
         far.tell("laid");
         Some(Self { echo: Echo::from(far), endpoint })
     }
 
     /// Runs an `nft` command at both ends.
     fn filter(&self, command: &str) -> [String; 2] {
-        [run(&format!("nft {command}")), run(&format!("nsenter --net --target {} nft {command}", self.echo.id()))]
+        [run(&format!("nft {command}")), self.filter_far_end(command)]
+    }
+
+    pub fn filter_far_end(&self, command: &str) -> String {
+        run(&format!("nsenter --net --target {} nft {command}", self.echo.id()))
     }
 
     /// Drops packets on arrival, so that the sender's kernel learns nothing.
-    fn lose(&self, percent: u32) {
+    pub fn lose(&self, percent: u32) {
         self.filter(&format!("add rule ip faults input numgen random mod 100 <= {} counter drop", percent - 1));
     }
 
@@ -50,13 +54,21 @@ impl Network {
     }
 }
 
-fn plug_in(link: &str, interface: &str, address: &str) -> Endpoint {
+/// Moves a child into a network of its own, and opens an endpoint there once the parent has laid the cable.
+pub fn far_endpoint(link: &str) -> Endpoint {
+    assert!(system::private_network());
+    Parent::tell("ready for the cable");
+    Parent::hear();
+    plug_in(link, Endpoint::builder(), "far", "10.77.0.2")
+}
+
+fn plug_in(link: &str, builder: Builder, interface: &str, address: &str) -> Endpoint {
     run(&format!("ip address add {address}/24 dev {interface}"));
     // One segment to a packet, so that loss is of packets as a wire has them.
     run(&format!("ip link set {interface} gso_max_segs 1 up"));
     run("nft add table ip faults");
     run("nft add chain ip faults input { type filter hook input priority 0 ; }");
-    Endpoint::bind(&format!("{}://{address}:0", transport(link))).unwrap()
+    builder.bind(&format!("{}://{address}:0", transport(link))).unwrap()
 }
 
 /// Sends numbered messages, up to 64 at a time, and checks that each completes and comes back once, in order.
