@@ -14,6 +14,7 @@ mod handshakes;
 mod idle;
 mod kills;
 mod network;
+mod peer_timeout;
 mod regions;
 mod restricted;
 mod traffic;

@@ -80,3 +80,13 @@ fn an_idle_receiver_notices_a_vanished_host_after_the_send_timeout() {
 fn a_receiver_whose_ack_is_in_flight_notices_a_vanished_host_after_the_send_timeout() {
     each_link_alone(|link| vanish_with_an_ack_in_flight(link, Endpoint::builder().send_timeout(Some(TIMEOUT))));
 }
+
+#[test]
+fn an_idle_receiver_notices_a_vanished_host_after_the_peer_timeout() {
+    each_link_alone(|link| vanish_while_idle(link, Endpoint::builder().peer_timeout(Some(TIMEOUT))));
+}
+
+#[test]
+fn a_receiver_whose_ack_is_in_flight_notices_a_vanished_host_after_the_peer_timeout() {
+    each_link_alone(|link| vanish_with_an_ack_in_flight(link, Endpoint::builder().peer_timeout(Some(TIMEOUT))));
+}
