@@ -39,7 +39,8 @@ impl Device {
     fn new(inner: fabricci::Device) -> Self {
         let info = match inner.provider() {
             Some(provider) => format!("{} on the libfabric provider {provider}", inner.uri()),
-            None => "shared memory".into(),
+            None if inner.transport() == fabricci::Transport::Sm => "shared memory".into(),
+            None => format!("{} on plain sockets", inner.uri()),
         };
         let texts = [inner.name().into(), inner.transport().name().into(), info].into_iter();
         let texts = texts.chain(inner.settings().map(|(key, value)| format!("{key}={value}")));

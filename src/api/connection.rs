@@ -220,8 +220,7 @@ impl Connection {
     /// Stops giving out this connection's messages, as events or to its inbox. They wait, and once 256 KiB more have
     /// come, so does the sender. Its send timeout does not run for as long as we are alive.
     ///
-    /// The connection's other events still come, except that its end comes after any messages that wait. A peer that
-    /// speaks only protocol version 1 is held back too, but its send timeout runs.
+    /// The connection's other events still come, except that its end comes after any messages that wait.
     pub fn pause(&self) {
         self.shared().if_open(|protocol| protocol.set_paused(self.id(), true));
     }
