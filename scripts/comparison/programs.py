@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 PATIENCE = 30.0
 TODAY = "today"
+#: The scheme by which a probe is told to use a plain socket in place of fabricci.
+PLAIN_SOCKET = "socket"
 #: How long a program measures on a shared core: many of the scheduler's time slices.
 SHARED_CORE_SECONDS = 0.3
 UCX_TESTS = {
@@ -75,6 +77,14 @@ class Process:
         if self.child.returncode or not output.strip():
             raise self.failure(f"ended with status {self.child.returncode}")
         return output.strip().splitlines()[-1]
+
+    def interrupt(self) -> None:
+        """Sends SIGINT to it and its children, and waits for its end."""
+        os.killpg(self.child.pid, signal.SIGINT)
+        try:
+            self.child.wait(timeout=PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise self.failure("ignored an interrupt") from None
 
     def wait_until_listening(self, port: int) -> None:
         deadline = time.monotonic() + PATIENCE
@@ -256,9 +266,10 @@ class Programs:
 
         return run
 
-    def floor(self, test: str, size: int) -> Timer:
+    def floor(self, test: str, size: int, *arguments: object) -> Timer:
         def run(iters: int) -> float:
-            with started([self.work / "floor", test, size, iters, self.client_cpu, self.server_cpu], {}) as floor:
+            command = [self.work / "floor", test, size, iters, self.client_cpu, self.server_cpu, *arguments]
+            with started(command, {}) as floor:
                 return float(floor.last_line())
 
         return run

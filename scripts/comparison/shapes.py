@@ -20,7 +20,6 @@ class Shape:
     target: float
     events: str = "lent"
     active: int = 1
-    window: int | None = None
     size: int | None = None
 
     def describe(self) -> str:
@@ -28,7 +27,7 @@ class Shape:
             return f"grown to {self.size} B"
         if self.active == 1:
             return f"{self.events} events"
-        return f"{self.active:,} active connections" + (f", {self.window} in flight on each" if self.window else "")
+        return f"{self.active:,} active connections"
 
 
 @dataclass
@@ -69,7 +68,8 @@ BASELINES = [
         ],
     ),
     Baseline("tcp", "latency", 8, 6, [Shape(1.3, events="tokio")]),
-    Baseline("tcp", "rate", 64, 0.1, [Shape(0.3, active=count, window=64) for count in (16, 256)]),
+    # This one is measured only against a release.
+    Baseline("tcp", "rate", 64, 0.1, []),
 ]
 
 
@@ -87,7 +87,6 @@ def against_baseline(programs: Programs, baseline: Baseline, release: str | None
     def series(name: str, shape: Shape, library: str = TODAY) -> Series:
         build = Build(library, "command")
         flags: list[object] = ["--events", shape.events, "--active", shape.active] if library == TODAY else []
-        flags += ["--window", shape.window] if shape.window else []
         test = "send-lat" if is_latency else "send-rate"
         run = programs.ours(test, transport, shape.size or baseline.size, *flags, build=build)
         guess = baseline.guess * (shape.target if is_latency else 1 / shape.target)

@@ -12,12 +12,12 @@ KIB, MIB = 1 << 10, 1 << 20
 IDLE = 1000
 HEADER = "| Measure | Ours | Peer | Peer's figure | Ratio | Target | Result |\n|---|--:|---|--:|--:|---|---|"
 
-Quantity = Literal["latency", "rate", "bandwidth", "memory", "share"]
+Quantity = Literal["latency", "rate", "bandwidth", "memory", "share", "count"]
 
 
 @dataclass(eq=False)
 class Series:
-    """One program's figure in each round: microseconds an operation, bytes of memory, or a share of a core."""
+    """One program's figure in each round: microseconds an operation, bytes of memory, a share of a core, or a count."""
 
     name: str
     run: Timer
@@ -25,6 +25,8 @@ class Series:
     guess: float = 1.0
     #: Its program, unless that is another project's or comes from the workspace's release build.
     build: Build | None = None
+    #: Its server, if that is another of our programs.
+    server_build: Build | None = None
     values: list[float] = field(default_factory=list)
     failure: str | None = None
 
@@ -47,6 +49,8 @@ class Row:
     ours: Series
     peer: Series | None
     target: float | None = None
+    #: The target bounds our own figure, although there is a peer.
+    absolute: bool = False
 
 
 @dataclass
@@ -74,7 +78,7 @@ class Group:
                 series.take_round(seconds)
 
     def figures(self, series: Series) -> list[float]:
-        """In µs, millions a second, GB/s, bytes or a fraction."""
+        """In µs, millions a second, GB/s, bytes, a fraction or a count."""
         if self.quantity == "rate":
             return [1 / value for value in series.values]
         if self.quantity == "bandwidth":
@@ -89,24 +93,29 @@ class Group:
             return size_name(figure)
         if self.quantity == "share":
             return f"{figure:.1%}"
+        if self.quantity == "count":
+            return f"{figure:.1f}"
         unit = {"latency": "µs", "rate": "M/s", "bandwidth": "GB/s"}[self.quantity]
         return f"{figure:.0f} {unit}" if figure >= 100 else f"{figure:#.3g} {unit}"
 
     def judge(self, row: Row) -> tuple[str, str]:
         """The row's line of Markdown, and its result."""
-        at_most = self.quantity in ("latency", "memory")
+        at_most = self.quantity in ("latency", "memory", "count")
+        bounds_ratio = row.peer is not None and not row.absolute
         target = ratio = result = ""
         if row.target is not None:
-            absolute = size_name(row.target) if self.quantity == "memory" else f"{row.target:g} µs"
-            bound = f"{row.target:g} x" if row.peer else absolute
+            unit = "" if self.quantity == "count" else " µs"
+            absolute = size_name(row.target) if self.quantity == "memory" else f"{row.target:g}{unit}"
+            bound = f"{row.target:g} x" if bounds_ratio else absolute
             target = f"at most {bound}" if at_most else f"at least {bound}"
         if failure := row.ours.failure or (row.peer and row.peer.failure):
             result = f"not measured: {failure}"
         else:
             figures = self.figures(row.ours)
             if row.peer:
-                figures = [ours / theirs for ours, theirs in zip(figures, self.figures(row.peer), strict=True)]
-                ratio = f"{statistics.median(figures):.2f}"
+                ratios = [ours / theirs for ours, theirs in zip(figures, self.figures(row.peer), strict=True)]
+                ratio = f"{statistics.median(ratios):.2f}"
+                figures = ratios if bounds_ratio else figures
             if row.target is not None:
                 figure = statistics.median(figures)
                 result = "met" if (figure <= row.target if at_most else figure >= row.target) else "missed"

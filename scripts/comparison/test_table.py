@@ -33,6 +33,12 @@ class RowTest(unittest.TestCase):
         group.measure(1, 0.1)
         self.assertEqual(group.judge(row)[0], "| title | 120 µs |  |  |  | at most 100 µs | missed |")
 
+    def test_an_absolute_target_bounds_our_figure_and_not_the_ratio(self) -> None:
+        row = Row("title", Series("ours", lambda _: 25), Series("peer", lambda _: 10), 20, absolute=True)
+        group = Group("count", "tcp", 0, [row])
+        group.measure(1, 0.1)
+        self.assertEqual(group.judge(row)[0], "| title | 25.0 | peer | 10.0 | 2.50 | at most 20 | missed |")
+
     def test_the_programs_take_turns(self) -> None:
         order: list[str] = []
 
