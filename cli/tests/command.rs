@@ -240,35 +240,6 @@ fn an_echo_on_another_connection_fails_the_run() {
     play_echo_server("--active 3 --iters 4", |_| 0).0.fails_with("a connection that had none in flight");
 }
 
-/// The test plays a server that knows only the first greeting.
-#[test]
-fn an_older_server_is_asked_only_for_what_it_knows() {
-    for (flags, outcome) in [("", "known"), ("--active 2", "too old"), ("--events owned", "too old")] {
-        let endpoint = Endpoint::bind("sm://").unwrap();
-        let client = run(&format!("perf send-lat --connect {} {flags}", endpoint.uri()));
-        let OwnedEvent::ConnectRequest(request) = next(&endpoint) else { panic!("no request") };
-        let known = request.payload() == b"fabricci perf 1";
-        request.reject_with(if known { b"known" } else { b"this server speaks only fabricci perf 1" }).unwrap();
-        client.fails_with(outcome);
-    }
-}
-
-/// The test plays a client that knows only the first greeting.
-#[test]
-fn an_older_clients_run_is_accepted() {
-    let (_server, uri) = server("sm://");
-    let endpoint = Endpoint::bind("sm://").unwrap();
-    let control = endpoint.connect_blocking(&uri, b"fabricci perf 1", Attribute::ReliableOrdered, 0, None).unwrap();
-    let plan = json!({
-        "test": "send-lat", "size": 8, "iters": 1, "warmup": 0, "window": 1, "cpus": [], "wait": "sleep",
-        "connections": 0, "memory": "allocated", "verify": false, "unreliable": false, "threads": 1,
-        "endpoints": "each",
-    });
-    control.send_blocking(json!({ "run": plan }).to_string().as_bytes()).unwrap();
-    let OwnedEvent::Recv { data, .. } = next(&endpoint) else { panic!("no answer") };
-    assert!(data.starts_with(b"{\"ready\""), "{}", String::from_utf8_lossy(&data));
-}
-
 #[test]
 fn threads_each_get_a_row_and_then_a_total() {
     for endpoints in ["each", "shared"] {

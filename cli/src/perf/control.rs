@@ -9,11 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
 
-/// The connect payloads. A new one is added whenever the notes or the course of a run change. A client gives the
-/// oldest that covers its runs, so an older server serves what it knows, and refuses what it would misread.
-const GREETINGS: [&str; 2] = ["fabricci perf 1", "fabricci perf 2"];
-/// How a server's reason starts when it does not know a greeting.
-const UNKNOWN_GREETING: &str = "this server speaks only";
+/// The connect payload. It changes whenever the notes or the course of a run do, so that a server refuses what it
+/// would misread.
+const GREETING: &str = "fabricci perf 2";
 const BUSY: &[u8] = b"the server is busy with another client";
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
@@ -47,16 +45,10 @@ pub fn settings() -> Builder {
 }
 
 impl Control {
-    pub fn connect(endpoint: Endpoint, uri: &str, plans: &[Plan]) -> Result<Self> {
-        let needs_second = plans.iter().any(|plan| !plan.suits_first_release());
-        endpoint.connect(uri, GREETINGS[usize::from(needs_second)].as_bytes(), Attribute::ReliableOrdered, 0, None)?;
+    pub fn connect(endpoint: Endpoint, uri: &str) -> Result<Self> {
+        endpoint.connect(uri, GREETING.as_bytes(), Attribute::ReliableOrdered, 0, None)?;
         loop {
             match endpoint.wait_event() {
-                OwnedEvent::Connect { result: Err(error), .. }
-                    if needs_second && error.to_string().contains(UNKNOWN_GREETING) =>
-                {
-                    return Err(error).context("the server is too old for --active, --events, --pages, --through and messages over 64 KiB: upgrade it");
-                }
                 OwnedEvent::Connect { result, .. } => {
                     return Ok(Self { connection: result?, endpoint, over: Cell::new(false) });
                 }
@@ -71,8 +63,8 @@ impl Control {
         let mut taken = false;
         loop {
             match endpoint.wait_event() {
-                OwnedEvent::ConnectRequest(request) if !GREETINGS.map(str::as_bytes).contains(&request.payload()) => {
-                    request.reject_with(format!("{UNKNOWN_GREETING} {}", GREETINGS.join(" and ")).as_bytes())?;
+                OwnedEvent::ConnectRequest(request) if request.payload() != GREETING.as_bytes() => {
+                    request.reject_with(format!("this server speaks only {GREETING}").as_bytes())?;
                 }
                 OwnedEvent::ConnectRequest(request) if taken => request.reject_with(BUSY)?,
                 OwnedEvent::ConnectRequest(request) => {

@@ -97,7 +97,7 @@ pub fn measure(options: &Options) -> Result<()> {
 }
 
 fn drive(site: &Site, server: &str, plans: &[Plan], options: &Options) -> Result<()> {
-    let control = Control::connect(site.open_control()?, server, plans)?;
+    let control = Control::connect(site.open_control()?, server)?;
     let mut printer = Printer::new(options.format());
     control.reporting_failure(|| {
         for plan in plans {

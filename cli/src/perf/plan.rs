@@ -59,11 +59,10 @@ pub enum Endpoints {
     Shared,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum EventForm {
     /// poll, or with_event
-    #[default]
     Lent,
     /// get_event, or wait_event
     Owned,
@@ -71,11 +70,10 @@ pub enum EventForm {
     Tokio,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Through {
     /// The handle of the whole region
-    #[default]
     Region,
     /// A window, which is opened once
     Window,
@@ -102,20 +100,11 @@ pub struct Plan {
     pub unreliable: bool,
     pub threads: usize,
     pub endpoints: Endpoints,
-    // A client with the first greeting may leave these out.
-    #[serde(default = "one")]
     pub active: u64,
-    #[serde(default)]
     pub events: EventForm,
     /// Zero for one range.
-    #[serde(default)]
     pub pages: u32,
-    #[serde(default)]
     pub through: Through,
-}
-
-fn one() -> u64 {
-    1
 }
 
 impl Test {
@@ -173,12 +162,6 @@ impl Plan {
     /// The bytes in each operation.
     pub fn bytes(&self) -> usize {
         self.size * self.pages.max(1) as usize
-    }
-
-    /// Whether a server of release 0.1 would run it as it is meant.
-    pub fn suits_first_release(&self) -> bool {
-        (self.active, self.events, self.pages, self.through) == (1, EventForm::Lent, 0, Through::Region)
-            && !(self.test.is_send() && self.size > MAX_MESSAGE)
     }
 
     pub fn check(&self) -> Result<()> {
