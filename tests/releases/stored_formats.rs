@@ -81,7 +81,7 @@ fn the_sample_with_every_key_gives_the_same_devices() {
             ("local", Transport::Sm, 10),
         ];
         assert_eq!(outline(&devices), wanted);
-        let [_, spare, datagrams, fabric, local] = &devices[..] else { unreachable!() };
+        let [store, spare, datagrams, fabric, local] = &devices[..] else { unreachable!() };
         assert_eq!(
             settings(spare),
             ["transport=tcp", "interface=lo", "priority=0x46", "bufsize=65536", "colour= Blue #1"]
@@ -93,7 +93,8 @@ fn the_sample_with_every_key_gives_the_same_devices() {
         let name = open(local).uri().to_owned();
         assert!(name.starts_with("sm:///run/app/") && name.ends_with("/7/32"), "{name}");
 
-        let store = Endpoint::new().unwrap();
+        // An endpoint with no device would use shared memory even without `same_host`.
+        let store = open(store);
         assert_eq!(store.uri(), "tcp://store.example:5555");
         assert_deployed(&store, "ipc:///run/socket");
     });
