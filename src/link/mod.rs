@@ -345,8 +345,13 @@ pub(crate) trait Link: Send {
         self.push(channel);
     }
 
-    /// Has a channel end with [`Cause::TimedOut`] once its peer's host is silent for this long, if the link can tell.
+    /// Has an idle channel end with [`Cause::TimedOut`] once its peer's host is silent for this long, if the link can tell.
     fn set_peer_timeout(&mut self, _channel: Channel, _timeout: Option<Duration>) {}
+
+    /// For how long the peer's host has been silent about bytes that wait for it, if the link knows of any.
+    fn unanswered_for(&self, _channel: Channel) -> Option<Duration> {
+        None
+    }
 
     /// The time by which held frames are timed, which a simulated link makes up.
     fn now(&self) -> Instant {

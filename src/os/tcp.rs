@@ -118,24 +118,37 @@ pub(crate) fn ignore_silent_clients(listener: BorrowedFd<'_>) {
     set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, SILENT_CLIENT);
 }
 
-/// Has the kernel break a connection whose peer's host has been silent for `timeout`, in whole seconds and at least two.
-/// An idle one is probed from half that time on, which also keeps its entry in a NAT or a firewall.
-pub(crate) fn set_peer_timeout(socket: BorrowedFd<'_>, timeout: Option<Duration>) {
-    if let Err(error) = set_keepalive(socket, timeout) {
+/// Has the kernel break an idle connection once its peer's host has been silent for `timeout`, in whole seconds and at
+/// least two. It probes from half that time on, which also keeps the connection's entry in a NAT or a firewall.
+pub(crate) fn set_keepalive(socket: BorrowedFd<'_>, timeout: Option<Duration>) {
+    let set = || {
+        if let Some(seconds) = timeout.map(|timeout| timeout.as_secs().clamp(2, LONGEST_KEEPALIVE)) {
+            let (interval, probes) = ((seconds / 10).max(1), (seconds / 2).min(5));
+            sockopt::set_tcp_keepidle(socket, Duration::from_secs(seconds - probes * interval))?;
+            sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval))?;
+            sockopt::set_tcp_keepcnt(socket, probes as u32)?;
+        }
+        sockopt::set_socket_keepalive(socket, timeout.is_some())
+    };
+    if let Err(error) = set() {
         tracing::warn!(%error, "the kernel will not notice if a peer's host vanishes");
     }
 }
 
-fn set_keepalive(socket: BorrowedFd<'_>, timeout: Option<Duration>) -> Result<()> {
-    let millis = timeout.map_or(0, |timeout| timeout.as_millis().clamp(2000, i32::MAX as u128) as u32);
-    // This limit also takes the place of a count of probes, and covers the data that keepalives do not.
-    sockopt::set_tcp_user_timeout(socket, millis)?;
-    if timeout.is_some() {
-        let part = |divisor: u64| Duration::from_secs((u64::from(millis) / 1000 / divisor).clamp(1, LONGEST_KEEPALIVE));
-        sockopt::set_tcp_keepidle(socket, part(2))?;
-        sockopt::set_tcp_keepintvl(socket, part(10))?;
-    }
-    sockopt::set_socket_keepalive(socket, timeout.is_some())
+/// For how long the peer's host has left the bytes that wait in a socket unanswered, if any wait. The kernel sends no
+/// keepalive meanwhile. `TCP_USER_TIMEOUT` would cover that, but it also ends a connection whose peer is only stopped.
+pub(crate) fn unanswered_for(socket: BorrowedFd<'_>) -> Option<Duration> {
+    let (fd, mut waiting, mut len) = (socket.as_raw_fd(), 0 as c_int, size_of::<libc::tcp_info>() as libc::socklen_t);
+    // SAFETY: the record holds only numbers, and each call writes no more than it is given. One that fails leaves zeros.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::ioctl(fd, libc::TIOCOUTQ, &mut waiting);
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info
+    };
+    // The probes of a full window grow rare, so only those that went unanswered say anything.
+    let is_unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes > 1;
+    (waiting != 0).then(|| Duration::from_millis(if is_unanswered { info.tcpi_last_ack_recv.into() } else { 0 }))
 }
 
 /// For an option that only saves resources, so that a refusal does not matter.

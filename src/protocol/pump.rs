@@ -70,9 +70,8 @@ impl Conn {
             if *allowance == 0 && !(self.tx.backlog.is_empty() && self.rx.replies.is_empty()) {
                 self.mark_dirty(hub);
             }
-            if self.tx.progressed {
-                self.touch(hub);
-            }
+            self.clock.has_sent = true;
+            self.touch(hub);
             self.retire(hub);
             self.queue_for_memory(hub);
             if self.phase == Phase::Open && self.life.link_timeout != self.limits.peer_timeout() {

@@ -97,9 +97,10 @@ impl Protocol {
 
     #[inline(never)]
     fn send_overdue_acks(&mut self) {
-        for token in self.core.hub.overdue.drain(..) {
+        while let Some(token) = self.core.hub.overdue.pop() {
             if let Some(conn) = self.core.conns.get_mut(token as usize) {
-                conn.rx.overdue = false;
+                (conn.rx.overdue, conn.clock.has_sent) = (false, true);
+                conn.touch(&mut self.core.hub);
                 conn.send_ack(&mut self.links, ACK_BATCH);
             }
         }
@@ -163,7 +164,7 @@ impl Protocol {
         while let Some(&(_, token)) = hub.timers.first().filter(|(due, _)| *due <= hub.now) {
             let conn = &mut conns[token as usize];
             conn.clock.unschedule(&mut hub.timers, token);
-            conn.expire(hub);
+            conn.expire(hub, &mut self.links);
         }
         self.stamp_touched();
     }

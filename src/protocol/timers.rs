@@ -26,6 +26,8 @@ pub(super) enum Expiry {
     Stalled,
     PingDue,
     AckDue,
+    /// It is time to ask the link whether our last frames have reached the peer's host.
+    DeliveryCheck,
     KeepaliveTimedOut,
     Chores,
 }
@@ -38,6 +40,8 @@ pub(super) struct Clock {
     pub(super) touched: bool,
     /// A frame arrived since the last tick.
     pub(super) heard: bool,
+    /// A frame that the peer will not ack may have gone since the last tick.
+    pub(super) has_sent: bool,
     /// The phase or a limit changed since the last tick.
     changed: bool,
     /// How long this phase may last, until the next tick makes a deadline of it.
@@ -47,6 +51,7 @@ pub(super) struct Clock {
     no_progress: Countdown,
     no_answer: Countdown,
     ack_due: Option<Instant>,
+    delivery_check: Option<Instant>,
     chores: Option<Instant>,
     silent_since: Option<Instant>,
     pinged_at: Option<Instant>,
@@ -104,6 +109,10 @@ impl Clock {
         self.ack_due = is_owed.then(|| self.ack_due.unwrap_or(now + ACK_DELAY));
     }
 
+    pub(super) fn plan_delivery_check(&mut self, now: Instant, delay: Option<Duration>) {
+        self.delivery_check = after(Some(now), delay);
+    }
+
     pub(super) fn plan_chores(&mut self, by: Instant) {
         self.chores = Some(self.chores.map_or(by, |planned| planned.min(by)));
     }
@@ -115,6 +124,7 @@ impl Clock {
         let deadlines = [
             self.phase_ends,
             self.ack_due,
+            self.delivery_check,
             self.chores,
             self.no_progress.end_of_stage(limits.send_timeout),
             self.no_answer.end_of_stage(limits.peer_timeout()),
@@ -157,6 +167,8 @@ impl Clock {
             Some(if self.pinged_at.replace(now).is_none() { Expiry::PingDue } else { Expiry::KeepaliveTimedOut })
         } else if self.ack_due.take_if(|due| *due <= now).is_some() {
             Some(Expiry::AckDue)
+        } else if self.delivery_check.take_if(|due| *due <= now).is_some() {
+            Some(Expiry::DeliveryCheck)
         } else {
             self.chores.take_if(|due| *due <= now).map(|_| Expiry::Chores)
         }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -230,6 +230,11 @@ impl Connected {
                 }
             }
         }
+    }
+
+    fn socket(&self, channel: Channel) -> Option<BorrowedFd<'_>> {
+        let (endpoint, _) = self.streams.table[channel.index()].route.as_ref()?;
+        Some(self.connections.get(&endpoint.id())?.socket.as_ref()?.as_fd())
     }
 
     fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
@@ -459,9 +464,11 @@ impl Link for Connected {
     }
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
-        let route = self.streams.table[channel.index()].route.as_ref();
-        let socket = route.and_then(|(endpoint, _)| self.connections.get(&endpoint.id())?.socket.as_ref());
-        socket.into_iter().for_each(|socket| tcp::set_peer_timeout(socket.as_fd(), timeout));
+        self.socket(channel).into_iter().for_each(|socket| tcp::set_keepalive(socket, timeout));
+    }
+
+    fn unanswered_for(&self, channel: Channel) -> Option<Duration> {
+        tcp::unanswered_for(self.socket(channel)?)
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {

@@ -239,8 +239,12 @@ impl Link for Tcp {
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
         if let Some(stream) = &self.channels[channel.index()].stream {
-            tcp::set_peer_timeout(stream.socket.as_fd(), timeout);
+            tcp::set_keepalive(stream.socket.as_fd(), timeout);
         }
+    }
+
+    fn unanswered_for(&self, channel: Channel) -> Option<Duration> {
+        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.socket.as_fd())
     }
 
     fn close(&mut self, channel: Channel) {

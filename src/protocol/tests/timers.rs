@@ -124,3 +124,17 @@ fn a_disconnect_waits_for_a_stalled_peer_only_for_the_linger() {
     assert!(pair.sides[0].wind_down());
     assert_eq!(events(&mut pair, 0), []);
 }
+
+#[test]
+fn with_no_send_timeout_only_a_peer_that_answers_nothing_meets_the_peer_timeout() {
+    let mut pair = pair_with(|_, settings| {
+        (settings.limits.send_timeout, settings.limits.own_peer_timeout) = (None, Some(Some(seconds(8))));
+    });
+    let ids = pair.open(ORDERED);
+    pair.sides[1].add_reader(ids[1]).unwrap();
+    (0..100).for_each(|_| pair.send(0, ids[0], &[0; 10_000], Report::NONE).unwrap());
+    (0..100).for_each(|_| run(&mut pair, seconds(1)));
+    assert_eq!(events(&mut pair, 0), []);
+    pair.wait(0, seconds(8));
+    assert_eq!(events(&mut pair, 0), [Seen::Disconnected(DisconnectReason::TimedOut)]);
+}
