@@ -16,10 +16,10 @@ use crate::os::signal::Alarm;
 pub(crate) const PROMPT_SENDS: u32 = 4;
 /// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held.
 pub(crate) const PAUSE: Duration = Duration::from_micros(25);
-/// A caller that never runs out of work holds frames for this long, and a little more for each channel that has some:
-/// less than it will take to send them.
-pub(crate) const LONGEST_HOLD: Duration = Duration::from_micros(200);
-const HOLD_PER_CHANNEL: Duration = Duration::from_micros(2);
+/// A caller that never runs out of work holds frames for this long, so that the peer has some to work on meanwhile. For
+/// each channel that has frames it holds them longer, by about what a packet costs.
+const HOLD: Duration = Duration::from_micros(20);
+const HOLD_PER_CHANNEL: Duration = Duration::from_micros(5);
 /// While frames are held, the clock is read once in this many sends.
 const SENDS_PER_CHECK: u32 = 16;
 /// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
@@ -115,13 +115,13 @@ impl Batching {
     /// Whether the frames that `channels` hold must go now. Asking shows that the caller is still there.
     pub(super) fn is_overdue(&mut self, now: Instant, channels: usize) -> bool {
         self.postpone_alarm(now);
-        self.held_since.is_some_and(|since| now >= since + LONGEST_HOLD + HOLD_PER_CHANNEL * channels as u32)
+        self.held_since.is_some_and(|since| now >= since + HOLD + HOLD_PER_CHANNEL * channels as u32)
     }
 
-    /// Counts a poll by a caller that has no events. Returns whether it has run out of work: it has not if it has just
-    /// sent, since many programs poll once after every send.
+    /// Counts a poll. An empty one shows that the caller has run out of work only if this holds, since many programs poll
+    /// once after every send.
     #[inline]
-    pub(super) fn poll_finds_caller_idle(&mut self) -> bool {
+    pub(super) fn follows_no_send(&mut self) -> bool {
         !std::mem::take(&mut self.sent_since_poll)
     }
 

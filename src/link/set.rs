@@ -127,7 +127,7 @@ impl Links {
 
     /// Sends the frames that are held.
     #[inline]
-    pub(crate) fn flush(&mut self) {
+    fn flush(&mut self) {
         if self.batching.is_holding() {
             self.batching.release(|| {
                 self.networks.iter_mut().for_each(|network| network.flush());
@@ -187,15 +187,15 @@ impl Links {
         if !due {
             return false;
         }
-        if !sink.is_busy() && self.batching.poll_finds_caller_idle() {
-            self.end_burst(sink.has_operations());
-        } else if self.batching.is_holding() {
-            self.flush_if_overdue();
-        }
         let mut happened = false;
         for (number, network) in (0..).zip(&mut self.networks) {
             sink.reporting(number);
             happened |= network.poll(sink);
+        }
+        if self.batching.follows_no_send() && !happened && !sink.is_busy() {
+            self.end_burst(sink.has_operations());
+        } else if self.batching.is_holding() {
+            self.flush_if_overdue();
         }
         self.warmth = if happened { WARMTH } else { self.warmth.saturating_sub(1) };
         (self.skipped, self.next_busy_poll) = (0, None);

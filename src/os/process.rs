@@ -90,6 +90,21 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     })
 }
 
+/// Asks that this thread, which works only in short spells, may take a busy core at once when it wakes. From Linux 6.12 a
+/// short time slice does that, and gives no larger share of the processor. Older kernels ignore it.
+pub(crate) fn ask_for_short_slices() {
+    const SLICE_NANOSECONDS: u64 = 100_000;
+    // SAFETY: the record holds only numbers, and the kernel is told its size.
+    unsafe {
+        let mut settings: libc::sched_attr = std::mem::zeroed();
+        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size_of_val(&settings), 0) == 0;
+        if is_known && settings.sched_policy == libc::SCHED_OTHER as u32 {
+            settings.sched_runtime = SLICE_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0);
+        }
+    }
+}
+
 /// Unlike `thread::current`, this works while the thread or the process is ending.
 pub(crate) fn is_this_thread(thread: &JoinHandle<()>) -> bool {
     // SAFETY: the call has no conditions.

@@ -110,7 +110,6 @@ impl Protocol {
     /// links' descriptors was readable just now. Returns whether anything happened.
     pub(crate) fn tick(&mut self, now: Instant, signalled: bool) -> bool {
         self.core.hub.now = now;
-        self.links.flush();
         self.send_acks();
         // What has arrived is read before any deadline is judged.
         let mut happened = self.links.tend(&mut self.core, now, signalled);

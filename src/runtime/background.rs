@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use super::shared::{BACKGROUND, CONTROL, Shared, Stage, TICK};
 use super::watch::Signals;
 use crate::error::Result;
+use crate::os::process;
 
 const PERIOD: Duration = Duration::from_millis(2);
 
@@ -20,12 +21,10 @@ pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
     let ours = Arc::clone(shared);
     let hold_alarm = shared.signals.hold_alarm.as_ref().map(|alarm| alarm.fd());
     let descriptors = [shared.signals.links(), hold_alarm.as_slice()].concat();
-    shared.spawn(
-        "fabricci",
-        move |_| {
-            while take_over(&ours).is_some() && tick_while_active(&ours, &descriptors).is_some() {}
-        },
-    )
+    shared.spawn("fabricci", move |_| {
+        process::ask_for_short_slices();
+        while take_over(&ours).is_some() && tick_while_active(&ours, &descriptors).is_some() {}
+    })
 }
 
 fn running(shared: &Shared) -> Option<()> {

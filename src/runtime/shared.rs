@@ -169,10 +169,12 @@ impl Shared {
 
     /// Does what the background thread has asked of the next call.
     #[cold]
-    fn attend(&self, engine: &mut Engine) {
+    fn attend(&self, entered: &mut Entered<'_>) {
+        let (engine, errands) = entered.split();
         let asked = self.engine.lower(TICK | CONTROL | BACKGROUND);
         if asked & BACKGROUND != 0 {
-            self.signals.background.ring();
+            // After the call, since the thread may take our core.
+            errands.wake_thread(Arc::clone(&self.signals.background).into());
         }
         self.engine.relax();
         engine.protocol.tick(Instant::now(), asked & (CONTROL | BACKGROUND) != 0);

@@ -26,6 +26,10 @@ impl Errands {
         self.0.extend(waker.map(Errand::DropWaker));
     }
 
+    pub(super) fn wake_thread(&mut self, waker: Waker) {
+        self.0.push(Errand::Wake(waker, Role::Follower));
+    }
+
     pub(super) fn discard_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
         self.0.extend(messages.map(Errand::DropMessage));
     }

@@ -30,7 +30,7 @@ pub(super) struct Signals {
     pub(super) copies: Arc<Wakeup>,
     alarm: Alarm,
     pub(super) leader: Arc<Bell>,
-    pub(super) background: Bell,
+    pub(super) background: Arc<Bell>,
     pub(super) hold_alarm: Option<Arc<HoldAlarm>>,
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     pub(super) has_background: bool,
@@ -51,7 +51,7 @@ impl Signals {
             copies,
             alarm,
             leader: Arc::new(Bell::new()?),
-            background: Bell::new()?,
+            background: Arc::new(Bell::new()?),
             hold_alarm: if has_background { links.hold_alarm()? } else { None },
             has_background,
             descriptor,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Seen, events};
 use crate::error::Error;
 use crate::link::Expect;
-use crate::link::batching::{LONGEST_HOLD, PAUSE};
+use crate::link::batching::PAUSE;
 use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{Attribute, Id, Report, Settings};
 use crate::testing::sim::{Nature, Pair};
@@ -68,7 +68,7 @@ fn sends_that_rotate_over_many_connections_make_one_packet_for_each() {
     let (mut pair, ids) = open_with(Settings::default(), 100);
     for _ in 0..8 {
         ids.iter().for_each(|&[id, _]| pair.send(0, id, b"small", Report::event(0)).unwrap());
-        pair.now += LONGEST_HOLD / 6;
+        pair.now += Duration::from_micros(50);
     }
     assert_eq!(pair.take_packets(), [1; 4]);
     assert_eq!(run_out_of_work(&mut pair), [[7; 4].as_slice(), &[8; 96]].concat());
@@ -87,7 +87,7 @@ fn a_paced_sender_is_never_held() {
 fn a_caller_that_never_runs_out_of_work_holds_frames_only_briefly() {
     let (mut pair, [id, _]) = open();
     send(&mut pair, id, 10);
-    pair.now += 2 * LONGEST_HOLD;
+    pair.now += Duration::from_micros(50);
     assert_eq!(send(&mut pair, id, 6), [12]);
 }
 
