@@ -48,12 +48,13 @@ impl Poller {
         }
     }
 
-    /// The keys of up to 256 members that are ready now.
-    pub(crate) fn take_ready(&self) -> impl Iterator<Item = u64> + use<> {
+    /// Gives `take` the keys of up to 256 members that are ready now.
+    #[inline]
+    pub(crate) fn take_ready(&self, mut take: impl FnMut(u64)) {
         let mut space = [MaybeUninit::uninit(); 256];
-        let count = epoll::wait(&self.0, &mut space, Some(&Timespec::default())).map_or(0, |(ready, _)| ready.len());
-        // SAFETY: the call filled this many entries.
-        (0..count).map(move |at| unsafe { space[at].assume_init_ref() }.data.u64())
+        if let Ok((ready, _)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) {
+            ready.iter().for_each(|event| take(event.data.u64()));
+        }
     }
 }
 

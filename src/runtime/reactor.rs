@@ -173,9 +173,7 @@ impl Wake for Callback {
         let Some(shared) = self.shared.upgrade().filter(|shared| shared.check_process().is_ok()) else { return };
         let Some(reactor) = shared.signals.reactor.get() else { return };
         if reactor.listen(self.runtime, &self.into()) == Ok(true) {
-            reactor
-                .spent_sources
-                .fetch_or(reactor.poller.take_ready().fold(0, |all, bit| all | bit), Ordering::Relaxed);
+            reactor.poller.take_ready(|bit| _ = reactor.spent_sources.fetch_or(bit, Ordering::Relaxed));
             shared.serve_tasks(reactor);
         }
     }

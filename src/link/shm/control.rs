@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
+use smallvec::SmallVec;
 
 use super::board::Board;
 use super::peer::RECORD_COST;
@@ -234,8 +235,9 @@ impl Shm {
 
     /// Handles what the descriptors have to say. Returns whether there was more than wake-ups.
     pub(super) fn take_signals(&mut self, sink: &mut dyn Sink, now: Instant) -> bool {
-        let (mut newcomers, mut knocked) = (Vec::new(), Vec::new());
-        for key in self.poller.take_ready() {
+        let (mut newcomers, mut knocked, mut keys) = (Vec::new(), Vec::new(), SmallVec::<[u64; 8]>::new());
+        self.poller.take_ready(|key| keys.push(key));
+        for key in keys {
             let number = key as u32 as usize;
             match key - number as u64 {
                 LISTENER => knocked.push(number),

@@ -74,7 +74,7 @@ impl Tcp {
     fn serve_ready(&mut self, sink: &mut dyn Sink) -> bool {
         if self.polling.ready.is_empty() {
             self.polling.is_signalled = false;
-            self.polling.ready.extend(self.poller.take_ready().map(|key| key as u32));
+            self.poller.take_ready(|key| self.polling.ready.push_back(key as u32));
         }
         let (happened, mut spent, mut has_drained) = (!self.polling.ready.is_empty(), 0, false);
         while spent < POLL_BYTES
@@ -102,8 +102,9 @@ impl Tcp {
     fn drain_open_channels(&mut self, sink: &mut dyn Sink) {
         let mut spent = 0;
         while spent < DRAIN_BYTES {
-            let before = spent;
-            for key in self.poller.take_ready().map(|key| key as u32) {
+            let (before, mut keys) = (spent, Vec::new());
+            self.poller.take_ready(|key| keys.push(key as u32));
+            for key in keys {
                 if spent < DRAIN_BYTES && !self.is_newcomer(key, sink) {
                     spent += self.serve(key, sink);
                 }
