@@ -384,6 +384,16 @@ pub(crate) trait Link: Send {
     /// What to sleep on. The same for the link's whole life.
     fn descriptors(&self) -> Vec<RawFd>;
 
+    /// Whether its descriptors may be watched edge-triggered, with no preparation for each sleep. The watcher then passes
+    /// every signal on by [`note_signal`](Self::note_signal), and `arm` says `Busy` until all that it stood for is done.
+    #[cfg(feature = "tokio")]
+    fn signals_each_arrival(&self) -> bool {
+        false
+    }
+
+    #[cfg(feature = "tokio")]
+    fn note_signal(&mut self) {}
+
     /// Whether allocated regions must be of pages that can be mapped twice.
     fn needs_shared_pages(&self) -> bool {
         false

@@ -251,6 +251,19 @@ impl Links {
         self.each().flat_map(|(_, link)| link.descriptors()).collect()
     }
 
+    /// The descriptors of the links that [signal each arrival](Link::signals_each_arrival).
+    #[cfg(feature = "tokio")]
+    pub(crate) fn edge_descriptors(&self) -> Vec<RawFd> {
+        self.networks.iter().filter(|link| link.signals_each_arrival()).flat_map(|link| link.descriptors()).collect()
+    }
+
+    /// One of those has signalled, so the next poll includes the networks.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn note_signal(&mut self) {
+        self.skipped = COLD_SHARE;
+        self.networks.iter_mut().for_each(|network| network.note_signal());
+    }
+
     pub(crate) fn allocate(&mut self, len: usize, access: Access) -> Result<Backing> {
         match &mut self.local {
             Some(shm) if access != Access::Local => shm.allocate(len),

@@ -4,7 +4,8 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventFlags};
 use rustix::io::{Errno, Result};
 
 pub(crate) struct Poller(OwnedFd);
@@ -13,13 +14,21 @@ pub(crate) struct Poller(OwnedFd);
 #[derive(Clone, Copy)]
 pub(crate) enum Trigger {
     WhileReadable = libc::EPOLLIN as isize,
-    WhileReadableOrWritable = (libc::EPOLLIN | libc::EPOLLOUT) as isize,
     /// Until [`Poller::take_ready`] has reported it, and then again after [`Poller::change`].
     #[cfg(feature = "tokio")]
     Once = (libc::EPOLLIN | libc::EPOLLONESHOT) as isize,
-    /// Each time that it is signalled, until [`Poller::take_ready`] has reported that.
-    #[cfg(feature = "tokio")]
-    EachSignal = (libc::EPOLLIN | libc::EPOLLET) as isize,
+    /// Each time that there is more to read, until [`Poller::take_ready`] has reported that.
+    EachSignal = (libc::EPOLLIN | libc::EPOLLRDHUP | libc::EPOLLET) as isize,
+    /// The same, and each time that there is room to write again.
+    EachSignalOrRoom = (libc::EPOLLIN | libc::EPOLLRDHUP | libc::EPOLLOUT | libc::EPOLLET) as isize,
+}
+
+/// A member that is ready.
+#[derive(Clone, Copy)]
+pub(crate) struct Ready {
+    pub(crate) key: u64,
+    /// Its stream has ended or failed, behind whatever is still to be read.
+    pub(crate) is_ending: bool,
 }
 
 impl Poller {
@@ -48,13 +57,16 @@ impl Poller {
         }
     }
 
-    /// Gives `take` the keys of up to 256 members that are ready now.
+    /// Gives `take` up to 256 of the members that are ready now. Returns whether there may be more.
     #[inline]
-    pub(crate) fn take_ready(&self, mut take: impl FnMut(u64)) {
+    pub(crate) fn take_ready(&self, mut take: impl FnMut(Ready)) -> bool {
+        const ENDING: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
         let mut space = [MaybeUninit::uninit(); 256];
-        if let Ok((ready, _)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) {
-            ready.iter().for_each(|event| take(event.data.u64()));
+        let Ok((events, unused)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) else { return true };
+        for &mut epoll::Event { flags, data, .. } in events {
+            take(Ready { key: data.u64(), is_ending: flags.intersects(ENDING) });
         }
+        unused.is_empty()
     }
 }
 
@@ -62,6 +74,13 @@ impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Another descriptor for the same set, which the caller keeps open during the call.
+#[cfg(feature = "tokio")]
+pub(crate) fn duplicate(fd: RawFd) -> std::io::Result<OwnedFd> {
+    // SAFETY: the number is not negative, and the kernel checks it.
+    unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()
 }
 
 /// Has the current tokio runtime watch a descriptor.

@@ -81,7 +81,7 @@ impl Shared {
             self.finish_close();
             // Not at exit, where a signal may have interrupted this thread inside the reactor or a runtime.
             #[cfg(feature = "tokio")]
-            self.signals.reactor.get().into_iter().for_each(super::reactor::Reactor::leave_runtimes);
+            self.signals.reactor.get().into_iter().for_each(super::registration::Registration::leave_runtimes);
         }
         self.stop_copiers();
     }

@@ -12,6 +12,8 @@ mod pace;
 #[cfg(feature = "tokio")]
 mod reactor;
 mod reading;
+#[cfg(feature = "tokio")]
+mod registration;
 mod shared;
 mod sleepers;
 #[cfg(feature = "tokio")]

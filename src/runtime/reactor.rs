@@ -7,26 +7,20 @@
 //! The links stay armed across the calls of a conversation, so a send, or a poll that finds nothing, adds no system call.
 //! When there is work for later, a bell has the runtime call us once its tasks have nothing to do.
 
-use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
 use super::pace::{Caller, Round};
+use super::registration::{Registration, Signalled};
 use super::shared::{Engine, Shared, Stage};
 use super::threads::Spin;
 use super::watch::Signals;
 use crate::error::{Error, Result};
-use crate::os::poller::{Poller, Trigger, register_with_tokio};
-use crate::os::signal::{Alarm, Bell};
+use crate::link::Expect;
 use crate::protocol::{Protocol, Waiter};
 
 /// While somebody polls the endpoint, this is how often we check that they still do.
@@ -40,17 +34,6 @@ const CHECK_WHILE_BUSY: Duration = Duration::from_micros(200);
 const CONVERSATION_CALLS: u32 = 8;
 /// How long one call of the runtime's spins for a reply. Its other tasks wait meanwhile.
 const SPIN_TURN: Duration = Duration::from_micros(5);
-
-pub(super) struct Reactor {
-    /// The bell, the alarm and the sources. A source signals once for each arming, so that traffic which a spinning
-    /// task takes wakes no other thread.
-    poller: Poller,
-    /// The sources that have signalled since they were armed. Each has the [bit](source_bit) that is its key.
-    spent_sources: AtomicU64,
-    bell: Bell,
-    alarm: Alarm,
-    runtimes: Mutex<Vec<(Id, AsyncFd<OwnedFd>)>>,
-}
 
 /// When a runtime will next call us.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -112,57 +95,6 @@ impl ReactorState {
     }
 }
 
-fn source_bit(index: usize) -> u64 {
-    1 << (index % 64)
-}
-
-impl Reactor {
-    fn new(sources: &[i32]) -> io::Result<Self> {
-        let (poller, bell, alarm) = (Poller::new()?, Bell::new()?, Alarm::new()?);
-        [bell.fd(), alarm.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;
-        sources.iter().enumerate().try_for_each(|(at, &fd)| poller.add(fd, source_bit(at), Trigger::Once))?;
-        Ok(Self { poller, spent_sources: AtomicU64::new(0), bell, alarm, runtimes: Mutex::default() })
-    }
-
-    /// Lets every source signal again. Returns whether it could.
-    fn renew(&self, sources: &[i32]) -> bool {
-        // A call for the tasks follows each addition to the set, so a bit that this misses is not lost.
-        let spent = self.spent_sources.swap(0, Ordering::Relaxed);
-        let mut spent_ones = sources.iter().enumerate().filter(|&(at, _)| spent & source_bit(at) != 0);
-        let renewed = spent_ones.all(|(at, &fd)| self.poller.change(fd, source_bit(at), Trigger::Once).is_ok());
-        if !renewed {
-            self.spent_sources.fetch_or(spent, Ordering::Relaxed);
-        }
-        renewed
-    }
-
-    /// Has a runtime call `waker` at the poller's next signal. Returns whether there has been one since the last call.
-    /// An error means that the runtime is gone.
-    fn listen(&self, runtime: Id, waker: &Waker) -> Result<bool, ()> {
-        let mut runtimes = self.runtimes.lock();
-        let at = runtimes.iter().position(|(id, _)| *id == runtime).ok_or(())?;
-        let mut signalled = false;
-        let until_quiet = poll_fn(|cx| {
-            while let Ok(mut ready) = ready!(runtimes[at].1.poll_read_ready(cx)) {
-                ready.clear_ready();
-                signalled = true;
-            }
-            Poll::Ready(())
-        });
-        if pin!(tokio::task::unconstrained(until_quiet)).poll(&mut Context::from_waker(waker)).is_pending() {
-            return Ok(signalled);
-        }
-        let gone = runtimes.swap_remove(at);
-        drop((runtimes, gone));
-        Err(())
-    }
-
-    pub(super) fn leave_runtimes(&self) {
-        let runtimes = std::mem::take(&mut *self.runtimes.lock());
-        drop(runtimes);
-    }
-}
-
 struct Callback {
     shared: Weak<Shared>,
     runtime: Id,
@@ -172,9 +104,9 @@ impl Wake for Callback {
     fn wake(self: Arc<Self>) {
         let Some(shared) = self.shared.upgrade().filter(|shared| shared.check_process().is_ok()) else { return };
         let Some(reactor) = shared.signals.reactor.get() else { return };
-        if reactor.listen(self.runtime, &self.into()) == Ok(true) {
-            reactor.poller.take_ready(|bit| _ = reactor.spent_sources.fetch_or(bit, Ordering::Relaxed));
-            shared.serve_tasks(reactor);
+        let signalled = reactor.listen(self.runtime, &self.into());
+        if signalled != Signalled::default() {
+            shared.serve_tasks(reactor, signalled);
         }
     }
 }
@@ -187,8 +119,8 @@ impl Shared {
             Err(_) if self.signals.has_background || self.signals.reactor.get().is_some() => return Ok(()),
             current => current.unwrap_or_else(|_| Handle::current()).id(),
         };
-        let has_joined = |reactor: &Reactor| reactor.runtimes.lock().iter().any(|(id, _)| *id == runtime);
-        if self.signals.reactor.get().is_some_and(has_joined) { Ok(()) } else { self.join_new_runtime(runtime) }
+        let has_joined = self.signals.reactor.get().is_some_and(|reactor| reactor.has_joined(runtime));
+        if has_joined { Ok(()) } else { self.join_new_runtime(runtime) }
     }
 
     #[cold]
@@ -199,7 +131,7 @@ impl Shared {
             let mut engine = self.enter()?;
             let reactor = match self.signals.reactor.get() {
                 Some(reactor) => reactor,
-                None => Reactor::new(&self.signals.sources)
+                None => Registration::new(&self.signals.sources, &engine.protocol.links().edge_descriptors())
                     .map(|new| self.signals.reactor.get_or_init(|| new))
                     .map_err(failed)?,
             };
@@ -207,23 +139,24 @@ impl Shared {
             engine.watch.begin();
             reactor
         };
-        let watched = reactor.poller.as_fd().try_clone_to_owned().and_then(register_with_tokio).map_err(failed)?;
-        let mut runtimes = reactor.runtimes.lock();
-        if runtimes.iter().all(|(id, _)| *id != runtime) {
-            runtimes.push((runtime, watched));
-        }
-        drop(runtimes);
+        reactor.join(runtime).map_err(failed)?;
         Arc::new(Callback { shared: Arc::downgrade(self), runtime }).wake();
         Ok(())
     }
 
-    fn serve_tasks(&self, reactor: &Reactor) {
+    fn serve_tasks(&self, reactor: &Registration, signalled: Signalled) {
         // An idle worker runs this, and must not make the bias harder to earn for the one that is at work.
         let mut engine = self.begin_call(self.engine.lock_without_earning_bias());
         if engine.stage == Stage::Closed {
             return;
         }
+        if signalled.edge {
+            engine.protocol.links().note_signal();
+        }
         let state = &mut engine.watch.reactor;
+        if !signalled.poller && state.call_is_due() {
+            return;
+        }
         (state.next_call, state.alarm_is_set) = (NextCall::Never, false);
         let somebody_polls = std::mem::take(&mut state.polling);
         let is_busy = std::mem::replace(&mut state.calls_seen, state.calls) != state.calls && state.calls >= BUSY_CALLS;
@@ -235,15 +168,19 @@ impl Shared {
             engine.protocol.tick(Instant::now(), true);
             engine.check_on_poller(reactor);
         } else {
-            self.serve_sleeping_tasks(&mut engine);
+            self.serve_sleeping_tasks(&mut engine, signalled);
         }
     }
 
     /// Nobody else is at work on the endpoint. If this leaves no call due, the unlock asks for the next at once.
-    fn serve_sleeping_tasks(&self, engine: &mut Engine) {
+    fn serve_sleeping_tasks(&self, engine: &mut Engine, signalled: Signalled) {
         let (mut spin, now) = (engine.watch.reactor.spin, Instant::now());
         let spins = engine.reply_is_worth_a_spin() && spin.goes_on(engine, self.spin, Some(now));
-        let has_news = if spins { self.spin_for_a_turn(engine, now) } else { engine.protocol.tick(now, true) };
+        let has_news = match (spins, signalled.poller) {
+            (true, _) => self.spin_for_a_turn(engine, now),
+            (false, true) => engine.protocol.tick(now, true),
+            (false, false) => engine.protocol.progress(Expect::Anything),
+        };
         if has_news {
             spin.end(engine);
             engine.watch.reactor.next_call = NextCall::WhenLinksSignal;
@@ -306,7 +243,7 @@ impl Engine {
     }
 
     /// Leaves the progress to one who is polling or busy, who may stop without a word.
-    pub(super) fn check_on_poller(&mut self, reactor: &Reactor) {
+    pub(super) fn check_on_poller(&mut self, reactor: &Registration) {
         let state = &mut self.watch.reactor;
         if state.next_call != NextCall::AtOnce {
             state.next_call = NextCall::AtAlarm;
@@ -320,7 +257,7 @@ impl Engine {
     /// Arms the links, and has the runtimes call us when they signal. If there is work first, the unlock sees to it.
     pub(super) fn arm_for_tasks(&mut self, signals: &Signals) {
         let Some(reactor) = signals.reactor.get() else { return };
-        let armed = self.arm(signals) && reactor.renew(&signals.sources);
+        let armed = self.arm(signals) && reactor.renew();
         let state = &mut self.watch.reactor;
         state.next_call = if armed { NextCall::WhenLinksSignal } else { NextCall::Never };
         state.polling = false;
@@ -336,7 +273,7 @@ impl Engine {
             || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.reply_is_worth_a_spin());
         !has_work
             && (armed || self.arm_by(Protocol::arm_if_idle, signals))
-            && signals.reactor.get().is_some_and(|reactor| reactor.renew(&signals.sources))
+            && signals.reactor.get().is_some_and(Registration::renew)
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.

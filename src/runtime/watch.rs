@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 #[cfg(feature = "tokio")]
-use super::reactor::{Reactor, ReactorState};
+use super::reactor::ReactorState;
+#[cfg(feature = "tokio")]
+use super::registration::Registration;
 use super::shared::{Engine, Shared, Stage};
 use super::sleepers::Errands;
 use crate::gpu::Wakeup;
@@ -38,7 +40,7 @@ pub(super) struct Signals {
     descriptor: Poller,
     ready: Bell,
     #[cfg(feature = "tokio")]
-    pub(super) reactor: std::sync::OnceLock<Reactor>,
+    pub(super) reactor: std::sync::OnceLock<Registration>,
 }
 
 impl Signals {

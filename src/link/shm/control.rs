@@ -236,7 +236,7 @@ impl Shm {
     /// Handles what the descriptors have to say. Returns whether there was more than wake-ups.
     pub(super) fn take_signals(&mut self, sink: &mut dyn Sink, now: Instant) -> bool {
         let (mut newcomers, mut knocked, mut keys) = (Vec::new(), Vec::new(), SmallVec::<[u64; 8]>::new());
-        self.poller.take_ready(|key| keys.push(key));
+        self.poller.take_ready(|ready| keys.push(ready.key));
         for key in keys {
             let number = key as u32 as usize;
             match key - number as u64 {

@@ -17,7 +17,7 @@ const REST: Duration = Duration::from_millis(50);
 
 pub(super) struct Listener {
     socket: Socket,
-    /// It would stay readable while it cannot accept, so until then the poller does not watch it.
+    /// It could not accept. When the poller watches it again, that reports the clients who are waiting.
     resting_until: Option<Instant>,
 }
 
@@ -33,20 +33,23 @@ impl Listener {
     }
 
     fn watch(&self, poller: &Poller) -> Result<(), Errno> {
-        poller.add(self.socket.as_fd().as_raw_fd(), KEY.into(), Trigger::WhileReadable)
+        poller.add(self.socket.as_fd().as_raw_fd(), KEY.into(), Trigger::EachSignal)
     }
 
     /// The next client, and where it is.
     pub(super) fn accept(&mut self, poller: &Poller) -> Option<(Socket, SocketAddr)> {
-        match self.socket.accept() {
-            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
-                tracing::warn!("{}", Error::os("take a tcp connection", error));
-                poller.remove(&self.socket);
-                self.resting_until = Some(Instant::now() + REST);
-                None
+        loop {
+            match self.socket.accept() {
+                Ok(client) => return Some(client),
+                Err(Errno::AGAIN) => return None,
+                Err(Errno::CONNABORTED) => {}
+                Err(error) => {
+                    tracing::warn!("{}", Error::os("take a tcp connection", error));
+                    poller.remove(&self.socket);
+                    self.resting_until = Some(Instant::now() + REST);
+                    return None;
+                }
             }
-            // Any other error is about one client, which is gone.
-            outcome => outcome.ok(),
         }
     }
 

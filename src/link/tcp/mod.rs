@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use listener::Listener;
-use polling::Polling;
+use polling::{Polling, Readiness};
 use rustix::io::Errno;
 use slab::Slab;
 use stream::Stream;
@@ -40,11 +40,12 @@ struct Entry {
     takes_frames: bool,
     /// It is in the link's list of those that hold frames.
     is_listed: bool,
+    readiness: Readiness,
 }
 
 impl Entry {
     fn new(token: Token, stream: Option<Stream>, takes_frames: bool) -> Self {
-        Self { token, stream, takes_frames, is_listed: false }
+        Self { token, stream, takes_frames, is_listed: false, readiness: Readiness::default() }
     }
 }
 
@@ -64,6 +65,7 @@ struct Tcp {
     /// The opening channels whose peer has several addresses.
     attempts: HashMap<u32, Attempts>,
     listener: Option<Listener>,
+    listener_readiness: Readiness,
     bound: SocketAddr,
     /// The kernel picks the address that a connection leaves from.
     any_source: bool,
@@ -114,6 +116,7 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
         ended: Vec::new(),
         attempts: HashMap::new(),
         listener,
+        listener_readiness: Readiness::default(),
         bound,
         any_source: usage.any_source || is_wildcard,
     };
@@ -174,7 +177,7 @@ impl Tcp {
     fn close_stream(&mut self, index: u32) {
         if let Some(stream) = self.channels[index as usize].stream.take() {
             stream.close(&self.poller);
-            self.polling.forget(index);
+            self.polling.forget(index, &mut self.channels[index as usize].readiness);
         }
     }
 
@@ -270,13 +273,26 @@ impl Link for Tcp {
         false
     }
 
-    /// The poller is readable for as long as any socket is ready, so there is nothing to prepare.
     fn arm(&mut self) -> Rest {
         self.flush();
         self.polling.end_streak();
         let resting_until = self.listener.as_ref().and_then(Listener::resting_until);
         let listener = resting_until.map_or(Rest::UntilSignalled, Rest::until);
-        if self.ended.is_empty() { listener.and(attempts::rest(&self.attempts)) } else { Rest::Busy }
+        if self.ended.is_empty() && !self.polling.has_work() {
+            listener.and(attempts::rest(&self.attempts))
+        } else {
+            Rest::Busy
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    fn signals_each_arrival(&self) -> bool {
+        true
+    }
+
+    #[cfg(feature = "tokio")]
+    fn note_signal(&mut self) {
+        self.polling.is_signalled = true;
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

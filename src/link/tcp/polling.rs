@@ -1,4 +1,6 @@
 //! Finding the sockets that are ready, and serving each in its turn.
+//!
+//! The poller tells of each arrival once. So a socket that a turn leaves bytes in goes to the back of the queue.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -8,6 +10,7 @@ use super::{Entry, Tcp, listener, traits_towards};
 use crate::host;
 use crate::link::{Cause, Channel, Sink};
 use crate::origin::Origin;
+use crate::os::poller::Ready;
 
 /// What one poll reads from all the sockets, and from one.
 const POLL_BYTES: usize = 1 << 20;
@@ -24,8 +27,9 @@ const ACCEPTS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Polling {
-    /// The keys that the poller has named, and that have yet to be served.
+    /// The keys of the sockets that have work, and how many of those to serve before the poller is asked again.
     ready: VecDeque<u32>,
+    left_of_round: usize,
     /// The channel of the latest arrival, and how many it has had in a row.
     latest: u32,
     streak: u32,
@@ -34,9 +38,30 @@ pub(super) struct Polling {
     pub(super) is_signalled: bool,
 }
 
+/// What is known of one socket.
+#[derive(Default)]
+pub(super) struct Readiness {
+    /// It is in the queue.
+    is_queued: bool,
+    /// The end of its stream has come, of which the poller will not tell again.
+    is_ending: bool,
+}
+
 impl Polling {
+    /// Whether a poll has work that the poller will not tell of again.
+    pub(super) fn has_work(&self) -> bool {
+        self.is_signalled || !self.ready.is_empty()
+    }
+
+    fn enqueue(&mut self, key: u32, readiness: &mut Readiness) {
+        if !std::mem::replace(&mut readiness.is_queued, true) {
+            self.ready.push_back(key);
+        }
+    }
+
     /// A channel's socket has closed, and a newcomer may take its place.
-    pub(super) fn forget(&mut self, index: u32) {
+    pub(super) fn forget(&mut self, index: u32, readiness: &mut Readiness) {
+        readiness.is_ending = false;
         if self.latest == index {
             self.streak = 0;
         }
@@ -59,7 +84,7 @@ impl Tcp {
     pub(super) fn poll_sockets(&mut self, sink: &mut dyn Sink) -> bool {
         let polling = &mut self.polling;
         polling.polls = polling.polls.wrapping_add(1);
-        if !polling.is_signalled && polling.ready.is_empty() {
+        if !polling.has_work() {
             // One read is quicker than a question and a read.
             let is_alone = self.channels.len() == 1 && polling.streak != 0;
             if is_alone || polling.streak >= STREAK && !polling.polls.is_multiple_of(STREAK) {
@@ -71,27 +96,49 @@ impl Tcp {
         self.serve_ready(sink)
     }
 
+    /// Starts a round of all the sockets that are ready.
+    fn ask_poller(&mut self) {
+        let Self { polling, channels, listener_readiness, .. } = self;
+        polling.is_signalled = self.poller.take_ready(|Ready { key, is_ending }| {
+            let readiness =
+                channels.get_mut(key as usize).map_or(&mut *listener_readiness, |entry| &mut entry.readiness);
+            readiness.is_ending |= is_ending;
+            polling.enqueue(key as u32, readiness);
+        });
+        polling.left_of_round = polling.ready.len();
+    }
+
+    fn next_of_round(&mut self) -> Option<u32> {
+        self.polling.left_of_round = self.polling.left_of_round.checked_sub(1)?;
+        self.polling.ready.pop_front()
+    }
+
     fn serve_ready(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.polling.ready.is_empty() {
-            self.polling.is_signalled = false;
-            self.poller.take_ready(|key| self.polling.ready.push_back(key as u32));
+        if self.polling.left_of_round == 0 {
+            self.ask_poller();
         }
-        let (happened, mut spent, mut has_drained) = (!self.polling.ready.is_empty(), 0, false);
+        let (mut spent, mut has_drained) = (0, false);
         while spent < POLL_BYTES
-            && let Some(key) = self.polling.ready.pop_front()
+            && let Some(key) = self.next_of_round()
         {
-            if key == listener::KEY {
-                spent += self.accept(sink);
-                continue;
-            }
             // A request to connect comes after the messages that had arrived by then.
             if !has_drained && self.is_newcomer(key, sink) {
                 has_drained = true;
                 self.drain_open_channels(sink);
             }
-            spent += self.serve(key, sink);
+            spent += self.take_turn(key, sink);
         }
-        happened
+        spent != 0
+    }
+
+    /// Serves a socket that has come off the queue. Returns what that cost.
+    fn take_turn(&mut self, key: u32, sink: &mut dyn Sink) -> usize {
+        if key == listener::KEY {
+            return self.accept(sink);
+        }
+        let Some(entry) = self.channels.get_mut(key as usize) else { return 0 };
+        entry.readiness.is_queued = false;
+        self.serve(key, sink).max(1)
     }
 
     fn is_newcomer(&self, index: u32, sink: &dyn Sink) -> bool {
@@ -100,24 +147,30 @@ impl Tcp {
 
     #[cold]
     fn drain_open_channels(&mut self, sink: &mut dyn Sink) {
-        let mut spent = 0;
-        while spent < DRAIN_BYTES {
-            let (before, mut keys) = (spent, Vec::new());
-            self.poller.take_ready(|key| keys.push(key as u32));
-            for key in keys {
-                if spent < DRAIN_BYTES && !self.is_newcomer(key, sink) {
-                    spent += self.serve(key, sink);
+        let (mut spent, mut newcomers) = (0, Vec::new());
+        loop {
+            let before = spent;
+            self.ask_poller();
+            while spent < DRAIN_BYTES
+                && let Some(key) = self.next_of_round()
+            {
+                match key == listener::KEY || self.is_newcomer(key, sink) {
+                    true => newcomers.push(key),
+                    false => spent += self.take_turn(key, sink),
                 }
             }
-            if spent == before {
+            if spent == before && !self.polling.is_signalled || spent >= DRAIN_BYTES {
                 break;
             }
         }
+        self.polling.left_of_round += newcomers.len();
+        newcomers.into_iter().rev().for_each(|key| self.polling.ready.push_front(key));
     }
 
     /// Returns what that cost.
     fn accept(&mut self, sink: &mut dyn Sink) -> usize {
         let mut count = 0;
+        self.listener_readiness.is_queued = false;
         while count < ACCEPTS
             && let Some((socket, peer)) = self.listener.as_mut().and_then(|listener| listener.accept(&self.poller))
         {
@@ -131,6 +184,9 @@ impl Tcp {
                 Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
             }
         }
+        if count == ACCEPTS {
+            self.polling.enqueue(listener::KEY, &mut self.listener_readiness);
+        }
         // Their first bytes are there already.
         self.polling.is_signalled |= count != 0;
         count * CALL_COST
@@ -139,7 +195,8 @@ impl Tcp {
     /// Writes what a channel was refused, and reports what has arrived. Returns what that cost, or zero if it was in vain.
     #[inline]
     fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> usize {
-        let Some(Entry { token, stream: Some(stream), takes_frames, .. }) = self.channels.get_mut(index as usize)
+        let Some(Entry { token, stream: Some(stream), takes_frames, readiness, .. }) =
+            self.channels.get_mut(index as usize)
         else {
             return 0;
         };
@@ -160,7 +217,10 @@ impl Tcp {
                 Ok(arrival) => {
                     spent += CALL_COST + arrival.len;
                     self.polling.note_arrival(index);
-                    if !arrival.may_have_more || spent >= TURN_BYTES {
+                    if !arrival.may_have_more && !readiness.is_ending {
+                        break Ok(());
+                    } else if spent >= TURN_BYTES {
+                        self.polling.enqueue(index, readiness);
                         break Ok(());
                     }
                 }

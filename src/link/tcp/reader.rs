@@ -70,7 +70,7 @@ impl Reader {
         let len = match read(&mut places) {
             Ok(0) => return Err(ReadError::EndOfStream),
             Ok(len) => len,
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::default()),
+            Err(Errno::AGAIN) => return Ok(Arrival::default()),
             Err(error) => return Err(ReadError::Socket(error)),
         };
         drop(places);

@@ -38,7 +38,7 @@ impl Stream {
         poller: &Poller,
         key: u32,
     ) -> Result<Self, Errno> {
-        poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::WhileReadable)?;
+        poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
         let writer = Writer::starting_with(greeting::OURS.as_bytes());
         Ok(Self { socket, peer, is_accepted, reader: Reader::default(), writer, awaits_room: false })
     }
@@ -53,7 +53,7 @@ impl Stream {
     pub(super) fn watch_room(&mut self, poller: &Poller, key: u32) {
         let is_stalled = self.writer.is_stalled();
         if std::mem::replace(&mut self.awaits_room, is_stalled) != is_stalled {
-            let trigger = if is_stalled { Trigger::WhileReadableOrWritable } else { Trigger::WhileReadable };
+            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
             if poller.change(self.socket.as_fd().as_raw_fd(), key.into(), trigger).is_err() {
                 self.socket.abandon();
             }

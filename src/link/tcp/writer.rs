@@ -141,7 +141,7 @@ impl Writer {
     #[inline]
     fn count_written(&mut self, socket: &Socket, outcome: Result<usize, Errno>, len: usize) -> usize {
         outcome.unwrap_or_else(|error| match error {
-            Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM => 0,
+            Errno::AGAIN => 0,
             _ => {
                 // Nothing more may follow the gap.
                 socket.abandon();
