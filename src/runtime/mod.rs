@@ -14,6 +14,8 @@ mod reactor;
 mod reading;
 #[cfg(feature = "tokio")]
 mod registration;
+#[cfg(feature = "tokio")]
+mod reply_spin;
 mod shared;
 mod sleepers;
 #[cfg(feature = "tokio")]

@@ -1,4 +1,4 @@
-//! Progress for tasks that are asleep, with no task of our own.
+//! Progress for tasks that are asleep, which depends on no task of our own.
 //!
 //! Each tokio runtime on which a task has slept watches the links for us. When they signal, its I/O driver calls a
 //! waker of ours, which makes the progress and wakes the tasks that have what they want. So no task depends on another
@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::{Handle, Id};
 
-use super::pace::{Caller, Round};
 use super::registration::{Registration, Signalled};
+use super::reply_spin::ReplySpin;
 use super::shared::{Engine, Shared, Stage};
-use super::threads::Spin;
+use super::sleepers::Errands;
 use super::watch::Signals;
 use crate::error::{Error, Result};
 use crate::link::Expect;
@@ -32,8 +32,6 @@ const BUSY_CALLS: u32 = 64;
 const CHECK_WHILE_BUSY: Duration = Duration::from_micros(200);
 /// The links stay armed for this many sends and messages taken in a row. More are a burst, which is quicker without.
 const CONVERSATION_CALLS: u32 = 8;
-/// How long one call of the runtime's spins for a reply. Its other tasks wait meanwhile.
-const SPIN_TURN: Duration = Duration::from_micros(5);
 
 /// When a runtime will next call us.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -60,9 +58,7 @@ pub(super) struct ReactorState {
     /// Messages are sent while the tasks that read are already waiting, as under a protocol stack that polls its reader at
     /// every wake-up. A reader's spin would then only delay the work that leads to the next send.
     sends_beside_readers: bool,
-    /// A message has been sent since the last news. If that is cheap we spin for the reply, when no task has work.
-    awaits_reply: bool,
-    spin: Spin,
+    pub(super) reply: ReplySpin,
     /// With no background thread, the runtimes go on making progress when no task waits.
     permanent: bool,
 }
@@ -82,7 +78,7 @@ impl ReactorState {
     #[inline(always)]
     pub(super) fn note_send(&mut self) {
         self.calls = self.calls.wrapping_add(1);
-        (self.sends_beside_readers, self.awaits_reply) = (true, true);
+        (self.sends_beside_readers, self.reply.is_wanted) = (true, true);
     }
 
     #[inline(always)]
@@ -136,6 +132,7 @@ impl Shared {
                     .map_err(failed)?,
             };
             engine.watch.reactor.permanent = !self.signals.has_background;
+            engine.watch.reactor.reply.limit = self.spin;
             engine.watch.begin();
             reactor
         };
@@ -174,33 +171,19 @@ impl Shared {
 
     /// Nobody else is at work on the endpoint. If this leaves no call due, the unlock asks for the next at once.
     fn serve_sleeping_tasks(&self, engine: &mut Engine, signalled: Signalled) {
-        let (mut spin, now) = (engine.watch.reactor.spin, Instant::now());
-        let spins = engine.reply_is_worth_a_spin() && spin.goes_on(engine, self.spin, Some(now));
+        let now = Instant::now();
+        let spins = engine.spins_on_rings(Some(now));
         let has_news = match (spins, signalled.poller) {
-            (true, _) => self.spin_for_a_turn(engine, now),
+            (true, _) => self.spin_on_rings(engine, now),
             (false, true) => engine.protocol.tick(now, true),
+            // An edge stands for arrivals alone.
             (false, false) => engine.protocol.progress(Expect::Anything),
         };
         if has_news {
-            spin.end(engine);
-            engine.watch.reactor.next_call = NextCall::WhenLinksSignal;
+            engine.end_reply_spin();
+            engine.hand_over_to_reactor();
         } else if !spins {
             engine.arm_for_tasks(&self.signals);
-        }
-        let state = &mut engine.watch.reactor;
-        (state.spin, state.calls, state.calls_seen) = (spin, 0, 0);
-        state.awaits_reply &= spins && !has_news;
-    }
-
-    /// Returns whether a task has something to do.
-    fn spin_for_a_turn(&self, engine: &mut Engine, start: Instant) -> bool {
-        loop {
-            let is_busy = engine.look_for_news_out_of_line(Caller::Spinning) == Round::Busy;
-            if is_busy && (!engine.protocol.woken().is_empty() || engine.protocol.has_events()) {
-                return true;
-            } else if self.engine.is_contended() || start.elapsed() >= SPIN_TURN {
-                return false;
-            }
         }
     }
 }
@@ -210,18 +193,11 @@ impl Engine {
         self.sleepers.tasks_sleep() || self.watch.reactor.permanent
     }
 
-    /// On a network each look is a system call, and a sleep costs no more than a plain socket's.
-    fn reply_is_worth_a_spin(&mut self) -> bool {
-        self.watch.reactor.awaits_reply
-            && self.sleepers.hurried_tasks() != 0
-            && self.protocol.links().polls_only_rings()
-    }
-
     /// A task is about to wait. If that follows a send, or a stream is arriving, it is what the program waits for.
     pub(super) fn note_new_wait(&mut self) {
         if self.expects_message_soon() {
             let state = &mut self.watch.reactor;
-            (state.sends_beside_readers, state.awaits_reply) = (false, false);
+            (state.sends_beside_readers, state.reply.is_wanted) = (false, false);
         }
     }
 
@@ -270,17 +246,20 @@ impl Engine {
     fn stay_armed(&mut self, signals: &Signals, armed: bool) -> bool {
         // The task that was woken for an event may never be polled, so the others in line must get their turn.
         let has_work = self.sleepers.await_events() && self.protocol.has_events()
-            || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.reply_is_worth_a_spin());
+            || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.spins_on_rings(None));
         !has_work
             && (armed || self.arm_by(Protocol::arm_if_idle, signals))
             && signals.reactor.get().is_some_and(Registration::renew)
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.
-    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool) -> bool {
+    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool, errands: &mut Errands) -> bool {
         let needed = self.needs_reactor();
         if self.watch.reactor.awaits_links() && !(needed && self.stay_armed(signals, armed)) {
             self.watch.reactor.next_call = NextCall::Never;
+        }
+        if self.watch.reactor.awaits_links() {
+            self.keep_runtime_awake(errands);
         }
         let state = &mut self.watch.reactor;
         if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {

@@ -7,6 +7,8 @@ use std::task::Waker;
 use slab::Slab;
 use smallvec::SmallVec;
 
+#[cfg(feature = "tokio")]
+use super::reply_spin::KeepAwake;
 use super::shared::Engine;
 use crate::memory::Memory;
 use crate::protocol::{Waiter, Want};
@@ -19,6 +21,8 @@ enum Errand {
     Wake(Waker, Role),
     DropWaker(#[expect(dead_code)] Waker),
     DropMessage(#[expect(dead_code)] Arc<Memory>),
+    #[cfg(feature = "tokio")]
+    Start(KeepAwake),
 }
 
 impl Errands {
@@ -28,6 +32,11 @@ impl Errands {
 
     pub(super) fn wake_thread(&mut self, waker: Waker) {
         self.0.push(Errand::Wake(waker, Role::Follower));
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) fn start(&mut self, task: KeepAwake) {
+        self.0.push(Errand::Start(task));
     }
 
     pub(super) fn discard_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
@@ -41,8 +50,11 @@ impl Errands {
     #[inline(never)]
     fn run(&mut self) {
         for errand in self.0.drain(..) {
-            if let Errand::Wake(waker, _) = errand {
-                waker.wake();
+            match errand {
+                Errand::Wake(waker, _) => waker.wake(),
+                #[cfg(feature = "tokio")]
+                Errand::Start(task) => task.start(),
+                _ => {}
             }
         }
     }

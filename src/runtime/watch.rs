@@ -213,7 +213,7 @@ impl Engine {
         self.watch.watched = self.watch.descriptor == Descriptor::Quiet || !self.sleepers.is_empty();
         #[cfg(feature = "tokio")]
         {
-            self.watch.watched |= self.settle_reactor(signals, armed);
+            self.watch.watched |= self.settle_reactor(signals, armed, errands);
             self.watch.needs_armed_links = self.watch.descriptor == Descriptor::Quiet
                 || self.sleepers.has_leader()
                 || self.watch.reactor.awaits_links();
