@@ -16,10 +16,9 @@ use crate::os::signal::Alarm;
 pub(crate) const PROMPT_SENDS: u32 = 4;
 /// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held.
 pub(crate) const PAUSE: Duration = Duration::from_micros(25);
-/// A caller that never runs out of work holds frames for this long, so that the peer has some to work on meanwhile. For
-/// each channel that has frames it holds them longer, by about what a packet costs.
-const HOLD: Duration = Duration::from_micros(20);
-const HOLD_PER_CHANNEL: Duration = Duration::from_micros(5);
+/// A caller that never runs out of work holds frames for this long for each channel that has some. That is a few times
+/// what their packets will cost, and short enough that the peer has work meanwhile.
+const HOLD_PER_CHANNEL: Duration = Duration::from_micros(25);
 /// While frames are held, the clock is read once in this many sends.
 const SENDS_PER_CHECK: u32 = 16;
 /// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
@@ -45,6 +44,8 @@ pub(super) struct Batching {
     /// When frames last left, and since when some are held.
     last_left: Instant,
     held_since: Option<Instant>,
+    /// A flush has begun, and takes several calls.
+    is_flushing: bool,
     /// Unless there is no thread to answer it. With the time that it is set to.
     alarm: Option<(Arc<HoldAlarm>, Instant)>,
 }
@@ -60,16 +61,29 @@ impl HoldAlarm {
         self.alarm.fd()
     }
 
-    /// `None` unless the alarm has rung, and then whether frames are still held.
-    pub(crate) fn answer(&self) -> Option<bool> {
-        self.alarm.silence().then(|| self.is_holding.load(Ordering::Relaxed))
+    /// `None` unless the alarm has rung, and then whether frames have been left behind. A caller that `is_in_a_call` has
+    /// not left, and gets more time.
+    pub(crate) fn answer(&self, is_in_a_call: bool) -> Option<bool> {
+        let is_holding = self.alarm.silence().then(|| self.is_holding.load(Ordering::Relaxed))?;
+        if is_holding && is_in_a_call {
+            self.alarm.set(Some(ABSENCE));
+        }
+        Some(is_holding && !is_in_a_call)
     }
 }
 
 impl Default for Batching {
     fn default() -> Self {
         let last_left = Instant::now();
-        Self { prompt: PROMPT_SENDS, burst: 0, sent_since_poll: false, last_left, held_since: None, alarm: None }
+        Self {
+            prompt: PROMPT_SENDS,
+            burst: 0,
+            sent_since_poll: false,
+            last_left,
+            held_since: None,
+            is_flushing: false,
+            alarm: None,
+        }
     }
 }
 
@@ -103,9 +117,14 @@ impl Batching {
             self.prompt -= 1;
             return Timing::Now;
         }
+        self.hold(now);
+        Timing::Hold
+    }
+
+    /// Frames are held from now on.
+    fn hold(&mut self, now: Instant) {
         self.set_held_since(Some(now));
         self.postpone_alarm(now);
-        Timing::Hold
     }
 
     pub(super) fn note_prompt_send(&mut self, now: Instant) {
@@ -115,7 +134,7 @@ impl Batching {
     /// Whether the frames that `channels` hold must go now. Asking shows that the caller is still there.
     pub(super) fn is_overdue(&mut self, now: Instant, channels: usize) -> bool {
         self.postpone_alarm(now);
-        self.held_since.is_some_and(|since| now >= since + HOLD + HOLD_PER_CHANNEL * channels as u32)
+        self.held_since.is_some_and(|since| now >= since + HOLD_PER_CHANNEL * channels as u32)
     }
 
     /// Counts a poll. An empty one shows that the caller has run out of work only if this holds, since many programs poll
@@ -135,11 +154,15 @@ impl Batching {
         }
     }
 
-    /// Calls `flush`, which sends all that is held and returns the time.
-    pub(super) fn release(&mut self, flush: impl FnOnce() -> Instant) {
-        // First, since sending to many channels can take longer than the alarm gives.
-        self.set_held_since(None);
-        self.last_left = flush();
+    #[inline]
+    pub(super) fn is_flushing(&self) -> bool {
+        self.is_flushing
+    }
+
+    /// Follows a flush, or a part of one.
+    pub(super) fn note_flush(&mut self, now: Instant, is_done: bool, holds_more: bool) {
+        (self.last_left, self.is_flushing) = (now, !is_done);
+        if holds_more { self.hold(now) } else { self.set_held_since(None) }
     }
 
     fn set_held_since(&mut self, since: Option<Instant>) {

@@ -332,8 +332,10 @@ pub(crate) trait Link: Send {
     /// Sends the frames that a channel holds.
     fn push(&mut self, _channel: Channel) {}
 
-    /// The same for every channel.
-    fn flush(&mut self) {}
+    /// The same for every channel. If that is much work it does a part, and returns false: the next call goes on.
+    fn flush(&mut self) -> bool {
+        true
+    }
 
     /// About how many channels hold frames.
     fn holding(&self) -> usize {

@@ -125,20 +125,21 @@ impl Links {
         self.batching.is_holding()
     }
 
-    /// Sends the frames that are held.
+    /// Sends the frames that are held, or the next of them.
     #[inline]
     fn flush(&mut self) {
         if self.batching.is_holding() {
-            self.batching.release(|| {
-                self.networks.iter_mut().for_each(|network| network.flush());
-                self.networks[0].now()
-            });
+            let is_done = self.networks.iter_mut().fold(true, |is_done, network| network.flush() & is_done);
+            self.batching.note_flush(self.networks[0].now(), is_done, self.channels_holding() != 0);
         }
     }
 
+    fn channels_holding(&self) -> usize {
+        self.networks.iter().map(|network| network.holding()).sum()
+    }
+
     fn flush_if_overdue(&mut self) {
-        let channels = self.networks.iter().map(|network| network.holding()).sum();
-        if self.batching.is_overdue(self.networks[0].now(), channels) {
+        if self.batching.is_overdue(self.networks[0].now(), self.channels_holding()) {
             self.flush();
         }
     }
@@ -186,6 +187,11 @@ impl Links {
             || self.attends_to_network() && if sink.is_busy() { self.busy_period_is_over() } else { !rings_had_news };
         if !due {
             return false;
+        }
+        if self.batching.is_flushing() {
+            // Reading would lead to sends, and so to more and smaller packets.
+            self.flush();
+            return true;
         }
         let mut happened = false;
         for (number, network) in (0..).zip(&mut self.networks) {

@@ -41,7 +41,7 @@ fn tick_while_active(shared: &Shared, descriptors: &[RawFd]) -> Option<()> {
             if !bell.sleep(watched, Some(left)) {
                 continue;
             }
-            match hold_alarm.as_ref().and_then(|alarm| alarm.answer()) {
+            match hold_alarm.as_ref().and_then(|alarm| alarm.answer(shared.engine.is_held())) {
                 Some(true) => return Some(()),
                 Some(false) => {}
                 None => {

@@ -212,6 +212,11 @@ impl<T> Lock<T> {
         self.gate.load(ordering) & !FLAGS
     }
 
+    /// Whether some thread seems to hold it. The answer may be out of date at once.
+    pub(crate) fn is_held(&self) -> bool {
+        self.holder.load(Ordering::Relaxed) != 0 || self.busy.iter().any(|seat| seat.load(Ordering::Relaxed))
+    }
+
     /// Frees this thread's seat for another, as it is ending.
     pub(crate) fn vacate(&self) {
         self.note_mutex_in_use();

@@ -219,13 +219,14 @@ impl Link for SimLink {
         self.wires.lock().push(channel.index());
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         let mut wires = self.wires.lock();
         for at in 0..wires.ends.len() {
             if wires.ends[at].side == self.side {
                 wires.push(at);
             }
         }
+        true
     }
 
     fn holding(&self) -> usize {

@@ -455,8 +455,9 @@ impl Link for Connected {
         self.streams.push(channel.index());
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         self.streams.flush_all();
+        true
     }
 
     fn holding(&self) -> usize {

@@ -8,7 +8,7 @@ pub(crate) mod reader;
 mod stream;
 mod writer;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
@@ -30,6 +30,9 @@ use crate::origin::Origin;
 use crate::os::poller::Poller;
 use crate::os::tcp::{self, Socket};
 use crate::uri::{Address, Transport};
+
+/// The sockets that one call writes to, so that it takes well under a millisecond.
+const WRITES_PER_CALL: usize = 64;
 
 /// One channel.
 struct Entry {
@@ -57,8 +60,10 @@ struct Tcp {
     /// What the sockets are read into.
     input: Vec<u8>,
     spare: SpareBuffers,
-    /// The channels that may hold frames, and those that may have a region's bytes left to send.
-    holding: Vec<u32>,
+    /// The channels that may hold frames, and how many of the first of them are being flushed.
+    holding: VecDeque<u32>,
+    flushing: usize,
+    /// The channels that may have a region's bytes left to send.
     borrowing: Vec<u32>,
     /// The channels that could not be opened, which is yet to be reported.
     ended: Vec<(u32, Cause)>,
@@ -111,7 +116,8 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
         polling: Polling::default(),
         input: vec![0; reader::BUFFER_LEN],
         spare: SpareBuffers::default(),
-        holding: Vec::new(),
+        holding: VecDeque::new(),
+        flushing: 0,
         borrowing: Vec::new(),
         ended: Vec::new(),
         attempts: HashMap::new(),
@@ -160,7 +166,7 @@ impl Tcp {
         stream.watch_room(&self.poller, index);
         if !*is_listed && !stream.writer.is_empty() {
             *is_listed = true;
-            self.holding.push(index);
+            self.holding.push_back(index);
         }
     }
 
@@ -208,19 +214,22 @@ impl Link for Tcp {
         if self.channels[channel.index()].takes_frames {
             self.write(channel.0);
         }
-        if self.holding.pop_if(|last| *last == channel.0).is_some() {
+        if self.holding.len() > self.flushing && self.holding.back() == Some(&channel.0) {
+            self.holding.pop_back();
             self.channels[channel.index()].is_listed = false;
         }
     }
 
-    fn flush(&mut self) {
-        let mut holding = std::mem::take(&mut self.holding);
-        for index in holding.drain(..) {
+    fn flush(&mut self) -> bool {
+        let left = if self.flushing == 0 { self.holding.len() } else { self.flushing };
+        self.flushing = left.saturating_sub(WRITES_PER_CALL);
+        for _ in self.flushing..left {
+            let index = self.holding.pop_front().expect("those being flushed are in the list");
             if self.channels.get_mut(index as usize).is_some_and(|entry| std::mem::take(&mut entry.is_listed)) {
                 self.write(index);
             }
         }
-        self.holding = holding;
+        self.flushing == 0
     }
 
     fn holding(&self) -> usize {
@@ -264,6 +273,7 @@ impl Link for Tcp {
 
     fn tend(&mut self, _sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         self.polling.is_signalled |= signalled;
+        self.spare.trim_if_due(now);
         if let Some(listener) = &mut self.listener {
             listener.end_rest_if_due(&self.poller, now);
         }
@@ -278,8 +288,8 @@ impl Link for Tcp {
         self.polling.end_streak();
         let resting_until = self.listener.as_ref().and_then(Listener::resting_until);
         let listener = resting_until.map_or(Rest::UntilSignalled, Rest::until);
-        if self.ended.is_empty() && !self.polling.has_work() {
-            listener.and(attempts::rest(&self.attempts))
+        if self.ended.is_empty() && self.holding.is_empty() && !self.polling.has_work() {
+            listener.and(attempts::rest(&self.attempts)).and(self.spare.rest())
         } else {
             Rest::Busy
         }

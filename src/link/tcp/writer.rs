@@ -2,34 +2,55 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use crate::link::{BATCH_LEN, Header, Lent};
+use crate::link::{BATCH_LEN, Header, Lent, Rest};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::tcp::Socket;
 
-/// The most memory that emptied buffers keep.
-const MOST_SPARE: usize = 4 << 20;
+/// Emptied buffers keep this much memory for good, and any more until it has been unused for a while.
+const ALWAYS_SPARE: usize = 512 << 10;
+const TRIM_PERIOD: Duration = Duration::from_secs(1);
 
 /// Emptied buffers, so that an idle channel has none and a busy one allocates nothing.
 #[derive(Default)]
 pub(super) struct SpareBuffers {
     buffers: Vec<Vec<u8>>,
     capacity: usize,
+    /// How many of the first buffers have not been used in this period, and when that ends.
+    unused: usize,
+    next_trim: Option<Instant>,
 }
 
 impl SpareBuffers {
     fn take(&mut self) -> Vec<u8> {
         let buffer = self.buffers.pop().unwrap_or_default();
         self.capacity -= buffer.capacity();
+        self.unused = self.unused.min(self.buffers.len());
         buffer
     }
 
     fn put(&mut self, buffer: Vec<u8>) {
-        if buffer.capacity() != 0 && self.capacity + buffer.capacity() <= MOST_SPARE {
+        if buffer.capacity() != 0 {
             self.capacity += buffer.capacity();
             self.buffers.push(buffer);
+        }
+    }
+
+    pub(super) fn trim_if_due(&mut self, now: Instant) {
+        if self.capacity > ALWAYS_SPARE && self.next_trim.is_none_or(|due| due <= now) {
+            self.capacity -= self.buffers.drain(..self.unused).map(|buffer| buffer.capacity()).sum::<usize>();
+            (self.unused, self.next_trim) = (self.buffers.len(), Some(now + TRIM_PERIOD));
+        }
+    }
+
+    /// How long the link may sleep before a trim.
+    pub(super) fn rest(&self) -> Rest {
+        match self.capacity > ALWAYS_SPARE {
+            true => self.next_trim.map_or(Rest::For(TRIM_PERIOD), Rest::until),
+            false => Rest::UntilSignalled,
         }
     }
 }

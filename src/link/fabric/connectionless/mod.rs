@@ -279,8 +279,9 @@ impl Link for Connectionless {
         self.streams.push(channel.index());
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         self.streams.flush_all();
+        true
     }
 
     fn holding(&self) -> usize {
