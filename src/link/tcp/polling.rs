@@ -12,16 +12,19 @@ use crate::link::{Cause, Channel, Sink};
 use crate::origin::Origin;
 use crate::os::poller::Ready;
 
-/// What one poll reads from all the sockets, and from one.
-const POLL_BYTES: usize = 1 << 20;
+/// A poll ends at this many sockets, or once it has read this much. Messages that are read far ahead of the program have
+/// left the cache by the time that it takes them, so less is read for a program that has events waiting.
+const POLL_SOCKETS: usize = 64;
+const POLL_BYTES: usize = 32 << 10;
+const BUSY_POLL_BYTES: usize = 4 << 10;
+/// What is read of one socket in a turn, at most.
 const TURN_BYTES: usize = 512 << 10;
-/// What a system call counts for in those, on top of its bytes.
-const CALL_COST: usize = 16 << 10;
 /// After this many arrivals in a row on one socket it is read without asking whether it is ready, and the others are
 /// looked at only once in this many polls.
 const STREAK: u32 = 8;
 /// What is read of the open channels ahead of a newcomer, at most.
-const DRAIN_BYTES: usize = 8 * POLL_BYTES;
+const DRAIN_BYTES: usize = 8 << 20;
+const DRAIN_SOCKETS: usize = 8 * POLL_SOCKETS;
 /// The clients that one poll accepts.
 const ACCEPTS: usize = 64;
 
@@ -36,6 +39,23 @@ pub(super) struct Polling {
     polls: u32,
     /// The poller may know of something, so the next poll must ask it.
     pub(super) is_signalled: bool,
+}
+
+/// The turns that sockets have had, and what those read.
+#[derive(Default)]
+struct Work {
+    sockets: usize,
+    bytes: usize,
+}
+
+impl Work {
+    fn add(&mut self, bytes: usize) {
+        (self.sockets, self.bytes) = (self.sockets + 1, self.bytes + bytes);
+    }
+
+    fn is_below(&self, sockets: usize, bytes: usize) -> bool {
+        self.sockets < sockets && self.bytes < bytes
+    }
 }
 
 /// What is known of one socket.
@@ -88,7 +108,7 @@ impl Tcp {
             // One read is quicker than a question and a read.
             let is_alone = self.channels.len() == 1 && polling.streak != 0;
             if is_alone || polling.streak >= STREAK && !polling.polls.is_multiple_of(STREAK) {
-                return self.serve(self.polling.latest, sink) != 0;
+                return self.serve(self.polling.latest, sink).is_some();
             } else if self.channels.is_empty() {
                 return false;
             }
@@ -117,8 +137,9 @@ impl Tcp {
         if self.polling.left_of_round == 0 {
             self.ask_poller();
         }
-        let (mut spent, mut has_drained) = (0, false);
-        while spent < POLL_BYTES
+        let most_bytes = if sink.is_busy() { BUSY_POLL_BYTES } else { POLL_BYTES };
+        let (mut work, mut has_drained) = (Work::default(), false);
+        while work.is_below(POLL_SOCKETS, most_bytes)
             && let Some(key) = self.next_of_round()
         {
             // A request to connect comes after the messages that had arrived by then.
@@ -126,19 +147,20 @@ impl Tcp {
                 has_drained = true;
                 self.drain_open_channels(sink);
             }
-            spent += self.take_turn(key, sink);
+            work.add(self.take_turn(key, sink));
         }
-        spent != 0
+        work.sockets != 0
     }
 
-    /// Serves a socket that has come off the queue. Returns what that cost.
+    /// Serves a socket that has come off the queue. Returns the bytes read.
     fn take_turn(&mut self, key: u32, sink: &mut dyn Sink) -> usize {
         if key == listener::KEY {
-            return self.accept(sink);
+            self.accept(sink);
+            return 0;
         }
         let Some(entry) = self.channels.get_mut(key as usize) else { return 0 };
         entry.readiness.is_queued = false;
-        self.serve(key, sink).max(1)
+        self.serve(key, sink).unwrap_or(0)
     }
 
     fn is_newcomer(&self, index: u32, sink: &dyn Sink) -> bool {
@@ -147,19 +169,19 @@ impl Tcp {
 
     #[cold]
     fn drain_open_channels(&mut self, sink: &mut dyn Sink) {
-        let (mut spent, mut newcomers) = (0, Vec::new());
-        loop {
-            let before = spent;
+        let (mut work, mut newcomers) = (Work::default(), Vec::new());
+        while work.is_below(DRAIN_SOCKETS, DRAIN_BYTES) {
+            let before = work.sockets;
             self.ask_poller();
-            while spent < DRAIN_BYTES
+            while work.is_below(DRAIN_SOCKETS, DRAIN_BYTES)
                 && let Some(key) = self.next_of_round()
             {
                 match key == listener::KEY || self.is_newcomer(key, sink) {
                     true => newcomers.push(key),
-                    false => spent += self.take_turn(key, sink),
+                    false => work.add(self.take_turn(key, sink)),
                 }
             }
-            if spent == before && !self.polling.is_signalled || spent >= DRAIN_BYTES {
+            if work.sockets == before {
                 break;
             }
         }
@@ -167,8 +189,7 @@ impl Tcp {
         newcomers.into_iter().rev().for_each(|key| self.polling.ready.push_front(key));
     }
 
-    /// Returns what that cost.
-    fn accept(&mut self, sink: &mut dyn Sink) -> usize {
+    fn accept(&mut self, sink: &mut dyn Sink) {
         let mut count = 0;
         self.listener_readiness.is_queued = false;
         while count < ACCEPTS
@@ -189,22 +210,21 @@ impl Tcp {
         }
         // Their first bytes are there already.
         self.polling.is_signalled |= count != 0;
-        count * CALL_COST
     }
 
-    /// Writes what a channel was refused, and reports what has arrived. Returns what that cost, or zero if it was in vain.
+    /// Writes what a channel was refused, and reports what has arrived. Returns the bytes read, if anything happened.
     #[inline]
-    fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> usize {
+    fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> Option<usize> {
         let Some(Entry { token, stream: Some(stream), takes_frames, readiness, .. }) =
             self.channels.get_mut(index as usize)
         else {
-            return 0;
+            return None;
         };
         let (token, was_greeted, was_stalled) = (*token, stream.reader.is_greeted(), stream.writer.is_stalled());
         if was_stalled {
             stream.writer.write(&stream.socket, &mut self.spare);
         }
-        let (Stream { socket, reader, peer, .. }, mut spent) = (&mut *stream, 0);
+        let (Stream { socket, reader, peer, .. }, mut len) = (&mut *stream, 0);
         let outcome = loop {
             let greeted = |sink: &mut dyn Sink| {
                 *takes_frames = true;
@@ -215,11 +235,11 @@ impl Tcp {
             match reader.receive(|places| socket.read(places), &mut self.input, (sink, token), greeted) {
                 Ok(arrival) if arrival.len == 0 => break Ok(()),
                 Ok(arrival) => {
-                    spent += CALL_COST + arrival.len;
+                    len += arrival.len;
                     self.polling.note_arrival(index);
                     if !arrival.may_have_more && !readiness.is_ending {
                         break Ok(());
-                    } else if spent >= TURN_BYTES {
+                    } else if len >= TURN_BYTES {
                         self.polling.enqueue(index, readiness);
                         break Ok(());
                     }
@@ -235,16 +255,16 @@ impl Tcp {
         if let Err(error) = outcome {
             let cause = stream.cause_of_end(error);
             self.end(index, cause, sink);
-            return spent + CALL_COST;
+            return Some(len);
         }
         if was_stalled || is_new {
             stream.watch_room(&self.poller, index);
             if !stream.writer.is_stalled() {
                 sink.writable(token);
-                spent += CALL_COST;
+                return Some(len);
             }
         }
-        spent
+        (len != 0).then_some(len)
     }
 
     /// Reports a channel closed, unless its peer has another address to try.
