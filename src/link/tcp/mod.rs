@@ -31,8 +31,8 @@ use crate::os::poller::Poller;
 use crate::os::tcp::{self, Socket};
 use crate::uri::{Address, Transport};
 
-/// The sockets that one call writes to, so that it takes well under a millisecond.
-const WRITES_PER_CALL: usize = 64;
+/// The sockets that one call writes to, so that it returns before the alarm for held frames rings.
+const WRITES_PER_CALL: usize = 16;
 
 /// One channel.
 struct Entry {

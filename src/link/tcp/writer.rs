@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use crate::link::{BATCH_LEN, Header, Lent, Rest};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
+use crate::os::sync;
 use crate::os::tcp::Socket;
 
 /// Emptied buffers keep this much memory for good, and any more until it has been unused for a while.
@@ -112,8 +113,10 @@ impl Writer {
         }
         Span::append(body, &mut self.bytes);
         if fills_batch {
-            self.write(socket, spare);
+            return self.write(socket, spare);
         }
+        // With many channels in use, the place of this one's next frame is far from the cache.
+        sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
     }
 
     /// Writes the buffer, and `body` from where it lies.
