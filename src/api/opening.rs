@@ -62,7 +62,7 @@ impl Builder {
         let max_message = self.max_message.or(device.map(|device| device.max_message)).unwrap_or(DEFAULT_MAX_MESSAGE);
         Error::check_size("max_send_size", max_message, MAX_SEND_SIZE)?;
         self.settings.max_message = max_message;
-        self.settings.delays_acks = self.progress == Progress::Background;
+        self.settings.has_background = self.progress == Progress::Background;
         self.settings.check()?;
         self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
 

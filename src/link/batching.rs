@@ -19,6 +19,9 @@ pub(crate) const PAUSE: Duration = Duration::from_micros(25);
 /// A caller that never runs out of work holds frames for this long for each channel that has some. That is a few times
 /// what their packets will cost, and short enough that the peer has work meanwhile.
 const HOLD_PER_CHANNEL: Duration = Duration::from_micros(25);
+/// A caller that seems to have run out of work waits for this long for each further channel that has frames. An ack that
+/// is about to come may let it fill all those packets.
+const PATIENCE_PER_CHANNEL: Duration = Duration::from_nanos(250);
 /// While frames are held, the clock is read once in this many sends.
 const SENDS_PER_CHECK: u32 = 16;
 /// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
@@ -44,6 +47,8 @@ pub(super) struct Batching {
     /// When frames last left, and since when some are held.
     last_left: Instant,
     held_since: Option<Instant>,
+    /// Since when polls have found nothing, while frames are held.
+    idle_since: Option<Instant>,
     /// A flush has begun, and takes several calls.
     is_flushing: bool,
     /// Unless there is no thread to answer it. With the time that it is set to.
@@ -81,6 +86,7 @@ impl Default for Batching {
             sent_since_poll: false,
             last_left,
             held_since: None,
+            idle_since: None,
             is_flushing: false,
             alarm: None,
         }
@@ -142,6 +148,16 @@ impl Batching {
     #[inline]
     pub(super) fn follows_no_send(&mut self) -> bool {
         !std::mem::take(&mut self.sent_since_poll)
+    }
+
+    #[inline]
+    pub(super) fn note_work(&mut self) {
+        self.idle_since = None;
+    }
+
+    /// Counts an empty poll while `channels` hold frames. Returns whether to send them.
+    pub(super) fn has_idled_enough(&mut self, now: Instant, channels: usize) -> bool {
+        now >= *self.idle_since.get_or_insert(now) + PATIENCE_PER_CHANNEL * channels.saturating_sub(1) as u32
     }
 
     /// The caller has run out of work. It `has_operations` that are unfinished, or whose events it has yet to take.

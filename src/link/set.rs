@@ -138,6 +138,16 @@ impl Links {
         self.networks.iter().map(|network| network.holding()).sum()
     }
 
+    /// Follows a poll, which `is_empty` if neither it nor the caller had anything.
+    #[inline]
+    fn is_out_of_work(&mut self, is_empty: bool) -> bool {
+        if !is_empty || !self.batching.is_holding() {
+            self.batching.note_work();
+            return is_empty;
+        }
+        self.batching.has_idled_enough(self.networks[0].now(), self.channels_holding())
+    }
+
     fn flush_if_overdue(&mut self) {
         if self.batching.is_overdue(self.networks[0].now(), self.channels_holding()) {
             self.flush();
@@ -198,7 +208,8 @@ impl Links {
             sink.reporting(number);
             happened |= network.poll(sink);
         }
-        if self.batching.follows_no_send() && !happened && !sink.is_busy() {
+        let is_empty = self.batching.follows_no_send() && !happened && !sink.is_busy();
+        if self.is_out_of_work(is_empty) {
             self.end_burst(sink.has_operations());
         } else if self.batching.is_holding() {
             self.flush_if_overdue();

@@ -137,7 +137,7 @@ impl Rx {
             enlist(&mut hub.overdue, &mut self.overdue, token);
         }
         self.received = self.received.wrapping_add(cost);
-        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.delays_acks) {
+        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.has_background) {
             enlist(&mut hub.owing, &mut self.owing, token);
         }
         Ok(())

@@ -81,7 +81,9 @@ impl Protocol {
             return false;
         }
         let (route, header) = (conn.route, Header::new(kind::MESSAGE, report.message_flags(), len, conn.rx.released()));
-        self.links.send_and_then::<SHORT>(
+        // With no thread to send it later, a message is never held unless an earlier one is on its way.
+        let must_leave = !SHORT && conn.tx.ops.is_empty() && !hub.settings.has_background;
+        let is_sent = self.links.send_and_then::<SHORT>(
             route,
             header,
             parts,
@@ -91,7 +93,11 @@ impl Protocol {
                 conn.tx.push_op(hub, report, Awaits::MessageAck, false);
                 conn.count_sent(hub, len);
             },
-        )
+        );
+        if must_leave {
+            self.links.push(route);
+        }
+        is_sent
     }
 
     pub(crate) fn rma(&mut self, id: Id, request: &RmaRequest<'_>, report: Report, when_full: WhenFull) -> Result<()> {
@@ -173,6 +179,9 @@ impl Conn {
         if self.tx.backlog.len() == 1 {
             self.pump(hub, links, &mut { ALLOWANCE });
             links.end_call(self.route);
+            if self.tx.ops.len() == 1 && !hub.settings.has_background {
+                links.push(self.route);
+            }
         }
     }
 }

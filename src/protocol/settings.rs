@@ -70,8 +70,8 @@ pub(crate) struct Settings {
     pub(crate) advertises: bool,
     /// While more than this waits for the program, the senders of most of it are held back.
     pub(crate) receive_budget: usize,
-    /// Somebody will make progress in a few milliseconds whatever the program does, so an ack can be left until then.
-    pub(crate) delays_acks: bool,
+    /// A thread makes progress soon whatever the program does, so acks and frames can be left for later.
+    pub(crate) has_background: bool,
 }
 
 impl Default for Settings {
@@ -88,7 +88,7 @@ impl Default for Settings {
             key: None,
             advertises: false,
             receive_budget: 8 << 20,
-            delays_acks: true,
+            has_background: true,
         }
     }
 }

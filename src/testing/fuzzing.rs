@@ -178,7 +178,7 @@ pub fn frames(input: &[u8]) {
     let choice = usize::from(input.0.get(2).copied().unwrap_or(0)) / ATTRIBUTES.len();
     let mut settings = [Settings::default(), Settings::default()];
     for (side, settings) in settings.iter_mut().enumerate() {
-        settings.delays_acks = choice % 4 != 2 + side;
+        settings.has_background = choice % 4 != 2 + side;
         (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
         settings.receive_budget = [settings.receive_budget, 1000, 1][choice / 4 % 3];
     }

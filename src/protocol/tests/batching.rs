@@ -71,7 +71,16 @@ fn sends_that_rotate_over_many_connections_make_one_packet_for_each() {
         pair.now += Duration::from_micros(50);
     }
     assert_eq!(pair.take_packets(), [1; 4]);
-    assert_eq!(run_out_of_work(&mut pair), [[7; 4].as_slice(), &[8; 96]].concat());
+    assert_eq!(run_out_of_work(&mut pair), [], "an ack may be about to come");
+    pair.now += Duration::from_micros(25);
+    pair.tick(0);
+    assert_eq!(pair.take_packets(), [[7; 4].as_slice(), &[8; 96]].concat());
+}
+
+#[test]
+fn with_no_background_thread_a_fan_out_leaves_in_its_calls() {
+    let (mut pair, ids) = open_with(Settings { has_background: false, ..Settings::default() }, 20);
+    assert!(ids.iter().all(|&[id, _]| send(&mut pair, id, 1) == [1]));
 }
 
 #[test]
@@ -114,7 +123,7 @@ fn a_conversation_of_silent_messages_has_no_packets_for_acks() {
 
 #[test]
 fn an_endpoint_with_no_background_thread_acks_a_silent_message_before_it_rests() {
-    let (mut pair, ids) = open_with(Settings { delays_acks: false, ..Settings::default() }, 1);
+    let (mut pair, ids) = open_with(Settings { has_background: false, ..Settings::default() }, 1);
     pair.send(0, ids[0][0], b"last", Report::silent(0)).unwrap();
     pair.settle();
     assert_eq!(pair.sides[0].counters().queued_operations, 0);
