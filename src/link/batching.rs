@@ -19,9 +19,9 @@ pub(crate) const PAUSE: Duration = Duration::from_micros(25);
 /// A caller that never runs out of work holds frames for this long for each channel that has some. That is a few times
 /// what their packets will cost, and short enough that the peer has work meanwhile.
 const HOLD_PER_CHANNEL: Duration = Duration::from_micros(25);
-/// A caller that seems to have run out of work waits for this long for each further channel that has frames. An ack that
+/// A caller that seems to have run out of work polls once more for each this many channels that have frames. An ack that
 /// is about to come may let it fill all those packets.
-const PATIENCE_PER_CHANNEL: Duration = Duration::from_nanos(250);
+const CHANNELS_PER_POLL: usize = 2;
 /// While frames are held, the clock is read once in this many sends.
 const SENDS_PER_CHECK: u32 = 16;
 /// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
@@ -47,8 +47,8 @@ pub(super) struct Batching {
     /// When frames last left, and since when some are held.
     last_left: Instant,
     held_since: Option<Instant>,
-    /// Since when polls have found nothing, while frames are held.
-    idle_since: Option<Instant>,
+    /// The polls in a row that have found nothing.
+    empty_polls: usize,
     /// A flush has begun, and takes several calls.
     is_flushing: bool,
     /// Unless there is no thread to answer it. With the time that it is set to.
@@ -86,7 +86,7 @@ impl Default for Batching {
             sent_since_poll: false,
             last_left,
             held_since: None,
-            idle_since: None,
+            empty_polls: 0,
             is_flushing: false,
             alarm: None,
         }
@@ -143,21 +143,13 @@ impl Batching {
         self.held_since.is_some_and(|since| now >= since + HOLD_PER_CHANNEL * channels as u32)
     }
 
-    /// Counts a poll. An empty one shows that the caller has run out of work only if this holds, since many programs poll
-    /// once after every send.
+    /// Counts a poll, which `is_empty` if neither it nor the caller had anything. Returns whether the caller has run out
+    /// of work. One poll right after a send does not show that, since many programs poll once after every send.
     #[inline]
-    pub(super) fn follows_no_send(&mut self) -> bool {
-        !std::mem::take(&mut self.sent_since_poll)
-    }
-
-    #[inline]
-    pub(super) fn note_work(&mut self) {
-        self.idle_since = None;
-    }
-
-    /// Counts an empty poll while `channels` hold frames. Returns whether to send them.
-    pub(super) fn has_idled_enough(&mut self, now: Instant, channels: usize) -> bool {
-        now >= *self.idle_since.get_or_insert(now) + PATIENCE_PER_CHANNEL * channels.saturating_sub(1) as u32
+    pub(super) fn is_out_of_work(&mut self, is_empty: bool, channels: usize) -> bool {
+        let counts = !std::mem::take(&mut self.sent_since_poll) && is_empty;
+        self.empty_polls = if counts { self.empty_polls.saturating_add(1) } else { 0 };
+        self.empty_polls > channels / CHANNELS_PER_POLL
     }
 
     /// The caller has run out of work. It `has_operations` that are unfinished, or whose events it has yet to take.

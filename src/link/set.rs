@@ -120,7 +120,7 @@ impl Links {
         }
     }
 
-    #[cfg(feature = "tokio")]
+    #[cfg(any(feature = "tokio", test, fuzzing))]
     pub(crate) fn holds_frames(&self) -> bool {
         self.batching.is_holding()
     }
@@ -136,16 +136,6 @@ impl Links {
 
     fn channels_holding(&self) -> usize {
         self.networks.iter().map(|network| network.holding()).sum()
-    }
-
-    /// Follows a poll, which `is_empty` if neither it nor the caller had anything.
-    #[inline]
-    fn is_out_of_work(&mut self, is_empty: bool) -> bool {
-        if !is_empty || !self.batching.is_holding() {
-            self.batching.note_work();
-            return is_empty;
-        }
-        self.batching.has_idled_enough(self.networks[0].now(), self.channels_holding())
     }
 
     fn flush_if_overdue(&mut self) {
@@ -208,8 +198,8 @@ impl Links {
             sink.reporting(number);
             happened |= network.poll(sink);
         }
-        let is_empty = self.batching.follows_no_send() && !happened && !sink.is_busy();
-        if self.is_out_of_work(is_empty) {
+        let channels = if self.batching.is_holding() { self.channels_holding() } else { 0 };
+        if self.batching.is_out_of_work(!happened && !sink.is_busy(), channels) {
             self.end_burst(sink.has_operations());
         } else if self.batching.is_holding() {
             self.flush_if_overdue();

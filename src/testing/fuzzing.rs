@@ -57,7 +57,7 @@ impl<'a> Input<'a> {
     fn frame(&mut self, prefix: &[u8]) -> (Header, Vec<u8>) {
         let (shape, flags) = (self.byte(), self.byte() as u8);
         // The flags' spare bits lead to the higher kinds.
-        let kind = shape as u8 % 16 | flags & 0x90;
+        let kind = (shape as u8 % 16) | (flags & 0x90);
         let ack = if shape & 16 != 0 { self.number(4) } else { 0 };
         let len = self.byte();
         let mut body = [if shape & 32 != 0 { prefix } else { &[] }, self.bytes(len)].concat();

@@ -458,7 +458,7 @@ impl Pair {
 
     pub(crate) fn tick(&mut self, side: usize) -> bool {
         let now = self.now;
-        self.side(side).tick(now, true)
+        self.side(side).tick(now, true) || self.sides[side].links().holds_frames()
     }
 
     /// Runs both sides, with the clock stopped, until nothing more happens. No event is taken.

@@ -72,9 +72,7 @@ fn sends_that_rotate_over_many_connections_make_one_packet_for_each() {
     }
     assert_eq!(pair.take_packets(), [1; 4]);
     assert_eq!(run_out_of_work(&mut pair), [], "an ack may be about to come");
-    pair.now += Duration::from_micros(25);
-    pair.tick(0);
-    assert_eq!(pair.take_packets(), [[7; 4].as_slice(), &[8; 96]].concat());
+    assert_eq!((0..50).flat_map(|_| poll(&mut pair)).collect::<Vec<_>>(), [[7; 4].as_slice(), &[8; 96]].concat());
 }
 
 #[test]
