@@ -226,7 +226,7 @@ def special_cases(programs: Programs) -> Iterator[Group]:
     for link in ("sm", "tcp"):
         ucx = programs.ucx_perftest("send-lat", link, 8, "-E", "sleep")
         yield latency(f"{link} 8 B latency, sleeping", ping(link, "--wait", "sleep"), "UCX -E sleep", ucx, 20, 1.0)
-    for link, note, guess in (("sm", "", 0.15), ("tcp", ", libfabric 2.x", 6)):
+    for link, note, guess in (("sm", "", 0.15), ("tcp", "", 6), ("sock", ", libfabric 2.x", 6)):
         crowded, alone = (ping(link, "--connections", n, on_libfabric2=bool(note)) for n in (IDLE, 0))
         yield latency(
             f"{link} 8 B latency, {IDLE:,} idle connections{note}", crowded, "ours, none idle", alone, guess, 1.5
