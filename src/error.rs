@@ -100,7 +100,7 @@ pub enum Error {
         /// The versions that the peer speaks.
         theirs: RangeInclusive<u16>,
     },
-    /// The connect timeout or the send timeout ran out.
+    /// The connect timeout, the send timeout or the peer timeout ran out.
     #[error("timed out waiting for the peer")]
     TimedOut,
     /// The connection has ended.
@@ -187,8 +187,8 @@ pub enum DisconnectReason {
     /// The peer died, or the link to it broke.
     #[error("the peer died or the link to it broke")]
     Lost,
-    /// The peer took nothing for the whole send timeout.
-    #[error("the peer took nothing for the whole send timeout")]
+    /// The peer took nothing for the whole send timeout, or was silent for the peer timeout.
+    #[error("the peer took nothing for the whole send timeout, or was silent for the peer timeout")]
     TimedOut,
     /// The peer sent a bad frame.
     #[error("the peer broke the protocol")]

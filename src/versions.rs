@@ -22,9 +22,14 @@ pub(crate) struct Versions {
 impl Versions {
     pub(crate) const OURS: Self = Self { magic: MAGIC, oldest: U16::new(VERSION), newest: U16::new(VERSION) };
 
+    /// Whether more bytes could make these into any version's.
+    pub(crate) fn could_begin_with(bytes: &[u8]) -> bool {
+        bytes.iter().zip(MAGIC).all(|(&byte, ours)| byte == ours)
+    }
+
     /// Whether these bytes came from any version of this library.
     pub(crate) fn is_fabricci(&self) -> bool {
-        self.magic == MAGIC
+        Self::could_begin_with(&self.magic)
     }
 
     /// Fails unless they include ours.

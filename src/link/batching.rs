@@ -43,7 +43,10 @@ pub(super) struct Batching {
     prompt: u32,
     /// The sends since the caller last ran out of work.
     burst: u32,
+    pub(super) burst_number: u32,
     sent_since_poll: bool,
+    /// When the latest send was made, if there is no alarm to tell that the caller has been away.
+    last_send: Instant,
     /// When frames last left, and since when some are held.
     last_left: Instant,
     held_since: Option<Instant>,
@@ -83,6 +86,8 @@ impl Default for Batching {
         Self {
             prompt: PROMPT_SENDS,
             burst: 0,
+            burst_number: 1,
+            last_send: last_left,
             sent_since_poll: false,
             last_left,
             held_since: None,
@@ -107,13 +112,23 @@ impl Batching {
 
     /// Counts a send whose frames the link has just taken.
     #[inline]
-    pub(super) fn time_send(&mut self, clock: impl FnOnce() -> Instant) -> Timing {
+    pub(super) fn time_send(&mut self, clock: impl Fn() -> Instant) -> Timing {
         (self.burst, self.sent_since_poll) = (self.burst.wrapping_add(1), true);
+        if self.alarm.is_none() && self.follows_absence(clock()) && self.is_holding() {
+            return Timing::Check;
+        }
         match self.held_since {
             Some(_) if self.burst.is_multiple_of(SENDS_PER_CHECK) => Timing::Check,
             Some(_) => Timing::Hold,
             None => self.time_first_send(clock()),
         }
+    }
+
+    /// Whether a send that is made `now` begins a new burst.
+    fn follows_absence(&mut self, now: Instant) -> bool {
+        let follows_absence = now >= std::mem::replace(&mut self.last_send, now) + PAUSE * PROMPT_SENDS;
+        self.burst_number = self.burst_number.wrapping_add(follows_absence.into());
+        follows_absence
     }
 
     fn time_first_send(&mut self, now: Instant) -> Timing {
@@ -155,6 +170,7 @@ impl Batching {
     /// The caller has run out of work. It `has_operations` that are unfinished, or whose events it has yet to take.
     #[inline]
     pub(super) fn end_burst(&mut self, has_operations: bool) {
+        self.burst_number = self.burst_number.wrapping_add(u32::from(self.burst != 0));
         match std::mem::take(&mut self.burst) {
             0 if has_operations => {}
             burst if has_operations && burst > PROMPT_SENDS => self.prompt = 0,

@@ -120,6 +120,11 @@ impl Links {
         }
     }
 
+    /// Changes from one burst of sends to the next, and is not zero at first.
+    pub(crate) fn burst_number(&self) -> u32 {
+        self.batching.burst_number
+    }
+
     #[cfg(any(feature = "tokio", test, fuzzing))]
     pub(crate) fn holds_frames(&self) -> bool {
         self.batching.is_holding()
@@ -189,9 +194,11 @@ impl Links {
             return false;
         }
         if self.batching.is_flushing() {
-            // Reading would lead to sends, and so to more and smaller packets.
             self.flush();
-            return true;
+            // Reading would lead to sends, and so to more and smaller packets. A tick must read before it judges deadlines.
+            if self.skipped < COLD_SHARE {
+                return true;
+            }
         }
         let mut happened = false;
         for (number, network) in (0..).zip(&mut self.networks) {

@@ -4,57 +4,89 @@
 //! exec does not help with a child that never calls exec, so a fork handler closes them.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::Once;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use rustix::io::Result;
 use rustix::net::{Shutdown, shutdown};
 
-use super::process::{Origin, SignalsBlocked};
+use super::process::Origin;
 
-/// The descriptors to close in a child. A fork takes this lock, so it never finds a socket that is open and unlisted.
-static LISTED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+/// A bit for each descriptor to close in a child, and how many of the words have been used. It is of a fixed size, since
+/// the allocator may be locked during a fork. Pages that are never touched cost nothing.
+static LISTED: [AtomicU64; 1 << 18] = [const { AtomicU64::new(0) }; 1 << 18];
+static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
+/// The forks under way, and the changes to the list. Each kind waits for the other, so that a fork never finds a socket
+/// that is open and unlisted.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static CHANGES: AtomicU32 = AtomicU32::new(0);
+/// Neither waits for longer than this. The program's own fork handler may be waiting for a lock that our caller holds.
+const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The locked list. A signal handler that forks or exits meanwhile would wait for it for ever.
-struct List {
-    descriptors: MutexGuard<'static, BTreeSet<RawFd>>,
-    _signals: SignalsBlocked,
-}
-
-thread_local! {
-    /// The lock, from before a fork until after it. With no destructor, this works while its thread is ending too.
-    static FORKING: Cell<Option<ManuallyDrop<List>>> = const { Cell::new(None) };
-}
-
-impl List {
-    fn lock() -> Self {
-        let _signals = SignalsBlocked::new();
-        Self { descriptors: LISTED.lock().unwrap_or_else(PoisonError::into_inner), _signals }
-    }
-}
-
-fn watch_forks() {
-    extern "C" fn before() {
-        FORKING.set(Some(ManuallyDrop::new(List::lock())));
-    }
-    extern "C" fn in_parent() {
-        drop(FORKING.take().map(ManuallyDrop::into_inner));
-    }
-    extern "C" fn in_child() {
-        let Some(mut list) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
-        for &descriptor in &*list.descriptors {
-            // SAFETY: its owner sees that it is in another process, and neither uses nor closes it.
-            unsafe { libc::close(descriptor) };
+fn wait_until(mut is_done: impl FnMut() -> bool) -> bool {
+    let mut start = None;
+    while !is_done() {
+        if start.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+            return false;
         }
-        // The allocator may not work yet.
-        std::mem::forget(std::mem::take(&mut *list.descriptors));
+        std::thread::sleep(Duration::from_micros(20));
     }
+    true
+}
+
+/// Runs `change` while no fork is under way.
+fn between_forks<T>(change: impl FnOnce() -> T) -> T {
     static WATCH: Once = Once::new();
-    // SAFETY: the child's handler only closes descriptors, releases its own lock and restores its signal mask.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    // SAFETY: the handlers only use atomics, sleep and close descriptors.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+    let try_to_begin = || {
+        CHANGES.fetch_add(1, SeqCst);
+        let is_clear = FORKS.load(SeqCst) == 0;
+        CHANGES.fetch_sub(u32::from(!is_clear), SeqCst);
+        is_clear
+    };
+    let has_begun = wait_until(try_to_begin);
+    let outcome = change();
+    CHANGES.fetch_sub(has_begun.into(), SeqCst);
+    outcome
+}
+
+fn set_listed(socket: RawFd, is_listed: bool) {
+    let (at, bit) = (socket as usize / 64, 1 << (socket % 64));
+    if let Some(word) = LISTED.get(at) {
+        WORDS_USED.fetch_max(at + 1, SeqCst);
+        if is_listed {
+            word.fetch_or(bit, SeqCst)
+        } else {
+            word.fetch_and(!bit, SeqCst)
+        };
+    }
+}
+
+extern "C" fn before_fork() {
+    FORKS.fetch_add(1, SeqCst);
+    wait_until(|| CHANGES.load(SeqCst) == 0);
+}
+
+extern "C" fn in_parent() {
+    FORKS.fetch_sub(1, SeqCst);
+}
+
+extern "C" fn in_child() {
+    for (at, word) in LISTED[..WORDS_USED.swap(0, SeqCst)].iter().enumerate() {
+        let bits = word.swap(0, SeqCst);
+        for socket in (0..64).filter(|bit| bits & 1 << bit != 0).map(|bit| at as RawFd * 64 + bit) {
+            // SAFETY: its owner sees that it is in another process, and neither uses nor closes it.
+            unsafe { libc::close(socket) };
+        }
+    }
+    // The other threads are gone.
+    FORKS.store(0, SeqCst);
+    CHANGES.store(0, SeqCst);
 }
 
 /// A socket that only this process has. Nothing may use it in a forked child, where it is closed.
@@ -66,11 +98,9 @@ pub(crate) struct PrivateSocket {
 impl PrivateSocket {
     /// `open` must not block, and must ask for close-on-exec.
     pub(crate) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
-        watch_forks();
-        let (owner, mut list) = (Origin::current(), List::lock());
-        let socket = ManuallyDrop::new(open()?);
-        list.descriptors.insert(socket.as_raw_fd());
-        Ok(Self { socket, owner })
+        let owner = Origin::current();
+        let socket = between_forks(|| open().inspect(|socket| set_listed(socket.as_raw_fd(), true)))?;
+        Ok(Self { socket: ManuallyDrop::new(socket), owner })
     }
 }
 
@@ -86,10 +116,11 @@ impl Drop for PrivateSocket {
         if self.owner.is_current() {
             // A child that has only just been started may have a copy, and then closing would tell the peer nothing.
             let _ = shutdown(&*self.socket, Shutdown::Both);
-            let mut list = List::lock();
-            list.descriptors.remove(&self.socket.as_raw_fd());
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.socket) };
+            between_forks(|| {
+                set_listed(self.socket.as_raw_fd(), false);
+                // SAFETY: it is not used again.
+                unsafe { ManuallyDrop::drop(&mut self.socket) };
+            });
         }
     }
 }
@@ -104,9 +135,8 @@ impl PrivateLoan {
     /// # Safety
     /// The socket must stay open for as long as the result lives, and its owner must not touch it in a forked child.
     pub(crate) unsafe fn new(socket: RawFd) -> Self {
-        watch_forks();
         let owner = Origin::current();
-        List::lock().descriptors.insert(socket);
+        between_forks(|| set_listed(socket, true));
         Self { socket, owner }
     }
 }
@@ -121,7 +151,7 @@ impl AsFd for PrivateLoan {
 impl Drop for PrivateLoan {
     fn drop(&mut self) {
         if self.owner.is_current() {
-            List::lock().descriptors.remove(&self.socket);
+            between_forks(|| set_listed(self.socket, false));
         }
     }
 }

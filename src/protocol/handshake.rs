@@ -10,7 +10,7 @@ use super::hub::Hub;
 use super::keys;
 use super::names::{Id, Report};
 use super::peer::{Exchange, Phase, Request};
-use super::settings::{Attribute, MAX_MESSAGE, MAX_PAYLOAD};
+use super::settings::{Attribute, MAX_PAYLOAD};
 use super::state::{Protocol, find};
 use super::wire::{self, BadFrame, Hello, Terms, WINDOW, kind};
 use crate::error::{DisconnectReason, Error, Result};
@@ -131,10 +131,7 @@ impl Conn {
     }
 
     fn agree(&mut self, theirs: Terms) -> Result<(), BadFrame> {
-        if !(wire::cost(MAX_MESSAGE)..=1 << 30).contains(&theirs.window.get()) {
-            return Err(BadFrame("a window that no connection can work with"));
-        }
-        self.tx.open(theirs.window.get());
+        self.tx.open(theirs.window.get())?;
         self.peer.max_message = self.peer.max_message.min(theirs.max_message.get() as usize);
         Ok(())
     }

@@ -41,6 +41,14 @@ pub(super) enum Recipient {
     Nobody,
 }
 
+impl Recipient {
+    /// Whether nobody waits to hear of a success.
+    #[inline(always)]
+    pub(super) fn is_unhurried(self) -> bool {
+        matches!(self, Self::Silent | Self::Nobody)
+    }
+}
+
 impl Report {
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) const NONE: Self = Self { to: Recipient::Nobody, value: 0 };
@@ -58,7 +66,7 @@ impl Report {
     /// The flags of a message with this report.
     #[inline(always)]
     pub(super) fn message_flags(self) -> u8 {
-        if matches!(self.to, Recipient::Silent | Recipient::Nobody) { flag::UNHURRIED } else { 0 }
+        if self.to.is_unhurried() { flag::UNHURRIED } else { 0 }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::hub::Hub;
 use super::rx::Rx;
 use super::tx::Tx;
-use super::wire::{cost, flag, kind};
+use super::wire::{cost, kind};
 use crate::link::{Channel, Header, Lent, Link, Traits};
 use crate::memory::Span;
 
@@ -77,9 +77,8 @@ impl Outlet<'_> {
             }
             self.tx.await_ack();
         } else if !self.tx.next_op().is_rma {
-            // A flush, which must not wait for the late acks of unhurried messages.
+            // A flush.
             self.tx.await_ack();
-            self.rx.owe_signal(flag::PING);
         }
         self.tx.pop_queued(hub);
         Step::Advanced

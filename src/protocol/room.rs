@@ -7,7 +7,6 @@ use super::names::{Id, Waiter};
 use super::peer::Phase;
 use super::state::{Protocol, find};
 use super::tickets::Ticket;
-use super::wire::flag;
 
 /// Only this many at the front of a connection's line are woken. More would only find the room taken, and with one alone
 /// a task that is slow to run would hold up the rest.
@@ -122,9 +121,7 @@ impl Conn {
     /// A call has found no room. If it is owed a `Writable` event, `len` is the length of its message.
     pub(super) fn note_full(&mut self, hub: &mut Hub, len: Option<usize>) {
         self.counters.times_full += 1;
-        if !self.crowd.listed && self.tx.backlog.is_empty() {
-            // The peer may be in no hurry with the acks that would make room.
-            self.rx.owe_signal(flag::PING);
+        if self.hurry_acks() {
             self.mark_dirty(hub);
         }
         if !self.crowd.told {

@@ -81,6 +81,10 @@ impl Protocol {
         if !self.core.hub.owing.is_empty() {
             self.send_owed_acks();
         }
+        // Unhurried messages are in this list alone.
+        if !self.core.hub.overdue.is_empty() {
+            self.send_overdue_acks();
+        }
     }
 
     #[inline(never)]
@@ -137,7 +141,8 @@ impl Protocol {
     pub(crate) fn arm_if_idle(&mut self, now: Instant) -> Option<Option<Instant>> {
         let hub = &mut self.core.hub;
         hub.now = now;
-        let has_work = hub.owing.len() | hub.crowded.len() | hub.copying.len() != 0 || self.links.holds_frames();
+        let has_work = hub.owing.len() | hub.overdue.len() | hub.crowded.len() | hub.copying.len() != 0
+            || self.links.holds_frames();
         if has_work { None } else { self.arm_links(now) }
     }
 

@@ -10,7 +10,7 @@ use super::rma::active::RmaRequest;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::{Protocol, find};
 use super::tx::{Awaits, QueuedSend};
-use super::wire::{cost, kind};
+use super::wire::{cost, flag, kind};
 use crate::error::{Error, Result};
 use crate::link::{Expect, Header, Links};
 use crate::memory::{Memory, Span};
@@ -81,8 +81,6 @@ impl Protocol {
             return false;
         }
         let (route, header) = (conn.route, Header::new(kind::MESSAGE, report.message_flags(), len, conn.rx.released()));
-        // With no thread to send it later, a message is never held unless an earlier one is on its way.
-        let must_leave = !SHORT && conn.tx.ops.is_empty() && !hub.settings.has_background;
         let is_sent = self.links.send_and_then::<SHORT>(
             route,
             header,
@@ -94,8 +92,8 @@ impl Protocol {
                 conn.count_sent(hub, len);
             },
         );
-        if must_leave {
-            self.links.push(route);
+        if !SHORT && is_sent && !self.core.hub.settings.has_background {
+            self.core.conns[id.token() as usize].push_first_of_burst(&mut self.links);
         }
         is_sent
     }
@@ -107,6 +105,8 @@ impl Protocol {
         let len = request.message.map_or(0, <[u8]>::len);
         let (conn, hub, links) = self.admit(id, len, request.footprint(), when_full)?;
         Error::check_size("completion message", len, MAX_MESSAGE)?;
+        // The link may do it with no frame, and it completes only after the messages before it.
+        conn.hurry_acks();
         conn.rma.ours.add(conn.tx.ops.numbers().end, request);
         let message = request.message.map(|message| hub.pool.fill(&[message.into()]));
         conn.enqueue(hub, links, report, QueuedSend { message, ..conn.queued(request.footprint()) }, true);
@@ -122,6 +122,7 @@ impl Protocol {
             Some(conn) if conn.tx.ops.is_empty() => hub.resolve(report.value as usize, Ok(None)),
             _ => {
                 let (conn, hub, links) = self.admit(id, 0, 0, WhenFull::Nothing)?;
+                conn.hurry_acks();
                 conn.enqueue(hub, links, report, conn.queued(0), false);
             }
         }
@@ -161,6 +162,23 @@ impl Conn {
         self.counters.bytes_sent += len as u64;
     }
 
+    /// With no thread to send it later, a connection's first frame of a burst is never held. So a fan-out leaves whole.
+    #[inline(never)]
+    fn push_first_of_burst(&mut self, links: &mut Links) {
+        if std::mem::replace(&mut self.tx.burst, links.burst_number()) != links.burst_number() {
+            links.push(self.route);
+        }
+    }
+
+    /// Asks for the acks of unhurried messages, since something now waits for them. Returns whether there was need.
+    pub(super) fn hurry_acks(&mut self) -> bool {
+        let needs_ping = self.tx.needs_ping();
+        if needs_ping {
+            self.rx.owe_signal(flag::PING);
+        }
+        needs_ping
+    }
+
     /// The next entry of the backlog, with no message yet.
     fn queued(&self, bytes: usize) -> QueuedSend {
         QueuedSend {
@@ -179,8 +197,8 @@ impl Conn {
         if self.tx.backlog.len() == 1 {
             self.pump(hub, links, &mut { ALLOWANCE });
             links.end_call(self.route);
-            if self.tx.ops.len() == 1 && !hub.settings.has_background {
-                links.push(self.route);
+            if !hub.settings.has_background {
+                self.push_first_of_burst(links);
             }
         }
     }

@@ -11,7 +11,8 @@ pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.
 pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
 /// The longest message that travels in one frame. It is also the limit on an RMA's completion message.
-pub const MAX_MESSAGE: usize = crate::link::MAX_FRAME_MESSAGE;
+pub const MAX_MESSAGE: usize = 64 << 10;
+const _: () = assert!(MAX_MESSAGE == crate::link::MAX_FRAME_MESSAGE);
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_LONG_BUDGET: usize = 256 << 20;

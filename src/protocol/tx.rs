@@ -7,7 +7,8 @@ use super::budget::Holding;
 use super::hub::Hub;
 use super::names::{Fault, Recipient, Report};
 use super::queue::Queue;
-use super::wire::{BadFrame, CreditState, reached};
+use super::settings::MAX_MESSAGE;
+use super::wire::{BadFrame, CreditState, cost, reached};
 use crate::memory::{Memory, Slot};
 
 /// A send or an RMA. They complete in order.
@@ -56,6 +57,10 @@ pub(super) struct Tx {
     /// The position up to which the peer lets us send. It is `window` past its ack, unless the peer holds us back.
     limit: u32,
     window: u32,
+    /// Our position when we last asked for the acks of unhurried messages.
+    pinged: u32,
+    /// The [burst](crate::link::Links::burst_number) of the latest send, if there is no background thread.
+    pub(super) burst: u32,
     pub(super) credit: CreditState,
     /// Since the last tick, the peer has taken something.
     pub(super) progressed: bool,
@@ -94,8 +99,13 @@ impl Default for Streaming {
 }
 
 impl Tx {
-    pub(super) fn open(&mut self, window: u32) {
+    /// Lets us send this far past each ack.
+    pub(super) fn open(&mut self, window: u32) -> Result<(), BadFrame> {
+        if !(cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
+            return Err(BadFrame("a window that no connection can work with"));
+        }
         (self.window, self.limit) = (window, self.acked.wrapping_add(window));
+        Ok(())
     }
 
     /// Whether the peer has room for a frame of this cost.
@@ -129,6 +139,12 @@ impl Tx {
         hub.budget.remove_bytes(&mut self.held, bytes);
         message.into_iter().for_each(|message| hub.pool.put(message));
         hub.spent.extend(long);
+    }
+
+    /// Whether the latest operation is a message whose ack may be late unless we ask for it. It says so only once.
+    pub(super) fn needs_ping(&mut self) -> bool {
+        let is_unhurried = |op: &Op| op.awaits == Awaits::MessageAck && op.to.is_unhurried();
+        self.ops.back().is_some_and(is_unhurried) && std::mem::replace(&mut self.pinged, self.sent) != self.sent
     }
 
     /// Whether nothing is left to send, and nothing may have to be sent again.
@@ -169,12 +185,9 @@ impl Tx {
         if !reached(limit, self.sent) {
             return Err(BadFrame("credit that leaves out what we have sent"));
         }
-        if state == CreditState::Open {
-            self.window = limit.wrapping_sub(self.acked);
-        }
         self.progressed |= limit != self.limit || state != self.credit;
         (self.credit, self.limit) = (state, limit);
-        Ok(())
+        if state == CreditState::Open { self.open(limit.wrapping_sub(self.acked)) } else { Ok(()) }
     }
 
     /// Whether the oldest operation has nothing left to wait for.

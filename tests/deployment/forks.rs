@@ -5,6 +5,8 @@ use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, thread};
 
 use crate::assert_is;
@@ -261,5 +263,34 @@ fn a_childs_own_descriptors_at_the_same_numbers_survive_its_drops_forks_and_exit
             assert_eq!(written, "x".repeat(2 * numbers.len()) + ".", "a byte each, from the child and from its fork");
         }
         assert_unaffected(&pairs);
+    });
+}
+
+static FORK_HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+static HAS_CONNECTED: AtomicBool = AtomicBool::new(false);
+
+/// Stands for a fork handler that takes a lock, which another thread holds while it connects.
+extern "C" fn wait_for_the_connect() {
+    FORK_HAS_BEGUN.store(true, SeqCst);
+    while !HAS_CONNECTED.load(SeqCst) {
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn a_programs_own_fork_handler_may_wait_for_a_thread_that_connects() {
+    isolated(|| {
+        // SAFETY: the handler only uses atomics. Being registered first, it runs after the library's.
+        assert_eq!(unsafe { libc::pthread_atfork(Some(wait_for_the_connect), None, None) }, 0);
+        let (server, client) = (Endpoint::bind(TCP).unwrap(), Endpoint::facing(TCP).unwrap());
+        let forker = thread::spawn(|| in_a_fork(|| {}));
+        while !FORK_HAS_BEGUN.load(SeqCst) {
+            thread::yield_now();
+        }
+        client.dial(TCP);
+        HAS_CONNECTED.store(true, SeqCst);
+        forker.join().unwrap();
+        server.admit();
+        client.connected().unwrap();
     });
 }

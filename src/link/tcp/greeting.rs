@@ -28,13 +28,13 @@ pub(crate) enum Mismatch {
     Stranger,
 }
 
-/// Gives what follows the greeting, or `None` if more of it must come. The versions are judged as soon as they are there,
-/// since another version's greeting may be shorter.
+/// Gives what follows the greeting, or `None` if more of it must come. Each part is judged as soon as it is there, since
+/// another version's greeting may be shorter, and a stranger may say no more.
 pub(super) fn read(bytes: &[u8]) -> Result<Option<&[u8]>, Mismatch> {
-    let Ok((versions, _)) = Versions::read_from_prefix(bytes) else { return Ok(None) };
-    if !versions.is_fabricci() {
+    if bytes.len() >= LIBFABRIC_REQUEST.len() && !Versions::could_begin_with(bytes) {
         return Err(if bytes.starts_with(&LIBFABRIC_REQUEST) { Mismatch::Libfabric } else { Mismatch::Stranger });
     }
+    let Ok((versions, _)) = Versions::read_from_prefix(bytes) else { return Ok(None) };
     versions.check().map_err(Mismatch::Version)?;
     Ok(bytes.get(size_of::<Greeting>()..))
 }

@@ -6,9 +6,10 @@ use super::{Seen, events};
 use crate::error::Error;
 use crate::link::Expect;
 use crate::link::batching::PAUSE;
+use crate::memory::{Access, Direction, Extents};
 use crate::protocol::timers::ACK_DELAY;
-use crate::protocol::{Attribute, Id, Report, Settings};
-use crate::testing::sim::{Nature, Pair};
+use crate::protocol::{Attribute, Id, Report, RmaRequest, Settings};
+use crate::testing::sim::{Nature, Pair, Reach};
 
 fn open_with(settings: Settings, count: usize) -> (Pair, Vec<[Id; 2]>) {
     let mut pair = Pair::new(Nature { room: 10_000, ..Nature::default() }, [settings.clone(), settings]);
@@ -78,7 +79,10 @@ fn sends_that_rotate_over_many_connections_make_one_packet_for_each() {
 #[test]
 fn with_no_background_thread_a_fan_out_leaves_in_its_calls() {
     let (mut pair, ids) = open_with(Settings { has_background: false, ..Settings::default() }, 20);
-    assert!(ids.iter().all(|&[id, _]| send(&mut pair, id, 1) == [1]));
+    for _ in 0..3 {
+        assert!(ids.iter().all(|&[id, _]| send(&mut pair, id, 1) == [1]));
+        pair.now += Duration::from_millis(1);
+    }
 }
 
 #[test]
@@ -130,8 +134,34 @@ fn an_endpoint_with_no_background_thread_acks_a_silent_message_before_it_rests()
 #[test]
 fn a_connection_that_is_full_of_silent_messages_does_not_wait_for_late_acks() {
     let (mut pair, ids) = open_with(Settings { max_operations: 8, ..Settings::default() }, 1);
-    let refusal = (0..8).find_map(|_| pair.send(0, ids[0][0], b"small", Report::silent(0)).err());
-    assert_eq!(refusal, Some(Error::Full));
+    for _ in 0..5 {
+        let refusal = (0..8).find_map(|_| pair.send(0, ids[0][0], b"small", Report::silent(0)).err());
+        assert_eq!(refusal, Some(Error::Full));
+        pair.settle();
+        assert_eq!(pair.sides[0].counters().queued_operations, 0);
+    }
+}
+
+#[test]
+fn an_rma_that_needs_no_frame_does_not_wait_for_the_late_ack_of_a_silent_message() {
+    let mut pair = Pair::new(Nature { reach: Reach::Started, ..Nature::default() }, Default::default());
+    let [id, _] = pair.open(Attribute::ReliableOrdered);
+    let [ours, theirs] = [0, 1].map(|side| pair.buffer(side, 1, Access::ReadWrite, false));
+    let (direction, local, remote, byte) = (Direction::Write, &ours.memory, theirs.handle, || Extents::one(0, 1));
+    let write = RmaRequest { direction, local, ours: byte(), remote, theirs: byte(), message: None, fence: false };
+    // The first asks for a grant.
+    for context in [1, 2] {
+        pair.send(0, id, b"small", Report::silent(0)).unwrap();
+        pair.rma(0, id, &write, Report::event(context)).unwrap();
+        pair.settle();
+        assert_eq!(events(&mut pair, 0), [Seen::Send(context, Ok(()))]);
+    }
+}
+
+#[test]
+fn a_receiver_whose_program_is_away_acks_a_batch_of_silent_messages_before_it_sleeps() {
+    let (mut pair, [id, _]) = open();
+    pair.send(0, id, &[0; 10_000], Report::silent(0)).unwrap();
     pair.settle();
     assert_eq!(pair.sides[0].counters().queued_operations, 0);
 }

@@ -170,7 +170,7 @@ impl Model {
         let lanes = lanes.collect();
         for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
             [conn.tx.sent, conn.tx.acked, conn.rx.received, conn.rx.ack_sent] = [start; 4];
-            conn.tx.open(crate::protocol::wire::WINDOW);
+            conn.tx.open(crate::protocol::wire::WINDOW).unwrap();
         }
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
