@@ -138,17 +138,31 @@ pub(crate) fn set_keepalive(socket: BorrowedFd<'_>, timeout: Option<Duration>) {
 /// For how long the peer's host has left the bytes that wait in a socket unanswered, if any wait. The kernel sends no
 /// keepalive meanwhile. `TCP_USER_TIMEOUT` would cover that, but it also ends a connection whose peer is only stopped.
 pub(crate) fn unanswered_for(socket: BorrowedFd<'_>) -> Option<Duration> {
-    let (fd, mut waiting, mut len) = (socket.as_raw_fd(), 0 as c_int, size_of::<libc::tcp_info>() as libc::socklen_t);
-    // SAFETY: the record holds only numbers, and each call writes no more than it is given. One that fails leaves zeros.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        libc::ioctl(fd, libc::TIOCOUTQ, &mut waiting);
-        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
-        info
-    };
+    let mut waiting: c_int = 0;
+    // SAFETY: the call writes one number, or nothing if it fails.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut waiting) };
+    let info = info_of(socket);
     // The probes of a full window grow rare, so only those that went unanswered say anything.
     let is_unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes > 1;
     (waiting != 0).then(|| Duration::from_millis(if is_unanswered { info.tcpi_last_ack_recv.into() } else { 0 }))
+}
+
+/// Whether it was the keepalive that broke a socket, for one whose error a library has taken.
+pub(crate) fn keepalive_ran_out(socket: BorrowedFd<'_>) -> Result<bool> {
+    let (info, interval) = (info_of(socket), sockopt::tcp_keepintvl(socket)?);
+    let whole = sockopt::tcp_keepidle(socket)? + interval * sockopt::tcp_keepcnt(socket)?;
+    // A reset in answer to the last probe comes a whole interval sooner.
+    Ok(info.tcpi_probes != 0 && Duration::from_millis(info.tcpi_last_ack_recv.into()) + interval / 2 >= whole)
+}
+
+fn info_of(socket: BorrowedFd<'_>) -> libc::tcp_info {
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the record holds only numbers, and the call writes no more than it is given. One that fails leaves zeros.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info
+    }
 }
 
 /// For an option that only saves resources, so that a refusal does not matter.

@@ -381,6 +381,7 @@ impl Connected {
         }
         for (id, code) in ended {
             let cause = match code {
+                _ if self.socket(Channel(id.index())).map(tcp::keepalive_ran_out) == Some(Ok(true)) => Cause::TimedOut,
                 None | Some(Code(libc::EIO)) => Cause::Gone("the peer closed the connection".into()),
                 Some(Code(libc::ENOPROTOOPT)) => Cause::Gone("what listens there is not a fabricci endpoint".into()),
                 Some(Code(libc::ETIMEDOUT)) => Cause::TimedOut,
