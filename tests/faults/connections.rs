@@ -59,8 +59,10 @@ fn time_and_memory_grow_linearly_with_the_connections_of_one_endpoint() {
             ours.await_return(process::id());
             (cpu, memory)
         });
+        // rxm's pool grows by 1,024 buffers at a time, which a burst of messages sometimes makes it do.
+        let pool_step = if link.contains("ofi_rxm") { 1024 * 17 * KIB } else { 0 };
         // Ten times the connections: linear growth gives 10, and quadratic 100.
-        assert!(many.1 < 20 * few.1.max(256 * KIB), "memory grew from {} to {} bytes", few.1, many.1);
+        assert!(many.1 < 20 * few.1.max(256 * KIB) + pool_step, "memory grew from {} to {} bytes", few.1, many.1);
         assert!(counts[1] < 10_000 || many.0 < 30 * few.0, "processor time grew from {:?} to {:?}", few.0, many.0);
     });
 }
