@@ -14,8 +14,10 @@ const HEADER: usize = size_of::<Header>();
 const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_FRAME_MESSAGE;
 /// What one read asks for.
 const READ_LEN: usize = 64 << 10;
-/// What it asks for beyond a data frame, since another is likely to follow whose data we would rather not copy.
+/// What it asks for beyond a long data frame, since another is likely to follow whose data we would rather not copy.
 const LOOK_AHEAD: usize = 512;
+/// To copy a shorter one costs less than a read of its own.
+const LONG_DATA: usize = 16 << 10;
 /// The length of the buffer that all of a link's readers share.
 pub(crate) const BUFFER_LEN: usize = LONGEST_WHOLE + READ_LEN;
 
@@ -43,7 +45,7 @@ pub(crate) struct Reader {
     partial: Vec<u8>,
     /// The data frame that is arriving, and how much of its body is left.
     arriving: Option<(Header, usize)>,
-    /// The last read was of a data frame.
+    /// The last read was of a long data frame.
     expects_data: bool,
 }
 
@@ -65,7 +67,8 @@ impl Reader {
         let mut places = self.arriving.map_or_else(Places::new, |(header, left)| sink.places(token, header, left));
         let direct: usize = places.iter().map(Place::len).sum();
         let is_between_data = self.expects_data && self.arriving.is_none() && kept < HEADER;
-        let wanted = if direct != 0 || is_between_data { LOOK_AHEAD } else { READ_LEN };
+        let is_long = direct != 0 && self.arriving.is_some_and(|(header, _)| header.len() >= LONG_DATA);
+        let wanted = if is_long || is_between_data { LOOK_AHEAD } else { READ_LEN };
         places.push(Place::from(&mut buffer[kept..kept + wanted]));
         let len = match read(&mut places) {
             Ok(0) => return Err(ReadError::EndOfStream),
@@ -74,7 +77,7 @@ impl Reader {
             Err(error) => return Err(ReadError::Socket(error)),
         };
         drop(places);
-        self.expects_data = direct != 0;
+        self.expects_data = is_long;
         if let (Some((header, left)), landed @ 1..) = (self.arriving, len.min(direct)) {
             sink.landed(token, header, landed);
             self.arriving = (landed < left).then(|| (header, left - landed));
