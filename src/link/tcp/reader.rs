@@ -17,7 +17,7 @@ const READ_LEN: usize = 64 << 10;
 /// What it asks for beyond a long data frame, since another is likely to follow whose data we would rather not copy.
 const LOOK_AHEAD: usize = 512;
 /// To copy a shorter one costs less than a read of its own.
-const LONG_DATA: usize = 16 << 10;
+pub(super) const LONG_DATA: usize = 16 << 10;
 /// The length of the buffer that all of a link's readers share.
 pub(crate) const BUFFER_LEN: usize = LONGEST_WHOLE + READ_LEN;
 

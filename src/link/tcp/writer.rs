@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+use super::reader::LONG_DATA;
 use crate::link::{BATCH_LEN, Header, Lent, Rest};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::sync;
@@ -106,6 +107,9 @@ impl Writer {
         if self.bytes.capacity() == 0 {
             self.bytes = spare.take();
         }
+        if header.is_data() && header.len() >= LONG_DATA {
+            self.pad_for(header);
+        }
         self.bytes.extend_from_slice(&header.0.to_le_bytes());
         let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
         if fills_batch && body.len() <= MAX_PARTS {
@@ -117,6 +121,15 @@ impl Writer {
         }
         // With many channels in use, the place of this one's next frame is far from the cache.
         sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
+    }
+
+    /// Has a data frame's body start a cache line or more into its write, by empty frames that the reader passes over.
+    /// Bodies and the kernel's buffers both tend to start on a page, and AMD's `rep movsb` is 15 times slower where the
+    /// destination is 1 to 31 bytes further into its page than the source.
+    fn pad_for(&mut self, header: Header) {
+        while self.bytes.len() + size_of::<Header>() < 64 {
+            self.bytes.extend_from_slice(&header.with_len(0).0.to_le_bytes());
+        }
     }
 
     /// Writes the buffer, and `body` from where it lies.
