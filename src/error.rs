@@ -145,6 +145,13 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// [Closing](crate::Endpoint::close) gave up on peers that had stopped answering, or taking what was sent.
+    #[error("closed with {operations} of its sends undelivered: a peer died, stopped answering or stopped reading")]
+    #[non_exhaustive]
+    Undelivered {
+        /// How many sends and RMAs are not known to have arrived.
+        operations: u64,
+    },
 }
 
 /// The check that an RMA failed.
@@ -193,7 +200,7 @@ pub enum DisconnectReason {
     /// The peer sent a bad frame.
     #[error("the peer broke the protocol")]
     Protocol,
-    /// The peer began to close, but its linger ran out or it died before all that it had sent could arrive.
+    /// The peer began to close, but gave up or died before all that it had sent could arrive.
     #[error("the peer closed the connection before all that it had sent could arrive")]
     CutShort,
 }

@@ -14,6 +14,9 @@ use crate::pool::Pool;
 use crate::rma::Registrations;
 use crate::status::Status;
 
+/// CCI's programs count on a send to a peer that takes nothing failing in the end.
+const SEND_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+
 /// The fields are dropped in order: held requests are rejected, and then the endpoint lingers while the
 /// registrations that its last operations use still stand.
 #[repr(C)]
@@ -49,7 +52,7 @@ impl Endpoint {
 fn create(named: *const abi::Device, service: Option<&str>, out: Out<*const c_void>, fd: Option<Out<c_int>>) -> Result {
     Library::with(|library| {
         let device = library.device(named)?;
-        let builder = fabricci::Endpoint::builder();
+        let builder = fabricci::Endpoint::builder().send_timeout(Some(SEND_TIMEOUT));
         let inner = match service {
             Some(service) => builder.device(&device.inner).bind(&device.inner.uri_at(service)?)?,
             None if named.is_null() => builder.open()?,

@@ -19,6 +19,7 @@ from .errors import (
     RmaFailed,
     TimedOut,
     Unavailable,
+    Undelivered,
     Unreachable,
 )
 
@@ -45,6 +46,7 @@ __all__ = [
     "TimedOut",
     "Transfer",
     "Unavailable",
+    "Undelivered",
     "Unreachable",
     "Window",
     "devices",

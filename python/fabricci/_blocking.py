@@ -218,11 +218,14 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
                 yield self.next_event()
 
     def close(self) -> None:
-        """Ends every connection, wait and region, and waits up to the linger for earlier sends to arrive."""
-        self._native.close().wait()
+        """Ends every connection, wait and region, and waits for earlier sends to arrive.
+
+        Raises `Undelivered` if it gives up on any. The end of a `with` block prints a line instead.
+        """
+        self._native.close(raises=True).wait()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._native.close(raises=False).wait()

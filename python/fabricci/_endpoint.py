@@ -6,6 +6,7 @@ import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from . import _devices, _exit, _logs, _native, events
@@ -35,10 +36,10 @@ class BaseEndpoint(ABC, Generic[R, C]):
         key: Data | None = None,
         key_file: str | os.PathLike[str] | None = None,
         connect_timeout: float = 30.0,
-        send_timeout: float | None = 30.0,
+        send_timeout: float | EllipsisType | None = ...,
         peer_timeout: float | None = None,
         keepalive: float | None = None,
-        linger: float = 2.0,
+        linger: float | None = None,
         spin: float = 50e-6,
         max_send_size: int = 2 << 30,
         max_operations: int | None = None,
@@ -49,8 +50,8 @@ class BaseEndpoint(ABC, Generic[R, C]):
     ) -> None:
         """Listens at `uri`, or at a free address that leads to the URI `facing`, or else on the default device.
 
-        The settings are those of the Rust `Builder`, with times in seconds. A `peer_timeout` of None follows the send
-        timeout, and 0 is no limit.
+        The settings are those of the Rust `Builder`, with times in seconds. There is no send timeout by default. A
+        `peer_timeout` of None is 30 s, or the send timeout if that is given, and 0 is no limit.
         """
         if isinstance(also_listen, str):
             raise InvalidArgument(f"also_listen is a list of URIs: write [{also_listen!r}]")
@@ -66,7 +67,6 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "key": key,
             "key_file": key_file,
             "connect_timeout": connect_timeout,
-            "send_timeout": send_timeout,
             "peer_timeout": peer_timeout,
             "keepalive": keepalive,
             "linger": linger,
@@ -78,6 +78,8 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "max_requests": max_requests,
             "progress": progress,
         }
+        if send_timeout is not ...:
+            settings["send_timeout"] = send_timeout
         _logs.start()
         if device is not None or any(map(_devices.may_need_libfabric, [uri or facing, *also_listen])):
             _devices.find_libfabric()

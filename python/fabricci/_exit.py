@@ -43,5 +43,5 @@ def _finish() -> None:
 def _close_last() -> None:
     while threads := _other_threads():
         threads[0].join()
-    for linger in [endpoint.close() for endpoint in _endpoints]:
+    for linger in [endpoint.close(raises=False) for endpoint in _endpoints]:
         linger.wait()

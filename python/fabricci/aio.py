@@ -234,11 +234,14 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
 
     async def close(self) -> None:
         """See `fabricci.Endpoint.close`. The lingering is done in the loop's executor."""
+        await self._close(raises=True)
+
+    async def _close(self, *, raises: bool) -> None:
         self._waiters.stop()
-        await asyncio.get_running_loop().run_in_executor(None, self._native.close().wait)
+        await asyncio.get_running_loop().run_in_executor(None, self._native.close(raises).wait)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        await self._close(raises=False)

@@ -49,3 +49,9 @@ class Disconnected(Error, ConnectionError):
     """The connection has ended. `reason` is "closed" if either end closed it in order."""
 
     reason: Reason = "unknown"
+
+
+class Undelivered(Error, ConnectionError):
+    """`close` gave up on `count` sends, since a peer died, stopped answering or stopped reading. It is closed."""
+
+    count: int = 0

@@ -132,7 +132,10 @@ impl Connection {
         match mail {
             None => Ok(None),
             Some(Mail::Message(message)) => Ok(Some(Memory::of_message(message))),
-            Some(Mail::KeepaliveTimedOut) => Err(Failure::Silent(self.peer_uri().into()).into()),
+            Some(Mail::KeepaliveTimedOut) => {
+                let _ = self.shared.change(py, |sorter| sorter.time_out(key));
+                Err(Failure::Silent(self.peer_uri().into()).into())
+            }
             Some(Mail::End) => Err(self.peer.ended().into()),
         }
     }

@@ -141,7 +141,7 @@ impl Endpoint {
         self.shared.check_open().map_err(exception)
     }
 
-    fn close(&self, py: Python<'_>) -> Linger {
-        py.detach(|| self.shared.close())
+    fn close(&self, py: Python<'_>, raises: bool) -> Linger {
+        py.detach(|| self.shared.close(raises))
     }
 }

@@ -12,6 +12,7 @@ mod raised {
     pyo3::import_exception!(fabricci.errors, RmaFailed);
     pyo3::import_exception!(fabricci.errors, TimedOut);
     pyo3::import_exception!(fabricci.errors, Unavailable);
+    pyo3::import_exception!(fabricci.errors, Undelivered);
     pyo3::import_exception!(fabricci.errors, Unreachable);
 }
 
@@ -38,7 +39,7 @@ impl From<Failure> for PyErr {
             Failure::Ended(uri, reason) => {
                 let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
                 let text = format!("the connection with {} has ended: {cause}", name_of(&uri));
-                with_reason(raised::Disconnected::new_err(text), reason_name(reason))
+                with_attribute(raised::Disconnected::new_err(text), "reason", reason_name(reason))
             }
             Failure::Silent(uri) => {
                 raised::TimedOut::new_err(format!("{} was silent for the whole keepalive time", name_of(&uri)))
@@ -48,8 +49,8 @@ impl From<Failure> for PyErr {
 }
 
 /// The classes have no `__init__` to do this, since that would be Python code: see `callbacks`.
-fn with_reason(error: PyErr, reason: impl for<'py> IntoPyObject<'py>) -> PyErr {
-    Python::attach(|py| error.value(py).setattr("reason", reason).err().unwrap_or(error))
+fn with_attribute(error: PyErr, name: &str, value: impl for<'py> IntoPyObject<'py>) -> PyErr {
+    Python::attach(|py| error.value(py).setattr(name, value).err().unwrap_or(error))
 }
 
 /// A peer that only dials has no URI.
@@ -66,10 +67,13 @@ pub fn exception(error: Error) -> PyErr {
         | Error::Config { .. }
         | Error::Piece { .. } => invalid(text),
         Error::Unreachable { .. } | Error::Incompatible { .. } => raised::Unreachable::new_err(text),
-        Error::Rejected { reason, .. } => with_reason(raised::Rejected::new_err(text), reason),
+        Error::Rejected { reason, .. } => with_attribute(raised::Rejected::new_err(text), "reason", reason),
         Error::Authentication { .. } => raised::AuthenticationFailed::new_err(text),
         Error::TimedOut => raised::TimedOut::new_err(text),
         Error::Disconnected => raised::Disconnected::new_err(format!("{text}: the peer closed it or died")),
+        Error::Undelivered { operations, .. } => {
+            with_attribute(raised::Undelivered::new_err(text), "count", operations)
+        }
         Error::Rma(_) => raised::RmaFailed::new_err(text),
         Error::Closed | Error::Forked => closed(text),
         _ => raised::Unavailable::new_err(text),

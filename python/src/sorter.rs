@@ -247,8 +247,30 @@ impl Sorter {
             Turn::Other(Event::Send(peer, ..) | Event::Writable(peer)) => peer.key() != key,
             _ => true,
         });
+        self.fail_operations(key, &Error::Disconnected);
+    }
+
+    /// Ends a connection whose peer has been silent. What has arrived can still be read.
+    pub fn time_out(&mut self, key: Key) {
+        let Some(Mailbox { peer, mail, bytes, .. }) = self.mailboxes.get_mut(&key) else { return };
+        let counters = peer.connection.counters().unwrap_or_default();
+        if peer.end.set(End { reason: Some(DisconnectReason::TimedOut), counters }).is_err() {
+            return;
+        }
+        let mut inbox = peer.connection.inbox();
+        peer.connection.resume();
+        while let Ok(Ok(Some(message))) = inbox.as_mut().map(fabricci::Inbox::try_recv) {
+            *bytes += message.len();
+            mail.push_back(Mail::Message(message));
+        }
+        peer.connection.disconnect();
+        mail.push_back(Mail::End);
+        self.fail_operations(key, &Error::TimedOut);
+    }
+
+    fn fail_operations(&mut self, key: Key, error: &Error) {
         for (key, operation) in self.operations.extract_if(|_, operation| operation.connection == key) {
-            let _ = operation.outcome.set(Err(Error::Disconnected));
+            let _ = operation.outcome.set(Err(error.clone()));
             self.changed.push(key);
         }
         self.changed.extend([key, room_key(key)]);

@@ -195,15 +195,18 @@ impl Shared {
         Ok(std::mem::take(&mut state.sorter.changed))
     }
 
-    /// Fails every wait. The lingering is left to another thread, so that a wait for it can be interrupted.
-    pub fn close(&self) -> Linger {
+    /// Fails every wait. The lingering is left to another thread, so that a wait for it can be interrupted. Unless
+    /// that wait `raises` for undelivered sends, the library prints them.
+    pub fn close(&self, raises: bool) -> Linger {
         let Some(endpoint) = self.shut() else { return Linger(Mutex::new(None)) };
-        let (is_lingering, end) = mpsc::channel();
+        let (outcome, end) = mpsc::channel();
         let linger = move || {
             while Arc::strong_count(&endpoint) > 1 {
                 thread::sleep(Duration::from_micros(100));
             }
-            drop((endpoint, is_lingering));
+            if let Some(endpoint) = Arc::into_inner(endpoint).filter(|_| raises) {
+                let _ = outcome.send(endpoint.close());
+            }
         };
         // If no thread can start, the closure is dropped here, and the endpoint with it.
         drop(thread::Builder::new().name("fabricci-close".into()).spawn(linger));
@@ -232,18 +235,20 @@ impl Drop for Shared {
 
 /// The time for which a closed endpoint lets earlier sends reach their peers. The channel closes at its end.
 #[pyclass(frozen, module = "fabricci._native")]
-pub struct Linger(Mutex<Option<Receiver<()>>>);
+pub struct Linger(Mutex<Option<Receiver<Result<(), Error>>>>);
 
 #[pymethods]
 impl Linger {
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        let goes_on = || {
+        let wait_briefly = || {
             let end = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            end.as_ref().is_some_and(|end| end.recv_timeout(SLICE) == Err(RecvTimeoutError::Timeout))
+            end.as_ref().map_or(Ok(Ok(())), |end| end.recv_timeout(SLICE))
         };
-        while py.detach(goes_on) {
-            py.check_signals()?;
+        loop {
+            match py.detach(wait_briefly) {
+                Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+                outcome => return outcome.unwrap_or(Ok(())).map_err(exception),
+            }
         }
-        Ok(())
     }
 }

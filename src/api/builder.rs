@@ -75,26 +75,27 @@ impl Builder {
         self
     }
 
-    /// How long a peer may take nothing before its connection closes: 30 s by default. `None` or zero is no limit.
+    /// How long a live peer may take nothing before its connection closes. By default, and with `None` or zero, there is
+    /// no limit. It also sets the [peer timeout](Self::peer_timeout), unless that is set itself.
     pub fn send_timeout(mut self, timeout: Option<Duration>) -> Self {
-        self.settings.limits.send_timeout = timeout;
+        self.settings.limits.set_send_timeout(timeout);
         self
     }
 
-    /// How long a peer may be silent before its connection closes: the same as the send timeout, unless this is set.
-    /// `None` or zero is no limit.
+    /// How long a peer may be silent before its connection closes: 30 s by default, or the send timeout if that is
+    /// set. `None` or zero is no limit.
     ///
     /// It runs while an operation waits for the peer. On `tcp` and `sock` the kernel also probes an idle connection, so
     /// that a program which only receives learns of a host that has vanished. That takes at least 2 s.
     pub fn peer_timeout(mut self, timeout: Option<Duration>) -> Self {
-        self.settings.limits.own_peer_timeout = Some(timeout);
+        self.settings.limits.set_peer_timeout(timeout);
         self
     }
 
     /// How long a peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
-    /// Off by default.
+    /// A connection that has an [`Inbox`](crate::Inbox) ends instead. Off by default.
     pub fn keepalive(mut self, keepalive: Option<Duration>) -> Self {
-        self.settings.limits.keepalive = keepalive;
+        self.settings.limits.set_keepalive(keepalive);
         self
     }
 
@@ -104,27 +105,30 @@ impl Builder {
         self
     }
 
-    /// How long earlier sends have to reach the peer after a disconnect, a drop or an exit: 2 s by default.
+    /// A hard limit on how long earlier sends have to reach the peer after a disconnect, a close, a drop or an exit.
+    /// Without one, closing waits until the peer has taken nothing for 30 s, or has been silent for 2 s.
     pub fn linger(mut self, linger: Duration) -> Self {
-        self.settings.linger = linger;
+        self.settings.linger = Some(linger);
         self
     }
 
-    /// How many unfinished operations the endpoint holds: 32,768 by default. One connection gets up to half.
+    /// How many unfinished operations the endpoint holds: 32,768 by default. Busy connections share them
+    /// equally, and one alone gets half.
     pub fn max_operations(mut self, count: usize) -> Self {
         self.settings.max_operations = count;
         self
     }
 
-    /// How many bytes of queued messages the endpoint holds: 32 MiB by default. One connection gets up to half,
-    /// and may always queue one message of any length.
+    /// How many bytes of queued messages the endpoint holds: 32 MiB by default. They are shared likewise, and a
+    /// connection may always queue one message of any length.
     pub fn max_queued_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_queued_bytes = bytes;
         self
     }
 
-    /// How much memory may hold messages over 64 KiB that are arriving, or that the program has yet to take: by default
-    /// 256 MiB or twice [`max_send_size`](Self::max_send_size), whichever is more. Further senders wait their turn.
+    /// How much memory may hold messages that are arriving, or that the program has yet to take: by default 256 MiB
+    /// or twice [`max_send_size`](Self::max_send_size), whichever is more. Each connection may always hold 256 KiB, and one
+    /// message at a time may go past the limit if the program is waiting for it.
     pub fn max_receive_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_receive_bytes = Some(bytes);
         self

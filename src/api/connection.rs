@@ -24,7 +24,7 @@ pub enum Completion {
     Event(u64),
     /// By such an event only if it fails.
     Silent(u64),
-    /// By the call's result: the call waits, for no longer than the send timeout allows. There is no event.
+    /// By the call's result: the call waits. There is no event.
     Blocking,
 }
 
@@ -103,7 +103,7 @@ impl Connection {
         }
     }
 
-    /// Sends a message, which is not copied first if it is over 64 KiB. It is then kept until it has arrived or failed,
+    /// Sends a message, which is not copied first if it is over 64 KiB. It is then kept until it has left or failed,
     /// and dropped on any thread that uses the endpoint. Keep a clone if you may have to try again.
     ///
     /// ```
@@ -158,8 +158,8 @@ impl Connection {
         self.shared().wait_for_outcome(ticket).map(drop)
     }
 
-    /// Ends the connection without waiting. Earlier sends still go out, within the linger. No event of this
-    /// connection follows, not even one already queued. A second call does nothing.
+    /// Ends the connection without waiting. Earlier sends still go out, as at a
+    /// [close](crate::Endpoint::close). No event of this connection follows, not even one already queued. A second call does nothing.
     pub fn disconnect(&self) {
         self.shared().disconnect(self.id());
     }
@@ -199,26 +199,26 @@ impl Connection {
 
     /// How long the peer may take nothing before the connection closes, if there is a limit.
     pub fn send_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.shared().enter()?.protocol.limits(self.id())?.send_timeout)
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.send_timeout())
     }
 
-    /// Sets that limit. `None` or zero turns it off.
+    /// Sets that limit, and the peer timeout unless that has been set itself. `None` or zero turns it off.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.send_timeout = timeout)
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.set_send_timeout(timeout))
     }
 
     /// How long the peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
     pub fn keepalive(&self) -> Result<Option<Duration>> {
-        Ok(self.shared().enter()?.protocol.limits(self.id())?.keepalive)
+        Ok(self.shared().enter()?.protocol.limits(self.id())?.keepalive())
     }
 
     /// Sets that time. `None` or zero turns it off.
     pub fn set_keepalive(&self, keepalive: Option<Duration>) -> Result<()> {
-        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.keepalive = keepalive)
+        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.set_keepalive(keepalive))
     }
 
-    /// Stops giving out this connection's messages, as events or to its inbox. They wait, and once 256 KiB more have
-    /// come, so does the sender. Its send timeout does not run for as long as we are alive.
+    /// Stops giving out this connection's messages, as events or to its inbox. They wait, and so does the sender once it
+    /// has used its credit. Its send timeout does not run for as long as we are alive.
     ///
     /// The connection's other events still come, except that its end comes after any messages that wait.
     pub fn pause(&self) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Builder, Connection, Event, OwnedEvent, channel};
 use crate::error::Result;
 use crate::protocol::{Attribute, Counters, Id, Outcome, Report};
-use crate::runtime::{Caller, Handle, Shared};
+use crate::runtime::{Caller, Handle, Shared, report_loss};
 use crate::uri::Address;
 
 /// One or more listening addresses, their connections and one stream of events.
@@ -31,8 +31,8 @@ use crate::uri::Address;
 ///
 /// # Dropping
 ///
-/// Dropping the endpoint disconnects everything, and blocks until earlier sends have reached their peers or the
-/// [linger](Builder::linger) ends. A normal exit of the process does the same. Handles that outlive it return errors.
+/// Dropping the endpoint [closes](Self::close) it, and so does a normal exit of the process. If sends are then left
+/// undelivered, one line on standard error says so. Handles that outlive it return errors.
 pub struct Endpoint {
     shared: Arc<Shared>,
     uri: String,
@@ -197,17 +197,17 @@ impl Endpoint {
 
     /// The send timeout of new connections.
     pub fn send_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.shared.enter()?.protocol.settings().limits.send_timeout)
+        Ok(self.shared.enter()?.protocol.settings().limits.send_timeout())
     }
 
     /// Sets the send timeout of new connections. `None` or zero turns it off.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.shared.enter()?.protocol.configure(|settings| settings.limits.send_timeout = timeout)
+        self.shared.enter()?.protocol.configure(|settings| settings.limits.set_send_timeout(timeout))
     }
 
     /// The keepalive time of new connections.
     pub fn keepalive(&self) -> Result<Option<Duration>> {
-        Ok(self.shared.enter()?.protocol.settings().limits.keepalive)
+        Ok(self.shared.enter()?.protocol.settings().limits.keepalive())
     }
 
     /// Sets the keepalive time of all connections, open and new. `None` or zero turns it off.
@@ -229,6 +229,16 @@ impl Endpoint {
     pub fn counters(&self) -> Result<Counters> {
         Ok(self.shared.enter()?.protocol.counters())
     }
+
+    /// Disconnects everything, and blocks until earlier sends have reached their peers. It gives up on a peer that has
+    /// taken nothing for 30 s or has been silent for 2 s, or else when the [linger](Builder::linger) ends if that is set.
+    ///
+    /// # Errors
+    /// [`Undelivered`](crate::Error::Undelivered) if it gave up on any sends, or an earlier `disconnect` did. The endpoint is
+    /// closed all the same.
+    pub fn close(self) -> Result<()> {
+        self.shared.close()
+    }
 }
 
 impl AsFd for Endpoint {
@@ -245,7 +255,7 @@ impl AsRawFd for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.shared.close();
+        report_loss(self.shared.close());
     }
 }
 

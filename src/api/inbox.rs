@@ -13,7 +13,7 @@ use crate::runtime::{Handle, Received};
 /// Any other end gives [`Error::Disconnected`], and [`reason`](Self::reason) says which it was. Messages that arrived
 /// come first in either case.
 ///
-/// Unread messages hold back only this peer, and its send timeout runs meanwhile: [pause](Connection::pause) the
+/// Unread messages hold back only this peer, and any send timeout of its runs meanwhile: [pause](Connection::pause) the
 /// connection to stop that. The connection's other events, such as `Send` and `Writable`, are still events, and the
 /// endpoint's descriptor is about events alone.
 ///

@@ -10,13 +10,13 @@ use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory, Span};
 use crate::protocol::{Attribute, Id, MAX_MESSAGE, Protocol};
-use crate::runtime::Shared;
+use crate::runtime::{Shared, report_loss};
 use crate::uri::{self, Address, Parsed};
 
 /// With the `tokio` feature. These must be awaited inside a tokio runtime whose I/O driver is enabled. Any
 /// runtime will do, and several at once. An await makes the progress itself, so it ends whether or not anyone reads events.
 ///
-/// Dropping the endpoint may block for the linger, so drop it in `spawn_blocking` if that matters.
+/// Dropping the endpoint may block while its peers take what was sent, which [`close_async`](Self::close_async) does not.
 impl Endpoint {
     /// Waits for the next event. Dropping the future loses none.
     ///
@@ -84,6 +84,22 @@ impl Endpoint {
         std::mem::forget(unwanted);
         self.connected(id, outcome)
     }
+
+    /// Like [`close`](Self::close), on the runtime's threads for blocking work. If the future is dropped after its first poll,
+    /// closing goes on as for a drop of the endpoint.
+    pub async fn close_async(self) -> Result<()> {
+        let closing = tokio::task::spawn_blocking(|| UntoldOutcome(self.close()));
+        std::mem::replace(&mut closing.await.map_err(|_| Error::Closed)?.0, Ok(()))
+    }
+}
+
+/// The outcome of a close, which is reported on drop if nobody has taken it.
+struct UntoldOutcome(Result<()>);
+
+impl Drop for UntoldOutcome {
+    fn drop(&mut self) {
+        report_loss(self.0.clone());
+    }
 }
 
 /// Ends a connection that the program will never hear of.
@@ -98,7 +114,7 @@ impl Drop for DisconnectOnDrop<'_> {
 /// With the `tokio` feature. Each of these waits in turn while the connection is full, and leads to no `Send` or
 /// `Writable` event.
 ///
-/// An operation starts when its future is first polled. Dropping the future leaves it either not started or
+/// Operations go in the order in which their futures are first polled, so keep polling one that waits, or drop it. Dropping the future leaves it either not started or
 /// running to its end unobserved.
 impl Connection {
     /// Sends a message, and waits only for room. A message that is fed can fail only with its connection, which a later
@@ -129,7 +145,7 @@ impl Connection {
     /// Waits until every earlier send and RMA on this connection has ended. Success means that the messages have
     /// arrived, if the connection is reliable. Dropping the future changes nothing.
     pub async fn flush(&self) -> Result<()> {
-        self.shared().complete(self.id(), 0, |protocol, report, _| protocol.mark(self.id(), report)).await
+        self.shared().complete(self.id(), 0, |protocol, report, full| protocol.mark(self.id(), report, full)).await
     }
 
     /// Sends a message, and waits until it has arrived. That takes a round trip: to send many, [`feed`](Self::feed) them.

@@ -244,10 +244,6 @@ pub(crate) trait Sink {
     fn has_operations(&self) -> bool {
         false
     }
-    /// Whether a channel's next frames may be a request to connect.
-    fn awaits_request(&self, _token: Token) -> bool {
-        false
-    }
     /// A peer opened a channel.
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
     /// Whether a channel's peer may be given what other peers depend on. With a key, it must prove itself first.
@@ -265,6 +261,8 @@ pub(crate) trait Sink {
     }
     /// This many bytes are in the places that were just given.
     fn landed(&mut self, _token: Token, _header: Header, _len: usize) {}
+    /// Bytes have come that do not yet make a frame.
+    fn arriving(&mut self, _token: Token) {}
     /// A datagram for a channel.
     fn datagram(&mut self, token: Token, body: Span<'_>);
     /// A channel that refused a frame, datagram or transfer may have room now.
@@ -375,9 +373,15 @@ pub(crate) trait Link: Send {
     /// The hot path: reports a bounded batch of what has arrived. Returns whether anything happened.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
 
+    /// Reports all that has arrived, unless that is several megabytes.
+    fn drain(&mut self, sink: &mut dyn Sink) {
+        // One empty poll may only have begun a packet.
+        _ = (0..64).all(|_| self.poll(sink) || self.poll(sink));
+    }
+
     /// The slow path: new peers, dead peers and timers. A `poll` follows. It runs about every millisecond while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.
-    /// Frames that arrived before a new channel did are reported first. Returns whether anything happened.
+    /// Returns whether anything happened.
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;
 
     /// Sends held frames and prepares the descriptors for a sleep. Any later call may undo that.

@@ -245,6 +245,14 @@ impl Links {
         self.polls_only_rings() && self.local.as_ref().is_some_and(Shm::has_caught_up)
     }
 
+    /// See [`Link::drain`].
+    pub(crate) fn drain(&mut self, sink: &mut dyn Sink) {
+        for (number, link) in self.each() {
+            sink.reporting(number);
+            link.drain(sink);
+        }
+    }
+
     /// See [`Link::tend`].
     pub(crate) fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         // A sleep may follow, so the network must not miss its turn in the poll that comes first.

@@ -16,7 +16,6 @@ struct Record {
     frames: Vec<(Token, Vec<u8>)>,
     datagrams: Vec<Vec<u8>>,
     writable: usize,
-    newcomer: Option<Token>,
     closed: Vec<(Token, Cause)>,
 }
 
@@ -24,10 +23,6 @@ impl Sink for Record {
     fn incoming(&mut self, channel: Channel, _traits: Traits) -> Token {
         self.incoming.push(channel);
         self.incoming.len() as Token - 1
-    }
-
-    fn awaits_request(&self, token: Token) -> bool {
-        self.newcomer == Some(token)
     }
 
     fn frame(&mut self, token: Token, _header: Header, body: Span<'_>) {
@@ -323,23 +318,17 @@ fn tcp_lists_the_names_and_addresses_that_libfabric_does_in_the_same_order() {
 }
 
 #[test]
-fn a_new_socket_in_the_place_of_a_busy_one_is_read_after_the_established() {
+fn a_drain_reads_every_socket_although_one_has_been_busy_alone() {
     let (mut client, mut server) = (End::open(SOCKETS[0]), End::open(SOCKETS[0]));
-    let ((busy, theirs), (established, _)) = (join(&mut client, &mut server), join(&mut client, &mut server));
+    let ((busy, _), (other, _)) = (join(&mut client, &mut server), join(&mut client, &mut server));
     for count in 1..20 {
         assert!(client.send(busy, b"busy"));
         run([&mut client, &mut server], |[_, server]| server.seen.frames.len() == count);
     }
-    server.link.close(theirs);
-    (server.seen.frames, server.seen.newcomer) = (Vec::new(), Some(2));
-    let (new, _) = client.link.connect(&server.address, 0, PATIENCE).unwrap();
-    run([&mut client, &mut server], |[_, server]| server.seen.incoming.len() == 3);
-    for (channel, body) in [(new, b"new"), (established, b"old")] {
-        assert!(client.send(channel, body));
-        client.link.push(channel);
-    }
-    run([&mut server], |[server]| server.seen.frames.len() == 2);
-    assert_eq!(server.seen.frames, [(1, b"old".to_vec()), (2, b"new".to_vec())]);
+    assert!(client.send(other, b"other"));
+    client.link.push(other);
+    server.link.drain(&mut server.seen);
+    assert_eq!(server.seen.frames[19..], [(1, b"other".to_vec())]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Span;
-use crate::os::mapping;
+use crate::os::mapping::{self, Mapping};
 
 /// The most that the pool keeps for good.
 const POOL_BYTES: usize = 8 << 20;
@@ -23,6 +23,11 @@ const MAX_RETURNS: usize = 256;
 const SMALLEST: usize = 64;
 /// No frame needs a slot this large.
 const LONG: usize = 80 << 10;
+/// A slot with more capacity is a mapping of its own, so its pages cost nothing until they are touched and go back when it is
+/// freed. With less, a program that keeps many messages could run out of mappings.
+const MOST_ON_HEAP: usize = 256 << 10;
+/// Where the head is in a mapping. The bytes then start on a cache line.
+const HEAD_OFFSET: usize = 64 - size_of::<Head>();
 /// Enough for 2 GiB, and a power of two.
 const CLASSES: usize = 128;
 /// The capacity of each class that is used.
@@ -72,11 +77,35 @@ impl Slot {
     fn allocate(len: usize) -> Option<Self> {
         assert!(len <= 1 << 31, "no message is this long");
         let (class, capacity) = class(len);
-        // SAFETY: the layout is not empty.
-        let head = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(capacity)) })?.cast();
+        let layout = Self::layout(capacity);
+        let head = NonNull::new(match capacity {
+            // SAFETY: the layout is not empty.
+            ..=MOST_ON_HEAP => unsafe { alloc::alloc_zeroed(layout) },
+            _ => Mapping::private(HEAD_OFFSET + layout.size()).ok()?.into_raw().wrapping_add(HEAD_OFFSET),
+        })?
+        .cast();
         // SAFETY: the allocation starts with room for a head.
         unsafe { head.write(Head { next: None, stamp: 0, len: 0, class: class as u32 }) };
         Some(Self(head))
+    }
+
+    /// A slot for a long message that is yet to come, unless there is no memory.
+    pub(crate) fn untouched(len: usize) -> Option<Self> {
+        let mut slot = Self::allocate(len)?;
+        // SAFETY: the slot's class holds this length.
+        unsafe { slot.set_len(len) };
+        Some(slot)
+    }
+
+    pub(crate) fn prefer_huge_pages(&self) {
+        mapping::prefer_huge_pages(self.start(), self.len());
+    }
+
+    /// Gives the system back the whole pages from this offset on. Their bytes become zeros.
+    pub(crate) fn free_pages_from(&mut self, offset: usize) {
+        let len = self.capacity().saturating_sub(offset);
+        // SAFETY: the range is within our private allocation, and nothing borrows it.
+        unsafe { mapping::free_private_pages(self.start().wrapping_add(offset), len) };
     }
 
     #[inline(always)]
@@ -154,8 +183,14 @@ impl Drop for Slot {
     #[inline(never)]
     fn drop(&mut self) {
         let layout = Self::layout(self.capacity());
-        // SAFETY: `allocate` made it with this layout.
-        unsafe { alloc::dealloc(self.0.as_ptr().cast(), layout) }
+        let start = self.0.as_ptr().cast::<u8>();
+        // SAFETY: `allocate` made it in this way, and with this layout.
+        unsafe {
+            match self.capacity() {
+                ..=MOST_ON_HEAP => alloc::dealloc(start, layout),
+                _ => drop(Mapping::from_raw(start.sub(HEAD_OFFSET), HEAD_OFFSET + layout.size())),
+            }
+        }
     }
 }
 
@@ -227,6 +262,12 @@ impl SlotQueue {
     pub(crate) fn first_stamp(&self) -> Option<u64> {
         // SAFETY: the chain owns its first slot.
         Some(unsafe { self.chain.0?.as_ref() }.stamp)
+    }
+
+    #[inline(always)]
+    pub(crate) fn first_len(&self) -> Option<usize> {
+        // SAFETY: the chain owns its first slot.
+        Some(unsafe { self.chain.0?.as_ref() }.len as usize)
     }
 
     #[inline(always)]
@@ -320,15 +361,18 @@ impl Pool {
         slot.unwrap_or_else(|| alloc::handle_alloc_error(Slot::layout(len)))
     }
 
-    /// A slot for a message that is yet to come, unless there is no memory. The pool is to hold at most `spare` bytes
-    /// beside it, and `budget` at any time. Reuse matters, since fresh pages cost more than the copy into them.
-    pub(crate) fn obtain_long(&mut self, len: usize, spare: usize, budget: usize) -> Option<Slot> {
+    /// A used slot for a long message that is yet to come. If there is none, the pool shrinks to `spare` bytes to make room
+    /// for a fresh one. It is to hold at most `budget` at any time.
+    pub(crate) fn reuse_long(&mut self, len: usize, spare: usize, budget: usize) -> Option<Slot> {
         (self.limit, self.has_long, self.surplus_until) = (budget.max(POOL_BYTES), true, None);
         self.collect_returns(Some(budget));
-        let mut slot = self.reuse(len).or_else(|| {
-            self.shrink_to(spare.max(POOL_BYTES));
-            Slot::allocate(len).inspect(|slot| mapping::prefer_huge_pages(slot.start(), len))
-        })?;
+        let Some(mut slot) = self.reuse(len) else {
+            self.shrink_to(spare);
+            return None;
+        };
+        if slot.len() > len + MOST_ON_HEAP {
+            slot.free_pages_from(len);
+        }
         // SAFETY: the slot's class holds this length.
         unsafe { slot.set_len(len) };
         Some(slot)
@@ -372,9 +416,13 @@ impl Pool {
         self.surplus_until = None;
         for slots in self.free.iter_mut().rev() {
             while self.bytes > bytes
-                && let Some(slot) = slots.pop_front()
+                && let Some(mut slot) = slots.pop_front()
             {
                 self.bytes -= slot.capacity();
+                // The allocator would keep them.
+                if (LONG..=MOST_ON_HEAP).contains(&slot.capacity()) {
+                    slot.free_pages_from(0);
+                }
             }
         }
     }

@@ -45,6 +45,7 @@ impl<T> Table<T> {
         self.vacant.push(key);
     }
 
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.len() == self.vacant.len()
     }

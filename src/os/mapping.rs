@@ -80,6 +80,17 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
+    pub(crate) fn into_raw(self) -> *mut u8 {
+        std::mem::ManuallyDrop::new(self).start.as_ptr()
+    }
+
+    /// # Safety
+    /// The start must be from `into_raw` of a mapping of this length, and be used once.
+    pub(crate) unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        // SAFETY: a mapping's start is not null.
+        Self { start: unsafe { NonNull::new_unchecked(start) }, len }
+    }
+
     #[inline(always)]
     pub(crate) fn start(&self) -> NonNull<u8> {
         self.start
@@ -133,7 +144,20 @@ pub(crate) fn is_known_readable(start: *mut u8) -> bool {
     unsafe { mm::madvise(page.cast(), 1, Advice::LinuxPopulateRead) }.is_ok()
 }
 
-/// Asks that the heap memory in a range be given huge pages, which are several times quicker to fault in.
+/// Gives the system back the whole pages in a range of private memory. They read as zeros afterwards.
+///
+/// # Safety
+/// The range must be the caller's own, with no reference into it.
+pub(crate) unsafe fn free_private_pages(start: *mut u8, len: usize) {
+    let skipped = start.align_offset(page_size());
+    let len = len.saturating_sub(skipped) / page_size() * page_size();
+    if len != 0 {
+        // SAFETY: passed on to our caller.
+        let _ = unsafe { mm::madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxDontNeed) };
+    }
+}
+
+/// Asks that the private memory in a range be given huge pages, which are several times quicker to fault in.
 pub(crate) fn prefer_huge_pages(start: *mut u8, len: usize) {
     const WORTHWHILE: usize = 4 << 20;
     let skipped = start.align_offset(page_size());

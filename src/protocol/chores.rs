@@ -10,14 +10,14 @@ use super::hub::Hub;
 use super::peer::Phase;
 use super::settings::Limits;
 use super::timers::Expiry;
-use super::wire::{CreditState, flag, kind};
+use super::wire::{flag, kind};
 use crate::error::{DisconnectReason, Error};
 use crate::link::Links;
 use crate::uri::Transport;
 
 /// How soon the peer hears of our RMA that it cannot see by itself.
 const REPORT_DELAY: Duration = Duration::from_millis(50);
-/// How long queues that have grown for a burst keep their memory.
+/// How long the queues and the credit that have grown for a burst are kept.
 const SHRINK_DELAY: Duration = Duration::from_secs(2);
 /// However short the peer timeout, a network has this long to deliver a frame that no operation waits for.
 const SHORTEST_HOST_SILENCE: Duration = Duration::from_secs(2);
@@ -25,36 +25,55 @@ const SMALL_BACKLOG: usize = 32;
 
 impl Conn {
     fn running_limits(&self) -> Limits {
-        if self.phase == Phase::Open { self.limits } else { Limits::NONE }
+        if self.phase == Phase::Open || self.is_closing() { self.limits } else { Limits::NONE }
     }
 
     /// How long the peer's host may be silent.
     fn host_timeout(&self) -> Option<Duration> {
-        let timeout = self.running_limits().peer_timeout().filter(|_| self.peer.transport != Transport::Sm)?;
+        let timeout =
+            self.limits.peer_timeout().filter(|_| self.phase == Phase::Open && self.peer.transport != Transport::Sm)?;
         Some(timeout.max(SHORTEST_HOST_SILENCE))
     }
 
     /// Turns what happened since the last tick into deadlines.
     pub(super) fn stamp(&mut self, hub: &mut Hub) {
-        let is_paused_by_live_peer = self.tx.credit == CreditState::Paused && self.clock.heard;
         self.clock.heard |= std::mem::take(&mut self.rma.theirs.peer_took_data);
-        let progressed = std::mem::take(&mut self.tx.progressed) || is_paused_by_live_peer;
+        // On a slow line, the acks that we wait for queue behind the peer's own data.
+        let has_received = std::mem::replace(&mut self.rx.received_at_tick, self.rx.received) != self.rx.received;
+        let acks_are_queued =
+            (has_received || self.rx.is_receiving) && self.clock.heard && self.tx.sent != self.tx.acked;
+        let progressed = std::mem::take(&mut self.tx.progressed) || acks_are_queued;
         if std::mem::take(&mut self.clock.has_sent) || self.clock.heard {
             self.clock.plan_delivery_check(hub.now, self.host_timeout());
         }
-        self.clock.stamp(hub.now, !self.tx.ops.is_empty(), progressed);
+        // Memory past the budget is not left to a dead peer.
+        let awaits_bytes = self.long.as_ref().is_some_and(|message| message.has_overdrawn);
+        self.clock.stamp(hub.now, !self.tx.ops.is_empty() || self.is_closing(), awaits_bytes, progressed);
         self.clock.stamp_ack(hub.now, self.phase == Phase::Open && self.rx.owes_late_ack());
-        if self.phase != Phase::Open {
-        } else if self.rma.ours.has_news() {
-            self.clock.plan_chores(hub.now + REPORT_DELAY);
-        } else if self.tx.ops.has_grown()
-            || self.inbox.notices.has_grown()
-            || self.tx.backlog.capacity() > SMALL_BACKLOG
-        {
-            self.clock.plan_chores(hub.now + SHRINK_DELAY);
+        if self.phase == Phase::Open {
+            self.plan_chores(hub);
         }
         let limits = self.running_limits();
         self.clock.schedule(&mut hub.timers, self.id.token(), limits);
+    }
+
+    fn plan_chores(&mut self, hub: &mut Hub) {
+        let was_admitted = self.is_admitted();
+        match self.long.as_mut().and_then(|message| message.check_pace(hub)) {
+            Some(next_check) => self.clock.plan_chores(next_check),
+            None if was_admitted => self.mark_dirty(hub),
+            None => {}
+        }
+        if self.rma.ours.has_tally() {
+            self.clock.plan_chores(hub.now + REPORT_DELAY);
+        }
+        let has_grown = self.tx.surplus() != 0
+            || self.tx.ops.has_grown()
+            || self.inbox.notices.has_grown()
+            || self.tx.backlog.capacity() > SMALL_BACKLOG;
+        if has_grown && self.clock.plan_shrink(hub.now + SHRINK_DELAY) {
+            self.tx.sent_at_surplus = self.tx.sent;
+        }
     }
 
     /// Acts on a deadline that may have passed.
@@ -67,18 +86,22 @@ impl Conn {
                 self.mark_dirty(hub);
             }
             Some(Expiry::AckDue) => {
-                self.rx.owe_signal(0);
+                let flags = if std::mem::take(&mut self.rx.is_receiving) { flag::PROGRESS } else { 0 };
+                self.rx.owe_signal(flags);
                 self.mark_dirty(hub);
             }
             Some(Expiry::DeliveryCheck) => self.check_delivery(hub, links),
+            // The reader of an inbox would never see the event.
+            Some(Expiry::KeepaliveTimedOut) if self.aside.has_reader => self.time_out(hub),
             Some(Expiry::KeepaliveTimedOut) => {
                 tracing::warn!(peer = self.peer.uri, "keepalive timed out");
                 self.counters.timeouts += 1;
-                self.limits.keepalive = None;
+                self.limits.set_keepalive(None);
                 self.notify(hub, Notice::KeepaliveTimedOut, 0);
             }
-            Some(Expiry::Chores) => {
-                self.report_rma(hub);
+            Some(Expiry::Chores) => self.report_rma(hub),
+            Some(Expiry::Shrink) => {
+                self.return_surplus(hub, links);
                 if self.tx.held.operations == 0 {
                     self.tx.ops.shrink();
                     self.tx.backlog.shrink_to(0);
@@ -104,18 +127,13 @@ impl Conn {
         self.end(hub, DisconnectReason::TimedOut, Error::TimedOut);
     }
 
-    /// Tells the peer of the RMA that we did without it, and that we are still taking the answer to a read.
+    /// Tells the peer of the RMA that we did without it.
     pub(super) fn report_rma(&mut self, hub: &mut Hub) {
         // While other replies wait the counts go on adding up, so that a stalled peer makes no queue grow.
-        if self.phase != Phase::Open || !self.rma.ours.has_news() || !self.rx.replies.is_empty() {
+        if self.phase != Phase::Open || !self.rma.ours.has_tally() || !self.rx.replies.is_empty() {
             return;
         }
-        let (tally, is_reading) = self.rma.ours.take_news();
-        if let Some(tally) = tally {
-            self.rx.owe_frame(kind::TALLY, 0, tally.as_bytes().into());
-        } else if is_reading {
-            self.rx.owe_signal(flag::READING);
-        }
+        self.rx.owe_frame(kind::TALLY, 0, self.rma.ours.take_tally().as_bytes().into());
         self.mark_dirty(hub);
     }
 }

@@ -4,8 +4,9 @@ use super::conn::Conn;
 use super::hub::Hub;
 use super::names::Id;
 use super::peer::Phase;
+use super::settings::Limits;
 use super::state::{Protocol, find};
-use crate::error::{DisconnectReason, Error};
+use crate::error::{DisconnectReason, Error, Result};
 use crate::link::Links;
 
 impl Protocol {
@@ -18,11 +19,19 @@ impl Protocol {
         was_wanted
     }
 
-    /// Disconnects everything. Returns whether all is gone, so call it between rounds of progress until it is.
+    /// Disconnects everything. Returns whether all has ended, so call it between rounds of progress until it is.
     pub(crate) fn wind_down(&mut self) -> bool {
         self.leave_all();
         self.pump_dirty();
-        self.core.conns.is_empty()
+        self.core.conns.iter().all(|(_, conn)| conn.phase == Phase::Ended)
+    }
+
+    /// Fails if closing has given up on anything since the last call.
+    pub(crate) fn take_undelivered(&mut self) -> Result<()> {
+        match std::mem::take(&mut self.core.hub.undelivered) {
+            0 => Ok(()),
+            operations => Err(Error::Undelivered { operations }),
+        }
     }
 
     fn leave_all(&mut self) {
@@ -52,7 +61,6 @@ impl Protocol {
 impl Conn {
     fn leave(&mut self, hub: &mut Hub) {
         if self.wants_events {
-            // This also releases their acks, which must not wait for a program that will never take them.
             self.drop_events(hub);
         }
         match self.phase {
@@ -60,7 +68,10 @@ impl Conn {
                 tracing::debug!(peer = self.peer.uri, "disconnecting");
                 self.report_rma(hub);
                 (self.life.owes_leaving, self.life.owes_close) = (true, true);
-                self.enter(hub, Phase::Leaving, Some(hub.settings.linger));
+                self.limits = if hub.settings.linger.is_some() { Limits::NONE } else { Limits::CLOSING };
+                // The new limits run from now.
+                self.tx.progressed = true;
+                self.enter(hub, Phase::Leaving, hub.settings.linger);
             }
             Phase::Requested => self.reject(hub, &[]),
             Phase::Connecting | Phase::Greeting => self.end(hub, DisconnectReason::Closed, Error::Closed),

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::aside::Aside;
 use super::counters::Counters;
+use super::credit::Credit;
 use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
 use super::inbox::{Inbox, Stamped};
-use super::intake::Arrivals;
-use super::names::{Fault, Id, Recipient, Report, Waiter};
+use super::long_receive::LongMessage;
+use super::names::{Fault, Id, PlaceInLine, Recipient, Report, Waiter};
 use super::peer::{Life, Peer, Phase};
 use super::queue::Move;
 use super::rma::Rma;
@@ -26,24 +27,24 @@ use crate::link::{Route, Traits};
 pub(super) struct Crowd {
     /// It is in the hub's list of crowded connections.
     pub(super) listed: bool,
-    /// See [`Budget`](super::budget::Budget).
-    pub(super) contending: bool,
     /// A `Writable` event waits to be taken.
     pub(super) told: bool,
     /// The longest message of the calls that are owed a `Writable` event.
     pub(super) refused_len: Option<usize>,
     /// Those who wait by themselves, in the order in which they came.
     pub(super) waiters: VecDeque<InLine>,
+    pub(super) next_place: PlaceInLine,
     /// The program's limit on the bytes that this connection queues.
     pub(super) queue_limit: Option<usize>,
 }
 
-/// One who waits for room. It keeps its place while it is awake, since another may take that room first.
+/// One who waits for room.
 pub(super) struct InLine {
-    pub(super) waiter: Waiter,
+    pub(super) place: PlaceInLine,
     /// The length of its message.
     pub(super) len: usize,
-    pub(super) is_woken: bool,
+    /// Whom to wake, while it sleeps.
+    pub(super) waiter: Option<Waiter>,
 }
 
 /// The fields of the hot path come first.
@@ -59,12 +60,13 @@ pub(super) struct Conn {
     pub(super) tx: Tx,
     pub(super) inbox: Inbox,
     pub(super) rx: Rx,
+    pub(super) credit: Credit,
     pub(super) counters: Counters,
     pub(super) crowd: Crowd,
     pub(super) clock: Clock,
     pub(super) aside: Aside,
     pub(super) rma: Rma,
-    pub(super) long: Arrivals,
+    pub(super) long: Option<LongMessage>,
     pub(super) limits: Limits,
     pub(super) life: Life,
     pub(super) traits: Traits,
@@ -82,12 +84,13 @@ impl Conn {
             tx: Tx::default(),
             inbox: Inbox::default(),
             rx: Rx::default(),
+            credit: Credit::default(),
             counters: Counters::default(),
             crowd: Crowd::default(),
             clock: Clock::default(),
             aside: Aside::default(),
             rma: Rma::new(id),
-            long: Arrivals::default(),
+            long: None,
             limits: hub.settings.limits,
             life: Life::default(),
             peer: Peer::new(&traits, &hub.settings),
@@ -115,6 +118,10 @@ impl Conn {
         self.peer.attribute == Attribute::Unreliable && self.traits.datagram.is_some()
     }
 
+    pub(super) fn is_closing(&self) -> bool {
+        matches!(self.phase, Phase::Leaving | Phase::Parting)
+    }
+
     pub(super) fn takes_operations(&self) -> bool {
         self.phase == Phase::Open && !self.life.peer_leaving
     }
@@ -127,7 +134,7 @@ impl Conn {
     /// Starts a phase that may last for `limit`.
     pub(super) fn enter(&mut self, hub: &mut Hub, phase: Phase, limit: Option<Duration>) {
         (self.phase, self.rx.accept_below) = (phase, 0);
-        self.long.abandon(&mut hub.intake, &mut hub.pool);
+        self.abandon_long_message();
         self.clock.start_phase(limit);
         self.touch(hub);
         self.mark_dirty(hub);
@@ -190,7 +197,7 @@ impl Conn {
             },
         );
         if silent != 0 {
-            hub.budget.remove_operations(&mut self.tx.held, silent);
+            hub.send_budget.remove_operations(&mut self.tx.held, silent);
         }
         if !self.inbox.notices.is_empty() {
             hub.turns.list(self.id.token(), &mut self.inbox);
@@ -233,7 +240,7 @@ impl Conn {
     /// The program has learnt an operation's outcome, or never will.
     #[inline(always)]
     pub(super) fn reported(&mut self, hub: &mut Hub, fault: Option<Fault>) {
-        hub.budget.remove_operations(&mut self.tx.held, 1);
+        hub.send_budget.remove_operations(&mut self.tx.held, 1);
         if let Some(Fault::Rma(_)) = fault {
             self.rma.ours.unreported_failures -= 1;
         }
@@ -263,11 +270,9 @@ impl Conn {
         // A peer that has said `LEAVING` says `CLOSE` once all that it had to send is out.
         let is_cut_short = self.life.peer_leaving && reason == DisconnectReason::Lost;
         let reason = if is_cut_short { DisconnectReason::CutShort } else { reason };
-        let we_give_up = self.phase == Phase::Leaving && matches!(error, Error::TimedOut | Error::Closed);
-        if we_give_up && !(self.tx.is_drained() && self.rma.ours.is_idle()) {
-            let (peer, operations, bytes) = (&self.peer.uri, self.tx.ops.len(), self.tx.held.bytes);
-            tracing::warn!(peer, operations, bytes, "the linger ended before the peer had taken what was sent to it");
-            self.counters.connections_cut_short += 1;
+        let we_give_up = self.is_closing() && matches!(error, Error::TimedOut | Error::Closed);
+        if we_give_up || self.phase == Phase::Leaving && reason == DisconnectReason::Lost {
+            self.count_undelivered(hub);
         }
         self.enter(hub, Phase::Ended, None);
         self.rx.replies.clear();
@@ -279,6 +284,15 @@ impl Conn {
             self.rma.untold_end = Some(reason);
         } else {
             self.announce_end(hub, reason);
+        }
+    }
+
+    fn count_undelivered(&mut self, hub: &mut Hub) {
+        let (peer, operations) = (&self.peer.uri, self.tx.ops.len());
+        if operations != 0 {
+            tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
+            self.counters.connections_cut_short += 1;
+            hub.undelivered += operations as u64;
         }
     }
 

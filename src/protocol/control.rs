@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::Holding;
 use super::counters::Counters;
 use super::event::General;
 use super::hub::Hub;
@@ -22,8 +21,7 @@ use crate::memory::{Access, Memory, Patchwork, Pool, Table};
 use crate::uri::Transport;
 
 impl Protocol {
-    pub(crate) fn new(links: Links, uri: String, mut settings: Settings, now: Instant) -> Self {
-        settings.limits = settings.limits.normal();
+    pub(crate) fn new(links: Links, uri: String, settings: Settings, now: Instant) -> Self {
         let hub = Hub::new(uri, settings, now);
         Self { links, core: Core { conns: Table::default(), hub, generation: 0, link: 0, between_events: false } }
     }
@@ -73,17 +71,16 @@ impl Protocol {
         let mut settings = self.settings().clone();
         change(&mut settings);
         settings.check()?;
-        settings.limits = settings.limits.normal();
-        self.core.hub.budget.max = settings.max_held();
+        self.core.hub.send_budget.max = settings.max_held();
         self.core.hub.settings = settings;
         Ok(())
     }
 
     pub(crate) fn set_every_keepalive(&mut self, keepalive: Option<Duration>) -> Result<()> {
-        self.configure(|settings| settings.limits.keepalive = keepalive)?;
+        self.configure(|settings| settings.limits.set_keepalive(keepalive))?;
         let hub = &mut self.core.hub;
         for (_, conn) in self.core.conns.iter_mut().filter(|(_, conn)| conn.phase == Phase::Open) {
-            conn.limits.keepalive = hub.settings.limits.keepalive;
+            conn.limits.set_keepalive(keepalive);
             conn.clock.restart();
             conn.touch(hub);
         }
@@ -103,7 +100,6 @@ impl Protocol {
     pub(crate) fn set_limits(&mut self, id: Id, change: impl FnOnce(&mut Limits)) -> Result<()> {
         let conn = find_wanted(&mut self.core.conns, id)?;
         change(&mut conn.limits);
-        conn.limits = conn.limits.normal();
         conn.clock.restart();
         conn.touch(&mut self.core.hub);
         conn.mark_dirty(&mut self.core.hub);
@@ -143,8 +139,7 @@ impl Protocol {
     pub(crate) fn counters(&self) -> Counters {
         let mut total = self.core.hub.past;
         self.core.conns.iter().for_each(|(_, conn)| total.add(&conn.totals()));
-        let bytes = self.core.conns.iter().map(|(_, conn)| conn.tx.held.bytes).sum();
-        total.with_queues(Holding { bytes, ..self.core.hub.budget.held })
+        total.with_queues(self.core.hub.send_budget.held)
     }
 
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, secret: u64) -> Result<RemoteHandle> {

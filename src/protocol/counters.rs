@@ -1,6 +1,6 @@
 //! Traffic counters.
 
-use super::budget::Holding;
+use super::send_budget::Holding;
 
 /// The traffic of a connection, or of all that an endpoint has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub struct Counters {
     pub connections_opened: u64,
     /// Those of them that have since ended, or been disconnected.
     pub connections_closed: u64,
-    /// Those of them that we closed while sends were still on their way, because the linger ran out.
+    /// Those of them that we closed before the peer had taken all that was sent.
     pub connections_cut_short: u64,
     /// Peers' requests that we turned down, whether the program or the library did.
     pub requests_rejected: u64,

@@ -9,6 +9,7 @@ use super::names::Id;
 use super::peer::Peer;
 use super::state::{Protocol, find_wanted};
 use super::turns::TURN;
+use super::wire::FLOOR;
 use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
 
@@ -71,6 +72,9 @@ impl Protocol {
             conn.note_taken(hub, &message);
             return Some(Read::Message(message));
         }
+        if conn.long.is_some() {
+            conn.note_reader_waits(hub);
+        }
         let reason = conn.aside.end.take()?;
         if conn.inbox.is_empty() {
             conn.drop_events(hub);
@@ -94,10 +98,10 @@ impl Protocol {
         let turns = &mut self.core.hub.turns;
         if turns.requests.is_none() {
             turns.requests = Some(Default::default());
-            for (stamp, event) in std::mem::take(&mut turns.general) {
-                match event {
-                    General::Request(_) => turns.add_general(event),
-                    _ => turns.general.push_back((stamp, event)),
+            for queued in std::mem::take(&mut turns.general) {
+                match queued.event {
+                    General::Request(_) => turns.add_general(queued.event),
+                    _ => turns.general.push_back(queued),
                 }
             }
         }
@@ -105,7 +109,8 @@ impl Protocol {
     }
 
     /// The ended connections whose readers left something behind, in a program that has never asked for an event.
-    pub(crate) fn forsaken(&self) -> Vec<Id> {
+    /// Unless `all` are wanted, it is only those that hold memory which others could use.
+    pub(crate) fn forsaken(&self, all: bool) -> Vec<Id> {
         let turns = &self.core.hub.turns;
         if turns.are_taken {
             return Vec::new();
@@ -113,7 +118,10 @@ impl Protocol {
         let conns = turns.ready.iter().chain([&turns.current]).filter_map(|&token| self.core.conns.get(token as usize));
         let is_forsaken = |conn: &&Conn| {
             let end_is_told = conn.aside.end.is_none() && conn.rma.untold_end.is_none();
-            conn.phase == super::peer::Phase::Ended && conn.aside.had_reader && end_is_told
+            conn.phase == super::peer::Phase::Ended
+                && conn.aside.had_reader
+                && end_is_told
+                && (all || conn.credit.unread() > FLOOR)
         };
         conns.filter(is_forsaken).map(|conn| conn.id).collect()
     }
@@ -126,7 +134,7 @@ impl Conn {
         change(&mut self.aside);
         if was_used != self.aside.is_used() {
             std::mem::swap(&mut self.aside.messages, &mut self.inbox.messages);
-            self.rx.trusted_below = 0;
+            self.rx.is_plain = false;
         }
         if let Some(&Stamped { notice: Notice::Disconnected(reason), .. }) = self.inbox.notices.back() {
             self.inbox.notices.retract();
@@ -141,10 +149,10 @@ impl Conn {
         } else {
             hub.turns.list(self.id.token(), &mut self.inbox);
         }
-        // The peer learns of a pause only once that holds it back.
-        if self.rx.withheld != 0 || self.long.waits() {
-            self.mark_dirty(hub);
+        if let Some(message) = self.long.as_mut().filter(|_| self.aside.paused) {
+            message.lapse();
         }
+        self.mark_dirty(hub);
     }
 
     /// Has the reader look again, or makes an event of the connection's end if nothing holds that back.
@@ -154,6 +162,10 @@ impl Conn {
             && let Some(reason) = self.aside.end.take()
         {
             self.notify(hub, Notice::Disconnected(reason), 0);
+            // The task that takes requests clears the connection away, if nobody will take its events.
+            if self.aside.had_reader && self.credit.unread() > FLOOR {
+                hub.woken.extend(hub.await_requests.pop_front());
+            }
         }
     }
 }

@@ -10,9 +10,9 @@ use super::hub::Hub;
 use super::keys;
 use super::names::{Id, Report};
 use super::peer::{Exchange, Phase, Request};
-use super::settings::{Attribute, MAX_PAYLOAD};
+use super::settings::{Attribute, Limits, MAX_PAYLOAD, SILENT_LINGER};
 use super::state::{Protocol, find};
-use super::wire::{self, BadFrame, Hello, Terms, WINDOW, kind};
+use super::wire::{self, BadFrame, FLOOR, Hello, Terms, kind};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Dialled, Header};
 use crate::memory::Span;
@@ -120,7 +120,7 @@ impl Conn {
     }
 
     fn terms(&self) -> Terms {
-        Terms { features: 0.into(), max_message: (self.peer.max_message as u32).into(), window: WINDOW.into() }
+        Terms { features: 0.into(), max_message: (self.peer.max_message as u32).into(), credit: (FLOOR as u32).into() }
     }
 
     fn set_attribute(&mut self, attribute: Attribute) {
@@ -131,7 +131,7 @@ impl Conn {
     }
 
     fn agree(&mut self, theirs: Terms) -> Result<(), BadFrame> {
-        self.tx.open(theirs.window.get())?;
+        self.tx.open(theirs.credit.get())?;
         self.peer.max_message = self.peer.max_message.min(theirs.max_message.get() as usize);
         Ok(())
     }
@@ -140,14 +140,15 @@ impl Conn {
         tracing::debug!(peer = self.peer.uri, transport = %self.peer.transport, "connected");
         self.wants_events = true;
         self.counters.connections_opened += 1;
-        self.limits.keepalive = hub.settings.limits.keepalive;
+        self.limits.set_keepalive(hub.settings.limits.keepalive());
+        hub.add_connections(1);
         self.enter(hub, Phase::Open, None);
     }
 
     /// Rejects for the program.
     pub(super) fn reject(&mut self, hub: &mut Hub, reason: &[u8]) {
         self.rx.owe_handshake(kind::REJECT, 0, reason);
-        self.leave_unopened(hub, hub.settings.linger);
+        self.leave_unopened(hub, hub.settings.linger.unwrap_or(SILENT_LINGER));
     }
 
     pub(super) fn refuse(&mut self, hub: &mut Hub, refusal: Refusal) {
@@ -158,11 +159,12 @@ impl Conn {
     fn turn_away(&mut self, hub: &mut Hub, kind: u8, flags: u8, why: &dyn std::fmt::Display) {
         tracing::warn!(origin = %self.peer.origin, "refused a peer: {why}");
         self.rx.owe_handshake(kind, flags, &[]);
-        self.leave_unopened(hub, hub.settings.linger.min(keys::STEP_TIMEOUT));
+        self.leave_unopened(hub, hub.settings.linger.unwrap_or(SILENT_LINGER).min(keys::STEP_TIMEOUT));
     }
 
     fn leave_unopened(&mut self, hub: &mut Hub, linger: Duration) {
         self.counters.requests_rejected += 1;
+        self.limits = Limits::NONE;
         self.enter(hub, Phase::Leaving, Some(linger));
     }
 
@@ -213,7 +215,7 @@ impl Conn {
         hub.requests += 1;
         let (attribute, uri, origin) = (self.peer.attribute, self.peer.uri.clone(), self.peer.origin);
         let request = Request { id: self.id, attribute, uri, origin, payload: hub.pool.fill(&[payload]) };
-        hub.turns.add_general(General::Request(Box::new(request)));
+        hub.new_requests.push(request);
         self.enter(hub, Phase::Requested, None);
         Ok(())
     }

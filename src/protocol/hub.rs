@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::budget::Budget;
 use super::counters::Counters;
-use super::intake::Intake;
 use super::names::Waiter;
+use super::peer::Request;
+use super::receive_budget::ReceiveBudget;
 use super::rma::regions::Regions;
+use super::send_budget::SendBudget;
 use super::settings::Settings;
 use super::tickets::{Outcome, Ticket, Tickets};
 use super::timers::Timers;
@@ -35,23 +36,27 @@ pub(super) struct Hub {
     pub(super) pool: Pool,
     pub(super) regions: Regions,
 
-    pub(super) budget: Budget,
-    pub(super) intake: Intake,
+    pub(super) send_budget: SendBudget,
+    pub(super) receive_budget: ReceiveBudget,
+    /// The connections that have opened and are not yet gone.
+    connections: usize,
     /// How many long messages of the program's we hold, and those of them that are done with. Their drop runs the
     /// program's code, so the layer above does it.
     pub(super) long_sends: usize,
     pub(super) spent: Vec<Arc<Memory>>,
-    /// The cost of the messages that wait for the program.
-    pub(super) received_cost: usize,
+    /// The requests that become events once the messages that had arrived before them have been read.
+    pub(super) new_requests: Vec<Request>,
     pub(super) requests: usize,
     pub(super) connects: usize,
     pub(super) wakes: usize,
     /// The totals of connections that are gone.
     pub(super) past: Counters,
+    /// The sends and RMAs that closing connections have given up on.
+    pub(super) undelivered: u64,
 
     /// Connections with something to send or to tidy up.
     pub(super) dirty: VecDeque<Token>,
-    /// Connections that may owe an ack, and those of them that may owe a whole batch.
+    /// Connections that may owe an ack, and those of them that may owe a whole batch or credit.
     pub(super) owing: Vec<Token>,
     pub(super) overdue: Vec<Token>,
     /// Connections whose timers need a look at the next tick.
@@ -66,8 +71,9 @@ pub(super) struct Hub {
 impl Hub {
     pub(super) fn new(uri: String, settings: Settings, now: Instant) -> Self {
         Self {
-            budget: Budget::new(settings.max_held()),
-            intake: Intake::new(settings.long_budget()),
+            send_budget: SendBudget::new(settings.max_held()),
+            receive_budget: ReceiveBudget::new(settings.receive_budget()),
+            connections: 0,
             long_sends: 0,
             spent: Vec::new(),
             settings,
@@ -81,11 +87,12 @@ impl Hub {
             failure: None,
             pool: Pool::default(),
             regions: Regions::default(),
-            received_cost: 0,
+            new_requests: Vec::new(),
             requests: 0,
             connects: 0,
             wakes: 0,
             past: Counters::default(),
+            undelivered: 0,
             dirty: VecDeque::with_capacity(8),
             owing: Vec::with_capacity(8),
             overdue: Vec::with_capacity(8),
@@ -94,6 +101,16 @@ impl Hub {
             copying: Vec::new(),
             timers: Timers::new(),
         }
+    }
+
+    pub(super) fn add_connections(&mut self, change: isize) {
+        self.connections = self.connections.wrapping_add_signed(change);
+        self.send_budget.set_connections(self.connections);
+        self.receive_budget.set_connections(self.connections);
+    }
+
+    pub(super) fn has_room_for_short_messages(&self) -> bool {
+        self.receive_budget.read_ahead < self.settings.short_read_ahead
     }
 
     /// Wakes the first of those who wait for a request, if there is one. It passes the chance on.

@@ -15,9 +15,9 @@ mod settings;
 mod wire;
 
 // What connections share.
-mod budget;
 mod hub;
-mod intake;
+mod receive_budget;
+mod send_budget;
 mod tickets;
 mod turns;
 
@@ -56,6 +56,8 @@ mod tests;
 pub use counters::Counters;
 pub(crate) use divert::Read;
 pub(crate) use event::{Event, General, Notice};
+#[cfg(feature = "tokio")]
+pub(crate) use names::PlaceInLine;
 pub(crate) use names::{Id, Report, Waiter};
 pub(crate) use peer::{Peer, Request};
 pub use rma::RmaMethod;

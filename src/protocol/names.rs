@@ -22,6 +22,9 @@ impl Id {
 /// The layer above's name for a thread or a task that waits.
 pub(crate) type Waiter = usize;
 
+/// The number of a task's place in a connection's line of those who wait for room.
+pub(crate) type PlaceInLine = u64;
+
 /// Where an operation's outcome goes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Report {
@@ -47,6 +50,12 @@ impl Recipient {
     pub(super) fn is_unhurried(self) -> bool {
         matches!(self, Self::Silent | Self::Nobody)
     }
+
+    /// The flags of a message whose outcome goes here.
+    #[inline(always)]
+    pub(super) fn message_flags(self) -> u8 {
+        if self.is_unhurried() { flag::UNHURRIED } else { 0 }
+    }
 }
 
 impl Report {
@@ -61,12 +70,6 @@ impl Report {
     #[inline(always)]
     pub(crate) fn silent(context: u64) -> Self {
         Self { to: Recipient::Silent, value: context }
-    }
-
-    /// The flags of a message with this report.
-    #[inline(always)]
-    pub(super) fn message_flags(self) -> u8 {
-        if self.to.is_unhurried() { flag::UNHURRIED } else { 0 }
     }
 }
 

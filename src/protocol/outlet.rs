@@ -33,7 +33,7 @@ impl Outlet<'_> {
     /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
     pub(super) fn emit(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
         let header = Header::new(kind, flags, Span::total(body), self.rx.ackable());
-        let taken = self.tx.fits(cost) && self.link.send(self.channel, header, body);
+        let taken = self.tx.has_credit(cost) && self.link.send(self.channel, header, body);
         if taken {
             self.emitted(header, cost);
         }
@@ -44,7 +44,7 @@ impl Outlet<'_> {
     pub(super) fn emit_data(&mut self, kind: u8, lent: Lent<'_>, cost: u32) -> bool {
         let len = Span::total(lent.parts);
         let header = Header::new(kind, 0, len, self.rx.ackable());
-        let taken = *self.allowance != 0 && self.tx.fits(cost) && self.link.send_lent(self.channel, header, lent);
+        let taken = *self.allowance != 0 && self.tx.has_credit(cost) && self.link.send_lent(self.channel, header, lent);
         if taken {
             self.emitted(header, cost);
             self.spend(len, lent.parts.len());

@@ -9,6 +9,7 @@ use super::names::Recipient;
 use super::outlet::{Outlet, Step};
 use super::peer::Phase;
 use super::rma::Rma;
+use super::send_budget::Demand;
 use super::settings::MAX_MESSAGE;
 use super::state::Protocol;
 use super::wire::kind;
@@ -39,18 +40,20 @@ impl Protocol {
             unserved += usize::from(conn.dirty && !had_allowance);
             if conn.phase == Phase::Ended && !conn.wants_events && !conn.rma.is_landing() {
                 conn.clock.unschedule(&mut hub.timers, token);
-                hub.budget.set_contending(&mut conn.crowd.contending, false);
+                hub.send_budget.set_demand(&mut conn.tx.demand, Demand::Resting);
+                hub.add_connections(-(conn.counters.connections_opened as isize));
                 hub.past.add(&conn.totals());
                 conns.remove(token as usize);
             }
         }
-        hub.woken.extend(hub.awaits_quiet.take_if(|_| conns.is_empty()));
+        let is_quiet = |_: &mut _| conns.iter().all(|(_, conn)| conn.phase == Phase::Ended);
+        hub.woken.extend(hub.awaits_quiet.take_if(is_quiet));
         hub.offer_request();
         // Those that found the allowance spent have the first use of the next.
         hub.dirty.rotate_right(unserved);
         hub.regions.conceal_released(&mut self.links);
-        if hub.intake.has_news {
-            self.core.share_memory();
+        if hub.receive_budget.needs_look {
+            self.core.serve_line();
         }
     }
 }
@@ -61,9 +64,14 @@ impl Conn {
         if self.rma.uses_gpu() {
             self.settle_copies(hub);
         }
+        self.review_credit(hub);
         if !matches!(self.phase, Phase::Parting | Phase::Ended) {
+            // These must not wait behind bulk data, which may keep the link full.
+            if !self.rx.owes_handshake() {
+                self.send_signals(links);
+            }
+            let had_replies = !self.rx.replies.is_empty();
             let datagrams = self.uses_datagrams().then_some(self.life.confirmed);
-            self.tx.release_confirmed(hub);
             let (mut out, rma) = self.outlet(links, allowance);
             rma.ours.grants.forget_revoked(&mut out);
             while advance_either(hub, &mut out, rma, datagrams) == Step::Advanced {}
@@ -73,20 +81,17 @@ impl Conn {
             self.clock.has_sent = true;
             self.touch(hub);
             self.retire(hub);
-            self.queue_for_memory(hub);
             if self.phase == Phase::Open && self.life.link_timeout != self.limits.peer_timeout() {
                 self.life.link_timeout = self.limits.peer_timeout();
                 links.of(self.route).set_peer_timeout(self.route.channel, self.life.link_timeout);
             }
-            if self.phase == Phase::Open && self.uses_credit() {
-                self.send_credit(links, 1);
+            if self.tx.demand == Demand::Flowing && self.tx.is_blocked() {
+                hub.send_budget.set_demand(&mut self.tx.demand, Demand::Full);
             }
-            // After a rejection, or before the handshake is through, there is nobody to signal to.
-            if let Some(flags) = self.rx.signal.filter(|_| self.phase == Phase::Open || self.life.owes_close)
-                && self.emit_unsequenced(links, kind::ACK, flags, &[])
-            {
-                self.rx.signal = None;
+            if had_replies {
+                self.review_credit(hub);
             }
+            self.send_signals(links);
             if self.phase == Phase::Leaving {
                 self.advance_close(hub, links);
             }
@@ -102,11 +107,42 @@ impl Conn {
         }
         let direct = self.takes_operations()
             && !self.dirty
-            && self.tx.is_drained()
+            && self.tx.backlog.is_empty()
+            && self.crowd.waiters.is_empty()
             && self.rx.replies.is_empty()
             && !self.rma.ours.holds_messages_back()
             && !self.uses_datagrams();
         self.tx.direct_below = if direct { self.peer.max_message.min(MAX_MESSAGE) + 1 } else { 0 };
+    }
+
+    /// Sends the frames that keep the two directions flowing: credit, the lack of it, and acks.
+    fn send_signals(&mut self, links: &mut Links) {
+        // After a rejection, or before the handshake is through, there is nobody to signal to.
+        if self.phase != Phase::Open && !self.life.owes_close {
+            return;
+        }
+        if self.owes_credit() {
+            self.send_credit(links);
+        }
+        if let Some(limit) = self.tx.untold_block()
+            && self.emit_unsequenced(links, kind::BLOCKED, 0, U32::new(limit).as_bytes())
+        {
+            self.tx.note_block_told();
+        }
+        if let Some(flags) = self.rx.signal
+            && self.emit_unsequenced(links, kind::ACK, flags, &[])
+        {
+            self.rx.signal = None;
+        }
+    }
+
+    /// Gives the peer back the credit beyond the floor, if we have had little use for it since it was last seen.
+    pub(super) fn return_surplus(&mut self, hub: &mut Hub, links: &mut Links) {
+        let (surplus, used) = (self.tx.surplus(), self.tx.sent.wrapping_sub(self.tx.sent_at_surplus));
+        if used < surplus / 8 && self.tx.backlog.is_empty() && self.takes_operations() {
+            self.outlet(links, &mut 0).0.emit(kind::RETURN, 0, &[U32::new(surplus).as_bytes().into()], surplus);
+            self.mark_dirty(hub);
+        }
     }
 
     fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (Outlet<'a>, &'a mut Rma) {
@@ -121,7 +157,7 @@ impl Conn {
     fn advance_close(&mut self, hub: &mut Hub, links: &mut Links) {
         // A thread that waits for one of our operations should get its true outcome.
         let awaited = self.tx.ops.iter().any(|op| op.to == Recipient::Ticket);
-        if !(self.tx.is_drained() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
+        if !(self.tx.backlog.is_empty() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
             // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if self.life.owes_leaving && !self.rx.owes_handshake() {
                 let last = U32::new(self.rx.received);
@@ -129,7 +165,7 @@ impl Conn {
             }
         } else if self.life.owes_close && !self.emit_unsequenced(links, kind::CLOSE, 0, &[]) {
         } else if self.traits.outlasts_close {
-            self.end(hub, DisconnectReason::Closed, Error::Closed);
+            self.end(hub, DisconnectReason::Closed, Error::Disconnected);
         } else {
             // Closing a socket with unread input resets it, which could destroy our last frames on their way.
             self.phase = Phase::Parting;
@@ -155,11 +191,8 @@ fn advance_backlog(hub: &mut Hub, out: &mut Outlet<'_>, rma: &mut Rma, datagrams
     let Some(queued) = out.tx.backlog.front().filter(|queued| queued.after_replies <= out.rx.replies_sent) else {
         return Step::Stalled;
     };
-    if queued.long.is_some() {
-        return out.advance_long_message(hub, rma.ours.holds_messages_back());
-    }
-    if !out.tx.unconfirmed.is_empty() {
-        return Step::Stalled;
+    if let Some(message) = queued.long.clone() {
+        return if rma.ours.holds_messages_back() { Step::Stalled } else { out.advance_long_message(hub, &message) };
     }
     let Some(may_go) = datagrams else {
         let is_rma = out.tx.next_op().is_rma;

@@ -9,7 +9,7 @@ use super::names::Fault;
 use super::peer::Phase;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::Core;
-use super::wire::{self, BadFrame, Credit, cost, flag, kind};
+use super::wire::{self, BadFrame, FLOOR, cost, flag, kind};
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
 use crate::memory::{Places, Slot, Span};
@@ -31,11 +31,7 @@ impl Sink for Core {
     }
 
     fn has_operations(&self) -> bool {
-        self.hub.budget.held.operations != 0
-    }
-
-    fn awaits_request(&self, token: Token) -> bool {
-        self.conns.get(token as usize).is_some_and(|conn| conn.phase == Phase::Greeting)
+        self.hub.send_budget.held.operations != 0
     }
 
     fn incoming(&mut self, channel: Channel, traits: Traits) -> Token {
@@ -68,7 +64,7 @@ impl Sink for Core {
         match (conn.phase, header.kind()) {
             (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.ours.places(len),
             (Phase::Open, kind::WRITE_DATA) => conn.rma.theirs.places(&self.hub.regions, &mut conn.rx, len),
-            (Phase::Open, kind::MESSAGE_DATA) => conn.long.place(len).into_iter().collect(),
+            (Phase::Open, kind::MESSAGE_DATA) => conn.long.iter_mut().filter_map(|long| long.place(len)).collect(),
             _ => Places::new(),
         }
     }
@@ -83,14 +79,24 @@ impl Sink for Core {
         }
     }
 
+    fn arriving(&mut self, token: Token) {
+        if let Some(conn) = self.conns.get_mut(token as usize).filter(|conn| conn.phase == Phase::Open) {
+            (conn.clock.heard, conn.rx.is_receiving) = (true, true);
+            conn.touch(&mut self.hub);
+        }
+    }
+
     fn datagram(&mut self, token: Token, body: Span<'_>) {
         let Some(conn) = self.conns.get_mut(token as usize) else { return };
         let hub = &mut self.hub;
         let wanted = conn.phase == Phase::Open && conn.uses_datagrams() && body.len() <= conn.peer.max_message;
-        if wanted && conn.has_room_for_datagram(hub, body.len()) {
+        if wanted && conn.has_room_for_datagram(hub) {
             conn.clock.heard = true;
             conn.touch(hub);
             conn.deliver_anywhere(hub, body);
+            if conn.credit.unread() > FLOOR {
+                conn.review_credit(hub);
+            }
         }
     }
 
@@ -184,31 +190,24 @@ impl Conn {
         let token = self.id.token();
         match header.kind() {
             kind::ANSWER => {}
-            kind::ACK => {
-                // What we send queues behind the answer to a read, so the peer that takes that is not stalled.
-                self.tx.progressed |= header.flags() & flag::READING != 0;
-                if header.flags() & flag::PING != 0 {
-                    let flags = if self.long_message_may_wait_on(hub) { flag::READING } else { 0 };
-                    self.rx.owe_signal(flags);
-                }
-            }
-            kind::CREDIT => {
-                let (Credit { limit, state }, _) = wire::parse(body)?;
-                self.tx.take_credit(wire::decode(&wire::CREDIT_STATES, state)?, limit.get())?;
-            }
+            kind::ACK => self.take_signal(header.flags()),
+            kind::CREDIT => self.tx.take_credit(wire::parse::<U32>(body)?.0.get())?,
+            kind::BLOCKED => self.take_blocked(hub, wire::parse::<U32>(body)?.0.get()),
             kind::TALLY => self.rma.theirs.add(wire::parse(body)?.0),
-            // Once the peer is leaving, the messages that these are about have failed.
-            kind::DEFER | kind::INVITE if self.life.peer_leaving => {}
-            kind::DEFER => self.tx.take_deferral(hub, wire::parse::<U32>(body)?.0.get())?,
-            kind::INVITE => self.tx.take_invitation(wire::parse::<u8>(body)?.0 != 0)?,
             kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
             kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
             kind::GRANT => self.rma.ours.grants.take_grant(header.flags(), wire::parse(body)?.0)?,
             kind::REVOKE => self.rma.ours.grants.take_revoke(wire::parse(body)?.0),
             // Once we have disconnected, nothing sequenced arrives, and so none of it is acked.
-            kind::MESSAGE | kind::ANNOUNCE | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE
+            kind::MESSAGE | kind::ANNOUNCE | kind::RETURN | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE
                 if self.phase != Phase::Open => {}
-            kind::ANNOUNCE => self.take_announcement(hub, wire::parse(body)?.0)?,
+            kind::ANNOUNCE => {
+                self.take_announcement(hub, header.flags(), wire::parse::<U32>(body)?.0.get() as usize)?
+            }
+            kind::RETURN => {
+                self.rx.advance(hub, token, wire::parse::<U32>(body)?.0.get())?;
+                self.credit.shrink();
+            }
             kind::MESSAGE if body.len() >= self.rx.accept_below => {
                 return Err(BadFrame("a message over the agreed limit"));
             }
@@ -217,7 +216,7 @@ impl Conn {
             }
             kind::MESSAGE => {
                 if header.flags() & flag::IF_WRITTEN != 0 && self.rma.theirs.expect_completion() {
-                    self.rx.trusted_below = 0;
+                    self.rx.is_plain = false;
                 }
                 self.receive_message(hub, header.flags(), body);
             }
@@ -228,6 +227,15 @@ impl Conn {
             _ => return Err(MISPLACED),
         }
         Ok(())
+    }
+
+    fn take_signal(&mut self, flags: u8) {
+        // A pause may last for ever, and closing must not.
+        self.tx.progressed |= flags & flag::PROGRESS != 0 || flags & flag::PAUSED != 0 && self.phase == Phase::Open;
+        if flags & flag::PING != 0 {
+            self.credit.note_ping();
+            self.rx.owe_signal(if self.aside.paused { flag::PAUSED } else { 0 });
+        }
     }
 
     fn check_reliable(&self) -> Result<(), BadFrame> {
@@ -245,6 +253,7 @@ impl Conn {
             kind::WRITE_DATA | kind::MESSAGE_DATA => {}
             _ => return Err(MISPLACED),
         }
+        self.rx.is_receiving |= header.kind() != kind::MESSAGE_DATA || !self.rx.replies.is_empty();
         // The completions that this brings come before the message that the data may finish.
         self.take_ack(hub, header.ack())?;
         match (self.phase, header.kind()) {
@@ -256,19 +265,22 @@ impl Conn {
 
     #[inline(always)]
     fn receive_message(&mut self, hub: &mut Hub, flags: u8, body: Span<'_>) {
-        if let Err(bad) = self.rx.advance_by_message(hub, self.id.token(), cost(body.len()), flags) {
+        if let Err(bad) = self.rx.spend_credit(cost(body.len())) {
             return self.refuse_frame(hub, bad);
         }
-        if hub.received_cost < self.rx.trusted_below {
+        self.rx.owe_ack(hub, self.id.token(), flags);
+        if self.rx.is_plain {
             let message = self.store(hub, body);
             hub.turns.add_message(self.id.token(), &mut self.inbox, message);
-        } else if let Err(bad) = self.receive_with_care(hub, body) {
-            self.refuse_frame(hub, bad);
+        } else {
+            self.deliver_anywhere(hub, body);
         }
     }
 
     /// Makes an event of a message, or puts it aside.
-    pub(super) fn deliver_anywhere(&mut self, hub: &mut Hub, body: Span<'_>) {
+    #[inline(never)]
+    fn deliver_anywhere(&mut self, hub: &mut Hub, body: Span<'_>) {
+        self.rx.is_plain = !self.aside.is_used();
         let message = self.store(hub, body);
         self.deliver_stored(hub, message);
     }
@@ -276,7 +288,7 @@ impl Conn {
     pub(super) fn deliver_stored(&mut self, hub: &mut Hub, message: Slot) {
         match self.rma.theirs.hold_behind_copies(message) {
             Some(message) => self.deliver_now(hub, message),
-            None => self.rx.trusted_below = 0,
+            None => self.rx.is_plain = false,
         }
     }
 
@@ -294,7 +306,7 @@ impl Conn {
     #[inline(always)]
     fn store(&mut self, hub: &mut Hub, body: Span<'_>) -> Slot {
         self.counters.messages_received += 1;
-        hub.received_cost += cost(body.len()) as usize;
+        self.credit.arrived += u64::from(cost(body.len()));
         let message = hub.pool.fill(&[body]);
         self.counters.bytes_received += body.len() as u64;
         message

@@ -1,16 +1,13 @@
 //! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
 
-use super::conn::{Conn, InLine};
+use super::conn::{Conn, Crowd, InLine};
 use super::event::Notice;
 use super::hub::{Hub, enlist};
-use super::names::{Id, Waiter};
+use super::names::{Id, PlaceInLine, Waiter};
 use super::peer::Phase;
+use super::send_budget::Demand;
 use super::state::{Protocol, find};
 use super::tickets::Ticket;
-
-/// Only this many at the front of a connection's line are woken. More would only find the room taken, and with one alone
-/// a task that is slow to run would hold up the rest.
-const MOST_AWAKE: usize = 16;
 
 /// What a thread or a task waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,9 +17,9 @@ pub(crate) enum Want {
     Outcome(Ticket),
     /// The end of every connection.
     Quiet,
-    /// Room for an operation with a message of this length.
+    /// Room for the operation at this place in a connection's line.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
-    Room(Id, usize),
+    Room(Id, PlaceInLine),
     /// Something for the reader of one connection.
     Message(Id),
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
@@ -30,9 +27,8 @@ pub(crate) enum Want {
 }
 
 impl Protocol {
-    /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused. One that was
-    /// woken before keeps its place in the queue.
-    pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter, was_woken: bool) {
+    /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused.
+    pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter) {
         let hub = &mut self.core.hub;
         match want {
             Want::Event => hub.turns.are_taken = true,
@@ -42,13 +38,9 @@ impl Protocol {
             }
             Want::Quiet => hub.awaits_quiet = Some(waiter),
             Want::Outcome(ticket) => hub.tickets.set_waiter(ticket, waiter),
-            Want::Room(id, len) => {
+            Want::Room(id, place) => {
                 let Some(conn) = find(&mut self.core.conns, id) else { return };
-                let line = &mut conn.crowd.waiters;
-                match was_woken.then(|| line.iter_mut().find(|other| other.waiter == waiter)).flatten() {
-                    Some(place) => place.is_woken = false,
-                    None => line.push_back(InLine { waiter, len, is_woken: false }),
-                }
+                conn.crowd.set_waiter(place, Some(waiter));
                 enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
             }
         }
@@ -65,21 +57,8 @@ impl Protocol {
                 hub.await_requests.retain(|&other| other != waiter);
                 hub.offer_request();
             }
-            Want::Room(id, _) => {
-                let Some(conn) = find(conns, id) else { return };
-                if let Some(at) = conn.crowd.waiters.iter().position(|other| other.waiter == waiter) {
-                    conn.crowd.waiters.remove(at);
-                }
-                conn.offer_room(hub);
-            }
+            Want::Room(id, place) => _ = find(conns, id).map(|conn| conn.crowd.set_waiter(place, None)),
         }
-    }
-
-    /// Whether an operation with a message of this length would be refused for lack of room.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn is_full(&mut self, id: Id, len: usize) -> bool {
-        find(&mut self.core.conns, id)
-            .is_some_and(|conn| conn.takes_operations() && !conn.has_room(&self.core.hub, len))
     }
 
     /// Taking a connection's events makes room on it. Returns whether that led to one more.
@@ -103,18 +82,63 @@ impl Protocol {
             crowd.listed = crowd.told || awaits_room || !crowd.waiters.is_empty();
             // It contends until it has next to nothing in flight.
             crowd.listed |= conn.tx.held.operations > 1;
-            hub.budget.set_contending(&mut crowd.contending, crowd.listed);
+            if !crowd.listed {
+                hub.send_budget.set_demand(&mut conn.tx.demand, Demand::Resting);
+            }
             crowd.listed
         });
         hub.crowded = crowded;
     }
 }
 
+#[cfg(feature = "tokio")]
+impl Protocol {
+    /// Takes a place for an operation with a message of `len` bytes. No later one starts until it is given up.
+    pub(crate) fn join_line(&mut self, id: Id, len: usize) -> PlaceInLine {
+        let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
+        (conn.crowd.next_place, conn.tx.direct_below) = (conn.crowd.next_place + 1, 0);
+        conn.crowd.waiters.push_back(InLine { place: conn.crowd.next_place, len, waiter: None });
+        conn.crowd.next_place
+    }
+
+    pub(crate) fn leave_line(&mut self, id: Id, place: PlaceInLine) {
+        let Some(conn) = find(&mut self.core.conns, id) else { return };
+        if let Some(at) = conn.crowd.position(place) {
+            conn.crowd.waiters.remove(at);
+            conn.offer_room(&mut self.core.hub);
+        }
+    }
+
+    /// Whether the operation at this place would be refused for now.
+    pub(crate) fn must_wait(&mut self, id: Id, place: PlaceInLine) -> bool {
+        let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations());
+        conn.is_some_and(|conn| conn.place_with_room(&self.core.hub) != Some(place))
+    }
+}
+
+impl Crowd {
+    fn position(&self, place: PlaceInLine) -> Option<usize> {
+        self.waiters.binary_search_by_key(&place, |other| other.place).ok()
+    }
+
+    fn set_waiter(&mut self, place: PlaceInLine, waiter: Option<Waiter>) {
+        if let Some(at) = self.position(place) {
+            self.waiters[at].waiter = waiter;
+        }
+    }
+}
+
 impl Conn {
+    /// The first place in line, if an attempt from there is worth making. One that fails makes the connection contend.
+    fn place_with_room(&self, hub: &Hub) -> Option<PlaceInLine> {
+        let first = self.crowd.waiters.front()?;
+        (self.tx.demand == Demand::Resting || self.has_room(hub, first.len)).then_some(first.place)
+    }
+
     pub(super) fn has_room(&self, hub: &Hub, len: usize) -> bool {
         let held = &self.tx.held;
-        hub.budget.allows_operation(held)
-            && hub.budget.allows_bytes(held, len)
+        hub.send_budget.allows_operation(held, self.tx.demand)
+            && hub.send_budget.allows_bytes(held, self.tx.demand, len)
             && self.crowd.queue_limit.is_none_or(|limit| held.bytes == 0 || held.bytes + len <= limit)
     }
 
@@ -127,12 +151,14 @@ impl Conn {
         if !self.crowd.told {
             self.crowd.refused_len = self.crowd.refused_len.max(len);
         }
-        hub.budget.set_contending(&mut self.crowd.contending, true);
+        if self.tx.demand == Demand::Resting {
+            hub.send_budget.set_demand(&mut self.tx.demand, Demand::Full);
+        }
         enlist(&mut hub.crowded, &mut self.crowd.listed, self.id.token());
     }
 
     /// Tells those who found the connection full that it no longer is, or has ended. Of those who wait by themselves it
-    /// wakes only the first who sleeps, who passes the chance on.
+    /// wakes only the first, who passes the chance on.
     pub(super) fn offer_room(&mut self, hub: &mut Hub) {
         if !self.takes_operations() {
             // A program that pauses the connection until `Writable` would otherwise never get to its end. The pause may
@@ -141,17 +167,16 @@ impl Conn {
             if end_is_paused && self.wants_events && self.crowd.refused_len.take().is_some() {
                 self.notify(hub, Notice::Writable, 0);
             }
-            return hub.woken.extend(self.crowd.waiters.drain(..).filter(|it| !it.is_woken).map(|it| it.waiter));
+            return hub.woken.extend(self.crowd.waiters.drain(..).filter_map(|other| other.waiter));
         }
-        if self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {
+        if self.tx.demand == Demand::Full && self.tx.backlog.is_empty() && self.has_room(hub, 0) {
+            hub.send_budget.set_demand(&mut self.tx.demand, Demand::Flowing);
+        }
+        if self.place_with_room(hub).is_some() {
+            hub.woken.extend(self.crowd.waiters[0].waiter.take());
+        } else if self.crowd.waiters.is_empty() && self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {
             (self.crowd.refused_len, self.crowd.told) = (None, true);
             self.notify(hub, Notice::Writable, 0);
-        }
-        let first = self.crowd.waiters.iter().take(MOST_AWAKE).position(|place| !place.is_woken);
-        if let Some(at) = first.filter(|&at| self.has_room(hub, self.crowd.waiters[at].len)) {
-            let place = &mut self.crowd.waiters[at];
-            place.is_woken = true;
-            hub.woken.push(place.waiter);
         }
     }
 }

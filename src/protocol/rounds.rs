@@ -3,6 +3,8 @@
 use std::time::Instant;
 
 use super::conn::Conn;
+use super::event::General;
+use super::hub::Hub;
 use super::peer::Phase;
 use super::rx::ACK_BATCH;
 use super::state::Protocol;
@@ -26,11 +28,14 @@ impl Protocol {
     #[inline(always)]
     fn finish_round(&mut self) -> bool {
         let hub = &self.core.hub;
-        hub.crowded.len() | hub.dirty.len() | hub.copying.len() != 0 && self.attend_to_lists()
+        hub.crowded.len() | hub.dirty.len() | hub.copying.len() | hub.new_requests.len() != 0 && self.attend_to_lists()
     }
 
     #[inline(never)]
     fn attend_to_lists(&mut self) -> bool {
+        if !self.core.hub.new_requests.is_empty() {
+            self.publish_requests();
+        }
         if !self.core.hub.copying.is_empty() {
             self.core.look_at_copies();
         }
@@ -40,6 +45,14 @@ impl Protocol {
             self.pump_dirty();
         }
         dirty | made_event
+    }
+
+    /// Makes events of the new requests to connect, behind the messages that wait in any link.
+    #[cold]
+    fn publish_requests(&mut self) {
+        let requests = std::mem::take(&mut self.core.hub.new_requests);
+        self.links.drain(&mut self.core);
+        requests.into_iter().for_each(|request| self.core.hub.turns.add_general(General::Request(Box::new(request))));
     }
 
     /// Whether so many events have been taken that a round must come before the next.
@@ -91,12 +104,14 @@ impl Protocol {
     fn send_owed_acks(&mut self) {
         let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
         hub.turns.answered_at = hub.turns.stamp;
-        for token in hub.owing.drain(..) {
+        let mut owing = std::mem::take(&mut hub.owing);
+        for token in owing.drain(..) {
             if let Some(conn) = conns.get_mut(token as usize) {
                 conn.rx.owing = false;
-                conn.send_ack(&mut self.links, 1);
+                conn.send_ack(hub, &mut self.links, 1);
             }
         }
+        hub.owing = owing;
     }
 
     #[inline(never)]
@@ -105,7 +120,7 @@ impl Protocol {
             if let Some(conn) = self.core.conns.get_mut(token as usize) {
                 (conn.rx.overdue, conn.clock.has_sent) = (false, true);
                 conn.touch(&mut self.core.hub);
-                conn.send_ack(&mut self.links, ACK_BATCH);
+                conn.send_ack(&mut self.core.hub, &mut self.links, ACK_BATCH);
             }
         }
     }
@@ -119,7 +134,9 @@ impl Protocol {
         let mut happened = self.links.tend(&mut self.core, now, signalled);
         happened |= self.links.poll(&mut self.core, Expect::Anything) | self.finish_round();
         self.run_timers();
-        self.core.share_memory();
+        if self.core.hub.receive_budget.next_look(now).is_some_and(|due| due <= now) {
+            self.core.serve_line();
+        }
         self.core.hub.pool.trim(now);
         self.offer_room_to_all();
         self.finish_round() | happened
@@ -148,11 +165,12 @@ impl Protocol {
 
     fn arm_links(&mut self, now: Instant) -> Option<Option<Instant>> {
         self.stamp_touched();
-        if !self.core.hub.dirty.is_empty() {
+        if !self.core.hub.dirty.is_empty() || !self.core.hub.new_requests.is_empty() {
             return None;
         }
         let hub = &mut self.core.hub;
-        let deadlines = [hub.timers.first().map(|&(due, _)| due), hub.pool.trim(now), hub.intake.next_look(now)];
+        let deadlines =
+            [hub.timers.first().map(|&(due, _)| due), hub.pool.trim(now), hub.receive_budget.next_look(now)];
         let deadline = deadlines.into_iter().flatten().min();
         match self.links.arm() {
             Rest::Busy => None,
@@ -185,12 +203,18 @@ impl Protocol {
 }
 
 impl Conn {
-    /// Sends an ack, or credit, if it would cover `least` or more.
-    fn send_ack(&mut self, links: &mut Links, least: u32) {
+    /// Sends any new credit, or else an ack if that would cover `least` or more.
+    fn send_ack(&mut self, hub: &mut Hub, links: &mut Links, least: u32) {
+        if self.credit.needs_review() {
+            self.review_credit(hub);
+            if hub.receive_budget.needs_look || self.rx.signal.is_some() {
+                self.mark_dirty(hub);
+            }
+        }
         let ack = self.rx.ackable();
-        if self.phase != Phase::Open {
-        } else if self.uses_credit() {
-            self.send_credit(links, least);
+        if self.phase != Phase::Open || self.rx.owes_handshake() {
+        } else if self.owes_credit() {
+            self.send_credit(links);
         } else if ack.wrapping_sub(self.rx.ack_sent) < least {
         } else if links.send_now(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
             self.rx.ack_sent = ack;

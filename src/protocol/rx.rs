@@ -7,7 +7,7 @@ use zerocopy::little_endian::U64;
 
 use super::hub::{Hub, enlist};
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, CreditState, Fetch, WINDOW, cost, flag, kind, reached};
+use super::wire::{BadFrame, FLOOR, Fetch, cost, flag};
 use crate::error::RmaFault;
 use crate::link::{Header, Token};
 use crate::memory::Extents;
@@ -56,99 +56,86 @@ pub(super) struct Reading {
     pub(super) has_begun: bool,
 }
 
-#[derive(Default)]
 #[repr(C)]
 pub(super) struct Rx {
     /// A message shorter than this needs no other check. Zero unless the connection is open, and the peer knows it.
     pub(super) accept_below: usize,
-    /// While the endpoint's waiting messages cost less than this, one more needs no look at the receive budget.
-    pub(super) trusted_below: usize,
     pub(super) received: u32,
     pub(super) ack_sent: u32,
-    /// The cost of the messages that came over a limit, less what the program has taken since. The peer's window stays
-    /// this far behind.
-    pub(super) withheld: u32,
-    /// The long messages that wait for the program.
-    pub(super) long_unread: u32,
-    /// How far our acks stay behind. It is `withheld` until a `CREDIT` frame holds the peer back in their place.
-    pub(super) ack_lag: u32,
-    /// The state and the position in our last `CREDIT` frame.
-    pub(super) told: (CreditState, u32),
+    /// The position up to which the peer may send.
+    pub(super) limit: u32,
+    /// A message becomes an event at once: it neither goes aside, nor waits for a copy to a GPU.
+    pub(super) is_plain: bool,
     /// It is in the hub's lists of these names.
     pub(super) owing: bool,
     pub(super) overdue: bool,
+    /// Bytes have come that no ack will show yet, and the peer has not been told.
+    pub(super) is_receiving: bool,
+    /// The position at the last tick.
+    pub(super) received_at_tick: u32,
     /// An `ACK` frame should go out now, with these flags.
     pub(super) signal: Option<u8>,
     pub(super) replies: VecDeque<OwedReply>,
     pub(super) replies_sent: u64,
 }
 
+impl Default for Rx {
+    fn default() -> Self {
+        Self {
+            accept_below: 0,
+            received: 0,
+            ack_sent: 0,
+            limit: FLOOR as u32,
+            is_plain: false,
+            owing: false,
+            overdue: false,
+            is_receiving: false,
+            received_at_tick: 0,
+            signal: None,
+            replies: VecDeque::new(),
+            replies_sent: 0,
+        }
+    }
+}
+
 impl Rx {
-    /// Whether taking a message may let the peer send more.
-    #[inline(always)]
-    pub(super) fn holds_back(&self) -> bool {
-        self.withheld | self.long_unread != 0
-    }
-
-    /// The position that we can ack, if we owe no reply.
-    #[inline(always)]
-    pub(super) fn released(&self) -> u32 {
-        self.received.wrapping_sub(self.ack_lag)
-    }
-
     /// The position that we can ack.
     pub(super) fn ackable(&self) -> u32 {
-        self.short_of(self.ack_lag)
+        self.replies.front().map_or(self.received, |owed| owed.position)
     }
 
-    /// Whether something is unacked, and no ack is on its way out.
+    /// The cost of what has arrived since the oldest request that we have yet to answer.
+    pub(super) fn unanswered(&self) -> usize {
+        self.received.wrapping_sub(self.ackable()) as usize
+    }
+
+    /// Whether the peer has yet to hear of something that has arrived, and no ack is on its way out.
     pub(super) fn owes_late_ack(&self) -> bool {
-        self.signal.is_none() && self.ackable() != self.ack_sent
-    }
-
-    /// The position that is `lag` behind what has arrived, or that of the first reply that we owe.
-    pub(super) fn short_of(&self, lag: u32) -> u32 {
-        let position = self.received.wrapping_sub(lag);
-        match self.replies.front() {
-            Some(owed) if reached(position, owed.position) => owed.position,
-            _ => position,
-        }
+        self.signal.is_none() && (self.is_receiving || self.ackable() != self.ack_sent)
     }
 
     /// Counts a sequenced frame as received. Its ack is owed as soon as we run out of work.
     pub(super) fn advance(&mut self, hub: &mut Hub, token: Token, cost: u32) -> Result<(), BadFrame> {
-        self.advance_by_message(hub, token, cost, 0)
+        self.spend_credit(cost).map(|()| self.owe_ack(hub, token, 0))
     }
 
-    /// The same for a message with these flags. A [timer](super::timers::ACK_DELAY) sees to an unhurried one's ack.
     #[inline(always)]
-    pub(super) fn advance_by_message(
-        &mut self,
-        hub: &mut Hub,
-        token: Token,
-        cost: u32,
-        flags: u8,
-    ) -> Result<(), BadFrame> {
-        let unacked = self.received.wrapping_sub(self.ack_sent) + cost;
-        if unacked >= ACK_BATCH {
-            if unacked > WINDOW {
-                return Err(BadFrame("more than the window allows"));
-            }
-            enlist(&mut hub.overdue, &mut self.overdue, token);
+    pub(super) fn spend_credit(&mut self, cost: u32) -> Result<(), BadFrame> {
+        if cost > self.limit.wrapping_sub(self.received) {
+            return Err(BadFrame("more than its credit allows"));
         }
         self.received = self.received.wrapping_add(cost);
-        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.has_background) {
-            enlist(&mut hub.owing, &mut self.owing, token);
-        }
         Ok(())
     }
 
-    #[inline(never)]
-    pub(super) fn set_withheld(&mut self, hub: &mut Hub, token: Token, withheld: u32) {
-        if std::mem::replace(&mut self.withheld, withheld) != withheld {
-            self.ack_lag = if self.told.0 == CreditState::Open { withheld } else { 0 };
-            enlist(&mut hub.owing, &mut self.owing, token);
+    /// A message with these flags has arrived. A [timer](super::timers::ACK_DELAY) sees to an unhurried one's ack.
+    #[inline(always)]
+    pub(super) fn owe_ack(&mut self, hub: &mut Hub, token: Token, flags: u8) {
+        if self.received.wrapping_sub(self.ack_sent) >= ACK_BATCH {
             enlist(&mut hub.overdue, &mut self.overdue, token);
+        }
+        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.has_background) {
+            enlist(&mut hub.owing, &mut self.owing, token);
         }
     }
 
@@ -167,10 +154,6 @@ impl Rx {
 
     pub(super) fn owes_handshake(&self) -> bool {
         matches!(self.replies.front(), Some(OwedReply { reply: Reply::Handshake(..), .. }))
-    }
-
-    pub(super) fn owes_invitation(&self) -> bool {
-        self.replies.iter().any(|owed| matches!(owed.reply, Reply::Frame { kind: kind::INVITE, .. }))
     }
 
     pub(super) fn owe_signal(&mut self, flags: u8) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::conn::Conn;
 use super::hub::Hub;
-use super::names::{Id, Report};
+use super::names::{Id, PlaceInLine, Report};
 use super::pump::ALLOWANCE;
 use super::rma::active::RmaRequest;
 use super::settings::{Attribute, MAX_MESSAGE};
@@ -22,9 +22,9 @@ const LOOK_FOR_ACKS: usize = 128;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WhenFull {
     WritableEvent,
-    /// The caller waits for room by itself.
+    /// The caller waits for room by itself, at this place in the connection's line if it has one yet.
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
-    Nothing,
+    Wait(Option<PlaceInLine>),
 }
 
 impl Protocol {
@@ -71,7 +71,10 @@ impl Protocol {
     pub(crate) fn send_at_once<const SHORT: bool>(&mut self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let (hub, len) = (&mut self.core.hub, Span::total(parts));
         let Some(conn) = find(&mut self.core.conns, id) else { return false };
-        if len >= conn.tx.direct_below || !conn.tx.fits(cost(len)) || !hub.budget.allows_operation(&conn.tx.held) {
+        if len >= conn.tx.direct_below
+            || !conn.tx.fits(cost(len))
+            || !hub.send_budget.allows_operation(&conn.tx.held, conn.tx.demand)
+        {
             return false;
         }
         if !SHORT {
@@ -80,7 +83,8 @@ impl Protocol {
         } else if !conn.tx.ops.has_room() || !conn.clock.touched {
             return false;
         }
-        let (route, header) = (conn.route, Header::new(kind::MESSAGE, report.message_flags(), len, conn.rx.released()));
+        let (route, header) =
+            (conn.route, Header::new(kind::MESSAGE, report.to.message_flags(), len, conn.rx.received));
         let is_sent = self.links.send_and_then::<SHORT>(
             route,
             header,
@@ -115,13 +119,15 @@ impl Protocol {
 
     /// Starts an operation that sends nothing, and so ends once all before it have.
     #[cfg(feature = "tokio")]
-    pub(crate) fn mark(&mut self, id: Id, report: Report) -> Result<()> {
+    pub(crate) fn mark(&mut self, id: Id, report: Report, when_full: WhenFull) -> Result<()> {
         let hub = &mut self.core.hub;
         match find(&mut self.core.conns, id).filter(|conn| conn.wants_events && !conn.tx.lost_any) {
             // A peer that has closed may have taken everything first.
-            Some(conn) if conn.tx.ops.is_empty() => hub.resolve(report.value as usize, Ok(None)),
+            Some(conn) if conn.tx.ops.is_empty() && conn.is_next(when_full) => {
+                hub.resolve(report.value as usize, Ok(None))
+            }
             _ => {
-                let (conn, hub, links) = self.admit(id, 0, 0, WhenFull::Nothing)?;
+                let (conn, hub, links) = self.admit(id, 0, 0, when_full)?;
                 conn.hurry_acks();
                 conn.enqueue(hub, links, report, conn.queued(0), false);
             }
@@ -146,7 +152,7 @@ impl Protocol {
         }
         let hub = &mut self.core.hub;
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;
-        if conn.has_room(hub, bytes) {
+        if conn.is_next(when_full) && conn.has_room(hub, bytes) {
             return Ok((conn, hub, &mut self.links));
         }
         conn.note_full(hub, (when_full == WhenFull::WritableEvent).then_some(bytes));
@@ -155,6 +161,11 @@ impl Protocol {
 }
 
 impl Conn {
+    /// Whether no operation that was started earlier still waits for room.
+    fn is_next(&self, when_full: WhenFull) -> bool {
+        self.crowd.waiters.front().is_none_or(|first| when_full == WhenFull::Wait(Some(first.place)))
+    }
+
     #[inline(always)]
     fn count_sent(&mut self, hub: &mut Hub, len: usize) {
         self.counters.messages_sent += 1;

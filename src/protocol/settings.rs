@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::budget::Holding;
+use super::send_budget::Holding;
 use crate::error::{Error, Result};
 use crate::key::Key;
 
@@ -15,7 +15,9 @@ pub const MAX_MESSAGE: usize = 64 << 10;
 const _: () = assert!(MAX_MESSAGE == crate::link::MAX_FRAME_MESSAGE);
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
-const DEFAULT_LONG_BUDGET: usize = 256 << 20;
+const DEFAULT_RECEIVE_BUDGET: usize = 256 << 20;
+/// How long a closing connection waits for a peer that is silent, unless the linger is set.
+pub(super) const SILENT_LINGER: Duration = Duration::from_secs(2);
 
 /// What a connection promises about its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,30 +31,52 @@ pub enum Attribute {
     Unreliable,
 }
 
-/// The times that each connection has its own copy of. Zero counts as `None`.
+/// The times that each connection has its own copy of.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    pub(crate) send_timeout: Option<Duration>,
-    /// `None` unless the program has set it.
-    pub(crate) own_peer_timeout: Option<Option<Duration>>,
-    pub(crate) keepalive: Option<Duration>,
+    send_timeout: Option<Duration>,
+    peer_timeout: Option<Duration>,
+    /// Until the program sets the peer timeout, it follows the send timeout.
+    has_own_peer_timeout: bool,
+    keepalive: Option<Duration>,
+}
+
+fn unless_zero(time: Option<Duration>) -> Option<Duration> {
+    time.filter(|time| !time.is_zero())
 }
 
 impl Limits {
-    pub(super) const NONE: Self = Self { send_timeout: None, own_peer_timeout: None, keepalive: None };
+    pub(super) const NONE: Self =
+        Self { send_timeout: None, peer_timeout: None, has_own_peer_timeout: false, keepalive: None };
+    /// Those of a connection that is closing, unless the linger is set.
+    pub(super) const CLOSING: Self =
+        Self { send_timeout: Some(Duration::from_secs(30)), peer_timeout: Some(SILENT_LINGER), ..Self::NONE };
 
-    pub(super) fn normal(self) -> Self {
-        let on = |time: Option<Duration>| time.filter(|time| !time.is_zero());
-        Self {
-            send_timeout: on(self.send_timeout),
-            own_peer_timeout: self.own_peer_timeout.map(on),
-            keepalive: on(self.keepalive),
+    pub(crate) fn send_timeout(self) -> Option<Duration> {
+        self.send_timeout
+    }
+
+    pub(super) fn peer_timeout(self) -> Option<Duration> {
+        self.peer_timeout
+    }
+
+    pub(crate) fn keepalive(self) -> Option<Duration> {
+        self.keepalive
+    }
+
+    pub(crate) fn set_send_timeout(&mut self, timeout: Option<Duration>) {
+        self.send_timeout = unless_zero(timeout);
+        if !self.has_own_peer_timeout {
+            self.peer_timeout = self.send_timeout;
         }
     }
 
-    /// How long the peer may be silent.
-    pub(super) fn peer_timeout(self) -> Option<Duration> {
-        self.own_peer_timeout.unwrap_or(self.send_timeout)
+    pub(crate) fn set_peer_timeout(&mut self, timeout: Option<Duration>) {
+        (self.peer_timeout, self.has_own_peer_timeout) = (unless_zero(timeout), true);
+    }
+
+    pub(crate) fn set_keepalive(&mut self, keepalive: Option<Duration>) {
+        self.keepalive = unless_zero(keepalive);
     }
 }
 
@@ -60,7 +84,8 @@ impl Limits {
 pub(crate) struct Settings {
     pub(crate) limits: Limits,
     pub(crate) connect_timeout: Duration,
-    pub(crate) linger: Duration,
+    /// A hard limit on closing. Without one, closing has [limits of its own](Limits::CLOSING).
+    pub(crate) linger: Option<Duration>,
     pub(crate) max_message: usize,
     pub(crate) max_operations: usize,
     pub(crate) max_queued_bytes: usize,
@@ -69,8 +94,8 @@ pub(crate) struct Settings {
     pub(crate) key: Option<Key>,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
     pub(crate) advertises: bool,
-    /// While more than this waits for the program, the senders of most of it are held back.
-    pub(crate) receive_budget: usize,
+    /// How much may wait for the program, beyond the connections' floors, before short messages hold their senders back.
+    pub(crate) short_read_ahead: usize,
     /// A thread makes progress soon whatever the program does, so acks and frames can be left for later.
     pub(crate) has_background: bool,
 }
@@ -78,9 +103,9 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            limits: Limits { send_timeout: Some(Duration::from_secs(30)), ..Limits::NONE },
+            limits: Limits { peer_timeout: Some(Duration::from_secs(30)), ..Limits::NONE },
             connect_timeout: Duration::from_secs(30),
-            linger: Duration::from_secs(2),
+            linger: None,
             max_message: DEFAULT_MAX_MESSAGE,
             max_operations: 32 << 10,
             max_queued_bytes: 32 << 20,
@@ -88,7 +113,7 @@ impl Default for Settings {
             max_requests: 16 << 10,
             key: None,
             advertises: false,
-            receive_budget: 8 << 20,
+            short_read_ahead: 8 << 20,
             has_background: true,
         }
     }
@@ -99,9 +124,9 @@ impl Settings {
         Holding { operations: self.max_operations, bytes: self.max_queued_bytes }
     }
 
-    /// The memory for long messages that are arriving or wait for the program.
-    pub(super) fn long_budget(&self) -> usize {
-        self.max_receive_bytes.unwrap_or(DEFAULT_LONG_BUDGET.max(self.max_message.saturating_mul(2)))
+    /// The memory for messages that are arriving or wait for the program.
+    pub(super) fn receive_budget(&self) -> usize {
+        self.max_receive_bytes.unwrap_or(DEFAULT_RECEIVE_BUDGET.max(self.max_message.saturating_mul(2)))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -111,7 +136,7 @@ impl Settings {
         if !(2..=1 << 30).contains(&self.max_operations) {
             return Err(Error::invalid(format!("max_operations is {}: use 2 to 2^30", self.max_operations)));
         }
-        if self.long_budget() < self.max_message {
+        if self.receive_budget() < self.max_message {
             let least = self.max_message;
             return Err(Error::invalid(format!("max_receive_bytes must be at least max_send_size, so {least}")));
         }

@@ -49,8 +49,12 @@ impl Protocol {
     pub(crate) fn assert_empty(&self) {
         let hub = &self.core.hub;
         assert!(self.core.conns.is_empty(), "connections");
-        assert_eq!((hub.budget.held.operations, hub.budget.held.bytes), (0, 0), "operations and queued bytes");
-        assert_eq!((hub.received_cost, hub.intake.held), (0, 0), "received cost and long messages");
+        assert_eq!(
+            (hub.send_budget.held.operations, hub.send_budget.held.bytes),
+            (0, 0),
+            "operations and queued bytes"
+        );
+        assert_eq!((hub.receive_budget.charged, hub.receive_budget.read_ahead), (0, 0), "received messages");
         assert_eq!(hub.long_sends, hub.spent.len(), "long sends");
         assert_eq!((hub.requests, hub.connects), (0, 0), "requests and connects");
         assert_eq!(hub.tickets.len(), 0, "tickets");

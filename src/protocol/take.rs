@@ -5,12 +5,9 @@ use super::event::{Event, General, Notice};
 use super::hub::Hub;
 use super::inbox::Stamped;
 use super::state::Protocol;
-use super::turns::{NOBODY, TURN};
+use super::turns::{NOBODY, Queued, TURN};
 use crate::link::Token;
 use crate::memory::Slot;
-
-/// A general event does not wait for the messages of a connection that has more than this many.
-const FLOOD: usize = 1024;
 
 /// What the quick way to an event finds.
 pub(crate) enum Plain {
@@ -51,11 +48,13 @@ impl Protocol {
                 conn.reported(hub, None);
                 Plain::Sent(context)
             }
-            None if !conn.rx.holds_back() => match conn.take_message(hub) {
-                Some(message) => Plain::Recv(message),
-                None if hub.turns.ready.is_empty() => return Plain::Nothing,
-                None => return Plain::Other,
-            },
+            None if conn.inbox.messages.first_len().is_none_or(|len| conn.credit.is_far_from_review(len)) => {
+                match conn.take_message(hub) {
+                    Some(message) => Plain::Recv(message),
+                    None if hub.turns.ready.is_empty() => return Plain::Nothing,
+                    None => return Plain::Other,
+                }
+            }
             _ => return Plain::Other,
         };
         hub.turns.left -= 1;
@@ -64,8 +63,8 @@ impl Protocol {
 
     /// Takes the next event, whatever it is. Its connection can be [described](Self::describe) until the next round.
     pub(crate) fn take(&mut self) -> Option<Event<Token>> {
-        let turns = &mut self.core.hub.turns;
-        turns.are_taken = true;
+        let Hub { turns, now, .. } = &mut self.core.hub;
+        (turns.are_taken, turns.taken_at) = (true, Some(*now));
         let turn_is_over = turns.left == 0;
         turns.left = if turn_is_over { TURN } else { turns.left } - 1;
         let next_stamp = |token: &Token| self.core.conns.get(*token as usize)?.inbox.next_stamp();
@@ -77,9 +76,9 @@ impl Protocol {
         let general = !self.core.hub.turns.general.is_empty() && self.general_event_may_go();
         let hub = &mut self.core.hub;
         let general = general.then(|| hub.turns.general.pop_front()).flatten();
-        hub.turns.last_was_general = general.is_some();
+        hub.turns.overtakings += u64::from(general.is_none());
         hub.turns.floor = if hub.turns.general.is_empty() { 0 } else { u32::MAX };
-        if let Some((_, event)) = general {
+        if let Some(Queued { event, .. }) = general {
             hub.wakes -= usize::from(matches!(event, General::Wake(_)));
             hub.connects -= usize::from(matches!(event, General::ConnectFailed(..)));
             return Some(Event::General(event));
@@ -91,7 +90,7 @@ impl Protocol {
     /// Makes `event` the next event.
     pub(crate) fn give_back(&mut self, event: Box<dyn std::any::Any + Send>) {
         let turns = &mut self.core.hub.turns;
-        turns.general.push_front((0, General::Returned(event)));
+        turns.general.push_front(Queued { stamp: 0, waits_until: 0, event: General::Returned(event) });
         turns.floor = u32::MAX;
     }
 
@@ -114,16 +113,15 @@ impl Protocol {
         }
     }
 
-    /// Whether no connection has an event from before the first general one. A flood is not waited for, although it
-    /// does get every other event.
+    /// Whether no connection has an event from before the first general one, or that has waited long enough.
     fn general_event_may_go(&mut self) -> bool {
         let (conns, turns) = (&self.core.conns, &mut self.core.hub.turns);
-        let is_earlier = |token: &Token| {
-            conns.get(*token as usize).map(|conn| &conn.inbox).is_some_and(|inbox| {
-                (inbox.messages.len() <= FLOOD || turns.last_was_general)
-                    && inbox.next_stamp().is_some_and(|stamp| stamp < turns.general[0].0)
-            })
-        };
+        let Queued { stamp, waits_until, .. } = turns.general[0];
+        if turns.overtakings >= waits_until {
+            return true;
+        }
+        let next_stamp = |token: &Token| conns.get(*token as usize)?.inbox.next_stamp();
+        let is_earlier = |token: &Token| next_stamp(token).is_some_and(|theirs| theirs < stamp);
         let awaited = [turns.awaited, turns.current].into_iter().chain(turns.ready.iter().copied()).find(is_earlier);
         turns.awaited = awaited.unwrap_or(NOBODY);
         awaited.is_none()

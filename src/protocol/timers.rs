@@ -30,6 +30,8 @@ pub(super) enum Expiry {
     DeliveryCheck,
     KeepaliveTimedOut,
     Chores,
+    /// It is time to give back the memory and the credit that a burst left.
+    Shrink,
 }
 
 /// One connection's times.
@@ -53,6 +55,7 @@ pub(super) struct Clock {
     ack_due: Option<Instant>,
     delivery_check: Option<Instant>,
     chores: Option<Instant>,
+    shrink: Option<Instant>,
     silent_since: Option<Instant>,
     pinged_at: Option<Instant>,
     scheduled: Option<Instant>,
@@ -93,13 +96,14 @@ impl Clock {
         (self.changed, self.heard) = (true, true);
     }
 
-    /// Gives what happened since the last tick its time. `awaiting` says that operations wait for the peer.
-    pub(super) fn stamp(&mut self, now: Instant, awaiting: bool, progressed: bool) {
+    /// Gives what happened since the last tick its time. We may wait for the peer to take something, or only
+    /// to hear from it.
+    pub(super) fn stamp(&mut self, now: Instant, awaits_taking: bool, awaits_bytes: bool, progressed: bool) {
         if self.phase_limit.is_some() {
             self.phase_ends = after(Some(now), self.phase_limit.take());
         }
-        self.no_progress.update(now, awaiting, progressed);
-        self.no_answer.update(now, awaiting, progressed || self.heard);
+        self.no_progress.update(now, awaits_taking, progressed);
+        self.no_answer.update(now, awaits_taking || awaits_bytes, progressed || self.heard);
         if std::mem::take(&mut self.heard) {
             (self.silent_since, self.pinged_at) = (Some(now), None);
         }
@@ -117,6 +121,13 @@ impl Clock {
         self.chores = Some(self.chores.map_or(by, |planned| planned.min(by)));
     }
 
+    /// Returns false if that is planned already.
+    pub(super) fn plan_shrink(&mut self, at: Instant) -> bool {
+        let is_new = self.shrink.is_none();
+        self.shrink.get_or_insert(at);
+        is_new
+    }
+
     pub(super) fn schedule(&mut self, timers: &mut Timers, token: Token, limits: Limits) {
         if std::mem::take(&mut self.changed) {
             self.unschedule(timers, token);
@@ -126,7 +137,8 @@ impl Clock {
             self.ack_due,
             self.delivery_check,
             self.chores,
-            self.no_progress.end_of_stage(limits.send_timeout),
+            self.shrink,
+            self.no_progress.end_of_stage(limits.send_timeout()),
             self.no_answer.end_of_stage(limits.peer_timeout()),
             self.keepalive_deadline(limits),
         ];
@@ -147,7 +159,7 @@ impl Clock {
     /// The ping goes after a third of the time. The rest runs from the ping, so that time during which we
     /// ourselves were stopped is not held against the peer.
     fn keepalive_deadline(&self, limits: Limits) -> Option<Instant> {
-        let keepalive = limits.keepalive?;
+        let keepalive = limits.keepalive()?;
         match self.pinged_at {
             None => after(self.silent_since, Some(keepalive / 3)),
             pinged_at => after(pinged_at, Some(keepalive - keepalive / 3)),
@@ -159,7 +171,7 @@ impl Clock {
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
         if passed(self.phase_ends) {
             Some(Expiry::TimedOut)
-        } else if let Some(expiry) = self.no_progress.expire(now, limits.send_timeout) {
+        } else if let Some(expiry) = self.no_progress.expire(now, limits.send_timeout()) {
             Some(expiry)
         } else if let Some(expiry) = self.no_answer.expire(now, limits.peer_timeout()) {
             Some(expiry)
@@ -169,6 +181,8 @@ impl Clock {
             Some(Expiry::AckDue)
         } else if self.delivery_check.take_if(|due| *due <= now).is_some() {
             Some(Expiry::DeliveryCheck)
+        } else if self.shrink.take_if(|due| *due <= now).is_some() {
+            Some(Expiry::Shrink)
         } else {
             self.chores.take_if(|due| *due <= now).map(|_| Expiry::Chores)
         }

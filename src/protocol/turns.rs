@@ -1,6 +1,7 @@
 //! Whose events come next: connections take turns, and general events wait for what came before them.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use super::event::{General, Notice};
 use super::inbox::{Inbox, Stamped};
@@ -11,6 +12,16 @@ use crate::memory::Slot;
 /// After this many events the links are polled, and the next connection that has any gets its turn.
 pub(super) const TURN: u32 = 32;
 pub(super) const NOBODY: Token = Token::MAX;
+/// The most events of connections that go ahead of a general one.
+const LONGEST_WAIT: u64 = 1024;
+
+/// A general event that has yet to be taken.
+pub(super) struct Queued {
+    pub(super) stamp: u64,
+    /// It goes at the latest once [`Turns::overtakings`] has reached this.
+    pub(super) waits_until: u64,
+    pub(super) event: General,
+}
 
 pub(super) struct Turns {
     /// Whose turn it is. It keeps the turn until an attempt finds it with no events.
@@ -26,16 +37,19 @@ pub(super) struct Turns {
     pub(super) stamp: u64,
     /// The messages since we last sent one, or every ack that we owed, are those since this stamp.
     pub(super) answered_at: u64,
-    pub(super) general: VecDeque<(u64, General)>,
+    pub(super) general: VecDeque<Queued>,
     /// The connection that the first general event was last found to wait for.
     pub(super) awaited: Token,
-    pub(super) last_was_general: bool,
+    /// Grows with each event of a connection that is taken while a general one waits.
+    pub(super) overtakings: u64,
     /// The requests to connect, once the program takes those by themselves.
     pub(super) requests: Option<VecDeque<Box<Request>>>,
     /// Counts the attempts of those who read one connection.
     pub(super) reads: u32,
     /// The program has taken an event, or waited for one.
     pub(super) are_taken: bool,
+    /// When it last did so, to within a turn.
+    pub(super) taken_at: Option<Instant>,
 }
 
 impl Default for Turns {
@@ -49,10 +63,11 @@ impl Default for Turns {
             answered_at: 0,
             general: VecDeque::new(),
             awaited: NOBODY,
-            last_was_general: false,
+            overtakings: 0,
             requests: None,
             reads: 0,
             are_taken: false,
+            taken_at: None,
         }
     }
 }
@@ -104,7 +119,11 @@ impl Turns {
             (Some(requests), General::Request(request)) => requests.push_back(request),
             (_, event) => {
                 self.stamp += 1;
-                self.general.push_back((self.stamp, event));
+                self.general.push_back(Queued {
+                    stamp: self.stamp,
+                    waits_until: self.overtakings + LONGEST_WAIT,
+                    event,
+                });
                 self.floor = u32::MAX;
             }
         }

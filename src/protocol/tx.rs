@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::budget::Holding;
 use super::hub::Hub;
 use super::names::{Fault, Recipient, Report};
 use super::queue::Queue;
+use super::send_budget::{Demand, Holding};
 use super::settings::MAX_MESSAGE;
-use super::wire::{BadFrame, CreditState, cost, reached};
+use super::wire::{BadFrame, FLOOR, MOST_CREDIT, cost, reached};
 use crate::memory::{Memory, Slot};
 
 /// A send or an RMA. They complete in order.
@@ -54,14 +54,13 @@ pub(super) struct Tx {
     pub(super) direct_below: usize,
     pub(super) sent: u32,
     pub(super) acked: u32,
-    /// The position up to which the peer lets us send. It is `window` past its ack, unless the peer holds us back.
+    /// The position up to which the peer lets us send.
     limit: u32,
-    window: u32,
     /// Our position when we last asked for the acks of unhurried messages.
     pinged: u32,
     /// The [burst](crate::link::Links::burst_number) of the latest send, if there is no background thread.
     pub(super) burst: u32,
-    pub(super) credit: CreditState,
+    pub(super) demand: Demand,
     /// Since the last tick, the peer has taken something.
     pub(super) progressed: bool,
     /// An operation has failed because the connection ended.
@@ -70,42 +69,58 @@ pub(super) struct Tx {
     pub(super) ops: Queue<Op>,
     /// One for each of the last `ops`.
     pub(super) backlog: VecDeque<QueuedSend>,
-    /// The long messages that have left the backlog and may have to be sent again, each with the position after it.
-    pub(super) unconfirmed: VecDeque<(Arc<Memory>, u32)>,
-    pub(super) streaming: Streaming,
+    /// How much has gone of the long message at the head of the backlog, once that is announced.
+    pub(super) streamed: Option<usize>,
+    /// A frame lacks credit, and whether the peer has been told.
+    blocked: Option<Told>,
+    /// Our position when the peer's credit was last found to be above the floor.
+    pub(super) sent_at_surplus: u32,
 }
 
-/// How far the long message at the head of the backlog has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Streaming {
-    /// It is not announced. If `asks`, the peer has lately been short of memory.
-    Ready {
-        asks: bool,
-    },
-    AwaitsInvitation,
-    Invited {
-        then_asks: bool,
-    },
-    Going {
-        sent: usize,
-        then_asks: bool,
-    },
-}
-
-impl Default for Streaming {
-    fn default() -> Self {
-        Self::Ready { asks: false }
-    }
+enum Told {
+    No,
+    Yes,
 }
 
 impl Tx {
-    /// Lets us send this far past each ack.
-    pub(super) fn open(&mut self, window: u32) -> Result<(), BadFrame> {
-        if !(cost(MAX_MESSAGE)..=1 << 30).contains(&window) {
-            return Err(BadFrame("a window that no connection can work with"));
+    /// Takes the peer's first credit.
+    pub(super) fn open(&mut self, credit: u32) -> Result<(), BadFrame> {
+        if !(cost(MAX_MESSAGE)..=MOST_CREDIT).contains(&credit) {
+            return Err(BadFrame("credit that no connection can work with"));
         }
-        (self.window, self.limit) = (window, self.acked.wrapping_add(window));
+        self.limit = self.acked.wrapping_add(credit);
         Ok(())
+    }
+
+    pub(super) fn unspent(&self) -> usize {
+        self.limit.wrapping_sub(self.sent) as usize
+    }
+
+    /// The credit that we have beyond the floor.
+    pub(super) fn surplus(&self) -> u32 {
+        self.unspent().saturating_sub(FLOOR) as u32
+    }
+
+    /// Like [`fits`](Self::fits), for a frame that will wait. The peer is then to be told.
+    pub(super) fn has_credit(&mut self, cost: u32) -> bool {
+        if !self.fits(cost) {
+            self.blocked.get_or_insert(Told::No);
+        }
+        self.fits(cost)
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
+    }
+
+    /// The limit at which we are blocked, if the peer has yet to hear of that.
+    pub(super) fn untold_block(&self) -> Option<u32> {
+        (self.blocked == Some(Told::No)).then_some(self.limit)
+    }
+
+    pub(super) fn note_block_told(&mut self) {
+        self.blocked = Some(Told::Yes);
     }
 
     /// Whether the peer has room for a frame of this cost.
@@ -125,31 +140,27 @@ impl Tx {
             fault: None,
             is_rma,
         });
-        hub.budget.add_operation(&mut self.held);
+        hub.send_budget.add_operation(&mut self.held);
     }
 
     pub(super) fn push_queued(&mut self, hub: &mut Hub, queued: QueuedSend) {
-        hub.budget.add_bytes(&mut self.held, queued.bytes);
+        hub.send_budget.add_bytes(&mut self.held, queued.bytes);
         self.backlog.push_back(queued);
     }
 
     /// The head of the backlog needs the link no more.
     pub(super) fn pop_queued(&mut self, hub: &mut Hub) {
         let Some(QueuedSend { message, long, bytes, .. }) = self.backlog.pop_front() else { return };
-        hub.budget.remove_bytes(&mut self.held, bytes);
+        hub.send_budget.remove_bytes(&mut self.held, bytes);
         message.into_iter().for_each(|message| hub.pool.put(message));
         hub.spent.extend(long);
+        self.streamed = None;
     }
 
     /// Whether the latest operation is a message whose ack may be late unless we ask for it. It says so only once.
     pub(super) fn needs_ping(&mut self) -> bool {
         let is_unhurried = |op: &Op| op.awaits == Awaits::MessageAck && op.to.is_unhurried();
         self.ops.back().is_some_and(is_unhurried) && std::mem::replace(&mut self.pinged, self.sent) != self.sent
-    }
-
-    /// Whether nothing is left to send, and nothing may have to be sent again.
-    pub(super) fn is_drained(&self) -> bool {
-        self.backlog.is_empty() && self.unconfirmed.is_empty()
     }
 
     /// The number of the operation at the head of the backlog, or of the next one if that is empty.
@@ -174,20 +185,16 @@ impl Tx {
             return Err(BadFrame("an ack of something never sent"));
         }
         (self.acked, self.progressed) = (ack, true);
-        if self.credit == CreditState::Open {
-            self.limit = ack.wrapping_add(self.window);
-        }
         Ok(())
     }
 
     /// Takes a `CREDIT` frame, whose ack has been recorded.
-    pub(super) fn take_credit(&mut self, state: CreditState, limit: u32) -> Result<(), BadFrame> {
-        if !reached(limit, self.sent) {
-            return Err(BadFrame("credit that leaves out what we have sent"));
+    pub(super) fn take_credit(&mut self, limit: u32) -> Result<(), BadFrame> {
+        if !reached(limit, self.limit) || limit.wrapping_sub(self.acked) > MOST_CREDIT {
+            return Err(BadFrame("credit that is less than before, or beyond all use"));
         }
-        self.progressed |= limit != self.limit || state != self.credit;
-        (self.credit, self.limit) = (state, limit);
-        if state == CreditState::Open { self.open(limit.wrapping_sub(self.acked)) } else { Ok(()) }
+        (self.limit, self.blocked, self.progressed) = (limit, None, true);
+        Ok(())
     }
 
     /// Whether the oldest operation has nothing left to wait for.
@@ -219,6 +226,5 @@ impl Tx {
         while !self.backlog.is_empty() {
             self.pop_queued(hub);
         }
-        hub.spent.extend(self.unconfirmed.drain(..).map(|(message, _)| message));
     }
 }

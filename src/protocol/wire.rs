@@ -12,8 +12,10 @@ use crate::error::RmaFault;
 use crate::link::Header;
 use crate::memory::{Access, Span};
 
-/// How far past our ack the peer may send.
-pub(super) const WINDOW: u32 = 256 << 10;
+/// The credit that a connection starts with, and what it may hold however short of memory its endpoint is.
+pub(super) const FLOOR: usize = 256 << 10;
+/// No sender accepts credit that reaches further than this past its last ack, so positions can be compared.
+pub(super) const MOST_CREDIT: u32 = 1 << 30;
 
 /// The cost of a sequenced frame with a message of `len` bytes. It covers the memory that the receiver spends.
 #[inline(always)]
@@ -60,17 +62,16 @@ pub(super) mod kind {
     pub const GRANT: u8 = 13;
     /// A handle whose grant is void.
     pub const REVOKE: u8 = 14;
-    /// `Credit`.
+    /// The position up to which the receiver of this frame may send.
     pub const CREDIT: u8 = 16;
     /// `Tally`: tells the owner of regions about RMA that it took no part in.
     pub const TALLY: u8 = 17;
-    /// `Announcement` of a long message. `MESSAGE_DATA` frames bring its bytes, and it is sequenced once they have. Until
-    /// it is acked, nothing sequenced but other long messages may follow it.
+    /// Sequenced: the length of a long message. `MESSAGE_DATA` frames bring its bytes, each at the cost of its length.
     pub const ANNOUNCE: u8 = 18;
-    /// A position: the long messages past it were passed over, and are to be sent again after `INVITE`.
-    pub const DEFER: u8 = 19;
-    /// One byte, which is zero if the sender is to ask before each message after the next.
-    pub const INVITE: u8 = 20;
+    /// The limit of its credit, which keeps the sender from going on.
+    pub const BLOCKED: u8 = 19;
+    /// Sequenced, at the cost that it names: credit that the sender gives back.
+    pub const RETURN: u8 = 20;
     /// `Versions`: the answer to a `HELLO` of another version. It has this number in every version.
     pub const INCOMPATIBLE: u8 = 21;
     /// The [data frames](Header::is_data).
@@ -82,19 +83,17 @@ pub(super) mod kind {
 pub(super) mod flag {
     /// `MESSAGE`: drop it if the `WRITE` before it was refused.
     pub const IF_WRITTEN: u8 = 1;
-    /// `MESSAGE`: nobody waits for its ack, so that may wait for a reply to ride on.
+    /// `MESSAGE` and `ANNOUNCE`: nobody waits for its ack, so that may wait for a reply to ride on.
     pub const UNHURRIED: u8 = 2;
     /// `ACK`: answer with any frame.
     pub const PING: u8 = 1;
-    /// `ACK`: the answer to a read is still arriving, or a long message's turn is drawing nearer.
-    pub const READING: u8 = 2;
+    /// `ACK`: bytes are arriving, the program is taking messages, or a long message's turn is drawing nearer.
+    pub const PROGRESS: u8 = 2;
+    /// `ACK`: the program has paused the connection.
+    pub const PAUSED: u8 = 4;
     /// `WRITE` and `READ`: the first list of its operation, and the last.
     pub const FIRST: u8 = 1;
     pub const LAST: u8 = 2;
-    /// `Announcement`: it answers `INVITE`.
-    pub const INVITED: u8 = 1;
-    /// `Announcement`: no bytes follow, and the sender waits for `INVITE`.
-    pub const ASKS: u8 = 2;
     /// `GRANT`: the handle is good.
     pub const KNOWN: u8 = 1;
     /// `GRANT`: the words are valid. Without this, use frames.
@@ -112,8 +111,8 @@ pub(super) struct Terms {
     /// A bit for each optional addition to this version that the sender knows. None is defined, and any is ignored.
     pub(super) features: U32,
     pub(super) max_message: U32,
-    /// How far past the sender's ack its peer may send.
-    pub(super) window: U32,
+    /// The position up to which the peer may send at first.
+    pub(super) credit: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -121,26 +120,6 @@ pub(super) struct Terms {
 pub(super) struct Hello {
     pub(super) attribute: u8,
     pub(super) uri_len: u8,
-}
-
-/// How far the receiver of this frame may send.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Credit {
-    /// It may send up to this position. If the state is `Open`, that keeps its distance from later acks.
-    pub(super) limit: U32,
-    pub(super) state: u8,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum CreditState {
-    /// The window moves with the acks.
-    #[default]
-    Open,
-    /// It moves only with `CREDIT` frames.
-    Held,
-    /// The same, and the program has chosen that: the send timeout does not run while it answers pings.
-    Paused,
 }
 
 /// The RMAs since the last tally that succeeded, and that failed their checks, without a frame to show it.
@@ -169,13 +148,6 @@ pub(super) struct Piece {
     pub(super) len: U64,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Announcement {
-    pub(super) len: U32,
-    pub(super) flags: u8,
-}
-
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Fetch {
@@ -201,7 +173,6 @@ pub(super) struct Granted {
 /// On the wire, each of these is its index here.
 pub(super) const ATTRIBUTES: [Attribute; 3] =
     [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
-pub(super) const CREDIT_STATES: [CreditState; 3] = [CreditState::Open, CreditState::Held, CreditState::Paused];
 pub(super) const ACCESSES: [Access; 4] = [Access::Local, Access::Read, Access::Write, Access::ReadWrite];
 pub(super) const FAULTS: [Option<RmaFault>; 5] =
     [None, Some(RmaFault::Handle), Some(RmaFault::Access), Some(RmaFault::Range), Some(RmaFault::Transfer)];

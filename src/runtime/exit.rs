@@ -1,14 +1,18 @@
 //! Closing an endpoint, when it is dropped or the process exits, and the end of a thread that has used it.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::shared::{Shared, Stage, Threads};
+use crate::error::Result;
 use crate::os::process::{self, Origin, without_signals};
 use crate::protocol::Want;
 
-const PAUSE: Duration = Duration::from_micros(100);
+/// At exit, the pauses between rounds of progress grow from the first of these to the second while nothing happens.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// Uses the list of open endpoints. A forked child has the next list, as another thread may have held this one at the
 /// fork. Its parent's endpoints stay listed, so that nothing of theirs is ever dropped in the child.
@@ -48,10 +52,22 @@ extern "C" fn close_all() {
     // They all linger at once. This thread cannot use the usual wait, since a signal may have interrupted it there.
     let (endpoints, start) = (usable_endpoints(), Instant::now());
     endpoints.iter().for_each(|shared| shared.begin_close());
-    while endpoints.iter().filter(|shared| shared.lingers(start)).count() != 0 {
-        std::thread::sleep(PAUSE);
+    let mut pause = SHORTEST_PAUSE;
+    while let Some(happened) = endpoints.iter().filter_map(|shared| shared.linger(start)).reduce(|a, b| a | b) {
+        pause = if happened { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause + pause / 4) };
+        if !happened {
+            std::thread::sleep(pause);
+        }
     }
-    endpoints.iter().for_each(|shared| shared.finish_close());
+    endpoints.iter().for_each(|shared| report_loss(shared.finish_close()));
+}
+
+/// Tells of a close that nobody can be given the result of. This is the library's only output.
+pub(crate) fn report_loss(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        // It takes no lock, since a signal may have interrupted this thread while it was printing.
+        let _ = rustix::io::write(std::io::stderr().as_fd(), format!("fabricci: an endpoint {error}\n").as_bytes());
+    }
 }
 
 impl Shared {
@@ -60,7 +76,7 @@ impl Shared {
         &self,
         name: &str,
         body: impl FnOnce(crossbeam_channel::Receiver<()>) + Send + 'static,
-    ) -> crate::error::Result<()> {
+    ) -> Result<()> {
         self.check_process()?;
         let (stopper, stopped) = crossbeam_channel::bounded(0);
         let thread = process::spawn(name, move || body(stopped))?;
@@ -72,18 +88,20 @@ impl Shared {
         Ok(())
     }
 
-    pub(crate) fn close(&self) {
-        let start = Instant::now();
+    /// Only the first call can fail.
+    pub(crate) fn close(&self) -> Result<()> {
+        let (start, mut outcome) = (Instant::now(), Ok(()));
         self.begin_close();
         if let Some(linger) = self.try_enter().map(|engine| engine.protocol.settings().linger) {
-            let left = linger.saturating_sub(start.elapsed());
-            self.wait(Want::Quiet, Some(left), |engine| engine.protocol.wind_down().then_some(()));
-            self.finish_close();
+            let left = linger.map(|linger| linger.saturating_sub(start.elapsed()));
+            self.wait(Want::Quiet, left, |engine| engine.protocol.wind_down().then_some(()));
+            outcome = self.finish_close();
             // Not at exit, where a signal may have interrupted this thread inside the reactor or a runtime.
             #[cfg(feature = "tokio")]
             self.signals.reactor.get().into_iter().for_each(super::registration::Registration::leave_runtimes);
         }
         self.stop_copiers();
+        outcome
     }
 
     /// Disconnects everything, and ends our threads.
@@ -105,19 +123,21 @@ impl Shared {
         others.for_each(|thread| _ = thread.join());
     }
 
-    /// Makes one round of progress, and returns whether there is both need and time for more.
-    fn lingers(&self, start: Instant) -> bool {
-        self.try_enter().is_some_and(|mut engine| {
-            engine.protocol.tick(Instant::now(), true);
-            !engine.protocol.wind_down() && start.elapsed() < engine.protocol.settings().linger
-        })
+    /// Makes one round of progress. If there is both need and time for more, it returns whether anything happened.
+    fn linger(&self, start: Instant) -> Option<bool> {
+        let mut engine = self.try_enter()?;
+        let happened = engine.protocol.tick(Instant::now(), true);
+        let has_time = engine.protocol.settings().linger.is_none_or(|linger| start.elapsed() < linger);
+        (!engine.protocol.wind_down() && has_time).then_some(happened)
     }
 
-    fn finish_close(&self) {
+    fn finish_close(&self) -> Result<()> {
+        let mut outcome = Ok(());
         // Shut down under the lock: a deregistration that finds the endpoint closed must find it finished.
         if let Some(mut entered) = self.try_enter() {
             let (engine, errands) = entered.split();
             let events = engine.protocol.shut_down();
+            outcome = engine.protocol.take_undelivered();
             engine.desk.clear(&self.desk_sign);
             engine.stage = Stage::Closed;
             engine.sleepers.wake_all(errands);
@@ -125,6 +145,7 @@ impl Shared {
         }
         self.stop_copiers();
         with_open_endpoints(|endpoints| endpoints.retain(|other| !std::ptr::eq(&**other, self)));
+        outcome
     }
 }
 
@@ -156,6 +177,6 @@ mod tests {
             go.send(()).unwrap();
             assert_eq!(thread.join().unwrap(), sync::has_heavy());
         }
-        shared.close();
+        shared.close().unwrap();
     }
 }

@@ -28,6 +28,7 @@ use std::time::Duration;
 
 pub(crate) use delivery::{Delivery, Rare};
 pub(crate) use desk::Vacate;
+pub(crate) use exit::report_loss;
 pub(crate) use handle::{Handle, Parcel};
 pub(crate) use pace::Caller;
 pub(crate) use reading::Received;
@@ -41,7 +42,7 @@ pub(crate) fn start(protocol: Protocol, spin: Duration, has_background: bool) ->
     let shared = Shared::new(protocol, spin, has_background)?;
     exit::enrol(&shared);
     if has_background {
-        background::start(&shared).inspect_err(|_| shared.close())?;
+        background::start(&shared).inspect_err(|_| drop(shared.close()))?;
     }
     Ok(shared)
 }

@@ -74,11 +74,11 @@ impl Shared {
     pub(crate) async fn next_request(self: &std::sync::Arc<Self>) -> Result<Box<crate::protocol::Request>> {
         self.begin_await().await?;
         let check = |engine: &mut Engine| {
-            let request = engine.protocol.take_request()?;
-            for id in engine.protocol.forsaken() {
+            let request = engine.protocol.take_request();
+            for id in engine.protocol.forsaken(request.is_some()) {
                 engine.disconnect(&self.desk_sign, id);
             }
-            Some(request)
+            request
         };
         self.until(Want::Request, check).await?
     }

@@ -188,7 +188,7 @@ impl Engine {
         let sleeper = &mut sleepers.all[waiter];
         assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
         if !std::mem::replace(&mut sleeper.queued, true) {
-            self.protocol.subscribe(want, waiter, !is_new);
+            self.protocol.subscribe(want, waiter);
             if want == Want::Event {
                 sleepers.for_events.push_back(waiter);
             }

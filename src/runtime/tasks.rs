@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tokio::task::coop::consume_budget;
+use tokio::task::coop::{consume_budget, has_budget_remaining};
 
 use super::delivery::Delivery;
 use super::pace::{Caller, Round};
@@ -16,7 +16,7 @@ use super::sleepers::Role;
 use super::threads::Spin;
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Span};
-use crate::protocol::{Id, Outcome, Protocol, Report, Ticket, Waiter, Want, WhenFull};
+use crate::protocol::{Id, Outcome, PlaceInLine, Protocol, Report, Ticket, Waiter, Want, WhenFull};
 
 /// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
 const LOOKS_PER_POLL: u32 = 4;
@@ -156,6 +156,17 @@ impl Drop for Claim<'_> {
     }
 }
 
+/// A place in a connection's line of those who wait for room, given up on drop.
+struct InLine<'a>(&'a Shared, Id, Option<PlaceInLine>);
+
+impl Drop for InLine<'_> {
+    fn drop(&mut self) {
+        if let Some(place) = self.2 {
+            self.0.if_open(|protocol| protocol.leave_line(self.1, place));
+        }
+    }
+}
+
 impl Shared {
     /// Begins every awaited call. It lets a task that never has to wait yield now and then.
     #[inline(always)]
@@ -206,10 +217,8 @@ impl Shared {
         len: usize,
         start: impl Fn(&mut Protocol, Report, WhenFull) -> Result<()>,
     ) -> Result<()> {
-        self.begin_await().await?;
-        let start = |protocol: &mut Protocol| {
-            protocol.with_ticket(|protocol, report| start(protocol, report, WhenFull::Nothing))
-        };
+        let start =
+            |protocol: &mut Protocol, full| protocol.with_ticket(|protocol, report| start(protocol, report, full));
         let (ticket, ()) = self.with_room(id, len, start).await?;
         self.outcome(ticket).await.map(drop)
     }
@@ -217,38 +226,60 @@ impl Shared {
     /// Sends a message, of which nobody will hear again, once its connection has room.
     #[inline]
     pub(crate) async fn feed(self: &Arc<Self>, id: Id, parts: &[IoSlice<'_>]) -> Result<()> {
-        self.begin_await().await?;
-        if self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE) {
+        if self.signals.has_background
+            && has_budget_remaining()
+            && self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE)
+        {
+            consume_budget().await;
             return Ok(());
         }
         let len = Span::total(Span::from_io_slices(parts));
-        let start =
-            |protocol: &mut Protocol| protocol.send(id, Span::from_io_slices(parts), Report::NONE, WhenFull::Nothing);
+        let start = |protocol: &mut Protocol, full| protocol.send(id, Span::from_io_slices(parts), Report::NONE, full);
         self.with_room(id, len, start).await
     }
 
     /// Like `feed`, for a message that is too long for a frame.
     pub(crate) async fn feed_long(self: &Arc<Self>, id: Id, message: Arc<Memory>) -> Result<()> {
-        self.begin_await().await?;
-        let start = |protocol: &mut Protocol| protocol.send_long(id, &message, Report::NONE, WhenFull::Nothing);
+        let start = |protocol: &mut Protocol, full| protocol.send_long(id, &message, Report::NONE, full);
         self.with_room(id, message.len(), start).await
     }
 
-    /// Calls `start` once the connection has room for an operation with a message of `len` bytes.
-    pub(super) async fn with_room<T>(
+    /// Calls `start` once the connection has room for an operation with a message of `len` bytes, and every operation
+    /// that was first polled before it has started.
+    async fn with_room<T>(
         self: &Arc<Self>,
         id: Id,
         len: usize,
-        start: impl Fn(&mut Protocol) -> Result<T>,
+        start: impl Fn(&mut Protocol, WhenFull) -> Result<T>,
     ) -> Result<T> {
-        let mut is_first = true;
+        // A task that has to yield takes its place first, since those that yield may be polled again in any order.
+        let must_yield = !has_budget_remaining();
+        if !must_yield {
+            self.begin_await().await?;
+        }
+        let place = {
+            let mut engine = self.enter_to_start()?;
+            match if must_yield { Err(Error::Full) } else { start(&mut engine.protocol, WhenFull::Wait(None)) } {
+                Err(Error::Full) => engine.protocol.join_line(id, len),
+                started => return started,
+            }
+        };
+        let mut in_line = InLine(self, id, Some(place));
+        if must_yield {
+            self.begin_await().await?;
+        }
         let check = |engine: &mut Engine| {
-            if engine.stage == Stage::Closed || !std::mem::take(&mut is_first) && engine.protocol.is_full(id, len) {
+            if engine.stage == Stage::Closed || engine.protocol.must_wait(id, place) {
                 return None;
             }
             engine.note_start();
-            Some(start(&mut engine.protocol)).filter(|started| !matches!(started, Err(Error::Full)))
+            let started = start(&mut engine.protocol, WhenFull::Wait(Some(place)));
+            if matches!(started, Err(Error::Full)) {
+                return None;
+            }
+            engine.protocol.leave_line(id, in_line.2.take()?);
+            Some(started)
         };
-        self.until(Want::Room(id, len), check).await?
+        self.until(Want::Room(id, place), check).await?
     }
 }

@@ -146,7 +146,7 @@ impl Programs {
             },
             6 if input.byte() % 4 == 1 => {
                 let long = Memory::keeping(vec![3; LONGEST - input.byte()].into());
-                _ = pair.sides[side].send_long(id, &long, Report::NONE, WhenFull::Nothing);
+                _ = pair.sides[side].send_long(id, &long, Report::NONE, WhenFull::Wait(None));
             }
             5 => {
                 let long = vec![2; 64 * input.byte()];
@@ -180,7 +180,7 @@ pub fn frames(input: &[u8]) {
     for (side, settings) in settings.iter_mut().enumerate() {
         settings.has_background = choice % 4 != 2 + side;
         (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
-        settings.receive_budget = [settings.receive_budget, 1000, 1][choice / 4 % 3];
+        settings.short_read_ahead = [settings.short_read_ahead, 1000, 1][choice / 4 % 3];
     }
     let (mut pair, mut programs) = (input.pair_with(settings), Programs::default());
     let ids = pair.open(input.pick(&ATTRIBUTES));

@@ -302,7 +302,7 @@ fn settings_start_at_their_defaults_and_can_be_changed() {
     each_link(|link| {
         let Pair { client, server, to_server, .. } = Pair::new(link);
         let [minute, hour] = [60, 3600].map(|seconds| Some(Duration::from_secs(seconds)));
-        assert_eq!((to_server.send_timeout(), to_server.keepalive()), (Ok(Some(ms(30_000))), Ok(None)));
+        assert_eq!((to_server.send_timeout(), to_server.keepalive()), (Ok(None), Ok(None)));
         assert_eq!(client.max_operations(), Ok(32_768));
         client.set_send_timeout(minute).unwrap();
         client.set_keepalive(hour).unwrap();
@@ -311,7 +311,7 @@ fn settings_start_at_their_defaults_and_can_be_changed() {
             (client.send_timeout(), client.keepalive(), client.max_operations()),
             (Ok(minute), Ok(hour), Ok(64))
         );
-        assert_eq!((to_server.send_timeout(), to_server.keepalive()), (Ok(Some(ms(30_000))), Ok(hour)));
+        assert_eq!((to_server.send_timeout(), to_server.keepalive()), (Ok(None), Ok(hour)));
         let (newer, _) = client.join(&server);
         assert_eq!((newer.send_timeout(), newer.keepalive()), (Ok(minute), Ok(hour)));
         newer.set_send_timeout(Some(Duration::MAX)).unwrap();

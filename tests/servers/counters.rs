@@ -89,6 +89,6 @@ fn a_close_that_the_linger_cuts_short_is_counted_logged_and_told_to_the_reader()
         assert_eq!(inbox.reason(), Some(DisconnectReason::CutShort));
         let mut text = String::new();
         log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
-        assert_eq!(text.matches("the linger ended before").count(), 1, "{text}");
+        assert_eq!(text.matches("closed before the peer had taken").count(), 1, "{text}");
     });
 }

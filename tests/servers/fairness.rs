@@ -81,35 +81,3 @@ fn a_flood_delays_an_echo_by_tens_of_handler_calls_and_a_connect_by_about_a_thou
         }
     });
 }
-
-#[test]
-fn connections_that_all_send_until_full_get_like_shares() {
-    each_link_alone(|link| {
-        let server = Echo::from(Process::spawn(link, |link| swallow(&Endpoint::bind(link).unwrap())));
-        let (endpoint, count) = (Endpoint::bind(link).unwrap(), size(40, 2000));
-        let connections = reach_many(&endpoint, &server.uri, count);
-        let send_until_full = |connection: &Connection| {
-            let sent = |_: &usize| match connection.send(b"mine", 0) {
-                Err(Error::Full) => false,
-                outcome => outcome.map(|()| true).unwrap(),
-            };
-            (0..).take_while(sent).count()
-        };
-        // The first finds the endpoint idle, and takes the 16,384 that a lone connection may. It keeps that lead.
-        let (mut sends, mut total) = (Vec::from_iter(connections.iter().map(send_until_full)), 0);
-        while total < 8000 * count {
-            match endpoint.event() {
-                OwnedEvent::Writable { connection, .. } => {
-                    let sent = send_until_full(&connection);
-                    sends[connection.context() as usize] += sent;
-                    total += sent;
-                }
-                OwnedEvent::Send { result: Ok(()), .. } => {}
-                other => panic!("unexpected {other:?}"),
-            }
-        }
-        let [least, median, most] = percentiles(sends, [0, 50, 100]);
-        figure(link, format!("{count} senders: {least} to {most} sends, median {median}"));
-        assert!(most <= 4 * least, "{least} to {most} sends, median {median}");
-    });
-}

@@ -10,7 +10,7 @@ use crate::support::*;
 fn a_slow_reader_is_not_told_closed_when_the_linger_cuts_its_messages_short() {
     each_link(|link| {
         let mut sender = Process::spawn(link, |link| {
-            let endpoint = Endpoint::bind(link).unwrap();
+            let endpoint = Endpoint::builder().linger(ms(500)).bind(link).unwrap();
             let connection = endpoint.reach(&Parent::hear());
             Parent::tell(&saturate(&connection, 16 * KIB).to_string());
             connection.disconnect();

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `FABRICCI_TEST_URIS` | the URIs to bind, separated by commas; by default `sm://,tcp://127.0.0.1:0` |
 //! | `FABRICCI_LONG=1` | run the fault tests at full size |
-//! | `FABRICCI_SLOWDOWN` | how many times longer an emulated machine may take to notice a death |
+//! | `FABRICCI_SLOWDOWN` | how many times longer an emulated machine may take |
 //! | `FABRICCI_SEED` | the seed of every random choice |
 //! | `CI=true` | a test that cannot run on this machine fails instead of being skipped |
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part of this module")]
@@ -33,7 +33,7 @@ pub use fabricci::{
 pub use memory::{Kind, Memory, write_and_read_back};
 pub use pattern::{Random, message, number_of, pattern};
 pub use process::{Parent, Process, die_with_parent};
-pub use relay::slow_line_to;
+pub use relay::Line;
 
 /// How long a test waits for something that must happen. It is shorter than the default timeouts, so they
 /// never rescue a test.
@@ -99,7 +99,7 @@ pub fn announce(line: &str) {
 }
 
 fn time_limit() -> Duration {
-    Duration::from_secs(size(180, 24 * 3600))
+    Duration::from_secs(size(180, 24 * 3600)) * slowdown()
 }
 
 /// Runs `test` on each link, and names those on which it fails or hangs.

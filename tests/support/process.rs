@@ -9,7 +9,7 @@ use std::{env, io, panic, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::{Duration, Instant, PATIENCE, ms};
+use super::{Duration, Instant, PATIENCE, ms, slowdown};
 
 const ROLE: &str = "FABRICCI_TEST_ROLE";
 
@@ -55,7 +55,7 @@ impl Process {
 
     pub fn spawn_with(argument: &str, role: fn(&str), adjust: impl FnOnce(&mut Command) -> &mut Command) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
+        ours.set_read_timeout(Some(3 * PATIENCE * slowdown())).unwrap();
         let offset = (role as usize).wrapping_sub(anchor());
         let mut command = Command::new(env::current_exe().unwrap());
         command.env(ROLE, format!("{} {offset} {argument}", process::id())).stdin(OwnedFd::from(theirs));

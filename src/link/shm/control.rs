@@ -253,10 +253,7 @@ impl Shm {
                 _ => self.read_socket(number),
             }
         }
-        if !newcomers.is_empty() {
-            self.drain_rings(sink);
-            newcomers.iter().for_each(|&index| self.read_socket(index));
-        }
+        newcomers.iter().for_each(|&index| self.read_socket(index));
         let happened = !knocked.is_empty() || !newcomers.is_empty() || !self.doomed.is_empty();
         for listener in knocked {
             self.admit(listener, sink, now);

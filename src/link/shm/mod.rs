@@ -141,6 +141,10 @@ impl Link for Shm {
         self.poll_rings(sink, Expect::Anything)
     }
 
+    fn drain(&mut self, sink: &mut dyn Sink) {
+        self.drain_rings(sink);
+    }
+
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let mut happened = false;
         // A newcomer takes two rounds: one for its socket and one for its rings.

@@ -271,6 +271,10 @@ impl Link for Tcp {
         self.poll_sockets(sink) | (!self.ended.is_empty() && self.report_ends(sink))
     }
 
+    fn drain(&mut self, sink: &mut dyn Sink) {
+        self.drain_sockets(sink);
+    }
+
     fn tend(&mut self, _sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         self.polling.is_signalled |= signalled;
         self.spare.trim_if_due(now);

@@ -22,7 +22,7 @@ const TURN_BYTES: usize = 512 << 10;
 /// After this many arrivals in a row on one socket it is read without asking whether it is ready, and the others are
 /// looked at only once in this many polls.
 const STREAK: u32 = 8;
-/// What is read of the open channels ahead of a newcomer, at most.
+/// What a drain reads, at most.
 const DRAIN_BYTES: usize = 8 << 20;
 const DRAIN_SOCKETS: usize = 8 * POLL_SOCKETS;
 /// The clients that one poll accepts.
@@ -138,15 +138,10 @@ impl Tcp {
             self.ask_poller();
         }
         let most_bytes = if sink.is_busy() { BUSY_POLL_BYTES } else { POLL_BYTES };
-        let (mut work, mut has_drained) = (Work::default(), false);
+        let mut work = Work::default();
         while work.is_below(POLL_SOCKETS, most_bytes)
             && let Some(key) = self.next_of_round()
         {
-            // A request to connect comes after the messages that had arrived by then.
-            if !has_drained && self.is_newcomer(key, sink) {
-                has_drained = true;
-                self.drain_open_channels(sink);
-            }
             work.add(self.take_turn(key, sink));
         }
         work.sockets != 0
@@ -163,30 +158,21 @@ impl Tcp {
         self.serve(key, sink).unwrap_or(0)
     }
 
-    fn is_newcomer(&self, index: u32, sink: &dyn Sink) -> bool {
-        self.channels.get(index as usize).is_some_and(|entry| sink.awaits_request(entry.token))
-    }
-
-    #[cold]
-    fn drain_open_channels(&mut self, sink: &mut dyn Sink) {
-        let (mut work, mut newcomers) = (Work::default(), Vec::new());
+    /// See [`Link::drain`](crate::link::Link::drain).
+    pub(super) fn drain_sockets(&mut self, sink: &mut dyn Sink) {
+        let mut work = Work::default();
         while work.is_below(DRAIN_SOCKETS, DRAIN_BYTES) {
             let before = work.sockets;
             self.ask_poller();
             while work.is_below(DRAIN_SOCKETS, DRAIN_BYTES)
                 && let Some(key) = self.next_of_round()
             {
-                match key == listener::KEY || self.is_newcomer(key, sink) {
-                    true => newcomers.push(key),
-                    false => work.add(self.take_turn(key, sink)),
-                }
+                work.add(self.take_turn(key, sink));
             }
             if work.sockets == before {
                 break;
             }
         }
-        self.polling.left_of_round += newcomers.len();
-        newcomers.into_iter().rev().for_each(|key| self.polling.ready.push_front(key));
     }
 
     fn accept(&mut self, sink: &mut dyn Sink) {

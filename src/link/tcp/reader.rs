@@ -92,7 +92,11 @@ impl Reader {
                 greeted(sink);
             }
             if self.is_greeted {
+                let unreported = rest.len();
                 rest = self.report(rest, sink, token)?;
+                if rest.len() == unreported {
+                    sink.arriving(token);
+                }
             }
             self.keep(rest);
         }

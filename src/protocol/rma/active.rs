@@ -159,7 +159,7 @@ impl ActiveRma {
         let is_sent = match method {
             _ if *out.allowance == 0 => false,
             Method::Direct(words) => return self.transfer(words, grants, out),
-            _ if !out.tx.fits(cost(0)) => false,
+            _ if !out.tx.has_credit(cost(0)) => false,
             Method::Fetch(words) => self.ask_to_fetch(words, out),
             _ if self.is_in_mid_list() => self.send_data(outflow, out)?,
             _ => self.send_list(out),

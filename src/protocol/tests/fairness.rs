@@ -1,4 +1,4 @@
-//! Connections take turns, in both directions and with peers of either version.
+//! Connections take turns, in both directions.
 
 use super::pair_on;
 use crate::error::Error;
@@ -40,11 +40,10 @@ fn a_message_waits_for_one_turn_of_each_flood() {
 }
 
 #[test]
-fn a_request_waits_for_a_backlog_but_not_for_a_flood() {
-    for (backlog, expected) in [(1024, 1024..=1024), (3000, 0..=1)] {
+fn a_request_waits_for_earlier_messages_but_for_no_more_than_1024() {
+    for (backlog, expected) in [(10, 40..=40), (256, 1024..=1024), (1000, 1024..=1024), (3000, 1024..=1024)] {
         each_pair(|mut pair| {
-            let [ids] = open(&mut pair);
-            flood(&mut pair, ids[0], backlog);
+            open::<4>(&mut pair).into_iter().for_each(|ids| flood(&mut pair, ids[0], backlog));
             pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
             pair.settle();
             let waited = events_before(&mut pair, |event| matches!(event, Event::General(General::Request(_))));

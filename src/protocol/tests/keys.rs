@@ -101,7 +101,7 @@ fn a_refused_client_that_stays_is_dropped_after_five_seconds_whatever_the_linger
     let [recorded, _] = recording();
     let of_version_4 = (recorded[0].0, [b"FBCI\x04\0\x04\0", &recorded[0].1[8..]].concat());
     for frames in [&recorded[..2], &recorded[2..], &[of_version_4]] {
-        let settings = Settings { key: Some(key()), linger: Duration::MAX, ..Settings::default() };
+        let settings = Settings { key: Some(key()), linger: Some(Duration::MAX), ..Settings::default() };
         // As on a network, where a close waits for the peer's.
         let mut pair = Pair::new(Nature { outlasts_close: false, ..Nature::default() }, [settings.clone(), settings]);
         pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();

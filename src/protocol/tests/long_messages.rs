@@ -7,12 +7,14 @@ use crate::memory::Memory;
 use crate::protocol::{Attribute, Event, Id, Notice, Report, WhenFull};
 use crate::testing::sim::Pair;
 
-const LEN: usize = 100_000;
+const LEN: usize = 600_000;
 
 /// A receiver, side 1, with room for `room` messages, and this many connections to it.
 fn open(room: usize, connections: usize) -> (Pair, Vec<[Id; 2]>) {
-    let mut pair =
-        pair_with(|_, settings| (settings.max_message, settings.max_receive_bytes) = (LEN, Some(room * LEN)));
+    let mut pair = pair_with(|_, settings| {
+        (settings.max_message, settings.max_receive_bytes) = (LEN, Some(room * LEN));
+        settings.limits.set_send_timeout(Some(Duration::from_secs(30)));
+    });
     let ids = (0..connections).map(|_| pair.open(Attribute::ReliableOrdered)).collect();
     (pair, ids)
 }
@@ -45,7 +47,7 @@ fn many_senders_stay_within_the_budget_and_take_turns() {
     }
     let mut marks = Vec::new();
     while let Some(mark) = receive(&mut pair) {
-        assert!(pair.sides[1].core.hub.intake.held <= 2 * LEN);
+        assert!(pair.sides[1].core.hub.receive_budget.charged <= 2 * LEN);
         marks.push(mark);
     }
     assert_eq!(marks.len(), 18);
@@ -58,7 +60,7 @@ fn a_sender_that_stalls_halfway_makes_way_and_then_finishes() {
     pair.freeze(0, true);
     send(&mut pair, ids[0][0], 1);
     pair.settle();
-    assert_eq!(pair.sides[1].core.hub.intake.held, LEN);
+    assert_eq!(pair.sides[1].core.hub.receive_budget.overdrawn, Some(ids[0][1]));
     send(&mut pair, ids[1][0], 2);
     assert_eq!(receive(&mut pair), None);
     run(&mut pair, Duration::from_secs(1));
@@ -68,7 +70,7 @@ fn a_sender_that_stalls_halfway_makes_way_and_then_finishes() {
 }
 
 #[test]
-fn a_paused_connection_takes_no_memory_and_its_sender_does_not_time_out() {
+fn a_paused_connection_holds_only_its_floor_and_its_sender_does_not_time_out() {
     let (mut pair, ids) = open(1, 2);
     pair.sides[1].set_paused(ids[0][1], true);
     send(&mut pair, ids[0][0], 1);

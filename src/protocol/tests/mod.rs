@@ -2,6 +2,7 @@
 
 mod batching;
 mod fairness;
+mod flow;
 mod formats;
 mod keys;
 mod long_messages;

@@ -168,10 +168,7 @@ impl Model {
         let open = |id| End { id: Some(id), state: State::Open, ..End::default() };
         let lanes = (0..2).map(|_| Lane { ends: pair.open(Attribute::ReliableOrdered).map(open), ..Lane::default() });
         let lanes = lanes.collect();
-        for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
-            [conn.tx.sent, conn.tx.acked, conn.rx.received, conn.rx.ack_sent] = [start; 4];
-            conn.tx.open(crate::protocol::wire::WINDOW).unwrap();
-        }
+        pair.sides.iter_mut().for_each(|side| side.core.conns[0].start_positions_at(start));
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
             let buffer = pair.buffer(at % 2, REGION, access, borrowed);

@@ -4,22 +4,24 @@ use std::time::Duration;
 
 use super::{Seen, events, pair_on};
 use crate::error::{DisconnectReason, Error};
-use crate::protocol::wire::WINDOW;
+use crate::protocol::wire::FLOOR;
 use crate::protocol::{Attribute, Id, Notice, Read, Report};
 use crate::testing::sim::{Nature, Pair};
 
 const LEN: usize = 10_000;
-/// Several windows of messages.
+/// Several times the floor of messages.
 const COUNT: u8 = 100;
 
 /// Side 0 has sent all that it can to side 1, which has `held` it back.
 fn held_back(seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
     let mut pair = pair_on(Nature { seed, ..Nature::default() });
+    pair.sides[0].configure(|settings| settings.limits.set_send_timeout(Some(Duration::from_secs(30)))).unwrap();
+    pair.sides[1].configure(|settings| settings.short_read_ahead = 0).unwrap();
     let ids = pair.open(Attribute::ReliableOrdered);
     held(&mut pair, ids[1]);
     (0..COUNT).for_each(|byte| pair.send(0, ids[0], &[byte; LEN], Report::silent(byte.into())).unwrap());
     pair.settle();
-    assert!(pair.sides[1].counters().bytes_received < u64::from(WINDOW) + (32 << 10));
+    assert!(pair.sides[1].counters().bytes_received <= FLOOR as u64);
     (pair, ids)
 }
 
@@ -79,9 +81,9 @@ fn unread_messages_run_the_send_timeout_except_during_a_pause() {
     pause(&mut pair, ids[1]);
     run(&mut pair, 100);
     pair.sides[1].set_paused(ids[1], false);
-    run(&mut pair, 29);
+    run(&mut pair, 22);
     assert!(!has_timed_out(&mut pair));
-    run(&mut pair, 2);
+    run(&mut pair, 9);
     assert!(has_timed_out(&mut pair));
 }
 
@@ -99,8 +101,10 @@ fn a_slow_reader_keeps_the_send_timeout_from_firing() {
 fn a_close_that_a_pause_outlasts_is_cut_short() {
     let (mut pair, ids) = held_back(0, pause);
     pair.sides[0].disconnect(ids[0]);
-    run(&mut pair, 3);
-    assert_eq!(pair.sides[0].counters().connections_cut_short, 1);
+    run(&mut pair, 29);
+    assert_eq!(pair.sides[0].take_undelivered(), Ok(()));
+    run(&mut pair, 2);
+    assert_eq!(pair.sides[0].take_undelivered(), Err(Error::Undelivered { operations: 75 }));
     pair.sides[1].set_paused(ids[1], false);
     assert_eq!(events(&mut pair, 1).last(), Some(&Seen::Disconnected(DisconnectReason::CutShort)));
     pair.settle();
@@ -121,4 +125,13 @@ fn a_program_that_paused_until_writable_gets_that_event_when_the_connection_ends
         pair.sides[1].set_paused(ids[1], true);
         assert!(matches!(pair.take(1), Some(crate::protocol::Event::Notice(_, Notice::Writable, _))));
     }
+}
+
+#[test]
+fn a_resume_gives_credit_before_any_message_is_taken() {
+    let (mut pair, ids) = held_back(0, pause);
+    pair.sides[1].configure(|settings| settings.short_read_ahead = 8 << 20).unwrap();
+    pair.sides[1].set_paused(ids[1], false);
+    pair.settle();
+    assert_eq!(pair.sides[1].counters().messages_received, COUNT.into());
 }

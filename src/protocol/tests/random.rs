@@ -20,16 +20,16 @@ fn nature() -> impl Strategy<Value = Nature> {
 fn settings() -> impl Strategy<Value = Settings> {
     let budgets = (select(vec![2, 12, 1000]), select(vec![2 * MAX_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
     (budgets, any::<bool>(), any::<bool>()).prop_map(|(budgets, keepalive, has_background)| {
-        let (max_operations, max_queued_bytes, receive_budget) = budgets;
+        let (max_operations, max_queued_bytes, short_read_ahead) = budgets;
         let mut settings = Settings {
             max_message: MAX_MESSAGE,
             max_operations,
             max_queued_bytes,
-            receive_budget,
+            short_read_ahead,
             has_background,
             ..Settings::default()
         };
-        settings.limits.keepalive = keepalive.then_some(Duration::from_secs(3));
+        settings.limits.set_keepalive(keepalive.then_some(Duration::from_secs(3)));
         settings
     })
 }

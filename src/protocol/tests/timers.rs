@@ -53,7 +53,7 @@ fn a_peer_that_never_says_hello_is_dropped_without_an_event() {
 }
 
 #[test]
-fn the_send_timeout_runs_from_the_send_and_closes_the_connection() {
+fn the_peer_timeout_runs_from_the_send_and_closes_the_connection() {
     let mut pair = pair();
     let [id, _] = pair.open(ORDERED);
     run(&mut pair, seconds(1000));
@@ -68,19 +68,24 @@ fn the_send_timeout_runs_from_the_send_and_closes_the_connection() {
 
 #[test]
 fn the_send_timeout_never_fires_while_a_slow_peer_keeps_taking() {
-    let mut pair = pair_with(|_, settings| settings.receive_budget = 1);
+    let mut pair = pair_with(|_, settings| {
+        settings.short_read_ahead = 0;
+        settings.limits.set_send_timeout(Some(seconds(30)));
+    });
     let [id, _] = pair.open(ORDERED);
-    (0..20).for_each(|context| pair.send(0, id, &[context as u8], Report::event(context)).unwrap());
+    (0..20).for_each(|byte| pair.send(0, id, &[byte], Report::NONE).unwrap());
+    (0..100).for_each(|_| pair.send(0, id, &[0; 10_000], Report::NONE).unwrap());
     for byte in 0..20 {
-        run(&mut pair, seconds(14));
+        (0..29).for_each(|_| run(&mut pair, seconds(1)));
         assert_eq!(event(&mut pair, 1), Some(Seen::Recv(vec![byte])));
     }
-    pair.settle();
-    assert_eq!(events(&mut pair, 0), Vec::from_iter((0..20).map(|context| Seen::Send(context, Ok(())))));
+    assert_eq!(events(&mut pair, 0), []);
+    (0..35).for_each(|_| run(&mut pair, seconds(1)));
+    assert_eq!(events(&mut pair, 0), [Seen::Disconnected(DisconnectReason::TimedOut)]);
 }
 
 #[test]
-fn an_ack_that_arrived_while_we_were_stopped_beats_the_send_timeout() {
+fn an_ack_that_arrived_while_we_were_stopped_beats_the_peer_timeout() {
     // With this much room the link delivers all that it holds at once.
     let mut pair = Pair::new(Nature { room: 1 << 20, ..Nature::default() }, Default::default());
     let [id, _] = pair.open(ORDERED);
@@ -93,7 +98,7 @@ fn an_ack_that_arrived_while_we_were_stopped_beats_the_send_timeout() {
 
 #[test]
 fn keepalive_is_quiet_while_the_peer_answers_and_fires_once_when_it_stops() {
-    let mut pair = pair_with(|side, settings| settings.limits.keepalive = (side == 0).then_some(seconds(3)));
+    let mut pair = pair_with(|side, settings| settings.limits.set_keepalive((side == 0).then_some(seconds(3))));
     let [id, _] = pair.open(ORDERED);
     (0..20).for_each(|_| run(&mut pair, seconds(1)));
     pair.wait(0, seconds(1));
@@ -106,14 +111,14 @@ fn keepalive_is_quiet_while_the_peer_answers_and_fires_once_when_it_stops() {
 
 #[test]
 fn time_in_which_we_were_stopped_does_not_count_against_the_keepalive() {
-    let mut pair = pair_with(|_, settings| settings.limits.keepalive = Some(seconds(3)));
+    let mut pair = pair_with(|_, settings| settings.limits.set_keepalive(Some(seconds(3))));
     pair.open(ORDERED);
     run(&mut pair, seconds(1000));
     assert_eq!([events(&mut pair, 0), events(&mut pair, 1)], [[], []]);
 }
 
 #[test]
-fn a_disconnect_waits_for_a_stalled_peer_only_for_the_linger() {
+fn a_disconnect_waits_two_seconds_for_a_silent_peer() {
     let mut pair = pair();
     let [id, _] = pair.open(ORDERED);
     (0..100).for_each(|context| pair.send(0, id, b"more than the link holds", Report::event(context)).unwrap());
@@ -128,7 +133,8 @@ fn a_disconnect_waits_for_a_stalled_peer_only_for_the_linger() {
 #[test]
 fn with_no_send_timeout_only_a_peer_that_answers_nothing_meets_the_peer_timeout() {
     let mut pair = pair_with(|_, settings| {
-        (settings.limits.send_timeout, settings.limits.own_peer_timeout) = (None, Some(Some(seconds(8))));
+        settings.limits.set_peer_timeout(Some(seconds(8)));
+        settings.short_read_ahead = 0;
     });
     let ids = pair.open(ORDERED);
     pair.sides[1].add_reader(ids[1]).unwrap();

@@ -43,9 +43,8 @@ pub(in crate::protocol) struct Initiator {
     silent_failure: bool,
     pub(in crate::protocol) bytes_written: u64,
     pub(in crate::protocol) bytes_read: u64,
-    /// What the peer has yet to hear: the RMAs served and refused without it, and that a long answer keeps coming.
+    /// What the peer has yet to hear: the RMAs served and refused without it.
     untold: (u32, u32),
-    is_reading: bool,
 }
 
 impl Initiator {
@@ -74,15 +73,13 @@ impl Initiator {
         self.take_ack(acked);
     }
 
-    pub(in crate::protocol) fn has_news(&self) -> bool {
-        self.untold != (0, 0) || self.is_reading
+    pub(in crate::protocol) fn has_tally(&self) -> bool {
+        self.untold != (0, 0)
     }
 
-    /// The tally, unless it is empty, and whether a long answer has kept coming.
-    pub(in crate::protocol) fn take_news(&mut self) -> (Option<Tally>, bool) {
+    pub(in crate::protocol) fn take_tally(&mut self) -> Tally {
         let (served, refused) = std::mem::take(&mut self.untold);
-        let tally = (served | refused != 0).then(|| Tally { served: served.into(), refused: refused.into() });
-        (tally, std::mem::take(&mut self.is_reading))
+        Tally { served: served.into(), refused: refused.into() }
     }
 
     fn position(&self, op: u64) -> Option<usize> {
@@ -302,7 +299,7 @@ impl Initiator {
         if let Some(Staging { inflow, .. }) = self.staging.as_deref_mut().filter(|_| rma.ends_on_gpu()) {
             let start = if rma.staged.is_empty() { inflow.arrived } else { rma.staged.start };
             let is_taken = inflow.take(&rma.local, up_to(rma.ours.iter(), len as u64), data);
-            (rma.staged, self.is_reading) = (start..inflow.arrived, true);
+            rma.staged = start..inflow.arrived;
             rma.ours.advance(len as u64);
             if let (false, op) = (is_taken, rma.op) {
                 self.fail(tx, op, RmaFault::GpuCopy);
@@ -311,7 +308,6 @@ impl Initiator {
             .is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data, Caching::of_transfer(rma.len)))
         {
             rma.ours.advance(len as u64);
-            self.is_reading = true;
         }
         Ok(())
     }

@@ -1,23 +1,16 @@
-//! Two protocols on an in-memory link, whose room, delays and failures follow from a seed.
-#![allow(unsafe_code)]
+//! The in-memory link.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::RawFd;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::link::{
-    Cause, Channel, Direct, Grant, Header, Link, Links, Moved, Rest, Shapes, Sink, Token, Traits, Transfer,
-};
-use crate::memory::{Access, Backing, Caching, Direction, Extent, Extents, Memory, Place, Span};
+use crate::link::{Cause, Channel, Direct, Grant, Header, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer};
+use crate::memory::{Caching, Direction, Extent, Memory, Place, Span};
 use crate::origin::Origin;
-use crate::protocol::{
-    Attribute, Event, General, Id, Notice, Plain, Protocol, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
-};
 use crate::uri::{Address, Transport};
 
 /// How the link moves RMA data.
@@ -47,12 +40,28 @@ impl Default for Nature {
     }
 }
 
+/// One direction of a channel that takes time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Line {
+    pub(crate) delay: Duration,
+    /// With none, the sender stands still.
+    pub(crate) bytes_per_second: u64,
+}
+
+/// How much a line takes ahead of its rate.
+const LINE_QUEUE: Duration = Duration::from_millis(10);
+
+/// The bytes of a frame that are a message's, which is so for the kinds `MESSAGE` and `MESSAGE_DATA`.
+fn message_bytes(header: Header) -> usize {
+    if matches!(header.kind(), 1 | 130) { header.len() } else { 0 }
+}
+
 /// Half of a channel. The ends `2n` and `2n + 1` belong together.
 #[derive(Default)]
-struct End {
-    side: usize,
+pub(super) struct End {
+    pub(super) side: usize,
     token: Option<Token>,
-    inbox: VecDeque<(Header, Vec<u8>)>,
+    pub(super) inbox: VecDeque<(Header, Vec<u8>)>,
     /// The frames that it has taken, and not yet sent.
     held: Vec<(Header, Vec<u8>)>,
     started: Vec<Piece>,
@@ -61,9 +70,15 @@ struct End {
     broken: bool,
     /// Nothing more is reported.
     silent: bool,
-    closed: bool,
+    pub(super) closed: bool,
     /// It gets no room for more frames.
-    frozen: bool,
+    pub(super) frozen: bool,
+    /// If what it sends takes time: when the line is next free, and the frames on it with the times of their arrival.
+    pub(super) line: Option<Line>,
+    line_free_at: Option<Instant>,
+    on_line: VecDeque<(Instant, Header, Vec<u8>)>,
+    pub(super) message_bytes_sent: usize,
+    pub(super) message_bytes_reported: usize,
 }
 
 /// A copy between two regions, each named by its key and an offset.
@@ -74,13 +89,13 @@ struct Piece {
     tag: u32,
 }
 
-struct Wires {
-    nature: Nature,
-    ends: Vec<End>,
-    exposed: HashMap<u64, Arc<Memory>>,
-    now: Instant,
+pub(super) struct Wires {
+    pub(super) nature: Nature,
+    pub(super) ends: Vec<End>,
+    pub(super) exposed: HashMap<u64, Arc<Memory>>,
+    pub(super) now: Instant,
     /// How many frames were in each packet that has been sent.
-    packets: Vec<usize>,
+    pub(super) packets: Vec<usize>,
 }
 
 impl Wires {
@@ -115,7 +130,29 @@ impl Wires {
     }
 
     fn has_room(&self, at: usize) -> bool {
-        self.ends[at].held.len() + self.ends[at ^ 1].inbox.len() < self.nature.room
+        let End { held, line, line_free_at, .. } = &self.ends[at];
+        let is_moving = line.is_none_or(|line| line.bytes_per_second != 0);
+        let is_free = line_free_at.is_none_or(|free_at| free_at < self.now + LINE_QUEUE);
+        is_moving && is_free && held.len() + self.ends[at ^ 1].inbox.len() < self.nature.room
+    }
+
+    /// Takes a frame, for which there must be room.
+    fn take(&mut self, at: usize, header: Header, body: Vec<u8>) {
+        let end = &mut self.ends[at];
+        end.message_bytes_sent += message_bytes(header);
+        let Some(Line { delay, bytes_per_second }) = end.line else { return end.held.push((header, body)) };
+        let time = Duration::from_secs_f64((size_of::<Header>() + body.len()) as f64 / bytes_per_second as f64);
+        let sent_at = end.line_free_at.map_or(self.now, |free_at| free_at.max(self.now)) + time;
+        end.line_free_at = Some(sent_at);
+        end.on_line.push_back((sent_at + delay, header, body));
+    }
+
+    /// Moves the frames that have crossed an end's line to its peer.
+    fn finish_crossings(&mut self, at: usize) {
+        while self.ends[at].on_line.front().is_some_and(|&(due, ..)| due <= self.now) && !self.ends[at].broken {
+            let frame = self.ends[at].on_line.pop_front().map(|(_, header, body)| (header, body));
+            self.ends[at ^ 1].inbox.extend(frame);
+        }
     }
 
     fn push(&mut self, at: usize) {
@@ -126,7 +163,7 @@ impl Wires {
         }
     }
 
-    fn break_end(&mut self, at: usize, lossy: bool) {
+    pub(super) fn break_end(&mut self, at: usize, lossy: bool) {
         self.ends[at].broken = true;
         if lossy {
             let kept = self.below(self.ends[at].inbox.len() + 1);
@@ -155,6 +192,7 @@ impl Wires {
                 sink.landed(token, header, len);
             }
         }
+        self.ends[at].message_bytes_reported += message_bytes(header.with_len(len));
         if len < body.len() {
             self.ends[at].inbox.push_front((header.with_len(body.len() - len), body[len..].into()));
         }
@@ -168,7 +206,10 @@ impl Wires {
             match self.ends[at].inbox.pop_front() {
                 Some((header, body)) if header.kind() == 0 => sink.datagram(token, body[..].into()),
                 Some((header, body)) if header.is_data() => self.report_data(at, sink, token, header, &body),
-                Some((header, body)) => sink.frame(token, header, body[..].into()),
+                Some((header, body)) => {
+                    self.ends[at].message_bytes_reported += message_bytes(header);
+                    sink.frame(token, header, body[..].into());
+                }
                 None => break,
             }
         }
@@ -188,9 +229,9 @@ impl Wires {
 }
 
 /// One side's link. Every connect reaches the other side.
-struct SimLink {
-    side: usize,
-    wires: Arc<Mutex<Wires>>,
+pub(super) struct SimLink {
+    pub(super) side: usize,
+    pub(super) wires: Arc<Mutex<Wires>>,
 }
 
 impl Link for SimLink {
@@ -209,7 +250,7 @@ impl Link for SimLink {
         let is_stuck = wires.ends[at].frozen && wires.ends[at].refused;
         let taken = !wires.ends[at].broken && !is_stuck && wires.has_room(at);
         if taken {
-            wires.ends[at].held.push((header, body.iter().flat_map(|part| part.to_vec()).collect()));
+            wires.take(at, header, Span::concat(body).expect("memory for a frame"));
         }
         wires.ends[at].refused |= !taken;
         taken
@@ -252,6 +293,7 @@ impl Link for SimLink {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let (mut wires, mut happened) = (self.wires.lock(), false);
         for at in 0..wires.ends.len() {
+            wires.finish_crossings(at ^ 1);
             if wires.ends[at].side == self.side && wires.has_news(at) {
                 wires.report(at, sink);
                 happened = true;
@@ -318,198 +360,5 @@ impl Link for SimLink {
             }
             Reach::Frames => Moved::Unsupported,
         }
-    }
-}
-
-/// A range that is cut into pieces, from the last to the first.
-pub(crate) fn backwards(start: u64, len: u64, piece_len: usize) -> Extents {
-    let piece = |at: usize| Extent { offset: start + at as u64, len: (piece_len as u64).min(len - at as u64) };
-    Extents::merged((0..len as usize).step_by(piece_len).rev().map(piece))
-}
-
-/// A zeroed region, whose bytes stay readable here after deregistration.
-pub(crate) struct Buffer {
-    pub(crate) memory: Arc<Memory>,
-    pub(crate) handle: RemoteHandle,
-    _borrowed: Vec<u8>,
-}
-
-impl Buffer {
-    pub(crate) fn get(&self, offset: usize, len: usize) -> Vec<u8> {
-        assert!(self.memory.contains(offset as u64, len as u64));
-        // SAFETY: the range was just checked, and we own whichever backing the memory has.
-        unsafe { Span::from_raw(self.memory.start().add(offset), len) }.to_vec()
-    }
-
-    pub(crate) fn set(&self, offset: usize, bytes: &[u8]) {
-        assert!(self.memory.contains(offset as u64, bytes.len() as u64));
-        // SAFETY: as in `get`. No slice of the memory exists, so `bytes` is not one.
-        unsafe { Span::from(bytes).copy_to_raw(self.memory.start().add(offset)) }
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.memory.retire();
-    }
-}
-
-/// The sides 0 and 1, and the time. Channels are numbered in the order of their connects.
-pub(crate) struct Pair {
-    pub(crate) sides: [Protocol; 2],
-    pub(crate) now: Instant,
-    wires: Arc<Mutex<Wires>>,
-    keys: u64,
-}
-
-impl Pair {
-    pub(crate) fn new(nature: Nature, settings: [Settings; 2]) -> Self {
-        let (now, (ends, exposed, packets)) = (Instant::now(), Default::default());
-        let wires = Arc::new(Mutex::new(Wires { nature, ends, exposed, now, packets }));
-        let sides = [0, 1].map(|side| {
-            let link = SimLink { side, wires: Arc::clone(&wires) };
-            Protocol::new(Links::only(link), format!("sm://{side}"), settings[side].clone(), now)
-        });
-        Self { sides, now, wires, keys: 0 }
-    }
-
-    pub(crate) fn connect(&mut self, side: usize, payload: &[u8], attribute: Attribute, context: u64) -> Result<Id> {
-        let address = Address::Socket(Transport::Tcp, ([127, 0, 0, 1], 1).into());
-        self.sides[side].connect(&address, payload, attribute, context, None, Report::event(context))
-    }
-
-    /// Connects side 0 to side 1 and takes the events of that. Returns each side's name for the connection.
-    pub(crate) fn open(&mut self, attribute: Attribute) -> [Id; 2] {
-        let ours = self.connect(0, b"", attribute, 0).expect("the link takes every connect");
-        self.settle();
-        let theirs = self.request(1);
-        self.sides[1].accept(theirs, 0);
-        self.settle();
-        for side in &mut self.sides {
-            assert!(matches!(side.take(), Some(Event::Notice(_, Notice::Connected | Notice::Accepted, _))));
-        }
-        [ours, theirs]
-    }
-
-    /// Takes the next event of a side.
-    pub(crate) fn take(&mut self, side: usize) -> Option<Event> {
-        let protocol = &mut self.sides[side];
-        let token = protocol.whose_turn();
-        let event = match protocol.take_plain() {
-            Plain::Recv(message) => Event::Recv(token, message),
-            Plain::Sent(context) => Event::Notice(token, Notice::Sent, context),
-            Plain::Nothing => {
-                assert!(!protocol.has_events());
-                return None;
-            }
-            Plain::Other => {
-                let had_events = protocol.has_events();
-                let event = protocol.take();
-                assert!(event.is_some() || !had_events);
-                event?
-            }
-        };
-        Some(match event {
-            Event::Recv(token, message) => Event::Recv(protocol.describe(token).0, message),
-            Event::Notice(token, notice, context) => Event::Notice(protocol.describe(token).0, notice, context),
-            Event::General(event) => Event::General(event),
-        })
-    }
-
-    /// Takes the next event of a side, which must be a request.
-    pub(crate) fn request(&mut self, side: usize) -> Id {
-        let Some(Event::General(General::Request(request))) = self.take(side) else { panic!("no request") };
-        request.id
-    }
-
-    /// A side, with the link's clock set to ours.
-    fn side(&mut self, side: usize) -> &mut Protocol {
-        self.wires.lock().now = self.now;
-        &mut self.sides[side]
-    }
-
-    /// How many frames were in each packet since the last call.
-    #[cfg(test)]
-    pub(crate) fn take_packets(&mut self) -> Vec<usize> {
-        std::mem::take(&mut self.wires.lock().packets)
-    }
-
-    pub(crate) fn send(&mut self, side: usize, id: Id, message: &[u8], report: Report) -> Result<()> {
-        self.side(side).send(id, &[message.into()], report, WhenFull::WritableEvent)
-    }
-
-    pub(crate) fn rma(&mut self, side: usize, id: Id, request: &RmaRequest<'_>, report: Report) -> Result<()> {
-        self.side(side).rma(id, request, report, WhenFull::WritableEvent)
-    }
-
-    /// The regions' keys count from 1, and each one's secret is its key inverted.
-    pub(crate) fn buffer(&mut self, side: usize, len: usize, access: Access, borrowed: bool) -> Buffer {
-        let mut bytes = vec![0; if borrowed { len } else { 0 }];
-        let backing = match NonNull::new(bytes.as_mut_ptr()).filter(|_| borrowed) {
-            Some(start) => Backing::Borrowed(start),
-            None => Backing::anonymous(len, false).expect("memory for a region"),
-        };
-        self.keys += 1;
-        // SAFETY: the buffer keeps borrowed bytes until its drop has retired the memory.
-        let memory = Arc::new(unsafe { Memory::new(backing, len, access, self.keys) });
-        let handle = self.sides[side].register(&memory, !self.keys).expect("the link exposes every region");
-        Buffer { memory, handle, _borrowed: bytes }
-    }
-
-    pub(crate) fn tick(&mut self, side: usize) -> bool {
-        let now = self.now;
-        self.side(side).tick(now, true) || self.sides[side].links().holds_frames()
-    }
-
-    /// Runs both sides, with the clock stopped, until nothing more happens. No event is taken.
-    pub(crate) fn settle(&mut self) {
-        let quiet = (0..100_000).any(|_| !(self.tick(0) | self.tick(1) | self.tick(0) | self.tick(1)));
-        assert!(quiet, "the two sides keep each other busy for ever");
-    }
-
-    /// Lets time pass for one side, in which it stays responsive, while the other stands still.
-    pub(crate) fn wait(&mut self, side: usize, time: Duration) {
-        let end = self.now + time;
-        while self.tick(side) {}
-        while self.now < end {
-            self.now = self.sides[side].arm(self.now).flatten().map_or(end, |due| due.clamp(self.now, end));
-            while self.tick(side) {}
-        }
-    }
-
-    /// Stops the end that opened a channel once it has next filled the link, or lets it go on.
-    #[cfg(test)]
-    pub(crate) fn freeze(&mut self, channel: usize, frozen: bool) {
-        self.wires.lock().ends[2 * channel].frozen = frozen;
-    }
-
-    /// Breaks a channel, and loses some of what is on its way.
-    pub(crate) fn cut(&mut self, channel: usize) {
-        let mut wires = self.wires.lock();
-        wires.break_end(2 * channel, true);
-        wires.break_end(2 * channel + 1, true);
-    }
-
-    /// The frames that are on their way to `side` on a channel, to be read or changed.
-    pub(crate) fn inbox<R>(
-        &self,
-        channel: usize,
-        side: usize,
-        f: impl FnOnce(&mut VecDeque<(Header, Vec<u8>)>) -> R,
-    ) -> R {
-        let mut wires = self.wires.lock();
-        let at = 2 * channel + usize::from(wires.ends[2 * channel].side != side);
-        f(&mut wires.ends[at].inbox)
-    }
-
-    /// Checks that nothing is left, once every connection has ended and every event is taken.
-    pub(crate) fn assert_empty(&self) {
-        self.sides.iter().for_each(Protocol::assert_empty);
-        assert!(self.wires.lock().ends.iter().all(|end| end.closed), "a channel is still open");
-    }
-
-    /// How many regions the link can still reach.
-    pub(crate) fn exposed(&self) -> usize {
-        self.wires.lock().exposed.len()
     }
 }
