@@ -13,6 +13,7 @@ use super::hub::{Hub, enlist};
 use super::long_receive::Admission;
 use super::peer::Phase;
 use super::receive_budget::{Account, ReceiveBudget};
+use super::settings::MAX_MESSAGE;
 use super::state::{Core, find};
 use super::wire::{FLOOR, cost, flag, kind, reached};
 use crate::link::{Header, Links};
@@ -22,7 +23,7 @@ use crate::memory::Slot;
 const MAX_WINDOW: usize = 64 << 20;
 /// A window that is too small grows by this factor. More saves round trips, and less is tied up by a sender that stalls.
 const GROWTH: usize = 4;
-/// New credit is worth a frame once it is half of the window, or this much.
+/// New credit is worth a frame once it is a quarter of the window, or this much. Twice that is worth a packet.
 const CREDIT_STEP: usize = 1 << 20;
 /// The credit is reviewed each time that the program has taken this much.
 const REVIEW_STEP: usize = 32 << 10;
@@ -262,7 +263,7 @@ impl Conn {
         let share = if lacks_memory { FLOOR } else { self.share(hub) };
         let behind = unanswered + if self.may_read_ahead(hub, missing) { 0 } else { self.waiting() };
         let mut credit = window.saturating_sub(behind).min(share.saturating_sub(self.occupied()));
-        let mut step = (window.min(share) / 2).min(CREDIT_STEP);
+        let mut step = (window.min(share) / 4).min(CREDIT_STEP);
         if self.is_admitted() && missing > unspent {
             credit = credit.max(missing.min(window.saturating_sub(unanswered)));
             step = step.min(missing - unspent);
@@ -289,15 +290,38 @@ impl Conn {
         self.credit.unread() < FLOOR || !self.aside.is_used() && hub.has_room_for_short_messages()
     }
 
+    #[inline]
     pub(super) fn owes_credit(&self) -> bool {
         self.credit.limit_sent != self.rx.limit && self.phase == Phase::Open
     }
 
-    /// If the link is full, its news of room brings us here again.
+    /// Reviews the credit outside a pump, if that is due.
+    #[inline]
+    pub(super) fn review_credit_if_due(&mut self, hub: &mut Hub) {
+        if self.credit.needs_review() {
+            self.review_credit(hub);
+            if hub.receive_budget.needs_look || self.rx.signal.is_some() {
+                self.mark_dirty(hub);
+            }
+        }
+    }
+
+    /// Whether new credit cannot wait for an ack or a reply to share a packet with.
+    pub(super) fn credit_is_urgent(&self) -> bool {
+        let owed = self.rx.limit.wrapping_sub(self.credit.limit_sent) as usize;
+        let left = self.unspent().saturating_sub(owed);
+        owed != 0 && (owed >= left.min(2 * CREDIT_STEP) || self.long.is_some() || left < cost(MAX_MESSAGE) as usize)
+    }
+
+    /// Hands the link any credit that is owed. If it is full, its news of room brings us here again.
+    #[inline(never)]
     pub(super) fn send_credit(&mut self, links: &mut Links) {
         let (limit, ack) = (self.rx.limit, self.rx.ackable());
         let header = Header::new(kind::CREDIT, 0, size_of::<U32>(), ack);
-        if links.send_now(self.route, header, &[U32::new(limit).as_bytes().into()]) {
+        let is_sent = self.owes_credit()
+            && !self.rx.owes_handshake()
+            && links.of(self.route).send(self.route.channel, header, &[U32::new(limit).as_bytes().into()]);
+        if is_sent {
             (self.credit.limit_sent, self.rx.ack_sent) = (limit, ack);
         }
     }

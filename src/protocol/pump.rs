@@ -121,9 +121,7 @@ impl Conn {
         if self.phase != Phase::Open && !self.life.owes_close {
             return;
         }
-        if self.owes_credit() {
-            self.send_credit(links);
-        }
+        self.send_credit(links);
         if let Some(limit) = self.tx.untold_block()
             && self.emit_unsequenced(links, kind::BLOCKED, 0, U32::new(limit).as_bytes())
         {

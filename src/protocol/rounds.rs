@@ -203,19 +203,16 @@ impl Protocol {
 }
 
 impl Conn {
-    /// Sends any new credit, or else an ack if that would cover `least` or more.
+    /// Sends an ack if it would cover `least` or more, or new credit is urgent. Credit carries the ack.
     fn send_ack(&mut self, hub: &mut Hub, links: &mut Links, least: u32) {
-        if self.credit.needs_review() {
-            self.review_credit(hub);
-            if hub.receive_budget.needs_look || self.rx.signal.is_some() {
-                self.mark_dirty(hub);
-            }
-        }
+        self.review_credit_if_due(hub);
         let ack = self.rx.ackable();
-        if self.phase != Phase::Open || self.rx.owes_handshake() {
-        } else if self.owes_credit() {
+        if self.phase != Phase::Open || ack.wrapping_sub(self.rx.ack_sent) < least && !self.credit_is_urgent() {
+            return;
+        }
+        if self.owes_credit() {
             self.send_credit(links);
-        } else if ack.wrapping_sub(self.rx.ack_sent) < least {
+            links.push(self.route);
         } else if links.send_now(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
             self.rx.ack_sent = ack;
         } else {

@@ -80,6 +80,11 @@ impl Protocol {
         if !SHORT {
             conn.tx.ops.make_room();
             conn.touch(hub);
+            // New credit shares the packet of a reply.
+            conn.review_credit_if_due(hub);
+            if conn.owes_credit() {
+                conn.send_credit(&mut self.links);
+            }
         } else if !conn.tx.ops.has_room() || !conn.clock.touched {
             return false;
         }

@@ -107,8 +107,8 @@ impl Writer {
         if self.bytes.capacity() == 0 {
             self.bytes = spare.take();
         }
-        if header.is_data() && header.len() >= LONG_DATA {
-            self.pad_for(header);
+        if header.len() >= LONG_DATA {
+            self.pad();
         }
         self.bytes.extend_from_slice(&header.0.to_le_bytes());
         let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
@@ -123,12 +123,12 @@ impl Writer {
         sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
     }
 
-    /// Has a data frame's body start a cache line or more into its write, by empty frames that the reader passes over.
+    /// Has a long body start a cache line or more into its write, by empty data frames that the reader passes over.
     /// Bodies and the kernel's buffers both tend to start on a page, and AMD's `rep movsb` is 15 times slower where the
     /// destination is 1 to 31 bytes further into its page than the source.
-    fn pad_for(&mut self, header: Header) {
+    fn pad(&mut self) {
         while self.bytes.len() + size_of::<Header>() < 64 {
-            self.bytes.extend_from_slice(&header.with_len(0).0.to_le_bytes());
+            self.bytes.extend_from_slice(&Header::new(Header::FIRST_DATA_KIND, 0, 0, 0).0.to_le_bytes());
         }
     }
 
