@@ -39,7 +39,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
         send_timeout: float | EllipsisType | None = ...,
         peer_timeout: float | None = None,
         keepalive: float | None = None,
-        linger: float | None = None,
+        linger: float | EllipsisType | None = ...,
         spin: float = 50e-6,
         max_send_size: int = 2 << 30,
         max_operations: int | None = None,
@@ -69,7 +69,6 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "connect_timeout": connect_timeout,
             "peer_timeout": peer_timeout,
             "keepalive": keepalive,
-            "linger": linger,
             "spin": spin,
             "max_send_size": max_send_size,
             "max_operations": max_operations,
@@ -78,8 +77,9 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "max_requests": max_requests,
             "progress": progress,
         }
-        if send_timeout is not ...:
-            settings["send_timeout"] = send_timeout
+        # For these two, None is no limit, which is not the default.
+        limits = {"send_timeout": send_timeout, "linger": linger}
+        settings |= {name: value for name, value in limits.items() if value is not ...}
         _logs.start()
         if device is not None or any(map(_devices.may_need_libfabric, [uri or facing, *also_listen])):
             _devices.find_libfabric()

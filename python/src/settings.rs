@@ -33,6 +33,7 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
     Ok(match name {
         "send_timeout" => builder.send_timeout(optional_duration(name, value.extract()?)?),
         "keepalive" => builder.keepalive(optional_duration(name, value.extract()?)?),
+        "linger" if value.is_none() => builder.linger(std::time::Duration::MAX),
         _ if value.is_none() => builder,
         "device" => builder.device(&device(value.py(), value.extract()?)?),
         "also_listen" => value.extract::<Vec<String>>()?.iter().fold(builder, |builder, uri| builder.also_listen(uri)),

@@ -19,7 +19,8 @@ pub const NOBODY: Key = 0;
 pub const REQUESTS: Key = 2;
 pub const EVENTS: Key = 4;
 
-/// A connection that holds this much that the program has not read is paused, until half of it is left.
+/// A connection that holds this much that the program has not read leaves its messages with the library, until half
+/// of it is left.
 const MOST_MESSAGES: usize = 1024;
 const MOST_BYTES: usize = 8 << 20;
 
@@ -75,6 +76,8 @@ struct Mailbox {
     has_reader: bool,
     is_paused_by_program: bool,
     is_overfull: bool,
+    /// Meanwhile this keeps its messages out of the events.
+    overflow: Option<fabricci::Inbox>,
     /// False from a send that found the connection full until the library says that it no longer is.
     has_room: bool,
     owes_writable: bool,
@@ -198,13 +201,18 @@ impl Sorter {
 
     fn pause_or_resume(&mut self, key: Key) {
         let Some(mailbox) = self.mailboxes.get_mut(&key) else { return };
+        let connection = &mailbox.peer.connection;
+        mailbox.overflow =
+            mailbox.is_overfull.then(|| mailbox.overflow.take().or_else(|| connection.inbox().ok())).flatten();
+        if mailbox.is_paused_by_program {
+            connection.pause()
+        } else {
+            connection.resume()
+        }
         if mailbox.is_paused_by_program || mailbox.is_overfull {
-            mailbox.peer.connection.pause();
             // If it has ended already, that news is now held back too. Only another attempt tells a waiting sender.
             mailbox.has_room = true;
             self.changed.push(room_key(key));
-        } else {
-            mailbox.peer.connection.resume();
         }
     }
 
@@ -229,6 +237,7 @@ impl Sorter {
             has_reader: false,
             is_paused_by_program: false,
             is_overfull: false,
+            overflow: None,
             has_room: true,
             owes_writable: false,
         };
@@ -252,12 +261,12 @@ impl Sorter {
 
     /// Ends a connection whose peer has been silent. What has arrived can still be read.
     pub fn time_out(&mut self, key: Key) {
-        let Some(Mailbox { peer, mail, bytes, .. }) = self.mailboxes.get_mut(&key) else { return };
+        let Some(Mailbox { peer, mail, bytes, overflow, .. }) = self.mailboxes.get_mut(&key) else { return };
         let counters = peer.connection.counters().unwrap_or_default();
         if peer.end.set(End { reason: Some(DisconnectReason::TimedOut), counters }).is_err() {
             return;
         }
-        let mut inbox = peer.connection.inbox();
+        let mut inbox = overflow.take().map_or_else(|| peer.connection.inbox(), Ok);
         peer.connection.resume();
         while let Ok(Ok(Some(message))) = inbox.as_mut().map(fabricci::Inbox::try_recv) {
             *bytes += message.len();

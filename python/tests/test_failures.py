@@ -39,11 +39,44 @@ def test_a_frozen_peer_runs_out_the_keepalive_and_the_send_timeout(endpoint: fab
     connection.keepalive = 0.05
     with pytest.raises(TimeoutError, match="silent"):
         connection.recv()
+    with pytest.raises(fabricci.Disconnected) as end:
+        connection.recv()
+    assert end.value.reason == "timed_out"
+
+    peer = python(echo, link)
+    connection = endpoint.connect(peer.line())
+    peer.freeze()
     connection.send_timeout = 0.05
     with pytest.raises(TimeoutError, match="waiting for the peer"):
         connection.send(bytearray(64 * MIB))
     with pytest.raises(fabricci.Disconnected, match="took nothing"):
         connection.recv()
+
+
+def test_close_raises_for_what_a_frozen_peer_never_got_and_a_with_block_prints(link, capfd) -> None:
+    for ending in ("close", "with"):
+        peer = python(echo, link)
+        with fabricci.Endpoint(link, linger=0.2) as endpoint:
+            connection = endpoint.connect(peer.line())
+            peer.freeze()
+            for _ in range(3):
+                connection.send(bytes(MIB))
+            if ending == "close":
+                with pytest.raises(fabricci.Undelivered, match="3 of its sends") as lost:
+                    endpoint.close()
+                assert lost.value.count == 3
+        assert capfd.readouterr().err.count("3 of its sends") == (ending == "with")
+
+
+@pytest.mark.parametrize("length", [8 * MIB, 16_384])
+def test_two_peers_that_each_send_and_then_read_finish_the_swap(pair: Pair, length: int) -> None:
+    def swap(connection):
+        for _ in range(48 * MIB // length):
+            connection.send(bytearray(length))
+        return sum(len(connection.recv(LONG)) for _ in range(48 * MIB // length))
+
+    swaps = [in_thread(lambda: swap(pair.to_server)), in_thread(lambda: swap(pair.to_client))]
+    assert [each.result(LONG) for each in swaps] == [48 * MIB] * 2
 
 
 def test_a_buffer_whose_send_failed_may_be_resized(pair: Pair) -> None:

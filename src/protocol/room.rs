@@ -161,10 +161,9 @@ impl Conn {
     /// wakes only the first, who passes the chance on.
     pub(super) fn offer_room(&mut self, hub: &mut Hub) {
         if !self.takes_operations() {
-            // A program that pauses the connection until `Writable` would otherwise never get to its end. The pause may
-            // come after the end, so the event stays owed.
-            let end_is_paused = self.aside.paused && self.aside.end.is_some();
-            if end_is_paused && self.wants_events && self.crowd.refused_len.take().is_some() {
+            // A program that leaves the connection's messages aside until `Writable` would otherwise never get to its end.
+            // It may do so after the end, so the event stays owed.
+            if self.aside.end.is_some() && self.wants_events && self.crowd.refused_len.take().is_some() {
                 self.notify(hub, Notice::Writable, 0);
             }
             return hub.woken.extend(self.crowd.waiters.drain(..).filter_map(|other| other.waiter));
