@@ -146,7 +146,9 @@ pub enum Error {
         reason: String,
     },
     /// [Closing](crate::Endpoint::close) gave up on peers that had stopped answering, or taking what was sent.
-    #[error("closed with {operations} of its sends undelivered: a peer died, stopped answering or stopped reading")]
+    #[error(
+        "closed with {operations} of its sends undelivered: a peer left, died, stopped answering or stopped reading"
+    )]
     #[non_exhaustive]
     Undelivered {
         /// How many sends and RMAs are not known to have arrived.

@@ -6,7 +6,8 @@
 //! No Python code may run under the lock, since a finalizer could call us again. Calls into the library can drop the
 //! buffers of long messages, so those are made under it only without the GIL, when PyO3 puts such drops off.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::io::{self, Write};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SendError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -204,8 +205,11 @@ impl Shared {
             while Arc::strong_count(&endpoint) > 1 {
                 thread::sleep(Duration::from_micros(100));
             }
-            if let Some(endpoint) = Arc::into_inner(endpoint).filter(|_| raises) {
-                let _ = outcome.send(endpoint.close());
+            // If a signal has ended the wait, nobody is left to raise it.
+            if let Some(endpoint) = Arc::into_inner(endpoint).filter(|_| raises)
+                && let Err(SendError(Err(error))) = outcome.send(endpoint.close())
+            {
+                let _ = writeln!(io::stderr(), "fabricci: an endpoint {error}");
             }
         };
         // If no thread can start, the closure is dropped here, and the endpoint with it.

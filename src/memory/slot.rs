@@ -16,8 +16,8 @@ const POOL_BYTES: usize = 8 << 20;
 /// The most that it keeps during a flood. The allocator has a heap for each thread, so slots that the background
 /// thread made would stay resident if freed, while the program's thread made as many again.
 const FLOOD_BYTES: usize = 40 << 20;
-/// A flood is over once the pool has had more than `POOL_BYTES` for this long.
-const FLOOD_PAUSE: Duration = Duration::from_secs(5);
+/// What the pool has beyond `POOL_BYTES` is freed once it has lain unused for a whole period of this length.
+const TRIM_PERIOD: Duration = Duration::from_millis(2500);
 /// The most slots that wait in [`Returns`].
 const MAX_RETURNS: usize = 256;
 const SMALLEST: usize = 64;
@@ -305,8 +305,11 @@ pub(crate) struct Pool {
     bytes: usize,
     /// The most that it keeps: `FLOOD_BYTES`, or more while long messages keep coming.
     limit: usize,
+    /// Long slots may be coming back, and one has been asked for in this period.
     has_long: bool,
-    surplus_until: Option<Instant>,
+    uses_long: bool,
+    /// When this period ends, and the least that the pool has been seen to hold in it.
+    period: Option<(Instant, usize)>,
     returns: Returns,
 }
 
@@ -314,7 +317,7 @@ impl Default for Pool {
     fn default() -> Self {
         let returns = Returns(Arc::new(Mutex::new(Returned { slots: Vec::with_capacity(MAX_RETURNS), room: 0 })));
         let free = std::array::from_fn(|_| Chain::default());
-        Self { free, bytes: 0, limit: FLOOD_BYTES, has_long: false, surplus_until: None, returns }
+        Self { free, bytes: 0, limit: FLOOD_BYTES, has_long: false, uses_long: false, period: None, returns }
     }
 }
 
@@ -364,12 +367,13 @@ impl Pool {
     /// A used slot for a long message that is yet to come. If there is none, the pool shrinks to `spare` bytes to make room
     /// for a fresh one. It is to hold at most `budget` at any time.
     pub(crate) fn reuse_long(&mut self, len: usize, spare: usize, budget: usize) -> Option<Slot> {
-        (self.limit, self.has_long, self.surplus_until) = (budget.max(POOL_BYTES), true, None);
+        (self.limit, self.has_long, self.uses_long) = (budget.max(POOL_BYTES), true, true);
         self.collect_returns(Some(budget));
         let Some(mut slot) = self.reuse(len) else {
             self.shrink_to(spare);
             return None;
         };
+        self.note_level();
         if slot.len() > len + MOST_ON_HEAP {
             slot.free_pages_from(len);
         }
@@ -413,7 +417,6 @@ impl Pool {
     }
 
     fn shrink_to(&mut self, bytes: usize) {
-        self.surplus_until = None;
         for slots in self.free.iter_mut().rev() {
             while self.bytes > bytes
                 && let Some(mut slot) = slots.pop_front()
@@ -425,6 +428,7 @@ impl Pool {
                 }
             }
         }
+        self.note_level();
     }
 
     /// Frees what a past flood left. Returns when to call again, if it is too early for that.
@@ -432,12 +436,19 @@ impl Pool {
         if self.bytes > self.limit {
             self.shrink_to(self.limit);
         }
-        if self.surplus_until.is_some_and(|until| until <= now) {
-            self.end_flood(POOL_BYTES);
+        self.note_level();
+        match self.period.take_if(|(ends, _)| *ends <= now) {
+            Some(_) if !std::mem::take(&mut self.uses_long) && self.has_long => self.end_flood(POOL_BYTES),
+            Some((_, unused)) => self.shrink_to(POOL_BYTES.max(self.bytes - unused)),
+            None => {}
         }
         let has_surplus = self.bytes > POOL_BYTES || self.has_long;
-        self.surplus_until = has_surplus.then(|| self.surplus_until.unwrap_or(now + FLOOD_PAUSE));
-        self.surplus_until
+        self.period = has_surplus.then(|| self.period.unwrap_or((now + TRIM_PERIOD, self.bytes)));
+        self.period.map(|(ends, _)| ends)
+    }
+
+    fn note_level(&mut self) {
+        self.period.iter_mut().for_each(|(_, least)| *least = self.bytes.min(*least));
     }
 }
 
@@ -470,11 +481,26 @@ mod tests {
     }
 
     #[test]
+    fn the_slots_of_a_burst_are_freed_although_shorter_long_messages_go_on() {
+        let (mut pool, now, budget) = (Pool::default(), Instant::now(), 256 << 20);
+        let obtain =
+            |pool: &mut Pool, len| pool.reuse_long(len, budget, budget).or_else(|| Slot::untouched(len)).unwrap();
+        let burst: Vec<_> = (0..14).map(|_| obtain(&mut pool, 16 << 20)).collect();
+        burst.into_iter().for_each(|slot| pool.put(slot));
+        for second in 0..6 {
+            let slot = obtain(&mut pool, 70_000);
+            pool.put(slot);
+            pool.trim(now + Duration::from_secs(second));
+        }
+        assert!(pool.bytes <= POOL_BYTES, "{} bytes", pool.bytes);
+    }
+
+    #[test]
     fn the_slots_of_a_flood_are_kept_until_it_is_over() {
         let (mut pool, now) = (Pool::default(), Instant::now());
         let flood: Vec<_> = (0..2000).map(|_| pool.fill(&[[0; 16 << 10][..].into()])).collect();
         flood.into_iter().for_each(|slot| pool.put(slot));
-        assert_eq!((pool.trim(now), pool.bytes), (Some(now + FLOOD_PAUSE), 2000 * (16 << 10)));
-        assert_eq!((pool.trim(now + FLOOD_PAUSE), pool.bytes), (None, POOL_BYTES));
+        assert_eq!((pool.trim(now), pool.bytes), (Some(now + TRIM_PERIOD), 2000 * (16 << 10)));
+        assert_eq!((pool.trim(now + TRIM_PERIOD), pool.bytes), (None, POOL_BYTES));
     }
 }

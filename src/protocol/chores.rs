@@ -47,9 +47,10 @@ impl Conn {
             self.clock.plan_delivery_check(hub.now, self.host_timeout());
         }
         // Memory past the budget is not left to a dead peer.
-        let awaits_bytes = self.long.as_ref().is_some_and(|message| message.has_overdrawn);
+        let awaits_bytes = self.long.as_ref().is_some_and(|message| message.has_overdrawn) && self.unspent() != 0;
         self.clock.stamp(hub.now, !self.tx.ops.is_empty() || self.is_closing(), awaits_bytes, progressed);
-        self.clock.stamp_ack(hub.now, self.phase == Phase::Open && self.rx.owes_late_ack());
+        let owes_news = self.rx.is_receiving || self.rx.ackable() != self.rx.ack_sent || self.owes_credit();
+        self.clock.stamp_ack(hub.now, self.phase == Phase::Open && self.rx.signal.is_none() && owes_news);
         if self.phase == Phase::Open {
             self.plan_chores(hub);
         }

@@ -14,6 +14,10 @@ impl Protocol {
     pub(crate) fn disconnect(&mut self, id: Id) -> bool {
         let Some(conn) = find(&mut self.core.conns, id) else { return false };
         let was_wanted = conn.wants_events;
+        // The program gives up the news of what has failed so far.
+        if was_wanted {
+            conn.tx.untold_losses = 0;
+        }
         conn.leave(&mut self.core.hub);
         self.pump_dirty();
         was_wanted
@@ -37,7 +41,15 @@ impl Protocol {
     fn leave_all(&mut self) {
         // Each would otherwise look for itself in this list.
         self.core.hub.turns.ready.clear();
-        self.core.conns.iter_mut().for_each(|(_, conn)| conn.leave(&mut self.core.hub));
+        let hub = &mut self.core.hub;
+        for (_, conn) in self.core.conns.iter_mut() {
+            // To wait for the rejection of each newcomer could take for ever.
+            if hub.is_closing && conn.phase == Phase::Requested {
+                conn.end(hub, DisconnectReason::Closed, Error::Closed);
+            }
+            conn.leave(hub);
+        }
+        hub.is_closing = true;
     }
 
     /// Ends whatever is left at once, shuts peers out of every region, and closes the links. Returns the events
@@ -53,14 +65,25 @@ impl Protocol {
         self.links = Links::default();
         hub.turns.requests = None;
         hub.pool.clear();
-        self.core.conns = Default::default();
+        std::mem::take(&mut self.core.conns).iter_mut().for_each(|(_, conn)| conn.count_undelivered(hub));
         (std::mem::take(&mut hub.turns.general), self.take_spent().collect::<Vec<_>>())
     }
 }
 
 impl Conn {
+    /// The connection is about to be freed. Adds the losses that the program has had no way to hear of to the endpoint's.
+    pub(super) fn count_undelivered(&mut self, hub: &mut Hub) {
+        let (peer, operations) = (&self.peer.uri, self.tx.untold_losses);
+        if self.life.was_left && operations != 0 {
+            tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
+            self.counters.connections_cut_short += 1;
+            hub.undelivered += operations;
+        }
+    }
+
     fn leave(&mut self, hub: &mut Hub) {
         if self.wants_events {
+            self.life.was_left = true;
             self.drop_events(hub);
         }
         match self.phase {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::admission::Account;
 use super::aside::Aside;
 use super::counters::Counters;
 use super::credit::Credit;
@@ -18,9 +19,10 @@ use super::rx::Rx;
 use super::settings::{Attribute, Limits};
 use super::timers::Clock;
 use super::tx::{Awaits, Op, Tx};
-use super::wire::{BadFrame, reached};
+use super::wire::{BadFrame, FLOOR, reached};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Route, Traits};
+use crate::uri::Transport;
 
 /// Those who found the connection full.
 #[derive(Default)]
@@ -67,6 +69,7 @@ pub(super) struct Conn {
     pub(super) aside: Aside,
     pub(super) rma: Rma,
     pub(super) long: Option<LongMessage>,
+    pub(super) account: Account,
     pub(super) limits: Limits,
     pub(super) life: Life,
     pub(super) traits: Traits,
@@ -83,8 +86,9 @@ impl Conn {
             dirty: false,
             tx: Tx::default(),
             inbox: Inbox::default(),
-            rx: Rx::default(),
-            credit: Credit::default(),
+            rx: Rx { limit: FLOOR as u32, ..Rx::default() },
+            credit: Credit::new(),
+            account: Account::default(),
             counters: Counters::default(),
             crowd: Crowd::default(),
             clock: Clock::default(),
@@ -226,7 +230,10 @@ impl Conn {
             }
         }
         let Some(&Op { to, value, fault, .. }) = self.tx.ops.front() else { return };
-        self.tx.lost_any |= matches!(fault, Some(Fault::Disconnected | Fault::TimedOut));
+        if let Some(Fault::Disconnected | Fault::TimedOut) = fault {
+            self.tx.lost_any = true;
+            self.tx.untold_losses += u64::from(to != Recipient::Ticket);
+        }
         match (to, fault) {
             (Recipient::Nobody, _) => {}
             (Recipient::Ticket, _) => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
@@ -270,9 +277,9 @@ impl Conn {
         // A peer that has said `LEAVING` says `CLOSE` once all that it had to send is out.
         let is_cut_short = self.life.peer_leaving && reason == DisconnectReason::Lost;
         let reason = if is_cut_short { DisconnectReason::CutShort } else { reason };
-        let we_give_up = self.is_closing() && matches!(error, Error::TimedOut | Error::Closed);
-        if we_give_up || self.phase == Phase::Leaving && reason == DisconnectReason::Lost {
-            self.count_undelivered(hub);
+        // Only on `tcp` is the peer's last ack sure to come before the end of the channel.
+        if self.phase == Phase::Parting && reason == DisconnectReason::Lost && self.peer.transport != Transport::Tcp {
+            self.tx.acked = self.tx.sent;
         }
         self.enter(hub, Phase::Ended, None);
         self.rx.replies.clear();
@@ -284,15 +291,6 @@ impl Conn {
             self.rma.untold_end = Some(reason);
         } else {
             self.announce_end(hub, reason);
-        }
-    }
-
-    fn count_undelivered(&mut self, hub: &mut Hub) {
-        let (peer, operations) = (&self.peer.uri, self.tx.ops.len());
-        if operations != 0 {
-            tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
-            self.counters.connections_cut_short += 1;
-            hub.undelivered += operations as u64;
         }
     }
 

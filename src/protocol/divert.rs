@@ -70,6 +70,7 @@ impl Protocol {
         }
         if let Some(message) = conn.aside.messages.pop() {
             conn.note_taken(hub, &message);
+            conn.account.polled_at = None;
             return Some(Read::Message(message));
         }
         if conn.long.is_some() {

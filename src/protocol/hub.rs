@@ -53,6 +53,7 @@ pub(super) struct Hub {
     pub(super) past: Counters,
     /// The sends and RMAs that closing connections have given up on.
     pub(super) undelivered: u64,
+    pub(super) is_closing: bool,
 
     /// Connections with something to send or to tidy up.
     pub(super) dirty: VecDeque<Token>,
@@ -93,6 +94,7 @@ impl Hub {
             wakes: 0,
             past: Counters::default(),
             undelivered: 0,
+            is_closing: false,
             dirty: VecDeque::with_capacity(8),
             owing: Vec::with_capacity(8),
             overdue: Vec::with_capacity(8),
@@ -110,7 +112,7 @@ impl Hub {
     }
 
     pub(super) fn has_room_for_short_messages(&self) -> bool {
-        self.receive_budget.read_ahead < self.settings.short_read_ahead
+        self.receive_budget.charged.read_ahead < self.settings.short_read_ahead
     }
 
     /// Wakes the first of those who wait for a request, if there is one. It passes the chance on.

@@ -8,10 +8,12 @@ use super::settings::MAX_MESSAGE;
 use super::wire::{BadFrame, FLOOR, cost};
 use crate::memory::{Caching, Place, Slot, Span};
 
-/// An admitted message that brings less than `HEADWAY` in this time counts only for what it has brought. A shorter time
-/// lets others past a slow sender sooner, and a longer one suits longer round trips.
+/// How often an admitted message's pace is judged. A shorter time lets others past a slow sender sooner, and a longer one
+/// suits longer round trips.
 const PACE_PERIOD: Duration = Duration::from_millis(250);
+/// A sender is slow if it brings less than this in a period, or needs more than this many periods while others wait.
 const HEADWAY: usize = 256 << 10;
+const PERIODS_AHEAD_OF_OTHERS: usize = 8;
 
 /// Whether the budget is charged for the bytes that have yet to come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,20 +34,19 @@ pub(super) struct LongMessage {
     /// The flags of its announcement.
     flags: u8,
     pub(super) admission: Admission,
-    /// It waits for admission, and has been refused.
-    pub(super) was_refused: bool,
     pub(super) was_slow: bool,
     /// It has had the turn to go past the budget.
     pub(super) has_overdrawn: bool,
 }
 
 impl LongMessage {
-    pub(super) fn missing(&self) -> usize {
+    fn missing(&self) -> usize {
         self.len - self.filled
     }
 
     /// The budget is about to be charged up to `needed` more for it.
-    pub(super) fn admit(&mut self, hub: &mut Hub, needed: usize) {
+    pub(super) fn admit(&mut self, hub: &mut Hub, needed: usize, overdraws: bool) {
+        self.has_overdrawn |= overdraws;
         if std::mem::replace(&mut self.admission, Admission::Given(None)) == Admission::None {
             self.make_resident(hub, needed);
         }
@@ -55,7 +56,8 @@ impl LongMessage {
     /// resident, so this is only for a message whose whole length is charged.
     fn make_resident(&mut self, hub: &mut Hub, uncharged: usize) {
         let budget = &hub.receive_budget;
-        if let Some(mut slot) = hub.pool.reuse_long(self.len, budget.free().saturating_sub(uncharged), budget.total) {
+        let spare = budget.free_for(Default::default(), 0).saturating_sub(uncharged + budget.charged.overdraft);
+        if let Some(mut slot) = hub.pool.reuse_long(self.len, spare, budget.size) {
             let arrived = self.slot.as_ref().map_or(&[][..], |old| &old.bytes()[..self.filled]);
             slot.bytes_mut()[..self.filled].copy_from_slice(arrived);
             self.slot = Some(slot);
@@ -90,7 +92,9 @@ impl LongMessage {
             return Some(since + PACE_PERIOD);
         }
         *mark = Some((hub.now, self.filled));
-        if self.filled < filled + HEADWAY && !(self.has_overdrawn && hub.receive_budget.is_far_overdrawn()) {
+        let brought = self.filled - filled;
+        let holds_others_up = hub.receive_budget.line_has_reader && self.missing() / PERIODS_AHEAD_OF_OTHERS > brought;
+        if (brought < HEADWAY || holds_others_up) && !(self.has_overdrawn && hub.receive_budget.is_far_overdrawn()) {
             self.was_slow = true;
             self.lapse();
             return None;
@@ -100,6 +104,11 @@ impl LongMessage {
 }
 
 impl Conn {
+    /// What has yet to come of the message that is arriving.
+    pub(super) fn missing(&self) -> usize {
+        self.long.as_ref().map_or(0, LongMessage::missing)
+    }
+
     pub(super) fn is_admitted(&self) -> bool {
         self.long.as_ref().is_some_and(|message| matches!(message.admission, Admission::Given(_)))
     }
@@ -111,18 +120,10 @@ impl Conn {
         self.rx.spend_credit(cost(0))?;
         self.credit.arrived += u64::from(cost(0));
         let admission = Admission::None;
-        self.long = Some(LongMessage {
-            len,
-            filled: 0,
-            slot: None,
-            flags,
-            admission,
-            was_refused: false,
-            was_slow: false,
-            has_overdrawn: false,
-        });
+        self.long =
+            Some(LongMessage { len, filled: 0, slot: None, flags, admission, was_slow: false, has_overdrawn: false });
         self.review_credit(hub);
-        let is_charged = len <= FLOOR.max(self.rx.limit.wrapping_sub(self.rx.received) as usize);
+        let is_charged = len <= FLOOR.max(self.unspent());
         let Some(message) = self.long.as_mut().filter(|message| message.slot.is_none()) else { return Ok(()) };
         if is_charged {
             message.make_resident(hub, 0);
@@ -140,6 +141,7 @@ impl Conn {
             Place::fill(message.place(len), data, caching);
         }
         message.filled += len;
+        hub.receive_budget.movement += u64::from(message.has_overdrawn);
         self.credit.arrived += len as u64;
         if let Some(LongMessage { slot: Some(slot), flags, .. }) = self.long.take_if(|message| message.missing() == 0) {
             self.rx.owe_ack(hub, self.id.token(), flags);

@@ -3,7 +3,7 @@
 //! There is no I/O here but through the links, and no clock: the time is passed in.
 //!
 //! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `tx`, `rx`, `rma`,
-//! `inbox`, `aside` and `timers`. The modules from `chores` to `take` are the things that happen to connections.
+//! `inbox`, `aside` and `timers`. The modules from `admission` to `take` are the things that happen to connections.
 
 // Formats and plain data.
 mod counters;
@@ -33,6 +33,7 @@ mod timers;
 mod tx;
 
 // What happens to them.
+mod admission;
 mod chores;
 mod close;
 mod control;

@@ -89,6 +89,10 @@ pub(super) struct Life {
     pub(super) link_timeout: Option<Duration>,
     /// The peer takes nothing more.
     pub(super) peer_leaving: bool,
+    /// Its `CLOSE` has come, and all that came before has been dealt with.
+    pub(super) peer_closed: bool,
+    /// The program disconnected, or closed the endpoint, before it had seen the connection's end.
+    pub(super) was_left: bool,
     pub(super) owes_leaving: bool,
     pub(super) owes_close: bool,
     pub(super) channel_closed: bool,

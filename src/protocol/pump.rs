@@ -42,6 +42,7 @@ impl Protocol {
                 conn.clock.unschedule(&mut hub.timers, token);
                 hub.send_budget.set_demand(&mut conn.tx.demand, Demand::Resting);
                 hub.add_connections(-(conn.counters.connections_opened as isize));
+                conn.count_undelivered(hub);
                 hub.past.add(&conn.totals());
                 conns.remove(token as usize);
             }
@@ -97,6 +98,11 @@ impl Conn {
             }
         }
         if self.phase == Phase::Ended && !std::mem::replace(&mut self.life.channel_closed, true) {
+            // It tells a peer that is closing that nothing was lost.
+            if self.life.peer_closed && self.rx.ackable() != self.rx.ack_sent {
+                self.emit_unsequenced(links, kind::ACK, 0, &[]);
+                links.push(self.route);
+            }
             links.of(self.route).close(self.route.channel);
         }
         if self.rma.uses_gpu() {
@@ -163,7 +169,8 @@ impl Conn {
             }
         } else if self.life.owes_close && !self.emit_unsequenced(links, kind::CLOSE, 0, &[]) {
         } else if self.traits.outlasts_close {
-            self.end(hub, DisconnectReason::Closed, Error::Disconnected);
+            self.tx.acked = self.tx.sent;
+            self.end(hub, DisconnectReason::Closed, Error::Closed);
         } else {
             // Closing a socket with unread input resets it, which could destroy our last frames on their way.
             self.phase = Phase::Parting;

@@ -192,9 +192,12 @@ impl Conn {
             kind::ANSWER => {}
             kind::ACK => self.take_signal(header.flags()),
             kind::CREDIT => self.tx.take_credit(wire::parse::<U32>(body)?.0.get())?,
-            kind::BLOCKED => self.take_blocked(hub, wire::parse::<U32>(body)?.0.get()),
+            kind::BLOCKED => self.take_blocked(wire::parse::<U32>(body)?.0.get()),
             kind::TALLY => self.rma.theirs.add(wire::parse(body)?.0),
-            kind::CLOSE => self.end(hub, DisconnectReason::Closed, Error::Disconnected),
+            kind::CLOSE => {
+                self.life.peer_closed = self.phase == Phase::Open && self.rx.replies.is_empty();
+                self.end(hub, DisconnectReason::Closed, Error::Disconnected);
+            }
             kind::LEAVING => self.take_leaving(hub, wire::parse::<U32>(body)?.0.get()),
             kind::GRANT => self.rma.ours.grants.take_grant(header.flags(), wire::parse(body)?.0)?,
             kind::REVOKE => self.rma.ours.grants.take_revoke(wire::parse(body)?.0),

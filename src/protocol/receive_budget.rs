@@ -8,146 +8,97 @@ use std::time::{Duration, Instant};
 use super::names::Id;
 use super::wire::FLOOR;
 
-/// How often the line is looked at although nothing has been freed. Time alone can end a turn or a reader's wait.
-const LOOK_PERIOD: Duration = Duration::from_millis(50);
+/// The line is also looked at by the clock, since time alone can end a turn or a reader's wait. The period grows from the
+/// first of these to the second while nothing changes.
+const LOOK_PERIODS: (Duration, Duration) = (Duration::from_millis(25), Duration::from_millis(800));
 
-/// One connection's part in the budget.
-#[derive(Default)]
-pub(super) struct Account {
-    charged: usize,
-    /// How much of that has arrived, and waits for the program.
-    read_ahead: usize,
-    /// How much of it is the start of a message from a slow sender.
-    stalled: usize,
-    is_in_line: bool,
-    /// It is in line for a message that a reader is waiting for.
-    is_awaited: bool,
-}
-
-impl Account {
-    /// Whether it is in line, and has not been seen to have a waiting reader.
-    pub(super) fn waits_unasked(&self) -> bool {
-        self.is_in_line && !self.is_awaited
-    }
-}
-
-pub(super) struct ReceiveBudget {
+/// The bytes beyond the floor, of one connection or of all.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Charge {
+    /// All that is held or promised.
     pub(super) total: usize,
+    /// The part of it that waits for the program, for a slow sender, and that is let past the budget by the turn.
+    pub(super) read_ahead: usize,
+    pub(super) stalled: usize,
+    pub(super) overdraft: usize,
+}
+
+#[derive(Default)]
+pub(super) struct ReceiveBudget {
+    pub(super) size: usize,
     /// What is set aside for the floors.
     floors: usize,
-    /// The sums of the accounts.
-    pub(super) charged: usize,
-    pub(super) read_ahead: usize,
-    stalled: usize,
+    pub(super) charged: Charge,
     /// In the order in which they were refused. An entry may be out of date.
-    line: VecDeque<Id>,
-    line_has_reader: bool,
+    pub(super) line: VecDeque<Id>,
+    /// A reader is waiting for the message of one of them.
+    pub(super) line_has_reader: bool,
     pub(super) needs_look: bool,
     next_look: Option<Instant>,
+    look_period: Duration,
     /// The connection that last had the turn to go past the budget.
     pub(super) overdrawn: Option<Id>,
     /// That turn is over. This is true only during a look at the line, so the oldest entry gets the next.
-    turn_is_free: bool,
-    /// How many long messages have been admitted from the line.
-    pub(super) admissions: u64,
+    pub(super) turn_is_free: bool,
+    /// Grows whenever the line draws nearer to its next admission.
+    pub(super) movement: u64,
 }
 
 impl ReceiveBudget {
-    pub(super) fn new(total: usize) -> Self {
-        Self {
-            total,
-            floors: 0,
-            charged: 0,
-            read_ahead: 0,
-            stalled: 0,
-            line: VecDeque::new(),
-            line_has_reader: false,
-            needs_look: false,
-            next_look: None,
-            overdrawn: None,
-            turn_is_free: false,
-            admissions: 0,
-        }
+    pub(super) fn new(size: usize) -> Self {
+        Self { size, ..Self::default() }
     }
 
     /// Most of a great many connections are idle, so the floors get half of the budget at most.
     pub(super) fn set_connections(&mut self, count: usize) {
-        self.floors = count.saturating_mul(FLOOR).min(self.total / 2);
+        self.floors = count.saturating_mul(FLOOR).min(self.size / 2);
     }
 
-    pub(super) fn free(&self) -> usize {
-        self.free_for(&Account::default())
+    /// What would be free without a connection's own charge, and without `excused` of the others'.
+    pub(super) fn free_for(&self, own: Charge, excused: usize) -> usize {
+        let others = (self.charged.total - self.charged.overdraft) - (own.total - own.overdraft);
+        (self.size - self.floors).saturating_sub(others.saturating_sub(excused))
     }
 
-    /// What would be free if this account had no charge.
-    pub(super) fn free_for(&self, account: &Account) -> usize {
-        (self.total - self.floors).saturating_sub(self.charged - account.charged)
+    /// This much is only for the windows of programs that keep up, and for modest messages that a reader is waiting for.
+    pub(super) fn reserve(&self) -> usize {
+        self.size / 8
     }
 
-    /// The same, less a reserve that is only for the windows of connections whose programs keep up.
-    pub(super) fn spare_for(&self, account: &Account) -> usize {
-        self.free_for(account).saturating_sub(self.total / 8)
+    /// The most that a connection may hold for a message that a reader is waiting for. A modest one does not wait for slow
+    /// senders, unless those hold twice the budget.
+    pub(super) fn room_for_awaited(&self, own: Charge) -> usize {
+        let excused = if self.charged.stalled / 2 > self.size { 0 } else { self.charged.stalled - own.stalled };
+        let modest = self.free_for(own, excused).min(self.reserve());
+        FLOOR + self.free_for(own, 0).saturating_sub(self.reserve()).max(modest)
     }
 
-    /// Whether slow senders have brought so much that the turn must stay where it is, until that message is whole.
+    /// Whether slow senders hold so much that the turn must stay where it is, until that message is whole.
     pub(super) fn is_far_overdrawn(&self) -> bool {
-        self.stalled > self.total
+        self.charged.stalled > self.size
     }
 
-    /// Records what a connection holds or has promised, how much of that waits for the program, and how much for a slow
-    /// sender.
-    pub(super) fn charge(&mut self, account: &mut Account, held: usize, waiting: usize, stalled: usize) {
-        let update = |sum: &mut usize, ours: &mut usize, bytes: usize| {
-            let bytes = bytes.saturating_sub(FLOOR);
-            *sum = *sum + bytes - std::mem::replace(ours, bytes);
-        };
-        let before = self.charged;
-        update(&mut self.charged, &mut account.charged, held);
-        update(&mut self.read_ahead, &mut account.read_ahead, waiting);
-        update(&mut self.stalled, &mut account.stalled, stalled);
-        self.needs_look |= self.line_has_reader && self.charged < before;
-    }
-
-    /// Gives a connection the turn to go past the budget, if that is free.
-    pub(super) fn take_turn(&mut self, id: Id) -> bool {
-        let is_free = std::mem::take(&mut self.turn_is_free);
-        if is_free {
-            self.overdrawn = Some(id);
+    /// Replaces a connection's charge.
+    pub(super) fn charge(&mut self, own: &mut Charge, new: Charge) {
+        let (old, sum) = (std::mem::replace(own, new), &mut self.charged);
+        sum.total = sum.total + new.total - old.total;
+        sum.read_ahead = sum.read_ahead + new.read_ahead - old.read_ahead;
+        sum.stalled = sum.stalled + new.stalled - old.stalled;
+        sum.overdraft = sum.overdraft + new.overdraft - old.overdraft;
+        self.needs_look |= self.line_has_reader && (new.total < old.total || new.overdraft < old.overdraft);
+        if new != old && self.look_period > LOOK_PERIODS.0 {
+            (self.look_period, self.next_look) = (Duration::ZERO, None);
         }
-        is_free
-    }
-
-    /// Puts a connection in line, unless it is there.
-    pub(super) fn wait(&mut self, id: Id, account: &mut Account, is_awaited: bool) {
-        if !std::mem::replace(&mut account.is_in_line, true) {
-            self.line.push_back(id);
-        }
-        self.needs_look |= is_awaited && !account.is_awaited;
-        self.line_has_reader |= is_awaited;
-        account.is_awaited = is_awaited;
-    }
-
-    pub(super) fn note_admission(&mut self, account: &mut Account, was_refused: bool) {
-        self.admissions += u64::from(was_refused);
-        account.is_awaited = false;
-    }
-
-    /// Empties the line. Each connection must [`leave`](Self::leave), and those that are refused again rejoin in order.
-    pub(super) fn begin_look(&mut self, turn_is_free: bool) -> VecDeque<Id> {
-        (self.turn_is_free, self.line_has_reader) = (turn_is_free, false);
-        std::mem::take(&mut self.line)
-    }
-
-    pub(super) fn leave(account: &mut Account) {
-        account.is_in_line = false;
     }
 
     pub(super) fn end_look(&mut self) {
         (self.turn_is_free, self.needs_look, self.next_look) = (false, false, None);
+        self.look_period = if self.line_has_reader { Duration::ZERO } else { 2 * self.look_period };
     }
 
     /// When the line is next to be looked at, if anybody is in it.
     pub(super) fn next_look(&mut self, now: Instant) -> Option<Instant> {
-        (!self.line.is_empty()).then(|| *self.next_look.get_or_insert(now + LOOK_PERIOD))
+        self.look_period = self.look_period.clamp(LOOK_PERIODS.0, LOOK_PERIODS.1);
+        (!self.line.is_empty()).then(|| *self.next_look.get_or_insert(now + self.look_period))
     }
 }

@@ -7,7 +7,7 @@ use zerocopy::little_endian::U64;
 
 use super::hub::{Hub, enlist};
 use super::rma::handle::RawHandle;
-use super::wire::{BadFrame, FLOOR, Fetch, cost, flag};
+use super::wire::{BadFrame, Fetch, cost, flag};
 use crate::error::RmaFault;
 use crate::link::{Header, Token};
 use crate::memory::Extents;
@@ -56,6 +56,7 @@ pub(super) struct Reading {
     pub(super) has_begun: bool,
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Rx {
     /// A message shorter than this needs no other check. Zero unless the connection is open, and the peer knows it.
@@ -79,25 +80,6 @@ pub(super) struct Rx {
     pub(super) replies_sent: u64,
 }
 
-impl Default for Rx {
-    fn default() -> Self {
-        Self {
-            accept_below: 0,
-            received: 0,
-            ack_sent: 0,
-            limit: FLOOR as u32,
-            is_plain: false,
-            owing: false,
-            overdue: false,
-            is_receiving: false,
-            received_at_tick: 0,
-            signal: None,
-            replies: VecDeque::new(),
-            replies_sent: 0,
-        }
-    }
-}
-
 impl Rx {
     /// The position that we can ack.
     pub(super) fn ackable(&self) -> u32 {
@@ -107,11 +89,6 @@ impl Rx {
     /// The cost of what has arrived since the oldest request that we have yet to answer.
     pub(super) fn unanswered(&self) -> usize {
         self.received.wrapping_sub(self.ackable()) as usize
-    }
-
-    /// Whether the peer has yet to hear of something that has arrived, and no ack is on its way out.
-    pub(super) fn owes_late_ack(&self) -> bool {
-        self.signal.is_none() && (self.is_receiving || self.ackable() != self.ack_sent)
     }
 
     /// Counts a sequenced frame as received. Its ack is owed as soon as we run out of work.

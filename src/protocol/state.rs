@@ -54,7 +54,7 @@ impl Protocol {
             (0, 0),
             "operations and queued bytes"
         );
-        assert_eq!((hub.receive_budget.charged, hub.receive_budget.read_ahead), (0, 0), "received messages");
+        assert!(hub.receive_budget.charged == Default::default(), "received messages");
         assert_eq!(hub.long_sends, hub.spent.len(), "long sends");
         assert_eq!((hub.requests, hub.connects), (0, 0), "requests and connects");
         assert_eq!(hub.tickets.len(), 0, "tickets");

@@ -4,6 +4,7 @@ use super::conn::Conn;
 use super::event::{Event, General, Notice};
 use super::hub::Hub;
 use super::inbox::Stamped;
+use super::names::Fault;
 use super::state::Protocol;
 use super::turns::{NOBODY, Queued, TURN};
 use crate::link::Token;
@@ -144,7 +145,10 @@ impl Conn {
         self.inbox.notices.advance();
         match notice {
             Notice::Sent => self.reported(hub, None),
-            Notice::SendFailed(fault) => self.reported(hub, Some(fault)),
+            Notice::SendFailed(fault) => {
+                self.tx.untold_losses -= u64::from(self.wants_events && !matches!(fault, Fault::Rma(_)));
+                self.reported(hub, Some(fault));
+            }
             Notice::Connected => hub.connects -= 1,
             Notice::Writable => self.crowd.told = false,
             Notice::Disconnected(_) | Notice::Finished => self.drop_events(hub),

@@ -26,6 +26,8 @@ pub(super) struct Queued {
 pub(super) struct Turns {
     /// Whose turn it is. It keeps the turn until an attempt finds it with no events.
     pub(super) current: Token,
+    /// It has events. This is known, and so can be true, only during a look at the line for memory.
+    pub(super) current_has_events: bool,
     /// The events that are left of the turn.
     pub(super) left: u32,
     /// The quick way to an event is open while more than this are left. It is shut when the order needs a look:
@@ -56,6 +58,7 @@ impl Default for Turns {
     fn default() -> Self {
         Self {
             current: NOBODY,
+            current_has_events: false,
             left: TURN,
             floor: 0,
             ready: VecDeque::with_capacity(8),

@@ -65,6 +65,8 @@ pub(super) struct Tx {
     pub(super) progressed: bool,
     /// An operation has failed because the connection ended.
     pub(super) lost_any: bool,
+    /// How many of those the program has not been told of.
+    pub(super) untold_losses: u64,
     pub(super) held: Holding,
     pub(super) ops: Queue<Op>,
     /// One for each of the last `ops`.

@@ -101,6 +101,34 @@ fn close_tells_of_what_an_earlier_disconnect_gave_up_on() {
     });
 }
 
+#[test]
+fn close_tells_of_what_a_reader_that_closes_meanwhile_never_got() {
+    each_link(|link| {
+        let Pair { client, server, to_server, to_client } =
+            Pair::with(link, taking(MIB), taking(MIB), Attribute::ReliableOrdered);
+        to_client.pause();
+        (0..3).for_each(|number| to_server.send_silent(&message(number, MIB), number).unwrap());
+        let closing = thread::spawn(|| client.close());
+        thread::sleep(QUIET);
+        drop(server);
+        assert_is!(closing.join().unwrap(), Err(Error::Undelivered { operations: 3, .. }));
+    });
+}
+
+#[test]
+fn close_tells_of_short_messages_that_a_reader_died_without() {
+    on_tcp(|link| {
+        let (mut reader, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        let connection = endpoint.reach(&reader.uri);
+        reader.freeze();
+        (0..3).for_each(|number| connection.send_silent(b"short", number).unwrap());
+        let closing = thread::spawn(|| endpoint.close());
+        thread::sleep(QUIET);
+        reader.kill();
+        assert_is!(closing.join().unwrap(), Err(Error::Undelivered { operations: 3, .. }));
+    });
+}
+
 #[cfg(feature = "tokio")]
 #[test]
 fn close_async_lets_the_reader_run_on_the_same_thread() {

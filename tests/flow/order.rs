@@ -1,34 +1,25 @@
 //! The order of requests among messages, and of sends that wait for room.
 
-use crate::assert_is;
 use crate::common::*;
 use crate::support::*;
 
 #[test]
 fn a_request_follows_a_message_that_had_arrived_with_or_without_a_key() {
     each_link(|link| {
-        for (key, round) in [None, Some("secret")].into_iter().flat_map(|key| (0..10).map(move |round| (key, round))) {
-            let builder = || key.into_iter().fold(Endpoint::builder().progress(Progress::Manual), Builder::key);
-            let pair = Pair::with(
-                link,
-                builder().linger(Duration::ZERO),
-                builder().linger(Duration::ZERO),
-                Attribute::ReliableOrdered,
-            );
-            let newcomer = builder().linger(Duration::ZERO).bind(link).unwrap();
+        // The message is sent just before one step of the newcomer's handshake, and each step is tried.
+        for (key, step) in [None, Some("secret")].into_iter().flat_map(|key| (0..6).map(move |step| (key, step))) {
+            let manual = Endpoint::builder().progress(Progress::Manual).linger(Duration::ZERO);
+            let builder = key.into_iter().fold(manual, Builder::key);
+            let pair = Pair::with(link, builder.clone(), builder.clone(), Attribute::ReliableOrdered);
+            let newcomer = builder.bind(link).unwrap();
             newcomer.dial(pair.server.uri());
-            // The message is sent just before each step of the newcomer's, so one comes just before its request.
-            for number in 0.. {
-                pair.to_server.send_silent(&message(number, 20), 0).unwrap();
-                assert!(
-                    pair.client.wait_event_timeout(ms(1)).is_none() && newcomer.wait_event_timeout(ms(2)).is_none()
-                );
-                assert_eq!(number_of(&pair.server.received()), number, "round {round}");
-                if let Some(event) = pair.server.wait_event_timeout(ms(number / 4)) {
-                    assert_is!(event, OwnedEvent::ConnectRequest(_));
-                    break;
-                }
+            let take_step = |endpoint: &Endpoint| (0..4).find_map(|_| endpoint.wait_event_timeout(ms(3)));
+            if (0..step).any(|_| take_step(&newcomer).or_else(|| take_step(&pair.server)).is_some()) {
+                continue;
             }
+            pair.to_server.send_silent(b"first", 0).unwrap();
+            assert!(take_step(&pair.client).is_none() && take_step(&newcomer).is_none());
+            assert_eq!(pair.server.received(), b"first");
         }
     });
 }

@@ -142,7 +142,8 @@ impl Link for Shm {
     }
 
     fn drain(&mut self, sink: &mut dyn Sink) {
-        self.drain_rings(sink);
+        // A writer that lacks our board tells of its records by its socket.
+        self.tend(sink, Instant::now(), true);
     }
 
     fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {

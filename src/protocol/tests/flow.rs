@@ -114,6 +114,32 @@ impl Run {
         stream.mood = mood;
     }
 
+    fn send_one(&mut self, at: usize, len: usize) {
+        let message = Memory::keeping(self.message(self.streams[at].bytes_sent, len));
+        self.pair.sides[0].send_long(self.streams[at].ids[0], &message, Report::NONE, WhenFull::Wait(None)).unwrap();
+        self.streams[at].bytes_sent += len;
+        self.streams[at].pending.push_back(len);
+    }
+
+    /// Lets time pass, in which the receiving program takes nothing.
+    fn idle(&mut self, step: Duration, steps: usize) {
+        for _ in 0..steps {
+            self.pair.now += step;
+            self.pair.settle();
+        }
+    }
+
+    /// Sends one message, and checks that it is soon taken.
+    fn assert_is_served(&mut self, at: usize, len: usize, within: Duration) {
+        let deadline = self.pair.now + within;
+        self.send_one(at, len);
+        while !self.streams[at].pending.is_empty() {
+            self.idle(STEP, 1);
+            self.take();
+            assert!(self.pair.now < deadline, "{len} bytes are held up");
+        }
+    }
+
     /// Sends until the stream's connection is full.
     fn fill(&mut self, at: usize, mut len: impl FnMut(&mut Self) -> usize) {
         loop {
@@ -221,7 +247,7 @@ impl Run {
             self.pair.now += Duration::from_millis(50);
             self.step();
         }
-        assert_eq!(self.pair.sides[1].core.hub.receive_budget.charged, 0);
+        assert_eq!(self.pair.sides[1].core.hub.receive_budget.charged.total, 0);
     }
 }
 
@@ -294,5 +320,73 @@ fn a_sender_that_falls_silent_past_the_budget_is_timed_out() {
     run.set_mood(0, Mood::Stalled);
     run.pair.wait(1, Duration::from_secs(31));
     assert!(matches!(run.pair.take(1), Some(Event::Notice(_, Notice::Disconnected(DisconnectReason::TimedOut), _))));
-    assert_eq!(run.pair.sides[1].core.hub.receive_budget.charged, 0);
+    assert_eq!(run.pair.sides[1].core.hub.receive_budget.charged.total, 0);
+}
+
+#[test]
+fn readers_that_take_one_message_and_stay_away_are_given_no_more_past_the_budget() {
+    let mut run = Run::new(0, 2 * LONGEST, LONGEST, &[line(0, 8000); 24]);
+    run.pair.sides[0].configure(|settings| settings.max_queued_bytes = 1 << 30).unwrap();
+    for at in (0..24).filter(|at| at % 3 != 0) {
+        (0..2).for_each(|_| run.send_one(at, LONGEST));
+        while run.pair.sides[1].read(run.streams[at].ids[1]).is_none() {
+            run.idle(STEP, 1);
+        }
+        run.idle(STEP, 80);
+    }
+    assert!(run.pair.sides[1].core.hub.receive_budget.charged.total <= run.budget);
+}
+
+#[test]
+fn senders_of_long_messages_on_slow_lines_let_a_third_past() {
+    let mut run = Run::new(0, 64 * MIB, 32 * MIB, &[line(10, 10), line(10, 10), line(0, 8000)]);
+    (0..2).for_each(|at| run.send_one(at, 32 * MIB));
+    run.idle(STEP, 200);
+    run.assert_is_served(2, 300 << 10, 10 * STEP);
+    run.assert_is_served(2, 32 * MIB, LONGEST_STANDSTILL);
+}
+
+#[test]
+fn a_modest_message_passes_senders_that_have_brought_more_than_the_budget_and_then_trickle() {
+    let mut run = Run::new(0, 32 * MIB, 16 * MIB, &[line(10, 400); 4]);
+    for at in 0..3 {
+        run.send_one(at, 16 * MIB);
+        while run.pair.carried(at).0 < 12 * MIB {
+            run.idle(STEP, 1);
+            run.take();
+        }
+        run.set_mood(at, Mood::Trickling);
+        run.idle(STEP, 200);
+    }
+    assert!(run.pair.sides[1].core.hub.receive_budget.is_far_overdrawn());
+    run.assert_is_served(3, 2 * MIB, 50 * STEP);
+}
+
+#[test]
+fn closing_ends_behind_another_peers_message_that_the_program_never_takes() {
+    let mut run = Run::new(0, LONGEST, LONGEST, &[line(0, 8000); 4]);
+    run.pair.sides[1].renew_turn();
+    for at in [0, 3] {
+        run.send_one(at, LONGEST);
+        run.idle(STEP, 100);
+    }
+    run.pair.sides[0].wind_down();
+    run.idle(Duration::from_millis(100), 320);
+    assert!(run.pair.sides[0].wind_down());
+    assert_eq!(run.pair.sides[0].take_undelivered(), Err(Error::Undelivered { operations: 1 }));
+}
+
+#[test]
+fn closing_counts_what_was_lost_just_before_it_or_during_it() {
+    for is_lost_first in [true, false] {
+        let mut run = Run::new(0, 2 * LONGEST, LONGEST, &[line(100, 8000)]);
+        (0..10).for_each(|_| run.send_one(0, MIB));
+        if !is_lost_first {
+            run.pair.sides[0].wind_down();
+        }
+        run.pair.cut(0);
+        run.idle(STEP, 1);
+        assert!(run.pair.sides[0].wind_down());
+        assert_eq!(run.pair.sides[0].take_undelivered(), Err(Error::Undelivered { operations: 10 }));
+    }
 }

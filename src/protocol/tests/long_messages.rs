@@ -47,7 +47,7 @@ fn many_senders_stay_within_the_budget_and_take_turns() {
     }
     let mut marks = Vec::new();
     while let Some(mark) = receive(&mut pair) {
-        assert!(pair.sides[1].core.hub.receive_budget.charged <= 2 * LEN);
+        assert!(pair.sides[1].core.hub.receive_budget.charged.total <= 2 * LEN);
         marks.push(mark);
     }
     assert_eq!(marks.len(), 18);

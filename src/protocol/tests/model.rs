@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
 use crate::protocol::timers::ACK_DELAY;
+use crate::protocol::wire::FLOOR;
 use crate::protocol::{
     Attribute, Event, General, Id, MAX_MESSAGE, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
 };
@@ -168,7 +169,11 @@ impl Model {
         let open = |id| End { id: Some(id), state: State::Open, ..End::default() };
         let lanes = (0..2).map(|_| Lane { ends: pair.open(Attribute::ReliableOrdered).map(open), ..Lane::default() });
         let lanes = lanes.collect();
-        pair.sides.iter_mut().for_each(|side| side.core.conns[0].start_positions_at(start));
+        for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
+            [conn.tx.sent, conn.tx.acked, conn.rx.received, conn.rx.ack_sent] = [start; 4];
+            conn.rx.limit = start.wrapping_add(FLOOR as u32);
+            conn.tx.open(FLOOR as u32).unwrap();
+        }
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
             let buffer = pair.buffer(at % 2, REGION, access, borrowed);
