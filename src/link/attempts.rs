@@ -39,8 +39,22 @@ impl Attempts {
         Self { left, failures: Vec::new(), turn_ends: None, ends: ends.filter(|_| sockets.len() > 1) }
     }
 
+    /// Gives up the current address, which has `failed` or is only slow, and calls `dial` with the next ones until that
+    /// succeeds. Returns what is left to try after that.
+    pub(super) fn dial_next(
+        mut self,
+        mut failed: Option<Cause>,
+        now: Instant,
+        mut dial: impl FnMut(SocketAddr) -> Result<(), Cause>,
+    ) -> Result<Self, Cause> {
+        while let Err(cause) = dial(self.advance(failed, now)?) {
+            failed = Some(cause);
+        }
+        Ok(self)
+    }
+
     /// Ends the current turn, and gives the next address or the reason that there is none.
-    pub(super) fn advance(&mut self, failed: Option<Cause>, now: Instant) -> Result<SocketAddr, Cause> {
+    fn advance(&mut self, failed: Option<Cause>, now: Instant) -> Result<SocketAddr, Cause> {
         if let Some((socket, turn)) = self.turn_ends.and_then(|_| self.left.pop_front()) {
             match failed {
                 None => self.left.push_back((socket, 2 * turn)),

@@ -35,6 +35,7 @@ pub(super) struct Crowd {
     pub(super) refused_len: Option<usize>,
     /// Those who wait by themselves, in the order in which they came.
     pub(super) waiters: VecDeque<InLine>,
+    #[cfg(feature = "tokio")]
     pub(super) next_place: PlaceInLine,
     /// The program's limit on the bytes that this connection queues.
     pub(super) queue_limit: Option<usize>,

@@ -1,6 +1,6 @@
 //! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
 
-use super::conn::{Conn, Crowd, InLine};
+use super::conn::{Conn, Crowd};
 use super::event::Notice;
 use super::hub::{Hub, enlist};
 use super::names::{Id, PlaceInLine, Waiter};
@@ -97,7 +97,7 @@ impl Protocol {
     pub(crate) fn join_line(&mut self, id: Id, len: usize) -> PlaceInLine {
         let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
         (conn.crowd.next_place, conn.tx.direct_below) = (conn.crowd.next_place + 1, 0);
-        conn.crowd.waiters.push_back(InLine { place: conn.crowd.next_place, len, waiter: None });
+        conn.crowd.waiters.push_back(super::conn::InLine { place: conn.crowd.next_place, len, waiter: None });
         conn.crowd.next_place
     }
 

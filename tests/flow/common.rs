@@ -24,8 +24,14 @@ pub fn send_when_room(endpoint: &Endpoint, connection: &Connection, message: &[u
     }
 }
 
-/// Opens `count` connections between two endpoints, and returns the client's ends and the server's.
+/// Opens `count` connections between two endpoints, and returns the client's ends and the server's. The client's
+/// have their indices as contexts.
 pub fn join_many(client: &Endpoint, server: &Endpoint, count: usize) -> (Vec<Connection>, Vec<Connection>) {
     system::set_limit(rustix::process::Resource::Nofile, None);
-    (0..count).map(|_| client.join(server)).unzip()
+    let join = |index| {
+        client.connect(server.uri(), b"", Attribute::ReliableOrdered, index, None).unwrap();
+        let theirs = server.admit();
+        (client.connected().unwrap(), theirs)
+    };
+    (0..count as u64).map(join).unzip()
 }

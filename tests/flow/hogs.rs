@@ -164,16 +164,15 @@ fn the_first_of_many_senders_gains_no_lead_that_lasts() {
         let count = size(200, 2000);
         let (connections, _) = join_many(&client, &server, count);
         let _drain = server.event_channel(1).map(|events| thread::spawn(move || events.iter().count()));
-        let mut sends: std::collections::HashMap<_, _> = connections.iter().map(|it| (it, room_of(it, 8))).collect();
+        let mut sends = Vec::from_iter(connections.iter().map(|connection| room_of(connection, 8)));
         let mut total = 0;
         while total < 800 * count {
             if let OwnedEvent::Writable { connection, .. } = client.event() {
                 let sent = room_of(&connection, 8);
-                *sends.get_mut(&connection).unwrap() += sent;
+                sends[connection.context() as usize] += sent;
                 total += sent;
             }
         }
-        let mut sends = Vec::from_iter(sends.into_values());
         sends.sort();
         let (least, median, most) = (sends[0], sends[count / 2], sends[count - 1]);
         figure(link, format!("{count} senders: {least} to {most} sends, median {median}"));

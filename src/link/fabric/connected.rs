@@ -214,21 +214,17 @@ impl Connected {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
+    fn dial_next(&mut self, id: Id, failed: Option<Cause>, now: Instant) {
         let route = self.streams.find(id).and_then(|stream| stream.route.take());
         self.hang_up(route, false);
-        while let Some(attempts) = self.attempts.get_mut(&id) {
-            match attempts.advance(failed, now) {
-                Ok(peer) if !self.reaches(peer) => failed = Some(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
-                Ok(peer) => match self.dial(id, peer) {
-                    Ok(()) => return,
-                    Err(code) => failed = Some(cause_of(code, "connect")),
-                },
-                Err(cause) => {
-                    self.attempts.remove(&id);
-                    return self.streams.fail(id, cause);
-                }
-            }
+        let Some(attempts) = self.attempts.remove(&id) else { return };
+        let dial = |peer| match self.reaches(peer) {
+            true => self.dial(id, peer).map_err(|code| cause_of(code, "connect")),
+            false => Err(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
+        };
+        match attempts.dial_next(failed, now, dial) {
+            Ok(rest) => _ = self.attempts.insert(id, rest),
+            Err(cause) => self.streams.fail(id, cause),
         }
     }
 

@@ -59,23 +59,23 @@ impl Tcp {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    pub(super) fn dial_next(&mut self, index: u32, mut failed: Option<Cause>, now: Instant) {
+    pub(super) fn dial_next(&mut self, index: u32, failed: Option<Cause>, now: Instant) {
         self.close_stream(index);
-        while let Some(attempts) = self.attempts.get_mut(&index) {
-            match attempts.advance(failed, now) {
-                Ok(peer) if !self.reaches(peer) => failed = Some(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
-                Ok(peer) => match self.open_stream(index, peer) {
-                    Ok(stream) => {
-                        self.channels[index as usize].stream = Some(stream);
-                        return self.write(index);
-                    }
-                    Err(error) => failed = Some(cause_of(error, peer)),
-                },
-                Err(cause) => {
-                    self.attempts.remove(&index);
-                    return self.ended.push((index, cause));
-                }
+        let Some(attempts) = self.attempts.remove(&index) else { return };
+        let dial = |peer| {
+            if !self.reaches(peer) {
+                return Err(Cause::Gone(wrong_family(self.bound.is_ipv4())));
             }
+            let stream = self.open_stream(index, peer).map_err(|error| cause_of(error, peer))?;
+            self.channels[index as usize].stream = Some(stream);
+            Ok(())
+        };
+        match attempts.dial_next(failed, now, dial) {
+            Ok(rest) => {
+                self.attempts.insert(index, rest);
+                self.write(index);
+            }
+            Err(cause) => self.ended.push((index, cause)),
         }
     }
 }

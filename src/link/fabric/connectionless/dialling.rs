@@ -33,16 +33,14 @@ impl Connectionless {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, mut failed: Option<Cause>, now: Instant) {
-        while let Some(attempts) = self.attempts.get_mut(&id) {
-            match attempts.advance(failed, now).map(|socket| self.route(id, socket)) {
-                Ok(Ok(())) => return self.announce(id),
-                Ok(Err(cause)) => failed = Some(cause),
-                Err(cause) => {
-                    self.attempts.remove(&id);
-                    return self.streams.fail(id, cause);
-                }
+    fn dial_next(&mut self, id: Id, failed: Option<Cause>, now: Instant) {
+        let Some(attempts) = self.attempts.remove(&id) else { return };
+        match attempts.dial_next(failed, now, |socket| self.route(id, socket)) {
+            Ok(rest) => {
+                self.attempts.insert(id, rest);
+                self.announce(id);
             }
+            Err(cause) => self.streams.fail(id, cause),
         }
     }
 
