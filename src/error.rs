@@ -196,8 +196,8 @@ pub enum DisconnectReason {
     /// The peer died, or the link to it broke.
     #[error("the peer died or the link to it broke")]
     Lost,
-    /// The peer took nothing for the whole send timeout, or was silent for the peer timeout.
-    #[error("the peer took nothing for the whole send timeout, or was silent for the peer timeout")]
+    /// The peer was silent for the peer timeout or an inbox's keepalive, or took nothing for the whole send timeout.
+    #[error("the peer was silent for too long, or took nothing for the whole send timeout")]
     TimedOut,
     /// The peer sent a bad frame.
     #[error("the peer broke the protocol")]

@@ -13,6 +13,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use fabricci::Error;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
@@ -226,14 +227,22 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let state = std::mem::take(self.state.get_mut().unwrap_or_else(PoisonError::into_inner));
         if self.process.check().is_err() {
             // A thread of the parent may have been halfway through changing it.
-            std::mem::forget(state);
-        } else if state.endpoint.is_some() {
-            // Other threads may run while the endpoint lingers.
-            Python::try_attach(|py| py.detach(|| drop(state)));
+            return std::mem::forget(std::mem::take(self.state.get_mut().unwrap_or_else(PoisonError::into_inner)));
         }
+        Python::try_attach(|py| {
+            let pending = PyErr::take(py);
+            match py.detach(|| self.close(false)).wait(py) {
+                // A destructor cannot raise it, so it comes again just afterwards.
+                Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => {
+                    let _ = py.import("_thread").and_then(|module| module.call_method0("interrupt_main"));
+                }
+                Err(error) => error.write_unraisable(py, None),
+                Ok(()) => {}
+            }
+            pending.into_iter().for_each(|error| error.restore(py));
+        });
     }
 }
 

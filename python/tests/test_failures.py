@@ -79,6 +79,29 @@ def test_two_peers_that_each_send_and_then_read_finish_the_swap(pair: Pair, leng
     assert [each.result(LONG) for each in swaps] == [48 * MIB] * 2
 
 
+def drop_beside_a_paused_reader(link: str) -> None:
+    server, client = fabricci.Endpoint(link), fabricci.Endpoint(link)
+    client.start_connect(server.uri)
+    server.accept(LONG).pause()
+    client.next_event(LONG).connection.send(bytes(MIB))
+    try:
+        print("dropping", flush=True)
+        del client
+        time.sleep(LONG)
+    except KeyboardInterrupt:
+        print("interrupted", flush=True)
+
+
+def test_ctrl_c_ends_the_wait_of_a_dropped_endpoint(link: str) -> None:
+    program = python(drop_beside_a_paused_reader, link)
+    assert program.line() == "dropping"
+    time.sleep(0.3)
+    start = time.monotonic()
+    program.process.send_signal(signal.SIGINT)
+    assert program.line() == "interrupted"
+    assert time.monotonic() - start < 10
+
+
 def test_a_buffer_whose_send_failed_may_be_resized(pair: Pair) -> None:
     pair.to_client.pause()
     buffer = bytearray(64 * MIB)

@@ -36,7 +36,7 @@ impl Endpoint {
     /// Waits for a peer's request to connect. Dropping the future loses none.
     ///
     /// From the first call on, requests come only here and to [`accept_async`](Self::accept_async), and not as events.
-    /// If the program has never asked for an event, each request also clears away the ended connections whose
+    /// If the program has never asked for an event, this also clears away the ended and closing connections whose
     /// inboxes were dropped unfinished, so a server needs no loop over events.
     ///
     /// # Errors

@@ -338,6 +338,7 @@ fn a_greeting_of_another_version_is_answered_with_ours_and_refused_by_name() {
     newer.write_all(b"FBCI\x04\0\x05\0").unwrap();
     run([&mut server], |[server]| !server.seen.closed.is_empty());
     assert_eq!(server.seen.closed, [(0, Cause::Local(Error::Incompatible { ours: 3..=3, theirs: 4..=5 }))]);
+    server.link.close(server.seen.incoming[0]);
     let mut answer = Vec::new();
     newer.read_to_end(&mut answer).unwrap();
     assert_eq!(answer, b"FBCI\x03\0\x03\0\0\0\0\0\0\0\0\0");

@@ -310,6 +310,9 @@ pub(crate) struct Pool {
     uses_long: bool,
     /// When this period ends, and the least that the pool has been seen to hold in it.
     period: Option<(Instant, usize)>,
+    /// The bytes taken from the heap or given to it since it was last trimmed, and how many that was a period ago.
+    heap_turnover: usize,
+    earlier_turnover: usize,
     returns: Returns,
 }
 
@@ -317,7 +320,17 @@ impl Default for Pool {
     fn default() -> Self {
         let returns = Returns(Arc::new(Mutex::new(Returned { slots: Vec::with_capacity(MAX_RETURNS), room: 0 })));
         let free = std::array::from_fn(|_| Chain::default());
-        Self { free, bytes: 0, limit: FLOOD_BYTES, has_long: false, uses_long: false, period: None, returns }
+        Self {
+            free,
+            bytes: 0,
+            limit: FLOOD_BYTES,
+            has_long: false,
+            uses_long: false,
+            period: None,
+            heap_turnover: 0,
+            earlier_turnover: 0,
+            returns,
+        }
     }
 }
 
@@ -359,6 +372,7 @@ impl Pool {
             if !self.has_long {
                 self.shrink_to(POOL_BYTES);
             }
+            self.heap_turnover += len.max(SMALLEST);
             Slot::allocate(len)
         });
         slot.unwrap_or_else(|| alloc::handle_alloc_error(Slot::layout(len)))
@@ -419,13 +433,10 @@ impl Pool {
     fn shrink_to(&mut self, bytes: usize) {
         for slots in self.free.iter_mut().rev() {
             while self.bytes > bytes
-                && let Some(mut slot) = slots.pop_front()
+                && let Some(slot) = slots.pop_front()
             {
                 self.bytes -= slot.capacity();
-                // The allocator would keep them.
-                if (LONG..=MOST_ON_HEAP).contains(&slot.capacity()) {
-                    slot.free_pages_from(0);
-                }
+                self.heap_turnover += if slot.capacity() <= MOST_ON_HEAP { slot.capacity() } else { 0 };
             }
         }
         self.note_level();
@@ -437,12 +448,19 @@ impl Pool {
             self.shrink_to(self.limit);
         }
         self.note_level();
-        match self.period.take_if(|(ends, _)| *ends <= now) {
-            Some(_) if !std::mem::take(&mut self.uses_long) && self.has_long => self.end_flood(POOL_BYTES),
-            Some((_, unused)) => self.shrink_to(POOL_BYTES.max(self.bytes - unused)),
-            None => {}
+        if let Some((_, unused)) = self.period.take_if(|(ends, _)| *ends <= now) {
+            let is_quiet = self.heap_turnover < self.earlier_turnover + POOL_BYTES;
+            match !std::mem::take(&mut self.uses_long) && self.has_long {
+                true => self.end_flood(POOL_BYTES),
+                false => self.shrink_to(POOL_BYTES.max(self.bytes - unused)),
+            }
+            if is_quiet && self.heap_turnover > POOL_BYTES {
+                mapping::trim_heap();
+                self.heap_turnover = 0;
+            }
+            self.earlier_turnover = self.heap_turnover;
         }
-        let has_surplus = self.bytes > POOL_BYTES || self.has_long;
+        let has_surplus = self.bytes > POOL_BYTES || self.has_long || self.heap_turnover > POOL_BYTES;
         self.period = has_surplus.then(|| self.period.unwrap_or((now + TRIM_PERIOD, self.bytes)));
         self.period.map(|(ends, _)| ends)
     }

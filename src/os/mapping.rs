@@ -157,6 +157,15 @@ pub(crate) unsafe fn free_private_pages(start: *mut u8, len: usize) {
     }
 }
 
+/// Has the allocator give the system back its free pages. glibc would keep all that lie below one that is in use.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Asks that the private memory in a range be given huge pages, which are several times quicker to fault in.
 pub(crate) fn prefer_huge_pages(start: *mut u8, len: usize) {
     const WORTHWHILE: usize = 4 << 20;

@@ -90,7 +90,7 @@ impl Conn {
         let has_turn = hub.receive_budget.overdrawn == Some(self.id) && self.credit.taken < turn_ends_at;
         let charge = Charge {
             total,
-            read_ahead: beyond_floor(self.waiting()),
+            events: if self.aside.is_used() { 0 } else { beyond_floor(self.waiting()) },
             stalled: if is_stalled { beyond_floor(occupied + unspent) } else { 0 },
             overdraft: if has_turn { total.min(turn_allows) } else { 0 },
         };

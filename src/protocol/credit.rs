@@ -115,7 +115,8 @@ impl Conn {
     pub(super) fn may_read_ahead(&self, hub: &Hub) -> bool {
         let (waiting, count) = (self.waiting(), self.inbox.messages.len() + self.aside.messages.len());
         let is_bulk = waiting + self.missing() >= count * BULK && waiting < MAX_WINDOW;
-        is_bulk || hub.has_room_for_short_messages() || hub.send_budget.held.bytes != 0
+        let is_modest = if self.aside.has_reader { waiting < 2 * FLOOR } else { hub.has_room_for_short_messages() };
+        is_bulk || is_modest || hub.send_budget.held.bytes != 0
     }
 
     /// The most that the connection may hold or promise: half of what is free.

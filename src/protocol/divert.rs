@@ -6,7 +6,7 @@ use super::event::Notice;
 use super::hub::Hub;
 use super::inbox::Stamped;
 use super::names::Id;
-use super::peer::Peer;
+use super::peer::{Peer, Phase};
 use super::state::{Protocol, find_wanted};
 use super::turns::TURN;
 use super::wire::FLOOR;
@@ -109,21 +109,15 @@ impl Protocol {
         turns.requests.as_mut()?.pop_front().map(Ok).or_else(|| self.core.hub.failure.clone().map(Err))
     }
 
-    /// The ended connections whose readers left something behind, in a program that has never asked for an event.
-    /// Unless `all` are wanted, it is only those that hold memory which others could use.
+    /// The connections whose readers left something behind, in a program that has never asked for an event. Unless `all`
+    /// that have ended are wanted, it is only those that are in somebody's way.
     pub(crate) fn forsaken(&self, all: bool) -> Vec<Id> {
         let turns = &self.core.hub.turns;
         if turns.are_taken {
             return Vec::new();
         }
         let conns = turns.ready.iter().chain([&turns.current]).filter_map(|&token| self.core.conns.get(token as usize));
-        let is_forsaken = |conn: &&Conn| {
-            let end_is_told = conn.aside.end.is_none() && conn.rma.untold_end.is_none();
-            conn.phase == super::peer::Phase::Ended
-                && conn.aside.had_reader
-                && end_is_told
-                && (all || conn.credit.unread() > FLOOR)
-        };
+        let is_forsaken = |conn: &&Conn| conn.is_left_in_the_way() || all && conn.is_left_and_ended();
         conns.filter(is_forsaken).map(|conn| conn.id).collect()
     }
 }
@@ -163,10 +157,25 @@ impl Conn {
             && let Some(reason) = self.aside.end.take()
         {
             self.notify(hub, Notice::Disconnected(reason), 0);
-            // The task that takes requests clears the connection away, if nobody will take its events.
-            if self.aside.had_reader && self.credit.unread() > FLOOR {
-                hub.woken.extend(hub.await_requests.pop_front());
-            }
+        }
+        self.report_if_in_the_way(hub);
+    }
+
+    fn is_left_and_ended(&self) -> bool {
+        let end_is_told = self.aside.end.is_none() && self.rma.untold_end.is_none();
+        self.phase == Phase::Ended && self.aside.had_reader && end_is_told
+    }
+
+    /// Whether its reader has gone, and what that left holds much memory or keeps the peer from closing.
+    fn is_left_in_the_way(&self) -> bool {
+        let holds_up_close = self.aside.had_reader && !self.aside.is_used() && self.life.peer_leaving;
+        holds_up_close && self.credit.peer_is_blocked || self.is_left_and_ended() && self.credit.unread() > FLOOR
+    }
+
+    /// Wakes the task that takes requests, which clears such a connection away if nobody will take its events.
+    pub(super) fn report_if_in_the_way(&self, hub: &mut Hub) {
+        if self.is_left_in_the_way() {
+            hub.woken.extend(hub.await_requests.pop_front());
         }
     }
 }

@@ -112,7 +112,7 @@ impl Hub {
     }
 
     pub(super) fn has_room_for_short_messages(&self) -> bool {
-        self.receive_budget.charged.read_ahead < self.settings.short_read_ahead
+        self.receive_budget.charged.events < self.settings.short_read_ahead
     }
 
     /// Wakes the first of those who wait for a request, if there is one. It passes the chance on.

@@ -192,7 +192,10 @@ impl Conn {
             kind::ANSWER => {}
             kind::ACK => self.take_signal(header.flags()),
             kind::CREDIT => self.tx.take_credit(wire::parse::<U32>(body)?.0.get())?,
-            kind::BLOCKED => self.take_blocked(wire::parse::<U32>(body)?.0.get()),
+            kind::BLOCKED => {
+                self.take_blocked(wire::parse::<U32>(body)?.0.get());
+                self.report_if_in_the_way(hub);
+            }
             kind::TALLY => self.rma.theirs.add(wire::parse(body)?.0),
             kind::CLOSE => {
                 self.life.peer_closed = self.phase == Phase::Open && self.rx.replies.is_empty();
@@ -321,6 +324,7 @@ impl Conn {
         self.tx.fail_from(hub, last, Fault::Disconnected, false);
         self.rma.ours.stop_awaiting(last, self.tx.acked);
         self.retire(hub);
+        self.report_if_in_the_way(hub);
     }
 
     #[cold]

@@ -17,8 +17,8 @@ const LOOK_PERIODS: (Duration, Duration) = (Duration::from_millis(25), Duration:
 pub(super) struct Charge {
     /// All that is held or promised.
     pub(super) total: usize,
-    /// The part of it that waits for the program, for a slow sender, and that is let past the budget by the turn.
-    pub(super) read_ahead: usize,
+    /// The part of it that waits as events, that waits for a slow sender, and that is let past the budget by the turn.
+    pub(super) events: usize,
     pub(super) stalled: usize,
     pub(super) overdraft: usize,
 }
@@ -82,7 +82,7 @@ impl ReceiveBudget {
     pub(super) fn charge(&mut self, own: &mut Charge, new: Charge) {
         let (old, sum) = (std::mem::replace(own, new), &mut self.charged);
         sum.total = sum.total + new.total - old.total;
-        sum.read_ahead = sum.read_ahead + new.read_ahead - old.read_ahead;
+        sum.events = sum.events + new.events - old.events;
         sum.stalled = sum.stalled + new.stalled - old.stalled;
         sum.overdraft = sum.overdraft + new.overdraft - old.overdraft;
         self.needs_look |= self.line_has_reader && (new.total < old.total || new.overdraft < old.overdraft);

@@ -94,7 +94,7 @@ pub(crate) struct Settings {
     pub(crate) key: Option<Key>,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
     pub(crate) advertises: bool,
-    /// How much may wait for the program, beyond the connections' floors, before short messages hold their senders back.
+    /// How much may wait as events, beyond the connections' floors, before short messages hold their senders back.
     pub(crate) short_read_ahead: usize,
     /// A thread makes progress soon whatever the program does, so acks and frames can be left for later.
     pub(crate) has_background: bool,
@@ -138,7 +138,9 @@ impl Settings {
         }
         if self.receive_budget() < self.max_message {
             let least = self.max_message;
-            return Err(Error::invalid(format!("max_receive_bytes must be at least max_send_size, so {least}")));
+            return Err(Error::invalid(format!(
+                "max_receive_bytes must be at least max_send_size, which is {least}: raise the one or lower the other"
+            )));
         }
         let least = 2 * self.max_message.min(MAX_MESSAGE);
         if self.max_queued_bytes < least {

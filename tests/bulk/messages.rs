@@ -147,10 +147,11 @@ fn receive_memory_stays_within_the_budget_however_many_peers_send_and_is_given_b
         let before = system::Usage::of(id).resident;
         let growth = || system::Usage::of(id).resident.saturating_sub(before);
         connections.iter().for_each(|connection| connection.send_bytes(data.clone(), 0).unwrap());
-        assert_eq!(endpoint.sent(), (0, Ok(())));
+        // One fits the connections' shares, and one more may go past the budget.
+        (0..2).for_each(|_| assert_eq!(endpoint.sent(), (0, Ok(()))));
         endpoint.assert_quiet();
         server.tell("read");
-        for _ in 1..PEERS {
+        for _ in 2..PEERS {
             assert_eq!(endpoint.sent(), (0, Ok(())));
             assert!(growth() < 7 * LEN, "{} MiB", growth() / MIB);
         }

@@ -81,11 +81,13 @@ fn what_a_frozen_reader_never_got_is_an_error_of_close_or_one_line_at_a_drop_or_
 #[test]
 fn close_succeeds_once_all_has_arrived() {
     each_link(|link| {
-        let Pair { client, server, to_server, .. } = Pair::new(link);
-        (0..100).for_each(|number| to_server.send_silent(&message(number, 10_000), number).unwrap());
-        assert_eq!(client.close(), Ok(()));
-        (0..100).for_each(|number| assert_eq!(number_of(&server.received()), number));
-        assert_eq!(to_server.send(b"", 0), Err(Error::Closed));
+        for (count, len) in [(1, 12), (3, 12), (100, 10_000)] {
+            let Pair { client, server, to_server, .. } = Pair::new(link);
+            (0..count).for_each(|number| to_server.send_silent(&message(number, len), number).unwrap());
+            assert_eq!(client.close(), Ok(()));
+            (0..count).for_each(|number| assert_eq!(number_of(&server.received()), number));
+            assert_eq!(to_server.send(b"", 0), Err(Error::Closed));
+        }
     });
 }
 

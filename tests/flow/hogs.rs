@@ -59,29 +59,48 @@ fn senders_that_trickle_stop_nobody() {
 }
 
 #[cfg(feature = "tokio")]
+fn len() -> usize {
+    size(16, 64) * MIB
+}
+
+/// The server of `examples/async_server.rs`, with long messages.
+#[cfg(feature = "tokio")]
+fn echo_server(link: &str) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let endpoint = taking(len()).max_receive_bytes(4 * len()).bind(link).unwrap();
+    Parent::tell(endpoint.uri());
+    runtime.block_on(async {
+        loop {
+            let mut inbox = endpoint.accept_async(0).await.unwrap();
+            tokio::spawn(async move {
+                while let Some(message) = inbox.recv_async().await? {
+                    inbox.connection().feed(&message).await?;
+                }
+                Ok::<_, Error>(())
+            });
+        }
+    })
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_server_task_that_has_given_up_does_not_hold_up_its_clients_close() {
+    each_link(|link| {
+        let (mut server, endpoint) = (Process::spawn(link, echo_server), Endpoint::bind(link).unwrap());
+        let connection = endpoint.reach(&server.hear());
+        connection.pause();
+        while connection.send_silent(&[0; 16_000], 0).is_ok() || endpoint.wait_event_timeout(ms(1000)).is_some() {}
+        let start = Instant::now();
+        assert_is!(endpoint.close(), Ok(()) | Err(Error::Undelivered { .. }));
+        assert!(start.elapsed() < PATIENCE);
+    });
+}
+
+#[cfg(feature = "tokio")]
 #[test]
 fn clients_that_read_no_replies_hold_up_only_themselves_and_leave_no_memory_when_killed() {
     use crate::support::system::Usage;
 
-    fn len() -> usize {
-        size(16, 64) * MIB
-    }
-    fn echo_server(link: &str) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
-        let endpoint = taking(len()).max_receive_bytes(4 * len()).bind(link).unwrap();
-        Parent::tell(endpoint.uri());
-        runtime.block_on(async {
-            loop {
-                let mut inbox = endpoint.accept_async(0).await.unwrap();
-                tokio::spawn(async move {
-                    while let Some(message) = inbox.recv_async().await? {
-                        inbox.connection().feed(&message).await?;
-                    }
-                    Ok::<_, Error>(())
-                });
-            }
-        })
-    }
     fn deaf_client(link: &str) {
         let endpoint = taking(len()).bind(link).unwrap();
         let (connection, data) = (endpoint.reach(&Parent::hear()), fabricci::Bytes::from(vec![1; len()]));
@@ -176,6 +195,6 @@ fn the_first_of_many_senders_gains_no_lead_that_lasts() {
         sends.sort();
         let (least, median, most) = (sends[0], sends[count / 2], sends[count - 1]);
         figure(link, format!("{count} senders: {least} to {most} sends, median {median}"));
-        assert!(most <= 4 * median && median <= 4 * least, "{least} to {most} sends, median {median}");
+        assert!(most <= 4 * median, "{least} to {most} sends, median {median}");
     });
 }

@@ -76,3 +76,29 @@ fn messages_of_random_lengths_stay_within_the_budget_and_then_give_it_back() {
         assert!(peak <= budget + longest() + 2 * MIB, "{} MiB at the peak", peak / MIB);
     });
 }
+
+#[test]
+fn the_memory_of_a_flood_of_short_messages_is_given_back() {
+    each_link_alone(|link| {
+        let endpoint = Endpoint::bind(link).unwrap();
+        let mut senders = Process::spawn(link, |link| {
+            let (endpoint, uri) = (Endpoint::bind(link).unwrap(), Parent::hear());
+            let connections = [(); 300].map(|()| endpoint.reach(&uri));
+            Parent::hear();
+            (0..15).for_each(|_| connections.iter().for_each(|it| it.send_blocking(&[1; 16_000]).unwrap()));
+            Parent::tell("sent");
+            Parent::hear();
+        });
+        senders.tell(endpoint.uri());
+        let _connections = [(); 300].map(|()| endpoint.admit());
+        let before = Usage::ours().resident;
+        senders.tell("go");
+        senders.hear();
+        // Those that the program keeps lie among the rest.
+        let kept = Vec::from_iter(
+            (0..300 * 15).map(|number| (number, endpoint.event())).filter(|(number, _)| number % 100 == 99),
+        );
+        eventually("the memory is given back", || Usage::ours().resident < before + 24 * MIB);
+        drop(kept);
+    });
+}

@@ -17,7 +17,7 @@ use crate::support::*;
 
 /// A pair whose client has sent all that it can to a paused server. Returns how many messages that took.
 fn blocked_pair(link: &str) -> (Pair, u64) {
-    let pair = Pair::new(link);
+    let pair = Pair::with(link, Endpoint::builder().linger(QUIET), Endpoint::builder(), Attribute::ReliableOrdered);
     pair.to_client.pause();
     pair.to_server.set_queue_limit(Some(64 * KIB)).unwrap();
     let sent = saturate(&pair.to_server, 100);

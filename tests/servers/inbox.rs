@@ -183,7 +183,7 @@ fn unread_messages_hold_back_only_their_own_peer() {
         ignored.tell(endpoint.uri());
         let mut inbox = endpoint.request().accept_inbox(0).unwrap();
         let sent: u64 = ignored.hear().parse().unwrap();
-        assert!(inbox.connection().counters().unwrap().bytes_received <= 9 * MIB as u64);
+        assert!(inbox.connection().counters().unwrap().bytes_received <= MIB as u64);
 
         // These arrive although nobody takes them, so the receive budget is still theirs.
         let (connection, _) = other.join(&endpoint);

@@ -37,8 +37,10 @@ const WRITES_PER_CALL: usize = 16;
 /// One channel.
 struct Entry {
     token: Token,
-    /// `None` once it has ended.
+    /// `None` if it could not be opened.
     stream: Option<Stream>,
+    /// Its end has been reported. The socket stays until the channel is closed, so that a last ack can go.
+    has_ended: bool,
     /// Frames may follow our greeting.
     takes_frames: bool,
     /// It is in the link's list of those that hold frames.
@@ -48,7 +50,7 @@ struct Entry {
 
 impl Entry {
     fn new(token: Token, stream: Option<Stream>, takes_frames: bool) -> Self {
-        Self { token, stream, takes_frames, is_listed: false, readiness: Readiness::default() }
+        Self { token, stream, has_ended: false, takes_frames, is_listed: false, readiness: Readiness::default() }
     }
 }
 

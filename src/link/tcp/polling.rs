@@ -201,7 +201,7 @@ impl Tcp {
     /// Writes what a channel was refused, and reports what has arrived. Returns the bytes read, if anything happened.
     #[inline]
     fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> Option<usize> {
-        let Some(Entry { token, stream: Some(stream), takes_frames, readiness, .. }) =
+        let Some(Entry { token, stream: Some(stream), has_ended: false, takes_frames, readiness, .. }) =
             self.channels.get_mut(index as usize)
         else {
             return None;
@@ -258,7 +258,7 @@ impl Tcp {
         if self.attempts.contains_key(&index) {
             return self.dial_next(index, Some(cause), Instant::now());
         }
-        self.close_stream(index);
+        self.channels[index as usize].has_ended = true;
         sink.closed(self.channels[index as usize].token, cause);
     }
 }

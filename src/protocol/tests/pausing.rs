@@ -21,7 +21,7 @@ fn held_back(seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
     held(&mut pair, ids[1]);
     (0..COUNT).for_each(|byte| pair.send(0, ids[0], &[byte; LEN], Report::silent(byte.into())).unwrap());
     pair.settle();
-    assert!(pair.sides[1].counters().bytes_received <= FLOOR as u64);
+    assert!(pair.sides[1].counters().bytes_received <= 3 * FLOOR as u64);
     (pair, ids)
 }
 
