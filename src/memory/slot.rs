@@ -519,6 +519,7 @@ mod tests {
         let flood: Vec<_> = (0..2000).map(|_| pool.fill(&[[0; 16 << 10][..].into()])).collect();
         flood.into_iter().for_each(|slot| pool.put(slot));
         assert_eq!((pool.trim(now), pool.bytes), (Some(now + TRIM_PERIOD), 2000 * (16 << 10)));
-        assert_eq!((pool.trim(now + TRIM_PERIOD), pool.bytes), (None, POOL_BYTES));
+        assert_eq!((pool.trim(now + TRIM_PERIOD), pool.bytes), (Some(now + 2 * TRIM_PERIOD), POOL_BYTES));
+        assert_eq!(pool.trim(now + 2 * TRIM_PERIOD), None);
     }
 }

@@ -132,12 +132,17 @@ impl Conn {
             }
             return false;
         }
-        hub.receive_budget.movement += u64::from(std::mem::take(&mut self.account.is_awaited));
+        let has_waited = std::mem::take(&mut self.account.is_awaited);
+        hub.receive_budget.movement += u64::from(has_waited);
         if overdraws {
             hub.receive_budget.overdrawn = Some(self.id);
             self.account.turn = (self.credit.arrived + self.missing() as u64, needed);
         }
-        self.long.iter_mut().for_each(|message| message.admit(hub, needed, overdraws));
+        if let Some(message) = &mut self.long {
+            message.has_overdrawn |= overdraws;
+            message.has_waited |= has_waited;
+            message.admit(hub, needed);
+        }
         self.touch(hub);
         true
     }

@@ -35,6 +35,8 @@ pub(super) struct LongMessage {
     flags: u8,
     pub(super) admission: Admission,
     pub(super) was_slow: bool,
+    /// A reader has had to wait for its admission.
+    pub(super) has_waited: bool,
     /// It has had the turn to go past the budget.
     pub(super) has_overdrawn: bool,
 }
@@ -45,8 +47,7 @@ impl LongMessage {
     }
 
     /// The budget is about to be charged up to `needed` more for it.
-    pub(super) fn admit(&mut self, hub: &mut Hub, needed: usize, overdraws: bool) {
-        self.has_overdrawn |= overdraws;
+    pub(super) fn admit(&mut self, hub: &mut Hub, needed: usize) {
         if std::mem::replace(&mut self.admission, Admission::Given(None)) == Admission::None {
             self.make_resident(hub, needed);
         }
@@ -120,8 +121,16 @@ impl Conn {
         self.rx.spend_credit(cost(0))?;
         self.credit.arrived += u64::from(cost(0));
         let admission = Admission::None;
-        self.long =
-            Some(LongMessage { len, filled: 0, slot: None, flags, admission, was_slow: false, has_overdrawn: false });
+        self.long = Some(LongMessage {
+            len,
+            filled: 0,
+            slot: None,
+            flags,
+            admission,
+            was_slow: false,
+            has_waited: false,
+            has_overdrawn: false,
+        });
         self.review_credit(hub);
         let is_charged = len <= FLOOR.max(self.unspent());
         let Some(message) = self.long.as_mut().filter(|message| message.slot.is_none()) else { return Ok(()) };
@@ -143,7 +152,13 @@ impl Conn {
         message.filled += len;
         hub.receive_budget.movement += u64::from(message.has_overdrawn);
         self.credit.arrived += len as u64;
-        if let Some(LongMessage { slot: Some(slot), flags, .. }) = self.long.take_if(|message| message.missing() == 0) {
+        if let Some(LongMessage { slot: Some(slot), flags, has_waited, .. }) =
+            self.long.take_if(|message| message.missing() == 0)
+        {
+            // The next one starts with the floor, and leaves the memory to those in line.
+            if has_waited && hub.receive_budget.line_has_reader {
+                self.credit.shrink();
+            }
             self.rx.owe_ack(hub, self.id.token(), flags);
             self.counters.messages_received += 1;
             self.counters.bytes_received += slot.len() as u64;
