@@ -49,7 +49,7 @@ impl Conn {
         // Memory past the budget is not left to a dead peer.
         let awaits_bytes = self.long.as_ref().is_some_and(|message| message.has_overdrawn) && self.unspent() != 0;
         self.clock.stamp(hub.now, !self.tx.ops.is_empty() || self.is_closing(), awaits_bytes, progressed);
-        let owes_news = self.rx.is_receiving || self.rx.ackable() != self.rx.ack_sent || self.owes_credit();
+        let owes_news = self.rx.is_receiving || self.rx.ackable() != self.rx.ack_sent;
         self.clock.stamp_ack(hub.now, self.phase == Phase::Open && self.rx.signal.is_none() && owes_news);
         if self.phase == Phase::Open {
             self.plan_chores(hub);
@@ -69,6 +69,7 @@ impl Conn {
             self.clock.plan_chores(hub.now + REPORT_DELAY);
         }
         let has_grown = self.tx.surplus() != 0
+            || self.owes_credit()
             || self.tx.ops.has_grown()
             || self.inbox.notices.has_grown()
             || self.tx.backlog.capacity() > SMALL_BACKLOG;
@@ -102,7 +103,9 @@ impl Conn {
             }
             Some(Expiry::Chores) => self.report_rma(hub),
             Some(Expiry::Shrink) => {
-                self.return_surplus(hub, links);
+                self.return_surplus(links);
+                // The peer can return only the credit that it has heard of.
+                self.mark_dirty(hub);
                 if self.tx.held.operations == 0 {
                     self.tx.ops.shrink();
                     self.tx.backlog.shrink_to(0);

@@ -69,6 +69,11 @@ impl Credit {
         self.taken + u64::from(cost(len)) < self.review_at
     }
 
+    /// Credit has needed a packet of its own. A wider window lets it wait for an ack.
+    pub(super) fn note_own_packet(&mut self) {
+        self.may_grow |= self.window == FLOOR;
+    }
+
     pub(super) fn note_ping(&mut self) {
         self.peer_asks = self.peer_is_blocked;
     }

@@ -141,11 +141,10 @@ impl Conn {
     }
 
     /// Gives the peer back the credit beyond the floor, if we have had little use for it since it was last seen.
-    pub(super) fn return_surplus(&mut self, hub: &mut Hub, links: &mut Links) {
+    pub(super) fn return_surplus(&mut self, links: &mut Links) {
         let (surplus, used) = (self.tx.surplus(), self.tx.sent.wrapping_sub(self.tx.sent_at_surplus));
         if used < surplus / 8 && self.tx.backlog.is_empty() && self.takes_operations() {
             self.outlet(links, &mut 0).0.emit(kind::RETURN, 0, &[U32::new(surplus).as_bytes().into()], surplus);
-            self.mark_dirty(hub);
         }
     }
 

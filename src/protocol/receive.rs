@@ -160,10 +160,15 @@ impl FrameSink for Core {
 impl Conn {
     #[inline(never)]
     fn take_other_frame(&mut self, hub: &mut Hub, header: Header, body: Span<'_>) {
-        let is_plain_ack = header.is(kind::ACK, 0) && self.rx.accept_below != 0;
-        if let Err(bad) =
-            if is_plain_ack { self.take_ack(hub, header.ack()) } else { self.take_frame(hub, header, body) }
-        {
+        let outcome = match header.kind() {
+            kind::ACK if header.flags() == 0 && self.rx.accept_below != 0 => self.take_ack(hub, header.ack()),
+            // Nothing is queued, so there is no need for a pump, which would cut the batch that is gathering short.
+            kind::CREDIT if self.tx.direct_below != 0 && self.rx.accept_below != 0 => {
+                self.take_ack(hub, header.ack()).and_then(|()| self.tx.take_credit(body))
+            }
+            _ => self.take_frame(hub, header, body),
+        };
+        if let Err(bad) = outcome {
             self.refuse_frame(hub, bad);
         }
     }
@@ -191,7 +196,7 @@ impl Conn {
         match header.kind() {
             kind::ANSWER => {}
             kind::ACK => self.take_signal(header.flags()),
-            kind::CREDIT => self.tx.take_credit(wire::parse::<U32>(body)?.0.get())?,
+            kind::CREDIT => self.tx.take_credit(body)?,
             kind::BLOCKED => {
                 self.take_blocked(wire::parse::<U32>(body)?.0.get());
                 self.report_if_in_the_way(hub);

@@ -207,8 +207,12 @@ impl Conn {
     fn send_ack(&mut self, hub: &mut Hub, links: &mut Links, least: u32) {
         self.review_credit_if_due(hub);
         let ack = self.rx.ackable();
-        if self.phase != Phase::Open || ack.wrapping_sub(self.rx.ack_sent) < least && !self.credit_is_urgent() {
+        let is_due = ack.wrapping_sub(self.rx.ack_sent) >= least;
+        if self.phase != Phase::Open || !is_due && !self.credit_is_urgent() {
             return;
+        }
+        if !is_due {
+            self.credit.note_own_packet();
         }
         if self.owes_credit() {
             self.send_credit(links);

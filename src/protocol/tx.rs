@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use zerocopy::little_endian::U32;
+
 use super::hub::Hub;
 use super::names::{Fault, Recipient, Report};
 use super::queue::Queue;
 use super::send_budget::{Demand, Holding};
 use super::settings::MAX_MESSAGE;
-use super::wire::{BadFrame, FLOOR, MOST_CREDIT, cost, reached};
-use crate::memory::{Memory, Slot};
+use super::wire::{self, BadFrame, FLOOR, MOST_CREDIT, cost, reached};
+use crate::memory::{Memory, Slot, Span};
 
 /// A send or an RMA. They complete in order.
 #[derive(Clone, Copy, Default)]
@@ -191,7 +193,8 @@ impl Tx {
     }
 
     /// Takes a `CREDIT` frame, whose ack has been recorded.
-    pub(super) fn take_credit(&mut self, limit: u32) -> Result<(), BadFrame> {
+    pub(super) fn take_credit(&mut self, body: Span<'_>) -> Result<(), BadFrame> {
+        let limit = wire::parse::<U32>(body)?.0.get();
         if !reached(limit, self.limit) || limit.wrapping_sub(self.acked) > MOST_CREDIT {
             return Err(BadFrame("credit that is less than before, or beyond all use"));
         }

@@ -243,7 +243,7 @@ impl Run {
         while self.streams.iter().any(|stream| stream.mood != Mood::Dead && !stream.pending.is_empty()) {
             self.step();
         }
-        for _ in 0..100 {
+        for _ in 0..160 {
             self.pair.now += Duration::from_millis(50);
             self.step();
         }
