@@ -89,6 +89,7 @@ impl Conn {
         match self.phase {
             Phase::Open => {
                 tracing::debug!(peer = self.peer.uri, "disconnecting");
+                self.queue_all_followers(hub);
                 self.report_rma(hub);
                 (self.life.owes_leaving, self.life.owes_close) = (true, true);
                 self.limits = if hub.settings.linger.is_some() { Limits::NONE } else { Limits::CLOSING };

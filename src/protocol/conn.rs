@@ -16,12 +16,14 @@ use super::peer::{Life, Peer, Phase};
 use super::queue::Move;
 use super::rma::Rma;
 use super::rx::Rx;
+use super::send_budget::Holding;
 use super::settings::{Attribute, Limits};
 use super::timers::Clock;
 use super::tx::{Awaits, Op, Tx};
 use super::wire::{BadFrame, FLOOR, reached};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Route, Traits};
+use crate::memory::Slot;
 use crate::uri::Transport;
 
 /// Those who found the connection full.
@@ -37,6 +39,8 @@ pub(super) struct Crowd {
     pub(super) waiters: VecDeque<InLine>,
     #[cfg(feature = "tokio")]
     pub(super) next_place: PlaceInLine,
+    /// What their followers hold.
+    pub(super) following: Holding,
     /// The program's limit on the bytes that this connection queues.
     pub(super) queue_limit: Option<usize>,
 }
@@ -48,6 +52,8 @@ pub(super) struct InLine {
     pub(super) len: usize,
     /// Whom to wake, while it sleeps.
     pub(super) waiter: Option<Waiter>,
+    /// The messages that were fed behind it, and go as soon as it has.
+    pub(super) followers: Vec<Slot>,
 }
 
 /// The fields of the hot path come first.
@@ -282,6 +288,7 @@ impl Conn {
         if self.phase == Phase::Parting && reason == DisconnectReason::Lost && self.peer.transport != Transport::Tcp {
             self.tx.acked = self.tx.sent;
         }
+        self.queue_all_followers(hub);
         self.enter(hub, Phase::Ended, None);
         self.rx.replies.clear();
         self.report_connect(hub, Err(error));

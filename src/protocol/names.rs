@@ -59,7 +59,6 @@ impl Recipient {
 }
 
 impl Report {
-    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) const NONE: Self = Self { to: Recipient::Nobody, value: 0 };
 
     #[inline(always)]

@@ -326,6 +326,7 @@ impl Conn {
     /// The peer is closing, and will ack nothing past `last`.
     fn take_leaving(&mut self, hub: &mut Hub, last: u32) {
         self.life.peer_leaving = true;
+        self.queue_all_followers(hub);
         self.tx.fail_from(hub, last, Fault::Disconnected, false);
         self.rma.ours.stop_awaiting(last, self.tx.acked);
         self.retire(hub);

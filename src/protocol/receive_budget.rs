@@ -60,17 +60,17 @@ impl ReceiveBudget {
         (self.size - self.floors).saturating_sub(others.saturating_sub(excused))
     }
 
-    /// This much is only for the windows of programs that keep up, and for modest messages that a reader is waiting for.
+    /// This much is only for the windows of programs that keep up.
     pub(super) fn reserve(&self) -> usize {
         self.size / 8
     }
 
-    /// The most that a connection may hold for a message that a reader is waiting for. A modest one does not wait for slow
-    /// senders, unless those hold twice the budget.
+    /// The most that a connection may hold for a message that a reader is waiting for. One of up to an eighth of the budget
+    /// does not wait for slow senders, unless those hold twice the budget.
     pub(super) fn room_for_awaited(&self, own: Charge) -> usize {
         let excused = if self.charged.stalled / 2 > self.size { 0 } else { self.charged.stalled - own.stalled };
-        let modest = self.free_for(own, excused).min(self.reserve());
-        FLOOR + self.free_for(own, 0).saturating_sub(self.reserve()).max(modest)
+        let spare = |excused| self.free_for(own, excused).saturating_sub(self.reserve());
+        FLOOR + spare(0).max(spare(excused).min(self.size / 8))
     }
 
     /// Whether slow senders hold so much that the turn must stay where it is, until that message is whole.

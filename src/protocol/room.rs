@@ -97,16 +97,25 @@ impl Protocol {
     pub(crate) fn join_line(&mut self, id: Id, len: usize) -> PlaceInLine {
         let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
         (conn.crowd.next_place, conn.tx.direct_below) = (conn.crowd.next_place + 1, 0);
-        conn.crowd.waiters.push_back(super::conn::InLine { place: conn.crowd.next_place, len, waiter: None });
+        conn.crowd.waiters.push_back(super::conn::InLine {
+            place: conn.crowd.next_place,
+            len,
+            waiter: None,
+            followers: Vec::new(),
+        });
         conn.crowd.next_place
     }
 
     pub(crate) fn leave_line(&mut self, id: Id, place: PlaceInLine) {
         let Some(conn) = find(&mut self.core.conns, id) else { return };
-        if let Some(at) = conn.crowd.position(place) {
-            conn.crowd.waiters.remove(at);
-            conn.offer_room(&mut self.core.hub);
+        let Some(at) = conn.crowd.position(place) else { return };
+        let followers = conn.crowd.waiters.remove(at).map(|left| left.followers).unwrap_or_default();
+        match at.checked_sub(1) {
+            Some(before) => conn.crowd.waiters[before].followers.extend(followers),
+            None => conn.queue_followers(&mut self.core.hub, followers),
         }
+        conn.offer_room(&mut self.core.hub);
+        self.pump_dirty();
     }
 
     /// Whether the operation at this place would be refused for now.

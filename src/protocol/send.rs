@@ -7,13 +7,15 @@ use super::hub::Hub;
 use super::names::{Id, PlaceInLine, Report};
 use super::pump::ALLOWANCE;
 use super::rma::active::RmaRequest;
+#[cfg(feature = "tokio")]
+use super::send_budget::Holding;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::{Protocol, find};
 use super::tx::{Awaits, QueuedSend};
 use super::wire::{cost, flag, kind};
 use crate::error::{Error, Result};
 use crate::link::{Expect, Header, Links};
-use crate::memory::{Memory, Span};
+use crate::memory::{Memory, Slot, Span};
 
 /// A round of progress comes each time this many more operations are queued on a connection.
 const LOOK_FOR_ACKS: usize = 128;
@@ -140,6 +142,26 @@ impl Protocol {
         Ok(())
     }
 
+    /// Takes a message of which nobody will hear again, if the connection has room and only tasks that have yet to run are
+    /// ahead of it. Were each feed to wait for them, a line that has once formed would cost a wake-up for every message.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn feed_behind_line(&mut self, id: Id, parts: &[Span<'_>]) -> bool {
+        let (hub, len) = (&mut self.core.hub, Span::total(parts));
+        let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()) else { return false };
+        let Holding { operations, bytes } = conn.crowd.following;
+        let with_followers = Holding { operations: conn.tx.held.operations + operations, ..conn.tx.held };
+        let has_room = len <= conn.peer.max_message
+            && hub.send_budget.allows_operation(&with_followers, conn.tx.demand)
+            && conn.has_room(hub, bytes + len)
+            && conn.crowd.queue_limit.is_none_or(|limit| bytes + len <= limit)
+            && hub.send_budget.allows_bytes(&Holding { bytes, ..with_followers }, conn.tx.demand, len);
+        let Some(last) = conn.crowd.waiters.back_mut().filter(|_| has_room) else { return false };
+        last.followers.push(hub.pool.fill(parts));
+        conn.crowd.following = Holding { operations: operations + 1, bytes: bytes + len };
+        conn.count_sent(hub, len);
+        true
+    }
+
     /// Checks that a connection can take one more operation with a message of `len` bytes, which queues `bytes` in all.
     fn admit(
         &mut self,
@@ -203,6 +225,25 @@ impl Conn {
             long: None,
             bytes,
         }
+    }
+
+    /// Moves messages that were fed behind the line to the backlog.
+    pub(super) fn queue_followers(&mut self, hub: &mut Hub, followers: Vec<Slot>) {
+        for message in followers {
+            self.crowd.following.operations -= 1;
+            self.crowd.following.bytes -= message.len();
+            let queued = self.queued(message.len());
+            self.tx.ops.make_room();
+            self.tx.push_op(hub, Report::NONE, Awaits::Nothing, false);
+            self.tx.push_queued(hub, QueuedSend { message: Some(message), ..queued });
+            self.mark_dirty(hub);
+        }
+    }
+
+    /// The connection takes no more operations, so nothing that is ahead of them in line will go.
+    pub(super) fn queue_all_followers(&mut self, hub: &mut Hub) {
+        let followers = self.crowd.waiters.iter_mut().flat_map(|place| std::mem::take(&mut place.followers)).collect();
+        self.queue_followers(hub, followers);
     }
 
     fn enqueue(&mut self, hub: &mut Hub, links: &mut Links, report: Report, queued: QueuedSend, is_rma: bool) {

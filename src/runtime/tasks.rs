@@ -234,7 +234,11 @@ impl Shared {
             return Ok(());
         }
         let len = Span::total(Span::from_io_slices(parts));
-        let start = |protocol: &mut Protocol, full| protocol.send(id, Span::from_io_slices(parts), Report::NONE, full);
+        let start = |protocol: &mut Protocol, full| {
+            let parts = Span::from_io_slices(parts);
+            let is_taken = full == WhenFull::Wait(None) && protocol.feed_behind_line(id, parts);
+            if is_taken { Ok(()) } else { protocol.send(id, parts, Report::NONE, full) }
+        };
         self.with_room(id, len, start).await
     }
 

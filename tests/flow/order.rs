@@ -63,3 +63,39 @@ fn sends_that_wait_for_room_go_in_the_order_in_which_they_were_started() {
         });
     });
 }
+
+#[cfg(feature = "tokio")]
+#[test]
+fn what_is_fed_behind_a_send_that_is_then_cancelled_still_goes_in_order() {
+    use std::future::poll_fn;
+    use std::task::Poll;
+
+    each_link(|link| {
+        for disconnects in [false, true] {
+            let pair = Pair::new(link);
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+            let sent = runtime.block_on(async {
+                // The first that does not finish at once has used up the task's budget, and holds a place in line.
+                let mut sent = 0;
+                let waiting = loop {
+                    let (connection, data) = (&pair.to_server, message(sent, 20));
+                    let mut send = Box::pin(async move { connection.feed(&data).await });
+                    if poll_fn(|cx| Poll::Ready(send.as_mut().poll(cx).is_pending())).await {
+                        break send;
+                    }
+                    sent += 1;
+                };
+                tokio::task::yield_now().await;
+                for number in sent..sent + 10 {
+                    pair.to_server.feed(&message(number, 20)).await.unwrap();
+                }
+                if disconnects {
+                    pair.to_server.disconnect();
+                }
+                drop(waiting);
+                sent + 10
+            });
+            (0..sent).for_each(|number| assert_eq!(number_of(&pair.server.received()), number));
+        }
+    });
+}
