@@ -56,9 +56,11 @@ class Program:
         assert line, self.process.communicate()[1]
         return line.strip()
 
-    def finish(self, given: str = "") -> str:
+    def finish(self, given: str = "", *, may_lose_sends: bool = False) -> str:
         """Waits for it to succeed without a word on standard error, and gives the rest of its output."""
         output, errors = self.process.communicate(given, timeout=LONG)
+        if may_lose_sends:
+            errors = "\n".join(line for line in errors.splitlines() if "sends undelivered" not in line)
         assert (self.process.returncode, errors) == (0, "")
         return output.strip()
 

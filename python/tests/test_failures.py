@@ -53,7 +53,9 @@ def test_a_frozen_peer_runs_out_the_keepalive_and_the_send_timeout(endpoint: fab
         connection.recv()
 
 
-def test_close_raises_for_what_a_frozen_peer_never_got_and_a_with_block_prints(link, capfd) -> None:
+def test_close_raises_for_what_a_frozen_peer_never_got_and_a_with_block_prints(
+    link: str, capfd: pytest.CaptureFixture[str]
+) -> None:
     for ending in ("close", "with"):
         peer = python(echo, link)
         with fabricci.Endpoint(link, linger=0.2) as endpoint:
@@ -70,7 +72,7 @@ def test_close_raises_for_what_a_frozen_peer_never_got_and_a_with_block_prints(l
 
 @pytest.mark.parametrize("length", [8 * MIB, 16_384])
 def test_two_peers_that_each_send_and_then_read_finish_the_swap(pair: Pair, length: int) -> None:
-    def swap(connection):
+    def swap(connection: fabricci.Connection) -> int:
         for _ in range(48 * MIB // length):
             connection.send(bytearray(length))
         return sum(len(connection.recv(LONG)) for _ in range(48 * MIB // length))
@@ -83,11 +85,14 @@ def drop_beside_a_paused_reader(link: str) -> None:
     server, client = fabricci.Endpoint(link), fabricci.Endpoint(link)
     client.start_connect(server.uri)
     server.accept(LONG).pause()
-    client.next_event(LONG).connection.send(bytes(MIB))
+    event = client.next_event(LONG)
+    assert isinstance(event, fabricci.events.Connect) and event.connection
+    event.connection.send(bytes(MIB))
     try:
         print("dropping", flush=True)
-        del client
-        time.sleep(LONG)
+        del client, event
+        while True:
+            time.sleep(0.01)
     except KeyboardInterrupt:
         print("interrupted", flush=True)
 
@@ -161,7 +166,7 @@ def test_any_order_of_closing_and_deleting_leaves_views_valid(link: str) -> None
             assert all(view == bytes(MIB) for view in map(bytes, views))
         print("survived")
 
-    assert python(program, link).finish() == "survived"
+    assert python(program, link).finish(may_lose_sends=True) == "survived"
 
 
 def test_a_finalizer_that_a_send_sets_off_may_use_the_endpoint(pair: Pair) -> None:
@@ -205,7 +210,7 @@ def test_ctrl_c_interrupts_every_wait_within_100_ms(link: str) -> None:
     delays = [LONG] * 6
     for _ in range(3):
         if max(delays) >= 0.1:
-            tried = map(float, python(program, link).finish().split())
+            tried = map(float, python(program, link).finish(may_lose_sends=True).split())
             delays = [min(both) for both in zip(delays, tried, strict=True)]
     assert max(delays) < 0.1
 
