@@ -413,6 +413,12 @@ impl Pool {
 
     fn end_flood(&mut self, kept: usize) {
         (self.limit, self.has_long) = (FLOOD_BYTES, !self.collect_returns(Some(0)));
+        // What is kept for good is for short messages.
+        for slots in &mut self.free[class(MOST_ON_HEAP + 1).0..] {
+            while let Some(slot) = slots.pop_front() {
+                self.bytes -= slot.capacity();
+            }
+        }
         self.shrink_to(kept);
     }
 
