@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -334,10 +334,7 @@ impl Filter {
 pub(crate) fn start_logging() {
     static STARTED: Once = Once::new();
     if variable("CCI_DEBUG").is_some() {
-        STARTED.call_once(|| {
-            let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(tracing::Level::DEBUG);
-            let _ = tracing::subscriber::set_global_default(logger.finish());
-        });
+        STARTED.call_once(crate::logging::log_to_standard_error);
     }
 }
 

@@ -175,8 +175,8 @@ pub enum RmaFault {
     /// The operation was fenced behind one that failed.
     #[error("it was fenced behind an RMA that failed")]
     Fenced,
-    /// The link could not move the bytes.
-    #[error("the link could not move the bytes")]
+    /// The link could not move the bytes, or memory that maps a file could not take or give them.
+    #[error("the bytes could not be moved: the link failed, or the memory maps a file that is short or on a full disk")]
     Transfer,
     /// A copy to or from the local region's GPU failed.
     #[error("a copy to or from our GPU failed: the log has the driver's error")]
@@ -184,6 +184,9 @@ pub enum RmaFault {
     /// The same for the peer's region.
     #[error("a copy to or from the peer's GPU failed: the peer's log has the driver's error")]
     PeerGpuCopy,
+    /// The program [took its buffer back](crate::Operation::recall) before all the bytes had moved.
+    #[error("it was cancelled before all its bytes had moved")]
+    Recalled,
 }
 
 /// Why a connection ended.

@@ -39,12 +39,14 @@ pub(crate) struct Nonces {
 pub(crate) struct Key(Arc<Hmac<Sha256>>);
 
 impl Key {
+    /// Text loses the white space and byte-order mark that an editor or `echo` puts around it, since a program may well
+    /// have read it from a key file.
     pub(crate) fn new(secret: &[u8]) -> Result<Self> {
+        let secret = Some(trimmed(secret)).filter(|text| !text.is_empty()).unwrap_or(secret);
         let key = Hmac::new_from_slice(secret).ok().filter(|_| !secret.is_empty());
         key.map(Arc::new).map(Self).ok_or_else(|| Error::invalid("the key is empty: give it some 32 random bytes"))
     }
 
-    /// Takes a file's bytes. Text loses the white space and byte-order mark that an editor or `echo` puts around it.
     pub(crate) fn from_file(path: &Path) -> Result<Self> {
         let wrong = |cause: &dyn fmt::Display| Error::invalid(format!("cannot use the key file {path:?}: {cause}"));
         let mut bytes = Vec::new();
@@ -52,8 +54,7 @@ impl Key {
         if read.map_err(|error| wrong(&error))? > MAX_FILE {
             return Err(wrong(&format_args!("it is over the limit of {MAX_FILE} bytes")));
         }
-        let text = str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{feff}').trim_ascii());
-        Self::new(text.map_or(&bytes, str::as_bytes)).map_err(|error| wrong(&error))
+        Self::new(if trimmed(&bytes).is_empty() { &[] } else { &bytes }).map_err(|error| wrong(&error))
     }
 
     pub(crate) fn prove(&self, role: Role, nonces: &Nonces) -> Proof {
@@ -72,6 +73,10 @@ impl Key {
         };
         Hmac::clone(&self.0).chain_update(label).chain_update(nonces.client).chain_update(nonces.server)
     }
+}
+
+fn trimmed(secret: &[u8]) -> &[u8] {
+    str::from_utf8(secret).map_or(secret, |text| text.trim_start_matches('\u{feff}').trim_ascii().as_bytes())
 }
 
 impl fmt::Debug for Key {

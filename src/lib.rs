@@ -35,6 +35,7 @@ mod gpu;
 mod host;
 mod key;
 mod link;
+mod logging;
 mod memory;
 mod origin;
 mod os;
@@ -46,8 +47,8 @@ mod uri;
 mod versions;
 
 pub use api::{
-    Builder, Completion, ConnectRequest, Connection, Endpoint, Event, GpuMemory, Inbox, Message, OwnedEvent, Progress,
-    Region, Rma, Window,
+    Builder, Completion, ConnectRequest, Connecting, Connection, Driver, Endpoint, Event, GpuMemory, Inbox, Message,
+    Operation, OwnedEvent, Place, Progress, Readiness, Region, Rma, Window, Work,
 };
 #[doc(no_inline)]
 pub use bytes::Bytes;

@@ -3,15 +3,15 @@
 //! The Rust connection's context is the address of the C one, so that an event needs no look-up.
 
 use std::cell::UnsafeCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io::IoSlice;
 use std::mem::{self, offset_of};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use fabricci::{Completion, Error, MAX_PAYLOAD};
+use fabricci::{Completion, DisconnectReason, Error, MAX_PAYLOAD};
 use parking_lot::Mutex;
 
 use crate::abi;
@@ -66,13 +66,52 @@ pub struct Entry {
     context: u64,
     pub send_timeout: Option<Duration>,
     pub keepalive: Option<Duration>,
-    pub peer_gone: bool,
+    /// Why the connection has ended, and when that trips its keepalive.
+    end: Option<DisconnectReason>,
+    trips_at: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Table {
     pub live: HashMap<u64, Entry>,
     retired: VecDeque<Arc<Connection>>,
+    /// The ended connections whose keepalives are running. The endpoint's timer is set for the first.
+    tripping: BTreeSet<(Instant, u64)>,
+}
+
+impl Table {
+    /// A keepalive is how a CCI program learns that a peer has gone. One that is known to have failed trips it at once,
+    /// and one that left in order is just silent from then on.
+    pub fn set_keepalive(&mut self, endpoint: &fabricci::Endpoint, key: u64, time: Option<Duration>) -> Result {
+        let entry = self.live.get_mut(&key).ok_or(Status::DISCONNECTED)?;
+        entry.keepalive = time;
+        let Some(end) = entry.end else { return Ok(()) };
+        let left_in_order = matches!(end, DisconnectReason::Closed | DisconnectReason::CutShort);
+        let trips_at = time.map(|time| Instant::now() + if left_in_order { time } else { Duration::ZERO });
+        if let Some(earlier) = mem::replace(&mut entry.trips_at, trips_at) {
+            self.tripping.remove(&(earlier, key));
+        }
+        self.tripping.extend(trips_at.map(|time| (time, key)));
+        Ok(endpoint.wake_at(self.tripping.first().map(|&(time, _)| time), 0)?)
+    }
+
+    pub fn note_end(&mut self, endpoint: &fabricci::Endpoint, key: u64, reason: DisconnectReason) {
+        let Some(entry) = self.live.get_mut(&key) else { return };
+        entry.end = Some(reason);
+        let keepalive = entry.keepalive;
+        let _ = self.set_keepalive(endpoint, key, keepalive);
+    }
+
+    /// The first ended connection whose keepalive has run out.
+    pub fn first_tripped(&self) -> Option<u64> {
+        self.tripping.first().filter(|(time, _)| *time <= Instant::now()).map(|&(_, key)| key)
+    }
+
+    /// Turns a connection's keepalive off, and says whether it was on.
+    pub fn expire(&mut self, endpoint: &fabricci::Endpoint, key: u64) -> bool {
+        self.live.get(&key).is_some_and(|entry| entry.keepalive.is_some())
+            && self.set_keepalive(endpoint, key, None).is_ok()
+    }
 }
 
 #[derive(Default)]
@@ -93,7 +132,8 @@ impl Connections {
         let key = object.key();
         let mut table = self.table.lock();
         let (send_timeout, keepalive) = (endpoint.inner.send_timeout()?, endpoint.inner.keepalive()?);
-        table.live.insert(key, Entry { object, context: context as u64, send_timeout, keepalive, peer_gone: false });
+        let context = context as u64;
+        table.live.insert(key, Entry { object, context, send_timeout, keepalive, end: None, trips_at: None });
         self.opening.fetch_add(1, Ordering::Relaxed);
         Ok(key)
     }
@@ -133,16 +173,9 @@ impl Connections {
         inner.context() as *const c_void
     }
 
-    /// Turns a connection's keepalive off, and says whether it was on.
-    pub fn expire(&self, key: u64, peer_gone: bool) -> bool {
-        self.table.lock().live.get_mut(&key).is_some_and(|entry| {
-            entry.peer_gone |= peer_gone;
-            entry.keepalive.take().is_some()
-        })
-    }
-
-    fn retire(&self, key: u64) -> Result {
+    fn retire(&self, endpoint: &fabricci::Endpoint, key: u64) -> Result {
         let mut table = self.table.lock();
+        table.expire(endpoint, key);
         let entry = table.live.remove(&key).ok_or(Status::DISCONNECTED)?;
         table.retired.push_back(entry.object);
         if table.retired.len() > RETIRED {
@@ -196,7 +229,7 @@ unsafe extern "C" fn cci_disconnect(connection: *const c_void) -> Status {
         // SAFETY: the header's conditions.
         let connection = unsafe { ffi::object::<Connection>(connection)? };
         connection.inner()?.disconnect();
-        connection.endpoint().connections.retire(connection.key())
+        connection.endpoint().connections.retire(&connection.endpoint().inner, connection.key())
     })
 }
 

@@ -6,6 +6,7 @@ use std::ptr;
 use fabricci::OwnedEvent as Event;
 
 use crate::abi;
+use crate::connection::Table;
 use crate::endpoint::Endpoint;
 use crate::ffi::{self, Out, Result, guard};
 use crate::pool::{Content, Request, Slot};
@@ -50,10 +51,10 @@ impl Endpoint {
     #[cold]
     fn translate_rare(&self, event: Event) -> Option<&Slot> {
         let about = |kind, object| self.raise(kind, |content| content.event.about.object = object);
-        // A keepalive is how a CCI program learns that a peer has gone, so a peer known to be gone trips it.
-        let expire = |key: u64, peer_gone| {
-            self.connections.expire(key, peer_gone).then(|| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void))
+        let expire = |table: &mut Table, key: u64| {
+            table.expire(&self.inner, key).then(|| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void))
         };
+        let expire_first = |table: &mut Table| table.first_tripped().and_then(|key| expire(table, key));
         match event {
             Event::ConnectRequest(request) => Some(self.raise(abi::EVENT_CONNECT_REQUEST, |content| {
                 content.event.request.data_len = request.payload().len() as u32;
@@ -63,10 +64,17 @@ impl Endpoint {
             })),
             Event::Connect { context, result, .. } => self.opened(abi::EVENT_CONNECT, context, result),
             Event::Accept { context, result, .. } => self.opened(abi::EVENT_ACCEPT, context, result),
-            Event::KeepaliveTimedOut { connection, .. } => expire(self.connections.to_c(&connection) as u64, false),
-            Event::Disconnected { connection, .. } => expire(self.connections.to_c(&connection) as u64, true),
-            // Queued when a keepalive is set after the peer has gone.
-            Event::Wake { context, .. } => expire(context, true),
+            Event::KeepaliveTimedOut { connection, .. } => {
+                let key = self.connections.to_c(&connection) as u64;
+                expire(&mut self.connections.table.lock(), key)
+            }
+            Event::Disconnected { connection, reason, .. } => {
+                let key = self.connections.to_c(&connection) as u64;
+                let mut table = self.connections.table.lock();
+                table.note_end(&self.inner, key, reason);
+                expire_first(&mut table)
+            }
+            Event::Wake { .. } => expire_first(&mut self.connections.table.lock()),
             Event::DeviceFailed { error, .. } => {
                 tracing::warn!("{error}");
                 Some(about(abi::EVENT_DEVICE_FAILED, self.as_c()))

@@ -32,14 +32,6 @@ fn even_if_gone(result: fabricci::Result<()>) -> Result {
     }
 }
 
-fn note_keepalive(endpoint: &Endpoint, key: u64, entry: &mut Entry, time: Option<Duration>) -> Result {
-    entry.keepalive = time;
-    if entry.peer_gone && time.is_some() {
-        endpoint.inner.wake(key)?;
-    }
-    Ok(())
-}
-
 fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
     match name {
         abi::OPT_ENDPT_SEND_TIMEOUT => endpoint.inner.set_send_timeout(time_from_c(value))?,
@@ -48,8 +40,8 @@ fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
         abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => {
             let mut table = endpoint.connections.table.lock();
             endpoint.inner.set_keepalive(time_from_c(value))?;
-            for (&key, entry) in &mut table.live {
-                note_keepalive(endpoint, key, entry, time_from_c(value))?;
+            for key in table.live.keys().copied().collect::<Vec<_>>() {
+                table.set_keepalive(&endpoint.inner, key, time_from_c(value))?;
             }
         }
         _ => return Err(Status::EINVAL),
@@ -58,14 +50,16 @@ fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
 }
 
 fn set_on_connection(connection: &Connection, name: c_uint, time: Option<Duration>) -> Result {
-    with_entry(connection, |entry| {
-        if name == abi::OPT_CONN_SEND_TIMEOUT {
+    if name == abi::OPT_CONN_SEND_TIMEOUT {
+        return with_entry(connection, |entry| {
             entry.send_timeout = time;
-            return even_if_gone(connection.inner()?.set_send_timeout(time));
-        }
-        even_if_gone(connection.inner()?.set_keepalive(time))?;
-        note_keepalive(connection.endpoint(), connection.key(), entry, time)
-    })
+            even_if_gone(connection.inner()?.set_send_timeout(time))
+        });
+    }
+    let endpoint = connection.endpoint();
+    let mut table = endpoint.connections.table.lock();
+    even_if_gone(connection.inner()?.set_keepalive(time))?;
+    table.set_keepalive(&endpoint.inner, connection.key(), time)
 }
 
 fn number_of_endpoint(endpoint: &Endpoint, name: c_uint) -> Result<u32> {

@@ -10,7 +10,7 @@ from . import _native
 from ._memory import Region
 from ._native import Shape
 from ._values import Address, Attribute, Counters, Process, origin_from
-from .errors import Closed, Full
+from .errors import Full
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -22,30 +22,26 @@ Subject = TypeVar("Subject")
 
 
 def describe_write(region: Region, handle: Data, shape: Shape, options: RmaOptions) -> _native.Rma:
-    return _native.Rma(True, native_of(region), handle, shape, **options)
+    return _native.Rma(True, checked(region), handle, shape, **options)
 
 
 def describe_read(region: Region, handle: Data, shape: Shape, options: RmaOptions) -> _native.Rma:
-    return _native.Rma(False, native_of(region), handle, shape, **options)
+    return _native.Rma(False, checked(region), handle, shape, **options)
 
 
-def native_of(region: Region) -> _native.Region:
+def checked(region: Region) -> Region:
     if not isinstance(region, Region):
         raise TypeError(f"expected a Region, not {type(region).__name__}: use endpoint.register")
-    return region._native
+    return region
 
 
 class BaseTransfer:
-    def __init__(self, endpoint: _native.Endpoint, native: _native.Transfer) -> None:
-        self._endpoint = endpoint
+    def __init__(self, native: _native.Transfer) -> None:
         self._native = native
 
     def done(self) -> bool:
-        """Whether it has ended, in success or failure, so that `wait` would not wait."""
-        try:
-            return self._endpoint.wait(self._native.key, 0)
-        except Closed:
-            return True
+        """Whether it has ended, in success or failure, so that `wait` would not wait and its buffer is free."""
+        return self._native.done()
 
 
 class BaseConnection(ABC, Generic[T]):
@@ -93,7 +89,7 @@ class BaseConnection(ABC, Generic[T]):
 
     @property
     def keepalive(self) -> float | None:
-        """How many seconds the peer may be silent before `recv` raises `TimedOut`, once, or there is an event."""
+        """How many seconds the peer may be silent before `recv` raises `Disconnected`, or there is an event."""
         return self._native.keepalive
 
     @keepalive.setter
@@ -224,11 +220,7 @@ class BaseConnection(ABC, Generic[T]):
         self, start: Callable[[Subject, object], _native.Transfer | None], subject: Subject, context: object
     ) -> T:
         if (started := start(subject, context)) is None:
-            # Operations that have ended hold their room until their events are sorted.
-            self._endpoint.wait(self._native.room_key, 0)
-            if (started := start(subject, context)) is None:
-                self._native.promise_writable()
-                raise Full("the connection is full: wait for an earlier transfer, or for a Writable event")
+            raise Full("the connection is full: wait for an earlier transfer, or for a Writable event")
         return self._started(started)
 
     def __enter__(self) -> Self:

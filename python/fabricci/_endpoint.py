@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from . import _devices, _exit, _logs, _native, events
 from ._memory import Message, Region
 from ._values import Address, Attribute, Counters, Process, origin_from
-from .errors import Disconnected, InvalidArgument
+from .errors import InvalidArgument
 
 if TYPE_CHECKING:
     from ._hints import Data, GpuArray
@@ -41,7 +40,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
         keepalive: float | None = None,
         linger: float | EllipsisType | None = ...,
         spin: float = 50e-6,
-        max_send_size: int = 2 << 30,
+        max_send_size: int | None = None,
         max_operations: int | None = None,
         max_queued_bytes: int | None = None,
         max_receive_bytes: int | None = None,
@@ -51,7 +50,8 @@ class BaseEndpoint(ABC, Generic[R, C]):
         """Listens at `uri`, or at a free address that leads to the URI `facing`, or else on the default device.
 
         The settings are those of the Rust `Builder`, with times in seconds. There is no send timeout by default. A
-        `peer_timeout` of None is 30 s, or the send timeout if that is given, and 0 is no limit.
+        `peer_timeout` of None is 30 s, or the send timeout if that is given, and 0 is no limit. A `max_send_size` of
+        None is 2 GiB, or `max_receive_bytes` if that is less.
         """
         if isinstance(also_listen, str):
             raise InvalidArgument(f"also_listen is a list of URIs: write [{also_listen!r}]")
@@ -83,12 +83,12 @@ class BaseEndpoint(ABC, Generic[R, C]):
         _logs.start()
         if device is not None or any(map(_devices.may_need_libfabric, [uri or facing, *also_listen])):
             _devices.find_libfabric()
-        self._native = self._open(uri, facing, settings, spin)
+        self._native = _native.Endpoint(uri, facing, settings)
+        self._prepare_waits(spin)
         _exit.close_when_worker_ends(self._native)
 
-    @abstractmethod
-    def _open(self, uri: str | None, facing: str | None, settings: dict[str, object], spin: float) -> _native.Endpoint:
-        """Opens the native endpoint for this kind of waiting."""
+    def _prepare_waits(self, spin: float) -> None:
+        """Threads need nothing more."""
 
     @abstractmethod
     def _connection(self, native: _native.Connection) -> C: ...
@@ -130,7 +130,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
         context: object = None,
     ) -> None:
         """Like `connect`, but the outcome is a `Connect` event. It waits only to look a host name up."""
-        self._native.connect(uri, payload, attribute, timeout, (context,))
+        self._native.start_connect(uri, payload, attribute, timeout, context)
 
     def wake(self, context: object = None) -> None:
         """Queues a `Wake` event. Any thread may call it."""
@@ -140,9 +140,7 @@ class BaseEndpoint(ABC, Generic[R, C]):
         """The traffic of all its connections, past and present."""
         return Counters(**dict(self._native.counters()))
 
-    def _take_event(self) -> events.Event[R, C] | None:
-        if (parts := self._native.take_event()) is None:
-            return None
+    def _event(self, parts: tuple[str, _native.Connection | None, Any, Any]) -> events.Event[R, C]:
         kind, native, content, error = parts
         connection: Any = native and self._connection(native)
         match kind:
@@ -164,13 +162,6 @@ class BaseEndpoint(ABC, Generic[R, C]):
                 return events.Wake(content)
             case _:
                 return events.DeviceFailed(error)
-
-    def _accept_next(self) -> C | None:
-        """Accepts the oldest request whose peer still waits."""
-        while (request := self._native.take_request()) is not None:
-            with contextlib.suppress(Disconnected):
-                return self._connection(request.accept())
-        return None
 
     def __repr__(self) -> str:
         return f"<Endpoint at {self.uri!r}>"

@@ -1,6 +1,7 @@
 """Closes the endpoints of a `multiprocessing` worker, which ends with `os._exit` and so would drop its last sends."""
 
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -35,7 +36,12 @@ def _other_threads() -> list[threading.Thread]:
 def _finish() -> None:
     # Other threads may still use the endpoints, and some end only once the main thread has moved on.
     if _other_threads():
-        threading.Thread(target=_close_last, name="fabricci-exit").start()
+        # The thread inherits the mask, and so takes no signal that the program waits for.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            threading.Thread(target=_close_last, name="fabricci-exit").start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     else:
         _close_last()
 

@@ -40,8 +40,16 @@ def find_gpu_array(array: Any) -> GpuArray | None:
         raise InvalidArgument(f"the array does not lend its memory: {error!r}") from error
 
 
+def check_is_resolved(tensor: Any) -> None:
+    """PyTorch negates and conjugates lazily, by a flag that DLPack leaves behind."""
+    for flag, remedy in (("is_neg", "resolve_neg"), ("is_conj", "resolve_conj")):
+        if hasattr(tensor, flag) and getattr(tensor, flag)():
+            raise InvalidArgument(f"the tensor's memory does not hold its values: use tensor.{remedy}()")
+
+
 def _by_dlpack(array: Any) -> GpuArray:
     """The producer has the stream that we name wait for the work on its own current one."""
+    check_is_resolved(array)
     with _on_gpu_of(array):
         try:
             capsule = array.__dlpack__(stream=LEGACY_DEFAULT_STREAM, max_version=(1, 0))

@@ -6,6 +6,7 @@ import sys
 import weakref
 from typing import Any
 
+from ._gpu import check_is_resolved
 from ._gpu import find_gpu_array as find_gpu_array
 from .errors import InvalidArgument
 
@@ -34,6 +35,7 @@ def borrow_tensor(tensor: Any) -> tuple[object, object]:
     """Gives a DLPack capsule, and something that keeps its memory in place."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"expected bytes, an array or another buffer, not {type(tensor).__name__}")
+    check_is_resolved(tensor)
     try:
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))

@@ -16,7 +16,7 @@ LOGGER.addHandler(logging.NullHandler())
 
 _lock = threading.Lock()
 # The thread, and the pipe's two ends. They stay open for good, as the library may be writing at any time.
-_running: tuple[threading.Thread, int, int] | None = None
+_running: tuple[_native.Job, int, int] | None = None
 
 
 def start() -> None:
@@ -27,12 +27,8 @@ def start() -> None:
             return
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
-        thread = threading.Thread(target=_forward, args=(reader,), name="fabricci-logs", daemon=True)
-        _running = (thread, reader, writer)
-        # An interpreter that is exiting starts no threads.
-        with contextlib.suppress(RuntimeError):
-            thread.start()
-            _native.log_to(writer)
+        _running = (_native.start_daemon("fabricci-logs", lambda: _forward(reader)), reader, writer)
+        _native.log_to(writer)
 
 
 def _forward(reader: int) -> None:
@@ -50,11 +46,11 @@ def _forward(reader: int) -> None:
 @atexit.register
 def _finish() -> None:
     """Gives the last records a moment to be handled."""
-    if _running is not None and _running[0].is_alive():
+    if _running is not None:
         thread, _, writer = _running
         with contextlib.suppress(OSError):
             os.write(writer, b"\n")
-        thread.join(1)
+        thread.wait(1)
 
 
 def _forget_parent() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -32,9 +33,16 @@ class Message(_native.Exporter):
             return NotImplemented
         return memoryview(self) == memoryview(other)
 
+    def __reduce__(self) -> tuple[Callable[[bytes], Message], tuple[bytes]]:
+        return _message_of, (bytes(self),)
+
     def __repr__(self) -> str:
         start = bytes(memoryview(self)[:32])
         return f"<Message of {len(self)} bytes: {start!r}{'...' if len(self) > len(start) else ''}>"
+
+
+def _message_of(data: bytes) -> Message:
+    return Message(_native.Memory.of_bytes(data))
 
 
 class Region(_native.Exporter):
@@ -64,6 +72,10 @@ class Region(_native.Exporter):
 
     def close(self) -> None:
         """Makes the handle stale and ends the windows, without waiting for any peer. Views of it stay valid."""
+        self._native.close()
+
+    def __del__(self) -> None:
+        # In a cycle with its buffer, the collector may empty that before it frees the native half.
         self._native.close()
 
     def __len__(self) -> int:

@@ -1,14 +1,15 @@
-"""How asyncio's tasks wait on an endpoint: try, spin for a moment, then sleep on its descriptor."""
+"""How asyncio's tasks wait on an endpoint: try, spin for a moment, then sleep until the library wakes them."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
+import os
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
 from . import _native
-from ._deadline import Deadline
 from .errors import Closed, InvalidArgument
 
 T = TypeVar("T")
@@ -20,57 +21,76 @@ MOST_SKIPPED_SPINS = 64
 
 
 class Waiters:
-    """The tasks that sleep on one endpoint, by the keys that they wait for."""
+    """The tasks that sleep on one endpoint. The loop holds this, which holds the endpoint only through those tasks."""
 
-    def __init__(self, endpoint: _native.Endpoint, spin: float) -> None:
-        self.endpoint = endpoint
+    def __init__(self, driver: _native.Driver, spin: float) -> None:
+        # None once the endpoint is closed.
+        self._driver: _native.Driver | None = driver
+        self._process = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._spin = min(spin, TURN)
         self._spins_to_skip = self._next_skip = 0
         self._turn_ends = 0.0
-        self._sleepers: dict[int, dict[asyncio.Future[None], None]] = {}
+        self._numbers = itertools.count()
+        self._sleepers: dict[int, asyncio.Future[None]] = {}
         # Tasks that we have woken and that have yet to run.
         self._woken = 0
-        # The loop that watches the descriptor, and that descriptor.
-        self._watch: tuple[asyncio.AbstractEventLoop, int] | None = None
 
-    async def until(self, key: int, attempt: Callable[[], T | None], deadline: Deadline, what: str) -> T:
-        """Makes the attempt until it gives something. Nothing is awaited after that, so cancelling loses nothing."""
+    async def take(self, begin: Callable[[float | None], T | _native.Call[T]], timeout: float | None) -> T:
+        """Makes a call that takes something. Nothing is awaited after it has, so cancelling loses nothing."""
         if monotonic() > self._turn_ends:
-            await asyncio.sleep(0)
-            self._turn_ends = monotonic() + TURN
-        while (found := attempt()) is None:
-            if (left := deadline.left()) == 0:
-                self._pump(0)
-                if (found := attempt()) is None:
-                    raise deadline.missed(what)
-                break
-            if not self._spin_once(key):
-                await self._sleep(key, left)
-        return found
+            await self._pass_turn()
+        begun = begin(timeout)
+        return await self.finish(begun) if isinstance(begun, _native.Call) else begun
 
-    def _spin_once(self, key: int) -> bool:
-        """Returns whether the key has changed. It gives up as soon as another task has something to do."""
+    async def give(self, begun: bool | _native.Call[bool]) -> None:
+        """Finishes a send or an RMA. Nothing was awaited before it began, so those keep the order of their calls."""
+        if isinstance(begun, _native.Call):
+            await self.finish(begun)
+        if monotonic() > self._turn_ends:
+            await self._pass_turn()
+
+    async def finish(self, call: _native.Call[T]) -> T:
+        try:
+            while True:
+                if not self._spin_once(call):
+                    await self._sleep(call)
+                if (result := call.attempt()) is not None:
+                    return result
+        finally:
+            call.close()
+
+    async def _pass_turn(self) -> None:
+        await asyncio.sleep(0)
+        self._turn_ends = monotonic() + TURN
+
+    def _spin_once(self, call: _native.Call[T]) -> bool:
+        """Returns whether an attempt is worth making. It gives up as soon as another task has something to do."""
         if self._spins_to_skip:
             self._spins_to_skip -= 1
             return False
-        while self._spin and not self._woken and monotonic() < self._turn_ends:
-            if not (changed := self._pump(self._spin)):
-                self._spins_to_skip = self._next_skip
-                self._next_skip = min(2 * self._next_skip + 1, MOST_SKIPPED_SPINS)
-                break
-            if key in changed:
-                self._next_skip = 0
-                return True
+        driver = self._driver
+        if driver is None or not self._spin or self._woken or driver.has_woken() or monotonic() > self._turn_ends:
+            return False
+        if call.spin(self._spin):
+            self._next_skip = 0
+            return True
+        if not driver.has_woken():
+            self._spins_to_skip = self._next_skip
+            self._next_skip = min(2 * self._next_skip + 1, MOST_SKIPPED_SPINS)
         return False
 
-    async def _sleep(self, key: int, timeout: float | None) -> None:
-        loop = asyncio.get_running_loop()
-        if self._watch is None or self._watch[0] is not loop:
-            self._watch_from(loop)
-        future = loop.create_future()
-        sleepers = self._sleepers.setdefault(key, {})
-        sleepers[future] = None
-        timer = None if timeout is None else loop.call_later(timeout, self._wake, future)
+    async def _sleep(self, call: _native.Call[T]) -> None:
+        loop, number, timeout = asyncio.get_running_loop(), next(self._numbers), call.left()
+        if self._driver is not None:
+            if self._loop is not loop:
+                self._move_to(loop, self._driver)
+            if call.poll(self._driver, number):
+                return
+        if timeout == 0:
+            return
+        future = self._sleepers[number] = loop.create_future()
+        timer = None if timeout is None else loop.call_later(timeout, self._wake, number)
         try:
             await future
         finally:
@@ -78,45 +98,44 @@ class Waiters:
                 self._woken -= 1
             if timer is not None:
                 timer.cancel()
-            del sleepers[future]
-            if not sleepers and self._sleepers.get(key) is sleepers:
-                del self._sleepers[key]
+            self._sleepers.pop(number, None)
         self._turn_ends = monotonic() + TURN
 
-    def _wake(self, future: asyncio.Future[None]) -> None:
-        if not future.done():
+    def _wake(self, number: int) -> None:
+        future = self._sleepers.pop(number, None)
+        if future is not None and not future.done() and not future.get_loop().is_closed():
             future.set_result(None)
             self._woken += 1
 
-    def _pump(self, spin: float) -> list[int]:
-        changed = self.endpoint.pump(spin)
-        for key in changed:
-            for future in self._sleepers.pop(key, ()):
-                self._wake(future)
-        return changed
+    def wake_all(self) -> None:
+        for number in list(self._sleepers):
+            self._wake(number)
 
-    def _on_readable(self) -> None:
+    def _on_readable(self, driver: _native.Driver) -> None:
         try:
-            self._pump(0)
+            for number in driver.run():
+                self._wake(number)
         except Closed:
             self.stop()
 
-    def _watch_from(self, loop: asyncio.AbstractEventLoop) -> None:
-        if self._watch is not None and self._watch[0].is_running():
+    def _move_to(self, loop: asyncio.AbstractEventLoop, driver: _native.Driver) -> None:
+        if self._loop is not None and self._loop.is_running():
             raise InvalidArgument("the endpoint is in use by another event loop")
-        self.stop()
-        descriptor = self.endpoint.descriptor()
-        loop.add_reader(descriptor, self._on_readable)
-        self._watch = (loop, descriptor)
+        self._leave_loop(driver)
+        self._loop = loop
+        for descriptor in driver.descriptors():
+            loop.add_reader(descriptor, self._on_readable, driver)
+
+    def _leave_loop(self, driver: _native.Driver) -> None:
+        loop, self._loop = self._loop, None
+        # A forked child shares the loop's epoll set, and would take the descriptors out of the parent's.
+        if loop is not None and not loop.is_closed() and os.getpid() == self._process:
+            for descriptor in driver.descriptors():
+                loop.remove_reader(descriptor)
+            self.wake_all()
 
     def stop(self) -> None:
-        """Leaves the loop, and has every task make another attempt."""
-        if self._watch is None:
-            return
-        (loop, descriptor), self._watch = self._watch, None
-        sleepers, self._sleepers = self._sleepers, {}
-        if not loop.is_closed():
-            loop.remove_reader(descriptor)
-            for futures in sleepers.values():
-                for future in futures:
-                    self._wake(future)
+        """The endpoint is closed. Every task makes another attempt, and one that must wait on needs a `wake_all`."""
+        driver, self._driver = self._driver, None
+        if driver is not None:
+            self._leave_loop(driver)

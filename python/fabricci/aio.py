@@ -7,19 +7,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._connection import BaseConnection, BaseTransfer, describe_read, describe_write
-from ._deadline import END, EVENT, MESSAGE, NEVER, REQUEST, ROOM, Deadline
 from ._devices import has_host_name
 from ._endpoint import BaseEndpoint, BaseRequest
 from ._memory import Message, Region, Window
 from ._native import Shape
 from ._tasks import Waiters
 from ._values import Attribute
-from .errors import Closed, Disconnected
+from .errors import Closed, Disconnected, Error
 from .events import Event
 
 if TYPE_CHECKING:
@@ -31,25 +30,64 @@ __all__ = ["ConnectRequest", "Connection", "Endpoint", "Message", "Region", "Tra
 
 
 class Transfer(BaseTransfer):
-    """A send or an RMA that has started. It runs to its end whether or not it is awaited."""
+    """A send or an RMA that has started. It runs to its end whether or not it is awaited.
+
+    It is enough of a future for `asyncio.wait`.
+    """
 
     def __init__(self, waiters: Waiters, native: _native.Transfer) -> None:
-        super().__init__(waiters.endpoint, native)
+        super().__init__(native)
         self._waiters = waiters
+        self._callbacks: dict[Callable[[Self], object], asyncio.Task[None]] = {}
 
     async def wait(self, timeout: float | None = None) -> None:
         """Waits until the bytes have arrived, or raises why they have not. So does awaiting the transfer itself."""
-        await self._waiters.until(self._native.key, self._native.result, Deadline.after(timeout), END)
+        await self._waiters.take(self._native.wait, timeout)
+        self._native.check()
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()
+
+    def result(self) -> None:
+        """Once it is `done`, raises why it failed, if it did."""
+        if not self.done():
+            raise asyncio.InvalidStateError("the transfer is still running")
+        self._native.check()
+
+    def exception(self) -> Error | None:
+        """Once it is `done`, gives why it failed, if it did."""
+        try:
+            self.result()
+        except Error as error:
+            return error
+        return None
+
+    def cancelled(self) -> bool:
+        """It never is."""
+        return False
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Has the running loop call this with the transfer, once that is `done`."""
+
+        async def call_when_done() -> None:
+            await self._waiters.take(self._native.wait, None)
+            del self._callbacks[callback]
+            asyncio.get_running_loop().call_soon(callback, self)
+
+        self.remove_done_callback(callback)
+        self._callbacks[callback] = asyncio.create_task(call_when_done())
+
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        """Undoes `add_done_callback`, and gives the number of callbacks removed."""
+        task = self._callbacks.pop(callback, None)
+        return int(task is not None and task.cancel())
 
 
 class Connection(BaseConnection[Transfer]):
     """See `fabricci.Connection`."""
 
-    def __init__(self, waiters: Waiters, native: _native.Connection) -> None:
-        super().__init__(waiters.endpoint, native)
+    def __init__(self, endpoint: _native.Endpoint, waiters: Waiters, native: _native.Connection) -> None:
+        super().__init__(endpoint, native)
         self._waiters = waiters
 
     def _started(self, native: _native.Transfer) -> Transfer:
@@ -57,14 +95,11 @@ class Connection(BaseConnection[Transfer]):
 
     async def send(self, data: Data, *, timeout: float | None = None) -> None:
         """See `fabricci.Connection.send`."""
-        deadline, native = Deadline.after(timeout), self._native
-        sent = await self._waiters.until(native.room_key, lambda: native.send(data), deadline, ROOM)
-        if not isinstance(sent, bool):
-            await self._waiters.until(sent.key, sent.result, deadline, END)
+        await self._waiters.give(self._native.send(data, timeout))
 
     async def recv(self, timeout: float | None = None) -> Message:
         """See `fabricci.Connection.recv`."""
-        return Message(await self._waiters.until(self._key, self._native.take, Deadline.after(timeout), MESSAGE))
+        return Message(await self._waiters.take(self._native.recv, timeout))
 
     def __aiter__(self) -> Self:
         return self
@@ -157,9 +192,7 @@ class Connection(BaseConnection[Transfer]):
         await self._transfer(describe_read(region, handle, Shape.ranges(ours, theirs), options), timeout)
 
     async def _transfer(self, rma: _native.Rma, timeout: float | None) -> None:
-        deadline, native = Deadline.after(timeout), self._native
-        started = await self._waiters.until(native.room_key, lambda: native.start_rma(rma, None), deadline, ROOM)
-        await self._waiters.until(started.key, started.result, deadline, END)
+        await self._waiters.give(self._native.rma(rma, timeout))
 
     async def __aenter__(self) -> Self:
         return self
@@ -175,12 +208,11 @@ class ConnectRequest(BaseRequest[Connection]):
 class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
     """See `fabricci.Endpoint`."""
 
-    def _open(self, uri: str | None, facing: str | None, settings: dict[str, object], spin: float) -> _native.Endpoint:
-        self._waiters = Waiters(_native.Endpoint(uri, facing, settings, serves_tasks=True), spin)
-        return self._waiters.endpoint
+    def _prepare_waits(self, spin: float) -> None:
+        self._waiters = Waiters(self._native.serve_tasks(), spin)
 
     def _connection(self, native: _native.Connection) -> Connection:
-        return Connection(self._waiters, native)
+        return Connection(self._native, self._waiters, native)
 
     def _request(self, native: _native.Request) -> ConnectRequest:
         return ConnectRequest(self, native)
@@ -190,40 +222,35 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
     ) -> Connection:
         """See `fabricci.Endpoint.connect`. A host name is looked up in the loop's executor, as asyncio's own are."""
 
-        def start() -> _native.Transfer:
-            return self._native.connect(uri, payload, attribute, timeout, None)
+        def begin() -> _native.Connection | _native.Call[_native.Connection]:
+            return self._native.connect(uri, payload, attribute, timeout)
 
-        def abandon(lookup: asyncio.Future[_native.Transfer]) -> None:
+        def abandon(lookup: asyncio.Future[_native.Connection | _native.Call[_native.Connection]]) -> None:
             if not lookup.cancelled() and lookup.exception() is None:
-                self._native.abandon(lookup.result().key)
+                lookup.result().close()
 
         if has_host_name(uri):
-            lookup = asyncio.get_running_loop().run_in_executor(None, start)
+            lookup = asyncio.get_running_loop().run_in_executor(None, begin)
             try:
-                attempt = await asyncio.shield(lookup)
+                begun = await asyncio.shield(lookup)
             except asyncio.CancelledError:
                 lookup.add_done_callback(abandon)
                 raise
         else:
-            attempt = start()
-        try:
-            return self._connection(await self._waiters.until(attempt.key, attempt.result, NEVER, END))
-        except BaseException:
-            self._native.abandon(attempt.key)
-            raise
+            begun = begin()
+        return self._connection(await self._waiters.finish(begun) if isinstance(begun, _native.Call) else begun)
 
     async def accept(self, timeout: float | None = None) -> Connection:
         """See `fabricci.Endpoint.accept`."""
-        return await self._waiters.until(_native.REQUESTS, self._accept_next, Deadline.after(timeout), REQUEST)
+        return self._connection(await self._waiters.take(self._native.accept, timeout))
 
     async def next_request(self, timeout: float | None = None) -> ConnectRequest:
         """See `fabricci.Endpoint.next_request`."""
-        deadline = Deadline.after(timeout)
-        return self._request(await self._waiters.until(_native.REQUESTS, self._native.take_request, deadline, REQUEST))
+        return self._request(await self._waiters.take(self._native.next_request, timeout))
 
     async def next_event(self, timeout: float | None = None) -> Event[ConnectRequest, Connection]:
         """Waits for the next event."""
-        return await self._waiters.until(_native.EVENTS, self._take_event, Deadline.after(timeout), EVENT)
+        return self._event(await self._waiters.take(self._native.next_event, timeout))
 
     async def events(self) -> AsyncIterator[Event[ConnectRequest, Connection]]:
         """Gives events until the endpoint is closed."""
@@ -238,7 +265,9 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
 
     async def _close(self, *, raises: bool) -> None:
         self._waiters.stop()
-        await asyncio.get_running_loop().run_in_executor(None, self._native.close(raises).wait)
+        lingering = asyncio.get_running_loop().run_in_executor(None, self._native.close(raises).wait)
+        lingering.add_done_callback(lambda _: self._waiters.wake_all())
+        await asyncio.shield(lingering)
 
     async def __aenter__(self) -> Self:
         return self

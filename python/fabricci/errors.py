@@ -8,7 +8,7 @@ class Error(Exception):
 
 
 class TimedOut(Error, TimeoutError):
-    """A call's timeout, the connect, send or peer timeout, or the keepalive time ran out."""
+    """A call's timeout, or the connect, send or peer timeout ran out."""
 
 
 class InvalidArgument(Error, ValueError):

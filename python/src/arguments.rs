@@ -1,6 +1,6 @@
 //! Small values on their way between Python and the library, with errors that name the argument.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fabricci::{Attribute, Counters, Origin};
 use pyo3::IntoPyObjectExt;
@@ -43,11 +43,6 @@ pub fn duration(name: &str, seconds: f64) -> PyResult<Duration> {
 
 pub fn optional_duration(name: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
     seconds.map(|seconds| duration(name, seconds)).transpose()
-}
-
-/// When a timeout that starts now runs out, if ever.
-pub fn deadline(timeout: Option<f64>) -> PyResult<Option<Instant>> {
-    Ok(optional_duration("timeout", timeout)?.and_then(|timeout| Instant::now().checked_add(timeout)))
 }
 
 pub fn attribute(name: &str) -> PyResult<Attribute> {

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::slice;
 
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
+use pyo3::{PyTraverseError, PyVisit, ffi, intern};
 
 use crate::callbacks::guarded;
 use crate::memory::Memory;
@@ -131,6 +131,12 @@ impl View {
     pub fn exporter<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
         // SAFETY: it is null, or an object to which the view holds a reference.
         unsafe { Bound::from_borrowed_ptr_or_opt(py, self.0.exporter) }
+    }
+
+    /// Shows the garbage collector the view's reference to its exporter.
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        // SAFETY: `Py` is a transparent pointer that is never null, and the view owns a reference if it has an exporter.
+        visit.call(unsafe { &*(&raw const self.0.exporter).cast::<Option<Py<PyAny>>>() })
     }
 
     /// The items, if they are contiguous. No Python code may run while the slice lives.

@@ -45,7 +45,14 @@ pub fn call<'py>(
     name: &str,
     arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (function, arguments) = (inputs(py)?.getattr(name)?, arguments.into_pyobject(py)?);
+    call_function(&inputs(py)?.getattr(name)?, &arguments.into_pyobject(py)?)
+}
+
+pub fn call_function<'py>(
+    function: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = function.py();
     // PyO3 declares the same symbol as one that never unwinds, which the optimizer must not learn.
     let call_object = black_box(PyObject_CallObject as unsafe extern "C-unwind" fn(_, _) -> _);
     // SAFETY: we hold the GIL, both objects are alive, and the result is null or a new reference.

@@ -1,179 +1,205 @@
-//! A connection, and a peer's request for one.
+//! A connection.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
-use fabricci::{Bytes, ConnectRequest, Error, MAX_MESSAGE, MAX_PAYLOAD};
-use pyo3::IntoPyObjectExt;
+use fabricci::{Error, MAX_MESSAGE, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
-use crate::errors::{Failure, closed, exception, invalid};
-use crate::memory::{Loan, Memory};
+use crate::calls::{Deadline, Step};
+use crate::errors::exception;
+use crate::events::Context;
+use crate::loan;
+use crate::memory::Memory;
+use crate::peers::{Key, Peer};
 use crate::rma::Rma;
-use crate::sorter::{Key, Mail, NOBODY, Operation, Outcome, Peer, room_key};
-use crate::transfer::{Transfer, explain};
-use crate::waiting::Shared;
+use crate::shared::Shared;
+use crate::transfer::{Awaited, Order, Transfer};
 
-/// The calls that start something give `None` if the connection is full, and may be tried again once `room_key` is ready.
+const ROOM: &str = "room on the connection: nothing was sent";
+const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
+const RMA_END: &str = "the RMA to end: it has been stopped, and may have moved some of the bytes";
+
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Connection {
-    shared: Arc<Shared>,
     peer: Arc<Peer>,
+    shared: Arc<Shared>,
+}
+
+/// A message that the library copies. A buffer is copied first if the send has to wait, since it may change meanwhile.
+enum Short {
+    Bytes(Py<PyBytes>),
+    Borrowed(Memory),
+    Copied(Vec<u8>),
+}
+
+fn wait_for_room(place: &Place) -> Step {
+    Step::Wait(place.readiness().expect("a call that finds its connection full takes a place"), ROOM)
 }
 
 impl Connection {
     pub fn new(shared: &Arc<Shared>, peer: Arc<Peer>) -> Self {
-        Self { shared: Arc::clone(shared), peer }
+        peer.add_reference();
+        Self { peer, shared: Arc::clone(shared) }
     }
 
     pub fn inner(&self) -> &fabricci::Connection {
         &self.peer.connection
     }
 
-    pub fn check<T>(&self, py: Python<'_>, result: Result<T, Error>) -> PyResult<T> {
-        result.map_err(|error| explain(py, &self.shared, &self.peer, error))
+    pub fn check<T>(&self, result: Result<T, Error>) -> PyResult<T> {
+        result.map_err(|error| self.shared.explain(&self.peer, error))
     }
 
-    /// Makes a call that needs room on the connection, and returns whether there was some.
-    fn offer(&self, py: Python<'_>, call: impl Fn() -> Result<(), Error>) -> PyResult<bool> {
-        let mut result = call();
-        if result == Err(Error::Full) {
-            // Another thread may have sorted the `Writable` already, so only one that a second call earns can be waited for.
-            self.shared.peek(|sorter| sorter.note_full(self.key())).map_err(exception)?;
-            result = call();
-            if result == Err(Error::Full) {
-                return Ok(false);
+    fn send_short(this: &Bound<'_, Self>, mut data: Short, deadline: Deadline) -> PyResult<Py<PyAny>> {
+        let connection = this.clone().unbind();
+        this.get().shared.call(this.py(), deadline, move |py, place| {
+            let this = connection.get();
+            this.shared.check_open()?;
+            let bytes = match &data {
+                Short::Bytes(bytes) => bytes.as_bytes(py),
+                Short::Borrowed(memory) => memory.bytes(),
+                Short::Copied(bytes) => bytes,
+            };
+            match this.inner().try_feed(bytes, place) {
+                Err(Error::Full) => {
+                    if let Short::Borrowed(memory) = &data {
+                        data = Short::Copied(memory.bytes().into());
+                    }
+                    Ok(wait_for_room(place))
+                }
+                sent => this.check(sent).and_then(|()| Step::done(py, true)),
             }
-            let _ = self.shared.change(py, |sorter| sorter.note_room(self.key()));
+        })
+    }
+
+    /// Starts an operation in its turn. If it `needs_buffer` back, it then waits until the library has done with that.
+    fn perform(this: &Bound<'_, Self>, order: Order, needs_buffer: bool, deadline: Deadline) -> PyResult<Py<PyAny>> {
+        let (connection, mut started) = (this.clone().unbind(), None);
+        this.get().shared.call(this.py(), deadline, move |py, place| {
+            let this = connection.get();
+            let awaited = match &mut started {
+                Some(awaited) => awaited,
+                None => match order.start((&this.shared, &this.peer), None, Some(place))? {
+                    None => return Ok(wait_for_room(place)),
+                    Some(_) if !needs_buffer => return Step::done(py, true),
+                    Some(operation) => {
+                        started.insert(Awaited { operation, loan: order.loan().cloned(), has_left_buffer: false })
+                    }
+                },
+            };
+            let (readiness, what) = match order {
+                Order::Rma(..) => (awaited.operation.readiness(), RMA_END),
+                _ => (awaited.operation.buffer_readiness(), DEPARTURE),
+            };
+            if !readiness.is_ready() {
+                return Ok(Step::Wait(readiness, what));
+            }
+            awaited.has_left_buffer = true;
+            this.check(awaited.operation.outcome().unwrap_or(Ok(())))?;
+            Step::done(py, true)
+        })
+    }
+
+    /// Gives `None` if the connection is full even after a round of progress. A `Writable` event then follows.
+    fn start(&self, order: &Order, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
+        let event = context.as_ref().map(|_| self.shared.new_key());
+        let start = |place: Option<&mut Place>| order.start((&self.shared, &self.peer), event, place);
+        // Until the context is in place, no finalizer may let another thread take its event.
+        let (started, _spent) = loan::collect_spent(|| {
+            let mut place = Place::default();
+            if let Some(operation) = start(Some(&mut place))? {
+                return Ok(Some(operation));
+            }
+            place.readiness().map(|room| room.wait(Some(Duration::ZERO)));
+            drop(place);
+            start(None)
+        });
+        let Some(operation) = started? else { return Ok(None) };
+        if let Some((key, object)) = event.zip(context) {
+            self.peer.add_reference();
+            let operation = Some((Arc::clone(&self.peer), order.loan().cloned()));
+            self.shared.contexts.insert(key, Context { object, operation });
         }
-        self.check(py, result).map(|()| true)
+        Ok(Some(Transfer::new(&self.shared, &self.peer, order, operation)))
     }
 
-    /// Starts an operation whose end is reported. `call` is given its context in the library.
-    fn start(
-        &self,
-        py: Python<'_>,
-        context: Option<Py<PyAny>>,
-        (region, loan): (Option<Py<PyAny>>, Option<Loan>),
-        call: impl Fn(Key) -> Result<(), Error>,
-    ) -> PyResult<Option<Transfer>> {
-        let outcome = Outcome::default();
-        let operation = Operation { connection: self.key(), outcome: Arc::clone(&outcome), context, _region: region };
-        let key = self.shared.peek(|sorter| sorter.add_operation(operation)).map_err(exception)?;
-        let started = self.offer(py, || call(key));
-        if !matches!(started, Ok(true)) {
-            drop(self.shared.peek(|sorter| sorter.remove_operation(key)));
+    fn try_recv(&self, py: Python<'_>) -> PyResult<Step> {
+        self.shared.check_open()?;
+        if let Some(inbox) = self.peer.inbox(py) {
+            match inbox.try_recv_shared() {
+                Ok(Some(message)) => return Step::done(py, Memory::of_message(message)),
+                Err(Error::Empty) => return Ok(Step::Wait(inbox.readiness(), "a message")),
+                Ok(None) | Err(Error::Disconnected) => {}
+                Err(error) => return Err(exception(error)),
+            }
+            self.peer.note_end(self.inner());
+            self.shared.peers.remove(self.key());
         }
-        Ok(started?.then(|| Transfer::new(&self.shared, key, outcome, Some(Arc::clone(&self.peer)), loan)))
-    }
-
-    fn send_short(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Option<Py<PyAny>>> {
-        self.offer(py, || self.inner().send_silent(bytes, NOBODY))?.then(|| true.into_py_any(py)).transpose()
-    }
-
-    fn send_long(&self, py: Python<'_>, loan: &Loan, completion: fabricci::Completion) -> Result<(), Error> {
-        py.detach(|| self.inner().send_bytes(Bytes::from_owner(loan.clone()), completion))
-    }
-
-    fn start_send_of(&self, py: Python<'_>, memory: Memory, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        if memory.len() <= MAX_MESSAGE {
-            return self.start(py, context, (None, None), |key| self.inner().send(memory.bytes(), key));
-        }
-        let loan = Loan(Arc::new(Py::new(py, memory)?));
-        self.start(py, context, (None, Some(loan.clone())), |key| self.send_long(py, &loan, key.into()))
+        Err(self.shared.explain(&self.peer, Error::Disconnected))
     }
 }
 
 #[pymethods]
 impl Connection {
-    /// Gives `True` if the program may change the buffer now, or else the transfer that it must wait for.
-    fn send(&self, data: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
-        let py = data.py();
-        if let Some(bytes) = data.cast_exact::<PyBytes>().ok().map(|bytes| bytes.as_bytes())
-            && bytes.len() <= MAX_MESSAGE
+    fn send(this: &Bound<'_, Self>, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let (py, deadline) = (this.py(), Deadline::after(timeout)?);
+        if let Ok(bytes) = data.cast_exact::<PyBytes>()
+            && bytes.as_bytes().len() <= MAX_MESSAGE
         {
-            return self.send_short(py, bytes);
+            return Self::send_short(this, Short::Bytes(bytes.clone().unbind()), deadline);
         }
         let memory = Memory::borrow_unless_copied(data, MAX_MESSAGE)?;
-        if memory.len() <= MAX_MESSAGE {
-            self.send_short(py, memory.bytes())
-        } else if memory.is_constant() {
-            let loan = Loan(Arc::new(Py::new(py, memory)?));
-            let is_sent = self.offer(py, || self.send_long(py, &loan, fabricci::Completion::Silent(NOBODY)))?;
-            is_sent.then(|| true.into_py_any(py)).transpose()
-        } else {
-            self.start_send_of(py, memory, None)?.map(|transfer| transfer.into_py_any(py)).transpose()
+        let needs_buffer = !memory.is_constant();
+        match Order::send(py, memory)? {
+            Order::Short(memory) => Self::send_short(this, Short::Borrowed(memory), deadline),
+            order => Self::perform(this, order, needs_buffer, deadline),
         }
+    }
+
+    fn rma(this: &Bound<'_, Self>, rma: Py<Rma>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        Self::perform(this, Order::rma(this.py(), rma), true, Deadline::after(timeout)?)
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start_send_of(data.py(), Memory::borrow_unless_copied(data, MAX_MESSAGE)?, context)
+        self.start(&Order::send(data.py(), Memory::borrow_unless_copied(data, MAX_MESSAGE)?)?, context)
     }
 
-    fn start_rma(&self, py: Python<'_>, rma: &Rma, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        let region = rma.local_region()?;
-        let kept = (Some(rma.region_object(py)), None);
-        self.start(py, context, kept, |key| py.detach(|| rma.start(self.inner(), &region, key)))
+    fn start_rma(&self, py: Python<'_>, rma: Py<Rma>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
+        self.start(&Order::rma(py, rma), context)
     }
 
-    fn promise_writable(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.change(py, |sorter| sorter.promise_writable(self.key())).map_err(exception)
+    fn recv(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let connection = this.clone().unbind();
+        this.get().shared.call(this.py(), Deadline::after(timeout)?, move |py, _| connection.get().try_recv(py))
     }
 
-    /// The next message, if one has been sorted.
-    fn take(&self, py: Python<'_>) -> PyResult<Option<Memory>> {
-        let key = self.key();
-        let (mail, has_drained) =
-            self.shared.peek(|sorter| (sorter.take_mail(key), sorter.has_drained(key))).map_err(exception)?;
-        if has_drained {
-            let _ = self.shared.change(py, |sorter| sorter.resume_if_drained(key));
+    fn set_paused(&self, is_paused: bool) -> PyResult<()> {
+        self.shared.check_open()?;
+        if is_paused {
+            self.inner().pause()
+        } else {
+            self.inner().resume()
         }
-        match mail {
-            None => Ok(None),
-            Some(Mail::Message(message)) => Ok(Some(Memory::of_message(message))),
-            Some(Mail::KeepaliveTimedOut) => {
-                let _ = self.shared.change(py, |sorter| sorter.time_out(key));
-                Err(Failure::Silent(self.peer_uri().into()).into())
-            }
-            Some(Mail::End) => Err(self.peer.ended().into()),
+        Ok(())
+    }
+
+    fn close(&self) {
+        if self.shared.is_open() {
+            self.shared.peers.disconnect(&self.peer);
+            drop(self.shared.contexts.take_of(self.key()));
         }
     }
 
-    /// `take` and `Endpoint.wait` in turn, until the timeout. One call for both is quicker than a loop in Python.
-    fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<Memory>> {
-        let deadline = arguments::deadline(timeout)?;
-        loop {
-            if let Some(message) = self.take(py)? {
-                return Ok(Some(message));
-            }
-            if !self.shared.wait(py, self.key(), deadline)? {
-                return Ok(None);
-            }
-        }
-    }
-
-    fn set_paused(&self, py: Python<'_>, is_paused: bool) -> PyResult<()> {
-        self.shared.change(py, |sorter| sorter.set_paused(self.key(), is_paused)).map_err(exception)
-    }
-
-    fn close(&self, py: Python<'_>) {
-        let _ = self.shared.change(py, |sorter| sorter.disconnect(self.key()));
-    }
-
-    fn counters(&self, py: Python<'_>) -> PyResult<NamedCounts> {
-        let counters = self.peer.end.get().map_or_else(|| self.inner().counters(), |end| Ok(end.counters));
-        self.check(py, counters).map(arguments::counters)
+    fn counters(&self) -> PyResult<NamedCounts> {
+        self.check(self.peer.counters()).map(arguments::counters)
     }
 
     #[getter]
     fn key(&self) -> Key {
         self.peer.key()
-    }
-
-    #[getter(room_key)]
-    fn key_of_room(&self) -> Key {
-        room_key(self.key())
     }
 
     #[getter]
@@ -202,102 +228,41 @@ impl Connection {
     }
 
     #[getter]
-    fn send_timeout(&self, py: Python<'_>) -> PyResult<Option<f64>> {
-        Ok(self.check(py, self.inner().send_timeout())?.map(|time| time.as_secs_f64()))
+    fn send_timeout(&self) -> PyResult<Option<f64>> {
+        Ok(self.check(self.inner().send_timeout())?.map(|time| time.as_secs_f64()))
     }
 
     #[setter]
-    fn set_send_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
-        self.check(py, self.inner().set_send_timeout(optional_duration("send_timeout", seconds)?))
+    fn set_send_timeout(&self, seconds: Option<f64>) -> PyResult<()> {
+        self.check(self.inner().set_send_timeout(optional_duration("send_timeout", seconds)?))
     }
 
     #[getter]
-    fn keepalive(&self, py: Python<'_>) -> PyResult<Option<f64>> {
-        Ok(self.check(py, self.inner().keepalive())?.map(|time| time.as_secs_f64()))
+    fn keepalive(&self) -> PyResult<Option<f64>> {
+        Ok(self.check(self.inner().keepalive())?.map(|time| time.as_secs_f64()))
     }
 
     #[setter]
-    fn set_keepalive(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
-        self.check(py, self.inner().set_keepalive(optional_duration("keepalive", seconds)?))
+    fn set_keepalive(&self, seconds: Option<f64>) -> PyResult<()> {
+        self.check(self.inner().set_keepalive(optional_duration("keepalive", seconds)?))
     }
 
     #[getter]
-    fn queue_limit(&self, py: Python<'_>) -> PyResult<Option<usize>> {
-        self.check(py, self.inner().queue_limit())
+    fn queue_limit(&self) -> PyResult<Option<usize>> {
+        self.check(self.inner().queue_limit())
     }
 
     #[setter]
-    fn set_queue_limit(&self, py: Python<'_>, bytes: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+    fn set_queue_limit(&self, bytes: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let bytes = bytes.map(|bytes| arguments::size("queue_limit", bytes)).transpose()?;
-        self.check(py, self.inner().set_queue_limit(bytes))
+        self.check(self.inner().set_queue_limit(bytes))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if self.peer.end.get().is_some() {
-            Python::try_attach(|py| self.shared.change(py, |sorter| sorter.forget_if_forsaken(self.key(), 1)));
+        if self.shared.is_open() {
+            self.shared.peers.drop_reference(&self.peer);
         }
-    }
-}
-
-#[pyclass(frozen, module = "fabricci._native")]
-pub struct Request {
-    #[pyo3(get)]
-    payload: Vec<u8>,
-    #[pyo3(get)]
-    peer_uri: String,
-    #[pyo3(get)]
-    attribute: &'static str,
-    seen_at: fabricci::Origin,
-    shared: Arc<Shared>,
-    /// `None` once answered. It is locked only with the GIL.
-    unanswered: Mutex<Option<ConnectRequest>>,
-}
-
-impl Request {
-    pub fn new(shared: &Arc<Shared>, request: ConnectRequest) -> Self {
-        Self {
-            payload: request.payload().into(),
-            peer_uri: request.peer_uri().into(),
-            attribute: attribute_name(request.attribute()),
-            seen_at: request.origin(),
-            shared: Arc::clone(shared),
-            unanswered: Mutex::new(Some(request)),
-        }
-    }
-
-    fn take(&self) -> PyResult<ConnectRequest> {
-        let request = self.unanswered.lock().unwrap_or_else(PoisonError::into_inner).take();
-        request.ok_or_else(|| closed("the request has been answered already"))
-    }
-}
-
-#[pymethods]
-impl Request {
-    #[getter]
-    fn origin(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        arguments::origin(py, self.seen_at)
-    }
-
-    fn accept(&self, py: Python<'_>) -> PyResult<Connection> {
-        let request = self.take()?;
-        // Only an inbox gives the connection at once. When it is dropped, the messages are events again.
-        let accepted = self.shared.change(py, |sorter| {
-            let inbox = request.accept_inbox(sorter.new_key())?;
-            Ok(sorter.add_connection(inbox.connection().clone()))
-        });
-        Ok(Connection::new(&self.shared, accepted.and_then(|accepted| accepted).map_err(exception)?))
-    }
-
-    fn reject(&self, reason: &Bound<'_, PyAny>) -> PyResult<()> {
-        let reason = Memory::borrow(reason)?;
-        if reason.len() > MAX_PAYLOAD {
-            return Err(invalid(format!(
-                "the reject reason is {} bytes, over the limit of {MAX_PAYLOAD}",
-                reason.len()
-            )));
-        }
-        self.take()?.reject_with(reason.bytes()).map_err(exception)
     }
 }

@@ -1,21 +1,26 @@
 //! The endpoint: connects, requests, events and regions.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
-use pyo3::IntoPyObjectExt;
+use fabricci::{Attribute, Error};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arguments::{self, NamedCounts, duration, optional_duration};
-use crate::connection::{Connection, Request};
-use crate::errors::{exception, reason_name};
+use crate::arguments::{self, NamedCounts, optional_duration};
+use crate::calls::{Deadline, Step};
+use crate::connection::Connection;
+use crate::driver::Driver;
+use crate::errors::exception;
+use crate::events::{self, Context};
 use crate::memory::Memory;
+use crate::peers::{self, Key};
 use crate::region::Region;
+use crate::request::{self, Request};
 use crate::settings;
-use crate::sorter::{Event, Key, Mail, NOBODY, Operation, Outcome, Peer, connection_of, room_key};
-use crate::transfer::{Transfer, explain};
-use crate::waiting::{Linger, Shared};
+use crate::shared::Shared;
+use crate::threads::Job;
+
+const REQUEST: &str = "a peer to connect";
 
 #[pyclass(frozen, weakref, module = "fabricci._native")]
 pub struct Endpoint {
@@ -26,103 +31,127 @@ pub struct Endpoint {
     uris: Vec<String>,
 }
 
-/// An event's name, its connection, what it carries, and its error.
-type EventParts = (&'static str, Option<Connection>, Py<PyAny>, Option<PyErr>);
+/// A connect that is waited for. Unless it has succeeded, dropping it leaves no connection.
+struct Dial(Arc<Shared>, Option<Key>);
+
+impl Drop for Dial {
+    fn drop(&mut self) {
+        if let Some(key) = self.1.filter(|_| self.0.is_open()) {
+            self.0.peers.remove(key);
+        }
+    }
+}
+
+impl Endpoint {
+    /// Makes a call after which an event with this context follows. The call is given its key.
+    fn with_context(&self, object: Py<PyAny>, call: impl FnOnce(Key) -> PyResult<()>) -> PyResult<()> {
+        self.shared.check_open()?;
+        let key = self.shared.new_key();
+        self.shared.contexts.insert(key, Context { object, operation: None });
+        call(key).inspect_err(|_| drop(self.shared.contexts.remove(None, key)))
+    }
+}
+
+fn connect_arguments(
+    payload: &Bound<'_, PyAny>,
+    attribute: &str,
+    timeout: Option<f64>,
+) -> PyResult<(Memory, Attribute, Option<std::time::Duration>)> {
+    Ok((Memory::borrow(payload)?, arguments::attribute(attribute)?, optional_duration("timeout", timeout)?))
+}
 
 #[pymethods]
 impl Endpoint {
     #[new]
-    fn new(
-        uri: Option<&str>,
-        facing: Option<&str>,
-        settings: &Bound<'_, PyDict>,
-        serves_tasks: bool,
-    ) -> PyResult<Self> {
+    fn new(uri: Option<&str>, facing: Option<&str>, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
         let endpoint = settings::open(settings.py(), uri, facing, settings)?;
         let (uri, uris) = (endpoint.uri().into(), endpoint.uris().into());
-        Ok(Self { shared: Arc::new(Shared::new(endpoint, serves_tasks)), uri, uris })
+        Ok(Self { shared: Arc::new(Shared::new(endpoint)), uri, uris })
     }
 
-    /// Starts a connect. If `context` is a tuple of one, a `Connect` event with its item follows.
+    /// From now on a call that has to wait gives a `Call`, and no longer blocks.
+    fn serve_tasks(&self) -> PyResult<Driver> {
+        let driver = Driver::new(&*self.shared.endpoint()?)?;
+        let _ = self.shared.wakeups.set(driver.wakeups());
+        Ok(driver)
+    }
+
     fn connect(
         &self,
         uri: &str,
         payload: &Bound<'_, PyAny>,
         attribute: &str,
         timeout: Option<f64>,
-        context: Option<(Py<PyAny>,)>,
-    ) -> PyResult<Transfer> {
-        let (py, payload) = (payload.py(), Memory::borrow(payload)?);
-        let (attribute, timeout) = (arguments::attribute(attribute)?, optional_duration("timeout", timeout)?);
-        let (outcome, context) = (Outcome::default(), context.map(|(context,)| context));
-        let operation = Operation { connection: NOBODY, outcome: Arc::clone(&outcome), context, _region: None };
-        let key = self.shared.peek(|sorter| sorter.add_operation(operation)).map_err(exception)?;
-        let started =
-            self.shared.with_endpoint(py, |endpoint| endpoint.connect(uri, payload.bytes(), attribute, key, timeout));
-        started.inspect_err(|_| self.abandon(py, room_key(key))).map_err(exception)?;
-        Ok(Transfer::new(&self.shared, room_key(key), outcome, None, None))
+    ) -> PyResult<Py<PyAny>> {
+        let (py, (payload, attribute, timeout)) = (payload.py(), connect_arguments(payload, attribute, timeout)?);
+        self.shared.check_open()?;
+        let key = self.shared.new_key();
+        let (entry, mut dial) = (self.shared.peers.reserve(key), Dial(Arc::clone(&self.shared), Some(key)));
+        let start =
+            |endpoint: &fabricci::Endpoint| endpoint.start_connect(uri, payload.bytes(), attribute, key, timeout);
+        let connecting = self.shared.with_endpoint(py, start)?;
+        self.shared.call(py, Deadline::NEVER, move |py, _| {
+            let dial = &mut dial;
+            dial.0.check_open()?;
+            let Some(outcome) = connecting.outcome() else {
+                return Ok(Step::Wait(connecting.readiness(), "an answer"));
+            };
+            let peer = peers::fill(&entry, &outcome.map_err(exception)?);
+            dial.1 = None;
+            Step::done(py, Connection::new(&dial.0, peer))
+        })
     }
 
-    /// Gives up the connect whose transfer has this key, whether or not it has ended.
-    fn abandon(&self, py: Python<'_>, key: Key) {
-        let _ = self.shared.change(py, |sorter| sorter.disconnect(connection_of(key)));
+    fn start_connect(
+        &self,
+        uri: &str,
+        payload: &Bound<'_, PyAny>,
+        attribute: &str,
+        timeout: Option<f64>,
+        context: Py<PyAny>,
+    ) -> PyResult<()> {
+        let (py, (payload, attribute, timeout)) = (payload.py(), connect_arguments(payload, attribute, timeout)?);
+        self.with_context(context, |key| {
+            self.shared.with_endpoint(py, |endpoint| endpoint.connect(uri, payload.bytes(), attribute, key, timeout))
+        })
     }
 
-    fn take_request(&self) -> PyResult<Option<Request>> {
-        let request = self.shared.peek(|sorter| sorter.take_request()).and_then(|taken| taken).map_err(exception)?;
-        Ok(request.map(|request| Request::new(&self.shared, request)))
-    }
-
-    fn take_event(&self, py: Python<'_>) -> PyResult<Option<EventParts>> {
-        let taken = self.shared.peek(|sorter| {
-            let event = sorter.take_event()?;
-            Some((matches!(&event, Event::Mail(peer, _) if sorter.has_drained(peer.key())), event))
-        });
-        let Some((has_drained, event)) = taken.map_err(exception)? else { return Ok(None) };
-        if let (true, Event::Mail(peer, _)) = (has_drained, &event) {
-            let _ = self.shared.change(py, |sorter| sorter.resume_if_drained(peer.key()));
-        }
-        let handle = |peer: Arc<Peer>| Some(Connection::new(&self.shared, peer));
-        Ok(Some(match event {
-            Event::Request(request) => {
-                ("ConnectRequest", None, Request::new(&self.shared, request).into_py_any(py)?, None)
+    /// Accepts the oldest request whose peer still waits.
+    fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let shared = Arc::clone(&self.shared);
+        self.shared.call(py, Deadline::after(timeout)?, move |py, _| {
+            let endpoint = shared.endpoint()?;
+            while let Some(request) = endpoint.try_request().map_err(exception)? {
+                match request::accept(&shared, request) {
+                    Err(Error::Disconnected) => {}
+                    accepted => return Step::done(py, accepted.map_err(exception)?),
+                }
             }
-            Event::Connect(context, Ok(peer)) => ("Connect", handle(peer), context, None),
-            Event::Connect(context, Err(error)) => ("Connect", None, context, Some(exception(error))),
-            Event::Mail(peer, Mail::Message(message)) => {
-                ("Recv", handle(peer), Memory::of_message(message).into_py_any(py)?, None)
+            Ok(Step::Wait(endpoint.request_readiness(), REQUEST))
+        })
+    }
+
+    fn next_request(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let shared = Arc::clone(&self.shared);
+        self.shared.call(py, Deadline::after(timeout)?, move |py, _| {
+            let request = shared.endpoint()?.try_request().map_err(exception)?;
+            match request {
+                Some(request) => Step::done(py, Request::new(&shared, request)),
+                None => Ok(Step::Wait(shared.endpoint()?.request_readiness(), REQUEST)),
             }
-            Event::Mail(peer, Mail::KeepaliveTimedOut) => ("KeepaliveTimedOut", handle(peer), py.None(), None),
-            Event::Mail(peer, Mail::End) => {
-                let reason = reason_name(peer.end.get().and_then(|end| end.reason));
-                ("Disconnected", handle(peer), reason.into_py_any(py)?, None)
-            }
-            Event::Send(peer, context, result) => {
-                let error = result.err().map(|error| explain(py, &self.shared, &peer, error));
-                ("Send", handle(peer), context, error)
-            }
-            Event::Writable(peer) => ("Writable", handle(peer), py.None(), None),
-            Event::Wake(context) => ("Wake", None, context, None),
-            Event::DeviceFailed(error) => ("DeviceFailed", None, py.None(), Some(exception(error))),
-        }))
+        })
     }
 
-    fn wake(&self, py: Python<'_>, context: Py<PyAny>) -> PyResult<()> {
-        self.shared.change(py, |sorter| sorter.add_event(Event::Wake(context))).map_err(exception)
+    fn next_event(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let shared = Arc::clone(&self.shared);
+        self.shared.call(py, Deadline::after(timeout)?, move |py, _| match events::take(py, &shared)? {
+            Some(parts) => Step::done(py, parts),
+            None => Ok(Step::Wait(shared.endpoint()?.event_readiness(), "an event")),
+        })
     }
 
-    fn wait(&self, py: Python<'_>, key: Key, timeout: Option<f64>) -> PyResult<bool> {
-        self.shared.wait(py, key, arguments::deadline(timeout)?)
-    }
-
-    fn pump(&self, py: Python<'_>, spin: f64) -> PyResult<Vec<Key>> {
-        let spin = duration("spin", spin)?;
-        py.detach(|| self.shared.pump(spin)).map_err(exception)
-    }
-
-    /// A descriptor that is readable while `pump` has something to do.
-    fn descriptor(&self, py: Python<'_>) -> PyResult<RawFd> {
-        self.shared.with_endpoint(py, |endpoint| Ok(endpoint.as_raw_fd())).map_err(exception)
+    fn wake(&self, context: Py<PyAny>) -> PyResult<()> {
+        self.with_context(context, |key| self.shared.endpoint()?.wake(key).map_err(exception))
     }
 
     fn register(&self, buffer: &Bound<'_, PyAny>, readable: bool, writable: Option<bool>) -> PyResult<Region> {
@@ -133,15 +162,15 @@ impl Endpoint {
         Region::allocate(length.py(), &self.shared, arguments::size("length", length)?, readable, writable)
     }
 
-    fn counters(&self, py: Python<'_>) -> PyResult<NamedCounts> {
-        self.shared.with_endpoint(py, fabricci::Endpoint::counters).map(arguments::counters).map_err(exception)
+    fn counters(&self) -> PyResult<NamedCounts> {
+        self.shared.endpoint()?.counters().map(arguments::counters).map_err(exception)
     }
 
     fn check_open(&self) -> PyResult<()> {
-        self.shared.check_open().map_err(exception)
+        self.shared.check_open()
     }
 
-    fn close(&self, py: Python<'_>, raises: bool) -> Linger {
-        py.detach(|| self.shared.close(raises))
+    fn close(&self, py: Python<'_>, raises: bool) -> Job {
+        self.shared.close(py, raises)
     }
 }

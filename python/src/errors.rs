@@ -16,46 +16,17 @@ mod raised {
     pyo3::import_exception!(fabricci.errors, Unreachable);
 }
 
-/// Why a call or an operation failed. Unlike an exception, it can be made and copied without the GIL.
-#[derive(Clone)]
-pub enum Failure {
-    Library(Error),
-    /// The connection with the peer at this URI has ended. There is no reason if this program closed it.
-    Ended(String, Option<DisconnectReason>),
-    /// The peer at this URI was silent for the whole keepalive time.
-    Silent(String),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Library(error)
-    }
-}
-
-impl From<Failure> for PyErr {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Library(error) => exception(error),
-            Failure::Ended(uri, reason) => {
-                let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
-                let text = format!("the connection with {} has ended: {cause}", name_of(&uri));
-                with_attribute(raised::Disconnected::new_err(text), "reason", reason_name(reason))
-            }
-            Failure::Silent(uri) => {
-                raised::TimedOut::new_err(format!("{} was silent for the whole keepalive time", name_of(&uri)))
-            }
-        }
-    }
+/// The error of a connection that has ended. There is no reason if this program closed it.
+pub fn ended(uri: &str, reason: Option<DisconnectReason>) -> PyErr {
+    let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
+    // A peer that only dials has no URI.
+    let text = format!("the connection with {} has ended: {cause}", if uri.is_empty() { "the peer" } else { uri });
+    with_attribute(raised::Disconnected::new_err(text), "reason", reason_name(reason))
 }
 
 /// The classes have no `__init__` to do this, since that would be Python code: see `callbacks`.
 fn with_attribute(error: PyErr, name: &str, value: impl for<'py> IntoPyObject<'py>) -> PyErr {
     Python::attach(|py| error.value(py).setattr(name, value).err().unwrap_or(error))
-}
-
-/// A peer that only dials has no URI.
-fn name_of(uri: &str) -> &str {
-    if uri.is_empty() { "the peer" } else { uri }
 }
 
 pub fn exception(error: Error) -> PyErr {
@@ -69,14 +40,14 @@ pub fn exception(error: Error) -> PyErr {
         Error::Unreachable { .. } | Error::Incompatible { .. } => raised::Unreachable::new_err(text),
         Error::Rejected { reason, .. } => with_attribute(raised::Rejected::new_err(text), "reason", reason),
         Error::Authentication { .. } => raised::AuthenticationFailed::new_err(text),
-        Error::TimedOut => raised::TimedOut::new_err(text),
+        Error::TimedOut => timed_out(text),
         Error::Disconnected => raised::Disconnected::new_err(format!("{text}: the peer closed it or died")),
         Error::Undelivered { operations, .. } => {
             with_attribute(raised::Undelivered::new_err(text), "count", operations)
         }
         Error::Rma(_) => raised::RmaFailed::new_err(text),
         Error::Closed | Error::Forked => closed(text),
-        _ => raised::Unavailable::new_err(text),
+        _ => unavailable(text),
     }
 }
 
@@ -86,6 +57,14 @@ pub fn invalid(text: impl Into<String>) -> PyErr {
 
 pub fn closed(text: impl Into<String>) -> PyErr {
     raised::Closed::new_err(text.into())
+}
+
+pub fn timed_out(text: String) -> PyErr {
+    raised::TimedOut::new_err(text)
+}
+
+pub fn unavailable(text: String) -> PyErr {
+    raised::Unavailable::new_err(text)
 }
 
 pub fn reason_name(reason: Option<DisconnectReason>) -> &'static str {

@@ -1,25 +1,32 @@
 //! `fabricci._native`, on which the Python package is built.
 //!
-//! Nothing here waits for a peer except `Endpoint.wait`, `pump` and `Linger.wait`. Every other call is one attempt, so that
-//! the blocking classes and the asyncio ones share it, and differ only in how they wait for the next.
+//! It is built on the library's calls for bindings. The blocking classes and the asyncio ones share every call, and differ
+//! only in how they wait: see `calls`.
 
 mod arguments;
 mod buffer;
 mod callbacks;
+mod calls;
 mod connection;
 mod dlpack;
+mod driver;
 mod endpoint;
 mod errors;
+mod events;
 mod fork;
+mod loan;
 mod logs;
 mod memory;
 mod numbers;
+mod peers;
 mod region;
+mod request;
 mod rma;
 mod settings;
-mod sorter;
+mod shared;
+mod threads;
 mod transfer;
-mod waiting;
+mod watcher;
 
 use pyo3::prelude::*;
 
@@ -30,23 +37,24 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        connection::{Connection, Request},
+        calls::Call,
+        connection::Connection,
+        driver::Driver,
         endpoint::Endpoint,
         logs::log_to,
         memory::Memory,
         region::{Region, Window},
+        request::Request,
         rma::{Rma, Shape},
         settings::{devices, has_libfabric},
+        threads::{Job, start_daemon},
         transfer::Transfer,
-        waiting::Linger,
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::callbacks::inputs(module.py())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-        module.add("EVENTS", crate::sorter::EVENTS)?;
-        module.add("REQUESTS", crate::sorter::REQUESTS)?;
         module.add("Exporter", crate::buffer::exporter_type(module.py())?)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use fabricci::GpuMemory;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::buffer::{self, View};
 use crate::callbacks;
@@ -175,17 +176,20 @@ impl Memory {
 
 #[pymethods]
 impl Memory {
+    /// For a message that has been unpickled.
+    #[staticmethod]
+    fn of_bytes(bytes: &Bound<'_, PyBytes>) -> PyResult<Self> {
+        Self::borrow(bytes)
+    }
+
     fn __len__(&self) -> usize {
         self.len
     }
-}
 
-/// Memory that the library holds until a long message has gone.
-#[derive(Clone)]
-pub struct Loan(pub Arc<Py<Memory>>);
-
-impl AsRef<[u8]> for Loan {
-    fn as_ref(&self) -> &[u8] {
-        self.0.get().bytes()
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        if let Keeper::View(view) = &self._keeper {
+            view.traverse(&visit)?;
+        }
+        visit.call(&self._owner)
     }
 }

@@ -1,17 +1,19 @@
 //! Memory that RMA can reach, and windows on it.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use fabricci::Access;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::connection::Connection;
-use crate::errors::{closed, exception, invalid};
+use crate::errors::{closed, invalid};
 use crate::fork::Process;
 use crate::memory::Memory;
 use crate::numbers;
-use crate::waiting::Shared;
+use crate::shared::Shared;
+use crate::threads::lock;
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Region {
@@ -84,13 +86,13 @@ impl Region {
                 None => endpoint.register(memory.start(), memory.len(), access),
             }
         };
-        let region = shared.with_endpoint(buffer.py(), register).map_err(exception)?;
+        let region = shared.with_endpoint(buffer.py(), register)?;
         Ok(Self::new(Arc::new(region), keeper, false))
     }
 
     pub fn allocate(py: Python<'_>, shared: &Shared, len: usize, readable: bool, writable: bool) -> PyResult<Self> {
         let region = shared.with_endpoint(py, |endpoint| endpoint.allocate(len, access(readable, writable)));
-        let region = Arc::new(region.map_err(exception)?);
+        let region = Arc::new(region?);
         // SAFETY: it has just been allocated.
         let memory = Py::new(py, unsafe { Memory::of_allocated(Arc::clone(&region)) })?;
         Ok(Self::new(region, memory, true))
@@ -108,12 +110,8 @@ impl Region {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Open>> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn if_open<T>(&self, get: impl FnOnce(&Open) -> T) -> PyResult<T> {
-        let found = self.lock().as_ref().map(get);
+        let found = lock(&self.open).as_ref().map(get);
         found.ok_or_else(|| closed("the region is closed"))
     }
 
@@ -142,11 +140,11 @@ impl Region {
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Window> {
-        let (py, ranges) = (ranges.py(), numbers::ranges("ranges", ranges)?);
+        let ranges = numbers::ranges("ranges", ranges)?;
         let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
         // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
         let region = self.inner()?;
-        let window = connection.check(py, region.window(connection.inner(), access, ranges))?;
+        let window = connection.check(region.window(connection.inner(), access, ranges))?;
         let (handle, is_on_gpu) = (window.handle(), region.gpu().is_some());
         Ok(Window {
             handle: handle.to_bytes(),
@@ -162,8 +160,13 @@ impl Region {
         if let Some(region) = self.inner().ok().filter(|region| region.gpu().is_some()) {
             py.detach(|| region.revoke());
         }
-        let open = self.lock().take();
+        let open = lock(&self.open).take();
         drop(open);
+    }
+
+    /// A buffer may refer to its own region. The region's `__del__` closes it before the collector clears either.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.open.try_lock().ok().as_ref().and_then(|open| open.as_ref()).map(|open| &open.memory))
     }
 }
 
@@ -187,7 +190,7 @@ impl Window {
             return;
         }
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
-        let revoke = || *self.open.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        let revoke = || *lock(&self.open) = None;
         if self.is_on_gpu { py.detach(revoke) } else { revoke() }
     }
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fabricci::RemoteHandle;
+use fabricci::{RemoteHandle, Work};
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::arguments::size;
@@ -11,7 +12,6 @@ use crate::errors::{exception, invalid};
 use crate::memory::Memory;
 use crate::numbers;
 use crate::region::Region;
-use crate::sorter::Key;
 
 /// Which bytes move.
 #[pyclass(frozen, module = "fabricci._native")]
@@ -46,6 +46,8 @@ impl Shape {
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Rma {
     is_write: bool,
+    /// The program's `Region`, which is closed with its last reference, and the native half of that.
+    region_object: Py<PyAny>,
     region: Py<Region>,
     handle: RemoteHandle,
     shape: Py<Shape>,
@@ -62,7 +64,7 @@ impl Rma {
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         is_write: bool,
-        region: Py<Region>,
+        region: &Bound<'_, PyAny>,
         handle: &Bound<'_, PyAny>,
         shape: Py<Shape>,
         local_offset: Option<&Bound<'_, PyAny>>,
@@ -70,11 +72,14 @@ impl Rma {
         message: Option<&Bound<'_, PyAny>>,
         fence: bool,
     ) -> PyResult<Self> {
+        let region_object = region.clone().unbind();
+        let region: Py<Region> = region.getattr(intern!(region.py(), "_native"))?.extract()?;
         if !is_write && !region.get().can_be_written() {
             return Err(invalid("cannot read into the local region: its buffer is read-only"));
         }
         Ok(Self {
             is_write,
+            region_object,
             region,
             handle: RemoteHandle::from_bytes(Memory::borrow(handle)?.bytes()).map_err(exception)?,
             shape,
@@ -92,10 +97,10 @@ impl Rma {
     }
 
     pub fn region_object(&self, py: Python<'_>) -> Py<PyAny> {
-        self.region.clone_ref(py).into_any()
+        self.region_object.clone_ref(py)
     }
 
-    pub fn start(&self, connection: &fabricci::Connection, local: &fabricci::Region, key: Key) -> fabricci::Result<()> {
+    pub fn work<'a>(&'a self, local: &'a fabricci::Region) -> Work<'a> {
         let rma = match &self.shape.get().0 {
             Pieces::One(len) => {
                 fabricci::Rma::new(local, self.handle, len.unwrap_or(local.len().saturating_sub(self.local_offset)))
@@ -106,6 +111,6 @@ impl Rma {
         let rma = rma.local_offset(self.local_offset).remote_offset(self.remote_offset);
         let rma = self.message.as_ref().map_or(rma, |message| rma.message(message.bytes()));
         let rma = if self.fence { rma.fence() } else { rma };
-        if self.is_write { connection.write(rma, key) } else { connection.read(rma, key) }
+        if self.is_write { Work::Write(rma) } else { Work::Read(rma) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use fabricci::{Builder, Progress};
+use fabricci::{Builder, MAX_MESSAGE, MAX_SEND_SIZE, Progress};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -16,7 +16,9 @@ pub fn open(
     facing: Option<&str>,
     settings: &Bound<'_, PyDict>,
 ) -> PyResult<fabricci::Endpoint> {
-    let mut builder = fabricci::Endpoint::builder().max_send_size(fabricci::MAX_SEND_SIZE);
+    let budget = settings.get_item("max_receive_bytes")?.and_then(|bytes| bytes.extract().ok());
+    let longest = budget.map_or(MAX_SEND_SIZE, |budget: usize| budget.clamp(MAX_MESSAGE, MAX_SEND_SIZE));
+    let mut builder = fabricci::Endpoint::builder().max_send_size(longest);
     for (name, value) in settings.copy()? {
         builder = apply(builder, name.extract()?, &value)?;
     }

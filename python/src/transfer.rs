@@ -1,81 +1,146 @@
-//! An operation that has started: a send, an RMA or a connect.
+//! A send or an RMA: what it is to do, and the operation once that has started.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use fabricci::Error;
-use pyo3::IntoPyObjectExt;
+use fabricci::{Bytes, Error, MAX_MESSAGE, Operation, Place, Work};
 use pyo3::prelude::*;
 
-use crate::connection::Connection;
-use crate::errors::exception;
-use crate::memory::Loan;
-use crate::sorter::{Key, Outcome, Peer, room_key};
-use crate::waiting::Shared;
+use crate::calls::{Deadline, Step};
+use crate::loan::Loan;
+use crate::memory::Memory;
+use crate::peers::{Key, Peer};
+use crate::rma::Rma;
+use crate::shared::Shared;
+use crate::watcher::when_ready;
 
-/// How long the end of a send waits for another thread to let go of its buffer, which that is about to do.
-const LAST_HOLDER: Duration = Duration::from_millis(50);
+const END: &str = "the transfer to end: it is still running";
 
+pub enum Order {
+    /// The library copies it.
+    Short(Memory),
+    Long(Loan, Bytes),
+    Rma(Loan, Py<Rma>),
+}
+
+impl Order {
+    pub fn send(py: Python<'_>, memory: Memory) -> PyResult<Self> {
+        if memory.len() <= MAX_MESSAGE {
+            return Ok(Self::Short(memory));
+        }
+        Loan::of_message(py, memory).map(|(loan, bytes)| Self::Long(loan, bytes))
+    }
+
+    pub fn rma(py: Python<'_>, rma: Py<Rma>) -> Self {
+        Self::Rma(Loan::of(rma.get().region_object(py)), rma)
+    }
+
+    pub fn loan(&self) -> Option<&Loan> {
+        match self {
+            Self::Short(_) => None,
+            Self::Long(loan, _) | Self::Rma(loan, _) => Some(loan),
+        }
+    }
+
+    /// Gives `None` if the connection is full. See [`fabricci::Connection::start`].
+    pub fn start(
+        &self,
+        (shared, peer): (&Shared, &Peer),
+        event: Option<Key>,
+        place: Option<&mut Place>,
+    ) -> PyResult<Option<Operation>> {
+        shared.check_open()?;
+        let started = match self {
+            Self::Short(memory) => peer.connection.start(Work::Send(memory.bytes()), event, place),
+            Self::Long(_, bytes) => peer.connection.start(Work::SendBytes(bytes), event, place),
+            Self::Rma(_, rma) => peer.connection.start(rma.get().work(&*rma.get().local_region()?), event, place),
+        };
+        match started {
+            Err(Error::Full) => Ok(None),
+            started => started.map(Some).map_err(|error| shared.explain(peer, error)),
+        }
+    }
+}
+
+/// The operation of a call that waits for it. However the call ends, the program then has its buffer back.
+pub struct Awaited {
+    pub operation: Operation,
+    pub loan: Option<Loan>,
+    pub has_left_buffer: bool,
+}
+
+impl Drop for Awaited {
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            if !self.has_left_buffer {
+                py.detach(|| self.operation.recall());
+            }
+            if let Some(loan) = &self.loan {
+                loan.end(py);
+            }
+        });
+    }
+}
+
+/// The operation of a `start_` call.
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Transfer {
+    operation: Arc<Operation>,
+    loan: Option<Loan>,
+    is_rma: bool,
+    peer: Arc<Peer>,
     shared: Arc<Shared>,
-    #[pyo3(get)]
-    key: Key,
-    outcome: Outcome,
-    peer: Option<Arc<Peer>>,
-    /// The buffer of a long message. It is locked only with the GIL.
-    loan: Mutex<Option<Loan>>,
 }
 
 impl Transfer {
-    pub fn new(shared: &Arc<Shared>, key: Key, outcome: Outcome, peer: Option<Arc<Peer>>, loan: Option<Loan>) -> Self {
-        Self { shared: Arc::clone(shared), key, outcome, peer, loan: Mutex::new(loan) }
+    pub fn new(shared: &Arc<Shared>, peer: &Arc<Peer>, order: &Order, operation: Operation) -> Self {
+        let (loan, is_rma) = (order.loan().cloned(), matches!(order, Order::Rma(..)));
+        Self { operation: Arc::new(operation), loan, is_rma, peer: Arc::clone(peer), shared: Arc::clone(shared) }
     }
 
-    fn take_loan(&self) -> Option<Loan> {
-        self.loan.lock().unwrap_or_else(PoisonError::into_inner).take()
-    }
-
-    /// Is the last to drop the buffer, so that its owner can be resized as soon as the wait returns.
     fn end_loan(&self, py: Python<'_>) {
-        let Some(Loan(buffer)) = self.take_loan() else { return };
-        let start = Instant::now();
-        while Arc::strong_count(&buffer) > 1 && start.elapsed() < LAST_HOLDER {
-            py.detach(std::thread::yield_now);
+        if let Some(loan) = &self.loan {
+            loan.end(py);
         }
     }
 }
 
 #[pymethods]
 impl Transfer {
-    /// `None` while it runs. Then it raises, or gives the connection of a connect and `True` for anything else.
-    fn result(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        match (self.outcome.get(), &self.peer) {
-            (None, _) => self.shared.check_open().map(|()| None).map_err(exception),
-            (Some(Ok(Some(peer))), _) => Connection::new(&self.shared, Arc::clone(peer)).into_py_any(py).map(Some),
-            (Some(Ok(None)), _) => {
-                self.end_loan(py);
-                true.into_py_any(py).map(Some)
-            }
-            (Some(Err(error)), Some(peer)) => {
-                // The exception's traceback keeps this object, which must not keep the buffer.
-                drop(self.take_loan());
-                Err(explain(py, &self.shared, peer, error.clone()))
-            }
-            (Some(Err(error)), None) => Err(exception(error.clone())),
+    /// It leaves the outcome unseen, so that a failure still stops the next fenced RMA.
+    fn done(&self, py: Python<'_>) -> bool {
+        let has_ended = self.operation.readiness().wait(Some(Duration::ZERO));
+        if has_ended {
+            self.end_loan(py);
         }
+        has_ended
+    }
+
+    /// Waits until it is `done`.
+    fn wait(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let transfer = this.clone().unbind();
+        this.get().shared.call(this.py(), Deadline::after(timeout)?, move |py, _| {
+            let readiness = transfer.get().operation.readiness();
+            if !readiness.is_ready() {
+                return Ok(Step::Wait(readiness, END));
+            }
+            transfer.get().end_loan(py);
+            Step::done(py, true)
+        })
+    }
+
+    /// Raises why it failed, if it has.
+    fn check(&self) -> PyResult<()> {
+        self.operation.outcome().unwrap_or(Ok(())).map_err(|error| self.shared.explain(&self.peer, error))
     }
 }
 
-/// The exception for an error on a connection. If that has ended, the reason is usually among the events that wait.
-pub fn explain(py: Python<'_>, shared: &Shared, peer: &Peer, error: Error) -> PyErr {
-    if error != Error::Disconnected {
-        return exception(error);
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        // The RMA would fail if the last reference to its region went.
+        if self.is_rma && !self.operation.readiness().is_ready() {
+            let kept = (Arc::clone(&self.operation), self.loan.take());
+            when_ready(self.operation.readiness(), move || drop(kept));
+        }
     }
-    // A connection with no room is ready at its end.
-    let key = peer.key();
-    let sorted = shared.peek(|sorter| sorter.note_full(key)).map_err(exception);
-    let sorted = sorted.and_then(|()| shared.wait(py, room_key(key), Some(Instant::now())));
-    let _ = shared.change(py, |sorter| sorter.note_room(key));
-    sorted.map_or_else(|error| error, |_| peer.ended().into())
 }

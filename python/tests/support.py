@@ -1,5 +1,7 @@
 """Peers in other processes, and what the tests expect of every wait."""
 
+import asyncio
+import contextlib
 import inspect
 import os
 import signal
@@ -7,12 +9,13 @@ import subprocess
 import sys
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import fabricci
+from fabricci import aio
 
 T = TypeVar("T")
 
@@ -22,7 +25,7 @@ LONG = 60.0
 MIB = 1 << 20
 
 PRELUDE = """
-import signal, sys, time, fabricci
+import contextlib, signal, sys, time, fabricci
 from support import LONG, MIB, pattern
 
 # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
@@ -34,6 +37,11 @@ def pattern(length: int, seed: int = 0) -> bytes:
     """Bytes whose period divides no page or frame."""
     period = bytes((seed + at) % 256 for at in range(251))
     return (period * (length // 251 + 1))[:length]
+
+
+def memory(name: str) -> int:
+    """This process's resident bytes: "VmRSS" now, or "VmHWM" at their peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024
 
 
 class Program:
@@ -91,6 +99,12 @@ class Pair:
         accepting = in_thread(lambda: self.server.accept(LONG))
         self.to_server = self.client.connect(self.server.uri)
         self.to_client = accepting.result()
+
+
+@contextlib.asynccontextmanager
+async def connected(link: str) -> AsyncIterator[tuple[aio.Connection, aio.Connection]]:
+    async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
+        yield await asyncio.gather(client.connect(server.uri), server.accept(LONG))
 
 
 def in_thread(function: Callable[[], T]) -> "Future[T]":

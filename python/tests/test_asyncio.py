@@ -1,13 +1,11 @@
 """The classes of `fabricci.aio`."""
 
 import asyncio
-import contextlib
 import inspect
 import random
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
 
 import numpy as np
 import pytest
@@ -15,13 +13,7 @@ import pytest
 import fabricci
 from fabricci import aio
 from fabricci.events import ConnectRequest, Recv, Wake
-from support import LONG, MIB, echo, own_pool, pattern, python
-
-
-@contextlib.asynccontextmanager
-async def connected(link: str) -> AsyncIterator[tuple[aio.Connection, aio.Connection]]:
-    async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
-        yield await asyncio.gather(client.connect(server.uri), server.accept(LONG))
+from support import LONG, MIB, connected, echo, own_pool, pattern, python
 
 
 @pytest.mark.parametrize("name", ["Endpoint", "Connection", "ConnectRequest", "Transfer"])
@@ -30,7 +22,9 @@ def test_the_classes_have_the_shape_of_the_blocking_ones(name: str) -> None:
         members = ((name, member) for name, member in inspect.getmembers(kind) if not name.startswith("_"))
         return {name: callable(member) and inspect.signature(member).parameters for name, member in members}
 
-    assert shape(getattr(aio, name)) == shape(getattr(fabricci, name))
+    ours, blocking = shape(getattr(aio, name)), shape(getattr(fabricci, name))
+    assert blocking == {member: ours[member] for member in blocking}
+    assert ours.keys() - blocking.keys() <= set(dir(asyncio.Future) if name == "Transfer" else ())
 
 
 def test_many_tasks_talk_at_once_with_no_other_thread(link: str) -> None:
@@ -92,15 +86,16 @@ def test_a_task_that_never_has_to_sleep_lets_others_run(link: str) -> None:
     asyncio.run(main())
 
 
-def test_senders_wait_for_room(link: str) -> None:
+def test_senders_that_wait_for_room_keep_their_order(link: str) -> None:
     async def main() -> None:
         async with connected(link) as (sender, receiver):
             sender.queue_limit = 1
             receiver.pause()
-            sends = [asyncio.create_task(sender.send(bytes([number]) * 60_000)) for number in range(200)]
+            lengths = random.Random(0).choices([1, 60_000, 200_000], k=200)
+            sends = [asyncio.create_task(sender.send(bytes([number]) * length)) for number, length in enumerate(lengths)]
             assert (await asyncio.wait(sends, timeout=0.05))[1]
             receiver.resume()
-            assert sorted([memoryview(await receiver.recv(LONG))[0] for _ in sends]) == list(range(200))
+            assert [memoryview(await receiver.recv(LONG))[0] for _ in sends] == list(range(200))
             await asyncio.gather(*sends)
 
     asyncio.run(main())
@@ -182,7 +177,8 @@ def test_a_cancelled_connect_leaves_no_connection(host: str) -> None:
             connecting.cancel()
             await asyncio.wait([connecting])
             waiting = asyncio.create_task(client.next_event())
-            assert [message async for message in request.accept()] == []
+            with pytest.raises(fabricci.Disconnected):
+                await request.accept().recv(LONG)
             assert waiting.cancel()
 
     asyncio.run(main())
@@ -209,3 +205,32 @@ def test_events_come_on_one_loop_after_another(link: str) -> None:
 
     assert asyncio.run(woken()) == Wake("by a thread")
     assert asyncio.run(served()) == b"hello"
+
+
+def test_asyncio_s_wait_takes_transfers(link: str) -> None:
+    async def main() -> None:
+        async with connected(link) as (sender, receiver):
+            receiver.pause()
+            quick, slow = sender.start_send(b"quick"), sender.start_send(bytes(64 * MIB))
+            assert await asyncio.wait([quick, slow], return_when=asyncio.FIRST_COMPLETED) == ({quick}, {slow})
+            assert await asyncio.wait([slow], timeout=0.01) == (set(), {slow})
+            receiver.close()
+            assert await asyncio.wait([quick, slow], return_when=asyncio.FIRST_EXCEPTION) == ({quick, slow}, set())
+            assert (quick.result(), type(slow.exception())) == (None, fabricci.Disconnected)
+
+    asyncio.run(main())
+
+
+def test_a_wait_for_a_transfer_outlasts_the_linger_that_delivers_it(link: str) -> None:
+    async def main() -> None:
+        async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
+            sender, receiver = await asyncio.gather(client.connect(server.uri), server.accept(LONG))
+            receiver.pause()
+            waiting = asyncio.ensure_future(sender.start_send(bytearray(8 * MIB)))
+            closing = asyncio.create_task(client.close())
+            assert not (await asyncio.wait([waiting, closing], timeout=0.05))[0]
+            receiver.resume()
+            assert len(await receiver.recv(LONG)) == 8 * MIB
+            await asyncio.wait_for(asyncio.gather(waiting, closing), LONG)
+
+    asyncio.run(main())

@@ -1,5 +1,6 @@
 """Peers that die or freeze, and objects that are closed or dropped in any order."""
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable
@@ -37,10 +38,10 @@ def test_a_frozen_peer_runs_out_the_keepalive_and_the_send_timeout(endpoint: fab
     connection = endpoint.connect(peer.line())
     peer.freeze()
     connection.keepalive = 0.05
-    with pytest.raises(TimeoutError, match="silent"):
-        connection.recv()
-    with pytest.raises(fabricci.Disconnected) as end:
-        connection.recv()
+    with pytest.raises(fabricci.Disconnected, match="silent") as end:
+        for _ in range(round(LONG / 0.02)):
+            with contextlib.suppress(TimeoutError):
+                connection.recv(0.02)
     assert end.value.reason == "timed_out"
 
     peer = python(echo, link)

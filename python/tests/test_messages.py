@@ -164,3 +164,12 @@ def test_unread_messages_hold_back_only_their_sender(pair: Pair, is_paused: bool
     for number in range(sent + 1):
         assert bytes(pair.to_client.recv(LONG)) == pattern(60_000, number)
     sending.result()
+
+
+def test_the_bytes_of_a_key_file_are_the_same_key_as_the_file(link: str, tmp_path: Path) -> None:
+    path = tmp_path / "key"
+    path.write_bytes(b"k" * 32 + b"\n")
+    with fabricci.Endpoint(link, key_file=path) as server, fabricci.Endpoint(link, key=path.read_bytes()) as client:
+        accepting = in_thread(lambda: server.accept(LONG))
+        client.connect(server.uri).send(b"in")
+        assert accepting.result().recv(LONG) == b"in"

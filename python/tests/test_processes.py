@@ -1,14 +1,16 @@
 """Threads, forks, `multiprocessing`, the interpreter's exit, and logging."""
 
 import multiprocessing
+import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 import fabricci
-from support import LONG, MIB, Pair, in_thread, pattern, python
+from support import LONG, MIB, Pair, Program, in_thread, pattern, python
 
 KEPT: list[object] = []
 
@@ -179,3 +181,152 @@ def test_a_log_handler_may_use_the_endpoint_that_logged(link: str) -> None:
             print(records.get(timeout=LONG))
 
     assert python(program, link).finish().startswith("fabricci WARNING 1 refused a peer")
+
+
+def test_a_forked_child_keeps_the_data_of_a_region_that_its_parent_drops(link: str) -> None:
+    def program(link: str) -> None:
+        import os
+        import warnings
+
+        warnings.filterwarnings("ignore", "This process.*is multi-threaded")
+        endpoint, (reader, writer) = fabricci.Endpoint(link), os.pipe()
+        region = endpoint.allocate(MIB)
+        view = memoryview(region)
+        view[:] = pattern(MIB)
+        if os.fork() == 0:
+            os.read(reader, 1)
+            print(view == pattern(MIB), flush=True)
+            os._exit(0)
+        del view, region
+        memoryview(endpoint.allocate(MIB))[:] = b"x" * MIB
+        os.write(writer, b".")
+        os.wait()
+
+    assert python(program, link).finish() == "True"
+
+
+def test_a_forked_child_that_closes_an_asyncio_endpoint_leaves_the_parent_s_waits_alone(link: str) -> None:
+    def program(link: str) -> None:
+        import asyncio
+        import os
+        import warnings
+
+        from fabricci import aio
+
+        async def main() -> None:
+            async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
+                sender, receiver = await asyncio.gather(client.connect(server.uri), server.accept(LONG))
+                receiving = asyncio.create_task(receiver.recv())
+                await asyncio.sleep(0.01)
+                if os.fork() == 0:
+                    asyncio.run(server.close())
+                    os._exit(0)
+                assert os.wait()[1] == 0
+                await sender.send(b"awake")
+                print(bytes(await asyncio.wait_for(receiving, 10)))
+
+        warnings.filterwarnings("ignore", "This process.*is multi-threaded")
+        asyncio.run(main())
+
+    assert python(program, link).finish() == "b'awake'"
+
+
+def test_an_endpoint_opens_and_logs_after_gevent_has_patched_everything(link: str) -> None:
+    program = f"""
+from gevent import monkey
+monkey.patch_all()
+import logging, signal, sys, time, fabricci
+signal.alarm(30)
+records = []
+logging.getLogger("fabricci").addFilter(records.append)
+with fabricci.Endpoint({link!r}) as server, fabricci.Endpoint({link!r}, key=b"k" * 32) as stranger:
+    stranger.start_connect(server.uri)
+    while not records:
+        time.sleep(0.01)
+print(records[0].getMessage())
+"""
+    assert Program(sys.executable, "-c", program).finish().startswith("refused a peer")
+
+
+def test_no_thread_of_ours_takes_a_signal_that_the_program_waits_for(link: str) -> None:
+    def program(link: str) -> None:
+        import os
+
+        with fabricci.Endpoint(link):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.05)
+            print(signal.Signals(signal.sigwait([signal.SIGTERM])).name)
+
+    assert python(program, link).finish() == "SIGTERM"
+
+
+def test_idle_threads_are_not_woken(pair: Pair) -> None:
+    def sleeps() -> int:
+        statuses = [Path(f"/proc/self/task/{thread}/status").read_text() for thread in threads]
+        return sum(int(status.split("voluntary_ctxt_switches:")[1].split()[0]) for status in statuses)
+
+    def read() -> None:
+        threads.append(threading.get_native_id())
+        list(pair.to_client)
+
+    threads: list[int] = []
+    readers = [in_thread(read) for _ in range(50)]
+    time.sleep(0.3)
+    before = sleeps()
+    time.sleep(0.5)
+    assert sleeps() - before < 50
+    pair.to_server.close()
+    for reader in readers:
+        reader.result(LONG)
+
+
+def test_a_call_that_need_not_wait_keeps_the_gil(link: str) -> None:
+    def program(link: str) -> None:
+        from support import Pair, in_thread
+
+        def compute() -> None:
+            while is_computing:
+                turns.append(time.sleep(0))
+
+        pair, turns, is_computing = Pair(link), [], True
+        [pair.to_server.start_send(b"here") for _ in range(500)][-1].wait(LONG)
+        # Now only a thread that lets go of the GIL gives the other a turn.
+        sys.setswitchinterval(LONG)
+        computing = in_thread(compute)
+        before = len(turns)
+        for _ in range(500):
+            pair.to_client.recv()
+            pair.to_client.start_send(b"reply").done()
+        print(len(turns) - before)
+        is_computing = False
+        computing.result()
+
+    assert python(program, link).finish() == "0"
+
+
+def test_a_signal_handler_may_send_while_the_call_that_it_interrupts_waits_for_room(pair: Pair) -> None:
+    def handler(*_: object) -> None:
+        threading.Timer(0.05, pair.to_client.resume).start()
+        pair.to_server.send(b"handler", timeout=10)
+
+    pair.to_client.pause()
+    pair.to_server.queue_limit = 1
+    with pytest.raises(TimeoutError):
+        while True:
+            pair.to_server.send(bytes(60_000), timeout=0.05)
+    reading = in_thread(lambda: [bytes(message) for message in pair.to_client if len(message) < 100])
+    before = signal.signal(signal.SIGVTALRM, handler)
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGVTALRM]).start()
+    pair.to_server.send(b"interrupted", timeout=20)
+    signal.signal(signal.SIGVTALRM, before)
+    pair.to_server.close()
+    assert reading.result(LONG) == [b"handler", b"interrupted"]
+
+
+def test_a_message_crosses_a_multiprocessing_queue(pair: Pair) -> None:
+    queue = multiprocessing.get_context("fork").Queue()
+    pair.to_server.send(pattern(MIB))
+    queue.put(pair.to_client.recv(LONG))
+    message = queue.get(timeout=10)
+    assert (type(message), message) == (fabricci.Message, pattern(MIB))

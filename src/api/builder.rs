@@ -197,14 +197,15 @@ impl Builder {
     /// do before the connect payload is sent or a request is raised. Otherwise the connect fails with
     /// [`Error::Authentication`](crate::Error::Authentication).
     ///
+    /// If the secret is UTF-8 text, a byte-order mark and white space at either end are not part of it.
+    ///
     /// The key never travels. **It does not encrypt the connection, or guard its bytes after the handshake.**
     pub fn key(mut self, secret: impl AsRef<[u8]>) -> Self {
         self.key = Some(Key::new(secret.as_ref()));
         self
     }
 
-    /// Reads the [`key`](Self::key) from a file of up to 4 KiB. If that fails, so does opening the endpoint. In a
-    /// file of UTF-8 text, a byte-order mark and white space at either end are not part of the key.
+    /// Reads the [`key`](Self::key) from a file of up to 4 KiB. If that fails, so does opening the endpoint.
     pub fn key_file(mut self, path: impl AsRef<Path>) -> Self {
         self.key = Some(Key::from_file(path.as_ref()));
         self

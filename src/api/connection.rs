@@ -12,8 +12,8 @@ use bytes::Bytes;
 use super::Rma;
 use crate::error::Result;
 use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, Counters, Id, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
-use crate::runtime::{Handle, Shared};
+use crate::protocol::{Attribute, Counters, Holder, Id, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
+use crate::runtime::{Claim, Handle, Shared};
 use crate::uri::Transport;
 
 /// How the caller learns that an operation has ended. A bare `u64` converts to `Event`.
@@ -46,7 +46,8 @@ impl From<u64> for Completion {
     }
 }
 
-/// A cheap handle to a connection. Clones are equal, and dropping one closes nothing.
+/// A cheap handle to a connection. Clones are equal, and dropping one closes nothing, unless the program could
+/// never reach the connection again: see [`Inbox`](crate::Inbox).
 ///
 /// Its hash never changes, so it is a sound map key, although clippy's `mutable_key_type` suspects otherwise. Keying by
 /// [`context`](Self::context) avoids that lint.
@@ -154,8 +155,8 @@ impl Connection {
 
     /// Starts an operation, and waits for its outcome.
     fn block_on(&self, start: impl FnOnce(&mut Protocol, Report) -> Result<()>) -> Result<()> {
-        let (ticket, ()) = self.shared().enter_to_start()?.protocol.with_ticket(start)?;
-        self.shared().wait_for_outcome(ticket).map(drop)
+        let (ticket, ()) = self.shared().enter_to_start()?.protocol.with_ticket(Holder::Caller, start)?;
+        Claim::new(&**self.shared(), self.id(), ticket).wait().map(drop)
     }
 
     /// Ends the connection without waiting. Earlier sends still go out, as at a

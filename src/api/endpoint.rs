@@ -3,12 +3,12 @@
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Builder, Connection, Event, OwnedEvent, channel};
 use crate::error::Result;
-use crate::protocol::{Attribute, Counters, Id, Outcome, Report};
-use crate::runtime::{Caller, Handle, Shared, report_loss};
+use crate::protocol::{Attribute, Counters, Report};
+use crate::runtime::{Caller, Shared, report_loss};
 use crate::uri::Address;
 
 /// One or more listening addresses, their connections and one stream of events.
@@ -122,16 +122,8 @@ impl Endpoint {
         context: u64,
         timeout: Option<Duration>,
     ) -> Result<Connection> {
-        let address = Address::resolve(uri)?;
-        let (ticket, id) =
-            self.shared.enter()?.protocol.with_ticket(|protocol, report| {
-                protocol.connect(&address, payload, attribute, context, timeout, report)
-            })?;
-        self.connected(id, self.shared.wait_for_outcome(ticket))
-    }
-
-    pub(super) fn connected(&self, id: Id, outcome: Outcome) -> Result<Connection> {
-        Ok(Connection(Handle::new(Arc::clone(&self.shared), id, *outcome?.expect("a connect gives its peer"))))
+        let connecting = self.start_connect(uri, payload, attribute, context, timeout)?;
+        connecting.take(connecting.claim.wait())
     }
 
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.
@@ -195,6 +187,13 @@ impl Endpoint {
         self.shared.enter()?.protocol.wake(context)
     }
 
+    /// Has a [`Wake`](Event::Wake) event queued at `time`. An endpoint has one such timer: each call replaces the last, and
+    /// `None` turns it off.
+    pub fn wake_at(&self, time: Option<Instant>, context: u64) -> Result<()> {
+        self.shared.enter()?.protocol.wake_at(time, context);
+        Ok(())
+    }
+
     /// The send timeout of new connections.
     pub fn send_timeout(&self) -> Result<Option<Duration>> {
         Ok(self.shared.enter()?.protocol.settings().limits.send_timeout())
@@ -243,7 +242,7 @@ impl Endpoint {
 
 impl AsFd for Endpoint {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.shared.descriptor()
+        self.shared.descriptor(true)
     }
 }
 

@@ -17,7 +17,8 @@ use crate::runtime::{Handle, Received};
 /// connection to stop that. The connection's other events, such as `Send` and `Writable`, are still events, and the
 /// endpoint's descriptor is about events alone.
 ///
-/// Dropping an inbox loses nothing and closes nothing: what it has not given out becomes events again.
+/// Dropping an inbox loses nothing: what it has not given out becomes events again. But in a program that has never asked
+/// for an event, the connection is disconnected once its inbox, its windows and every handle to it are gone.
 ///
 /// ```
 /// use fabricci::{Attribute, Endpoint, OwnedEvent};
@@ -85,7 +86,7 @@ impl Inbox {
 
     /// Why the connection ended, once that has been received. There is no reason after our own `disconnect`.
     pub fn reason(&self) -> Option<DisconnectReason> {
-        self.end.flatten()
+        self.connection.0.kept_end_reason()
     }
 
     /// Waits for the next message, asleep after a short [spin](crate::Builder::spin).
@@ -101,6 +102,13 @@ impl Inbox {
     /// Makes one attempt, and gives [`Error::Empty`] if nothing has come.
     pub fn try_recv(&mut self) -> Result<Option<Message>> {
         self.receive(|handle| handle.shared().try_read(handle)?.ok_or(Error::Empty))
+    }
+
+    /// Like [`try_recv`](Self::try_recv), for an inbox that threads share.
+    #[inline]
+    pub fn try_recv_shared(&self) -> Result<Option<Message>> {
+        let handle = &self.connection.0;
+        outcome(handle.shared().try_read(handle)?.ok_or(Error::Empty)?)
     }
 
     #[inline]
@@ -124,18 +132,20 @@ impl Inbox {
 
     #[inline]
     fn finish(&mut self, received: Received) -> Result<Option<Message>> {
-        match received {
-            Received::Message(parcel) => Ok(Some(Message(parcel))),
-            Received::End(reason) => {
-                self.end = Some(reason);
-                if matches!(reason, None | Some(DisconnectReason::Closed)) {
-                    Ok(None)
-                } else {
-                    Err(Error::Disconnected)
-                }
-            }
-            Received::Closed => Err(Error::Closed),
+        if let Received::End(reason) = received {
+            self.end = Some(reason);
         }
+        outcome(received)
+    }
+}
+
+#[inline]
+fn outcome(received: Received) -> Result<Option<Message>> {
+    match received {
+        Received::Message(parcel) => Ok(Some(Message(parcel))),
+        Received::End(None | Some(DisconnectReason::Closed)) => Ok(None),
+        Received::End(_) => Err(Error::Disconnected),
+        Received::Closed => Err(Error::Closed),
     }
 }
 

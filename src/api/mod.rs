@@ -8,12 +8,14 @@ mod event;
 mod gpu;
 mod inbox;
 mod opening;
+mod operation;
 mod origin;
 mod region;
 mod request;
 mod rma;
 #[cfg(feature = "tokio")]
 mod tasks;
+mod waiting;
 mod window;
 
 pub use builder::{Builder, Progress};
@@ -22,7 +24,9 @@ pub use endpoint::Endpoint;
 pub use event::{Event, Message, OwnedEvent};
 pub use gpu::GpuMemory;
 pub use inbox::Inbox;
+pub use operation::{Connecting, Operation, Place, Work};
 pub use region::Region;
 pub use request::ConnectRequest;
 pub use rma::Rma;
+pub use waiting::{Driver, Readiness};
 pub use window::Window;

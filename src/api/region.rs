@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::Endpoint;
 use crate::error::{Error, Result};
 use crate::gpu::Allocation;
-use crate::memory::{Access, Backing, Memory};
+use crate::memory::{Access, Backing, Direction, Memory, Span};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
 use crate::runtime::Shared;
@@ -140,10 +140,10 @@ impl Region {
         }
         let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
         pieces.try_for_each(|(at, piece)| {
-            // SAFETY: `at` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
+            // SAFETY: `with_range` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
             // another part of this region.
             let copy = |start: *mut u8| unsafe { std::ptr::copy(piece.as_ptr(), start, piece.len()) };
-            self.shared.locked(|| self.memory.at(at, piece.len()).map(copy))
+            self.with_range(at, piece.len(), Direction::Write, copy)
         })
     }
 
@@ -155,8 +155,20 @@ impl Region {
         }
         let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE));
         pieces.try_for_each(|(at, piece)| {
-            self.shared.locked(|| self.memory.span(at, piece.len()).map(|span| span.copy_to(piece)))
+            let len = piece.len();
+            // SAFETY: `with_range` gives a valid range of this length.
+            self.with_range(at, len, Direction::Read, |start| unsafe { Span::from_raw(start, len) }.copy_to(piece))
         })
+    }
+
+    /// Calls `copy` with the address of a range that is within bounds.
+    fn with_range(&self, offset: usize, len: usize, direction: Direction, copy: impl FnOnce(*mut u8)) -> Result<()> {
+        let failed = || Error::System {
+            action: "copy a region's bytes".into(),
+            reason: "the file that it maps is cut short, unreadable or on a full disk".into(),
+        };
+        let copy = || self.memory.to_touch(offset, len, direction).map(copy);
+        self.shared.locked(|| self.memory.is_usable().then(copy))?.ok_or_else(failed)
     }
 
     /// Copies the whole region out.
@@ -219,8 +231,13 @@ impl Region {
     pub fn deregister(self) {}
 
     /// [Deregisters](Self::deregister) it, but keeps its memory until it is dropped: for a region that others still
-    /// refer to. A second call does nothing.
+    /// refer to. Once this returns no peer writes it, not even one that was frozen in mid-copy. A second call does nothing.
     pub fn revoke(&self) {
+        self.withdraw();
+        self.memory.evict_writers();
+    }
+
+    fn withdraw(&self) {
         self.shared.if_open(|protocol| protocol.deregister(self.handle));
         if let Some(copier) = self.memory.copier().filter(|_| !self.is_drained.load(Ordering::Acquire)) {
             copier.drain();
@@ -258,7 +275,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.revoke();
+        self.withdraw();
     }
 }
 

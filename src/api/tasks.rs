@@ -9,8 +9,8 @@ use bytes::Bytes;
 use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, Id, MAX_MESSAGE, Protocol};
-use crate::runtime::{Shared, report_loss};
+use crate::protocol::{Attribute, MAX_MESSAGE, Protocol};
+use crate::runtime::report_loss;
 use crate::uri::{self, Address, Parsed};
 
 /// With the `tokio` feature. These must be awaited inside a tokio runtime whose I/O driver is enabled. Any
@@ -36,8 +36,6 @@ impl Endpoint {
     /// Waits for a peer's request to connect. Dropping the future loses none.
     ///
     /// From the first call on, requests come only here and to [`accept_async`](Self::accept_async), and not as events.
-    /// If the program has never asked for an event, this also clears away the ended and closing connections whose
-    /// inboxes were dropped unfinished, so a server needs no loop over events.
     ///
     /// # Errors
     /// The endpoint's device has failed.
@@ -73,16 +71,9 @@ impl Endpoint {
                 tokio::task::spawn_blocking(move || Address::resolve(&uri)).await.map_err(|_| Error::Closed)??
             }
         };
-        let shared = self.shared();
-        shared.begin_await().await?;
-        let (ticket, id) = shared
-            .enter()?
-            .protocol
-            .with_ticket(|protocol, report| protocol.connect(&address, payload, attribute, context, timeout, report))?;
-        let unwanted = DisconnectOnDrop(shared, id);
-        let outcome = shared.outcome(ticket).await;
-        std::mem::forget(unwanted);
-        self.connected(id, outcome)
+        self.shared().begin_await().await?;
+        let connecting = self.dial_address(&address, payload, attribute, context, timeout)?;
+        connecting.take(self.shared().outcome(&connecting.claim).await)
     }
 
     /// Like [`close`](Self::close), on the runtime's threads for blocking work. If the future is dropped after its first poll,
@@ -99,15 +90,6 @@ struct UntoldOutcome(Result<()>);
 impl Drop for UntoldOutcome {
     fn drop(&mut self) {
         report_loss(self.0.clone());
-    }
-}
-
-/// Ends a connection that the program will never hear of.
-struct DisconnectOnDrop<'a>(&'a Shared, Id);
-
-impl Drop for DisconnectOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.disconnect(self.1);
     }
 }
 

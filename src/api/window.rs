@@ -11,14 +11,13 @@ use crate::gpu::Copier;
 use crate::memory::{Access, Direction, Patchwork};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
-use crate::runtime::Shared;
 
 /// Some ranges of a region, lent to the peer of one connection by [`Region::window`]. Dropping it revokes it.
 ///
 /// The peer sees the ranges laid end to end, as a region of their total length. A window also ends with its region.
 #[must_use = "dropping a window revokes it"]
 pub struct Window {
-    shared: Arc<Shared>,
+    connection: Connection,
     handle: RemoteHandle,
     /// The region's, if that is on a GPU.
     copier: Option<Arc<Copier>>,
@@ -30,7 +29,7 @@ impl Region {
     ///
     /// # Errors
     /// [`Error::Piece`] names a range that is out of bounds. The call also refuses writes to a
-    /// [shared](crate::Endpoint::share) region, and a connection that has ended or is another endpoint's.
+    /// [shared](crate::Endpoint::share) region, a revoked region, and a connection that has ended or is another endpoint's.
     pub fn window(
         &self,
         connection: &Connection,
@@ -47,8 +46,8 @@ impl Region {
         let ranges = ranges.into_iter().map(|range| range.start as u64..range.end as u64);
         let ranges = Patchwork::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
         let (loan, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
-        let handle = shared.enter()?.protocol.open_window(self.memory(), loan, secrets)?;
-        Ok(Window { shared: Arc::clone(shared), handle, copier: self.memory().copier().cloned() })
+        let handle = shared.enter()?.protocol.open_window((self.handle(), self.memory()), loan, secrets)?;
+        Ok(Window { connection: connection.clone(), handle, copier: self.memory().copier().cloned() })
     }
 }
 
@@ -68,7 +67,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.shared.if_open(|protocol| protocol.revoke_window(self.handle));
+        self.connection.shared().if_open(|protocol| protocol.revoke_window(self.handle));
         self.copier.iter().for_each(|copier| copier.drain());
     }
 }

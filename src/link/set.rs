@@ -293,9 +293,11 @@ impl Links {
         }
     }
 
-    /// See [`Link::expose`].
+    /// See [`Link::expose`]. If one link refuses, none keeps it.
     pub(crate) fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        self.each().try_for_each(|(_, link)| link.expose(memory))
+        let mut exposed = 0;
+        let outcome = self.each().try_for_each(|(_, link)| link.expose(memory).map(|()| exposed += 1));
+        outcome.inspect_err(|_| self.each().take(exposed).for_each(|(_, link)| link.conceal(memory)))
     }
 
     /// See [`Link::let_go`].

@@ -5,17 +5,25 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
 use rustix::param::page_size;
 
+use crate::os::children::Moment;
 use crate::os::mapping::{self, Mapping};
 use crate::os::process::Origin;
 
 /// A plot's first word is its region's key, which is odd, then this, and zero once its pages are freed.
 const CLOSED: u64 = 2;
+/// The offset of the word that counts the peers who are copying into a plot.
+const WRITERS: usize = 64;
+/// A peer that takes longer than this over one step of a copy is taken to be stopped. The wait saves copying the region.
+const LONGEST_COPY: Duration = Duration::from_millis(2);
+/// How often we look whether the forked children that keep pages have ended.
+const RECLAIM_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Arena {
@@ -23,15 +31,56 @@ pub(crate) struct Arena {
     /// How many files there have been, and how far the latest is used.
     files: u64,
     end: u64,
+    inherited: Arc<Mutex<Vec<Pages>>>,
+    next_reclaim: Option<Instant>,
+}
+
+/// A range of an arena's file.
+#[derive(Clone)]
+struct Pages {
+    file: Arc<OwnedFd>,
+    offset: u64,
+    len: u64,
+    allocated_at: Moment,
+}
+
+impl Pages {
+    /// Frees them, unless a forked child may still be looking at them.
+    fn try_free(&self) -> bool {
+        let is_free = !self.allocated_at.has_later_child();
+        if is_free {
+            mapping::punch_hole(self.file.as_fd(), self.offset, self.len);
+        }
+        is_free
+    }
 }
 
 /// A page that says whether the region is open, and then the region's pages.
 pub(crate) struct Plot {
-    file: Arc<OwnedFd>,
+    pages: Pages,
     file_number: u64,
-    offset: u64,
     mapping: Mapping,
     origin: Origin,
+    /// Where the pages go if they cannot be freed yet.
+    inherited: Arc<Mutex<Vec<Pages>>>,
+    eviction: Once,
+}
+
+/// A peer's copy into a plot that it has mapped. It must look at the key after this begins.
+pub(crate) struct Writing<'a>(&'a AtomicU64);
+
+impl<'a> Writing<'a> {
+    pub(crate) fn begin(plot: &'a Mapping) -> Self {
+        // Pairs with the load in `evict_writers`: either that sees this, or the caller sees the plot closed.
+        plot.word(WRITERS).fetch_add(1, Ordering::SeqCst);
+        Self(plot.word(WRITERS))
+    }
+}
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
 }
 
 /// The size of the plot for a region of `len` bytes.
@@ -54,10 +103,22 @@ impl Arena {
             }
             Some(grown) => grown?,
         };
-        let offset = self.end;
-        self.end += size as u64;
-        let mapping = Mapping::shared(file.as_fd(), offset, size)?;
-        Ok(Plot { file, file_number: self.files, offset, mapping, origin: Origin::current() })
+        let pages = Pages { file, offset: self.end, len: size as u64, allocated_at: Moment::now() };
+        self.end += pages.len;
+        let mapping = Mapping::shared(pages.file.as_fd(), pages.offset, size)?;
+        let (origin, inherited) = (Origin::current(), Arc::clone(&self.inherited));
+        Ok(Plot { pages, file_number: self.files, mapping, origin, inherited, eviction: Once::new() })
+    }
+
+    /// Frees the pages that were kept for forked children who have since ended. Returns when to call again, if ever.
+    pub(crate) fn reclaim(&mut self, now: Instant) -> Option<Instant> {
+        if self.next_reclaim.is_none_or(|due| due <= now) {
+            // A signal handler that exits may have interrupted this very thread in a plot's drop.
+            let mut inherited = self.inherited.try_lock().ok()?;
+            inherited.retain(|pages| !pages.try_free());
+            self.next_reclaim = (!inherited.is_empty()).then(|| now + RECLAIM_PERIOD);
+        }
+        self.next_reclaim
     }
 }
 
@@ -72,20 +133,37 @@ impl Plot {
         self.mapping.word(0).store(CLOSED, Ordering::SeqCst);
     }
 
+    /// After [`close`](Self::close): waits for the peers that are copying into it, or else leaves them the old pages.
+    pub(super) fn evict_writers(&self) {
+        if !self.origin.is_current() {
+            return;
+        }
+        self.eviction.call_once(|| {
+            let start = Instant::now();
+            while self.mapping.word(WRITERS).load(Ordering::SeqCst) != 0 {
+                if start.elapsed() > LONGEST_COPY {
+                    let unshared = self.mapping.unshare(self.pages.file.as_fd(), self.pages.offset, page_size());
+                    return unshared.unwrap_or_else(|error| tracing::error!(%error, "cannot shut a stopped peer out"));
+                }
+                std::thread::yield_now();
+            }
+        });
+    }
+
     /// Its file, with that file's number among the arena's.
     pub(crate) fn file(&self) -> (u64, BorrowedFd<'_>) {
-        (self.file_number, self.file.as_fd())
+        (self.file_number, self.pages.file.as_fd())
     }
 
     pub(crate) fn offset(&self) -> u64 {
-        self.offset
+        self.pages.offset
     }
 }
 
 impl Drop for Plot {
     fn drop(&mut self) {
-        if self.origin.is_current() {
-            self.mapping.free_pages(0..self.mapping.len());
+        if self.origin.is_current() && !self.pages.try_free() {
+            self.inherited.lock().unwrap_or_else(PoisonError::into_inner).push(self.pages.clone());
         }
     }
 }

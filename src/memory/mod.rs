@@ -8,7 +8,7 @@ mod slot;
 mod span;
 mod table;
 
-pub(crate) use arena::{Arena, Plot, plot_size};
+pub(crate) use arena::{Arena, Plot, Writing, plot_size};
 pub(crate) use caching::Caching;
 pub(crate) use extents::{Extent, Extents, Patchwork, up_to};
 pub use region::Access;

@@ -2,15 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
 use super::{Caching, Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, RmaFault};
 use crate::gpu::{Batch, Copier, Gpu};
-use crate::os::mapping::Mapping;
+use crate::os::mapping::{self, Mapping};
+
+/// Finding out whether memory maps a file costs as much as this many checks of a range, so it is done only after those.
+const CHECKS_BEFORE_LOOKUP: u32 = 256;
 
 /// What peers may do with a region. Its owner may always use it as the local side of an RMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,6 +77,9 @@ pub(crate) struct Memory {
     key: u64,
     /// Equal to `key` while operations may use the bytes. A same-host peer reads it after copying from us.
     usable: AtomicU64,
+    /// Whether borrowed memory maps a file, once that is known, and how many ranges were checked until then.
+    maps_a_file: OnceLock<bool>,
+    checks: AtomicU32,
     backing: Backing,
 }
 
@@ -94,7 +100,8 @@ impl Memory {
             Backing::Private(mapping) => mapping.start(),
             Backing::Shared(plot) => plot.open(key),
         };
-        Self { start, len, access, key, usable: AtomicU64::new(key), backing }
+        let (maps_a_file, checks) = Default::default();
+        Self { start, len, access, key, usable: AtomicU64::new(key), maps_a_file, checks, backing }
     }
 
     /// The bytes of a long message, which no peer can name.
@@ -176,6 +183,18 @@ impl Memory {
         fence(Ordering::SeqCst);
     }
 
+    /// Keeps a same-host peer that was stopped in mid-copy from writing memory that has been retired.
+    pub(crate) fn evict_writers(&self) {
+        if let Backing::Shared(plot) = &self.backing {
+            plot.evict_writers();
+        }
+    }
+
+    /// Why a range within bounds could not be reached, if `otherwise` stands for memory that is no longer usable.
+    pub(crate) fn fault(&self, otherwise: RmaFault) -> RmaFault {
+        if self.is_usable() { RmaFault::Transfer } else { otherwise }
+    }
+
     pub(crate) fn contains(&self, offset: u64, len: u64) -> bool {
         offset.checked_add(len).is_some_and(|end| end <= self.len as u64)
     }
@@ -184,6 +203,31 @@ impl Memory {
     pub(crate) fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
         (self.is_usable() && self.copier().is_none() && self.contains(offset as u64, len as u64))
             .then(|| self.start().wrapping_add(offset))
+    }
+
+    /// Like `at`, for a range that the processor is about to read or write. It is also `None` if that would raise
+    /// `SIGBUS`, as the mapping of a file does on a full disk.
+    #[inline]
+    pub(crate) fn to_touch(&self, offset: usize, len: usize, direction: Direction) -> Option<*mut u8> {
+        let start = self.at(offset, len)?;
+        (!self.may_map_a_file() || mapping::fault_in(start, len, direction == Direction::Write)).then_some(start)
+    }
+
+    #[inline]
+    fn may_map_a_file(&self) -> bool {
+        let look_up = || mapping::maps_a_file(self.start().addr()..self.start().addr() + self.len).unwrap_or(true);
+        self.is_borrowed()
+            && self.maps_a_file.get().copied().unwrap_or_else(|| {
+                self.checks.fetch_add(1, Ordering::Relaxed) < CHECKS_BEFORE_LOOKUP
+                    || *self.maps_a_file.get_or_init(look_up)
+            })
+    }
+
+    /// Like `span`, for a range that may not have been read before.
+    pub(crate) fn span_to_read(&self, Extent { offset, len }: Extent) -> Option<Span<'_>> {
+        let (offset, len) = (offset.try_into().ok()?, len.try_into().ok()?);
+        // SAFETY: `to_touch` checked that the range is ours and still valid.
+        self.to_touch(offset, len, Direction::Read).map(|start| unsafe { Span::from_raw(start, len) })
     }
 
     pub(crate) fn span(&self, offset: usize, len: usize) -> Option<Span<'_>> {
@@ -206,23 +250,24 @@ impl Memory {
         Some(Piece { memory: self, start, len: span.len() })
     }
 
-    /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `at`.
+    /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `to_touch`.
     pub(crate) fn gather<'a>(&'a self, extents: impl Iterator<Item = Extent>, spans: &mut Spans<'a>) -> Option<usize> {
         extents.take(MAX_PARTS).try_fold(0, |total, extent| {
-            spans.push(self.span_of(extent)?);
+            spans.push(self.span_to_read(extent)?);
             Some(total + extent.len as usize)
         })
     }
 
-    /// The first ranges, as many as one read may have, to be written. `None` is as for `at`.
+    /// The first ranges, as many as one read may have, to be written. `None` is as for `to_touch`.
     pub(crate) fn places(&self, extents: impl Iterator<Item = Extent>) -> Option<Places<'_>> {
         extents.take(MAX_PARTS).map(|extent| self.place(extent)).collect()
     }
 
     pub(crate) fn place(&self, extent: Extent) -> Option<Place<'_>> {
-        let span = self.span_of(extent).filter(|_| !self.is_read_only())?;
+        let (offset, len) = (extent.offset.try_into().ok()?, extent.len.try_into().ok()?);
+        let start = self.to_touch(offset, len, Direction::Write).filter(|_| !self.is_read_only())?;
         // SAFETY: the range is ours, still valid, and not read-only.
-        Some(unsafe { Place::from_raw(span.start().cast_mut(), span.len()) })
+        Some(unsafe { Place::from_raw(start, len) })
     }
 
     /// Copies bytes that a link has reported into ranges of their total length. Returns whether it could.

@@ -18,6 +18,9 @@ const POOL_BYTES: usize = 8 << 20;
 const FLOOD_BYTES: usize = 40 << 20;
 /// What the pool has beyond `POOL_BYTES` is freed once it has lain unused for a whole period of this length.
 const TRIM_PERIOD: Duration = Duration::from_millis(2500);
+/// Spare slots up to this many bytes stay although a long message needs a fresh one. With less, messages of mixed lengths
+/// would keep freeing each other's slots.
+const SPARE_BESIDE_FRESH: usize = 64 << 20;
 /// The most slots that wait in [`Returns`].
 const MAX_RETURNS: usize = 256;
 const SMALLEST: usize = 64;
@@ -378,13 +381,13 @@ impl Pool {
         slot.unwrap_or_else(|| alloc::handle_alloc_error(Slot::layout(len)))
     }
 
-    /// A used slot for a long message that is yet to come. If there is none, the pool shrinks to `spare` bytes to make room
-    /// for a fresh one. It is to hold at most `budget` at any time.
+    /// A used slot for a long message that is yet to come. If there is none, the pool frees as much as a fresh one will
+    /// take, and keeps `spare` bytes at most. It is to hold at most `budget` at any time.
     pub(crate) fn reuse_long(&mut self, len: usize, spare: usize, budget: usize) -> Option<Slot> {
         (self.limit, self.has_long, self.uses_long) = (budget.max(POOL_BYTES), true, true);
         self.collect_returns(Some(budget));
         let Some(mut slot) = self.reuse(len) else {
-            self.shrink_to(spare);
+            self.shrink_to(spare.min(SPARE_BESIDE_FRESH.max(self.bytes.saturating_sub(len))));
             return None;
         };
         self.note_level();
@@ -517,6 +520,16 @@ mod tests {
             pool.trim(now + Duration::from_secs(second));
         }
         assert!(pool.bytes <= POOL_BYTES, "{} bytes", pool.bytes);
+    }
+
+    #[test]
+    fn spare_slots_are_freed_before_a_longer_one_is_mapped() {
+        let (mut pool, budget) = (Pool::default(), 4 << 30);
+        for len in (1..=200).map(|mebibytes| mebibytes << 20) {
+            let slot = pool.reuse_long(len, budget, budget).or_else(|| Slot::untouched(len)).unwrap();
+            assert!(pool.bytes <= SPARE_BESIDE_FRESH, "{} spare bytes beside {len}", pool.bytes);
+            pool.put(slot);
+        }
     }
 
     #[test]

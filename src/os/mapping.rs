@@ -3,7 +3,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
@@ -57,6 +57,20 @@ impl Mapping {
                 .map(drop)
                 .or_else(|_| mm::mprotect(start, self.len, MprotectFlags::empty()));
         }
+    }
+
+    /// Makes the pages from `skipped` on a private copy, which no write to the file changes any more. The mapping must
+    /// be of `file` at `offset`. No write by another thread of ours is lost meanwhile.
+    pub(crate) fn unshare(&self, file: BorrowedFd<'_>, offset: u64, skipped: usize) -> Result<()> {
+        let (start, len) = (self.start.as_ptr().wrapping_add(skipped), self.len - skipped);
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the range is ours, and keeps its content.
+        unsafe { mm::mmap(start.cast(), len, READ_WRITE, flags, file, offset + skipped as u64) }?;
+        // A page is copied at its first write.
+        for page in (skipped..self.len).step_by(page_size()) {
+            let _ = self.word(page).fetch_update(Ordering::Relaxed, Ordering::Relaxed, Some);
+        }
+        Ok(())
     }
 
     /// Leaves the pages out of a forked child.
@@ -144,6 +158,32 @@ pub(crate) fn is_known_readable(start: *mut u8) -> bool {
     unsafe { mm::madvise(page.cast(), 1, Advice::LinuxPopulateRead) }.is_ok()
 }
 
+/// Faults a range in, and returns false if touching it would raise `SIGBUS`. Before Linux 5.14 the answer is always yes.
+pub(crate) fn fault_in(start: *mut u8, len: usize, to_write: bool) -> bool {
+    let before = start.addr() % page_size();
+    let advice = if to_write { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: the advice changes no content and no mapping's rights, whatever the range.
+    let outcome = unsafe { mm::madvise(start.wrapping_sub(before).cast(), before + len, advice) };
+    len == 0 || !matches!(outcome, Err(Errno::FAULT | Errno::HWPOISON))
+}
+
+/// Whether any of a range of addresses maps a file.
+pub(crate) fn maps_a_file(range: std::ops::Range<usize>) -> std::io::Result<bool> {
+    use std::io::{BufRead, BufReader, ErrorKind};
+    // Each line is `start-end rights offset device inode name`, and they are in order.
+    for line in BufReader::new(std::fs::File::open("/proc/self/maps")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        let [start, end, ..] = line.split(['-', ' ']).collect::<Vec<_>>()[..] else { continue };
+        let address = |text| usize::from_str_radix(text, 16).map_err(|_| ErrorKind::InvalidData);
+        if address(start)? >= range.end {
+            break;
+        } else if address(end)? > range.start && line.split(' ').nth(4) != Some("0") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Gives the system back the whole pages in a range of private memory. They read as zeros afterwards.
 ///
 /// # Safety
@@ -197,6 +237,11 @@ pub(crate) fn grow(file: BorrowedFd<'_>, size: u64) -> Result<()> {
         return Err(Errno::FBIG);
     }
     fs::ftruncate(file, size)
+}
+
+/// Gives the system back a range of a file. It reads as zeros afterwards, in every process.
+pub(crate) fn punch_hole(file: BorrowedFd<'_>, offset: u64, len: u64) {
+    let _ = fs::fallocate(file, fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE, offset, len);
 }
 
 /// What tells a file from every other that exists now.

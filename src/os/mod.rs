@@ -1,5 +1,6 @@
 //! Thin wrappers over what the kernel offers.
 
+pub(crate) mod children;
 pub(crate) mod forks;
 pub(crate) mod interfaces;
 pub(crate) mod local_socket;

@@ -71,7 +71,7 @@ impl Conn {
         let events_wait = hub.turns.current_has_events || !hub.turns.ready.is_empty() || !hub.turns.general.is_empty();
         match (self.aside.paused, self.aside.has_reader) {
             (true, _) => false,
-            (false, true) => self.aside.waiter.is_some() || is_recent(self.account.polled_at),
+            (false, true) => !self.aside.waiters.is_empty() || is_recent(self.account.polled_at),
             (false, false) => !events_wait || is_recent(hub.turns.taken_at),
         }
     }

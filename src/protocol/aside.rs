@@ -1,6 +1,6 @@
 //! The messages of a connection that are not events for now: it is paused, or the program reads it by itself.
 
-use super::names::Waiter;
+use super::names::Waiters;
 use crate::error::DisconnectReason;
 use crate::memory::SlotQueue;
 
@@ -13,8 +13,8 @@ pub(super) struct Aside {
     pub(super) messages: SlotQueue,
     /// The connection has ended, which is told after the messages.
     pub(super) end: Option<DisconnectReason>,
-    /// The reader, if it sleeps.
-    pub(super) waiter: Option<Waiter>,
+    /// The readers that sleep.
+    pub(super) waiters: Waiters,
 }
 
 impl Aside {

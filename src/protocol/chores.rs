@@ -98,6 +98,7 @@ impl Conn {
             Some(Expiry::KeepaliveTimedOut) => {
                 tracing::warn!(peer = self.peer.uri, "keepalive timed out");
                 self.counters.timeouts += 1;
+                self.life.lapsed_keepalive = self.limits.keepalive();
                 self.limits.set_keepalive(None);
                 self.notify(hub, Notice::KeepaliveTimedOut, 0);
             }

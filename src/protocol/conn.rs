@@ -18,6 +18,7 @@ use super::rma::Rma;
 use super::rx::Rx;
 use super::send_budget::Holding;
 use super::settings::{Attribute, Limits};
+use super::tickets::Ticket;
 use super::timers::Clock;
 use super::tx::{Awaits, Op, Tx};
 use super::wire::{BadFrame, FLOOR, reached};
@@ -37,7 +38,6 @@ pub(super) struct Crowd {
     pub(super) refused_len: Option<usize>,
     /// Those who wait by themselves, in the order in which they came.
     pub(super) waiters: VecDeque<InLine>,
-    #[cfg(feature = "tokio")]
     pub(super) next_place: PlaceInLine,
     /// What their followers hold.
     pub(super) following: Holding,
@@ -237,16 +237,28 @@ impl Conn {
             }
         }
         let Some(&Op { to, value, fault, .. }) = self.tx.ops.front() else { return };
+        let (mut event, mut may_go_untold) = (None, true);
+        match to {
+            Recipient::Event => event = Some(value),
+            Recipient::Silent => event = fault.map(|_| value),
+            Recipient::Nobody => {}
+            Recipient::Ticket => {
+                let follow_up = hub.resolve(Ticket(value), fault.map_or(Ok(None), |fault| Err(fault.into())));
+                (event, may_go_untold) = (follow_up.event, follow_up.may_go_untold);
+                if let (Some(Fault::Rma(fault)), None) = (fault, event) {
+                    self.rma.ours.unseen.add(Ticket(value));
+                    if follow_up.is_abandoned {
+                        self.rma.ours.unseen.note_abandoned(Ticket(value), fault);
+                    }
+                }
+            }
+        }
         if let Some(Fault::Disconnected | Fault::TimedOut) = fault {
             self.tx.lost_any = true;
-            self.tx.untold_losses += u64::from(to != Recipient::Ticket);
+            self.tx.untold_losses += u64::from(may_go_untold);
         }
-        match (to, fault) {
-            (Recipient::Nobody, _) => {}
-            (Recipient::Ticket, _) => hub.resolve(value as usize, fault.map_or(Ok(None), |fault| Err(fault.into()))),
-            (Recipient::Event, None) if self.wants_events => return self.notify(hub, Notice::Sent, value),
-            (_, Some(fault)) if self.wants_events => return self.notify(hub, Notice::SendFailed(fault), value),
-            _ => {}
+        if let Some(context) = event.filter(|_| self.wants_events) {
+            return self.notify(hub, fault.map_or(Notice::Sent, Notice::SendFailed), context);
         }
         self.reported(hub, fault);
     }
@@ -269,7 +281,7 @@ impl Conn {
         match (to, outcome) {
             (Recipient::Ticket, outcome) => {
                 hub.connects -= 1;
-                hub.resolve(value as usize, outcome.map(|()| Some(Box::new(self.peer.clone()))));
+                hub.resolve(Ticket(value), outcome.map(|()| Some(Box::new(self.peer.clone()))));
             }
             (_, Ok(())) => self.notify(hub, Notice::Connected, value),
             (_, Err(error)) => hub.turns.add_general(General::ConnectFailed(value, error.into())),
@@ -305,7 +317,8 @@ impl Conn {
     pub(super) fn announce_end(&mut self, hub: &mut Hub, reason: DisconnectReason) {
         if self.wants_events {
             tracing::info!(peer = self.peer.uri, %reason, "connection ended");
-            self.aside.end = Some(reason);
+            (self.aside.end, self.life.end_reason) = (Some(reason), Some(reason));
+            hub.woken.extend(self.life.await_end.drain(..));
             self.tell_end(hub);
         }
     }

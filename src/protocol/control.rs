@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 use super::counters::Counters;
 use super::event::General;
 use super::hub::Hub;
-use super::names::{Id, Report, Waiter};
+use super::names::{Id, Waiter};
 use super::peer::Peer;
 use super::peer::Phase;
 use super::rma::RmaMethod;
 use super::rma::handle::RemoteHandle;
 use super::settings::{Limits, Settings};
 use super::state::{Core, Protocol, find, find_wanted};
-use super::tickets::{Ticket, Tickets};
 use super::wire::kind;
 use crate::error::{Error, Result};
 use crate::link::Links;
@@ -36,20 +35,10 @@ impl Protocol {
         &mut self.core.hub.pool
     }
 
-    pub(crate) fn tickets(&mut self) -> &mut Tickets {
-        &mut self.core.hub.tickets
-    }
-
     /// The waiters whose wait has ended, for the caller to drain.
     #[inline(always)]
     pub(crate) fn woken(&mut self) -> &mut Vec<Waiter> {
         &mut self.core.hub.woken
-    }
-
-    /// Starts an operation whose outcome goes to a ticket and not to an event.
-    pub(crate) fn with_ticket<T>(&mut self, start: impl FnOnce(&mut Self, Report) -> Result<T>) -> Result<(Ticket, T)> {
-        let (ticket, report) = self.tickets().issue();
-        start(self, report).map(|started| (ticket, started)).inspect_err(|_| self.tickets().cancel(ticket))
     }
 
     pub(crate) fn wake(&mut self, context: u64) -> Result<()> {
@@ -61,6 +50,10 @@ impl Protocol {
         hub.wakes += 1;
         hub.turns.add_general(General::Wake(context));
         Ok(())
+    }
+
+    pub(crate) fn wake_at(&mut self, time: Option<Instant>, context: u64) {
+        self.core.hub.timed_wake = time.map(|time| (time, context));
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -147,13 +140,16 @@ impl Protocol {
         Ok(RemoteHandle(self.core.hub.regions.insert(memory, secret)))
     }
 
-    /// Lends a connection some ranges of a region, which must be registered and hold them.
+    /// Lends a connection some ranges of a region, which must hold them.
     pub(crate) fn open_window(
         &mut self,
-        memory: &Arc<Memory>,
+        (region, memory): (RemoteHandle, &Arc<Memory>),
         loan: (Id, Access, Patchwork),
         secrets: [u64; 2],
     ) -> Result<RemoteHandle> {
+        if !self.core.hub.regions.contains(&region.0) {
+            return Err(Error::invalid("cannot open a window on a region that has been revoked"));
+        }
         find(&mut self.core.conns, loan.0).filter(|conn| conn.phase == Phase::Open).ok_or(Error::Disconnected)?;
         Ok(RemoteHandle(self.core.hub.regions.insert_window(memory, loan, secrets)))
     }

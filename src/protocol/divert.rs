@@ -1,15 +1,16 @@
 //! Taking one connection's messages, or the requests to connect, out of the stream of events.
 
+use std::collections::VecDeque;
+
 use super::aside::Aside;
 use super::conn::Conn;
-use super::event::Notice;
+use super::event::{General, Notice};
 use super::hub::Hub;
 use super::inbox::Stamped;
 use super::names::Id;
-use super::peer::{Peer, Phase};
+use super::peer::{Peer, Request};
 use super::state::{Protocol, find_wanted};
 use super::turns::TURN;
-use super::wire::FLOOR;
 use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
 
@@ -34,6 +35,10 @@ impl Protocol {
             return Err(Error::invalid("the connection has an inbox already"));
         }
         conn.divert(&mut self.core.hub, |aside| (aside.has_reader, aside.had_reader) = (true, true));
+        // The reader would never see the event that turned the keepalive off, and would wait for ever.
+        if let Some(keepalive) = conn.life.lapsed_keepalive.take().filter(|_| conn.limits.keepalive().is_none()) {
+            return self.set_limits(id, |limits| limits.set_keepalive(Some(keepalive)));
+        }
         Ok(())
     }
 
@@ -60,7 +65,7 @@ impl Protocol {
         reads.is_multiple_of(TURN)
     }
 
-    /// The reader must not call this again once it has had the end.
+    /// The end comes with its reason only once.
     #[inline]
     pub(crate) fn read(&mut self, id: Id) -> Option<Read> {
         let Ok(conn) = find_wanted(&mut self.core.conns, id) else { return Some(Read::End(None)) };
@@ -89,13 +94,14 @@ impl Protocol {
     pub(crate) fn wants_events(&mut self, id: Id) -> bool {
         find_wanted(&mut self.core.conns, id).is_ok()
     }
-}
 
-#[cfg(feature = "tokio")]
-impl Protocol {
-    /// Takes the oldest request to connect. From the first call on, requests are no longer events.
-    pub(crate) fn take_request(&mut self) -> Option<Result<Box<super::Request>>> {
-        use super::event::General;
+    /// Why the connection ended, if it has and the program has yet to take its end.
+    pub(crate) fn end_reason(&mut self, id: Id) -> Option<DisconnectReason> {
+        find_wanted(&mut self.core.conns, id).ok()?.life.end_reason
+    }
+
+    /// The requests to connect. From the first call on, they are no longer events.
+    pub(super) fn requests(&mut self) -> &mut VecDeque<Box<Request>> {
         let turns = &mut self.core.hub.turns;
         if turns.requests.is_none() {
             turns.requests = Some(Default::default());
@@ -106,19 +112,17 @@ impl Protocol {
                 }
             }
         }
-        turns.requests.as_mut()?.pop_front().map(Ok).or_else(|| self.core.hub.failure.clone().map(Err))
+        turns.requests.get_or_insert_default()
     }
 
-    /// The connections whose readers left something behind, in a program that has never asked for an event. Unless `all`
-    /// that have ended are wanted, it is only those that are in somebody's way.
-    pub(crate) fn forsaken(&self, all: bool) -> Vec<Id> {
-        let turns = &self.core.hub.turns;
-        if turns.are_taken {
-            return Vec::new();
-        }
-        let conns = turns.ready.iter().chain([&turns.current]).filter_map(|&token| self.core.conns.get(token as usize));
-        let is_forsaken = |conn: &&Conn| conn.is_left_in_the_way() || all && conn.is_left_and_ended();
-        conns.filter(is_forsaken).map(|conn| conn.id).collect()
+    pub(crate) fn take_request(&mut self) -> Option<Result<Box<Request>>> {
+        self.requests().pop_front().map(Ok).or_else(|| self.core.hub.failure.clone().map(Err))
+    }
+
+    /// Whether the program has read a connection by inbox, and has never asked for an event. Without a handle, it then has
+    /// no way back to that connection.
+    pub(crate) fn is_reached_only_by_handle(&mut self, id: Id) -> bool {
+        !self.core.hub.turns.are_taken && find_wanted(&mut self.core.conns, id).is_ok_and(|conn| conn.aside.had_reader)
     }
 }
 
@@ -152,30 +156,11 @@ impl Conn {
 
     /// Has the reader look again, or makes an event of the connection's end if nothing holds that back.
     pub(super) fn tell_end(&mut self, hub: &mut Hub) {
-        hub.woken.extend(self.aside.waiter.take());
+        hub.woken.extend(self.aside.waiters.drain(..));
         if !self.aside.keeps_end()
             && let Some(reason) = self.aside.end.take()
         {
             self.notify(hub, Notice::Disconnected(reason), 0);
-        }
-        self.report_if_in_the_way(hub);
-    }
-
-    fn is_left_and_ended(&self) -> bool {
-        let end_is_told = self.aside.end.is_none() && self.rma.untold_end.is_none();
-        self.phase == Phase::Ended && self.aside.had_reader && end_is_told
-    }
-
-    /// Whether its reader has gone, and what that left holds much memory or keeps the peer from closing.
-    fn is_left_in_the_way(&self) -> bool {
-        let holds_up_close = self.aside.had_reader && !self.aside.is_used() && self.life.peer_leaving;
-        holds_up_close && self.credit.peer_is_blocked || self.is_left_and_ended() && self.credit.unread() > FLOOR
-    }
-
-    /// Wakes the task that takes requests, which clears such a connection away if nobody will take its events.
-    pub(super) fn report_if_in_the_way(&self, hub: &mut Hub) {
-        if self.is_left_in_the_way() {
-            hub.woken.extend(hub.await_requests.pop_front());
         }
     }
 }

@@ -11,7 +11,7 @@ use super::receive_budget::ReceiveBudget;
 use super::rma::regions::Regions;
 use super::send_budget::SendBudget;
 use super::settings::Settings;
-use super::tickets::{Outcome, Ticket, Tickets};
+use super::tickets::Tickets;
 use super::timers::Timers;
 use super::turns::Turns;
 use crate::error::Error;
@@ -49,6 +49,8 @@ pub(super) struct Hub {
     pub(super) requests: usize,
     pub(super) connects: usize,
     pub(super) wakes: usize,
+    /// When to queue a `Wake` event, and its context.
+    pub(super) timed_wake: Option<(Instant, u64)>,
     /// The totals of connections that are gone.
     pub(super) past: Counters,
     /// The sends and RMAs that closing connections have given up on.
@@ -92,6 +94,7 @@ impl Hub {
             requests: 0,
             connects: 0,
             wakes: 0,
+            timed_wake: None,
             past: Counters::default(),
             undelivered: 0,
             is_closing: false,
@@ -120,10 +123,6 @@ impl Hub {
         if self.turns.requests.as_ref().is_some_and(|requests| !requests.is_empty()) {
             self.woken.extend(self.await_requests.pop_front());
         }
-    }
-
-    pub(super) fn resolve(&mut self, ticket: Ticket, outcome: Outcome) {
-        self.woken.extend(self.tickets.resolve(ticket, outcome));
     }
 }
 

@@ -162,7 +162,7 @@ impl Conn {
             self.rx.owe_ack(hub, self.id.token(), flags);
             self.counters.messages_received += 1;
             self.counters.bytes_received += slot.len() as u64;
-            if self.aside.waiter.is_some() {
+            if !self.aside.waiters.is_empty() {
                 self.note_reader_waits(hub);
             }
             self.deliver_stored(hub, slot);

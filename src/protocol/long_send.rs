@@ -6,8 +6,11 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use super::hub::Hub;
+use super::names::Recipient;
 use super::outlet::{Outlet, Step};
 use super::state::Protocol;
+use super::tickets::Ticket;
+use super::tx::Op;
 use super::wire::{cost, kind};
 use crate::link::Lent;
 use crate::memory::Memory;
@@ -46,6 +49,9 @@ impl Outlet<'_> {
         }
         self.tx.streamed = Some(sent + len);
         if sent + len == message.len() {
+            if let &mut Op { to: Recipient::Ticket, value, .. } = self.tx.next_op() {
+                hub.tickets.note_departure(Ticket(value), &mut hub.woken);
+            }
             self.tx.await_ack();
             self.tx.pop_queued(hub);
         }

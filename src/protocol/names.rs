@@ -21,8 +21,10 @@ impl Id {
 
 /// The layer above's name for a thread or a task that waits.
 pub(crate) type Waiter = usize;
+/// Those who wait for one thing, and are all woken by it.
+pub(super) type Waiters = smallvec::SmallVec<[Waiter; 1]>;
 
-/// The number of a task's place in a connection's line of those who wait for room.
+/// The number of an operation's place in a connection's line of those who wait for room.
 pub(crate) type PlaceInLine = u64;
 
 /// Where an operation's outcome goes.

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::names::{Id, Report};
+use super::names::{Id, Report, Waiters};
 use super::settings::{Attribute, Settings};
+use crate::error::DisconnectReason;
 use crate::key::{Nonce, Nonces};
 use crate::link::Traits;
 use crate::memory::Slot;
@@ -93,6 +94,11 @@ pub(super) struct Life {
     pub(super) peer_closed: bool,
     /// The program disconnected, or closed the endpoint, before it had seen the connection's end.
     pub(super) was_left: bool,
+    /// Why it ended, once the program may know, and who waits for that.
+    pub(super) end_reason: Option<DisconnectReason>,
+    pub(super) await_end: Waiters,
+    /// The keepalive time that ran out, until the program has taken the event.
+    pub(super) lapsed_keepalive: Option<Duration>,
     pub(super) owes_leaving: bool,
     pub(super) owes_close: bool,
     pub(super) channel_closed: bool,

@@ -12,6 +12,7 @@ use super::rma::Rma;
 use super::send_budget::Demand;
 use super::settings::MAX_MESSAGE;
 use super::state::Protocol;
+use super::tickets::Ticket;
 use super::wire::kind;
 use crate::error::{DisconnectReason, Error};
 use crate::link::Links;
@@ -158,8 +159,9 @@ impl Conn {
     }
 
     fn advance_close(&mut self, hub: &mut Hub, links: &mut Links) {
-        // A thread that waits for one of our operations should get its true outcome.
-        let awaited = self.tx.ops.iter().any(|op| op.to == Recipient::Ticket);
+        // Whoever holds the ticket of one of our operations should get its true outcome.
+        let awaited =
+            self.tx.ops.iter().any(|op| op.to == Recipient::Ticket && !hub.tickets.has_ended(Ticket(op.value)));
         if !(self.tx.backlog.is_empty() && self.rx.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
             // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if self.life.owes_leaving && !self.rx.owes_handshake() {

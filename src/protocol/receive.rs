@@ -197,10 +197,7 @@ impl Conn {
             kind::ANSWER => {}
             kind::ACK => self.take_signal(header.flags()),
             kind::CREDIT => self.tx.take_credit(body)?,
-            kind::BLOCKED => {
-                self.take_blocked(wire::parse::<U32>(body)?.0.get());
-                self.report_if_in_the_way(hub);
-            }
+            kind::BLOCKED => self.take_blocked(wire::parse::<U32>(body)?.0.get()),
             kind::TALLY => self.rma.theirs.add(wire::parse(body)?.0),
             kind::CLOSE => {
                 self.life.peer_closed = self.phase == Phase::Open && self.rx.replies.is_empty();
@@ -310,7 +307,7 @@ impl Conn {
         self.aside.messages.push(message, hub.turns.stamp);
         hub.turns.stamp += 1;
         if !self.aside.paused {
-            hub.woken.extend(self.aside.waiter.take());
+            hub.woken.extend(self.aside.waiters.drain(..));
         }
     }
 
@@ -330,7 +327,6 @@ impl Conn {
         self.tx.fail_from(hub, last, Fault::Disconnected, false);
         self.rma.ours.stop_awaiting(last, self.tx.acked);
         self.retire(hub);
-        self.report_if_in_the_way(hub);
     }
 
     #[cold]

@@ -1,66 +1,14 @@
-//! Back-pressure: whether a connection has room, and telling those who wait for that or for an outcome.
+//! Back-pressure: whether a connection has room, and telling those who wait for that.
 
-use super::conn::{Conn, Crowd};
+use super::conn::{Conn, Crowd, InLine};
 use super::event::Notice;
 use super::hub::{Hub, enlist};
 use super::names::{Id, PlaceInLine, Waiter};
 use super::peer::Phase;
 use super::send_budget::Demand;
 use super::state::{Protocol, find};
-use super::tickets::Ticket;
-
-/// What a thread or a task waits for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Want {
-    /// The layer above chooses whom to wake for an event.
-    Event,
-    Outcome(Ticket),
-    /// The end of every connection.
-    Quiet,
-    /// Room for the operation at this place in a connection's line.
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
-    Room(Id, PlaceInLine),
-    /// Something for the reader of one connection.
-    Message(Id),
-    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
-    Request,
-}
 
 impl Protocol {
-    /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused.
-    pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter) {
-        let hub = &mut self.core.hub;
-        match want {
-            Want::Event => hub.turns.are_taken = true,
-            Want::Request => hub.await_requests.push_back(waiter),
-            Want::Message(id) => {
-                find(&mut self.core.conns, id).into_iter().for_each(|conn| conn.aside.waiter = Some(waiter));
-            }
-            Want::Quiet => hub.awaits_quiet = Some(waiter),
-            Want::Outcome(ticket) => hub.tickets.set_waiter(ticket, waiter),
-            Want::Room(id, place) => {
-                let Some(conn) = find(&mut self.core.conns, id) else { return };
-                conn.crowd.set_waiter(place, Some(waiter));
-                enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
-            }
-        }
-    }
-
-    /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
-    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter) {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        match want {
-            Want::Event | Want::Outcome(_) => {}
-            Want::Quiet => _ = hub.awaits_quiet.take_if(|other| *other == waiter),
-            Want::Message(id) => _ = find(conns, id).map(|conn| conn.aside.waiter.take_if(|other| *other == waiter)),
-            Want::Request => {
-                hub.await_requests.retain(|&other| other != waiter);
-                hub.offer_request();
-            }
-            Want::Room(id, place) => _ = find(conns, id).map(|conn| conn.crowd.set_waiter(place, None)),
-        }
-    }
-
     /// Taking a connection's events makes room on it. Returns whether that led to one more.
     #[inline(never)]
     pub(super) fn offer_room_in_turn(&mut self) -> bool {
@@ -89,27 +37,20 @@ impl Protocol {
         });
         hub.crowded = crowded;
     }
-}
 
-#[cfg(feature = "tokio")]
-impl Protocol {
     /// Takes a place for an operation with a message of `len` bytes. No later one starts until it is given up.
     pub(crate) fn join_line(&mut self, id: Id, len: usize) -> PlaceInLine {
         let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
         (conn.crowd.next_place, conn.tx.direct_below) = (conn.crowd.next_place + 1, 0);
-        conn.crowd.waiters.push_back(super::conn::InLine {
-            place: conn.crowd.next_place,
-            len,
-            waiter: None,
-            followers: Vec::new(),
-        });
+        conn.crowd.waiters.push_back(InLine { place: conn.crowd.next_place, len, waiter: None, followers: Vec::new() });
         conn.crowd.next_place
     }
 
     pub(crate) fn leave_line(&mut self, id: Id, place: PlaceInLine) {
         let Some(conn) = find(&mut self.core.conns, id) else { return };
         let Some(at) = conn.crowd.position(place) else { return };
-        let followers = conn.crowd.waiters.remove(at).map(|left| left.followers).unwrap_or_default();
+        let Some(InLine { followers, waiter, .. }) = conn.crowd.waiters.remove(at) else { return };
+        self.core.hub.woken.extend(waiter);
         match at.checked_sub(1) {
             Some(before) => conn.crowd.waiters[before].followers.extend(followers),
             None => conn.queue_followers(&mut self.core.hub, followers),
@@ -119,8 +60,9 @@ impl Protocol {
     }
 
     /// Whether the operation at this place would be refused for now.
-    pub(crate) fn must_wait(&mut self, id: Id, place: PlaceInLine) -> bool {
+    pub(super) fn must_wait(&mut self, id: Id, place: PlaceInLine) -> bool {
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations());
+        let conn = conn.filter(|conn| conn.crowd.position(place).is_some());
         conn.is_some_and(|conn| conn.place_with_room(&self.core.hub) != Some(place))
     }
 }
@@ -130,7 +72,7 @@ impl Crowd {
         self.waiters.binary_search_by_key(&place, |other| other.place).ok()
     }
 
-    fn set_waiter(&mut self, place: PlaceInLine, waiter: Option<Waiter>) {
+    pub(super) fn set_waiter(&mut self, place: PlaceInLine, waiter: Option<Waiter>) {
         if let Some(at) = self.position(place) {
             self.waiters[at].waiter = waiter;
         }

@@ -169,8 +169,8 @@ impl Protocol {
             return None;
         }
         let hub = &mut self.core.hub;
-        let deadlines =
-            [hub.timers.first().map(|&(due, _)| due), hub.pool.trim(now), hub.receive_budget.next_look(now)];
+        let (timer, wake) = (hub.timers.first().map(|&(due, _)| due), hub.timed_wake.map(|(due, _)| due));
+        let deadlines = [timer, wake, hub.pool.trim(now), hub.receive_budget.next_look(now)];
         let deadline = deadlines.into_iter().flatten().min();
         match self.links.arm() {
             Rest::Busy => None,
@@ -187,6 +187,10 @@ impl Protocol {
             let conn = &mut conns[token as usize];
             conn.clock.unschedule(&mut hub.timers, token);
             conn.expire(hub, &mut self.links);
+        }
+        if let Some((_, context)) = hub.timed_wake.take_if(|(due, _)| *due <= hub.now) {
+            hub.wakes += 1;
+            hub.turns.add_general(General::Wake(context));
         }
         self.stamp_touched();
     }

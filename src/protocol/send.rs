@@ -7,7 +7,6 @@ use super::hub::Hub;
 use super::names::{Id, PlaceInLine, Report};
 use super::pump::ALLOWANCE;
 use super::rma::active::RmaRequest;
-#[cfg(feature = "tokio")]
 use super::send_budget::Holding;
 use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::{Protocol, find};
@@ -25,7 +24,6 @@ const LOOK_FOR_ACKS: usize = 128;
 pub(crate) enum WhenFull {
     WritableEvent,
     /// The caller waits for room by itself, at this place in the connection's line if it has one yet.
-    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     Wait(Option<PlaceInLine>),
 }
 
@@ -118,6 +116,7 @@ impl Protocol {
         Error::check_size("completion message", len, MAX_MESSAGE)?;
         // The link may do it with no frame, and it completes only after the messages before it.
         conn.hurry_acks();
+        hub.regions.acquire(request.local);
         conn.rma.ours.add(conn.tx.ops.numbers().end, request);
         let message = request.message.map(|message| hub.pool.fill(&[message.into()]));
         conn.enqueue(hub, links, report, QueuedSend { message, ..conn.queued(request.footprint()) }, true);
@@ -127,12 +126,11 @@ impl Protocol {
     /// Starts an operation that sends nothing, and so ends once all before it have.
     #[cfg(feature = "tokio")]
     pub(crate) fn mark(&mut self, id: Id, report: Report, when_full: WhenFull) -> Result<()> {
-        let hub = &mut self.core.hub;
+        let (hub, ticket) = (&mut self.core.hub, super::Ticket(report.value));
+        hub.tickets.note_empty(ticket);
         match find(&mut self.core.conns, id).filter(|conn| conn.wants_events && !conn.tx.lost_any) {
             // A peer that has closed may have taken everything first.
-            Some(conn) if conn.tx.ops.is_empty() && conn.is_next(when_full) => {
-                hub.resolve(report.value as usize, Ok(None))
-            }
+            Some(conn) if conn.tx.ops.is_empty() && conn.is_next(when_full) => _ = hub.resolve(ticket, Ok(None)),
             _ => {
                 let (conn, hub, links) = self.admit(id, 0, 0, when_full)?;
                 conn.hurry_acks();
@@ -142,10 +140,15 @@ impl Protocol {
         Ok(())
     }
 
-    /// Takes a message of which nobody will hear again, if the connection has room and only tasks that have yet to run are
+    /// Sends a message of which nobody will hear again.
+    pub(crate) fn feed(&mut self, id: Id, parts: &[Span<'_>], when_full: WhenFull) -> Result<()> {
+        let is_taken = when_full == WhenFull::Wait(None) && self.feed_behind_line(id, parts);
+        if is_taken { Ok(()) } else { self.send(id, parts, Report::NONE, when_full) }
+    }
+
+    /// Takes a fed message if the connection has room, and only callers that have yet to run are
     /// ahead of it. Were each feed to wait for them, a line that has once formed would cost a wake-up for every message.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn feed_behind_line(&mut self, id: Id, parts: &[Span<'_>]) -> bool {
+    fn feed_behind_line(&mut self, id: Id, parts: &[Span<'_>]) -> bool {
         let (hub, len) = (&mut self.core.hub, Span::total(parts));
         let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()) else { return false };
         let Holding { operations, bytes } = conn.crowd.following;

@@ -152,7 +152,8 @@ impl Conn {
             Notice::Connected => hub.connects -= 1,
             Notice::Writable => self.crowd.told = false,
             Notice::Disconnected(_) | Notice::Finished => self.drop_events(hub),
-            Notice::Accepted | Notice::KeepaliveTimedOut => {}
+            Notice::KeepaliveTimedOut => self.life.lapsed_keepalive = None,
+            Notice::Accepted => {}
         }
         Some(Event::Notice(token, notice, context))
     }
@@ -160,7 +161,7 @@ impl Conn {
     /// The program wants no more of its events, not even those that wait.
     pub(super) fn drop_events(&mut self, hub: &mut Hub) {
         self.wants_events = false;
-        hub.woken.extend(self.aside.waiter.take());
+        hub.woken.extend(self.aside.waiters.drain(..).chain(self.life.await_end.drain(..)));
         while let Some(message) = self.aside.messages.pop() {
             self.note_taken(hub, &message);
             hub.pool.put(message);

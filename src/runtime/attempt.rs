@@ -72,7 +72,8 @@ impl Engine {
                 Event::Notice(token, notice, context) => {
                     let handle = self.stock(token).hand_out();
                     if let Notice::Disconnected(_) | Notice::Finished = notice {
-                        handle.keep_counters(self.protocol.last_counters(token));
+                        let reason = if let Notice::Disconnected(reason) = notice { Some(reason) } else { None };
+                        handle.keep_end(reason, self.protocol.last_counters(token));
                         self.forget_handle(&handle.shared().desk_sign, token);
                     }
                     if notice == Notice::Finished {
@@ -178,9 +179,9 @@ impl Shared {
             Ok(delivery) => return Packed::new(Some(delivery)),
             Err(round) => round,
         };
-        let has_descriptor = seated.get().watch.has_descriptor();
+        let shows_events = seated.get().watch.shows_events();
         drop(seated);
-        if has_descriptor && caller == Caller::Attempting {
+        if shows_events && caller == Caller::Attempting {
             return self.attempt_entered(caller);
         }
         self.stand_back(caller, round);
@@ -194,7 +195,7 @@ impl Shared {
         #[cfg(feature = "tokio")]
         if let Some(mut seated) = self.engine.lock_if_unflagged_except(super::shared::WATCHED)
             && let engine = seated.get()
-            && !(engine.watch.needs_armed_links || engine.watch.has_descriptor() || engine.sleepers.await_events())
+            && !(engine.watch.needs_armed_links || engine.watch.shows_events() || engine.sleepers.await_events())
         {
             let outcome = engine.take_plain(self.form(OWNED)).or_else(|miss| {
                 let mut round = Round::Busy;
@@ -222,7 +223,7 @@ impl Shared {
         let Some(mut engine) = self.try_enter() else { return Packed::new(self.shut_event()) };
         let mut outcome = engine.look_again(caller, Round::Busy, OWNED);
         // The descriptor may be readable for any reason, and only a tick deals with them all.
-        if outcome.is_err() && caller == Caller::Attempting && engine.watch.has_descriptor() {
+        if outcome.is_err() && caller == Caller::Attempting && engine.watch.shows_events() {
             engine.protocol.tick(Instant::now(), true);
             outcome = engine.take(OWNED).ok_or(Round::Empty).inspect_err(|_| engine.quieten(&self.signals));
         }

@@ -32,7 +32,7 @@ fn usable_endpoints() -> Vec<Arc<Shared>> {
 
 pub(super) fn enrol(shared: &Arc<Shared>) {
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| process::at_exit(close_all));
+    HOOK.call_once(|| process::at_exit(at_exit));
     with_open_endpoints(|endpoints| endpoints.push(Arc::clone(shared)));
 }
 
@@ -48,7 +48,11 @@ pub(super) fn vacate_at_thread_end() {
     let _ = SEATS.try_with(|_| ());
 }
 
-extern "C" fn close_all() {
+extern "C" fn at_exit() {
+    crate::logging::at_exit(close_all);
+}
+
+fn close_all() {
     // They all linger at once. This thread cannot use the usual wait, since a signal may have interrupted it there.
     let (endpoints, start) = (usable_endpoints(), Instant::now());
     endpoints.iter().for_each(|shared| shared.begin_close());
@@ -94,7 +98,7 @@ impl Shared {
         self.begin_close();
         if let Some(linger) = self.try_enter().map(|engine| engine.protocol.settings().linger) {
             let left = linger.map(|linger| linger.saturating_sub(start.elapsed()));
-            self.wait(Want::Quiet, left, |engine| engine.protocol.wind_down().then_some(()));
+            self.wait(Want::Quiet, left, |engine| engine.protocol.is_ready(Want::Quiet).then_some(()));
             outcome = self.finish_close();
             // Not at exit, where a signal may have interrupted this thread inside the reactor or a runtime.
             #[cfg(feature = "tokio")]

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::shared::{Shared, Stage};
-use crate::error::{Error, Result};
+use crate::error::{DisconnectReason, Error, Result};
 use crate::link::Token;
 use crate::memory::{Memory, Slot, Span};
 use crate::protocol::{Counters, Id, MAX_MESSAGE, Peer, Report, WhenFull};
@@ -25,13 +25,28 @@ struct Known {
     /// The counts that [`Handles`] owns, which are none unless it lists this. Used only under the engine's lock.
     spares: AtomicUsize,
     peer: Peer,
-    /// The connection's counters, once it has ended.
-    last_counters: OnceLock<Box<Counters>>,
+    /// Why the connection ended and its last counters, once its end has been taken through this.
+    end: OnceLock<Box<(Option<DisconnectReason>, Counters)>>,
+    /// It was the result of a connect or an accept, and no event has it.
+    is_programs_own: bool,
+}
+
+/// A connection that the program can no longer reach would keep its peer waiting, and its messages, for ever.
+impl Drop for Known {
+    fn drop(&mut self) {
+        if self.is_programs_own
+            && let Some(mut engine) = self.shared.try_enter()
+            && engine.protocol.is_reached_only_by_handle(self.id)
+        {
+            engine.disconnect(&self.shared.desk_sign, self.id);
+        }
+    }
 }
 
 impl Known {
     fn new(shared: Arc<Shared>, id: Id, peer: Peer, spares: usize) -> ManuallyDrop<Arc<Self>> {
-        ManuallyDrop::new(Arc::new(Self { shared, id, spares: spares.into(), peer, last_counters: OnceLock::new() }))
+        let (end, is_programs_own) = (OnceLock::new(), spares == 0);
+        ManuallyDrop::new(Arc::new(Self { shared, id, spares: spares.into(), peer, end, is_programs_own }))
     }
 }
 
@@ -43,13 +58,19 @@ impl Handle {
         Self(Known::new(shared, id, peer, 0))
     }
 
-    pub(super) fn keep_counters(&self, counters: Counters) {
-        let _ = self.0.last_counters.set(Box::new(counters));
+    pub(super) fn keep_end(&self, reason: Option<DisconnectReason>, counters: Counters) {
+        let _ = self.0.end.set(Box::new((reason, counters)));
+    }
+
+    /// Why the connection ended, if its end was taken through this handle.
+    #[inline]
+    pub(crate) fn kept_end_reason(&self) -> Option<DisconnectReason> {
+        self.0.end.get()?.0
     }
 
     pub(crate) fn counters(&self) -> Result<Counters> {
         let live = self.shared().enter().and_then(|mut engine| engine.protocol.connection_counters(self.id()));
-        live.or_else(|error| self.0.last_counters.get().map(|counters| **counters).ok_or(error))
+        live.or_else(|error| self.0.end.get().map(|end| end.1).ok_or(error))
     }
 
     #[inline(always)]

@@ -8,7 +8,9 @@ mod desk;
 mod exit;
 mod handle;
 mod lock;
+mod operations;
 mod pace;
+mod polling;
 #[cfg(feature = "tokio")]
 mod reactor;
 mod reading;
@@ -30,7 +32,9 @@ pub(crate) use delivery::{Delivery, Rare};
 pub(crate) use desk::Vacate;
 pub(crate) use exit::report_loss;
 pub(crate) use handle::{Handle, Parcel};
+pub(crate) use operations::{Claim, InLine};
 pub(crate) use pace::Caller;
+pub(crate) use polling::Interest;
 pub(crate) use reading::Received;
 pub(crate) use shared::Shared;
 

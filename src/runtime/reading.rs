@@ -6,7 +6,7 @@ use super::handle::{Handle, Parcel};
 use super::pace::Caller;
 use super::shared::{Engine, Shared, Stage};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::protocol::{Read, Want};
+use crate::protocol::{Read, Request, Want};
 
 pub(crate) enum Received {
     Message(Parcel),
@@ -27,11 +27,14 @@ impl Engine {
             self.round_between_events();
         }
         let id = reader.id();
+        if let Some(reason) = reader.kept_end_reason() {
+            return Some(Received::End(Some(reason)));
+        }
         Some(match self.protocol.read(id)? {
             Read::Message(slot) => Received::Message(Parcel::new(self.stock(id.token()).hand_out(), slot)),
             Read::End(None) => Received::End(None),
             Read::End(reason) => {
-                reader.keep_counters(self.protocol.last_counters(id.token()));
+                reader.keep_end(reason, self.protocol.last_counters(id.token()));
                 if !self.protocol.wants_events(id) {
                     self.forget_handle(&reader.shared().desk_sign, id.token());
                 }
@@ -45,6 +48,7 @@ impl Shared {
     /// One attempt.
     pub(crate) fn try_read(&self, reader: &Handle) -> Result<Option<Received>> {
         let mut engine = self.enter()?;
+        engine.watch.note_call();
         if let Some(received) = engine.read(reader) {
             return Ok(Some(received));
         }
@@ -56,6 +60,11 @@ impl Shared {
             self.stand_back(Caller::Attempting, round);
         }
         Ok(received)
+    }
+
+    /// Takes a request that has arrived.
+    pub(crate) fn try_request(&self) -> Result<Option<Box<Request>>> {
+        self.enter()?.protocol.take_request().transpose()
     }
 
     pub(crate) fn read(&self, reader: &Handle, timeout: Option<Duration>) -> Result<Received> {
@@ -71,15 +80,8 @@ impl Shared {
         self.until(Want::Message(reader.id()), |engine| engine.read(reader)).await
     }
 
-    pub(crate) async fn next_request(self: &std::sync::Arc<Self>) -> Result<Box<crate::protocol::Request>> {
+    pub(crate) async fn next_request(self: &std::sync::Arc<Self>) -> Result<Box<Request>> {
         self.begin_await().await?;
-        let check = |engine: &mut Engine| {
-            let request = engine.protocol.take_request();
-            for id in engine.protocol.forsaken(request.is_some()) {
-                engine.disconnect(&self.desk_sign, id);
-            }
-            request
-        };
-        self.until(Want::Request, check).await?
+        self.until(Want::Request, |engine| engine.protocol.take_request()).await?
     }
 }

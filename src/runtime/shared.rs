@@ -196,7 +196,7 @@ impl Shared {
 
     /// Sends a message in a steady polling loop. Returns false, having done nothing, if there is more to it than that.
     #[inline(always)]
-    pub(super) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+    pub(crate) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
         engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
     }

@@ -123,7 +123,6 @@ impl Sleepers {
         self.tasks.saturating_sub(self.acceptors)
     }
 
-    #[cfg(feature = "tokio")]
     pub(super) fn await_events(&self) -> bool {
         !self.for_events.is_empty()
     }

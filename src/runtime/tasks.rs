@@ -3,6 +3,7 @@
 
 use std::future::poll_fn;
 use std::io::IoSlice;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -10,13 +11,14 @@ use std::time::{Duration, Instant};
 use tokio::task::coop::{consume_budget, has_budget_remaining};
 
 use super::delivery::Delivery;
+use super::operations::{Claim, InLine};
 use super::pace::{Caller, Round};
 use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
 use super::threads::Spin;
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Span};
-use crate::protocol::{Id, Outcome, PlaceInLine, Protocol, Report, Ticket, Waiter, Want, WhenFull};
+use crate::protocol::{Holder, Id, Outcome, Protocol, Report, Waiter, Want, WhenFull};
 
 /// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
 const LOOKS_PER_POLL: u32 = 4;
@@ -125,10 +127,7 @@ impl Wait<'_> {
     }
 
     fn leave(&mut self, engine: &mut Entered<'_>) {
-        let (engine, errands) = engine.split();
-        let Some(waiter) = self.place.take() else { return };
-        engine.resume(waiter, errands);
-        engine.dismiss(waiter, errands);
+        let Some(waiter) = engine.stop_waiting(&mut self.place) else { return };
         if engine.watch.reactor.spinner.take_if(|spinner| *spinner == waiter).is_some() {
             engine.watch.note_attempt(true);
         }
@@ -141,28 +140,6 @@ impl Drop for Wait<'_> {
         // If it was woken for something that it will not take, this unlock wakes another.
         if let Some(mut engine) = self.place.and_then(|_| self.shared.enter_even_if_closed()) {
             self.leave(&mut engine);
-        }
-    }
-}
-
-/// The ticket of a started operation, given up on drop.
-struct Claim<'a>(&'a Shared, Option<Ticket>);
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        if let Some(ticket) = self.1 {
-            self.0.if_open(|protocol| protocol.tickets().abandon(ticket));
-        }
-    }
-}
-
-/// A place in a connection's line of those who wait for room, given up on drop.
-struct InLine<'a>(&'a Shared, Id, Option<PlaceInLine>);
-
-impl Drop for InLine<'_> {
-    fn drop(&mut self) {
-        if let Some(place) = self.2 {
-            self.0.if_open(|protocol| protocol.leave_line(self.1, place));
         }
     }
 }
@@ -203,11 +180,8 @@ impl Shared {
         }
     }
 
-    pub(crate) async fn outcome(self: &Arc<Self>, ticket: Ticket) -> Outcome {
-        let mut claim = Claim(self, Some(ticket));
-        let outcome = self.until(Want::Outcome(ticket), |engine| engine.protocol.tickets().redeem(ticket)).await?;
-        claim.1 = None;
-        outcome
+    pub(crate) async fn outcome(self: &Arc<Self>, claim: &Claim<impl Deref<Target = Self>>) -> Outcome {
+        self.until(Want::Outcome(claim.ticket), |engine| claim.redeem(engine)).await?
     }
 
     /// Starts an operation with a message of `len` bytes once its connection has room, and gives its outcome.
@@ -217,10 +191,11 @@ impl Shared {
         len: usize,
         start: impl Fn(&mut Protocol, Report, WhenFull) -> Result<()>,
     ) -> Result<()> {
-        let start =
-            |protocol: &mut Protocol, full| protocol.with_ticket(|protocol, report| start(protocol, report, full));
+        let start = |protocol: &mut Protocol, full| {
+            protocol.with_ticket(Holder::Caller, |protocol, report| start(protocol, report, full))
+        };
         let (ticket, ()) = self.with_room(id, len, start).await?;
-        self.outcome(ticket).await.map(drop)
+        self.outcome(&Claim::new(&**self, id, ticket)).await.map(drop)
     }
 
     /// Sends a message, of which nobody will hear again, once its connection has room.
@@ -234,12 +209,7 @@ impl Shared {
             return Ok(());
         }
         let len = Span::total(Span::from_io_slices(parts));
-        let start = |protocol: &mut Protocol, full| {
-            let parts = Span::from_io_slices(parts);
-            let is_taken = full == WhenFull::Wait(None) && protocol.feed_behind_line(id, parts);
-            if is_taken { Ok(()) } else { protocol.send(id, parts, Report::NONE, full) }
-        };
-        self.with_room(id, len, start).await
+        self.with_room(id, len, |protocol, full| protocol.feed(id, Span::from_io_slices(parts), full)).await
     }
 
     /// Like `feed`, for a message that is too long for a frame.
@@ -256,34 +226,25 @@ impl Shared {
         len: usize,
         start: impl Fn(&mut Protocol, WhenFull) -> Result<T>,
     ) -> Result<T> {
-        // A task that has to yield takes its place first, since those that yield may be polled again in any order.
-        let must_yield = !has_budget_remaining();
-        if !must_yield {
+        let mut in_line = InLine::new(&**self, id);
+        if has_budget_remaining() {
             self.begin_await().await?;
-        }
-        let place = {
-            let mut engine = self.enter_to_start()?;
-            match if must_yield { Err(Error::Full) } else { start(&mut engine.protocol, WhenFull::Wait(None)) } {
-                Err(Error::Full) => engine.protocol.join_line(id, len),
+            match in_line.attempt(&mut *self.enter()?, len, &start) {
+                Err(Error::Full) => {}
                 started => return started,
             }
-        };
-        let mut in_line = InLine(self, id, Some(place));
-        if must_yield {
+        } else {
+            // A task that has to yield takes its place first, since those that yield may be polled again in any order.
+            in_line.join(&mut *self.enter()?, len);
             self.begin_await().await?;
         }
+        let want = in_line.want();
         let check = |engine: &mut Engine| {
-            if engine.stage == Stage::Closed || engine.protocol.must_wait(id, place) {
-                return None;
-            }
-            engine.note_start();
-            let started = start(&mut engine.protocol, WhenFull::Wait(Some(place)));
-            if matches!(started, Err(Error::Full)) {
-                return None;
-            }
-            engine.protocol.leave_line(id, in_line.2.take()?);
-            Some(started)
+            let may_start = engine.stage != Stage::Closed && engine.protocol.is_ready(want);
+            may_start
+                .then(|| in_line.attempt(engine, len, &start))
+                .filter(|started| !matches!(started, Err(Error::Full)))
         };
-        self.until(Want::Room(id, place), check).await?
+        self.until(want, check).await?
     }
 }

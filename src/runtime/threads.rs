@@ -10,8 +10,7 @@ use super::delivery::Delivery;
 use super::pace::{CLOCK_EVERY, Caller, LONG_RUN, Round};
 use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
-use crate::error::Error;
-use crate::protocol::{Outcome, Ticket, Want};
+use crate::protocol::Want;
 
 /// The spin of one wait, by a thread or a task.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -100,11 +99,6 @@ impl Shared {
         self.wait(Want::Event, None, check) == Some(true)
     }
 
-    pub(crate) fn wait_for_outcome(&self, ticket: Ticket) -> Outcome {
-        let outcome = self.wait(Want::Outcome(ticket), None, |engine| engine.protocol.tickets().redeem(ticket));
-        outcome.unwrap_or(Err(Error::Closed))
-    }
-
     /// Makes progress until `check` gives something, the timeout passes or the endpoint is closed.
     pub(super) fn wait<T>(
         &self,
@@ -181,10 +175,8 @@ impl Shared {
             }
             engine = self.enter_even_if_closed()?;
         }
-        let (inner, errands) = engine.split();
-        inner.resume(place?, errands);
-        inner.dismiss(place?, errands);
-        if errands.wake_a_task() {
+        engine.stop_waiting(&mut place);
+        if engine.errands.wake_a_task() {
             drop(engine);
             return self.enter_even_if_closed();
         }

@@ -22,7 +22,7 @@ use crate::os::poller::{Poller, Trigger};
 use crate::os::signal::{Alarm, Bell};
 use crate::protocol::Protocol;
 
-/// After this many sends with no attempt between, the descriptor is left readable, so that the rest of a burst
+/// After this many sends or reads with no attempt at an event between, the descriptor is left readable, so that the rest of a burst
 /// need not arm the links each time.
 const BURST: u32 = 4;
 
@@ -84,6 +84,8 @@ pub(super) struct Watch {
     /// Somebody may be asleep, or a long message may be ready to drop.
     watched: bool,
     descriptor: Descriptor,
+    /// The program watches the descriptor for events, and not only to make progress for its tasks.
+    shows_events: bool,
     /// The links were armed as the last thing before this unlock.
     armed: bool,
     /// Somebody sleeps on the links themselves, so even a send must arm them again.
@@ -92,7 +94,7 @@ pub(super) struct Watch {
     /// The next unlock has nothing left to do.
     pub(super) is_settled: bool,
     alarm: Option<Instant>,
-    sends: u32,
+    calls: u32,
     #[cfg(feature = "tokio")]
     pub(super) reactor: ReactorState,
 }
@@ -110,9 +112,7 @@ impl Watch {
 
     #[inline(always)]
     pub(super) fn note_send(&mut self) {
-        if self.descriptor == Descriptor::Quiet {
-            self.sends += 1;
-        }
+        self.note_call();
         #[cfg(feature = "tokio")]
         self.reactor.note_send();
     }
@@ -125,11 +125,20 @@ impl Watch {
     }
 
     #[inline(always)]
-    pub(super) fn has_descriptor(&self) -> bool {
-        self.descriptor != Descriptor::Unused
+    pub(super) fn shows_events(&self) -> bool {
+        self.shows_events
     }
 
-    fn ring(&mut self, signals: &Signals) {
+    /// Counts a call towards a burst.
+    #[inline(always)]
+    pub(super) fn note_call(&mut self) {
+        if self.descriptor == Descriptor::Quiet {
+            self.calls += 1;
+        }
+    }
+
+    /// Makes the descriptor readable. Until it is quiet again, no call has to arm the links for it.
+    pub(super) fn ring(&mut self, signals: &Signals) {
         if self.descriptor == Descriptor::Quiet {
             self.descriptor = Descriptor::Ringing;
             signals.ready.ring();
@@ -169,10 +178,10 @@ impl Engine {
 
     /// An attempt found nothing, even after a tick, so the descriptor may go quiet.
     pub(super) fn quieten(&mut self, signals: &Signals) {
-        self.watch.sends = 0;
+        self.watch.calls = 0;
         if self.watch.descriptor == Descriptor::Ringing {
             self.watch.begin();
-            if self.arm(signals) && !self.protocol.has_events() {
+            if self.arm(signals) && !(self.watch.shows_events && self.protocol.has_events()) {
                 self.watch.descriptor = Descriptor::Quiet;
                 signals.ready.silence();
             }
@@ -186,7 +195,7 @@ impl Engine {
             return true;
         }
         let had_events = self.protocol.has_events();
-        if had_events || self.watch.sends >= BURST {
+        if had_events && self.watch.shows_events || self.watch.calls >= BURST {
             self.watch.ring(signals);
         }
         self.call_sleepers(errands);
@@ -202,7 +211,7 @@ impl Engine {
             if new_events {
                 self.sleepers.wake_one_for_events(errands);
             }
-            if new_events || !armed {
+            if new_events && self.watch.shows_events || !armed {
                 self.watch.ring(signals);
             }
             if !armed {
@@ -227,8 +236,13 @@ impl Engine {
 }
 
 impl Shared {
-    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
-        if let Some(mut engine) = self.try_enter().filter(|engine| !engine.watch.has_descriptor()) {
+    /// It is readable when there is progress to make. From the first call `for_events` on, also while events wait.
+    pub(crate) fn descriptor(&self, for_events: bool) -> BorrowedFd<'_> {
+        let mut engine = self.try_enter();
+        if let Some(engine) = &mut engine {
+            engine.watch.shows_events |= for_events;
+        }
+        if let Some(mut engine) = engine.filter(|engine| engine.watch.descriptor == Descriptor::Unused) {
             // Joined only now, because each descriptor that watches a socket slows its packets down.
             let join = |&fd| self.signals.descriptor.add(fd, 0, Trigger::WhileReadable);
             engine.watch.descriptor = Descriptor::Quiet;

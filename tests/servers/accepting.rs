@@ -50,7 +50,10 @@ fn a_server_with_no_event_loop_misses_no_first_message_and_keeps_nothing() {
             round_trip(&endpoint, &connection);
             if round % 2 == 0 {
                 connection.send_silent(b"", 0).unwrap();
-                (0..16).for_each(|_| connection.send_silent(&[0; 16 * KIB], 0).unwrap());
+                // The server may close the connection before the last of these.
+                (0..16).for_each(|_| {
+                    assert_is!(connection.send_silent(&[0; 16 * KIB], 0), Ok(()) | Err(Error::Disconnected))
+                });
             }
             connection.disconnect();
         }
@@ -103,15 +106,16 @@ fn an_accept_passes_over_clients_that_gave_up_and_its_drop_takes_none() {
 fn each_of_many_tasks_that_accept_gets_one_client() {
     each_link(|link| {
         let (server, client) = (std::sync::Arc::new(Endpoint::bind(link).unwrap()), Endpoint::bind(link).unwrap());
-        let mut contexts = run(async {
+        let inboxes = run(async {
             let mut tasks = tokio::task::JoinSet::new();
             for (context, server) in (0..20).map(|context| (context, server.clone())) {
-                tasks.spawn(async move { server.accept_async(context).await.unwrap().connection().context() });
+                tasks.spawn(async move { server.accept_async(context).await.unwrap() });
             }
             assert!(timeout(QUIET, tasks.join_next()).await.is_err());
             (0..20).for_each(|_| client.dial(server.uri()));
             tasks.join_all().await
         });
+        let mut contexts: Vec<_> = inboxes.iter().map(|inbox| inbox.connection().context()).collect();
         contexts.sort();
         assert!(contexts.into_iter().eq(0..20));
         (0..20).for_each(|_| drop(client.connected().unwrap()));

@@ -103,11 +103,15 @@ async fn run(link: &str, builder: impl Fn() -> Builder, stream: u64) {
     let (client, server, count, relayed) = (open(), open(), size(150, 20_000), Arc::new(AtomicU64::new(0)));
     let (mut all, mut streams) = (JoinSet::new(), 1000 * stream..);
     let mut random = || Random::new(streams.next().unwrap());
+    let mut kept = Vec::new();
     for number in 0..CONNECTIONS {
         let connect = client.connect_async(server.uri(), b"", Attribute::ReliableOrdered, 0, None);
         let (ours, theirs) = tokio::join!(connect, server.accept_async(0));
         let (connection, mut echoing) = (ours.unwrap(), JoinSet::new());
-        echoing.spawn(echo(theirs.unwrap(), random()));
+        let theirs = theirs.unwrap();
+        // The server takes no events, so it closes a connection whose last handle goes.
+        kept.push(theirs.connection().clone());
+        echoing.spawn(echo(theirs, random()));
         let (inbox, first, second) = (connection.inbox().unwrap(), random(), random());
         all.spawn(async move {
             if number % 4 == 0 {

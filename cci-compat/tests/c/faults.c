@@ -99,6 +99,25 @@ static void a_killed_peer_fails_every_operation_and_trips_the_keepalive(void)
     OK(cci_disconnect(connection));
 }
 
+static void a_peer_that_disconnects_trips_the_keepalive_only_when_its_time_has_run_out(void)
+{
+    for (int set_late = 0; set_late < 2; set_late++) {
+        start_peer("disconnect");
+        if (!set_late)
+            set_number(connection, CCI_OPT_CONN_KEEPALIVE_TIMEOUT, 1500000);
+        for (int i = 0; i < LAST_WORDS; i++)
+            expect_message(endpoint, memcpy(bulk, &i, sizeof i), BULK);
+        expect_nothing(endpoint);
+        if (set_late)
+            set_number(connection, CCI_OPT_CONN_KEEPALIVE_TIMEOUT, 1500000);
+        expect_nothing(endpoint);
+        CHECK(expect(endpoint, CCI_EVENT_KEEPALIVE_TIMEDOUT)->keepalive.connection == connection);
+        CHECK(!get_number(connection, CCI_OPT_CONN_KEEPALIVE_TIMEOUT));
+        expect_nothing(endpoint);
+        signal_peer(SIGKILL);
+    }
+}
+
 static void a_frozen_peer_trips_the_keepalive_once_and_the_connection_lives(void)
 {
     start_peer("idle");
@@ -167,6 +186,7 @@ int main(int argc, char **argv)
     const struct test_case cases[] = {
         CASE(last_messages_arrive_however_the_sender_leaves),
         CASE(a_killed_peer_fails_every_operation_and_trips_the_keepalive),
+        CASE(a_peer_that_disconnects_trips_the_keepalive_only_when_its_time_has_run_out),
         CASE(a_frozen_peer_trips_the_keepalive_once_and_the_connection_lives),
         CASE(a_frozen_peer_times_sends_out),
         CASE(a_flood_of_a_receiver_that_never_polls_is_held_back_and_kept),

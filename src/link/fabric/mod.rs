@@ -30,6 +30,7 @@ use rustix::io::Errno;
 
 use super::network::{Interface, Opened, Usage, address_error, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
+use crate::os::process::without_signals;
 use crate::uri::Address;
 
 /// The loaded libfabric.
@@ -59,10 +60,11 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
     devices::list()
 }
 
-/// Opens a `verbs` or `sock` link on `socket`, which is one of those of `address`.
+/// Opens a `verbs` or `sock` link on `socket`, which is one of those of `address`. The threads that a provider starts
+/// meanwhile inherit a mask that blocks every signal.
 pub(super) fn open_connected(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = Connected::open(address.transport(), socket, usage)?;
+    let (link, bound) = without_signals(|| Connected::open(address.transport(), socket, usage))?;
     Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4: false })
 }
 
@@ -72,7 +74,7 @@ pub(super) fn open_connectionless(address: &Address, usage: Usage) -> Result<Ope
         return Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() });
     };
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = Connectionless::open(provider, place, address, usage)?;
+    let (link, bound) = without_signals(|| Connectionless::open(provider, place, address, usage))?;
     Ok(Opened { link: Box::new(link), bound, lacks_ipv4: false })
 }
 

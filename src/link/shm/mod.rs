@@ -164,6 +164,7 @@ impl Link for Shm {
             self.sweep();
         }
         self.trimming.run(&mut self.peers, now);
+        self.arena.reclaim(now);
         self.drain_rings(sink) | happened
     }
 
@@ -176,7 +177,8 @@ impl Link for Shm {
             Rest::For(25 * RETRY)
         } else {
             let now = Instant::now();
-            self.trimming.due(now).map_or(Rest::UntilSignalled, |due| Rest::For(due.saturating_duration_since(now)))
+            let due = self.trimming.due(now).into_iter().chain(self.arena.reclaim(now)).min();
+            due.map_or(Rest::UntilSignalled, |due| Rest::For(due.saturating_duration_since(now)))
         }
     }
 

@@ -15,7 +15,7 @@ use rustix::param::page_size;
 
 use crate::error::{Error, Result};
 use crate::link::{Moved, Transfer};
-use crate::memory::{Direction, Extents, Memory, Plot, Span, plot_size};
+use crate::memory::{Direction, Extents, Memory, Plot, Span, Writing, plot_size};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
@@ -164,7 +164,8 @@ impl Reach {
             }
         };
         let mut len = 0;
-        if plot.word(0).load(Ordering::Acquire) == key {
+        let writing = (transfer.direction == Direction::Write).then(|| Writing::begin(plot));
+        if plot.word(0).load(Ordering::SeqCst) == key {
             len = match transfer.scattered {
                 Some((ours, theirs)) => copy_pieces(transfer, plot, ours.clone(), theirs.clone())?,
                 None => {
@@ -173,6 +174,7 @@ impl Reach {
             };
             fence(Ordering::SeqCst);
         }
+        drop(writing);
         match plot.word(0).load(Ordering::Relaxed) {
             word if word == key && len != 0 => return Some(Moved::Done(len)),
             // The owner has freed the pages, and our touch has brought some back.
@@ -200,8 +202,9 @@ fn copy_pieces(transfer: &Transfer<'_>, plot: &Mapping, mut ours: Extents, mut t
 /// Returns `len`, unless a range is out of bounds.
 fn copy_piece(transfer: &Transfer<'_>, plot: &Mapping, local: usize, remote: u64, len: usize) -> Option<usize> {
     let start = usize::try_from(remote).ok()?.checked_add(page_size())?;
-    let local =
-        transfer.local.at(local, len).filter(|_| start.checked_add(len).is_some_and(|end| end <= plot.len()))?;
+    let use_of_ours = if transfer.direction == Direction::Write { Direction::Read } else { Direction::Write };
+    let local = transfer.local.to_touch(local, len, use_of_ours)?;
+    start.checked_add(len).filter(|&end| end <= plot.len())?;
     let remote = plot.start().as_ptr().wrapping_add(start);
     let (source, target) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
     // SAFETY: both ranges were just checked, and they are in different mappings. Nothing reads into read-only memory.

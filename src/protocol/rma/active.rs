@@ -74,6 +74,8 @@ pub(super) struct ActiveRma {
     pub(super) method: Option<Method>,
     /// A frame of it has gone.
     pub(super) has_begun: bool,
+    /// It has failed, so what still comes of its answer is passed over.
+    pub(super) has_failed: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
     pub(super) staged: std::ops::Range<u64>,
     /// The link has been asked to transfer some of it.
@@ -93,6 +95,7 @@ impl ActiveRma {
             fence,
             method: None,
             has_begun: false,
+            has_failed: false,
             staged: 0..0,
             was_offered: false,
         }
@@ -201,8 +204,8 @@ impl ActiveRma {
             outflow.send(self.op, limit, emit)?
         } else {
             let mut parts = Spans::new();
-            let len =
-                self.local.gather(up_to(self.ours.iter(), limit), &mut parts).ok_or(RmaFault::Deregistered)? as u64;
+            let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts);
+            let len = len.ok_or_else(|| self.local.fault(RmaFault::Deregistered))? as u64;
             emit(Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() }, len)
                 .then_some(len)
         };

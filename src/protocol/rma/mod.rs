@@ -10,6 +10,7 @@ mod outflow;
 pub(super) mod regions;
 mod staging;
 mod target;
+mod unseen;
 
 use std::fmt;
 

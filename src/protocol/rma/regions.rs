@@ -137,6 +137,17 @@ impl Regions {
         grantees.push(id);
     }
 
+    pub(in crate::protocol) fn contains(&self, handle: &RawHandle) -> bool {
+        self.entries.get(handle.slot()).is_some_and(|entry| entry.handle == *handle)
+    }
+
+    /// One more of our operations uses `memory`.
+    pub(in crate::protocol) fn acquire(&mut self, memory: &Arc<Memory>) {
+        if let Some((_, users)) = self.lingering.iter_mut().find(|(other, _)| Arc::ptr_eq(other, memory)) {
+            *users += 1;
+        }
+    }
+
     /// One of our operations has stopped using `memory`.
     pub(in crate::protocol) fn release(&mut self, memory: &Arc<Memory>) {
         if let Some((_, users)) = self.lingering.iter_mut().find(|(other, _)| Arc::ptr_eq(other, memory)) {

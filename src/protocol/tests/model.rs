@@ -115,7 +115,7 @@ struct Move {
 
 struct Op {
     outcome: Outcome,
-    ticket: Option<usize>,
+    ticket: Option<(Id, crate::protocol::Ticket)>,
     message: Option<Vec<u8>>,
     rma: Option<Move>,
     /// The peer's operation whose message we had last received at the call.
@@ -285,7 +285,9 @@ impl Model {
             Outcome::Event => start(protocol, id, Report::event(context)).map(|()| None),
             Outcome::Silent => start(protocol, id, Report::silent(context)).map(|()| None),
             Outcome::Ticket => {
-                protocol.with_ticket(|protocol, report| start(protocol, id, report)).map(|(key, ())| Some(key))
+                let started = protocol
+                    .with_ticket(crate::protocol::Holder::Caller, |protocol, report| start(protocol, id, report));
+                started.map(|(key, ())| Some((id, key)))
             }
         };
         match started {
@@ -358,7 +360,7 @@ impl Model {
     fn redeem(&mut self) {
         for (side, end) in self.lanes.iter_mut().flat_map(|lane| lane.ends.iter_mut().enumerate()) {
             for op in &mut end.ops {
-                if let Some(result) = op.ticket.and_then(|key| self.pair.sides[side].tickets().redeem(key)) {
+                if let Some(result) = op.ticket.and_then(|(id, key)| self.pair.sides[side].redeem(id, key)) {
                     op.ticket = None;
                     op.complete(result.map(drop), &self.regions);
                 }

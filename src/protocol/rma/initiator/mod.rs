@@ -11,6 +11,7 @@ use zerocopy::little_endian::U64;
 use super::active::{ActiveRma, Issued, Method, RmaRequest};
 use super::grants::Grants;
 use super::staging::Staging;
+use super::unseen::UnseenFailures;
 use crate::error::RmaFault;
 use crate::memory::{Caching, Direction, Memory, Places, Span, up_to};
 use crate::protocol::hub::Hub;
@@ -39,6 +40,7 @@ pub(in crate::protocol) struct Initiator {
     pub(in crate::protocol) used_frames: Option<bool>,
     failures: u64,
     pub(in crate::protocol) unreported_failures: u64,
+    pub(in crate::protocol) unseen: UnseenFailures,
     /// A silent RMA has failed since the last fenced one. Whoever started it may never see its event.
     silent_failure: bool,
     pub(in crate::protocol) bytes_written: u64,
@@ -88,7 +90,7 @@ impl Initiator {
 
     /// Takes on the RMA that is operation number `op`.
     pub(in crate::protocol) fn add(&mut self, op: u64, request: &RmaRequest<'_>) {
-        let fence = request.fence.then_some(self.failures - self.unreported_failures);
+        let fence = request.fence.then_some(self.failures - self.unreported_failures - self.unseen.count());
         self.active.push_back(ActiveRma::new(op, request, fence));
     }
 
@@ -198,10 +200,10 @@ impl Initiator {
 
     fn fail(&mut self, tx: &mut Tx, op: u64, fault: RmaFault) {
         // The link may read a write's own bytes until its frames have arrived, which their ack shows.
-        let lent = self
-            .position(op)
-            .map(|at| &self.active[at])
-            .is_some_and(|rma| rma.writes_frames() && !rma.local.is_borrowed());
+        let mut lent = false;
+        if let Some(rma) = self.position(op).map(|at| &mut self.active[at]) {
+            (lent, rma.has_failed) = (rma.writes_frames() && !rma.local.is_borrowed(), true);
+        }
         let Some(op) = tx.ops.get_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
         if op.awaits == Awaits::Ack && !lent {
@@ -232,8 +234,22 @@ impl Initiator {
             Some(Fault::Rma(RmaFault::Handle | RmaFault::Access | RmaFault::Range)) => {
                 self.untold.1 = self.untold.1.saturating_add(is_unseen.into());
             }
+            // Its failure now stands for the earlier ones.
+            Some(Fault::Rma(RmaFault::Fenced)) => self.unseen = UnseenFailures::default(),
             Some(_) => {}
         }
+    }
+
+    /// Fails an RMA unless all its bytes have moved, so that it begins no more copies and sends no completion message.
+    /// Gives its local memory.
+    pub(in crate::protocol) fn recall(&mut self, tx: &mut Tx, op: u64) -> Option<Arc<Memory>> {
+        let rma = &self.active[self.position(op)?];
+        let is_moving = matches!(rma.method, Some(Method::Fetch(_))) || tx.ops.get_mut(op)?.awaits == Awaits::Transfer;
+        let local = Arc::clone(&rma.local);
+        if is_moving || !rma.is_issued() || rma.awaits_answer() {
+            self.fail(tx, op, RmaFault::Recalled);
+        }
+        Some(local)
     }
 
     /// Fails the reads that borrowed memory can no longer take, and returns how many operations use `memory`.
@@ -275,7 +291,7 @@ impl Initiator {
     /// Where up to `len` of the next bytes of an answer belong.
     pub(in crate::protocol) fn places(&mut self, len: usize) -> Places<'_> {
         let rma = self.answering.and_then(|op| self.position(op)).map(|at| &self.active[at]);
-        let Some(rma) = rma.filter(|rma| rma.awaits_answer()) else { return Places::new() };
+        let Some(rma) = rma.filter(|rma| rma.awaits_answer() && !rma.has_failed) else { return Places::new() };
         let ranges = up_to(rma.ours.iter(), rma.outstanding().min(len as u64));
         match &mut self.staging {
             Some(staging) if rma.ends_on_gpu() => staging.inflow.place(&rma.local, ranges).into_iter().collect(),
@@ -293,7 +309,9 @@ impl Initiator {
         tx.progressed = true;
         let Some(at) = self.answering.and_then(|op| self.position(op)).filter(|_| len != 0) else { return Ok(()) };
         let rma = &mut self.active[at];
-        if !rma.awaits_answer() || len as u64 > rma.outstanding() {
+        if rma.has_failed {
+            return Ok(());
+        } else if !rma.awaits_answer() || len as u64 > rma.outstanding() {
             return Err(BadFrame("an answer to something never asked"));
         }
         if let Some(Staging { inflow, .. }) = self.staging.as_deref_mut().filter(|_| rma.ends_on_gpu()) {
@@ -308,6 +326,9 @@ impl Initiator {
             .is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data, Caching::of_transfer(rma.len)))
         {
             rma.ours.advance(len as u64);
+        } else {
+            let (op, fault) = (rma.op, rma.local.fault(RmaFault::Deregistered));
+            self.fail(tx, op, fault);
         }
         Ok(())
     }

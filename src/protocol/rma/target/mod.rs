@@ -80,7 +80,8 @@ fn store(
         Some(_) => {
             landings.get_or_insert_default().inflow.take(memory, ranges, data).then_some(()).ok_or(RmaFault::Transfer)
         }
-        None => data.is_none_or(|data| memory.store(ranges, data, caching)).then_some(()).ok_or(RmaFault::Handle),
+        None if data.is_none_or(|data| memory.store(ranges, data, caching)) => Ok(()),
+        None => Err(memory.fault(RmaFault::Handle)),
     }
 }
 
@@ -309,7 +310,8 @@ impl Target {
             outflow.send(head, limit, emit).map_err(|_| RmaFault::Transfer)
         } else {
             let (ranges, mut parts) = (view.locate(up_to(reading.ranges.iter(), limit)), Spans::new());
-            let len = view.memory.gather(ranges, &mut parts).ok_or(RmaFault::Handle).map(|len| len as u64);
+            let len = view.memory.gather(ranges, &mut parts).ok_or_else(|| view.memory.fault(RmaFault::Handle));
+            let len = len.map(|len| len as u64);
             // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
             len.map(|len| emit(Lent { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len))
         };

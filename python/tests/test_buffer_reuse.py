@@ -1,0 +1,174 @@
+"""Once the program can see that a call or a transfer has ended, its buffer is the program's again."""
+
+import asyncio
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import fabricci
+from fabricci.events import Send
+from support import LONG, MIB, Program, connected, echo, in_thread, own_pool, pattern, python, source_of
+
+
+def test_a_transfer_on_a_closed_connection_ends_only_when_it_has_done_with_its_buffer(pair):
+    pair.to_client.pause()
+    array = np.full(8 * MIB, 1, np.uint8)
+    transfer = pair.to_server.start_send(array)
+    pair.to_server.close()
+    resuming = in_thread(pair.to_client.resume)
+    reading = in_thread(lambda: [bytes(message) for message in pair.to_client])
+    while not transfer.done():
+        pass
+    array[:] = 2
+    resuming.result(LONG)
+    assert reading.result(LONG) == [b"\1" * array.size]
+
+
+@pytest.mark.parametrize("way", ["cancelled", "timed out"])
+def test_an_awaited_send_that_is_given_up_still_delivers_the_old_bytes(link, way):
+    async def main():
+        async with connected(link) as (sender, receiver):
+            receiver.pause()
+            buffer = bytearray(pattern(8 * MIB))
+            sending = sender.send(buffer, timeout=0.02 if way == "timed out" else None)
+            with pytest.raises((asyncio.TimeoutError, TimeoutError)):
+                await asyncio.wait_for(sending, 0.02 if way == "cancelled" else LONG)
+            buffer[:] = bytes(8 * MIB)
+            buffer.clear()
+            receiver.resume()
+            assert bytes(await receiver.recv(LONG)) == pattern(8 * MIB)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("way", [KeyboardInterrupt, TimeoutError])
+def test_a_blocking_send_that_is_given_up_still_delivers_the_old_bytes(pair, way):
+    pair.to_client.pause()
+    buffer = bytearray(pattern(8 * MIB))
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    if way is KeyboardInterrupt:
+        in_thread(lambda: (wait_for_a_queue(pair.to_server), signal.raise_signal(signal.SIGVTALRM)))
+    with pytest.raises(way):
+        pair.to_server.send(buffer, timeout=0.02 if way is TimeoutError else LONG)
+    signal.signal(signal.SIGVTALRM, handler)
+    buffer[:] = bytes(8 * MIB)
+    buffer.clear()
+    pair.to_client.resume()
+    assert bytes(pair.to_client.recv(LONG)) == pattern(8 * MIB)
+
+
+def wait_for_a_queue(connection):
+    while not connection.counters().queued_operations:
+        pass
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_an_rma_that_has_timed_out_leaves_its_region_alone(endpoint, link, call):
+    owner = python(own_pool, link, 64 * MIB)
+    connection = endpoint.connect(owner.line())
+    handle, buffer = connection.recv(LONG), np.full(64 * MIB, 254, np.uint8)
+    region = endpoint.register(buffer)
+    owner.freeze()
+    with pytest.raises(TimeoutError):
+        getattr(connection, call)(region, handle, timeout=0.02)
+    buffer[:] = 255
+    owner.process.send_signal(signal.SIGCONT)
+    theirs = np.zeros_like(buffer)
+    connection.read(endpoint.register(theirs), handle)
+    assert (buffer == 255).all()
+    assert not (theirs == 255).any()
+
+
+@pytest.mark.parametrize("way", ["done", "event"])
+def test_a_buffer_may_be_resized_once_its_send_is_seen_to_have_ended(pair, way):
+    reading = in_thread(lambda: sum(1 for _ in pair.to_client))
+    for _ in range(50):
+        buffer = bytearray(MIB)
+        transfer = pair.to_server.start_send(buffer, context=way if way == "event" else None)
+        if way == "event":
+            assert pair.client.next_event(LONG) == Send(pair.to_server, way, None)
+        while way == "done" and not transfer.done():
+            pass
+        buffer.clear()
+    pair.to_server.close()
+    assert reading.result(LONG) == 50
+
+
+def test_the_send_of_an_array_does_not_wait_for_the_peer_s_answer(endpoint, link):
+    peer = python(echo, link)
+    connection = endpoint.connect(peer.line())
+    peer.freeze()
+    array = np.full(65_537, 1, np.uint8)
+    connection.send(array, timeout=5)
+    array[:] = 2
+    peer.process.send_signal(signal.SIGCONT)
+    assert connection.recv(LONG) == b"\1" * array.size
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_write_that_failed_unseen_fails_the_next_fenced_one(pair, is_kept):
+    ours, theirs = pair.client.allocate(8), pair.server.allocate(8)
+    with pair.server.allocate(8) as stale:
+        pass
+    transfer = pair.to_server.start_write(ours, stale.handle)
+    while not transfer.done():
+        pass
+    if not is_kept:
+        del transfer
+    with pytest.raises(TimeoutError):
+        pair.to_server.recv(0.01)
+    with pytest.raises(fabricci.RmaFailed):
+        pair.to_server.write(ours, theirs.handle, fence=True, message=b"all there")
+    pair.to_server.send(b"after")
+    assert pair.to_client.recv(LONG) == b"after"
+
+
+def test_a_failure_that_was_seen_stops_no_later_fence(pair):
+    ours, theirs = pair.client.allocate(8), pair.server.allocate(8)
+    with pair.server.allocate(8) as stale, pytest.raises(fabricci.RmaFailed):
+        stale.close()
+        pair.to_server.start_write(ours, stale.handle).wait(LONG)
+    pair.to_server.write(ours, theirs.handle, fence=True, message=b"all there")
+    assert pair.to_client.recv(LONG) == b"all there"
+
+
+@pytest.mark.parametrize("flag", ["neg", "conj"])
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_refused(pair, flag):
+    """A stand-in for PyTorch's lazy negation and conjugation."""
+
+    class Lazy:
+        def __dlpack__(self, **options):
+            return np.array([2.0]).__dlpack__(**options)
+
+        def is_neg(self):
+            return flag == "neg"
+
+        def is_conj(self):
+            return flag == "conj"
+
+    for use in (pair.to_server.send, pair.client.register):
+        with pytest.raises(fabricci.InvalidArgument, match=f"resolve_{flag}"):
+            use(Lazy())
+
+
+def test_pages_written_into_a_mapped_file_on_a_full_disk_fail(link, tmp_path):
+    def program(link, folder):
+        import subprocess
+
+        import numpy as np
+
+        from support import Pair
+
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "none", folder], check=True)
+        pair, pool = Pair(link), np.memmap(f"{folder}/pool", mode="w+", shape=4 * MIB)
+        ours, theirs = pair.client.register(pattern(4 * MIB)), pair.server.register(pool)
+        try:
+            pair.to_server.write_pages(ours, theirs.handle, 1024, range(2048), range(0, 4096, 2))
+        except fabricci.RmaFailed:
+            pair.to_server.send(b"alive")
+            print(bytes(pair.to_client.recv(LONG)))
+
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-c", source_of(program, link, str(tmp_path))]
+    assert Program(*command).finish() == "b'alive'"

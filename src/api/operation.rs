@@ -1,0 +1,227 @@
+//! Operations and connects that are started now, and looked at one by one later.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Connection, Endpoint, Readiness, Rma};
+use crate::error::{Error, Result};
+use crate::memory::{Direction, Memory};
+use crate::protocol::{Attribute, Holder, MAX_MESSAGE, Outcome, Protocol, Report, Want, WhenFull};
+use crate::runtime::{Claim, Handle, InLine, Shared};
+use crate::uri::Address;
+
+/// What [`Connection::start`] is to do.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Work<'a> {
+    /// See [`Connection::send`].
+    Send(&'a [u8]),
+    /// See [`Connection::send_bytes`].
+    SendBytes(&'a Bytes),
+    /// See [`Connection::write`].
+    Write(Rma<'a>),
+    /// See [`Connection::read`].
+    Read(Rma<'a>),
+}
+
+/// Keeps the order of operations that have to wait for room.
+///
+/// A call that is given one and finds its connection full takes a place in line. No later operation starts until the call
+/// has been made again with another result, or this is dropped.
+#[derive(Default)]
+pub struct Place(Option<InLine<Arc<Shared>>>);
+
+impl Place {
+    /// A wait until the call is worth making again. It is `None` if the call did not find its connection full.
+    pub fn readiness(&self) -> Option<Readiness> {
+        self.0.as_ref().map(|in_line| Readiness::new(&in_line.shared, in_line.want()))
+    }
+
+    fn attempt<T>(
+        &mut self,
+        connection: &Connection,
+        len: usize,
+        start: impl FnOnce(&mut Protocol, WhenFull) -> Result<T>,
+    ) -> Result<T> {
+        let (shared, id) = (connection.shared(), connection.id());
+        let held = self.0.take().filter(|in_line| in_line.id == id && Arc::ptr_eq(&in_line.shared, shared));
+        let mut in_line = held.unwrap_or_else(|| InLine::new(Arc::clone(shared), id));
+        let started = in_line.attempt(&mut *shared.enter()?, len, start);
+        self.0 = matches!(started, Err(Error::Full)).then_some(in_line);
+        started
+    }
+}
+
+impl fmt::Debug for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Place").field("is_in_line", &self.0.is_some()).finish()
+    }
+}
+
+/// For bindings and other event loops: see [`Readiness`].
+impl Connection {
+    /// Starts a send or an RMA, and gives the way to its outcome. With an `event` context, a `Send` event also follows.
+    ///
+    /// # Errors
+    /// As for the call that the [`Work`] names. After [`Error::Full`], wait for the `place`, or with none for `Writable`.
+    pub fn start(&self, work: Work<'_>, event: Option<u64>, place: Option<&mut Place>) -> Result<Operation> {
+        let id = self.id();
+        let start = |len, start: &dyn Fn(&mut Protocol, Report, WhenFull) -> Result<()>| {
+            let start = |protocol: &mut Protocol, when_full| {
+                protocol.with_ticket(Holder::Program(event), |protocol, report| start(protocol, report, when_full))
+            };
+            let (ticket, ()) = match place {
+                Some(place) => place.attempt(self, len, start)?,
+                None => start(&mut self.shared().enter_to_start()?.protocol, WhenFull::WritableEvent)?,
+            };
+            Ok(Operation(Claim::new(Arc::clone(self.shared()), id, ticket)))
+        };
+        let (direction, rma) = match work {
+            Work::Write(rma) => (Direction::Write, rma),
+            Work::Read(rma) => (Direction::Read, rma),
+            Work::Send(data) if data.len() <= MAX_MESSAGE => {
+                return start(data.len(), &|protocol, report, full| protocol.send(id, &[data.into()], report, full));
+            }
+            Work::SendBytes(data) if data.len() <= MAX_MESSAGE => {
+                return start(data.len(), &|protocol, report, full| {
+                    protocol.send(id, &[data[..].into()], report, full)
+                });
+            }
+            Work::Send(data) => {
+                let message = self.0.copy(&[data.into()])?;
+                return start(data.len(), &|protocol, report, full| protocol.send_long(id, &message, report, full));
+            }
+            Work::SendBytes(data) => {
+                let message = Memory::keeping(data.clone());
+                return start(data.len(), &|protocol, report, full| protocol.send_long(id, &message, report, full));
+            }
+        };
+        let request = rma.request(direction, self.shared())?;
+        start(request.footprint(), &|protocol, report, full| protocol.rma(id, &request, report, full))
+    }
+
+    /// Sends a message of which nothing more is heard. It can fail only with its connection, which a later call shows.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send). After [`Error::Full`], wait for the `place`.
+    #[inline]
+    pub fn try_feed(&self, data: &[u8], place: &mut Place) -> Result<()> {
+        if place.0.is_none() && self.shared().send_at_once::<false>(self.id(), &[data.into()], Report::NONE) {
+            return Ok(());
+        } else if data.len() > MAX_MESSAGE {
+            return self.start(Work::Send(data), None, Some(place)).map(drop);
+        }
+        place.attempt(self, data.len(), |protocol, full| protocol.feed(self.id(), &[data.into()], full))
+    }
+}
+
+/// A send or an RMA from [`Connection::start`]. It runs to its end if this is dropped, and after a `disconnect` too.
+///
+/// Until its [outcome](Self::outcome) or its event has been taken, a failed RMA fails the next fenced one, and a send that
+/// was lost counts as [undelivered](Error::Undelivered).
+pub struct Operation(Claim<Arc<Shared>>);
+
+impl Operation {
+    /// A wait for its end. From then on nothing touches its buffer.
+    pub fn readiness(&self) -> Readiness {
+        Readiness::new(&self.0.shared, Want::Outcome(self.0.ticket))
+    }
+
+    /// The same, but for a message over 64 KiB it is ready as soon as the link has taken the last byte.
+    pub fn buffer_readiness(&self) -> Readiness {
+        Readiness::new(&self.0.shared, Want::Departure(self.0.ticket))
+    }
+
+    /// `None` while it runs. This makes no progress.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.0.outcome().map(|outcome| outcome.map(drop))
+    }
+
+    /// Takes the buffer back without waiting for the peer, for a caller that has been cancelled.
+    ///
+    /// A message still arrives whole, since what is left of it goes from a copy. An RMA whose bytes have not all moved fails
+    /// with [`RmaFault::Recalled`](crate::RmaFault::Recalled), and its completion message is never sent. Its destination may then
+    /// hold any bytes. Only a copy that an adapter or a GPU has already been given may still land in our region.
+    pub fn recall(&self) {
+        self.0.recall();
+    }
+}
+
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
+
+/// For bindings and other event loops: see [`Readiness`].
+impl Endpoint {
+    /// Like [`connect`](Self::connect), but gives the way to its outcome, with no `Connect` event.
+    pub fn start_connect(
+        &self,
+        uri: &str,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+    ) -> Result<Connecting> {
+        self.dial_address(&Address::resolve(uri)?, payload, attribute, context, timeout)
+    }
+
+    pub(super) fn dial_address(
+        &self,
+        address: &Address,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+        timeout: Option<Duration>,
+    ) -> Result<Connecting> {
+        let connect =
+            |protocol: &mut Protocol, report| protocol.connect(address, payload, attribute, context, timeout, report);
+        let (ticket, id) = self.shared().enter()?.protocol.with_ticket(Holder::Caller, connect)?;
+        Ok(Connecting { claim: Claim::new(Arc::clone(self.shared()), id, ticket), is_taken: AtomicBool::new(false) })
+    }
+}
+
+/// A connect from [`Endpoint::start_connect`]. Dropping it before its outcome is taken ends the attempt, or disconnects.
+pub struct Connecting {
+    pub(super) claim: Claim<Arc<Shared>>,
+    is_taken: AtomicBool,
+}
+
+impl Connecting {
+    /// A wait for the peer's answer.
+    pub fn readiness(&self) -> Readiness {
+        Readiness::new(&self.claim.shared, Want::Outcome(self.claim.ticket))
+    }
+
+    /// Takes the connection, or why there is none. It is `None` until that is known. This makes no progress.
+    pub fn outcome(&self) -> Option<Result<Connection>> {
+        self.claim.outcome().map(|outcome| self.take(outcome))
+    }
+
+    pub(super) fn take(&self, outcome: Outcome) -> Result<Connection> {
+        let peer = *outcome?.expect("a connect gives its peer");
+        if self.is_taken.swap(true, Ordering::Relaxed) {
+            return Err(Error::invalid("the connection has been taken already"));
+        }
+        Ok(Connection(Handle::new(Arc::clone(&self.claim.shared), self.claim.id, peer)))
+    }
+}
+
+impl Drop for Connecting {
+    fn drop(&mut self) {
+        if !*self.is_taken.get_mut() {
+            self.claim.shared.disconnect(self.claim.id);
+        }
+    }
+}
+
+impl fmt::Debug for Connecting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connecting").finish_non_exhaustive()
+    }
+}
