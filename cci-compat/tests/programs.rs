@@ -135,6 +135,18 @@ fn a_file_gives_the_devices_in_order_and_a_wrong_one_gives_one_line() {
 }
 
 #[test]
+fn a_program_that_logs_and_leaves_with_a_connection_open_exits_cleanly_with_plain_text() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("gcc", "tests/c/leaver.c", false);
+    for transport in TRANSPORTS {
+        let log =
+            String::from_utf8(output(scratch.on(transport, &program).arg(transport).env("CCI_DEBUG", "1")).stderr)
+                .unwrap();
+        assert!(log.contains("connect") && !log.contains('\x1b') && !log.contains("panicked"), "{log}");
+    }
+}
+
+#[test]
 fn a_file_gives_an_unchanged_program_a_key_a_socket_file_and_an_advertised_uri() {
     let scratch = Scratch::new();
     let program = scratch.compile("gcc", "tests/c/visitor.c", false);

@@ -92,7 +92,9 @@ def test_senders_that_wait_for_room_keep_their_order(link: str) -> None:
             sender.queue_limit = 1
             receiver.pause()
             lengths = random.Random(0).choices([1, 60_000, 200_000], k=200)
-            sends = [asyncio.create_task(sender.send(bytes([number]) * length)) for number, length in enumerate(lengths)]
+            sends = [
+                asyncio.create_task(sender.send(bytes([number]) * length)) for number, length in enumerate(lengths)
+            ]
             assert (await asyncio.wait(sends, timeout=0.05))[1]
             receiver.resume()
             assert [memoryview(await receiver.recv(LONG))[0] for _ in sends] == list(range(200))

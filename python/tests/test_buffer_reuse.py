@@ -1,4 +1,5 @@
 """Once the program can see that a call or a transfer has ended, its buffer is the program's again."""
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs
 
 import asyncio
 import signal

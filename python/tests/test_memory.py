@@ -1,4 +1,5 @@
 """What an endpoint holds, and that dropped objects give it back."""
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs
 
 import array
 import asyncio

@@ -3,6 +3,7 @@
 A message is its length, its number and then one repeated byte that follows from both, so each byte can be checked.
 `FABRICCI_SEEDS` asks for more seeds.
 """
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs
 
 import asyncio
 import contextlib
@@ -38,7 +39,7 @@ def number_of(data):
 
 
 class Server:
-    """Lends each peer a pool, checks its messages, and reports their numbers when asked. It reads by events or by `recv`."""
+    """Lends each peer a pool, checks its messages, and reports their numbers. It reads by events or by `recv`."""
 
     def __init__(self, link, seed):
         self.endpoint = fabricci.Endpoint(link, max_receive_bytes=BUDGET)

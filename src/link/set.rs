@@ -328,7 +328,10 @@ mod tests {
 
     /// A network on which nothing happens, and a sink for it. It counts its polls.
     #[derive(Clone, Default)]
-    struct Idle(Arc<AtomicU32>);
+    struct Idle {
+        polls: Arc<AtomicU32>,
+        registrations_left: Arc<AtomicU32>,
+    }
 
     impl Link for Idle {
         fn connect(&mut self, _: &Address, _: Token, _: Duration) -> Result<(Channel, Traits)> {
@@ -339,7 +342,7 @@ mod tests {
         }
         fn close(&mut self, _: Channel) {}
         fn poll(&mut self, _: &mut dyn Sink) -> bool {
-            self.0.fetch_add(1, Ordering::Relaxed);
+            self.polls.fetch_add(1, Ordering::Relaxed);
             false
         }
         fn tend(&mut self, _: &mut dyn Sink, _: Instant, _: bool) -> bool {
@@ -350,6 +353,15 @@ mod tests {
         }
         fn descriptors(&self) -> Vec<RawFd> {
             Vec::new()
+        }
+        fn expose(&mut self, _: &Arc<Memory>) -> Result<()> {
+            self.registrations_left
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
+                .map(drop)
+                .map_err(|_| Error::Full)
+        }
+        fn conceal(&mut self, _: &Memory) {
+            self.registrations_left.fetch_add(1, Ordering::Relaxed);
         }
     }
 
@@ -368,6 +380,14 @@ mod tests {
     impl FrameSink for Idle {}
 
     #[test]
+    fn a_registration_that_one_link_refuses_is_undone_on_the_others() {
+        let (roomy, full) = (Idle { registrations_left: Arc::new(1.into()), ..Idle::default() }, Idle::default());
+        let mut links = Links { networks: vec![Box::new(roomy.clone()), Box::new(full.clone())], ..Links::default() };
+        assert_eq!(links.expose(&Memory::keeping(vec![0; 8].into())), Err(Error::Full));
+        assert_eq!([roomy, full].map(|link| link.registrations_left.load(Ordering::Relaxed)), [1, 0]);
+    }
+
+    #[test]
     fn beside_hot_rings_an_idle_network_is_still_polled_but_takes_under_a_twentieth_of_the_time() {
         const POLLS: u32 = 100_000;
         let (mut idle, mut shm) = (Idle::default(), Shm::new(64, false).unwrap());
@@ -377,7 +397,7 @@ mod tests {
         for _ in 0..POLLS {
             links.poll(&mut idle, Expect::Reply);
         }
-        let polls = idle.0.load(Ordering::Relaxed);
+        let polls = idle.polls.load(Ordering::Relaxed);
         assert!(polls > 0 && polls * NETWORK_WEIGHT < POLLS / 20, "{polls} polls of the network");
     }
 }

@@ -4,9 +4,11 @@
 mod support;
 
 mod frozen;
+mod mapped_files;
 mod messages;
 mod own_memory;
 mod pieces;
+mod revoking;
 mod sockets;
 #[cfg(feature = "tokio")]
 mod tasks;

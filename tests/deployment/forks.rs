@@ -294,3 +294,24 @@ fn a_programs_own_fork_handler_may_wait_for_a_thread_that_connects() {
         client.connected().unwrap();
     });
 }
+
+#[test]
+fn a_child_keeps_the_bytes_of_an_allocated_region_that_the_parent_drops() {
+    each_link_alone(|link| {
+        let (endpoint, data) = (Endpoint::bind(link).unwrap(), pattern(1, MIB));
+        let region = endpoint.allocate(MIB, Access::ReadWrite).unwrap();
+        region.copy_in(0, &data).unwrap();
+        let (mut parents_end, mut childs_end) = UnixStream::pair().unwrap();
+        let child = system::fork(|| {
+            die_with_parent();
+            childs_end.read_exact(&mut [0]).unwrap();
+            // SAFETY: nothing writes the region any more.
+            assert!(unsafe { region.as_slice() } == data, "the child's bytes changed");
+        });
+        drop(region);
+        endpoint.allocate(MIB, Access::ReadWrite).unwrap().copy_in(0, &pattern(2, MIB)).unwrap();
+        drop(endpoint);
+        parents_end.write_all(&[0]).unwrap();
+        system::await_fork(child);
+    });
+}

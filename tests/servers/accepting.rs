@@ -154,3 +154,18 @@ fn a_stream_gives_one_error_if_its_peer_dies() {
         assert_eq!(inbox.reason(), Some(DisconnectReason::Lost));
     });
 }
+
+#[test]
+fn dropping_an_inbox_and_every_handle_closes_the_connection_in_a_program_that_takes_no_events() {
+    each_link(|link| {
+        let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
+        client.dial(server.uri());
+        let inbox = run(server.accept_async(0)).unwrap();
+        let (to_server, handle) = (client.connected().unwrap(), inbox.connection().clone());
+        deliver(&to_server, 0..3);
+        drop(inbox);
+        client.assert_quiet();
+        drop(handle);
+        assert_eq!(client.disconnected(), DisconnectReason::Closed);
+    });
+}

@@ -78,3 +78,27 @@ fn a_failed_silent_write_fails_the_next_fenced_one_whoever_took_its_event() {
         }
     });
 }
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_write_that_fails_after_its_future_was_dropped_fails_the_next_fenced_one() {
+    use std::task::{Context, Waker};
+    each_link(|link| {
+        let by_hand = Endpoint::builder().progress(Progress::Manual);
+        let pair = Pair::with(link, Endpoint::builder(), by_hand, Attribute::ReliableOrdered);
+        let source = Memory::holding(&pair.client, Kind::Registered, &pattern(1, KIB), Access::Local);
+        let [refusing, open] =
+            [Access::Read, Access::Write].map(|it| Memory::new(&pair.server, Kind::Registered, KIB, it));
+        crate::accepting::run(async {
+            let mut write = Box::pin(pair.to_server.write_async(Rma::new(&source, refusing.handle(), KIB)));
+            assert!(write.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        });
+        pair.server.assert_quiet();
+        pair.client.assert_quiet();
+
+        let fenced = Rma::new(&source, open.handle(), KIB).fence().message(b"all is there");
+        pair.to_server.write(fenced, 1).unwrap();
+        pair.server.assert_quiet();
+        assert_eq!(pair.client.sent(), (1, Err(Error::Rma(RmaFault::Fenced))));
+    });
+}

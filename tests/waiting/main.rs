@@ -6,6 +6,7 @@ mod support;
 mod exits;
 mod lending;
 mod many_rings;
+mod readiness;
 #[cfg(feature = "tokio")]
 mod runtimes;
 #[cfg(feature = "tokio")]

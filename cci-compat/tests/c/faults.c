@@ -107,6 +107,7 @@ static void a_peer_that_disconnects_trips_the_keepalive_only_when_its_time_has_r
             set_number(connection, CCI_OPT_CONN_KEEPALIVE_TIMEOUT, 1500000);
         for (int i = 0; i < LAST_WORDS; i++)
             expect_message(endpoint, memcpy(bulk, &i, sizeof i), BULK);
+        usleep(200000);
         expect_nothing(endpoint);
         if (set_late)
             set_number(connection, CCI_OPT_CONN_KEEPALIVE_TIMEOUT, 1500000);
