@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+from typing import no_type_check
 
 import numpy as np
 import pytest
@@ -209,8 +210,9 @@ def test_events_come_on_one_loop_after_another(link: str) -> None:
     assert asyncio.run(served()) == b"hello"
 
 
-def test_asyncio_s_wait_takes_transfers(link: str) -> None:
-    async def main() -> None:
+@no_type_check
+def test_asyncio_s_wait_takes_transfers(link):
+    async def main():
         async with connected(link) as (sender, receiver):
             receiver.pause()
             quick, slow = sender.start_send(b"quick"), sender.start_send(bytes(64 * MIB))

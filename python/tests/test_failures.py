@@ -222,3 +222,17 @@ def test_a_real_ctrl_c_ends_a_server_that_waits(link: str) -> None:
     peer.process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in peer.process.communicate(timeout=LONG)[1]
     assert peer.process.returncode == -signal.SIGINT
+
+
+def test_a_linger_of_none_outlasts_a_peer_that_is_silent_for_longer_than_the_default_allows(link: str) -> None:
+    peer = python(echo, link)
+    endpoint = fabricci.Endpoint(link, linger=None)
+    connection = endpoint.connect(peer.line())
+    peer.freeze()
+    transfer = connection.start_send(b"last")
+    closing = in_thread(endpoint.close)
+    time.sleep(2.5)
+    assert not closing.done()
+    peer.process.send_signal(signal.SIGCONT)
+    closing.result(LONG)
+    transfer.wait(0)

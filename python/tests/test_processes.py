@@ -287,9 +287,11 @@ def test_a_call_that_need_not_wait_keeps_the_gil(link: str) -> None:
 
         def compute() -> None:
             while is_computing:
-                turns.append(time.sleep(0))
+                time.sleep(0)
+                turns.append(1)
 
-        pair, turns, is_computing = Pair(link), [], True
+        turns: list[int] = []
+        pair, is_computing = Pair(link), True
         [pair.to_server.start_send(b"here") for _ in range(500)][-1].wait(LONG)
         # Now only a thread that lets go of the GIL gives the other a turn.
         sys.setswitchinterval(LONG)
