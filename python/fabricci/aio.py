@@ -223,8 +223,9 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
         """See `fabricci.Endpoint.connect`. A host name is looked up in the loop's executor, as asyncio's own are."""
 
         def begin() -> _native.Connection | _native.Call[_native.Connection]:
-            begun: _native.Connection | _native.Call[_native.Connection]
-            begun = self._native.connect(uri, payload, attribute, timeout)
+            begun: _native.Connection | _native.Call[_native.Connection] = self._native.connect(
+                uri, payload, attribute, timeout
+            )
             return begun
 
         def abandon(lookup: asyncio.Future[_native.Connection | _native.Call[_native.Connection]]) -> None:
