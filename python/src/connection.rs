@@ -129,6 +129,10 @@ impl Connection {
     fn try_recv(&self, py: Python<'_>) -> PyResult<Step> {
         self.shared.check_open()?;
         if let Some(inbox) = self.peer.inbox(py) {
+            // A task's spin or its loop polls the links next, so a poll here would only add a system call.
+            if let Some(readiness) = self.shared.serves_tasks().then(|| inbox.readiness()).filter(|it| !it.is_ready()) {
+                return Ok(Step::Wait(readiness, "a message"));
+            }
             match inbox.try_recv_shared() {
                 Ok(Some(message)) => return Step::done(py, Memory::of_message(message)),
                 Err(Error::Empty) => return Ok(Step::Wait(inbox.readiness(), "a message")),

@@ -74,10 +74,15 @@ impl Shared {
         deadline: Deadline,
         attempt: impl Attempt + Send + 'static,
     ) -> PyResult<Py<PyAny>> {
-        match self.wakeups.get() {
-            None => calls::block(py, deadline, Place::default(), attempt),
-            Some(_) => calls::begin(py, deadline, attempt),
+        if self.serves_tasks() {
+            calls::begin(py, deadline, attempt)
+        } else {
+            calls::block(py, deadline, Place::default(), attempt)
         }
+    }
+
+    pub fn serves_tasks(&self) -> bool {
+        self.wakeups.get().is_some()
     }
 
     /// The exception for an error on a connection, with the reason if that has ended.

@@ -5,9 +5,10 @@ use std::time::Instant;
 use super::conn::Conn;
 use super::event::General;
 use super::hub::Hub;
+use super::names::Id;
 use super::peer::Phase;
 use super::rx::ACK_BATCH;
-use super::state::Protocol;
+use super::state::{Protocol, find};
 use super::turns::{NOBODY, TURN};
 use super::wire::kind;
 use crate::link::{Expect, Header, Links, Rest, Sink};
@@ -86,6 +87,13 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn unanswered_messages(&self) -> u64 {
         self.core.hub.turns.stamp - self.core.hub.turns.answered_at
+    }
+
+    /// Sends the frames that the link holds back for one connection.
+    pub(crate) fn push(&mut self, id: Id) {
+        if let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Open) {
+            self.links.push(conn.route);
+        }
     }
 
     /// Sends every owed ack.

@@ -53,6 +53,10 @@ impl Interest {
         }
         let (engine, errands) = entered.split();
         self.place.into_iter().for_each(|waiter| engine.resume(waiter, errands));
+        // Otherwise a loop's requests would all leave together, and it and its peer would only work in turns.
+        if let Want::Message(id) = self.want {
+            engine.protocol.push(id);
+        }
         engine.call_sleepers(errands);
         engine.suspend(&mut self.place, self.want, Role::Task, waker);
         Poll::Pending
