@@ -8,7 +8,7 @@ use super::rma::{Side, check_pieces};
 use super::{Connection, Region};
 use crate::error::{Error, Result};
 use crate::gpu::Copier;
-use crate::memory::{Access, Direction, Patchwork};
+use crate::memory::{Access, Direction, RangeMap};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
 
@@ -44,7 +44,7 @@ impl Region {
             self.check_writable()?;
         }
         let ranges = ranges.into_iter().map(|range| range.start as u64..range.end as u64);
-        let ranges = Patchwork::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
+        let ranges = RangeMap::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
         let (loan, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
         let handle = shared.enter()?.protocol.open_window((self.handle(), self.memory()), loan, secrets)?;
         Ok(Window { connection: connection.clone(), handle, copier: self.memory().copier().cloned() })

@@ -19,7 +19,7 @@ use super::buffers::{BUFFER_LEN, Buffer, Pool};
 use super::cuda::{Context, Copies, Stream};
 use crate::error::{Error, Result};
 use crate::os::process::{self, Origin};
-use crate::os::signal::Bell;
+use crate::os::signal::EventFd;
 
 /// A batch is full at this many pieces, however short they are.
 const MAX_PIECES: usize = 16 << 10;
@@ -28,28 +28,28 @@ const ROUND: usize = 8;
 
 /// A descriptor that is readable once a copy has finished.
 pub(crate) struct Wakeup {
-    bell: Bell,
+    bell: EventFd,
     has_rung: AtomicBool,
 }
 
 impl Wakeup {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { bell: Bell::new()?, has_rung: AtomicBool::new(false) })
+        Ok(Self { bell: EventFd::new()?, has_rung: AtomicBool::new(false) })
     }
 
     pub(crate) fn fd(&self) -> RawFd {
         self.bell.fd()
     }
 
-    fn ring(&self) {
-        self.bell.ring();
+    fn notify(&self) {
+        self.bell.notify();
         self.has_rung.store(true, Ordering::Release);
     }
 
     /// Whoever is about to sleep calls this, and then looks at its receipts.
-    pub(crate) fn silence(&self) {
+    pub(crate) fn clear(&self) {
         if self.has_rung.load(Ordering::Relaxed) && self.has_rung.swap(false, Ordering::Acquire) {
-            self.bell.silence();
+            self.bell.clear();
         }
     }
 }
@@ -223,7 +223,7 @@ fn serve(stream: &Stream<'_>, orders: &Receiver<Order>, wakeup: &Wakeup) {
         if !running.is_empty() {
             let waited = stream.wait();
             running.drain(..).for_each(|(job, queued)| job.finish(queued.and(waited.clone())));
-            wakeup.ring();
+            wakeup.notify();
         }
         if matches!(after_copies, Some(Order::Stop)) {
             return;

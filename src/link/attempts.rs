@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use crate::link::{Cause, Rest};
+use crate::link::{CloseCause, Sleep};
 use crate::uri::HostPort;
 
 /// How long an address has to answer in its first turn, unless the timeout is too short for each to have that.
@@ -43,10 +43,10 @@ impl Attempts {
     /// succeeds. Returns what is left to try after that.
     pub(super) fn dial_next(
         mut self,
-        mut failed: Option<Cause>,
+        mut failed: Option<CloseCause>,
         now: Instant,
-        mut dial: impl FnMut(SocketAddr) -> Result<(), Cause>,
-    ) -> Result<Self, Cause> {
+        mut dial: impl FnMut(SocketAddr) -> Result<(), CloseCause>,
+    ) -> Result<Self, CloseCause> {
         while let Err(cause) = dial(self.advance(failed, now)?) {
             failed = Some(cause);
         }
@@ -54,17 +54,17 @@ impl Attempts {
     }
 
     /// Ends the current turn, and gives the next address or the reason that there is none.
-    fn advance(&mut self, failed: Option<Cause>, now: Instant) -> Result<SocketAddr, Cause> {
+    fn advance(&mut self, failed: Option<CloseCause>, now: Instant) -> Result<SocketAddr, CloseCause> {
         if let Some((socket, turn)) = self.turn_ends.and_then(|_| self.left.pop_front()) {
             match failed {
                 None => self.left.push_back((socket, 2 * turn)),
-                Some(Cause::Gone(reason)) => self.failures.push(format!("{}: {reason}", HostPort(socket))),
-                Some(Cause::TimedOut) => self.failures.push(format!("{}: no answer", HostPort(socket))),
+                Some(CloseCause::Gone(reason)) => self.failures.push(format!("{}: {reason}", HostPort(socket))),
+                Some(CloseCause::TimedOut) => self.failures.push(format!("{}: no answer", HostPort(socket))),
                 Some(ours) => return Err(ours),
             }
         }
         let next = self.left.front().filter(|_| self.turn_ends.is_none() || self.ends.is_none_or(|at| now < at));
-        let &(socket, turn) = next.ok_or_else(|| Cause::Gone(self.describe()))?;
+        let &(socket, turn) = next.ok_or_else(|| CloseCause::Gone(self.describe()))?;
         self.turn_ends = Some(now + turn);
         Ok(socket)
     }
@@ -91,9 +91,9 @@ pub(super) fn overdue<Id: Copy>(all: &HashMap<Id, Attempts>, now: Instant) -> Ve
 }
 
 /// How long a link may sleep before a turn ends.
-pub(super) fn rest<Id>(all: &HashMap<Id, Attempts>) -> Rest {
+pub(super) fn rest<Id>(all: &HashMap<Id, Attempts>) -> Sleep {
     let first = all.values().filter_map(Attempts::due).min();
-    first.map_or(Rest::UntilSignalled, Rest::until)
+    first.map_or(Sleep::UntilSignalled, Sleep::until)
 }
 
 #[cfg(test)]

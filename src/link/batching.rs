@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::os::signal::Alarm;
+use crate::os::signal::TimerFd;
 
 /// How many sends in a row leave in their calls on a quiet endpoint. More are a long burst, and suggest that the next
 /// burst will be long too, so none of that one does.
@@ -60,7 +60,7 @@ pub(super) struct Batching {
 
 /// Tells the background thread that the caller has left frames behind.
 pub(crate) struct HoldAlarm {
-    alarm: Alarm,
+    alarm: TimerFd,
     is_holding: AtomicBool,
 }
 
@@ -72,7 +72,7 @@ impl HoldAlarm {
     /// `None` unless the alarm has rung, and then whether frames have been left behind. A caller that `is_in_a_call` has
     /// not left, and gets more time.
     pub(crate) fn answer(&self, is_in_a_call: bool) -> Option<bool> {
-        let is_holding = self.alarm.silence().then(|| self.is_holding.load(Ordering::Relaxed))?;
+        let is_holding = self.alarm.clear().then(|| self.is_holding.load(Ordering::Relaxed))?;
         if is_holding && is_in_a_call {
             self.alarm.set(Some(ABSENCE));
         }
@@ -100,7 +100,7 @@ impl Default for Batching {
 
 impl Batching {
     pub(super) fn add_alarm(&mut self) -> io::Result<Arc<HoldAlarm>> {
-        let alarm = Arc::new(HoldAlarm { alarm: Alarm::new()?, is_holding: AtomicBool::new(false) });
+        let alarm = Arc::new(HoldAlarm { alarm: TimerFd::new()?, is_holding: AtomicBool::new(false) });
         self.alarm = Some((Arc::clone(&alarm), Instant::now()));
         Ok(alarm)
     }

@@ -2,11 +2,11 @@
 //!
 //! Every call is made under the endpoint's lock, and none may block.
 
+mod addresses;
 mod attempts;
 pub(crate) mod batching;
 pub(crate) mod fabric;
 mod network;
-mod places;
 mod set;
 pub(crate) mod shm;
 pub(crate) mod tcp;
@@ -17,12 +17,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use addresses::{Dialled, Layout};
 pub(crate) use network::Interface;
-pub(crate) use places::{Dialled, Layout};
 pub(crate) use set::{Links, Route};
 
 use crate::error::{Error, Result, RmaFault};
-use crate::memory::{Caching, Direction, Extents, Memory, Places, Span};
+use crate::memory::{Caching, Destinations, Direction, Extents, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
@@ -32,7 +32,7 @@ pub(crate) const FRAME_OVERHEAD: usize = 128;
 pub(crate) const MAX_FRAME_MESSAGE: usize = 64 << 10;
 /// A network link sends the frames that it holds for a channel once they are this long.
 pub(crate) const BATCH_LEN: usize = 64 << 10;
-/// The [chunk](Traits::chunk) on TCP. With its headers it just fits four of the kernel's largest segments, which are a
+/// The [chunk](Capabilities::chunk) on TCP. With its headers it just fits four of the kernel's largest segments, which are a
 /// little under 64 KiB. A round 256 KiB would need a fifth for the last few bytes, and be a tenth slower.
 const SOCKET_CHUNK: usize = 254 << 10;
 
@@ -93,7 +93,7 @@ impl Header {
     pub(crate) const FIRST_DATA_KIND: u8 = 128;
 
     /// Whether its body is nothing but the next bytes of a transfer. Such a frame may be reported as several shorter
-    /// ones, or be read straight into its [places](Sink::places).
+    /// ones, or be read straight into its [places](Sink::destinations).
     #[inline(always)]
     pub(crate) fn is_data(self) -> bool {
         self.kind() >= Self::FIRST_DATA_KIND
@@ -106,14 +106,14 @@ impl Header {
 
 /// What one channel can do. Fixed for its life.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Traits {
+pub(crate) struct Capabilities {
     pub(crate) transport: Transport,
     /// The most bytes in a [data frame](Header::is_data). The peer must take that many, whatever its own settings.
     pub(crate) chunk: usize,
     /// The largest body of a datagram, if unreliable connections should use [`Link::send_datagram`].
     pub(crate) datagram: Option<usize>,
     /// Which RMA should go by [`Link::transfer`] and not as frames, if any.
-    pub(crate) direct: Option<Direct>,
+    pub(crate) direct: Option<DirectRma>,
     /// Frames that `send` took still reach the peer after `close`, so closing need not wait for it.
     pub(crate) outlasts_close: bool,
     /// Where the peer is. If a channel of ours learns that only later, [`Sink::located`] tells.
@@ -122,21 +122,21 @@ pub(crate) struct Traits {
 
 /// The RMA that a link moves better than frames do, by what backs the peer's region.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Direct {
-    pub(crate) allocated: Shapes,
-    pub(crate) registered: Shapes,
+pub(crate) struct DirectRma {
+    pub(crate) allocated: RmaSizes,
+    pub(crate) registered: RmaSizes,
 }
 
 /// A set of RMAs, by their lengths.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shapes {
+pub(crate) struct RmaSizes {
     pub(crate) shortest: u64,
     pub(crate) longest: u64,
     /// What the pieces of a scattered one must hold on average.
     pub(crate) shortest_piece: u64,
 }
 
-impl Shapes {
+impl RmaSizes {
     pub(crate) const ALL: Self = Self { shortest: 0, longest: u64::MAX, shortest_piece: 0 };
     pub(crate) const NONE: Self = Self { shortest: u64::MAX, ..Self::ALL };
 
@@ -150,9 +150,9 @@ impl Shapes {
     }
 }
 
-/// Bytes of a frame that a link may go on reading after the call, until it is told to [let go](Link::let_go).
+/// Bytes of a frame that a link may go on reading after the call, until it is told to [let go](Link::stop_sending_from).
 #[derive(Clone, Copy)]
-pub(crate) struct Lent<'a> {
+pub(crate) struct ZeroCopyBody<'a> {
     pub(crate) memory: &'a Arc<Memory>,
     /// They are all in `memory`.
     pub(crate) parts: &'a [Span<'a>],
@@ -167,7 +167,7 @@ pub(crate) struct Grant {
     pub(crate) words: [u64; 4],
     /// The peer must not write the region itself. It asks us to fetch the bytes, or sends them as frames.
     pub(crate) read_only: bool,
-    /// We can fetch from memory that the peer [lends](Link::lend) us.
+    /// We can fetch from memory that the peer [lends](Link::describe_source) us.
     pub(crate) fetches: bool,
 }
 
@@ -189,7 +189,7 @@ pub(crate) struct Transfer<'a> {
 
 /// What [`Link::transfer`] did. A link may take fewer bytes than it was offered, but at least one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Moved {
+pub(crate) enum TransferStatus {
     /// This many bytes are in place.
     Done(usize),
     /// This many are under way. One [`Sink::transferred`] follows, unless the channel ends first.
@@ -204,16 +204,16 @@ pub(crate) enum Moved {
 
 /// Whether the endpoint may sleep on a link's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Rest {
-    /// No: there is work, so call `tend` and `poll` first.
+pub(crate) enum Sleep {
+    /// No: there is work, so call `on_tick` and `poll` first.
     Busy,
-    /// Yes, but call `tend` and `poll` again within this time.
+    /// Yes, but call `on_tick` and `poll` again within this time.
     For(Duration),
     /// Yes: a descriptor turns readable when there is work.
     UntilSignalled,
 }
 
-impl Rest {
+impl Sleep {
     fn until(time: Instant) -> Self {
         Self::For(time.saturating_duration_since(Instant::now()))
     }
@@ -245,7 +245,7 @@ pub(crate) trait Sink {
         false
     }
     /// A peer opened a channel.
-    fn incoming(&mut self, channel: Channel, traits: Traits) -> Token;
+    fn incoming(&mut self, channel: Channel, capabilities: Capabilities) -> Token;
     /// Whether a channel's peer may be given what other peers depend on. With a key, it must prove itself first.
     fn trusts(&self, _token: Token) -> bool {
         true
@@ -256,11 +256,11 @@ pub(crate) trait Sink {
     /// The next frame of a channel. `body` has the length in `header`.
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
     /// Where up to `len` of the next bytes of a data frame belong. With no places, report them by `frame`.
-    fn places(&mut self, _token: Token, _header: Header, _len: usize) -> Places<'_> {
-        Places::new()
+    fn destinations(&mut self, _token: Token, _header: Header, _len: usize) -> Destinations<'_> {
+        Destinations::new()
     }
     /// This many bytes are in the places that were just given.
-    fn landed(&mut self, _token: Token, _header: Header, _len: usize) {}
+    fn received_in_place(&mut self, _token: Token, _header: Header, _len: usize) {}
     /// Bytes have come that do not yet make a frame.
     fn arriving(&mut self, _token: Token) {}
     /// A datagram for a channel.
@@ -272,7 +272,7 @@ pub(crate) trait Sink {
     fn transferred(&mut self, token: Token, tag: u32, outcome: Result<(), RmaFault>);
     /// A channel broke, could not be opened, or was closed by the peer. Every frame that arrived has been
     /// reported. The channel stays allocated until [`Link::close`].
-    fn closed(&mut self, token: Token, cause: Cause);
+    fn closed(&mut self, token: Token, cause: CloseCause);
     /// The whole link is beyond use.
     fn failed(&mut self, error: Error);
 }
@@ -289,7 +289,7 @@ impl FrameSink for dyn Sink + '_ {}
 
 /// What the caller of a poll expects to find.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Expect {
+pub(crate) enum PollHint {
     Anything,
     /// The reply to what it has just sent.
     Reply,
@@ -299,7 +299,7 @@ pub(crate) enum Expect {
 
 /// Why a channel ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
+pub(crate) enum CloseCause {
     /// The peer is gone or was never there. The text completes "cannot reach URI: ".
     Gone(String),
     /// The peer's host has been silent for too long.
@@ -315,7 +315,7 @@ pub(crate) trait Link: Send {
     /// Starts a channel to `peer`. Sends may be refused until it is up. That nobody answers is reported by
     /// [`Sink::closed`]; an error here is about our own end or the address. If the peer has several addresses, they
     /// share the `timeout`.
-    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)>;
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)>;
 
     /// Copies one frame, whose body is the spans joined. Returns false, having taken nothing, if there
     /// is no room or the channel is broken: `writable` or `closed` follows. A network link holds it for others
@@ -323,7 +323,7 @@ pub(crate) trait Link: Send {
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
     /// Like `send`, for a data frame whose body is in a region.
-    fn send_lent(&mut self, channel: Channel, header: Header, lent: Lent<'_>) -> bool {
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
         self.send(channel, header, lent.parts)
     }
 
@@ -345,7 +345,7 @@ pub(crate) trait Link: Send {
         self.push(channel);
     }
 
-    /// Has an idle channel end with [`Cause::TimedOut`] once its peer's host is silent for this long, if the link can tell.
+    /// Has an idle channel end with [`CloseCause::TimedOut`] once its peer's host is silent for this long, if the link can tell.
     fn set_peer_timeout(&mut self, _channel: Channel, _timeout: Option<Duration>) {}
 
     /// For how long the peer's host has been silent about bytes that wait for it, if the link knows of any.
@@ -359,9 +359,9 @@ pub(crate) trait Link: Send {
     }
 
     /// Stops reading what has been lent of `memory`, which stays valid during the call.
-    fn let_go(&mut self, _memory: &Memory) {}
+    fn stop_sending_from(&mut self, _memory: &Memory) {}
 
-    /// Like `send`, for a body that may be lost. Used only if [`Traits::datagram`] is set, and only once a
+    /// Like `send`, for a body that may be lost. Used only if [`Capabilities::datagram`] is set, and only once a
     /// frame from the peer has arrived.
     fn send_datagram(&mut self, _channel: Channel, _body: Span<'_>) -> bool {
         false
@@ -382,10 +382,10 @@ pub(crate) trait Link: Send {
     /// The slow path: new peers, dead peers and timers. A `poll` follows. It runs about every millisecond while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.
     /// Returns whether anything happened.
-    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;
+    fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;
 
     /// Sends held frames and prepares the descriptors for a sleep. Any later call may undo that.
-    fn arm(&mut self) -> Rest;
+    fn arm(&mut self) -> Sleep;
 
     /// What to sleep on. The same for the link's whole life.
     fn descriptors(&self) -> Vec<RawFd>;
@@ -406,15 +406,15 @@ pub(crate) trait Link: Send {
     }
 
     /// Prepares a new region for transfers.
-    fn expose(&mut self, _memory: &Arc<Memory>) -> Result<()> {
+    fn register(&mut self, _memory: &Arc<Memory>) -> Result<()> {
         Ok(())
     }
 
     /// Keeps peers from a region that our own transfers may go on using, if the link can.
-    fn shut_out(&mut self, _memory: &Memory) {}
+    fn revoke_remote_access(&mut self, _memory: &Memory) {}
 
-    /// Undoes `expose`. When it returns, neither peers nor started transfers touch the memory.
-    fn conceal(&mut self, _memory: &Memory) {}
+    /// Undoes `register`. When it returns, neither peers nor started transfers touch the memory.
+    fn deregister(&mut self, _memory: &Memory) {}
 
     /// Lets the channel's peer reach a region, or returns `None` to keep it to frames.
     fn grant(&mut self, _channel: Channel, _memory: &Memory) -> Option<Grant> {
@@ -422,7 +422,7 @@ pub(crate) trait Link: Send {
     }
 
     /// The words with which a peer that [`fetches`](Grant::fetches) reads the source of our write.
-    fn lend(&mut self, _channel: Channel, _memory: &Memory) -> Option<[u64; 4]> {
+    fn describe_source(&mut self, _channel: Channel, _memory: &Memory) -> Option<[u64; 4]> {
         None
     }
 
@@ -432,10 +432,10 @@ pub(crate) trait Link: Send {
     }
 
     /// Moves bytes with no help from the peer's program.
-    fn transfer(&mut self, _channel: Channel, _transfer: Transfer<'_>) -> Moved {
-        Moved::Unsupported
+    fn transfer(&mut self, _channel: Channel, _transfer: Transfer<'_>) -> TransferStatus {
+        TransferStatus::Unsupported
     }
 
     /// The peer took a grant back.
-    fn forget(&mut self, _channel: Channel, _words: [u64; 4]) {}
+    fn forget_grant(&mut self, _channel: Channel, _words: [u64; 4]) {}
 }

@@ -4,10 +4,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::addresses::ListenAddresses;
 use super::batching::{Batching, HoldAlarm, Timing};
-use super::places::Places;
 use super::shm::{LOOKS, Shm};
-use super::{Channel, Expect, FrameSink, Header, Link, Rest, Sink};
+use super::{Channel, FrameSink, Header, Link, PollHint, Sink, Sleep};
 use crate::error::Result;
 use crate::memory::{Access, Backing, Memory, Span};
 
@@ -39,7 +39,7 @@ pub(crate) struct Links {
     skipped: u32,
     next_busy_poll: Option<Instant>,
     batching: Batching,
-    pub(super) places: Places,
+    pub(super) addresses: ListenAddresses,
 }
 
 impl Links {
@@ -163,7 +163,7 @@ impl Links {
 
     /// See [`Link::poll`].
     #[inline(always)]
-    pub(crate) fn poll(&mut self, sink: &mut impl FrameSink, expect: Expect) -> bool {
+    pub(crate) fn poll(&mut self, sink: &mut impl FrameSink, expect: PollHint) -> bool {
         match &mut self.local {
             Some(shm) if self.networks.is_empty() => shm.poll_rings(sink, expect),
             _ => self.poll_all(sink, expect),
@@ -171,17 +171,18 @@ impl Links {
     }
 
     #[inline(never)]
-    fn poll_all(&mut self, sink: &mut impl FrameSink, expect: Expect) -> bool {
+    fn poll_all(&mut self, sink: &mut impl FrameSink, expect: PollHint) -> bool {
         // A spin on the rings would keep the network waiting.
-        let expect = if expect == Expect::ReplyShortly && self.attends_to_network() { Expect::Reply } else { expect };
+        let expect =
+            if expect == PollHint::ReplyShortly && self.attends_to_network() { PollHint::Reply } else { expect };
         let happened = self.local.as_mut().is_some_and(|shm| shm.poll_rings(sink, expect));
-        self.skipped += if expect == Expect::ReplyShortly && !happened { LOOKS } else { 0 };
+        self.skipped += if expect == PollHint::ReplyShortly && !happened { LOOKS } else { 0 };
         self.poll_networks_if_due(sink, happened) | happened
     }
 
     /// A poll for a sink that [is busy](Sink::is_busy).
-    pub(crate) fn glance(&mut self, sink: &mut impl FrameSink) -> bool {
-        let happened = self.local.as_mut().is_some_and(|shm| shm.glance(sink));
+    pub(crate) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> bool {
+        let happened = self.local.as_mut().is_some_and(|shm| shm.poll_briefly(sink));
         if self.networks.is_empty() { happened } else { self.poll_networks_if_due(sink, happened) | happened }
     }
 
@@ -227,21 +228,21 @@ impl Links {
     }
 
     /// How long an empty poll takes, in polls of a ring.
-    pub(crate) fn weight(&self, expect: Expect) -> u32 {
+    pub(crate) fn weight(&self, expect: PollHint) -> u32 {
         match expect {
             _ if !self.networks.is_empty() && self.attends_to_network() => NETWORK_WEIGHT,
-            Expect::ReplyShortly => LOOKS,
+            PollHint::ReplyShortly => LOOKS,
             _ => 1,
         }
     }
 
     /// Whether a poll makes next to no system calls.
     pub(crate) fn polls_only_rings(&self) -> bool {
-        self.weight(Expect::Anything) == 1
+        self.weight(PollHint::Anything) == 1
     }
 
     /// Whether the last poll of the rings took all that they had, so that the reader has caught up.
-    pub(crate) fn is_on_writers_heels(&self) -> bool {
+    pub(crate) fn has_caught_up_with_writer(&self) -> bool {
         self.polls_only_rings() && self.local.as_ref().is_some_and(Shm::has_caught_up)
     }
 
@@ -253,19 +254,19 @@ impl Links {
         }
     }
 
-    /// See [`Link::tend`].
-    pub(crate) fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+    /// See [`Link::on_tick`].
+    pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         // A sleep may follow, so the network must not miss its turn in the poll that comes first.
         self.skipped = COLD_SHARE;
         self.each().fold(false, |happened, (number, link)| {
             sink.reporting(number);
-            link.tend(sink, now, signalled) | happened
+            link.on_tick(sink, now, signalled) | happened
         })
     }
 
     /// See [`Link::arm`].
-    pub(crate) fn arm(&mut self) -> Rest {
-        self.each().fold(Rest::UntilSignalled, |rest, (_, link)| rest.and(link.arm()))
+    pub(crate) fn arm(&mut self) -> Sleep {
+        self.each().fold(Sleep::UntilSignalled, |rest, (_, link)| rest.and(link.arm()))
     }
 
     /// See [`Link::descriptors`].
@@ -293,27 +294,27 @@ impl Links {
         }
     }
 
-    /// See [`Link::expose`]. If one link refuses, none keeps it.
-    pub(crate) fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        let mut exposed = 0;
-        let outcome = self.each().try_for_each(|(_, link)| link.expose(memory).map(|()| exposed += 1));
-        outcome.inspect_err(|_| self.each().take(exposed).for_each(|(_, link)| link.conceal(memory)))
+    /// See [`Link::register`]. If one link refuses, none keeps it.
+    pub(crate) fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        let mut registered = 0;
+        let outcome = self.each().try_for_each(|(_, link)| link.register(memory).map(|()| registered += 1));
+        outcome.inspect_err(|_| self.each().take(registered).for_each(|(_, link)| link.deregister(memory)))
     }
 
-    /// See [`Link::let_go`].
-    pub(crate) fn let_go(&mut self, memory: &Memory) {
-        self.networks.iter_mut().for_each(|network| network.let_go(memory));
+    /// See [`Link::stop_sending_from`].
+    pub(crate) fn stop_sending_from(&mut self, memory: &Memory) {
+        self.networks.iter_mut().for_each(|network| network.stop_sending_from(memory));
     }
 
-    /// See [`Link::shut_out`].
-    pub(crate) fn shut_out(&mut self, memory: &Memory) {
-        self.networks.iter_mut().for_each(|network| network.shut_out(memory));
+    /// See [`Link::revoke_remote_access`].
+    pub(crate) fn revoke_remote_access(&mut self, memory: &Memory) {
+        self.networks.iter_mut().for_each(|network| network.revoke_remote_access(memory));
     }
 
-    /// See [`Link::conceal`]. The links also let go of it.
-    pub(crate) fn conceal(&mut self, memory: &Memory) {
-        self.let_go(memory);
-        self.each().for_each(|(_, link)| link.conceal(memory));
+    /// See [`Link::deregister`]. The links also let go of it.
+    pub(crate) fn deregister(&mut self, memory: &Memory) {
+        self.stop_sending_from(memory);
+        self.each().for_each(|(_, link)| link.deregister(memory));
     }
 }
 
@@ -323,7 +324,7 @@ mod tests {
 
     use super::*;
     use crate::error::{Error, RmaFault};
-    use crate::link::{Cause, Token, Traits};
+    use crate::link::{Capabilities, CloseCause, Token};
     use crate::uri::Address;
 
     /// A network on which nothing happens, and a sink for it. It counts its polls.
@@ -334,7 +335,7 @@ mod tests {
     }
 
     impl Link for Idle {
-        fn connect(&mut self, _: &Address, _: Token, _: Duration) -> Result<(Channel, Traits)> {
+        fn connect(&mut self, _: &Address, _: Token, _: Duration) -> Result<(Channel, Capabilities)> {
             unreachable!()
         }
         fn send(&mut self, _: Channel, _: Header, _: &[Span<'_>]) -> bool {
@@ -345,35 +346,35 @@ mod tests {
             self.polls.fetch_add(1, Ordering::Relaxed);
             false
         }
-        fn tend(&mut self, _: &mut dyn Sink, _: Instant, _: bool) -> bool {
+        fn on_tick(&mut self, _: &mut dyn Sink, _: Instant, _: bool) -> bool {
             false
         }
-        fn arm(&mut self) -> Rest {
-            Rest::UntilSignalled
+        fn arm(&mut self) -> Sleep {
+            Sleep::UntilSignalled
         }
         fn descriptors(&self) -> Vec<RawFd> {
             Vec::new()
         }
-        fn expose(&mut self, _: &Arc<Memory>) -> Result<()> {
+        fn register(&mut self, _: &Arc<Memory>) -> Result<()> {
             self.registrations_left
                 .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
                 .map(drop)
                 .map_err(|_| Error::Full)
         }
-        fn conceal(&mut self, _: &Memory) {
+        fn deregister(&mut self, _: &Memory) {
             self.registrations_left.fetch_add(1, Ordering::Relaxed);
         }
     }
 
     impl Sink for Idle {
-        fn incoming(&mut self, _: Channel, _: Traits) -> Token {
+        fn incoming(&mut self, _: Channel, _: Capabilities) -> Token {
             0
         }
         fn frame(&mut self, _: Token, _: Header, _: Span<'_>) {}
         fn datagram(&mut self, _: Token, _: Span<'_>) {}
         fn writable(&mut self, _: Token) {}
         fn transferred(&mut self, _: Token, _: u32, _: Result<(), RmaFault>) {}
-        fn closed(&mut self, _: Token, _: Cause) {}
+        fn closed(&mut self, _: Token, _: CloseCause) {}
         fn failed(&mut self, _: Error) {}
     }
 
@@ -383,7 +384,7 @@ mod tests {
     fn a_registration_that_one_link_refuses_is_undone_on_the_others() {
         let (roomy, full) = (Idle { registrations_left: Arc::new(1.into()), ..Idle::default() }, Idle::default());
         let mut links = Links { networks: vec![Box::new(roomy.clone()), Box::new(full.clone())], ..Links::default() };
-        assert_eq!(links.expose(&Memory::keeping(vec![0; 8].into())), Err(Error::Full));
+        assert_eq!(links.register(&Memory::keeping(vec![0; 8].into())), Err(Error::Full));
         assert_eq!([roomy, full].map(|link| link.registrations_left.load(Ordering::Relaxed)), [1, 0]);
     }
 
@@ -395,7 +396,7 @@ mod tests {
         shm.connect(&address, 0, Duration::MAX).unwrap();
         let mut links = Links { local: Some(shm), ..Links::only(idle.clone()) };
         for _ in 0..POLLS {
-            links.poll(&mut idle, Expect::Reply);
+            links.poll(&mut idle, PollHint::Reply);
         }
         let polls = idle.polls.load(Ordering::Relaxed);
         assert!(polls > 0 && polls * NETWORK_WEIGHT < POLLS / 20, "{polls} polls of the network");

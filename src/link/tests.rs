@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use super::addresses::open_link;
 use super::network::{Opened, Usage};
-use super::places::open_link;
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -16,11 +16,11 @@ struct Record {
     frames: Vec<(Token, Vec<u8>)>,
     datagrams: Vec<Vec<u8>>,
     writable: usize,
-    closed: Vec<(Token, Cause)>,
+    closed: Vec<(Token, CloseCause)>,
 }
 
 impl Sink for Record {
-    fn incoming(&mut self, channel: Channel, _traits: Traits) -> Token {
+    fn incoming(&mut self, channel: Channel, _traits: Capabilities) -> Token {
         self.incoming.push(channel);
         self.incoming.len() as Token - 1
     }
@@ -40,7 +40,7 @@ impl Sink for Record {
 
     fn transferred(&mut self, _token: Token, _tag: u32, _outcome: Result<(), crate::RmaFault>) {}
 
-    fn closed(&mut self, token: Token, cause: Cause) {
+    fn closed(&mut self, token: Token, cause: CloseCause) {
         self.closed.push((token, cause));
     }
 
@@ -75,10 +75,10 @@ impl End {
 
     /// Works only if a sleeper would have been woken, so that a lost wake-up hangs the test. Returns whether it did.
     fn step(&mut self) -> bool {
-        let awake = self.link.arm() != Rest::UntilSignalled;
+        let awake = self.link.arm() != Sleep::UntilSignalled;
         let signalled = self.is_signalled();
         if awake || signalled {
-            self.link.tend(&mut self.seen, Instant::now(), signalled);
+            self.link.on_tick(&mut self.seen, Instant::now(), signalled);
             self.link.poll(&mut self.seen);
         }
         awake || signalled
@@ -223,7 +223,7 @@ fn connecting_where_nobody_listens_closes_the_channel() {
         let (mut client, gone) = (End::open(&uri), End::open(&uri).address);
         client.link.connect(&gone, 5, PATIENCE).unwrap();
         run([&mut client], |[client]| !client.seen.closed.is_empty());
-        assert!(matches!(client.seen.closed[..], [(5, Cause::Gone(_))]), "{uri}: {:?}", client.seen.closed);
+        assert!(matches!(client.seen.closed[..], [(5, CloseCause::Gone(_))]), "{uri}: {:?}", client.seen.closed);
     }
 }
 
@@ -234,7 +234,7 @@ fn a_frame_that_lies_about_its_length_garbles_only_its_channel() {
         let (channel, _) = join(&mut client, &mut server);
         assert!(client.link.send(channel, Header::new(1, 0, 999_999, 0), &[b"short".as_slice().into(); 2]));
         run([&mut client, &mut server], |[_, server]| !server.seen.closed.is_empty());
-        assert_eq!(server.seen.closed, [(0, Cause::Garbled)]);
+        assert_eq!(server.seen.closed, [(0, CloseCause::Garbled)]);
         join(&mut client, &mut server);
     }
 }
@@ -310,11 +310,11 @@ fn loopback_is_listed_after_every_other_interface() {
 
 #[test]
 fn tcp_lists_the_names_and_addresses_that_libfabric_does_in_the_same_order() {
-    let places = |interfaces: Result<Vec<Interface>>, transport| -> Vec<_> {
+    let destinations = |interfaces: Result<Vec<Interface>>, transport| -> Vec<_> {
         let ours = interfaces.unwrap().into_iter().filter(|interface| interface.address.transport() == transport);
         ours.map(|interface| (interface.name, interface.address.sockets()[0])).collect()
     };
-    assert_eq!(places(tcp::interfaces(), Transport::Tcp), places(fabric::interfaces(), Transport::Sock));
+    assert_eq!(destinations(tcp::interfaces(), Transport::Tcp), destinations(fabric::interfaces(), Transport::Sock));
 }
 
 #[test]
@@ -337,7 +337,7 @@ fn a_greeting_of_another_version_is_answered_with_ours_and_refused_by_name() {
     let mut newer = TcpStream::connect(server.socket()).unwrap();
     newer.write_all(b"FBCI\x04\0\x05\0").unwrap();
     run([&mut server], |[server]| !server.seen.closed.is_empty());
-    assert_eq!(server.seen.closed, [(0, Cause::Local(Error::Incompatible { ours: 3..=3, theirs: 4..=5 }))]);
+    assert_eq!(server.seen.closed, [(0, CloseCause::Local(Error::Incompatible { ours: 3..=3, theirs: 4..=5 }))]);
     server.link.close(server.seen.incoming[0]);
     let mut answer = Vec::new();
     newer.read_to_end(&mut answer).unwrap();

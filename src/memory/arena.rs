@@ -56,7 +56,7 @@ impl Pages {
 }
 
 /// A page that says whether the region is open, and then the region's pages.
-pub(crate) struct Plot {
+pub(crate) struct ArenaSegment {
     pages: Pages,
     file_number: u64,
     mapping: Mapping,
@@ -70,10 +70,10 @@ pub(crate) struct Plot {
 pub(crate) struct Writing<'a>(&'a AtomicU64);
 
 impl<'a> Writing<'a> {
-    pub(crate) fn begin(plot: &'a Mapping) -> Self {
+    pub(crate) fn begin(segment: &'a Mapping) -> Self {
         // Pairs with the load in `evict_writers`: either that sees this, or the caller sees the plot closed.
-        plot.word(WRITERS).fetch_add(1, Ordering::SeqCst);
-        Self(plot.word(WRITERS))
+        segment.word(WRITERS).fetch_add(1, Ordering::SeqCst);
+        Self(segment.word(WRITERS))
     }
 }
 
@@ -84,13 +84,13 @@ impl Drop for Writing<'_> {
 }
 
 /// The size of the plot for a region of `len` bytes.
-pub(crate) fn plot_size(len: usize) -> Option<usize> {
+pub(crate) fn segment_size(len: usize) -> Option<usize> {
     len.checked_next_multiple_of(page_size())?.checked_add(page_size())
 }
 
 impl Arena {
-    pub(crate) fn allocate(&mut self, len: usize) -> Result<Plot> {
-        let size = plot_size(len).ok_or(Errno::NOMEM)?;
+    pub(crate) fn allocate(&mut self, len: usize) -> Result<ArenaSegment> {
+        let size = segment_size(len).ok_or(Errno::NOMEM)?;
         // The kernel refuses private memory that it could never supply, but not shared memory.
         drop(Mapping::private(size)?);
         let grown = self.file.clone().map(|file| mapping::grow(file.as_fd(), self.end + size as u64).map(|()| file));
@@ -107,7 +107,7 @@ impl Arena {
         self.end += pages.len;
         let mapping = Mapping::shared(pages.file.as_fd(), pages.offset, size)?;
         let (origin, inherited) = (Origin::current(), Arc::clone(&self.inherited));
-        Ok(Plot { pages, file_number: self.files, mapping, origin, inherited, eviction: Once::new() })
+        Ok(ArenaSegment { pages, file_number: self.files, mapping, origin, inherited, eviction: Once::new() })
     }
 
     /// Frees the pages that were kept for forked children who have since ended. Returns when to call again, if ever.
@@ -122,7 +122,7 @@ impl Arena {
     }
 }
 
-impl Plot {
+impl ArenaSegment {
     /// Lets in the peers that hold `key`, and returns the region's first byte.
     pub(super) fn open(&self, key: u64) -> NonNull<u8> {
         self.mapping.word(0).store(key, Ordering::SeqCst);
@@ -160,7 +160,7 @@ impl Plot {
     }
 }
 
-impl Drop for Plot {
+impl Drop for ArenaSegment {
     fn drop(&mut self) {
         if self.origin.is_current() && !self.pages.try_free() {
             self.inherited.lock().unwrap_or_else(PoisonError::into_inner).push(self.pages.clone());

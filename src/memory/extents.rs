@@ -97,13 +97,13 @@ pub(crate) fn up_to(extents: impl Iterator<Item = Extent>, mut limit: u64) -> im
 }
 
 /// Ranges laid end to end, in which any part can be found.
-pub(crate) struct Patchwork {
+pub(crate) struct RangeMap {
     /// Each range, with where it starts in the whole.
     patches: Vec<(u64, Extent)>,
     len: u64,
 }
 
-impl Patchwork {
+impl RangeMap {
     /// See [`merge`].
     pub(crate) fn new(extents: impl Iterator<Item = Extent>) -> Self {
         let mut len = 0;
@@ -152,7 +152,7 @@ mod tests {
             extents.advance(skip - skip / 2);
             prop_assert_eq!(extents.left(), offsets(extents.iter()).len() as u64);
             prop_assert_eq!(&offsets(up_to(extents.iter(), len)), &expected);
-            prop_assert_eq!(offsets(Patchwork::new(list()).find(Extent { offset: skip, len })), expected);
+            prop_assert_eq!(offsets(RangeMap::new(list()).find(Extent { offset: skip, len })), expected);
         }
     }
 

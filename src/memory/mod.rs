@@ -8,13 +8,13 @@ mod slot;
 mod span;
 mod table;
 
-pub(crate) use arena::{Arena, Plot, Writing, plot_size};
+pub(crate) use arena::{Arena, ArenaSegment, Writing, segment_size};
 pub(crate) use caching::Caching;
-pub(crate) use extents::{Extent, Extents, Patchwork, up_to};
+pub(crate) use extents::{Extent, Extents, RangeMap, up_to};
 pub use region::Access;
 pub(crate) use region::{Backing, Direction, Memory, Piece};
 pub(crate) use slot::{Pool, Returns, Slot, SlotQueue};
-pub(crate) use span::{MAX_PARTS, Place, Places, Span, Spans};
+pub(crate) use span::{Destination, Destinations, MAX_PARTS, Span, Spans};
 pub(crate) use table::Table;
 
 pub(crate) use crate::gpu::{Gpu, GpuKind};

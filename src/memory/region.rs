@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
-use super::{Caching, Extent, MAX_PARTS, Place, Places, Plot, Span, Spans};
+use super::{ArenaSegment, Caching, Destination, Destinations, Extent, MAX_PARTS, Span, Spans};
 use crate::error::{Error, Result, RmaFault};
 use crate::gpu::{Batch, Copier, Gpu};
 use crate::os::mapping::{self, Mapping};
@@ -55,7 +55,7 @@ pub(crate) enum Backing {
     Kept(Bytes),
     Private(Mapping),
     /// Pages that same-host peers can map.
-    Shared(Plot),
+    Shared(ArenaSegment),
     /// The caller, until deregistration and the copier's draining. The address is a GPU's.
     Gpu(NonNull<u8>, Arc<Copier>),
 }
@@ -98,7 +98,7 @@ impl Memory {
             Backing::Borrowed(start) | Backing::ReadOnly(start) | Backing::Gpu(start, _) => *start,
             Backing::Kept(bytes) => NonNull::from(&bytes[..]).cast(),
             Backing::Private(mapping) => mapping.start(),
-            Backing::Shared(plot) => plot.open(key),
+            Backing::Shared(segment) => segment.open(key),
         };
         let (maps_a_file, checks) = Default::default();
         Self { start, len, access, key, usable: AtomicU64::new(key), maps_a_file, checks, backing }
@@ -177,7 +177,7 @@ impl Memory {
         match &self.backing {
             Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..) => self.usable.store(0, Ordering::SeqCst),
             Backing::Private(_) | Backing::Kept(_) => {}
-            Backing::Shared(plot) => plot.close(),
+            Backing::Shared(segment) => segment.close(),
         }
         // A peer that has copied what the owner writes next must also see the word change. Pairs with its fence.
         fence(Ordering::SeqCst);
@@ -185,8 +185,8 @@ impl Memory {
 
     /// Keeps a same-host peer that was stopped in mid-copy from writing memory that has been retired.
     pub(crate) fn evict_writers(&self) {
-        if let Backing::Shared(plot) = &self.backing {
-            plot.evict_writers();
+        if let Backing::Shared(segment) = &self.backing {
+            segment.evict_writers();
         }
     }
 
@@ -259,21 +259,23 @@ impl Memory {
     }
 
     /// The first ranges, as many as one read may have, to be written. `None` is as for `to_touch`.
-    pub(crate) fn places(&self, extents: impl Iterator<Item = Extent>) -> Option<Places<'_>> {
+    pub(crate) fn destinations(&self, extents: impl Iterator<Item = Extent>) -> Option<Destinations<'_>> {
         extents.take(MAX_PARTS).map(|extent| self.place(extent)).collect()
     }
 
-    pub(crate) fn place(&self, extent: Extent) -> Option<Place<'_>> {
+    pub(crate) fn place(&self, extent: Extent) -> Option<Destination<'_>> {
         let (offset, len) = (extent.offset.try_into().ok()?, extent.len.try_into().ok()?);
         let start = self.to_touch(offset, len, Direction::Write).filter(|_| !self.is_read_only())?;
         // SAFETY: the range is ours, still valid, and not read-only.
-        Some(unsafe { Place::from_raw(start, len) })
+        Some(unsafe { Destination::from_raw(start, len) })
     }
 
     /// Copies bytes that a link has reported into ranges of their total length. Returns whether it could.
     #[must_use]
     pub(crate) fn store(&self, mut extents: impl Iterator<Item = Extent>, bytes: Span<'_>, caching: Caching) -> bool {
-        extents.try_fold(bytes, |bytes, extent| Some(Place::fill([self.place(extent)?], bytes, caching))).is_some()
+        extents
+            .try_fold(bytes, |bytes, extent| Some(Destination::fill([self.place(extent)?], bytes, caching)))
+            .is_some()
     }
 }
 

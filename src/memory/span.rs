@@ -13,7 +13,7 @@ use super::Caching;
 pub(crate) const MAX_PARTS: usize = 1000;
 
 pub(crate) type Spans<'a> = SmallVec<[Span<'a>; 4]>;
-pub(crate) type Places<'a> = SmallVec<[Place<'a>; 4]>;
+pub(crate) type Destinations<'a> = SmallVec<[Destination<'a>; 4]>;
 
 /// A readable range of memory. Its content can differ between two reads, so copy it before parsing it.
 #[derive(Clone, Copy)]
@@ -140,20 +140,20 @@ impl<'a> Span<'a> {
 
 /// A writable range of memory, for bytes that are arriving.
 #[repr(C)]
-pub(crate) struct Place<'a> {
+pub(crate) struct Destination<'a> {
     start: *mut u8,
     len: usize,
     life: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> From<&'a mut [u8]> for Place<'a> {
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
     #[inline(always)]
     fn from(bytes: &'a mut [u8]) -> Self {
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), life: PhantomData }
     }
 }
 
-impl Place<'_> {
+impl Destination<'_> {
     /// # Safety
     /// The range must stay mapped and writable for the place's lifetime, and be no link's own memory.
     pub(crate) unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
@@ -169,8 +169,12 @@ impl Place<'_> {
     }
 
     /// Copies bytes that a link has reported into the places, as far as they go. Returns the rest.
-    pub(crate) fn fill<'a>(places: impl IntoIterator<Item = Self>, mut bytes: Span<'a>, caching: Caching) -> Span<'a> {
-        for place in places {
+    pub(crate) fn fill<'a>(
+        destinations: impl IntoIterator<Item = Self>,
+        mut bytes: Span<'a>,
+        caching: Caching,
+    ) -> Span<'a> {
+        for place in destinations {
             let part;
             (part, bytes) = bytes.split(place.len.min(bytes.len)).expect("within the span");
             // SAFETY: the place is writable for this length, and a link's memory does not overlap it.

@@ -13,19 +13,19 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 /// Longer waits are cut to this, so that no time overflows. Callers check their deadline again.
 const LONGEST: Duration = Duration::from_secs(1 << 30);
 
-/// Readable from `ring` until `silence`.
-pub(crate) struct Bell(OwnedFd);
+/// Readable from `ring` until `clear`.
+pub(crate) struct EventFd(OwnedFd);
 
-impl Bell {
+impl EventFd {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn notify(&self) {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn silence(&self) {
+    pub(crate) fn clear(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 
@@ -51,22 +51,22 @@ impl Bell {
         // SAFETY: the pointers are valid for the call. A descriptor that was closed meanwhile only ends the sleep.
         unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, std::ptr::null()) };
         if fds[0].revents != 0 {
-            self.silence();
+            self.clear();
         }
         fds[1..].iter().any(|entry| entry.revents != 0)
     }
 }
 
-impl Wake for Bell {
+impl Wake for EventFd {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }
 
 /// Readable from the time that was set until it is silenced or set again.
-pub(crate) struct Alarm(OwnedFd);
+pub(crate) struct TimerFd(OwnedFd);
 
-impl Alarm {
+impl TimerFd {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self(time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?))
     }
@@ -80,7 +80,7 @@ impl Alarm {
     }
 
     /// Returns whether it had rung.
-    pub(crate) fn silence(&self) -> bool {
+    pub(crate) fn clear(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 

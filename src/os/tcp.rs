@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
 
 use super::forks::PrivateSocket;
-use crate::memory::{Place, Span};
+use crate::memory::{Destination, Span};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The seconds for which the kernel keeps a client that sends nothing from us, so that it costs no descriptor.
@@ -84,13 +84,13 @@ impl Socket {
 
     /// Returns how much came, which is zero at the end of the stream.
     #[inline]
-    pub(crate) fn read(&self, places: &[Place<'_>]) -> Result<usize> {
+    pub(crate) fn read(&self, destinations: &[Destination<'_>]) -> Result<usize> {
         let fd = self.as_fd().as_raw_fd();
         // SAFETY: places are writable and laid out as `iovec`s.
         outcome_of(unsafe {
-            match places {
+            match destinations {
                 [place] => libc::recv(fd, place.start().cast(), place.len(), 0),
-                _ => libc::recvmsg(fd, &mut message(places), 0),
+                _ => libc::recvmsg(fd, &mut message(destinations), 0),
             }
         })
     }

@@ -122,8 +122,8 @@ impl Conn {
     fn check_delivery(&mut self, hub: &mut Hub, links: &mut Links) {
         let Some(timeout) = self.host_timeout() else { return };
         match links.of(self.route).unanswered_for(self.route.channel) {
-            Some(silence) if silence >= timeout => self.time_out(hub),
-            silence => self.clock.plan_delivery_check(hub.now, silence.map(|silence| timeout - silence)),
+            Some(clear) if clear >= timeout => self.time_out(hub),
+            clear => self.clock.plan_delivery_check(hub.now, clear.map(|clear| timeout - clear)),
         }
     }
 

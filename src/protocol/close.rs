@@ -61,7 +61,7 @@ impl Protocol {
         }
         self.pump_dirty();
         let hub = &mut self.core.hub;
-        hub.regions.conceal_all(&mut self.links);
+        hub.regions.deregister_all(&mut self.links);
         self.links = Links::default();
         hub.turns.requests = None;
         hub.pool.clear();

@@ -23,7 +23,7 @@ use super::timers::Clock;
 use super::tx::{Awaits, Op, Tx};
 use super::wire::{BadFrame, FLOOR, reached};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::link::{Route, Traits};
+use crate::link::{Capabilities, Route};
 use crate::memory::Slot;
 use crate::uri::Transport;
 
@@ -79,12 +79,12 @@ pub(super) struct Conn {
     pub(super) account: Account,
     pub(super) limits: Limits,
     pub(super) life: Life,
-    pub(super) traits: Traits,
+    pub(super) capabilities: Capabilities,
     pub(super) peer: Peer,
 }
 
 impl Conn {
-    pub(super) fn new(id: Id, phase: Phase, route: Route, traits: Traits, hub: &Hub) -> Self {
+    pub(super) fn new(id: Id, phase: Phase, route: Route, capabilities: Capabilities, hub: &Hub) -> Self {
         Self {
             id,
             route,
@@ -104,8 +104,8 @@ impl Conn {
             long: None,
             limits: hub.settings.limits,
             life: Life::default(),
-            peer: Peer::new(&traits, &hub.settings),
-            traits,
+            peer: Peer::new(&capabilities, &hub.settings),
+            capabilities,
         }
     }
 
@@ -126,7 +126,7 @@ impl Conn {
     }
 
     pub(super) fn uses_datagrams(&self) -> bool {
-        self.peer.attribute == Attribute::Unreliable && self.traits.datagram.is_some()
+        self.peer.attribute == Attribute::Unreliable && self.capabilities.datagram.is_some()
     }
 
     pub(super) fn is_closing(&self) -> bool {

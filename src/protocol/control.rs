@@ -16,7 +16,7 @@ use super::state::{Core, Protocol, find, find_wanted};
 use super::wire::kind;
 use crate::error::{Error, Result};
 use crate::link::Links;
-use crate::memory::{Access, Memory, Patchwork, Pool, Table};
+use crate::memory::{Access, Memory, Pool, RangeMap, Table};
 use crate::uri::Transport;
 
 impl Protocol {
@@ -136,7 +136,7 @@ impl Protocol {
     }
 
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, secret: u64) -> Result<RemoteHandle> {
-        self.links.expose(memory)?;
+        self.links.register(memory)?;
         Ok(RemoteHandle(self.core.hub.regions.insert(memory, secret)))
     }
 
@@ -144,7 +144,7 @@ impl Protocol {
     pub(crate) fn open_window(
         &mut self,
         (region, memory): (RemoteHandle, &Arc<Memory>),
-        loan: (Id, Access, Patchwork),
+        loan: (Id, Access, RangeMap),
         secrets: [u64; 2],
     ) -> Result<RemoteHandle> {
         if !self.core.hub.regions.contains(&region.0) {
@@ -156,7 +156,7 @@ impl Protocol {
 
     pub(crate) fn revoke_window(&mut self, handle: RemoteHandle) {
         if let Some(memory) = self.remove_handle(handle) {
-            self.links.let_go(&memory);
+            self.links.stop_sending_from(&memory);
             self.core.send_arrivals_for(&memory);
             self.pump_dirty();
         }
@@ -189,9 +189,9 @@ impl Protocol {
             users += ours;
         }
         if users == 0 || memory.is_borrowed() {
-            self.links.conceal(&memory);
+            self.links.deregister(&memory);
         } else {
-            self.links.shut_out(&memory);
+            self.links.revoke_remote_access(&memory);
             hub.regions.linger(memory, users);
         }
         self.pump_dirty();

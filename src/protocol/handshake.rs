@@ -65,9 +65,9 @@ impl Protocol {
         let hub = &mut self.core.hub;
         let timeout = timeout.unwrap_or(hub.settings.connect_timeout);
         let nonce = hub.settings.key.is_some().then(keys::nonce).transpose()?;
-        let Dialled { route, traits, from } = self.links.connect(address, id.token(), timeout)?;
+        let Dialled { route, capabilities, from } = self.links.connect(address, id.token(), timeout)?;
         let uri = from.filter(|_| !hub.settings.advertises).map_or_else(|| hub.uri.clone(), Address::to_string);
-        let mut conn = Conn::new(id, Phase::Connecting, route, traits, hub);
+        let mut conn = Conn::new(id, Phase::Connecting, route, capabilities, hub);
         (conn.peer.context, conn.peer.uri, conn.life.connect) = (context, address.to_string(), Some(report));
         conn.set_attribute(attribute);
         let hello = Hello { attribute: wire::encode(&wire::ATTRIBUTES, attribute), uri_len: uri.len() as u8 };
@@ -125,7 +125,7 @@ impl Conn {
 
     fn set_attribute(&mut self, attribute: Attribute) {
         self.peer.attribute = attribute;
-        if let Some(limit) = self.traits.datagram.filter(|_| self.uses_datagrams()) {
+        if let Some(limit) = self.capabilities.datagram.filter(|_| self.uses_datagrams()) {
             self.peer.max_message = self.peer.max_message.min(limit);
         }
     }

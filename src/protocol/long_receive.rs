@@ -6,7 +6,7 @@ use super::conn::Conn;
 use super::hub::Hub;
 use super::settings::MAX_MESSAGE;
 use super::wire::{BadFrame, FLOOR, cost};
-use crate::memory::{Caching, Place, Slot, Span};
+use crate::memory::{Caching, Destination, Slot, Span};
 
 /// How often an admitted message's pace is judged. A shorter time lets others past a slow sender sooner, and a longer one
 /// suits longer round trips.
@@ -73,9 +73,9 @@ impl LongMessage {
     }
 
     /// Where up to `len` of the next bytes belong.
-    pub(super) fn place(&mut self, len: usize) -> Option<Place<'_>> {
+    pub(super) fn place(&mut self, len: usize) -> Option<Destination<'_>> {
         let len = len.min(self.missing());
-        Some(Place::from(&mut self.slot.as_mut()?.bytes_mut()[self.filled..][..len]))
+        Some(Destination::from(&mut self.slot.as_mut()?.bytes_mut()[self.filled..][..len]))
     }
 
     pub(super) fn lapse(&mut self) {
@@ -147,7 +147,7 @@ impl Conn {
         self.rx.spend_credit(len as u32)?;
         if let Some(data) = data {
             let caching = Caching::of_transfer(message.len as u64);
-            Place::fill(message.place(len), data, caching);
+            Destination::fill(message.place(len), data, caching);
         }
         message.filled += len;
         hub.receive_budget.movement += u64::from(message.has_overdrawn);

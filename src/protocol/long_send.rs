@@ -12,7 +12,7 @@ use super::state::Protocol;
 use super::tickets::Ticket;
 use super::tx::Op;
 use super::wire::{cost, kind};
-use crate::link::Lent;
+use crate::link::ZeroCopyBody;
 use crate::memory::Memory;
 
 impl Protocol {
@@ -25,7 +25,7 @@ impl Protocol {
     pub(crate) fn take_spent(&mut self) -> impl Iterator<Item = Arc<Memory>> {
         let hub = &mut self.core.hub;
         hub.long_sends -= hub.spent.len();
-        hub.spent.iter().for_each(|message| self.links.let_go(message));
+        hub.spent.iter().for_each(|message| self.links.stop_sending_from(message));
         hub.spent.drain(..)
     }
 }
@@ -41,9 +41,9 @@ impl Outlet<'_> {
             self.tx.streamed = Some(0);
             return Step::Advanced;
         };
-        let len = (message.len() - sent).min(self.traits.chunk).min(self.tx.unspent().max(1));
+        let len = (message.len() - sent).min(self.capabilities.chunk).min(self.tx.unspent().max(1));
         let parts = [message.span(sent, len).expect("it is kept")];
-        let lent = Lent { memory: message, parts: &parts, until_arrival: false };
+        let lent = ZeroCopyBody { memory: message, parts: &parts, until_arrival: false };
         if !self.emit_data(kind::MESSAGE_DATA, lent, len as u32) {
             return Step::Stalled;
         }

@@ -4,7 +4,7 @@ use super::hub::Hub;
 use super::rx::Rx;
 use super::tx::Tx;
 use super::wire::{cost, kind};
-use crate::link::{Channel, Header, Lent, Link, Traits};
+use crate::link::{Capabilities, Channel, Header, Link, ZeroCopyBody};
 use crate::memory::Span;
 
 /// What the shortest part of a region counts for in the allowance.
@@ -22,7 +22,7 @@ pub(super) enum Step {
 pub(super) struct Outlet<'a> {
     pub(super) link: &'a mut dyn Link,
     pub(super) channel: Channel,
-    pub(super) traits: &'a Traits,
+    pub(super) capabilities: &'a Capabilities,
     pub(super) tx: &'a mut Tx,
     pub(super) rx: &'a mut Rx,
     /// The bulk data that may still be copied before the rest of the endpoint gets a turn.
@@ -41,10 +41,11 @@ impl Outlet<'_> {
     }
 
     /// The same for a data frame, whose bytes count against the allowance.
-    pub(super) fn emit_data(&mut self, kind: u8, lent: Lent<'_>, cost: u32) -> bool {
+    pub(super) fn emit_data(&mut self, kind: u8, lent: ZeroCopyBody<'_>, cost: u32) -> bool {
         let len = Span::total(lent.parts);
         let header = Header::new(kind, 0, len, self.rx.ackable());
-        let taken = *self.allowance != 0 && self.tx.has_credit(cost) && self.link.send_lent(self.channel, header, lent);
+        let taken =
+            *self.allowance != 0 && self.tx.has_credit(cost) && self.link.send_zero_copy(self.channel, header, lent);
         if taken {
             self.emitted(header, cost);
             self.spend(len, lent.parts.len());

@@ -6,7 +6,7 @@ use super::names::{Id, Report, Waiters};
 use super::settings::{Attribute, Settings};
 use crate::error::DisconnectReason;
 use crate::key::{Nonce, Nonces};
-use crate::link::Traits;
+use crate::link::Capabilities;
 use crate::memory::Slot;
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
@@ -32,15 +32,15 @@ pub(crate) struct Request {
 
 impl Peer {
     /// What is known before the handshake.
-    pub(super) fn new(traits: &Traits, settings: &Settings) -> Self {
+    pub(super) fn new(capabilities: &Capabilities, settings: &Settings) -> Self {
         let (max_message, attribute) = (settings.max_message, Attribute::ReliableOrdered);
         Self {
             context: 0,
             max_message,
             attribute,
-            transport: traits.transport,
+            transport: capabilities.transport,
             uri: String::new(),
-            origin: traits.origin,
+            origin: capabilities.origin,
         }
     }
 

@@ -53,7 +53,7 @@ impl Protocol {
         hub.offer_request();
         // Those that found the allowance spent have the first use of the next.
         hub.dirty.rotate_right(unserved);
-        hub.regions.conceal_released(&mut self.links);
+        hub.regions.deregister_released(&mut self.links);
         if hub.receive_budget.needs_look {
             self.core.serve_line();
         }
@@ -150,8 +150,8 @@ impl Conn {
     }
 
     fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (Outlet<'a>, &'a mut Rma) {
-        let Self { route, traits, tx, rx, rma, .. } = self;
-        (Outlet { link: links.of(*route), channel: route.channel, traits, tx, rx, allowance }, rma)
+        let Self { route, capabilities, tx, rx, rma, .. } = self;
+        (Outlet { link: links.of(*route), channel: route.channel, capabilities, tx, rx, allowance }, rma)
     }
 
     fn emit_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
@@ -169,7 +169,7 @@ impl Conn {
                 self.life.owes_leaving = !self.emit_unsequenced(links, kind::LEAVING, 0, last.as_bytes());
             }
         } else if self.life.owes_close && !self.emit_unsequenced(links, kind::CLOSE, 0, &[]) {
-        } else if self.traits.outlasts_close {
+        } else if self.capabilities.outlasts_close {
             self.tx.acked = self.tx.sent;
             self.end(hub, DisconnectReason::Closed, Error::Closed);
         } else {

@@ -7,7 +7,7 @@ const SMALLEST: usize = 4;
 
 pub(super) struct Queue<T> {
     /// Its length is a power of two. An item is at its number modulo that.
-    places: Box<[T]>,
+    destinations: Box<[T]>,
     first: u64,
     end: u64,
 }
@@ -22,7 +22,7 @@ pub(super) enum Move<T> {
 
 impl<T: Copy + Default> Default for Queue<T> {
     fn default() -> Self {
-        Self { places: [T::default(); SMALLEST].into(), first: 0, end: 0 }
+        Self { destinations: [T::default(); SMALLEST].into(), first: 0, end: 0 }
     }
 }
 
@@ -44,16 +44,16 @@ impl<T: Copy + Default> Queue<T> {
 
     #[inline(always)]
     fn place(&self, number: u64) -> usize {
-        number as usize & self.places.len().wrapping_sub(1)
+        number as usize & self.destinations.len().wrapping_sub(1)
     }
 
     #[inline(always)]
     pub(super) fn front(&self) -> Option<&T> {
-        if self.is_empty() { None } else { self.places.get(self.place(self.first)) }
+        if self.is_empty() { None } else { self.destinations.get(self.place(self.first)) }
     }
 
     pub(super) fn back(&self) -> Option<&T> {
-        self.numbers().next_back().map(|number| &self.places[self.place(number)])
+        self.numbers().next_back().map(|number| &self.destinations[self.place(number)])
     }
 
     /// Removes the last item, which must exist.
@@ -63,11 +63,11 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     pub(super) fn get_mut(&mut self, number: u64) -> Option<&mut T> {
-        if self.numbers().contains(&number) { self.places.get_mut(self.place(number)) } else { None }
+        if self.numbers().contains(&number) { self.destinations.get_mut(self.place(number)) } else { None }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.numbers().map(|number| &self.places[self.place(number)])
+        self.numbers().map(|number| &self.destinations[self.place(number)])
     }
 
     /// Removes the first item, which must exist.
@@ -79,14 +79,14 @@ impl<T: Copy + Default> Queue<T> {
 
     #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
-        self.len() < self.places.len()
+        self.len() < self.destinations.len()
     }
 
     /// There must be [room](Self::has_room).
     #[inline(always)]
     pub(super) fn push_within_room(&mut self, item: T) {
         debug_assert!(self.has_room());
-        if let Some(place) = self.places.get_mut(self.place(self.end)) {
+        if let Some(place) = self.destinations.get_mut(self.place(self.end)) {
             *place = item;
         }
         self.end += 1;
@@ -95,7 +95,7 @@ impl<T: Copy + Default> Queue<T> {
     #[inline(always)]
     pub(super) fn make_room(&mut self) {
         if !self.has_room() {
-            self.resize(2 * self.places.len());
+            self.resize(2 * self.destinations.len());
         }
     }
 
@@ -106,7 +106,7 @@ impl<T: Copy + Default> Queue<T> {
         target: &mut Queue<U>,
         mut judge: impl FnMut(&T) -> Move<U>,
     ) -> bool {
-        let (from, to) = (&self.places[..], &mut target.places[..]);
+        let (from, to) = (&self.destinations[..], &mut target.destinations[..]);
         let (mut first, mut end) = (self.first, target.end);
         if from.is_empty() || to.is_empty() || (self.end - first) + (end - target.first) > to.len() as u64 {
             return false;
@@ -128,14 +128,14 @@ impl<T: Copy + Default> Queue<T> {
 
     /// Makes room for this many more.
     pub(super) fn reserve(&mut self, count: usize) {
-        if self.len() + count > self.places.len() {
+        if self.len() + count > self.destinations.len() {
             self.resize((self.len() + count).next_power_of_two());
         }
     }
 
     /// Whether it has grown for a burst.
     pub(super) fn has_grown(&self) -> bool {
-        self.places.len() > 8 * SMALLEST
+        self.destinations.len() > 8 * SMALLEST
     }
 
     pub(super) fn shrink(&mut self) {
@@ -147,8 +147,8 @@ impl<T: Copy + Default> Queue<T> {
     #[cold]
     #[inline(never)]
     fn resize(&mut self, len: usize) {
-        let mut places: Box<[T]> = vec![T::default(); len].into();
-        self.numbers().zip(self.iter()).for_each(|(number, item)| places[number as usize % len] = *item);
-        self.places = places;
+        let mut destinations: Box<[T]> = vec![T::default(); len].into();
+        self.numbers().zip(self.iter()).for_each(|(number, item)| destinations[number as usize % len] = *item);
+        self.destinations = destinations;
     }
 }

@@ -30,7 +30,7 @@ impl Protocol {
             return conn.queued_long_message(ticket).cloned();
         };
         conn.mark_dirty(&mut self.core.hub);
-        self.links.let_go(&local);
+        self.links.stop_sending_from(&local);
         self.pump_dirty();
         None
     }

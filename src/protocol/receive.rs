@@ -11,8 +11,8 @@ use super::settings::{Attribute, MAX_MESSAGE};
 use super::state::Core;
 use super::wire::{self, BadFrame, FLOOR, cost, flag, kind};
 use crate::error::{DisconnectReason, Error, RmaFault};
-use crate::link::{Cause, Channel, FrameSink, Header, Route, Sink, Token, Traits};
-use crate::memory::{Places, Slot, Span};
+use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Header, Route, Sink, Token};
+use crate::memory::{Destinations, Slot, Span};
 use crate::origin::Origin;
 
 const MISPLACED: BadFrame = BadFrame("a kind of frame that has no place here");
@@ -34,9 +34,9 @@ impl Sink for Core {
         self.hub.send_budget.held.operations != 0
     }
 
-    fn incoming(&mut self, channel: Channel, traits: Traits) -> Token {
+    fn incoming(&mut self, channel: Channel, capabilities: Capabilities) -> Token {
         let id = self.next_id();
-        let mut conn = Conn::new(id, Phase::Greeting, Route { link: self.link, channel }, traits, &self.hub);
+        let mut conn = Conn::new(id, Phase::Greeting, Route { link: self.link, channel }, capabilities, &self.hub);
         conn.await_hello(&mut self.hub);
         self.conns.insert(conn);
         id.token()
@@ -59,17 +59,17 @@ impl Sink for Core {
         }
     }
 
-    fn places(&mut self, token: Token, header: Header, len: usize) -> Places<'_> {
-        let Some(conn) = self.conns.get_mut(token as usize) else { return Places::new() };
+    fn destinations(&mut self, token: Token, header: Header, len: usize) -> Destinations<'_> {
+        let Some(conn) = self.conns.get_mut(token as usize) else { return Destinations::new() };
         match (conn.phase, header.kind()) {
-            (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.ours.places(len),
-            (Phase::Open, kind::WRITE_DATA) => conn.rma.theirs.places(&self.hub.regions, &mut conn.rx, len),
+            (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.ours.destinations(len),
+            (Phase::Open, kind::WRITE_DATA) => conn.rma.theirs.destinations(&self.hub.regions, &mut conn.rx, len),
             (Phase::Open, kind::MESSAGE_DATA) => conn.long.iter_mut().filter_map(|long| long.place(len)).collect(),
-            _ => Places::new(),
+            _ => Destinations::new(),
         }
     }
 
-    fn landed(&mut self, token: Token, header: Header, len: usize) {
+    fn received_in_place(&mut self, token: Token, header: Header, len: usize) {
         let (Some(conn), hub) = (self.conns.get_mut(token as usize), &mut self.hub) else { return };
         conn.clock.heard = true;
         conn.touch(hub);
@@ -114,17 +114,17 @@ impl Sink for Core {
         }
     }
 
-    fn closed(&mut self, token: Token, cause: Cause) {
+    fn closed(&mut self, token: Token, cause: CloseCause) {
         let Some(conn) = self.conns.get_mut(token as usize) else { return };
         let hub = &mut self.hub;
         match cause {
-            Cause::Garbled => conn.refuse_frame(hub, BadFrame("bytes that are not this link's")),
-            Cause::Gone(reason) => {
+            CloseCause::Garbled => conn.refuse_frame(hub, BadFrame("bytes that are not this link's")),
+            CloseCause::Gone(reason) => {
                 let error = Error::Unreachable { uri: conn.peer.uri.clone(), reason };
                 conn.end(hub, DisconnectReason::Lost, error);
             }
-            Cause::TimedOut => conn.time_out(hub),
-            Cause::Local(error) => conn.end(hub, DisconnectReason::Lost, error),
+            CloseCause::TimedOut => conn.time_out(hub),
+            CloseCause::Local(error) => conn.end(hub, DisconnectReason::Lost, error),
         }
     }
 

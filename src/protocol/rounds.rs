@@ -11,14 +11,14 @@ use super::rx::ACK_BATCH;
 use super::state::{Protocol, find};
 use super::turns::{NOBODY, TURN};
 use super::wire::kind;
-use crate::link::{Expect, Header, Links, Rest, Sink};
+use crate::link::{Header, Links, PollHint, Sink, Sleep};
 
 impl Protocol {
     /// One round of the hot path. Returns whether anything happened.
     ///
     /// Small acks are held back, since a reply would carry them for free. [`send_acks`](Self::send_acks) sends them.
     #[inline(always)]
-    pub(crate) fn progress(&mut self, expect: Expect) -> bool {
+    pub(crate) fn progress(&mut self, expect: PollHint) -> bool {
         if !self.core.hub.overdue.is_empty() {
             self.send_overdue_acks();
         }
@@ -68,7 +68,7 @@ impl Protocol {
         if !self.core.hub.overdue.is_empty() {
             self.send_overdue_acks();
         }
-        let arrived = self.links.glance(&mut self.core);
+        let arrived = self.links.poll_briefly(&mut self.core);
         self.core.between_events = false;
         self.finish_round() | arrived
     }
@@ -139,8 +139,8 @@ impl Protocol {
         self.core.hub.now = now;
         self.send_acks();
         // What has arrived is read before any deadline is judged.
-        let mut happened = self.links.tend(&mut self.core, now, signalled);
-        happened |= self.links.poll(&mut self.core, Expect::Anything) | self.finish_round();
+        let mut happened = self.links.on_tick(&mut self.core, now, signalled);
+        happened |= self.links.poll(&mut self.core, PollHint::Anything) | self.finish_round();
         self.run_timers();
         if self.core.hub.receive_budget.next_look(now).is_some_and(|due| due <= now) {
             self.core.serve_line();
@@ -181,9 +181,9 @@ impl Protocol {
         let deadlines = [timer, wake, hub.pool.trim(now), hub.receive_budget.next_look(now)];
         let deadline = deadlines.into_iter().flatten().min();
         match self.links.arm() {
-            Rest::Busy => None,
-            Rest::For(time) => Some(deadline.into_iter().chain(now.checked_add(time)).min()),
-            Rest::UntilSignalled => Some(deadline),
+            Sleep::Busy => None,
+            Sleep::For(time) => Some(deadline.into_iter().chain(now.checked_add(time)).min()),
+            Sleep::UntilSignalled => Some(deadline),
         }
     }
 

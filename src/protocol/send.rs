@@ -13,7 +13,7 @@ use super::state::{Protocol, find};
 use super::tx::{Awaits, QueuedSend};
 use super::wire::{cost, flag, kind};
 use crate::error::{Error, Result};
-use crate::link::{Expect, Header, Links};
+use crate::link::{Header, Links, PollHint};
 use crate::memory::{Memory, Slot, Span};
 
 /// A round of progress comes each time this many more operations are queued on a connection.
@@ -178,7 +178,7 @@ impl Protocol {
         // A program that only sends would otherwise queue behind acks that have long since arrived.
         let may_have_credit = conn.tx.backlog.len() % LOOK_FOR_ACKS == LOOK_FOR_ACKS - 1;
         if may_have_credit || !conn.has_room(&self.core.hub, bytes) {
-            self.progress(Expect::Anything);
+            self.progress(PollHint::Anything);
         }
         let hub = &mut self.core.hub;
         let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations()).ok_or(Error::Disconnected)?;

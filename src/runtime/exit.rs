@@ -119,7 +119,7 @@ impl Shared {
         drop(entered);
 
         self.stopping.store(true, Ordering::Release);
-        self.signals.background.ring();
+        self.signals.background.notify();
         let Threads { handles, stoppers } = without_signals(|| std::mem::take(&mut *self.threads.lock()));
         drop(stoppers);
         // One of them may be dropping the endpoint, through a waker.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::shared::{Engine, Shared};
-use crate::link::Expect;
+use crate::link::PollHint;
 use crate::os::sync;
 
 /// An empty run reads the clock after this many polls of a ring, or their equal in time.
@@ -90,10 +90,10 @@ impl Engine {
     #[inline(always)]
     pub(super) fn look_for_news(&mut self, caller: Caller) -> Round {
         let expect = match (self.protocol.unanswered_messages(), caller) {
-            (0, Caller::Polling | Caller::Spinning) => Expect::ReplyShortly,
-            (0, _) => Expect::Reply,
+            (0, Caller::Polling | Caller::Spinning) => PollHint::ReplyShortly,
+            (0, _) => PollHint::Reply,
             (STREAM.., Caller::Polling | Caller::Spinning) => self.give_head_start(),
-            _ => Expect::Anything,
+            _ => PollHint::Anything,
         };
         if !self.protocol.progress(expect) {
             return self.after_empty_round(caller, expect);
@@ -115,20 +115,20 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn give_head_start(&mut self) -> Expect {
-        if self.pace.polls == 0 && self.protocol.links().is_on_writers_heels() {
+    fn give_head_start(&mut self) -> PollHint {
+        if self.pace.polls == 0 && self.protocol.links().has_caught_up_with_writer() {
             sync::pause(HEAD_START);
         }
-        Expect::Anything
+        PollHint::Anything
     }
 
     #[inline(never)]
-    fn after_empty_round(&mut self, caller: Caller, expect: Expect) -> Round {
+    fn after_empty_round(&mut self, caller: Caller, expect: PollHint) -> Round {
         if self.tick_by_hand(MANUAL_WORK) {
             return self.after_busy_round();
         }
         self.pace.polls = self.pace.polls.wrapping_add(self.protocol.links().weight(expect));
-        let awaits_answer = expect == Expect::ReplyShortly;
+        let awaits_answer = expect == PollHint::ReplyShortly;
         if self.pace.polls >= if awaits_answer { ACK_DELAY_AFTER_SEND } else { ACK_DELAY } {
             self.protocol.send_acks();
         }
@@ -173,11 +173,11 @@ impl Engine {
         if now < pace.since + LONG_RUN {
             return Round::Empty;
         }
-        let attempts = ((pace.polls - CLOCK_EVERY) / self.protocol.links().weight(Expect::Anything)).max(1);
+        let attempts = ((pace.polls - CLOCK_EVERY) / self.protocol.links().weight(PollHint::Anything)).max(1);
         let period = (now - pace.since) / attempts;
         (pace.polls, pace.next_clock) = (CLOCK_EVERY / 2, CLOCK_EVERY);
         // What one poll takes shows how much of the period is the program's.
-        let (happened, poll_time) = (self.protocol.progress(Expect::Anything), now.elapsed());
+        let (happened, poll_time) = (self.protocol.progress(PollHint::Anything), now.elapsed());
         match caller {
             _ if happened || self.protocol.tick(now, true) => Round::Busy,
             Caller::Polling => Round::Stale,

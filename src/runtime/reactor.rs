@@ -20,7 +20,7 @@ use super::shared::{Engine, Shared, Stage};
 use super::sleepers::Errands;
 use super::watch::Signals;
 use crate::error::{Error, Result};
-use crate::link::Expect;
+use crate::link::PollHint;
 use crate::protocol::{Protocol, Waiter};
 
 /// While somebody polls the endpoint, this is how often we check that they still do.
@@ -177,7 +177,7 @@ impl Shared {
             (true, _) => self.spin_on_rings(engine, now),
             (false, true) => engine.protocol.tick(now, true),
             // An edge stands for arrivals alone.
-            (false, false) => engine.protocol.progress(Expect::Anything),
+            (false, false) => engine.protocol.progress(PollHint::Anything),
         };
         if has_news {
             engine.end_reply_spin();
@@ -264,7 +264,7 @@ impl Engine {
         let state = &mut self.watch.reactor;
         if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {
             state.next_call = NextCall::AtOnce;
-            reactor.bell.ring();
+            reactor.bell.notify();
         }
         needed
     }

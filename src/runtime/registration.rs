@@ -12,12 +12,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::Id;
 
 use crate::os::poller::{Poller, Trigger, duplicate, register_with_tokio};
-use crate::os::signal::{Alarm, Bell};
+use crate::os::signal::{EventFd, TimerFd};
 
 pub(super) struct Registration {
     /// Has a runtime call us at once, or after a time.
-    pub(super) bell: Bell,
-    pub(super) alarm: Alarm,
+    pub(super) bell: EventFd,
+    pub(super) alarm: TimerFd,
     /// Those two and the `sources`. A source signals once for each arming, so that traffic which a spinning task takes
     /// wakes no other thread.
     poller: Poller,
@@ -44,7 +44,7 @@ fn source_bit(index: usize) -> u64 {
 impl Registration {
     /// `edges` are those of the `sources` that [signal each arrival](crate::link::Link::signals_each_arrival).
     pub(super) fn new(sources: &[RawFd], edges: &[RawFd]) -> io::Result<Self> {
-        let (poller, bell, alarm) = (Poller::new()?, Bell::new()?, Alarm::new()?);
+        let (poller, bell, alarm) = (Poller::new()?, EventFd::new()?, TimerFd::new()?);
         let sources: Vec<_> = sources.iter().copied().filter(|fd| !edges.contains(fd)).collect();
         let edges = edges.iter().map(|&fd| duplicate(fd)).collect::<io::Result<_>>()?;
         [bell.fd(), alarm.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;

@@ -19,7 +19,7 @@ use crate::gpu::Wakeup;
 use crate::link::Links;
 use crate::link::batching::HoldAlarm;
 use crate::os::poller::{Poller, Trigger};
-use crate::os::signal::{Alarm, Bell};
+use crate::os::signal::{EventFd, TimerFd};
 use crate::protocol::Protocol;
 
 /// After this many sends or reads with no attempt at an event between, the descriptor is left readable, so that the rest of a burst
@@ -30,30 +30,30 @@ pub(super) struct Signals {
     /// Readable when the armed links have work, a GPU's copy has finished or a deadline has passed.
     pub(super) sources: Vec<RawFd>,
     pub(super) copies: Arc<Wakeup>,
-    alarm: Alarm,
-    pub(super) leader: Arc<Bell>,
-    pub(super) background: Arc<Bell>,
+    alarm: TimerFd,
+    pub(super) leader: Arc<EventFd>,
+    pub(super) background: Arc<EventFd>,
     pub(super) hold_alarm: Option<Arc<HoldAlarm>>,
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     pub(super) has_background: bool,
     /// The endpoint's descriptor: `ready` and the sources.
     descriptor: Poller,
-    ready: Bell,
+    ready: EventFd,
     #[cfg(feature = "tokio")]
     pub(super) reactor: std::sync::OnceLock<Registration>,
 }
 
 impl Signals {
     pub(super) fn new(links: &mut Links, has_background: bool) -> io::Result<Self> {
-        let (alarm, ready, descriptor) = (Alarm::new()?, Bell::new()?, Poller::new()?);
+        let (alarm, ready, descriptor) = (TimerFd::new()?, EventFd::new()?, Poller::new()?);
         descriptor.add(ready.fd(), 0, Trigger::WhileReadable)?;
         let copies = Arc::new(Wakeup::new()?);
         Ok(Self {
             sources: [links.descriptors(), vec![copies.fd(), alarm.fd()]].concat(),
             copies,
             alarm,
-            leader: Arc::new(Bell::new()?),
-            background: Arc::new(Bell::new()?),
+            leader: Arc::new(EventFd::new()?),
+            background: Arc::new(EventFd::new()?),
             hold_alarm: if has_background { links.hold_alarm()? } else { None },
             has_background,
             descriptor,
@@ -141,7 +141,7 @@ impl Watch {
     pub(super) fn ring(&mut self, signals: &Signals) {
         if self.descriptor == Descriptor::Quiet {
             self.descriptor = Descriptor::Ringing;
-            signals.ready.ring();
+            signals.ready.notify();
         }
     }
 }
@@ -157,7 +157,7 @@ impl Engine {
         arm: impl FnOnce(&mut Protocol, Instant) -> Option<Option<Instant>>,
         signals: &Signals,
     ) -> bool {
-        signals.copies.silence();
+        signals.copies.clear();
         let now = Instant::now();
         let Some(deadline) = arm(&mut self.protocol, now) else { return false };
         // An alarm that is early costs one wake-up, which is less than a system call for every change.
@@ -183,7 +183,7 @@ impl Engine {
             self.watch.begin();
             if self.arm(signals) && !(self.watch.shows_events && self.protocol.has_events()) {
                 self.watch.descriptor = Descriptor::Quiet;
-                signals.ready.silence();
+                signals.ready.clear();
             }
         }
     }
@@ -249,7 +249,7 @@ impl Shared {
             if let Err(error) = self.signals.sources.iter().try_for_each(join) {
                 tracing::error!(%error, "the endpoint's descriptor will always be readable");
                 engine.watch.descriptor = Descriptor::Stuck;
-                self.signals.ready.ring();
+                self.signals.ready.notify();
             }
             engine.protocol.tick(Instant::now(), true);
             engine.watch.begin();

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::bare_ring::BareRing;
-use super::sim::{Buffer, Nature, Pair, Reach, backwards};
+use super::sim::{Buffer, Nature, Pair, PeerMemory, backwards};
 pub use super::socket_bytes::greeting;
 use crate::error::Error;
 use crate::key::Key;
 use crate::link::Header;
-use crate::memory::{Access, Direction, Extent, Extents, Memory, Patchwork};
+use crate::memory::{Access, Direction, Extent, Extents, Memory, RangeMap};
 use crate::protocol::{
     Attribute, Event, General, Id, MAX_PAYLOAD, Notice, Read, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
 };
@@ -47,7 +47,7 @@ impl<'a> Input<'a> {
     }
 
     fn pair_with(&mut self, settings: [Settings; 2]) -> Pair {
-        let reach = self.pick(&[Reach::Frames, Reach::Direct, Reach::Started]);
+        let reach = self.pick(&[PeerMemory::Frames, PeerMemory::DirectRma, PeerMemory::Started]);
         let seed = self.number(1);
         let nature = Nature { seed, room: 1 + seed as usize % 7, reach, outlasts_close: seed < 128 };
         Pair::new(nature, settings)
@@ -187,14 +187,14 @@ pub fn frames(input: &[u8]) {
     let open: [Buffer; 2] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     let guarded = pair.buffer(0, REGION, Access::Read, true);
     let pool = pair.buffer(0, REGION, Access::Local, true);
-    let lent = Patchwork::new([100, 0].into_iter().map(|offset| Extent { offset, len: 50 }));
+    let lent = RangeMap::new([100, 0].into_iter().map(|offset| Extent { offset, len: 50 }));
     let window = pair.sides[0]
         .open_window((pool.handle, &pool.memory), (ids[0], Access::ReadWrite, lent), [7, 8])
         .expect("it is open");
     let handles = [open[0].handle, open[1].handle, guarded.handle, window];
     open.iter().for_each(|buffer| buffer.set(0, &[0x55; REGION]));
     // A link that reaches memory by itself trusts its peer to keep to the rights.
-    let (mut registered, mut context, rights_hold) = ([true; 2], 0, pair.exposed() == 0);
+    let (mut registered, mut context, rights_hold) = ([true; 2], 0, pair.registered() == 0);
     while !input.0.is_empty() {
         let step = input.byte();
         let (side, mut started) = (step % 2, false);

@@ -2,8 +2,8 @@
 
 use crate::error::{Error, RmaFault};
 use crate::link::tcp::reader::{BUFFER_LEN, ReadError, Reader};
-use crate::link::{Cause, Channel, Header, Sink, Token, Traits};
-use crate::memory::{Caching, Place, Places, Span};
+use crate::link::{Capabilities, Channel, CloseCause, Header, Sink, Token};
+use crate::memory::{Caching, Destination, Destinations, Span};
 
 /// The frames that a reader reports. The bytes of a data frame are listed one by one, since it may come in any parts.
 #[derive(Default)]
@@ -23,22 +23,22 @@ impl Sink for Frames {
         }
     }
 
-    fn places(&mut self, _: Token, _: Header, len: usize) -> Places<'_> {
-        self.place.chunks_mut(len).take(1).map(Place::from).collect()
+    fn destinations(&mut self, _: Token, _: Header, len: usize) -> Destinations<'_> {
+        self.place.chunks_mut(len).take(1).map(Destination::from).collect()
     }
 
-    fn landed(&mut self, token: Token, header: Header, len: usize) {
-        let landed = self.place[..len].to_vec();
-        self.frame(token, header.with_len(len), landed[..].into());
+    fn received_in_place(&mut self, token: Token, header: Header, len: usize) {
+        let received_in_place = self.place[..len].to_vec();
+        self.frame(token, header.with_len(len), received_in_place[..].into());
     }
 
-    fn incoming(&mut self, _: Channel, _: Traits) -> Token {
+    fn incoming(&mut self, _: Channel, _: Capabilities) -> Token {
         unreachable!("a reader reports only frames")
     }
     fn datagram(&mut self, _: Token, _: Span<'_>) {}
     fn writable(&mut self, _: Token) {}
     fn transferred(&mut self, _: Token, _: u32, _: Result<(), RmaFault>) {}
-    fn closed(&mut self, _: Token, _: Cause) {}
+    fn closed(&mut self, _: Token, _: CloseCause) {}
     fn failed(&mut self, _: Error) {}
 }
 
@@ -47,10 +47,11 @@ fn read_all(mut stream: &[u8], step: usize, place_len: usize) -> (Frames, ReadEr
     let (mut reader, mut buffer) = (Reader::default(), vec![0; BUFFER_LEN]);
     let mut frames = Frames { place: vec![0; place_len], ..Frames::default() };
     loop {
-        let read = |places: &mut [Place<'_>]| {
+        let read = |destinations: &mut [Destination<'_>]| {
             let offered = &stream[..step.min(stream.len())];
-            let places = places.iter_mut().map(|place| std::mem::replace(place, Place::from(&mut [][..])));
-            let len = offered.len() - Place::fill(places, offered.into(), Caching::Usual).len();
+            let destinations =
+                destinations.iter_mut().map(|place| std::mem::replace(place, Destination::from(&mut [][..])));
+            let len = offered.len() - Destination::fill(destinations, offered.into(), Caching::Usual).len();
             stream = &stream[len..];
             Ok(len)
         };

@@ -56,7 +56,7 @@ impl Drop for Alias {
     }
 }
 
-fn expose(memory: &Memory, access: Access, buffers: &Buffers) -> Outcome<Exposure> {
+fn register(memory: &Memory, access: Access, buffers: &Buffers) -> Outcome<Exposure> {
     let (alias, rights) = (Alias::of(memory)?, Rights::Region { access, writable: true });
     // SAFETY: the exposure keeps the alias mapped.
     let registration =
@@ -80,7 +80,7 @@ struct Loan {
 
 impl Loan {
     fn new(memory: &Memory, buffers: &Buffers) -> Outcome<Self> {
-        let (exposure, pulse) = (expose(memory, memory.access(), buffers)?, Box::new(AtomicU64::new(1)));
+        let (exposure, pulse) = (register(memory, memory.access(), buffers)?, Box::new(AtomicU64::new(1)));
         let rights = Rights::Region { access: Access::Read, writable: false };
         // SAFETY: the loan drops the registration before the word.
         let pulse_registration =
@@ -110,7 +110,7 @@ impl Aliases {
     }
 
     /// The words with which a channel's peer reaches a region.
-    pub(super) fn lend(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<[u64; 4]> {
+    pub(super) fn describe_source(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<[u64; 4]> {
         let loan = self.lent.remove(&memory.key()).map_or_else(|| Loan::new(memory, buffers), Ok)?;
         let loan = self.lent.entry(memory.key()).or_insert(loan);
         loan.holders.insert(channel);
@@ -123,7 +123,7 @@ impl Aliases {
         let ours = self.ours.entry(memory.key()).or_default();
         let at = ours.iter().position(|(user, _)| *user == channel);
         let Some(at) = at.or_else(|| ours.iter().position(|(_, exposure)| is_idle(exposure))) else {
-            let exposure = Arc::new(expose(memory, Access::Local, buffers)?);
+            let exposure = Arc::new(register(memory, Access::Local, buffers)?);
             ours.push((channel, Arc::clone(&exposure)));
             return Ok(exposure);
         };

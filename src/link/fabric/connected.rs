@@ -25,8 +25,8 @@ use crate::host;
 use crate::link::attempts::{self, Attempts};
 use crate::link::network::keeps_source;
 use crate::link::{
-    Cause, Channel, Grant, Header, Lent, Link, MAX_FRAME_MESSAGE, Moved, Rest, SOCKET_CHUNK, Sink, Token, Traits,
-    Transfer,
+    Capabilities, Channel, CloseCause, Grant, Header, Link, MAX_FRAME_MESSAGE, SOCKET_CHUNK, Sink, Sleep, Token,
+    Transfer, TransferStatus, ZeroCopyBody,
 };
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
@@ -34,7 +34,7 @@ use crate::os::forks::PrivateLoan;
 use crate::os::tcp;
 use crate::uri::{Address, Transport};
 
-/// The events that one call of `tend` handles.
+/// The events that one call of `on_tick` handles.
 const EVENT_BATCH: usize = 256;
 /// The entries of an adapter's completion queue.
 const ADAPTER_QUEUE: usize = 8192;
@@ -79,7 +79,7 @@ pub(super) struct Connected {
     /// The kernel picks the address that a connection leaves from.
     any_source: bool,
     magic: [u8; 8],
-    traits: Traits,
+    capabilities: Capabilities,
     /// Connections may be spread over several completion queues.
     spreads: bool,
     /// The queues may hold something that their descriptors do not show.
@@ -125,7 +125,7 @@ impl Connected {
         let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
         let datagrams =
             (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, usage.mtu)).transpose()?;
-        let traits = Traits {
+        let capabilities = Capabilities {
             transport,
             chunk,
             datagram: datagrams.as_ref().map(|datagrams| datagrams.limit(bound)),
@@ -146,7 +146,7 @@ impl Connected {
             bound,
             any_source,
             magic: MAGIC.iter().find(|(known, _)| *known == transport).map_or([0; 8], |(_, magic)| *magic),
-            traits,
+            capabilities,
             spreads: !hardware && raw::version()?.0 >= 2,
             unread: true,
         };
@@ -163,10 +163,10 @@ impl Connected {
     }
 
     /// The traits of a channel to any of `peers`, whose family decides how much a datagram holds.
-    fn traits_towards(&self, peers: &[SocketAddr]) -> Traits {
+    fn traits_towards(&self, peers: &[SocketAddr]) -> Capabilities {
         let limits = self.datagrams.iter().flat_map(|datagrams| peers.iter().map(|&peer| datagrams.limit(peer)));
         let origin = if let [peer] = *peers { Origin::Address(host::canonical(peer)) } else { Origin::Unknown };
-        Traits { datagram: limits.chain(self.traits.datagram).min(), origin, ..self.traits }
+        Capabilities { datagram: limits.chain(self.capabilities.datagram).min(), origin, ..self.capabilities }
     }
 
     fn reaches(&self, peer: SocketAddr) -> bool {
@@ -214,13 +214,13 @@ impl Connected {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, failed: Option<Cause>, now: Instant) {
+    fn dial_next(&mut self, id: Id, failed: Option<CloseCause>, now: Instant) {
         let route = self.streams.find(id).and_then(|stream| stream.route.take());
         self.hang_up(route, false);
         let Some(attempts) = self.attempts.remove(&id) else { return };
         let dial = |peer| match self.reaches(peer) {
             true => self.dial(id, peer).map_err(|code| cause_of(code, "connect")),
-            false => Err(Cause::Gone(wrong_family(self.bound.is_ipv4()))),
+            false => Err(CloseCause::Gone(wrong_family(self.bound.is_ipv4()))),
         };
         match attempts.dial_next(failed, now, dial) {
             Ok(rest) => _ = self.attempts.insert(id, rest),
@@ -242,7 +242,7 @@ impl Connected {
     /// Lets a connected channel send through the provider.
     fn bring_up(&mut self, id: Id) {
         self.streams.bring_up(id);
-        if self.traits.transport != Transport::Verbs {
+        if self.capabilities.transport != Transport::Verbs {
             return self.streams.buffers.provide_for(self.connections.len());
         }
         // Most of what may be pinned is left for regions.
@@ -302,7 +302,7 @@ impl Connected {
             endpoint.shut_down();
         }
         // Some adapters erase a closed connection's completions, and the shared receives in them would never return.
-        if self.traits.transport == Transport::Verbs {
+        if self.capabilities.transport == Transport::Verbs {
             self.streams.buffers.save_completions();
         }
         let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
@@ -317,7 +317,7 @@ impl Connected {
         self.unread = true;
     }
 
-    fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+    fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
         let Some(stream) = self.streams.find(id) else { return };
         let (route, established) = (stream.route.take(), stream.state != State::Opening);
         self.hang_up(route, established);
@@ -377,10 +377,14 @@ impl Connected {
         }
         for (id, code) in ended {
             let cause = match code {
-                _ if self.socket(Channel(id.index())).map(tcp::keepalive_ran_out) == Some(Ok(true)) => Cause::TimedOut,
-                None | Some(Code(libc::EIO)) => Cause::Gone("the peer closed the connection".into()),
-                Some(Code(libc::ENOPROTOOPT)) => Cause::Gone("what listens there is not a fabricci endpoint".into()),
-                Some(Code(libc::ETIMEDOUT)) => Cause::TimedOut,
+                _ if self.socket(Channel(id.index())).map(tcp::keepalive_ran_out) == Some(Ok(true)) => {
+                    CloseCause::TimedOut
+                }
+                None | Some(Code(libc::EIO)) => CloseCause::Gone("the peer closed the connection".into()),
+                Some(Code(libc::ENOPROTOOPT)) => {
+                    CloseCause::Gone("what listens there is not a fabricci endpoint".into())
+                }
+                Some(Code(libc::ETIMEDOUT)) => CloseCause::TimedOut,
                 Some(code) => cause_of(code, "connect"),
             };
             match self.attempts.contains_key(&id) {
@@ -391,26 +395,26 @@ impl Connected {
     }
 
     /// Arms all but the streams, which have been armed with this result.
-    fn arm_beside(&mut self, streams: Rest) -> Rest {
+    fn arm_beside(&mut self, streams: Sleep) -> Sleep {
         // The event queue comes last, because arming the others may find that a connection has ended.
         let rests = [
             streams,
             self.regions.transfers.arm(),
-            self.datagrams.as_mut().map_or(Rest::UntilSignalled, Datagrams::arm),
-            if self.events.arm().is_err() || self.unread { Rest::Busy } else { Rest::UntilSignalled },
+            self.datagrams.as_mut().map_or(Sleep::UntilSignalled, Datagrams::arm),
+            if self.events.arm().is_err() || self.unread { Sleep::Busy } else { Sleep::UntilSignalled },
             attempts::rest(&self.attempts),
         ];
-        let rest = rests.into_iter().fold(Rest::UntilSignalled, Rest::and);
-        self.unread |= rest == Rest::Busy;
+        let rest = rests.into_iter().fold(Sleep::UntilSignalled, Sleep::and);
+        self.unread |= rest == Sleep::Busy;
         rest
     }
 }
 
 impl Link for Connected {
-    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
         let sockets = peer.sockets();
-        if peer.transport() != self.traits.transport || !sockets.iter().any(|&socket| self.reaches(socket)) {
-            return Err(wrong_peer(&Address::Socket(self.traits.transport, self.bound), peer));
+        if peer.transport() != self.capabilities.transport || !sockets.iter().any(|&socket| self.reaches(socket)) {
+            return Err(wrong_peer(&Address::Socket(self.capabilities.transport, self.bound), peer));
         }
         let id = self.streams.add(token, None)?;
         let action = || format!("connect to {peer}");
@@ -424,7 +428,7 @@ impl Link for Connected {
         };
         match dialled {
             Ok(()) => {}
-            Err(Cause::Local(error)) => {
+            Err(CloseCause::Local(error)) => {
                 self.streams.remove(id.index() as usize);
                 // verbs reports a lack of descriptors as a lack of memory.
                 sockets::check_room(1, &action())?;
@@ -441,10 +445,10 @@ impl Link for Connected {
         self.streams.send(channel.index(), header, body)
     }
 
-    fn send_lent(&mut self, channel: Channel, header: Header, lent: Lent<'_>) -> bool {
-        match self.traits.transport {
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
+        match self.capabilities.transport {
             Transport::Verbs => self.send(channel, header, lent.parts),
-            _ => self.streams.send_lent(channel.index(), header, lent),
+            _ => self.streams.send_zero_copy(channel.index(), header, lent),
         }
     }
 
@@ -489,7 +493,7 @@ impl Link for Connected {
         }
     }
 
-    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+    fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let look = signalled || self.unread || !self.attempts.is_empty();
         if !look && self.streams.table.is_empty() {
             return false;
@@ -507,9 +511,10 @@ impl Link for Connected {
                 self.end(id, cause, sink);
             }
         }
-        let mut happened = eventful | self.streams.tend(sink) | self.regions.transfers.tend(&mut self.streams, sink);
+        let mut happened =
+            eventful | self.streams.on_tick(sink) | self.regions.transfers.on_tick(&mut self.streams, sink);
         if let Some(datagrams) = &mut self.datagrams {
-            happened |= datagrams.tend(&mut self.streams, sink, look);
+            happened |= datagrams.on_tick(&mut self.streams, sink, look);
         }
         // With no channels nothing polls the provider, so its descriptors must stay ready to tell of the next one.
         if look && self.streams.table.is_empty() {
@@ -519,7 +524,7 @@ impl Link for Connected {
         happened
     }
 
-    fn arm(&mut self) -> Rest {
+    fn arm(&mut self) -> Sleep {
         let streams = self.streams.arm();
         self.arm_beside(streams)
     }
@@ -536,15 +541,15 @@ impl Link for Connected {
         self.regions.needs_shared_pages()
     }
 
-    fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        self.regions.expose(memory, &self.streams.buffers)
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        self.regions.register(memory, &self.streams.buffers)
     }
 
-    fn conceal(&mut self, memory: &Memory) {
+    fn deregister(&mut self, memory: &Memory) {
         // An adapter can be made to let go of a started transfer only by closing its connection.
-        let Some(exposure) = self.regions.conceal(memory) else { return };
+        let Some(exposure) = self.regions.deregister(memory) else { return };
         for id in self.regions.transfers.users(&exposure) {
-            self.streams.fail(id, Cause::Gone("a region was deregistered during a transfer".into()));
+            self.streams.fail(id, CloseCause::Gone("a region was deregistered during a transfer".into()));
             let route = self.streams.find(id).and_then(|stream| stream.route.take());
             self.hang_up(route, true);
         }
@@ -558,7 +563,7 @@ impl Link for Connected {
         self.regions.can_transfer(memory)
     }
 
-    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
         self.regions.transfer(&mut self.streams, channel.index(), transfer)
     }
 }

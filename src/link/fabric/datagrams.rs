@@ -11,7 +11,7 @@ use super::streams::{Extras, RETRY, State, Stream, Streams};
 use super::{devices, listen_error, sockets};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::link::{Rest, Sink};
+use crate::link::{Sink, Sleep};
 use crate::memory::Span;
 use crate::uri::{Address, Transport};
 
@@ -185,7 +185,7 @@ impl Datagrams {
     }
 
     /// `signalled` says that either half may have something.
-    pub(super) fn tend(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
+    pub(super) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
         self.woken |= signalled;
         let mut any = false;
         for id in self.refused.drain(..) {
@@ -194,11 +194,11 @@ impl Datagrams {
         any
     }
 
-    pub(super) fn arm(&mut self) -> Rest {
+    pub(super) fn arm(&mut self) -> Sleep {
         match self.buffers.completions().arm() {
-            Err(_) => Rest::Busy,
-            Ok(()) if self.refused.is_empty() => Rest::UntilSignalled,
-            Ok(()) => Rest::For(RETRY),
+            Err(_) => Sleep::Busy,
+            Ok(()) if self.refused.is_empty() => Sleep::UntilSignalled,
+            Ok(()) => Sleep::For(RETRY),
         }
     }
 }

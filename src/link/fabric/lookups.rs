@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use super::packet::Id;
 use crate::host;
-use crate::link::Cause;
+use crate::link::CloseCause;
 use crate::os::process;
 
 /// How many names are looked up at once.
 const MAX_THREADS: usize = 32;
 
 /// A name's addresses, or why it has none.
-type Found = Result<Vec<SocketAddr>, Cause>;
+type Found = Result<Vec<SocketAddr>, CloseCause>;
 
 /// A channel that waits for its peer's addresses.
 struct Waiter {
@@ -55,9 +55,9 @@ impl Lookups {
         }
         let found = Arc::new(OnceLock::new());
         let (answer, host) = (Arc::clone(&found), name.clone());
-        let look_up = move || _ = answer.set(host::look_up(&host, 0).map_err(Cause::Gone));
+        let look_up = move || _ = answer.set(host::look_up(&host, 0).map_err(CloseCause::Gone));
         if let Err(error) = process::spawn("fabricci-lookup", look_up) {
-            _ = found.set(Err(Cause::Local(error)));
+            _ = found.set(Err(CloseCause::Local(error)));
         }
         self.running.push(Lookup { name, found, waiters: vec![waiter] });
     }

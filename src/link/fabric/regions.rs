@@ -12,7 +12,7 @@ use super::raw::{Code, Outcome, Registration, Rights};
 use super::streams::Streams;
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
-use crate::link::{Direct, Grant, Moved, Shapes, Transfer};
+use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
 
 /// A region's bytes, as the provider knows them.
@@ -51,7 +51,7 @@ impl Regions {
     }
 
     /// The RMA that should go natively.
-    pub(super) fn direct(&self, provider: Provider) -> Option<Direct> {
+    pub(super) fn direct(&self, provider: Provider) -> Option<DirectRma> {
         // Below these lengths an operation of its own costs more than the copies that it saves.
         let (shortest, shortest_piece) = match self.native? {
             Native::Adapter if provider == Provider::Verbs => (0, 2 << 10),
@@ -59,8 +59,8 @@ impl Regions {
             Native::Adapter => (8 << 10, 2 << 10),
             Native::Aliased => (64 << 10, 32 << 10),
         };
-        let allocated = Shapes { shortest, shortest_piece, ..Shapes::ALL };
-        Some(Direct { allocated, registered: if self.is_aliased() { Shapes::NONE } else { allocated } })
+        let allocated = RmaSizes { shortest, shortest_piece, ..RmaSizes::ALL };
+        Some(DirectRma { allocated, registered: if self.is_aliased() { RmaSizes::NONE } else { allocated } })
     }
 
     pub(super) fn is_aliased(&self) -> bool {
@@ -75,7 +75,7 @@ impl Regions {
 
     /// Registers a region with the adapter, if there is one. GPU or read-only memory that it will not take is left
     /// to frames.
-    pub(super) fn expose(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
+    pub(super) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (buffers.domain(), memory.gpu());
         if self.native != Some(Native::Adapter) || memory.len() == 0 || gpu.is_some() && !domain.info().has_gpu_memory()
         {
@@ -110,7 +110,7 @@ impl Regions {
     }
 
     /// Keeps new transfers from a region. Its registration closes with the result, once no transfer uses that.
-    pub(super) fn conceal(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
+    pub(super) fn deregister(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
         self.aliases.remove(memory);
         self.pinned.remove(&memory.key())
     }
@@ -129,20 +129,20 @@ impl Regions {
         let words = match self.pinned.get(&memory.key()) {
             _ if memory.access() == Access::Local => return None,
             Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
-            None if self.is_aliased() => logged(self.aliases.lend(channel, memory, buffers))?,
+            None if self.is_aliased() => logged(self.aliases.describe_source(channel, memory, buffers))?,
             None => return None,
         };
         Some(Grant { words, read_only: false, fetches: false })
     }
 
-    pub(super) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> Moved {
+    pub(super) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> TransferStatus {
         let local = match self.is_aliased() {
             true => logged(self.aliases.borrow(streams.table[index].id, transfer.local, &streams.buffers)),
             false => self.pinned.get(&transfer.local.key()).cloned(),
         };
         match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads()) {
             Some(local) => self.transfers.start(streams, index, local, &transfer),
-            None => Moved::Unsupported,
+            None => TransferStatus::Unsupported,
         }
     }
 }

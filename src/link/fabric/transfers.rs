@@ -14,7 +14,7 @@ use super::raw::{Code, Context, Local, NO_PEER, Outcome, Peer, Remote};
 use super::regions::{Exposure, Pages};
 use super::streams::{Extras, RETRY, State, Streams, cause_of};
 use crate::error::RmaFault;
-use crate::link::{Moved, Rest, Sink, Transfer};
+use crate::link::{Sink, Sleep, Transfer, TransferStatus};
 use crate::memory::{Direction, Extents};
 
 /// Marks a context's label as a piece's, and not a packet buffer's.
@@ -93,12 +93,12 @@ impl Transfers {
         index: usize,
         local: Arc<Exposure>,
         transfer: &Transfer<'_>,
-    ) -> Moved {
+    ) -> TransferStatus {
         let flushed = streams.flush(index);
         let stream = &mut streams.table[index];
         let (State::Up, Some((endpoint, peer)), true) = (&stream.state, stream.route.clone(), flushed) else {
             stream.blocked = true;
-            return Moved::Later;
+            return TransferStatus::Later;
         };
         let (channel, [base, key, pulse_base, pulse_key]) = (stream.id, transfer.words);
         let is_aliased = matches!(local.pages, Pages::Alias(_));
@@ -120,11 +120,11 @@ impl Transfers {
             let known = self.probes.get(&channel).filter(|(its, _)| *its == tag).map(|&(_, is_alive)| is_alive);
             match known {
                 Some(Some(true)) => {}
-                Some(Some(false)) => return Moved::Stale,
+                Some(Some(false)) => return TransferStatus::Stale,
                 _ => {
                     known.is_none().then(|| self.probe(new, streams));
                     streams.table[index].blocked = true;
-                    return Moved::Later;
+                    return TransferStatus::Later;
                 }
             }
         }
@@ -187,10 +187,10 @@ impl Transfers {
         }
         if count == 0 {
             streams.table[index].blocked = true;
-            return Moved::Later;
+            return TransferStatus::Later;
         }
         self.add(Batch { local: Some(local), unfinished: count, ..new });
-        Moved::Started(moved)
+        TransferStatus::Started(moved)
     }
 
     fn add(&mut self, batch: Batch) -> usize {
@@ -332,7 +332,7 @@ impl Transfers {
     }
 
     /// Tries again what the provider refused.
-    pub(super) fn tend(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
+    pub(super) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
         let unchecked = std::mem::take(&mut self.unchecked);
         let before = unchecked.len();
         unchecked.into_iter().for_each(|batch| self.conclude(batch, streams, sink));
@@ -343,8 +343,8 @@ impl Transfers {
         any
     }
 
-    pub(super) fn arm(&self) -> Rest {
-        if self.refused.is_empty() && self.unchecked.is_empty() { Rest::UntilSignalled } else { Rest::For(RETRY) }
+    pub(super) fn arm(&self) -> Sleep {
+        if self.refused.is_empty() && self.unchecked.is_empty() { Sleep::UntilSignalled } else { Sleep::For(RETRY) }
     }
 }
 
@@ -390,7 +390,7 @@ impl Extras for Transfers {
             None => _ = streams.find(channel).map(|stream| stream.unblock(sink)),
         }
         if !self.refused.is_empty() {
-            self.tend(streams, sink);
+            self.on_tick(streams, sink);
         }
     }
 }

@@ -12,9 +12,9 @@ use crate::os::mapping::{self, Mapping};
 
 pub(super) type Words = Marks<64>;
 
-pub(super) struct Board(Mapping);
+pub(super) struct ReadyBitmap(Mapping);
 
-impl Board {
+impl ReadyBitmap {
     /// Makes one, and returns it with the file that peers need.
     pub(super) fn create() -> Result<(Self, OwnedFd)> {
         let file = mapping::memory_file("fabricci-board")?;
@@ -27,7 +27,7 @@ impl Board {
     }
 }
 
-impl Deref for Board {
+impl Deref for ReadyBitmap {
     type Target = Words;
 
     #[inline(always)]

@@ -8,14 +8,14 @@ use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
 use smallvec::SmallVec;
 
-use super::board::Board;
+use super::board::ReadyBitmap;
 use super::peer::RECORD_COST;
 use super::reach::PeerArena;
 use super::ring::Rings;
 use super::socket::{Received, Socket, note};
 use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Channel, FrameSink, Sink, Token, Traits};
+use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Sink, Token};
 use crate::origin::Origin;
 use crate::os::local_socket::Name;
 use crate::os::poller::Trigger;
@@ -45,8 +45,8 @@ pub(super) struct Dial {
     file: OwnedFd,
 }
 
-fn gone(reason: &str) -> Cause {
-    Cause::Gone(reason.into())
+fn gone(reason: &str) -> CloseCause {
+    CloseCause::Gone(reason.into())
 }
 
 impl Shm {
@@ -55,7 +55,7 @@ impl Shm {
     }
 
     /// A peer's channel, with its origin if its socket is connected.
-    pub(super) fn channel(&self, index: usize) -> (Channel, Traits) {
+    pub(super) fn channel(&self, index: usize) -> (Channel, Capabilities) {
         let peer = &self.peers[index];
         let credentials = peer_credentials(peer.bell.socket.as_fd()).ok().filter(|_| peer.joined);
         let origin = credentials.map_or(Origin::Unknown, |libc::ucred { pid, uid, gid }| Origin::Process {
@@ -63,7 +63,7 @@ impl Shm {
             uid,
             gid,
         });
-        (Channel(index as u32), Traits { origin, ..TRAITS })
+        (Channel(index as u32), Capabilities { origin, ..TRAITS })
     }
 
     pub(super) fn dial(&mut self, name: Name, token: Token) -> Result<usize> {
@@ -93,7 +93,7 @@ impl Shm {
         rings.offer_board(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         let outcome = match self.join(index, false) {
-            Err(Cause::Local(error)) => Err(error.to_string()),
+            Err(CloseCause::Local(error)) => Err(error.to_string()),
             Err(_) if !self.peers[index].joined => Err("it belongs to another user".into()),
             Ok(()) if self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd)) => {
                 self.peers[index].bell.socket.send(note::RINGS, Some(file.as_fd())).map_err(failed)
@@ -137,7 +137,7 @@ impl Shm {
     }
 
     /// Returns whether it got through.
-    fn try_dial(&mut self, dial: &Dial) -> Result<bool, Cause> {
+    fn try_dial(&mut self, dial: &Dial) -> Result<bool, CloseCause> {
         if !self.peers[dial.index].joined {
             match self.peers[dial.index].bell.socket.connect(&dial.name) {
                 // A file's permissions have decided already.
@@ -147,7 +147,7 @@ impl Shm {
                 Err(Errno::NOENT) => return Err(gone("there is no such socket file")),
                 Err(Errno::ACCESS) => return Err(gone("permission denied: a client must be able to write the file")),
                 Err(Errno::PROTOTYPE) => return Err(gone("what listens there is not a fabricci endpoint")),
-                Err(error) => return Err(Cause::Gone(error.to_string())),
+                Err(error) => return Err(CloseCause::Gone(error.to_string())),
             }
         }
         match self.peers[dial.index].bell.socket.send(note::RINGS, Some(dial.file.as_fd())) {
@@ -155,13 +155,13 @@ impl Shm {
             Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
             // If the listener has hung up, the socket is about to tell us why.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(true),
-            Err(error) => Err(Cause::Local(Error::os("pass shared memory to the peer", error))),
+            Err(error) => Err(CloseCause::Local(Error::os("pass shared memory to the peer", error))),
         }
     }
 
     /// Checks who is on a connected socket, and starts to watch it and its process.
-    fn join(&mut self, index: usize, any_user: bool) -> Result<(), Cause> {
-        let failed = |error: std::io::Error| Cause::Local(Error::os("watch a shared-memory peer", error));
+    fn join(&mut self, index: usize, any_user: bool) -> Result<(), CloseCause> {
+        let failed = |error: std::io::Error| CloseCause::Local(Error::os("watch a shared-memory peer", error));
         let credentials = peer_credentials(self.peers[index].bell.socket.as_fd()).map_err(failed)?;
         let same_user = credentials.uid == geteuid().as_raw();
         if !same_user && !any_user {
@@ -222,12 +222,12 @@ impl Shm {
     #[cold]
     pub(super) fn report_ends(&mut self, sink: &mut (impl FrameSink + ?Sized)) -> bool {
         while let Some((index, cause)) = self.doomed.pop() {
-            let garbled = cause == Cause::Garbled || self.peers[index].receive(sink, WHOLE_RING).is_err();
+            let garbled = cause == CloseCause::Garbled || self.peers[index].receive(sink, WHOLE_RING).is_err();
             self.unwatch(index);
             let peer = &mut self.peers[index];
             (peer.rings, peer.bell.board) = (None, None);
             if !std::mem::replace(&mut peer.end_reported, true) {
-                sink.closed(peer.token, if garbled { Cause::Garbled } else { cause });
+                sink.closed(peer.token, if garbled { CloseCause::Garbled } else { cause });
             }
         }
         true
@@ -278,7 +278,7 @@ impl Shm {
                 (Received::Note(note::BOARD, file), true) => {
                     let board = file
                         .filter(|_| peer.same_user)
-                        .and_then(|file| self.peer_boards.open(file, |file| Board::map(file.as_fd())).ok());
+                        .and_then(|file| self.peer_boards.open(file, |file| ReadyBitmap::map(file.as_fd())).ok());
                     peer.bell.board = board.zip(peer.rings.as_ref().map(Rings::offered_place));
                     self.owe_board(index);
                     continue;
@@ -296,16 +296,16 @@ impl Shm {
                             let _ = peer.bell.socket.send(note::EXHAUSTED, None);
                             let error = Error::os("take a shared-memory connection", error);
                             tracing::warn!("{error}");
-                            Cause::Local(error)
+                            CloseCause::Local(error)
                         }
-                        Err(_) => Cause::Garbled,
+                        Err(_) => CloseCause::Garbled,
                     }
                 }
                 (Received::Note(note::WRONG_USER, _), _) => gone(OTHER_USER),
                 (Received::Note(note::EXHAUSTED, _), _) => {
                     gone("it is out of descriptors or memory: raise its RLIMIT_NOFILE (ulimit -n) or vm.max_map_count")
                 }
-                (Received::Note(..), _) => Cause::Garbled,
+                (Received::Note(..), _) => CloseCause::Garbled,
                 (Received::Closed, _) => gone("it closed the connection"),
             };
             self.doomed.push((index, cause));
@@ -352,13 +352,13 @@ impl Shm {
             let joined = self.join(index, any_user);
             if let Err(cause) = joined {
                 tracing::warn!(?cause, "refused a shared-memory peer");
-                if let Cause::Local(_) = cause {
+                if let CloseCause::Local(_) = cause {
                     let _ = self.peers[index].bell.socket.send(note::EXHAUSTED, None);
                 }
                 self.remove(index);
             } else {
-                let (channel, traits) = self.channel(index);
-                self.peers[index].token = sink.incoming(channel, traits);
+                let (channel, capabilities) = self.channel(index);
+                self.peers[index].token = sink.incoming(channel, capabilities);
             }
         }
     }

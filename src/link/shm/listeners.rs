@@ -8,7 +8,7 @@ use super::Shm;
 use super::control::LISTENER;
 use super::socket::{Socket, name_of};
 use crate::error::{Error, Result};
-use crate::link::{Channel, Token, Traits};
+use crate::link::{Capabilities, Channel, Token};
 use crate::os::local_socket::Name;
 use crate::os::socket_file::SocketFile;
 use crate::uri::Address;
@@ -56,7 +56,11 @@ impl Shm {
 
     /// Connects to the endpoint at a network address, if that is on this host, of our user, and listens here too.
     /// Otherwise says why not.
-    pub(in crate::link) fn shortcut(&mut self, peer: &Address, token: Token) -> Result<(Channel, Traits), String> {
+    pub(in crate::link) fn shortcut(
+        &mut self,
+        peer: &Address,
+        token: Token,
+    ) -> Result<(Channel, Capabilities), String> {
         let known = peer.known_sockets();
         let own: Vec<_> = known.iter().copied().filter(|&socket| host::is_own(socket)).collect();
         let mut names: Vec<_> = own.iter().flat_map(|&socket| bindings_of(socket)).map(|at| peer.at(at)).collect();

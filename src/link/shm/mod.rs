@@ -19,7 +19,7 @@ use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use board::Board;
+use board::ReadyBitmap;
 use control::{Dial, Process, RETRY};
 use listeners::Listener;
 use peer::Peer;
@@ -30,20 +30,23 @@ pub(crate) use reach::probe_process_copy;
 use shared_files::SharedFiles;
 use trimming::Trimming;
 
-use super::{Cause, Channel, Direct, Expect, Grant, Header, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer};
+use super::{
+    Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, PollHint, RmaSizes, Sink, Sleep, Token,
+    Transfer, TransferStatus,
+};
 use crate::error::{Error, Result};
 use crate::memory::{Arena, Backing, Memory, Span, Table};
 use crate::origin::Origin;
 use crate::os::poller::Poller;
 use crate::uri::{Address, Transport};
 
-const TRAITS: Traits = Traits {
+const TRAITS: Capabilities = Capabilities {
     transport: Transport::Sm,
     chunk: 16 << 10,
     datagram: None,
     // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out of the
     // cache, and two cores that each copy beat the kernel's one.
-    direct: Some(Direct { allocated: Shapes::ALL, registered: Shapes::whole(64 << 10, 8 << 20) }),
+    direct: Some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(64 << 10, 8 << 20) }),
     outlasts_close: true,
     origin: Origin::Unknown,
 };
@@ -51,15 +54,15 @@ const TRAITS: Traits = Traits {
 pub(crate) struct Shm {
     peers: Table<Peer>,
     polling: Polling,
-    board: Board,
+    board: ReadyBitmap,
     board_file: OwnedFd,
     /// The peers that are to get our board once they are trusted.
     awaiting_board: Vec<usize>,
-    peer_boards: SharedFiles<Board>,
+    peer_boards: SharedFiles<ReadyBitmap>,
     peer_arenas: SharedFiles<PeerArena>,
     trimming: Trimming,
     /// Channels that have ended, and whose end is not yet reported.
-    doomed: Vec<(usize, Cause)>,
+    doomed: Vec<(usize, CloseCause)>,
     swept_at: Option<Instant>,
     poller: Poller,
     listeners: Vec<Listener>,
@@ -75,7 +78,7 @@ impl Shm {
     /// A link that can dial, but does not listen yet.
     pub(super) fn new(max_message: usize, any_user: bool) -> Result<Self> {
         let failed = |error| Error::os("open an endpoint", error);
-        let (board, board_file) = Board::create().map_err(failed)?;
+        let (board, board_file) = ReadyBitmap::create().map_err(failed)?;
         Ok(Self {
             peers: Table::default(),
             polling: Polling::default(),
@@ -106,7 +109,7 @@ impl Shm {
     #[cold]
     fn watch_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
         if written == Err(ring::NEVER) {
-            self.doomed.push((index, Cause::Garbled));
+            self.doomed.push((index, CloseCause::Garbled));
         } else if let Err(end) = written {
             let blocked = &mut self.peers[index].blocked;
             *blocked = Some(blocked.map_or(end, |other| other.min(end)));
@@ -117,7 +120,7 @@ impl Shm {
 }
 
 impl Link for Shm {
-    fn connect(&mut self, peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Capabilities)> {
         self.dial(socket::name_of(peer), token).map(|index| self.channel(index))
     }
 
@@ -138,15 +141,15 @@ impl Link for Shm {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.poll_rings(sink, Expect::Anything)
+        self.poll_rings(sink, PollHint::Anything)
     }
 
     fn drain(&mut self, sink: &mut dyn Sink) {
         // A writer that lacks our board tells of its records by its socket.
-        self.tend(sink, Instant::now(), true);
+        self.on_tick(sink, Instant::now(), true);
     }
 
-    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+    fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let mut happened = false;
         // A newcomer takes two rounds: one for its socket and one for its rings.
         if signalled && self.take_signals(sink, now) {
@@ -168,17 +171,17 @@ impl Link for Shm {
         self.drain_rings(sink) | happened
     }
 
-    fn arm(&mut self) -> Rest {
+    fn arm(&mut self) -> Sleep {
         if !self.arm_rings() || !self.doomed.is_empty() {
-            Rest::Busy
+            Sleep::Busy
         } else if !self.dials.is_empty() {
-            Rest::For(RETRY)
+            Sleep::For(RETRY)
         } else if self.deaf_until.is_some() {
-            Rest::For(25 * RETRY)
+            Sleep::For(25 * RETRY)
         } else {
             let now = Instant::now();
             let due = self.trimming.due(now).into_iter().chain(self.arena.reclaim(now)).min();
-            due.map_or(Rest::UntilSignalled, |due| Rest::For(due.saturating_duration_since(now)))
+            due.map_or(Sleep::UntilSignalled, |due| Sleep::For(due.saturating_duration_since(now)))
         }
     }
 
@@ -189,7 +192,7 @@ impl Link for Shm {
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
         // The arena's file opens all our allocated regions, so another user gets frames, which we check.
         let peer = Some(&mut self.peers[channel.index()]).filter(|peer| peer.same_user && memory.gpu().is_none())?;
-        let Backing::Shared(plot) = memory.backing() else {
+        let Backing::Shared(segment) = memory.backing() else {
             return Some(Grant {
                 words: reach::process_words(memory),
                 read_only: true,
@@ -197,13 +200,13 @@ impl Link for Shm {
             });
         };
         Some(Grant {
-            words: reach::mapped_words(peer.share_file_of(plot)?, plot, memory),
+            words: reach::mapped_words(peer.share_file_of(segment)?, segment, memory),
             read_only: false,
             fetches: false,
         })
     }
 
-    fn lend(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
+    fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
         self.can_transfer(memory).then(|| reach::process_words(memory))
     }
 
@@ -211,16 +214,16 @@ impl Link for Shm {
         memory.gpu().is_none()
     }
 
-    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
         // The file was sent before the grant, so it is in the socket by now.
         if self.peers[channel.index()].reach.lacks_arena(transfer.words) {
             self.read_socket(channel.index());
         }
         let peer = &mut self.peers[channel.index()];
-        if peer.same_user { peer.reach.transfer(peer.pid, &transfer) } else { Moved::Unsupported }
+        if peer.same_user { peer.reach.transfer(peer.pid, &transfer) } else { TransferStatus::Unsupported }
     }
 
-    fn forget(&mut self, channel: Channel, words: [u64; 4]) {
-        self.peers[channel.index()].reach.forget(words);
+    fn forget_grant(&mut self, channel: Channel, words: [u64; 4]) {
+        self.peers[channel.index()].reach.forget_grant(words);
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::board::Board;
+use super::board::ReadyBitmap;
 use super::doorbell;
-use super::reach::Reach;
+use super::reach::PeerMemory;
 use super::ring::{Garbled, Rings};
 use super::socket::{Socket, note};
 use crate::link::{FrameSink, Token};
-use crate::memory::Plot;
+use crate::memory::ArenaSegment;
 
 /// What a record counts for in a budget of bytes, on top of its length.
 pub(super) const RECORD_COST: usize = 1024;
@@ -40,14 +40,14 @@ pub(super) struct Peer {
     /// How many files of our arena it has been sent, and the number of the last.
     pub(super) arena_files_sent: (u64, u64),
     pub(super) has_our_board: bool,
-    pub(super) reach: Reach,
+    pub(super) reach: PeerMemory,
 }
 
 /// How we tell a peer of news in a ring that it is not looking at.
 pub(super) struct Bell {
     pub(super) socket: Socket,
     /// Its board, and our place there.
-    pub(super) board: Option<(Arc<Board>, usize)>,
+    pub(super) board: Option<(Arc<ReadyBitmap>, usize)>,
     /// The last of its sleeps that we ended.
     ended_sleep: u64,
 }
@@ -98,7 +98,7 @@ impl Peer {
             watches_process: false,
             arena_files_sent: (0, 0),
             has_our_board: false,
-            reach: Reach::default(),
+            reach: PeerMemory::default(),
         }
     }
 
@@ -145,8 +145,8 @@ impl Peer {
     }
 
     /// Sends the file of one of our plots, unless that was the last sent. Returns how many were sent before it.
-    pub(super) fn share_file_of(&mut self, plot: &Plot) -> Option<u64> {
-        let ((number, file), (count, last)) = (plot.file(), self.arena_files_sent);
+    pub(super) fn share_file_of(&mut self, segment: &ArenaSegment) -> Option<u64> {
+        let ((number, file), (count, last)) = (segment.file(), self.arena_files_sent);
         if number != last {
             self.bell.socket.send(note::ARENA, Some(file)).ok()?;
             self.arena_files_sent = (count + 1, number);

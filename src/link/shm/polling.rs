@@ -10,7 +10,7 @@ use super::board::Words;
 use super::marks::bits;
 use super::peer::{BATCH, Peer, RECORD_COST};
 use super::{Shm, doorbell};
-use crate::link::{Cause, Channel, Expect, FrameSink, Header, Sink};
+use crate::link::{Channel, CloseCause, FrameSink, Header, PollHint, Sink};
 use crate::memory::Span;
 use crate::os::sync::{self, Ordering};
 
@@ -128,7 +128,7 @@ impl Shm {
 
     /// See [`Links::poll`](crate::link::Links::poll).
     #[inline(always)]
-    pub(in crate::link) fn poll_rings(&mut self, sink: &mut (impl FrameSink + ?Sized), expect: Expect) -> bool {
+    pub(in crate::link) fn poll_rings(&mut self, sink: &mut (impl FrameSink + ?Sized), expect: PollHint) -> bool {
         if self.polling.armed {
             self.disarm();
         }
@@ -140,10 +140,10 @@ impl Shm {
     }
 
     #[inline(never)]
-    fn visit_all(&mut self, sink: &mut (impl FrameSink + ?Sized), mut expect: Expect) -> usize {
-        if expect == Expect::ReplyShortly {
+    fn visit_all(&mut self, sink: &mut (impl FrameSink + ?Sized), mut expect: PollHint) -> usize {
+        if expect == PollHint::ReplyShortly {
             self.watch_many_rings();
-            expect = Expect::Reply;
+            expect = PollHint::Reply;
         }
         let (mut spent, mut at) = (0, 0);
         while let Some(&index) = self.polling.hot.get(at) {
@@ -160,8 +160,8 @@ impl Shm {
         spent + self.poll_board(sink, BATCH, expect)
     }
 
-    /// See [`Links::glance`](crate::link::Links::glance).
-    pub(in crate::link) fn glance(&mut self, sink: &mut impl FrameSink) -> bool {
+    /// See [`Links::poll_briefly`](crate::link::Links::poll_briefly).
+    pub(in crate::link) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> bool {
         self.disarm();
         let (mut spent, mut backlogs) = (0, 0);
         for _ in 0..self.polling.hot.len().min(GLANCE) {
@@ -170,14 +170,14 @@ impl Shm {
             // Its ring is left alone, since a look would take a cache line from the writer.
             let has_backlog = sink.has_backlog(peer.token);
             if peer.blocked.is_some() || !has_backlog && peer.has_record() {
-                spent += self.visit(index, sink, Expect::Anything);
+                spent += self.visit(index, sink, PollHint::Anything);
             }
             backlogs += usize::from(has_backlog);
             if spent >= BATCH || backlogs == GLANCE_BACKLOGS {
                 break;
             }
         }
-        spent += self.poll_board(sink, BATCH, Expect::Anything);
+        spent += self.poll_board(sink, BATCH, PollHint::Anything);
         self.finish_poll(sink, spent)
     }
 
@@ -196,35 +196,35 @@ impl Shm {
 
     /// Reports a batch of a ring's records, and its room if it was blocked. Returns what they cost.
     #[inline(never)]
-    fn visit(&mut self, index: usize, sink: &mut (impl FrameSink + ?Sized), expect: Expect) -> usize {
+    fn visit(&mut self, index: usize, sink: &mut (impl FrameSink + ?Sized), expect: PollHint) -> usize {
         let Some(peer) = self.peers.get_mut(index) else { return 0 };
         if peer.blocked.is_some() && offer_room(peer, sink) {
-            return self.visit(index, sink, Expect::Anything) + 1;
+            return self.visit(index, sink, PollHint::Anything) + 1;
         }
         let Some(rings) = &mut peer.rings else { return 0 };
         let word = rings.next_word();
         let has_record = || word.load(Ordering::Relaxed) != 0;
-        if !if expect == Expect::ReplyShortly { self.polling.hold_off.spin(has_record) } else { has_record() } {
+        if !if expect == PollHint::ReplyShortly { self.polling.hold_off.spin(has_record) } else { has_record() } {
             return 0;
-        } else if expect != Expect::Anything {
+        } else if expect != PollHint::Anything {
             rings.prepare_reply();
         }
-        match peer.receive(sink, if expect == Expect::Anything { BATCH } else { 0 }) {
+        match peer.receive(sink, if expect == PollHint::Anything { BATCH } else { 0 }) {
             Ok(spent) => spent,
-            Err(_) => self.doom(index, Cause::Garbled),
+            Err(_) => self.doom(index, CloseCause::Garbled),
         }
     }
 
     /// Notes that a channel has ended. Returns a cost of nothing.
     #[cold]
-    fn doom(&mut self, index: usize, cause: Cause) -> usize {
+    fn doom(&mut self, index: usize, cause: CloseCause) -> usize {
         self.doomed.push((index, cause));
         0
     }
 
     /// Reads the marked rings, a leaf at a time, until `budget` is spent.
     #[inline(always)]
-    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize, expect: Expect) -> usize {
+    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize, expect: PollHint) -> usize {
         let (mut spent, first) = (0, self.polling.next_leaf);
         for leaf in bits(self.board.leaves_in_use().rotate_right(first as u32)).map(|bit| (first + bit) % 64) {
             if self.board.is_marked(leaf) {
@@ -245,12 +245,12 @@ impl Shm {
         leaf: usize,
         sink: &mut (impl FrameSink + ?Sized),
         budget: usize,
-        expect: Expect,
+        expect: PollHint,
     ) -> usize {
         self.polling.marked_leaves |= 1 << leaf;
         // These cache misses overlap each other, and that of clearing the leaf.
         for rings in self.board.peek(leaf).filter_map(|place| self.peers.get(place)?.rings.as_ref()) {
-            rings.prefetch(expect != Expect::Anything);
+            rings.prefetch(expect != PollHint::Anything);
         }
         let (mut spent, mut rings_with_data) = (0, 0);
         for place in self.board.take(leaf) {
@@ -258,7 +258,7 @@ impl Shm {
                 let Some(Peer { hot: false, rings: Some(rings), .. }) = self.peers.get(index) else { continue };
                 // A peer sends all the acks that it owes in one go, which is no sign of a stream.
                 rings_with_data += usize::from(rings.next_record_has_body());
-                let cost = if spent < budget { self.visit(index, sink, Expect::Anything) } else { STREAM };
+                let cost = if spent < budget { self.visit(index, sink, PollHint::Anything) } else { STREAM };
                 spent += cost;
                 if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.polling.hot.len() < PLACES {
                     self.heat(index);
@@ -270,13 +270,13 @@ impl Shm {
 
     /// Reports what every ring holds, unless that is over [`DRAIN`]. Returns whether there was anything.
     pub(super) fn drain_rings(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut spent = self.poll_board(sink, DRAIN, Expect::Anything);
+        let mut spent = self.poll_board(sink, DRAIN, PollHint::Anything);
         for _ in 0..self.polling.hot.len() {
             if spent >= DRAIN {
                 break;
             }
             let index = self.polling.next_in_turn();
-            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.doom(index, Cause::Garbled));
+            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.doom(index, CloseCause::Garbled));
         }
         self.trimming.received = self.trimming.received.saturating_add(spent);
         spent != 0

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use rustix::param::page_size;
 
 use crate::error::{Error, Result};
-use crate::link::{Moved, Transfer};
-use crate::memory::{Direction, Extents, Memory, Plot, Span, Writing, plot_size};
+use crate::link::{Transfer, TransferStatus};
+use crate::memory::{ArenaSegment, Direction, Extents, Memory, Span, Writing, segment_size};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
@@ -32,8 +32,8 @@ const MAX_MAPPED: usize = 16 << 10;
 
 static MAPPED_NOW: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn mapped_words(earlier_files: u64, plot: &Plot, memory: &Memory) -> [u64; 4] {
-    [earlier_files << 8 | MAPPED, plot.offset(), memory.len() as u64, memory.key()]
+pub(super) fn mapped_words(earlier_files: u64, segment: &ArenaSegment, memory: &Memory) -> [u64; 4] {
+    [earlier_files << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()]
 }
 
 pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
@@ -110,7 +110,7 @@ impl PeerArena {
 
 /// What one connection has of its peer's memory.
 #[derive(Default)]
-pub(super) struct Reach {
+pub(super) struct PeerMemory {
     /// How many files the peer has sent, and the last of them unless it was lost.
     files: u64,
     latest: Option<Arc<PeerArena>>,
@@ -118,7 +118,7 @@ pub(super) struct Reach {
     granted: HashMap<u64, Claim>,
 }
 
-impl Reach {
+impl PeerMemory {
     pub(super) fn take_arena(&mut self, arena: Option<Arc<PeerArena>>) {
         (self.files, self.latest) = (self.files + 1, arena);
     }
@@ -127,21 +127,21 @@ impl Reach {
         words[0] & 0xff == MAPPED && words[0] >> 8 >= self.files
     }
 
-    pub(super) fn forget(&mut self, words: [u64; 4]) {
+    pub(super) fn forget_grant(&mut self, words: [u64; 4]) {
         if let Some(claim) = self.granted.remove(&words[3]) {
             claim.arena.plots.lock().remove(&words[3]);
         }
     }
 
-    pub(super) fn transfer(&mut self, pid: i32, transfer: &Transfer<'_>) -> Moved {
+    pub(super) fn transfer(&mut self, pid: i32, transfer: &Transfer<'_>) -> TransferStatus {
         match (transfer.words[0] & 0xff, transfer.direction) {
-            (MAPPED, _) => self.copy_mapped(transfer).unwrap_or(Moved::Unsupported),
+            (MAPPED, _) => self.copy_mapped(transfer).unwrap_or(TransferStatus::Unsupported),
             (IN_PROCESS, Direction::Read) => pull(pid, transfer),
-            _ => Moved::Unsupported,
+            _ => TransferStatus::Unsupported,
         }
     }
 
-    fn copy_mapped(&mut self, transfer: &Transfer<'_>) -> Option<Moved> {
+    fn copy_mapped(&mut self, transfer: &Transfer<'_>) -> Option<TransferStatus> {
         let [kind, offset, region_len, key] = transfer.words;
         let Claim { arena, .. } = match self.granted.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -154,82 +154,86 @@ impl Reach {
             // Any will do. If other peers have them all, this region goes as frames.
             plots.extract_if(|_, _| true).next()?;
         }
-        let MappedPlot(plot) = match plots.entry(key) {
+        let MappedPlot(segment) = match plots.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let mapping =
-                    Mapping::shared(arena.file.as_fd(), offset, plot_size(region_len.try_into().ok()?)?).ok()?;
+                    Mapping::shared(arena.file.as_fd(), offset, segment_size(region_len.try_into().ok()?)?).ok()?;
                 MAPPED_NOW.fetch_add(1, Ordering::Relaxed);
                 entry.insert(MappedPlot(mapping))
             }
         };
         let mut len = 0;
-        let writing = (transfer.direction == Direction::Write).then(|| Writing::begin(plot));
-        if plot.word(0).load(Ordering::SeqCst) == key {
+        let writing = (transfer.direction == Direction::Write).then(|| Writing::begin(segment));
+        if segment.word(0).load(Ordering::SeqCst) == key {
             len = match transfer.scattered {
-                Some((ours, theirs)) => copy_pieces(transfer, plot, ours.clone(), theirs.clone())?,
-                None => {
-                    copy_piece(transfer, plot, transfer.local_offset, transfer.remote_offset, transfer.len.min(STEP))?
-                }
+                Some((ours, theirs)) => copy_pieces(transfer, segment, ours.clone(), theirs.clone())?,
+                None => copy_piece(
+                    transfer,
+                    segment,
+                    transfer.local_offset,
+                    transfer.remote_offset,
+                    transfer.len.min(STEP),
+                )?,
             };
             fence(Ordering::SeqCst);
         }
         drop(writing);
-        match plot.word(0).load(Ordering::Relaxed) {
-            word if word == key && len != 0 => return Some(Moved::Done(len)),
+        match segment.word(0).load(Ordering::Relaxed) {
+            word if word == key && len != 0 => return Some(TransferStatus::Done(len)),
             // The owner has freed the pages, and our touch has brought some back.
-            0 => plot.free_pages(0..plot.len()),
+            0 => segment.free_pages(0..segment.len()),
             _ => {}
         }
-        Some(Moved::Stale)
+        Some(TransferStatus::Stale)
     }
 }
 
 /// Copies pieces until a step is done, and returns their length.
-fn copy_pieces(transfer: &Transfer<'_>, plot: &Mapping, mut ours: Extents, mut theirs: Extents) -> Option<usize> {
+fn copy_pieces(transfer: &Transfer<'_>, segment: &Mapping, mut ours: Extents, mut theirs: Extents) -> Option<usize> {
     let (mut copied, mut cost) = (0, 0);
     while cost < STEP && ours.left() != 0 {
         let (local, remote) = (ours.first(), theirs.first());
         let len = local.len.min(remote.len).min(STEP as u64);
         ours.advance(len);
         theirs.advance(len);
-        copied += copy_piece(transfer, plot, local.offset as usize, remote.offset, len as usize)?;
+        copied += copy_piece(transfer, segment, local.offset as usize, remote.offset, len as usize)?;
         cost += len.max(PIECE_COST) as usize;
     }
     Some(copied)
 }
 
 /// Returns `len`, unless a range is out of bounds.
-fn copy_piece(transfer: &Transfer<'_>, plot: &Mapping, local: usize, remote: u64, len: usize) -> Option<usize> {
+fn copy_piece(transfer: &Transfer<'_>, segment: &Mapping, local: usize, remote: u64, len: usize) -> Option<usize> {
     let start = usize::try_from(remote).ok()?.checked_add(page_size())?;
     let use_of_ours = if transfer.direction == Direction::Write { Direction::Read } else { Direction::Write };
     let local = transfer.local.to_touch(local, len, use_of_ours)?;
-    start.checked_add(len).filter(|&end| end <= plot.len())?;
-    let remote = plot.start().as_ptr().wrapping_add(start);
+    start.checked_add(len).filter(|&end| end <= segment.len())?;
+    let remote = segment.start().as_ptr().wrapping_add(start);
     let (source, target) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
     // SAFETY: both ranges were just checked, and they are in different mappings. Nothing reads into read-only memory.
     unsafe { transfer.caching.copy(Span::from_raw(source, len), target) };
     Some(len)
 }
 
-fn pull(pid: i32, transfer: &Transfer<'_>) -> Moved {
+fn pull(pid: i32, transfer: &Transfer<'_>) -> TransferStatus {
     let len = transfer.len.min(STEP);
-    let Some(local) = transfer.local.at(transfer.local_offset, len) else { return Moved::Stale };
+    let Some(local) = transfer.local.at(transfer.local_offset, len) else { return TransferStatus::Stale };
     let [_, start, usable, key] = transfer.words;
     // Checked before, so that a stale handle changes nothing, and after, so that no read succeeds once the
     // owner's deregistration has returned.
     match process::word_of(pid, usable) {
         Ok(word) if word == key => {}
-        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => return Moved::Unsupported,
-        _ => return Moved::Stale,
+        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => return TransferStatus::Unsupported,
+        _ => return TransferStatus::Stale,
     }
     // SAFETY: `at` gave a valid range of this length. Nothing reads into read-only memory.
     let copied = unsafe { process::copy_from(pid, start.wrapping_add(transfer.remote_offset), local, len) };
     fence(Ordering::SeqCst);
     match (process::word_of(pid, usable), copied) {
-        (Ok(word), Ok(())) if word == key => Moved::Done(len),
+        (Ok(word), Ok(())) if word == key => TransferStatus::Done(len),
         // Some mappings, such as a device's, can be read only by their own process.
-        (Ok(word), Err(_)) if word == key => Moved::Unsupported,
-        _ => Moved::Stale,
+        (Ok(word), Err(_)) if word == key => TransferStatus::Unsupported,
+        _ => TransferStatus::Stale,
     }
 }

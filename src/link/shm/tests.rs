@@ -7,11 +7,11 @@ use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE};
 struct Record {
     incoming: Vec<Channel>,
     frames: usize,
-    closed: Vec<Cause>,
+    closed: Vec<CloseCause>,
 }
 
 impl Sink for Record {
-    fn incoming(&mut self, channel: Channel, _traits: Traits) -> Token {
+    fn incoming(&mut self, channel: Channel, _traits: Capabilities) -> Token {
         self.incoming.push(channel);
         self.incoming.len() as Token - 1
     }
@@ -26,7 +26,7 @@ impl Sink for Record {
 
     fn transferred(&mut self, _token: Token, _tag: u32, _outcome: Result<(), crate::RmaFault>) {}
 
-    fn closed(&mut self, _token: Token, cause: Cause) {
+    fn closed(&mut self, _token: Token, cause: CloseCause) {
         self.closed.push(cause);
     }
 
@@ -43,10 +43,10 @@ fn joined(count: Token) -> (Shm, Vec<Channel>, Shm, Record) {
     let (mut seen, start) = (Record::default(), Instant::now());
     while seen.incoming.len() < channels.len() || client.peers.iter().any(|(_, peer)| peer.bell.board.is_none()) {
         assert!(start.elapsed() < Duration::from_secs(60), "the channels did not open");
-        server.tend(&mut seen, Instant::now(), true);
-        client.tend(&mut Record::default(), Instant::now(), true);
+        server.on_tick(&mut seen, Instant::now(), true);
+        client.on_tick(&mut Record::default(), Instant::now(), true);
     }
-    server.tend(&mut seen, Instant::now(), true);
+    server.on_tick(&mut seen, Instant::now(), true);
     (client, channels, server, seen)
 }
 
@@ -59,7 +59,7 @@ fn rings_too_small_for_a_message_that_their_maker_agreed_to_end_the_channel() {
     let (_client, _, mut server, mut seen) = joined(1);
     assert!(!send(&mut server, seen.incoming[0], &vec![0; MAX_MESSAGE]));
     server.poll(&mut seen);
-    assert_eq!(seen.closed, [Cause::Garbled]);
+    assert_eq!(seen.closed, [CloseCause::Garbled]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::host;
 use crate::link::attempts::{self, Attempts};
 use crate::link::network::{keeps_source, wrong_family, wrong_peer};
-use crate::link::{Cause, Token};
+use crate::link::{CloseCause, Token};
 use crate::os::tcp::Socket;
 use crate::uri::{Address, Transport};
 
@@ -36,7 +36,7 @@ impl Tcp {
                 self.channels.insert(Entry::new(token, Some(stream), true));
                 self.note_written(index);
             }
-            Err(Cause::Local(error)) => return Err(error),
+            Err(CloseCause::Local(error)) => return Err(error),
             Err(cause) => {
                 self.channels.insert(Entry::new(token, None, false));
                 self.ended.push((index, cause));
@@ -59,12 +59,12 @@ impl Tcp {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    pub(super) fn dial_next(&mut self, index: u32, failed: Option<Cause>, now: Instant) {
+    pub(super) fn dial_next(&mut self, index: u32, failed: Option<CloseCause>, now: Instant) {
         self.close_stream(index);
         let Some(attempts) = self.attempts.remove(&index) else { return };
         let dial = |peer| {
             if !self.reaches(peer) {
-                return Err(Cause::Gone(wrong_family(self.bound.is_ipv4())));
+                return Err(CloseCause::Gone(wrong_family(self.bound.is_ipv4())));
             }
             let stream = self.open_stream(index, peer).map_err(|error| cause_of(error, peer))?;
             self.channels[index as usize].stream = Some(stream);

@@ -22,7 +22,7 @@ use writer::SpareBuffers;
 
 use super::attempts::{self, Attempts};
 use super::network::{Interface, Opened, Usage, address_error};
-use super::{Cause, Channel, Header, Lent, Link, Rest, SOCKET_CHUNK, Sink, Token, Traits};
+use super::{Capabilities, Channel, CloseCause, Header, Link, SOCKET_CHUNK, Sink, Sleep, Token, ZeroCopyBody};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::memory::{Memory, Span};
@@ -68,7 +68,7 @@ struct Tcp {
     /// The channels that may have a region's bytes left to send.
     borrowing: Vec<u32>,
     /// The channels that could not be opened, which is yet to be reported.
-    ended: Vec<(u32, Cause)>,
+    ended: Vec<(u32, CloseCause)>,
     /// The opening channels whose peer has several addresses.
     attempts: HashMap<u32, Attempts>,
     listener: Option<Listener>,
@@ -132,9 +132,9 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
 }
 
 /// The traits of a channel to any of `peers`.
-fn traits_towards(peers: &[SocketAddr]) -> Traits {
+fn traits_towards(peers: &[SocketAddr]) -> Capabilities {
     let origin = if let [peer] = *peers { Origin::Address(host::canonical(peer)) } else { Origin::Unknown };
-    Traits {
+    Capabilities {
         transport: Transport::Tcp,
         chunk: SOCKET_CHUNK,
         datagram: None,
@@ -146,7 +146,7 @@ fn traits_towards(peers: &[SocketAddr]) -> Traits {
 
 impl Tcp {
     #[inline]
-    fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<Lent<'_>>) -> bool {
+    fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<ZeroCopyBody<'_>>) -> bool {
         let Entry { stream: Some(stream), takes_frames: true, .. } = &mut self.channels[index as usize] else {
             return false;
         };
@@ -199,7 +199,7 @@ impl Tcp {
 }
 
 impl Link for Tcp {
-    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
         self.dial(peer, token, timeout).map(|index| (Channel(index), traits_towards(peer.sockets())))
     }
 
@@ -207,7 +207,7 @@ impl Link for Tcp {
         self.add_frame(channel.0, header, body, None)
     }
 
-    fn send_lent(&mut self, channel: Channel, header: Header, lent: Lent<'_>) -> bool {
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
         self.add_frame(channel.0, header, lent.parts, Some(lent))
     }
 
@@ -243,10 +243,10 @@ impl Link for Tcp {
         self.write(channel.0);
     }
 
-    fn let_go(&mut self, memory: &Memory) {
+    fn stop_sending_from(&mut self, memory: &Memory) {
         self.borrowing.retain(|&index| {
             let Some(Entry { stream: Some(stream), .. }) = self.channels.get_mut(index as usize) else { return false };
-            stream.writer.let_go(memory);
+            stream.writer.stop_sending_from(memory);
             stream.writer.has_lent()
         });
     }
@@ -277,7 +277,7 @@ impl Link for Tcp {
         self.drain_sockets(sink);
     }
 
-    fn tend(&mut self, _sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+    fn on_tick(&mut self, _sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         self.polling.is_signalled |= signalled;
         self.spare.trim_if_due(now);
         if let Some(listener) = &mut self.listener {
@@ -289,15 +289,15 @@ impl Link for Tcp {
         false
     }
 
-    fn arm(&mut self) -> Rest {
+    fn arm(&mut self) -> Sleep {
         self.flush();
         self.polling.end_streak();
         let resting_until = self.listener.as_ref().and_then(Listener::resting_until);
-        let listener = resting_until.map_or(Rest::UntilSignalled, Rest::until);
+        let listener = resting_until.map_or(Sleep::UntilSignalled, Sleep::until);
         if self.ended.is_empty() && self.holding.is_empty() && !self.polling.has_work() {
             listener.and(attempts::rest(&self.attempts)).and(self.spare.rest())
         } else {
-            Rest::Busy
+            Sleep::Busy
         }
     }
 

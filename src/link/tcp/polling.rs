@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::stream::Stream;
 use super::{Entry, Tcp, listener, traits_towards};
 use crate::host;
-use crate::link::{Cause, Channel, Sink};
+use crate::link::{Channel, CloseCause, Sink};
 use crate::origin::Origin;
 use crate::os::poller::Ready;
 
@@ -218,7 +218,7 @@ impl Tcp {
                     sink.located(token, Origin::Address(host::canonical(*peer)));
                 }
             };
-            match reader.receive(|places| socket.read(places), &mut self.input, (sink, token), greeted) {
+            match reader.receive(|destinations| socket.read(destinations), &mut self.input, (sink, token), greeted) {
                 Ok(arrival) if arrival.len == 0 => break Ok(()),
                 Ok(arrival) => {
                     len += arrival.len;
@@ -254,7 +254,7 @@ impl Tcp {
     }
 
     /// Reports a channel closed, unless its peer has another address to try.
-    fn end(&mut self, index: u32, cause: Cause, sink: &mut dyn Sink) {
+    fn end(&mut self, index: u32, cause: CloseCause, sink: &mut dyn Sink) {
         if self.attempts.contains_key(&index) {
             return self.dial_next(index, Some(cause), Instant::now());
         }

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::greeting::{self, Mismatch};
 use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE, Sink, Token};
-use crate::memory::{Place, Places};
+use crate::memory::{Destination, Destinations};
 
 const HEADER: usize = size_of::<Header>();
 /// The longest frame that has to come whole, which any but a data frame does.
@@ -58,29 +58,30 @@ impl Reader {
     #[inline]
     pub(crate) fn receive(
         &mut self,
-        read: impl FnOnce(&mut [Place<'_>]) -> Result<usize, Errno>,
+        read: impl FnOnce(&mut [Destination<'_>]) -> Result<usize, Errno>,
         buffer: &mut [u8],
         (sink, token): (&mut dyn Sink, Token),
         greeted: impl FnOnce(&mut dyn Sink),
     ) -> Result<Arrival, ReadError> {
         let kept = self.partial.len();
-        let mut places = self.arriving.map_or_else(Places::new, |(header, left)| sink.places(token, header, left));
-        let direct: usize = places.iter().map(Place::len).sum();
+        let mut destinations =
+            self.arriving.map_or_else(Destinations::new, |(header, left)| sink.destinations(token, header, left));
+        let direct: usize = destinations.iter().map(Destination::len).sum();
         let is_between_data = self.expects_data && self.arriving.is_none() && kept < HEADER;
         let is_long = direct != 0 && self.arriving.is_some_and(|(header, _)| header.len() >= LONG_DATA);
         let wanted = if is_long || is_between_data { LOOK_AHEAD } else { READ_LEN };
-        places.push(Place::from(&mut buffer[kept..kept + wanted]));
-        let len = match read(&mut places) {
+        destinations.push(Destination::from(&mut buffer[kept..kept + wanted]));
+        let len = match read(&mut destinations) {
             Ok(0) => return Err(ReadError::EndOfStream),
             Ok(len) => len,
             Err(Errno::AGAIN) => return Ok(Arrival::default()),
             Err(error) => return Err(ReadError::Socket(error)),
         };
-        drop(places);
+        drop(destinations);
         self.expects_data = is_long;
-        if let (Some((header, left)), landed @ 1..) = (self.arriving, len.min(direct)) {
-            sink.landed(token, header, landed);
-            self.arriving = (landed < left).then(|| (header, left - landed));
+        if let (Some((header, left)), received_in_place @ 1..) = (self.arriving, len.min(direct)) {
+            sink.received_in_place(token, header, received_in_place);
+            self.arriving = (received_in_place < left).then(|| (header, left - received_in_place));
         }
         if len > direct {
             buffer[..kept].copy_from_slice(&self.partial);

@@ -10,7 +10,7 @@ use super::greeting::{self, Mismatch};
 use super::reader::{ReadError, Reader};
 use super::writer::Writer;
 use crate::error::Error;
-use crate::link::Cause;
+use crate::link::CloseCause;
 use crate::os::poller::{Poller, Trigger};
 use crate::os::tcp::Socket;
 use crate::uri::HostPort;
@@ -61,7 +61,7 @@ impl Stream {
     }
 
     /// What to report, now that reading has failed. A server that refuses a peer also logs why.
-    pub(super) fn cause_of_end(&self, error: ReadError) -> Cause {
+    pub(super) fn cause_of_end(&self, error: ReadError) -> CloseCause {
         let refused = |why: &dyn std::fmt::Display| {
             if self.is_accepted {
                 tracing::warn!(origin = %HostPort(self.peer), "refused a peer: {why}");
@@ -75,22 +75,22 @@ impl Stream {
         match error {
             ReadError::Greeting(Mismatch::Version(error)) => {
                 refused(&error);
-                Cause::Local(error)
+                CloseCause::Local(error)
             }
             ReadError::Greeting(mismatch) => {
                 if mismatch == Mismatch::Libfabric {
                     refused(&"it dials sock://, or is of release 0.1 and speaks an older protocol: upgrade it");
                 }
-                Cause::Gone("what listens there is not a fabricci endpoint".into())
+                CloseCause::Gone("what listens there is not a fabricci endpoint".into())
             }
-            ReadError::FrameTooLong => Cause::Garbled,
-            ReadError::EndOfStream | ReadError::Socket(Errno::CONNRESET | Errno::PIPE) => Cause::Gone(
+            ReadError::FrameTooLong => CloseCause::Garbled,
+            ReadError::EndOfStream | ReadError::Socket(Errno::CONNRESET | Errno::PIPE) => CloseCause::Gone(
                 if self.reader.is_greeted() { "the peer closed the connection" } else { NO_GREETING }.into(),
             ),
-            ReadError::Socket(Errno::TIMEDOUT) => Cause::TimedOut,
+            ReadError::Socket(Errno::TIMEDOUT) => CloseCause::TimedOut,
             // When its time is up, the kernel names the last trouble that a router or our own host reported.
             ReadError::Socket(Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN) if self.reader.is_greeted() => {
-                Cause::TimedOut
+                CloseCause::TimedOut
             }
             ReadError::Socket(error) => cause_of(error, self.peer),
         }
@@ -98,14 +98,14 @@ impl Stream {
 }
 
 /// Tells our own shortage from the absence of the peer.
-pub(super) fn cause_of(error: Errno, peer: SocketAddr) -> Cause {
+pub(super) fn cause_of(error: Errno, peer: SocketAddr) -> CloseCause {
     match error {
         Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => {
-            Cause::Local(Error::os(format!("connect to tcp://{}", HostPort(peer)), error))
+            CloseCause::Local(Error::os(format!("connect to tcp://{}", HostPort(peer)), error))
         }
-        Errno::ADDRNOTAVAIL => {
-            Cause::Gone("this host has no address that leads there, or no port is free in ip_local_port_range".into())
-        }
-        _ => Cause::Gone(error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase()),
+        Errno::ADDRNOTAVAIL => CloseCause::Gone(
+            "this host has no address that leads there, or no port is free in ip_local_port_range".into(),
+        ),
+        _ => CloseCause::Gone(error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase()),
     }
 }

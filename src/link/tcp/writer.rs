@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::reader::LONG_DATA;
-use crate::link::{BATCH_LEN, Header, Lent, Rest};
+use crate::link::{BATCH_LEN, Header, Sleep, ZeroCopyBody};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::sync;
 use crate::os::tcp::Socket;
@@ -49,10 +49,10 @@ impl SpareBuffers {
     }
 
     /// How long the link may sleep before a trim.
-    pub(super) fn rest(&self) -> Rest {
+    pub(super) fn rest(&self) -> Sleep {
         match self.capacity > ALWAYS_SPARE {
-            true => self.next_trim.map_or(Rest::For(TRIM_PERIOD), Rest::until),
-            false => Rest::UntilSignalled,
+            true => self.next_trim.map_or(Sleep::For(TRIM_PERIOD), Sleep::until),
+            false => Sleep::UntilSignalled,
         }
     }
 }
@@ -102,7 +102,7 @@ impl Writer {
         spare: &mut SpareBuffers,
         header: Header,
         body: &[Span<'_>],
-        region: Option<Lent<'_>>,
+        region: Option<ZeroCopyBody<'_>>,
     ) {
         if self.bytes.capacity() == 0 {
             self.bytes = spare.take();
@@ -133,14 +133,20 @@ impl Writer {
     }
 
     /// Writes the buffer, and `body` from where it lies.
-    fn write_with(&mut self, socket: &Socket, spare: &mut SpareBuffers, body: &[Span<'_>], region: Option<Lent<'_>>) {
+    fn write_with(
+        &mut self,
+        socket: &Socket,
+        spare: &mut SpareBuffers,
+        body: &[Span<'_>],
+        region: Option<ZeroCopyBody<'_>>,
+    ) {
         let parts: Spans<'_> = [self.bytes[..].into()].into_iter().chain(body.iter().copied()).collect();
         let (outcome, len) = (socket.write(&parts, false), Span::total(&parts));
         drop(parts);
         let written = self.count_written(socket, outcome, len);
         match region {
             _ if written == len => {}
-            Some(Lent { memory, .. }) => {
+            Some(ZeroCopyBody { memory, .. }) => {
                 let extent = |&part: &Span<'_>| memory.extent_of(part).expect("lent bytes are in their region");
                 self.lent = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
             }
@@ -203,7 +209,7 @@ impl Writer {
     }
 
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
-    pub(super) fn let_go(&mut self, memory: &Memory) {
+    pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
         let Some((_, extents)) = self.lent.take_if(|(lent, _)| std::ptr::eq(&**lent, memory)) else { return };
         for Extent { offset, len } in extents.iter() {
             // SAFETY: the range was checked when it was lent, and our caller keeps the memory valid.

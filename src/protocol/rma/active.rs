@@ -10,7 +10,7 @@ use super::handle::{RawHandle, RemoteHandle};
 use super::outflow::Outflow;
 use super::staging::REQUEST_LEN;
 use crate::error::RmaFault;
-use crate::link::{Lent, Moved, Transfer};
+use crate::link::{Transfer, TransferStatus, ZeroCopyBody};
 use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
 use crate::protocol::outlet::Outlet;
 use crate::protocol::wire::{Fetch, List, Piece, cost, flag, kind};
@@ -45,7 +45,7 @@ pub(super) enum Method {
     /// The peer copies from the memory that these words name.
     Fetch([u64; 4]),
     /// Our link reaches the memory that these words name.
-    Direct([u64; 4]),
+    DirectRma([u64; 4]),
 }
 
 /// What one step of an RMA did.
@@ -131,7 +131,7 @@ impl ActiveRma {
     /// `None` while the peer has yet to say how its region can be reached.
     pub(super) fn choose_method(&self, grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Option<Method>, RmaFault> {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
-        let suits_link = out.traits.direct.is_some_and(|direct| {
+        let suits_link = out.capabilities.direct.is_some_and(|direct| {
             let shapes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
             shapes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
@@ -144,8 +144,12 @@ impl ActiveRma {
             return Err(RmaFault::Access);
         }
         let method = match grant {
-            Some(grant) if self.direction == Direction::Read || !grant.read_only => Some(Method::Direct(grant.words)),
-            Some(grant) if grant.fetches && !is_scattered => out.link.lend(out.channel, &self.local).map(Method::Fetch),
+            Some(grant) if self.direction == Direction::Read || !grant.read_only => {
+                Some(Method::DirectRma(grant.words))
+            }
+            Some(grant) if grant.fetches && !is_scattered => {
+                out.link.describe_source(out.channel, &self.local).map(Method::Fetch)
+            }
             _ => None,
         };
         Ok(Some(method.unwrap_or(Method::Frames)))
@@ -161,7 +165,7 @@ impl ActiveRma {
     ) -> Result<Issued, RmaFault> {
         let is_sent = match method {
             _ if *out.allowance == 0 => false,
-            Method::Direct(words) => return self.transfer(words, grants, out),
+            Method::DirectRma(words) => return self.transfer(words, grants, out),
             _ if !out.tx.has_credit(cost(0)) => false,
             Method::Fetch(words) => self.ask_to_fetch(words, out),
             _ if self.is_in_mid_list() => self.send_data(outflow, out)?,
@@ -197,16 +201,16 @@ impl ActiveRma {
 
     /// Sends the next bytes of a write's list, and returns whether the link took them.
     fn send_data(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
-        let (left, limit) = (self.outstanding(), self.outstanding().min(out.traits.chunk as u64));
+        let (left, limit) = (self.outstanding(), self.outstanding().min(out.capabilities.chunk as u64));
         let mut emit =
-            |lent: Lent<'_>, len| out.emit_data(kind::WRITE_DATA, lent, if len == left { cost(0) } else { 0 });
+            |lent: ZeroCopyBody<'_>, len| out.emit_data(kind::WRITE_DATA, lent, if len == left { cost(0) } else { 0 });
         let sent = if let Some(outflow) = outflow {
             outflow.send(self.op, limit, emit)?
         } else {
             let mut parts = Spans::new();
             let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts);
             let len = len.ok_or_else(|| self.local.fault(RmaFault::Deregistered))? as u64;
-            emit(Lent { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() }, len)
+            emit(ZeroCopyBody { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() }, len)
                 .then_some(len)
         };
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
@@ -214,7 +218,7 @@ impl ActiveRma {
 
     fn send_list(&mut self, out: &mut Outlet<'_>) -> bool {
         let limit = if self.ends_on_gpu() { REQUEST_LEN } else { ACKED_LEN };
-        let ranges = up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.traits.chunk / size_of::<Piece>()));
+        let ranges = up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.capabilities.chunk / size_of::<Piece>()));
         let pieces: smallvec::SmallVec<[Piece; 4]> =
             ranges.map(|Extent { offset, len }| Piece { offset: offset.into(), len: len.into() }).collect();
         let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();
@@ -250,19 +254,19 @@ impl ActiveRma {
             tag: self.op as u32,
         };
         match out.link.transfer(out.channel, transfer) {
-            Moved::Done(moved) => {
+            TransferStatus::Done(moved) => {
                 let pieces = self.ours.count();
                 self.advance(moved as u64);
                 out.spend(moved, pieces - self.ours.count());
                 Ok(Issued::Something)
             }
-            Moved::Started(moved) => {
+            TransferStatus::Started(moved) => {
                 self.advance(moved as u64);
                 Ok(Issued::Transfer)
             }
-            Moved::Later => Ok(Issued::Nothing),
-            Moved::Stale => Err(RmaFault::Handle),
-            Moved::Unsupported => {
+            TransferStatus::Later => Ok(Issued::Nothing),
+            TransferStatus::Stale => Err(RmaFault::Handle),
+            TransferStatus::Unsupported => {
                 tracing::debug!("the link cannot reach a region, so its RMA goes as frames");
                 grants.keep_to_frames(self.remote);
                 (self.method, self.fence) = (None, None);

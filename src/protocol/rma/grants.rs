@@ -72,7 +72,7 @@ impl Grants {
 
     pub(in crate::protocol) fn forget_revoked(&mut self, out: &mut Outlet<'_>) {
         while let Some(words) = self.revoked.pop() {
-            out.link.forget(out.channel, words);
+            out.link.forget_grant(out.channel, words);
         }
     }
 }

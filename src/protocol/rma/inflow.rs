@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::gpu::{Batch, Receipt, Towards};
-use crate::memory::{Caching, Extent, MAX_PARTS, Memory, Place, Span};
+use crate::memory::{Caching, Destination, Extent, MAX_PARTS, Memory, Span};
 
 /// How many of its batches may have pinned buffers.
 const PINNED_SHARE: usize = 16;
@@ -59,11 +59,11 @@ impl Inflow {
     }
 
     /// Where a link may put the first bytes for these ranges.
-    pub(super) fn place(&mut self, memory: &Memory, extents: impl Iterator<Item = Extent>) -> Option<Place<'_>> {
+    pub(super) fn place(&mut self, memory: &Memory, extents: impl Iterator<Item = Extent>) -> Option<Destination<'_>> {
         let len: u64 = extents.take(MAX_PARTS).map(|extent| extent.len).sum();
         let room = self.batch_for(memory)?.room();
         let len = room.len().min(len as usize);
-        Some(Place::from(&mut room[..len]))
+        Some(Destination::from(&mut room[..len]))
     }
 
     /// Takes the bytes for some ranges. They are in the last [place](Self::place), unless they are given. Returns
@@ -82,7 +82,7 @@ impl Inflow {
                 let mut len = extent.len as usize;
                 if let Some(bytes) = &mut data {
                     len = len.min(batch.room().len());
-                    *bytes = Place::fill([Place::from(&mut batch.room()[..len])], *bytes, Caching::Usual);
+                    *bytes = Destination::fill([Destination::from(&mut batch.room()[..len])], *bytes, Caching::Usual);
                 }
                 if !memory.add_to(batch, Extent { len: len as u64, ..extent }) {
                     return false;

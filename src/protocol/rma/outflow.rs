@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::regions::View;
 use crate::error::RmaFault;
 use crate::gpu::{Batch, Receipt, Towards};
-use crate::link::Lent;
+use crate::link::ZeroCopyBody;
 use crate::memory::{Extents, MAX_PARTS, Memory, up_to};
 
 /// How many batches it holds. This is all that a peer who takes nothing can keep from the pool.
@@ -88,7 +88,7 @@ impl Outflow {
         &mut self,
         head: u64,
         limit: u64,
-        emit: impl FnOnce(Lent<'_>, u64) -> bool,
+        emit: impl FnOnce(ZeroCopyBody<'_>, u64) -> bool,
     ) -> Result<Option<u64>, RmaFault> {
         let first = self.fetched.front_mut().filter(|first| first.parts[0].0 == head).ok_or(RmaFault::GpuCopy)?;
         let Some(outcome) = first.receipt.outcome() else {
@@ -100,7 +100,7 @@ impl Outflow {
         let memory = first.memory.get_or_insert_with(|| Memory::keeping(bytes.clone()));
         let len = first.parts[0].1.min(limit as usize);
         let parts = [memory.span(first.offset, len).expect("it is kept")];
-        if !emit(Lent { memory, parts: &parts, until_arrival: false }, len as u64) {
+        if !emit(ZeroCopyBody { memory, parts: &parts, until_arrival: false }, len as u64) {
             return Ok(None);
         }
         first.offset += len;

@@ -8,7 +8,7 @@ use slab::Slab;
 use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Links;
-use crate::memory::{Access, Direction, Extent, Memory, Patchwork};
+use crate::memory::{Access, Direction, Extent, Memory, RangeMap};
 use crate::protocol::names::Id;
 
 /// Connections, each with a handle that its peer holds a grant for.
@@ -26,7 +26,7 @@ struct Entry {
 struct Window {
     connection: Id,
     access: Access,
-    ranges: Patchwork,
+    ranges: RangeMap,
 }
 
 /// What a handle lets a peer reach.
@@ -86,7 +86,7 @@ impl Regions {
     pub(in crate::protocol) fn insert_window(
         &mut self,
         memory: &Arc<Memory>,
-        (connection, access, ranges): (Id, Access, Patchwork),
+        (connection, access, ranges): (Id, Access, RangeMap),
         secrets: [u64; 2],
     ) -> RawHandle {
         let handle = RawHandle::of_window(self.entries.vacant_key() as u32, memory, ranges.len(), secrets);
@@ -160,16 +160,16 @@ impl Regions {
         self.released
     }
 
-    pub(in crate::protocol) fn conceal_released(&mut self, links: &mut Links) {
+    pub(in crate::protocol) fn deregister_released(&mut self, links: &mut Links) {
         if std::mem::take(&mut self.released) {
-            self.lingering.extract_if(.., |(_, users)| *users == 0).for_each(|(memory, _)| links.conceal(&memory));
+            self.lingering.extract_if(.., |(_, users)| *users == 0).for_each(|(memory, _)| links.deregister(&memory));
         }
     }
 
-    pub(in crate::protocol) fn conceal_all(&mut self, links: &mut Links) {
+    pub(in crate::protocol) fn deregister_all(&mut self, links: &mut Links) {
         for entry in self.entries.drain().filter(|entry| entry.window.is_none()) {
             entry.memory.retire();
-            links.conceal(&entry.memory);
+            links.deregister(&entry.memory);
         }
     }
 }

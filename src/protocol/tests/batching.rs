@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{Seen, events};
 use crate::error::Error;
-use crate::link::Expect;
+use crate::link::PollHint;
 use crate::link::batching::PAUSE;
 use crate::memory::{Access, Direction, Extents};
 use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{Attribute, Id, Report, RmaRequest, Settings};
-use crate::testing::sim::{Nature, Pair, Reach};
+use crate::testing::sim::{Nature, Pair, PeerMemory};
 
 fn open_with(settings: Settings, count: usize) -> (Pair, Vec<[Id; 2]>) {
     let mut pair = Pair::new(Nature { room: 10_000, ..Nature::default() }, [settings.clone(), settings]);
@@ -30,7 +30,7 @@ fn send(pair: &mut Pair, id: Id, count: usize) -> Vec<usize> {
 }
 
 fn poll(pair: &mut Pair) -> Vec<usize> {
-    pair.sides[0].progress(Expect::Anything);
+    pair.sides[0].progress(PollHint::Anything);
     pair.take_packets()
 }
 
@@ -144,7 +144,7 @@ fn a_connection_that_is_full_of_silent_messages_does_not_wait_for_late_acks() {
 
 #[test]
 fn an_rma_that_needs_no_frame_does_not_wait_for_the_late_ack_of_a_silent_message() {
-    let mut pair = Pair::new(Nature { reach: Reach::Started, ..Nature::default() }, Default::default());
+    let mut pair = Pair::new(Nature { reach: PeerMemory::Started, ..Nature::default() }, Default::default());
     let [id, _] = pair.open(Attribute::ReliableOrdered);
     let [ours, theirs] = [0, 1].map(|side| pair.buffer(side, 1, Access::ReadWrite, false));
     let (direction, local, remote, byte) = (Direction::Write, &ours.memory, theirs.handle, || Extents::one(0, 1));

@@ -230,7 +230,7 @@ impl Model {
                 }
             }
             Call::Take(count) => _ = (0..count).all(|_| self.take(side)),
-            Call::Progress => _ = self.pair.sides[side].progress(crate::link::Expect::Anything),
+            Call::Progress => _ = self.pair.sides[side].progress(crate::link::PollHint::Anything),
             Call::Tick => _ = self.pair.tick(side),
             Call::Settle => self.pair.settle(),
             Call::Cut(lane) => {
@@ -310,8 +310,8 @@ impl Model {
 
     fn rma(&mut self, side: usize, lane: usize, rma: Transfer, outcome: Outcome) {
         let Transfer { direction, len, fence, .. } = rma;
-        let places = [2 * rma.local + side, 2 * rma.remote + 1 - side];
-        let [local, remote] = places.map(|at| &self.regions[at]);
+        let destinations = [2 * rma.local + side, 2 * rma.remote + 1 - side];
+        let [local, remote] = destinations.map(|at| &self.regions[at]);
         let offsets = [local.used, remote.used];
         if !local.registered || offsets.iter().any(|offset| offset + len > REGION) {
             return;
@@ -324,10 +324,10 @@ impl Model {
 
         let from = usize::from(direction == Direction::Read);
         let bytes: Vec<u8> = (0..len).map(|at| 1 + ((at + self.serial as usize) % 199) as u8).collect();
-        if self.regions[places[from]].last_content.is_none() {
-            self.regions[places[from]].buffer.set(offsets[from], &bytes);
+        if self.regions[destinations[from]].last_content.is_none() {
+            self.regions[destinations[from]].buffer.set(offsets[from], &bytes);
         }
-        places.iter().for_each(|&at| self.regions[at].used += len);
+        destinations.iter().for_each(|&at| self.regions[at].used += len);
         let message = rma.message.then(|| format!("completion {}", self.serial).into_bytes());
         let piece_len = if let Some(Flaw::Range) = rma.flaw { len } else { rma.piece_len };
         let request = RmaRequest {
@@ -339,7 +339,7 @@ impl Model {
             message: message.as_deref(),
             fence,
         };
-        let (source, target, offset) = (places[from], places[1 - from], offsets[1 - from]);
+        let (source, target, offset) = (destinations[from], destinations[1 - from], offsets[1 - from]);
         let moved = Move { bytes, source, target, offset, doomed, fence: fence.then(Vec::new), overtaken: false };
         self.start(side, lane, outcome, message.clone(), Some(moved), |side, id, report| {
             side.rma(id, &request, report, WhenFull::WritableEvent)
@@ -438,7 +438,7 @@ impl Model {
         self.drain();
         self.pair.assert_empty();
         (0..self.regions.len()).for_each(|at| self.deregister(at));
-        assert_eq!(self.pair.exposed(), 0, "the link still holds a region");
+        assert_eq!(self.pair.registered(), 0, "the link still holds a region");
         for Region { buffer, used, last_content, .. } in &self.regions {
             match last_content {
                 Some(_) => assert!(buffer.get(0, REGION) == [0xee; REGION], "a write after deregistration"),

@@ -9,10 +9,10 @@ use proptest::test_runner::RngSeed;
 use super::model::{Call, Flaw, Model, Outcome, Transfer};
 use crate::memory::Direction;
 use crate::protocol::{MAX_MESSAGE, Settings};
-use crate::testing::sim::{Nature, Pair, Reach};
+use crate::testing::sim::{Nature, Pair, PeerMemory};
 
 fn nature() -> impl Strategy<Value = Nature> {
-    let reach = select(vec![Reach::Frames, Reach::Direct, Reach::Started]);
+    let reach = select(vec![PeerMemory::Frames, PeerMemory::DirectRma, PeerMemory::Started]);
     (any::<u64>(), select(vec![1, 2, 8, 1000]), reach, any::<bool>())
         .prop_map(|(seed, room, reach, outlasts_close)| Nature { seed, room, reach, outlasts_close })
 }
@@ -160,7 +160,12 @@ fn a_fence_holds_later_rma_back_even_if_its_own_region_is_deregistered() {
         let grant = [write(0, false), Call::Settle];
         let race = [write(0, false), write(2, true), write(0, false), Call::Deregister(2)];
         let calls = grant.into_iter().chain(race).chain(vec![Call::Progress; 8]).map(|call| (0, call));
-        check((Nature { seed, reach: Reach::Started, ..Nature::default() }, Default::default(), 0, calls.collect()));
+        check((
+            Nature { seed, reach: PeerMemory::Started, ..Nature::default() },
+            Default::default(),
+            0,
+            calls.collect(),
+        ));
     }
 }
 

@@ -8,18 +8,21 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::link::{Cause, Channel, Direct, Grant, Header, Link, Moved, Rest, Shapes, Sink, Token, Traits, Transfer};
-use crate::memory::{Caching, Direction, Extent, Memory, Place, Span};
+use crate::link::{
+    Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, RmaSizes, Sink, Sleep, Token, Transfer,
+    TransferStatus,
+};
+use crate::memory::{Caching, Destination, Direction, Extent, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
 
 /// How the link moves RMA data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum PeerMemory {
     /// It does not.
     Frames,
     /// Within the call, as on one host. The owner of registered memory fetches what is written to it.
-    Direct,
+    DirectRma,
     /// Later and in any order, as hardware may.
     Started,
 }
@@ -29,14 +32,14 @@ pub(crate) struct Nature {
     pub(crate) seed: u64,
     /// The most frames, or started transfers, on their way in one direction.
     pub(crate) room: usize,
-    pub(crate) reach: Reach,
+    pub(crate) reach: PeerMemory,
     /// Without this, closing destroys some of the frames on their way.
     pub(crate) outlasts_close: bool,
 }
 
 impl Default for Nature {
     fn default() -> Self {
-        Self { seed: 0, room: 8, reach: Reach::Frames, outlasts_close: true }
+        Self { seed: 0, room: 8, reach: PeerMemory::Frames, outlasts_close: true }
     }
 }
 
@@ -92,7 +95,7 @@ struct Piece {
 pub(super) struct Wires {
     pub(super) nature: Nature,
     pub(super) ends: Vec<End>,
-    pub(super) exposed: HashMap<u64, Arc<Memory>>,
+    pub(super) registered: HashMap<u64, Arc<Memory>>,
     pub(super) now: Instant,
     /// How many frames were in each packet that has been sent.
     pub(super) packets: Vec<usize>,
@@ -104,10 +107,10 @@ impl Wires {
         (self.nature.seed >> 33) as usize % bound
     }
 
-    fn traits(&self) -> Traits {
-        let direct = (self.nature.reach != Reach::Frames)
-            .then_some(Direct { allocated: Shapes::ALL, registered: Shapes::whole(32, u64::MAX) });
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        let direct = (self.nature.reach != PeerMemory::Frames)
+            .then_some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(32, u64::MAX) });
+        Capabilities {
             transport: Transport::Sm,
             chunk: 5000,
             datagram: Some(100),
@@ -118,8 +121,8 @@ impl Wires {
     }
 
     fn copy(&self, piece: &Piece) -> bool {
-        let source = self.exposed.get(&piece.from.0).and_then(|memory| memory.span(piece.from.1, piece.len));
-        let (Some(bytes), Some(target)) = (source.map(Span::to_vec), self.exposed.get(&piece.to.0)) else {
+        let source = self.registered.get(&piece.from.0).and_then(|memory| memory.span(piece.from.1, piece.len));
+        let (Some(bytes), Some(target)) = (source.map(Span::to_vec), self.registered.get(&piece.to.0)) else {
             return false;
         };
         target.store(
@@ -180,16 +183,17 @@ impl Wires {
     /// Reports a random start of a data frame in one of the two ways, and leaves the rest for later.
     fn report_data(&mut self, at: usize, sink: &mut dyn Sink, token: Token, header: Header, body: &[u8]) {
         let mut len = body.len().min(1 + self.below(2 * body.len() + 1));
-        let places = if len != 0 && self.below(2) == 0 { sink.places(token, header, len) } else { Default::default() };
-        match places.iter().map(Place::len).sum() {
+        let destinations =
+            if len != 0 && self.below(2) == 0 { sink.destinations(token, header, len) } else { Default::default() };
+        match destinations.iter().map(Destination::len).sum() {
             0 => {
-                drop(places);
+                drop(destinations);
                 sink.frame(token, header.with_len(len), body[..len].into());
             }
             room => {
                 len = room;
-                Place::fill(places, body[..len].into(), Caching::Usual);
-                sink.landed(token, header, len);
+                Destination::fill(destinations, body[..len].into(), Caching::Usual);
+                sink.received_in_place(token, header, len);
             }
         }
         self.ends[at].message_bytes_reported += message_bytes(header.with_len(len));
@@ -200,8 +204,8 @@ impl Wires {
 
     /// Reports a random part of an end's news.
     fn report(&mut self, at: usize, sink: &mut dyn Sink) {
-        let (channel, traits) = (Channel(at as u32), self.traits());
-        let token = *self.ends[at].token.get_or_insert_with(|| sink.incoming(channel, traits));
+        let (channel, capabilities) = (Channel(at as u32), self.capabilities());
+        let token = *self.ends[at].token.get_or_insert_with(|| sink.incoming(channel, capabilities));
         for _ in 0..self.below(self.nature.room + 2) {
             match self.ends[at].inbox.pop_front() {
                 Some((header, body)) if header.kind() == 0 => sink.datagram(token, body[..].into()),
@@ -220,7 +224,7 @@ impl Wires {
         }
         if self.ends[at].broken && self.ends[at].inbox.is_empty() {
             self.ends[at].silent = true;
-            sink.closed(token, Cause::Gone("the simulated link broke".into()));
+            sink.closed(token, CloseCause::Gone("the simulated link broke".into()));
         } else if self.ends[at].frozen {
         } else if self.has_room(at) && std::mem::take(&mut self.ends[at].refused) {
             sink.writable(token);
@@ -235,12 +239,12 @@ pub(super) struct SimLink {
 }
 
 impl Link for SimLink {
-    fn connect(&mut self, _peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, _peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Capabilities)> {
         let mut wires = self.wires.lock();
         let channel = Channel(wires.ends.len() as u32);
         wires.ends.push(End { side: self.side, token: Some(token), ..End::default() });
         wires.ends.push(End { side: 1 - self.side, ..End::default() });
-        Ok((channel, wires.traits()))
+        Ok((channel, wires.capabilities()))
     }
 
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
@@ -302,41 +306,41 @@ impl Link for SimLink {
         happened
     }
 
-    fn tend(&mut self, _sink: &mut dyn Sink, _now: Instant, _signalled: bool) -> bool {
+    fn on_tick(&mut self, _sink: &mut dyn Sink, _now: Instant, _signalled: bool) -> bool {
         false
     }
 
-    fn arm(&mut self) -> Rest {
-        Rest::UntilSignalled
+    fn arm(&mut self) -> Sleep {
+        Sleep::UntilSignalled
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
         Vec::new()
     }
 
-    fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
         let mut wires = self.wires.lock();
-        if wires.nature.reach != Reach::Frames {
-            wires.exposed.insert(memory.key(), Arc::clone(memory));
+        if wires.nature.reach != PeerMemory::Frames {
+            wires.registered.insert(memory.key(), Arc::clone(memory));
         }
         Ok(())
     }
 
-    fn conceal(&mut self, memory: &Memory) {
-        self.wires.lock().exposed.remove(&memory.key());
+    fn deregister(&mut self, memory: &Memory) {
+        self.wires.lock().registered.remove(&memory.key());
     }
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let fetches = reach == Reach::Direct && memory.is_borrowed();
-        (reach != Reach::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
+        let fetches = reach == PeerMemory::DirectRma && memory.is_borrowed();
+        (reach != PeerMemory::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
     }
 
-    fn lend(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
+    fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
         (self.wires.lock().below(8) != 0).then_some([memory.key(), 1, 0, 0])
     }
 
-    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
         let (wires, at) = (&mut *self.wires.lock(), channel.index());
         assert!(!wires.ends[at].closed, "a transfer on a closed channel");
         assert!(transfer.local.contains(transfer.local_offset as u64, transfer.len as u64));
@@ -347,18 +351,18 @@ impl Link for SimLink {
         // What was lent can always be fetched.
         let (len, unsupported) = (piece.len, transfer.words[1] == 0 && wires.below(32) == 0);
         match wires.nature.reach {
-            Reach::Direct if unsupported => Moved::Unsupported,
-            Reach::Direct if wires.copy(&piece) => Moved::Done(len),
-            Reach::Direct => Moved::Stale,
-            Reach::Started if wires.ends[at].started.len() < wires.nature.room => {
+            PeerMemory::DirectRma if unsupported => TransferStatus::Unsupported,
+            PeerMemory::DirectRma if wires.copy(&piece) => TransferStatus::Done(len),
+            PeerMemory::DirectRma => TransferStatus::Stale,
+            PeerMemory::Started if wires.ends[at].started.len() < wires.nature.room => {
                 wires.ends[at].started.push(piece);
-                Moved::Started(len)
+                TransferStatus::Started(len)
             }
-            Reach::Started => {
+            PeerMemory::Started => {
                 wires.ends[at].refused = true;
-                Moved::Later
+                TransferStatus::Later
             }
-            Reach::Frames => Moved::Unsupported,
+            PeerMemory::Frames => TransferStatus::Unsupported,
         }
     }
 }

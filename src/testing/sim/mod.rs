@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 #[cfg(test)]
 pub(crate) use link::Line;
-pub(crate) use link::{Nature, Reach};
+pub(crate) use link::{Nature, PeerMemory};
 use link::{SimLink, Wires};
 use parking_lot::Mutex;
 
@@ -65,8 +65,8 @@ pub(crate) struct Pair {
 
 impl Pair {
     pub(crate) fn new(nature: Nature, settings: [Settings; 2]) -> Self {
-        let (now, (ends, exposed, packets)) = (Instant::now(), Default::default());
-        let wires = Arc::new(Mutex::new(Wires { nature, ends, exposed, now, packets }));
+        let (now, (ends, registered, packets)) = (Instant::now(), Default::default());
+        let wires = Arc::new(Mutex::new(Wires { nature, ends, registered, now, packets }));
         let sides = [0, 1].map(|side| {
             let link = SimLink { side, wires: Arc::clone(&wires) };
             Protocol::new(Links::only(link), format!("sm://{side}"), settings[side].clone(), now)
@@ -223,7 +223,7 @@ impl Pair {
     }
 
     /// How many regions the link can still reach.
-    pub(crate) fn exposed(&self) -> usize {
-        self.wires.lock().exposed.len()
+    pub(crate) fn registered(&self) -> usize {
+        self.wires.lock().registered.len()
     }
 }

@@ -9,7 +9,7 @@ use super::super::{sockets, wrong_family};
 use super::Connectionless;
 use crate::error::Result;
 use crate::link::attempts::{self, Attempts};
-use crate::link::{Cause, Token};
+use crate::link::{CloseCause, Token};
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -21,10 +21,10 @@ impl Connectionless {
         Ok(id)
     }
 
-    fn route(&mut self, id: Id, socket: SocketAddr) -> Result<(), Cause> {
+    fn route(&mut self, id: Id, socket: SocketAddr) -> Result<(), CloseCause> {
         let name = raw::socket_to_name(socket);
         if !self.is_like_ours(&name) {
-            return Err(Cause::Gone(wrong_family(!socket.is_ipv4())));
+            return Err(CloseCause::Gone(wrong_family(!socket.is_ipv4())));
         }
         let peer = self.enter(&name).map_err(|code| cause_of(code, "connect"))?;
         self.streams.table[id.index() as usize].route = Some((self.streams.buffers.receiver().clone(), peer));
@@ -33,7 +33,7 @@ impl Connectionless {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, failed: Option<Cause>, now: Instant) {
+    fn dial_next(&mut self, id: Id, failed: Option<CloseCause>, now: Instant) {
         let Some(attempts) = self.attempts.remove(&id) else { return };
         match attempts.dial_next(failed, now, |socket| self.route(id, socket)) {
             Ok(rest) => {
@@ -45,7 +45,7 @@ impl Connectionless {
     }
 
     /// Fails a channel, unless it has another address to try.
-    pub(super) fn fail(&mut self, id: Id, cause: Cause) {
+    pub(super) fn fail(&mut self, id: Id, cause: CloseCause) {
         match self.attempts.contains_key(&id) {
             true => self.dial_next(id, Some(cause), Instant::now()),
             false => self.streams.fail(id, cause),

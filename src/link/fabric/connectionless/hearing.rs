@@ -5,7 +5,7 @@ use super::super::packet::Id;
 use super::super::raw::{self, Peer};
 use super::super::streams::{State, Stream};
 use super::Connectionless;
-use crate::link::{Cause, Channel, Sink};
+use crate::link::{Channel, CloseCause, Sink};
 use std::time::Instant;
 
 impl Connectionless {
@@ -38,7 +38,7 @@ impl Connectionless {
             }
             gate.take_echo(peer, notice.sent);
             self.streams.flush_all();
-            self.aside.regions.transfers.tend(&mut self.streams, sink);
+            self.aside.regions.transfers.on_tick(&mut self.streams, sink);
         }
     }
 
@@ -72,7 +72,7 @@ impl Connectionless {
         self.opened.insert((peer, from), id);
         let stream = &mut self.streams.table[id.index() as usize];
         stream.peer_id = from;
-        stream.token = sink.incoming(Channel(id.index()), self.traits);
+        stream.token = sink.incoming(Channel(id.index()), self.capabilities);
         self.streams.bring_up(id);
         self.announce(id);
     }
@@ -87,7 +87,7 @@ impl Connectionless {
         watch.closing |= notice.say == Say::Closed;
         if watch.closing && stream.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
         {
-            return self.end(notice.to, Cause::Gone("the peer closed the connection".into()), sink);
+            return self.end(notice.to, CloseCause::Gone("the peer closed the connection".into()), sink);
         }
         if stream.refused || watch.owed {
             self.streams.gate.iter_mut().for_each(|gate| gate.heard_from(watch.peer));

@@ -26,7 +26,10 @@ use super::watch::{BEAT, TICK, Watch};
 use super::{Usage, devices, listen_error, sockets, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::attempts::{self, Attempts};
-use crate::link::{Cause, Channel, Grant, Header, Link, MAX_FRAME_MESSAGE, Moved, Rest, Sink, Token, Traits, Transfer};
+use crate::link::{
+    Capabilities, Channel, CloseCause, Grant, Header, Link, MAX_FRAME_MESSAGE, Sink, Sleep, Token, Transfer,
+    TransferStatus,
+};
 use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
@@ -34,7 +37,7 @@ use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
 const RECEIVES: usize = 32;
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 
-const TRAITS: Traits = Traits {
+const TRAITS: Capabilities = Capabilities {
     transport: Transport::Ofi,
     chunk: MAX_FRAME_MESSAGE,
     datagram: None,
@@ -68,7 +71,7 @@ pub(super) struct Connectionless {
     aside: Aside,
     complaints: Option<Complaints>,
     provider: Provider,
-    traits: Traits,
+    capabilities: Capabilities,
     /// What to say once the transfers that use those keys have finished.
     releases: Vec<(Peer, Notice)>,
     /// By the channel's index.
@@ -136,7 +139,7 @@ impl Connectionless {
             // A peer on shm goes on using the place that it was given, even once that is another's.
             directory: Directory::new(vector, neighbour.is_none()),
             neighbour,
-            traits: Traits { direct: regions.direct(known), ..TRAITS },
+            capabilities: Capabilities { direct: regions.direct(known), ..TRAITS },
             aside: Aside { inbox: Inbox::default(), regions },
             complaints,
             provider: known,
@@ -202,7 +205,7 @@ impl Connectionless {
     }
 
     /// Reports a channel closed, and cuts its transfers off from our regions if that can be done.
-    fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+    fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
         self.cut_off(id);
         self.streams.end(id, cause, sink);
     }
@@ -227,7 +230,7 @@ impl Connectionless {
             let (id, watch) = (stream.id, &mut self.watches[index]);
             let refused = stream.refused || watch.is_suspect() && self.provider.death() == Death::Silence;
             if let Some(reason) = watch.tick(stream.received, refused) {
-                self.fail(id, Cause::Gone(reason.into()));
+                self.fail(id, CloseCause::Gone(reason.into()));
             } else if !watch.closing && self.ticks.wrapping_add(index as u32).is_multiple_of(BEAT) {
                 self.announce(id);
             }
@@ -236,13 +239,13 @@ impl Connectionless {
 }
 
 impl Link for Connectionless {
-    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Traits)> {
+    fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
         let name = match (peer, &self.address) {
             (Address::Ofi { provider, address }, Address::Ofi { provider: ours, .. }) if provider == ours => {
                 if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, uri::host_and_port(address)) {
                     let id = self.add_unrouted(token)?;
                     self.lookups.start(id, attempts::end_of(timeout), host, port);
-                    return Ok((Channel(id.index()), self.traits));
+                    return Ok((Channel(id.index()), self.capabilities));
                 }
                 self.form.parse(address, peer)?
             }
@@ -254,20 +257,20 @@ impl Link for Connectionless {
         }
         if self.neighbour.as_ref().is_some_and(|neighbour| neighbour.has_departed(&name)) {
             let id = self.add_unrouted(token)?;
-            self.streams.fail(id, Cause::Gone("that endpoint is closed".into()));
-            return Ok((Channel(id.index()), self.traits));
+            self.streams.fail(id, CloseCause::Gone("that endpoint is closed".into()));
+            return Ok((Channel(id.index()), self.capabilities));
         }
         let entered = match self.neighbour.as_ref().and_then(|neighbour| neighbour.alias(&name)) {
             Some(alias) => self.directory.enter_as(&name, &alias),
             None => self.enter(&name),
         };
         let entered = entered.map_err(|code| match cause_of(code, &format!("connect to {peer}")) {
-            Cause::Local(error) => error,
+            CloseCause::Local(error) => error,
             _ => Error::Unreachable { uri: peer.to_string(), reason: format!("the provider refuses it: {code}") },
         })?;
         let id = self.add(token, entered)?;
         self.announce(id);
-        Ok((Channel(id.index()), self.traits))
+        Ok((Channel(id.index()), self.capabilities))
     }
 
     #[inline]
@@ -316,7 +319,7 @@ impl Link for Connectionless {
         happened
     }
 
-    fn tend(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
+    fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let look = std::mem::take(&mut self.unread) || signalled || self.is_blind();
         if !look && self.streams.table.is_empty() && self.farewells.is_empty() {
             return false;
@@ -351,7 +354,7 @@ impl Link for Connectionless {
         if !self.aside.inbox.0.is_empty() {
             self.read_notices(sink);
         }
-        happened |= self.streams.tend(sink) | self.aside.regions.transfers.tend(&mut self.streams, sink);
+        happened |= self.streams.on_tick(sink) | self.aside.regions.transfers.on_tick(&mut self.streams, sink);
         self.send_pings();
         // With no channels nothing polls, so the descriptor must stay ready to tell of the next one.
         if self.streams.table.is_empty() {
@@ -360,18 +363,18 @@ impl Link for Connectionless {
         happened
     }
 
-    fn arm(&mut self) -> Rest {
+    fn arm(&mut self) -> Sleep {
         let rest = self.streams.arm();
-        self.unread = rest == Rest::Busy;
+        self.unread = rest == Sleep::Busy;
         self.send_pings();
         let dialling = self.lookups.any() || !self.attempts.is_empty();
         let owes = !self.owing.is_empty() || !self.farewells.is_empty();
-        let retries = self.aside.regions.transfers.arm() != Rest::UntilSignalled;
+        let retries = self.aside.regions.transfers.arm() != Sleep::UntilSignalled;
         match rest {
-            Rest::UntilSignalled if self.is_blind() => Rest::For(self.blind_sleep()),
-            Rest::UntilSignalled if dialling || owes || retries => Rest::For(RETRY),
-            Rest::UntilSignalled if !self.streams.table.is_empty() => {
-                Rest::For(self.next_tick.saturating_duration_since(Instant::now()))
+            Sleep::UntilSignalled if self.is_blind() => Sleep::For(self.blind_sleep()),
+            Sleep::UntilSignalled if dialling || owes || retries => Sleep::For(RETRY),
+            Sleep::UntilSignalled if !self.streams.table.is_empty() => {
+                Sleep::For(self.next_tick.saturating_duration_since(Instant::now()))
             }
             rest => rest,
         }
@@ -385,24 +388,24 @@ impl Link for Connectionless {
         self.aside.regions.needs_shared_pages()
     }
 
-    fn expose(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        if let Err(error) = self.aside.regions.expose(memory, &self.streams.buffers) {
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        if let Err(error) = self.aside.regions.register(memory, &self.streams.buffers) {
             tracing::warn!(%error, "this region's RMA goes as frames");
         }
         Ok(())
     }
 
-    fn shut_out(&mut self, memory: &Memory) {
+    fn revoke_remote_access(&mut self, memory: &Memory) {
         match self.aside.regions.is_aliased() {
             true => self.aside.regions.aliases.take_back(memory),
             // An adapter has one registration for peers and for us, so the rest of our own RMA goes as frames.
-            false if memory.access() != Access::Local => self.conceal(memory),
+            false if memory.access() != Access::Local => self.deregister(memory),
             false => {}
         }
     }
 
-    fn conceal(&mut self, memory: &Memory) {
-        if let Some(exposure) = self.aside.regions.conceal(memory) {
+    fn deregister(&mut self, memory: &Memory) {
+        if let Some(exposure) = self.aside.regions.deregister(memory) {
             self.aside.regions.transfers.settle(&exposure, &mut self.streams);
         }
     }
@@ -415,10 +418,10 @@ impl Link for Connectionless {
         self.aside.regions.can_transfer(memory)
     }
 
-    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> Moved {
+    fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
         let moved = self.aside.regions.transfer(&mut self.streams, channel.index(), transfer);
         // The peer's provider works only while it is polled, and shows it nothing of this.
-        if self.aside.regions.is_aliased() && self.is_blind() && matches!(moved, Moved::Started(_)) {
+        if self.aside.regions.is_aliased() && self.is_blind() && matches!(moved, TransferStatus::Started(_)) {
             let notice = Notice { say: Say::Rouse, from: Id::default(), to: Id::default(), sent: 0 };
             // If it is refused, the peer is only slower.
             let _ = notice.send(&self.name, self.watches[channel.index()].peer, false, &mut self.streams);
@@ -426,7 +429,7 @@ impl Link for Connectionless {
         moved
     }
 
-    fn forget(&mut self, channel: Channel, [_, key, ..]: [u64; 4]) {
+    fn forget_grant(&mut self, channel: Channel, [_, key, ..]: [u64; 4]) {
         if self.aside.regions.is_aliased() {
             self.release(channel.index(), Some(key));
         }

@@ -14,7 +14,7 @@ use super::ledger::Ledger;
 use super::packet::Id;
 use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
-use crate::link::{Cause, Rest, Sink, Token};
+use crate::link::{CloseCause, Sink, Sleep, Token};
 
 /// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
 const LAST_FRAMES: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ pub(super) enum State {
     Opening,
     Up,
     /// It sends no more, and will be reported closed.
-    Broken(Cause, Instant),
+    Broken(CloseCause, Instant),
     /// It has been reported closed.
     Ended,
 }
@@ -173,7 +173,7 @@ impl Streams {
 
     /// Stops a channel's sends. [`take_broken`](Self::take_broken) gives it back to be ended.
     #[cold]
-    pub(super) fn fail(&mut self, id: Id, cause: Cause) {
+    pub(super) fn fail(&mut self, id: Id, cause: CloseCause) {
         if let Some(stream) = self.find(id).filter(|stream| matches!(stream.state, State::Opening | State::Up)) {
             stream.state = State::Broken(cause, Instant::now());
             self.broken.push(id);
@@ -200,12 +200,17 @@ impl Streams {
 
     /// The broken channels that can have no more to report, given whether the queue was just found `quiet`, and that the
     /// caller does not hold back.
-    pub(super) fn take_broken(&mut self, quiet: bool, is_held: impl Fn(Id) -> bool, now: Instant) -> Vec<(Id, Cause)> {
+    pub(super) fn take_broken(
+        &mut self,
+        quiet: bool,
+        is_held: impl Fn(Id) -> bool,
+        now: Instant,
+    ) -> Vec<(Id, CloseCause)> {
         let mut due = Vec::new();
         for id in std::mem::take(&mut self.broken) {
             match self.find(id).map(|stream| stream.state.clone()) {
                 Some(State::Broken(cause, since))
-                    if !is_held(id) && (quiet || cause == Cause::Garbled || now > since + LAST_FRAMES) =>
+                    if !is_held(id) && (quiet || cause == CloseCause::Garbled || now > since + LAST_FRAMES) =>
                 {
                     due.push((id, cause));
                 }
@@ -217,7 +222,7 @@ impl Streams {
     }
 
     /// Reports a channel closed, unless it has been.
-    pub(super) fn end(&mut self, id: Id, cause: Cause, sink: &mut dyn Sink) {
+    pub(super) fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
         let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
         stream.early.clear();
         match std::mem::replace(&mut stream.state, State::Ended) {
@@ -234,8 +239,8 @@ impl Streams {
         }
     }
 
-    /// The channels' part of [`Link::tend`](crate::link::Link::tend).
-    pub(super) fn tend(&mut self, sink: &mut dyn Sink) -> bool {
+    /// The channels' part of [`Link::on_tick`](crate::link::Link::on_tick).
+    pub(super) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
         self.flush_all();
         self.buffers.replenish();
         if !self.ledger.is_full() {
@@ -246,7 +251,7 @@ impl Streams {
 
     /// The channels' part of [`Link::arm`](crate::link::Link::arm). Without a descriptor, it is the caller who must
     /// come back.
-    pub(super) fn arm(&mut self) -> Rest {
+    pub(super) fn arm(&mut self) -> Sleep {
         self.flush_all();
         self.buffers.trim();
         let completions = self.buffers.completions();
@@ -254,10 +259,10 @@ impl Streams {
         // Arming makes progress, so it may have begun more packets.
         let busy = self.buffers.replenish() || waiting || !self.unblocked.is_empty() || !self.broken.is_empty();
         match () {
-            _ if self.failed => Rest::UntilSignalled,
-            _ if busy => Rest::Busy,
-            _ if self.held.is_empty() && self.starved.is_empty() => Rest::UntilSignalled,
-            _ => Rest::For(RETRY),
+            _ if self.failed => Sleep::UntilSignalled,
+            _ if busy => Sleep::Busy,
+            _ if self.held.is_empty() && self.starved.is_empty() => Sleep::UntilSignalled,
+            _ => Sleep::For(RETRY),
         }
     }
 }
@@ -273,6 +278,6 @@ impl Stream {
 }
 
 /// Tells our own shortage from the loss of the peer.
-pub(super) fn cause_of(code: Code, action: &str) -> Cause {
-    if code.is_shortage() { Cause::Local(code.during(action)) } else { Cause::Gone(code.to_string()) }
+pub(super) fn cause_of(code: Code, action: &str) -> CloseCause {
+    if code.is_shortage() { CloseCause::Local(code.during(action)) } else { CloseCause::Gone(code.to_string()) }
 }

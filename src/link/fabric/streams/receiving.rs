@@ -4,7 +4,7 @@ use super::super::buffers::{Buffer, Done};
 use super::super::packet::{self, Id, PREFIX, Prefix};
 use super::super::raw::NO_PEER;
 use super::{Extras, State, Stream, Streams};
-use crate::link::{Cause, Sink};
+use crate::link::{CloseCause, Sink};
 use std::time::Instant;
 use zerocopy::FromBytes;
 
@@ -77,12 +77,12 @@ impl Streams {
         let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else {
             return extras.stray(bytes);
         };
-        if matches!(stream.state, State::Ended | State::Broken(Cause::Garbled, _)) {
+        if matches!(stream.state, State::Ended | State::Broken(CloseCause::Garbled, _)) {
             return;
         }
         self.had_traffic = true;
         if !stream.take(prefix.sequence.get(), frames, sink) {
-            stream.state = State::Broken(Cause::Garbled, Instant::now());
+            stream.state = State::Broken(CloseCause::Garbled, Instant::now());
             self.broken.push(id);
         }
     }

@@ -5,7 +5,7 @@ use super::super::packet::{self, Id, PREFIX, Prefix};
 use super::super::raw::{Code, Outcome, Peer};
 use super::{State, Streams};
 use crate::error::Result;
-use crate::link::{BATCH_LEN, Header, Lent, Sink};
+use crate::link::{BATCH_LEN, Header, Sink, ZeroCopyBody};
 use crate::memory::{Piece, Span};
 use zerocopy::IntoBytes;
 
@@ -50,8 +50,13 @@ impl Streams {
         }
     }
 
-    /// See [`Link::send_lent`](crate::link::Link::send_lent). The provider must need no registered buffers.
-    pub(in crate::link::fabric) fn send_lent(&mut self, index: usize, header: Header, lent: Lent<'_>) -> bool {
+    /// See [`Link::send_zero_copy`](crate::link::Link::send_zero_copy). The provider must need no registered buffers.
+    pub(in crate::link::fabric) fn send_zero_copy(
+        &mut self,
+        index: usize,
+        header: Header,
+        lent: ZeroCopyBody<'_>,
+    ) -> bool {
         // The provider cannot be made to let go of bytes, and it adds no padding.
         let piece = match *lent.parts {
             [part] if lent.until_arrival && part.len() >= LEAST_LENT && part.len().is_multiple_of(8) => {

@@ -21,7 +21,7 @@ impl Initiator {
                 let rma = active.get(at + (op - head) as usize).filter(|rma| rma.op == op)?;
                 let is_next_write = rma.direction == Direction::Write && rma.fence.is_none();
                 // One that the link might move by itself could stop anywhere, and go on as frames from there.
-                let is_for_frames = out.traits.direct.is_none() || !out.link.can_transfer(&rma.local);
+                let is_for_frames = out.capabilities.direct.is_none() || !out.link.can_transfer(&rma.local);
                 let is_sure = op == head || is_next_write && is_for_frames;
                 is_sure.then_some((View::of(&rma.local), &rma.ours))
             });

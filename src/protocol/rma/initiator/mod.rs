@@ -13,7 +13,7 @@ use super::grants::Grants;
 use super::staging::Staging;
 use super::unseen::UnseenFailures;
 use crate::error::RmaFault;
-use crate::memory::{Caching, Direction, Memory, Places, Span, up_to};
+use crate::memory::{Caching, Destinations, Direction, Memory, Span, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::{Fault, Recipient};
 use crate::protocol::outlet::{Outlet, Step};
@@ -223,7 +223,7 @@ impl Initiator {
             self.fail(tx, rma.op, RmaFault::Transfer);
         }
         hub.regions.release(&rma.local);
-        let is_unseen = matches!(rma.method, None | Some(Method::Direct(_)));
+        let is_unseen = matches!(rma.method, None | Some(Method::DirectRma(_)));
         match tx.ops.front().and_then(|op| op.fault) {
             None => {
                 let total =
@@ -289,13 +289,13 @@ impl Initiator {
     }
 
     /// Where up to `len` of the next bytes of an answer belong.
-    pub(in crate::protocol) fn places(&mut self, len: usize) -> Places<'_> {
+    pub(in crate::protocol) fn destinations(&mut self, len: usize) -> Destinations<'_> {
         let rma = self.answering.and_then(|op| self.position(op)).map(|at| &self.active[at]);
-        let Some(rma) = rma.filter(|rma| rma.awaits_answer() && !rma.has_failed) else { return Places::new() };
+        let Some(rma) = rma.filter(|rma| rma.awaits_answer() && !rma.has_failed) else { return Destinations::new() };
         let ranges = up_to(rma.ours.iter(), rma.outstanding().min(len as u64));
         match &mut self.staging {
             Some(staging) if rma.ends_on_gpu() => staging.inflow.place(&rma.local, ranges).into_iter().collect(),
-            _ => rma.local.places(ranges).unwrap_or_default(),
+            _ => rma.local.destinations(ranges).unwrap_or_default(),
         }
     }
 

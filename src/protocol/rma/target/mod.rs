@@ -11,8 +11,8 @@ use super::landings::Landings;
 use super::outflow::Outflow;
 use super::regions::{Regions, View};
 use crate::error::RmaFault;
-use crate::link::{Header, Lent, Moved, Token, Transfer};
-use crate::memory::{Caching, Direction, Extent, Extents, Memory, Places, Span, Spans, up_to};
+use crate::link::{Header, Token, Transfer, TransferStatus, ZeroCopyBody};
+use crate::memory::{Caching, Destinations, Direction, Extent, Extents, Memory, Span, Spans, up_to};
 use crate::protocol::hub::Hub;
 use crate::protocol::names::Id;
 use crate::protocol::outlet::{Outlet, Step};
@@ -143,12 +143,19 @@ impl Target {
     }
 
     /// Where up to `len` of the next bytes of the peer's list belong. The handle may have gone stale since the last.
-    pub(in crate::protocol) fn places<'a>(&'a mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Places<'a> {
-        let (Some(view), Some(writing)) = (self.view_of_list(regions, rx), &self.writing) else { return Places::new() };
+    pub(in crate::protocol) fn destinations<'a>(
+        &'a mut self,
+        regions: &'a Regions,
+        rx: &mut Rx,
+        len: usize,
+    ) -> Destinations<'a> {
+        let (Some(view), Some(writing)) = (self.view_of_list(regions, rx), &self.writing) else {
+            return Destinations::new();
+        };
         let ranges = view.locate(up_to(writing.ranges.iter(), len as u64));
         match view.memory.gpu() {
             Some(_) => self.landings.get_or_insert_default().inflow.place(view.memory, ranges).into_iter().collect(),
-            None => view.memory.places(ranges).unwrap_or_default(),
+            None => view.memory.destinations(ranges).unwrap_or_default(),
         }
     }
 
@@ -255,7 +262,9 @@ impl Target {
             caching: Caching::Usual,
             tag: 0,
         };
-        let Moved::Done(moved) = out.link.transfer(out.channel, transfer) else { return Err(RmaFault::Transfer) };
+        let TransferStatus::Done(moved) = out.link.transfer(out.channel, transfer) else {
+            return Err(RmaFault::Transfer);
+        };
         fetch.offset += moved as u64;
         fetch.left -= moved as u64;
         fetch.len -= moved as u64;
@@ -296,14 +305,14 @@ impl Target {
         reading: &mut Reading,
     ) -> Result<(Step, bool), RmaFault> {
         let view = hub.regions.check(&reading.handle, self.connection, Direction::Read)?;
-        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(out.traits.chunk as u64));
+        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(out.capabilities.chunk as u64));
         if !reading.has_begun {
             view.check_ranges(needed(&reading.ranges, reading.least_len))?;
         }
         let outflow = view.memory.gpu().map(|_| self.fetch(&hub.regions, out.rx, reading));
         // A frame's ack is taken before its bytes are, so these frames stop short of the request, and one more acks it.
         out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
-        let mut emit = |lent: Lent<'_>, _| out.emit_data(kind::READ_DATA, lent, 0);
+        let mut emit = |lent: ZeroCopyBody<'_>, _| out.emit_data(kind::READ_DATA, lent, 0);
         let sent = if !reading.has_begun {
             Ok(out.emit_unsequenced(kind::ANSWER, 0, reading.op.as_bytes()).then_some(0))
         } else if let Some(outflow) = outflow {
@@ -313,7 +322,9 @@ impl Target {
             let len = view.memory.gather(ranges, &mut parts).ok_or_else(|| view.memory.fault(RmaFault::Handle));
             let len = len.map(|len| len as u64);
             // A frozen reader, on whom no timeout of ours runs, must not keep the region alive.
-            len.map(|len| emit(Lent { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len))
+            len.map(|len| {
+                emit(ZeroCopyBody { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len)
+            })
         };
         out.rx.replies.pop_front();
         let Some(len) = sent? else { return Ok((Step::Stalled, false)) };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::network::{Opened, Usage};
 use super::set::{LOCAL, Links, Route};
 use super::shm::Shm;
-use super::{Link, Token, Traits, fabric, tcp};
+use super::{Capabilities, Link, Token, fabric, tcp};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::os::sync;
@@ -47,7 +47,7 @@ fn wildcard_port(address: &Address) -> Option<u16> {
 }
 
 /// One address, and the link on it.
-struct Place {
+struct ListenAddress {
     link: u32,
     /// Where peers reach it.
     address: Address,
@@ -57,8 +57,8 @@ struct Place {
 }
 
 #[derive(Default)]
-pub(super) struct Places {
-    all: Vec<Place>,
+pub(super) struct ListenAddresses {
+    all: Vec<ListenAddress>,
     same_host: bool,
     dial_only: bool,
 }
@@ -66,7 +66,7 @@ pub(super) struct Places {
 /// A channel that is opening.
 pub(crate) struct Dialled<'a> {
     pub(crate) route: Route,
-    pub(crate) traits: Traits,
+    pub(crate) capabilities: Capabilities,
     /// Our listener that is of the peer's kind, if we have one.
     pub(crate) from: Option<&'a Address>,
 }
@@ -76,33 +76,35 @@ impl Links {
         sync::register();
         let Layout { same_host, dial_only, .. } = *layout;
         let mut links = Self::default();
-        links.places = Places { all: Vec::new(), same_host, dial_only };
+        links.addresses = ListenAddresses { all: Vec::new(), same_host, dial_only };
         if same_host || layout.addresses.iter().any(|address| address.transport() == Transport::Sm) {
             links.local = Some(Shm::new(layout.max_message, layout.any_user)?);
         }
         for (address, index) in layout.addresses.iter().zip(0..) {
             let place = match links.local.as_mut().filter(|_| address.transport() == Transport::Sm) {
                 Some(_) if dial_only => continue,
-                Some(shm) => Place { link: LOCAL, address: shm.listen(address)?, any_source: false, awaits_twin: None },
+                Some(shm) => {
+                    ListenAddress { link: LOCAL, address: shm.listen(address)?, any_source: false, awaits_twin: None }
+                }
                 None => links.open_network(address, layout, layout.any_source && index == 0)?,
             };
-            links.places.all.push(place);
+            links.addresses.all.push(place);
         }
         Ok(links)
     }
 
-    fn open_network(&mut self, address: &Address, layout: &Layout, any_source: bool) -> Result<Place> {
+    fn open_network(&mut self, address: &Address, layout: &Layout, any_source: bool) -> Result<ListenAddress> {
         let reachable = |socket, both_families| address.at(host::reachable(socket, both_families));
-        if let Some(twin) = self.places.all.iter_mut().find(|place| place.awaits_twin.as_ref() == Some(address)) {
+        if let Some(twin) = self.addresses.all.iter_mut().find(|place| place.awaits_twin.as_ref() == Some(address)) {
             twin.awaits_twin = None;
             let address = reachable(address.sockets()[0], false);
-            return Ok(Place { link: twin.link, address, any_source: true, awaits_twin: None });
+            return Ok(ListenAddress { link: twin.link, address, any_source: true, awaits_twin: None });
         }
         let needs_ipv4 = layout.needs_both_families(address);
         let usage = Usage { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
         let Opened { link, bound, lacks_ipv4 } = open_link(address, usage)?;
         let mut place =
-            Place { link: self.networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
+            ListenAddress { link: self.networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
         self.networks.push(link);
         let mut names = vec![bound.clone()];
         if let Some(port) = wildcard_port(&bound) {
@@ -123,14 +125,14 @@ impl Links {
 
     /// Where peers reach the links, in the order of the layout.
     pub(crate) fn listeners(&self) -> impl Iterator<Item = &Address> {
-        self.places.all.iter().filter(|_| !self.places.dial_only).map(|place| &place.address)
+        self.addresses.all.iter().filter(|_| !self.addresses.dial_only).map(|place| &place.address)
     }
 
     /// See [`Link::connect`].
     pub(crate) fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<Dialled<'_>> {
         let refuse = |reason: &str| Err(Error::InvalidUri { uri: peer.to_string(), reason: reason.into() });
-        let place = self.places.facing(peer);
-        let (link, (channel, traits)) = match (peer.transport(), &mut self.local) {
+        let place = self.addresses.facing(peer);
+        let (link, (channel, capabilities)) = match (peer.transport(), &mut self.local) {
             _ if *peer == Address::Sm(String::new()) => return refuse("it has no name"),
             _ if peer.sockets().iter().any(|socket| socket.port() == 0) => return refuse("port 0 is only for binding"),
             _ if peer.is_every_interface() => return refuse(uri::EVERY_INTERFACE_IS_FOR_BINDING),
@@ -144,20 +146,22 @@ impl Links {
                 }
                 return refuse("this endpoint has only shared memory: open it on a network device");
             }
-            (_, local) => match local.as_mut().filter(|_| self.places.same_host).map(|shm| shm.shortcut(peer, token)) {
-                Some(Ok(opened)) => (LOCAL, opened),
-                shortcut => {
-                    if let Some(Err(cause)) = shortcut {
-                        tracing::info!(%peer, "using the network and not shared memory: {cause}");
+            (_, local) => {
+                match local.as_mut().filter(|_| self.addresses.same_host).map(|shm| shm.shortcut(peer, token)) {
+                    Some(Ok(opened)) => (LOCAL, opened),
+                    shortcut => {
+                        if let Some(Err(cause)) = shortcut {
+                            tracing::info!(%peer, "using the network and not shared memory: {cause}");
+                        }
+                        // If no link fits, the first says why.
+                        let link = place.map_or(0, |place| place.link);
+                        (link, self.networks[link as usize].connect(peer, token, timeout)?)
                     }
-                    // If no link fits, the first says why.
-                    let link = place.map_or(0, |place| place.link);
-                    (link, self.networks[link as usize].connect(peer, token, timeout)?)
                 }
-            },
+            }
         };
-        let from = place.filter(|_| !self.places.dial_only).map(|place| &place.address);
-        Ok(Dialled { route: Route { link, channel }, traits, from })
+        let from = place.filter(|_| !self.addresses.dial_only).map(|place| &place.address);
+        Ok(Dialled { route: Route { link, channel }, capabilities, from })
     }
 }
 
@@ -173,9 +177,9 @@ pub(super) fn open_link(address: &Address, usage: Usage) -> Result<Opened> {
     }
 }
 
-impl Places {
+impl ListenAddresses {
     /// The place to dial `peer` from. Of several of its kind, the best is where the kernel's route starts.
-    fn facing(&self, peer: &Address) -> Option<&Place> {
+    fn facing(&self, peer: &Address) -> Option<&ListenAddress> {
         let fitting: Vec<_> = self.all.iter().filter(|place| place.address.is_same_kind(peer)).collect();
         if fitting.len() < 2 {
             return fitting.first().copied();
