@@ -82,7 +82,10 @@ fn connecting_and_disconnecting_keeps_memory_and_descriptors_flat() {
             (0..count / 10).for_each(|_| open(&endpoint, &echo.uri, 10).iter().for_each(Connection::disconnect));
             [0, 1].map(|side| idle[side].await_return(processes[side]).resident / KIB)
         };
-        let (warm, after) = (churn(count / 10), churn(count - count / 10));
+        // A sample may fall just after idle buffers have been given back, so the baseline is the highest of several.
+        let samples = [(); 5].map(|()| churn(count / 50));
+        let warm = [0, 1].map(|side| samples.iter().map(|sample| sample[side]).max().unwrap());
+        let after = churn(count - count / 10);
         figure(
             link,
             format!(
