@@ -92,7 +92,7 @@ pub union Event {
     pub recv: RecvEvent,
     pub opened: OpenedEvent,
     pub request: RequestEvent,
-    pub about: AboutEvent,
+    pub about: ObjectEvent,
     pub bytes: [u8; 24],
 }
 
@@ -136,7 +136,7 @@ pub struct RequestEvent {
 /// A keepalive event, about a connection, or a device failure, about an endpoint.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct AboutEvent {
+pub struct ObjectEvent {
     kind: c_uint,
     pub object: *const c_void,
 }

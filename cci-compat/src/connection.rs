@@ -16,11 +16,11 @@ use parking_lot::Mutex;
 
 use crate::abi;
 use crate::endpoint::Endpoint;
-use crate::ffi::{self, Head, Object, Result, Tag, guard};
+use crate::ffi::{self, Object, ObjectHeader, Result, Tag, guard};
 use crate::status::Status;
 
 /// Programs disconnect while they hold events that point to the struct, so this many outlive their end.
-const RETIRED: usize = 1024;
+const MAX_RETIRED: usize = 1024;
 /// `cci_sendv` gathers up to this many parts without allocating.
 const INLINE_PARTS: usize = 16;
 
@@ -33,7 +33,7 @@ pub struct Connection {
     inner: OnceLock<fabricci::Connection>,
 }
 
-const _: () = assert!(offset_of!(Connection, tag) + size_of::<Tag>() == size_of::<Head>());
+const _: () = assert!(offset_of!(Connection, tag) + size_of::<Tag>() == size_of::<ObjectHeader>());
 
 impl Object for Connection {
     const TAG: Tag = Tag(u64::from_be_bytes(*b"connects"));
@@ -68,7 +68,7 @@ pub struct Entry {
     pub keepalive: Option<Duration>,
     /// Why the connection has ended, and when that trips its keepalive.
     end: Option<DisconnectReason>,
-    trips_at: Option<Instant>,
+    expires_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ pub struct Table {
     pub live: HashMap<u64, Entry>,
     retired: VecDeque<Arc<Connection>>,
     /// The ended connections whose keepalives are running. The endpoint's timer is set for the first.
-    tripping: BTreeSet<(Instant, u64)>,
+    expiries: BTreeSet<(Instant, u64)>,
 }
 
 impl Table {
@@ -87,12 +87,12 @@ impl Table {
         entry.keepalive = time;
         let Some(end) = entry.end else { return Ok(()) };
         let left_in_order = matches!(end, DisconnectReason::Closed | DisconnectReason::CutShort);
-        let trips_at = time.map(|time| Instant::now() + if left_in_order { time } else { Duration::ZERO });
-        if let Some(earlier) = mem::replace(&mut entry.trips_at, trips_at) {
-            self.tripping.remove(&(earlier, key));
+        let expires_at = time.map(|time| Instant::now() + if left_in_order { time } else { Duration::ZERO });
+        if let Some(earlier) = mem::replace(&mut entry.expires_at, expires_at) {
+            self.expiries.remove(&(earlier, key));
         }
-        self.tripping.extend(trips_at.map(|time| (time, key)));
-        Ok(endpoint.wake_at(self.tripping.first().map(|&(time, _)| time), 0)?)
+        self.expiries.extend(expires_at.map(|time| (time, key)));
+        Ok(endpoint.wake_at(self.expiries.first().map(|&(time, _)| time), 0)?)
     }
 
     pub fn note_end(&mut self, endpoint: &fabricci::Endpoint, key: u64, reason: DisconnectReason) {
@@ -103,8 +103,8 @@ impl Table {
     }
 
     /// The first ended connection whose keepalive has run out.
-    pub fn first_tripped(&self) -> Option<u64> {
-        self.tripping.first().filter(|(time, _)| *time <= Instant::now()).map(|&(_, key)| key)
+    pub fn first_expired(&self) -> Option<u64> {
+        self.expiries.first().filter(|(time, _)| *time <= Instant::now()).map(|&(_, key)| key)
     }
 
     /// Turns a connection's keepalive off, and says whether it was on.
@@ -133,7 +133,7 @@ impl Connections {
         let mut table = self.table.lock();
         let (send_timeout, keepalive) = (endpoint.inner.send_timeout()?, endpoint.inner.keepalive()?);
         let context = context as u64;
-        table.live.insert(key, Entry { object, context, send_timeout, keepalive, end: None, trips_at: None });
+        table.live.insert(key, Entry { object, context, send_timeout, keepalive, end: None, expires_at: None });
         self.opening.fetch_add(1, Ordering::Relaxed);
         Ok(key)
     }
@@ -178,7 +178,7 @@ impl Connections {
         table.expire(endpoint, key);
         let entry = table.live.remove(&key).ok_or(Status::DISCONNECTED)?;
         table.retired.push_back(entry.object);
-        if table.retired.len() > RETIRED {
+        if table.retired.len() > MAX_RETIRED {
             table.retired.pop_front();
         }
         Ok(())

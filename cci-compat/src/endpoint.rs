@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicU32;
 
 use crate::abi;
 use crate::connection::Connections;
-use crate::ffi::{self, Head, Object, Out, Result, Tag, guard};
+use crate::ffi::{self, Object, ObjectHeader, Out, Result, Tag, guard};
 use crate::library::Library;
-use crate::pool::Pool;
+use crate::pool::EventPool;
 use crate::rma::Registrations;
 use crate::status::Status;
 
@@ -24,7 +24,7 @@ pub struct Endpoint {
     device: *const abi::Device,
     _padding: [usize; 3],
     tag: Tag,
-    pub pool: Pool,
+    pub pool: EventPool,
     pub inner: fabricci::Endpoint,
     pub connections: Connections,
     pub registrations: Registrations,
@@ -32,7 +32,7 @@ pub struct Endpoint {
     pub recv_buf_count: AtomicU32,
 }
 
-const _: () = assert!(offset_of!(Endpoint, tag) + size_of::<Tag>() == size_of::<Head>());
+const _: () = assert!(offset_of!(Endpoint, tag) + size_of::<Tag>() == size_of::<ObjectHeader>());
 
 impl Object for Endpoint {
     const TAG: Tag = Tag(u64::from_be_bytes(*b"endpoint"));
@@ -66,7 +66,7 @@ fn create(named: *const abi::Device, service: Option<&str>, out: Out<*const c_vo
             device: &device.public,
             _padding: [0; 3],
             tag: Endpoint::TAG,
-            pool: Pool::new(),
+            pool: EventPool::new(),
             inner,
             connections: Connections::default(),
             registrations: Registrations::new(library.ignore_rights),
@@ -97,7 +97,7 @@ unsafe extern "C" fn cci_create_endpoint_at(
     fd: *mut c_int,
 ) -> Status {
     guard(|| {
-        ffi::needed(device)?;
+        ffi::non_null(device)?;
         // SAFETY: the header's conditions.
         unsafe { create(device, Some(&ffi::text(service)?), Out::new(endpoint)?, Out::new(fd).ok()) }
     })
@@ -106,7 +106,7 @@ unsafe extern "C" fn cci_create_endpoint_at(
 #[unsafe(no_mangle)]
 extern "C" fn cci_destroy_endpoint(endpoint: *const c_void) -> Status {
     guard(|| {
-        ffi::needed(endpoint)?;
+        ffi::non_null(endpoint)?;
         // The drop may wait for the linger, so it comes after the library's lock is released.
         Library::with(|library| library.remove(endpoint)).map(drop)
     })

@@ -9,12 +9,12 @@ use crate::abi;
 use crate::connection::Table;
 use crate::endpoint::Endpoint;
 use crate::ffi::{self, Out, Result, guard};
-use crate::pool::{Content, Request, Slot};
+use crate::pool::{Content, EventCell, Request};
 use crate::status::Status;
 
 impl Endpoint {
     #[inline(always)]
-    fn raise(&self, kind: c_uint, fill: impl FnOnce(&mut Content)) -> &Slot {
+    fn new_event(&self, kind: c_uint, fill: impl FnOnce(&mut Content)) -> &EventCell {
         self.pool.take(|content| {
             content.endpoint = self;
             content.event.kind = kind;
@@ -24,12 +24,12 @@ impl Endpoint {
 
     /// Returns `None` for an event that C has no form of.
     #[inline(always)]
-    fn translate(&self, event: Event) -> Option<&Slot> {
+    fn translate(&self, event: Event) -> Option<&EventCell> {
         match event {
             Event::Send { connection, context, result, .. } => {
                 let status = result.map_or_else(Status::from, |()| Status::SUCCESS);
                 let connection = self.connections.to_c(&connection);
-                Some(self.raise(abi::EVENT_SEND, |content| {
+                Some(self.new_event(abi::EVENT_SEND, |content| {
                     content.event.send.status = status;
                     content.event.send.connection = connection;
                     content.event.send.context = context as *const c_void;
@@ -37,26 +37,26 @@ impl Endpoint {
             }
             Event::Recv { connection, data, .. } => {
                 let connection = self.connections.to_c(&connection);
-                Some(self.raise(abi::EVENT_RECV, |content| {
+                Some(self.new_event(abi::EVENT_RECV, |content| {
                     content.event.recv.len = data.len() as u32;
                     content.event.recv.ptr = data.as_ptr();
                     content.event.recv.connection = connection;
                     content.message = Some(data);
                 }))
             }
-            other => self.translate_rare(other),
+            other => self.translate_slow(other),
         }
     }
 
     #[cold]
-    fn translate_rare(&self, event: Event) -> Option<&Slot> {
-        let about = |kind, object| self.raise(kind, |content| content.event.about.object = object);
+    fn translate_slow(&self, event: Event) -> Option<&EventCell> {
+        let about = |kind, object| self.new_event(kind, |content| content.event.about.object = object);
         let expire = |table: &mut Table, key: u64| {
             table.expire(&self.inner, key).then(|| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void))
         };
-        let expire_first = |table: &mut Table| table.first_tripped().and_then(|key| expire(table, key));
+        let expire_first = |table: &mut Table| table.first_expired().and_then(|key| expire(table, key));
         match event {
-            Event::ConnectRequest(request) => Some(self.raise(abi::EVENT_CONNECT_REQUEST, |content| {
+            Event::ConnectRequest(request) => Some(self.new_event(abi::EVENT_CONNECT_REQUEST, |content| {
                 content.event.request.data_len = request.payload().len() as u32;
                 content.event.request.attribute = abi::attribute_to_c(request.attribute());
                 let request = content.request.insert(Box::new(Request::new(request)));
@@ -83,12 +83,12 @@ impl Endpoint {
         }
     }
 
-    fn opened(&self, kind: c_uint, key: u64, result: fabricci::Result<fabricci::Connection>) -> Option<&Slot> {
+    fn opened(&self, kind: c_uint, key: u64, result: fabricci::Result<fabricci::Connection>) -> Option<&EventCell> {
         let (status, context, connection) = match result {
             Ok(inner) => (Status::SUCCESS, self.connections.establish(&inner)?, key as *const c_void),
             Err(error) => (error.into(), self.connections.abandon(key), ptr::null()),
         };
-        Some(self.raise(kind, |content| {
+        Some(self.new_event(kind, |content| {
             content.event.opened.status = status;
             content.event.opened.context = context as *const c_void;
             content.event.opened.connection = connection;
@@ -99,20 +99,20 @@ impl Endpoint {
 /// # Safety
 /// `event` is NULL, or an event of a live endpoint that no other thread is calling the library with.
 #[inline(always)]
-unsafe fn held<'a>(event: *const Slot) -> Result<(&'a Endpoint, &'a mut Content)> {
+unsafe fn held<'a>(event: *const EventCell) -> Result<(&'a Endpoint, &'a mut Content)> {
     // SAFETY: the caller vouches for the slot, and its endpoint owns it.
     unsafe {
-        let content = ffi::needed(event)?.as_ref().content().ok_or(Status::EINVAL)?;
+        let content = ffi::non_null(event)?.as_ref().content().ok_or(Status::EINVAL)?;
         Ok((&*content.endpoint, content))
     }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const Slot) -> Status {
+unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const EventCell) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
-        let slot = loop {
+        let cell = loop {
             let Some(event) = endpoint.inner.get_event() else { break None };
             match endpoint.translate(event) {
                 None => {}
@@ -120,13 +120,13 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const S
             }
         };
         // Programs test the pointer in place of the status.
-        out.set(slot.map_or(ptr::null(), ptr::from_ref));
-        slot.map(drop).ok_or(Status::EAGAIN)
+        out.set(cell.map_or(ptr::null(), ptr::from_ref));
+        cell.map(drop).ok_or(Status::EAGAIN)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_return_event(event: *const Slot) -> Status {
+unsafe extern "C" fn cci_return_event(event: *const EventCell) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, _) = unsafe { held(event)? };
@@ -141,7 +141,7 @@ fn answer(content: &mut Content) -> Result<fabricci::ConnectRequest> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_accept(event: *const Slot, context: *const c_void) -> Status {
+unsafe extern "C" fn cci_accept(event: *const EventCell, context: *const c_void) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, content) = unsafe { held(event)? };
@@ -152,7 +152,7 @@ unsafe extern "C" fn cci_accept(event: *const Slot, context: *const c_void) -> S
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_reject(event: *const Slot) -> Status {
+unsafe extern "C" fn cci_reject(event: *const EventCell) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (_, content) = unsafe { held(event)? };

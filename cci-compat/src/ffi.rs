@@ -20,7 +20,7 @@ pub fn guard(body: impl FnOnce() -> Result) -> Status {
 }
 
 #[inline(always)]
-pub fn needed<T>(pointer: *const T) -> Result<NonNull<T>> {
+pub fn non_null<T>(pointer: *const T) -> Result<NonNull<T>> {
     NonNull::new(pointer.cast_mut()).ok_or(Status::EINVAL)
 }
 
@@ -37,7 +37,7 @@ pub trait Object {
 
 /// The start of every [`Object`].
 #[repr(C)]
-pub struct Head {
+pub struct ObjectHeader {
     public: crate::abi::Connection,
     tag: Tag,
 }
@@ -46,8 +46,8 @@ pub struct Head {
 /// `pointer` is NULL, or a live endpoint or connection.
 #[inline(always)]
 pub unsafe fn object<'a, T: Object>(pointer: *const c_void) -> Result<&'a T> {
-    let head = needed(pointer.cast::<Head>())?;
-    // SAFETY: both kinds of object start like a `Head`, and the tag says which this is.
+    let head = non_null(pointer.cast::<ObjectHeader>())?;
+    // SAFETY: both kinds of object start like a `ObjectHeader`, and the tag says which this is.
     unsafe { if (*head.as_ptr()).tag == T::TAG { Ok(head.cast().as_ref()) } else { Err(Status::EINVAL) } }
 }
 
@@ -61,21 +61,21 @@ pub unsafe fn array<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
         return Ok(&[]);
     }
     // SAFETY: the caller vouches for the range.
-    Ok(unsafe { slice::from_raw_parts(needed(start)?.as_ptr(), len) })
+    Ok(unsafe { slice::from_raw_parts(non_null(start)?.as_ptr(), len) })
 }
 
 /// # Safety
 /// `start` is NULL, or a C string that stays unchanged during the call.
 pub unsafe fn text<'a>(start: *const c_char) -> Result<std::borrow::Cow<'a, str>> {
     // SAFETY: the caller vouches for the string.
-    Ok(unsafe { CStr::from_ptr(needed(start)?.as_ptr()) }.to_string_lossy())
+    Ok(unsafe { CStr::from_ptr(non_null(start)?.as_ptr()) }.to_string_lossy())
 }
 
 /// # Safety
 /// `pointer` is NULL, or points to a `T` at any alignment.
 pub unsafe fn read<T: Copy>(pointer: *const T) -> Result<T> {
     // SAFETY: the caller vouches for the value.
-    Ok(unsafe { needed(pointer)?.read_unaligned() })
+    Ok(unsafe { non_null(pointer)?.read_unaligned() })
 }
 
 /// A place for a result, checked before the work starts.
@@ -86,7 +86,7 @@ impl<T> Out<T> {
     /// `pointer` is NULL, or has room for a `T` at any alignment.
     #[inline(always)]
     pub unsafe fn new(pointer: *mut T) -> Result<Self> {
-        needed(pointer).map(Self)
+        non_null(pointer).map(Self)
     }
 
     #[inline(always)]

@@ -101,7 +101,7 @@ unsafe extern "C" fn cci_get_opt(handle: *const c_void, name: c_uint, value: *mu
             }
             abi::OPT_ENDPT_URI => {
                 let (uri, out) = (ffi::object::<Endpoint>(handle)?.inner.uri(), Out::new(value.cast())?);
-                out.set(ffi::needed(libc::strndup(uri.as_ptr().cast(), uri.len())).map_err(|_| Status::ENOMEM)?);
+                out.set(ffi::non_null(libc::strndup(uri.as_ptr().cast(), uri.len())).map_err(|_| Status::ENOMEM)?);
             }
             abi::OPT_ENDPT_RMA_ALIGN => {
                 ffi::object::<Endpoint>(handle)?;

@@ -15,11 +15,11 @@ use crate::abi;
 use crate::endpoint::Endpoint;
 
 const LANES: usize = 8;
-const LANE_SLOTS: usize = 4;
+const LANE_CELLS: usize = 4;
 
 /// One event. Its address is that of the C union.
 #[repr(C, align(64))]
-pub struct Slot {
+pub struct EventCell {
     content: UnsafeCell<Content>,
     held: AtomicBool,
     in_lane: bool,
@@ -49,7 +49,7 @@ impl Request {
     }
 }
 
-impl Slot {
+impl EventCell {
     fn new(in_lane: bool) -> Self {
         let event = abi::Event { bytes: [0; 24] };
         let content = Content { event, endpoint: ptr::null(), message: None, request: None };
@@ -71,94 +71,94 @@ impl Slot {
 struct Lane {
     /// The thread that takes from it, or 0.
     owner: AtomicUsize,
-    slots: [Slot; LANE_SLOTS],
+    cells: [EventCell; LANE_CELLS],
 }
 
 #[derive(Default)]
 struct Overflow {
-    all: Vec<*mut Slot>,
-    free: Vec<*const Slot>,
+    all: Vec<*mut EventCell>,
+    free: Vec<*const EventCell>,
 }
 
-pub struct Pool {
+pub struct EventPool {
     lanes: [Lane; LANES],
     overflow: Mutex<Overflow>,
 }
 
-impl Pool {
+impl EventPool {
     pub fn new() -> Self {
-        let lane = |_| Lane { owner: AtomicUsize::new(0), slots: array::from_fn(|_| Slot::new(true)) };
+        let lane = |_| Lane { owner: AtomicUsize::new(0), cells: array::from_fn(|_| EventCell::new(true)) };
         Self { lanes: array::from_fn(lane), overflow: Mutex::default() }
     }
 
     /// Takes a slot, zeroes its event, and lets `fill` write it.
     #[inline(always)]
-    pub fn take(&self, fill: impl FnOnce(&mut Content)) -> &Slot {
+    pub fn take(&self, fill: impl FnOnce(&mut Content)) -> &EventCell {
         // SAFETY: it has no conditions. A new thread that reuses an id starts after the old one has ended.
         let thread = unsafe { libc::pthread_self() } as usize;
         let lane = self.lanes.iter().find(|lane| lane.owner.load(Ordering::Relaxed) == thread);
         // The acquire load pairs with the release store in `give_back`.
-        let own = lane.and_then(|lane| lane.slots.iter().find(|slot| !slot.held.load(Ordering::Acquire)));
-        let slot = own.unwrap_or_else(|| self.take_elsewhere(lane.is_none().then_some(thread)));
-        slot.held.store(true, Ordering::Relaxed);
+        let own = lane.and_then(|lane| lane.cells.iter().find(|cell| !cell.held.load(Ordering::Acquire)));
+        let cell = own.unwrap_or_else(|| self.take_elsewhere(lane.is_none().then_some(thread)));
+        cell.held.store(true, Ordering::Relaxed);
         // SAFETY: the slot was free, and only this thread could take it.
-        let content = unsafe { &mut *slot.content.get() };
+        let content = unsafe { &mut *cell.content.get() };
         content.event.bytes = [0; 24];
         fill(content);
-        slot
+        cell
     }
 
     #[inline(never)]
-    fn take_elsewhere(&self, laneless: Option<usize>) -> &Slot {
+    fn take_elsewhere(&self, laneless: Option<usize>) -> &EventCell {
         let mut overflow = self.overflow.lock();
         let unowned = || self.lanes.iter().find(|lane| lane.owner.load(Ordering::Relaxed) == 0);
         if let Some((thread, lane)) = laneless.and_then(|thread| Some((thread, unowned()?))) {
             lane.owner.store(thread, Ordering::Relaxed);
-            return &lane.slots[0];
+            return &lane.cells[0];
         }
-        let slot = overflow.free.pop().unwrap_or_else(|| {
-            let slot = Box::into_raw(Box::new(Slot::new(false)));
-            overflow.all.push(slot);
-            slot
+        let cell = overflow.free.pop().unwrap_or_else(|| {
+            let cell = Box::into_raw(Box::new(EventCell::new(false)));
+            overflow.all.push(cell);
+            cell
         });
         // SAFETY: slots live until the pool is dropped.
-        unsafe { &*slot }
+        unsafe { &*cell }
     }
 
     /// # Safety
     /// The slot is held, came from this pool, and is used no more.
     #[inline(always)]
-    pub unsafe fn give_back(&self, slot: &Slot) {
+    pub unsafe fn give_back(&self, cell: &EventCell) {
         // SAFETY: the slot is the caller's alone, here and in the call.
         unsafe {
-            (*slot.content.get()).message = None;
-            if slot.in_lane && (*slot.content.get()).request.is_none() {
-                slot.held.store(false, Ordering::Release);
+            (*cell.content.get()).message = None;
+            if cell.in_lane && (*cell.content.get()).request.is_none() {
+                cell.held.store(false, Ordering::Release);
             } else {
-                self.give_back_slowly(slot);
+                self.give_back_slowly(cell);
             }
         }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn give_back_slowly(&self, slot: &Slot) {
+    unsafe fn give_back_slowly(&self, cell: &EventCell) {
         // SAFETY: the slot is still the caller's alone. Dropping a request rejects it.
-        unsafe { (*slot.content.get()).request = None };
-        if slot.in_lane {
-            return slot.held.store(false, Ordering::Release);
+        unsafe { (*cell.content.get()).request = None };
+        if cell.in_lane {
+            return cell.held.store(false, Ordering::Release);
         }
         let mut overflow = self.overflow.lock();
-        slot.held.store(false, Ordering::Relaxed);
-        overflow.free.push(slot);
+        cell.held.store(false, Ordering::Relaxed);
+        overflow.free.push(cell);
     }
 }
 
-impl Drop for Pool {
+impl Drop for EventPool {
     fn drop(&mut self) {
-        for &slot in &self.overflow.get_mut().all {
+        for &cell in &self.overflow.get_mut().all {
             // SAFETY: each came from `Box::into_raw`, and is listed once.
-            drop(unsafe { Box::from_raw(slot) });
+            drop(unsafe { Box::from_raw(cell) });
         }
     }
 }

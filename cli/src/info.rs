@@ -11,7 +11,7 @@ use serde::Serialize;
 pub const DEPLOYMENT: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct InfoOptions {
     /// List only devices with all of these capabilities, such as rma or hmem
     #[arg(short, long, value_name = "NAME", value_delimiter = ',', visible_alias = "caps")]
     capability: Vec<String>,
@@ -24,16 +24,16 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Inventory {
     version: &'static str,
-    libfabric: Option<Libfabric>,
-    devices: Vec<Entry>,
+    libfabric: Option<LibfabricEntry>,
+    devices: Vec<DeviceEntry>,
     gpus: Vec<GpuEntry>,
-    unavailable: Vec<Lack>,
+    unavailable: Vec<Unavailable>,
 }
 
 #[derive(Serialize)]
-struct Libfabric {
+struct LibfabricEntry {
     version: String,
     providers: Vec<String>,
     /// Why each of them that gives no device does not.
@@ -41,7 +41,7 @@ struct Libfabric {
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct DeviceEntry {
     name: String,
     transport: &'static str,
     address: String,
@@ -73,12 +73,12 @@ struct GpuPath {
 }
 
 #[derive(Serialize)]
-struct Lack {
+struct Unavailable {
     what: &'static str,
     reason: String,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &InfoOptions) -> Result<()> {
     let report = gather(options)?;
     let mut output = io::stdout().lock();
     if options.json {
@@ -90,7 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-impl Options {
+impl InfoOptions {
     fn admits(&self, device: &Device) -> bool {
         let has = |wanted: &String| {
             let wanted = wanted.trim().to_ascii_lowercase();
@@ -107,31 +107,33 @@ impl Options {
     }
 }
 
-fn gather(options: &Options) -> Result<Report> {
+fn gather(options: &InfoOptions) -> Result<Inventory> {
     let devices = fabricci::devices()?;
     let libfabric = fabricci::libfabric().and_then(|library| Ok((library.unusable()?, library)));
     let mut unavailable = Vec::new();
     match &libfabric {
-        Err(error) => unavailable.push(Lack { what: "libfabric", reason: reason(error) }),
+        Err(error) => unavailable.push(Unavailable { what: "libfabric", reason: reason(error) }),
         Ok(_) if devices.iter().any(|device| device.transport() == Transport::Verbs) => {}
-        Ok(_) => unavailable.push(Lack { what: "verbs", reason: why_no_verbs() }),
+        Ok(_) => unavailable.push(Unavailable { what: "verbs", reason: why_no_verbs() }),
     }
     if let Err(error) = fabricci::cross_process_copy() {
         let reason = format!("{}; same-host RMA on registered memory takes one more copy", reason(&error));
-        unavailable.push(Lack { what: "cross-process copy", reason });
+        unavailable.push(Unavailable { what: "cross-process copy", reason });
     }
     let describe_gpu = |gpu: Gpu| Ok(GpuEntry { kind: gpu.kind.to_string(), ordinal: gpu.ordinal, name: gpu.name()? });
     let gpus: fabricci::Result<Vec<_>> =
         fabricci::gpus(GpuKind::Cuda).and_then(|gpus| gpus.into_iter().map(describe_gpu).collect());
     let no_gpu = gpus.as_ref().err().map(reason);
     unavailable.extend(
-        no_gpu.clone().map(|reason| Lack { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") }),
+        no_gpu
+            .clone()
+            .map(|reason| Unavailable { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") }),
     );
     let default = devices.iter().position(Device::is_up);
     let admitted = devices.iter().enumerate().filter(|(_, device)| options.admits(device));
-    Ok(Report {
+    Ok(Inventory {
         version: env!("CARGO_PKG_VERSION"),
-        libfabric: libfabric.ok().map(|(unusable, library)| Libfabric {
+        libfabric: libfabric.ok().map(|(unusable, library)| LibfabricEntry {
             version: format!("{}.{}", library.version.0, library.version.1),
             providers: library.providers,
             unusable: unusable.into_iter().collect(),
@@ -164,13 +166,13 @@ fn why_no_verbs() -> String {
 }
 
 /// `no_gpu` is why there is none, if so.
-fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> Entry {
+fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> DeviceEntry {
     let cuda = match (no_gpu, device.gpu_direct(GpuKind::Cuda)) {
         (Some(reason), _) => GpuPath { path: "none", reason: reason.into() },
         (None, Ok(())) => GpuPath { path: "direct", reason: "the provider takes it with FI_HMEM".into() },
         (None, Err(error)) => GpuPath { path: "staged", reason: reason(&error) },
     };
-    Entry {
+    DeviceEntry {
         name: device.name().into(),
         transport: device.transport().name(),
         address: device.uri(),
@@ -191,9 +193,9 @@ fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> Entry {
     }
 }
 
-fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
+fn print(output: &mut impl Write, report: &Inventory) -> io::Result<()> {
     writeln!(output, "fabricci {}", report.version)?;
-    if let Some(Libfabric { version, providers, .. }) = &report.libfabric {
+    if let Some(LibfabricEntry { version, providers, .. }) = &report.libfabric {
         writeln!(output, "libfabric {version}, with the providers {}", providers.join(", "))?;
     }
     if !report.devices.is_empty() {
@@ -216,10 +218,10 @@ fn print(output: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(output, "\nUnavailable:")?;
     }
     unusable.iter().try_for_each(|(provider, reason)| writeln!(output, "  the provider {provider}: {reason}"))?;
-    report.unavailable.iter().try_for_each(|Lack { what, reason }| writeln!(output, "  {what}: {reason}"))
+    report.unavailable.iter().try_for_each(|Unavailable { what, reason }| writeln!(output, "  {what}: {reason}"))
 }
 
-fn print_gpus(output: &mut impl Write, report: &Report) -> io::Result<()> {
+fn print_gpus(output: &mut impl Write, report: &Inventory) -> io::Result<()> {
     if report.gpus.is_empty() {
         return Ok(());
     }
@@ -239,7 +241,7 @@ fn print_gpus(output: &mut impl Write, report: &Report) -> io::Result<()> {
     })
 }
 
-fn cells(device: &Entry) -> [String; 7] {
+fn cells(device: &DeviceEntry) -> [String; 7] {
     let state = match (device.default, device.up) {
         (true, _) => "default",
         (false, true) => "up",

@@ -14,13 +14,13 @@ use clap::Parser;
 #[command(name = "fabricci", version)]
 enum Command {
     /// List the devices, libfabric's providers, and what is unavailable
-    Info(info::Options),
+    Info(info::InfoOptions),
     /// Try messages, RMA, a killed peer and deregistration, on this host or between two
     #[command(after_help = check::EXAMPLES)]
-    Check(check::Options),
+    Check(check::CheckOptions),
     /// Measure latency, rate or bandwidth between two processes
     #[command(after_help = perf::EXAMPLES)]
-    Perf(Box<perf::Options>),
+    Perf(Box<perf::PerfOptions>),
 }
 
 fn main() -> ExitCode {

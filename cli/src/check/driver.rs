@@ -21,7 +21,7 @@ pub struct Peer<'a> {
 }
 
 /// Memory that a responder has lent.
-pub struct Loan {
+pub struct RemoteMemory {
     pub memory: Memory,
     pub handle: RemoteHandle,
     /// What it should hold, in the order that RMA sees.
@@ -104,9 +104,9 @@ impl<'a> Peer<'a> {
         self.answer()
     }
 
-    pub fn borrow(&mut self, memory: Memory) -> Result<Loan> {
+    pub fn ask_for_memory(&mut self, memory: Memory) -> Result<RemoteMemory> {
         let handle = RemoteHandle::from_bytes(&self.ask(&Order::Lend(memory))?)?;
-        Ok(Loan { memory, handle, bytes: as_lent(memory, pattern(0)) })
+        Ok(RemoteMemory { memory, handle, bytes: in_rma_order(memory, pattern(0)) })
     }
 
     pub fn start(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> fabricci::Result<()> {
@@ -119,7 +119,7 @@ impl<'a> Peer<'a> {
     /// The next result of an operation on this connection, with its context.
     pub fn completion(&self) -> Result<(u64, fabricci::Result<()>)> {
         loop {
-            if let Some(completion) = self.sort(self.endpoint.wait_event())? {
+            if let Some(completion) = self.as_completion(self.endpoint.wait_event())? {
                 return Ok(completion);
             }
         }
@@ -128,12 +128,12 @@ impl<'a> Peer<'a> {
     /// Checks that no operation completes a second time.
     pub fn expect_no_completion(&self) -> Result<()> {
         while let Some(event) = self.endpoint.wait_event_timeout(Duration::from_millis(20)) {
-            ensure!(self.sort(event)?.is_none(), "an operation completed twice");
+            ensure!(self.as_completion(event)?.is_none(), "an operation completed twice");
         }
         Ok(())
     }
 
-    fn sort(&self, event: OwnedEvent) -> Result<Option<(u64, fabricci::Result<()>)>> {
+    fn as_completion(&self, event: OwnedEvent) -> Result<Option<(u64, fabricci::Result<()>)>> {
         match event {
             // The wait for that order's answer fails too, and says why.
             OwnedEvent::Send { context: ORDER, .. } => Ok(None),
@@ -147,7 +147,7 @@ impl<'a> Peer<'a> {
 }
 
 /// A region's bytes in the order that RMA sees.
-pub fn as_lent(memory: Memory, region: &[u8]) -> Vec<u8> {
+pub fn in_rma_order(memory: Memory, region: &[u8]) -> Vec<u8> {
     let is_window = memory == Memory::Window && region.len() == REGION_LEN;
     if is_window { WINDOW.map(|range| &region[range]).concat() } else { region.to_vec() }
 }

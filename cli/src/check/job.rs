@@ -33,17 +33,17 @@ impl Check {
 }
 
 /// The URI of each responder, or why it has none, in the order of the checks.
-pub type Roster = Vec<Result<String, String>>;
+pub type ResponderUris = Vec<Result<String, String>>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub place: Place,
     pub key_file: Option<OsString>,
-    pub role: Role,
+    pub role: WorkerRole,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Role {
+pub enum WorkerRole {
     /// Only describes its device.
     LocalOpener,
     /// Waits for a client, and passes it the roster that the supervisor then sends.
@@ -57,12 +57,12 @@ pub enum Role {
 
 /// What a worker says.
 #[derive(Serialize, Deserialize)]
-pub enum Note {
+pub enum Update {
     /// What it is about to do, so that a hang or a crash can be placed.
     Step(String),
     Listening(String),
     ClientCame,
-    Roster(Roster),
+    ResponderUris(ResponderUris),
     Device(Device),
     Methods(Methods),
     /// It is about to send itself `SIGKILL`.

@@ -32,7 +32,7 @@ Examples:
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("role").required(true).args(["uri", "listen", "connect", "parent"])))]
-pub struct Options {
+pub struct CheckOptions {
     /// Check between processes of this host, on the device of this address
     #[arg(value_name = "URI")]
     uri: Option<String>,
@@ -59,13 +59,13 @@ pub struct Options {
     parent: Option<i32>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &CheckOptions) -> Result<()> {
     let supervisor = Supervisor::new(Duration::from_secs(options.timeout.into()), options.key_file.clone());
     let report = match options {
-        Options { uri: Some(uri), .. } => supervisor.check_locally(uri)?,
-        Options { listen: Some(uri), .. } => supervisor.serve(uri)?,
-        Options { connect: Some(uri), .. } => supervisor.check_against(uri, options.bind.as_deref())?,
-        Options { parent, .. } => return worker::run(*parent),
+        CheckOptions { uri: Some(uri), .. } => supervisor.check_locally(uri)?,
+        CheckOptions { listen: Some(uri), .. } => supervisor.serve(uri)?,
+        CheckOptions { connect: Some(uri), .. } => supervisor.check_against(uri, options.bind.as_deref())?,
+        CheckOptions { parent, .. } => return worker::run(*parent),
     };
     report.print(options.json)?;
     report.outcome()

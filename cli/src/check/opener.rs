@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use fabricci::{Attribute, Device, Endpoint, Inbox, OwnedEvent, Transport};
 
-use super::job::{self, Check, Note, Roster};
+use super::job::{self, Check, ResponderUris, Update};
 use super::orders::{self, GREETING};
 use super::place::{self, Place};
-use super::worker::{hear, say, step};
+use super::worker::{read_from_supervisor, step, tell_supervisor};
 
-pub fn give_roster(endpoint: &Endpoint) -> Result<()> {
+pub fn send_responder_uris(endpoint: &Endpoint) -> Result<()> {
     step("waiting for a client");
     let client = loop {
         match endpoint.wait_event() {
@@ -21,17 +21,17 @@ pub fn give_roster(endpoint: &Endpoint) -> Result<()> {
             _ => {}
         }
     };
-    say(&Note::ClientCame);
+    tell_supervisor(&Update::ClientCame);
     step("telling the client where its peers are");
-    Ok(client.connection().send_blocking(&serde_json::to_vec(&hear::<Roster>()?)?)?)
+    Ok(client.connection().send_blocking(&serde_json::to_vec(&read_from_supervisor::<ResponderUris>()?)?)?)
 }
 
-pub fn get_roster(endpoint: &Endpoint, server: &str) -> Result<()> {
+pub fn receive_responder_uris(endpoint: &Endpoint, server: &str) -> Result<()> {
     step("reaching the server");
-    let roster: Roster = serde_json::from_slice(&orders::receive(&mut connect(endpoint, server)?)?)?;
+    let responder_uris: ResponderUris = serde_json::from_slice(&orders::receive(&mut connect(endpoint, server)?)?)?;
     let expected: usize = Check::ALL.map(Check::responders).iter().sum();
-    ensure!(roster.len() == expected, "the server named {} peers, and not {expected}", roster.len());
-    say(&Note::Roster(roster));
+    ensure!(responder_uris.len() == expected, "the server named {} peers, and not {expected}", responder_uris.len());
+    tell_supervisor(&Update::ResponderUris(responder_uris));
     Ok(())
 }
 
@@ -53,7 +53,7 @@ pub fn describe(endpoint: &Endpoint, asked: &Place) -> Result<()> {
     });
     let device = find(&devices, endpoint, asked);
     let libfabric = (!matches!(transport, Transport::Sm | Transport::Tcp)).then(fabricci::libfabric).transpose()?;
-    say(&Note::Device(job::Device {
+    tell_supervisor(&Update::Device(job::Device {
         transport: Some(transport.to_string()),
         provider: provider.or_else(|| devices.first()?.provider()).map(Into::into),
         device: device.map(|device| device.name().into()),

@@ -10,17 +10,17 @@ use super::job::{self, Device, Method, Methods};
 pub struct Report {
     pub device: Device,
     pub methods: Option<Methods>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<CheckResult>,
 }
 
-pub struct Row {
+pub struct CheckResult {
     pub check: &'static str,
     /// What was seen, or the cause of the failure.
     pub verdict: Result<String, String>,
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct JsonRow<'a> {
     check: &'a str,
     result: &'a str,
     detail: &'a str,
@@ -45,10 +45,10 @@ impl Report {
         if !json {
             self.print_details(&mut output)?;
         }
-        self.rows.iter().try_for_each(|Row { check, verdict }| {
+        self.rows.iter().try_for_each(|CheckResult { check, verdict }| {
             let (result, detail) = verdict.as_ref().map_or_else(|cause| ("fail", cause), |seen| ("pass", seen));
             if json {
-                let line = Line { check, result, detail, device: &self.device, rma_methods: &self.methods };
+                let line = JsonRow { check, result, detail, device: &self.device, rma_methods: &self.methods };
                 job::write_line(&mut output, &line)
             } else {
                 writeln!(output, "{result}  {check:<14}  {}", printable(detail))

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail};
 use fabricci::{Access, Connection, Endpoint, OwnedEvent, Region, Window};
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::job::Note;
+use super::job::Update;
 use super::orders::{self, Memory, Order, POISON, WINDOW, pattern};
-use super::worker::{say, step};
+use super::worker::{step, tell_supervisor};
 
 enum Held {
     Allocated(Region),
@@ -75,7 +75,7 @@ impl Responder<'_> {
         let mut answer = Vec::new();
         match order {
             Order::Echo(count) => self.echoes_due = count,
-            Order::Lend(memory) => answer = self.lend(connection, memory)?.into(),
+            Order::Lend(memory) => answer = self.expose(connection, memory)?.into(),
             Order::TakeBack => self.take_back()?,
             Order::Show => match &self.held {
                 Held::Allocated(region) | Held::Registered(region) | Held::Window(_, region) | Held::Pool(region) => {
@@ -85,7 +85,7 @@ impl Responder<'_> {
             },
             Order::Die => {
                 connection.send_blocking(&answer)?;
-                say(&Note::Dying);
+                tell_supervisor(&Update::Dying);
                 kill_process(getpid(), Signal::KILL)?;
                 bail!("SIGKILL did not end the process");
             }
@@ -94,7 +94,7 @@ impl Responder<'_> {
         Ok(connection.send_silent(&answer, 0).map(|()| false)?)
     }
 
-    fn lend(&mut self, connection: &Connection, memory: Memory) -> Result<[u8; 32]> {
+    fn expose(&mut self, connection: &Connection, memory: Memory) -> Result<[u8; 32]> {
         self.held = Held::Bytes(Vec::new());
         let access = if memory == Memory::Window { Access::Local } else { Access::ReadWrite };
         let region = region_holding(self.endpoint, memory, pattern(0), access)?;

@@ -3,44 +3,31 @@
 //! The two agree on each run over a control connection. A run has endpoints of its own, so that the client's
 //! settings hold on both sides, and the control endpoint sleeps while the run is measured.
 
-mod control;
-mod driver;
-mod events;
-mod flow;
-mod local;
-mod memory;
-mod operations;
 mod options;
-mod pages;
-mod payload;
-mod place;
 mod plan;
 mod report;
-mod responder;
-mod role;
-mod route;
-mod site;
-mod sorter;
-mod team;
+mod run;
+mod setup;
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use control::{Control, Note};
-use local::LocalServer;
-pub use options::{EXAMPLES, Options};
-use place::Place;
+pub use options::{EXAMPLES, PerfOptions};
 use plan::{Plan, Side};
 use report::Printer;
-use site::Site;
-use team::Team;
+use run::team::Team;
+use run::{client::Client, server::Server};
+use setup::control::{Control, ControlMessage};
+use setup::endpoints::{self, EndpointFactory};
+use setup::local_server::LocalServer;
+use setup::place::{self, Place};
 
 /// Serves one client's runs.
-pub fn serve(options: &Options) -> Result<()> {
+pub fn serve(options: &PerfOptions) -> Result<()> {
     if let Some(parent) = options.parent {
-        local::die_with(parent)?;
+        setup::local_server::die_with(parent)?;
     }
     raise_descriptor_limit();
     let place = match (options.listen.as_ref().and_then(Option::as_deref), &options.transport) {
@@ -51,62 +38,64 @@ pub fn serve(options: &Options) -> Result<()> {
         (None, Some(transport)) => transport.place()?,
         (None, None) => Place::Default,
     };
-    let site = Site { place, flags: options.deployment.clone() };
-    let endpoint = site.open_control()?;
+    let factory = EndpointFactory { place, flags: options.deployment.clone() };
+    let endpoint = factory.open_control()?;
     writeln!(io::stdout(), "{}", endpoint.uri())?;
     let control = Control::accept(endpoint)?;
     control.reporting_failure(|| {
         loop {
             match control.receive()? {
-                Note::Run(plan) => respond(&control, &site, &plan)?,
-                Note::Goodbye => return Ok(()),
+                ControlMessage::Run(plan) => respond(&control, &factory, &plan)?,
+                ControlMessage::Goodbye => return Ok(()),
                 other => bail!("the client sent {other:?} where a run was due"),
             }
         }
     })
 }
 
-fn respond(control: &Control, site: &Site, plan: &Plan) -> Result<()> {
+fn respond(control: &Control, factory: &EndpointFactory, plan: &Plan) -> Result<()> {
     plan.check().context("the client's parameters are wrong")?;
-    let team = Team::open(plan, Side::Server, |index, builder| site.open_for_run(control, index, builder))?;
-    control.send(&match site::is_forwarded(control) {
-        true => Note::Following,
-        false => Note::Ready(team.endpoints().map(|endpoint| site::uri_for(control, endpoint)).collect()),
+    let team = Team::open(plan, Side::Server, |index, builder| factory.open_for_run(control, index, builder))?;
+    control.send(&match endpoints::is_forwarded(control) {
+        true => ControlMessage::Following,
+        false => {
+            ControlMessage::Ready(team.endpoints().map(|endpoint| endpoints::uri_for(control, endpoint)).collect())
+        }
     })?;
-    team.run(control, &responder::Responder, || {}).map(drop)
+    team.run(control, &Server, || {}).map(drop)
 }
 
 /// Makes the runs that the options ask for, and prints each.
-pub fn measure(options: &Options) -> Result<()> {
+pub fn measure(options: &PerfOptions) -> Result<()> {
     let plans = options.plans()?;
     raise_descriptor_limit();
     if let Some(uri) = &options.connect {
         place::check_agreement(uri, options.transport.as_ref())?;
         let place = match (&options.bind, &options.transport) {
             (Some(bind), _) => Place::At(bind.clone()),
-            (None, Some(place::Choice::Default)) => Place::Default,
+            (None, Some(place::TransportChoice::Default)) => Place::Default,
             (None, _) => Place::Facing(uri.clone()),
         };
-        return drive(&Site { place, flags: options.deployment.clone() }, uri, &plans, options);
+        return drive(&EndpointFactory { place, flags: options.deployment.clone() }, uri, &plans, options);
     }
     let place = options.transport.clone().unwrap_or_default().local_place()?;
     let (server_flags, flags) = options.deployment.split();
     let server = LocalServer::start(&place, &server_flags)?;
-    let outcome = drive(&Site { place: place.beside(), flags }, server.uri(), &plans, options);
+    let outcome = drive(&EndpointFactory { place: place.beside(), flags }, server.uri(), &plans, options);
     outcome.and(server.finish())
 }
 
-fn drive(site: &Site, server: &str, plans: &[Plan], options: &Options) -> Result<()> {
-    let control = Control::connect(site.open_control()?, server)?;
+fn drive(factory: &EndpointFactory, server: &str, plans: &[Plan], options: &PerfOptions) -> Result<()> {
+    let control = Control::connect(factory.open_control()?, server)?;
     let mut printer = Printer::new(options.format());
     control.reporting_failure(|| {
         for plan in plans {
-            let team = Team::open(plan, Side::Client, |index, builder| site.open_for_run(&control, index, builder))?;
-            control.send(&Note::Run(plan.clone()))?;
-            let driver = driver::Driver::new(await_uris(&control, server, plan)?);
+            let team = Team::open(plan, Side::Client, |index, builder| factory.open_for_run(&control, index, builder))?;
+            control.send(&ControlMessage::Run(plan.clone()))?;
+            let client = Client::new(await_uris(&control, server, plan)?);
             let bar = printer.progress_bar(plan);
             bar.tick();
-            let outcome = team.run(&control, &driver, || bar.set_position(driver.progress()));
+            let outcome = team.run(&control, &client, || bar.set_position(client.progress()));
             bar.finish_and_clear();
             printer.print(plan, &outcome?)?;
         }
@@ -118,11 +107,11 @@ fn drive(site: &Site, server: &str, plans: &[Plan], options: &Options) -> Result
 fn await_uris(control: &Control, server: &str, plan: &Plan) -> Result<Vec<String>> {
     match control.receive()? {
         // The server may know the directory of a socket file by another path.
-        Note::Ready(uris) if !place::is_file(server) => {
+        ControlMessage::Ready(uris) if !place::is_file(server) => {
             ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
             Ok(uris.iter().map(|uri| place::by_way_of(server, uri)).collect())
         }
-        Note::Ready(_) | Note::Following => {
+        ControlMessage::Ready(_) | ControlMessage::Following => {
             (0..plan.threads).map(|thread| place::following(server, thread % plan.endpoint_count())).collect()
         }
         _ => bail!("the server did not answer with its URIs"),

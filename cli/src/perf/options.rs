@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 
-use super::place::Choice;
-use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Through, Wait};
+use super::plan::{Endpoints, EventForm, MemoryKind, Plan, Test, Through, Wait};
 use super::report::Format;
-use super::site::Deployment;
+use super::setup::endpoints::Deployment;
+use super::setup::place::TransportChoice;
 
 const DEFAULT_PAGE: usize = 32 << 10;
 
@@ -21,7 +21,7 @@ Examples:
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("role").required(true).args(["listen", "connect", "local"])))]
-pub struct Options {
+pub struct PerfOptions {
     /// What to measure. A server needs none
     #[arg(required_unless_present = "listen")]
     test: Option<Test>,
@@ -36,7 +36,7 @@ pub struct Options {
     local: bool,
     /// sm, tcp, verbs, sock, ofi, ofi://PROVIDER, or default for the default endpoint [default: sm with --local]
     #[arg(long, value_name = "NAME")]
-    pub(super) transport: Option<Choice>,
+    pub(super) transport: Option<TransportChoice>,
     /// The client's own address [default: the one that faces the server]
     #[arg(long, value_name = "URI", conflicts_with_all = ["listen", "local", "transport"])]
     pub(super) bind: Option<String>,
@@ -81,7 +81,7 @@ struct Parameters {
     connections: u64,
     /// The memory that RMA tests use; cuda is that of each side's first GPU
     #[arg(long, value_name = "KIND", default_value = "allocated")]
-    memory: Memory,
+    memory: MemoryKind,
     /// Each RMA moves N scattered pages of --size bytes
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pages: Option<u32>,
@@ -111,7 +111,7 @@ struct Parameters {
 #[derive(Clone, Debug, PartialEq)]
 struct Sizes(Vec<usize>);
 
-impl Options {
+impl PerfOptions {
     pub fn is_server(&self) -> bool {
         self.listen.is_some()
     }

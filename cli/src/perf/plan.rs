@@ -46,7 +46,7 @@ pub enum Wait {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Memory {
+pub enum MemoryKind {
     Allocated,
     Registered,
     Cuda,
@@ -95,7 +95,7 @@ pub struct Plan {
     pub cpus: Vec<usize>,
     pub wait: Wait,
     pub connections: u64,
-    pub memory: Memory,
+    pub memory: MemoryKind,
     pub verify: bool,
     pub unreliable: bool,
     pub threads: usize,
@@ -212,7 +212,7 @@ impl Plan {
 
     /// How many ranges of one operation's bytes the RMA tests take turns on. To be checked, each operation in flight needs
     /// its own, within 1,024 ranges and 256 MiB.
-    pub fn slots(&self) -> u64 {
+    pub fn buffers(&self) -> u64 {
         let most =
             ((1 << 28) / self.bytes().max(1) as u64).min(Rma::MAX_PIECES as u64 / 2 / u64::from(self.pages.max(1)));
         if self.verify { self.window.min(most).clamp(1, 1024) } else { 1 }
@@ -220,7 +220,7 @@ impl Plan {
 
     /// The most operations in flight on one connection.
     pub fn in_flight(&self) -> u64 {
-        if self.verify && self.test.is_rma() { self.slots() } else { self.window }
+        if self.verify && self.test.is_rma() { self.buffers() } else { self.window }
     }
 
     /// The most operations in flight on all of a thread's connections.
@@ -229,7 +229,7 @@ impl Plan {
     }
 
     /// The server's ranges. A checked read has one more than the client, so that each local range gets new bytes.
-    pub fn server_slots(&self) -> u64 {
-        self.slots() + u64::from(self.verify && !self.test.is_write())
+    pub fn server_buffers(&self) -> u64 {
+        self.buffers() + u64::from(self.verify && !self.test.is_write())
     }
 }

@@ -8,9 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::driver::Sample;
-use super::plan::{Endpoints, EventForm, Memory, Plan, Test, Through, Wait};
-use super::team::Outcome;
+use super::plan::{Endpoints, EventForm, MemoryKind, Plan, Test, Through, Wait};
+use super::run::client::Sample;
+use super::run::team::Outcome;
 
 /// The CSV columns, as paths into a row's JSON.
 const COLUMNS: &str = "test transport size iters thread threads endpoints window wait connections memory verify \
@@ -42,7 +42,7 @@ struct Row {
     window: u64,
     wait: Wait,
     connections: u64,
-    memory: Option<Memory>,
+    memory: Option<MemoryKind>,
     verify: bool,
     unreliable: bool,
     seconds: f64,
@@ -109,7 +109,7 @@ impl Row {
         let trips = if plan.test == Test::SendLat { 2.0 } else { 1.0 };
         let messages_per_s = iters as f64 * trips / seconds;
         let latency = |mut all: Histogram<u64>| {
-            samples[1..].iter().flat_map(|sample| &sample.laps).try_for_each(|laps| all.add(laps))?;
+            samples[1..].iter().flat_map(|sample| &sample.latencies).try_for_each(|latencies| all.add(latencies))?;
             let busy: f64 = samples.iter().map(|sample| (sample.end - sample.start).as_secs_f64()).sum();
             let at = |quantile| all.value_at_quantile(quantile) as f64 / 1e3 / trips;
             let mean = busy * 1e6 / iters as f64 / trips;
@@ -132,7 +132,7 @@ impl Row {
             seconds,
             messages_per_s,
             bytes_per_s: messages_per_s * plan.bytes() as f64,
-            latency_us: first.laps.clone().map(latency).transpose()?,
+            latency_us: first.latencies.clone().map(latency).transpose()?,
             private_bytes: outcome.private_bytes,
             peer_private_bytes: outcome.peer_private_bytes,
             active: plan.active,

@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use fabricci::{Access, Completion, Error, Region, Rma, RmaMethod};
 
 use super::messages::echo;
-use super::stream::{OURS, Stream};
-use crate::check::driver::{Direction, Loan, Peer, compare};
+use super::transfers::{OURS, Transfers};
+use crate::check::driver::{Direction, Peer, RemoteMemory, compare};
 use crate::check::orders::{Memory, Order, POISON, REGION_LEN, pattern};
 use crate::check::responder::region_holding;
 use crate::check::worker::step;
@@ -19,7 +19,7 @@ const NATIVE_SEND_TIMEOUT: Duration = Duration::from_secs(4);
 struct Round<'a> {
     peer: Peer<'a>,
     local: Region,
-    loan: Loan,
+    remote: RemoteMemory,
     may_close: bool,
 }
 
@@ -45,49 +45,52 @@ impl<'a> Round<'a> {
     fn new(control: &Peer<'a>, memory: Memory) -> Result<Self> {
         let mut peer = control.another()?;
         let local = region_holding(peer.endpoint, memory, &vec![0; REGION_LEN], Access::Local)?;
-        let loan = peer.borrow(memory)?;
+        let remote = peer.ask_for_memory(memory)?;
         // The handle works, and the link has learnt whatever it keeps about it. The write changes nothing.
         let mut may_close = false;
         for direction in [Direction::Read, Direction::Write] {
-            peer.start(direction, Rma::new(&local, loan.handle, REGION_LEN), Completion::Blocking)?;
+            peer.start(direction, Rma::new(&local, remote.handle, REGION_LEN), Completion::Blocking)?;
             may_close |= peer.connection().rma_method() == Some(RmaMethod::Native);
         }
         if may_close {
             peer.connection().set_send_timeout(Some(NATIVE_SEND_TIMEOUT))?;
         }
         local.copy_in(0, pattern(OURS))?;
-        Ok(Self { peer, local, loan, may_close })
+        Ok(Self { peer, local, remote, may_close })
     }
 
     /// Returns whether the connection closed.
     fn take_theirs_back(mut self, control: &mut Peer<'_>, during: Option<Direction>) -> Result<bool> {
-        let stream = during.map(|direction| Stream::start(&self.peer, direction, &self.local, &self.loan));
+        let transfers = during.map(|direction| Transfers::start(&self.peer, direction, &self.local, &self.remote));
         let mut errors = Vec::new();
-        if let Some(mut stream) = stream.transpose()? {
+        if let Some(mut transfers) = transfers.transpose()? {
             control.tell(&Order::TakeBack)?;
             while control.answer_so_far()?.is_none() {
-                if !stream.is_flowing() {
+                if !transfers.any_in_flight() {
                     control.answer()?;
                     break;
                 }
-                stream.advance(&self.local)?;
+                transfers.advance(&self.local)?;
             }
-            errors = stream.drain(Some(&self.local))?;
+            errors = transfers.drain(Some(&self.local))?;
         } else {
             control.ask(&Order::TakeBack)?;
         }
 
         self.local.copy_in(0, pattern(OURS))?;
         for direction in Direction::BOTH {
-            match self.peer.start(direction, Rma::new(&self.local, self.loan.handle, REGION_LEN), Completion::Blocking)
-            {
+            match self.peer.start(
+                direction,
+                Rma::new(&self.local, self.remote.handle, REGION_LEN),
+                Completion::Blocking,
+            ) {
                 Ok(()) => bail!("a {} with the stale handle succeeded", direction.name()),
                 Err(error) => errors.push(error),
             }
         }
         compare("our memory, after a read with the stale handle,", &self.local.to_vec()?, pattern(OURS))?;
         let closed = Self::judge(&mut self.peer, self.may_close, errors)?;
-        if self.loan.memory != Memory::Allocated {
+        if self.remote.memory != Memory::Allocated {
             compare("the memory that the peer took back", &control.ask(&Order::Show)?, pattern(POISON))?;
         }
         Ok(closed)
@@ -95,11 +98,11 @@ impl<'a> Round<'a> {
 
     /// Likewise.
     fn take_ours_back(self) -> Result<bool> {
-        let Self { mut peer, local, loan, may_close } = self;
-        let stream = Stream::start(&peer, Direction::Read, &local, &loan)?;
+        let Self { mut peer, local, remote, may_close } = self;
+        let transfers = Transfers::start(&peer, Direction::Read, &local, &remote)?;
         let mut bytes = local.into_vec()?;
         bytes.copy_from_slice(pattern(POISON));
-        let errors = stream.drain(None)?;
+        let errors = transfers.drain(None)?;
         let closed = Self::judge(&mut peer, may_close, errors)?;
         compare("the memory that we took back", std::hint::black_box(&bytes), pattern(POISON)).map(|()| closed)
     }

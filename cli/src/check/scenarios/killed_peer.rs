@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use fabricci::{Access, DisconnectReason};
 
 use super::messages::echo;
-use super::stream::{OURS, Stream};
+use super::transfers::{OURS, Transfers};
 use crate::check::driver::{Direction, Peer};
 use crate::check::orders::{Memory, Order, pattern};
 use crate::check::responder::region_holding;
@@ -16,16 +16,16 @@ pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
     step("starting writes to the peer that is to die");
     // If any RMA is native, that between allocated regions is.
     let local = region_holding(victim.endpoint, Memory::Allocated, pattern(OURS), Access::Local)?;
-    let loan = victim.borrow(Memory::Allocated)?;
-    let mut stream = Stream::start(victim, Direction::Write, &local, &loan)?;
+    let remote = victim.ask_for_memory(Memory::Allocated)?;
+    let mut transfers = Transfers::start(victim, Direction::Write, &local, &remote)?;
 
     step("waiting for the writes to a killed peer to fail");
     victim.tell(&Order::Die)?;
     let start = Instant::now();
-    while stream.is_flowing() {
-        stream.advance(&local)?;
+    while transfers.any_in_flight() {
+        transfers.advance(&local)?;
     }
-    stream.drain(Some(&local))?;
+    transfers.drain(Some(&local))?;
 
     step("waiting for the killed peer's last message, and its end");
     victim.answer()?;

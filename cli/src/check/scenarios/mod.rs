@@ -4,4 +4,4 @@ pub mod deregistration;
 pub mod killed_peer;
 pub mod messages;
 pub mod rma;
-mod stream;
+mod transfers;

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use fabricci::{Access, Completion, Region, Rma};
 
-use crate::check::driver::{Direction, Loan, Peer, as_lent, compare};
-use crate::check::job::{Method, Methods, Note};
+use crate::check::driver::{Direction, Peer, RemoteMemory, compare, in_rma_order};
+use crate::check::job::{Method, Methods, Update};
 use crate::check::orders::{Memory, Order, REGION_LEN, pattern};
 use crate::check::responder::region_holding;
-use crate::check::worker::{say, step};
+use crate::check::worker::{step, tell_supervisor};
 
 /// Ours, and the peer's.
 const PAIRS: [(Memory, Memory); 5] = [
@@ -35,12 +35,12 @@ impl Shape {
         ]
     }
 
-    fn rma<'a>(&'a self, local: &'a Region, loan: &Loan) -> Rma<'a> {
+    fn rma<'a>(&'a self, local: &'a Region, remote: &RemoteMemory) -> Rma<'a> {
         match self {
             &Self::Range { ours, theirs, len } => {
-                Rma::new(local, loan.handle, len).local_offset(ours).remote_offset(theirs as u64)
+                Rma::new(local, remote.handle, len).local_offset(ours).remote_offset(theirs as u64)
             }
-            Self::Pages { ours, theirs } => Rma::pages(local, loan.handle, PAGE_LEN, ours, theirs),
+            Self::Pages { ours, theirs } => Rma::pages(local, remote.handle, PAGE_LEN, ours, theirs),
         }
     }
 
@@ -61,12 +61,12 @@ pub fn run(peer: &mut Peer<'_>) -> Result<String> {
     for (ours, theirs) in PAIRS {
         step(format!("making {} memory here, and {} memory there", ours.name(), theirs.name()));
         let local = region_holding(peer.endpoint, ours, pattern(0), Access::Local)?;
-        let mut loan = peer.borrow(theirs)?;
+        let mut remote = peer.ask_for_memory(theirs)?;
         for (name, shape) in Shape::all() {
             let mut run = |direction: Direction| {
                 step(format!("a {} of {name}, {} here and {} there", direction.name(), ours.name(), theirs.name()));
                 count += 1;
-                transfer(peer, direction, &shape, (&local, pattern(count)), &mut loan)?;
+                transfer(peer, direction, &shape, (&local, pattern(count)), &mut remote)?;
                 anyhow::Ok(peer.connection().rma_method().map(|method| method.to_string()))
             };
             let (write, read) = (run(Direction::Write)?, run(Direction::Read)?);
@@ -77,7 +77,7 @@ pub fn run(peer: &mut Peer<'_>) -> Result<String> {
                 write,
                 read,
             });
-            say(&Note::Methods(methods.clone()));
+            tell_supervisor(&Update::Methods(methods.clone()));
         }
     }
     Ok(format!("{count} reads and writes of ranges and pages changed the right bytes and no others"))
@@ -89,17 +89,17 @@ fn transfer(
     direction: Direction,
     shape: &Shape,
     (local, bytes): (&Region, &[u8]),
-    loan: &mut Loan,
+    remote: &mut RemoteMemory,
 ) -> Result<()> {
     local.copy_in(0, bytes)?;
     // The order is the completion message, so the bytes must be in place by the time that arrives.
     let show = serde_json::to_vec(&Order::Show)?;
-    peer.start(direction, shape.rma(local, loan).message(&show), Completion::Blocking)?;
+    peer.start(direction, shape.rma(local, remote).message(&show), Completion::Blocking)?;
     let (found, mut expected) = (local.to_vec()?, bytes.to_vec());
     for (ours, theirs, len) in shape.pieces() {
-        let (ours, theirs) = (&mut expected[ours..][..len], &mut loan.bytes[theirs..][..len]);
+        let (ours, theirs) = (&mut expected[ours..][..len], &mut remote.bytes[theirs..][..len]);
         if direction == Direction::Write { theirs.copy_from_slice(ours) } else { ours.copy_from_slice(theirs) }
     }
     compare("our memory", &found, &expected)?;
-    compare("the peer's memory", &as_lent(loan.memory, &peer.answer()?), &loan.bytes)
+    compare("the peer's memory", &in_rma_order(remote.memory, &peer.answer()?), &remote.bytes)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use fabricci::{Completion, Error, Region, Rma};
 
-use crate::check::driver::{Direction, Loan, Peer, compare};
+use crate::check::driver::{Direction, Peer, RemoteMemory, compare};
 use crate::check::orders::{REGION_LEN, pattern};
 
 const PARTS: usize = 4;
@@ -12,27 +12,27 @@ const PART_LEN: usize = REGION_LEN / PARTS;
 pub const OURS: u8 = 1;
 
 /// One transfer for each part of a region, each started again when it has succeeded.
-pub struct Stream<'a> {
+pub struct Transfers<'a> {
     peer: &'a Peer<'a>,
     direction: Direction,
-    loan: &'a Loan,
+    remote: &'a RemoteMemory,
     in_flight: [bool; PARTS],
     /// Why transfers failed or were refused.
     pub errors: Vec<Error>,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> Transfers<'a> {
     /// Returns once each part could have been moved, so that whatever a first use needs is done.
-    pub fn start(peer: &'a Peer<'a>, direction: Direction, local: &Region, loan: &'a Loan) -> Result<Self> {
-        let mut stream = Self { peer, direction, loan, in_flight: [false; PARTS], errors: Vec::new() };
-        (0..PARTS).for_each(|part| stream.post(local, part));
-        (0..PARTS).try_for_each(|_| stream.advance(local))?;
-        stream.errors.first().cloned().map_or(Ok(stream), |error| Err(error.into()))
+    pub fn start(peer: &'a Peer<'a>, direction: Direction, local: &Region, remote: &'a RemoteMemory) -> Result<Self> {
+        let mut transfers = Self { peer, direction, remote, in_flight: [false; PARTS], errors: Vec::new() };
+        (0..PARTS).for_each(|part| transfers.post(local, part));
+        (0..PARTS).try_for_each(|_| transfers.advance(local))?;
+        transfers.errors.first().cloned().map_or(Ok(transfers), |error| Err(error.into()))
     }
 
     fn post(&mut self, local: &Region, part: usize) {
         let at = part * PART_LEN;
-        let rma = Rma::new(local, self.loan.handle, PART_LEN).local_offset(at).remote_offset(at as u64);
+        let rma = Rma::new(local, self.remote.handle, PART_LEN).local_offset(at).remote_offset(at as u64);
         let posted = self.peer.start(self.direction, rma, Completion::Event(part as u64));
         self.in_flight[part] = posted.map_err(|error| self.errors.push(error)).is_ok();
     }
@@ -49,19 +49,19 @@ impl<'a> Stream<'a> {
         if let (Direction::Read, Some(local)) = (self.direction, local) {
             let mut found = vec![0; PART_LEN];
             local.copy_out(at, &mut found)?;
-            compare("a read that succeeded", &found, &self.loan.bytes[at..][..PART_LEN])?;
+            compare("a read that succeeded", &found, &self.remote.bytes[at..][..PART_LEN])?;
             local.copy_in(at, &pattern(OURS)[at..][..PART_LEN])?;
         }
         Ok(Some(part))
     }
 
-    pub fn is_flowing(&self) -> bool {
+    pub fn any_in_flight(&self) -> bool {
         self.in_flight.contains(&true)
     }
 
     /// Waits for a transfer, and starts it again if it succeeded.
     pub fn advance(&mut self, local: &Region) -> Result<()> {
-        if let Some(part) = if self.is_flowing() { self.take(Some(local))? } else { None } {
+        if let Some(part) = if self.any_in_flight() { self.take(Some(local))? } else { None } {
             self.post(local, part);
         }
         Ok(())
@@ -69,7 +69,7 @@ impl<'a> Stream<'a> {
 
     /// Waits for the transfers that remain, and returns all the errors. `local` is `None` once it is deregistered.
     pub fn drain(mut self, local: Option<&Region>) -> Result<Vec<Error>> {
-        while self.is_flowing() {
+        while self.any_in_flight() {
             self.take(local)?;
         }
         self.peer.expect_no_completion().map(|()| self.errors)

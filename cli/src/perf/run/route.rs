@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use fabricci::{Connection, Error};
 
-use super::role::index_in;
+use super::purpose::index_in;
 
 pub trait Route {
     /// Calls `start` with the connection whose turn it is. Says `false` if that one has no room.
@@ -38,13 +38,13 @@ pub struct Rotation<'a> {
     /// In the order of their indices.
     connections: &'a [Connection],
     in_flight: Vec<u64>,
-    window: u64,
+    max_in_flight: u64,
     turn: usize,
 }
 
 impl<'a> Rotation<'a> {
-    pub fn new(connections: &'a [Connection], window: u64) -> Self {
-        Self { connections, in_flight: vec![0; connections.len()], window, turn: 0 }
+    pub fn new(connections: &'a [Connection], max_in_flight: u64) -> Self {
+        Self { connections, in_flight: vec![0; connections.len()], max_in_flight, turn: 0 }
     }
 }
 
@@ -52,7 +52,7 @@ impl Route for Rotation<'_> {
     #[inline(always)]
     fn offer(&mut self, start: impl FnOnce(&Connection) -> fabricci::Result<()>) -> Result<bool> {
         let in_flight = &mut self.in_flight[self.turn];
-        if *in_flight == self.window || !(&self.connections[self.turn]).offer(start)? {
+        if *in_flight == self.max_in_flight || !(&self.connections[self.turn]).offer(start)? {
             return Ok(false);
         }
         *in_flight += 1;

@@ -5,23 +5,23 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use fabricci::{Connection, Event, Window};
 
-use super::events::{Events, Input, aside, receive, receive_each, take_each};
-use super::memory::Slots;
+use super::events::{EventSource, Input, ignore_if_harmless, receive, receive_each, take_each};
+use super::memory::Buffers;
 use super::pages;
 use super::payload::Payload;
-use super::plan::Test;
-use super::role::{Role, context_in, index_in};
+use super::purpose::{Purpose, context_in, index_in};
 use super::team::{Member, Work};
+use crate::perf::plan::Test;
 
-pub struct Responder;
+pub struct Server;
 
-impl Work for Responder {
+impl Work for Server {
     type Output = ();
 
-    fn run(&self, member: &Member<'_>, events: impl Events) -> Result<()> {
+    fn run(&self, member: &Member<'_>, events: impl EventSource) -> Result<()> {
         let Member { plan, endpoint, thread, .. } = *member;
         let connection = &accept(events, thread)?;
-        let passes = Passes { member, connection, events };
+        let passes = ServerPasses { member, connection, events };
         let payload = |size| Payload::new(size, plan.verify, thread);
         match plan.test {
             // The echo reads the payload, and the client checks what comes back.
@@ -33,19 +33,19 @@ impl Work for Responder {
             }
             Test::ConnectRate => {
                 let mut tail = payload(plan.size - size_of::<u64>());
-                passes.run(|numbers| take_each(events, numbers, |_, input| accept_passing(input, &mut tail)))
+                passes.run(|numbers| take_each(events, numbers, |_, input| accept_short_lived(input, &mut tail)))
             }
             Test::WriteLat | Test::WriteBw | Test::ReadLat | Test::ReadBw => {
-                let mut slots = Slots::new(endpoint, plan, plan.server_slots(), thread)?;
+                let mut buffers = Buffers::new(endpoint, plan, plan.server_buffers(), thread)?;
                 if plan.verify && !plan.test.is_write() {
-                    (0..plan.server_slots()).try_for_each(|slot| slots.fill(slot))?;
+                    (0..plan.server_buffers()).try_for_each(|buffer| buffers.fill(buffer))?;
                 }
-                let window = pages::window(plan, slots.region(), connection)?;
+                let window = pages::window(plan, buffers.region(), connection)?;
                 connection
-                    .send_silent(&window.as_ref().map_or(slots.region().handle(), Window::handle).to_bytes(), 0)?;
+                    .send_silent(&window.as_ref().map_or(buffers.region().handle(), Window::handle).to_bytes(), 0)?;
                 if plan.verify && plan.test.is_write() {
                     return passes.answer(|number, _, _| {
-                        slots.check(number, number)?;
+                        buffers.check(number, number)?;
                         passes.signal()
                     });
                 }
@@ -57,7 +57,7 @@ impl Work for Responder {
 }
 
 /// Accepts connections until the last one, which is the measured one with index 0, and gives that.
-fn accept(events: impl Events, thread: usize) -> Result<Connection> {
+fn accept(events: impl EventSource, thread: usize) -> Result<Connection> {
     let mut last = None;
     take_each(events, 0..1, |_, input| match input {
         Input::Other(Event::ConnectRequest(request)) => {
@@ -67,20 +67,20 @@ fn accept(events: impl Events, thread: usize) -> Result<Connection> {
             Ok(false)
         }
         Input::Other(Event::Accept { context, result: Ok(connection), .. })
-            if context == Role::Measured.context(thread, 0) =>
+            if context == Purpose::Measured.context(thread, 0) =>
         {
             last = Some(connection);
             Ok(true)
         }
-        other => aside(other),
+        other => ignore_if_harmless(other),
     })?;
     last.context("no connection was accepted")
 }
 
 /// Says whether `input` was a request of `connect-rate`.
-fn accept_passing(input: Input<'_>, tail: &mut Payload) -> Result<bool> {
-    let Input::Other(Event::ConnectRequest(request)) = input else { return aside(input) };
-    let Some(context) = context_in(request.payload()).filter(|&context| Role::Passing.is_in(context)) else {
+fn accept_short_lived(input: Input<'_>, tail: &mut Payload) -> Result<bool> {
+    let Input::Other(Event::ConnectRequest(request)) = input else { return ignore_if_harmless(input) };
+    let Some(context) = context_in(request.payload()).filter(|&context| Purpose::ShortLived.is_in(context)) else {
         return Ok(false);
     };
     tail.read(0, &request.payload()[size_of::<u64>()..])?;
@@ -88,13 +88,13 @@ fn accept_passing(input: Input<'_>, tail: &mut Payload) -> Result<bool> {
     Ok(true)
 }
 
-struct Passes<'a, E> {
+struct ServerPasses<'a, E> {
     member: &'a Member<'a>,
     connection: &'a Connection,
     events: E,
 }
 
-impl<E: Events> Passes<'_, E> {
+impl<E: EventSource> ServerPasses<'_, E> {
     /// Calls `pass` with the numbers of each pass's operations. Both sides count operations, so the message that
     /// follows a pass is known to be the client's call to meet.
     fn run(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
@@ -142,18 +142,18 @@ impl<E: Events> Passes<'_, E> {
     /// Meets the client before and after each `pass`, which must also take the call to meet that ends it.
     fn each_pass(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
         receive(self.events)?;
-        self.meet()?;
+        self.synchronize()?;
         let mut first = 0;
         for count in self.member.plan.passes() {
             pass(first..first + count)?;
-            self.meet()?;
+            self.synchronize()?;
             first += count;
         }
         Ok(())
     }
 
     /// Answers the client's call to meet, once all threads have had theirs.
-    fn meet(&self) -> Result<()> {
+    fn synchronize(&self) -> Result<()> {
         self.member.barrier()?;
         self.signal()
     }

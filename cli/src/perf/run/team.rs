@@ -9,20 +9,20 @@ use fabricci::{Builder, DEFAULT_MAX_MESSAGE, Endpoint};
 use parking_lot::{Condvar, Mutex};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::control::{Control, Note};
-use super::events::{Awaited, Events, LentSleeping, LentSpinning, OwnedSleeping, OwnedSpinning, Sorted};
-use super::plan::{EventForm, Plan, Side, Wait};
-use super::sorter::Sorter;
+use super::dispatcher::Dispatcher;
+use super::events::{Awaited, Dispatched, EventSource, LentSleeping, LentSpinning, OwnedSleeping, OwnedSpinning};
+use crate::perf::plan::{EventForm, Plan, Side, Wait};
+use crate::perf::setup::control::{Control, ControlMessage};
 
-const TICK: Duration = Duration::from_millis(200);
+const SUPERVISION_PERIOD: Duration = Duration::from_millis(200);
 /// How long an unreliable run may stand still before its message counts as lost.
-const LOSS: Duration = Duration::from_secs(5);
+const LOSS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What each thread of a side does.
 pub trait Work: Sync {
     type Output: Send;
 
-    fn run(&self, member: &Member<'_>, events: impl Events) -> Result<Self::Output>;
+    fn run(&self, member: &Member<'_>, events: impl EventSource) -> Result<Self::Output>;
 }
 
 /// One thread's view of its team.
@@ -43,12 +43,12 @@ pub struct Team<'a> {
     plan: &'a Plan,
     side: Side,
     endpoints: Vec<Endpoint>,
-    state: Mutex<State>,
+    state: Mutex<TeamState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct TeamState {
     /// Arrivals at the barrier, over all its uses.
     arrivals: usize,
     finished: usize,
@@ -92,20 +92,20 @@ impl<'a> Team<'a> {
         (0..self.plan.threads).map(|thread| self.endpoint(thread))
     }
 
-    /// Does `work` on every thread, calls `tick` now and then, and closes the endpoints once both sides are done.
-    pub fn run<W: Work>(self, control: &Control, work: &W, tick: impl Fn()) -> Result<Outcome<W::Output>> {
-        let sorter = Sorter::new(self.endpoint(0), self.plan.wait, self.plan.threads);
-        let (team, sorter, waker) = (&self, &sorter, control.endpoint());
+    /// Does `work` on every thread, calls `show_progress` now and then, and closes the endpoints once both sides are done.
+    pub fn run<W: Work>(self, control: &Control, work: &W, show_progress: impl Fn()) -> Result<Outcome<W::Output>> {
+        let dispatcher = Dispatcher::new(self.endpoint(0), self.plan.wait, self.plan.threads);
+        let (team, dispatcher, waker) = (&self, &dispatcher, control.endpoint());
         thread::scope(|scope| {
             let mut threads = Vec::new();
             // The peer hears the cause before it can notice the effect.
             let supervised = control.reporting_failure(|| {
                 for index in 0..team.plan.threads {
-                    let body = move || team.finish(index, waker, || team.work(index, sorter, work));
+                    let body = move || team.finish(index, waker, || team.work(index, dispatcher, work));
                     let builder = thread::Builder::new().name(format!("perf-{index}"));
                     threads.push(builder.spawn_scoped(scope, body).context("cannot start a thread")?);
                 }
-                team.supervise(control, tick)
+                team.supervise(control, show_progress)
             });
             let (private_bytes, peer_private_bytes) = supervised.inspect_err(|_| team.stop())?;
             let threads = threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect();
@@ -113,7 +113,7 @@ impl<'a> Team<'a> {
         })
     }
 
-    fn work<W: Work>(&self, thread: usize, sorter: &Sorter<'_>, work: &W) -> Result<W::Output> {
+    fn work<W: Work>(&self, thread: usize, dispatcher: &Dispatcher<'_>, work: &W) -> Result<W::Output> {
         if let Some(cpu) = self.plan.cpu(self.side, thread) {
             let mut set = CpuSet::new();
             set.set(cpu);
@@ -122,7 +122,7 @@ impl<'a> Team<'a> {
         }
         let member = Member { plan: self.plan, endpoint: self.endpoint(thread), thread, team: self };
         match (self.plan.events, self.plan.wait) {
-            _ if self.endpoints.len() < self.plan.threads => work.run(&member, Sorted(sorter, thread)),
+            _ if self.endpoints.len() < self.plan.threads => work.run(&member, Dispatched(dispatcher, thread)),
             (EventForm::Lent, Wait::Spin) => work.run(&member, LentSpinning(member.endpoint)),
             (EventForm::Lent, Wait::Sleep) => work.run(&member, LentSleeping(member.endpoint)),
             (EventForm::Owned, Wait::Spin) => work.run(&member, OwnedSpinning(member.endpoint)),
@@ -148,14 +148,14 @@ impl<'a> Team<'a> {
     }
 
     /// Waits until both sides are done, and gives the private memory of each.
-    fn supervise(&self, control: &Control, tick: impl Fn()) -> Result<(Option<u64>, Option<u64>)> {
+    fn supervise(&self, control: &Control, show_progress: impl Fn()) -> Result<(Option<u64>, Option<u64>)> {
         let (mut ours, mut theirs) = (None, None);
         let mut last_seen = (Instant::now(), Vec::new());
         loop {
-            match control.listen(TICK)? {
-                Some(Note::Done { private_bytes }) => theirs = Some(private_bytes),
+            match control.listen(SUPERVISION_PERIOD)? {
+                Some(ControlMessage::Done { private_bytes }) => theirs = Some(private_bytes),
                 Some(other) => bail!("the peer sent {other:?} during a run"),
-                None => tick(),
+                None => show_progress(),
             }
             let finished = {
                 let mut state = self.state.lock();
@@ -163,15 +163,18 @@ impl<'a> Team<'a> {
             };
             if ours.is_none() && finished == self.plan.threads {
                 let private_bytes = *ours.insert(private_bytes());
-                control.send(&Note::Done { private_bytes })?;
+                control.send(&ControlMessage::Done { private_bytes })?;
             }
             if let Some(both) = ours.zip(theirs) {
                 return Ok(both);
             }
-            if self.plan.unreliable && last_seen.0.elapsed() > LOSS {
+            if self.plan.unreliable && last_seen.0.elapsed() > LOSS_TIMEOUT {
                 let received = self.endpoints.iter().map(|endpoint| Ok(endpoint.counters()?.messages_received));
                 let received = received.collect::<Result<Vec<_>>>()?;
-                ensure!(received != last_seen.1, "nothing arrived for {LOSS:?}: an unreliable message was lost");
+                ensure!(
+                    received != last_seen.1,
+                    "nothing arrived for {LOSS_TIMEOUT:?}: an unreliable message was lost"
+                );
                 last_seen = (Instant::now(), received);
             }
         }

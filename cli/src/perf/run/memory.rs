@@ -5,12 +5,12 @@ use anyhow::{Context, Result};
 use fabricci::{Access, Endpoint, GpuKind, Region};
 
 use super::payload::Payload;
-use super::plan::{Memory, Plan};
+use crate::perf::plan::{MemoryKind, Plan};
 
 /// How much is first written at a time. Each copy to a GPU is waited for.
-const FILL: usize = 256 << 10;
+const FILL_CHUNK: usize = 256 << 10;
 
-pub struct Slots {
+pub struct Buffers {
     /// Comes before `_own`, so that it is deregistered before that is freed.
     region: Region,
     _own: Vec<u8>,
@@ -19,15 +19,15 @@ pub struct Slots {
     payload: Payload,
 }
 
-impl Slots {
+impl Buffers {
     /// Makes the region, and writes all of it so that no page is first touched while the clock runs.
     pub fn new(endpoint: &Endpoint, plan: &Plan, count: u64, thread: usize) -> Result<Self> {
         let len = plan.bytes() * count as usize;
         let mut own = Vec::<u8>::new();
         let region = match plan.memory {
-            Memory::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
-            Memory::Cuda => endpoint.allocate_gpu(fabricci::gpus(GpuKind::Cuda)?[0], len, Access::ReadWrite)?,
-            Memory::Registered => {
+            MemoryKind::Allocated => endpoint.allocate(len, Access::ReadWrite)?,
+            MemoryKind::Cuda => endpoint.allocate_gpu(fabricci::gpus(GpuKind::Cuda)?[0], len, Access::ReadWrite)?,
+            MemoryKind::Registered => {
                 let page = rustix::param::page_size();
                 own.try_reserve_exact(len + page).with_context(|| format!("cannot allocate {len} bytes"))?;
                 own.resize(len + page, 0);
@@ -39,12 +39,12 @@ impl Slots {
         };
         // Only a checked run needs buffers as large as an operation.
         let payload = Payload::new(if plan.verify { plan.bytes() } else { 0 }, plan.verify, thread);
-        let slots = Self { region, _own: own, size: plan.bytes(), count, payload };
-        let filler = vec![0xa5; FILL.min(len)];
+        let buffers = Self { region, _own: own, size: plan.bytes(), count, payload };
+        let filler = vec![0xa5; FILL_CHUNK.min(len)];
         (0..len)
-            .step_by(FILL)
-            .try_for_each(|offset| slots.region.copy_in(offset, &filler[..FILL.min(len - offset)]))?;
-        Ok(slots)
+            .step_by(FILL_CHUNK)
+            .try_for_each(|offset| buffers.region.copy_in(offset, &filler[..FILL_CHUNK.min(len - offset)]))?;
+        Ok(buffers)
     }
 
     pub fn region(&self) -> &Region {

@@ -9,7 +9,7 @@ use crate::info::DEPLOYMENT;
 
 /// The value of `--transport`.
 #[derive(Clone, Debug)]
-pub enum Choice {
+pub enum TransportChoice {
     Default,
     Named(Transport),
     /// `ofi://PROVIDER`, with or without an address.
@@ -26,13 +26,13 @@ pub enum Place {
     Facing(String),
 }
 
-impl Default for Choice {
+impl Default for TransportChoice {
     fn default() -> Self {
         Self::Named(Transport::Sm)
     }
 }
 
-impl FromStr for Choice {
+impl FromStr for TransportChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -46,7 +46,7 @@ impl FromStr for Choice {
     }
 }
 
-impl Choice {
+impl TransportChoice {
     /// Where other hosts can reach it.
     pub fn place(&self) -> Result<Place> {
         let transport = match self {
@@ -133,11 +133,11 @@ pub fn following(uri: &str, index: usize) -> Result<String> {
 }
 
 /// Refuses a URI whose scheme is not that of `--transport`.
-pub fn check_agreement(uri: &str, choice: Option<&Choice>) -> Result<()> {
+pub fn check_agreement(uri: &str, choice: Option<&TransportChoice>) -> Result<()> {
     let transport = match choice {
-        Some(Choice::Named(transport)) => *transport,
-        Some(Choice::Provider(_)) => Transport::Ofi,
-        Some(Choice::Default) | None => return Ok(()),
+        Some(TransportChoice::Named(transport)) => *transport,
+        Some(TransportChoice::Provider(_)) => Transport::Ofi,
+        Some(TransportChoice::Default) | None => return Ok(()),
     };
     let named = uri.split_once("://").map(|(scheme, _)| if is_file(uri) { "sm" } else { scheme });
     let agrees = named.is_none_or(|name| name.parse() == Ok(transport));
@@ -199,7 +199,7 @@ mod tests {
             ("ofi://tcp/[::1]:0", "ofi://tcp/[::1]:0"),
             ("ofi://efa", "ofi://efa"),
         ] {
-            assert_eq!(name.parse::<Choice>().unwrap().local_place().unwrap(), Place::At(uri.into()));
+            assert_eq!(name.parse::<TransportChoice>().unwrap().local_place().unwrap(), Place::At(uri.into()));
         }
     }
 

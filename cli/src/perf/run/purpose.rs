@@ -3,17 +3,17 @@
 //! A context has the thread in bits 0 to 31, the role in bits 32 to 39, and the connection's index above those.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum Purpose {
     /// One of those that carry a test's traffic. The one with index 0 also carries the meetings.
     Measured,
     Idle,
     /// One of those that `connect-rate` opens and closes.
-    Passing,
+    ShortLived,
 }
 
 const INDEX_SHIFT: u32 = 40;
 
-impl Role {
+impl Purpose {
     pub fn context(self, thread: usize, index: u64) -> u64 {
         index << INDEX_SHIFT | (self as u64) << 32 | thread as u64
     }

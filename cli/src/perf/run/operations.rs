@@ -3,13 +3,13 @@
 use anyhow::Result;
 use fabricci::{Attribute, Connection, Endpoint, Event, RemoteHandle};
 
-use super::events::{Input, aside};
-use super::memory::Slots;
+use super::events::{Input, ignore_if_harmless};
+use super::memory::Buffers;
 use super::pages::Pages;
 use super::payload::Payload;
-use super::plan::Plan;
-use super::role::Role;
+use super::purpose::Purpose;
 use super::route::Route;
+use crate::perf::plan::Plan;
 
 /// One kind of operation. Both sides number operations from 0, across the passes.
 pub trait Operation {
@@ -32,7 +32,7 @@ fn send(route: &mut impl Route, payload: &mut Payload, number: u64) -> Result<bo
 fn is_sent(route: &mut impl Route, input: Input<'_>) -> Result<bool> {
     match input {
         Input::Sent(connection) => route.finished(connection).map(|()| true),
-        other => aside(other),
+        other => ignore_if_harmless(other),
     }
 }
 
@@ -87,7 +87,7 @@ impl<R: Route> Operation for RoundTrip<R> {
                 self.route.finished(connection)?;
                 self.payload.read(done, data).map(|()| true)
             }
-            other => aside(other),
+            other => ignore_if_harmless(other),
         }
     }
 }
@@ -96,7 +96,7 @@ impl<R: Route> Operation for RoundTrip<R> {
 pub struct Transfer<'a, R> {
     pub route: R,
     pub plan: &'a Plan,
-    pub slots: Slots,
+    pub buffers: Buffers,
     pub pages: Pages,
     pub remote: RemoteHandle,
 }
@@ -104,7 +104,8 @@ pub struct Transfer<'a, R> {
 impl<R: Route> Operation for Transfer<'_, R> {
     #[inline(always)]
     fn start(&mut self, number: u64) -> Result<bool> {
-        let (rma, is_write) = (self.pages.rma(self.plan, self.slots.region(), self.remote), self.plan.test.is_write());
+        let (rma, is_write) =
+            (self.pages.rma(self.plan, self.buffers.region(), self.remote), self.plan.test.is_write());
         self.route
             .offer(|connection| if is_write { connection.write(rma, number) } else { connection.read(rma, number) })
     }
@@ -118,18 +119,18 @@ impl<R: Route> Operation for Transfer<'_, R> {
 /// An RMA, until its bytes are checked. The server checks a write on its completion message, and answers.
 ///
 /// It takes one connection, since slots are reused in the order in which their operations started.
-pub struct Checked<'a>(pub Transfer<'a, &'a Connection>);
+pub struct VerifiedTransfer<'a>(pub Transfer<'a, &'a Connection>);
 
-impl Operation for Checked<'_> {
+impl Operation for VerifiedTransfer<'_> {
     fn start(&mut self, number: u64) -> Result<bool> {
-        let Transfer { mut route, plan, ref mut slots, ref pages, remote } = self.0;
+        let Transfer { mut route, plan, ref mut buffers, ref pages, remote } = self.0;
         if plan.test.is_write() {
-            slots.fill(number)?;
+            buffers.fill(number)?;
         }
         let rma = pages
-            .rma(plan, slots.region(), remote)
-            .local_offset(slots.offset(number))
-            .remote_offset(number % plan.server_slots() * plan.bytes() as u64);
+            .rma(plan, buffers.region(), remote)
+            .local_offset(buffers.offset(number))
+            .remote_offset(number % plan.server_buffers() * plan.bytes() as u64);
         route.offer(|connection| {
             if plan.test.is_write() {
                 connection.write(rma.message(b"?"), number)
@@ -140,11 +141,11 @@ impl Operation for Checked<'_> {
     }
 
     fn take(&mut self, done: u64, input: Input<'_>) -> Result<bool> {
-        let Transfer { plan, ref mut slots, .. } = self.0;
+        let Transfer { plan, ref mut buffers, .. } = self.0;
         match input {
             Input::Message(..) if plan.test.is_write() => Ok(true),
-            Input::Sent(_) if !plan.test.is_write() => slots.check(done, done % plan.server_slots()).map(|()| true),
-            other => aside(other),
+            Input::Sent(_) if !plan.test.is_write() => buffers.check(done, done % plan.server_buffers()).map(|()| true),
+            other => ignore_if_harmless(other),
         }
     }
 }
@@ -154,7 +155,7 @@ pub struct Connecting<'a> {
     pub endpoint: &'a Endpoint,
     pub uri: &'a str,
     pub attribute: Attribute,
-    pub role: Role,
+    pub purpose: Purpose,
     pub thread: usize,
     /// Its first eight bytes are left for the context.
     pub payload: Vec<u8>,
@@ -164,18 +165,20 @@ pub struct Connecting<'a> {
 
 impl Operation for Connecting<'_> {
     fn start(&mut self, number: u64) -> Result<bool> {
-        let context = self.role.context(self.thread, if self.role == Role::Measured { number } else { 0 });
+        let context = self.purpose.context(self.thread, if self.purpose == Purpose::Measured { number } else { 0 });
         self.payload[..size_of::<u64>()].copy_from_slice(&context.to_le_bytes());
         self.endpoint.connect(self.uri, &self.payload, self.attribute, context, None)?;
         Ok(true)
     }
 
     fn take(&mut self, _: u64, input: Input<'_>) -> Result<bool> {
-        let Input::Other(Event::Connect { result: Ok(connection), .. }) = input else { return aside(input) };
-        match self.role {
-            Role::Measured => self.measured.push(connection),
-            Role::Idle => {}
-            Role::Passing => connection.disconnect(),
+        let Input::Other(Event::Connect { result: Ok(connection), .. }) = input else {
+            return ignore_if_harmless(input);
+        };
+        match self.purpose {
+            Purpose::Measured => self.measured.push(connection),
+            Purpose::Idle => {}
+            Purpose::ShortLived => connection.disconnect(),
         }
         Ok(true)
     }

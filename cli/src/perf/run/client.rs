@@ -8,21 +8,21 @@ use anyhow::Result;
 use fabricci::{Attribute, Connection, MAX_MESSAGE, RemoteHandle, Transport};
 use hdrhistogram::Histogram;
 
-use super::events::{Events, receive};
-use super::flow::{Flow, Timed};
-use super::memory::Slots;
-use super::operations::{Checked, Connecting, Operation, RoundTrip, Sending, SendingBytes, Transfer};
+use super::events::{EventSource, receive};
+use super::memory::Buffers;
+use super::operations::{Connecting, Operation, RoundTrip, Sending, SendingBytes, Transfer, VerifiedTransfer};
 use super::pages::Pages;
 use super::payload::Payload;
-use super::plan::{Endpoints, Test};
-use super::role::{Role, index_in};
+use super::pipeline::{Pipeline, Timed};
+use super::purpose::{Purpose, index_in};
 use super::route::{Rotation, Route};
 use super::team::{Member, Work};
+use crate::perf::plan::{Endpoints, Test};
 
 /// How many connections are set up at once.
-const SET_UP_WINDOW: u64 = 32;
+const CONNECTS_IN_FLIGHT: u64 = 32;
 
-pub struct Driver {
+pub struct Client {
     /// The server's URI for each thread.
     uris: Vec<String>,
     progress: AtomicU64,
@@ -34,10 +34,10 @@ pub struct Sample {
     pub start: Instant,
     pub end: Instant,
     /// In a latency test, the nanoseconds of each operation of the last pass.
-    pub laps: Option<Histogram<u64>>,
+    pub latencies: Option<Histogram<u64>>,
 }
 
-impl Driver {
+impl Client {
     pub fn new(uris: Vec<String>) -> Self {
         Self { uris, progress: AtomicU64::new(0) }
     }
@@ -48,13 +48,13 @@ impl Driver {
     }
 }
 
-impl Work for Driver {
+impl Work for Client {
     type Output = Sample;
 
-    fn run(&self, member: &Member<'_>, events: impl Events) -> Result<Sample> {
+    fn run(&self, member: &Member<'_>, events: impl EventSource) -> Result<Sample> {
         let (plan, uri) = (member.plan, &self.uris[member.thread]);
         let connections = connect(member, uri, events)?;
-        let passes = Passes { member, uri, first: &connections[0], events, progress: &self.progress };
+        let passes = ClientPasses { member, uri, first: &connections[0], events, progress: &self.progress };
         match &connections[..] {
             [only] => passes.run_test(only),
             all => passes.run_test(Rotation::new(all, plan.in_flight())),
@@ -62,29 +62,34 @@ impl Work for Driver {
     }
 }
 
-fn connecting<'a>(member: &Member<'a>, uri: &'a str, role: Role) -> Connecting<'a> {
+fn connecting<'a>(member: &Member<'a>, uri: &'a str, purpose: Purpose) -> Connecting<'a> {
     let Member { plan, endpoint, thread, .. } = *member;
-    let unreliable = plan.unreliable && role == Role::Measured;
+    let unreliable = plan.unreliable && purpose == Purpose::Measured;
     let attribute = if unreliable { Attribute::Unreliable } else { Attribute::ReliableOrdered };
-    Connecting { endpoint, uri, attribute, role, thread, payload: vec![0; size_of::<u64>()], measured: Vec::new() }
+    Connecting { endpoint, uri, attribute, purpose, thread, payload: vec![0; size_of::<u64>()], measured: Vec::new() }
 }
 
 /// Opens all of a thread's connections, and gives the measured ones in the order of their indices.
-fn connect(member: &Member<'_>, uri: &str, events: impl Events) -> Result<Vec<Connection>> {
+fn connect(member: &Member<'_>, uri: &str, events: impl EventSource) -> Result<Vec<Connection>> {
     let (plan, unseen) = (member.plan, AtomicU64::new(0));
     if plan.endpoints == Endpoints::Each || member.thread == 0 {
-        events.run(Flow::new(&mut connecting(member, uri, Role::Idle), 0..plan.connections, SET_UP_WINDOW, &unseen))?;
+        events.run(Pipeline::new(
+            &mut connecting(member, uri, Purpose::Idle),
+            0..plan.connections,
+            CONNECTS_IN_FLIGHT,
+            &unseen,
+        ))?;
     }
-    let mut opening = connecting(member, uri, Role::Measured);
+    let mut opening = connecting(member, uri, Purpose::Measured);
     // Index 0 goes last, and so tells the server that no more will come.
     for indices in [1..plan.active, 0..1] {
-        events.run(Flow::new(&mut opening, indices, SET_UP_WINDOW, &unseen))?;
+        events.run(Pipeline::new(&mut opening, indices, CONNECTS_IN_FLIGHT, &unseen))?;
     }
     opening.measured.sort_by_key(|connection| index_in(connection.context()));
     Ok(opening.measured)
 }
 
-struct Passes<'a, E> {
+struct ClientPasses<'a, E> {
     member: &'a Member<'a>,
     uri: &'a str,
     /// The measured connection with index 0.
@@ -93,7 +98,7 @@ struct Passes<'a, E> {
     progress: &'a AtomicU64,
 }
 
-impl<E: Events> Passes<'_, E> {
+impl<E: EventSource> ClientPasses<'_, E> {
     fn run_test(&self, route: impl Route) -> Result<Sample> {
         let Member { plan, endpoint, thread, .. } = *self.member;
         let payload = |size| Payload::new(size, plan.verify, thread);
@@ -104,18 +109,18 @@ impl<E: Events> Passes<'_, E> {
             }
             Test::SendRate | Test::SendBw => self.run(Sending { route, payload: payload(plan.size) }),
             Test::ConnectRate => {
-                let mut passing = connecting(self.member, self.uri, Role::Passing);
-                passing.payload.extend(payload(plan.size - size_of::<u64>()).bytes(0));
-                self.run(passing)
+                let mut short_lived = connecting(self.member, self.uri, Purpose::ShortLived);
+                short_lived.payload.extend(payload(plan.size - size_of::<u64>()).bytes(0));
+                self.run(short_lived)
             }
             Test::WriteLat | Test::WriteBw | Test::ReadLat | Test::ReadBw => {
-                let slots = Slots::new(endpoint, plan, plan.slots(), thread)?;
+                let buffers = Buffers::new(endpoint, plan, plan.buffers(), thread)?;
                 let remote = RemoteHandle::from_bytes(&receive(self.events)?)?;
                 let pages = Pages::new(plan);
                 if plan.verify {
-                    self.run(Checked(Transfer { route: self.first, plan, slots, pages, remote }))
+                    self.run(VerifiedTransfer(Transfer { route: self.first, plan, buffers, pages, remote }))
                 } else {
-                    self.run(Transfer { route, plan, slots, pages, remote })
+                    self.run(Transfer { route, plan, buffers, pages, remote })
                 }
             }
         }
@@ -124,31 +129,31 @@ impl<E: Events> Passes<'_, E> {
     fn run(&self, mut operation: impl Operation) -> Result<Sample> {
         let plan = self.member.plan;
         let measured = plan.warmup..plan.warmup + plan.iters;
-        self.meet()?;
+        self.synchronize()?;
         self.pass(&mut operation, 0..plan.warmup)?;
-        self.meet()?;
+        self.synchronize()?;
         let start = Instant::now();
         self.pass(&mut operation, measured.clone())?;
         let end = Instant::now();
-        self.meet()?;
-        let laps = plan.test.is_latency().then(|| self.time_each(&mut operation, measured.end)).transpose()?;
-        Ok(Sample { transport: self.first.transport(), start, end, laps })
+        self.synchronize()?;
+        let latencies = plan.test.is_latency().then(|| self.time_each(&mut operation, measured.end)).transpose()?;
+        Ok(Sample { transport: self.first.transport(), start, end, latencies })
     }
 
     fn time_each(&self, operation: &mut impl Operation, first: u64) -> Result<Histogram<u64>> {
         const HOUR_IN_NANOSECONDS: u64 = 3600 * 1_000_000_000;
-        let mut laps = Histogram::new_with_max(HOUR_IN_NANOSECONDS, 3)?;
-        self.pass(&mut Timed::new(operation, &mut laps), first..first + self.member.plan.iters)?;
-        self.meet()?;
-        Ok(laps)
+        let mut latencies = Histogram::new_with_max(HOUR_IN_NANOSECONDS, 3)?;
+        self.pass(&mut Timed::new(operation, &mut latencies), first..first + self.member.plan.iters)?;
+        self.synchronize()?;
+        Ok(latencies)
     }
 
     fn pass(&self, operation: &mut impl Operation, numbers: Range<u64>) -> Result<()> {
-        self.events.run(Flow::new(operation, numbers, self.member.plan.total_in_flight(), self.progress))
+        self.events.run(Pipeline::new(operation, numbers, self.member.plan.total_in_flight(), self.progress))
     }
 
     /// Returns once every thread of both sides has finished the last phase.
-    fn meet(&self) -> Result<()> {
+    fn synchronize(&self) -> Result<()> {
         self.first.send_silent(&[], 0)?;
         receive(self.events)?;
         self.member.barrier()

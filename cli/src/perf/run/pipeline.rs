@@ -1,6 +1,6 @@
 //! The client's loops: they keep a window of operations in flight for the length of a pass.
 //!
-//! Between operations [`Flow`] reads no clock, uses no atomic and allocates nothing: it publishes its progress a
+//! Between operations [`Pipeline`] reads no clock, uses no atomic and allocates nothing: it publishes its progress a
 //! hundred times in all.
 
 use std::ops::Range;
@@ -10,12 +10,12 @@ use std::time::Instant;
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
-use super::events::{Input, Loop};
+use super::events::{EventLoop, Input};
 use super::operations::Operation;
 
-pub struct Flow<'a, O> {
+pub struct Pipeline<'a, O> {
     operation: &'a mut O,
-    window: u64,
+    max_in_flight: u64,
     /// The number of the next operation to start.
     started: u64,
     done: u64,
@@ -29,13 +29,13 @@ pub struct Flow<'a, O> {
     progress: &'a AtomicU64,
 }
 
-impl<'a, O> Flow<'a, O> {
+impl<'a, O> Pipeline<'a, O> {
     /// A loop that does the operations with these numbers, and adds them to `progress`.
-    pub fn new(operation: &'a mut O, numbers: Range<u64>, window: u64, progress: &'a AtomicU64) -> Self {
+    pub fn new(operation: &'a mut O, numbers: Range<u64>, max_in_flight: u64, progress: &'a AtomicU64) -> Self {
         let Range { start, end } = numbers;
         Self {
             operation,
-            window,
+            max_in_flight,
             started: start,
             done: start,
             end,
@@ -48,7 +48,7 @@ impl<'a, O> Flow<'a, O> {
     }
 }
 
-impl<O: Operation> Loop for Flow<'_, O> {
+impl<O: Operation> EventLoop for Pipeline<'_, O> {
     #[inline(always)]
     fn proceed(&mut self) -> Result<bool> {
         if self.done >= self.publish_at {
@@ -58,14 +58,15 @@ impl<O: Operation> Loop for Flow<'_, O> {
                 return Ok(false);
             }
         }
-        let (mut started, limit) = (self.started, self.end.min(self.done + self.window));
+        let (mut started, limit) = (self.started, self.end.min(self.done + self.max_in_flight));
         let operation = &mut *self.operation;
         while started < limit && operation.start(started)? {
             started += 1;
         }
         self.started = started;
         // The window is refilled in bursts. After a refusal, any event may mean room.
-        self.refill_at = if started < limit { 0 } else { self.publish_at.min(self.done + self.window.div_ceil(8)) };
+        self.refill_at =
+            if started < limit { 0 } else { self.publish_at.min(self.done + self.max_in_flight.div_ceil(8)) };
         Ok(true)
     }
 
@@ -79,14 +80,14 @@ impl<O: Operation> Loop for Flow<'_, O> {
 /// Records the nanoseconds that each operation takes. Only one may be in flight.
 pub struct Timed<'a, O> {
     operation: &'a mut O,
-    laps: &'a mut Histogram<u64>,
+    latencies: &'a mut Histogram<u64>,
     /// When the unfinished operation was first tried.
     began: Option<Instant>,
 }
 
 impl<'a, O> Timed<'a, O> {
-    pub fn new(operation: &'a mut O, laps: &'a mut Histogram<u64>) -> Self {
-        Self { operation, laps, began: None }
+    pub fn new(operation: &'a mut O, latencies: &'a mut Histogram<u64>) -> Self {
+        Self { operation, latencies, began: None }
     }
 }
 
@@ -101,7 +102,7 @@ impl<O: Operation> Operation for Timed<'_, O> {
     fn take(&mut self, done: u64, input: Input<'_>) -> Result<bool> {
         let completes = self.operation.take(done, input)?;
         if let Some(began) = self.began.take_if(|_| completes) {
-            self.laps.saturating_record(began.elapsed().as_nanos() as u64);
+            self.latencies.saturating_record(began.elapsed().as_nanos() as u64);
         }
         Ok(completes)
     }

@@ -5,55 +5,55 @@ use std::collections::VecDeque;
 use fabricci::{Endpoint, OwnedEvent};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::plan::Wait;
-use super::role::{context_in, thread_in};
+use super::purpose::{context_in, thread_in};
+use crate::perf::plan::Wait;
 
 /// Hands each event of a shared endpoint to the thread that owns its connection. One waiting thread at a time
 /// takes events, which keeps them in order.
-pub struct Sorter<'a> {
+pub struct Dispatcher<'a> {
     endpoint: &'a Endpoint,
     wait: Wait,
-    trays: Mutex<Trays>,
+    queues: Mutex<Queues>,
     changed: Condvar,
 }
 
-struct Trays {
+struct Queues {
     of_thread: Vec<VecDeque<OwnedEvent>>,
-    someone_takes: bool,
+    has_sleeper: bool,
 }
 
-impl<'a> Sorter<'a> {
+impl<'a> Dispatcher<'a> {
     pub fn new(endpoint: &'a Endpoint, wait: Wait, threads: usize) -> Self {
-        let trays = Trays { of_thread: (0..threads).map(|_| VecDeque::new()).collect(), someone_takes: false };
-        Self { endpoint, wait, trays: Mutex::new(trays), changed: Condvar::new() }
+        let queues = Queues { of_thread: (0..threads).map(|_| VecDeque::new()).collect(), has_sleeper: false };
+        Self { endpoint, wait, queues: Mutex::new(queues), changed: Condvar::new() }
     }
 
     pub fn take(&self, thread: usize) -> OwnedEvent {
-        let mut trays = self.trays.lock();
+        let mut queues = self.queues.lock();
         loop {
-            if let Some(event) = trays.of_thread[thread].pop_front() {
+            if let Some(event) = queues.of_thread[thread].pop_front() {
                 return event;
             }
             let event = match self.wait {
                 Wait::Spin => self.endpoint.get_event(),
-                Wait::Sleep if trays.someone_takes => {
-                    self.changed.wait(&mut trays);
+                Wait::Sleep if queues.has_sleeper => {
+                    self.changed.wait(&mut queues);
                     continue;
                 }
                 Wait::Sleep => {
-                    trays.someone_takes = true;
-                    let event = MutexGuard::unlocked(&mut trays, || self.endpoint.wait_event());
-                    trays.someone_takes = false;
+                    queues.has_sleeper = true;
+                    let event = MutexGuard::unlocked(&mut queues, || self.endpoint.wait_event());
+                    queues.has_sleeper = false;
                     self.changed.notify_all();
                     Some(event)
                 }
             };
             let Some(event) = event else {
-                MutexGuard::unlocked(&mut trays, std::thread::yield_now);
+                MutexGuard::unlocked(&mut queues, std::thread::yield_now);
                 continue;
             };
-            let owner = owner(&event).filter(|&owner| owner < trays.of_thread.len()).unwrap_or(thread);
-            trays.of_thread[owner].push_back(event);
+            let owner = owner(&event).filter(|&owner| owner < queues.of_thread.len()).unwrap_or(thread);
+            queues.of_thread[owner].push_back(event);
         }
     }
 }

@@ -42,12 +42,12 @@ impl Deployment {
     }
 }
 
-pub struct Site {
+pub struct EndpointFactory {
     pub place: Place,
     pub flags: Deployment,
 }
 
-impl Site {
+impl EndpointFactory {
     fn keyed(&self, builder: Builder) -> Builder {
         self.flags.key_file.iter().fold(builder, Builder::key_file)
     }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use fabricci::{Connection, Endpoint, Error, Event, OwnedEvent};
 use tokio::runtime::Runtime;
 
-use super::role::Role;
-use super::sorter::Sorter;
+use super::dispatcher::Dispatcher;
+use super::purpose::Purpose;
 
 /// An event of either form, as a loop sees it. Inlining leaves just one match, on the library's own type.
 pub enum Input<'a> {
@@ -18,7 +18,7 @@ pub enum Input<'a> {
 }
 
 /// An event loop without its waiting, so that both a thread and a task can run it.
-pub trait Loop {
+pub trait EventLoop {
     /// Does all that needs no event. Says `false` if the loop has ended.
     fn proceed(&mut self) -> Result<bool>;
 
@@ -26,9 +26,9 @@ pub trait Loop {
     fn take(&mut self, input: Input<'_>) -> Result<bool>;
 }
 
-pub trait Events: Copy {
+pub trait EventSource: Copy {
     /// Runs `body` to its end.
-    fn run(self, body: impl Loop) -> Result<()>;
+    fn run(self, body: impl EventLoop) -> Result<()>;
 }
 
 /// Lent events from `poll`.
@@ -53,17 +53,17 @@ pub struct Awaited<'a>(pub &'a Endpoint, pub &'a Runtime);
 
 /// One thread's part of the events of a shared endpoint.
 #[derive(Clone, Copy)]
-pub struct Sorted<'a>(pub &'a Sorter<'a>, pub usize);
+pub struct Dispatched<'a>(pub &'a Dispatcher<'a>, pub usize);
 
 /// A way to get events that blocks the thread.
 trait Blocking: Copy {
     /// Waits for one event, and gives it to `body`.
-    fn deliver(self, body: &mut impl Loop) -> Result<bool>;
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool>;
 }
 
-impl<B: Blocking> Events for B {
+impl<B: Blocking> EventSource for B {
     #[inline(never)]
-    fn run(self, mut body: impl Loop) -> Result<()> {
+    fn run(self, mut body: impl EventLoop) -> Result<()> {
         while body.proceed()? {
             while !self.deliver(&mut body)? {}
         }
@@ -71,8 +71,8 @@ impl<B: Blocking> Events for B {
     }
 }
 
-impl Events for Awaited<'_> {
-    fn run(self, mut body: impl Loop) -> Result<()> {
+impl EventSource for Awaited<'_> {
+    fn run(self, mut body: impl EventLoop) -> Result<()> {
         let Self(endpoint, runtime) = self;
         runtime.block_on(async move {
             while body.proceed()? {
@@ -85,7 +85,7 @@ impl Events for Awaited<'_> {
 
 impl Blocking for LentSpinning<'_> {
     #[inline(always)]
-    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool> {
         self.0.poll(
             #[inline(always)]
             |event| give_lent(event, body),
@@ -95,7 +95,7 @@ impl Blocking for LentSpinning<'_> {
 
 impl Blocking for LentSleeping<'_> {
     #[inline(always)]
-    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool> {
         self.0.with_event(
             #[inline(always)]
             |event| give_lent(event, body),
@@ -105,7 +105,7 @@ impl Blocking for LentSleeping<'_> {
 
 impl Blocking for OwnedSpinning<'_> {
     #[inline(always)]
-    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool> {
         match self.0.get_event() {
             Some(event) => give_owned(event, body),
             None => Ok(false),
@@ -115,19 +115,19 @@ impl Blocking for OwnedSpinning<'_> {
 
 impl Blocking for OwnedSleeping<'_> {
     #[inline(always)]
-    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool> {
         give_owned(self.0.wait_event(), body)
     }
 }
 
-impl Blocking for Sorted<'_> {
-    fn deliver(self, body: &mut impl Loop) -> Result<bool> {
+impl Blocking for Dispatched<'_> {
+    fn deliver(self, body: &mut impl EventLoop) -> Result<bool> {
         give_owned(self.0.take(self.1), body)
     }
 }
 
 #[inline(always)]
-fn give_lent(event: Event<'_>, body: &mut impl Loop) -> Result<bool> {
+fn give_lent(event: Event<'_>, body: &mut impl EventLoop) -> Result<bool> {
     match event {
         Event::Recv { connection, data, .. } => body.take(Input::Message(connection, data)),
         Event::Send { connection, result, .. } => match result {
@@ -139,7 +139,7 @@ fn give_lent(event: Event<'_>, body: &mut impl Loop) -> Result<bool> {
 }
 
 #[inline(always)]
-fn give_owned(event: OwnedEvent, body: &mut impl Loop) -> Result<bool> {
+fn give_owned(event: OwnedEvent, body: &mut impl EventLoop) -> Result<bool> {
     match event {
         OwnedEvent::Recv { connection, data, .. } => body.take(Input::Message(&connection, &data)),
         OwnedEvent::Send { connection, result, .. } => match result {
@@ -157,7 +157,7 @@ fn failed(error: Error) -> anyhow::Error {
 
 /// Deals with an event that a loop does not wait for: most are harmless, and the rest end the run.
 #[inline(always)]
-pub fn aside(input: Input<'_>) -> Result<bool> {
+pub fn ignore_if_harmless(input: Input<'_>) -> Result<bool> {
     match input {
         Input::Sent(_) => Ok(false),
         Input::Message(_, data) => Err(unexpected(data)),
@@ -174,10 +174,12 @@ fn unexpected(data: &[u8]) -> anyhow::Error {
 fn check_harmless(event: Event<'_>) -> Result<()> {
     match event {
         Event::Connect { result, .. } => result.map(drop).context("a connect failed"),
-        Event::Accept { context, result, .. } if !Role::Passing.is_in(context) => {
+        Event::Accept { context, result, .. } if !Purpose::ShortLived.is_in(context) => {
             result.map(drop).context("an accept failed")
         }
-        Event::Disconnected { connection, reason, .. } if !Role::Passing.is_in(connection.context()) => bail!(reason),
+        Event::Disconnected { connection, reason, .. } if !Purpose::ShortLived.is_in(connection.context()) => {
+            bail!(reason)
+        }
         Event::DeviceFailed { error, .. } => bail!(error),
         Event::Wake { .. } => Err(anyhow!("the run was stopped")),
         _ => Ok(()),
@@ -186,7 +188,7 @@ fn check_harmless(event: Event<'_>) -> Result<()> {
 
 /// Gives events to `take` until it has said `true` for each of `numbers`.
 pub fn take_each(
-    events: impl Events,
+    events: impl EventSource,
     numbers: Range<u64>,
     take: impl FnMut(u64, Input<'_>) -> Result<bool>,
 ) -> Result<()> {
@@ -198,7 +200,7 @@ struct Counting<F> {
     take: F,
 }
 
-impl<F: FnMut(u64, Input<'_>) -> Result<bool>> Loop for Counting<F> {
+impl<F: FnMut(u64, Input<'_>) -> Result<bool>> EventLoop for Counting<F> {
     #[inline(always)]
     fn proceed(&mut self) -> Result<bool> {
         Ok(self.numbers.start < self.numbers.end)
@@ -214,7 +216,7 @@ impl<F: FnMut(u64, Input<'_>) -> Result<bool>> Loop for Counting<F> {
 
 /// Waits for a message for each of `numbers`, and gives it to `f`.
 pub fn receive_each(
-    events: impl Events,
+    events: impl EventSource,
     numbers: Range<u64>,
     mut f: impl FnMut(u64, &Connection, &[u8]) -> Result<()>,
 ) -> Result<()> {
@@ -224,13 +226,13 @@ pub fn receive_each(
         #[inline(always)]
         move |number, input| match input {
             Input::Message(connection, data) => f(number, connection, data).map(|()| true),
-            other => aside(other),
+            other => ignore_if_harmless(other),
         },
     )
 }
 
 /// Waits for one message, and gives its bytes.
-pub fn receive(events: impl Events) -> Result<Vec<u8>> {
+pub fn receive(events: impl EventSource) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     receive_each(events, 0..1, |_, _, data| {
         bytes.extend(data);

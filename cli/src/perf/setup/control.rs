@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use fabricci::{Attribute, Builder, Connection, Endpoint, OwnedEvent, Transport};
 use serde::{Deserialize, Serialize};
 
-use super::plan::Plan;
+use crate::perf::plan::Plan;
 
 /// The connect payload. It changes whenever the notes or the course of a run do, so that a server refuses what it
 /// would misread.
@@ -17,7 +17,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Note {
+pub enum ControlMessage {
     /// The client asks for a run.
     Run(Plan),
     /// The server gives a URI for each thread.
@@ -90,28 +90,32 @@ impl Control {
         self.connection.transport()
     }
 
-    pub fn send(&self, note: &Note) -> Result<()> {
-        self.connection.send_silent(&serde_json::to_vec(note)?, 0).context("cannot write to the peer")
+    pub fn send(&self, message: &ControlMessage) -> Result<()> {
+        self.connection.send_silent(&serde_json::to_vec(message)?, 0).context("cannot write to the peer")
     }
 
     pub fn say_goodbye(&self) -> Result<()> {
-        self.connection.send_blocking(&serde_json::to_vec(&Note::Goodbye)?).context("cannot write to the peer")
+        self.connection
+            .send_blocking(&serde_json::to_vec(&ControlMessage::Goodbye)?)
+            .context("cannot write to the peer")
     }
 
-    pub fn receive(&self) -> Result<Note> {
+    pub fn receive(&self) -> Result<ControlMessage> {
         loop {
-            if let Some(note) = self.listen(KEEPALIVE)? {
-                return Ok(note);
+            if let Some(message) = self.listen(KEEPALIVE)? {
+                return Ok(message);
             }
         }
     }
 
     /// Takes one event, within `timeout`. The peer's failure or death is an error.
-    pub fn listen(&self, timeout: Duration) -> Result<Option<Note>> {
+    pub fn listen(&self, timeout: Duration) -> Result<Option<ControlMessage>> {
         let failure = match self.endpoint.wait_event_timeout(timeout) {
             Some(OwnedEvent::Recv { data, .. }) => match serde_json::from_slice(&data) {
-                Ok(Note::Failed(cause)) => anyhow!("the peer failed: {}", cause.replace(char::is_control, " ")),
-                note => return note.map(Some).context("cannot read the peer's message"),
+                Ok(ControlMessage::Failed(cause)) => {
+                    anyhow!("the peer failed: {}", cause.replace(char::is_control, " "))
+                }
+                message => return message.map(Some).context("cannot read the peer's message"),
             },
             Some(OwnedEvent::ConnectRequest(request)) => return Ok(request.reject_with(BUSY).map(|()| None)?),
             Some(OwnedEvent::Disconnected { reason, .. }) => anyhow!(reason),
@@ -127,10 +131,10 @@ impl Control {
     pub fn reporting_failure<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         work().inspect_err(|error| {
             if !self.over.replace(true) {
-                let note = Note::Failed(format!("{error:#}").chars().take(1000).collect());
+                let message = ControlMessage::Failed(format!("{error:#}").chars().take(1000).collect());
                 // A peer that does not get this learns from the end of the connection.
                 let _ = self.connection.set_send_timeout(Some(Duration::from_secs(2)));
-                let _ = serde_json::to_vec(&note).map(|bytes| self.connection.send_blocking(&bytes));
+                let _ = serde_json::to_vec(&message).map(|bytes| self.connection.send_blocking(&bytes));
             }
         })
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fabricci::{Access, Connection, Region, RemoteHandle, Rma, Window};
 
-use super::plan::{Plan, Through};
+use crate::perf::plan::{Plan, Through};
 
 /// The page numbers on each side. They are shuffled alike, so that every byte lands at the offset that it came from.
 pub struct Pages {
@@ -40,8 +40,8 @@ impl Pages {
 /// Lends the pages of each of the server's slots, if the plan says so.
 pub fn window(plan: &Plan, region: &Region, connection: &Connection) -> Result<Option<Window>> {
     let pages = shuffled(plan);
-    let slots = (0..region.len()).step_by(plan.bytes());
-    let starts = slots.flat_map(|slot| pages.iter().map(move |&page| slot + page as usize * plan.size));
+    let buffers = (0..region.len()).step_by(plan.bytes());
+    let starts = buffers.flat_map(|buffer| pages.iter().map(move |&page| buffer + page as usize * plan.size));
     let lend = || region.window(connection, Access::ReadWrite, starts.map(|start| start..start + plan.size));
     Ok((plan.through == Through::Window).then(lend).transpose()?)
 }
