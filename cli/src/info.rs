@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use fabricci::{Device, Gpu, GpuKind, MAX_PAYLOAD, Transport};
 use serde::Serialize;
 
-/// The keys of a configuration file that say where a device's endpoints are found, and who may come in.
-pub const DEPLOYMENT: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
+use crate::common::output::write_json_line;
+use crate::common::place::DEPLOYMENT_KEYS;
 
 #[derive(clap::Args)]
 pub struct InfoOptions {
@@ -36,7 +36,7 @@ struct Inventory {
 struct LibfabricEntry {
     version: String,
     providers: Vec<String>,
-    /// Why each of them that gives no device does not.
+    /// The reason, for each provider that gives no device.
     unusable: BTreeMap<String, String>,
 }
 
@@ -82,7 +82,7 @@ pub fn run(options: &InfoOptions) -> Result<()> {
     let report = gather(options)?;
     let mut output = io::stdout().lock();
     if options.json {
-        writeln!(output, "{}", serde_json::to_string(&report)?)?;
+        write_json_line(&mut output, &report)?;
     } else {
         print(&mut output, &report)?;
     }
@@ -124,11 +124,9 @@ fn gather(options: &InfoOptions) -> Result<Inventory> {
     let gpus: fabricci::Result<Vec<_>> =
         fabricci::gpus(GpuKind::Cuda).and_then(|gpus| gpus.into_iter().map(describe_gpu).collect());
     let no_gpu = gpus.as_ref().err().map(reason);
-    unavailable.extend(
-        no_gpu
-            .clone()
-            .map(|reason| Unavailable { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") }),
-    );
+    if let Some(reason) = &no_gpu {
+        unavailable.push(Unavailable { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") });
+    }
     let default = devices.iter().position(Device::is_up);
     let admitted = devices.iter().enumerate().filter(|(_, device)| options.admits(device));
     Ok(Inventory {
@@ -165,7 +163,7 @@ fn why_no_verbs() -> String {
     )
 }
 
-/// `no_gpu` is why there is none, if so.
+/// `no_gpu` is the reason, if this host has no usable GPU.
 fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> DeviceEntry {
     let cuda = match (no_gpu, device.gpu_direct(GpuKind::Cuda)) {
         (Some(reason), _) => GpuPath { path: "none", reason: reason.into() },
@@ -186,7 +184,7 @@ fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> DeviceEntry
         capabilities: device.capabilities().to_vec(),
         deployment: device
             .settings()
-            .filter(|(key, _)| DEPLOYMENT.contains(key))
+            .filter(|(key, _)| DEPLOYMENT_KEYS.contains(key))
             .map(|(key, value)| (key.into(), value.into()))
             .collect(),
         gpu_memory: [(GpuKind::Cuda.to_string(), cuda)].into(),

@@ -1,6 +1,7 @@
 //! The `fabricci` command: `info` lists devices, `check` tries them, and `perf` measures them.
 
 mod check;
+mod common;
 mod info;
 mod perf;
 

@@ -1,11 +1,15 @@
-//! What the supervisor and its workers tell each other, as lines of JSON on the worker's standard input.
+//! What the supervisor and a worker tell each other: lines of JSON, both ways, on a socket that is the worker's stdin.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::place::Place;
+use crate::common::output::write_json_line;
+use crate::common::place::Place;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Check {
@@ -35,6 +39,9 @@ impl Check {
 /// The URI of each responder, or why it has none, in the order of the checks.
 pub type ResponderUris = Vec<Result<String, String>>;
 
+/// What was seen, or the cause of the failure.
+pub type Verdict = Result<String, String>;
+
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub place: Place,
@@ -46,34 +53,33 @@ pub struct Job {
 pub enum WorkerRole {
     /// Only describes its device.
     LocalOpener,
-    /// Waits for a client, and passes it the roster that the supervisor then sends.
+    /// Waits for a client, and sends it the [`ResponderUris`] that the supervisor then sends.
     ServerOpener,
-    /// Gets the roster from this server.
+    /// Gets the [`ResponderUris`] from this server.
     ClientOpener(String),
     Responder,
     /// Runs a check against the responders at these URIs.
     Driver(Check, Vec<String>),
 }
 
-/// What a worker says.
+/// What a worker tells the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Update {
-    /// What it is about to do, so that a hang or a crash can be placed.
+    /// What the worker is about to do, so that the report can say where it hung or crashed.
     Step(String),
     Listening(String),
     ClientCame,
     ResponderUris(ResponderUris),
-    Device(Device),
-    Methods(Methods),
-    /// It is about to send itself `SIGKILL`.
+    Device(DeviceDetails),
+    Methods(Vec<Method>),
+    /// The worker is about to send itself `SIGKILL`.
     Dying,
-    /// What it saw. It has passed if it also exits cleanly.
-    Finished(String),
-    Failed(String),
+    /// A pass counts only if the worker then exits cleanly.
+    Verdict(Verdict),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Device {
+pub struct DeviceDetails {
     pub transport: Option<String>,
     pub provider: Option<String>,
     pub device: Option<String>,
@@ -81,7 +87,7 @@ pub struct Device {
     pub capabilities: Option<Vec<String>>,
 }
 
-/// How one kind of transfer moved.
+/// The RMA methods that were used for one shape of transfer, between two kinds of memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Method {
     pub ours: String,
@@ -91,8 +97,15 @@ pub struct Method {
     pub read: Option<String>,
 }
 
-pub type Methods = Vec<Method>;
+pub fn read_from_supervisor<T: serde::de::DeserializeOwned>() -> anyhow::Result<T> {
+    Ok(serde_json::from_str(&io::stdin().lines().next().context("the supervisor has ended")??)?)
+}
 
-pub fn write_line(mut output: impl Write, value: &impl Serialize) -> io::Result<()> {
-    output.write_all((serde_json::to_string(value)? + "\n").as_bytes())
+pub fn tell_supervisor(update: &Update) {
+    // This fails only if the supervisor has ended, which kills this process.
+    let _ = io::stdin().as_fd().try_clone_to_owned().and_then(|socket| write_json_line(File::from(socket), update));
+}
+
+pub fn step(what: impl Into<String>) {
+    tell_supervisor(&Update::Step(what.into()));
 }

@@ -1,18 +1,21 @@
 //! `fabricci check`: tries what a program relies on, over a site's own hardware.
 //!
-//! A provider may hang or abort in any call. So the command itself only supervises: it never calls the library, and every
-//! endpoint is in a worker process. In each check a *driver* gives orders to *responders*, and judges what happens. The
-//! checks run side by side. Between two hosts the server has the responders, and the two *openers* pass their URIs.
+//! A provider may hang or abort in any call. So the command's own process, the *supervisor*, never calls the library,
+//! and every endpoint is in a worker process. The checks run side by side. There are three kinds of worker:
+//!
+//! - The *opener* opens the URI that the user gave, and describes its device. Between two hosts, the server's opener
+//!   sends the responders' URIs to the client's opener.
+//! - A *driver* runs one check: it gives orders to responders, and judges what happens.
+//! - A *responder* carries out one driver's orders. Between two hosts, the responders are on the server.
 
+mod addresses;
 mod driver;
 mod job;
 mod opener;
 mod orders;
-mod place;
 mod process;
 mod report;
 mod responder;
-mod scenarios;
 mod supervisor;
 mod worker;
 
@@ -65,7 +68,7 @@ pub fn run(options: &CheckOptions) -> Result<()> {
         CheckOptions { uri: Some(uri), .. } => supervisor.check_locally(uri)?,
         CheckOptions { listen: Some(uri), .. } => supervisor.serve(uri)?,
         CheckOptions { connect: Some(uri), .. } => supervisor.check_against(uri, options.bind.as_deref())?,
-        CheckOptions { parent, .. } => return worker::run(*parent),
+        CheckOptions { parent, .. } => return worker::run(parent.expect("clap requires one of the four")),
     };
     report.print(options.json)?;
     report.outcome()

@@ -1,4 +1,4 @@
-//! What a driver and a responder say to each other, and the bytes that both can work out.
+//! What a driver and a responder say to each other, and the test patterns that both can compute.
 //!
 //! An order is one message of JSON, and gets one message in answer on the same connection.
 
@@ -7,17 +7,18 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use fabricci::{ConnectRequest, Connection, Inbox, Message};
+use fabricci::{Access, Connection, Endpoint, Inbox, Message, Region};
 use serde::{Deserialize, Serialize};
 
-/// The connect payload. Its number changes whenever the orders or the roster do.
+/// The connect payload. Its number changes whenever the orders or the list of responders do.
 pub const GREETING: &str = "fabricci check 1";
-/// How a message starts that says why its sender is giving up.
+/// The start of a message that says why its sender is giving up.
 const FAILURE: &str = "fabricci check failed: ";
 
-/// A worker has one region at a time, which with its endpoint stays under the usual `ulimit -l` of 8 MiB.
+/// A worker has one region at a time, which with its endpoint must stay under the usual `ulimit -l` of 8 MiB.
+/// A smaller region would not exercise the paths for long transfers.
 pub const REGION_LEN: usize = 2 << 20;
-/// The ranges of its region that a window lends.
+/// The ranges of its region that a window covers.
 pub const WINDOW: [Range<usize>; 2] = [REGION_LEN / 2..REGION_LEN, 0..REGION_LEN / 2];
 /// The pattern that a responder stores in memory that it has taken back.
 pub const POISON: u8 = 255;
@@ -41,6 +42,22 @@ impl Memory {
             Self::Window => "window",
         }
     }
+
+    /// A region of this kind that holds `bytes`. For a window, this is the registered region under it.
+    pub fn region_holding(self, endpoint: &Endpoint, bytes: &[u8], access: Access) -> Result<Region> {
+        if self != Self::Allocated {
+            return Ok(endpoint.adopt(bytes.to_vec(), access)?);
+        }
+        let region = endpoint.allocate(bytes.len(), access)?;
+        region.copy_in(0, bytes)?;
+        Ok(region)
+    }
+
+    /// A region's bytes in the order in which RMA through this kind of memory sees them.
+    pub fn in_rma_order(self, region: &[u8]) -> Vec<u8> {
+        let is_window = self == Self::Window && region.len() == REGION_LEN;
+        if is_window { WINDOW.map(|range| &region[range]).concat() } else { region.to_vec() }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,11 +65,11 @@ impl Memory {
 pub enum Order {
     /// Answer, and then send back this many messages as they come.
     Echo(usize),
-    /// Make memory that holds pattern 0, in place of the last. The answer is its handle.
+    /// Replace your memory by new memory that holds pattern 0. The answer is its handle.
     Lend(Memory),
-    /// Take it back, and at once store the poison in it. Allocated memory is gone instead.
+    /// Deregister or revoke that memory, and at once store the [`POISON`] pattern in it. Allocated memory is only freed.
     TakeBack,
-    /// The answer is all that it holds.
+    /// Answer with all the bytes of that memory.
     Show,
     /// Answer, and then die by `SIGKILL`.
     Die,
@@ -72,15 +89,6 @@ pub fn pattern(number: u8) -> &'static [u8] {
         bytes
     });
     &NOISE[usize::from(number) * SHIFT..][..REGION_LEN]
-}
-
-/// Turns away anyone but a client of this version.
-pub fn screen(request: ConnectRequest) -> Result<Option<ConnectRequest>> {
-    if request.payload() == GREETING.as_bytes() {
-        return Ok(Some(request));
-    }
-    request.reject_with(format!("this server speaks only {GREETING}").as_bytes())?;
-    Ok(None)
 }
 
 /// The next message. The peer's failure or end is an error.

@@ -5,18 +5,14 @@ use std::io::{self, Write};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::job::{self, Device, Method, Methods};
+use super::job::{DeviceDetails, Method, Verdict};
+use crate::common::output::{printable, write_json_line};
 
 pub struct Report {
-    pub device: Device,
-    pub methods: Option<Methods>,
-    pub rows: Vec<CheckResult>,
-}
-
-pub struct CheckResult {
-    pub check: &'static str,
-    /// What was seen, or the cause of the failure.
-    pub verdict: Result<String, String>,
+    pub device: DeviceDetails,
+    pub methods: Option<Vec<Method>>,
+    /// With the name of each check.
+    pub verdicts: Vec<(&'static str, Verdict)>,
 }
 
 #[derive(Serialize)]
@@ -25,13 +21,8 @@ struct JsonRow<'a> {
     result: &'a str,
     detail: &'a str,
     #[serde(flatten)]
-    device: &'a Device,
-    rma_methods: &'a Option<Methods>,
-}
-
-/// A peer's words may be in it.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    device: &'a DeviceDetails,
+    rma_methods: &'a Option<Vec<Method>>,
 }
 
 fn describe(method: &Method) -> String {
@@ -45,11 +36,11 @@ impl Report {
         if !json {
             self.print_details(&mut output)?;
         }
-        self.rows.iter().try_for_each(|CheckResult { check, verdict }| {
+        self.verdicts.iter().try_for_each(|(check, verdict)| {
             let (result, detail) = verdict.as_ref().map_or_else(|cause| ("fail", cause), |seen| ("pass", seen));
             if json {
                 let line = JsonRow { check, result, detail, device: &self.device, rma_methods: &self.methods };
-                job::write_line(&mut output, &line)
+                write_json_line(&mut output, &line)
             } else {
                 writeln!(output, "{result}  {check:<14}  {}", printable(detail))
             }
@@ -57,7 +48,7 @@ impl Report {
     }
 
     fn print_details(&self, output: &mut impl Write) -> io::Result<()> {
-        let Device { transport, provider, device, libfabric, capabilities } = self.device.clone();
+        let DeviceDetails { transport, provider, device, libfabric, capabilities } = self.device.clone();
         let of_device = [
             ("transport", transport),
             ("provider", provider),
@@ -65,8 +56,8 @@ impl Report {
             ("libfabric", libfabric),
             ("capabilities", capabilities.map(|names| names.join(","))),
         ];
-        let pairs =
-            self.methods.as_deref().unwrap_or_default().chunk_by(|a, b| (&a.ours, &a.theirs) == (&b.ours, &b.theirs));
+        let methods = self.methods.as_deref().unwrap_or_default();
+        let pairs = methods.chunk_by(|a, b| (&a.ours, &a.theirs) == (&b.ours, &b.theirs));
         let methods = pairs.map(|pair| {
             let shapes = Vec::from_iter(pair.iter().map(describe)).join(", ");
             ("RMA method", Some(format!("{} here, {} there: {shapes}", pair[0].ours, pair[0].theirs)))
@@ -78,9 +69,8 @@ impl Report {
     }
 
     pub fn outcome(&self) -> Result<()> {
-        let failures: Vec<_> =
-            self.rows.iter().filter_map(|row| Some((row.check, row.verdict.as_ref().err()?))).collect();
-        let Some((check, cause)) = failures.first() else { return Ok(()) };
-        bail!("{} of {} checks failed; {check}: {}", failures.len(), self.rows.len(), printable(cause))
+        let mut failures = self.verdicts.iter().filter_map(|(check, verdict)| Some((check, verdict.as_ref().err()?)));
+        let Some((check, cause)) = failures.next() else { return Ok(()) };
+        bail!("{} of {} checks failed; {check}: {}", 1 + failures.count(), self.verdicts.len(), printable(cause))
     }
 }

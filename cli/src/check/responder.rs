@@ -1,26 +1,27 @@
-//! The worker that obeys a driver. It judges nothing.
+//! The worker that carries out a driver's orders. It judges nothing.
 
 use anyhow::{Context, Result, bail};
 use fabricci::{Access, Connection, Endpoint, OwnedEvent, Region, Window};
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::job::Update;
-use super::orders::{self, Memory, Order, POISON, WINDOW, pattern};
-use super::worker::{step, tell_supervisor};
+use super::job::{Update, step, tell_supervisor};
+use super::orders::{self, GREETING, Memory, Order, POISON, WINDOW, pattern};
+use crate::common::greeting;
 
+/// The memory that the last `Lend` order made.
 enum Held {
     Allocated(Region),
     Registered(Region),
     Window(Window, Region),
     /// The region of a revoked window.
-    Pool(Region),
+    Revoked(Region),
     /// What was registered memory, or nothing.
     Bytes(Vec<u8>),
 }
 
 struct Responder<'a> {
     endpoint: &'a Endpoint,
-    /// The driver's first connection. Its others may end at any time.
+    /// The driver's first connection. The others may end at any time.
     control: Option<Connection>,
     echoes_due: usize,
     held: Held,
@@ -29,25 +30,18 @@ struct Responder<'a> {
 pub fn run(endpoint: &Endpoint) -> Result<String> {
     step("waiting for the client");
     let mut responder = Responder { endpoint, control: None, echoes_due: 0, held: Held::Bytes(Vec::new()) };
-    responder.serve().inspect_err(|error| responder.control.iter().for_each(|it| orders::tell_failure(it, error)))?;
-    Ok("the client saw no fault".into())
-}
-
-/// A region of this kind that holds `bytes`. A window's is registered.
-pub fn region_holding(endpoint: &Endpoint, memory: Memory, bytes: &[u8], access: Access) -> Result<Region> {
-    if memory != Memory::Allocated {
-        return Ok(endpoint.adopt(bytes.to_vec(), access)?);
+    let outcome = responder.serve();
+    if let (Err(error), Some(control)) = (&outcome, &responder.control) {
+        orders::tell_failure(control, error);
     }
-    let region = endpoint.allocate(bytes.len(), access)?;
-    region.copy_in(0, bytes)?;
-    Ok(region)
+    outcome.map(|()| "the client saw no fault".into())
 }
 
 impl Responder<'_> {
     fn serve(&mut self) -> Result<()> {
         loop {
-            match self.endpoint.wait_event() {
-                OwnedEvent::ConnectRequest(request) => orders::screen(request)?.map_or((), |request| request.accept(0)),
+            match greeting::next_server_event(self.endpoint, GREETING)? {
+                OwnedEvent::ConnectRequest(request) => request.accept(0),
                 OwnedEvent::Accept { result: Ok(connection), .. } if self.control.is_none() => {
                     step("serving the client");
                     self.control = Some(connection);
@@ -64,7 +58,6 @@ impl Responder<'_> {
                 OwnedEvent::Disconnected { connection, reason, .. } if self.control.as_ref() == Some(&connection) => {
                     bail!(reason)
                 }
-                OwnedEvent::DeviceFailed { error, .. } => bail!(error),
                 _ => {}
             }
         }
@@ -78,7 +71,10 @@ impl Responder<'_> {
             Order::Lend(memory) => answer = self.expose(connection, memory)?.into(),
             Order::TakeBack => self.take_back()?,
             Order::Show => match &self.held {
-                Held::Allocated(region) | Held::Registered(region) | Held::Window(_, region) | Held::Pool(region) => {
+                Held::Allocated(region)
+                | Held::Registered(region)
+                | Held::Window(_, region)
+                | Held::Revoked(region) => {
                     answer = region.to_vec()?;
                 }
                 Held::Bytes(bytes) => answer.clone_from(bytes),
@@ -97,7 +93,7 @@ impl Responder<'_> {
     fn expose(&mut self, connection: &Connection, memory: Memory) -> Result<[u8; 32]> {
         self.held = Held::Bytes(Vec::new());
         let access = if memory == Memory::Window { Access::Local } else { Access::ReadWrite };
-        let region = region_holding(self.endpoint, memory, pattern(0), access)?;
+        let region = memory.region_holding(self.endpoint, pattern(0), access)?;
         let mut handle = region.handle();
         self.held = match memory {
             Memory::Allocated => Held::Allocated(region),
@@ -122,9 +118,9 @@ impl Responder<'_> {
             Held::Window(window, region) => {
                 window.revoke();
                 region.copy_in(0, pattern(POISON))?;
-                self.held = Held::Pool(region);
+                self.held = Held::Revoked(region);
             }
-            Held::Pool(_) | Held::Bytes(_) => bail!("nothing is lent"),
+            Held::Revoked(_) | Held::Bytes(_) => bail!("nothing is lent"),
         }
         Ok(())
     }

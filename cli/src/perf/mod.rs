@@ -1,4 +1,4 @@
-//! `fabricci perf`: the client's and the server's course through a series of runs.
+//! `fabricci perf`: the client's and the server's steps through a series of runs.
 //!
 //! The two agree on each run over a control connection. A run has endpoints of its own, so that the client's
 //! settings hold on both sides, and the control endpoint sleeps while the run is measured.
@@ -12,8 +12,11 @@ mod setup;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use fabricci::Transport;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::common::place::Place;
+use crate::common::{child, uri};
 pub use options::{EXAMPLES, PerfOptions};
 use plan::{Plan, Side};
 use report::Printer;
@@ -21,18 +24,18 @@ use run::team::Team;
 use run::{client::Client, server::Server};
 use setup::control::{Control, ControlMessage};
 use setup::endpoints::{self, EndpointFactory};
-use setup::local_server::LocalServer;
-use setup::place::{self, Place};
+use setup::local_server;
+use setup::transport::{TransportChoice, check_agreement, free_beside};
 
 /// Serves one client's runs.
 pub fn serve(options: &PerfOptions) -> Result<()> {
     if let Some(parent) = options.parent {
-        setup::local_server::die_with(parent)?;
+        child::die_with_parent(parent, "client")?;
     }
     raise_descriptor_limit();
     let place = match (options.listen.as_ref().and_then(Option::as_deref), &options.transport) {
         (Some(uri), transport) => {
-            place::check_agreement(uri, transport.as_ref())?;
+            check_agreement(uri, transport.as_ref())?;
             Place::At(uri.into())
         }
         (None, Some(transport)) => transport.place()?,
@@ -56,12 +59,9 @@ pub fn serve(options: &PerfOptions) -> Result<()> {
 fn respond(control: &Control, factory: &EndpointFactory, plan: &Plan) -> Result<()> {
     plan.check().context("the client's parameters are wrong")?;
     let team = Team::open(plan, Side::Server, |index, builder| factory.open_for_run(control, index, builder))?;
-    control.send(&match endpoints::is_forwarded(control) {
-        true => ControlMessage::Following,
-        false => {
-            ControlMessage::Ready(team.endpoints().map(|endpoint| endpoints::uri_for(control, endpoint)).collect())
-        }
-    })?;
+    let uris = team.endpoints().map(|endpoint| endpoints::uri_for(control, endpoint)).collect();
+    let is_forwarded = endpoints::is_forwarded(control);
+    control.send(&if is_forwarded { ControlMessage::Following } else { ControlMessage::Ready(uris) })?;
     team.run(control, &Server, || {}).map(drop)
 }
 
@@ -70,19 +70,20 @@ pub fn measure(options: &PerfOptions) -> Result<()> {
     let plans = options.plans()?;
     raise_descriptor_limit();
     if let Some(uri) = &options.connect {
-        place::check_agreement(uri, options.transport.as_ref())?;
+        check_agreement(uri, options.transport.as_ref())?;
         let place = match (&options.bind, &options.transport) {
             (Some(bind), _) => Place::At(bind.clone()),
-            (None, Some(place::TransportChoice::Default)) => Place::Default,
+            (None, Some(TransportChoice::Default)) => Place::Default,
             (None, _) => Place::Facing(uri.clone()),
         };
         return drive(&EndpointFactory { place, flags: options.deployment.clone() }, uri, &plans, options);
     }
-    let place = options.transport.clone().unwrap_or_default().local_place()?;
+    let server_uri = options.transport.clone().unwrap_or(TransportChoice::Named(Transport::Sm)).local_uri()?;
     let (server_flags, flags) = options.deployment.split();
-    let server = LocalServer::start(&place, &server_flags)?;
-    let outcome = drive(&EndpointFactory { place: place.beside(), flags }, server.uri(), &plans, options);
-    outcome.and(server.finish())
+    let (server, printed_uri) = local_server::start(server_uri.as_deref(), &server_flags)?;
+    let place = server_uri.map_or(Place::Default, |uri| Place::At(free_beside(&uri)));
+    let outcome = drive(&EndpointFactory { place, flags }, &printed_uri, &plans, options);
+    outcome.and(local_server::await_exit(server))
 }
 
 fn drive(factory: &EndpointFactory, server: &str, plans: &[Plan], options: &PerfOptions) -> Result<()> {
@@ -103,16 +104,16 @@ fn drive(factory: &EndpointFactory, server: &str, plans: &[Plan], options: &Perf
     })
 }
 
-/// Where each thread of the run that was just asked for is to connect.
+/// Waits for the server's answer to `Run`, and returns the URI that each client thread connects to.
 fn await_uris(control: &Control, server: &str, plan: &Plan) -> Result<Vec<String>> {
     match control.receive()? {
         // The server may know the directory of a socket file by another path.
-        ControlMessage::Ready(uris) if !place::is_file(server) => {
+        ControlMessage::Ready(uris) if uri::socket_file(server).is_none() => {
             ensure!(uris.len() == plan.threads, "the server gave {} URIs for {} threads", uris.len(), plan.threads);
-            Ok(uris.iter().map(|uri| place::by_way_of(server, uri)).collect())
+            Ok(uris.iter().map(|uri| uri::with_host_of(server, uri)).collect())
         }
         ControlMessage::Ready(_) | ControlMessage::Following => {
-            (0..plan.threads).map(|thread| place::following(server, thread % plan.endpoint_count())).collect()
+            (0..plan.threads).map(|thread| uri::following(server, thread % plan.endpoint_count())).collect()
         }
         _ => bail!("the server did not answer with its URIs"),
     }

@@ -6,7 +6,7 @@ use clap::{ArgGroup, Args};
 use super::plan::{Endpoints, EventForm, MemoryKind, Plan, Test, Through, Wait};
 use super::report::Format;
 use super::setup::endpoints::Deployment;
-use super::setup::place::TransportChoice;
+use super::setup::transport::TransportChoice;
 
 const DEFAULT_PAGE: usize = 32 << 10;
 

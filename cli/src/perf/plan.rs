@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 const MAX_THREADS: usize = 256;
 /// Keeps the sums over all passes and threads far from overflow.
 const MAX_COUNT: u64 = 1 << 48;
-/// The default windows of all connections together stay within this: half of what an endpoint holds, so that no
-/// connection is ever refused. It is also the most active connections.
+/// The default `--window` is cut so that a thread has at most this many operations in flight: half of what an endpoint
+/// takes. With more, sends would be refused, and with fewer, rates drop. It is also the limit of `--active`.
 const MAX_DEFAULT_IN_FLIGHT: u64 = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -91,6 +91,7 @@ pub struct Plan {
     pub size: usize,
     pub iters: u64,
     pub warmup: u64,
+    /// The flag `--window`: operations in flight on each connection.
     pub window: u64,
     pub cpus: Vec<usize>,
     pub wait: Wait,
@@ -154,7 +155,7 @@ impl fmt::Display for Test {
 }
 
 impl Plan {
-    /// How many endpoints each side has. The threads take them in turn.
+    /// How many endpoints each side has. Thread `n` uses endpoint `n % count`.
     pub fn endpoint_count(&self) -> usize {
         if self.endpoints == Endpoints::Shared { 1 } else { self.threads }
     }
@@ -210,8 +211,8 @@ impl Plan {
         self.cpus.iter().cycle().nth(2 * thread + usize::from(side == Side::Server)).copied()
     }
 
-    /// How many ranges of one operation's bytes the RMA tests take turns on. To be checked, each operation in flight needs
-    /// its own, within 1,024 ranges and 256 MiB.
+    /// How many buffers, of one operation's bytes each, the client's region has in an RMA test. With `--verify` each
+    /// operation in flight needs its own, within 1,024 buffers and 256 MiB.
     pub fn buffers(&self) -> u64 {
         let most =
             ((1 << 28) / self.bytes().max(1) as u64).min(Rma::MAX_PIECES as u64 / 2 / u64::from(self.pages.max(1)));
@@ -228,7 +229,7 @@ impl Plan {
         if self.test.is_latency() { 1 } else { self.in_flight() * self.active }
     }
 
-    /// The server's ranges. A checked read has one more than the client, so that each local range gets new bytes.
+    /// For verified reads the server has one more buffer than the client, so that each read brings new bytes.
     pub fn server_buffers(&self) -> u64 {
         self.buffers() + u64::from(self.verify && !self.test.is_write())
     }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::plan::{Endpoints, EventForm, MemoryKind, Plan, Test, Through, Wait};
 use super::run::client::Sample;
 use super::run::team::Outcome;
+use crate::common::output::write_json_line;
 
 /// The CSV columns, as paths into a row's JSON.
 const COLUMNS: &str = "test transport size iters thread threads endpoints window wait connections memory verify \
@@ -91,7 +92,7 @@ impl Printer {
             let row = Row::new(plan, outcome, thread, samples)?;
             let first = !std::mem::replace(&mut self.has_header, true);
             match self.format {
-                Format::Json => writeln!(output, "{}", serde_json::to_string(&row)?)?,
+                Format::Json => write_json_line(&mut output, &row)?,
                 Format::Csv => row.print_csv(&mut output, first)?,
                 Format::Table => row.print_table(&mut output, first)?,
             }
@@ -148,14 +149,14 @@ impl Row {
             writeln!(output, "{}", COLUMNS.replace(' ', ",").replace('/', "_"))?;
         }
         let object = serde_json::to_value(self)?;
-        let field = |path| object.pointer(&format!("/{path}")).map(plain).unwrap_or_default();
+        let field = |path| object.pointer(&format!("/{path}")).map(unquoted).unwrap_or_default();
         Ok(writeln!(output, "{}", COLUMNS.split(' ').map(field).collect::<Vec<_>>().join(","))?)
     }
 
     fn print_table(&self, output: &mut impl Write, with_header: bool) -> Result<()> {
         let mut cells = vec![("bytes", self.size.to_string()), ("iters", self.iters.to_string())];
         if self.threads > 1 {
-            cells.insert(1, ("thread", plain(&self.thread)));
+            cells.insert(1, ("thread", unquoted(&self.thread)));
         }
         if let Some(Latency { mean, p50, p99, p999, max }) = self.latency_us {
             let named = [("mean us", mean), ("p50 us", p50), ("p99 us", p99), ("p99.9 us", p999), ("max us", max)];
@@ -172,7 +173,7 @@ impl Row {
                 write!(output, ", {} active connections", self.active)?;
             }
             if self.events != EventForm::Lent {
-                write!(output, ", {} events", plain(&serde_json::to_value(self.events)?))?;
+                write!(output, ", {} events", unquoted(&serde_json::to_value(self.events)?))?;
             }
             writeln!(output)?;
             writeln!(output, "{}", cells.iter().map(|(name, _)| format!(" {name:>10}")).collect::<String>())?;
@@ -181,7 +182,7 @@ impl Row {
     }
 }
 
-fn plain(value: &Value) -> String {
+fn unquoted(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),

@@ -9,9 +9,8 @@ use fabricci::{Attribute, Connection, MAX_MESSAGE, RemoteHandle, Transport};
 use hdrhistogram::Histogram;
 
 use super::events::{EventSource, receive};
-use super::memory::Buffers;
+use super::memory::{Buffers, Pages};
 use super::operations::{Connecting, Operation, RoundTrip, Sending, SendingBytes, Transfer, VerifiedTransfer};
-use super::pages::Pages;
 use super::payload::Payload;
 use super::pipeline::{Pipeline, Timed};
 use super::purpose::{Purpose, index_in};
@@ -19,7 +18,7 @@ use super::route::{Rotation, Route};
 use super::team::{Member, Work};
 use crate::perf::plan::{Endpoints, Test};
 
-/// How many connections are set up at once.
+/// How many connections are set up at once. More would crowd the server's backlog, and fewer slow the set-up.
 const CONNECTS_IN_FLIGHT: u64 = 32;
 
 pub struct Client {
@@ -71,20 +70,17 @@ fn connecting<'a>(member: &Member<'a>, uri: &'a str, purpose: Purpose) -> Connec
 
 /// Opens all of a thread's connections, and gives the measured ones in the order of their indices.
 fn connect(member: &Member<'_>, uri: &str, events: impl EventSource) -> Result<Vec<Connection>> {
-    let (plan, unseen) = (member.plan, AtomicU64::new(0));
+    let (plan, unused_progress) = (member.plan, AtomicU64::new(0));
+    let open = |connecting: &mut Connecting<'_>, indices| {
+        events.run(Pipeline::new(connecting, indices, CONNECTS_IN_FLIGHT, &unused_progress))
+    };
     if plan.endpoints == Endpoints::Each || member.thread == 0 {
-        events.run(Pipeline::new(
-            &mut connecting(member, uri, Purpose::Idle),
-            0..plan.connections,
-            CONNECTS_IN_FLIGHT,
-            &unseen,
-        ))?;
+        open(&mut connecting(member, uri, Purpose::Idle), 0..plan.connections)?;
     }
     let mut opening = connecting(member, uri, Purpose::Measured);
+    open(&mut opening, 1..plan.active)?;
     // Index 0 goes last, and so tells the server that no more will come.
-    for indices in [1..plan.active, 0..1] {
-        events.run(Pipeline::new(&mut opening, indices, CONNECTS_IN_FLIGHT, &unseen))?;
-    }
+    open(&mut opening, 0..1)?;
     opening.measured.sort_by_key(|connection| index_in(connection.context()));
     Ok(opening.measured)
 }
@@ -152,7 +148,7 @@ impl<E: EventSource> ClientPasses<'_, E> {
         self.events.run(Pipeline::new(operation, numbers, self.member.plan.total_in_flight(), self.progress))
     }
 
-    /// Returns once every thread of both sides has finished the last phase.
+    /// Returns once every thread of both sides has finished the previous pass.
     fn synchronize(&self) -> Result<()> {
         self.first.send_silent(&[], 0)?;
         receive(self.events)?;

@@ -1,4 +1,4 @@
-//! Shares out the events of an endpoint that several threads use.
+//! Dispatches the events of an endpoint that several threads use.
 
 use std::collections::VecDeque;
 
@@ -19,6 +19,7 @@ pub struct Dispatcher<'a> {
 
 struct Queues {
     of_thread: Vec<VecDeque<OwnedEvent>>,
+    /// Whether a thread is in `wait_event`. The others then wait on `changed`.
     has_sleeper: bool,
 }
 

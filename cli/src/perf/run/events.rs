@@ -22,7 +22,7 @@ pub trait EventLoop {
     /// Does all that needs no event. Says `false` if the loop has ended.
     fn proceed(&mut self) -> Result<bool>;
 
-    /// Takes an event, and says whether it is time to proceed.
+    /// Takes an event, and says whether to call `proceed` now.
     fn take(&mut self, input: Input<'_>) -> Result<bool>;
 }
 
@@ -155,7 +155,7 @@ fn failed(error: Error) -> anyhow::Error {
     anyhow!(error).context("an operation failed")
 }
 
-/// Deals with an event that a loop does not wait for: most are harmless, and the rest end the run.
+/// Handles an event that a loop does not wait for. Returns `false` if it is harmless, and otherwise an error.
 #[inline(always)]
 pub fn ignore_if_harmless(input: Input<'_>) -> Result<bool> {
     match input {

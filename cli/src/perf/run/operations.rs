@@ -4,8 +4,7 @@ use anyhow::Result;
 use fabricci::{Attribute, Connection, Endpoint, Event, RemoteHandle};
 
 use super::events::{Input, ignore_if_harmless};
-use super::memory::Buffers;
-use super::pages::Pages;
+use super::memory::{Buffers, Pages};
 use super::payload::Payload;
 use super::purpose::Purpose;
 use super::route::Route;
@@ -54,7 +53,7 @@ impl<R: Route> Operation for Sending<R> {
     }
 }
 
-/// The same for a long message, which is not copied first.
+/// A long message, which `send_bytes` does not copy, until its `Send` event.
 pub struct SendingBytes<R>(pub Sending<R>);
 
 impl<R: Route> Operation for SendingBytes<R> {
@@ -118,7 +117,7 @@ impl<R: Route> Operation for Transfer<'_, R> {
 
 /// An RMA, until its bytes are checked. The server checks a write on its completion message, and answers.
 ///
-/// It takes one connection, since slots are reused in the order in which their operations started.
+/// It takes one connection, since buffers are reused in the order in which their operations started.
 pub struct VerifiedTransfer<'a>(pub Transfer<'a, &'a Connection>);
 
 impl Operation for VerifiedTransfer<'_> {

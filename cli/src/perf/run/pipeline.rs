@@ -1,4 +1,4 @@
-//! The client's loops: they keep a window of operations in flight for the length of a pass.
+//! The client's loops: they keep a number of operations in flight for the length of a pass.
 //!
 //! Between operations [`Pipeline`] reads no clock, uses no atomic and allocates nothing: it publishes its progress a
 //! hundred times in all.
@@ -20,7 +20,7 @@ pub struct Pipeline<'a, O> {
     started: u64,
     done: u64,
     end: u64,
-    /// The window is refilled when `done` reaches this.
+    /// More operations are started when `done` reaches this.
     refill_at: u64,
     /// Progress is published when `done` reaches this.
     publish_at: u64,
@@ -53,7 +53,8 @@ impl<O: Operation> EventLoop for Pipeline<'_, O> {
     fn proceed(&mut self) -> Result<bool> {
         if self.done >= self.publish_at {
             self.progress.fetch_add(self.done - self.published, Ordering::Relaxed);
-            (self.published, self.publish_at) = (self.done, self.end.min(self.done + self.publish_every));
+            self.published = self.done;
+            self.publish_at = self.end.min(self.done + self.publish_every);
             if self.done == self.end {
                 return Ok(false);
             }
@@ -64,7 +65,7 @@ impl<O: Operation> EventLoop for Pipeline<'_, O> {
             started += 1;
         }
         self.started = started;
-        // The window is refilled in bursts. After a refusal, any event may mean room.
+        // Operations are started in bursts, once an eighth have completed. After `Error::Full`, any event may mean room.
         self.refill_at =
             if started < limit { 0 } else { self.publish_at.min(self.done + self.max_in_flight.div_ceil(8)) };
         Ok(true)

@@ -1,13 +1,13 @@
-//! What a connection is for. Its context says so on both sides, and starts its connect payload.
+//! What a connection is for. Its context says so on both sides, and is the first 8 bytes of its connect payload.
 //!
-//! A context has the thread in bits 0 to 31, the role in bits 32 to 39, and the connection's index above those.
+//! A context has the thread in bits 0 to 31, the purpose in bits 32 to 39, and the connection's index above those.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// One of those that carry a test's traffic. The one with index 0 also carries the meetings.
+    /// Carries a test's traffic. The one with index 0 also carries the messages that synchronize the sides.
     Measured,
     Idle,
-    /// One of those that `connect-rate` opens and closes.
+    /// Opened and at once closed by `connect-rate`.
     ShortLived,
 }
 

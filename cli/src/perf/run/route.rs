@@ -33,7 +33,7 @@ fn refused(error: Error) -> Result<bool> {
     if error == Error::Full { Ok(false) } else { Err(error.into()) }
 }
 
-/// Gives operation `n` to connection `n % count`, and keeps each connection within its window.
+/// Gives operation `n` to connection `n % count`, and limits the operations in flight on each.
 pub struct Rotation<'a> {
     /// In the order of their indices.
     connections: &'a [Connection],

@@ -6,8 +6,7 @@ use anyhow::{Context, Result};
 use fabricci::{Connection, Event, Window};
 
 use super::events::{EventSource, Input, ignore_if_harmless, receive, receive_each, take_each};
-use super::memory::Buffers;
-use super::pages;
+use super::memory::{self, Buffers};
 use super::payload::Payload;
 use super::purpose::{Purpose, context_in, index_in};
 use super::team::{Member, Work};
@@ -40,23 +39,23 @@ impl Work for Server {
                 if plan.verify && !plan.test.is_write() {
                     (0..plan.server_buffers()).try_for_each(|buffer| buffers.fill(buffer))?;
                 }
-                let window = pages::window(plan, buffers.region(), connection)?;
-                connection
-                    .send_silent(&window.as_ref().map_or(buffers.region().handle(), Window::handle).to_bytes(), 0)?;
+                let window = memory::window(plan, buffers.region(), connection)?;
+                let handle = window.as_ref().map_or(buffers.region().handle(), Window::handle);
+                connection.send_silent(&handle.to_bytes(), 0)?;
                 if plan.verify && plan.test.is_write() {
                     return passes.answer(|number, _, _| {
                         buffers.check(number, number)?;
-                        passes.signal()
+                        passes.send_empty()
                     });
                 }
-                // Waiting for the next meeting is what serves the client's RMA.
+                // The wait to synchronize makes the progress that serves the client's RMA.
                 passes.run(|_| Ok(()))
             }
         }
     }
 }
 
-/// Accepts connections until the last one, which is the measured one with index 0, and gives that.
+/// Accepts connections until the last one, which is the measured one with index 0, and returns it.
 fn accept(events: impl EventSource, thread: usize) -> Result<Connection> {
     let mut last = None;
     take_each(events, 0..1, |_, input| match input {
@@ -96,7 +95,7 @@ struct ServerPasses<'a, E> {
 
 impl<E: EventSource> ServerPasses<'_, E> {
     /// Calls `pass` with the numbers of each pass's operations. Both sides count operations, so the message that
-    /// follows a pass is known to be the client's call to meet.
+    /// follows a pass is known to be the client's request to synchronize.
     fn run(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
         self.each_pass(|numbers| {
             pass(numbers)?;
@@ -116,8 +115,8 @@ impl<E: EventSource> ServerPasses<'_, E> {
         })
     }
 
-    /// Reads messages that rotate over the connections. Only those of one connection come in order, so the call to
-    /// meet may overtake the end of a pass. It is the message that is beyond its connection's share.
+    /// Reads messages that rotate over the connections. Only those of one connection come in order, so the request
+    /// to synchronize may overtake the end of a pass. It is the message that follows connection 0's last operation.
     fn read_rotation(&self, mut payload: Payload) -> Result<()> {
         let active = self.member.plan.active;
         let mut next_numbers: Vec<u64> = (0..active).collect();
@@ -139,7 +138,7 @@ impl<E: EventSource> ServerPasses<'_, E> {
         })
     }
 
-    /// Meets the client before and after each `pass`, which must also take the call to meet that ends it.
+    /// Synchronizes before and after each `pass`, which must also receive the client's request that follows the pass.
     fn each_pass(&self, mut pass: impl FnMut(Range<u64>) -> Result<()>) -> Result<()> {
         receive(self.events)?;
         self.synchronize()?;
@@ -152,13 +151,13 @@ impl<E: EventSource> ServerPasses<'_, E> {
         Ok(())
     }
 
-    /// Answers the client's call to meet, once all threads have had theirs.
+    /// Answers the client's request to synchronize, once all server threads have received theirs.
     fn synchronize(&self) -> Result<()> {
         self.member.barrier()?;
-        self.signal()
+        self.send_empty()
     }
 
-    fn signal(&self) -> Result<()> {
+    fn send_empty(&self) -> Result<()> {
         Ok(self.connection.send_silent(&[], 0)?)
     }
 }

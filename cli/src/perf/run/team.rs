@@ -14,8 +14,9 @@ use super::events::{Awaited, Dispatched, EventSource, LentSleeping, LentSpinning
 use crate::perf::plan::{EventForm, Plan, Side, Wait};
 use crate::perf::setup::control::{Control, ControlMessage};
 
+/// Shorter takes more CPU from the run, and longer makes the progress bar jump.
 const SUPERVISION_PERIOD: Duration = Duration::from_millis(200);
-/// How long an unreliable run may stand still before its message counts as lost.
+/// How long an unreliable run may stand still before its message counts as lost. Shorter fails runs on a busy host.
 const LOSS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What each thread of a side does.
@@ -98,7 +99,7 @@ impl<'a> Team<'a> {
         let (team, dispatcher, waker) = (&self, &dispatcher, control.endpoint());
         thread::scope(|scope| {
             let mut threads = Vec::new();
-            // The peer hears the cause before it can notice the effect.
+            // A failure is reported before the threads stop, so that the peer learns its cause and not just of a disconnect.
             let supervised = control.reporting_failure(|| {
                 for index in 0..team.plan.threads {
                     let body = move || team.finish(index, waker, || team.work(index, dispatcher, work));
@@ -134,7 +135,7 @@ impl<'a> Team<'a> {
         }
     }
 
-    /// Runs a thread's body, and lets the supervisor know how it ended.
+    /// Runs a thread's body, and lets `supervise` know how it ended.
     fn finish<T>(&self, thread: usize, waker: &Endpoint, body: impl FnOnce() -> Result<T>) -> Option<T> {
         let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(anyhow!("it panicked")));
         let mut state = self.state.lock();
@@ -142,7 +143,7 @@ impl<'a> Team<'a> {
         let output = outcome.map_err(|error| state.failure.get_or_insert(error.context(format!("thread {thread}"))));
         let output = output.ok();
         drop(state);
-        // The supervisor also looks at each tick.
+        // If the wake fails, `supervise` still notices within its period.
         let _ = waker.wake(0);
         output
     }
@@ -171,10 +172,8 @@ impl<'a> Team<'a> {
             if self.plan.unreliable && last_seen.0.elapsed() > LOSS_TIMEOUT {
                 let received = self.endpoints.iter().map(|endpoint| Ok(endpoint.counters()?.messages_received));
                 let received = received.collect::<Result<Vec<_>>>()?;
-                ensure!(
-                    received != last_seen.1,
-                    "nothing arrived for {LOSS_TIMEOUT:?}: an unreliable message was lost"
-                );
+                let stalled = received == last_seen.1;
+                ensure!(!stalled, "nothing arrived for {LOSS_TIMEOUT:?}: an unreliable message was lost");
                 last_seen = (Instant::now(), received);
             }
         }

@@ -3,16 +3,18 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use fabricci::{Attribute, Builder, Connection, Endpoint, OwnedEvent, Transport};
+use anyhow::{Context, Result, anyhow};
+use fabricci::{Builder, Connection, Endpoint, OwnedEvent, Transport};
 use serde::{Deserialize, Serialize};
 
+use crate::common::greeting;
+use crate::common::output::printable;
 use crate::perf::plan::Plan;
 
-/// The connect payload. It changes whenever the notes or the course of a run do, so that a server refuses what it
-/// would misread.
+/// The connect payload. Its number changes whenever the control messages or the steps of a run do.
 const GREETING: &str = "fabricci perf 2";
 const BUSY: &[u8] = b"the server is busy with another client";
+/// Shorter gives up on a peer that is only starved of CPU, and longer is slower to notice one that is frozen.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,7 +24,7 @@ pub enum ControlMessage {
     Run(Plan),
     /// The server gives a URI for each thread.
     Ready(Vec<String>),
-    /// In place of `Ready`: the endpoints are at the addresses that follow the one that the client dialled.
+    /// In place of `Ready`: the client is to derive the URIs from the one that it dialled, with `uri::following`.
     Following,
     /// All threads of one side have finished.
     Done {
@@ -46,26 +48,14 @@ pub fn settings() -> Builder {
 
 impl Control {
     pub fn connect(endpoint: Endpoint, uri: &str) -> Result<Self> {
-        endpoint.connect(uri, GREETING.as_bytes(), Attribute::ReliableOrdered, 0, None)?;
-        loop {
-            match endpoint.wait_event() {
-                OwnedEvent::Connect { result, .. } => {
-                    return Ok(Self { connection: result?, endpoint, over: Cell::new(false) });
-                }
-                OwnedEvent::DeviceFailed { error, .. } => bail!(error),
-                _ => {}
-            }
-        }
+        Ok(Self { connection: greeting::connect(&endpoint, uri, GREETING)?, endpoint, over: Cell::new(false) })
     }
 
     /// Waits for a client, and turns anyone else away.
     pub fn accept(endpoint: Endpoint) -> Result<Self> {
         let mut taken = false;
         loop {
-            match endpoint.wait_event() {
-                OwnedEvent::ConnectRequest(request) if request.payload() != GREETING.as_bytes() => {
-                    request.reject_with(format!("this server speaks only {GREETING}").as_bytes())?;
-                }
+            match greeting::next_server_event(&endpoint, GREETING)? {
                 OwnedEvent::ConnectRequest(request) if taken => request.reject_with(BUSY)?,
                 OwnedEvent::ConnectRequest(request) => {
                     taken = true;
@@ -75,13 +65,12 @@ impl Control {
                     return Ok(Self { endpoint, connection, over: Cell::new(false) });
                 }
                 OwnedEvent::Accept { .. } => taken = false,
-                OwnedEvent::DeviceFailed { error, .. } => bail!(error),
                 _ => {}
             }
         }
     }
 
-    /// What another thread wakes to end a [`listen`](Self::listen).
+    /// Another thread can wake this endpoint to end a [`listen`](Self::listen).
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
@@ -95,9 +84,8 @@ impl Control {
     }
 
     pub fn say_goodbye(&self) -> Result<()> {
-        self.connection
-            .send_blocking(&serde_json::to_vec(&ControlMessage::Goodbye)?)
-            .context("cannot write to the peer")
+        let goodbye = serde_json::to_vec(&ControlMessage::Goodbye)?;
+        self.connection.send_blocking(&goodbye).context("cannot write to the peer")
     }
 
     pub fn receive(&self) -> Result<ControlMessage> {
@@ -113,7 +101,7 @@ impl Control {
         let failure = match self.endpoint.wait_event_timeout(timeout) {
             Some(OwnedEvent::Recv { data, .. }) => match serde_json::from_slice(&data) {
                 Ok(ControlMessage::Failed(cause)) => {
-                    anyhow!("the peer failed: {}", cause.replace(char::is_control, " "))
+                    anyhow!("the peer failed: {}", printable(&cause))
                 }
                 message => return message.map(Some).context("cannot read the peer's message"),
             },

@@ -6,10 +6,12 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fabricci::{Attribute, Builder, Endpoint, OwnedEvent, Transport};
+use fabricci::{Attribute, Builder, Device, Endpoint, OwnedEvent, Transport};
 
 use super::control::{self, Control};
-use super::place::{self, Place};
+use super::transport::free_beside;
+use crate::common::place::{Place, first_device};
+use crate::common::uri;
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Deployment")]
@@ -48,12 +50,12 @@ pub struct EndpointFactory {
 }
 
 impl EndpointFactory {
-    fn keyed(&self, builder: Builder) -> Builder {
+    fn with_key(&self, builder: Builder) -> Builder {
         self.flags.key_file.iter().fold(builder, Builder::key_file)
     }
 
     pub fn open_control(&self) -> Result<Endpoint> {
-        let mut builder = self.keyed(control::settings());
+        let mut builder = self.with_key(control::settings());
         builder = self.flags.also_listen.iter().fold(builder, |builder, uri| builder.also_listen(uri));
         if let Some(uri) = &self.flags.advertise {
             builder = builder.advertise(uri);
@@ -72,16 +74,16 @@ impl EndpointFactory {
         Ok(endpoint)
     }
 
-    /// Connects a new endpoint to `server` at `uri`. It sleeps until the server closes.
+    /// Connects a new endpoint to `server` at `uri`. The new endpoint sleeps until the server closes.
     fn add_idle_client(&self, server: &Endpoint, uri: &str) -> Result<()> {
-        const PATIENCE: Duration = Duration::from_secs(10);
-        let client = self.keyed(Endpoint::builder().dial_only(true)).facing(uri)?;
-        client.connect(uri, b"", Attribute::ReliableOrdered, 0, Some(PATIENCE))?;
+        const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+        let client = self.with_key(Endpoint::builder().dial_only(true)).facing(uri)?;
+        client.connect(uri, b"", Attribute::ReliableOrdered, 0, Some(CONNECT_TIMEOUT))?;
         thread::Builder::new()
             .name("perf-idle".into())
             .spawn(move || while let OwnedEvent::Connect { result: Ok(_), .. } = client.wait_event() {})?;
         loop {
-            match server.wait_event_timeout(PATIENCE).context("it did not connect")? {
+            match server.wait_event_timeout(CONNECT_TIMEOUT).context("it did not connect")? {
                 OwnedEvent::ConnectRequest(request) => request.accept(0),
                 OwnedEvent::Accept { result, .. } => return Ok(result.map(drop)?),
                 _ => {}
@@ -91,31 +93,25 @@ impl EndpointFactory {
 
     fn open_beside(&self, control: &Control, index: usize, builder: Builder) -> Result<Endpoint> {
         let (bound, forwarded) = (control.endpoint().uris(), is_forwarded(control));
-        let beside = |given: &str, bound: &str| match forwarded || place::is_file(bound) {
-            true => place::following(&place::by_way_of(given, bound), index),
-            false => Ok(place::free_beside(given)),
+        let beside = |given: &str, bound: &str| match forwarded || uri::socket_file(bound).is_some() {
+            true => uri::following(&uri::with_host_of(given, bound), index),
+            false => Ok(free_beside(given)),
         };
-        let mut builder = self.keyed(builder).same_host(control.transport() == Transport::Sm);
+        let mut builder = self.with_key(builder).same_host(control.transport() == Transport::Sm);
         // A configuration file may have added a listener to those of the flags.
         for (given, bound) in self.flags.also_listen.iter().map(Some).chain([None]).zip(&bound[1..]) {
             builder = builder.also_listen(&beside(given.unwrap_or(bound), bound)?);
         }
-        match &self.place {
-            Place::At(uri) => Ok(builder.bind(&beside(uri, &bound[0])?)?),
-            Place::Facing(_) => self.place.open(builder),
-            Place::Configured(transport) => {
-                let device = place::first_device(*transport)?;
-                Ok(builder.device(&device).bind(&beside(&device.uri(), &bound[0])?)?)
-            }
-            Place::Default => {
-                let device =
-                    fabricci::devices()?.into_iter().find(|device| device.is_up()).context("no device is up")?;
-                if forwarded || device.settings().any(|(key, _)| key == "port") {
-                    return Ok(builder.device(&device).bind(&beside(&device.uri(), &bound[0])?)?);
-                }
-                Ok(builder.open()?)
-            }
+        let device = match &self.place {
+            Place::At(uri) => return Ok(builder.bind(&beside(uri, &bound[0])?)?),
+            Place::Facing(_) => return self.place.open(builder),
+            Place::Configured(transport) => first_device(*transport)?,
+            Place::Default => fabricci::devices()?.into_iter().find(Device::is_up).context("no device is up")?,
+        };
+        if self.place == Place::Default && !forwarded && device.settings().all(|(key, _)| key != "port") {
+            return Ok(builder.open()?);
         }
+        Ok(builder.device(&device).bind(&beside(&device.uri(), &bound[0])?)?)
     }
 }
 
@@ -124,7 +120,7 @@ pub fn is_forwarded(control: &Control) -> bool {
     control.endpoint().uris().iter().all(|uri| uri != control.endpoint().uri())
 }
 
-/// The URI of a run's endpoint that is of the transport by which the client came.
+/// Of the URIs of a run's endpoint, the one with the transport of the control connection.
 pub fn uri_for(control: &Control, endpoint: &Endpoint) -> String {
     let scheme = format!("{}://", control.transport());
     endpoint.uris().iter().find(|uri| uri.starts_with(&scheme)).unwrap_or(&endpoint.uris()[0]).clone()

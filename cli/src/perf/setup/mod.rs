@@ -3,4 +3,4 @@
 pub mod control;
 pub mod endpoints;
 pub mod local_server;
-pub mod place;
+pub mod transport;

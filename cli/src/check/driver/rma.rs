@@ -3,13 +3,11 @@
 use anyhow::Result;
 use fabricci::{Access, Completion, Region, Rma};
 
-use crate::check::driver::{Direction, Peer, RemoteMemory, compare, in_rma_order};
-use crate::check::job::{Method, Methods, Update};
+use super::peer::{Direction, Peer, RemoteMemory, compare};
+use crate::check::job::{Method, Update, step, tell_supervisor};
 use crate::check::orders::{Memory, Order, REGION_LEN, pattern};
-use crate::check::responder::region_holding;
-use crate::check::worker::{step, tell_supervisor};
 
-/// Ours, and the peer's.
+/// The kind of our memory, and of the peer's.
 const PAIRS: [(Memory, Memory); 5] = [
     (Memory::Allocated, Memory::Allocated),
     (Memory::Registered, Memory::Allocated),
@@ -57,10 +55,10 @@ impl Shape {
 }
 
 pub fn run(peer: &mut Peer<'_>) -> Result<String> {
-    let (mut methods, mut count) = (Methods::new(), 0);
+    let (mut methods, mut count) = (Vec::new(), 0);
     for (ours, theirs) in PAIRS {
         step(format!("making {} memory here, and {} memory there", ours.name(), theirs.name()));
-        let local = region_holding(peer.endpoint, ours, pattern(0), Access::Local)?;
+        let local = ours.region_holding(peer.endpoint, pattern(0), Access::Local)?;
         let mut remote = peer.ask_for_memory(theirs)?;
         for (name, shape) in Shape::all() {
             let mut run = |direction: Direction| {
@@ -70,13 +68,8 @@ pub fn run(peer: &mut Peer<'_>) -> Result<String> {
                 anyhow::Ok(peer.connection().rma_method().map(|method| method.to_string()))
             };
             let (write, read) = (run(Direction::Write)?, run(Direction::Read)?);
-            methods.push(Method {
-                ours: ours.name().into(),
-                theirs: theirs.name().into(),
-                shape: name.into(),
-                write,
-                read,
-            });
+            let [ours, theirs, shape] = [ours.name(), theirs.name(), name].map(String::from);
+            methods.push(Method { ours, theirs, shape, write, read });
             tell_supervisor(&Update::Methods(methods.clone()));
         }
     }
@@ -92,7 +85,7 @@ fn transfer(
     remote: &mut RemoteMemory,
 ) -> Result<()> {
     local.copy_in(0, bytes)?;
-    // The order is the completion message, so the bytes must be in place by the time that arrives.
+    // The `Show` order travels as the completion message, so the bytes must be in place when it arrives.
     let show = serde_json::to_vec(&Order::Show)?;
     peer.start(direction, shape.rma(local, remote).message(&show), Completion::Blocking)?;
     let (found, mut expected) = (local.to_vec()?, bytes.to_vec());
@@ -101,5 +94,5 @@ fn transfer(
         if direction == Direction::Write { theirs.copy_from_slice(ours) } else { ours.copy_from_slice(theirs) }
     }
     compare("our memory", &found, &expected)?;
-    compare("the peer's memory", &in_rma_order(remote.memory, &peer.answer()?), &remote.bytes)
+    compare("the peer's memory", &remote.memory.in_rma_order(&peer.answer()?), &remote.bytes)
 }

@@ -6,20 +6,21 @@ use anyhow::{Result, bail, ensure};
 use fabricci::{Access, Completion, Error, Region, Rma, RmaMethod};
 
 use super::messages::echo;
+use super::peer::{Direction, Peer, RemoteMemory, compare};
 use super::transfers::{OURS, Transfers};
-use crate::check::driver::{Direction, Peer, RemoteMemory, compare};
+use crate::check::job::step;
 use crate::check::orders::{Memory, Order, POISON, REGION_LEN, pattern};
-use crate::check::responder::region_holding;
-use crate::check::worker::step;
 
-/// Soft-RoCE retries for ever a read whose region has gone, so only the send timeout ends that.
+/// Soft-RoCE retries for ever a read whose region has gone, so only the send timeout ends that read. Longer uses up
+/// `--timeout`, and shorter fails sound transfers on a busy host.
 const NATIVE_SEND_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// One deregistration. It has a connection of its own, since a provider's own RMA may be stopped only by closing that.
+/// One deregistration. It has a connection of its own, since a provider's own RMA may be stopped only by closing it.
 struct Round<'a> {
     peer: Peer<'a>,
     local: Region,
     remote: RemoteMemory,
+    /// Whether RMA is native, so that the deregistration may close the connection.
     may_close: bool,
 }
 
@@ -44,9 +45,9 @@ pub fn run(control: &mut Peer<'_>) -> Result<String> {
 impl<'a> Round<'a> {
     fn new(control: &Peer<'a>, memory: Memory) -> Result<Self> {
         let mut peer = control.another()?;
-        let local = region_holding(peer.endpoint, memory, &vec![0; REGION_LEN], Access::Local)?;
+        let local = memory.region_holding(peer.endpoint, &vec![0; REGION_LEN], Access::Local)?;
         let remote = peer.ask_for_memory(memory)?;
-        // The handle works, and the link has learnt whatever it keeps about it. The write changes nothing.
+        // These show that the handle works, and give the link its grant. The write puts back the bytes that were read.
         let mut may_close = false;
         for direction in [Direction::Read, Direction::Write] {
             peer.start(direction, Rma::new(&local, remote.handle, REGION_LEN), Completion::Blocking)?;
@@ -65,7 +66,7 @@ impl<'a> Round<'a> {
         let mut errors = Vec::new();
         if let Some(mut transfers) = transfers.transpose()? {
             control.tell(&Order::TakeBack)?;
-            while control.answer_so_far()?.is_none() {
+            while control.try_answer()?.is_none() {
                 if !transfers.any_in_flight() {
                     control.answer()?;
                     break;
@@ -78,12 +79,9 @@ impl<'a> Round<'a> {
         }
 
         self.local.copy_in(0, pattern(OURS))?;
-        for direction in Direction::BOTH {
-            match self.peer.start(
-                direction,
-                Rma::new(&self.local, self.remote.handle, REGION_LEN),
-                Completion::Blocking,
-            ) {
+        for direction in [Direction::Write, Direction::Read] {
+            let rma = Rma::new(&self.local, self.remote.handle, REGION_LEN);
+            match self.peer.start(direction, rma, Completion::Blocking) {
                 Ok(()) => bail!("a {} with the stale handle succeeded", direction.name()),
                 Err(error) => errors.push(error),
             }
@@ -96,7 +94,7 @@ impl<'a> Round<'a> {
         Ok(closed)
     }
 
-    /// Likewise.
+    /// Returns whether the connection closed.
     fn take_ours_back(self) -> Result<bool> {
         let Self { mut peer, local, remote, may_close } = self;
         let transfers = Transfers::start(&peer, Direction::Read, &local, &remote)?;

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::check::driver::{Peer, compare};
+use super::peer::{Peer, compare};
+use crate::check::job::step;
 use crate::check::orders::{Order, REGION_LEN, pattern};
-use crate::check::worker::step;
 
 pub fn run(peer: &mut Peer<'_>) -> Result<String> {
     // Providers change their way of sending at powers of two.

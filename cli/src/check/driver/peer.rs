@@ -1,14 +1,12 @@
-//! The worker that runs a check, and the moves that the checks share.
+//! A driver's connection to a responder, and the helpers that the checks share.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use fabricci::{Completion, Connection, Endpoint, Inbox, Message, OwnedEvent, RemoteHandle, Rma};
 
-use super::job::Check;
-use super::orders::{self, Memory, Order, REGION_LEN, WINDOW, pattern};
-use super::worker::step;
-use super::{opener, scenarios};
+use crate::check::orders::{self, GREETING, Memory, Order, pattern};
+use crate::common::greeting;
 
 /// The context of an order's send.
 const ORDER: u64 = u64::MAX;
@@ -20,11 +18,11 @@ pub struct Peer<'a> {
     uri: &'a str,
 }
 
-/// Memory that a responder has lent.
+/// Memory that a responder has opened to RMA.
 pub struct RemoteMemory {
     pub memory: Memory,
     pub handle: RemoteHandle,
-    /// What it should hold, in the order that RMA sees.
+    /// What the memory should hold, in the order that RMA sees.
     pub bytes: Vec<u8>,
 }
 
@@ -32,21 +30,6 @@ pub struct RemoteMemory {
 pub enum Direction {
     Write,
     Read,
-}
-
-pub fn run(endpoint: &Endpoint, check: Check, uris: &[String]) -> Result<String> {
-    step("connecting");
-    let mut peers = uris.iter().map(|uri| Peer::connect(endpoint, uri)).collect::<Result<Vec<_>>>()?;
-    let outcome = match (check, &mut peers[..]) {
-        (Check::Messages, [peer]) => scenarios::messages::run(peer),
-        (Check::Rma, [peer]) => scenarios::rma::run(peer),
-        (Check::KilledPeer, [bystander, victim]) => scenarios::killed_peer::run(bystander, victim),
-        (Check::Deregistration, [peer]) => scenarios::deregistration::run(peer),
-        _ => bail!("the check has the wrong number of peers"),
-    };
-    let seen = outcome.inspect_err(|error| peers.iter().for_each(|it| orders::tell_failure(it.connection(), error)))?;
-    step("saying goodbye");
-    peers[0].ask(&Order::Finish).map(|_| seen)
 }
 
 /// Checks every byte, and names the first that is wrong.
@@ -61,16 +44,14 @@ pub fn compare(what: &str, found: &[u8], expected: &[u8]) -> Result<()> {
 }
 
 impl Direction {
-    pub const BOTH: [Self; 2] = [Self::Write, Self::Read];
-
     pub fn name(self) -> &'static str {
         if self == Self::Write { "write" } else { "read" }
     }
 }
 
 impl<'a> Peer<'a> {
-    fn connect(endpoint: &'a Endpoint, uri: &'a str) -> Result<Self> {
-        Ok(Self { endpoint, inbox: opener::connect(endpoint, uri)?, uri })
+    pub fn connect(endpoint: &'a Endpoint, uri: &'a str) -> Result<Self> {
+        Ok(Self { endpoint, inbox: greeting::connect(endpoint, uri, GREETING)?.inbox()?, uri })
     }
 
     /// A further connection to the same responder.
@@ -90,8 +71,7 @@ impl<'a> Peer<'a> {
         orders::receive(&mut self.inbox)
     }
 
-    /// The answer, if it has come.
-    pub fn answer_so_far(&mut self) -> Result<Option<Message>> {
+    pub fn try_answer(&mut self) -> Result<Option<Message>> {
         match self.inbox.try_recv() {
             Err(fabricci::Error::Empty) => Ok(None),
             Ok(Some(message)) => orders::unless_failure(message).map(Some),
@@ -106,7 +86,7 @@ impl<'a> Peer<'a> {
 
     pub fn ask_for_memory(&mut self, memory: Memory) -> Result<RemoteMemory> {
         let handle = RemoteHandle::from_bytes(&self.ask(&Order::Lend(memory))?)?;
-        Ok(RemoteMemory { memory, handle, bytes: in_rma_order(memory, pattern(0)) })
+        Ok(RemoteMemory { memory, handle, bytes: memory.in_rma_order(pattern(0)) })
     }
 
     pub fn start(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> fabricci::Result<()> {
@@ -135,7 +115,7 @@ impl<'a> Peer<'a> {
 
     fn as_completion(&self, event: OwnedEvent) -> Result<Option<(u64, fabricci::Result<()>)>> {
         match event {
-            // The wait for that order's answer fails too, and says why.
+            // If an order's send fails, the wait for its answer fails too, and says why.
             OwnedEvent::Send { context: ORDER, .. } => Ok(None),
             OwnedEvent::Send { connection, context, result, .. } if connection == *self.connection() => {
                 Ok(Some((context, result)))
@@ -144,10 +124,4 @@ impl<'a> Peer<'a> {
             _ => Ok(None),
         }
     }
-}
-
-/// A region's bytes in the order that RMA sees.
-pub fn in_rma_order(memory: Memory, region: &[u8]) -> Vec<u8> {
-    let is_window = memory == Memory::Window && region.len() == REGION_LEN;
-    if is_window { WINDOW.map(|range| &region[range]).concat() } else { region.to_vec() }
 }

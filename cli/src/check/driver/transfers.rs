@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use fabricci::{Completion, Error, Region, Rma};
 
-use crate::check::driver::{Direction, Peer, RemoteMemory, compare};
+use super::peer::{Direction, Peer, RemoteMemory, compare};
 use crate::check::orders::{REGION_LEN, pattern};
 
 const PARTS: usize = 4;
@@ -18,11 +18,11 @@ pub struct Transfers<'a> {
     remote: &'a RemoteMemory,
     in_flight: [bool; PARTS],
     /// Why transfers failed or were refused.
-    pub errors: Vec<Error>,
+    errors: Vec<Error>,
 }
 
 impl<'a> Transfers<'a> {
-    /// Returns once each part could have been moved, so that whatever a first use needs is done.
+    /// Returns after as many completions as there are parts, so that the set-up of a first RMA is over.
     pub fn start(peer: &'a Peer<'a>, direction: Direction, local: &Region, remote: &'a RemoteMemory) -> Result<Self> {
         let mut transfers = Self { peer, direction, remote, in_flight: [false; PARTS], errors: Vec::new() };
         (0..PARTS).for_each(|part| transfers.post(local, part));
@@ -37,7 +37,7 @@ impl<'a> Transfers<'a> {
         self.in_flight[part] = posted.map_err(|error| self.errors.push(error)).is_ok();
     }
 
-    /// Takes one completion, and returns its part if it succeeded. A read must then have brought the lent bytes.
+    /// Takes one completion, and returns its part if it succeeded. A read must then have brought the peer's bytes.
     fn take(&mut self, local: Option<&Region>) -> Result<Option<usize>> {
         let (context, result) = self.peer.completion()?;
         let (part, at) = (context as usize, context as usize * PART_LEN);

@@ -6,16 +6,15 @@ use anyhow::{Result, ensure};
 use fabricci::{Access, DisconnectReason};
 
 use super::messages::echo;
+use super::peer::{Direction, Peer};
 use super::transfers::{OURS, Transfers};
-use crate::check::driver::{Direction, Peer};
+use crate::check::job::step;
 use crate::check::orders::{Memory, Order, pattern};
-use crate::check::responder::region_holding;
-use crate::check::worker::step;
 
 pub fn run(bystander: &mut Peer<'_>, victim: &mut Peer<'_>) -> Result<String> {
     step("starting writes to the peer that is to die");
     // If any RMA is native, that between allocated regions is.
-    let local = region_holding(victim.endpoint, Memory::Allocated, pattern(OURS), Access::Local)?;
+    let local = Memory::Allocated.region_holding(victim.endpoint, pattern(OURS), Access::Local)?;
     let remote = victim.ask_for_memory(Memory::Allocated)?;
     let mut transfers = Transfers::start(victim, Direction::Write, &local, &remote)?;
 

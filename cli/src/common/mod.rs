@@ -1,0 +1,7 @@
+//! What the subcommands share.
+
+pub mod child;
+pub mod greeting;
+pub mod output;
+pub mod place;
+pub mod uri;
