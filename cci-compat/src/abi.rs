@@ -62,7 +62,7 @@ pub fn completion(context: *const c_void, flags: c_int) -> Completion {
 }
 
 #[repr(C)]
-pub struct Device {
+pub struct PublicDevice {
     pub name: *const c_char,
     pub transport: *const c_char,
     pub up: c_uint,
@@ -74,7 +74,7 @@ pub struct Device {
 }
 
 #[repr(C)]
-pub struct Connection {
+pub struct PublicConnection {
     pub max_send_size: u32,
     pub endpoint: *const c_void,
     pub attribute: c_uint,

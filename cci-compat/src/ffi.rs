@@ -26,9 +26,7 @@ pub fn non_null<T>(pointer: *const T) -> Result<NonNull<T>> {
 
 /// Tells an endpoint from a connection, since the option calls take either as a `void *`. Both keep it just
 /// after a public part of the same size.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Tag(pub u64);
+pub type Tag = u64;
 
 /// An object that C holds by pointer.
 pub trait Object {
@@ -38,7 +36,7 @@ pub trait Object {
 /// The start of every [`Object`].
 #[repr(C)]
 pub struct ObjectHeader {
-    public: crate::abi::Connection,
+    public: crate::abi::PublicConnection,
     tag: Tag,
 }
 

@@ -7,10 +7,15 @@
 mod abi;
 mod connection;
 mod endpoint;
-mod event;
+mod event_pool;
 mod ffi;
-mod library;
-mod options;
-mod pool;
-mod rma;
 mod status;
+
+/// The exported functions, by subject. The modules above hold the objects that they work on.
+mod calls {
+    mod connection;
+    mod event;
+    mod library;
+    mod options;
+    mod rma;
+}

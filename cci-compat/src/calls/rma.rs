@@ -1,44 +1,23 @@
-//! Registrations, and `cci_rma`.
-//!
-//! Programs copy handles, so a registration is found by its 32 bytes and never by their address.
+//! Registering memory, and `cci_rma`.
 
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use fabricci::{Access, Attribute, Region, RemoteHandle, Rma};
-use parking_lot::{Mutex, RwLock};
+use fabricci::{Access, Attribute, RemoteHandle, Rma};
+use parking_lot::RwLock;
 
 use crate::abi::{self, FLAG_FENCE, FLAG_READ, FLAG_WRITE};
 use crate::connection::Connection;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Registration};
 use crate::ffi::{self, Out, Result, guard};
 use crate::status::Status;
 
-#[repr(C, align(8))]
-struct Registration {
-    handle: abi::Handle,
-    /// Read-locked during `cci_rma`, so deregistration waits for a blocking call that uses it.
-    region: RwLock<Option<Region>>,
-}
-
-pub struct Registrations {
-    by_handle: Mutex<HashMap<abi::Handle, Arc<Registration>>>,
-    ignore_rights: bool,
-}
-
-impl Registrations {
-    pub fn new(ignore_rights: bool) -> Self {
-        Self { by_handle: Mutex::default(), ignore_rights }
-    }
-
-    fn access(&self, flags: c_int) -> Access {
-        match (self.ignore_rights || flags & FLAG_READ != 0, self.ignore_rights || flags & FLAG_WRITE != 0) {
-            (false, false) => Access::Local,
-            (true, false) => Access::Read,
-            (false, true) => Access::Write,
-            (true, true) => Access::ReadWrite,
-        }
+fn access(endpoint: &Endpoint, flags: c_int) -> Access {
+    match (endpoint.ignore_rights || flags & FLAG_READ != 0, endpoint.ignore_rights || flags & FLAG_WRITE != 0) {
+        (false, false) => Access::Local,
+        (true, false) => Access::Read,
+        (false, true) => Access::Write,
+        (true, true) => Access::ReadWrite,
     }
 }
 
@@ -61,7 +40,7 @@ unsafe extern "C" fn cci_rma_register(
             return Err(Status::EINVAL);
         }
         // SAFETY: the program keeps the memory valid until it deregisters it or destroys the endpoint.
-        let region = unsafe { endpoint.inner.register(start, size(length)?, endpoint.registrations.access(flags)) };
+        let region = unsafe { endpoint.inner.register(start, size(length)?, access(endpoint, flags)) };
         let region = region.map_err(|error| match Status::from(error) {
             Status::EMSGSIZE => Status::EINVAL,
             other => other,
@@ -69,7 +48,7 @@ unsafe extern "C" fn cci_rma_register(
         let handle = region.handle().to_bytes();
         let registration = Arc::new(Registration { handle, region: RwLock::new(Some(region)) });
         out.set(&registration.handle);
-        endpoint.registrations.by_handle.lock().insert(handle, registration);
+        endpoint.registrations.lock().insert(handle, registration);
         Ok(())
     })
 }
@@ -79,7 +58,7 @@ unsafe extern "C" fn cci_rma_deregister(endpoint: *const c_void, handle: *const 
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, handle) = unsafe { (ffi::object::<Endpoint>(endpoint)?, ffi::read(handle)?) };
-        let registration = endpoint.registrations.by_handle.lock().remove(&handle).ok_or(Status::RMA_HANDLE)?;
+        let registration = endpoint.registrations.lock().remove(&handle).ok_or(Status::RMA_HANDLE)?;
         *registration.region.write() = None;
         Ok(())
     })
@@ -110,7 +89,7 @@ unsafe extern "C" fn cci_rma(
         if read == write || length == 0 || inner.attribute() == Attribute::Unreliable {
             return Err(Status::EINVAL);
         }
-        let registration = connection.endpoint().registrations.by_handle.lock().get(&local).cloned();
+        let registration = Endpoint::of(connection).registrations.lock().get(&local).cloned();
         let registration = registration.ok_or(Status::RMA_HANDLE)?;
         let region = registration.region.read();
         let remote = RemoteHandle::from_bytes(&remote).map_err(|_| Status::RMA_HANDLE)?;

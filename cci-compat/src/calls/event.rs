@@ -6,17 +6,16 @@ use std::ptr;
 use fabricci::OwnedEvent as Event;
 
 use crate::abi;
-use crate::connection::Table;
 use crate::endpoint::Endpoint;
+use crate::event_pool::{Content, EventCell, Request};
 use crate::ffi::{self, Out, Result, guard};
-use crate::pool::{Content, EventCell, Request};
 use crate::status::Status;
 
 impl Endpoint {
     #[inline(always)]
     fn new_event(&self, kind: c_uint, fill: impl FnOnce(&mut Content)) -> &EventCell {
         self.pool.take(|content| {
-            content.endpoint = self;
+            content.endpoint = self.as_c();
             content.event.kind = kind;
             fill(content);
         })
@@ -51,10 +50,7 @@ impl Endpoint {
     #[cold]
     fn translate_slow(&self, event: Event) -> Option<&EventCell> {
         let about = |kind, object| self.new_event(kind, |content| content.event.about.object = object);
-        let expire = |table: &mut Table, key: u64| {
-            table.expire(&self.inner, key).then(|| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void))
-        };
-        let expire_first = |table: &mut Table| table.first_expired().and_then(|key| expire(table, key));
+        let expired = |key: u64| about(abi::EVENT_KEEPALIVE_TIMEDOUT, key as *const c_void);
         match event {
             Event::ConnectRequest(request) => Some(self.new_event(abi::EVENT_CONNECT_REQUEST, |content| {
                 content.event.request.data_len = request.payload().len() as u32;
@@ -66,15 +62,15 @@ impl Endpoint {
             Event::Accept { context, result, .. } => self.opened(abi::EVENT_ACCEPT, context, result),
             Event::KeepaliveTimedOut { connection, .. } => {
                 let key = self.connections.to_c(&connection) as u64;
-                expire(&mut self.connections.table.lock(), key)
+                self.connections.table.lock().expire(&self.inner, key).map(expired)
             }
             Event::Disconnected { connection, reason, .. } => {
                 let key = self.connections.to_c(&connection) as u64;
                 let mut table = self.connections.table.lock();
                 table.note_end(&self.inner, key, reason);
-                expire_first(&mut table)
+                table.expire_due(&self.inner).map(expired)
             }
-            Event::Wake { .. } => expire_first(&mut self.connections.table.lock()),
+            Event::Wake { .. } => self.connections.table.lock().expire_due(&self.inner).map(expired),
             Event::DeviceFailed { error, .. } => {
                 tracing::warn!("{error}");
                 Some(about(abi::EVENT_DEVICE_FAILED, self.as_c()))
@@ -100,10 +96,10 @@ impl Endpoint {
 /// `event` is NULL, or an event of a live endpoint that no other thread is calling the library with.
 #[inline(always)]
 unsafe fn held<'a>(event: *const EventCell) -> Result<(&'a Endpoint, &'a mut Content)> {
-    // SAFETY: the caller vouches for the slot, and its endpoint owns it.
+    // SAFETY: the caller vouches for the cell, in which `new_event` stored the address of the endpoint that owns it.
     unsafe {
         let content = ffi::non_null(event)?.as_ref().content().ok_or(Status::EINVAL)?;
-        Ok((&*content.endpoint, content))
+        Ok((&*content.endpoint.cast(), content))
     }
 }
 
@@ -112,13 +108,11 @@ unsafe extern "C" fn cci_get_event(endpoint: *const c_void, event: *mut *const E
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, out) = unsafe { (ffi::object::<Endpoint>(endpoint)?, Out::new(event)?) };
-        let cell = loop {
-            let Some(event) = endpoint.inner.get_event() else { break None };
-            match endpoint.translate(event) {
-                None => {}
-                found => break found,
-            }
-        };
+        let mut cell = None;
+        while cell.is_none() {
+            let Some(event) = endpoint.inner.get_event() else { break };
+            cell = endpoint.translate(event);
+        }
         // Programs test the pointer in place of the status.
         out.set(cell.map_or(ptr::null(), ptr::from_ref));
         cell.map(drop).ok_or(Status::EAGAIN)
@@ -130,13 +124,13 @@ unsafe extern "C" fn cci_return_event(event: *const EventCell) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, _) = unsafe { held(event)? };
-        // SAFETY: `held` found the slot held, and the program has given it up.
+        // SAFETY: `held` found the cell held, and the program has given it up.
         unsafe { endpoint.pool.give_back(&*event) };
         Ok(())
     })
 }
 
-fn answer(content: &mut Content) -> Result<fabricci::ConnectRequest> {
+fn take_request(content: &mut Content) -> Result<fabricci::ConnectRequest> {
     content.request.as_mut().and_then(|request| request.unanswered.take()).ok_or(Status::EINVAL)
 }
 
@@ -145,8 +139,8 @@ unsafe extern "C" fn cci_accept(event: *const EventCell, context: *const c_void)
     guard(|| {
         // SAFETY: the header's conditions.
         let (endpoint, content) = unsafe { held(event)? };
-        let request = answer(content)?;
-        request.accept(endpoint.connections.begin(endpoint, context)?);
+        let request = take_request(content)?;
+        request.accept(endpoint.begin_connection(context)?);
         Ok(())
     })
 }
@@ -156,7 +150,7 @@ unsafe extern "C" fn cci_reject(event: *const EventCell) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let (_, content) = unsafe { held(event)? };
-        answer(content)?.reject();
+        take_request(content)?.reject();
         Ok(())
     })
 }

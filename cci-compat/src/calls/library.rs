@@ -1,7 +1,8 @@
-//! The library's life from `cci_init` to `cci_finalize`: its devices, and its list of endpoints.
+//! The library's life from `cci_init` to `cci_finalize`: its devices, and creating and destroying endpoints.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::{env, ptr};
 
@@ -9,28 +10,31 @@ use parking_lot::Mutex;
 
 use crate::abi;
 use crate::endpoint::Endpoint;
-use crate::ffi::{Out, Result, guard};
+use crate::ffi::{self, Out, Result, guard};
 use crate::status::Status;
+
+/// CCI's programs count on a send to a stalled peer failing in the end. Shorter would fail peers that are only slow.
+const SEND_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
 
-pub struct Library {
+struct Library {
     /// The calls of `cci_init` that no `cci_finalize` has matched.
     users: usize,
-    /// By address. They come before the devices that they point to, so that they are dropped first.
-    endpoints: HashMap<usize, Arc<Endpoint>>,
+    /// By address. Endpoints point to `devices`, so this field comes first and is dropped first.
+    endpoints: HashMap<*const c_void, Arc<Endpoint>>,
     devices: Vec<Device>,
     /// The NULL-ended array that `cci_get_devices` gives.
-    list: Vec<*const abi::Device>,
-    pub ignore_rights: bool,
+    list: Vec<*const abi::PublicDevice>,
+    ignore_rights: bool,
 }
 
 // SAFETY: its pointers lead to memory that it owns, and that never changes.
 unsafe impl Send for Library {}
 
-pub struct Device {
-    pub public: abi::Device,
-    pub inner: fabricci::Device,
+struct Device {
+    public: abi::PublicDevice,
+    inner: fabricci::Device,
     _strings: Vec<CString>,
     _argv: Vec<*const c_char>,
 }
@@ -46,7 +50,7 @@ impl Device {
         let texts = texts.chain(inner.settings().map(|(key, value)| format!("{key}={value}")));
         let strings: Vec<_> = texts.map(|text| CString::new(text).unwrap_or_default()).collect();
         let argv: Vec<_> = strings[3..].iter().map(|pair| pair.as_ptr()).chain([ptr::null()]).collect();
-        let public = abi::Device {
+        let public = abi::PublicDevice {
             name: strings[0].as_ptr(),
             transport: strings[1].as_ptr(),
             up: inner.is_up().into(),
@@ -68,27 +72,17 @@ impl Library {
         Ok(Self { users: 0, endpoints: HashMap::new(), devices, list, ignore_rights })
     }
 
-    pub fn with<R>(f: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+    fn with<R>(f: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         f(LIBRARY.lock().as_mut().ok_or(Status::ENODEV)?)
     }
 
     /// The device at this address, or the default one for NULL.
-    pub fn device(&self, public: *const abi::Device) -> Result<&Device> {
+    fn device(&self, public: *const abi::PublicDevice) -> Result<&Device> {
         if public.is_null() {
             return self.devices.iter().find(|device| device.inner.is_up()).ok_or(Status::ENODEV);
         }
         let device = self.devices.iter().find(|device| ptr::eq(&device.public, public)).ok_or(Status::EINVAL)?;
         if device.inner.is_up() { Ok(device) } else { Err(Status::ENETDOWN) }
-    }
-
-    pub fn add(&mut self, endpoint: Arc<Endpoint>) -> *const c_void {
-        let pointer = Arc::as_ptr(&endpoint);
-        self.endpoints.insert(pointer as usize, endpoint);
-        pointer.cast()
-    }
-
-    pub fn remove(&mut self, endpoint: *const c_void) -> Result<Arc<Endpoint>> {
-        self.endpoints.remove(&(endpoint as usize)).ok_or(Status::EINVAL)
     }
 }
 
@@ -125,11 +119,77 @@ extern "C" fn cci_finalize() -> Status {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_get_devices(devices: *mut *const *const abi::Device) -> Status {
+unsafe extern "C" fn cci_get_devices(devices: *mut *const *const abi::PublicDevice) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let devices = unsafe { Out::new(devices)? };
         devices.set(Library::with(|library| Ok(library.list.as_ptr()))?);
         Ok(())
     })
+}
+
+fn create(
+    named: *const abi::PublicDevice,
+    service: Option<&str>,
+    out: Out<*const c_void>,
+    fd: Option<Out<c_int>>,
+) -> Result {
+    Library::with(|library| {
+        let device = library.device(named)?;
+        let builder = fabricci::Endpoint::builder().send_timeout(Some(SEND_TIMEOUT));
+        let inner = match service {
+            Some(service) => builder.device(&device.inner).bind(&device.inner.uri_at(service)?)?,
+            None if named.is_null() => builder.open()?,
+            None => builder.device(&device.inner).open()?,
+        };
+        // The descriptor is made only on request, since it makes every empty poll dearer.
+        if let Some(fd) = fd {
+            fd.set(inner.as_raw_fd());
+        }
+        let endpoint = Endpoint::new(&device.public, inner, library.ignore_rights);
+        out.set(endpoint.as_c());
+        library.endpoints.insert(endpoint.as_c(), endpoint);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_create_endpoint(
+    device: *const abi::PublicDevice,
+    _flags: c_int,
+    endpoint: *mut *const c_void,
+    fd: *mut c_int,
+) -> Status {
+    // SAFETY: the header's conditions.
+    guard(|| unsafe { create(device, None, Out::new(endpoint)?, Out::new(fd).ok()) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_create_endpoint_at(
+    device: *const abi::PublicDevice,
+    service: *const c_char,
+    _flags: c_int,
+    endpoint: *mut *const c_void,
+    fd: *mut c_int,
+) -> Status {
+    guard(|| {
+        ffi::non_null(device)?;
+        // SAFETY: the header's conditions.
+        unsafe { create(device, Some(&ffi::text(service)?), Out::new(endpoint)?, Out::new(fd).ok()) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cci_destroy_endpoint(endpoint: *const c_void) -> Status {
+    guard(|| {
+        ffi::non_null(endpoint)?;
+        // The drop may wait for the linger, so it comes after the library's lock is released.
+        Library::with(|library| library.endpoints.remove(&endpoint).ok_or(Status::EINVAL)).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cci_arm_os_handle(endpoint: *const c_void, _flags: c_int) -> Status {
+    // SAFETY: the header's conditions.
+    guard(|| unsafe { ffi::object::<Endpoint>(endpoint) }.map(drop))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fabricci::Error;
 
 use crate::abi;
-use crate::connection::{Connection, Entry};
+use crate::connection::Connection;
 use crate::endpoint::Endpoint;
 use crate::ffi::{self, Out, Result, guard};
 use crate::status::Status;
@@ -18,10 +18,6 @@ fn time_from_c(micros: u32) -> Option<Duration> {
 
 fn time_to_c(time: Option<Duration>) -> u32 {
     time.map_or(0, |time| time.as_micros().try_into().unwrap_or(u32::MAX))
-}
-
-fn with_entry<R>(connection: &Connection, f: impl FnOnce(&mut Entry) -> Result<R>) -> Result<R> {
-    f(connection.endpoint().connections.table.lock().live.get_mut(&connection.key()).ok_or(Status::DISCONNECTED)?)
 }
 
 /// Programs abort if setting a time fails, and they cannot know that the peer has just gone.
@@ -40,9 +36,7 @@ fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
         abi::OPT_ENDPT_KEEPALIVE_TIMEOUT => {
             let mut table = endpoint.connections.table.lock();
             endpoint.inner.set_keepalive(time_from_c(value))?;
-            for key in table.live.keys().copied().collect::<Vec<_>>() {
-                table.set_keepalive(&endpoint.inner, key, time_from_c(value))?;
-            }
+            table.set_all_keepalives(&endpoint.inner, time_from_c(value))?;
         }
         _ => return Err(Status::EINVAL),
     }
@@ -50,19 +44,23 @@ fn set_on_endpoint(endpoint: &Endpoint, name: c_uint, value: u32) -> Result {
 }
 
 fn set_on_connection(connection: &Connection, name: c_uint, time: Option<Duration>) -> Result {
-    if name == abi::OPT_CONN_SEND_TIMEOUT {
-        return with_entry(connection, |entry| {
-            entry.send_timeout = time;
-            even_if_gone(connection.inner()?.set_send_timeout(time))
-        });
-    }
-    let endpoint = connection.endpoint();
+    let endpoint = Endpoint::of(connection);
     let mut table = endpoint.connections.table.lock();
+    if name == abi::OPT_CONN_SEND_TIMEOUT {
+        table.entry(connection.key())?.send_timeout = time;
+        return even_if_gone(connection.inner()?.set_send_timeout(time));
+    }
     even_if_gone(connection.inner()?.set_keepalive(time))?;
     table.set_keepalive(&endpoint.inner, connection.key(), time)
 }
 
-fn number_of_endpoint(endpoint: &Endpoint, name: c_uint) -> Result<u32> {
+fn get_from_connection(connection: &Connection, name: c_uint) -> Result<u32> {
+    let mut table = Endpoint::of(connection).connections.table.lock();
+    let entry = table.entry(connection.key())?;
+    Ok(time_to_c(if name == abi::OPT_CONN_SEND_TIMEOUT { entry.send_timeout } else { entry.keepalive }))
+}
+
+fn get_from_endpoint(endpoint: &Endpoint, name: c_uint) -> Result<u32> {
     Ok(match name {
         abi::OPT_ENDPT_SEND_TIMEOUT => time_to_c(endpoint.inner.send_timeout()?),
         abi::OPT_ENDPT_RECV_BUF_COUNT => endpoint.recv_buf_count.load(Ordering::Relaxed),
@@ -92,12 +90,8 @@ unsafe extern "C" fn cci_get_opt(handle: *const c_void, name: c_uint, value: *mu
     guard(|| unsafe {
         match name {
             abi::OPT_CONN_SEND_TIMEOUT | abi::OPT_CONN_KEEPALIVE_TIMEOUT => {
-                let times = with_entry(ffi::object(handle)?, |entry| Ok((entry.send_timeout, entry.keepalive)))?;
-                Out::new(value.cast())?.set(time_to_c(if name == abi::OPT_CONN_SEND_TIMEOUT {
-                    times.0
-                } else {
-                    times.1
-                }));
+                let time = get_from_connection(ffi::object(handle)?, name)?;
+                Out::new(value.cast())?.set(time);
             }
             abi::OPT_ENDPT_URI => {
                 let (uri, out) = (ffi::object::<Endpoint>(handle)?.inner.uri(), Out::new(value.cast())?);
@@ -107,7 +101,7 @@ unsafe extern "C" fn cci_get_opt(handle: *const c_void, name: c_uint, value: *mu
                 ffi::object::<Endpoint>(handle)?;
                 Out::new(value.cast())?.set(abi::Alignment::default());
             }
-            _ => Out::new(value.cast())?.set(number_of_endpoint(ffi::object(handle)?, name)?),
+            _ => Out::new(value.cast())?.set(get_from_endpoint(ffi::object(handle)?, name)?),
         }
         Ok(())
     })

@@ -1,10 +1,11 @@
 //! The memory of an endpoint's events, which is reused and is freed with the endpoint.
 //!
-//! Each of the first threads to poll gets a lane of slots that no other thread takes from. Any thread may give
+//! Each of the first threads to poll gets a *lane* of cells that no other thread takes from. Any thread may give
 //! one back by clearing its flag, so neither step needs a lock or an atomic read-modify-write. Events held beyond
-//! a lane's slots, and those of further threads, use a shared list.
+//! a lane's cells, and those of further threads, use a shared list.
 
 use std::cell::UnsafeCell;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{array, ptr};
 
@@ -12,8 +13,8 @@ use fabricci::{ConnectRequest, Message};
 use parking_lot::Mutex;
 
 use crate::abi;
-use crate::endpoint::Endpoint;
 
+/// More lanes or cells make an endpoint larger and the search longer. With fewer, more events take the overflow's lock.
 const LANES: usize = 8;
 const LANE_CELLS: usize = 4;
 
@@ -28,13 +29,13 @@ pub struct EventCell {
 #[repr(C)]
 pub struct Content {
     pub event: abi::Event,
-    pub endpoint: *const Endpoint,
+    pub endpoint: *const std::ffi::c_void,
     /// What a receive event points into.
     pub message: Option<Message>,
     pub request: Option<Box<Request>>,
 }
 
-/// What a connect request's event has.
+/// What the event of a connect request owns.
 pub struct Request {
     /// Present until the program answers.
     pub unanswered: Option<ConnectRequest>,
@@ -63,20 +64,21 @@ impl EventCell {
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "the holder of an event has it alone")]
     pub unsafe fn content(&self) -> Option<&mut Content> {
-        // SAFETY: no poller takes a held slot, and the caller rules out other users.
+        // SAFETY: no poller takes a held cell, and the caller rules out other users.
         self.held.load(Ordering::Relaxed).then(|| unsafe { &mut *self.content.get() })
     }
 }
 
 struct Lane {
-    /// The thread that takes from it, or 0.
+    /// The thread that takes cells from this lane, or 0.
     owner: AtomicUsize,
     cells: [EventCell; LANE_CELLS],
 }
 
 #[derive(Default)]
 struct Overflow {
-    all: Vec<*mut EventCell>,
+    /// An `Rc` keeps its cell in place, and unlike a `Box` allows other pointers to it.
+    all: Vec<Rc<EventCell>>,
     free: Vec<*const EventCell>,
 }
 
@@ -91,7 +93,7 @@ impl EventPool {
         Self { lanes: array::from_fn(lane), overflow: Mutex::default() }
     }
 
-    /// Takes a slot, zeroes its event, and lets `fill` write it.
+    /// Takes a cell, zeroes its event, and lets `fill` write it.
     #[inline(always)]
     pub fn take(&self, fill: impl FnOnce(&mut Content)) -> &EventCell {
         // SAFETY: it has no conditions. A new thread that reuses an id starts after the old one has ended.
@@ -99,9 +101,9 @@ impl EventPool {
         let lane = self.lanes.iter().find(|lane| lane.owner.load(Ordering::Relaxed) == thread);
         // The acquire load pairs with the release store in `give_back`.
         let own = lane.and_then(|lane| lane.cells.iter().find(|cell| !cell.held.load(Ordering::Acquire)));
-        let cell = own.unwrap_or_else(|| self.take_elsewhere(lane.is_none().then_some(thread)));
+        let cell = own.unwrap_or_else(|| self.take_slowly(lane.is_none().then_some(thread)));
         cell.held.store(true, Ordering::Relaxed);
-        // SAFETY: the slot was free, and only this thread could take it.
+        // SAFETY: the cell was free, and only this thread could take it.
         let content = unsafe { &mut *cell.content.get() };
         content.event.bytes = [0; 24];
         fill(content);
@@ -109,27 +111,26 @@ impl EventPool {
     }
 
     #[inline(never)]
-    fn take_elsewhere(&self, laneless: Option<usize>) -> &EventCell {
+    fn take_slowly(&self, thread_without_lane: Option<usize>) -> &EventCell {
         let mut overflow = self.overflow.lock();
         let unowned = || self.lanes.iter().find(|lane| lane.owner.load(Ordering::Relaxed) == 0);
-        if let Some((thread, lane)) = laneless.and_then(|thread| Some((thread, unowned()?))) {
+        if let Some((thread, lane)) = thread_without_lane.and_then(|thread| Some((thread, unowned()?))) {
             lane.owner.store(thread, Ordering::Relaxed);
             return &lane.cells[0];
         }
         let cell = overflow.free.pop().unwrap_or_else(|| {
-            let cell = Box::into_raw(Box::new(EventCell::new(false)));
-            overflow.all.push(cell);
-            cell
+            overflow.all.push(Rc::new(EventCell::new(false)));
+            Rc::as_ptr(&overflow.all[overflow.all.len() - 1])
         });
-        // SAFETY: slots live until the pool is dropped.
+        // SAFETY: cells live until the pool is dropped.
         unsafe { &*cell }
     }
 
     /// # Safety
-    /// The slot is held, came from this pool, and is used no more.
+    /// The cell is held, came from this pool, and is used no more.
     #[inline(always)]
     pub unsafe fn give_back(&self, cell: &EventCell) {
-        // SAFETY: the slot is the caller's alone, here and in the call.
+        // SAFETY: the cell is the caller's alone, here and in the call.
         unsafe {
             (*cell.content.get()).message = None;
             if cell.in_lane && (*cell.content.get()).request.is_none() {
@@ -143,7 +144,7 @@ impl EventPool {
     #[cold]
     #[inline(never)]
     unsafe fn give_back_slowly(&self, cell: &EventCell) {
-        // SAFETY: the slot is still the caller's alone. Dropping a request rejects it.
+        // SAFETY: the cell is still the caller's alone. Dropping a request rejects it.
         unsafe { (*cell.content.get()).request = None };
         if cell.in_lane {
             return cell.held.store(false, Ordering::Release);
@@ -151,14 +152,5 @@ impl EventPool {
         let mut overflow = self.overflow.lock();
         cell.held.store(false, Ordering::Relaxed);
         overflow.free.push(cell);
-    }
-}
-
-impl Drop for EventPool {
-    fn drop(&mut self) {
-        for &cell in &self.overflow.get_mut().all {
-            // SAFETY: each came from `Box::into_raw`, and is listed once.
-            drop(unsafe { Box::from_raw(cell) });
-        }
     }
 }
