@@ -1,4 +1,4 @@
-//! The worker at the URI that the user gave. It describes the device, and between two hosts passes the responders' URIs.
+//! The worker at the URI that the user gave. It describes the device, and passes the responders' URIs to a client.
 
 use anyhow::{Context, Result, ensure};
 use fabricci::{Device, Endpoint, OwnedEvent, Transport};

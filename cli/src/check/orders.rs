@@ -67,7 +67,7 @@ pub enum Order {
     Echo(usize),
     /// Replace your memory by new memory that holds pattern 0. The answer is its handle.
     Lend(Memory),
-    /// Deregister or revoke that memory, and at once store the [`POISON`] pattern in it. Allocated memory is only freed.
+    /// Deregister or revoke that memory, and at once store [`POISON`] in it. Allocated memory is only freed.
     TakeBack,
     /// Answer with all the bytes of that memory.
     Show,

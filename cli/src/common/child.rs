@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 
-/// The wait for a killed child, which may be stuck in a kernel driver. Longer delays our exit, and shorter may leave it running.
+/// The wait for a killed child, which may be stuck in a kernel driver. Longer delays our exit, and with shorter the
+/// child may end after we do.
 const KILL_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A child process, which is killed on drop.

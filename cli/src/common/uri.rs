@@ -41,7 +41,7 @@ pub fn with_free_port(uri: &str) -> Option<String> {
     host_and_port(uri).map(|(host, _)| format!("{}{host}:0", split(uri).0))
 }
 
-/// Gives `uri` the host by which `server` was reached. A server on all interfaces may name one that the client cannot reach.
+/// Gives `uri` the host of `server`: a server on all interfaces may name a host that the client cannot reach.
 pub fn with_host_of(server: &str, uri: &str) -> String {
     match (host_and_port(server), host_and_port(uri)) {
         (Some((host, _)), Some((_, port))) => format!("{}{host}:{port}", split(uri).0),

@@ -65,7 +65,7 @@ impl<O: Operation> EventLoop for Pipeline<'_, O> {
             started += 1;
         }
         self.started = started;
-        // Operations are started in bursts, once an eighth have completed. After `Error::Full`, any event may mean room.
+        // Operations start in bursts, once an eighth have completed. After `Error::Full`, any event may mean room.
         self.refill_at =
             if started < limit { 0 } else { self.publish_at.min(self.done + self.max_in_flight.div_ceil(8)) };
         Ok(true)

@@ -93,13 +93,13 @@ impl<'a> Team<'a> {
         (0..self.plan.threads).map(|thread| self.endpoint(thread))
     }
 
-    /// Does `work` on every thread, calls `show_progress` now and then, and closes the endpoints once both sides are done.
+    /// Does `work` on every thread, and closes the endpoints once both sides are done.
     pub fn run<W: Work>(self, control: &Control, work: &W, show_progress: impl Fn()) -> Result<Outcome<W::Output>> {
         let dispatcher = Dispatcher::new(self.endpoint(0), self.plan.wait, self.plan.threads);
         let (team, dispatcher, waker) = (&self, &dispatcher, control.endpoint());
         thread::scope(|scope| {
             let mut threads = Vec::new();
-            // A failure is reported before the threads stop, so that the peer learns its cause and not just of a disconnect.
+            // A failure is reported before the threads stop, so that the peer gets its cause before a disconnect.
             let supervised = control.reporting_failure(|| {
                 for index in 0..team.plan.threads {
                     let body = move || team.finish(index, waker, || team.work(index, dispatcher, work));
