@@ -8,7 +8,7 @@ use std::{env, ptr};
 
 use parking_lot::Mutex;
 
-use crate::abi;
+use crate::abi::{self, PublicDevice};
 use crate::endpoint::Endpoint;
 use crate::ffi::{self, Out, Result, guard};
 use crate::status::Status;
@@ -25,7 +25,7 @@ struct Library {
     endpoints: HashMap<*const c_void, Arc<Endpoint>>,
     devices: Vec<Device>,
     /// The NULL-ended array that `cci_get_devices` gives.
-    list: Vec<*const abi::PublicDevice>,
+    list: Vec<*const PublicDevice>,
     ignore_rights: bool,
 }
 
@@ -33,7 +33,7 @@ struct Library {
 unsafe impl Send for Library {}
 
 struct Device {
-    public: abi::PublicDevice,
+    public: PublicDevice,
     inner: fabricci::Device,
     _strings: Vec<CString>,
     _argv: Vec<*const c_char>,
@@ -50,7 +50,7 @@ impl Device {
         let texts = texts.chain(inner.settings().map(|(key, value)| format!("{key}={value}")));
         let strings: Vec<_> = texts.map(|text| CString::new(text).unwrap_or_default()).collect();
         let argv: Vec<_> = strings[3..].iter().map(|pair| pair.as_ptr()).chain([ptr::null()]).collect();
-        let public = abi::PublicDevice {
+        let public = PublicDevice {
             name: strings[0].as_ptr(),
             transport: strings[1].as_ptr(),
             up: inner.is_up().into(),
@@ -77,7 +77,7 @@ impl Library {
     }
 
     /// The device at this address, or the default one for NULL.
-    fn device(&self, public: *const abi::PublicDevice) -> Result<&Device> {
+    fn device(&self, public: *const PublicDevice) -> Result<&Device> {
         if public.is_null() {
             return self.devices.iter().find(|device| device.inner.is_up()).ok_or(Status::ENODEV);
         }
@@ -119,7 +119,7 @@ extern "C" fn cci_finalize() -> Status {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cci_get_devices(devices: *mut *const *const abi::PublicDevice) -> Status {
+unsafe extern "C" fn cci_get_devices(devices: *mut *const *const PublicDevice) -> Status {
     guard(|| {
         // SAFETY: the header's conditions.
         let devices = unsafe { Out::new(devices)? };
@@ -128,12 +128,7 @@ unsafe extern "C" fn cci_get_devices(devices: *mut *const *const abi::PublicDevi
     })
 }
 
-fn create(
-    named: *const abi::PublicDevice,
-    service: Option<&str>,
-    out: Out<*const c_void>,
-    fd: Option<Out<c_int>>,
-) -> Result {
+fn open(named: *const PublicDevice, service: Option<&str>, out: Out<*const c_void>, fd: Option<Out<c_int>>) -> Result {
     Library::with(|library| {
         let device = library.device(named)?;
         let builder = fabricci::Endpoint::builder().send_timeout(Some(SEND_TIMEOUT));
@@ -155,18 +150,18 @@ fn create(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cci_create_endpoint(
-    device: *const abi::PublicDevice,
+    device: *const PublicDevice,
     _flags: c_int,
     endpoint: *mut *const c_void,
     fd: *mut c_int,
 ) -> Status {
     // SAFETY: the header's conditions.
-    guard(|| unsafe { create(device, None, Out::new(endpoint)?, Out::new(fd).ok()) })
+    guard(|| unsafe { open(device, None, Out::new(endpoint)?, Out::new(fd).ok()) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cci_create_endpoint_at(
-    device: *const abi::PublicDevice,
+    device: *const PublicDevice,
     service: *const c_char,
     _flags: c_int,
     endpoint: *mut *const c_void,
@@ -175,7 +170,7 @@ unsafe extern "C" fn cci_create_endpoint_at(
     guard(|| {
         ffi::non_null(device)?;
         // SAFETY: the header's conditions.
-        unsafe { create(device, Some(&ffi::text(service)?), Out::new(endpoint)?, Out::new(fd).ok()) }
+        unsafe { open(device, Some(&ffi::text(service)?), Out::new(endpoint)?, Out::new(fd).ok()) }
     })
 }
 
