@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Subject = TypeVar("Subject")
 
+FULL = (
+    "the connection is full: wait for an earlier transfer or for a Writable event,"
+    " and take the Send events of the calls that had a context"
+)
+
 
 def describe_write(region: Region, handle: Data, shape: Shape, options: RmaOptions) -> _native.Rma:
     return _native.Rma(True, checked(region), handle, shape, **options)
@@ -42,6 +47,15 @@ class BaseTransfer:
     def done(self) -> bool:
         """Whether it has ended, in success or failure, so that `wait` would not wait and its buffer is free."""
         return self._native.done()
+
+    def cancel(self) -> bool:
+        """Takes the buffer back, and returns whether the transfer was still running.
+
+        A message still arrives whole, from a copy. An RMA stops, unless all its bytes have already left.
+        """
+        was_running = not self.done()
+        self._native.recall()
+        return was_running
 
 
 class BaseConnection(ABC, Generic[T]):
@@ -220,7 +234,7 @@ class BaseConnection(ABC, Generic[T]):
         self, start: Callable[[Subject, object], _native.Transfer | None], subject: Subject, context: object
     ) -> T:
         if (started := start(subject, context)) is None:
-            raise Full("the connection is full: wait for an earlier transfer, or for a Writable event")
+            raise Full(FULL)
         return self._started(started)
 
     def __enter__(self) -> Self:

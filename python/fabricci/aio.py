@@ -41,12 +41,17 @@ class Transfer(BaseTransfer):
         self._callbacks: dict[Callable[[Self], object], asyncio.Task[None]] = {}
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Waits until the bytes have arrived, or raises why they have not. So does awaiting the transfer itself."""
+        """Waits until the bytes have arrived, or raises why they have not. If the wait ends early, it runs on."""
         await self._waiters.take(self._native.wait, timeout)
         self._native.check()
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self.wait().__await__()
+        """Like `wait`, but cancelling the task calls `cancel`, as it does for a future."""
+        try:
+            yield from self.wait().__await__()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
 
     def result(self) -> None:
         """Once it is `done`, raises why it failed, if it did."""
@@ -63,7 +68,7 @@ class Transfer(BaseTransfer):
         return None
 
     def cancelled(self) -> bool:
-        """It never is."""
+        """Always false: after `cancel`, `exception` tells how it ended."""
         return False
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:

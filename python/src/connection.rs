@@ -20,7 +20,7 @@ use crate::transfer::{Awaited, Order, Transfer};
 
 const ROOM: &str = "room on the connection: nothing was sent";
 const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
-const RMA_END: &str = "the RMA to end: it has been stopped, and may have moved some of the bytes";
+const RMA_END: &str = "the RMA to end: it has been stopped, unless all its bytes had already left";
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Connection {

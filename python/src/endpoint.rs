@@ -12,6 +12,7 @@ use crate::connection::Connection;
 use crate::driver::Driver;
 use crate::errors::exception;
 use crate::events::{self, Context};
+use crate::loan;
 use crate::memory::Memory;
 use crate::peers::{self, Key};
 use crate::region::Region;
@@ -151,7 +152,7 @@ impl Endpoint {
     }
 
     fn wake(&self, context: Py<PyAny>) -> PyResult<()> {
-        self.with_context(context, |key| self.shared.endpoint()?.wake(key).map_err(exception))
+        loan::collect_spent(|| self.with_context(context, |key| self.shared.endpoint()?.wake(key).map_err(exception))).0
     }
 
     fn register(&self, buffer: &Bound<'_, PyAny>, readable: bool, writable: Option<bool>) -> PyResult<Region> {
@@ -163,7 +164,8 @@ impl Endpoint {
     }
 
     fn counters(&self) -> PyResult<NamedCounts> {
-        self.shared.endpoint()?.counters().map(arguments::counters).map_err(exception)
+        // A finalizer that closed the endpoint would wait for our own reference to it.
+        loan::collect_spent(|| self.shared.endpoint()?.counters().map(arguments::counters).map_err(exception)).0
     }
 
     fn check_open(&self) -> PyResult<()> {

@@ -1,6 +1,7 @@
 //! Memory that RMA can reach, and windows on it.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use fabricci::Access;
@@ -10,6 +11,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use crate::connection::Connection;
 use crate::errors::{closed, invalid};
 use crate::fork::Process;
+use crate::loan;
 use crate::memory::Memory;
 use crate::numbers;
 use crate::shared::Shared;
@@ -33,16 +35,23 @@ struct Open {
     /// Views of allocated memory share it, and so does a call that is starting an RMA.
     region: Arc<fabricci::Region>,
     memory: Py<Memory>,
+    is_allocated: bool,
+    /// Allocated memory that nobody has viewed is freed with this, so it needs no revoking.
+    is_viewed: Cell<bool>,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        if self.region.gpu().is_some() {
-            // Other threads may run while this waits for the GPU.
-            Python::try_attach(|py| py.detach(|| self.region.revoke()));
+        let region = &self.region;
+        if self.is_allocated && !self.is_viewed.get() {
+            return;
+        }
+        if region.gpu().is_some() || self.is_allocated {
+            // Other threads may run while this waits for the GPU, or moves the pages out of a stopped peer's reach.
+            Python::try_attach(|py| py.detach(|| region.revoke()));
         }
         // Whoever else holds the region, nothing may use the memory once we let go of that.
-        self.region.revoke();
+        region.revoke();
     }
 }
 
@@ -101,7 +110,7 @@ impl Region {
     fn new(region: Arc<fabricci::Region>, memory: Py<Memory>, is_allocated: bool) -> Self {
         let (handle, length, can_be_written) = (region.handle().to_bytes(), region.len(), memory.get().is_writable());
         Self {
-            open: Mutex::new(Some(Open { region, memory })),
+            open: Mutex::new(Some(Open { region, memory, is_allocated, is_viewed: Cell::new(false) })),
             handle,
             length,
             can_be_written,
@@ -123,7 +132,10 @@ impl Region {
         if !self.is_allocated {
             return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
         }
-        self.if_open(|open| self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py))
+        self.if_open(|open| {
+            open.is_viewed.set(true);
+            self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py)
+        })
     }
 
     pub fn can_be_written(&self) -> bool {
@@ -191,7 +203,7 @@ impl Window {
         }
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
         let revoke = || *lock(&self.open) = None;
-        if self.is_on_gpu { py.detach(revoke) } else { revoke() }
+        drop(loan::collect_spent(|| if self.is_on_gpu { py.detach(revoke) } else { revoke() }));
     }
 }
 

@@ -129,6 +129,12 @@ impl Transfer {
         })
     }
 
+    /// Takes the buffer back.
+    fn recall(&self, py: Python<'_>) {
+        py.detach(|| self.operation.recall());
+        self.end_loan(py);
+    }
+
     /// Raises why it failed, if it has.
     fn check(&self) -> PyResult<()> {
         self.operation.outcome().unwrap_or(Ok(())).map_err(|error| self.shared.explain(&self.peer, error))

@@ -173,3 +173,60 @@ def test_pages_written_into_a_mapped_file_on_a_full_disk_fail(link, tmp_path):
 
     command = ["unshare", "--map-root-user", "--mount", sys.executable, "-c", source_of(program, link, str(tmp_path))]
     assert Program(*command).finish() == "b'alive'"
+
+
+def test_a_peer_that_was_stopped_never_fetches_what_is_stored_after_a_write_timed_out(endpoint, link):
+    peer = python(own_pool, link, MIB)
+    connection = endpoint.connect(peer.line())
+    handle, source = connection.recv(LONG), np.full(MIB, 1, np.uint8)
+    region = endpoint.register(source)
+    connection.write(region, handle)
+    peer.freeze()
+    with pytest.raises(TimeoutError):
+        connection.write(region, handle, timeout=0.05)
+    source[:] = 2
+    peer.process.send_signal(signal.SIGCONT)
+    connection.read(region, handle)
+    assert set(source) == {1}
+
+
+def test_cancelling_the_await_of_a_transfer_takes_its_buffer_back(link):
+    async def main():
+        async with connected(link) as (sender, receiver):
+            receiver.pause()
+            buffer = bytearray(pattern(8 * MIB))
+            with pytest.raises((asyncio.TimeoutError, TimeoutError)):
+                await asyncio.wait_for(sender.start_send(buffer), 0.02)
+            buffer[:] = bytes(8 * MIB)
+            buffer.clear()
+            receiver.resume()
+            assert bytes(await receiver.recv(LONG)) == pattern(8 * MIB)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("call", ["revoke", "counters"])
+def test_the_finalizer_of_a_sent_buffer_may_use_what_its_thread_is_calling(link, call):
+    def program(link, call):
+        from support import Pair, in_thread
+
+        class Buffer(bytearray):
+            def __del__(self):
+                alive.pop()
+                if is_calling:
+                    window.revoke() if call == "revoke" else pair.client.close()
+
+        pair, alive, is_calling, end = Pair(link), [], False, time.monotonic() + 0.5
+        region = pair.client.allocate(4096)
+        in_thread(lambda: [None for _ in pair.to_client])
+        with contextlib.suppress(fabricci.Closed):
+            while time.monotonic() < end:
+                if len(alive) < 2:
+                    alive.append(1)
+                    pair.to_server.start_send(Buffer(200_000))
+                window, is_calling = region.window(pair.to_server, [(0, 10)]), True
+                window.revoke() if call == "revoke" else pair.client.counters()
+                is_calling = False
+        print("ended")
+
+    assert python(program, link, call).finish(may_lose_sends=True) == "ended"

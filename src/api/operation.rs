@@ -121,7 +121,7 @@ impl Connection {
 
 /// A send or an RMA from [`Connection::start`]. It runs to its end if this is dropped, and after a `disconnect` too.
 ///
-/// Until its [outcome](Self::outcome) or its event has been taken, a failed RMA fails the next fenced one, and a send that
+/// Until its [outcome](Self::outcome) has been taken, or its event if it has one, a failed RMA fails the next fenced one, and a send that
 /// was lost counts as [undelivered](Error::Undelivered).
 pub struct Operation(Claim<Arc<Shared>>);
 

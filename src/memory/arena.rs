@@ -142,8 +142,11 @@ impl ArenaSegment {
             let start = Instant::now();
             while self.mapping.word(WRITERS).load(Ordering::SeqCst) != 0 {
                 if start.elapsed() > LONGEST_COPY {
-                    let unshared = self.mapping.unshare(self.pages.file.as_fd(), self.pages.offset, page_size());
-                    return unshared.unwrap_or_else(|error| tracing::error!(%error, "cannot shut a stopped peer out"));
+                    match self.mapping.unshare(self.pages.file.as_fd(), self.pages.offset, page_size()) {
+                        Ok(()) => _ = self.pages.try_free(),
+                        Err(error) => tracing::error!(%error, "cannot shut a stopped peer out"),
+                    }
+                    return;
                 }
                 std::thread::yield_now();
             }

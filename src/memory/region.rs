@@ -104,6 +104,16 @@ impl Memory {
         Self { start, len, access, key, usable: AtomicU64::new(key), maps_a_file, checks, backing }
     }
 
+    /// A stand-in by which one operation names these bytes to a same-host peer. Dropping it stops that peer's copy, and
+    /// leaves other operations on the bytes alone. This process never touches the bytes through it.
+    pub(crate) fn stand_in(&self) -> Box<Self> {
+        static COUNT: AtomicU64 = AtomicU64::new(1);
+        // Each has a key of its own, since it may get the address of an earlier one.
+        let key = (self.key ^ (COUNT.fetch_add(1, Ordering::Relaxed) << 1)) | 1;
+        // SAFETY: it has no bytes, and so nothing to keep valid.
+        Box::new(unsafe { Self::new(Backing::ReadOnly(self.start), 0, Access::Local, key) })
+    }
+
     /// The bytes of a long message, which no peer can name.
     pub(crate) fn keeping(bytes: Bytes) -> Arc<Self> {
         let len = bytes.len();

@@ -65,7 +65,9 @@ impl Mapping {
         let (start, len) = (self.start.as_ptr().wrapping_add(skipped), self.len - skipped);
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range is ours, and keeps its content.
-        unsafe { mm::mmap(start.cast(), len, READ_WRITE, flags, file, offset + skipped as u64) }?;
+        let map = |flags| unsafe { mm::mmap(start.cast(), len, READ_WRITE, flags, file, offset + skipped as u64) };
+        // A failed attempt may have removed the old mapping.
+        map(flags).inspect_err(|_| _ = map(MapFlags::SHARED | MapFlags::FIXED))?;
         // A page is copied at its first write.
         for page in (skipped..self.len).step_by(page_size()) {
             let _ = self.word(page).fetch_update(Ordering::Relaxed, Ordering::Relaxed, Some);

@@ -11,7 +11,7 @@ use super::event::{General, Notice};
 use super::hub::{Hub, enlist};
 use super::inbox::{Inbox, Stamped};
 use super::long_receive::LongMessage;
-use super::names::{Fault, Id, PlaceInLine, Recipient, Report, Waiter};
+use super::names::{Fault, Id, PlaceInLine, Recipient, Report, Waiters};
 use super::peer::{Life, Peer, Phase};
 use super::queue::Move;
 use super::rma::Rma;
@@ -51,7 +51,7 @@ pub(super) struct InLine {
     /// The length of its message.
     pub(super) len: usize,
     /// Whom to wake, while it sleeps.
-    pub(super) waiter: Option<Waiter>,
+    pub(super) waiter: Waiters,
     /// The messages that were fed behind it, and go as soon as it has.
     pub(super) followers: Vec<Slot>,
 }

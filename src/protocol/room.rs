@@ -3,7 +3,7 @@
 use super::conn::{Conn, Crowd, InLine};
 use super::event::Notice;
 use super::hub::{Hub, enlist};
-use super::names::{Id, PlaceInLine, Waiter};
+use super::names::{Id, PlaceInLine, Waiters};
 use super::peer::Phase;
 use super::send_budget::Demand;
 use super::state::{Protocol, find};
@@ -42,7 +42,12 @@ impl Protocol {
     pub(crate) fn join_line(&mut self, id: Id, len: usize) -> PlaceInLine {
         let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
         (conn.crowd.next_place, conn.tx.direct_below) = (conn.crowd.next_place + 1, 0);
-        conn.crowd.waiters.push_back(InLine { place: conn.crowd.next_place, len, waiter: None, followers: Vec::new() });
+        conn.crowd.waiters.push_back(InLine {
+            place: conn.crowd.next_place,
+            len,
+            waiter: Waiters::new(),
+            followers: Vec::new(),
+        });
         conn.crowd.next_place
     }
 
@@ -72,10 +77,8 @@ impl Crowd {
         self.waiters.binary_search_by_key(&place, |other| other.place).ok()
     }
 
-    pub(super) fn set_waiter(&mut self, place: PlaceInLine, waiter: Option<Waiter>) {
-        if let Some(at) = self.position(place) {
-            self.waiters[at].waiter = waiter;
-        }
+    pub(super) fn waiters_at(&mut self, place: PlaceInLine) -> Option<&mut Waiters> {
+        self.position(place).map(|at| &mut self.waiters[at].waiter)
     }
 }
 
@@ -117,13 +120,13 @@ impl Conn {
             if self.aside.end.is_some() && self.wants_events && self.crowd.refused_len.take().is_some() {
                 self.notify(hub, Notice::Writable, 0);
             }
-            return hub.woken.extend(self.crowd.waiters.drain(..).filter_map(|other| other.waiter));
+            return hub.woken.extend(self.crowd.waiters.drain(..).flat_map(|other| other.waiter));
         }
         if self.tx.demand == Demand::Full && self.tx.backlog.is_empty() && self.has_room(hub, 0) {
             hub.send_budget.set_demand(&mut self.tx.demand, Demand::Flowing);
         }
         if self.place_with_room(hub).is_some() {
-            hub.woken.extend(self.crowd.waiters[0].waiter.take());
+            hub.woken.extend(self.crowd.waiters[0].waiter.drain(..));
         } else if self.crowd.waiters.is_empty() && self.crowd.refused_len.is_some_and(|len| self.has_room(hub, len)) {
             (self.crowd.refused_len, self.crowd.told) = (None, true);
             self.notify(hub, Notice::Writable, 0);

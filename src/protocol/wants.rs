@@ -58,7 +58,7 @@ impl Protocol {
             Want::Quiet => hub.awaits_quiet = Some(waiter),
             Want::Room(id, place) => {
                 let Some(conn) = find(conns, id) else { return };
-                conn.crowd.set_waiter(place, Some(waiter));
+                conn.crowd.waiters_at(place).into_iter().for_each(|waiters| waiters.push(waiter));
                 enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
             }
             _ => self.waiters(want).into_iter().for_each(|waiters| waiters.push(waiter)),
@@ -67,14 +67,13 @@ impl Protocol {
 
     /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
     pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter) {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        let hub = &mut self.core.hub;
         match want {
             Want::Quiet => _ = hub.awaits_quiet.take_if(|other| *other == waiter),
             Want::Request => {
                 hub.await_requests.retain(|&other| other != waiter);
                 hub.offer_request();
             }
-            Want::Room(id, place) => _ = find(conns, id).map(|conn| conn.crowd.set_waiter(place, None)),
             _ => self.waiters(want).into_iter().for_each(|waiters| waiters.retain(|other| *other != waiter)),
         }
     }
@@ -85,7 +84,8 @@ impl Protocol {
             Want::Message(id) => Some(&mut find(&mut self.core.conns, id)?.aside.waiters),
             Want::End(id) => Some(&mut find(&mut self.core.conns, id)?.life.await_end),
             Want::Departure(ticket) | Want::Outcome(ticket) => self.core.hub.tickets.waiters(ticket),
-            Want::Event | Want::Request | Want::Room(..) | Want::Quiet => None,
+            Want::Room(id, place) => find(&mut self.core.conns, id)?.crowd.waiters_at(place),
+            Want::Event | Want::Request | Want::Quiet => None,
         }
     }
 }

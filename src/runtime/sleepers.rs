@@ -44,7 +44,7 @@ impl Errands {
     }
 
     pub(super) fn wake_a_task(&self) -> bool {
-        self.0.iter().any(|errand| matches!(errand, Errand::Wake(_, Role::Task)))
+        self.0.iter().any(|errand| matches!(errand, Errand::Wake(_, Role::Task) | Errand::DropMessage(_)))
     }
 
     #[inline(never)]

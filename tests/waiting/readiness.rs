@@ -136,3 +136,18 @@ fn a_finished_wait_for_an_operation_leaves_nothing_that_wakes_a_later_waiter() {
         assert!(woken.recv_timeout(QUIET).is_err(), "the operation's end woke a waiter for events");
     });
 }
+
+#[test]
+fn dropping_one_wait_for_a_place_leaves_another_to_be_woken() {
+    each_link(|link| {
+        let (pair, mut place) = (Pair::new(link), Place::default());
+        pair.to_client.pause();
+        pair.to_server.set_queue_limit(Some(64 * KIB)).unwrap();
+        while place.readiness().is_none_or(|room| room.wait(Some(QUIET))) {
+            _ = pair.to_server.try_feed(&[0; 16 * KIB], &mut place);
+        }
+        let mut earlier = Box::pin(place.readiness().unwrap());
+        assert!(earlier.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        assert_woken_by(place.readiness().unwrap(), || (drop(earlier), pair.to_client.resume()));
+    });
+}

@@ -78,6 +78,8 @@ pub(super) struct ActiveRma {
     pub(super) has_failed: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
     pub(super) staged: std::ops::Range<u64>,
+    /// What the peer fetches a write's bytes through, until the operation fails or ends.
+    pub(super) fetch_source: Option<Box<Memory>>,
     /// The link has been asked to transfer some of it.
     was_offered: bool,
 }
@@ -97,6 +99,7 @@ impl ActiveRma {
             has_begun: false,
             has_failed: false,
             staged: 0..0,
+            fetch_source: None,
             was_offered: false,
         }
     }
@@ -129,7 +132,11 @@ impl ActiveRma {
     }
 
     /// `None` while the peer has yet to say how its region can be reached.
-    pub(super) fn choose_method(&self, grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Option<Method>, RmaFault> {
+    pub(super) fn choose_method(
+        &mut self,
+        grants: &mut Grants,
+        out: &mut Outlet<'_>,
+    ) -> Result<Option<Method>, RmaFault> {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
             let shapes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
@@ -147,9 +154,10 @@ impl ActiveRma {
             Some(grant) if self.direction == Direction::Read || !grant.read_only => {
                 Some(Method::DirectRma(grant.words))
             }
-            Some(grant) if grant.fetches && !is_scattered => {
-                out.link.describe_source(out.channel, &self.local).map(Method::Fetch)
-            }
+            Some(grant) if grant.fetches && !is_scattered => out
+                .link
+                .describe_source(out.channel, self.fetch_source.insert(self.local.stand_in()))
+                .map(Method::Fetch),
             _ => None,
         };
         Ok(Some(method.unwrap_or(Method::Frames)))

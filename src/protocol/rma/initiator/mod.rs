@@ -141,7 +141,7 @@ impl Initiator {
     }
 
     fn start(&mut self, out: &mut Outlet<'_>, at: usize) -> Result<Step, RmaFault> {
-        let rma = &self.active[at];
+        let rma = &mut self.active[at];
         if rma.fence.is_some_and(|known| std::mem::take(&mut self.silent_failure) || self.failures != known) {
             return Err(RmaFault::Fenced);
         }
@@ -203,6 +203,7 @@ impl Initiator {
         let mut lent = false;
         if let Some(rma) = self.position(op).map(|at| &mut self.active[at]) {
             (lent, rma.has_failed) = (rma.writes_frames() && !rma.local.is_borrowed(), true);
+            rma.fetch_source = None;
         }
         let Some(op) = tx.ops.get_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
@@ -257,11 +258,13 @@ impl Initiator {
     pub(in crate::protocol) fn note_deregistered(&mut self, tx: &mut Tx, memory: &Arc<Memory>) -> usize {
         let mut users = 0;
         for at in 0..self.active.len() {
-            let rma = &self.active[at];
+            let rma = &mut self.active[at];
             if Arc::ptr_eq(&rma.local, memory) {
                 users += 1;
+                rma.fetch_source.take_if(|_| !memory.is_usable());
                 if rma.awaits_answer() && !memory.is_usable() {
-                    self.fail(tx, rma.op, RmaFault::Deregistered);
+                    let op = rma.op;
+                    self.fail(tx, op, RmaFault::Deregistered);
                 }
             }
         }
