@@ -3,88 +3,88 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::admission::Account;
-use super::aside::Aside;
-use super::counters::Counters;
-use super::credit::Credit;
-use super::event::{General, Notice};
-use super::hub::{Hub, enlist};
-use super::inbox::{Inbox, Stamped};
-use super::long_receive::LongMessage;
-use super::names::{Fault, Id, PlaceInLine, Recipient, Report, Waiters};
-use super::peer::{Life, Peer, Phase};
-use super::queue::Move;
-use super::rma::Rma;
-use super::rx::Rx;
-use super::send_budget::Holding;
-use super::settings::{Attribute, Limits};
-use super::tickets::Ticket;
-use super::timers::Clock;
-use super::tx::{Awaits, Op, Tx};
-use super::wire::{BadFrame, FLOOR, reached};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::{Capabilities, Route};
 use crate::memory::Slot;
+use crate::protocol::counters::Counters;
+use crate::protocol::events::event::{General, Notice};
+use crate::protocol::events::held::Aside;
+use crate::protocol::events::queue::{Inbox, Stamped};
+use crate::protocol::events::tickets::Ticket;
+use crate::protocol::ids::{Fault, Id, PlaceInLine, Recipient, Report, Waiters};
+use crate::protocol::open::peer::{Life, Peer, Phase};
+use crate::protocol::queue::Move;
+use crate::protocol::receive::admission::Account;
+use crate::protocol::receive::credit::Credit;
+use crate::protocol::receive::long_message::LongMessage;
+use crate::protocol::receive::receiver::Rx;
+use crate::protocol::rma::Rma;
+use crate::protocol::send::budget::Holding;
+use crate::protocol::send::sender::{Awaits, Op, Tx};
+use crate::protocol::settings::{Attribute, Limits};
+use crate::protocol::state::{Hub, enlist};
+use crate::protocol::timers::deadlines::Clock;
+use crate::protocol::wire::{BadFrame, FLOOR, reached};
 use crate::uri::Transport;
 
 /// Those who found the connection full.
 #[derive(Default)]
-pub(super) struct Crowd {
+pub(crate) struct Crowd {
     /// It is in the hub's list of crowded connections.
-    pub(super) listed: bool,
+    pub(crate) listed: bool,
     /// A `Writable` event waits to be taken.
-    pub(super) told: bool,
+    pub(crate) told: bool,
     /// The longest message of the calls that are owed a `Writable` event.
-    pub(super) refused_len: Option<usize>,
+    pub(crate) refused_len: Option<usize>,
     /// Those who wait by themselves, in the order in which they came.
-    pub(super) waiters: VecDeque<InLine>,
-    pub(super) next_place: PlaceInLine,
+    pub(crate) waiters: VecDeque<InLine>,
+    pub(crate) next_place: PlaceInLine,
     /// What their followers hold.
-    pub(super) following: Holding,
+    pub(crate) following: Holding,
     /// The program's limit on the bytes that this connection queues.
-    pub(super) queue_limit: Option<usize>,
+    pub(crate) queue_limit: Option<usize>,
 }
 
 /// One who waits for room.
-pub(super) struct InLine {
-    pub(super) place: PlaceInLine,
+pub(crate) struct InLine {
+    pub(crate) place: PlaceInLine,
     /// The length of its message.
-    pub(super) len: usize,
+    pub(crate) len: usize,
     /// Whom to wake, while it sleeps.
-    pub(super) waiter: Waiters,
+    pub(crate) waiter: Waiters,
     /// The messages that were fed behind it, and go as soon as it has.
-    pub(super) followers: Vec<Slot>,
+    pub(crate) followers: Vec<Slot>,
 }
 
 /// The fields of the hot path come first.
 #[repr(C)]
-pub(super) struct Conn {
-    pub(super) id: Id,
-    pub(super) route: Route,
-    pub(super) phase: Phase,
+pub(crate) struct Conn {
+    pub(crate) id: Id,
+    pub(crate) route: Route,
+    pub(crate) phase: Phase,
     /// The program has, or is about to get, this connection, and wants its events.
-    pub(super) wants_events: bool,
+    pub(crate) wants_events: bool,
     /// It is in the hub's list of that name.
-    pub(super) dirty: bool,
-    pub(super) tx: Tx,
-    pub(super) inbox: Inbox,
-    pub(super) rx: Rx,
-    pub(super) credit: Credit,
-    pub(super) counters: Counters,
-    pub(super) crowd: Crowd,
-    pub(super) clock: Clock,
-    pub(super) aside: Aside,
-    pub(super) rma: Rma,
-    pub(super) long: Option<LongMessage>,
-    pub(super) account: Account,
-    pub(super) limits: Limits,
-    pub(super) life: Life,
-    pub(super) capabilities: Capabilities,
-    pub(super) peer: Peer,
+    pub(crate) dirty: bool,
+    pub(crate) tx: Tx,
+    pub(crate) inbox: Inbox,
+    pub(crate) rx: Rx,
+    pub(crate) credit: Credit,
+    pub(crate) counters: Counters,
+    pub(crate) crowd: Crowd,
+    pub(crate) clock: Clock,
+    pub(crate) aside: Aside,
+    pub(crate) rma: Rma,
+    pub(crate) long: Option<LongMessage>,
+    pub(crate) account: Account,
+    pub(crate) limits: Limits,
+    pub(crate) life: Life,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) peer: Peer,
 }
 
 impl Conn {
-    pub(super) fn new(id: Id, phase: Phase, route: Route, capabilities: Capabilities, hub: &Hub) -> Self {
+    pub(crate) fn new(id: Id, phase: Phase, route: Route, capabilities: Capabilities, hub: &Hub) -> Self {
         Self {
             id,
             route,
@@ -112,7 +112,7 @@ impl Conn {
     /// Has the connection pumped at the end of this round of progress.
     #[cold]
     #[inline(never)]
-    pub(super) fn mark_dirty(&mut self, hub: &mut Hub) {
+    pub(crate) fn mark_dirty(&mut self, hub: &mut Hub) {
         self.tx.direct_below = 0;
         if !std::mem::replace(&mut self.dirty, true) {
             hub.dirty.push_back(self.id.token());
@@ -121,29 +121,29 @@ impl Conn {
 
     /// Has its timers looked at in the next tick.
     #[inline(always)]
-    pub(super) fn touch(&mut self, hub: &mut Hub) {
+    pub(crate) fn touch(&mut self, hub: &mut Hub) {
         enlist(&mut hub.touched, &mut self.clock.touched, self.id.token());
     }
 
-    pub(super) fn uses_datagrams(&self) -> bool {
+    pub(crate) fn uses_datagrams(&self) -> bool {
         self.peer.attribute == Attribute::Unreliable && self.capabilities.datagram.is_some()
     }
 
-    pub(super) fn is_closing(&self) -> bool {
+    pub(crate) fn is_closing(&self) -> bool {
         matches!(self.phase, Phase::Leaving | Phase::Parting)
     }
 
-    pub(super) fn takes_operations(&self) -> bool {
+    pub(crate) fn takes_operations(&self) -> bool {
         self.phase == Phase::Open && !self.life.peer_leaving
     }
 
     #[inline(always)]
-    pub(super) fn notify(&mut self, hub: &mut Hub, notice: Notice, context: u64) {
+    pub(crate) fn notify(&mut self, hub: &mut Hub, notice: Notice, context: u64) {
         hub.turns.add_notice(self.id.token(), &mut self.inbox, notice, context);
     }
 
     /// Starts a phase that may last for `limit`.
-    pub(super) fn enter(&mut self, hub: &mut Hub, phase: Phase, limit: Option<Duration>) {
+    pub(crate) fn enter(&mut self, hub: &mut Hub, phase: Phase, limit: Option<Duration>) {
         (self.phase, self.rx.accept_below) = (phase, 0);
         self.abandon_long_message();
         self.clock.start_phase(limit);
@@ -152,7 +152,7 @@ impl Conn {
     }
 
     #[inline(always)]
-    pub(super) fn take_ack(&mut self, hub: &mut Hub, ack: u32) -> Result<(), BadFrame> {
+    pub(crate) fn take_ack(&mut self, hub: &mut Hub, ack: u32) -> Result<(), BadFrame> {
         if ack != self.tx.acked {
             self.tx.record_ack(ack)?;
             self.rma.ours.take_ack(ack);
@@ -166,7 +166,7 @@ impl Conn {
 
     /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
-    pub(super) fn retire(&mut self, hub: &mut Hub) {
+    pub(crate) fn retire(&mut self, hub: &mut Hub) {
         // In a conversation there is just one, which is not worth a loop.
         if self.tx.ops.len() == 1
             && let Some(&Op { value, end, awaits: Awaits::MessageAck, to: Recipient::Event, .. }) = self.tx.ops.front()
@@ -265,7 +265,7 @@ impl Conn {
 
     /// The program has learnt an operation's outcome, or never will.
     #[inline(always)]
-    pub(super) fn reported(&mut self, hub: &mut Hub, fault: Option<Fault>) {
+    pub(crate) fn reported(&mut self, hub: &mut Hub, fault: Option<Fault>) {
         hub.send_budget.remove_operations(&mut self.tx.held, 1);
         if let Some(Fault::Rma(_)) = fault {
             self.rma.ours.unreported_failures -= 1;
@@ -273,7 +273,7 @@ impl Conn {
     }
 
     /// Completes our connect, if this connection began with one and it is unfinished.
-    pub(super) fn report_connect(&mut self, hub: &mut Hub, outcome: Result<()>) {
+    pub(crate) fn report_connect(&mut self, hub: &mut Hub, outcome: Result<()>) {
         let Some(Report { to, value }) = self.life.connect.take() else { return };
         if let Err(error) = &outcome {
             tracing::debug!(peer = self.peer.uri, %error, "connect failed");
@@ -289,7 +289,7 @@ impl Conn {
     }
 
     /// Fails what is unfinished and says why. `error` is the outcome of a connect that was still waiting.
-    pub(super) fn end(&mut self, hub: &mut Hub, reason: DisconnectReason, error: Error) {
+    pub(crate) fn end(&mut self, hub: &mut Hub, reason: DisconnectReason, error: Error) {
         if self.phase == Phase::Ended {
             return;
         }
@@ -314,7 +314,7 @@ impl Conn {
         }
     }
 
-    pub(super) fn announce_end(&mut self, hub: &mut Hub, reason: DisconnectReason) {
+    pub(crate) fn announce_end(&mut self, hub: &mut Hub, reason: DisconnectReason) {
         if self.wants_events {
             tracing::info!(peer = self.peer.uri, %reason, "connection ended");
             (self.aside.end, self.life.end_reason) = (Some(reason), Some(reason));
@@ -324,7 +324,7 @@ impl Conn {
     }
 
     /// The totals of this connection.
-    pub(super) fn totals(&self) -> Counters {
+    pub(crate) fn totals(&self) -> Counters {
         let (ours, theirs) = (&self.rma.ours, &self.rma.theirs);
         Counters {
             bytes_written: ours.bytes_written,

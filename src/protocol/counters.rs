@@ -1,6 +1,6 @@
 //! Traffic counters.
 
-use super::send_budget::Holding;
+use crate::protocol::send::budget::Holding;
 
 /// The traffic of a connection, or of all that an endpoint has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,12 +42,12 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(super) fn with_queues(self, held: Holding) -> Self {
+    pub(crate) fn with_queues(self, held: Holding) -> Self {
         Self { queued_operations: held.operations as u64, queued_bytes: held.bytes as u64, ..self }
     }
 
     /// Adds the totals, but not the two queue depths.
-    pub(super) fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         self.messages_sent += other.messages_sent;
         self.bytes_sent += other.bytes_sent;
         self.messages_received += other.messages_received;

@@ -5,69 +5,38 @@
 //! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `tx`, `rx`, `rma`,
 //! `inbox`, `aside` and `timers`. The modules from `admission` to `wants` are the things that happen to connections.
 
-// Formats and plain data.
-mod counters;
-mod event;
-mod names;
-mod peer;
-mod queue;
-mod settings;
-mod wire;
-
-// What connections share.
-mod hub;
-mod receive_budget;
-mod send_budget;
-mod tickets;
-mod turns;
-
-// A connection and its parts.
-mod aside;
 mod conn;
-mod inbox;
-mod outlet;
+mod counters;
+mod endpoint;
+mod events;
+mod ids;
+mod open;
+mod options;
+mod progress;
+mod queue;
+mod receive;
 mod rma;
-mod rx;
+mod send;
+mod settings;
 mod state;
 mod timers;
-mod tx;
-
-// What happens to them.
-mod admission;
-mod chores;
-mod close;
-mod control;
-mod copies;
-mod credit;
-mod divert;
-mod handshake;
-mod keys;
-mod long_receive;
-mod long_send;
-mod pump;
-mod recall;
-mod receive;
-mod room;
-mod rounds;
-mod send;
-mod take;
-mod wants;
+mod wire;
 
 #[cfg(test)]
 mod tests;
 
 pub use counters::Counters;
-pub(crate) use divert::Read;
-pub(crate) use event::{Event, General, Notice};
-pub(crate) use names::{Id, PlaceInLine, Report, Waiter};
-pub(crate) use peer::{Peer, Request};
+pub(crate) use endpoint::Protocol;
+pub(crate) use events::event::{Event, General, Notice};
+pub(crate) use events::inbox::Read;
+pub(crate) use events::take::Plain;
+pub(crate) use events::tickets::{Holder, Outcome, Ticket};
+pub(crate) use events::waits::Want;
+pub(crate) use ids::{Id, PlaceInLine, Report, Waiter};
+pub(crate) use open::peer::{Peer, Request};
 pub use rma::RmaMethod;
 pub(crate) use rma::active::RmaRequest;
 pub use rma::handle::RemoteHandle;
-pub(crate) use send::WhenFull;
+pub(crate) use send::start::WhenFull;
 pub(crate) use settings::Settings;
 pub use settings::{Attribute, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE};
-pub(crate) use state::Protocol;
-pub(crate) use take::Plain;
-pub(crate) use tickets::{Holder, Outcome, Ticket};
-pub(crate) use wants::Want;

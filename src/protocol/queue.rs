@@ -5,7 +5,7 @@
 
 const SMALLEST: usize = 4;
 
-pub(super) struct Queue<T> {
+pub(crate) struct Queue<T> {
     /// Its length is a power of two. An item is at its number modulo that.
     destinations: Box<[T]>,
     first: u64,
@@ -13,7 +13,7 @@ pub(super) struct Queue<T> {
 }
 
 /// What becomes of an item in [`Queue::move_to`].
-pub(super) enum Move<T> {
+pub(crate) enum Move<T> {
     As(T),
     Drop,
     /// It stays, and so do the rest.
@@ -28,17 +28,17 @@ impl<T: Copy + Default> Default for Queue<T> {
 
 impl<T: Copy + Default> Queue<T> {
     #[inline(always)]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         (self.end - self.first) as usize
     }
 
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.first == self.end
     }
 
     /// The numbers of the items that it holds.
-    pub(super) fn numbers(&self) -> std::ops::Range<u64> {
+    pub(crate) fn numbers(&self) -> std::ops::Range<u64> {
         self.first..self.end
     }
 
@@ -48,43 +48,43 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     #[inline(always)]
-    pub(super) fn front(&self) -> Option<&T> {
+    pub(crate) fn front(&self) -> Option<&T> {
         if self.is_empty() { None } else { self.destinations.get(self.place(self.first)) }
     }
 
-    pub(super) fn back(&self) -> Option<&T> {
+    pub(crate) fn back(&self) -> Option<&T> {
         self.numbers().next_back().map(|number| &self.destinations[self.place(number)])
     }
 
     /// Removes the last item, which must exist.
-    pub(super) fn retract(&mut self) {
+    pub(crate) fn retract(&mut self) {
         debug_assert!(!self.is_empty());
         self.end -= 1;
     }
 
-    pub(super) fn get_mut(&mut self, number: u64) -> Option<&mut T> {
+    pub(crate) fn get_mut(&mut self, number: u64) -> Option<&mut T> {
         if self.numbers().contains(&number) { self.destinations.get_mut(self.place(number)) } else { None }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
         self.numbers().map(|number| &self.destinations[self.place(number)])
     }
 
     /// Removes the first item, which must exist.
     #[inline(always)]
-    pub(super) fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         debug_assert!(!self.is_empty());
         self.first += 1;
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.len() < self.destinations.len()
     }
 
     /// There must be [room](Self::has_room).
     #[inline(always)]
-    pub(super) fn push_within_room(&mut self, item: T) {
+    pub(crate) fn push_within_room(&mut self, item: T) {
         debug_assert!(self.has_room());
         if let Some(place) = self.destinations.get_mut(self.place(self.end)) {
             *place = item;
@@ -93,7 +93,7 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     #[inline(always)]
-    pub(super) fn make_room(&mut self) {
+    pub(crate) fn make_room(&mut self) {
         if !self.has_room() {
             self.resize(2 * self.destinations.len());
         }
@@ -101,7 +101,7 @@ impl<T: Copy + Default> Queue<T> {
 
     /// Moves items from the front to the end of `target`. Returns false, having done nothing, if they might not all fit.
     #[inline(always)]
-    pub(super) fn move_to<U: Copy + Default>(
+    pub(crate) fn move_to<U: Copy + Default>(
         &mut self,
         target: &mut Queue<U>,
         mut judge: impl FnMut(&T) -> Move<U>,
@@ -127,18 +127,18 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     /// Makes room for this many more.
-    pub(super) fn reserve(&mut self, count: usize) {
+    pub(crate) fn reserve(&mut self, count: usize) {
         if self.len() + count > self.destinations.len() {
             self.resize((self.len() + count).next_power_of_two());
         }
     }
 
     /// Whether it has grown for a burst.
-    pub(super) fn has_grown(&self) -> bool {
+    pub(crate) fn has_grown(&self) -> bool {
         self.destinations.len() > 8 * SMALLEST
     }
 
-    pub(super) fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         if self.has_grown() {
             self.resize(self.len().max(SMALLEST).next_power_of_two());
         }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::send_budget::Holding;
 use crate::error::{Error, Result};
 use crate::key::Key;
+use crate::protocol::send::budget::Holding;
 
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
@@ -17,7 +17,7 @@ const _: () = assert!(MAX_MESSAGE == crate::link::MAX_FRAME_MESSAGE);
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_RECEIVE_BUDGET: usize = 256 << 20;
 /// How long a closing connection waits for a peer that is silent, unless the linger is set.
-pub(super) const SILENT_LINGER: Duration = Duration::from_secs(2);
+pub(crate) const SILENT_LINGER: Duration = Duration::from_secs(2);
 
 /// What a connection promises about its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,17 +46,17 @@ fn unless_zero(time: Option<Duration>) -> Option<Duration> {
 }
 
 impl Limits {
-    pub(super) const NONE: Self =
+    pub(crate) const NONE: Self =
         Self { send_timeout: None, peer_timeout: None, has_own_peer_timeout: false, keepalive: None };
     /// Those of a connection that is closing, unless the linger is set.
-    pub(super) const CLOSING: Self =
+    pub(crate) const CLOSING: Self =
         Self { send_timeout: Some(Duration::from_secs(30)), peer_timeout: Some(SILENT_LINGER), ..Self::NONE };
 
     pub(crate) fn send_timeout(self) -> Option<Duration> {
         self.send_timeout
     }
 
-    pub(super) fn peer_timeout(self) -> Option<Duration> {
+    pub(crate) fn peer_timeout(self) -> Option<Duration> {
         self.peer_timeout
     }
 
@@ -120,12 +120,12 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(super) fn max_held(&self) -> Holding {
+    pub(crate) fn max_held(&self) -> Holding {
         Holding { operations: self.max_operations, bytes: self.max_queued_bytes }
     }
 
     /// The memory for messages that are arriving or wait for the program.
-    pub(super) fn receive_budget(&self) -> usize {
+    pub(crate) fn receive_budget(&self) -> usize {
         self.max_receive_bytes.unwrap_or(DEFAULT_RECEIVE_BUDGET.max(self.max_message.saturating_mul(2)))
     }
 

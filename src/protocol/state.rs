@@ -1,65 +1,141 @@
-//! The table of connections, with their hub and their links.
+//! What an endpoint's connections share: the turns of their events, the budgets and the lists of work to do.
 
-use super::conn::Conn;
-use super::hub::Hub;
-use super::names::Id;
-use crate::error::{Error, Result};
-use crate::link::Links;
-use crate::memory::Table;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
 
-/// One endpoint's side of the protocol.
-pub(crate) struct Protocol {
-    pub(super) links: Links,
-    pub(super) core: Core,
+use crate::error::Error;
+use crate::link::Token;
+use crate::memory::{Memory, Pool};
+use crate::protocol::counters::Counters;
+use crate::protocol::events::scheduler::Turns;
+use crate::protocol::events::tickets::Tickets;
+use crate::protocol::ids::Waiter;
+use crate::protocol::open::peer::Request;
+use crate::protocol::receive::budget::ReceiveBudget;
+use crate::protocol::rma::regions::Regions;
+use crate::protocol::send::budget::SendBudget;
+use crate::protocol::settings::Settings;
+use crate::protocol::timers::deadlines::Timers;
+
+pub(crate) struct Hub {
+    pub(crate) settings: Settings,
+    pub(crate) uri: String,
+    /// The time of the last tick.
+    pub(crate) now: Instant,
+    pub(crate) turns: Turns,
+    pub(crate) tickets: Tickets,
+    /// Those whose wait has ended, for the layer above to wake.
+    pub(crate) woken: Vec<Waiter>,
+    /// Who waits for the last connection to end.
+    pub(crate) awaits_quiet: Option<Waiter>,
+    /// Those who wait for a request to connect.
+    pub(crate) await_requests: VecDeque<Waiter>,
+    /// Why the device is beyond use.
+    pub(crate) failure: Option<Error>,
+    pub(crate) pool: Pool,
+    pub(crate) regions: Regions,
+
+    pub(crate) send_budget: SendBudget,
+    pub(crate) receive_budget: ReceiveBudget,
+    /// The connections that have opened and are not yet gone.
+    connections: usize,
+    /// How many long messages of the program's we hold, and those of them that are done with. Their drop runs the
+    /// program's code, so the layer above does it.
+    pub(crate) long_sends: usize,
+    pub(crate) spent: Vec<Arc<Memory>>,
+    /// The requests that become events once the messages that had arrived before them have been read.
+    pub(crate) new_requests: Vec<Request>,
+    pub(crate) requests: usize,
+    pub(crate) connects: usize,
+    pub(crate) wakes: usize,
+    /// When to queue a `Wake` event, and its context.
+    pub(crate) timed_wake: Option<(Instant, u64)>,
+    /// The totals of connections that are gone.
+    pub(crate) past: Counters,
+    /// The sends and RMAs that closing connections have given up on.
+    pub(crate) undelivered: u64,
+    pub(crate) is_closing: bool,
+
+    /// Connections with something to send or to tidy up.
+    pub(crate) dirty: VecDeque<Token>,
+    /// Connections that may owe an ack, and those of them that may owe a whole batch or credit.
+    pub(crate) owing: Vec<Token>,
+    pub(crate) overdue: Vec<Token>,
+    /// Connections whose timers need a look at the next tick.
+    pub(crate) touched: Vec<Token>,
+    /// Connections on which somebody may be waiting for room.
+    pub(crate) crowded: Vec<Token>,
+    /// Connections that wait for a GPU's copy.
+    pub(crate) copying: Vec<Token>,
+    pub(crate) timers: Timers,
 }
 
-/// All but the links, so that they can report into it.
-pub(super) struct Core {
-    /// A connection is freed only when it is pumped, never while a link is reporting.
-    pub(super) conns: Table<Conn>,
-    pub(super) hub: Hub,
-    pub(super) generation: u32,
-    /// The link that is reporting.
-    pub(super) link: u32,
-    /// This round of progress falls between two events that are both waiting already.
-    pub(super) between_events: bool,
-}
+impl Hub {
+    pub(crate) fn new(uri: String, settings: Settings, now: Instant) -> Self {
+        Self {
+            send_budget: SendBudget::new(settings.max_held()),
+            receive_budget: ReceiveBudget::new(settings.receive_budget()),
+            connections: 0,
+            long_sends: 0,
+            spent: Vec::new(),
+            settings,
+            uri,
+            now,
+            turns: Turns::default(),
+            tickets: Tickets::default(),
+            woken: Vec::new(),
+            awaits_quiet: None,
+            await_requests: VecDeque::new(),
+            failure: None,
+            pool: Pool::default(),
+            regions: Regions::default(),
+            new_requests: Vec::new(),
+            requests: 0,
+            connects: 0,
+            wakes: 0,
+            timed_wake: None,
+            past: Counters::default(),
+            undelivered: 0,
+            is_closing: false,
+            dirty: VecDeque::with_capacity(8),
+            owing: Vec::with_capacity(8),
+            overdue: Vec::with_capacity(8),
+            touched: Vec::with_capacity(8),
+            crowded: Vec::new(),
+            copying: Vec::new(),
+            timers: Timers::new(),
+        }
+    }
 
-impl Core {
-    pub(super) fn next_id(&mut self) -> Id {
-        self.generation = self.generation.wrapping_add(1);
-        Id::new(self.conns.vacant_key() as u32, self.generation)
+    pub(crate) fn add_connections(&mut self, change: isize) {
+        self.connections = self.connections.wrapping_add_signed(change);
+        self.send_budget.set_connections(self.connections);
+        self.receive_budget.set_connections(self.connections);
+    }
+
+    pub(crate) fn has_room_for_short_messages(&self) -> bool {
+        self.receive_budget.charged.events < self.settings.short_read_ahead
+    }
+
+    /// Wakes the first of those who wait for a request, if there is one. It passes the chance on.
+    pub(crate) fn offer_request(&mut self) {
+        if self.turns.requests.as_ref().is_some_and(|requests| !requests.is_empty()) {
+            self.woken.extend(self.await_requests.pop_front());
+        }
     }
 }
 
+/// Adds a connection to one of the hub's lists, unless its flag says that it is there.
 #[inline(always)]
-pub(super) fn find(conns: &mut Table<Conn>, id: Id) -> Option<&mut Conn> {
-    let conn = conns.get_mut(id.token() as usize)?;
-    if conn.id == id { Some(conn) } else { None }
-}
-
-/// A connection whose events the program still wants.
-pub(super) fn find_wanted(conns: &mut Table<Conn>, id: Id) -> Result<&mut Conn> {
-    find(conns, id).filter(|conn| conn.wants_events).ok_or(Error::Disconnected)
-}
-
-#[cfg(any(test, fuzzing))]
-impl Protocol {
-    /// Checks that nothing is left, once every connection has ended and every event is taken.
-    pub(crate) fn assert_empty(&self) {
-        let hub = &self.core.hub;
-        assert!(self.core.conns.is_empty(), "connections");
-        assert_eq!(
-            (hub.send_budget.held.operations, hub.send_budget.held.bytes),
-            (0, 0),
-            "operations and queued bytes"
-        );
-        assert!(hub.receive_budget.charged == Default::default(), "received messages");
-        assert_eq!(hub.long_sends, hub.spent.len(), "long sends");
-        assert_eq!((hub.requests, hub.connects), (0, 0), "requests and connects");
-        assert_eq!(hub.tickets.len(), 0, "tickets");
-        assert_eq!(hub.timers.len(), 0, "timers");
-        assert_eq!(hub.crowded.len(), 0, "connections that want room");
-        assert_eq!(hub.turns.ready.len(), 0, "connections that have events");
+pub(crate) fn enlist(list: &mut Vec<Token>, listed: &mut bool, token: Token) {
+    #[cold]
+    #[inline(never)]
+    fn push(list: &mut Vec<Token>, token: Token) {
+        list.push(token);
+    }
+    if !*listed {
+        *listed = true;
+        push(list, token);
     }
 }

@@ -6,31 +6,31 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::rma::handle::RawHandle;
-use super::settings::Attribute;
 use crate::error::RmaFault;
 use crate::link::Header;
 use crate::memory::{Access, Span};
+use crate::protocol::rma::handle::RawHandle;
+use crate::protocol::settings::Attribute;
 
 /// The credit that a connection starts with, and what it may hold however short of memory its endpoint is.
-pub(super) const FLOOR: usize = 256 << 10;
+pub(crate) const FLOOR: usize = 256 << 10;
 /// No sender accepts credit that reaches further than this past its last ack, so positions can be compared.
-pub(super) const MOST_CREDIT: u32 = 1 << 30;
+pub(crate) const MOST_CREDIT: u32 = 1 << 30;
 
 /// The cost of a sequenced frame with a message of `len` bytes. It covers the memory that the receiver spends.
 #[inline(always)]
-pub(super) const fn cost(len: usize) -> u32 {
+pub(crate) const fn cost(len: usize) -> u32 {
     128 + len as u32
 }
 
 /// Whether position `a` is at or past `b`. Positions wrap.
 #[inline(always)]
-pub(super) fn reached(a: u32, b: u32) -> bool {
+pub(crate) fn reached(a: u32, b: u32) -> bool {
     a.wrapping_sub(b) as i32 >= 0
 }
 
 /// A frame's kind, with its body.
-pub(super) mod kind {
+pub(crate) mod kind {
     use super::Header;
 
     /// Sequenced: the message.
@@ -80,7 +80,7 @@ pub(super) mod kind {
     pub const MESSAGE_DATA: u8 = WRITE_DATA + 2;
 }
 
-pub(super) mod flag {
+pub(crate) mod flag {
     /// `MESSAGE`: drop it if the `WRITE` before it was refused.
     pub const IF_WRITTEN: u8 = 1;
     /// `MESSAGE` and `ANNOUNCE`: nobody waits for its ack, so that may wait for a reply to ride on.
@@ -107,90 +107,90 @@ pub(super) mod flag {
 /// What each end offers in the handshake.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Terms {
+pub(crate) struct Terms {
     /// A bit for each optional addition to this version that the sender knows. None is defined, and any is ignored.
-    pub(super) features: U32,
-    pub(super) max_message: U32,
+    pub(crate) features: U32,
+    pub(crate) max_message: U32,
     /// The position up to which the peer may send at first.
-    pub(super) credit: U32,
+    pub(crate) credit: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Hello {
-    pub(super) attribute: u8,
-    pub(super) uri_len: u8,
+pub(crate) struct Hello {
+    pub(crate) attribute: u8,
+    pub(crate) uri_len: u8,
 }
 
 /// The RMAs since the last tally that succeeded, and that failed their checks, without a frame to show it.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Tally {
-    pub(super) served: U32,
-    pub(super) refused: U32,
+pub(crate) struct Tally {
+    pub(crate) served: U32,
+    pub(crate) refused: U32,
 }
 
 /// The next ranges of an operation in the receiver's region.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct List {
-    pub(super) handle: RawHandle,
+pub(crate) struct List {
+    pub(crate) handle: RawHandle,
     /// The sender's number for the operation.
-    pub(super) op: U64,
+    pub(crate) op: U64,
     /// The region must be at least this long. With it, a range that takes several lists fails before any byte moves.
-    pub(super) least_len: U64,
+    pub(crate) least_len: U64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Piece {
-    pub(super) offset: U64,
-    pub(super) len: U64,
+pub(crate) struct Piece {
+    pub(crate) offset: U64,
+    pub(crate) len: U64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Fetch {
-    pub(super) handle: RawHandle,
+pub(crate) struct Fetch {
+    pub(crate) handle: RawHandle,
     /// What remains of the operation's range in the receiver's region.
-    pub(super) offset: U64,
-    pub(super) left: U64,
-    pub(super) op: U64,
+    pub(crate) offset: U64,
+    pub(crate) left: U64,
+    pub(crate) op: U64,
     /// How much of the range to fetch now.
-    pub(super) len: U64,
-    pub(super) source: [U64; 4],
-    pub(super) source_offset: U64,
+    pub(crate) len: U64,
+    pub(crate) source: [U64; 4],
+    pub(crate) source_offset: U64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Granted {
-    pub(super) handle: RawHandle,
-    pub(super) words: [U64; 4],
-    pub(super) access: u8,
+pub(crate) struct Granted {
+    pub(crate) handle: RawHandle,
+    pub(crate) words: [U64; 4],
+    pub(crate) access: u8,
 }
 
 /// On the wire, each of these is its index here.
-pub(super) const ATTRIBUTES: [Attribute; 3] =
+pub(crate) const ATTRIBUTES: [Attribute; 3] =
     [Attribute::ReliableOrdered, Attribute::ReliableUnordered, Attribute::Unreliable];
-pub(super) const ACCESSES: [Access; 4] = [Access::Local, Access::Read, Access::Write, Access::ReadWrite];
-pub(super) const FAULTS: [Option<RmaFault>; 5] =
+pub(crate) const ACCESSES: [Access; 4] = [Access::Local, Access::Read, Access::Write, Access::ReadWrite];
+pub(crate) const FAULTS: [Option<RmaFault>; 5] =
     [None, Some(RmaFault::Handle), Some(RmaFault::Access), Some(RmaFault::Range), Some(RmaFault::Transfer)];
 
-pub(super) fn encode<T: PartialEq>(table: &[T], value: T) -> u8 {
+pub(crate) fn encode<T: PartialEq>(table: &[T], value: T) -> u8 {
     table.iter().position(|entry| *entry == value).expect("the table lists every value that is sent") as u8
 }
 
-pub(super) fn decode<T: Copy>(table: &[T], code: u8) -> Result<T, BadFrame> {
+pub(crate) fn decode<T: Copy>(table: &[T], code: u8) -> Result<T, BadFrame> {
     table.get(usize::from(code)).copied().ok_or(BadFrame("an unknown code"))
 }
 
 /// What was wrong with a peer's frame.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BadFrame(pub(super) &'static str);
+pub(crate) struct BadFrame(pub(crate) &'static str);
 
 /// Copies a struct off the front of a body, and returns the rest.
-pub(super) fn parse<T: FromBytes + IntoBytes>(body: Span<'_>) -> Result<(T, Span<'_>), BadFrame> {
+pub(crate) fn parse<T: FromBytes + IntoBytes>(body: Span<'_>) -> Result<(T, Span<'_>), BadFrame> {
     let (front, rest) = body.split(size_of::<T>()).ok_or(BadFrame("a frame that is too short"))?;
     let mut value = T::new_zeroed();
     front.copy_to(value.as_mut_bytes());

@@ -7,12 +7,12 @@ use zerocopy::little_endian::U64;
 
 use super::grants::Grants;
 use super::handle::{RawHandle, RemoteHandle};
-use super::outflow::Outflow;
 use super::staging::REQUEST_LEN;
 use crate::error::RmaFault;
 use crate::link::{Transfer, TransferStatus, ZeroCopyBody};
 use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
-use crate::protocol::outlet::Outlet;
+use crate::protocol::rma::staging::from_gpu::Outflow;
+use crate::protocol::send::writer::Outlet;
 use crate::protocol::wire::{Fetch, List, Piece, cost, flag, kind};
 
 /// The most in one `FETCH` or list, so that acks show the peer's progress through a long write.
@@ -40,7 +40,7 @@ impl RmaRequest<'_> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Method {
+pub(crate) enum Method {
     Frames,
     /// The peer copies from the memory that these words name.
     Fetch([u64; 4]),
@@ -49,7 +49,7 @@ pub(super) enum Method {
 }
 
 /// What one step of an RMA did.
-pub(super) enum Issued {
+pub(crate) enum Issued {
     Nothing,
     /// It sent a frame that the peer will ack.
     Sequenced,
@@ -59,33 +59,33 @@ pub(super) enum Issued {
     Transfer,
 }
 
-pub(super) struct ActiveRma {
-    pub(super) op: u64,
-    pub(super) direction: Direction,
-    pub(super) local: Arc<Memory>,
-    pub(super) remote: RawHandle,
-    pub(super) len: u64,
+pub(crate) struct ActiveRma {
+    pub(crate) op: u64,
+    pub(crate) direction: Direction,
+    pub(crate) local: Arc<Memory>,
+    pub(crate) remote: RawHandle,
+    pub(crate) len: u64,
     /// The local ranges whose bytes have yet to go, or to come.
-    pub(super) ours: Extents,
+    pub(crate) ours: Extents,
     /// The peer's ranges that have yet to be named to it, or to the link.
-    pub(super) theirs: Extents,
+    pub(crate) theirs: Extents,
     /// If fenced: the failures that the program had learnt of by the call. Any other fails this one.
-    pub(super) fence: Option<u64>,
-    pub(super) method: Option<Method>,
+    pub(crate) fence: Option<u64>,
+    pub(crate) method: Option<Method>,
     /// A frame of it has gone.
-    pub(super) has_begun: bool,
+    pub(crate) has_begun: bool,
     /// It has failed, so what still comes of its answer is passed over.
-    pub(super) has_failed: bool,
+    pub(crate) has_failed: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
-    pub(super) staged: std::ops::Range<u64>,
+    pub(crate) staged: std::ops::Range<u64>,
     /// What the peer fetches a write's bytes through, until the operation fails or ends.
-    pub(super) fetch_source: Option<Box<Memory>>,
+    pub(crate) fetch_source: Option<Box<Memory>>,
     /// The link has been asked to transfer some of it.
     was_offered: bool,
 }
 
 impl ActiveRma {
-    pub(super) fn new(op: u64, request: &RmaRequest<'_>, fence: Option<u64>) -> Self {
+    pub(crate) fn new(op: u64, request: &RmaRequest<'_>, fence: Option<u64>) -> Self {
         Self {
             op,
             direction: request.direction,
@@ -105,34 +105,34 @@ impl ActiveRma {
     }
 
     /// The bytes that the peer has been told of, and that have yet to go or to come.
-    pub(super) fn outstanding(&self) -> u64 {
+    pub(crate) fn outstanding(&self) -> u64 {
         self.ours.left() - self.theirs.left()
     }
 
-    pub(super) fn awaits_answer(&self) -> bool {
+    pub(crate) fn awaits_answer(&self) -> bool {
         self.direction == Direction::Read && self.outstanding() != 0
     }
 
-    pub(super) fn is_in_mid_list(&self) -> bool {
+    pub(crate) fn is_in_mid_list(&self) -> bool {
         self.direction == Direction::Write && self.outstanding() != 0
     }
 
     /// Whether nothing is left to hand to the link. Even an empty RMA sends a frame, for the peer to check.
-    pub(super) fn is_issued(&self) -> bool {
+    pub(crate) fn is_issued(&self) -> bool {
         self.theirs.left() == 0 && !self.is_in_mid_list() && (self.has_begun || self.len != 0)
     }
 
-    pub(super) fn writes_frames(&self) -> bool {
+    pub(crate) fn writes_frames(&self) -> bool {
         matches!((self.method, self.direction), (Some(Method::Frames), Direction::Write))
     }
 
     /// Whether its bytes, if they go as frames, are copied to a GPU after they arrive.
-    pub(super) fn ends_on_gpu(&self) -> bool {
+    pub(crate) fn ends_on_gpu(&self) -> bool {
         if self.direction == Direction::Write { self.remote.is_on_gpu() } else { self.local.gpu().is_some() }
     }
 
     /// `None` while the peer has yet to say how its region can be reached.
-    pub(super) fn choose_method(
+    pub(crate) fn choose_method(
         &mut self,
         grants: &mut Grants,
         out: &mut Outlet<'_>,
@@ -164,7 +164,7 @@ impl ActiveRma {
     }
 
     /// Hands the link the next frame or transfer. With an `outflow`, a write's bytes come from there.
-    pub(super) fn issue(
+    pub(crate) fn issue(
         &mut self,
         method: Method,
         grants: &mut Grants,

@@ -9,14 +9,14 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Grant;
 use crate::memory::Access;
-use crate::protocol::outlet::Outlet;
+use crate::protocol::send::writer::Outlet;
 use crate::protocol::wire::{self, BadFrame, Granted, cost, flag, kind};
 
 /// A region's rights, and the way into it unless that is by frames.
-pub(super) type Terms = (Access, Option<Grant>);
+pub(crate) type Terms = (Access, Option<Grant>);
 
 #[derive(Default)]
-pub(in crate::protocol) struct Grants {
+pub(crate) struct Grants {
     /// The peer revokes each when its region goes.
     known: HashMap<RawHandle, Terms>,
     resolving: Option<RawHandle>,
@@ -27,7 +27,7 @@ pub(in crate::protocol) struct Grants {
 
 impl Grants {
     /// Asks the peer if it has not said yet, and gives `None` until it has.
-    pub(super) fn look_up(&mut self, out: &mut Outlet<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
+    pub(crate) fn look_up(&mut self, out: &mut Outlet<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
         if let Some(&terms) = self.known.get(&handle) {
             return Ok(Some(terms));
         }
@@ -40,15 +40,15 @@ impl Grants {
         Ok(None)
     }
 
-    pub(super) fn holds(&self, handle: &RawHandle) -> bool {
+    pub(crate) fn holds(&self, handle: &RawHandle) -> bool {
         self.known.contains_key(handle)
     }
 
-    pub(super) fn keep_to_frames(&mut self, handle: RawHandle) {
+    pub(crate) fn keep_to_frames(&mut self, handle: RawHandle) {
         self.known.entry(handle).and_modify(|(_, grant)| *grant = None);
     }
 
-    pub(in crate::protocol) fn take_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
+    pub(crate) fn take_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
         if self.resolving.take() != Some(granted.handle) {
             return Err(BadFrame("a grant never asked for"));
         }
@@ -64,13 +64,13 @@ impl Grants {
         Ok(())
     }
 
-    pub(in crate::protocol) fn take_revoke(&mut self, handle: RawHandle) {
+    pub(crate) fn take_revoke(&mut self, handle: RawHandle) {
         if let Some((_, Some(grant))) = self.known.remove(&handle) {
             self.revoked.push(grant.words);
         }
     }
 
-    pub(in crate::protocol) fn forget_revoked(&mut self, out: &mut Outlet<'_>) {
+    pub(crate) fn forget_revoked(&mut self, out: &mut Outlet<'_>) {
         while let Some(words) = self.revoked.pop() {
             out.link.forget_grant(out.channel, words);
         }

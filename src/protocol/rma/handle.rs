@@ -12,13 +12,13 @@ const VERSION: u8 = 1;
 
 /// A peer's name for one of its regions. Whoever holds it and is connected to that peer can reach the region.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct RemoteHandle(pub(in crate::protocol) RawHandle);
+pub struct RemoteHandle(pub(crate) RawHandle);
 
 /// Version 1 of the handle. The owner compares all 32 bytes with its own copy, so any change makes it stale,
 /// but for the loss of the [whole second half](Self::is_half).
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(in crate::protocol) struct RawHandle {
+pub(crate) struct RawHandle {
     version: u8,
     allocated: u8,
     /// Only a hint, which saves asking for a grant.
@@ -32,7 +32,7 @@ pub(in crate::protocol) struct RawHandle {
 }
 
 impl RawHandle {
-    pub(in crate::protocol) fn new(slot: u32, memory: &Memory, secret: u64) -> Self {
+    pub(crate) fn new(slot: u32, memory: &Memory, secret: u64) -> Self {
         Self {
             version: VERSION,
             allocated: u8::from(!memory.is_borrowed()),
@@ -45,7 +45,7 @@ impl RawHandle {
         }
     }
 
-    pub(in crate::protocol) fn of_window(slot: u32, memory: &Memory, len: u64, [secret, key]: [u64; 2]) -> Self {
+    pub(crate) fn of_window(slot: u32, memory: &Memory, len: u64, [secret, key]: [u64; 2]) -> Self {
         let (slot, secret, len, key) = (slot.into(), secret.into(), len.into(), (key | 1).into());
         Self {
             version: VERSION,
@@ -59,34 +59,34 @@ impl RawHandle {
         }
     }
 
-    pub(in crate::protocol) fn slot(&self) -> usize {
+    pub(crate) fn slot(&self) -> usize {
         self.slot.get() as usize
     }
 
-    pub(in crate::protocol) fn is_allocated(&self) -> bool {
+    pub(crate) fn is_allocated(&self) -> bool {
         self.allocated != 0
     }
 
-    pub(in crate::protocol) fn is_window(&self) -> bool {
+    pub(crate) fn is_window(&self) -> bool {
         self.window != 0
     }
 
-    pub(in crate::protocol) fn is_on_gpu(&self) -> bool {
+    pub(crate) fn is_on_gpu(&self) -> bool {
         self.on_gpu != 0
     }
 
     /// Whether the last 16 bytes are zero. CCI programs `memcpy` a handle into a `const` global, and gcc drops the
     /// second of the two stores. Such a handle states no length, so it goes as frames, which the owner checks.
-    pub(in crate::protocol) fn is_half(&self) -> bool {
+    pub(crate) fn is_half(&self) -> bool {
         self.len == 0 && self.key == 0
     }
 
     /// Whether a peer that presents `other` may reach the region that has this handle.
-    pub(in crate::protocol) fn admits(&self, other: &Self) -> bool {
+    pub(crate) fn admits(&self, other: &Self) -> bool {
         self == other || *other == Self { len: U64::ZERO, key: U64::ZERO, ..*self }
     }
 
-    pub(in crate::protocol) fn contains(&self, offset: u64, len: u64) -> bool {
+    pub(crate) fn contains(&self, offset: u64, len: u64) -> bool {
         offset.checked_add(len).is_some_and(|end| end <= self.len.get() || self.is_half())
     }
 }

@@ -9,7 +9,7 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Links;
 use crate::memory::{Access, Direction, Extent, Memory, RangeMap};
-use crate::protocol::names::Id;
+use crate::protocol::ids::Id;
 
 /// Connections, each with a handle that its peer holds a grant for.
 type Grantees = Vec<(Id, RawHandle)>;
@@ -31,33 +31,33 @@ struct Window {
 
 /// What a handle lets a peer reach.
 #[derive(Clone, Copy)]
-pub(super) struct View<'a> {
-    pub(super) memory: &'a Arc<Memory>,
+pub(crate) struct View<'a> {
+    pub(crate) memory: &'a Arc<Memory>,
     window: Option<&'a Window>,
 }
 
 impl<'a> View<'a> {
-    pub(super) fn of(memory: &'a Arc<Memory>) -> Self {
+    pub(crate) fn of(memory: &'a Arc<Memory>) -> Self {
         Self { memory, window: None }
     }
 
-    pub(super) fn access(self) -> Access {
+    pub(crate) fn access(self) -> Access {
         self.window.map_or(self.memory.access(), |window| window.access)
     }
 
     /// The region, unless this is only a window on it.
-    pub(super) fn whole(self) -> Option<&'a Arc<Memory>> {
+    pub(crate) fn whole(self) -> Option<&'a Arc<Memory>> {
         self.window.is_none().then_some(self.memory)
     }
 
-    pub(super) fn check_ranges(self, mut ranges: impl Iterator<Item = Extent>) -> Result<Self, RmaFault> {
+    pub(crate) fn check_ranges(self, mut ranges: impl Iterator<Item = Extent>) -> Result<Self, RmaFault> {
         let size = self.window.map_or(self.memory.len() as u64, |window| window.ranges.len());
         let is_within = |Extent { offset, len }| offset.checked_add(len).is_some_and(|end| end <= size);
         ranges.all(is_within).then_some(self).ok_or(RmaFault::Range)
     }
 
     /// Where checked ranges lie in the memory.
-    pub(super) fn locate(self, ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = Extent> {
+    pub(crate) fn locate(self, ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = Extent> {
         ranges.flat_map(move |range| {
             let patches = self.window.map(|window| window.ranges.find(range));
             patches.is_none().then_some(range).into_iter().chain(patches.into_iter().flatten())
@@ -66,7 +66,7 @@ impl<'a> View<'a> {
 }
 
 #[derive(Default)]
-pub(in crate::protocol) struct Regions {
+pub(crate) struct Regions {
     entries: Slab<Entry>,
     /// The slots of each region's windows, by its key.
     windows: HashMap<u64, HashSet<usize>>,
@@ -76,14 +76,14 @@ pub(in crate::protocol) struct Regions {
 }
 
 impl Regions {
-    pub(in crate::protocol) fn insert(&mut self, memory: &Arc<Memory>, secret: u64) -> RawHandle {
+    pub(crate) fn insert(&mut self, memory: &Arc<Memory>, secret: u64) -> RawHandle {
         let handle = RawHandle::new(self.entries.vacant_key() as u32, memory, secret);
         self.entries.insert(Entry { handle, memory: Arc::clone(memory), grantees: Vec::new(), window: None });
         handle
     }
 
     /// Adds a window on a region that is in the table. The ranges must lie in it.
-    pub(in crate::protocol) fn insert_window(
+    pub(crate) fn insert_window(
         &mut self,
         memory: &Arc<Memory>,
         (connection, access, ranges): (Id, Access, RangeMap),
@@ -97,7 +97,7 @@ impl Regions {
     }
 
     /// Removes a window, or a region and its windows. Gives the memory, and each grant that must be revoked.
-    pub(in crate::protocol) fn remove(&mut self, handle: &RawHandle) -> Option<(Arc<Memory>, Grantees)> {
+    pub(crate) fn remove(&mut self, handle: &RawHandle) -> Option<(Arc<Memory>, Grantees)> {
         // A window's slot may have been reused since its region went.
         let entry = self.entries.get(handle.slot()).filter(|entry| entry.handle == *handle)?;
         let (memory, mut slots) = (Arc::clone(&entry.memory), HashSet::new());
@@ -113,60 +113,60 @@ impl Regions {
     }
 
     /// Leaves removed memory to the links until this many operations have [released](Self::release) it.
-    pub(in crate::protocol) fn linger(&mut self, memory: Arc<Memory>, users: usize) {
+    pub(crate) fn linger(&mut self, memory: Arc<Memory>, users: usize) {
         self.lingering.push((memory, users));
     }
 
     /// What the peer of `connection` reaches with a handle.
-    pub(super) fn view(&self, handle: &RawHandle, connection: Id) -> Option<View<'_>> {
+    pub(crate) fn view(&self, handle: &RawHandle, connection: Id) -> Option<View<'_>> {
         let entry = self.entries.get(handle.slot()).filter(|entry| entry.handle.admits(handle))?;
         let window = entry.window.as_deref();
         window.is_none_or(|window| window.connection == connection).then_some(View { memory: &entry.memory, window })
     }
 
     /// The same, if the peer has the right.
-    pub(super) fn check(&self, handle: &RawHandle, connection: Id, direction: Direction) -> Result<View<'_>, RmaFault> {
+    pub(crate) fn check(&self, handle: &RawHandle, connection: Id, direction: Direction) -> Result<View<'_>, RmaFault> {
         let view = self.view(handle, connection).ok_or(RmaFault::Handle)?;
         view.access().allows(direction).then_some(view).ok_or(RmaFault::Access)
     }
 
-    pub(in crate::protocol) fn add_grantee(&mut self, handle: &RawHandle, id: Id) {
+    pub(crate) fn add_grantee(&mut self, handle: &RawHandle, id: Id) {
         let grantees = &mut self.entries[handle.slot()].grantees;
         // A slot holds one connection at a time, so this keeps the list as short as the table of those.
         grantees.retain(|other| other.token() != id.token());
         grantees.push(id);
     }
 
-    pub(in crate::protocol) fn contains(&self, handle: &RawHandle) -> bool {
+    pub(crate) fn contains(&self, handle: &RawHandle) -> bool {
         self.entries.get(handle.slot()).is_some_and(|entry| entry.handle == *handle)
     }
 
     /// One more of our operations uses `memory`.
-    pub(in crate::protocol) fn acquire(&mut self, memory: &Arc<Memory>) {
+    pub(crate) fn acquire(&mut self, memory: &Arc<Memory>) {
         if let Some((_, users)) = self.lingering.iter_mut().find(|(other, _)| Arc::ptr_eq(other, memory)) {
             *users += 1;
         }
     }
 
     /// One of our operations has stopped using `memory`.
-    pub(in crate::protocol) fn release(&mut self, memory: &Arc<Memory>) {
+    pub(crate) fn release(&mut self, memory: &Arc<Memory>) {
         if let Some((_, users)) = self.lingering.iter_mut().find(|(other, _)| Arc::ptr_eq(other, memory)) {
             *users -= 1;
             self.released |= *users == 0;
         }
     }
 
-    pub(in crate::protocol) fn has_released(&self) -> bool {
+    pub(crate) fn has_released(&self) -> bool {
         self.released
     }
 
-    pub(in crate::protocol) fn deregister_released(&mut self, links: &mut Links) {
+    pub(crate) fn deregister_released(&mut self, links: &mut Links) {
         if std::mem::take(&mut self.released) {
             self.lingering.extract_if(.., |(_, users)| *users == 0).for_each(|(memory, _)| links.deregister(&memory));
         }
     }
 
-    pub(in crate::protocol) fn deregister_all(&mut self, links: &mut Links) {
+    pub(crate) fn deregister_all(&mut self, links: &mut Links) {
         for entry in self.entries.drain().filter(|entry| entry.window.is_none()) {
             entry.memory.retire();
             links.deregister(&entry.memory);

@@ -2,7 +2,7 @@
 
 use super::pair_on;
 use crate::error::Error;
-use crate::protocol::turns::TURN;
+use crate::protocol::events::scheduler::TURN;
 use crate::protocol::{Attribute, Event, General, Id, Notice, Report};
 use crate::testing::sim::{Nature, Pair};
 

@@ -8,7 +8,7 @@ use super::{Seen, events};
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
-use crate::protocol::state::find;
+use crate::protocol::endpoint::find;
 use crate::protocol::wire::{Granted, List, Piece, flag, kind};
 use crate::protocol::{Attribute, Id, Report, RmaRequest};
 use crate::testing::sim::{Buffer, Nature, Pair, PeerMemory};

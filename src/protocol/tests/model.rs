@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
-use crate::protocol::timers::ACK_DELAY;
+use crate::protocol::timers::deadlines::ACK_DELAY;
 use crate::protocol::wire::FLOOR;
 use crate::protocol::{
     Attribute, Event, General, Id, MAX_MESSAGE, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,

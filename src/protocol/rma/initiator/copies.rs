@@ -3,16 +3,16 @@
 use super::Initiator;
 use crate::error::RmaFault;
 use crate::memory::Direction;
-use crate::protocol::outlet::Outlet;
 use crate::protocol::rma::active::{Issued, Method};
-use crate::protocol::rma::inflow::overlap;
 use crate::protocol::rma::regions::View;
-use crate::protocol::tx::Tx;
+use crate::protocol::rma::staging::to_gpu::overlap;
+use crate::protocol::send::sender::Tx;
+use crate::protocol::send::writer::Outlet;
 use crate::protocol::wire::cost;
 
 impl Initiator {
     /// Sends the next frame of an RMA whose bytes come from a GPU or go to one.
-    pub(super) fn issue_staged(&mut self, out: &mut Outlet<'_>, at: usize, method: Method) -> Result<Issued, RmaFault> {
+    pub(crate) fn issue_staged(&mut self, out: &mut Outlet<'_>, at: usize, method: Method) -> Result<Issued, RmaFault> {
         let (staging, active) = (self.staging.get_or_insert_default(), &mut self.active);
         let head = active[at].op;
         let is_from_gpu = active[at].direction == Direction::Write && active[at].local.gpu().is_some();
@@ -41,40 +41,40 @@ impl Initiator {
     }
 
     #[inline]
-    pub(in crate::protocol::rma) fn uses_gpu(&self) -> bool {
+    pub(crate) fn uses_gpu(&self) -> bool {
         self.staging.is_some()
     }
 
     #[inline]
-    pub(in crate::protocol::rma) fn is_landing(&self) -> bool {
+    pub(crate) fn is_landing(&self) -> bool {
         self.staging.as_ref().is_some_and(|staging| staging.inflow.is_busy())
     }
 
-    pub(in crate::protocol::rma) fn awaits_fetch(&self) -> bool {
+    pub(crate) fn awaits_fetch(&self) -> bool {
         self.staging.as_ref().is_some_and(|staging| staging.outflow.is_busy())
     }
 
     /// Whether the oldest operation, which has this number, is a read whose bytes are still being copied. It completes
     /// only afterwards, even if it has failed.
-    pub(in crate::protocol) fn is_copying_for(&self, op: u64) -> bool {
+    pub(crate) fn is_copying_for(&self, op: u64) -> bool {
         let first = self.staging.as_ref().zip(self.active.front());
         first.is_some_and(|(staging, rma)| rma.op == op && rma.staged.end > staging.inflow.settled)
     }
 
-    pub(in crate::protocol) fn take_copy_news(&mut self) -> bool {
+    pub(crate) fn take_copy_news(&mut self) -> bool {
         self.staging.as_mut().is_some_and(|staging| staging.outflow.take_news() | staging.inflow.has_news())
     }
 
-    pub(in crate::protocol) fn send_arrivals(&mut self) {
+    pub(crate) fn send_arrivals(&mut self) {
         self.staging.iter_mut().for_each(|staging| staging.inflow.send());
     }
 
-    pub(in crate::protocol) fn drop_fetched_before(&mut self, op: u64) {
+    pub(crate) fn drop_fetched_before(&mut self, op: u64) {
         self.staging.iter_mut().for_each(|staging| staging.outflow.skip_to(op));
     }
 
     /// Fails the reads whose copies have failed.
-    pub(in crate::protocol) fn settle_copies(&mut self, tx: &mut Tx) {
+    pub(crate) fn settle_copies(&mut self, tx: &mut Tx) {
         let Some(staging) = &mut self.staging else { return };
         let (before, mut failed) = (staging.inflow.settled, Vec::new());
         staging.inflow.settle(&mut failed);

@@ -14,16 +14,16 @@ use super::staging::Staging;
 use super::unseen::UnseenFailures;
 use crate::error::RmaFault;
 use crate::memory::{Caching, Destinations, Direction, Memory, Span, up_to};
-use crate::protocol::hub::Hub;
-use crate::protocol::names::{Fault, Recipient};
-use crate::protocol::outlet::{Outlet, Step};
-use crate::protocol::tx::{Awaits, Tx};
+use crate::protocol::ids::{Fault, Recipient};
+use crate::protocol::send::sender::{Awaits, Tx};
+use crate::protocol::send::writer::{Outlet, Step};
+use crate::protocol::state::Hub;
 use crate::protocol::wire::{self, BadFrame, List, Tally, cost, flag, kind, reached};
 
 #[derive(Default)]
-pub(in crate::protocol) struct Initiator {
+pub(crate) struct Initiator {
     active: VecDeque<ActiveRma>,
-    pub(in crate::protocol) grants: Grants,
+    pub(crate) grants: Grants,
     /// The read that the peer has last begun to answer.
     answering: Option<u64>,
     /// A write failed in the middle of a list, so no ack will show when its last bytes have landed. An empty list, which
@@ -37,49 +37,49 @@ pub(in crate::protocol) struct Initiator {
     /// The kind of the latest RMA to begin: its direction, its method, and whether it is staged on arrival.
     latest: Option<(Direction, std::mem::Discriminant<Method>, bool)>,
     /// Whether the latest RMA to begin went as frames.
-    pub(in crate::protocol) used_frames: Option<bool>,
+    pub(crate) used_frames: Option<bool>,
     failures: u64,
-    pub(in crate::protocol) unreported_failures: u64,
-    pub(in crate::protocol) unseen: UnseenFailures,
+    pub(crate) unreported_failures: u64,
+    pub(crate) unseen: UnseenFailures,
     /// A silent RMA has failed since the last fenced one. Whoever started it may never see its event.
     silent_failure: bool,
-    pub(in crate::protocol) bytes_written: u64,
-    pub(in crate::protocol) bytes_read: u64,
+    pub(crate) bytes_written: u64,
+    pub(crate) bytes_read: u64,
     /// What the peer has yet to hear: the RMAs served and refused without it.
     untold: (u32, u32),
 }
 
 impl Initiator {
     /// Whether all RMA that has started has also completed at the peer.
-    pub(in crate::protocol) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.unacked.is_none() && self.transfers == 0 && !self.is_landing()
     }
 
     /// Whether an RMA may complete after the peer has acked what follows it. A reply to a message must not find an
     /// earlier `Send` event still to come, so messages wait meanwhile.
     #[inline]
-    pub(in crate::protocol) fn holds_messages_back(&self) -> bool {
+    pub(crate) fn holds_messages_back(&self) -> bool {
         self.transfers != 0 || matches!(self.latest, Some((Direction::Read, _, true))) && !self.is_idle()
     }
 
     #[inline(always)]
-    pub(in crate::protocol) fn take_ack(&mut self, ack: u32) {
+    pub(crate) fn take_ack(&mut self, ack: u32) {
         if self.unacked.is_some_and(|end| reached(ack, end)) {
             self.unacked = None;
         }
     }
 
     /// The peer, whose ack stands at `acked`, will ack nothing past `last`.
-    pub(in crate::protocol) fn stop_awaiting(&mut self, last: u32, acked: u32) {
+    pub(crate) fn stop_awaiting(&mut self, last: u32, acked: u32) {
         self.unacked = self.unacked.map(|end| if reached(last, end) { end } else { last });
         self.take_ack(acked);
     }
 
-    pub(in crate::protocol) fn has_tally(&self) -> bool {
+    pub(crate) fn has_tally(&self) -> bool {
         self.untold != (0, 0)
     }
 
-    pub(in crate::protocol) fn take_tally(&mut self) -> Tally {
+    pub(crate) fn take_tally(&mut self) -> Tally {
         let (served, refused) = std::mem::take(&mut self.untold);
         Tally { served: served.into(), refused: refused.into() }
     }
@@ -89,19 +89,19 @@ impl Initiator {
     }
 
     /// Takes on the RMA that is operation number `op`.
-    pub(in crate::protocol) fn add(&mut self, op: u64, request: &RmaRequest<'_>) {
+    pub(crate) fn add(&mut self, op: u64, request: &RmaRequest<'_>) {
         let fence = request.fence.then_some(self.failures - self.unreported_failures - self.unseen.count());
         self.active.push_back(ActiveRma::new(op, request, fence));
     }
 
     /// Sends the message at the head of the backlog.
-    pub(in crate::protocol) fn send_message(&self, hub: &mut Hub, out: &mut Outlet<'_>, flags: u8) -> Step {
+    pub(crate) fn send_message(&self, hub: &mut Hub, out: &mut Outlet<'_>, flags: u8) -> Step {
         let waits = self.holds_messages_back() && out.tx.backlog[0].message.is_some();
         if waits { Step::Stalled } else { out.send_queued_message(hub, flags) }
     }
 
     /// Does the next piece of the RMA at the head of the backlog.
-    pub(in crate::protocol) fn advance(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
+    pub(crate) fn advance(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
         let op = out.tx.next_number();
         let at = self.position(op).expect("every RMA is active until it completes");
         let rma = &self.active[at];
@@ -218,7 +218,7 @@ impl Initiator {
     }
 
     /// The first operation is an RMA, and is about to complete.
-    pub(in crate::protocol) fn release_first(&mut self, hub: &mut Hub, tx: &mut Tx) {
+    pub(crate) fn release_first(&mut self, hub: &mut Hub, tx: &mut Tx) {
         let Some(rma) = self.active.pop_front() else { return };
         if rma.awaits_answer() {
             self.fail(tx, rma.op, RmaFault::Transfer);
@@ -243,7 +243,7 @@ impl Initiator {
 
     /// Fails an RMA unless all its bytes have moved, so that it begins no more copies and sends no completion message.
     /// Gives its local memory.
-    pub(in crate::protocol) fn recall(&mut self, tx: &mut Tx, op: u64) -> Option<Arc<Memory>> {
+    pub(crate) fn recall(&mut self, tx: &mut Tx, op: u64) -> Option<Arc<Memory>> {
         let rma = &self.active[self.position(op)?];
         let is_moving = matches!(rma.method, Some(Method::Fetch(_))) || tx.ops.get_mut(op)?.awaits == Awaits::Transfer;
         let local = Arc::clone(&rma.local);
@@ -255,7 +255,7 @@ impl Initiator {
 
     /// Fails the reads that borrowed memory can no longer take, and returns how many operations use `memory`.
     /// A write that is all issued is left to finish: only the peer knows whether it took the bytes in time.
-    pub(in crate::protocol) fn note_deregistered(&mut self, tx: &mut Tx, memory: &Arc<Memory>) -> usize {
+    pub(crate) fn note_deregistered(&mut self, tx: &mut Tx, memory: &Arc<Memory>) -> usize {
         let mut users = 0;
         for at in 0..self.active.len() {
             let rma = &mut self.active[at];
@@ -271,7 +271,7 @@ impl Initiator {
         users
     }
 
-    pub(in crate::protocol) fn take_answer(&mut self, tx: &mut Tx, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
+    pub(crate) fn take_answer(&mut self, tx: &mut Tx, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let op = wire::parse::<U64>(body)?.0;
         let fault = wire::decode(&wire::FAULTS, code)?;
         (tx.progressed, self.answering) = (true, Some(op.get()));
@@ -292,7 +292,7 @@ impl Initiator {
     }
 
     /// Where up to `len` of the next bytes of an answer belong.
-    pub(in crate::protocol) fn destinations(&mut self, len: usize) -> Destinations<'_> {
+    pub(crate) fn destinations(&mut self, len: usize) -> Destinations<'_> {
         let rma = self.answering.and_then(|op| self.position(op)).map(|at| &self.active[at]);
         let Some(rma) = rma.filter(|rma| rma.awaits_answer() && !rma.has_failed) else { return Destinations::new() };
         let ranges = up_to(rma.ours.iter(), rma.outstanding().min(len as u64));
@@ -303,12 +303,7 @@ impl Initiator {
     }
 
     /// This many more bytes of an answer have come. They are in their places, unless they are given.
-    pub(in crate::protocol) fn take_answered(
-        &mut self,
-        tx: &mut Tx,
-        len: usize,
-        data: Option<Span<'_>>,
-    ) -> Result<(), BadFrame> {
+    pub(crate) fn take_answered(&mut self, tx: &mut Tx, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
         tx.progressed = true;
         let Some(at) = self.answering.and_then(|op| self.position(op)).filter(|_| len != 0) else { return Ok(()) };
         let rma = &mut self.active[at];
@@ -336,7 +331,7 @@ impl Initiator {
         Ok(())
     }
 
-    pub(in crate::protocol) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, outcome: Result<(), RmaFault>) {
+    pub(crate) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, outcome: Result<(), RmaFault>) {
         let number = tx.ops.numbers().start + u64::from(tag.wrapping_sub(tx.ops.numbers().start as u32));
         let Some(op) = tx.ops.get_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
         op.awaits = Awaits::Nothing;

@@ -5,46 +5,46 @@ use zerocopy::little_endian::U64;
 use super::Target;
 use crate::error::RmaFault;
 use crate::memory::{Direction, Slot};
-use crate::protocol::outlet::Step;
-use crate::protocol::rma::landings::Released;
-use crate::protocol::rma::outflow::Outflow;
+use crate::protocol::receive::receiver::{OwedReply, Reading, Reply, Rx};
 use crate::protocol::rma::regions::Regions;
-use crate::protocol::rx::{OwedReply, Reading, Reply, Rx};
+use crate::protocol::rma::staging::from_gpu::Outflow;
+use crate::protocol::rma::staging::pending_writes::Released;
+use crate::protocol::send::writer::Step;
 
 impl Target {
     #[inline]
-    pub(in crate::protocol::rma) fn uses_gpu(&self) -> bool {
+    pub(crate) fn uses_gpu(&self) -> bool {
         self.landings.is_some() || self.outflow.is_some()
     }
 
-    pub(in crate::protocol::rma) fn is_landing(&self) -> bool {
+    pub(crate) fn is_landing(&self) -> bool {
         self.landings.as_ref().is_some_and(|landings| landings.is_busy())
     }
 
-    pub(in crate::protocol::rma) fn awaits_fetch(&self) -> bool {
+    pub(crate) fn awaits_fetch(&self) -> bool {
         self.outflow.as_ref().is_some_and(|outflow| outflow.is_busy())
     }
 
-    pub(in crate::protocol) fn take_copy_news(&mut self) -> bool {
+    pub(crate) fn take_copy_news(&mut self) -> bool {
         self.outflow.as_mut().is_some_and(|outflow| outflow.take_news())
             | self.landings.as_ref().is_some_and(|landings| landings.inflow.has_news())
     }
 
-    pub(in crate::protocol) fn send_arrivals(&mut self) {
+    pub(crate) fn send_arrivals(&mut self) {
         self.landings.iter_mut().for_each(|landings| landings.inflow.send());
     }
 
-    pub(in crate::protocol) fn drop_fetched_before(&mut self, reply: u64) {
+    pub(crate) fn drop_fetched_before(&mut self, reply: u64) {
         self.outflow.iter_mut().for_each(|outflow| outflow.skip_to(reply));
     }
 
     /// See [`Landings::expect_completion`].
-    pub(in crate::protocol) fn expect_completion(&mut self) -> bool {
+    pub(crate) fn expect_completion(&mut self) -> bool {
         self.landings.as_mut().is_some_and(|landings| landings.expect_completion())
     }
 
     /// Keeps a message if it, or one before it, tells of bytes that are not yet in place. Otherwise gives it back.
-    pub(in crate::protocol) fn hold_behind_copies(&mut self, message: Slot) -> Option<Slot> {
+    pub(crate) fn hold_behind_copies(&mut self, message: Slot) -> Option<Slot> {
         let Some(landings) = self.landings.as_mut().filter(|landings| landings.holds_messages()) else {
             return Some(message);
         };
@@ -52,12 +52,12 @@ impl Target {
         None
     }
 
-    pub(in crate::protocol) fn release_message(&mut self) -> Option<Released> {
+    pub(crate) fn release_message(&mut self) -> Option<Released> {
         self.landings.as_mut()?.release()
     }
 
     /// A list of a write has ended. If its bytes are on their way to a GPU, its ack waits for them.
-    pub(super) fn end_part_of_write(&mut self, rx: &mut Rx, op: U64, is_last: bool) {
+    pub(crate) fn end_part_of_write(&mut self, rx: &mut Rx, op: U64, is_last: bool) {
         if self.landings.as_mut().is_some_and(|landings| landings.add_write(op)) {
             rx.owe(Reply::Landing { op, is_last });
         } else {
@@ -66,7 +66,7 @@ impl Target {
     }
 
     /// Returns also whether the copies have finished.
-    pub(super) fn await_landing(&mut self, rx: &mut Rx, is_last: bool) -> Result<(Step, bool), RmaFault> {
+    pub(crate) fn await_landing(&mut self, rx: &mut Rx, is_last: bool) -> Result<(Step, bool), RmaFault> {
         let Some(has_landed) = self.landings.as_mut().and_then(|landings| landings.outcomes.pop_front()) else {
             return Ok((Step::Stalled, false));
         };
@@ -77,7 +77,7 @@ impl Target {
     }
 
     /// Starts the copies for `reading`, which is off the queue of replies, and for the reads right behind it.
-    pub(super) fn fetch(&mut self, regions: &Regions, rx: &Rx, reading: &Reading) -> &mut Outflow {
+    pub(crate) fn fetch(&mut self, regions: &Regions, rx: &Rx, reading: &Reading) -> &mut Outflow {
         let (outflow, head) = (self.outflow.get_or_insert_default(), rx.replies_sent);
         outflow.fetch(head, |number| {
             let reading = match (number - head).checked_sub(1).map(|later| rx.replies.get(later as usize)) {

@@ -7,16 +7,16 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::handle::RawHandle;
-use super::landings::Landings;
-use super::outflow::Outflow;
 use super::regions::{Regions, View};
 use crate::error::RmaFault;
 use crate::link::{Header, Token, Transfer, TransferStatus, ZeroCopyBody};
 use crate::memory::{Caching, Destinations, Direction, Extent, Extents, Memory, Span, Spans, up_to};
-use crate::protocol::hub::Hub;
-use crate::protocol::names::Id;
-use crate::protocol::outlet::{Outlet, Step};
-use crate::protocol::rx::{OwedReply, Reading, Reply, Rx};
+use crate::protocol::ids::Id;
+use crate::protocol::receive::receiver::{OwedReply, Reading, Reply, Rx};
+use crate::protocol::rma::staging::from_gpu::Outflow;
+use crate::protocol::rma::staging::pending_writes::Landings;
+use crate::protocol::send::writer::{Outlet, Step};
+use crate::protocol::state::Hub;
 use crate::protocol::wire::{self, BadFrame, Fetch, Granted, List, Piece, Tally, cost, flag, kind};
 
 /// A write this long is acked at once, although more keeps coming.
@@ -30,21 +30,21 @@ struct Writing {
     len: u64,
 }
 
-pub(in crate::protocol) struct Target {
+pub(crate) struct Target {
     connection: Id,
     /// The peer's latest write was refused.
-    pub(in crate::protocol) write_refused: bool,
+    pub(crate) write_refused: bool,
     writing: Option<Writing>,
     offered_fetch: bool,
     /// Made when the peer first writes, or reads, a GPU's memory by frames.
     landings: Option<Box<Landings>>,
     outflow: Option<Box<Outflow>>,
-    pub(in crate::protocol) served: u64,
-    pub(in crate::protocol) refused: u64,
+    pub(crate) served: u64,
+    pub(crate) refused: u64,
     /// The peer's number for the last RMA that was counted as refused. Several of its frames may be.
     last_refused: Option<U64>,
     /// Since the last tick the link has taken more of the answer to a read, which it goes on doing only for a live peer.
-    pub(in crate::protocol) peer_took_data: bool,
+    pub(crate) peer_took_data: bool,
 }
 
 fn parse_list(body: Span<'_>) -> Result<(List, Extents), BadFrame> {
@@ -86,7 +86,7 @@ fn store(
 }
 
 impl Target {
-    pub(in crate::protocol) fn new(connection: Id) -> Self {
+    pub(crate) fn new(connection: Id) -> Self {
         Self {
             connection,
             write_refused: false,
@@ -106,7 +106,7 @@ impl Target {
     }
 
     /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
-    pub(in crate::protocol) fn take_request(
+    pub(crate) fn take_request(
         &mut self,
         hub: &mut Hub,
         rx: &mut Rx,
@@ -143,12 +143,7 @@ impl Target {
     }
 
     /// Where up to `len` of the next bytes of the peer's list belong. The handle may have gone stale since the last.
-    pub(in crate::protocol) fn destinations<'a>(
-        &'a mut self,
-        regions: &'a Regions,
-        rx: &mut Rx,
-        len: usize,
-    ) -> Destinations<'a> {
+    pub(crate) fn destinations<'a>(&'a mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Destinations<'a> {
         let (Some(view), Some(writing)) = (self.view_of_list(regions, rx), &self.writing) else {
             return Destinations::new();
         };
@@ -167,7 +162,7 @@ impl Target {
     }
 
     /// This many more bytes of the peer's list have come. They are in their places, unless they are given.
-    pub(in crate::protocol) fn take_written(
+    pub(crate) fn take_written(
         &mut self,
         hub: &mut Hub,
         rx: &mut Rx,
@@ -193,7 +188,7 @@ impl Target {
         rx.advance(hub, self.token(), cost(0))
     }
 
-    pub(in crate::protocol) fn add(&mut self, tally: Tally) {
+    pub(crate) fn add(&mut self, tally: Tally) {
         self.served = self.served.wrapping_add(tally.served.get().into());
         self.refused = self.refused.wrapping_add(tally.refused.get().into());
     }
@@ -217,7 +212,7 @@ impl Target {
     }
 
     /// Does the next piece of the oldest reply.
-    pub(in crate::protocol) fn advance_reply(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
+    pub(crate) fn advance_reply(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
         // It is off the queue while its last frame goes, so that the frame acks it.
         let Some(OwedReply { position, mut reply }) = out.rx.replies.pop_front() else { return Step::Stalled };
         let finished = |sent: bool| Ok((if sent { Step::Advanced } else { Step::Stalled }, sent));

@@ -1,0 +1,41 @@
+//! What the protocol tells the layer above.
+
+use crate::error::{DisconnectReason, Error};
+use crate::memory::Slot;
+use crate::protocol::ids::{Fault, Id};
+use crate::protocol::open::peer::Request;
+
+/// An event of a connection, other than a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Notice {
+    #[default]
+    Sent,
+    SendFailed(Fault),
+    Connected,
+    Accepted,
+    Writable,
+    KeepaliveTimedOut,
+    Disconnected(DisconnectReason),
+    /// In the place of that, if the reader has had the end. The program does not see it.
+    Finished,
+}
+
+/// An event of no open connection.
+pub(crate) enum General {
+    Request(Box<Request>),
+    ConnectFailed(u64, Box<Error>),
+    AcceptFailed(u64),
+    Wake(u64),
+    DeviceFailed(Box<Error>),
+    /// An event that the layer above took and could not deliver, in the form that it gave it.
+    Returned(Box<dyn std::any::Any + Send>),
+}
+
+/// An event, whose connection is named by a `C`.
+pub(crate) enum Event<C = Id> {
+    Recv(C, Slot),
+    /// With the context of its operation, if it has one.
+    Notice(C, Notice, u64),
+    General(General),
+}

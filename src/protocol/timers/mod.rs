@@ -1,0 +1,4 @@
+//! Deadlines.
+
+pub(crate) mod deadlines;
+pub(crate) mod on_timeout;
