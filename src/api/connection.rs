@@ -12,8 +12,8 @@ use bytes::Bytes;
 use super::Rma;
 use crate::error::Result;
 use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, Counters, Holder, Id, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
-use crate::runtime::{Claim, Handle, Shared};
+use crate::protocol::{Attribute, ConnId, Counters, Holder, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
+use crate::runtime::{Handle, Shared, TicketGuard};
 use crate::uri::Transport;
 
 /// How the caller learns that an operation has ended. A bare `u64` converts to `Event`.
@@ -61,7 +61,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    pub(super) fn id(&self) -> Id {
+    pub(super) fn id(&self) -> ConnId {
         self.0.id()
     }
 
@@ -156,7 +156,7 @@ impl Connection {
     /// Starts an operation, and waits for its outcome.
     fn block_on(&self, start: impl FnOnce(&mut Protocol, Report) -> Result<()>) -> Result<()> {
         let (ticket, ()) = self.shared().enter_to_start()?.protocol.with_ticket(Holder::Caller, start)?;
-        Claim::new(&**self.shared(), self.id(), ticket).wait().map(drop)
+        TicketGuard::new(&**self.shared(), self.id(), ticket).wait().map(drop)
     }
 
     /// Ends the connection without waiting. Earlier sends still go out, as at a

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use super::{ConnectRequest, Connection};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
-use crate::protocol::{General, Notice};
-use crate::runtime::{Delivery, Handle, Parcel, Rare, Shared, Vacate};
+use crate::protocol::{ConnectionEvent, EndpointEvent};
+use crate::runtime::{Delivery, Handle, OwnedMessage, Shared, SlowEvent, Vacate};
 
 /// Something that happened on an endpoint, lent to the closure of [`poll`](crate::Endpoint::poll) or
 /// [`with_event`](crate::Endpoint::with_event).
@@ -104,7 +104,7 @@ impl Event<'_> {
             }
             Delivery::Recv(handle, slot, _) => Self::lend_counted(handle, Ok(slot), f),
             Delivery::Sent(handle, context) => Self::lend_counted(handle, Err(context), f),
-            Delivery::Rare(rare) => Self::lend_rare(rare, shared, f),
+            Delivery::Slow(rare) => Self::lend_rare(rare, shared, f),
         }
     }
 
@@ -124,7 +124,7 @@ impl Event<'_> {
 
     #[inline(never)]
     #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
-    fn lend_rare<R>(rare: Box<Rare>, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
+    fn lend_rare<R>(rare: Box<SlowEvent>, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
         OwnedEvent::rare(*rare, shared).lend(f)
     }
 }
@@ -209,10 +209,10 @@ impl OwnedEvent {
         match delivery {
             Delivery::Recv(handle, slot, second) => {
                 let second = second.unwrap_or_else(|| handle.clone());
-                Self::Recv { connection: Connection(handle), data: Message(Parcel::new(second, slot)) }
+                Self::Recv { connection: Connection(handle), data: Message(OwnedMessage::new(second, slot)) }
             }
             Delivery::Sent(handle, context) => Self::Send { connection: Connection(handle), context, result: Ok(()) },
-            Delivery::Rare(rare) => *Self::boxed(rare, shared),
+            Delivery::Slow(rare) => *Self::boxed(rare, shared),
             Delivery::BorrowedRecv(..) | Delivery::BorrowedSent(..) => unreachable!("only lent events borrow"),
         }
     }
@@ -220,33 +220,35 @@ impl OwnedEvent {
     /// Were this written straight to the caller's result, the plain events could not be kept in registers.
     #[inline(never)]
     #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
-    fn boxed(rare: Box<Rare>, shared: &Arc<Shared>) -> Box<Self> {
+    fn boxed(rare: Box<SlowEvent>, shared: &Arc<Shared>) -> Box<Self> {
         Box::new(Self::rare(*rare, shared))
     }
 
-    fn rare(rare: Rare, shared: &Arc<Shared>) -> Self {
+    fn rare(rare: SlowEvent, shared: &Arc<Shared>) -> Self {
         let (connection, notice, context) = match rare {
-            Rare::Notice(handle, notice, context) => (Connection(handle), notice, context),
-            Rare::General(event) => {
+            SlowEvent::Connection(handle, notice, context) => (Connection(handle), notice, context),
+            SlowEvent::Endpoint(event) => {
                 return match event {
-                    General::Request(request) => Self::ConnectRequest(ConnectRequest::new(Arc::clone(shared), request)),
-                    General::ConnectFailed(context, error) => Self::Connect { context, result: Err(*error) },
-                    General::AcceptFailed(context) => Self::Accept { context, result: Err(Error::Disconnected) },
-                    General::Wake(context) => Self::Wake { context },
-                    General::DeviceFailed(error) => Self::DeviceFailed { error: *error },
-                    General::Returned(event) => *event.downcast().expect("only owned events are given back"),
+                    EndpointEvent::Request(request) => {
+                        Self::ConnectRequest(ConnectRequest::new(Arc::clone(shared), request))
+                    }
+                    EndpointEvent::ConnectFailed(context, error) => Self::Connect { context, result: Err(*error) },
+                    EndpointEvent::AcceptFailed(context) => Self::Accept { context, result: Err(Error::Disconnected) },
+                    EndpointEvent::Wake(context) => Self::Wake { context },
+                    EndpointEvent::DeviceFailed(error) => Self::DeviceFailed { error: *error },
+                    EndpointEvent::Returned(event) => *event.downcast().expect("only owned events are given back"),
                 };
             }
         };
         match notice {
-            Notice::Sent => Self::Send { connection, context, result: Ok(()) },
-            Notice::SendFailed(fault) => Self::Send { connection, context, result: Err(fault.into()) },
-            Notice::Connected => Self::Connect { context, result: Ok(connection) },
-            Notice::Accepted => Self::Accept { context, result: Ok(connection) },
-            Notice::Writable => Self::Writable { connection },
-            Notice::KeepaliveTimedOut => Self::KeepaliveTimedOut { connection },
-            Notice::Disconnected(reason) => Self::Disconnected { connection, reason },
-            Notice::Finished => unreachable!("the runtime passes over it"),
+            ConnectionEvent::Sent => Self::Send { connection, context, result: Ok(()) },
+            ConnectionEvent::SendFailed(fault) => Self::Send { connection, context, result: Err(fault.into()) },
+            ConnectionEvent::Connected => Self::Connect { context, result: Ok(connection) },
+            ConnectionEvent::Accepted => Self::Accept { context, result: Ok(connection) },
+            ConnectionEvent::Writable => Self::Writable { connection },
+            ConnectionEvent::KeepaliveTimedOut => Self::KeepaliveTimedOut { connection },
+            ConnectionEvent::Disconnected(reason) => Self::Disconnected { connection, reason },
+            ConnectionEvent::Finished => unreachable!("the runtime passes over it"),
         }
     }
 
@@ -284,7 +286,7 @@ impl OwnedEvent {
 /// The bytes of a received message, 8-byte aligned. Holding one never holds the connection up.
 ///
 /// In memory a zero byte follows them, so that C code can read a text where it lies.
-pub struct Message(pub(super) Parcel);
+pub struct Message(pub(super) OwnedMessage);
 
 impl Message {
     /// The same bytes, with no copy: to keep, to slice, or to [send on](Connection::send_bytes).

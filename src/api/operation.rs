@@ -11,7 +11,7 @@ use super::{Connection, Endpoint, Readiness, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory};
 use crate::protocol::{Attribute, Holder, MAX_MESSAGE, Outcome, Protocol, Report, Want, WhenFull};
-use crate::runtime::{Claim, Handle, InLine, Shared};
+use crate::runtime::{Handle, InLine, Shared, TicketGuard};
 use crate::uri::Address;
 
 /// What [`Connection::start`] is to do.
@@ -78,7 +78,7 @@ impl Connection {
                 Some(place) => place.attempt(self, len, start)?,
                 None => start(&mut self.shared().enter_to_start()?.protocol, WhenFull::WritableEvent)?,
             };
-            Ok(Operation(Claim::new(Arc::clone(self.shared()), id, ticket)))
+            Ok(Operation(TicketGuard::new(Arc::clone(self.shared()), id, ticket)))
         };
         let (direction, rma) = match work {
             Work::Write(rma) => (Direction::Write, rma),
@@ -123,7 +123,7 @@ impl Connection {
 ///
 /// Until its [outcome](Self::outcome) has been taken, or its event if it has one, a failed RMA fails the next fenced one, and a send that
 /// was lost counts as [undelivered](Error::Undelivered).
-pub struct Operation(Claim<Arc<Shared>>);
+pub struct Operation(TicketGuard<Arc<Shared>>);
 
 impl Operation {
     /// A wait for its end. From then on nothing touches its buffer.
@@ -182,13 +182,16 @@ impl Endpoint {
         let connect =
             |protocol: &mut Protocol, report| protocol.connect(address, payload, attribute, context, timeout, report);
         let (ticket, id) = self.shared().enter()?.protocol.with_ticket(Holder::Caller, connect)?;
-        Ok(Connecting { claim: Claim::new(Arc::clone(self.shared()), id, ticket), is_taken: AtomicBool::new(false) })
+        Ok(Connecting {
+            claim: TicketGuard::new(Arc::clone(self.shared()), id, ticket),
+            is_taken: AtomicBool::new(false),
+        })
     }
 }
 
 /// A connect from [`Endpoint::start_connect`]. Dropping it before its outcome is taken ends the attempt, or disconnects.
 pub struct Connecting {
-    pub(super) claim: Claim<Arc<Shared>>,
+    pub(super) claim: TicketGuard<Arc<Shared>>,
     is_taken: AtomicBool,
 }
 

@@ -4,18 +4,18 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::protocol::{Attribute, MAX_PAYLOAD, Request};
+use crate::protocol::{Attribute, MAX_PAYLOAD, PeerRequest};
 use crate::runtime::Shared;
 
 /// A peer's request to connect. It may be kept, and answered from any thread. Dropping it rejects it.
 pub struct ConnectRequest {
     /// `None` once answered.
     pub(super) shared: Option<Arc<Shared>>,
-    pub(super) request: Box<Request>,
+    pub(super) request: Box<PeerRequest>,
 }
 
 impl ConnectRequest {
-    pub(crate) fn new(shared: Arc<Shared>, request: Box<Request>) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, request: Box<PeerRequest>) -> Self {
         Self { shared: Some(shared), request }
     }
 

@@ -6,9 +6,9 @@ use crate::protocol::wire::flag;
 
 /// Names a connection, and no later one that takes its token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Id(u64);
+pub(crate) struct ConnId(u64);
 
-impl Id {
+impl ConnId {
     pub(crate) const fn new(token: Token, generation: u32) -> Self {
         Self((generation as u64) << 32 | token as u64)
     }
@@ -20,9 +20,9 @@ impl Id {
 }
 
 /// The layer above's name for a thread or a task that waits.
-pub(crate) type Waiter = usize;
+pub(crate) type WaiterId = usize;
 /// Those who wait for one thing, and are all woken by it.
-pub(crate) type Waiters = smallvec::SmallVec<[Waiter; 1]>;
+pub(crate) type Waiters = smallvec::SmallVec<[WaiterId; 1]>;
 
 /// The number of an operation's place in a connection's line of those who wait for room.
 pub(crate) type PlaceInLine = u64;

@@ -2,7 +2,7 @@
 //!
 //! There is no I/O here but through the links, and no clock: the time is passed in.
 //!
-//! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `tx`, `rx`, `rma`,
+//! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `sender`, `receiver`, `rma`,
 //! `inbox`, `aside` and `timers`. The modules from `admission` to `wants` are the things that happen to connections.
 
 mod conn;
@@ -27,13 +27,13 @@ mod tests;
 
 pub use counters::Counters;
 pub(crate) use endpoint::Protocol;
-pub(crate) use events::event::{Event, General, Notice};
+pub(crate) use events::event::{ConnectionEvent, EndpointEvent, NextEvent};
 pub(crate) use events::inbox::Read;
-pub(crate) use events::take::Plain;
+pub(crate) use events::take::FastEvent;
 pub(crate) use events::tickets::{Holder, Outcome, Ticket};
 pub(crate) use events::waits::Want;
-pub(crate) use ids::{Id, PlaceInLine, Report, Waiter};
-pub(crate) use open::peer::{Peer, Request};
+pub(crate) use ids::{ConnId, PlaceInLine, Report, WaiterId};
+pub(crate) use open::peer::{PeerInfo, PeerRequest};
 pub use rma::RmaMethod;
 pub(crate) use rma::active::RmaRequest;
 pub use rma::handle::RemoteHandle;

@@ -5,12 +5,12 @@ use std::time::Instant;
 use crate::link::{Header, Links, PollHint, Sink, Sleep};
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::{Protocol, find};
-use crate::protocol::events::event::General;
+use crate::protocol::events::event::EndpointEvent;
 use crate::protocol::events::scheduler::{NOBODY, TURN};
-use crate::protocol::ids::Id;
+use crate::protocol::ids::ConnId;
 use crate::protocol::open::peer::Phase;
 use crate::protocol::receive::receiver::ACK_BATCH;
-use crate::protocol::state::Hub;
+use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 
 impl Protocol {
@@ -19,7 +19,7 @@ impl Protocol {
     /// Small acks are held back, since a reply would carry them for free. [`send_acks`](Self::send_acks) sends them.
     #[inline(always)]
     pub(crate) fn progress(&mut self, expect: PollHint) -> bool {
-        if !self.core.hub.overdue.is_empty() {
+        if !self.core.state.overdue.is_empty() {
             self.send_overdue_acks();
         }
         let arrived = self.links.poll(&mut self.core, expect);
@@ -28,20 +28,21 @@ impl Protocol {
 
     #[inline(always)]
     fn finish_round(&mut self) -> bool {
-        let hub = &self.core.hub;
-        hub.crowded.len() | hub.dirty.len() | hub.copying.len() | hub.new_requests.len() != 0 && self.attend_to_lists()
+        let state = &self.core.state;
+        state.crowded.len() | state.dirty.len() | state.copying.len() | state.new_requests.len() != 0
+            && self.attend_to_lists()
     }
 
     #[inline(never)]
     fn attend_to_lists(&mut self) -> bool {
-        if !self.core.hub.new_requests.is_empty() {
+        if !self.core.state.new_requests.is_empty() {
             self.publish_requests();
         }
-        if !self.core.hub.copying.is_empty() {
+        if !self.core.state.copying.is_empty() {
             self.core.look_at_copies();
         }
-        let made_event = !self.core.hub.crowded.is_empty() && self.offer_room_in_turn();
-        let dirty = !self.core.hub.dirty.is_empty();
+        let made_event = !self.core.state.crowded.is_empty() && self.offer_room_in_turn();
+        let dirty = !self.core.state.dirty.is_empty();
         if dirty {
             self.pump_dirty();
         }
@@ -51,21 +52,23 @@ impl Protocol {
     /// Makes events of the new requests to connect, behind the messages that wait in any link.
     #[cold]
     fn publish_requests(&mut self) {
-        let requests = std::mem::take(&mut self.core.hub.new_requests);
+        let requests = std::mem::take(&mut self.core.state.new_requests);
         self.links.drain(&mut self.core);
-        requests.into_iter().for_each(|request| self.core.hub.turns.add_general(General::Request(Box::new(request))));
+        requests
+            .into_iter()
+            .for_each(|request| self.core.state.turns.add_general(EndpointEvent::Request(Box::new(request))));
     }
 
     /// Whether so many events have been taken that a round must come before the next.
     #[inline(always)]
     pub(crate) fn turn_is_over(&self) -> bool {
-        self.core.hub.turns.left == 0
+        self.core.state.turns.left == 0
     }
 
     /// A round for a program that has events waiting. It leaves to later what is in no hurry.
     pub(crate) fn progress_between_events(&mut self) -> bool {
         self.core.between_events = true;
-        if !self.core.hub.overdue.is_empty() {
+        if !self.core.state.overdue.is_empty() {
             self.send_overdue_acks();
         }
         let arrived = self.links.poll_briefly(&mut self.core);
@@ -77,20 +80,20 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn renew_turn(&mut self) {
         // One that was full keeps the turn, so that the round looks at its room.
-        if self.core.hub.crowded.is_empty() {
-            self.core.hub.turns.current = NOBODY;
+        if self.core.state.crowded.is_empty() {
+            self.core.state.turns.current = NOBODY;
         }
-        self.core.hub.turns.left = TURN;
+        self.core.state.turns.left = TURN;
     }
 
     /// The messages that have come since we last sent one, or sent the acks that we owed.
     #[inline(always)]
     pub(crate) fn unanswered_messages(&self) -> u64 {
-        self.core.hub.turns.stamp - self.core.hub.turns.answered_at
+        self.core.state.turns.stamp - self.core.state.turns.answered_at
     }
 
     /// Sends the frames that the link holds back for one connection.
-    pub(crate) fn push(&mut self, id: Id) {
+    pub(crate) fn push(&mut self, id: ConnId) {
         if let Some(conn) = find(&mut self.core.conns, id).filter(|conn| conn.phase == Phase::Open) {
             self.links.push(conn.route);
         }
@@ -99,36 +102,36 @@ impl Protocol {
     /// Sends every owed ack.
     #[inline(always)]
     pub(crate) fn send_acks(&mut self) {
-        if !self.core.hub.owing.is_empty() {
+        if !self.core.state.owing.is_empty() {
             self.send_owed_acks();
         }
         // Unhurried messages are in this list alone.
-        if !self.core.hub.overdue.is_empty() {
+        if !self.core.state.overdue.is_empty() {
             self.send_overdue_acks();
         }
     }
 
     #[inline(never)]
     fn send_owed_acks(&mut self) {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        hub.turns.answered_at = hub.turns.stamp;
-        let mut owing = std::mem::take(&mut hub.owing);
+        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
+        state.turns.answered_at = state.turns.stamp;
+        let mut owing = std::mem::take(&mut state.owing);
         for token in owing.drain(..) {
             if let Some(conn) = conns.get_mut(token as usize) {
-                conn.rx.owing = false;
-                conn.send_ack(hub, &mut self.links, 1);
+                conn.receiver.owing = false;
+                conn.send_ack(state, &mut self.links, 1);
             }
         }
-        hub.owing = owing;
+        state.owing = owing;
     }
 
     #[inline(never)]
     fn send_overdue_acks(&mut self) {
-        while let Some(token) = self.core.hub.overdue.pop() {
+        while let Some(token) = self.core.state.overdue.pop() {
             if let Some(conn) = self.core.conns.get_mut(token as usize) {
-                (conn.rx.overdue, conn.clock.has_sent) = (false, true);
-                conn.touch(&mut self.core.hub);
-                conn.send_ack(&mut self.core.hub, &mut self.links, ACK_BATCH);
+                (conn.receiver.overdue, conn.deadlines.has_sent) = (false, true);
+                conn.touch(&mut self.core.state);
+                conn.send_ack(&mut self.core.state, &mut self.links, ACK_BATCH);
             }
         }
     }
@@ -136,16 +139,16 @@ impl Protocol {
     /// One round of everything: the hot path, new and dead peers, and deadlines. Unless `signalled`, none of the
     /// links' descriptors was readable just now. Returns whether anything happened.
     pub(crate) fn tick(&mut self, now: Instant, signalled: bool) -> bool {
-        self.core.hub.now = now;
+        self.core.state.now = now;
         self.send_acks();
         // What has arrived is read before any deadline is judged.
         let mut happened = self.links.on_tick(&mut self.core, now, signalled);
         happened |= self.links.poll(&mut self.core, PollHint::Anything) | self.finish_round();
         self.run_timers();
-        if self.core.hub.receive_budget.next_look(now).is_some_and(|due| due <= now) {
+        if self.core.state.receive_budget.next_look(now).is_some_and(|due| due <= now) {
             self.core.serve_line();
         }
-        self.core.hub.pool.trim(now);
+        self.core.state.pool.trim(now);
         self.offer_room_to_all();
         self.finish_round() | happened
     }
@@ -153,7 +156,7 @@ impl Protocol {
     /// Prepares for a sleep on the links' descriptors. `None` means that there is work to do first. Otherwise
     /// this gives the time by which to tick, if there is one.
     pub(crate) fn arm(&mut self, now: Instant) -> Option<Option<Instant>> {
-        self.core.hub.now = now;
+        self.core.state.now = now;
         self.finish_round();
         self.offer_room_to_all();
         self.send_acks();
@@ -164,21 +167,21 @@ impl Protocol {
     /// Like [`arm`](Self::arm), for a caller that may have more to do. Acks and held frames are work to be done first.
     #[cfg(feature = "tokio")]
     pub(crate) fn arm_if_idle(&mut self, now: Instant) -> Option<Option<Instant>> {
-        let hub = &mut self.core.hub;
-        hub.now = now;
-        let has_work = hub.owing.len() | hub.overdue.len() | hub.crowded.len() | hub.copying.len() != 0
+        let state = &mut self.core.state;
+        state.now = now;
+        let has_work = state.owing.len() | state.overdue.len() | state.crowded.len() | state.copying.len() != 0
             || self.links.holds_frames();
         if has_work { None } else { self.arm_links(now) }
     }
 
     fn arm_links(&mut self, now: Instant) -> Option<Option<Instant>> {
         self.stamp_touched();
-        if !self.core.hub.dirty.is_empty() || !self.core.hub.new_requests.is_empty() {
+        if !self.core.state.dirty.is_empty() || !self.core.state.new_requests.is_empty() {
             return None;
         }
-        let hub = &mut self.core.hub;
-        let (timer, wake) = (hub.timers.first().map(|&(due, _)| due), hub.timed_wake.map(|(due, _)| due));
-        let deadlines = [timer, wake, hub.pool.trim(now), hub.receive_budget.next_look(now)];
+        let state = &mut self.core.state;
+        let (timer, wake) = (state.timers.first().map(|&(due, _)| due), state.timed_wake.map(|(due, _)| due));
+        let deadlines = [timer, wake, state.pool.trim(now), state.receive_budget.next_look(now)];
         let deadline = deadlines.into_iter().flatten().min();
         match self.links.arm() {
             Sleep::Busy => None,
@@ -190,25 +193,25 @@ impl Protocol {
     /// Stamps what happened since the last call, and acts on the deadlines that have passed.
     fn run_timers(&mut self) {
         self.stamp_touched();
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
-        while let Some(&(_, token)) = hub.timers.first().filter(|(due, _)| *due <= hub.now) {
+        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
+        while let Some(&(_, token)) = state.timers.first().filter(|(due, _)| *due <= state.now) {
             let conn = &mut conns[token as usize];
-            conn.clock.unschedule(&mut hub.timers, token);
-            conn.expire(hub, &mut self.links);
+            conn.deadlines.unschedule(&mut state.timers, token);
+            conn.expire(state, &mut self.links);
         }
-        if let Some((_, context)) = hub.timed_wake.take_if(|(due, _)| *due <= hub.now) {
-            hub.wakes += 1;
-            hub.turns.add_general(General::Wake(context));
+        if let Some((_, context)) = state.timed_wake.take_if(|(due, _)| *due <= state.now) {
+            state.wakes += 1;
+            state.turns.add_general(EndpointEvent::Wake(context));
         }
         self.stamp_touched();
     }
 
     fn stamp_touched(&mut self) {
-        let hub = &mut self.core.hub;
-        while let Some(token) = hub.touched.pop() {
+        let state = &mut self.core.state;
+        while let Some(token) = state.touched.pop() {
             if let Some(conn) = self.core.conns.get_mut(token as usize) {
-                conn.clock.touched = false;
-                conn.stamp(hub);
+                conn.deadlines.touched = false;
+                conn.stamp(state);
             }
         }
     }
@@ -216,10 +219,10 @@ impl Protocol {
 
 impl Conn {
     /// Sends an ack if it would cover `least` or more, or new credit is urgent. Credit carries the ack.
-    fn send_ack(&mut self, hub: &mut Hub, links: &mut Links, least: u32) {
-        self.review_credit_if_due(hub);
-        let ack = self.rx.ackable();
-        let is_due = ack.wrapping_sub(self.rx.ack_sent) >= least;
+    fn send_ack(&mut self, state: &mut EndpointState, links: &mut Links, least: u32) {
+        self.review_credit_if_due(state);
+        let ack = self.receiver.ackable();
+        let is_due = ack.wrapping_sub(self.receiver.ack_sent) >= least;
         if self.phase != Phase::Open || !is_due && !self.credit_is_urgent() {
             return;
         }
@@ -230,9 +233,9 @@ impl Conn {
             self.send_credit(links);
             links.push(self.route);
         } else if links.send_now(self.route, Header::new(kind::ACK, 0, 0, ack), &[]) {
-            self.rx.ack_sent = ack;
+            self.receiver.ack_sent = ack;
         } else {
-            self.rx.owe_signal(0);
+            self.receiver.owe_signal(0);
         }
     }
 }

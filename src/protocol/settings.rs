@@ -33,7 +33,7 @@ pub enum Attribute {
 
 /// The times that each connection has its own copy of.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct Timeouts {
     send_timeout: Option<Duration>,
     peer_timeout: Option<Duration>,
     /// Until the program sets the peer timeout, it follows the send timeout.
@@ -45,7 +45,7 @@ fn unless_zero(time: Option<Duration>) -> Option<Duration> {
     time.filter(|time| !time.is_zero())
 }
 
-impl Limits {
+impl Timeouts {
     pub(crate) const NONE: Self =
         Self { send_timeout: None, peer_timeout: None, has_own_peer_timeout: false, keepalive: None };
     /// Those of a connection that is closing, unless the linger is set.
@@ -82,9 +82,9 @@ impl Limits {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) limits: Limits,
+    pub(crate) limits: Timeouts,
     pub(crate) connect_timeout: Duration,
-    /// A hard limit on closing. Without one, closing has [limits of its own](Limits::CLOSING).
+    /// A hard limit on closing. Without one, closing has [limits of its own](Timeouts::CLOSING).
     pub(crate) linger: Option<Duration>,
     pub(crate) max_message: usize,
     pub(crate) max_operations: usize,
@@ -103,7 +103,7 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            limits: Limits { peer_timeout: Some(Duration::from_secs(30)), ..Limits::NONE },
+            limits: Timeouts { peer_timeout: Some(Duration::from_secs(30)), ..Timeouts::NONE },
             connect_timeout: Duration::from_secs(30),
             linger: None,
             max_message: DEFAULT_MAX_MESSAGE,

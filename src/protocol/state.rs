@@ -8,29 +8,29 @@ use crate::error::Error;
 use crate::link::Token;
 use crate::memory::{Memory, Pool};
 use crate::protocol::counters::Counters;
-use crate::protocol::events::scheduler::Turns;
+use crate::protocol::events::scheduler::EventScheduler;
 use crate::protocol::events::tickets::Tickets;
-use crate::protocol::ids::Waiter;
-use crate::protocol::open::peer::Request;
+use crate::protocol::ids::WaiterId;
+use crate::protocol::open::peer::PeerRequest;
 use crate::protocol::receive::budget::ReceiveBudget;
 use crate::protocol::rma::regions::Regions;
 use crate::protocol::send::budget::SendBudget;
 use crate::protocol::settings::Settings;
 use crate::protocol::timers::deadlines::Timers;
 
-pub(crate) struct Hub {
+pub(crate) struct EndpointState {
     pub(crate) settings: Settings,
     pub(crate) uri: String,
     /// The time of the last tick.
     pub(crate) now: Instant,
-    pub(crate) turns: Turns,
+    pub(crate) turns: EventScheduler,
     pub(crate) tickets: Tickets,
     /// Those whose wait has ended, for the layer above to wake.
-    pub(crate) woken: Vec<Waiter>,
+    pub(crate) woken: Vec<WaiterId>,
     /// Who waits for the last connection to end.
-    pub(crate) awaits_quiet: Option<Waiter>,
+    pub(crate) awaits_quiet: Option<WaiterId>,
     /// Those who wait for a request to connect.
-    pub(crate) await_requests: VecDeque<Waiter>,
+    pub(crate) await_requests: VecDeque<WaiterId>,
     /// Why the device is beyond use.
     pub(crate) failure: Option<Error>,
     pub(crate) pool: Pool,
@@ -45,7 +45,7 @@ pub(crate) struct Hub {
     pub(crate) long_sends: usize,
     pub(crate) spent: Vec<Arc<Memory>>,
     /// The requests that become events once the messages that had arrived before them have been read.
-    pub(crate) new_requests: Vec<Request>,
+    pub(crate) new_requests: Vec<PeerRequest>,
     pub(crate) requests: usize,
     pub(crate) connects: usize,
     pub(crate) wakes: usize,
@@ -71,7 +71,7 @@ pub(crate) struct Hub {
     pub(crate) timers: Timers,
 }
 
-impl Hub {
+impl EndpointState {
     pub(crate) fn new(uri: String, settings: Settings, now: Instant) -> Self {
         Self {
             send_budget: SendBudget::new(settings.max_held()),
@@ -82,7 +82,7 @@ impl Hub {
             settings,
             uri,
             now,
-            turns: Turns::default(),
+            turns: EventScheduler::default(),
             tickets: Tickets::default(),
             woken: Vec::new(),
             awaits_quiet: None,

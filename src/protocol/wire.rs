@@ -13,7 +13,7 @@ use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::settings::Attribute;
 
 /// The credit that a connection starts with, and what it may hold however short of memory its endpoint is.
-pub(crate) const FLOOR: usize = 256 << 10;
+pub(crate) const MIN_CREDIT: usize = 256 << 10;
 /// No sender accepts credit that reaches further than this past its last ack, so positions can be compared.
 pub(crate) const MOST_CREDIT: u32 = 1 << 30;
 
@@ -47,7 +47,7 @@ pub(crate) mod kind {
     pub const CLOSE: u8 = 6;
     /// The last position that the sender will ever ack. It is closing, but has more to send first.
     pub const LEAVING: u8 = 7;
-    /// `List`, and then a `Piece` for each range. `WRITE_DATA` frames bring their bytes, and it is sequenced once they
+    /// `RangeList`, and then a `WireRange` for each range. `WRITE_DATA` frames bring their bytes, and it is sequenced once they
     /// have. One that is unfinished can be followed only by one with no ranges, which ends it.
     pub const WRITE: u8 = 8;
     /// Sequenced, at the cost of its body: the same. It is answered by `ANSWER`, and then `READ_DATA` frames.
@@ -64,7 +64,7 @@ pub(crate) mod kind {
     pub const REVOKE: u8 = 14;
     /// The position up to which the receiver of this frame may send.
     pub const CREDIT: u8 = 16;
-    /// `Tally`: tells the owner of regions about RMA that it took no part in.
+    /// `RmaCounts`: tells the owner of regions about RMA that it took no part in.
     pub const TALLY: u8 = 17;
     /// Sequenced: the length of a long message. `MESSAGE_DATA` frames bring its bytes, each at the cost of its length.
     pub const ANNOUNCE: u8 = 18;
@@ -125,7 +125,7 @@ pub(crate) struct Hello {
 /// The RMAs since the last tally that succeeded, and that failed their checks, without a frame to show it.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Tally {
+pub(crate) struct RmaCounts {
     pub(crate) served: U32,
     pub(crate) refused: U32,
 }
@@ -133,7 +133,7 @@ pub(crate) struct Tally {
 /// The next ranges of an operation in the receiver's region.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct List {
+pub(crate) struct RangeList {
     pub(crate) handle: RawHandle,
     /// The sender's number for the operation.
     pub(crate) op: U64,
@@ -143,7 +143,7 @@ pub(crate) struct List {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Piece {
+pub(crate) struct WireRange {
     pub(crate) offset: U64,
     pub(crate) len: U64,
 }

@@ -5,14 +5,14 @@
 
 use std::time::Instant;
 
-use super::delivery::{Delivery, Packed, Rare};
+use super::delivery::{Delivery, Packed, SlowEvent};
 use super::desk::DeskSign;
-use super::handle::Stock;
-use super::lock::Seated;
+use super::handle::SpareRefs;
+use super::lock::BiasedGuard;
 use super::pace::{Caller, Round};
 use super::shared::{Engine, Shared};
 use crate::link::Token;
-use crate::protocol::{Event, Notice, Plain};
+use crate::protocol::{ConnectionEvent, FastEvent, NextEvent};
 
 #[derive(Clone, Copy)]
 enum Form<'a> {
@@ -29,31 +29,31 @@ enum Miss {
 impl Engine {
     /// Takes the next event if it is a plain one, and needs no round of progress first.
     #[inline(always)]
-    fn take_plain(&mut self, form: Form<'_>) -> Result<Delivery, Miss> {
-        let Some(stock) = self.handles.get(self.protocol.whose_turn()) else {
+    fn take_fast(&mut self, form: Form<'_>) -> Result<Delivery, Miss> {
+        let Some(stock) = self.handles.get(self.protocol.current_connection()) else {
             return Err(if self.protocol.has_events() { Miss::Other } else { Miss::NoEvents });
         };
         if matches!(form, Form::Borrowed(sign) if !sign.is_free()) {
             return Err(Miss::Other);
         }
-        match self.protocol.take_plain() {
-            Plain::Recv(slot) => Ok(match form {
+        match self.protocol.take_fast() {
+            FastEvent::Recv(slot) => Ok(match form {
                 Form::Borrowed(sign) => self.desk.lend_recv(sign, stock, slot, self.protocol.pool()),
                 Form::Counted { owned } => stock.deliver(slot, owned),
             }),
-            Plain::Sent(context) => Ok(match form {
+            FastEvent::Sent(context) => Ok(match form {
                 Form::Borrowed(sign) => self.desk.lend_sent(sign, stock, context),
                 Form::Counted { .. } => Delivery::Sent(stock.hand_out(), context),
             }),
-            Plain::Nothing => Err(Miss::NoEvents),
-            Plain::Other => Err(Miss::Other),
+            FastEvent::Nothing => Err(Miss::NoEvents),
+            FastEvent::Other => Err(Miss::Other),
         }
     }
 
     /// Takes the next event that has arrived. After each turn, a round of progress lets other connections in.
     #[inline(never)]
     pub(super) fn take(&mut self, owned: bool) -> Option<Delivery> {
-        match self.take_plain(Form::Counted { owned }) {
+        match self.take_fast(Form::Counted { owned }) {
             Ok(delivery) => Some(delivery),
             Err(Miss::Other) if self.protocol.has_events() => self.take_any(owned),
             Err(_) => None,
@@ -67,27 +67,30 @@ impl Engine {
                 self.round_between_events();
             }
             return Some(match self.protocol.take()? {
-                Event::Recv(token, slot) => self.stock(token).deliver(slot, owned),
-                Event::Notice(token, Notice::Sent, context) => Delivery::Sent(self.stock(token).hand_out(), context),
-                Event::Notice(token, notice, context) => {
+                NextEvent::Recv(token, slot) => self.stock(token).deliver(slot, owned),
+                NextEvent::Connection(token, ConnectionEvent::Sent, context) => {
+                    Delivery::Sent(self.stock(token).hand_out(), context)
+                }
+                NextEvent::Connection(token, notice, context) => {
                     let handle = self.stock(token).hand_out();
-                    if let Notice::Disconnected(_) | Notice::Finished = notice {
-                        let reason = if let Notice::Disconnected(reason) = notice { Some(reason) } else { None };
+                    if let ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished = notice {
+                        let reason =
+                            if let ConnectionEvent::Disconnected(reason) = notice { Some(reason) } else { None };
                         handle.keep_end(reason, self.protocol.last_counters(token));
                         self.forget_handle(&handle.shared().desk_sign, token);
                     }
-                    if notice == Notice::Finished {
+                    if notice == ConnectionEvent::Finished {
                         continue;
                     }
-                    Delivery::Rare(Box::new(Rare::Notice(handle, notice, context)))
+                    Delivery::Slow(Box::new(SlowEvent::Connection(handle, notice, context)))
                 }
-                Event::General(event) => Delivery::Rare(Box::new(Rare::General(event))),
+                NextEvent::Endpoint(event) => Delivery::Slow(Box::new(SlowEvent::Endpoint(event))),
             });
         }
     }
 
     #[inline(always)]
-    pub(super) fn stock(&mut self, token: Token) -> &mut Stock {
+    pub(super) fn stock(&mut self, token: Token) -> &mut SpareRefs {
         if self.handles.get(token).is_none() {
             self.add_stock(token);
         }
@@ -121,7 +124,7 @@ impl Engine {
     }
 }
 
-impl Stock {
+impl SpareRefs {
     #[inline(always)]
     fn deliver(&mut self, slot: crate::memory::Slot, owned: bool) -> Delivery {
         let (first, second) = self.hand_out_one_or_two(owned);
@@ -144,7 +147,7 @@ impl Shared {
     #[inline(never)]
     fn attempt_packed<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
         let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_flagged(caller) };
-        match engine.get().take_plain(self.form(OWNED)) {
+        match engine.get().take_fast(self.form(OWNED)) {
             Ok(delivery) => Packed::new(Some(delivery)),
             Err(Miss::NoEvents) => self.attempt_with_progress(caller, engine),
             Err(Miss::Other) => self.finish_attempt(caller, engine, Round::Busy),
@@ -155,13 +158,13 @@ impl Shared {
     fn attempt_with_progress<const OWNED: bool>(
         &self,
         caller: Caller,
-        mut seated: Seated<'_, Engine>,
+        mut seated: BiasedGuard<'_, Engine>,
     ) -> Packed<OWNED> {
         let engine = seated.get();
         engine.protocol.renew_turn();
         let round = engine.look_for_news(caller);
         if round == Round::Busy
-            && let Ok(delivery) = engine.take_plain(self.form(OWNED))
+            && let Ok(delivery) = engine.take_fast(self.form(OWNED))
         {
             return Packed::new(Some(delivery));
         }
@@ -172,7 +175,7 @@ impl Shared {
     fn finish_attempt<const OWNED: bool>(
         &self,
         caller: Caller,
-        mut seated: Seated<'_, Engine>,
+        mut seated: BiasedGuard<'_, Engine>,
         round: Round,
     ) -> Packed<OWNED> {
         let round = match seated.get().look_again(caller, round, OWNED) {
@@ -197,13 +200,13 @@ impl Shared {
             && let engine = seated.get()
             && !(engine.watch.needs_armed_links || engine.watch.shows_events() || engine.sleepers.await_events())
         {
-            let outcome = engine.take_plain(self.form(OWNED)).or_else(|miss| {
+            let outcome = engine.take_fast(self.form(OWNED)).or_else(|miss| {
                 let mut round = Round::Busy;
                 if let Miss::NoEvents = miss {
                     engine.protocol.renew_turn();
                     round = engine.look_for_news_out_of_line(caller);
                 }
-                engine.take_plain(self.form(OWNED)).or_else(|_| engine.look_again(caller, round, OWNED))
+                engine.take_fast(self.form(OWNED)).or_else(|_| engine.look_again(caller, round, OWNED))
             });
             engine.watch.note_attempt(outcome.is_ok());
             let is_settled = engine.protocol.woken().is_empty()

@@ -4,7 +4,7 @@
 use super::handle::Handle;
 use crate::error::Error;
 use crate::memory::Slot;
-use crate::protocol::{General, Notice};
+use crate::protocol::{ConnectionEvent, EndpointEvent};
 
 /// A connection's handle, and a message or a context, which the engine still owns. See [`Desk`](super::desk::Desk).
 pub(crate) type Borrowed<T> = std::mem::ManuallyDrop<T>;
@@ -16,17 +16,17 @@ pub(crate) enum Delivery {
     Recv(Handle, Slot, Option<Handle>),
     /// A success, with its context.
     Sent(Handle, u64),
-    Rare(Box<Rare>),
+    Slow(Box<SlowEvent>),
 }
 
-pub(crate) enum Rare {
-    Notice(Handle, Notice, u64),
-    General(General),
+pub(crate) enum SlowEvent {
+    Connection(Handle, ConnectionEvent, u64),
+    Endpoint(EndpointEvent),
 }
 
 impl Delivery {
     pub(super) fn failure(error: Error) -> Self {
-        Self::Rare(Box::new(Rare::General(General::DeviceFailed(error.into()))))
+        Self::Slow(Box::new(SlowEvent::Endpoint(EndpointEvent::DeviceFailed(error.into()))))
     }
 }
 
@@ -59,7 +59,7 @@ impl<const OWNED: bool> Packed<OWNED> {
                 (first, counted, slot.into_address() as u64)
             }
             Some(Delivery::Sent(handle, context)) => (handle.into_raw(), SENT | counted, context),
-            Some(Delivery::Rare(rare)) => (Box::into_raw(rare).cast_const().cast(), RARE, 0),
+            Some(Delivery::Slow(rare)) => (Box::into_raw(rare).cast_const().cast(), RARE, 0),
             None => (std::ptr::null(), RARE, 0),
         };
         Self(pointer.wrapping_byte_add(tag), word)
@@ -83,7 +83,7 @@ impl<const OWNED: bool> Packed<OWNED> {
             } else if tagged.addr() == RARE {
                 return None;
             } else if OWNED || tag == RARE {
-                Delivery::Rare(Box::from_raw(pointer(RARE).cast_mut().cast()))
+                Delivery::Slow(Box::from_raw(pointer(RARE).cast_mut().cast()))
             } else if tag == COUNTED {
                 Delivery::Recv(Handle::from_raw(pointer(tag)), Slot::from_address(word as usize), None)
             } else {

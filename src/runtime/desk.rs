@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::delivery::{Borrowed, Delivery};
-use super::handle::Stock;
+use super::handle::SpareRefs;
 use crate::memory::{Pool, Slot};
 
 /// Says whether the desk is in use. It is outside the lock.
@@ -37,20 +37,20 @@ pub(super) struct Desk {
     /// The message that was lent last.
     message: Option<Slot>,
     /// The connection that was lent last, if it has ended since.
-    ended: Option<Stock>,
+    ended: Option<SpareRefs>,
     lent: usize,
 }
 
 impl Desk {
     /// The desk must be free, and the stock must be dropped only through [`retire`](Self::retire).
     #[inline(always)]
-    pub(super) fn lend_sent(&mut self, sign: &DeskSign, stock: &Stock, context: u64) -> Delivery {
+    pub(super) fn lend_sent(&mut self, sign: &DeskSign, stock: &SpareRefs, context: u64) -> Delivery {
         Delivery::BorrowedSent(self.lend(sign, stock), context)
     }
 
     /// Likewise.
     #[inline(always)]
-    pub(super) fn lend_recv(&mut self, sign: &DeskSign, stock: &Stock, message: Slot, pool: &mut Pool) -> Delivery {
+    pub(super) fn lend_recv(&mut self, sign: &DeskSign, stock: &SpareRefs, message: Slot, pool: &mut Pool) -> Delivery {
         // SAFETY: the copy is never dropped, and we keep the original until the desk is free.
         let borrowed = Borrowed::new(unsafe { std::ptr::read(&message) });
         if let Some(previous) = self.message.replace(message) {
@@ -60,7 +60,7 @@ impl Desk {
     }
 
     #[inline(always)]
-    fn lend(&mut self, sign: &DeskSign, stock: &Stock) -> Borrowed<super::handle::Handle> {
+    fn lend(&mut self, sign: &DeskSign, stock: &SpareRefs) -> Borrowed<super::handle::Handle> {
         self.lent = stock.identity();
         sign.0.store(true, Ordering::Relaxed);
         // SAFETY: `retire` keeps the stock for as long as this event may use it.
@@ -68,7 +68,7 @@ impl Desk {
     }
 
     /// Drops the stock of a connection that has ended, or keeps it if an event may be borrowing it.
-    pub(super) fn retire(&mut self, sign: &DeskSign, stock: Stock) {
+    pub(super) fn retire(&mut self, sign: &DeskSign, stock: SpareRefs) {
         if sign.is_free() {
             self.ended = None;
         } else if stock.identity() == self.lent {

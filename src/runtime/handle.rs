@@ -12,7 +12,7 @@ use super::shared::{Shared, Stage};
 use crate::error::{DisconnectReason, Error, Result};
 use crate::link::Token;
 use crate::memory::{Memory, Slot, Span};
-use crate::protocol::{Counters, Id, MAX_MESSAGE, Peer, Report, WhenFull};
+use crate::protocol::{ConnId, Counters, MAX_MESSAGE, PeerInfo, Report, WhenFull};
 
 const MAX_SPARES: usize = 4096;
 /// A message up to this long is copied with no call.
@@ -21,10 +21,10 @@ pub(super) const SHORT: usize = 64;
 #[repr(C)]
 struct Known {
     shared: Arc<Shared>,
-    id: Id,
+    id: ConnId,
     /// The counts that [`Handles`] owns, which are none unless it lists this. Used only under the engine's lock.
     spares: AtomicUsize,
-    peer: Peer,
+    peer: PeerInfo,
     /// Why the connection ended and its last counters, once its end has been taken through this.
     end: OnceLock<Box<(Option<DisconnectReason>, Counters)>>,
     /// It was the result of a connect or an accept, and no event has it.
@@ -44,7 +44,7 @@ impl Drop for Known {
 }
 
 impl Known {
-    fn new(shared: Arc<Shared>, id: Id, peer: Peer, spares: usize) -> ManuallyDrop<Arc<Self>> {
+    fn new(shared: Arc<Shared>, id: ConnId, peer: PeerInfo, spares: usize) -> ManuallyDrop<Arc<Self>> {
         let (end, is_programs_own) = (OnceLock::new(), spares == 0);
         ManuallyDrop::new(Arc::new(Self { shared, id, spares: spares.into(), peer, end, is_programs_own }))
     }
@@ -54,7 +54,7 @@ impl Known {
 pub(crate) struct Handle(ManuallyDrop<Arc<Known>>);
 
 impl Handle {
-    pub(crate) fn new(shared: Arc<Shared>, id: Id, peer: Peer) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, id: ConnId, peer: PeerInfo) -> Self {
         Self(Known::new(shared, id, peer, 0))
     }
 
@@ -79,12 +79,12 @@ impl Handle {
     }
 
     #[inline(always)]
-    pub(crate) fn id(&self) -> Id {
+    pub(crate) fn id(&self) -> ConnId {
         self.0.id
     }
 
     #[inline(always)]
-    pub(crate) fn peer(&self) -> &Peer {
+    pub(crate) fn peer(&self) -> &PeerInfo {
         &self.0.peer
     }
 
@@ -203,9 +203,9 @@ impl Drop for Handle {
 }
 
 /// A message that the program owns. Its drop gives the slot back.
-pub(crate) struct Parcel(ManuallyDrop<(Handle, Slot)>);
+pub(crate) struct OwnedMessage(ManuallyDrop<(Handle, Slot)>);
 
-impl Parcel {
+impl OwnedMessage {
     #[inline(always)]
     pub(crate) fn new(handle: Handle, slot: Slot) -> Self {
         Self(ManuallyDrop::new((handle, slot)))
@@ -217,7 +217,7 @@ impl Parcel {
     }
 }
 
-impl Drop for Parcel {
+impl Drop for OwnedMessage {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: neither is used again.
@@ -227,9 +227,9 @@ impl Drop for Parcel {
 }
 
 /// Owns as many counts as its `spares` say, which is at least one.
-pub(super) struct Stock(ManuallyDrop<Arc<Known>>);
+pub(super) struct SpareRefs(ManuallyDrop<Arc<Known>>);
 
-impl Stock {
+impl SpareRefs {
     #[inline(always)]
     pub(super) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -260,7 +260,7 @@ impl Stock {
     }
 }
 
-impl Drop for Stock {
+impl Drop for SpareRefs {
     fn drop(&mut self) {
         for _ in 0..self.0.spares.swap(0, Ordering::Relaxed) {
             // SAFETY: we owned this many counts, so the last of them is the earliest that can free it.
@@ -271,25 +271,25 @@ impl Drop for Stock {
 
 /// The spare counts of the connections that have had events and may have more, by token.
 #[derive(Default)]
-pub(super) struct Handles(Vec<Option<Stock>>);
+pub(super) struct Handles(Vec<Option<SpareRefs>>);
 
 impl Handles {
     #[inline(always)]
-    pub(super) fn get(&mut self, token: Token) -> Option<&mut Stock> {
+    pub(super) fn get(&mut self, token: Token) -> Option<&mut SpareRefs> {
         self.0.get_mut(token as usize)?.as_mut()
     }
 
-    pub(super) fn insert(&mut self, shared: Arc<Shared>, id: Id, peer: Peer) {
+    pub(super) fn insert(&mut self, shared: Arc<Shared>, id: ConnId, peer: PeerInfo) {
         let token = id.token() as usize;
         self.0.resize_with(self.0.len().max(token + 1), || None);
-        self.0[token] = Some(Stock(Known::new(shared, id, peer, 1)));
+        self.0[token] = Some(SpareRefs(Known::new(shared, id, peer, 1)));
     }
 
-    pub(super) fn remove(&mut self, token: Token) -> Option<Stock> {
+    pub(super) fn remove(&mut self, token: Token) -> Option<SpareRefs> {
         self.0.get_mut(token as usize)?.take()
     }
 
-    pub(super) fn drain(&mut self) -> impl Iterator<Item = Stock> + use<> {
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = SpareRefs> + use<> {
         std::mem::take(&mut self.0).into_iter().flatten()
     }
 }

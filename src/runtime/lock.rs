@@ -66,12 +66,12 @@ impl Drop for InUse {
 }
 
 /// The guard of the thread with the bias, small enough to live in registers.
-pub(crate) struct Seated<'a, T> {
+pub(crate) struct BiasedGuard<'a, T> {
     value: &'a UnsafeCell<T>,
     seat: &'a AtomicBool,
 }
 
-impl<T> Seated<'_, T> {
+impl<T> BiasedGuard<'_, T> {
     #[inline(always)]
     pub(crate) fn get(&mut self) -> &mut T {
         // SAFETY: a guard exists for one thread at a time, and only one on that thread.
@@ -79,7 +79,7 @@ impl<T> Seated<'_, T> {
     }
 }
 
-impl<T> Drop for Seated<'_, T> {
+impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.seat.store(false, Ordering::Release);
@@ -125,19 +125,19 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn lock_if_biased(&self) -> Option<Seated<'_, T>> {
+    pub(crate) fn lock_if_biased(&self) -> Option<BiasedGuard<'_, T>> {
         self.lock_if_unflagged_except(FLAGS)
     }
 
     /// The same, if no flag is raised either. That costs no instruction more.
     #[inline(always)]
-    pub(crate) fn lock_if_unflagged(&self) -> Option<Seated<'_, T>> {
+    pub(crate) fn lock_if_unflagged(&self) -> Option<BiasedGuard<'_, T>> {
         self.lock_if_unflagged_except(0)
     }
 
     #[inline(always)]
-    pub(crate) fn lock_if_unflagged_except(&self, flags: u64) -> Option<Seated<'_, T>> {
-        Some(Seated { value: &self.value, seat: self.take_seat(flags)? })
+    pub(crate) fn lock_if_unflagged_except(&self, flags: u64) -> Option<BiasedGuard<'_, T>> {
+        Some(BiasedGuard { value: &self.value, seat: self.take_seat(flags)? })
     }
 
     #[inline(always)]

@@ -28,11 +28,11 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use delivery::{Delivery, Rare};
+pub(crate) use delivery::{Delivery, SlowEvent};
 pub(crate) use desk::Vacate;
 pub(crate) use exit::report_loss;
-pub(crate) use handle::{Handle, Parcel};
-pub(crate) use operations::{Claim, InLine};
+pub(crate) use handle::{Handle, OwnedMessage};
+pub(crate) use operations::{InLine, TicketGuard};
 pub(crate) use pace::Caller;
 pub(crate) use polling::Interest;
 pub(crate) use reading::Received;

@@ -6,17 +6,17 @@ use std::sync::OnceLock;
 use super::shared::{Engine, Shared};
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Span};
-use crate::protocol::{Id, Outcome, PlaceInLine, Protocol, Ticket, Want, WhenFull};
+use crate::protocol::{ConnId, Outcome, PlaceInLine, Protocol, Ticket, Want, WhenFull};
 
 /// An operation's place among those that wait for room on a connection, once it has one. It is given up on drop.
 pub(crate) struct InLine<S: Deref<Target = Shared>> {
     pub(crate) shared: S,
-    pub(crate) id: Id,
+    pub(crate) id: ConnId,
     place: Option<PlaceInLine>,
 }
 
 impl<S: Deref<Target = Shared>> InLine<S> {
-    pub(crate) fn new(shared: S, id: Id) -> Self {
+    pub(crate) fn new(shared: S, id: ConnId) -> Self {
         Self { shared, id, place: None }
     }
 
@@ -57,15 +57,15 @@ impl<S: Deref<Target = Shared>> Drop for InLine<S> {
 }
 
 /// The ticket of an operation that has started, given up on drop.
-pub(crate) struct Claim<S: Deref<Target = Shared>> {
+pub(crate) struct TicketGuard<S: Deref<Target = Shared>> {
     pub(crate) shared: S,
-    pub(crate) id: Id,
+    pub(crate) id: ConnId,
     pub(crate) ticket: Ticket,
     outcome: OnceLock<Outcome>,
 }
 
-impl<S: Deref<Target = Shared>> Claim<S> {
-    pub(crate) fn new(shared: S, id: Id, ticket: Ticket) -> Self {
+impl<S: Deref<Target = Shared>> TicketGuard<S> {
+    pub(crate) fn new(shared: S, id: ConnId, ticket: Ticket) -> Self {
         Self { shared, id, ticket, outcome: OnceLock::new() }
     }
 
@@ -99,7 +99,7 @@ impl<S: Deref<Target = Shared>> Claim<S> {
     }
 }
 
-impl<S: Deref<Target = Shared>> Drop for Claim<S> {
+impl<S: Deref<Target = Shared>> Drop for TicketGuard<S> {
     fn drop(&mut self) {
         if self.outcome.get().is_none() {
             self.shared.if_open(|protocol| protocol.abandon(self.id, self.ticket));

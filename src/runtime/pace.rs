@@ -48,7 +48,7 @@ pub(super) enum Round {
     Stale,
 }
 
-pub(super) struct Pace {
+pub(super) struct Backoff {
     /// The current run of empty polls, in polls of a ring; when in it to read the clock; and what that first said.
     polls: u32,
     next_clock: u32,
@@ -60,7 +60,7 @@ pub(super) struct Pace {
     next_skip: u32,
 }
 
-impl Pace {
+impl Backoff {
     pub(super) fn new(has_background: bool) -> Self {
         let (since, manual) = (Instant::now(), (!has_background).then(|| (Instant::now(), 0)));
         Self { polls: 0, next_clock: CLOCK_EVERY, since, manual, spins_to_skip: 0, next_skip: 0 }

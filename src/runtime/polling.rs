@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
-use crate::protocol::{Waiter, Want};
+use crate::protocol::{WaiterId, Want};
 
 impl Engine {
     /// Whether an attempt at what is wanted would give something, if only an error.
@@ -18,7 +18,7 @@ impl Engine {
 
 impl Entered<'_> {
     /// Forgets a task's place among the sleepers, and returns it.
-    pub(super) fn stop_waiting(&mut self, place: &mut Option<Waiter>) -> Option<Waiter> {
+    pub(super) fn stop_waiting(&mut self, place: &mut Option<WaiterId>) -> Option<WaiterId> {
         let (engine, errands) = self.split();
         let waiter = place.take()?;
         engine.resume(waiter, errands);
@@ -31,7 +31,7 @@ impl Entered<'_> {
 pub(crate) struct Interest {
     shared: Arc<Shared>,
     want: Want,
-    place: Option<Waiter>,
+    place: Option<WaiterId>,
 }
 
 impl Interest {

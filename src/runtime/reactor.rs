@@ -17,11 +17,11 @@ use tokio::runtime::{Handle, Id};
 use super::registration::{Registration, Signalled};
 use super::reply_spin::ReplySpin;
 use super::shared::{Engine, Shared, Stage};
-use super::sleepers::Errands;
+use super::sleepers::AfterUnlock;
 use super::watch::Signals;
 use crate::error::{Error, Result};
 use crate::link::PollHint;
-use crate::protocol::{Protocol, Waiter};
+use crate::protocol::{Protocol, WaiterId};
 
 /// While somebody polls the endpoint, this is how often we check that they still do.
 const CHECK_ON_POLLER: Duration = Duration::from_millis(1);
@@ -54,7 +54,7 @@ pub(super) struct ReactorState {
     calls_seen: u32,
     is_busy: bool,
     /// The task that spins for all.
-    pub(super) spinner: Option<Waiter>,
+    pub(super) spinner: Option<WaiterId>,
     /// Messages are sent while the tasks that read are already waiting, as under a protocol stack that polls its reader at
     /// every wake-up. A reader's spin would then only delay the work that leads to the next send.
     sends_beside_readers: bool,
@@ -253,7 +253,7 @@ impl Engine {
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.
-    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool, errands: &mut Errands) -> bool {
+    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool, errands: &mut AfterUnlock) -> bool {
         let needed = self.needs_reactor();
         if self.watch.reactor.awaits_links() && !(needed && self.stay_armed(signals, armed)) {
             self.watch.reactor.next_call = NextCall::Never;

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::handle::{Handle, Parcel};
+use super::handle::{Handle, OwnedMessage};
 use super::pace::Caller;
 use super::shared::{Engine, Shared, Stage};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::protocol::{Read, Request, Want};
+use crate::protocol::{PeerRequest, Read, Want};
 
 pub(crate) enum Received {
-    Message(Parcel),
+    Message(OwnedMessage),
     /// With no reason if it was our own `disconnect`.
     End(Option<DisconnectReason>),
     /// The endpoint is closing.
@@ -31,7 +31,7 @@ impl Engine {
             return Some(Received::End(Some(reason)));
         }
         Some(match self.protocol.read(id)? {
-            Read::Message(slot) => Received::Message(Parcel::new(self.stock(id.token()).hand_out(), slot)),
+            Read::Message(slot) => Received::Message(OwnedMessage::new(self.stock(id.token()).hand_out(), slot)),
             Read::End(None) => Received::End(None),
             Read::End(reason) => {
                 reader.keep_end(reason, self.protocol.last_counters(id.token()));
@@ -63,7 +63,7 @@ impl Shared {
     }
 
     /// Takes a request that has arrived.
-    pub(crate) fn try_request(&self) -> Result<Option<Box<Request>>> {
+    pub(crate) fn try_request(&self) -> Result<Option<Box<PeerRequest>>> {
         self.enter()?.protocol.take_request().transpose()
     }
 
@@ -80,7 +80,7 @@ impl Shared {
         self.until(Want::Message(reader.id()), |engine| engine.read(reader)).await
     }
 
-    pub(crate) async fn next_request(self: &std::sync::Arc<Self>) -> Result<Box<Request>> {
+    pub(crate) async fn next_request(self: &std::sync::Arc<Self>) -> Result<Box<PeerRequest>> {
         self.begin_await().await?;
         self.until(Want::Request, |engine| engine.protocol.take_request()).await?
     }

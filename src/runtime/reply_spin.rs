@@ -11,7 +11,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::pace::{Caller, Round};
 use super::shared::{Engine, Shared};
-use super::sleepers::Errands;
+use super::sleepers::AfterUnlock;
 use super::threads::Spin;
 use crate::os::sync;
 
@@ -45,7 +45,7 @@ impl Engine {
 
     /// Has the unlock start a [`KeepAwake`], if that helps. A runtime with workers hears from the network on another
     /// thread than the task's, which the task could only keep from its core.
-    pub(super) fn keep_runtime_awake(&mut self, errands: &mut Errands) {
+    pub(super) fn keep_runtime_awake(&mut self, errands: &mut AfterUnlock) {
         let ReplySpin { is_wanted, has_task, .. } = self.watch.reactor.reply;
         let has_one_thread = |runtime: Handle| runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
         if is_wanted && !has_task && Handle::try_current().is_ok_and(has_one_thread) && self.reply_spin_goes_on(None) {

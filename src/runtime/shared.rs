@@ -11,15 +11,15 @@ use parking_lot::Mutex;
 use super::desk::{Desk, DeskSign};
 use super::handle::Handles;
 use super::lock::{Guard, Lock};
-use super::pace::Pace;
-use super::sleepers::{Errands, Sleepers};
+use super::pace::Backoff;
+use super::sleepers::{AfterUnlock, Sleepers};
 use super::watch::{Signals, Watch};
 use crate::error::{Error, Result};
 use crate::gpu::Copier;
 use crate::link::Token;
 use crate::memory::{Returns, Span};
 use crate::os::process::Origin;
-use crate::protocol::{Id, Protocol, Report};
+use crate::protocol::{ConnId, Protocol, Report};
 
 /// This many entries in a row by one thread earn it the lock's bias.
 const BIAS_THRESHOLD: u32 = 256;
@@ -69,7 +69,7 @@ pub(crate) struct Engine {
     pub(crate) protocol: Protocol,
     pub(super) handles: Handles,
     pub(super) desk: Desk,
-    pub(super) pace: Pace,
+    pub(super) pace: Backoff,
     pub(super) sleepers: Sleepers,
     pub(super) watch: Watch,
     pub(super) stage: Stage,
@@ -80,7 +80,7 @@ pub(crate) struct Engine {
 pub(crate) struct Entered<'a> {
     guard: Guard<'a, Engine>,
     /// Dropped, and so run, after the guard.
-    pub(super) errands: Errands,
+    pub(super) errands: AfterUnlock,
     shared: &'a Shared,
 }
 
@@ -91,7 +91,7 @@ impl Shared {
             (signals.map_err(|error| Error::os("open an endpoint", error))?, protocol.pool().returns());
         Ok(Arc::new_cyclic(|shared| {
             let (handles, desk, sleepers, watch) = Default::default();
-            let (pace, stage, shared) = (Pace::new(has_background), Stage::Open, shared.clone());
+            let (pace, stage, shared) = (Backoff::new(has_background), Stage::Open, shared.clone());
             Self {
                 engine: Lock::new(
                     Engine { protocol, handles, desk, pace, sleepers, watch, stage, shared },
@@ -164,7 +164,7 @@ impl Shared {
 
     #[inline(always)]
     pub(super) fn wrap<'a>(&'a self, guard: Guard<'a, Engine>) -> Entered<'a> {
-        Entered { guard, errands: Errands::default(), shared: self }
+        Entered { guard, errands: AfterUnlock::default(), shared: self }
     }
 
     /// Does what the background thread has asked of the next call.
@@ -196,7 +196,7 @@ impl Shared {
 
     /// Sends a message in a steady polling loop. Returns false, having done nothing, if there is more to it than that.
     #[inline(always)]
-    pub(crate) fn send_at_once<const SHORT: bool>(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+    pub(crate) fn send_at_once<const SHORT: bool>(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
         engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
     }
@@ -204,7 +204,7 @@ impl Shared {
     /// The same, even if tasks sleep on the endpoint, provided that a runtime is due to look at it for them.
     #[cfg(feature = "tokio")]
     #[inline(never)]
-    pub(super) fn send_beside_tasks(&self, id: Id, parts: &[Span<'_>], report: Report) -> bool {
+    pub(super) fn send_beside_tasks(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
         let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
         let Engine { protocol, watch, .. } = engine.get();
         watch.reactor.note_send();
@@ -226,7 +226,7 @@ impl Shared {
         Ok(engine)
     }
 
-    pub(crate) fn disconnect(&self, id: Id) {
+    pub(crate) fn disconnect(&self, id: ConnId) {
         if let Some(mut engine) = self.try_enter() {
             engine.disconnect(&self.desk_sign, id);
         }
@@ -234,7 +234,7 @@ impl Shared {
 }
 
 impl Engine {
-    pub(super) fn disconnect(&mut self, sign: &DeskSign, id: Id) {
+    pub(super) fn disconnect(&mut self, sign: &DeskSign, id: ConnId) {
         if self.protocol.disconnect(id) {
             self.forget_handle(sign, id.token());
         }
@@ -269,7 +269,7 @@ impl DerefMut for Entered<'_> {
 }
 
 impl Entered<'_> {
-    pub(super) fn split(&mut self) -> (&mut Engine, &mut Errands) {
+    pub(super) fn split(&mut self) -> (&mut Engine, &mut AfterUnlock) {
         (&mut self.guard, &mut self.errands)
     }
 

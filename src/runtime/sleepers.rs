@@ -11,11 +11,11 @@ use smallvec::SmallVec;
 use super::reply_spin::KeepAwake;
 use super::shared::Engine;
 use crate::memory::Memory;
-use crate::protocol::{Waiter, Want};
+use crate::protocol::{WaiterId, Want};
 
 /// What can run the program's code, and so is done once the lock is released.
 #[derive(Default)]
-pub(super) struct Errands(SmallVec<[Errand; 2]>);
+pub(super) struct AfterUnlock(SmallVec<[Errand; 2]>);
 
 enum Errand {
     Wake(Waker, Role),
@@ -25,7 +25,7 @@ enum Errand {
     Start(KeepAwake),
 }
 
-impl Errands {
+impl AfterUnlock {
     pub(super) fn discard(&mut self, waker: Option<Waker>) {
         self.0.extend(waker.map(Errand::DropWaker));
     }
@@ -60,7 +60,7 @@ impl Errands {
     }
 }
 
-impl Drop for Errands {
+impl Drop for AfterUnlock {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.0.is_empty() {
@@ -90,9 +90,9 @@ struct Sleeper {
 #[derive(Default)]
 pub(super) struct Sleepers {
     all: Slab<Sleeper>,
-    for_events: VecDeque<Waiter>,
-    leader: Option<Waiter>,
-    followers: VecDeque<Waiter>,
+    for_events: VecDeque<WaiterId>,
+    leader: Option<WaiterId>,
+    followers: VecDeque<WaiterId>,
     /// The tasks that have not been woken.
     tasks: usize,
     /// The waiters for a request to connect.
@@ -133,40 +133,40 @@ impl Sleepers {
         self.all.len().saturating_sub(self.tasks + self.followers.len() + usize::from(self.leader.is_some()))
     }
 
-    fn take_waker(&mut self, waiter: Waiter) -> Option<Waker> {
+    fn take_waker(&mut self, waiter: WaiterId) -> Option<Waker> {
         let sleeper = self.all.get_mut(waiter)?;
         sleeper.waker.take().inspect(|_| self.tasks -= usize::from(sleeper.role == Role::Task))
     }
 
-    fn wake(&mut self, waiter: Waiter, errands: &mut Errands) {
+    fn wake(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
         errands.0.extend(self.take_waker(waiter).map(|waker| Errand::Wake(waker, self.all[waiter].role)));
     }
 
     /// Wakes one whose turn in a queue has come.
-    fn call(&mut self, waiter: Waiter, errands: &mut Errands) {
+    fn call(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
         self.all.get_mut(waiter).into_iter().for_each(|sleeper| sleeper.queued = false);
         self.wake(waiter, errands);
     }
 
-    pub(super) fn wake_leader(&mut self, errands: &mut Errands) {
+    pub(super) fn wake_leader(&mut self, errands: &mut AfterUnlock) {
         self.leader.into_iter().for_each(|leader| self.wake(leader, errands));
     }
 
     /// One is enough: if it leaves events behind, its own unlock wakes the next.
-    pub(super) fn wake_one_for_events(&mut self, errands: &mut Errands) {
+    pub(super) fn wake_one_for_events(&mut self, errands: &mut AfterUnlock) {
         match self.leader.filter(|&leader| self.all[leader].want == Want::Event) {
             Some(leader) => self.wake(leader, errands),
             None => self.for_events.pop_front().into_iter().for_each(|waiter| self.call(waiter, errands)),
         }
     }
 
-    pub(super) fn fill_vacant_lead(&mut self, errands: &mut Errands) {
+    pub(super) fn fill_vacant_lead(&mut self, errands: &mut AfterUnlock) {
         if let (None, Some(&follower)) = (self.leader, self.followers.front()) {
             self.wake(follower, errands);
         }
     }
 
-    pub(super) fn wake_all(&mut self, errands: &mut Errands) {
+    pub(super) fn wake_all(&mut self, errands: &mut AfterUnlock) {
         (0..self.all.capacity()).for_each(|waiter| self.wake(waiter, errands));
     }
 }
@@ -174,12 +174,12 @@ impl Sleepers {
 impl Engine {
     /// Wakes those whose wait the protocol has ended.
     #[inline(always)]
-    pub(super) fn call_sleepers(&mut self, errands: &mut Errands) {
+    pub(super) fn call_sleepers(&mut self, errands: &mut AfterUnlock) {
         self.protocol.woken().drain(..).for_each(|waiter| self.sleepers.call(waiter, errands));
     }
 
     /// Notes that a waiter has been refused what it wants, and is going to sleep. `place` is kept between its sleeps.
-    pub(super) fn suspend(&mut self, place: &mut Option<Waiter>, want: Want, role: Role, waker: Waker) {
+    pub(super) fn suspend(&mut self, place: &mut Option<WaiterId>, want: Want, role: Role, waker: Waker) {
         let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
         let waiter =
             *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
@@ -201,18 +201,18 @@ impl Engine {
     }
 
     /// Notes that a waiter is running again, so that it need not be woken.
-    pub(super) fn resume(&mut self, waiter: Waiter, errands: &mut Errands) {
+    pub(super) fn resume(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
         errands.discard(self.sleepers.take_waker(waiter));
     }
 
     /// Forgets a waiter that has been resumed.
-    pub(super) fn dismiss(&mut self, waiter: Waiter, errands: &mut Errands) {
+    pub(super) fn dismiss(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
         self.call_sleepers(errands);
         let sleepers = &mut self.sleepers;
         let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
         sleepers.acceptors -= usize::from(matches!(want, Want::Request));
         let remove =
-            |queue: &mut VecDeque<Waiter>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
+            |queue: &mut VecDeque<WaiterId>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
         if queued && want == Want::Event {
             remove(&mut sleepers.for_events);
         }

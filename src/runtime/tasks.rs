@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use tokio::task::coop::{consume_budget, has_budget_remaining};
 
 use super::delivery::Delivery;
-use super::operations::{Claim, InLine};
+use super::operations::{InLine, TicketGuard};
 use super::pace::{Caller, Round};
 use super::shared::{Engine, Entered, Shared, Stage};
 use super::sleepers::Role;
 use super::threads::Spin;
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Span};
-use crate::protocol::{Holder, Id, Outcome, Protocol, Report, Waiter, Want, WhenFull};
+use crate::protocol::{ConnId, Holder, Outcome, Protocol, Report, WaiterId, Want, WhenFull};
 
 /// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
 const LOOKS_PER_POLL: u32 = 4;
@@ -27,7 +27,7 @@ const LOOKS_PER_POLL: u32 = 4;
 struct Wait<'a> {
     shared: &'a Arc<Shared>,
     want: Want,
-    place: Option<Waiter>,
+    place: Option<WaiterId>,
     spin: Spin,
 }
 
@@ -180,14 +180,14 @@ impl Shared {
         }
     }
 
-    pub(crate) async fn outcome(self: &Arc<Self>, claim: &Claim<impl Deref<Target = Self>>) -> Outcome {
+    pub(crate) async fn outcome(self: &Arc<Self>, claim: &TicketGuard<impl Deref<Target = Self>>) -> Outcome {
         self.until(Want::Outcome(claim.ticket), |engine| claim.redeem(engine)).await?
     }
 
     /// Starts an operation with a message of `len` bytes once its connection has room, and gives its outcome.
     pub(crate) async fn complete(
         self: &Arc<Self>,
-        id: Id,
+        id: ConnId,
         len: usize,
         start: impl Fn(&mut Protocol, Report, WhenFull) -> Result<()>,
     ) -> Result<()> {
@@ -195,12 +195,12 @@ impl Shared {
             protocol.with_ticket(Holder::Caller, |protocol, report| start(protocol, report, full))
         };
         let (ticket, ()) = self.with_room(id, len, start).await?;
-        self.outcome(&Claim::new(&**self, id, ticket)).await.map(drop)
+        self.outcome(&TicketGuard::new(&**self, id, ticket)).await.map(drop)
     }
 
     /// Sends a message, of which nobody will hear again, once its connection has room.
     #[inline]
-    pub(crate) async fn feed(self: &Arc<Self>, id: Id, parts: &[IoSlice<'_>]) -> Result<()> {
+    pub(crate) async fn feed(self: &Arc<Self>, id: ConnId, parts: &[IoSlice<'_>]) -> Result<()> {
         if self.signals.has_background
             && has_budget_remaining()
             && self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE)
@@ -213,7 +213,7 @@ impl Shared {
     }
 
     /// Like `feed`, for a message that is too long for a frame.
-    pub(crate) async fn feed_long(self: &Arc<Self>, id: Id, message: Arc<Memory>) -> Result<()> {
+    pub(crate) async fn feed_long(self: &Arc<Self>, id: ConnId, message: Arc<Memory>) -> Result<()> {
         let start = |protocol: &mut Protocol, full| protocol.send_long(id, &message, Report::NONE, full);
         self.with_room(id, message.len(), start).await
     }
@@ -222,7 +222,7 @@ impl Shared {
     /// that was first polled before it has started.
     async fn with_room<T>(
         self: &Arc<Self>,
-        id: Id,
+        id: ConnId,
         len: usize,
         start: impl Fn(&mut Protocol, WhenFull) -> Result<T>,
     ) -> Result<T> {

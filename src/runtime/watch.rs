@@ -14,7 +14,7 @@ use super::reactor::ReactorState;
 #[cfg(feature = "tokio")]
 use super::registration::Registration;
 use super::shared::{Engine, Shared, Stage};
-use super::sleepers::Errands;
+use super::sleepers::AfterUnlock;
 use crate::gpu::Wakeup;
 use crate::link::Links;
 use crate::link::batching::HoldAlarm;
@@ -190,7 +190,7 @@ impl Engine {
 
     /// Runs at each unlock while anybody may be asleep. Returns whether anybody still may.
     #[inline(never)]
-    pub(super) fn settle(&mut self, signals: &Signals, errands: &mut Errands) -> bool {
+    pub(super) fn settle(&mut self, signals: &Signals, errands: &mut AfterUnlock) -> bool {
         if std::mem::take(&mut self.watch.is_settled) || self.stage == Stage::Closed {
             return true;
         }

@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::bare_ring::BareRing;
-use super::sim::{Buffer, Nature, Pair, PeerMemory, backwards};
+use super::sim::{Buffer, DirectAccess, Nature, Pair, backwards};
 pub use super::socket_bytes::greeting;
 use crate::error::Error;
 use crate::key::Key;
 use crate::link::Header;
 use crate::memory::{Access, Direction, Extent, Extents, Memory, RangeMap};
 use crate::protocol::{
-    Attribute, Event, General, Id, MAX_PAYLOAD, Notice, Read, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, MAX_PAYLOAD, NextEvent, Read, RemoteHandle, Report, RmaRequest,
+    Settings, WhenFull,
 };
 use crate::uri::{self, Parsed};
 
@@ -47,7 +48,7 @@ impl<'a> Input<'a> {
     }
 
     fn pair_with(&mut self, settings: [Settings; 2]) -> Pair {
-        let reach = self.pick(&[PeerMemory::Frames, PeerMemory::DirectRma, PeerMemory::Started]);
+        let reach = self.pick(&[DirectAccess::Frames, DirectAccess::DirectRma, DirectAccess::Started]);
         let seed = self.number(1);
         let nature = Nature { seed, room: 1 + seed as usize % 7, reach, outlasts_close: seed < 128 };
         Pair::new(nature, settings)
@@ -82,7 +83,7 @@ impl<'a> Input<'a> {
 #[derive(Default)]
 struct Programs {
     unfinished: HashSet<u64>,
-    ended: HashSet<(usize, Id)>,
+    ended: HashSet<(usize, ConnId)>,
     /// By side: whether its connection is paused, and has a reader that has yet to get the end.
     paused: [bool; 2],
     reading: [bool; 2],
@@ -94,25 +95,29 @@ impl Programs {
     fn take_events(&mut self, pair: &mut Pair) {
         for side in 0..2 {
             while let Some(event) = pair.take(side) {
-                if let Event::Recv(id, _) | Event::Notice(id, ..) = event {
+                if let NextEvent::Recv(id, _) | NextEvent::Connection(id, ..) = event {
                     assert!(!self.ended.contains(&(side, id)), "an event after Disconnected");
                 }
-                if let Event::Recv(..) = event {
+                if let NextEvent::Recv(..) = event {
                     assert!(!self.paused[side] && !self.reading[side], "a message that should have waited");
                 }
-                self.requested |= matches!(event, Event::General(General::Request(_)));
+                self.requested |= matches!(event, NextEvent::Endpoint(EndpointEvent::Request(_)));
                 match event {
-                    Event::Notice(_, Notice::Sent | Notice::SendFailed(_) | Notice::Connected, context)
-                    | Event::General(General::ConnectFailed(context, _)) => {
+                    NextEvent::Connection(
+                        _,
+                        ConnectionEvent::Sent | ConnectionEvent::SendFailed(_) | ConnectionEvent::Connected,
+                        context,
+                    )
+                    | NextEvent::Endpoint(EndpointEvent::ConnectFailed(context, _)) => {
                         assert!(self.unfinished.remove(&context), "a second completion");
                     }
-                    Event::Notice(id, Notice::Disconnected(_) | Notice::Finished, _) => {
+                    NextEvent::Connection(id, ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished, _) => {
                         _ = self.ended.insert((side, id))
                     }
-                    Event::General(General::Request(request)) if self.rejects => {
+                    NextEvent::Endpoint(EndpointEvent::Request(request)) if self.rejects => {
                         pair.sides[side].reject(request.id, b"no")
                     }
-                    Event::General(General::Request(request)) => {
+                    NextEvent::Endpoint(EndpointEvent::Request(request)) => {
                         assert!(request.payload.len() <= MAX_PAYLOAD);
                         pair.sides[side].accept(request.id, 0);
                     }
@@ -122,19 +127,19 @@ impl Programs {
         }
     }
 
-    fn set_paused(&mut self, pair: &mut Pair, side: usize, id: Id, paused: bool) {
+    fn set_paused(&mut self, pair: &mut Pair, side: usize, id: ConnId, paused: bool) {
         pair.sides[side].set_paused(id, paused);
         self.paused[side] = paused;
     }
 
-    fn drop_reader(&mut self, pair: &mut Pair, side: usize, id: Id) {
+    fn drop_reader(&mut self, pair: &mut Pair, side: usize, id: ConnId) {
         if std::mem::take(&mut self.reading[side]) {
             pair.sides[side].remove_reader(id);
         }
     }
 
     /// Does one of the things that hold a peer back or let it go on.
-    fn steer(&mut self, input: &mut Input<'_>, pair: &mut Pair, side: usize, id: Id) {
+    fn steer(&mut self, input: &mut Input<'_>, pair: &mut Pair, side: usize, id: ConnId) {
         match input.byte() % 7 {
             choice @ (0 | 1) => self.set_paused(pair, side, id, choice == 0),
             2 => self.reading[side] |= pair.sides[side].add_reader(id).is_ok(),
@@ -331,10 +336,10 @@ pub fn handle(input: &[u8]) {
     let request = RmaRequest { direction, local, ours: range(), remote, theirs: range(), message: None, fence: false };
     pair.rma(0, ids[0], &request, Report::event(0)).expect("an idle connection has room");
     pair.settle();
-    let Some(Event::Notice(_, notice, _)) = pair.take(0) else { panic!("no event") };
+    let Some(NextEvent::Connection(_, notice, _)) = pair.take(0) else { panic!("no event") };
     let whole = theirs.handle.to_bytes();
     let genuine = input == whole || input[..16] == whole[..16] && input[16..] == [0; 16];
-    assert_eq!((notice == Notice::Sent, theirs.get(0, 1) == [1]), (genuine, genuine));
+    assert_eq!((notice == ConnectionEvent::Sent, theirs.get(0, 1) == [1]), (genuine, genuine));
 }
 
 /// A URI that parses prints as one that means the same. One that does not has an error of one line.

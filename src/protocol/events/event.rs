@@ -2,13 +2,13 @@
 
 use crate::error::{DisconnectReason, Error};
 use crate::memory::Slot;
-use crate::protocol::ids::{Fault, Id};
-use crate::protocol::open::peer::Request;
+use crate::protocol::ids::{ConnId, Fault};
+use crate::protocol::open::peer::PeerRequest;
 
 /// An event of a connection, other than a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Notice {
+pub(crate) enum ConnectionEvent {
     #[default]
     Sent,
     SendFailed(Fault),
@@ -22,8 +22,8 @@ pub(crate) enum Notice {
 }
 
 /// An event of no open connection.
-pub(crate) enum General {
-    Request(Box<Request>),
+pub(crate) enum EndpointEvent {
+    Request(Box<PeerRequest>),
     ConnectFailed(u64, Box<Error>),
     AcceptFailed(u64),
     Wake(u64),
@@ -33,9 +33,9 @@ pub(crate) enum General {
 }
 
 /// An event, whose connection is named by a `C`.
-pub(crate) enum Event<C = Id> {
+pub(crate) enum NextEvent<C = ConnId> {
     Recv(C, Slot),
     /// With the context of its operation, if it has one.
-    Notice(C, Notice, u64),
-    General(General),
+    Connection(C, ConnectionEvent, u64),
+    Endpoint(EndpointEvent),
 }

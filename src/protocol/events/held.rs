@@ -5,9 +5,9 @@ use crate::memory::SlotQueue;
 use crate::protocol::ids::Waiters;
 
 #[derive(Default)]
-pub(crate) struct Aside {
+pub(crate) struct HeldMessages {
     pub(crate) paused: bool,
-    /// The program has an `Inbox` for the connection.
+    /// The program has an `EventQueue` for the connection.
     pub(crate) has_reader: bool,
     pub(crate) had_reader: bool,
     pub(crate) messages: SlotQueue,
@@ -17,7 +17,7 @@ pub(crate) struct Aside {
     pub(crate) waiters: Waiters,
 }
 
-impl Aside {
+impl HeldMessages {
     pub(crate) fn is_used(&self) -> bool {
         self.paused || self.has_reader
     }

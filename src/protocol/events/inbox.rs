@@ -6,13 +6,13 @@ use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::{Protocol, find_wanted};
-use crate::protocol::events::event::{General, Notice};
-use crate::protocol::events::held::Aside;
+use crate::protocol::events::event::{ConnectionEvent, EndpointEvent};
+use crate::protocol::events::held::HeldMessages;
 use crate::protocol::events::queue::Stamped;
 use crate::protocol::events::scheduler::TURN;
-use crate::protocol::ids::Id;
-use crate::protocol::open::peer::{Peer, Request};
-use crate::protocol::state::Hub;
+use crate::protocol::ids::ConnId;
+use crate::protocol::open::peer::{PeerInfo, PeerRequest};
+use crate::protocol::state::EndpointState;
 
 /// What the reader of one connection gets.
 pub(crate) enum Read {
@@ -22,35 +22,35 @@ pub(crate) enum Read {
 }
 
 impl Protocol {
-    pub(crate) fn set_paused(&mut self, id: Id, paused: bool) {
+    pub(crate) fn set_paused(&mut self, id: ConnId, paused: bool) {
         if let Ok(conn) = find_wanted(&mut self.core.conns, id) {
-            conn.divert(&mut self.core.hub, |aside| aside.paused = paused);
+            conn.divert(&mut self.core.state, |aside| aside.paused = paused);
             self.pump_dirty();
         }
     }
 
-    pub(crate) fn add_reader(&mut self, id: Id) -> Result<()> {
+    pub(crate) fn add_reader(&mut self, id: ConnId) -> Result<()> {
         let conn = find_wanted(&mut self.core.conns, id)?;
         if conn.aside.has_reader {
             return Err(Error::invalid("the connection has an inbox already"));
         }
-        conn.divert(&mut self.core.hub, |aside| (aside.has_reader, aside.had_reader) = (true, true));
+        conn.divert(&mut self.core.state, |aside| (aside.has_reader, aside.had_reader) = (true, true));
         // The reader would never see the event that turned the keepalive off, and would wait for ever.
-        if let Some(keepalive) = conn.life.lapsed_keepalive.take().filter(|_| conn.limits.keepalive().is_none()) {
+        if let Some(keepalive) = conn.lifecycle.lapsed_keepalive.take().filter(|_| conn.limits.keepalive().is_none()) {
             return self.set_limits(id, |limits| limits.set_keepalive(Some(keepalive)));
         }
         Ok(())
     }
 
     /// What the reader has left becomes events.
-    pub(crate) fn remove_reader(&mut self, id: Id) {
+    pub(crate) fn remove_reader(&mut self, id: ConnId) {
         if let Ok(conn) = find_wanted(&mut self.core.conns, id) {
-            conn.divert(&mut self.core.hub, |aside| aside.has_reader = false);
+            conn.divert(&mut self.core.state, |aside| aside.has_reader = false);
         }
     }
 
     /// Accepts a request with a reader in place, and with no event.
-    pub(crate) fn accept_with_reader(&mut self, id: Id, context: u64) -> Result<Peer> {
+    pub(crate) fn accept_with_reader(&mut self, id: ConnId, context: u64) -> Result<PeerInfo> {
         let peer = self.welcome(id, context).ok_or(Error::Disconnected)?.0.peer.clone();
         self.add_reader(id)?;
         self.pump_dirty();
@@ -60,54 +60,54 @@ impl Protocol {
     /// Counts one read. Returns whether there have been so many that a round must come before the next.
     #[inline]
     pub(crate) fn reading_turn_is_over(&mut self) -> bool {
-        let reads = &mut self.core.hub.turns.reads;
+        let reads = &mut self.core.state.turns.reads;
         *reads = reads.wrapping_add(1);
         reads.is_multiple_of(TURN)
     }
 
     /// The end comes with its reason only once.
     #[inline]
-    pub(crate) fn read(&mut self, id: Id) -> Option<Read> {
+    pub(crate) fn read(&mut self, id: ConnId) -> Option<Read> {
         let Ok(conn) = find_wanted(&mut self.core.conns, id) else { return Some(Read::End(None)) };
-        let hub = &mut self.core.hub;
+        let state = &mut self.core.state;
         if conn.aside.paused && conn.aside.messages.len() != 0 {
             return None;
         }
         if let Some(message) = conn.aside.messages.pop() {
-            conn.note_taken(hub, &message);
+            conn.note_taken(state, &message);
             conn.account.polled_at = None;
             return Some(Read::Message(message));
         }
         if conn.long.is_some() {
-            conn.note_reader_waits(hub);
+            conn.note_reader_waits(state);
         }
         let reason = conn.aside.end.take()?;
         if conn.inbox.is_empty() {
-            conn.drop_events(hub);
+            conn.drop_events(state);
         } else {
-            conn.notify(hub, Notice::Finished, 0);
+            conn.notify(state, ConnectionEvent::Finished, 0);
         }
         Some(Read::End(Some(reason)))
     }
 
     /// Whether the connection has, or may yet have, events.
-    pub(crate) fn wants_events(&mut self, id: Id) -> bool {
+    pub(crate) fn wants_events(&mut self, id: ConnId) -> bool {
         find_wanted(&mut self.core.conns, id).is_ok()
     }
 
     /// Why the connection ended, if it has and the program has yet to take its end.
-    pub(crate) fn end_reason(&mut self, id: Id) -> Option<DisconnectReason> {
-        find_wanted(&mut self.core.conns, id).ok()?.life.end_reason
+    pub(crate) fn end_reason(&mut self, id: ConnId) -> Option<DisconnectReason> {
+        find_wanted(&mut self.core.conns, id).ok()?.lifecycle.end_reason
     }
 
     /// The requests to connect. From the first call on, they are no longer events.
-    pub(crate) fn requests(&mut self) -> &mut VecDeque<Box<Request>> {
-        let turns = &mut self.core.hub.turns;
+    pub(crate) fn requests(&mut self) -> &mut VecDeque<Box<PeerRequest>> {
+        let turns = &mut self.core.state.turns;
         if turns.requests.is_none() {
             turns.requests = Some(Default::default());
             for queued in std::mem::take(&mut turns.general) {
                 match queued.event {
-                    General::Request(_) => turns.add_general(queued.event),
+                    EndpointEvent::Request(_) => turns.add_general(queued.event),
                     _ => turns.general.push_back(queued),
                 }
             }
@@ -115,52 +115,53 @@ impl Protocol {
         turns.requests.get_or_insert_default()
     }
 
-    pub(crate) fn take_request(&mut self) -> Option<Result<Box<Request>>> {
-        self.requests().pop_front().map(Ok).or_else(|| self.core.hub.failure.clone().map(Err))
+    pub(crate) fn take_request(&mut self) -> Option<Result<Box<PeerRequest>>> {
+        self.requests().pop_front().map(Ok).or_else(|| self.core.state.failure.clone().map(Err))
     }
 
     /// Whether the program has read a connection by inbox, and has never asked for an event. Without a handle, it then has
     /// no way back to that connection.
-    pub(crate) fn is_reached_only_by_handle(&mut self, id: Id) -> bool {
-        !self.core.hub.turns.are_taken && find_wanted(&mut self.core.conns, id).is_ok_and(|conn| conn.aside.had_reader)
+    pub(crate) fn is_reached_only_by_handle(&mut self, id: ConnId) -> bool {
+        !self.core.state.turns.are_taken
+            && find_wanted(&mut self.core.conns, id).is_ok_and(|conn| conn.aside.had_reader)
     }
 }
 
 impl Conn {
     /// Changes where the messages go, and moves those that wait.
-    fn divert(&mut self, hub: &mut Hub, change: impl FnOnce(&mut Aside)) {
+    fn divert(&mut self, state: &mut EndpointState, change: impl FnOnce(&mut HeldMessages)) {
         let was_used = self.aside.is_used();
         change(&mut self.aside);
         if was_used != self.aside.is_used() {
             std::mem::swap(&mut self.aside.messages, &mut self.inbox.messages);
-            self.rx.is_plain = false;
+            self.receiver.is_plain = false;
         }
-        if let Some(&Stamped { notice: Notice::Disconnected(reason), .. }) = self.inbox.notices.back() {
+        if let Some(&Stamped { notice: ConnectionEvent::Disconnected(reason), .. }) = self.inbox.notices.back() {
             self.inbox.notices.retract();
             self.aside.end = Some(reason);
         }
-        self.tell_end(hub);
+        self.tell_end(state);
         if self.aside.end.is_some() {
-            self.offer_room(hub);
+            self.offer_room(state);
         }
         if self.inbox.is_empty() {
-            hub.turns.unlist(self.id.token(), &mut self.inbox);
+            state.turns.unlist(self.id.token(), &mut self.inbox);
         } else {
-            hub.turns.list(self.id.token(), &mut self.inbox);
+            state.turns.list(self.id.token(), &mut self.inbox);
         }
         if let Some(message) = self.long.as_mut().filter(|_| self.aside.paused) {
             message.lapse();
         }
-        self.mark_dirty(hub);
+        self.mark_dirty(state);
     }
 
     /// Has the reader look again, or makes an event of the connection's end if nothing holds that back.
-    pub(crate) fn tell_end(&mut self, hub: &mut Hub) {
-        hub.woken.extend(self.aside.waiters.drain(..));
+    pub(crate) fn tell_end(&mut self, state: &mut EndpointState) {
+        state.woken.extend(self.aside.waiters.drain(..));
         if !self.aside.keeps_end()
             && let Some(reason) = self.aside.end.take()
         {
-            self.notify(hub, Notice::Disconnected(reason), 0);
+            self.notify(state, ConnectionEvent::Disconnected(reason), 0);
         }
     }
 }

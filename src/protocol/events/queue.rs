@@ -1,26 +1,26 @@
 //! One connection's events, from their arrival until the program takes them.
 
 use crate::memory::SlotQueue;
-use crate::protocol::events::event::Notice;
+use crate::protocol::events::event::ConnectionEvent;
 use crate::protocol::queue::Queue;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Stamped {
     pub(crate) stamp: u64,
     pub(crate) context: u64,
-    pub(crate) notice: Notice,
+    pub(crate) notice: ConnectionEvent,
 }
 
 /// Two queues, whose stamps tell their order. Of two equal stamps, the notice is the earlier.
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub(crate) struct EventQueue {
     pub(crate) messages: SlotQueue,
     pub(crate) notices: Queue<Stamped>,
     /// It waits for its turn.
     pub(crate) is_ready: bool,
 }
 
-impl Inbox {
+impl EventQueue {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.notices.is_empty() && self.messages.first_stamp().is_none()

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use crate::link::Token;
 use crate::memory::Slot;
-use crate::protocol::events::event::{General, Notice};
-use crate::protocol::events::queue::{Inbox, Stamped};
-use crate::protocol::open::peer::Request;
+use crate::protocol::events::event::{ConnectionEvent, EndpointEvent};
+use crate::protocol::events::queue::{EventQueue, Stamped};
+use crate::protocol::open::peer::PeerRequest;
 
 /// After this many events the links are polled, and the next connection that has any gets its turn.
 pub(crate) const TURN: u32 = 32;
@@ -18,12 +18,12 @@ const LONGEST_WAIT: u64 = 1024;
 /// A general event that has yet to be taken.
 pub(crate) struct Queued {
     pub(crate) stamp: u64,
-    /// It goes at the latest once [`Turns::overtakings`] has reached this.
+    /// It goes at the latest once [`EventScheduler::overtakings`] has reached this.
     pub(crate) waits_until: u64,
-    pub(crate) event: General,
+    pub(crate) event: EndpointEvent,
 }
 
-pub(crate) struct Turns {
+pub(crate) struct EventScheduler {
     /// Whose turn it is. It keeps the turn until an attempt finds it with no events.
     pub(crate) current: Token,
     /// It has events. This is known, and so can be true, only during a look at the line for memory.
@@ -45,7 +45,7 @@ pub(crate) struct Turns {
     /// Grows with each event of a connection that is taken while a general one waits.
     pub(crate) overtakings: u64,
     /// The requests to connect, once the program takes those by themselves.
-    pub(crate) requests: Option<VecDeque<Box<Request>>>,
+    pub(crate) requests: Option<VecDeque<Box<PeerRequest>>>,
     /// Counts the attempts of those who read one connection.
     pub(crate) reads: u32,
     /// The program has taken an event, or waited for one.
@@ -54,7 +54,7 @@ pub(crate) struct Turns {
     pub(crate) taken_at: Option<Instant>,
 }
 
-impl Default for Turns {
+impl Default for EventScheduler {
     fn default() -> Self {
         Self {
             current: NOBODY,
@@ -75,10 +75,10 @@ impl Default for Turns {
     }
 }
 
-impl Turns {
+impl EventScheduler {
     /// A connection has an event.
     #[inline(always)]
-    pub(crate) fn list(&mut self, token: Token, inbox: &mut Inbox) {
+    pub(crate) fn list(&mut self, token: Token, inbox: &mut EventQueue) {
         if self.current == token {
         } else if self.current == NOBODY && self.ready.is_empty() {
             self.current = token;
@@ -89,13 +89,13 @@ impl Turns {
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn add_ready(&mut self, token: Token, inbox: &mut Inbox) {
+    pub(crate) fn add_ready(&mut self, token: Token, inbox: &mut EventQueue) {
         inbox.is_ready = true;
         self.ready.push_back(token);
         (self.stamp, self.answered_at, self.floor) = (self.stamp + 1, self.answered_at + 1, u32::MAX);
     }
 
-    pub(crate) fn unlist(&mut self, token: Token, inbox: &mut Inbox) {
+    pub(crate) fn unlist(&mut self, token: Token, inbox: &mut EventQueue) {
         if self.current == token {
             self.current = NOBODY;
         } else if std::mem::take(&mut inbox.is_ready) {
@@ -104,22 +104,22 @@ impl Turns {
     }
 
     #[inline(always)]
-    pub(crate) fn add_message(&mut self, token: Token, inbox: &mut Inbox, message: Slot) {
+    pub(crate) fn add_message(&mut self, token: Token, inbox: &mut EventQueue, message: Slot) {
         inbox.messages.push(message, self.stamp);
         self.stamp += 1;
         self.list(token, inbox);
     }
 
     #[inline(always)]
-    pub(crate) fn add_notice(&mut self, token: Token, inbox: &mut Inbox, notice: Notice, context: u64) {
+    pub(crate) fn add_notice(&mut self, token: Token, inbox: &mut EventQueue, notice: ConnectionEvent, context: u64) {
         inbox.notices.make_room();
         inbox.notices.push_within_room(Stamped { stamp: self.stamp, context, notice });
         self.list(token, inbox);
     }
 
-    pub(crate) fn add_general(&mut self, event: General) {
+    pub(crate) fn add_general(&mut self, event: EndpointEvent) {
         match (&mut self.requests, event) {
-            (Some(requests), General::Request(request)) => requests.push_back(request),
+            (Some(requests), EndpointEvent::Request(request)) => requests.push_back(request),
             (_, event) => {
                 self.stamp += 1;
                 self.general.push_back(Queued {

@@ -4,12 +4,12 @@ use slab::Slab;
 
 use crate::error::{Error, Result};
 use crate::protocol::endpoint::{Protocol, find};
-use crate::protocol::ids::{Id, Recipient, Report, Waiter, Waiters};
-use crate::protocol::open::peer::Peer;
-use crate::protocol::state::Hub;
+use crate::protocol::ids::{ConnId, Recipient, Report, WaiterId, Waiters};
+use crate::protocol::open::peer::PeerInfo;
+use crate::protocol::state::EndpointState;
 
 /// A connect gives its peer.
-pub(crate) type Outcome = Result<Option<Box<Peer>>>;
+pub(crate) type Outcome = Result<Option<Box<PeerInfo>>>;
 
 /// A slot, under a serial number that tells it from the slot's later tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,7 +79,7 @@ impl Tickets {
         self.get_mut(ticket).map(|entry| &mut entry.waiters)
     }
 
-    pub(crate) fn note_departure(&mut self, ticket: Ticket, woken: &mut Vec<Waiter>) {
+    pub(crate) fn note_departure(&mut self, ticket: Ticket, woken: &mut Vec<WaiterId>) {
         let entry = &mut self.entries[ticket.slot()];
         entry.has_departed = true;
         woken.extend(entry.waiters.drain(..));
@@ -96,7 +96,7 @@ impl Tickets {
     }
 }
 
-impl Hub {
+impl EndpointState {
     pub(crate) fn resolve(&mut self, ticket: Ticket, outcome: Outcome) -> FollowUp {
         let entry = &mut self.tickets.entries[ticket.slot()];
         let Entry { holder, is_abandoned, is_empty, .. } = *entry;
@@ -117,7 +117,7 @@ impl Protocol {
         holder: Holder,
         start: impl FnOnce(&mut Self, Report) -> Result<T>,
     ) -> Result<(Ticket, T)> {
-        let Tickets { entries, serial } = &mut self.core.hub.tickets;
+        let Tickets { entries, serial } = &mut self.core.state.tickets;
         *serial = serial.wrapping_add(1);
         let ticket = Ticket(u64::from(*serial) << 32 | entries.vacant_key() as u64);
         let (waiters, is_abandoned, has_departed, is_empty) = Default::default();
@@ -125,33 +125,35 @@ impl Protocol {
         let started = start(self, Report { to: Recipient::Ticket, value: ticket.0 });
         started
             .map(|started| (ticket, started))
-            .inspect_err(|_| _ = self.core.hub.tickets.entries.remove(ticket.slot()))
+            .inspect_err(|_| _ = self.core.state.tickets.entries.remove(ticket.slot()))
     }
 
     /// Frees a ticket if its outcome has come.
     fn take_outcome(&mut self, ticket: Ticket) -> Option<(Outcome, Holder)> {
-        let tickets = &mut self.core.hub.tickets;
+        let tickets = &mut self.core.state.tickets;
         let outcome = tickets.get_mut(ticket)?.outcome.take()?;
         Some((outcome, tickets.entries.remove(ticket.slot()).holder))
     }
 
     /// Takes the outcome of an operation of the connection `id`, if there is one. The program then knows of any failure.
-    pub(crate) fn redeem(&mut self, id: Id, ticket: Ticket) -> Option<Outcome> {
+    pub(crate) fn redeem(&mut self, id: ConnId, ticket: Ticket) -> Option<Outcome> {
         let (outcome, holder) = self.take_outcome(ticket)?;
         match (&outcome, find(&mut self.core.conns, id)) {
             (Err(Error::Rma(_)), Some(conn)) => conn.rma.ours.unseen.note_seen(ticket),
-            (Err(_), Some(conn)) if holder == Holder::Program(None) && conn.wants_events => conn.tx.untold_losses -= 1,
+            (Err(_), Some(conn)) if holder == Holder::Program(None) && conn.wants_events => {
+                conn.sender.untold_losses -= 1
+            }
             _ => {}
         }
         Some(outcome)
     }
 
     /// Gives a ticket up. Its operation goes on.
-    pub(crate) fn abandon(&mut self, id: Id, ticket: Ticket) {
-        let hub = &mut self.core.hub;
-        if let Some(entry) = hub.tickets.get_mut(ticket) {
+    pub(crate) fn abandon(&mut self, id: ConnId, ticket: Ticket) {
+        let state = &mut self.core.state;
+        if let Some(entry) = state.tickets.get_mut(ticket) {
             entry.is_abandoned = true;
-            hub.woken.extend(entry.waiters.drain(..));
+            state.woken.extend(entry.waiters.drain(..));
         }
         if let (Some((Err(Error::Rma(fault)), _)), Some(conn)) =
             (self.take_outcome(ticket), find(&mut self.core.conns, id))

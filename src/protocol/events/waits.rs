@@ -2,7 +2,7 @@
 
 use crate::protocol::endpoint::{Protocol, find, find_wanted};
 use crate::protocol::events::tickets::Ticket;
-use crate::protocol::ids::{Id, PlaceInLine, Waiter, Waiters};
+use crate::protocol::ids::{ConnId, PlaceInLine, WaiterId, Waiters};
 use crate::protocol::state::enlist;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,14 +11,14 @@ pub(crate) enum Want {
     Event,
     Request,
     /// Something for the reader of one connection.
-    Message(Id),
+    Message(ConnId),
     /// Room for the operation at this place in a connection's line.
-    Room(Id, PlaceInLine),
+    Room(ConnId, PlaceInLine),
     /// The end of an operation's use of the program's buffer.
     Departure(Ticket),
     Outcome(Ticket),
     /// The end of one connection.
-    End(Id),
+    End(ConnId),
     /// The end of every connection.
     Quiet,
 }
@@ -26,53 +26,53 @@ pub(crate) enum Want {
 impl Protocol {
     /// Whether an attempt at what is wanted is worth making. This takes nothing.
     pub(crate) fn is_ready(&mut self, want: Want) -> bool {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
         match want {
             Want::Event => self.has_events(),
-            Want::Request => !self.requests().is_empty() || self.core.hub.failure.is_some(),
+            Want::Request => !self.requests().is_empty() || self.core.state.failure.is_some(),
             Want::Message(id) => {
                 let Ok(conn) = find_wanted(conns, id) else { return true };
                 if conn.aside.messages.len() != 0 {
                     return !conn.aside.paused;
                 }
                 if conn.long.is_some() {
-                    conn.note_reader_waits(hub);
+                    conn.note_reader_waits(state);
                 }
                 // With no reason left here, the end has been taken, or is an event.
-                conn.life.end_reason.is_some()
+                conn.lifecycle.end_reason.is_some()
             }
             Want::Room(id, place) => !self.must_wait(id, place),
-            Want::Departure(ticket) => hub.tickets.has_departed(ticket),
-            Want::Outcome(ticket) => hub.tickets.has_ended(ticket),
-            Want::End(id) => find_wanted(conns, id).ok().is_none_or(|conn| conn.life.end_reason.is_some()),
+            Want::Departure(ticket) => state.tickets.has_departed(ticket),
+            Want::Outcome(ticket) => state.tickets.has_ended(ticket),
+            Want::End(id) => find_wanted(conns, id).ok().is_none_or(|conn| conn.lifecycle.end_reason.is_some()),
             Want::Quiet => self.wind_down(),
         }
     }
 
     /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused.
-    pub(crate) fn subscribe(&mut self, want: Want, waiter: Waiter) {
-        let (conns, hub) = (&mut self.core.conns, &mut self.core.hub);
+    pub(crate) fn subscribe(&mut self, want: Want, waiter: WaiterId) {
+        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
         match want {
-            Want::Event => hub.turns.are_taken = true,
-            Want::Request => hub.await_requests.push_back(waiter),
-            Want::Quiet => hub.awaits_quiet = Some(waiter),
+            Want::Event => state.turns.are_taken = true,
+            Want::Request => state.await_requests.push_back(waiter),
+            Want::Quiet => state.awaits_quiet = Some(waiter),
             Want::Room(id, place) => {
                 let Some(conn) = find(conns, id) else { return };
                 conn.crowd.waiters_at(place).into_iter().for_each(|waiters| waiters.push(waiter));
-                enlist(&mut hub.crowded, &mut conn.crowd.listed, id.token());
+                enlist(&mut state.crowded, &mut conn.crowd.listed, id.token());
             }
             _ => self.waiters(want).into_iter().for_each(|waiters| waiters.push(waiter)),
         }
     }
 
     /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
-    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: Waiter) {
-        let hub = &mut self.core.hub;
+    pub(crate) fn unsubscribe(&mut self, want: Want, waiter: WaiterId) {
+        let state = &mut self.core.state;
         match want {
-            Want::Quiet => _ = hub.awaits_quiet.take_if(|other| *other == waiter),
+            Want::Quiet => _ = state.awaits_quiet.take_if(|other| *other == waiter),
             Want::Request => {
-                hub.await_requests.retain(|&other| other != waiter);
-                hub.offer_request();
+                state.await_requests.retain(|&other| other != waiter);
+                state.offer_request();
             }
             _ => self.waiters(want).into_iter().for_each(|waiters| waiters.retain(|other| *other != waiter)),
         }
@@ -82,8 +82,8 @@ impl Protocol {
     fn waiters(&mut self, want: Want) -> Option<&mut Waiters> {
         match want {
             Want::Message(id) => Some(&mut find(&mut self.core.conns, id)?.aside.waiters),
-            Want::End(id) => Some(&mut find(&mut self.core.conns, id)?.life.await_end),
-            Want::Departure(ticket) | Want::Outcome(ticket) => self.core.hub.tickets.waiters(ticket),
+            Want::End(id) => Some(&mut find(&mut self.core.conns, id)?.lifecycle.await_end),
+            Want::Departure(ticket) | Want::Outcome(ticket) => self.core.state.tickets.waiters(ticket),
             Want::Room(id, place) => find(&mut self.core.conns, id)?.crowd.waiters_at(place),
             Want::Event | Want::Request | Want::Quiet => None,
         }

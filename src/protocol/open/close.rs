@@ -4,21 +4,21 @@ use crate::error::{DisconnectReason, Error, Result};
 use crate::link::Links;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::{Protocol, find};
-use crate::protocol::ids::Id;
+use crate::protocol::ids::ConnId;
 use crate::protocol::open::peer::Phase;
-use crate::protocol::settings::Limits;
-use crate::protocol::state::Hub;
+use crate::protocol::settings::Timeouts;
+use crate::protocol::state::EndpointState;
 
 impl Protocol {
     /// Returns whether the program still wanted the connection's events.
-    pub(crate) fn disconnect(&mut self, id: Id) -> bool {
+    pub(crate) fn disconnect(&mut self, id: ConnId) -> bool {
         let Some(conn) = find(&mut self.core.conns, id) else { return false };
         let was_wanted = conn.wants_events;
         // The program gives up the news of what has failed so far.
         if was_wanted {
-            conn.tx.untold_losses = 0;
+            conn.sender.untold_losses = 0;
         }
-        conn.leave(&mut self.core.hub);
+        conn.leave(&mut self.core.state);
         self.pump_dirty();
         was_wanted
     }
@@ -32,7 +32,7 @@ impl Protocol {
 
     /// Fails if closing has given up on anything since the last call.
     pub(crate) fn take_undelivered(&mut self) -> Result<()> {
-        match std::mem::take(&mut self.core.hub.undelivered) {
+        match std::mem::take(&mut self.core.state.undelivered) {
             0 => Ok(()),
             operations => Err(Error::Undelivered { operations }),
         }
@@ -40,16 +40,16 @@ impl Protocol {
 
     fn leave_all(&mut self) {
         // Each would otherwise look for itself in this list.
-        self.core.hub.turns.ready.clear();
-        let hub = &mut self.core.hub;
+        self.core.state.turns.ready.clear();
+        let state = &mut self.core.state;
         for (_, conn) in self.core.conns.iter_mut() {
             // To wait for the rejection of each newcomer could take for ever.
-            if hub.is_closing && conn.phase == Phase::Requested {
-                conn.end(hub, DisconnectReason::Closed, Error::Closed);
+            if state.is_closing && conn.phase == Phase::Requested {
+                conn.end(state, DisconnectReason::Closed, Error::Closed);
             }
-            conn.leave(hub);
+            conn.leave(state);
         }
-        hub.is_closing = true;
+        state.is_closing = true;
     }
 
     /// Ends whatever is left at once, shuts peers out of every region, and closes the links. Returns the events
@@ -57,48 +57,48 @@ impl Protocol {
     pub(crate) fn shut_down(&mut self) -> impl Sized + use<> {
         self.leave_all();
         for (_, conn) in self.core.conns.iter_mut() {
-            conn.end(&mut self.core.hub, DisconnectReason::Closed, Error::Closed);
+            conn.end(&mut self.core.state, DisconnectReason::Closed, Error::Closed);
         }
         self.pump_dirty();
-        let hub = &mut self.core.hub;
-        hub.regions.deregister_all(&mut self.links);
+        let state = &mut self.core.state;
+        state.regions.deregister_all(&mut self.links);
         self.links = Links::default();
-        hub.turns.requests = None;
-        hub.pool.clear();
-        std::mem::take(&mut self.core.conns).iter_mut().for_each(|(_, conn)| conn.count_undelivered(hub));
-        (std::mem::take(&mut hub.turns.general), self.take_spent().collect::<Vec<_>>())
+        state.turns.requests = None;
+        state.pool.clear();
+        std::mem::take(&mut self.core.conns).iter_mut().for_each(|(_, conn)| conn.count_undelivered(state));
+        (std::mem::take(&mut state.turns.general), self.take_spent().collect::<Vec<_>>())
     }
 }
 
 impl Conn {
     /// The connection is about to be freed. Adds the losses that the program has had no way to hear of to the endpoint's.
-    pub(crate) fn count_undelivered(&mut self, hub: &mut Hub) {
-        let (peer, operations) = (&self.peer.uri, self.tx.untold_losses);
-        if self.life.was_left && operations != 0 {
+    pub(crate) fn count_undelivered(&mut self, state: &mut EndpointState) {
+        let (peer, operations) = (&self.peer.uri, self.sender.untold_losses);
+        if self.lifecycle.was_left && operations != 0 {
             tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
             self.counters.connections_cut_short += 1;
-            hub.undelivered += operations;
+            state.undelivered += operations;
         }
     }
 
-    fn leave(&mut self, hub: &mut Hub) {
+    fn leave(&mut self, state: &mut EndpointState) {
         if self.wants_events {
-            self.life.was_left = true;
-            self.drop_events(hub);
+            self.lifecycle.was_left = true;
+            self.drop_events(state);
         }
         match self.phase {
             Phase::Open => {
                 tracing::debug!(peer = self.peer.uri, "disconnecting");
-                self.queue_all_followers(hub);
-                self.report_rma(hub);
-                (self.life.owes_leaving, self.life.owes_close) = (true, true);
-                self.limits = if hub.settings.linger.is_some() { Limits::NONE } else { Limits::CLOSING };
+                self.queue_all_followers(state);
+                self.report_rma(state);
+                (self.lifecycle.owes_leaving, self.lifecycle.owes_close) = (true, true);
+                self.limits = if state.settings.linger.is_some() { Timeouts::NONE } else { Timeouts::CLOSING };
                 // The new limits run from now.
-                self.tx.progressed = true;
-                self.enter(hub, Phase::Leaving, hub.settings.linger);
+                self.sender.progressed = true;
+                self.enter(state, Phase::Leaving, state.settings.linger);
             }
-            Phase::Requested => self.reject(hub, &[]),
-            Phase::Connecting | Phase::Greeting => self.end(hub, DisconnectReason::Closed, Error::Closed),
+            Phase::Requested => self.reject(state, &[]),
+            Phase::Connecting | Phase::Greeting => self.end(state, DisconnectReason::Closed, Error::Closed),
             Phase::Leaving | Phase::Parting | Phase::Ended => {}
         }
     }

@@ -19,7 +19,7 @@ use crate::os;
 use crate::protocol::conn::Conn;
 use crate::protocol::open::handshake::Refusal;
 use crate::protocol::open::peer::{Exchange, Phase};
-use crate::protocol::state::Hub;
+use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{self, BadFrame, kind};
 
 /// The flags of the exchange's frames.
@@ -37,65 +37,65 @@ pub(crate) fn nonce() -> Result<Nonce> {
 impl Conn {
     /// Starts the exchange. The body of the usual `HELLO` waits for its end.
     pub(crate) fn offer_key(&mut self, nonce: Nonce, hello: Vec<u8>) {
-        self.rx.owe_handshake(kind::HELLO, NONCE, &nonce);
-        self.life.exchange = Some(Box::new(Exchange::ServerNonce(nonce, hello)));
+        self.receiver.owe_handshake(kind::HELLO, NONCE, &nonce);
+        self.lifecycle.exchange = Some(Box::new(Exchange::ServerNonce(nonce, hello)));
     }
 
     /// Takes a frame from a peer that has yet to prove itself.
     pub(crate) fn take_exchange(
         &mut self,
-        hub: &mut Hub,
+        state: &mut EndpointState,
         exchange: Exchange,
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
-        let key: Key = hub.settings.key.clone().expect("only an endpoint with a key starts an exchange");
+        let key: Key = state.settings.key.clone().expect("only an endpoint with a key starts an exchange");
         let next = match (exchange, header.kind(), header.flags()) {
             (Exchange::ClientNonce, kind::HELLO, flags) => {
                 if flags != NONCE {
-                    self.refuse(hub, Refusal::KeylessClient);
+                    self.refuse(state, Refusal::KeylessClient);
                     return Ok(());
                 }
                 let client = wire::parse(body)?.0;
-                let Ok(server) = nonce().map_err(|error| self.end(hub, DisconnectReason::Closed, error)) else {
+                let Ok(server) = nonce().map_err(|error| self.end(state, DisconnectReason::Closed, error)) else {
                     return Ok(());
                 };
-                self.answer_client(hub, NONCE, server);
+                self.answer_client(state, NONCE, server);
                 Some(Exchange::ClientProof(Nonces { client, server }))
             }
             (Exchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
                 let nonces = Nonces { client, server: wire::parse(body)?.0 };
-                self.rx.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &nonces));
+                self.receiver.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &nonces));
                 Some(Exchange::ServerProof(nonces, hello))
             }
             (Exchange::ClientProof(nonces), kind::HELLO, PROOF) => {
                 match key.verifies(Role::Client, &nonces, &wire::parse(body)?.0) {
-                    true => self.answer_client(hub, PROOF, key.prove(Role::Server, &nonces)),
-                    false => self.refuse(hub, Refusal::WrongKey),
+                    true => self.answer_client(state, PROOF, key.prove(Role::Server, &nonces)),
+                    false => self.refuse(state, Refusal::WrongKey),
                 }
                 None
             }
             (Exchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
                 if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
             {
-                self.rx.owe_handshake(kind::HELLO, 0, &hello);
+                self.receiver.owe_handshake(kind::HELLO, 0, &hello);
                 None
             }
             (Exchange::ServerNonce(..) | Exchange::ServerProof(..), kind::WELCOME, _) => {
                 let error = self.unauthenticated(UNPROVEN);
-                self.end(hub, DisconnectReason::Closed, error);
+                self.end(state, DisconnectReason::Closed, error);
                 None
             }
             _ => return Err(BadFrame("a frame that is not part of the key exchange")),
         };
-        self.life.exchange = next.map(Box::new);
-        self.mark_dirty(hub);
+        self.lifecycle.exchange = next.map(Box::new);
+        self.mark_dirty(state);
         Ok(())
     }
 
-    fn answer_client(&mut self, hub: &mut Hub, flags: u8, body: [u8; 32]) {
-        self.rx.owe_handshake(kind::WELCOME, flags, &body);
-        self.enter(hub, Phase::Greeting, Some(STEP_TIMEOUT));
+    fn answer_client(&mut self, state: &mut EndpointState, flags: u8, body: [u8; 32]) {
+        self.receiver.owe_handshake(kind::WELCOME, flags, &body);
+        self.enter(state, Phase::Greeting, Some(STEP_TIMEOUT));
     }
 
     pub(crate) fn unauthenticated(&self, reason: &str) -> Error {

@@ -7,13 +7,13 @@ use crate::key::{Nonce, Nonces};
 use crate::link::Capabilities;
 use crate::memory::Slot;
 use crate::origin::Origin;
-use crate::protocol::ids::{Id, Report, Waiters};
+use crate::protocol::ids::{ConnId, Report, Waiters};
 use crate::protocol::settings::{Attribute, Settings};
 use crate::uri::{Address, Transport};
 
 /// What is fixed about an open connection.
 #[derive(Clone, Debug)]
-pub(crate) struct Peer {
+pub(crate) struct PeerInfo {
     pub(crate) context: u64,
     pub(crate) max_message: usize,
     pub(crate) attribute: Attribute,
@@ -22,15 +22,15 @@ pub(crate) struct Peer {
     pub(crate) origin: Origin,
 }
 
-pub(crate) struct Request {
-    pub(crate) id: Id,
+pub(crate) struct PeerRequest {
+    pub(crate) id: ConnId,
     pub(crate) attribute: Attribute,
     pub(crate) uri: String,
     pub(crate) origin: Origin,
     pub(crate) payload: Slot,
 }
 
-impl Peer {
+impl PeerInfo {
     /// What is known before the handshake.
     pub(crate) fn new(capabilities: &Capabilities, settings: &Settings) -> Self {
         let (max_message, attribute) = (settings.max_message, Attribute::ReliableOrdered);
@@ -79,7 +79,7 @@ pub(crate) enum Phase {
 
 /// How a connection was opened, and how far its closing has come.
 #[derive(Default)]
-pub(crate) struct Life {
+pub(crate) struct Lifecycle {
     /// The peer has yet to prove that it holds our key.
     pub(crate) exchange: Option<Box<Exchange>>,
     /// Where the outcome of our connect goes.

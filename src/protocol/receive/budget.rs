@@ -1,12 +1,12 @@
 //! The memory that an endpoint's messages arrive in, and the line of connections that wait for more of it.
 //!
-//! Each connection may always hold [`FLOOR`]. What it holds or has promised beyond that is *charged* to the budget.
+//! Each connection may always hold [`MIN_CREDIT`]. What it holds or has promised beyond that is *charged* to the budget.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use crate::protocol::ids::Id;
-use crate::protocol::wire::FLOOR;
+use crate::protocol::ids::ConnId;
+use crate::protocol::wire::MIN_CREDIT;
 
 /// The line is also looked at by the clock, since time alone can end a turn or a reader's wait. The period grows from the
 /// first of these to the second while nothing changes.
@@ -30,14 +30,14 @@ pub(crate) struct ReceiveBudget {
     floors: usize,
     pub(crate) charged: Charge,
     /// In the order in which they were refused. An entry may be out of date.
-    pub(crate) line: VecDeque<Id>,
+    pub(crate) line: VecDeque<ConnId>,
     /// A reader is waiting for the message of one of them.
     pub(crate) line_has_reader: bool,
     pub(crate) needs_look: bool,
     next_look: Option<Instant>,
     look_period: Duration,
     /// The connection that last had the turn to go past the budget.
-    pub(crate) overdrawn: Option<Id>,
+    pub(crate) overdrawn: Option<ConnId>,
     /// That turn is over. This is true only during a look at the line, so the oldest entry gets the next.
     pub(crate) turn_is_free: bool,
     /// Grows whenever the line draws nearer to its next admission.
@@ -51,7 +51,7 @@ impl ReceiveBudget {
 
     /// Most of a great many connections are idle, so the floors get half of the budget at most.
     pub(crate) fn set_connections(&mut self, count: usize) {
-        self.floors = count.saturating_mul(FLOOR).min(self.size / 2);
+        self.floors = count.saturating_mul(MIN_CREDIT).min(self.size / 2);
     }
 
     /// What would be free without a connection's own charge, and without `excused` of the others'.
@@ -70,7 +70,7 @@ impl ReceiveBudget {
     pub(crate) fn room_for_awaited(&self, own: Charge) -> usize {
         let excused = if self.charged.stalled / 2 > self.size { 0 } else { self.charged.stalled - own.stalled };
         let spare = |excused| self.free_for(own, excused).saturating_sub(self.reserve());
-        FLOOR + spare(0).max(spare(excused).min(self.size / 8))
+        MIN_CREDIT + spare(0).max(spare(excused).min(self.size / 8))
     }
 
     /// Whether slow senders hold so much that the turn must stay where it is, until that message is whole.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use crate::memory::{Caching, Destination, Slot, Span};
 use crate::protocol::conn::Conn;
 use crate::protocol::settings::MAX_MESSAGE;
-use crate::protocol::state::Hub;
-use crate::protocol::wire::{BadFrame, FLOOR, cost};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost};
 
 /// How often an admitted message's pace is judged. A shorter time lets others past a slow sender sooner, and a longer one
 /// suits longer round trips.
@@ -47,18 +47,18 @@ impl LongMessage {
     }
 
     /// The budget is about to be charged up to `needed` more for it.
-    pub(crate) fn admit(&mut self, hub: &mut Hub, needed: usize) {
+    pub(crate) fn admit(&mut self, state: &mut EndpointState, needed: usize) {
         if std::mem::replace(&mut self.admission, Admission::Given(None)) == Admission::None {
-            self.make_resident(hub, needed);
+            self.make_resident(state, needed);
         }
     }
 
     /// Moves to a used slot if there is one, since fresh pages cost more than the copy into them. All of its pages are
     /// resident, so this is only for a message whose whole length is charged.
-    fn make_resident(&mut self, hub: &mut Hub, uncharged: usize) {
-        let budget = &hub.receive_budget;
+    fn make_resident(&mut self, state: &mut EndpointState, uncharged: usize) {
+        let budget = &state.receive_budget;
         let spare = budget.free_for(Default::default(), 0).saturating_sub(uncharged + budget.charged.overdraft);
-        if let Some(mut slot) = hub.pool.reuse_long(self.len, spare, budget.size) {
+        if let Some(mut slot) = state.pool.reuse_long(self.len, spare, budget.size) {
             let arrived = self.slot.as_ref().map_or(&[][..], |old| &old.bytes()[..self.filled]);
             slot.bytes_mut()[..self.filled].copy_from_slice(arrived);
             self.slot = Some(slot);
@@ -86,21 +86,22 @@ impl LongMessage {
     }
 
     /// Judges the pace of an admitted message. Returns when to do that again.
-    pub(crate) fn check_pace(&mut self, hub: &Hub) -> Option<Instant> {
+    pub(crate) fn check_pace(&mut self, state: &EndpointState) -> Option<Instant> {
         let Admission::Given(mark) = &mut self.admission else { return None };
-        let (since, filled) = *mark.get_or_insert((hub.now, self.filled));
-        if hub.now < since + PACE_PERIOD {
+        let (since, filled) = *mark.get_or_insert((state.now, self.filled));
+        if state.now < since + PACE_PERIOD {
             return Some(since + PACE_PERIOD);
         }
-        *mark = Some((hub.now, self.filled));
+        *mark = Some((state.now, self.filled));
         let brought = self.filled - filled;
-        let holds_others_up = hub.receive_budget.line_has_reader && self.missing() / PERIODS_AHEAD_OF_OTHERS > brought;
-        if (brought < HEADWAY || holds_others_up) && !(self.has_overdrawn && hub.receive_budget.is_far_overdrawn()) {
+        let holds_others_up =
+            state.receive_budget.line_has_reader && self.missing() / PERIODS_AHEAD_OF_OTHERS > brought;
+        if (brought < HEADWAY || holds_others_up) && !(self.has_overdrawn && state.receive_budget.is_far_overdrawn()) {
             self.was_slow = true;
             self.lapse();
             return None;
         }
-        Some(hub.now + PACE_PERIOD)
+        Some(state.now + PACE_PERIOD)
     }
 }
 
@@ -114,11 +115,16 @@ impl Conn {
         self.long.as_ref().is_some_and(|message| matches!(message.admission, Admission::Given(_)))
     }
 
-    pub(crate) fn take_announcement(&mut self, hub: &mut Hub, flags: u8, len: usize) -> Result<(), BadFrame> {
+    pub(crate) fn take_announcement(
+        &mut self,
+        state: &mut EndpointState,
+        flags: u8,
+        len: usize,
+    ) -> Result<(), BadFrame> {
         if len <= MAX_MESSAGE || len > self.peer.max_message || self.long.is_some() {
             return Err(BadFrame("a long message that is short, over the agreed limit or out of turn"));
         }
-        self.rx.spend_credit(cost(0))?;
+        self.receiver.spend_credit(cost(0))?;
         self.credit.arrived += u64::from(cost(0));
         let admission = Admission::None;
         self.long = Some(LongMessage {
@@ -131,41 +137,46 @@ impl Conn {
             has_waited: false,
             has_overdrawn: false,
         });
-        self.review_credit(hub);
-        let is_charged = len <= FLOOR.max(self.unspent());
+        self.review_credit(state);
+        let is_charged = len <= MIN_CREDIT.max(self.unspent());
         let Some(message) = self.long.as_mut().filter(|message| message.slot.is_none()) else { return Ok(()) };
         if is_charged {
-            message.make_resident(hub, 0);
+            message.make_resident(state, 0);
         }
         message.slot_or_fresh().map(drop).ok_or(BadFrame("a message for which this process can get no memory"))
     }
 
     /// This many more bytes have come. They are in their place, unless they are given.
-    pub(crate) fn take_long_data(&mut self, hub: &mut Hub, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
+    pub(crate) fn take_long_data(
+        &mut self,
+        state: &mut EndpointState,
+        len: usize,
+        data: Option<Span<'_>>,
+    ) -> Result<(), BadFrame> {
         let message = self.long.as_mut().filter(|message| len <= message.missing());
         let message = message.ok_or(BadFrame("more than it had announced"))?;
-        self.rx.spend_credit(len as u32)?;
+        self.receiver.spend_credit(len as u32)?;
         if let Some(data) = data {
             let caching = Caching::of_transfer(message.len as u64);
             Destination::fill(message.place(len), data, caching);
         }
         message.filled += len;
-        hub.receive_budget.movement += u64::from(message.has_overdrawn);
+        state.receive_budget.movement += u64::from(message.has_overdrawn);
         self.credit.arrived += len as u64;
         if let Some(LongMessage { slot: Some(slot), flags, has_waited, .. }) =
             self.long.take_if(|message| message.missing() == 0)
         {
             // The next one starts with the floor, and leaves the memory to those in line.
-            if has_waited && hub.receive_budget.line_has_reader {
+            if has_waited && state.receive_budget.line_has_reader {
                 self.credit.shrink();
             }
-            self.rx.owe_ack(hub, self.id.token(), flags);
+            self.receiver.owe_ack(state, self.id.token(), flags);
             self.counters.messages_received += 1;
             self.counters.bytes_received += slot.len() as u64;
             if !self.aside.waiters.is_empty() {
-                self.note_reader_waits(hub);
+                self.note_reader_waits(state);
             }
-            self.deliver_stored(hub, slot);
+            self.deliver_stored(state, slot);
         }
         Ok(())
     }

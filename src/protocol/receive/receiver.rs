@@ -9,7 +9,7 @@ use crate::error::RmaFault;
 use crate::link::{Header, Token};
 use crate::memory::Extents;
 use crate::protocol::rma::handle::RawHandle;
-use crate::protocol::state::{Hub, enlist};
+use crate::protocol::state::{EndpointState, enlist};
 use crate::protocol::wire::{BadFrame, Fetch, cost, flag};
 use crate::versions::Versions;
 
@@ -49,7 +49,7 @@ pub(crate) struct Reading {
     pub(crate) handle: RawHandle,
     pub(crate) op: U64,
     pub(crate) ranges: Extents,
-    /// See [`List`](crate::protocol::wire::List).
+    /// See [`RangeList`](crate::protocol::wire::RangeList).
     pub(crate) least_len: u64,
     pub(crate) is_last: bool,
     /// The ranges have been checked, and the answer announced.
@@ -58,7 +58,7 @@ pub(crate) struct Reading {
 
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Rx {
+pub(crate) struct Receiver {
     /// A message shorter than this needs no other check. Zero unless the connection is open, and the peer knows it.
     pub(crate) accept_below: usize,
     pub(crate) received: u32,
@@ -80,7 +80,7 @@ pub(crate) struct Rx {
     pub(crate) replies_sent: u64,
 }
 
-impl Rx {
+impl Receiver {
     /// The position that we can ack.
     pub(crate) fn ackable(&self) -> u32 {
         self.replies.front().map_or(self.received, |owed| owed.position)
@@ -92,8 +92,8 @@ impl Rx {
     }
 
     /// Counts a sequenced frame as received. Its ack is owed as soon as we run out of work.
-    pub(crate) fn advance(&mut self, hub: &mut Hub, token: Token, cost: u32) -> Result<(), BadFrame> {
-        self.spend_credit(cost).map(|()| self.owe_ack(hub, token, 0))
+    pub(crate) fn advance(&mut self, state: &mut EndpointState, token: Token, cost: u32) -> Result<(), BadFrame> {
+        self.spend_credit(cost).map(|()| self.owe_ack(state, token, 0))
     }
 
     #[inline(always)]
@@ -107,12 +107,12 @@ impl Rx {
 
     /// A message with these flags has arrived. A [timer](crate::protocol::timers::deadlines::ACK_DELAY) sees to an unhurried one's ack.
     #[inline(always)]
-    pub(crate) fn owe_ack(&mut self, hub: &mut Hub, token: Token, flags: u8) {
+    pub(crate) fn owe_ack(&mut self, state: &mut EndpointState, token: Token, flags: u8) {
         if self.received.wrapping_sub(self.ack_sent) >= ACK_BATCH {
-            enlist(&mut hub.overdue, &mut self.overdue, token);
+            enlist(&mut state.overdue, &mut self.overdue, token);
         }
-        if !self.owing && (flags & flag::UNHURRIED == 0 || !hub.settings.has_background) {
-            enlist(&mut hub.owing, &mut self.owing, token);
+        if !self.owing && (flags & flag::UNHURRIED == 0 || !state.settings.has_background) {
+            enlist(&mut state.owing, &mut self.owing, token);
         }
     }
 

@@ -11,9 +11,9 @@ use super::staging::REQUEST_LEN;
 use crate::error::RmaFault;
 use crate::link::{Transfer, TransferStatus, ZeroCopyBody};
 use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
-use crate::protocol::rma::staging::from_gpu::Outflow;
-use crate::protocol::send::writer::Outlet;
-use crate::protocol::wire::{Fetch, List, Piece, cost, flag, kind};
+use crate::protocol::rma::staging::from_gpu::FromGpu;
+use crate::protocol::send::writer::FrameWriter;
+use crate::protocol::wire::{Fetch, RangeList, WireRange, cost, flag, kind};
 
 /// The most in one `FETCH` or list, so that acks show the peer's progress through a long write.
 const ACKED_LEN: u64 = 16 << 20;
@@ -135,7 +135,7 @@ impl ActiveRma {
     pub(crate) fn choose_method(
         &mut self,
         grants: &mut Grants,
-        out: &mut Outlet<'_>,
+        out: &mut FrameWriter<'_>,
     ) -> Result<Option<Method>, RmaFault> {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
@@ -168,13 +168,13 @@ impl ActiveRma {
         &mut self,
         method: Method,
         grants: &mut Grants,
-        outflow: Option<&mut Outflow>,
-        out: &mut Outlet<'_>,
+        outflow: Option<&mut FromGpu>,
+        out: &mut FrameWriter<'_>,
     ) -> Result<Issued, RmaFault> {
         let is_sent = match method {
             _ if *out.allowance == 0 => false,
             Method::DirectRma(words) => return self.transfer(words, grants, out),
-            _ if !out.tx.has_credit(cost(0)) => false,
+            _ if !out.sender.has_credit(cost(0)) => false,
             Method::Fetch(words) => self.ask_to_fetch(words, out),
             _ if self.is_in_mid_list() => self.send_data(outflow, out)?,
             _ => self.send_list(out),
@@ -192,7 +192,7 @@ impl ActiveRma {
         self.theirs.advance(len);
     }
 
-    fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut Outlet<'_>) -> bool {
+    fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut FrameWriter<'_>) -> bool {
         let (len, source_offset) = (self.ours.left().min(ACKED_LEN), self.ours.first().offset.into());
         let Extent { offset, len: left } = self.theirs.first();
         let fetch = Fetch {
@@ -208,7 +208,7 @@ impl ActiveRma {
     }
 
     /// Sends the next bytes of a write's list, and returns whether the link took them.
-    fn send_data(&mut self, outflow: Option<&mut Outflow>, out: &mut Outlet<'_>) -> Result<bool, RmaFault> {
+    fn send_data(&mut self, outflow: Option<&mut FromGpu>, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
         let (left, limit) = (self.outstanding(), self.outstanding().min(out.capabilities.chunk as u64));
         let mut emit =
             |lent: ZeroCopyBody<'_>, len| out.emit_data(kind::WRITE_DATA, lent, if len == left { cost(0) } else { 0 });
@@ -224,26 +224,35 @@ impl ActiveRma {
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
     }
 
-    fn send_list(&mut self, out: &mut Outlet<'_>) -> bool {
+    fn send_list(&mut self, out: &mut FrameWriter<'_>) -> bool {
         let limit = if self.ends_on_gpu() { REQUEST_LEN } else { ACKED_LEN };
-        let ranges = up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.capabilities.chunk / size_of::<Piece>()));
-        let pieces: smallvec::SmallVec<[Piece; 4]> =
-            ranges.map(|Extent { offset, len }| Piece { offset: offset.into(), len: len.into() }).collect();
+        let ranges =
+            up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.capabilities.chunk / size_of::<WireRange>()));
+        let pieces: smallvec::SmallVec<[WireRange; 4]> =
+            ranges.map(|Extent { offset, len }| WireRange { offset: offset.into(), len: len.into() }).collect();
         let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();
         let flags =
             if self.has_begun { 0 } else { flag::FIRST } | if len == self.theirs.left() { flag::LAST } else { 0 };
         let first = self.theirs.first();
-        let list =
-            List { handle: self.remote, op: self.op.into(), least_len: first.offset.saturating_add(first.len).into() };
+        let list = RangeList {
+            handle: self.remote,
+            op: self.op.into(),
+            least_len: first.offset.saturating_add(first.len).into(),
+        };
         let (kind, cost) = match self.direction {
             Direction::Write => (kind::WRITE, if len == 0 { cost(0) } else { 0 }),
-            Direction::Read => (kind::READ, cost(size_of::<List>() + size_of_val(&pieces[..]))),
+            Direction::Read => (kind::READ, cost(size_of::<RangeList>() + size_of_val(&pieces[..]))),
         };
         let body = [list.as_bytes().into(), pieces.as_bytes().into()];
         out.emit(kind, flags, &body, cost).then(|| self.theirs.advance(len)).is_some()
     }
 
-    fn transfer(&mut self, words: [u64; 4], grants: &mut Grants, out: &mut Outlet<'_>) -> Result<Issued, RmaFault> {
+    fn transfer(
+        &mut self,
+        words: [u64; 4],
+        grants: &mut Grants,
+        out: &mut FrameWriter<'_>,
+    ) -> Result<Issued, RmaFault> {
         // One that takes several steps, or must wait for its first, may outlive its grant.
         if std::mem::replace(&mut self.was_offered, true) && !grants.holds(&self.remote) {
             return Err(RmaFault::Handle);

@@ -9,7 +9,7 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Grant;
 use crate::memory::Access;
-use crate::protocol::send::writer::Outlet;
+use crate::protocol::send::writer::FrameWriter;
 use crate::protocol::wire::{self, BadFrame, Granted, cost, flag, kind};
 
 /// A region's rights, and the way into it unless that is by frames.
@@ -27,7 +27,7 @@ pub(crate) struct Grants {
 
 impl Grants {
     /// Asks the peer if it has not said yet, and gives `None` until it has.
-    pub(crate) fn look_up(&mut self, out: &mut Outlet<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
+    pub(crate) fn look_up(&mut self, out: &mut FrameWriter<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
         if let Some(&terms) = self.known.get(&handle) {
             return Ok(Some(terms));
         }
@@ -70,7 +70,7 @@ impl Grants {
         }
     }
 
-    pub(crate) fn forget_revoked(&mut self, out: &mut Outlet<'_>) {
+    pub(crate) fn forget_revoked(&mut self, out: &mut FrameWriter<'_>) {
         while let Some(words) = self.revoked.pop() {
             out.link.forget_grant(out.channel, words);
         }

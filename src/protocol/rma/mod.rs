@@ -13,7 +13,7 @@ mod unseen;
 use std::fmt;
 
 use crate::error::DisconnectReason;
-use crate::protocol::ids::Id;
+use crate::protocol::ids::ConnId;
 
 /// How the bytes of an RMA move. It displays as its name in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,7 +37,7 @@ impl fmt::Display for RmaMethod {
     }
 }
 
-pub(crate) struct Rma {
+pub(crate) struct RmaState {
     pub(crate) ours: initiator::Initiator,
     pub(crate) theirs: target::Target,
     /// The last thing that the connection sent was a reply, so our own operations come next.
@@ -48,8 +48,8 @@ pub(crate) struct Rma {
     pub(crate) untold_end: Option<DisconnectReason>,
 }
 
-impl Rma {
-    pub(crate) fn new(connection: Id) -> Self {
+impl RmaState {
+    pub(crate) fn new(connection: ConnId) -> Self {
         Self {
             ours: Default::default(),
             theirs: target::Target::new(connection),

@@ -9,22 +9,22 @@ use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Links;
 use crate::memory::{Access, Direction, Extent, Memory, RangeMap};
-use crate::protocol::ids::Id;
+use crate::protocol::ids::ConnId;
 
 /// Connections, each with a handle that its peer holds a grant for.
-type Grantees = Vec<(Id, RawHandle)>;
+type Grantees = Vec<(ConnId, RawHandle)>;
 
 struct Entry {
     handle: RawHandle,
     memory: Arc<Memory>,
     /// The connections whose peers hold a grant.
-    grantees: Vec<Id>,
+    grantees: Vec<ConnId>,
     window: Option<Box<Window>>,
 }
 
 /// Some ranges of a region that are lent to one connection.
 struct Window {
-    connection: Id,
+    connection: ConnId,
     access: Access,
     ranges: RangeMap,
 }
@@ -86,7 +86,7 @@ impl Regions {
     pub(crate) fn insert_window(
         &mut self,
         memory: &Arc<Memory>,
-        (connection, access, ranges): (Id, Access, RangeMap),
+        (connection, access, ranges): (ConnId, Access, RangeMap),
         secrets: [u64; 2],
     ) -> RawHandle {
         let handle = RawHandle::of_window(self.entries.vacant_key() as u32, memory, ranges.len(), secrets);
@@ -118,19 +118,24 @@ impl Regions {
     }
 
     /// What the peer of `connection` reaches with a handle.
-    pub(crate) fn view(&self, handle: &RawHandle, connection: Id) -> Option<View<'_>> {
+    pub(crate) fn view(&self, handle: &RawHandle, connection: ConnId) -> Option<View<'_>> {
         let entry = self.entries.get(handle.slot()).filter(|entry| entry.handle.admits(handle))?;
         let window = entry.window.as_deref();
         window.is_none_or(|window| window.connection == connection).then_some(View { memory: &entry.memory, window })
     }
 
     /// The same, if the peer has the right.
-    pub(crate) fn check(&self, handle: &RawHandle, connection: Id, direction: Direction) -> Result<View<'_>, RmaFault> {
+    pub(crate) fn check(
+        &self,
+        handle: &RawHandle,
+        connection: ConnId,
+        direction: Direction,
+    ) -> Result<View<'_>, RmaFault> {
         let view = self.view(handle, connection).ok_or(RmaFault::Handle)?;
         view.access().allows(direction).then_some(view).ok_or(RmaFault::Access)
     }
 
-    pub(crate) fn add_grantee(&mut self, handle: &RawHandle, id: Id) {
+    pub(crate) fn add_grantee(&mut self, handle: &RawHandle, id: ConnId) {
         let grantees = &mut self.entries[handle.slot()].grantees;
         // A slot holds one connection at a time, so this keeps the list as short as the table of those.
         grantees.retain(|other| other.token() != id.token());

@@ -10,8 +10,8 @@ use crate::protocol::ids::{Fault, Recipient, Report};
 use crate::protocol::queue::Queue;
 use crate::protocol::send::budget::{Demand, Holding};
 use crate::protocol::settings::MAX_MESSAGE;
-use crate::protocol::state::Hub;
-use crate::protocol::wire::{self, BadFrame, FLOOR, MOST_CREDIT, cost, reached};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{self, BadFrame, MIN_CREDIT, MOST_CREDIT, cost, reached};
 
 /// A send or an RMA. They complete in order.
 #[derive(Clone, Copy, Default)]
@@ -51,7 +51,7 @@ pub(crate) struct QueuedSend {
 
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Tx {
+pub(crate) struct Sender {
     /// A message shorter than this may go straight to the link. Zero while anything is queued or unusual.
     pub(crate) direct_below: usize,
     pub(crate) sent: u32,
@@ -87,7 +87,7 @@ enum Told {
     Yes,
 }
 
-impl Tx {
+impl Sender {
     /// Takes the peer's first credit.
     pub(crate) fn open(&mut self, credit: u32) -> Result<(), BadFrame> {
         if !(cost(MAX_MESSAGE)..=MOST_CREDIT).contains(&credit) {
@@ -103,7 +103,7 @@ impl Tx {
 
     /// The credit that we have beyond the floor.
     pub(crate) fn surplus(&self) -> u32 {
-        self.unspent().saturating_sub(FLOOR) as u32
+        self.unspent().saturating_sub(MIN_CREDIT) as u32
     }
 
     /// Like [`fits`](Self::fits), for a frame that will wait. The peer is then to be told.
@@ -135,7 +135,7 @@ impl Tx {
 
     /// There must be room in `ops`.
     #[inline(always)]
-    pub(crate) fn push_op(&mut self, hub: &mut Hub, report: Report, awaits: Awaits, is_rma: bool) {
+    pub(crate) fn push_op(&mut self, state: &mut EndpointState, report: Report, awaits: Awaits, is_rma: bool) {
         self.ops.push_within_room(Op {
             value: report.value,
             end: self.sent,
@@ -144,20 +144,20 @@ impl Tx {
             fault: None,
             is_rma,
         });
-        hub.send_budget.add_operation(&mut self.held);
+        state.send_budget.add_operation(&mut self.held);
     }
 
-    pub(crate) fn push_queued(&mut self, hub: &mut Hub, queued: QueuedSend) {
-        hub.send_budget.add_bytes(&mut self.held, queued.bytes);
+    pub(crate) fn push_queued(&mut self, state: &mut EndpointState, queued: QueuedSend) {
+        state.send_budget.add_bytes(&mut self.held, queued.bytes);
         self.backlog.push_back(queued);
     }
 
     /// The head of the backlog needs the link no more.
-    pub(crate) fn pop_queued(&mut self, hub: &mut Hub) {
+    pub(crate) fn pop_queued(&mut self, state: &mut EndpointState) {
         let Some(QueuedSend { message, long, bytes, .. }) = self.backlog.pop_front() else { return };
-        hub.send_budget.remove_bytes(&mut self.held, bytes);
-        message.into_iter().for_each(|message| hub.pool.put(message));
-        hub.spent.extend(long);
+        state.send_budget.remove_bytes(&mut self.held, bytes);
+        message.into_iter().for_each(|message| state.pool.put(message));
+        state.spent.extend(long);
         self.streamed = None;
     }
 
@@ -212,7 +212,7 @@ impl Tx {
     }
 
     /// Fails every operation that is still queued, or has a frame past `last`. Transfers end only with the link.
-    pub(crate) fn fail_from(&mut self, hub: &mut Hub, last: u32, fault: Fault, link_has_ended: bool) {
+    pub(crate) fn fail_from(&mut self, state: &mut EndpointState, last: u32, fault: Fault, link_has_ended: bool) {
         let issued = self.next_number();
         for at in self.ops.numbers() {
             let Some(op) = self.ops.get_mut(at) else { break };
@@ -229,7 +229,7 @@ impl Tx {
             }
         }
         while !self.backlog.is_empty() {
-            self.pop_queued(hub);
+            self.pop_queued(state);
         }
     }
 }

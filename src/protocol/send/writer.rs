@@ -2,9 +2,9 @@
 
 use crate::link::{Capabilities, Channel, Header, Link, ZeroCopyBody};
 use crate::memory::Span;
-use crate::protocol::receive::receiver::Rx;
-use crate::protocol::send::sender::Tx;
-use crate::protocol::state::Hub;
+use crate::protocol::receive::receiver::Receiver;
+use crate::protocol::send::sender::Sender;
+use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, kind};
 
 /// What the shortest part of a region counts for in the allowance.
@@ -19,21 +19,21 @@ pub(crate) enum Step {
     Stalled,
 }
 
-pub(crate) struct Outlet<'a> {
+pub(crate) struct FrameWriter<'a> {
     pub(crate) link: &'a mut dyn Link,
     pub(crate) channel: Channel,
     pub(crate) capabilities: &'a Capabilities,
-    pub(crate) tx: &'a mut Tx,
-    pub(crate) rx: &'a mut Rx,
+    pub(crate) sender: &'a mut Sender,
+    pub(crate) receiver: &'a mut Receiver,
     /// The bulk data that may still be copied before the rest of the endpoint gets a turn.
     pub(crate) allowance: &'a mut usize,
 }
 
-impl Outlet<'_> {
+impl FrameWriter<'_> {
     /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
     pub(crate) fn emit(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
-        let header = Header::new(kind, flags, Span::total(body), self.rx.ackable());
-        let taken = self.tx.has_credit(cost) && self.link.send(self.channel, header, body);
+        let header = Header::new(kind, flags, Span::total(body), self.receiver.ackable());
+        let taken = self.sender.has_credit(cost) && self.link.send(self.channel, header, body);
         if taken {
             self.emitted(header, cost);
         }
@@ -43,9 +43,10 @@ impl Outlet<'_> {
     /// The same for a data frame, whose bytes count against the allowance.
     pub(crate) fn emit_data(&mut self, kind: u8, lent: ZeroCopyBody<'_>, cost: u32) -> bool {
         let len = Span::total(lent.parts);
-        let header = Header::new(kind, 0, len, self.rx.ackable());
-        let taken =
-            *self.allowance != 0 && self.tx.has_credit(cost) && self.link.send_zero_copy(self.channel, header, lent);
+        let header = Header::new(kind, 0, len, self.receiver.ackable());
+        let taken = *self.allowance != 0
+            && self.sender.has_credit(cost)
+            && self.link.send_zero_copy(self.channel, header, lent);
         if taken {
             self.emitted(header, cost);
             self.spend(len, lent.parts.len());
@@ -54,8 +55,8 @@ impl Outlet<'_> {
     }
 
     fn emitted(&mut self, header: Header, cost: u32) {
-        self.rx.ack_sent = header.ack();
-        self.tx.sent = self.tx.sent.wrapping_add(cost);
+        self.receiver.ack_sent = header.ack();
+        self.sender.sent = self.sender.sent.wrapping_add(cost);
     }
 
     pub(crate) fn emit_unsequenced(&mut self, kind: u8, flags: u8, bytes: &[u8]) -> bool {
@@ -65,23 +66,23 @@ impl Outlet<'_> {
     /// Notes bulk data that has moved. The peer is taking it, whoever asked, so the send timeout starts again.
     pub(crate) fn spend(&mut self, bytes: usize, parts: usize) {
         *self.allowance = self.allowance.saturating_sub(bytes.max(parts * PART_COST));
-        self.tx.progressed = true;
+        self.sender.progressed = true;
     }
 
     /// Sends the message at the head of the backlog, which is the last frame of its operation.
-    pub(crate) fn send_queued_message(&mut self, hub: &mut Hub, flags: u8) -> Step {
-        if let Some(message) = self.tx.backlog[0].message.take() {
+    pub(crate) fn send_queued_message(&mut self, state: &mut EndpointState, flags: u8) -> Step {
+        if let Some(message) = self.sender.backlog[0].message.take() {
             let sent = self.emit(kind::MESSAGE, flags, &[message.bytes().into()], cost(message.len()));
-            self.tx.backlog[0].message = Some(message);
+            self.sender.backlog[0].message = Some(message);
             if !sent {
                 return Step::Stalled;
             }
-            self.tx.await_ack();
-        } else if !self.tx.next_op().is_rma {
+            self.sender.await_ack();
+        } else if !self.sender.next_op().is_rma {
             // A flush.
-            self.tx.await_ack();
+            self.sender.await_ack();
         }
-        self.tx.pop_queued(hub);
+        self.sender.pop_queued(state);
         Step::Advanced
     }
 }

@@ -8,23 +8,23 @@ use crate::link::PollHint;
 use crate::link::batching::PAUSE;
 use crate::memory::{Access, Direction, Extents};
 use crate::protocol::timers::deadlines::ACK_DELAY;
-use crate::protocol::{Attribute, Id, Report, RmaRequest, Settings};
-use crate::testing::sim::{Nature, Pair, PeerMemory};
+use crate::protocol::{Attribute, ConnId, Report, RmaRequest, Settings};
+use crate::testing::sim::{DirectAccess, Nature, Pair};
 
-fn open_with(settings: Settings, count: usize) -> (Pair, Vec<[Id; 2]>) {
+fn open_with(settings: Settings, count: usize) -> (Pair, Vec<[ConnId; 2]>) {
     let mut pair = Pair::new(Nature { room: 10_000, ..Nature::default() }, [settings.clone(), settings]);
     let ids = (0..count).map(|_| pair.open(Attribute::ReliableOrdered)).collect();
     pair.take_packets();
     (pair, ids)
 }
 
-fn open() -> (Pair, [Id; 2]) {
+fn open() -> (Pair, [ConnId; 2]) {
     let (pair, ids) = open_with(Settings::default(), 1);
     (pair, ids[0])
 }
 
 /// Sends messages from side 0, and gives the frames of each packet that has left.
-fn send(pair: &mut Pair, id: Id, count: usize) -> Vec<usize> {
+fn send(pair: &mut Pair, id: ConnId, count: usize) -> Vec<usize> {
     (0..count).for_each(|_| pair.send(0, id, b"small", Report::event(0)).unwrap());
     pair.take_packets()
 }
@@ -144,7 +144,7 @@ fn a_connection_that_is_full_of_silent_messages_does_not_wait_for_late_acks() {
 
 #[test]
 fn an_rma_that_needs_no_frame_does_not_wait_for_the_late_ack_of_a_silent_message() {
-    let mut pair = Pair::new(Nature { reach: PeerMemory::Started, ..Nature::default() }, Default::default());
+    let mut pair = Pair::new(Nature { reach: DirectAccess::Started, ..Nature::default() }, Default::default());
     let [id, _] = pair.open(Attribute::ReliableOrdered);
     let [ours, theirs] = [0, 1].map(|side| pair.buffer(side, 1, Access::ReadWrite, false));
     let (direction, local, remote, byte) = (Direction::Write, &ours.memory, theirs.handle, || Extents::one(0, 1));

@@ -3,7 +3,7 @@
 use super::pair_on;
 use crate::error::Error;
 use crate::protocol::events::scheduler::TURN;
-use crate::protocol::{Attribute, Event, General, Id, Notice, Report};
+use crate::protocol::{Attribute, ConnId, ConnectionEvent, EndpointEvent, NextEvent, Report};
 use crate::testing::sim::{Nature, Pair};
 
 fn each_pair(test: impl Fn(Pair)) {
@@ -12,17 +12,17 @@ fn each_pair(test: impl Fn(Pair)) {
     }
 }
 
-fn open<const N: usize>(pair: &mut Pair) -> [[Id; 2]; N] {
+fn open<const N: usize>(pair: &mut Pair) -> [[ConnId; 2]; N] {
     [(); N].map(|()| pair.open(Attribute::ReliableOrdered))
 }
 
-fn flood(pair: &mut Pair, id: Id, count: usize) {
+fn flood(pair: &mut Pair, id: ConnId, count: usize) {
     (0..count).for_each(|_| pair.send(0, id, b"flood", Report::NONE).unwrap());
     pair.settle();
 }
 
 /// How many of the server's events come before the one that is `wanted`.
-fn events_before(pair: &mut Pair, wanted: impl Fn(&Event) -> bool) -> usize {
+fn events_before(pair: &mut Pair, wanted: impl Fn(&NextEvent) -> bool) -> usize {
     std::iter::repeat_with(|| pair.take(1).expect("it never came")).take_while(|event| !wanted(event)).count()
 }
 
@@ -33,7 +33,7 @@ fn a_message_waits_for_one_turn_of_each_flood() {
         floods.iter().for_each(|ids| flood(&mut pair, ids[0], 2000));
         for _ in 0..20 {
             flood(&mut pair, quiet[0], 1);
-            let waited = events_before(&mut pair, |event| matches!(event, Event::Recv(id, _) if *id == quiet[1]));
+            let waited = events_before(&mut pair, |event| matches!(event, NextEvent::Recv(id, _) if *id == quiet[1]));
             assert!(waited <= floods.len() * TURN as usize, "{waited}");
         }
     });
@@ -46,7 +46,8 @@ fn a_request_waits_for_earlier_messages_but_for_no_more_than_1024() {
             open::<4>(&mut pair).into_iter().for_each(|ids| flood(&mut pair, ids[0], backlog));
             pair.connect(0, b"", Attribute::ReliableOrdered, 0).unwrap();
             pair.settle();
-            let waited = events_before(&mut pair, |event| matches!(event, Event::General(General::Request(_))));
+            let waited =
+                events_before(&mut pair, |event| matches!(event, NextEvent::Endpoint(EndpointEvent::Request(_))));
             assert!(expected.contains(&waited), "{waited} of {backlog}");
         });
     }
@@ -65,7 +66,7 @@ fn senders_get_like_shares_beside_one_that_is_paused() {
         let mut sends = [0; 8];
         for _ in 0..100_000 {
             match pair.take(0) {
-                Some(Event::Notice(id, Notice::Writable, _)) => {
+                Some(NextEvent::Connection(id, ConnectionEvent::Writable, _)) => {
                     let sent = fill(&mut pair, id);
                     senders.iter().position(|ids| ids[0] == id).into_iter().for_each(|at| sends[at] += sent);
                 }

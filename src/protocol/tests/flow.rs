@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use crate::error::{DisconnectReason, Error};
 use crate::memory::Memory;
-use crate::protocol::wire::FLOOR;
-use crate::protocol::{Attribute, Event, Id, MAX_MESSAGE, Notice, Read, Report, Settings, WhenFull};
+use crate::protocol::wire::MIN_CREDIT;
+use crate::protocol::{Attribute, ConnId, ConnectionEvent, MAX_MESSAGE, NextEvent, Read, Report, Settings, WhenFull};
 use crate::testing::sim::{Line, Nature, Pair};
 
 const MIB: usize = 1 << 20;
@@ -31,7 +31,7 @@ enum Mood {
 
 /// A connection on which side 0 sends all that it can to side 1.
 struct Stream {
-    ids: [Id; 2],
+    ids: [ConnId; 2],
     line: Line,
     has_inbox: bool,
     mood: Mood,
@@ -60,7 +60,7 @@ impl Run {
         let nature = Nature { seed, room: 1 << 20, ..Nature::default() };
         let mut pair = Pair::new(nature, [settings.clone(), settings]);
         let all_ids = Vec::from_iter(lines.iter().map(|_| pair.open(Attribute::ReliableOrdered)));
-        let open = |(channel, (&line, ids)): (usize, (&Line, [Id; 2]))| {
+        let open = |(channel, (&line, ids)): (usize, (&Line, [ConnId; 2]))| {
             pair.set_line(channel, line);
             let has_inbox = channel % 3 != 0 && pair.sides[1].add_reader(ids[1]).is_ok();
             let (pending, bytes_sent, bytes_taken, bytes_arrived, troubled_until) = Default::default();
@@ -169,11 +169,13 @@ impl Run {
     /// The receiving program takes all that it wants.
     fn take(&mut self) {
         while let Some(event) = self.pair.take(1) {
-            let (Event::Recv(id, _) | Event::Notice(id, ..)) = event else { panic!("an event of no connection") };
+            let (NextEvent::Recv(id, _) | NextEvent::Connection(id, ..)) = event else {
+                panic!("an event of no connection")
+            };
             let at = self.streams.iter().position(|stream| stream.ids[1] == id).unwrap();
             match event {
-                Event::Recv(_, message) => self.check_message(at, message.bytes()),
-                Event::Notice(_, Notice::Disconnected(reason), _) => self.check_end(at, reason),
+                NextEvent::Recv(_, message) => self.check_message(at, message.bytes()),
+                NextEvent::Connection(_, ConnectionEvent::Disconnected(reason), _) => self.check_end(at, reason),
                 _ => panic!("an event that nothing asked for"),
             }
         }
@@ -220,7 +222,7 @@ impl Run {
                 excused += LONGEST.min(arrived - stream.bytes_taken);
             }
         }
-        let floors_past_budget = (self.streams.len() * FLOOR).saturating_sub(self.budget / 2);
+        let floors_past_budget = (self.streams.len() * MIN_CREDIT).saturating_sub(self.budget / 2);
         assert!(
             held <= self.budget + floors_past_budget + LONGEST + excused,
             "{held} bytes are held, {excused} excused"
@@ -228,7 +230,7 @@ impl Run {
     }
 
     fn check_movement(&mut self) {
-        let is_far_overdrawn = self.pair.sides[1].core.hub.receive_budget.is_far_overdrawn();
+        let is_far_overdrawn = self.pair.sides[1].core.state.receive_budget.is_far_overdrawn();
         for (at, stream) in self.streams.iter_mut().enumerate() {
             if stream.mood != Mood::Healthy || stream.pending.is_empty() || is_far_overdrawn {
                 stream.moved_at = self.pair.now;
@@ -247,7 +249,7 @@ impl Run {
             self.pair.now += Duration::from_millis(50);
             self.step();
         }
-        assert_eq!(self.pair.sides[1].core.hub.receive_budget.charged.total, 0);
+        assert_eq!(self.pair.sides[1].core.state.receive_budget.charged.total, 0);
     }
 }
 
@@ -319,8 +321,11 @@ fn a_sender_that_falls_silent_past_the_budget_is_timed_out() {
     (0..10).for_each(|_| run.step());
     run.set_mood(0, Mood::Stalled);
     run.pair.wait(1, Duration::from_secs(31));
-    assert!(matches!(run.pair.take(1), Some(Event::Notice(_, Notice::Disconnected(DisconnectReason::TimedOut), _))));
-    assert_eq!(run.pair.sides[1].core.hub.receive_budget.charged.total, 0);
+    assert!(matches!(
+        run.pair.take(1),
+        Some(NextEvent::Connection(_, ConnectionEvent::Disconnected(DisconnectReason::TimedOut), _))
+    ));
+    assert_eq!(run.pair.sides[1].core.state.receive_budget.charged.total, 0);
 }
 
 #[test]
@@ -334,7 +339,7 @@ fn readers_that_take_one_message_and_stay_away_are_given_no_more_past_the_budget
         }
         run.idle(STEP, 80);
     }
-    assert!(run.pair.sides[1].core.hub.receive_budget.charged.total <= run.budget);
+    assert!(run.pair.sides[1].core.state.receive_budget.charged.total <= run.budget);
 }
 
 #[test]
@@ -358,7 +363,7 @@ fn a_modest_message_passes_senders_that_have_brought_more_than_the_budget_and_th
         run.set_mood(at, Mood::Trickling);
         run.idle(STEP, 200);
     }
-    assert!(run.pair.sides[1].core.hub.receive_budget.is_far_overdrawn());
+    assert!(run.pair.sides[1].core.state.receive_budget.is_far_overdrawn());
     run.assert_is_served(3, 2 * MIB, 50 * STEP);
 }
 

@@ -90,7 +90,7 @@ fn a_client_that_falls_silent_is_dropped_after_five_seconds() {
         pair.inbox(0, 1, |inbox| inbox.truncate(usize::from(says_its_nonce)));
         run(&mut pair, 1);
         pair.wait(1, Duration::from_millis(4900));
-        assert_eq!((pair.sides[1].core.conns.iter().count(), pair.sides[1].core.hub.requests), (1, 0));
+        assert_eq!((pair.sides[1].core.conns.iter().count(), pair.sides[1].core.state.requests), (1, 0));
         pair.wait(1, Duration::from_millis(200));
         pair.sides[1].assert_empty();
     }

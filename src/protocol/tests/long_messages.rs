@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::pair_with;
 use crate::memory::Memory;
-use crate::protocol::{Attribute, Event, Id, Notice, Report, WhenFull};
+use crate::protocol::{Attribute, ConnId, ConnectionEvent, NextEvent, Report, WhenFull};
 use crate::testing::sim::Pair;
 
 const LEN: usize = 600_000;
 
 /// A receiver, side 1, with room for `room` messages, and this many connections to it.
-fn open(room: usize, connections: usize) -> (Pair, Vec<[Id; 2]>) {
+fn open(room: usize, connections: usize) -> (Pair, Vec<[ConnId; 2]>) {
     let mut pair = pair_with(|_, settings| {
         (settings.max_message, settings.max_receive_bytes) = (LEN, Some(room * LEN));
         settings.limits.set_send_timeout(Some(Duration::from_secs(30)));
@@ -19,7 +19,7 @@ fn open(room: usize, connections: usize) -> (Pair, Vec<[Id; 2]>) {
     (pair, ids)
 }
 
-fn send(pair: &mut Pair, id: Id, mark: u8) {
+fn send(pair: &mut Pair, id: ConnId, mark: u8) {
     let message = Memory::keeping(vec![mark; LEN].into());
     pair.sides[0].send_long(id, &message, Report::silent(0), WhenFull::WritableEvent).unwrap();
 }
@@ -34,7 +34,7 @@ fn run(pair: &mut Pair, time: Duration) {
 
 fn receive(pair: &mut Pair) -> Option<u8> {
     pair.settle();
-    let Event::Recv(_, message) = pair.take(1)? else { panic!("an event that is no message") };
+    let NextEvent::Recv(_, message) = pair.take(1)? else { panic!("an event that is no message") };
     assert!(message.bytes() == [message.bytes()[0]; LEN]);
     Some(message.bytes()[0])
 }
@@ -47,7 +47,7 @@ fn many_senders_stay_within_the_budget_and_take_turns() {
     }
     let mut marks = Vec::new();
     while let Some(mark) = receive(&mut pair) {
-        assert!(pair.sides[1].core.hub.receive_budget.charged.total <= 2 * LEN);
+        assert!(pair.sides[1].core.state.receive_budget.charged.total <= 2 * LEN);
         marks.push(mark);
     }
     assert_eq!(marks.len(), 18);
@@ -60,7 +60,7 @@ fn a_sender_that_stalls_halfway_makes_way_and_then_finishes() {
     pair.freeze(0, true);
     send(&mut pair, ids[0][0], 1);
     pair.settle();
-    assert_eq!(pair.sides[1].core.hub.receive_budget.overdrawn, Some(ids[0][1]));
+    assert_eq!(pair.sides[1].core.state.receive_budget.overdrawn, Some(ids[0][1]));
     send(&mut pair, ids[1][0], 2);
     assert_eq!(receive(&mut pair), None);
     run(&mut pair, Duration::from_secs(1));
@@ -92,5 +92,5 @@ fn a_sender_waits_in_a_line_that_moves_and_times_out_in_one_that_does_not() {
     }
     assert!(pair.take(0).is_none());
     run(&mut pair, Duration::from_secs(60));
-    assert!(matches!(pair.take(0), Some(Event::Notice(_, Notice::SendFailed(_), _))));
+    assert!(matches!(pair.take(0), Some(NextEvent::Connection(_, ConnectionEvent::SendFailed(_), _))));
 }

@@ -9,20 +9,20 @@ use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
 use crate::protocol::endpoint::find;
-use crate::protocol::wire::{Granted, List, Piece, flag, kind};
-use crate::protocol::{Attribute, Id, Report, RmaRequest};
-use crate::testing::sim::{Buffer, Nature, Pair, PeerMemory};
+use crate::protocol::wire::{Granted, RangeList, WireRange, flag, kind};
+use crate::protocol::{Attribute, ConnId, Report, RmaRequest};
+use crate::testing::sim::{Buffer, DirectAccess, Nature, Pair};
 
 const LEN: usize = 64 << 20;
 
-fn start(pair: &mut Pair, side: usize, id: Id, direction: Direction, ends: [&Buffer; 2], len: usize, context: u64) {
+fn start(pair: &mut Pair, side: usize, id: ConnId, direction: Direction, ends: [&Buffer; 2], len: usize, context: u64) {
     let (local, remote) = (&ends[side].memory, ends[1 - side].handle);
     let range = || crate::memory::Extents::one(0, len as u64);
     let request = RmaRequest { direction, local, ours: range(), remote, theirs: range(), message: None, fence: false };
     pair.rma(side, id, &request, Report::event(context)).unwrap();
 }
 
-fn open(reach: PeerMemory, len: usize) -> (Pair, [Id; 2], [Buffer; 2]) {
+fn open(reach: DirectAccess, len: usize) -> (Pair, [ConnId; 2], [Buffer; 2]) {
     let mut pair = Pair::new(Nature { reach, ..Nature::default() }, Default::default());
     let ids = pair.open(Attribute::ReliableOrdered);
     let buffers = [0, 1].map(|side| pair.buffer(side, len, Access::ReadWrite, false));
@@ -44,7 +44,7 @@ fn run_slowly(pair: &mut Pair, side: usize) -> (Vec<Seen>, usize) {
 
 #[test]
 fn a_direct_transfer_that_keeps_moving_never_times_out() {
-    let (mut pair, ids, [ours, theirs]) = open(PeerMemory::DirectRma, 2 * LEN);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::DirectRma, 2 * LEN);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 2 * LEN, 1);
     let (seen, rounds) = run_slowly(&mut pair, 0);
     assert_eq!(seen, [Seen::Send(1, Ok(()))]);
@@ -53,9 +53,9 @@ fn a_direct_transfer_that_keeps_moving_never_times_out() {
 
 #[test]
 fn a_message_behind_the_peers_long_read_does_not_time_out() {
-    let (mut pair, ids, [ours, theirs]) = open(PeerMemory::Frames, 16 << 20);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, 16 << 20);
     start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 16 << 20, 1);
-    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().rx.replies.is_empty() {
+    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().receiver.replies.is_empty() {
         let _ = (pair.tick(0), pair.tick(1));
     }
     pair.send(1, ids[1], b"waits its turn", Report::event(2)).unwrap();
@@ -66,7 +66,7 @@ fn a_message_behind_the_peers_long_read_does_not_time_out() {
 
 #[test]
 fn a_short_read_is_served_during_a_long_write() {
-    let (mut pair, ids, [ours, theirs]) = open(PeerMemory::Frames, LEN);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, LEN);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], LEN, 1);
     start(&mut pair, 1, ids[1], Direction::Read, [&ours, &theirs], 1, 2);
     assert_eq!(run_slowly(&mut pair, 1).0, [Seen::Send(2, Ok(()))]);
@@ -75,7 +75,7 @@ fn a_short_read_is_served_during_a_long_write() {
 
 #[test]
 fn a_grant_for_another_handle_closes_the_connection() {
-    let (mut pair, ids, [ours, theirs]) = open(PeerMemory::DirectRma, 8);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::DirectRma, 8);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 8, 1);
     let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
     let route = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().route;
@@ -89,7 +89,7 @@ fn a_grant_for_another_handle_closes_the_connection() {
 
 #[test]
 fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
-    let (mut pair, ids, [ours, theirs]) = open(PeerMemory::Frames, 20_000);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, 20_000);
     pair.sides[1].deregister(theirs.handle);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 20_000, 1);
     let late = pair.inbox(0, 1, |inbox| inbox.split_off(1));
@@ -102,14 +102,14 @@ fn a_refused_write_completes_only_once_the_link_is_done_with_its_bytes() {
 
 #[test]
 fn lists_whose_bytes_never_come_pile_up_no_refusals() {
-    let (mut pair, ids, [unknown, _]) = open(PeerMemory::Frames, 8);
-    let list = List { handle: unknown.handle.0, op: 0.into(), least_len: 8.into() };
-    let body = [list.as_bytes(), Piece { offset: 0.into(), len: 8.into() }.as_bytes()].concat();
+    let (mut pair, ids, [unknown, _]) = open(DirectAccess::Frames, 8);
+    let list = RangeList { handle: unknown.handle.0, op: 0.into(), least_len: 8.into() };
+    let body = [list.as_bytes(), WireRange { offset: 0.into(), len: 8.into() }.as_bytes()].concat();
     let target = &mut pair.sides[1].core;
-    let ack = find(&mut target.conns, ids[1]).unwrap().tx.acked;
+    let ack = find(&mut target.conns, ids[1]).unwrap().sender.acked;
     for _ in 0..1000 {
         target.frame(ids[1].token(), Header::new(kind::WRITE, flag::FIRST, body.len(), ack), body[..].into());
     }
-    assert_eq!(find(&mut target.conns, ids[1]).unwrap().rx.replies.len(), 0);
+    assert_eq!(find(&mut target.conns, ids[1]).unwrap().receiver.replies.len(), 0);
     assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);
 }

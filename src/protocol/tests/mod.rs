@@ -12,7 +12,7 @@ mod pausing;
 mod random;
 mod timers;
 
-use super::{Event, General, Notice, Settings};
+use super::{ConnectionEvent, EndpointEvent, NextEvent, Settings};
 use crate::error::{DisconnectReason, Error};
 use crate::testing::sim::{Nature, Pair};
 
@@ -45,20 +45,20 @@ fn pair() -> Pair {
 /// Takes the next event of a side. A request is accepted.
 fn event(pair: &mut Pair, side: usize) -> Option<Seen> {
     Some(match pair.take(side)? {
-        Event::Recv(_, message) => Seen::Recv(message.bytes().into()),
-        Event::Notice(_, Notice::Sent, context) => Seen::Send(context, Ok(())),
-        Event::Notice(_, Notice::SendFailed(fault), context) => Seen::Send(context, Err(fault.into())),
-        Event::Notice(_, Notice::Connected, _) => Seen::Connect(Ok(())),
-        Event::Notice(_, Notice::Accepted, _) => Seen::Accept(Ok(())),
-        Event::Notice(_, Notice::Disconnected(reason), _) => Seen::Disconnected(reason),
-        Event::Notice(_, Notice::KeepaliveTimedOut, _) => Seen::KeepaliveTimedOut,
-        Event::General(General::Request(request)) => {
+        NextEvent::Recv(_, message) => Seen::Recv(message.bytes().into()),
+        NextEvent::Connection(_, ConnectionEvent::Sent, context) => Seen::Send(context, Ok(())),
+        NextEvent::Connection(_, ConnectionEvent::SendFailed(fault), context) => Seen::Send(context, Err(fault.into())),
+        NextEvent::Connection(_, ConnectionEvent::Connected, _) => Seen::Connect(Ok(())),
+        NextEvent::Connection(_, ConnectionEvent::Accepted, _) => Seen::Accept(Ok(())),
+        NextEvent::Connection(_, ConnectionEvent::Disconnected(reason), _) => Seen::Disconnected(reason),
+        NextEvent::Connection(_, ConnectionEvent::KeepaliveTimedOut, _) => Seen::KeepaliveTimedOut,
+        NextEvent::Endpoint(EndpointEvent::Request(request)) => {
             pair.sides[side].accept(request.id, 0);
             Seen::Request
         }
-        Event::General(General::ConnectFailed(_, error)) => Seen::Connect(Err(*error)),
-        Event::General(General::AcceptFailed(_)) => Seen::Accept(Err(Error::Disconnected)),
-        Event::Notice(_, Notice::Writable | Notice::Finished, _) | Event::General(_) => {
+        NextEvent::Endpoint(EndpointEvent::ConnectFailed(_, error)) => Seen::Connect(Err(*error)),
+        NextEvent::Endpoint(EndpointEvent::AcceptFailed(_)) => Seen::Accept(Err(Error::Disconnected)),
+        NextEvent::Connection(_, ConnectionEvent::Writable | ConnectionEvent::Finished, _) | NextEvent::Endpoint(_) => {
             panic!("an event that nothing asked for")
         }
     })

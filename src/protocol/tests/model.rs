@@ -5,9 +5,10 @@ use std::time::Duration;
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
 use crate::protocol::timers::deadlines::ACK_DELAY;
-use crate::protocol::wire::FLOOR;
+use crate::protocol::wire::MIN_CREDIT;
 use crate::protocol::{
-    Attribute, Event, General, Id, MAX_MESSAGE, Notice, Protocol, Read, RemoteHandle, Report, RmaRequest, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, MAX_MESSAGE, NextEvent, Protocol, Read, RemoteHandle, Report,
+    RmaRequest, WhenFull,
 };
 use crate::testing::sim::{Buffer, Pair, backwards};
 
@@ -115,7 +116,7 @@ struct Move {
 
 struct Op {
     outcome: Outcome,
-    ticket: Option<(Id, crate::protocol::Ticket)>,
+    ticket: Option<(ConnId, crate::protocol::Ticket)>,
     message: Option<Vec<u8>>,
     rma: Option<Move>,
     /// The peer's operation whose message we had last received at the call.
@@ -137,7 +138,7 @@ enum State {
 
 #[derive(Default)]
 struct End {
-    id: Option<Id>,
+    id: Option<ConnId>,
     state: State,
     ops: Vec<Op>,
     last_completed: Option<usize>,
@@ -170,9 +171,9 @@ impl Model {
         let lanes = (0..2).map(|_| Lane { ends: pair.open(Attribute::ReliableOrdered).map(open), ..Lane::default() });
         let lanes = lanes.collect();
         for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
-            [conn.tx.sent, conn.tx.acked, conn.rx.received, conn.rx.ack_sent] = [start; 4];
-            conn.rx.limit = start.wrapping_add(FLOOR as u32);
-            conn.tx.open(FLOOR as u32).unwrap();
+            [conn.sender.sent, conn.sender.acked, conn.receiver.received, conn.receiver.ack_sent] = [start; 4];
+            conn.receiver.limit = start.wrapping_add(MIN_CREDIT as u32);
+            conn.sender.open(MIN_CREDIT as u32).unwrap();
         }
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
@@ -246,7 +247,7 @@ impl Model {
         self.watch_fences();
     }
 
-    fn if_open(&mut self, side: usize, lane: usize, call: impl FnOnce(&mut Protocol, Id, &mut End)) {
+    fn if_open(&mut self, side: usize, lane: usize, call: impl FnOnce(&mut Protocol, ConnId, &mut End)) {
         let lane = lane % self.lanes.len();
         if let end @ &mut End { id: Some(id), state: State::Open, .. } = &mut self.lanes[lane].ends[side] {
             call(&mut self.pair.sides[side], id, end);
@@ -275,7 +276,7 @@ impl Model {
         outcome: Outcome,
         message: Option<Vec<u8>>,
         rma: Option<Move>,
-        start: impl FnOnce(&mut Protocol, Id, Report) -> Result<(), Error>,
+        start: impl FnOnce(&mut Protocol, ConnId, Report) -> Result<(), Error>,
     ) {
         let Lane { ends, rough, .. } = &mut self.lanes[lane];
         let may_end = *rough || ends.iter().any(|end| end.state == State::Left);
@@ -383,20 +384,24 @@ impl Model {
     fn take(&mut self, side: usize) -> bool {
         let Some(event) = self.pair.take(side) else { return false };
         match event {
-            Event::General(General::Request(request)) => match usize::from(request.payload.bytes()[0]) {
+            NextEvent::Endpoint(EndpointEvent::Request(request)) => match usize::from(request.payload.bytes()[0]) {
                 lane if self.lanes[lane].accept => self.pair.sides[side].accept(request.id, lane as u64),
                 _ => self.pair.sides[side].reject(request.id, b"no"),
             },
-            Event::Notice(id, Notice::Connected, lane) => self.lanes[lane as usize].open(side, true, Ok(id)),
-            Event::Notice(id, Notice::Accepted, lane) => self.lanes[lane as usize].open(side, false, Ok(id)),
-            Event::General(General::ConnectFailed(lane, error)) => {
+            NextEvent::Connection(id, ConnectionEvent::Connected, lane) => {
+                self.lanes[lane as usize].open(side, true, Ok(id))
+            }
+            NextEvent::Connection(id, ConnectionEvent::Accepted, lane) => {
+                self.lanes[lane as usize].open(side, false, Ok(id))
+            }
+            NextEvent::Endpoint(EndpointEvent::ConnectFailed(lane, error)) => {
                 self.lanes[lane as usize].open(side, true, Err(*error))
             }
-            Event::General(General::AcceptFailed(lane)) => {
+            NextEvent::Endpoint(EndpointEvent::AcceptFailed(lane)) => {
                 self.lanes[lane as usize].open(side, false, Err(Error::Disconnected));
             }
-            Event::General(_) => panic!("an event that nothing asked for"),
-            Event::Recv(id, _) | Event::Notice(id, ..) => {
+            NextEvent::Endpoint(_) => panic!("an event that nothing asked for"),
+            NextEvent::Recv(id, _) | NextEvent::Connection(id, ..) => {
                 let lane = self.lanes.iter_mut().find(|lane| lane.ends[side].id == Some(id));
                 lane.expect("an event before Connect or Accept").take(side, event, &self.regions);
             }
@@ -467,7 +472,7 @@ impl Op {
 }
 
 impl Lane {
-    fn open(&mut self, side: usize, by_connect: bool, outcome: Result<Id, Error>) {
+    fn open(&mut self, side: usize, by_connect: bool, outcome: Result<ConnId, Error>) {
         assert_eq!(self.ends[side].state, State::Unopened, "a second Connect or Accept");
         self.connecting &= !by_connect;
         match &outcome {
@@ -479,34 +484,34 @@ impl Lane {
         self.ends[side] = End { id: outcome.ok(), state, ..End::default() };
     }
 
-    fn take(&mut self, side: usize, event: Event, regions: &[Region]) {
+    fn take(&mut self, side: usize, event: NextEvent, regions: &[Region]) {
         let ours = &mut self.ends[side];
         assert!(matches!(ours.state, State::Open | State::ReadOut), "an event after the end");
         match event {
-            Event::Notice(_, notice @ (Notice::Sent | Notice::SendFailed(_)), context) => {
-                let fault = if let Notice::SendFailed(fault) = notice { Some(fault) } else { None };
+            NextEvent::Connection(_, notice @ (ConnectionEvent::Sent | ConnectionEvent::SendFailed(_)), context) => {
+                let fault = if let ConnectionEvent::SendFailed(fault) = notice { Some(fault) } else { None };
                 let at = context as usize;
                 assert!(ours.last_completed.replace(at) < Some(at), "Send events out of order");
                 let op = &mut ours.ops[at];
                 assert!(op.outcome == Outcome::Event || op.outcome == Outcome::Silent && fault.is_some());
                 op.complete(fault.map_or(Ok(()), |fault| Err(fault.into())), regions);
             }
-            Event::Recv(_, payload) => {
+            NextEvent::Recv(_, payload) => {
                 assert!(!ours.has_reader, "a message slipped past the reader");
                 self.receive(side, payload.bytes(), regions);
             }
-            Event::Notice(_, Notice::Writable, _) => {
+            NextEvent::Connection(_, ConnectionEvent::Writable, _) => {
                 assert!(std::mem::take(&mut ours.awaits_writable), "Writable without a Full since the last");
             }
-            Event::Notice(_, Notice::Disconnected(reason), _) => {
+            NextEvent::Connection(_, ConnectionEvent::Disconnected(reason), _) => {
                 assert!(!ours.has_reader, "the end slipped past the reader");
                 ours.state = State::Ended;
                 self.check_end(side, reason);
             }
-            Event::Notice(_, Notice::Finished, _) => {
+            NextEvent::Connection(_, ConnectionEvent::Finished, _) => {
                 assert_eq!(std::mem::replace(&mut ours.state, State::Ended), State::ReadOut);
             }
-            Event::Notice(_, Notice::KeepaliveTimedOut, _) => assert!(self.rough),
+            NextEvent::Connection(_, ConnectionEvent::KeepaliveTimedOut, _) => assert!(self.rough),
             _ => panic!("an event that nothing asked for"),
         }
     }

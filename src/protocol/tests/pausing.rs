@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Seen, events, pair_on};
 use crate::error::{DisconnectReason, Error};
-use crate::protocol::wire::FLOOR;
-use crate::protocol::{Attribute, Id, Notice, Read, Report};
+use crate::protocol::wire::MIN_CREDIT;
+use crate::protocol::{Attribute, ConnId, ConnectionEvent, Read, Report};
 use crate::testing::sim::{Nature, Pair};
 
 const LEN: usize = 10_000;
@@ -13,7 +13,7 @@ const LEN: usize = 10_000;
 const COUNT: u8 = 100;
 
 /// Side 0 has sent all that it can to side 1, which has `held` it back.
-fn held_back(seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
+fn held_back(seed: u64, held: impl Fn(&mut Pair, ConnId)) -> (Pair, [ConnId; 2]) {
     let mut pair = pair_on(Nature { seed, ..Nature::default() });
     pair.sides[0].configure(|settings| settings.limits.set_send_timeout(Some(Duration::from_secs(30)))).unwrap();
     pair.sides[1].configure(|settings| settings.short_read_ahead = 0).unwrap();
@@ -21,15 +21,15 @@ fn held_back(seed: u64, held: impl Fn(&mut Pair, Id)) -> (Pair, [Id; 2]) {
     held(&mut pair, ids[1]);
     (0..COUNT).for_each(|byte| pair.send(0, ids[0], &[byte; LEN], Report::silent(byte.into())).unwrap());
     pair.settle();
-    assert!(pair.sides[1].counters().bytes_received <= 3 * FLOOR as u64);
+    assert!(pair.sides[1].counters().bytes_received <= 3 * MIN_CREDIT as u64);
     (pair, ids)
 }
 
-fn pause(pair: &mut Pair, id: Id) {
+fn pause(pair: &mut Pair, id: ConnId) {
     pair.sides[1].set_paused(id, true);
 }
 
-fn leave_unread(pair: &mut Pair, id: Id) {
+fn leave_unread(pair: &mut Pair, id: ConnId) {
     pair.sides[1].add_reader(id).unwrap();
 }
 
@@ -123,7 +123,7 @@ fn a_program_that_paused_until_writable_gets_that_event_when_the_connection_ends
         pair.cut(0);
         run(&mut pair, 1);
         pair.sides[1].set_paused(ids[1], true);
-        assert!(matches!(pair.take(1), Some(crate::protocol::Event::Notice(_, Notice::Writable, _))));
+        assert!(matches!(pair.take(1), Some(crate::protocol::NextEvent::Connection(_, ConnectionEvent::Writable, _))));
     }
 }
 

@@ -9,10 +9,10 @@ use proptest::test_runner::RngSeed;
 use super::model::{Call, Flaw, Model, Outcome, Transfer};
 use crate::memory::Direction;
 use crate::protocol::{MAX_MESSAGE, Settings};
-use crate::testing::sim::{Nature, Pair, PeerMemory};
+use crate::testing::sim::{DirectAccess, Nature, Pair};
 
 fn nature() -> impl Strategy<Value = Nature> {
-    let reach = select(vec![PeerMemory::Frames, PeerMemory::DirectRma, PeerMemory::Started]);
+    let reach = select(vec![DirectAccess::Frames, DirectAccess::DirectRma, DirectAccess::Started]);
     (any::<u64>(), select(vec![1, 2, 8, 1000]), reach, any::<bool>())
         .prop_map(|(seed, room, reach, outlasts_close)| Nature { seed, room, reach, outlasts_close })
 }
@@ -161,7 +161,7 @@ fn a_fence_holds_later_rma_back_even_if_its_own_region_is_deregistered() {
         let race = [write(0, false), write(2, true), write(0, false), Call::Deregister(2)];
         let calls = grant.into_iter().chain(race).chain(vec![Call::Progress; 8]).map(|call| (0, call));
         check((
-            Nature { seed, reach: PeerMemory::Started, ..Nature::default() },
+            Nature { seed, reach: DirectAccess::Started, ..Nature::default() },
             Default::default(),
             0,
             calls.collect(),

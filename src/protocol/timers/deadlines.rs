@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::link::Token;
-use crate::protocol::settings::Limits;
+use crate::protocol::settings::Timeouts;
 
 /// When each connection that has a deadline needs a look. An entry may be earlier than needed, but never later.
 pub(crate) type Timers = BTreeSet<(Instant, Token)>;
@@ -37,7 +37,7 @@ pub(crate) enum Expiry {
 /// One connection's times.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Clock {
+pub(crate) struct Deadlines {
     /// It is in the hub's list of that name.
     pub(crate) touched: bool,
     /// A frame arrived since the last tick.
@@ -86,7 +86,7 @@ impl Countdown {
     }
 }
 
-impl Clock {
+impl Deadlines {
     pub(crate) fn start_phase(&mut self, limit: Option<Duration>) {
         (self.phase_limit, self.phase_ends) = (limit, None);
         self.restart();
@@ -128,7 +128,7 @@ impl Clock {
         is_new
     }
 
-    pub(crate) fn schedule(&mut self, timers: &mut Timers, token: Token, limits: Limits) {
+    pub(crate) fn schedule(&mut self, timers: &mut Timers, token: Token, limits: Timeouts) {
         if std::mem::take(&mut self.changed) {
             self.unschedule(timers, token);
         }
@@ -158,7 +158,7 @@ impl Clock {
 
     /// The ping goes after a third of the time. The rest runs from the ping, so that time during which we
     /// ourselves were stopped is not held against the peer.
-    fn keepalive_deadline(&self, limits: Limits) -> Option<Instant> {
+    fn keepalive_deadline(&self, limits: Timeouts) -> Option<Instant> {
         let keepalive = limits.keepalive()?;
         match self.pinged_at {
             None => after(self.silent_since, Some(keepalive / 3)),
@@ -167,7 +167,7 @@ impl Clock {
     }
 
     /// What is due, if anything.
-    pub(crate) fn expire(&mut self, now: Instant, limits: Limits) -> Option<Expiry> {
+    pub(crate) fn expire(&mut self, now: Instant, limits: Timeouts) -> Option<Expiry> {
         let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
         if passed(self.phase_ends) {
             Some(Expiry::TimedOut)

@@ -18,7 +18,7 @@ use crate::uri::{Address, Transport};
 
 /// How the link moves RMA data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PeerMemory {
+pub(crate) enum DirectAccess {
     /// It does not.
     Frames,
     /// Within the call, as on one host. The owner of registered memory fetches what is written to it.
@@ -32,14 +32,14 @@ pub(crate) struct Nature {
     pub(crate) seed: u64,
     /// The most frames, or started transfers, on their way in one direction.
     pub(crate) room: usize,
-    pub(crate) reach: PeerMemory,
+    pub(crate) reach: DirectAccess,
     /// Without this, closing destroys some of the frames on their way.
     pub(crate) outlasts_close: bool,
 }
 
 impl Default for Nature {
     fn default() -> Self {
-        Self { seed: 0, room: 8, reach: PeerMemory::Frames, outlasts_close: true }
+        Self { seed: 0, room: 8, reach: DirectAccess::Frames, outlasts_close: true }
     }
 }
 
@@ -108,7 +108,7 @@ impl Wires {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let direct = (self.nature.reach != PeerMemory::Frames)
+        let direct = (self.nature.reach != DirectAccess::Frames)
             .then_some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(32, u64::MAX) });
         Capabilities {
             transport: Transport::Sm,
@@ -320,7 +320,7 @@ impl Link for SimLink {
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
         let mut wires = self.wires.lock();
-        if wires.nature.reach != PeerMemory::Frames {
+        if wires.nature.reach != DirectAccess::Frames {
             wires.registered.insert(memory.key(), Arc::clone(memory));
         }
         Ok(())
@@ -332,8 +332,8 @@ impl Link for SimLink {
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let fetches = reach == PeerMemory::DirectRma && memory.is_borrowed();
-        (reach != PeerMemory::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
+        let fetches = reach == DirectAccess::DirectRma && memory.is_borrowed();
+        (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
     }
 
     fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
@@ -351,18 +351,18 @@ impl Link for SimLink {
         // What was lent can always be fetched.
         let (len, unsupported) = (piece.len, transfer.words[1] == 0 && wires.below(32) == 0);
         match wires.nature.reach {
-            PeerMemory::DirectRma if unsupported => TransferStatus::Unsupported,
-            PeerMemory::DirectRma if wires.copy(&piece) => TransferStatus::Done(len),
-            PeerMemory::DirectRma => TransferStatus::Stale,
-            PeerMemory::Started if wires.ends[at].started.len() < wires.nature.room => {
+            DirectAccess::DirectRma if unsupported => TransferStatus::Unsupported,
+            DirectAccess::DirectRma if wires.copy(&piece) => TransferStatus::Done(len),
+            DirectAccess::DirectRma => TransferStatus::Stale,
+            DirectAccess::Started if wires.ends[at].started.len() < wires.nature.room => {
                 wires.ends[at].started.push(piece);
                 TransferStatus::Started(len)
             }
-            PeerMemory::Started => {
+            DirectAccess::Started => {
                 wires.ends[at].refused = true;
                 TransferStatus::Later
             }
-            PeerMemory::Frames => TransferStatus::Unsupported,
+            DirectAccess::Frames => TransferStatus::Unsupported,
         }
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 #[cfg(test)]
 pub(crate) use link::Line;
-pub(crate) use link::{Nature, PeerMemory};
+pub(crate) use link::{DirectAccess, Nature};
 use link::{SimLink, Wires};
 use parking_lot::Mutex;
 
@@ -18,7 +18,8 @@ use crate::error::Result;
 use crate::link::{Header, Links};
 use crate::memory::{Access, Backing, Extent, Extents, Memory, Span};
 use crate::protocol::{
-    Attribute, Event, General, Id, Notice, Plain, Protocol, RemoteHandle, Report, RmaRequest, Settings, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, FastEvent, NextEvent, Protocol, RemoteHandle, Report,
+    RmaRequest, Settings, WhenFull,
 };
 use crate::uri::{Address, Transport};
 
@@ -74,36 +75,45 @@ impl Pair {
         Self { sides, now, wires, keys: 0 }
     }
 
-    pub(crate) fn connect(&mut self, side: usize, payload: &[u8], attribute: Attribute, context: u64) -> Result<Id> {
+    pub(crate) fn connect(
+        &mut self,
+        side: usize,
+        payload: &[u8],
+        attribute: Attribute,
+        context: u64,
+    ) -> Result<ConnId> {
         let address = Address::Socket(Transport::Tcp, ([127, 0, 0, 1], 1).into());
         self.sides[side].connect(&address, payload, attribute, context, None, Report::event(context))
     }
 
     /// Connects side 0 to side 1 and takes the events of that. Returns each side's name for the connection.
-    pub(crate) fn open(&mut self, attribute: Attribute) -> [Id; 2] {
+    pub(crate) fn open(&mut self, attribute: Attribute) -> [ConnId; 2] {
         let ours = self.connect(0, b"", attribute, 0).expect("the link takes every connect");
         self.settle();
         let theirs = self.request(1);
         self.sides[1].accept(theirs, 0);
         self.settle();
         for side in &mut self.sides {
-            assert!(matches!(side.take(), Some(Event::Notice(_, Notice::Connected | Notice::Accepted, _))));
+            assert!(matches!(
+                side.take(),
+                Some(NextEvent::Connection(_, ConnectionEvent::Connected | ConnectionEvent::Accepted, _))
+            ));
         }
         [ours, theirs]
     }
 
     /// Takes the next event of a side.
-    pub(crate) fn take(&mut self, side: usize) -> Option<Event> {
+    pub(crate) fn take(&mut self, side: usize) -> Option<NextEvent> {
         let protocol = &mut self.sides[side];
-        let token = protocol.whose_turn();
-        let event = match protocol.take_plain() {
-            Plain::Recv(message) => Event::Recv(token, message),
-            Plain::Sent(context) => Event::Notice(token, Notice::Sent, context),
-            Plain::Nothing => {
+        let token = protocol.current_connection();
+        let event = match protocol.take_fast() {
+            FastEvent::Recv(message) => NextEvent::Recv(token, message),
+            FastEvent::Sent(context) => NextEvent::Connection(token, ConnectionEvent::Sent, context),
+            FastEvent::Nothing => {
                 assert!(!protocol.has_events());
                 return None;
             }
-            Plain::Other => {
+            FastEvent::Other => {
                 let had_events = protocol.has_events();
                 let event = protocol.take();
                 assert!(event.is_some() || !had_events);
@@ -111,15 +121,17 @@ impl Pair {
             }
         };
         Some(match event {
-            Event::Recv(token, message) => Event::Recv(protocol.describe(token).0, message),
-            Event::Notice(token, notice, context) => Event::Notice(protocol.describe(token).0, notice, context),
-            Event::General(event) => Event::General(event),
+            NextEvent::Recv(token, message) => NextEvent::Recv(protocol.describe(token).0, message),
+            NextEvent::Connection(token, notice, context) => {
+                NextEvent::Connection(protocol.describe(token).0, notice, context)
+            }
+            NextEvent::Endpoint(event) => NextEvent::Endpoint(event),
         })
     }
 
     /// Takes the next event of a side, which must be a request.
-    pub(crate) fn request(&mut self, side: usize) -> Id {
-        let Some(Event::General(General::Request(request))) = self.take(side) else { panic!("no request") };
+    pub(crate) fn request(&mut self, side: usize) -> ConnId {
+        let Some(NextEvent::Endpoint(EndpointEvent::Request(request))) = self.take(side) else { panic!("no request") };
         request.id
     }
 
@@ -135,11 +147,11 @@ impl Pair {
         std::mem::take(&mut self.wires.lock().packets)
     }
 
-    pub(crate) fn send(&mut self, side: usize, id: Id, message: &[u8], report: Report) -> Result<()> {
+    pub(crate) fn send(&mut self, side: usize, id: ConnId, message: &[u8], report: Report) -> Result<()> {
         self.side(side).send(id, &[message.into()], report, WhenFull::WritableEvent)
     }
 
-    pub(crate) fn rma(&mut self, side: usize, id: Id, request: &RmaRequest<'_>, report: Report) -> Result<()> {
+    pub(crate) fn rma(&mut self, side: usize, id: ConnId, request: &RmaRequest<'_>, report: Report) -> Result<()> {
         self.side(side).rma(id, request, report, WhenFull::WritableEvent)
     }
 

@@ -6,13 +6,18 @@ use crate::memory::Direction;
 use crate::protocol::rma::active::{Issued, Method};
 use crate::protocol::rma::regions::View;
 use crate::protocol::rma::staging::to_gpu::overlap;
-use crate::protocol::send::sender::Tx;
-use crate::protocol::send::writer::Outlet;
+use crate::protocol::send::sender::Sender;
+use crate::protocol::send::writer::FrameWriter;
 use crate::protocol::wire::cost;
 
 impl Initiator {
     /// Sends the next frame of an RMA whose bytes come from a GPU or go to one.
-    pub(crate) fn issue_staged(&mut self, out: &mut Outlet<'_>, at: usize, method: Method) -> Result<Issued, RmaFault> {
+    pub(crate) fn issue_staged(
+        &mut self,
+        out: &mut FrameWriter<'_>,
+        at: usize,
+        method: Method,
+    ) -> Result<Issued, RmaFault> {
         let (staging, active) = (self.staging.get_or_insert_default(), &mut self.active);
         let head = active[at].op;
         let is_from_gpu = active[at].direction == Direction::Write && active[at].local.gpu().is_some();
@@ -28,13 +33,13 @@ impl Initiator {
         }
         let rma = &mut active[at];
         let is_paced = rma.ends_on_gpu() && !rma.is_in_mid_list();
-        if is_paced && !staging.may_request(out.tx.acked) {
+        if is_paced && !staging.may_request(out.sender.acked) {
             return Ok(Issued::Nothing);
         }
         let (left, pieces) = (rma.theirs.left(), rma.theirs.count());
         let issued = rma.issue(method, &mut self.grants, is_from_gpu.then_some(&mut staging.outflow), out)?;
         if is_paced && !matches!(issued, Issued::Nothing) {
-            let end = out.tx.sent.wrapping_add(if rma.is_in_mid_list() { cost(0) } else { 0 });
+            let end = out.sender.sent.wrapping_add(if rma.is_in_mid_list() { cost(0) } else { 0 });
             staging.note_request(end, left - rma.theirs.left(), pieces - rma.theirs.count());
         }
         Ok(issued)
@@ -74,14 +79,17 @@ impl Initiator {
     }
 
     /// Fails the reads whose copies have failed.
-    pub(crate) fn settle_copies(&mut self, tx: &mut Tx) {
+    pub(crate) fn settle_copies(&mut self, sender: &mut Sender) {
         let Some(staging) = &mut self.staging else { return };
         let (before, mut failed) = (staging.inflow.settled, Vec::new());
         staging.inflow.settle(&mut failed);
-        tx.progressed |= staging.inflow.settled != before;
+        sender.progressed |= staging.inflow.settled != before;
         for bytes in failed {
             let lost = self.active.iter().filter(|rma| overlap(&rma.staged, &bytes));
-            lost.map(|rma| rma.op).collect::<Vec<_>>().into_iter().for_each(|op| self.fail(tx, op, RmaFault::GpuCopy));
+            lost.map(|rma| rma.op)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|op| self.fail(sender, op, RmaFault::GpuCopy));
         }
     }
 }

@@ -15,10 +15,10 @@ use super::unseen::UnseenFailures;
 use crate::error::RmaFault;
 use crate::memory::{Caching, Destinations, Direction, Memory, Span, up_to};
 use crate::protocol::ids::{Fault, Recipient};
-use crate::protocol::send::sender::{Awaits, Tx};
-use crate::protocol::send::writer::{Outlet, Step};
-use crate::protocol::state::Hub;
-use crate::protocol::wire::{self, BadFrame, List, Tally, cost, flag, kind, reached};
+use crate::protocol::send::sender::{Awaits, Sender};
+use crate::protocol::send::writer::{FrameWriter, Step};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{self, BadFrame, RangeList, RmaCounts, cost, flag, kind, reached};
 
 #[derive(Default)]
 pub(crate) struct Initiator {
@@ -28,7 +28,7 @@ pub(crate) struct Initiator {
     answering: Option<u64>,
     /// A write failed in the middle of a list, so no ack will show when its last bytes have landed. An empty list, which
     /// this starts, must come before the next RMA.
-    broken_list: Option<List>,
+    broken_list: Option<RangeList>,
     /// The position after our latest RMA frame, until that is acked.
     unacked: Option<u32>,
     /// Transfers that the link has started and not finished.
@@ -79,9 +79,9 @@ impl Initiator {
         self.untold != (0, 0)
     }
 
-    pub(crate) fn take_tally(&mut self) -> Tally {
+    pub(crate) fn take_tally(&mut self) -> RmaCounts {
         let (served, refused) = std::mem::take(&mut self.untold);
-        Tally { served: served.into(), refused: refused.into() }
+        RmaCounts { served: served.into(), refused: refused.into() }
     }
 
     fn position(&self, op: u64) -> Option<usize> {
@@ -95,25 +95,25 @@ impl Initiator {
     }
 
     /// Sends the message at the head of the backlog.
-    pub(crate) fn send_message(&self, hub: &mut Hub, out: &mut Outlet<'_>, flags: u8) -> Step {
-        let waits = self.holds_messages_back() && out.tx.backlog[0].message.is_some();
-        if waits { Step::Stalled } else { out.send_queued_message(hub, flags) }
+    pub(crate) fn send_message(&self, state: &mut EndpointState, out: &mut FrameWriter<'_>, flags: u8) -> Step {
+        let waits = self.holds_messages_back() && out.sender.backlog[0].message.is_some();
+        if waits { Step::Stalled } else { out.send_queued_message(state, flags) }
     }
 
     /// Does the next piece of the RMA at the head of the backlog.
-    pub(crate) fn advance(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
-        let op = out.tx.next_number();
+    pub(crate) fn advance(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>) -> Step {
+        let op = out.sender.next_number();
         let at = self.position(op).expect("every RMA is active until it completes");
         let rma = &self.active[at];
-        if out.tx.next_op().fault.is_some() {
+        if out.sender.next_op().fault.is_some() {
             if rma.is_in_mid_list() {
-                self.broken_list = Some(List { handle: rma.remote, op: op.into(), least_len: U64::ZERO });
+                self.broken_list = Some(RangeList { handle: rma.remote, op: op.into(), least_len: U64::ZERO });
             }
-            out.tx.pop_queued(hub);
+            out.sender.pop_queued(state);
             return Step::Advanced;
         }
         let outcome = if rma.is_issued() {
-            self.send_completion(hub, out, at)
+            self.send_completion(state, out, at)
         } else if let Some(list) = self.broken_list.filter(|_| rma.local.is_usable()) {
             Ok(self.end_list(out, list))
         } else if rma.fence.is_some() && rma.method.is_none() && !self.is_idle() {
@@ -127,20 +127,20 @@ impl Initiator {
             self.start(out, at)
         };
         outcome.unwrap_or_else(|fault| {
-            self.fail(out.tx, op, fault);
+            self.fail(out.sender, op, fault);
             Step::Advanced
         })
     }
 
-    fn end_list(&mut self, out: &mut Outlet<'_>, list: List) -> Step {
+    fn end_list(&mut self, out: &mut FrameWriter<'_>, list: RangeList) -> Step {
         if !out.emit(kind::WRITE, 0, &[list.as_bytes().into()], cost(0)) {
             return Step::Stalled;
         }
-        (self.broken_list, self.unacked) = (None, Some(out.tx.sent));
+        (self.broken_list, self.unacked) = (None, Some(out.sender.sent));
         Step::Advanced
     }
 
-    fn start(&mut self, out: &mut Outlet<'_>, at: usize) -> Result<Step, RmaFault> {
+    fn start(&mut self, out: &mut FrameWriter<'_>, at: usize) -> Result<Step, RmaFault> {
         let rma = &mut self.active[at];
         if rma.fence.is_some_and(|known| std::mem::take(&mut self.silent_failure) || self.failures != known) {
             return Err(RmaFault::Fenced);
@@ -160,8 +160,8 @@ impl Initiator {
         self.move_bytes(out, at, method)
     }
 
-    fn move_bytes(&mut self, out: &mut Outlet<'_>, at: usize, method: Method) -> Result<Step, RmaFault> {
-        if out.tx.next_op().awaits == Awaits::Transfer {
+    fn move_bytes(&mut self, out: &mut FrameWriter<'_>, at: usize, method: Method) -> Result<Step, RmaFault> {
+        if out.sender.next_op().awaits == Awaits::Transfer {
             return Ok(Step::Stalled);
         }
         let rma = &mut self.active[at];
@@ -173,12 +173,12 @@ impl Initiator {
             Issued::Nothing => return Ok(Step::Stalled),
             Issued::Something => {}
             Issued::Sequenced => {
-                self.unacked = Some(out.tx.sent);
-                out.tx.await_ack();
-                out.tx.progressed = true;
+                self.unacked = Some(out.sender.sent);
+                out.sender.await_ack();
+                out.sender.progressed = true;
             }
             Issued::Transfer => {
-                out.tx.next_op().awaits = Awaits::Transfer;
+                out.sender.next_op().awaits = Awaits::Transfer;
                 self.transfers += 1;
             }
         }
@@ -186,26 +186,31 @@ impl Initiator {
     }
 
     /// All bytes are issued. Sends the completion message, once it is sure not to tell of a failed RMA.
-    fn send_completion(&mut self, hub: &mut Hub, out: &mut Outlet<'_>, at: usize) -> Result<Step, RmaFault> {
+    fn send_completion(
+        &mut self,
+        state: &mut EndpointState,
+        out: &mut FrameWriter<'_>,
+        at: usize,
+    ) -> Result<Step, RmaFault> {
         let rma = &self.active[at];
-        if out.tx.backlog[0].message.is_none() || rma.writes_frames() {
-            return Ok(self.send_message(hub, out, flag::IF_WRITTEN));
+        if out.sender.backlog[0].message.is_none() || rma.writes_frames() {
+            return Ok(self.send_message(state, out, flag::IF_WRITTEN));
         }
         match self.is_idle() {
             false => Ok(Step::Stalled),
             true if rma.awaits_answer() => Err(RmaFault::Transfer),
-            true => Ok(self.send_message(hub, out, 0)),
+            true => Ok(self.send_message(state, out, 0)),
         }
     }
 
-    fn fail(&mut self, tx: &mut Tx, op: u64, fault: RmaFault) {
+    fn fail(&mut self, sender: &mut Sender, op: u64, fault: RmaFault) {
         // The link may read a write's own bytes until its frames have arrived, which their ack shows.
         let mut lent = false;
         if let Some(rma) = self.position(op).map(|at| &mut self.active[at]) {
             (lent, rma.has_failed) = (rma.writes_frames() && !rma.local.is_borrowed(), true);
             rma.fetch_source = None;
         }
-        let Some(op) = tx.ops.get_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
+        let Some(op) = sender.ops.get_mut(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
         if op.awaits == Awaits::Ack && !lent {
             op.awaits = Awaits::Nothing;
@@ -218,14 +223,14 @@ impl Initiator {
     }
 
     /// The first operation is an RMA, and is about to complete.
-    pub(crate) fn release_first(&mut self, hub: &mut Hub, tx: &mut Tx) {
+    pub(crate) fn release_first(&mut self, state: &mut EndpointState, sender: &mut Sender) {
         let Some(rma) = self.active.pop_front() else { return };
         if rma.awaits_answer() {
-            self.fail(tx, rma.op, RmaFault::Transfer);
+            self.fail(sender, rma.op, RmaFault::Transfer);
         }
-        hub.regions.release(&rma.local);
+        state.regions.release(&rma.local);
         let is_unseen = matches!(rma.method, None | Some(Method::DirectRma(_)));
-        match tx.ops.front().and_then(|op| op.fault) {
+        match sender.ops.front().and_then(|op| op.fault) {
             None => {
                 let total =
                     if rma.direction == Direction::Read { &mut self.bytes_read } else { &mut self.bytes_written };
@@ -243,19 +248,20 @@ impl Initiator {
 
     /// Fails an RMA unless all its bytes have moved, so that it begins no more copies and sends no completion message.
     /// Gives its local memory.
-    pub(crate) fn recall(&mut self, tx: &mut Tx, op: u64) -> Option<Arc<Memory>> {
+    pub(crate) fn recall(&mut self, sender: &mut Sender, op: u64) -> Option<Arc<Memory>> {
         let rma = &self.active[self.position(op)?];
-        let is_moving = matches!(rma.method, Some(Method::Fetch(_))) || tx.ops.get_mut(op)?.awaits == Awaits::Transfer;
+        let is_moving =
+            matches!(rma.method, Some(Method::Fetch(_))) || sender.ops.get_mut(op)?.awaits == Awaits::Transfer;
         let local = Arc::clone(&rma.local);
         if is_moving || !rma.is_issued() || rma.awaits_answer() {
-            self.fail(tx, op, RmaFault::Recalled);
+            self.fail(sender, op, RmaFault::Recalled);
         }
         Some(local)
     }
 
     /// Fails the reads that borrowed memory can no longer take, and returns how many operations use `memory`.
     /// A write that is all issued is left to finish: only the peer knows whether it took the bytes in time.
-    pub(crate) fn note_deregistered(&mut self, tx: &mut Tx, memory: &Arc<Memory>) -> usize {
+    pub(crate) fn note_deregistered(&mut self, sender: &mut Sender, memory: &Arc<Memory>) -> usize {
         let mut users = 0;
         for at in 0..self.active.len() {
             let rma = &mut self.active[at];
@@ -264,24 +270,24 @@ impl Initiator {
                 rma.fetch_source.take_if(|_| !memory.is_usable());
                 if rma.awaits_answer() && !memory.is_usable() {
                     let op = rma.op;
-                    self.fail(tx, op, RmaFault::Deregistered);
+                    self.fail(sender, op, RmaFault::Deregistered);
                 }
             }
         }
         users
     }
 
-    pub(crate) fn take_answer(&mut self, tx: &mut Tx, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
+    pub(crate) fn take_answer(&mut self, sender: &mut Sender, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let op = wire::parse::<U64>(body)?.0;
         let fault = wire::decode(&wire::FAULTS, code)?;
-        (tx.progressed, self.answering) = (true, Some(op.get()));
+        (sender.progressed, self.answering) = (true, Some(op.get()));
         // An operation that failed at our end may be long gone.
         let Some(rma) = self.answered() else { return Ok(()) };
         match fault {
             _ if !rma.has_begun => return Err(BadFrame("an answer to something never asked")),
-            Some(_) if !rma.local.is_usable() => self.fail(tx, op.get(), RmaFault::Deregistered),
-            Some(RmaFault::Transfer) if rma.remote.is_on_gpu() => self.fail(tx, op.get(), RmaFault::PeerGpuCopy),
-            Some(fault) => self.fail(tx, op.get(), fault),
+            Some(_) if !rma.local.is_usable() => self.fail(sender, op.get(), RmaFault::Deregistered),
+            Some(RmaFault::Transfer) if rma.remote.is_on_gpu() => self.fail(sender, op.get(), RmaFault::PeerGpuCopy),
+            Some(fault) => self.fail(sender, op.get(), fault),
             None => {}
         }
         Ok(())
@@ -303,8 +309,13 @@ impl Initiator {
     }
 
     /// This many more bytes of an answer have come. They are in their places, unless they are given.
-    pub(crate) fn take_answered(&mut self, tx: &mut Tx, len: usize, data: Option<Span<'_>>) -> Result<(), BadFrame> {
-        tx.progressed = true;
+    pub(crate) fn take_answered(
+        &mut self,
+        sender: &mut Sender,
+        len: usize,
+        data: Option<Span<'_>>,
+    ) -> Result<(), BadFrame> {
+        sender.progressed = true;
         let Some(at) = self.answering.and_then(|op| self.position(op)).filter(|_| len != 0) else { return Ok(()) };
         let rma = &mut self.active[at];
         if rma.has_failed {
@@ -318,7 +329,7 @@ impl Initiator {
             rma.staged = start..inflow.arrived;
             rma.ours.advance(len as u64);
             if let (false, op) = (is_taken, rma.op) {
-                self.fail(tx, op, RmaFault::GpuCopy);
+                self.fail(sender, op, RmaFault::GpuCopy);
             }
         } else if data
             .is_none_or(|data| rma.local.store(up_to(rma.ours.iter(), len as u64), data, Caching::of_transfer(rma.len)))
@@ -326,20 +337,20 @@ impl Initiator {
             rma.ours.advance(len as u64);
         } else {
             let (op, fault) = (rma.op, rma.local.fault(RmaFault::Deregistered));
-            self.fail(tx, op, fault);
+            self.fail(sender, op, fault);
         }
         Ok(())
     }
 
-    pub(crate) fn take_transfer(&mut self, tx: &mut Tx, tag: u32, outcome: Result<(), RmaFault>) {
-        let number = tx.ops.numbers().start + u64::from(tag.wrapping_sub(tx.ops.numbers().start as u32));
-        let Some(op) = tx.ops.get_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
+    pub(crate) fn take_transfer(&mut self, sender: &mut Sender, tag: u32, outcome: Result<(), RmaFault>) {
+        let number = sender.ops.numbers().start + u64::from(tag.wrapping_sub(sender.ops.numbers().start as u32));
+        let Some(op) = sender.ops.get_mut(number).filter(|op| op.awaits == Awaits::Transfer) else { return };
         op.awaits = Awaits::Nothing;
         self.transfers -= 1;
-        tx.progressed = true;
+        sender.progressed = true;
         if let Err(fault) = outcome {
             let usable = self.position(number).is_none_or(|at| self.active[at].local.is_usable());
-            self.fail(tx, number, if usable { fault } else { RmaFault::Deregistered });
+            self.fail(sender, number, if usable { fault } else { RmaFault::Deregistered });
         }
     }
 }

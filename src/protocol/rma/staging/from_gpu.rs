@@ -24,7 +24,7 @@ struct Fetched {
 
 /// It serves a queue of numbered transfers, which are sent or given up in order.
 #[derive(Default)]
-pub(crate) struct Outflow {
+pub(crate) struct FromGpu {
     fetched: VecDeque<Fetched>,
     /// The first transfer that is not all fetched, and what is left of it if that has begun.
     next: u64,
@@ -33,7 +33,7 @@ pub(crate) struct Outflow {
     is_awaited: bool,
 }
 
-impl Outflow {
+impl FromGpu {
     pub(crate) fn is_busy(&self) -> bool {
         self.is_awaited
     }

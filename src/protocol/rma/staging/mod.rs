@@ -6,8 +6,8 @@ pub(crate) mod to_gpu;
 
 use std::collections::VecDeque;
 
-use crate::protocol::rma::staging::from_gpu::Outflow;
-use crate::protocol::rma::staging::to_gpu::Inflow;
+use crate::protocol::rma::staging::from_gpu::FromGpu;
+use crate::protocol::rma::staging::to_gpu::ToGpu;
 use crate::protocol::wire::reached;
 
 /// The most bytes of a connection that we have on their way to a GPU, ours or the peer's. The receiver cannot stop
@@ -20,8 +20,8 @@ const PIECE_COST: u64 = 128;
 
 #[derive(Default)]
 pub(crate) struct Staging {
-    pub(crate) inflow: Inflow,
-    pub(crate) outflow: Outflow,
+    pub(crate) inflow: ToGpu,
+    pub(crate) outflow: FromGpu,
     /// The unacked requests: the position after each and its cost, and the sum of those.
     requests: VecDeque<(u32, u64)>,
     requested: u64,

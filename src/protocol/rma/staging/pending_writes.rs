@@ -6,7 +6,7 @@ use std::ops::Range;
 use zerocopy::little_endian::U64;
 
 use crate::memory::Slot;
-use crate::protocol::rma::staging::to_gpu::{Inflow, overlap};
+use crate::protocol::rma::staging::to_gpu::{ToGpu, overlap};
 
 enum Waiting {
     /// A frame or a list of the peer's operation with this number, and its bytes in the inflow.
@@ -24,8 +24,8 @@ pub(crate) enum Released {
 }
 
 #[derive(Default)]
-pub(crate) struct Landings {
-    pub(crate) inflow: Inflow,
+pub(crate) struct PendingGpuWrites {
+    pub(crate) inflow: ToGpu,
     /// In the order of their arrival.
     waiting: VecDeque<Waiting>,
     /// How many of those are not writes. While there are any, every message joins them, to keep its place.
@@ -42,7 +42,7 @@ pub(crate) struct Landings {
     discards_next: bool,
 }
 
-impl Landings {
+impl PendingGpuWrites {
     pub(crate) fn is_busy(&self) -> bool {
         self.inflow.is_busy() || !self.waiting.is_empty()
     }

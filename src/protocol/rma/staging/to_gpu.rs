@@ -20,7 +20,7 @@ struct Sent {
 
 /// The bytes are numbered in the order of their arrival, and reach the GPU in that order.
 #[derive(Default)]
-pub(crate) struct Inflow {
+pub(crate) struct ToGpu {
     open: Option<Batch>,
     sent: VecDeque<Sent>,
     footprint: u64,
@@ -29,7 +29,7 @@ pub(crate) struct Inflow {
     pub(crate) settled: u64,
 }
 
-impl Inflow {
+impl ToGpu {
     pub(crate) fn is_busy(&self) -> bool {
         self.arrived != self.settled
     }

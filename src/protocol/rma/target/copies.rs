@@ -5,9 +5,9 @@ use zerocopy::little_endian::U64;
 use super::Target;
 use crate::error::RmaFault;
 use crate::memory::{Direction, Slot};
-use crate::protocol::receive::receiver::{OwedReply, Reading, Reply, Rx};
+use crate::protocol::receive::receiver::{OwedReply, Reading, Receiver, Reply};
 use crate::protocol::rma::regions::Regions;
-use crate::protocol::rma::staging::from_gpu::Outflow;
+use crate::protocol::rma::staging::from_gpu::FromGpu;
 use crate::protocol::rma::staging::pending_writes::Released;
 use crate::protocol::send::writer::Step;
 
@@ -38,7 +38,7 @@ impl Target {
         self.outflow.iter_mut().for_each(|outflow| outflow.skip_to(reply));
     }
 
-    /// See [`Landings::expect_completion`].
+    /// See [`PendingGpuWrites::expect_completion`].
     pub(crate) fn expect_completion(&mut self) -> bool {
         self.landings.as_mut().is_some_and(|landings| landings.expect_completion())
     }
@@ -57,30 +57,30 @@ impl Target {
     }
 
     /// A list of a write has ended. If its bytes are on their way to a GPU, its ack waits for them.
-    pub(crate) fn end_part_of_write(&mut self, rx: &mut Rx, op: U64, is_last: bool) {
+    pub(crate) fn end_part_of_write(&mut self, receiver: &mut Receiver, op: U64, is_last: bool) {
         if self.landings.as_mut().is_some_and(|landings| landings.add_write(op)) {
-            rx.owe(Reply::Landing { op, is_last });
+            receiver.owe(Reply::Landing { op, is_last });
         } else {
             self.count_served(is_last);
         }
     }
 
     /// Returns also whether the copies have finished.
-    pub(crate) fn await_landing(&mut self, rx: &mut Rx, is_last: bool) -> Result<(Step, bool), RmaFault> {
+    pub(crate) fn await_landing(&mut self, receiver: &mut Receiver, is_last: bool) -> Result<(Step, bool), RmaFault> {
         let Some(has_landed) = self.landings.as_mut().and_then(|landings| landings.outcomes.pop_front()) else {
             return Ok((Step::Stalled, false));
         };
         has_landed.then_some(()).ok_or(RmaFault::Transfer)?;
         self.count_served(is_last);
-        rx.owe_signal(0);
+        receiver.owe_signal(0);
         Ok((Step::Advanced, true))
     }
 
     /// Starts the copies for `reading`, which is off the queue of replies, and for the reads right behind it.
-    pub(crate) fn fetch(&mut self, regions: &Regions, rx: &Rx, reading: &Reading) -> &mut Outflow {
-        let (outflow, head) = (self.outflow.get_or_insert_default(), rx.replies_sent);
+    pub(crate) fn fetch(&mut self, regions: &Regions, receiver: &Receiver, reading: &Reading) -> &mut FromGpu {
+        let (outflow, head) = (self.outflow.get_or_insert_default(), receiver.replies_sent);
         outflow.fetch(head, |number| {
-            let reading = match (number - head).checked_sub(1).map(|later| rx.replies.get(later as usize)) {
+            let reading = match (number - head).checked_sub(1).map(|later| receiver.replies.get(later as usize)) {
                 None => reading,
                 Some(Some(OwedReply { reply: Reply::Read(later), .. })) => later,
                 Some(_) => return None,

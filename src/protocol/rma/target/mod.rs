@@ -11,34 +11,34 @@ use super::regions::{Regions, View};
 use crate::error::RmaFault;
 use crate::link::{Header, Token, Transfer, TransferStatus, ZeroCopyBody};
 use crate::memory::{Caching, Destinations, Direction, Extent, Extents, Memory, Span, Spans, up_to};
-use crate::protocol::ids::Id;
-use crate::protocol::receive::receiver::{OwedReply, Reading, Reply, Rx};
-use crate::protocol::rma::staging::from_gpu::Outflow;
-use crate::protocol::rma::staging::pending_writes::Landings;
-use crate::protocol::send::writer::{Outlet, Step};
-use crate::protocol::state::Hub;
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, List, Piece, Tally, cost, flag, kind};
+use crate::protocol::ids::ConnId;
+use crate::protocol::receive::receiver::{OwedReply, Reading, Receiver, Reply};
+use crate::protocol::rma::staging::from_gpu::FromGpu;
+use crate::protocol::rma::staging::pending_writes::PendingGpuWrites;
+use crate::protocol::send::writer::{FrameWriter, Step};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, RangeList, RmaCounts, WireRange, cost, flag, kind};
 
 /// A write this long is acked at once, although more keeps coming.
 const PROMPT_ACK: u64 = 256 << 10;
 
 /// A list whose bytes are arriving.
 struct Writing {
-    list: List,
+    list: RangeList,
     is_last: bool,
     ranges: Extents,
     len: u64,
 }
 
 pub(crate) struct Target {
-    connection: Id,
+    connection: ConnId,
     /// The peer's latest write was refused.
     pub(crate) write_refused: bool,
     writing: Option<Writing>,
     offered_fetch: bool,
     /// Made when the peer first writes, or reads, a GPU's memory by frames.
-    landings: Option<Box<Landings>>,
-    outflow: Option<Box<Outflow>>,
+    landings: Option<Box<PendingGpuWrites>>,
+    outflow: Option<Box<FromGpu>>,
     pub(crate) served: u64,
     pub(crate) refused: u64,
     /// The peer's number for the last RMA that was counted as refused. Several of its frames may be.
@@ -47,11 +47,11 @@ pub(crate) struct Target {
     pub(crate) peer_took_data: bool,
 }
 
-fn parse_list(body: Span<'_>) -> Result<(List, Extents), BadFrame> {
-    let (list, mut rest) = wire::parse::<List>(body)?;
-    let (mut ranges, mut total) = (SmallVec::<[Extent; 1]>::with_capacity(rest.len() / size_of::<Piece>()), 0u64);
+fn parse_list(body: Span<'_>) -> Result<(RangeList, Extents), BadFrame> {
+    let (list, mut rest) = wire::parse::<RangeList>(body)?;
+    let (mut ranges, mut total) = (SmallVec::<[Extent; 1]>::with_capacity(rest.len() / size_of::<WireRange>()), 0u64);
     while rest.len() != 0 {
-        let piece: Piece;
+        let piece: WireRange;
         (piece, rest) = wire::parse(rest)?;
         total = total.checked_add(piece.len.get()).ok_or(BadFrame("ranges that are longer than any memory"))?;
         ranges.push(Extent { offset: piece.offset.get(), len: piece.len.get() });
@@ -70,7 +70,7 @@ fn needed(ranges: &Extents, least_len: u64) -> impl Iterator<Item = Extent> {
 
 /// Puts a write's bytes into a region, or on their way there. They are in their places, unless they are given.
 fn store(
-    landings: &mut Option<Box<Landings>>,
+    landings: &mut Option<Box<PendingGpuWrites>>,
     memory: &Memory,
     ranges: impl Iterator<Item = Extent>,
     data: Option<Span<'_>>,
@@ -86,7 +86,7 @@ fn store(
 }
 
 impl Target {
-    pub(crate) fn new(connection: Id) -> Self {
+    pub(crate) fn new(connection: ConnId) -> Self {
         Self {
             connection,
             write_refused: false,
@@ -108,43 +108,54 @@ impl Target {
     /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
     pub(crate) fn take_request(
         &mut self,
-        hub: &mut Hub,
-        rx: &mut Rx,
+        state: &mut EndpointState,
+        receiver: &mut Receiver,
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
         let (reply, cost) = match header.kind() {
-            kind::WRITE => return self.take_write(hub, rx, header.flags(), body),
+            kind::WRITE => return self.take_write(state, receiver, header.flags(), body),
             kind::READ => {
-                let (List { handle, op, least_len }, ranges) = parse_list(body)?;
+                let (RangeList { handle, op, least_len }, ranges) = parse_list(body)?;
                 let (least_len, is_last) = (least_len.get(), header.flags() & flag::LAST != 0);
                 (Reply::Read(Reading { handle, op, ranges, least_len, is_last, has_begun: false }), cost(body.len()))
             }
             kind::FETCH => (Reply::Fetch(wire::parse(body)?.0), cost(0)),
             _ => (Reply::Grant(wire::parse(body)?.0), cost(0)),
         };
-        rx.owe(reply);
-        rx.advance(hub, self.token(), cost)
+        receiver.owe(reply);
+        receiver.advance(state, self.token(), cost)
     }
 
-    fn take_write(&mut self, hub: &mut Hub, rx: &mut Rx, flags: u8, body: Span<'_>) -> Result<(), BadFrame> {
+    fn take_write(
+        &mut self,
+        state: &mut EndpointState,
+        receiver: &mut Receiver,
+        flags: u8,
+        body: Span<'_>,
+    ) -> Result<(), BadFrame> {
         let (list, ranges) = parse_list(body)?;
         // Only a list that ends is counted against the window, so nothing else would bound the refusals that we owe.
         if self.writing.is_some() && ranges.left() != 0 {
             return Err(BadFrame("a list of ranges before the bytes of the last"));
         }
         self.write_refused &= flags & flag::FIRST == 0;
-        let view = hub.regions.check(&list.handle, self.connection, Direction::Write);
+        let view = state.regions.check(&list.handle, self.connection, Direction::Write);
         if let Err(fault) = view.and_then(|view| view.check_ranges(needed(&ranges, list.least_len.get()))) {
-            self.refuse_write(rx, list.op, fault);
+            self.refuse_write(receiver, list.op, fault);
         }
         self.writing = Some(Writing { list, is_last: flags & flag::LAST != 0, len: ranges.left(), ranges });
-        self.take_written(hub, rx, 0, None)
+        self.take_written(state, receiver, 0, None)
     }
 
     /// Where up to `len` of the next bytes of the peer's list belong. The handle may have gone stale since the last.
-    pub(crate) fn destinations<'a>(&'a mut self, regions: &'a Regions, rx: &mut Rx, len: usize) -> Destinations<'a> {
-        let (Some(view), Some(writing)) = (self.view_of_list(regions, rx), &self.writing) else {
+    pub(crate) fn destinations<'a>(
+        &'a mut self,
+        regions: &'a Regions,
+        receiver: &mut Receiver,
+        len: usize,
+    ) -> Destinations<'a> {
+        let (Some(view), Some(writing)) = (self.view_of_list(regions, receiver), &self.writing) else {
             return Destinations::new();
         };
         let ranges = view.locate(up_to(writing.ranges.iter(), len as u64));
@@ -155,40 +166,40 @@ impl Target {
     }
 
     /// What the arriving list may write. Refuses it if that is nothing.
-    fn view_of_list<'a>(&mut self, regions: &'a Regions, rx: &mut Rx) -> Option<View<'a>> {
-        let List { handle, op, .. } = self.writing.as_ref().filter(|_| !self.write_refused)?.list;
+    fn view_of_list<'a>(&mut self, regions: &'a Regions, receiver: &mut Receiver) -> Option<View<'a>> {
+        let RangeList { handle, op, .. } = self.writing.as_ref().filter(|_| !self.write_refused)?.list;
         let view = regions.check(&handle, self.connection, Direction::Write);
-        view.inspect_err(|&fault| self.refuse_write(rx, op, fault)).ok()
+        view.inspect_err(|&fault| self.refuse_write(receiver, op, fault)).ok()
     }
 
     /// This many more bytes of the peer's list have come. They are in their places, unless they are given.
     pub(crate) fn take_written(
         &mut self,
-        hub: &mut Hub,
-        rx: &mut Rx,
+        state: &mut EndpointState,
+        receiver: &mut Receiver,
         len: usize,
         data: Option<Span<'_>>,
     ) -> Result<(), BadFrame> {
         if (data.is_some() || self.landings.is_some())
-            && let (Some(view), Some(writing)) = (self.view_of_list(&hub.regions, rx), &self.writing)
+            && let (Some(view), Some(writing)) = (self.view_of_list(&state.regions, receiver), &self.writing)
         {
             let (ranges, op) = (view.locate(up_to(writing.ranges.iter(), len as u64)), writing.list.op);
             if let Err(fault) = store(&mut self.landings, view.memory, ranges, data, Caching::of_transfer(writing.len))
             {
-                self.refuse_write(rx, op, fault);
+                self.refuse_write(receiver, op, fault);
             }
         }
         let writing = self.writing.as_mut().filter(|writing| writing.ranges.left() >= len as u64);
         writing.ok_or(BadFrame("more RMA data than its ranges hold"))?.ranges.advance(len as u64);
         let Some(written) = self.writing.take_if(|writing| writing.ranges.left() == 0) else { return Ok(()) };
-        self.end_part_of_write(rx, written.list.op, written.is_last && !self.write_refused);
+        self.end_part_of_write(receiver, written.list.op, written.is_last && !self.write_refused);
         if written.len >= PROMPT_ACK {
-            rx.owe_signal(0);
+            receiver.owe_signal(0);
         }
-        rx.advance(hub, self.token(), cost(0))
+        receiver.advance(state, self.token(), cost(0))
     }
 
-    pub(crate) fn add(&mut self, tally: Tally) {
+    pub(crate) fn add(&mut self, tally: RmaCounts) {
         self.served = self.served.wrapping_add(tally.served.get().into());
         self.refused = self.refused.wrapping_add(tally.refused.get().into());
     }
@@ -200,10 +211,10 @@ impl Target {
     }
 
     /// Passes over the rest of a write.
-    fn refuse_write(&mut self, rx: &mut Rx, op: U64, fault: RmaFault) {
+    fn refuse_write(&mut self, receiver: &mut Receiver, op: U64, fault: RmaFault) {
         if !std::mem::replace(&mut self.write_refused, true) {
-            self.end_part_of_write(rx, op, false);
-            rx.owe(self.refuse(op, fault));
+            self.end_part_of_write(receiver, op, false);
+            receiver.owe(self.refuse(op, fault));
         }
     }
 
@@ -212,9 +223,9 @@ impl Target {
     }
 
     /// Does the next piece of the oldest reply.
-    pub(crate) fn advance_reply(&mut self, hub: &mut Hub, out: &mut Outlet<'_>) -> Step {
+    pub(crate) fn advance_reply(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>) -> Step {
         // It is off the queue while its last frame goes, so that the frame acks it.
-        let Some(OwedReply { position, mut reply }) = out.rx.replies.pop_front() else { return Step::Stalled };
+        let Some(OwedReply { position, mut reply }) = out.receiver.replies.pop_front() else { return Step::Stalled };
         let finished = |sent: bool| Ok((if sent { Step::Advanced } else { Step::Stalled }, sent));
         let outcome = match &mut reply {
             Reply::Handshake(header, body) => finished(out.link.send(out.channel, *header, &[body[..].into()])),
@@ -222,26 +233,31 @@ impl Target {
             Reply::Refuse { op, fault } => {
                 finished(out.emit_unsequenced(kind::ANSWER, wire::encode(&wire::FAULTS, Some(*fault)), op.as_bytes()))
             }
-            Reply::Grant(handle) => finished(self.send_grant(hub, out, handle)),
-            Reply::Landing { op, is_last } => self.await_landing(out.rx, *is_last).map_err(|fault| (*op, fault)),
+            Reply::Grant(handle) => finished(self.send_grant(state, out, handle)),
+            Reply::Landing { op, is_last } => self.await_landing(out.receiver, *is_last).map_err(|fault| (*op, fault)),
             Reply::Read(_) | Reply::Fetch(_) if *out.allowance == 0 => finished(false),
-            Reply::Read(reading) => self.serve_read(hub, out, position, reading).map_err(|fault| (reading.op, fault)),
-            Reply::Fetch(fetch) => self.serve_fetch(hub, out, fetch).map_err(|fault| (fetch.op, fault)),
+            Reply::Read(reading) => self.serve_read(state, out, position, reading).map_err(|fault| (reading.op, fault)),
+            Reply::Fetch(fetch) => self.serve_fetch(state, out, fetch).map_err(|fault| (fetch.op, fault)),
         };
         let (step, done) = outcome.unwrap_or_else(|(op, fault)| {
             reply = self.refuse(op, fault);
             (Step::Advanced, false)
         });
         if done {
-            out.rx.replies_sent += 1;
+            out.receiver.replies_sent += 1;
         } else {
-            out.rx.replies.push_front(OwedReply { position, reply });
+            out.receiver.replies.push_front(OwedReply { position, reply });
         }
         step
     }
 
-    fn serve_fetch(&mut self, hub: &Hub, out: &mut Outlet<'_>, fetch: &mut Fetch) -> Result<(Step, bool), RmaFault> {
-        let view = hub.regions.check(&fetch.handle, self.connection, Direction::Write)?;
+    fn serve_fetch(
+        &mut self,
+        state: &EndpointState,
+        out: &mut FrameWriter<'_>,
+        fetch: &mut Fetch,
+    ) -> Result<(Step, bool), RmaFault> {
+        let view = state.regions.check(&fetch.handle, self.connection, Direction::Write)?;
         view.check_ranges([Extent { offset: fetch.offset.get(), len: fetch.left.get() }].into_iter())?;
         let len = fetch.len.get().min(fetch.left.get()) as usize;
         // Only a link that finishes a transfer within the call offers to fetch.
@@ -266,16 +282,16 @@ impl Target {
         fetch.source_offset.set(fetch.source_offset.get().wrapping_add(moved as u64));
         self.count_served(fetch.left == 0);
         if fetch.len == 0 {
-            out.rx.owe_signal(0);
+            out.receiver.owe_signal(0);
         }
         out.spend(moved, 1);
         Ok((Step::Advanced, fetch.len == 0))
     }
 
-    fn send_grant(&mut self, hub: &mut Hub, out: &mut Outlet<'_>, handle: &RawHandle) -> bool {
+    fn send_grant(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>, handle: &RawHandle) -> bool {
         let mut granted = Granted { handle: *handle, words: [U64::ZERO; 4], access: 0 };
         let mut flags = 0;
-        if let Some(view) = hub.regions.view(handle, self.connection) {
+        if let Some(view) = state.regions.view(handle, self.connection) {
             flags = flag::KNOWN;
             granted.access = wire::encode(&wire::ACCESSES, view.access());
             // A peer that copies by itself could be frozen in mid-copy, and finish after a window was revoked.
@@ -286,7 +302,7 @@ impl Target {
                 flags |= if grant.fetches { flag::FETCHES } else { 0 };
                 self.offered_fetch |= grant.fetches;
             }
-            hub.regions.add_grantee(handle, self.connection);
+            state.regions.add_grantee(handle, self.connection);
         }
         out.emit_unsequenced(kind::GRANT, flags, granted.as_bytes())
     }
@@ -294,19 +310,19 @@ impl Target {
     /// Sends the next frame of a read that came at `position`. Returns also whether that was the last.
     fn serve_read(
         &mut self,
-        hub: &Hub,
-        out: &mut Outlet<'_>,
+        state: &EndpointState,
+        out: &mut FrameWriter<'_>,
         position: u32,
         reading: &mut Reading,
     ) -> Result<(Step, bool), RmaFault> {
-        let view = hub.regions.check(&reading.handle, self.connection, Direction::Read)?;
-        let (head, limit) = (out.rx.replies_sent, reading.ranges.left().min(out.capabilities.chunk as u64));
+        let view = state.regions.check(&reading.handle, self.connection, Direction::Read)?;
+        let (head, limit) = (out.receiver.replies_sent, reading.ranges.left().min(out.capabilities.chunk as u64));
         if !reading.has_begun {
             view.check_ranges(needed(&reading.ranges, reading.least_len))?;
         }
-        let outflow = view.memory.gpu().map(|_| self.fetch(&hub.regions, out.rx, reading));
+        let outflow = view.memory.gpu().map(|_| self.fetch(&state.regions, out.receiver, reading));
         // A frame's ack is taken before its bytes are, so these frames stop short of the request, and one more acks it.
-        out.rx.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
+        out.receiver.replies.push_front(OwedReply { position, reply: Reply::Grant(reading.handle) });
         let mut emit = |lent: ZeroCopyBody<'_>, _| out.emit_data(kind::READ_DATA, lent, 0);
         let sent = if !reading.has_begun {
             Ok(out.emit_unsequenced(kind::ANSWER, 0, reading.op.as_bytes()).then_some(0))
@@ -321,11 +337,11 @@ impl Target {
                 emit(ZeroCopyBody { memory: view.memory, parts: &parts, until_arrival: false }, len).then_some(len)
             })
         };
-        out.rx.replies.pop_front();
+        out.receiver.replies.pop_front();
         let Some(len) = sent? else { return Ok((Step::Stalled, false)) };
         let is_done = len == reading.ranges.left();
         if is_done {
-            out.rx.owe_signal(0);
+            out.receiver.owe_signal(0);
         }
         reading.ranges.advance(len);
         (reading.has_begun, self.peer_took_data) = (true, true);
