@@ -92,20 +92,20 @@ impl SmNames {
 }
 
 /// A line of the form `key = value`.
-struct Pair {
+struct KeyValue {
     line: usize,
     key: String,
     value: String,
 }
 
 impl Section {
-    fn new(name: String, line: usize, pairs: Vec<Pair>) -> Result<Self, String> {
+    fn new(name: String, line: usize, pairs: Vec<KeyValue>) -> Result<Self, String> {
         let mut section = Self { name, line, priority: DEFAULT_PRIORITY, ..Self::default() };
         let transport = pairs.iter().find(|pair| pair.key == "transport" && !pair.value.is_empty());
         let transport = transport.ok_or_else(|| format!("{section}: it has no transport: add `transport = tcp`"))?;
         section.transport = transport.value.parse().ok();
         let mut seen = HashSet::new();
-        for Pair { line, key, value } in pairs {
+        for KeyValue { line, key, value } in pairs {
             let outcome = match KEYS.iter().find(|&&known| known == key) {
                 Some(known) if !seen.insert(known) => Err("the key appears twice in the section".into()),
                 _ => section.set(&key, &value),
@@ -248,7 +248,7 @@ fn sections(bytes: &[u8]) -> Result<Vec<Section>, String> {
         return Err("the file is over the limit of 1 MiB".into());
     }
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let mut groups: Vec<(String, usize, Vec<Pair>)> = Vec::new();
+    let mut groups: Vec<(String, usize, Vec<KeyValue>)> = Vec::new();
     for ((content, quoted), line) in text.lines().flat_map(|line| line.split('\r')).map(content).zip(1..) {
         let wrong = |cause: &str| Err(format!("line {line}: {:?}: {cause}", brief(content)));
         let is_binary = |c: char| c == char::REPLACEMENT_CHARACTER || c.is_control() && c != '\t';
@@ -269,7 +269,7 @@ fn sections(bytes: &[u8]) -> Result<Vec<Section>, String> {
         let Some((.., pairs)) = groups.last_mut() else { return wrong("a `[name]` line must come before the keys") };
         let value = quoted.unwrap_or(value);
         let value = if key == "transport" { value.to_lowercase() } else { value.into() };
-        pairs.push(Pair { line, key, value });
+        pairs.push(KeyValue { line, key, value });
     }
 
     let (mut sections, mut names) = (Vec::<Section>::new(), HashSet::new());

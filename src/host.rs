@@ -71,7 +71,7 @@ pub(crate) fn rank<T>(found: &mut Vec<(IpAddr, T)>, sources: &[IpAddr], interfac
     // First the interfaces of the default routes, and of their addresses those that the routes use.
     found.sort_by_cached_key(|(ip, it)| {
         let name = interface_of(it);
-        let unrouted = (!routed.contains(&name)).then(|| Backing::of(&name));
+        let unrouted = (!routed.contains(&name)).then(|| InterfaceKind::of(&name));
         (ip.is_loopback(), unrouted, ip.is_ipv6(), !sources.contains(ip))
     });
     let mut seen = HashSet::new();
@@ -86,7 +86,7 @@ pub(crate) fn reachable(bound: SocketAddr, both_families: bool) -> SocketAddr {
     let loopback = if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     let (ours, sources) = (addresses().unwrap_or_default(), default_sources());
     let leads_out = |(ip, name): &&(IpAddr, String)| {
-        !ip.is_loopback() && (sources.contains(ip) || Backing::of(name) != Backing::Guests)
+        !ip.is_loopback() && (sources.contains(ip) || InterfaceKind::of(name) != InterfaceKind::Guests)
     };
     let of_family = ours.iter().find(|(ip, _)| ip.is_ipv4() == bound.is_ipv4());
     // Many hosts have no IPv6 address that another could reach.
@@ -166,7 +166,7 @@ pub(crate) fn pci(interface: &str) -> Option<[u32; 4]> {
 
 /// What is behind an interface, the likeliest to lead to other hosts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Backing {
+enum InterfaceKind {
     /// An adapter, or a bond, VLAN or bridge on one.
     Hardware,
     /// Such as a container's end of a virtual cable.
@@ -175,7 +175,7 @@ enum Backing {
     Guests,
 }
 
-impl Backing {
+impl InterfaceKind {
     fn of(interface: &str) -> Self {
         Self::described_in(Path::new("/sys/class/net"), interface)
     }
@@ -210,8 +210,17 @@ mod tests {
         for folder in ["eth0/device", "br0/bridge", "br0/lower_bond0/lower_eth1/device", "br1/bridge", "br1/lower_v"] {
             fs::create_dir_all(class.join(folder)).unwrap();
         }
-        let found = ["eth0", "br0", "veth0", "br1", "docker0"].map(|name| Backing::described_in(&class, name));
+        let found = ["eth0", "br0", "veth0", "br1", "docker0"].map(|name| InterfaceKind::described_in(&class, name));
         fs::remove_dir_all(class).unwrap();
-        assert_eq!(found, [Backing::Hardware, Backing::Hardware, Backing::Virtual, Backing::Guests, Backing::Guests]);
+        assert_eq!(
+            found,
+            [
+                InterfaceKind::Hardware,
+                InterfaceKind::Hardware,
+                InterfaceKind::Virtual,
+                InterfaceKind::Guests,
+                InterfaceKind::Guests
+            ]
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! The real lock, doorbell and board, run by loom through every interleaving of a few calls.
+//! The real lock, doorbell and ready bitmap, run by loom through every interleaving of a few calls.
 //!
 //! A light fence and a heavy one together order like two full fences, so that is how they are modelled. Each test
 //! also leaves out the fences in turn, to show that the model can see the fault which they prevent.
@@ -8,9 +8,9 @@ mod doorbell;
 #[path = "../src/runtime/lock.rs"]
 #[allow(dead_code, reason = "not every method bears on exclusion")]
 mod lock;
-#[path = "../src/link/shm/marks.rs"]
+#[path = "../src/link/shm/ready_bits.rs"]
 #[allow(dead_code, reason = "the number of places does not bear on ordering")]
-mod marks;
+mod ready_bits;
 
 use std::cell::Cell;
 
@@ -165,7 +165,7 @@ fn no_write_is_slept_through(spins: &[bool]) -> bool {
             let [mode, ring, bell] = &*words;
             for written in 1..=2 {
                 ring.store(written, Ordering::Release);
-                if doorbell::may_have_to_tell(mode) && doorbell::must_tell(mode) && doorbell::claim_ring(mode) {
+                if doorbell::may_have_to_tell(mode) && doorbell::must_tell(mode) && doorbell::claim_wakeup(mode) {
                     bell.swap(1, Ordering::AcqRel);
                 }
             }
@@ -204,14 +204,14 @@ fn a_reader_changes_modes_safely() {
     }
 }
 
-/// A writer publishes in a cold ring and marks it, while the reader empties the board, retires its leaf and falls
+/// A writer publishes in a cold ring and marks it, while the reader empties the bitmap, retires its leaf and falls
 /// asleep. With `frozen`, another writer has stopped between its leaf and the summary. Returns whether the reader sees
 /// the record, finds a mark or is woken.
 fn no_mark_is_missed(frozen: bool) -> bool {
     let word = |value| AtomicU64::new(value);
     let leaves = [word(if frozen { 2 } else { 0 })];
-    let board = marks::Marks { summary: word(u64::from(!frozen)), sleep: word(0), gap: [0; 14], leaves };
-    let shared = Arc::new((board, word(0)));
+    let bitmap = ready_bits::ReadyBits { summary: word(u64::from(!frozen)), sleep: word(0), gap: [0; 14], leaves };
+    let shared = Arc::new((bitmap, word(0)));
     let writer = thread::spawn({
         let shared = Arc::clone(&shared);
         move || {
@@ -219,13 +219,13 @@ fn no_mark_is_missed(frozen: bool) -> bool {
             shared.0.mark(0) != 0
         }
     });
-    let (board, ring) = &*shared;
-    let marked = board.has_marks() && board.take(0).any(|place| place == 0);
+    let (bitmap, ring) = &*shared;
+    let marked = bitmap.has_marks() && bitmap.take(0).any(|place| place == 0);
     let seen = marked && ring.load(Ordering::Relaxed) == 1;
-    board.retire(board.leaves_in_use());
-    board.announce_sleep(1);
+    bitmap.retire(bitmap.leaves_in_use());
+    bitmap.announce_sleep(1);
     doorbell::fence_writers(false);
-    let stays_awake = board.has_marks();
+    let stays_awake = bitmap.has_marks();
     writer.join().unwrap() | seen | stays_awake
 }
 

@@ -15,8 +15,8 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use parking_lot::Mutex;
 
 use super::Gpu;
-use super::buffers::{BUFFER_LEN, Buffer, Pool};
-use super::cuda::{Context, Copies, Stream};
+use super::buffers::{BUFFER_LEN, PinnedPool, StagingBuffer};
+use super::cuda::{Context, Copies, CudaStream};
 use crate::error::{Error, Result};
 use crate::os::process::{self, Origin};
 use crate::os::signal::EventFd;
@@ -28,28 +28,28 @@ const ROUND: usize = 8;
 
 /// A descriptor that is readable once a copy has finished.
 pub(crate) struct Wakeup {
-    bell: EventFd,
-    has_rung: AtomicBool,
+    event: EventFd,
+    is_notified: AtomicBool,
 }
 
 impl Wakeup {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { bell: EventFd::new()?, has_rung: AtomicBool::new(false) })
+        Ok(Self { event: EventFd::new()?, is_notified: AtomicBool::new(false) })
     }
 
     pub(crate) fn fd(&self) -> RawFd {
-        self.bell.fd()
+        self.event.fd()
     }
 
     fn notify(&self) {
-        self.bell.notify();
-        self.has_rung.store(true, Ordering::Release);
+        self.event.notify();
+        self.is_notified.store(true, Ordering::Release);
     }
 
     /// Whoever is about to sleep calls this, and then looks at its receipts.
     pub(crate) fn clear(&self) {
-        if self.has_rung.load(Ordering::Relaxed) && self.has_rung.swap(false, Ordering::Acquire) {
-            self.bell.clear();
+        if self.is_notified.load(Ordering::Relaxed) && self.is_notified.swap(false, Ordering::Acquire) {
+            self.event.clear();
         }
     }
 }
@@ -63,7 +63,7 @@ pub(crate) enum Towards {
 /// Pieces of a GPU's memory, and a buffer in which they lie end to end.
 pub(crate) struct Batch {
     copier: Arc<Copier>,
-    buffer: Buffer,
+    buffer: StagingBuffer,
     /// The address and length of each.
     pieces: Vec<(u64, usize)>,
     len: usize,
@@ -107,8 +107,8 @@ impl Batch {
     /// Hands it to the copier, which takes batches in order.
     pub(crate) fn send(self, towards: Towards) -> Receipt {
         let (Self { copier, buffer, pieces, .. }, receipt) = (self, Receipt(Arc::default()));
-        let job = Job { towards, buffer, pieces, receipt: Receipt(Arc::clone(&receipt.0)) };
-        if copier.orders.send(Order::Copy(job)).is_err() {
+        let job = CopyJob { towards, buffer, pieces, receipt: Receipt(Arc::clone(&receipt.0)) };
+        if copier.commands.send(CopierCommand::Copy(job)).is_err() {
             receipt.0.get_or_init(|| Err(Error::Closed));
         }
         receipt
@@ -126,15 +126,15 @@ impl Receipt {
     }
 }
 
-struct Job {
+struct CopyJob {
     towards: Towards,
-    buffer: Buffer,
+    buffer: StagingBuffer,
     pieces: Vec<(u64, usize)>,
     receipt: Receipt,
 }
 
-enum Order {
-    Copy(Job),
+enum CopierCommand {
+    Copy(CopyJob),
     /// Drop this once the copies before it have finished.
     Drain(#[expect(dead_code)] Sender<()>),
     Stop,
@@ -142,8 +142,8 @@ enum Order {
 
 pub(crate) struct Copier {
     gpu: Gpu,
-    pool: Arc<Pool>,
-    orders: Sender<Order>,
+    pool: Arc<PinnedPool>,
+    commands: Sender<CopierCommand>,
     thread: Mutex<Option<JoinHandle<()>>>,
     origin: Origin,
 }
@@ -154,7 +154,7 @@ impl std::panic::RefUnwindSafe for Copier {}
 impl Copier {
     /// Starts the thread, and waits until it has its stream and its buffers.
     pub(crate) fn start(gpu: Gpu, wakeup: Arc<Wakeup>) -> Result<Arc<Self>> {
-        let (pool, (orders, taken), (ready, readiness)) = (Pool::new()?, unbounded(), bounded(1));
+        let (pool, (commands, taken), (ready, readiness)) = (PinnedPool::new()?, unbounded(), bounded(1));
         let its_pool = Arc::clone(&pool);
         let thread = process::spawn("fabricci-gpu", move || {
             let ran = run(gpu, &its_pool, |stream| {
@@ -167,7 +167,7 @@ impl Copier {
             let _ = thread.join();
             return Err(error);
         }
-        Ok(Arc::new(Self { gpu, pool, orders, thread: Mutex::new(Some(thread)), origin: Origin::current() }))
+        Ok(Arc::new(Self { gpu, pool, commands, thread: Mutex::new(Some(thread)), origin: Origin::current() }))
     }
 
     pub(crate) fn gpu(&self) -> Gpu {
@@ -183,36 +183,36 @@ impl Copier {
     pub(crate) fn drain(&self) {
         if self.origin.is_current() {
             let (mark, passed) = bounded::<()>(0);
-            drop(self.orders.send(Order::Drain(mark)));
+            drop(self.commands.send(CopierCommand::Drain(mark)));
             let _ = passed.recv();
         }
     }
 
     /// Drains it, and ends the thread. No batch may be sent from now on.
     pub(crate) fn stop(&self) {
-        let _ = self.orders.send(Order::Stop);
+        let _ = self.commands.send(CopierCommand::Stop);
         let thread = self.thread.lock().take();
         thread.into_iter().for_each(|thread| _ = thread.join());
     }
 }
 
 /// Prepares this thread, and calls `work`.
-fn run(gpu: Gpu, pool: &Pool, work: impl FnOnce(&Stream<'_>)) -> Result<()> {
+fn run(gpu: Gpu, pool: &PinnedPool, work: impl FnOnce(&CudaStream<'_>)) -> Result<()> {
     let context = Context::retain(gpu)?;
     let current = context.enter()?;
     current.stay_out_of_captures()?;
-    let stream = Stream::new(&current)?;
+    let stream = CudaStream::new(&current)?;
     // SAFETY: the pool outlives the call.
     unsafe { current.with_pinned(pool.pages.start().as_ptr(), pool.pages.len(), || work(&stream)) };
     Ok(())
 }
 
-fn serve(stream: &Stream<'_>, orders: &Receiver<Order>, wakeup: &Wakeup) {
+fn serve(stream: &CudaStream<'_>, commands: &Receiver<CopierCommand>, wakeup: &Wakeup) {
     let mut running = Vec::with_capacity(ROUND);
-    for first in orders {
+    for first in commands {
         let mut after_copies = None;
-        for order in [first].into_iter().chain(orders.try_iter()).take(ROUND) {
-            let Order::Copy(job) = order else {
+        for order in [first].into_iter().chain(commands.try_iter()).take(ROUND) {
+            let CopierCommand::Copy(job) = order else {
                 after_copies = Some(order);
                 break;
             };
@@ -225,13 +225,13 @@ fn serve(stream: &Stream<'_>, orders: &Receiver<Order>, wakeup: &Wakeup) {
             running.drain(..).for_each(|(job, queued)| job.finish(queued.and(waited.clone())));
             wakeup.notify();
         }
-        if matches!(after_copies, Some(Order::Stop)) {
+        if matches!(after_copies, Some(CopierCommand::Stop)) {
             return;
         }
     }
 }
 
-impl Job {
+impl CopyJob {
     fn copies(&self) -> Copies {
         let (mut copies, mut host) = (Copies::default(), self.buffer.start().expose_provenance() as u64);
         for &(gpu, len) in &self.pieces {

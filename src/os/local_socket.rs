@@ -14,9 +14,9 @@ use super::forks::PrivateSocket;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(crate) struct Socket(PrivateSocket);
+pub(crate) struct UnixSocket(PrivateSocket);
 
-pub(crate) enum Received {
+pub(crate) enum Incoming {
     Note([u8; 8], Option<OwnedFd>),
     Nothing,
     Closed,
@@ -24,13 +24,13 @@ pub(crate) enum Received {
 
 /// Where a socket listens.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Name {
+pub(crate) enum SocketName {
     /// It is known in one network namespace, and leaves nothing behind after a kill.
     Abstract(String),
     File(String),
 }
 
-impl Name {
+impl SocketName {
     fn address(&self) -> Result<SocketAddrUnix> {
         match self {
             Self::Abstract(name) => SocketAddrUnix::new_abstract_name(name.as_bytes()),
@@ -39,12 +39,12 @@ impl Name {
     }
 }
 
-impl Socket {
+impl UnixSocket {
     pub(crate) fn new() -> Result<Self> {
         PrivateSocket::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)).map(Self)
     }
 
-    pub(crate) fn bind(&self, name: &Name) -> Result<()> {
+    pub(crate) fn bind(&self, name: &SocketName) -> Result<()> {
         net::bind(self, &name.address()?)
     }
 
@@ -53,7 +53,7 @@ impl Socket {
     }
 
     /// Succeeds or fails at once. `AGAIN` means that the listener's queue is full.
-    pub(crate) fn connect(&self, name: &Name) -> Result<()> {
+    pub(crate) fn connect(&self, name: &SocketName) -> Result<()> {
         net::connect(self, &name.address()?)
     }
 
@@ -70,25 +70,25 @@ impl Socket {
         net::sendmsg(self, &[IoSlice::new(&note)], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    pub(crate) fn receive(&self) -> Received {
+    pub(crate) fn receive(&self) -> Incoming {
         let (mut note, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         match net::recvmsg(self, &mut [IoSliceMut::new(&mut note)], &mut control, RecvFlags::CMSG_CLOEXEC) {
             Ok(message) if message.bytes != 0 => {}
             // A reset is reported once, ahead of the packets that still wait.
             Err(Errno::CONNRESET) => return self.receive(),
-            Err(Errno::AGAIN | Errno::INTR) => return Received::Nothing,
-            _ => return Received::Closed,
+            Err(Errno::AGAIN | Errno::INTR) => return Incoming::Nothing,
+            _ => return Incoming::Closed,
         }
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        Received::Note(note, file)
+        Incoming::Note(note, file)
     }
 }
 
-impl AsFd for Socket {
+impl AsFd for UnixSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -8,7 +8,6 @@ pub(crate) mod mapping;
 pub(crate) mod poller;
 pub(crate) mod process;
 pub(crate) mod signal;
-pub(crate) mod socket_file;
 pub(crate) mod sync;
 pub(crate) mod tcp;
 

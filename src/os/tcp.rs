@@ -18,9 +18,9 @@ const SILENT_CLIENT: c_int = 600;
 /// The most seconds that the kernel takes for a keepalive's idle time or interval.
 const LONGEST_KEEPALIVE: u64 = 32_767;
 
-pub(crate) struct Socket(PrivateSocket);
+pub(crate) struct TcpSocket(PrivateSocket);
 
-impl Socket {
+impl TcpSocket {
     /// A socket of the family of `like`.
     pub(crate) fn new(like: SocketAddr) -> Result<Self> {
         let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -106,7 +106,7 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
+impl AsFd for TcpSocket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()

@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use std::ptr::null_mut;
 
 use super::bindings::*;
-use super::stream::Stream;
+use super::stream::CudaStream;
 use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::os::process::Origin;
@@ -24,7 +24,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 /// While this lives, a context is this thread's current one. Its drop brings the caller's back.
-pub(in crate::gpu) struct Current<'a> {
+pub(in crate::gpu) struct CurrentContext<'a> {
     pub(super) driver: &'a Driver,
     _thread: std::marker::PhantomData<*const ()>,
 }
@@ -38,10 +38,10 @@ impl Context {
         Ok(Self { driver, device, raw, origin: Origin::current() })
     }
 
-    pub(in crate::gpu) fn enter(&self) -> Result<Current<'_>> {
+    pub(in crate::gpu) fn enter(&self) -> Result<CurrentContext<'_>> {
         // SAFETY: our count keeps the context alive.
         self.driver.check(unsafe { (self.driver.cuCtxPushCurrent_v2)(self.raw) }, "use a GPU's context")?;
-        Ok(Current { driver: self.driver, _thread: std::marker::PhantomData })
+        Ok(CurrentContext { driver: self.driver, _thread: std::marker::PhantomData })
     }
 
     /// Waits for the work that is queued on one of the program's streams.
@@ -79,7 +79,7 @@ impl Drop for Context {
     }
 }
 
-impl Current<'_> {
+impl CurrentContext<'_> {
     /// Keeps this thread's calls from spoiling a graph that another thread is capturing.
     pub(in crate::gpu) fn stay_out_of_captures(&self) -> Result<()> {
         let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -105,7 +105,7 @@ impl Current<'_> {
     }
 }
 
-impl Drop for Current<'_> {
+impl Drop for CurrentContext<'_> {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context, and the pointer is valid for the call.
         unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
@@ -128,7 +128,7 @@ impl Allocation {
         drop(current);
         let allocation = Self { context, address };
         // SAFETY: the range was just allocated.
-        unsafe { Stream::new(&allocation.context.enter()?)?.zero(address, len) }?;
+        unsafe { CudaStream::new(&allocation.context.enter()?)?.zero(address, len) }?;
         Ok(allocation)
     }
 

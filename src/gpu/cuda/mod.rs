@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use bindings::*;
 pub(crate) use context::{Allocation, Context};
-pub(super) use stream::{Copies, Stream};
+pub(super) use stream::{Copies, CudaStream};
 
 use crate::error::{Error, Result};
 use crate::os::process::Origin;
@@ -46,7 +46,7 @@ fn start() -> Result<&'static Driver> {
 }
 
 /// What the driver knows of an address in a GPU's memory.
-struct Whereabouts {
+struct PointerInfo {
     ordinal: u32,
     /// It migrates, so the processor can touch it too.
     is_managed: bool,
@@ -84,7 +84,7 @@ impl Driver {
     }
 
     /// `None` for the host's memory, and for no memory at all.
-    fn whereabouts(&self, address: u64) -> Result<Option<Whereabouts>, CUresult> {
+    fn pointer_info(&self, address: u64) -> Result<Option<PointerInfo>, CUresult> {
         let (mut memory_type, mut is_managed, mut ordinal, mut start, mut size) = (0u32, 0u32, 0u32, 0u64, 0usize);
         let mut attributes = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -103,7 +103,7 @@ impl Driver {
         // SAFETY: each value has room for its attribute, and any address may be asked about.
         match unsafe { (self.cuPointerGetAttributes)(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address) } {
             CUDA_SUCCESS if memory_type != CU_MEMORYTYPE_DEVICE && is_managed == 0 => Ok(None),
-            CUDA_SUCCESS => Ok(Some(Whereabouts { ordinal, is_managed: is_managed != 0, end: start + size as u64 })),
+            CUDA_SUCCESS => Ok(Some(PointerInfo { ordinal, is_managed: is_managed != 0, end: start + size as u64 })),
             code => Err(code),
         }
     }
@@ -129,9 +129,9 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
     let driver = start()?;
     let look_up = |address| {
         let action = format!("ask the CUDA driver about the address {address:#x}");
-        driver.whereabouts(address).or_else(|code| driver.check(code, &action).map(|()| None))
+        driver.pointer_info(address).or_else(|code| driver.check(code, &action).map(|()| None))
     };
-    let Some(Whereabouts { ordinal, end, .. }) = look_up(address)? else {
+    let Some(PointerInfo { ordinal, end, .. }) = look_up(address)? else {
         let reason = "it is the host's memory, which register takes, or has been freed";
         return Err(Error::invalid(format!("the address {address:#x} is not in a GPU's memory: {reason}")));
     };
@@ -154,5 +154,5 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
 pub(super) fn owner_of(address: u64) -> Option<u32> {
     // A driver that nobody has started answers with an error, and has no memory.
     let driver = Driver::is_loaded().then(load)?.ok()?;
-    driver.whereabouts(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
+    driver.pointer_info(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
 }

@@ -4,7 +4,7 @@
 use std::ptr::null_mut;
 
 use super::bindings::*;
-use super::context::Current;
+use super::context::CurrentContext;
 use crate::error::Result;
 
 const COPY: &str = "copy between a GPU and the host";
@@ -32,13 +32,13 @@ impl Copies {
 }
 
 /// It waits for no other stream, not even the default one.
-pub(in crate::gpu) struct Stream<'a> {
+pub(in crate::gpu) struct CudaStream<'a> {
     driver: &'a Driver,
     raw: CUstream,
 }
 
-impl<'a> Stream<'a> {
-    pub(in crate::gpu) fn new(context: &'a Current<'_>) -> Result<Self> {
+impl<'a> CudaStream<'a> {
+    pub(in crate::gpu) fn new(context: &'a CurrentContext<'_>) -> Result<Self> {
         let (driver, mut raw) = (context.driver, null_mut());
         // SAFETY: the pointer is valid for the call.
         driver.check(unsafe { (driver.cuStreamCreate)(&mut raw, CU_STREAM_NON_BLOCKING) }, "create a CUDA stream")?;
@@ -98,7 +98,7 @@ impl<'a> Stream<'a> {
     }
 }
 
-impl Drop for Stream<'_> {
+impl Drop for CudaStream<'_> {
     fn drop(&mut self) {
         // SAFETY: the stream is ours.
         unsafe { (self.driver.cuStreamDestroy_v2)(self.raw) };

@@ -8,16 +8,16 @@ use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
 use smallvec::SmallVec;
 
-use super::board::ReadyBitmap;
 use super::peer::RECORD_COST;
-use super::reach::PeerArena;
+use super::peer_memory::PeerArena;
+use super::ready_bitmap::ReadyBitmap;
 use super::ring::Rings;
-use super::socket::{Received, Socket, note};
+use super::socket::{Incoming, UnixSocket, note};
 use super::{Peer, Shm, TRAITS};
 use crate::error::{Error, Result};
 use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Sink, Token};
 use crate::origin::Origin;
-use crate::os::local_socket::Name;
+use crate::os::local_socket::SocketName;
 use crate::os::poller::Trigger;
 use crate::os::process::{death_notice, peer_credentials};
 use crate::os::signal::is_readable;
@@ -41,7 +41,7 @@ pub(super) struct Process {
 /// A channel whose listener had no room for it yet.
 pub(super) struct Dial {
     index: usize,
-    name: Name,
+    name: SocketName,
     file: OwnedFd,
 }
 
@@ -57,7 +57,7 @@ impl Shm {
     /// A peer's channel, with its origin if its socket is connected.
     pub(super) fn channel(&self, index: usize) -> (Channel, Capabilities) {
         let peer = &self.peers[index];
-        let credentials = peer_credentials(peer.bell.socket.as_fd()).ok().filter(|_| peer.joined);
+        let credentials = peer_credentials(peer.notifier.socket.as_fd()).ok().filter(|_| peer.joined);
         let origin = credentials.map_or(Origin::Unknown, |libc::ucred { pid, uid, gid }| Origin::Process {
             pid: (pid > 0).then_some(pid as u32),
             uid,
@@ -66,11 +66,11 @@ impl Shm {
         (Channel(index as u32), Capabilities { origin, ..TRAITS })
     }
 
-    pub(super) fn dial(&mut self, name: Name, token: Token) -> Result<usize> {
+    pub(super) fn dial(&mut self, name: SocketName, token: Token) -> Result<usize> {
         let failed = |error: Errno| Error::os("open a shared-memory connection", error);
-        let socket = Socket::new().map_err(failed)?;
+        let socket = UnixSocket::new().map_err(failed)?;
         let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
-        rings.offer_board(self.peers.vacant_key());
+        rings.offer_ready_bit(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         let dial = Dial { index, name, file };
         match self.dials.iter().any(|waiting| waiting.name == dial.name) {
@@ -81,22 +81,22 @@ impl Shm {
     }
 
     /// Dials only if the listener is alive and of our own user, or says why not. `None` means that there is none.
-    pub(super) fn dial_if_ours(&mut self, name: &Name, token: Token) -> Result<Option<usize>, String> {
+    pub(super) fn dial_if_ours(&mut self, name: &SocketName, token: Token) -> Result<Option<usize>, String> {
         let failed = |error: Errno| Error::os("open a shared-memory connection", error).to_string();
-        let socket = Socket::new().map_err(failed)?;
+        let socket = UnixSocket::new().map_err(failed)?;
         match socket.connect(name) {
             Err(Errno::CONNREFUSED | Errno::NAMETOOLONG) => return Ok(None),
             Err(Errno::AGAIN) => return Err("too many clients are waiting for it".into()),
             outcome => outcome.map_err(failed)?,
         }
         let (rings, file) = Rings::create(self.max_message).map_err(failed)?;
-        rings.offer_board(self.peers.vacant_key());
+        rings.offer_ready_bit(self.peers.vacant_key());
         let index = self.peers.insert(Peer::new(socket, token, Some(rings)));
         let outcome = match self.join(index, false) {
             Err(CloseCause::Local(error)) => Err(error.to_string()),
             Err(_) if !self.peers[index].joined => Err("it belongs to another user".into()),
             Ok(()) if self.processes.get(&self.peers[index].pid).is_none_or(|process| !is_readable(&process.pidfd)) => {
-                self.peers[index].bell.socket.send(note::RINGS, Some(file.as_fd())).map_err(failed)
+                self.peers[index].notifier.socket.send(note::RINGS, Some(file.as_fd())).map_err(failed)
             }
             _ => Err("its process has ended".into()),
         };
@@ -109,7 +109,7 @@ impl Shm {
 
     pub(super) fn retry_dials(&mut self, sink: &mut dyn Sink) {
         // One full listener must neither hold up the others nor cost a system call for each who waits for it.
-        let mut full: Vec<Name> = Vec::new();
+        let mut full: Vec<SocketName> = Vec::new();
         for _ in 0..self.dials.len().min(256) {
             let Some(dial) = self.dials.pop_front() else { break };
             let (index, name) = (dial.index, dial.name.clone());
@@ -139,9 +139,9 @@ impl Shm {
     /// Returns whether it got through.
     fn try_dial(&mut self, dial: &Dial) -> Result<bool, CloseCause> {
         if !self.peers[dial.index].joined {
-            match self.peers[dial.index].bell.socket.connect(&dial.name) {
+            match self.peers[dial.index].notifier.socket.connect(&dial.name) {
                 // A file's permissions have decided already.
-                Ok(()) => self.join(dial.index, self.any_user || matches!(dial.name, Name::File(_)))?,
+                Ok(()) => self.join(dial.index, self.any_user || matches!(dial.name, SocketName::File(_)))?,
                 Err(Errno::AGAIN) => return Ok(false),
                 Err(Errno::CONNREFUSED) => return Err(gone("nobody is listening")),
                 Err(Errno::NOENT) => return Err(gone("there is no such socket file")),
@@ -150,7 +150,7 @@ impl Shm {
                 Err(error) => return Err(CloseCause::Gone(error.to_string())),
             }
         }
-        match self.peers[dial.index].bell.socket.send(note::RINGS, Some(dial.file.as_fd())) {
+        match self.peers[dial.index].notifier.socket.send(note::RINGS, Some(dial.file.as_fd())) {
             // The kernel counts files in flight against the descriptor limit.
             Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
             // If the listener has hung up, the socket is about to tell us why.
@@ -162,13 +162,13 @@ impl Shm {
     /// Checks who is on a connected socket, and starts to watch it and its process.
     fn join(&mut self, index: usize, any_user: bool) -> Result<(), CloseCause> {
         let failed = |error: std::io::Error| CloseCause::Local(Error::os("watch a shared-memory peer", error));
-        let credentials = peer_credentials(self.peers[index].bell.socket.as_fd()).map_err(failed)?;
+        let credentials = peer_credentials(self.peers[index].notifier.socket.as_fd()).map_err(failed)?;
         let same_user = credentials.uid == geteuid().as_raw();
         if !same_user && !any_user {
-            let _ = self.peers[index].bell.socket.send(note::WRONG_USER, None);
+            let _ = self.peers[index].notifier.socket.send(note::WRONG_USER, None);
             return Err(gone(OTHER_USER));
         }
-        self.watch(&self.peers[index].bell.socket, SOCKET + index as u64).map_err(|error| failed(error.into()))?;
+        self.watch(&self.peers[index].notifier.socket, SOCKET + index as u64).map_err(|error| failed(error.into()))?;
         let peer = &mut self.peers[index];
         (peer.joined, peer.same_user, peer.pid) = (true, same_user, credentials.pid);
         let Some(pid) = Pid::from_raw(peer.pid).filter(|_| peer.pid != std::process::id() as i32) else {
@@ -197,7 +197,7 @@ impl Shm {
     fn unwatch(&mut self, index: usize) {
         let peer = &mut self.peers[index];
         if std::mem::take(&mut peer.joined) {
-            self.poller.remove(&peer.bell.socket);
+            self.poller.remove(&peer.notifier.socket);
         }
         if std::mem::take(&mut peer.watches_process)
             && let Entry::Occupied(mut entry) = self.processes.entry(peer.pid)
@@ -225,7 +225,7 @@ impl Shm {
             let garbled = cause == CloseCause::Garbled || self.peers[index].receive(sink, WHOLE_RING).is_err();
             self.unwatch(index);
             let peer = &mut self.peers[index];
-            (peer.rings, peer.bell.board) = (None, None);
+            (peer.rings, peer.notifier.board) = (None, None);
             if !std::mem::replace(&mut peer.end_reported, true) {
                 sink.closed(peer.token, if garbled { CloseCause::Garbled } else { cause });
             }
@@ -265,35 +265,35 @@ impl Shm {
         // Bounded, so that a peer that keeps writing cannot hold us here.
         for _ in 0..64 {
             let peer = &mut self.peers[index];
-            let cause = match (peer.bell.socket.receive(), peer.rings.is_some()) {
-                (Received::Nothing, _) => break,
-                (Received::Note(note::WAKE, _), _) => continue,
-                (Received::Note(note::ARENA, file), true) => {
+            let cause = match (peer.notifier.socket.receive(), peer.rings.is_some()) {
+                (Incoming::Nothing, _) => break,
+                (Incoming::Note(note::WAKE, _), _) => continue,
+                (Incoming::Note(note::ARENA, file), true) => {
                     let arena = file
                         .filter(|_| peer.same_user)
                         .and_then(|file| self.peer_arenas.open(file, PeerArena::new).ok());
-                    peer.reach.take_arena(arena);
+                    peer.peer_memory.take_arena(arena);
                     continue;
                 }
-                (Received::Note(note::BOARD, file), true) => {
+                (Incoming::Note(note::READY_BIT, file), true) => {
                     let board = file
                         .filter(|_| peer.same_user)
                         .and_then(|file| self.peer_boards.open(file, |file| ReadyBitmap::map(file.as_fd())).ok());
-                    peer.bell.board = board.zip(peer.rings.as_ref().map(Rings::offered_place));
+                    peer.notifier.board = board.zip(peer.rings.as_ref().map(Rings::offered_ready_bit));
                     self.owe_board(index);
                     continue;
                 }
                 // With no descriptor free, the kernel drops the file.
-                (Received::Note(note::RINGS, file), false) => {
+                (Incoming::Note(note::RINGS, file), false) => {
                     match file.ok_or(Errno::MFILE).and_then(|file| Rings::attach(file.as_fd())) {
                         Ok(rings) => {
-                            rings.offer_board(index);
+                            rings.offer_ready_bit(index);
                             peer.rings = Some(rings);
                             self.owe_board(index);
                             continue;
                         }
                         Err(error @ (Errno::MFILE | Errno::NOMEM)) => {
-                            let _ = peer.bell.socket.send(note::EXHAUSTED, None);
+                            let _ = peer.notifier.socket.send(note::EXHAUSTED, None);
                             let error = Error::os("take a shared-memory connection", error);
                             tracing::warn!("{error}");
                             CloseCause::Local(error)
@@ -301,12 +301,12 @@ impl Shm {
                         Err(_) => CloseCause::Garbled,
                     }
                 }
-                (Received::Note(note::WRONG_USER, _), _) => gone(OTHER_USER),
-                (Received::Note(note::EXHAUSTED, _), _) => {
+                (Incoming::Note(note::WRONG_USER, _), _) => gone(OTHER_USER),
+                (Incoming::Note(note::EXHAUSTED, _), _) => {
                     gone("it is out of descriptors or memory: raise its RLIMIT_NOFILE (ulimit -n) or vm.max_map_count")
                 }
-                (Received::Note(..), _) => CloseCause::Garbled,
-                (Received::Closed, _) => gone("it closed the connection"),
+                (Incoming::Note(..), _) => CloseCause::Garbled,
+                (Incoming::Closed, _) => gone("it closed the connection"),
             };
             self.doomed.push((index, cause));
             break;
@@ -328,7 +328,8 @@ impl Shm {
         self.awaiting_board.retain(|&index| {
             let peer = &mut self.peers[index];
             let trusted = sink.trusts(peer.token);
-            peer.has_our_board = trusted && peer.bell.socket.send(note::BOARD, Some(self.board_file.as_fd())).is_ok();
+            peer.has_our_board =
+                trusted && peer.notifier.socket.send(note::READY_BIT, Some(self.board_file.as_fd())).is_ok();
             !trusted
         });
     }
@@ -353,7 +354,7 @@ impl Shm {
             if let Err(cause) = joined {
                 tracing::warn!(?cause, "refused a shared-memory peer");
                 if let CloseCause::Local(_) = cause {
-                    let _ = self.peers[index].bell.socket.send(note::EXHAUSTED, None);
+                    let _ = self.peers[index].notifier.socket.send(note::EXHAUSTED, None);
                 }
                 self.remove(index);
             } else {

@@ -5,7 +5,7 @@
 //! light fence, and the reader pays with a heavy one to leave that mode. A reader that sleeps often stays in the
 //! fenced mode, where each side runs an ordinary fence.
 //!
-//! The writer of a ring that is not being looked at marks the reader's [board](super::board) if it has that, and
+//! The writer of a ring that is not being looked at marks the reader's [board](super::ready_bitmap) if it has that, and
 //! otherwise rings the socket.
 
 use crate::os::sync::{self, AtomicU64, Ordering};
@@ -32,7 +32,7 @@ pub(super) fn must_tell(mode: &AtomicU64) -> bool {
 
 /// Whether a writer that [must tell](must_tell) and has no board is to ring the socket. Only its first write does,
 /// which also takes the reader out of its mode.
-pub(super) fn claim_ring(mode: &AtomicU64) -> bool {
+pub(super) fn claim_wakeup(mode: &AtomicU64) -> bool {
     sync::fence(Ordering::SeqCst);
     mode.compare_exchange(AWAY, FENCED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
 }

@@ -6,18 +6,18 @@ use rustix::io::Errno;
 
 use super::Shm;
 use super::control::LISTENER;
-use super::socket::{Socket, name_of};
+use super::socket::{UnixSocket, name_of};
+use super::socket_file::SocketFile;
 use crate::error::{Error, Result};
 use crate::link::{Capabilities, Channel, Token};
-use crate::os::local_socket::Name;
-use crate::os::socket_file::SocketFile;
+use crate::os::local_socket::SocketName;
 use crate::uri::Address;
 use crate::{host, os};
 
 pub(super) struct Listener {
     // First, so that the file goes before the socket closes.
     pub(super) file: Option<SocketFile>,
-    pub(super) socket: Socket,
+    pub(super) socket: UnixSocket,
 }
 
 impl Shm {
@@ -34,9 +34,9 @@ impl Shm {
             Errno::ADDRINUSE => Error::AddressInUse { uri: address.to_string() },
             _ => Error::os(format!("listen on {address}"), error),
         };
-        let socket = Socket::new().map_err(failed)?;
+        let socket = UnixSocket::new().map_err(failed)?;
         let file = match name_of(address) {
-            Name::File(path) => Some(SocketFile::bind(&socket, &path)?),
+            SocketName::File(path) => Some(SocketFile::bind(&socket, &path)?),
             name => socket.bind(&name).map(|()| None).map_err(failed)?,
         };
         let listener = Listener { file, socket };

@@ -1,34 +1,35 @@
 //! The built-in same-host link: for each connection, a pair of rings and a Unix socket.
 
-mod board;
 mod control;
 mod doorbell;
 mod listeners;
-mod marks;
 mod peer;
+mod peer_memory;
 mod polling;
-mod reach;
+mod ready_bitmap;
+mod ready_bits;
 pub(crate) mod ring;
-mod shared_files;
 mod socket;
+mod socket_file;
 #[cfg(test)]
 mod tests;
 mod trimming;
+mod weak_cache;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use board::ReadyBitmap;
 use control::{Dial, Process, RETRY};
 use listeners::Listener;
 use peer::Peer;
+use peer_memory::PeerArena;
+pub(crate) use peer_memory::probe_process_copy;
 pub(super) use polling::LOOKS;
 use polling::{Polling, SWEEP};
-use reach::PeerArena;
-pub(crate) use reach::probe_process_copy;
-use shared_files::SharedFiles;
-use trimming::Trimming;
+use ready_bitmap::ReadyBitmap;
+use trimming::RingTrimmer;
+use weak_cache::SharedFiles;
 
 use super::{
     Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, PollHint, RmaSizes, Sink, Sleep, Token,
@@ -60,7 +61,7 @@ pub(crate) struct Shm {
     awaiting_board: Vec<usize>,
     peer_boards: SharedFiles<ReadyBitmap>,
     peer_arenas: SharedFiles<PeerArena>,
-    trimming: Trimming,
+    trimming: RingTrimmer,
     /// Channels that have ended, and whose end is not yet reported.
     doomed: Vec<(usize, CloseCause)>,
     swept_at: Option<Instant>,
@@ -87,7 +88,7 @@ impl Shm {
             awaiting_board: Vec::new(),
             peer_boards: SharedFiles::default(),
             peer_arenas: SharedFiles::default(),
-            trimming: Trimming::default(),
+            trimming: RingTrimmer::default(),
             doomed: Vec::new(),
             swept_at: None,
             poller: Poller::new().map_err(failed)?,
@@ -126,12 +127,12 @@ impl Link for Shm {
 
     #[inline(always)]
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
-        let Some(Peer { rings: Some(rings), bell, out_of_sight, .. }) = self.peers.get_mut(channel.index()) else {
+        let Some(Peer { rings: Some(rings), notifier, out_of_sight, .. }) = self.peers.get_mut(channel.index()) else {
             return false;
         };
         let written = rings.write(header, body);
         if written.is_ok() {
-            bell.tell(rings);
+            notifier.tell(rings);
         }
         written.is_ok() && !*out_of_sight || self.watch_after_write(channel.index(), written)
     }
@@ -194,20 +195,20 @@ impl Link for Shm {
         let peer = Some(&mut self.peers[channel.index()]).filter(|peer| peer.same_user && memory.gpu().is_none())?;
         let Backing::Shared(segment) = memory.backing() else {
             return Some(Grant {
-                words: reach::process_words(memory),
+                words: peer_memory::process_words(memory),
                 read_only: true,
-                fetches: reach::can_read(peer.pid),
+                fetches: peer_memory::can_read(peer.pid),
             });
         };
         Some(Grant {
-            words: reach::mapped_words(peer.share_file_of(segment)?, segment, memory),
+            words: peer_memory::mapped_words(peer.share_file_of(segment)?, segment, memory),
             read_only: false,
             fetches: false,
         })
     }
 
     fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
-        self.can_transfer(memory).then(|| reach::process_words(memory))
+        self.can_transfer(memory).then(|| peer_memory::process_words(memory))
     }
 
     fn can_transfer(&self, memory: &Memory) -> bool {
@@ -216,14 +217,14 @@ impl Link for Shm {
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
         // The file was sent before the grant, so it is in the socket by now.
-        if self.peers[channel.index()].reach.lacks_arena(transfer.words) {
+        if self.peers[channel.index()].peer_memory.lacks_arena(transfer.words) {
             self.read_socket(channel.index());
         }
         let peer = &mut self.peers[channel.index()];
-        if peer.same_user { peer.reach.transfer(peer.pid, &transfer) } else { TransferStatus::Unsupported }
+        if peer.same_user { peer.peer_memory.transfer(peer.pid, &transfer) } else { TransferStatus::Unsupported }
     }
 
     fn forget_grant(&mut self, channel: Channel, words: [u64; 4]) {
-        self.peers[channel.index()].reach.forget_grant(words);
+        self.peers[channel.index()].peer_memory.forget_grant(words);
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::board::ReadyBitmap;
 use super::doorbell;
-use super::reach::PeerMemory;
+use super::peer_memory::PeerMemory;
+use super::ready_bitmap::ReadyBitmap;
 use super::ring::{Garbled, Rings};
-use super::socket::{Socket, note};
+use super::socket::{UnixSocket, note};
 use crate::link::{FrameSink, Token};
 use crate::memory::ArenaSegment;
 
@@ -27,7 +27,7 @@ pub(super) struct Peer {
     pub(super) out_of_sight: bool,
     /// A refused write needs the ring to reach this far.
     pub(super) blocked: Option<u64>,
-    pub(super) bell: Bell,
+    pub(super) notifier: Notifier,
     /// The rings' traffic at the last sweep.
     pub(super) swept_traffic: u64,
     /// The same at the last [trimming](super::trimming) pass, and for how many passes that has not changed.
@@ -40,19 +40,19 @@ pub(super) struct Peer {
     /// How many files of our arena it has been sent, and the number of the last.
     pub(super) arena_files_sent: (u64, u64),
     pub(super) has_our_board: bool,
-    pub(super) reach: PeerMemory,
+    pub(super) peer_memory: PeerMemory,
 }
 
 /// How we tell a peer of news in a ring that it is not looking at.
-pub(super) struct Bell {
-    pub(super) socket: Socket,
+pub(super) struct Notifier {
+    pub(super) socket: UnixSocket,
     /// Its board, and our place there.
     pub(super) board: Option<(Arc<ReadyBitmap>, usize)>,
     /// The last of its sleeps that we ended.
     ended_sleep: u64,
 }
 
-impl Bell {
+impl Notifier {
     /// Follows a write, or the freeing of room.
     #[inline(always)]
     pub(super) fn tell(&mut self, rings: &Rings) {
@@ -72,7 +72,7 @@ impl Bell {
                 let sleep = board.mark(*place);
                 sleep != 0 && sleep != std::mem::replace(&mut self.ended_sleep, sleep)
             }
-            None => doorbell::claim_ring(rings.their_mode()),
+            None => doorbell::claim_wakeup(rings.their_mode()),
         };
         if asleep {
             self.socket.wake_peer();
@@ -81,14 +81,14 @@ impl Bell {
 }
 
 impl Peer {
-    pub(super) fn new(socket: Socket, token: Token, rings: Option<Rings>) -> Self {
+    pub(super) fn new(socket: UnixSocket, token: Token, rings: Option<Rings>) -> Self {
         Self {
             rings,
             token,
             hot: false,
             out_of_sight: false,
             blocked: None,
-            bell: Bell { socket, board: None, ended_sleep: 0 },
+            notifier: Notifier { socket, board: None, ended_sleep: 0 },
             swept_traffic: u64::MAX,
             idle_passes: (0, 0),
             joined: false,
@@ -98,7 +98,7 @@ impl Peer {
             watches_process: false,
             arena_files_sent: (0, 0),
             has_our_board: false,
-            reach: PeerMemory::default(),
+            peer_memory: PeerMemory::default(),
         }
     }
 
@@ -117,7 +117,7 @@ impl Peer {
             spent += RECORD_COST + header.len();
             receiver(header, body);
             if rings.free_read() {
-                self.bell.tell(rings);
+                self.notifier.tell(rings);
             }
             if spent >= budget {
                 if budget != 0 || rings.is_at_line_start() {
@@ -148,7 +148,7 @@ impl Peer {
     pub(super) fn share_file_of(&mut self, segment: &ArenaSegment) -> Option<u64> {
         let ((number, file), (count, last)) = (segment.file(), self.arena_files_sent);
         if number != last {
-            self.bell.socket.send(note::ARENA, Some(file)).ok()?;
+            self.notifier.socket.send(note::ARENA, Some(file)).ok()?;
             self.arena_files_sent = (count + 1, number);
         }
         Some(self.arena_files_sent.0 - 1)

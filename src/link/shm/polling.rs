@@ -6,9 +6,9 @@
 
 use std::time::Duration;
 
-use super::board::Words;
-use super::marks::bits;
 use super::peer::{BATCH, Peer, RECORD_COST};
+use super::ready_bitmap::Words;
+use super::ready_bits::bits;
 use super::{Shm, doorbell};
 use crate::link::{Channel, CloseCause, FrameSink, Header, PollHint, Sink};
 use crate::memory::Span;
@@ -17,7 +17,7 @@ use crate::os::sync::{self, Ordering};
 /// How often idle rings are cooled, and how long after a sleep writers may stop fencing.
 pub(super) const SWEEP: Duration = Duration::from_millis(2);
 /// This many rings may be hot however few records come at once.
-const PLACES: usize = 8;
+const BITS: usize = 8;
 /// More are hot while a poll that finds anything finds this much.
 const STREAM: usize = 4 * RECORD_COST;
 /// What is taken by a round that is to leave nothing behind, if it can.
@@ -37,7 +37,7 @@ pub(super) struct Polling {
     cursor: usize,
     /// The leaf of the board that is looked at first.
     next_leaf: usize,
-    hold_off: HoldOff,
+    hold_off: ReplyDelay,
     /// Since the last sweep: the polls that found records, what those cost, and the leaves that had marks.
     fruitful_polls: u32,
     found: usize,
@@ -60,9 +60,9 @@ impl Polling {
 /// How many pauses to leave the rings alone for after a send. A look before the reply can have come only takes the cache
 /// line that the peer is about to write.
 #[derive(Default)]
-struct HoldOff(u32);
+struct ReplyDelay(u32);
 
-impl HoldOff {
+impl ReplyDelay {
     /// It is kept in sixteenths of a pause, so that it drifts.
     const UNIT: u32 = 16;
 
@@ -102,7 +102,7 @@ impl Shm {
     fn watch_many_rings(&mut self) {
         let has_record = |&index: &u32| self.peers[index as usize].has_record();
         // A look at more is a long enough wait, and a poll might as well be it.
-        if self.polling.hot.len() <= PLACES {
+        if self.polling.hot.len() <= BITS {
             self.polling.hold_off.spin(|| self.polling.hot.iter().any(has_record) || self.board.has_marks());
         }
     }
@@ -117,11 +117,11 @@ impl Shm {
         taken: impl FnOnce(),
     ) -> bool {
         let Some(peer) = self.peers.get_mut(channel.index()) else { return false };
-        let Peer { rings: Some(rings), bell, out_of_sight: false, .. } = peer else { return false };
+        let Peer { rings: Some(rings), notifier, out_of_sight: false, .. } = peer else { return false };
         let written = rings.write_short(header, body);
         if written {
             taken();
-            bell.tell(rings);
+            notifier.tell(rings);
         }
         written
     }
@@ -254,13 +254,13 @@ impl Shm {
         }
         let (mut spent, mut rings_with_data) = (0, 0);
         for place in self.board.take(leaf) {
-            for index in (place..self.peers.key_limit()).step_by(Words::PLACES) {
+            for index in (place..self.peers.key_limit()).step_by(Words::BITS) {
                 let Some(Peer { hot: false, rings: Some(rings), .. }) = self.peers.get(index) else { continue };
                 // A peer sends all the acks that it owes in one go, which is no sign of a stream.
                 rings_with_data += usize::from(rings.next_record_has_body());
                 let cost = if spent < budget { self.visit(index, sink, PollHint::Anything) } else { STREAM };
                 spent += cost;
-                if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.polling.hot.len() < PLACES {
+                if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.polling.hot.len() < BITS {
                     self.heat(index);
                 }
             }
@@ -345,12 +345,12 @@ impl Shm {
         }
 
         // Those that stay go to the front.
-        let (crowded, mut kept) = (polling.hot.len() > PLACES, 0);
+        let (crowded, mut kept) = (polling.hot.len() > BITS, 0);
         for at in 0..polling.hot.len() {
             let peer = &peers[polling.hot[at] as usize];
             let stays = match (peer.is_idle_since_sweep(), peer.has_our_board) {
                 (true, _) => !crowded && !peer.has_our_board,
-                (false, true) => kept < PLACES || streaming,
+                (false, true) => kept < BITS || streaming,
                 (false, false) => true,
             };
             if stays {

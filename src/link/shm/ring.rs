@@ -21,8 +21,8 @@ const CONTROL: usize = 4096;
 const MODE: usize = 0;
 const TAIL: usize = 128;
 const HAS_HEAVY: usize = 256;
-/// See [`Rings::offer_board`].
-const BOARD: usize = 384;
+/// See [`Rings::offer_ready_bit`].
+const READY_BIT: usize = 384;
 const SIDE: usize = 512;
 const SMALLEST: usize = 128 << 10;
 /// The most that we make. It holds any frame, and long messages stream through it a third faster than through less.
@@ -370,13 +370,13 @@ impl Rings {
         sync::has_heavy() && self.control(self.theirs, HAS_HEAVY).load(Ordering::Relaxed) != 0
     }
 
-    /// Tells the peer which place on our [board](super::board) this ring has.
-    pub(super) fn offer_board(&self, place: usize) {
-        self.control(self.ours, BOARD).store(place as u64, Ordering::Relaxed);
+    /// Tells the peer which place on our [board](super::ready_bitmap) this ring has.
+    pub(super) fn offer_ready_bit(&self, place: usize) {
+        self.control(self.ours, READY_BIT).store(place as u64, Ordering::Relaxed);
     }
 
     /// Our place on the peer's board.
-    pub(super) fn offered_place(&self) -> usize {
-        self.control(self.theirs, BOARD).load(Ordering::Relaxed) as usize
+    pub(super) fn offered_ready_bit(&self) -> usize {
+        self.control(self.theirs, READY_BIT).load(Ordering::Relaxed) as usize
     }
 }

@@ -41,7 +41,7 @@ fn joined(count: Token) -> (Shm, Vec<Channel>, Shm, Record) {
     let address = server.listen(&Address::resolve("sm://").unwrap()).unwrap();
     let channels: Vec<_> = (0..count).map(|token| client.connect(&address, token, Duration::MAX).unwrap().0).collect();
     let (mut seen, start) = (Record::default(), Instant::now());
-    while seen.incoming.len() < channels.len() || client.peers.iter().any(|(_, peer)| peer.bell.board.is_none()) {
+    while seen.incoming.len() < channels.len() || client.peers.iter().any(|(_, peer)| peer.notifier.board.is_none()) {
         assert!(start.elapsed() < Duration::from_secs(60), "the channels did not open");
         server.on_tick(&mut seen, Instant::now(), true);
         client.on_tick(&mut Record::default(), Instant::now(), true);

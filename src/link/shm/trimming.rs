@@ -18,7 +18,7 @@ const STEP_PAUSE: Duration = Duration::from_millis(1);
 const PASSES: u8 = 3;
 
 #[derive(Default)]
-pub(super) struct Trimming {
+pub(super) struct RingTrimmer {
     /// The cost of what was received since the last pass was planned.
     pub(super) received: usize,
     due: Option<Instant>,
@@ -27,7 +27,7 @@ pub(super) struct Trimming {
     unfinished: bool,
 }
 
-impl Trimming {
+impl RingTrimmer {
     /// When to [run](Self::run) next, if ever.
     pub(super) fn due(&mut self, now: Instant) -> Option<Instant> {
         if self.due.is_none() && self.received >= WORTH_A_PASS {

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::stream::{Stream, cause_of};
-use super::{Entry, Tcp};
+use super::stream::{FrameStream, cause_of};
+use super::{Tcp, TcpChannel};
 use crate::error::Result;
 use crate::host;
 use crate::link::attempts::{self, Attempts};
 use crate::link::network::{keeps_source, wrong_family, wrong_peer};
 use crate::link::{CloseCause, Token};
-use crate::os::tcp::Socket;
+use crate::os::tcp::TcpSocket;
 use crate::uri::{Address, Transport};
 
 impl Tcp {
@@ -25,7 +25,7 @@ impl Tcp {
         let index = self.channels.vacant_key() as u32;
         let [only] = *sockets else {
             let now = Instant::now();
-            self.channels.insert(Entry::new(token, None, false));
+            self.channels.insert(TcpChannel::new(token, None, false));
             self.attempts.insert(index, Attempts::new(sockets, now, attempts::end_of(timeout)));
             self.dial_next(index, None, now);
             return Ok(index);
@@ -33,12 +33,12 @@ impl Tcp {
         match self.open_stream(index, only).map_err(|error| cause_of(error, only)) {
             Ok(stream) => {
                 // With no other address to turn to, the first frames need not wait for the peer's greeting.
-                self.channels.insert(Entry::new(token, Some(stream), true));
+                self.channels.insert(TcpChannel::new(token, Some(stream), true));
                 self.note_written(index);
             }
             Err(CloseCause::Local(error)) => return Err(error),
             Err(cause) => {
-                self.channels.insert(Entry::new(token, None, false));
+                self.channels.insert(TcpChannel::new(token, None, false));
                 self.ended.push((index, cause));
             }
         }
@@ -49,13 +49,13 @@ impl Tcp {
         self.any_source || peer.is_ipv4() == self.bound.is_ipv4()
     }
 
-    fn open_stream(&self, index: u32, peer: SocketAddr) -> Result<Stream, Errno> {
-        let socket = Socket::new(peer)?;
+    fn open_stream(&self, index: u32, peer: SocketAddr) -> Result<FrameStream, Errno> {
+        let socket = TcpSocket::new(peer)?;
         if !self.any_source && keeps_source(self.bound, peer) {
             socket.bind_source(host::with_port(self.bound, 0))?;
         }
         socket.connect(peer)?;
-        Stream::new(socket, peer, false, &self.poller, index)
+        FrameStream::new(socket, peer, false, &self.poller, index)
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.

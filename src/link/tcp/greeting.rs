@@ -8,13 +8,13 @@ use crate::versions::Versions;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Greeting {
+pub(super) struct TcpGreeting {
     versions: Versions,
     /// A bit for each optional addition to the link that the sender knows. None is defined, and any is ignored.
     features: U64,
 }
 
-pub(super) const OURS: Greeting = Greeting { versions: Versions::OURS, features: U64::ZERO };
+pub(super) const OURS: TcpGreeting = TcpGreeting { versions: Versions::OURS, features: U64::ZERO };
 
 /// How a request to connect by libfabric's tcp provider begins: its version and its type.
 const LIBFABRIC_REQUEST: [u8; 2] = [3, 0];
@@ -36,5 +36,5 @@ pub(super) fn read(bytes: &[u8]) -> Result<Option<&[u8]>, Mismatch> {
     }
     let Ok((versions, _)) = Versions::read_from_prefix(bytes) else { return Ok(None) };
     versions.check().map_err(Mismatch::Version)?;
-    Ok(bytes.get(size_of::<Greeting>()..))
+    Ok(bytes.get(size_of::<TcpGreeting>()..))
 }

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use crate::error::Error;
 use crate::os::poller::{Poller, Trigger};
-use crate::os::tcp::Socket;
+use crate::os::tcp::TcpSocket;
 
 /// The listener's key in the poller. A channel's is its index.
 pub(super) const KEY: u32 = u32::MAX;
@@ -16,7 +16,7 @@ pub(super) const KEY: u32 = u32::MAX;
 const REST: Duration = Duration::from_millis(50);
 
 pub(super) struct Listener {
-    socket: Socket,
+    socket: TcpSocket,
     /// It could not accept. When the poller watches it again, that reports the clients who are waiting.
     resting_until: Option<Instant>,
 }
@@ -24,7 +24,7 @@ pub(super) struct Listener {
 impl Listener {
     /// Returns also the address with its port.
     pub(super) fn open(address: SocketAddr, only_ipv6: bool, poller: &Poller) -> Result<(Self, SocketAddr), Errno> {
-        let socket = Socket::new(address)?;
+        let socket = TcpSocket::new(address)?;
         if only_ipv6 {
             socket.keep_to_ipv6()?;
         }
@@ -37,7 +37,7 @@ impl Listener {
     }
 
     /// The next client, and where it is.
-    pub(super) fn accept(&mut self, poller: &Poller) -> Option<(Socket, SocketAddr)> {
+    pub(super) fn accept(&mut self, poller: &Poller) -> Option<(TcpSocket, SocketAddr)> {
         loop {
             match self.socket.accept() {
                 Ok(client) => return Some(client),

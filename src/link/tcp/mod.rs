@@ -17,7 +17,7 @@ use listener::Listener;
 use polling::{Polling, Readiness};
 use rustix::io::Errno;
 use slab::Slab;
-use stream::Stream;
+use stream::FrameStream;
 use writer::SpareBuffers;
 
 use super::attempts::{self, Attempts};
@@ -28,17 +28,17 @@ use crate::host;
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::os::poller::Poller;
-use crate::os::tcp::{self, Socket};
+use crate::os::tcp::{self, TcpSocket};
 use crate::uri::{Address, Transport};
 
 /// The sockets that one call writes to, so that it returns before the alarm for held frames rings.
 const WRITES_PER_CALL: usize = 16;
 
 /// One channel.
-struct Entry {
+struct TcpChannel {
     token: Token,
     /// `None` if it could not be opened.
-    stream: Option<Stream>,
+    stream: Option<FrameStream>,
     /// Its end has been reported. The socket stays until the channel is closed, so that a last ack can go.
     has_ended: bool,
     /// Frames may follow our greeting.
@@ -48,15 +48,15 @@ struct Entry {
     readiness: Readiness,
 }
 
-impl Entry {
-    fn new(token: Token, stream: Option<Stream>, takes_frames: bool) -> Self {
+impl TcpChannel {
+    fn new(token: Token, stream: Option<FrameStream>, takes_frames: bool) -> Self {
         Self { token, stream, has_ended: false, takes_frames, is_listed: false, readiness: Readiness::default() }
     }
 }
 
 /// A listener and its channels.
 struct Tcp {
-    channels: Slab<Entry>,
+    channels: Slab<TcpChannel>,
     poller: Poller,
     polling: Polling,
     /// What the sockets are read into.
@@ -102,7 +102,7 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
     let (poller, is_wildcard) = (Poller::new().map_err(failed)?, socket.ip().is_unspecified());
     let (mut listener, mut bound, mut lacks_ipv4) = (None, socket, false);
     if usage.dial_only {
-        Socket::new(socket).and_then(|trial| trial.bind_source(host::with_port(socket, 0))).map_err(failed)?;
+        TcpSocket::new(socket).and_then(|trial| trial.bind_source(host::with_port(socket, 0))).map_err(failed)?;
     } else {
         let mut opened = Listener::open(socket, false, &poller);
         // Another listener may have the port on IPv4 alone.
@@ -147,7 +147,7 @@ fn traits_towards(peers: &[SocketAddr]) -> Capabilities {
 impl Tcp {
     #[inline]
     fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<ZeroCopyBody<'_>>) -> bool {
-        let Entry { stream: Some(stream), takes_frames: true, .. } = &mut self.channels[index as usize] else {
+        let TcpChannel { stream: Some(stream), takes_frames: true, .. } = &mut self.channels[index as usize] else {
             return false;
         };
         if stream.writer.is_stalled() {
@@ -164,7 +164,7 @@ impl Tcp {
     /// Sees to it that what a channel's writer has left will go.
     #[inline]
     fn note_written(&mut self, index: u32) {
-        let Entry { stream: Some(stream), is_listed, .. } = &mut self.channels[index as usize] else { return };
+        let TcpChannel { stream: Some(stream), is_listed, .. } = &mut self.channels[index as usize] else { return };
         stream.watch_room(&self.poller, index);
         if !*is_listed && !stream.writer.is_empty() {
             *is_listed = true;
@@ -245,7 +245,9 @@ impl Link for Tcp {
 
     fn stop_sending_from(&mut self, memory: &Memory) {
         self.borrowing.retain(|&index| {
-            let Some(Entry { stream: Some(stream), .. }) = self.channels.get_mut(index as usize) else { return false };
+            let Some(TcpChannel { stream: Some(stream), .. }) = self.channels.get_mut(index as usize) else {
+                return false;
+            };
             stream.writer.stop_sending_from(memory);
             stream.writer.has_lent()
         });

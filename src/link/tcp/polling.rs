@@ -5,8 +5,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::stream::Stream;
-use super::{Entry, Tcp, listener, traits_towards};
+use super::stream::FrameStream;
+use super::{Tcp, TcpChannel, listener, traits_towards};
 use crate::host;
 use crate::link::{Channel, CloseCause, Sink};
 use crate::origin::Origin;
@@ -183,10 +183,10 @@ impl Tcp {
         {
             count += 1;
             let index = self.channels.vacant_key() as u32;
-            match Stream::new(socket, peer, true, &self.poller, index) {
+            match FrameStream::new(socket, peer, true, &self.poller, index) {
                 Ok(stream) => {
                     let token = sink.incoming(Channel(index), traits_towards(&[peer]));
-                    self.channels.insert(Entry::new(token, Some(stream), false));
+                    self.channels.insert(TcpChannel::new(token, Some(stream), false));
                 }
                 Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
             }
@@ -201,7 +201,7 @@ impl Tcp {
     /// Writes what a channel was refused, and reports what has arrived. Returns the bytes read, if anything happened.
     #[inline]
     fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> Option<usize> {
-        let Some(Entry { token, stream: Some(stream), has_ended: false, takes_frames, readiness, .. }) =
+        let Some(TcpChannel { token, stream: Some(stream), has_ended: false, takes_frames, readiness, .. }) =
             self.channels.get_mut(index as usize)
         else {
             return None;
@@ -210,7 +210,7 @@ impl Tcp {
         if was_stalled {
             stream.writer.write(&stream.socket, &mut self.spare);
         }
-        let (Stream { socket, reader, peer, .. }, mut len) = (&mut *stream, 0);
+        let (FrameStream { socket, reader, peer, .. }, mut len) = (&mut *stream, 0);
         let outcome = loop {
             let greeted = |sink: &mut dyn Sink| {
                 *takes_frames = true;

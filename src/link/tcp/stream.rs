@@ -12,14 +12,14 @@ use super::writer::Writer;
 use crate::error::Error;
 use crate::link::CloseCause;
 use crate::os::poller::{Poller, Trigger};
-use crate::os::tcp::Socket;
+use crate::os::tcp::TcpSocket;
 use crate::uri::HostPort;
 
 const NO_GREETING: &str = "it closed the connection without a greeting, so it is not a fabricci tcp endpoint, \
     or is of release 0.1 and speaks an older protocol: upgrade both ends together";
 
-pub(super) struct Stream {
-    pub(super) socket: Socket,
+pub(super) struct FrameStream {
+    pub(super) socket: TcpSocket,
     pub(super) peer: SocketAddr,
     /// The peer dialled us.
     pub(super) is_accepted: bool,
@@ -29,10 +29,10 @@ pub(super) struct Stream {
     awaits_room: bool,
 }
 
-impl Stream {
+impl FrameStream {
     /// Has the poller watch a socket under `key`. Our greeting is the first thing in the writer.
     pub(super) fn new(
-        socket: Socket,
+        socket: TcpSocket,
         peer: SocketAddr,
         is_accepted: bool,
         poller: &Poller,

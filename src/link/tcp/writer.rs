@@ -10,7 +10,7 @@ use super::reader::LONG_DATA;
 use crate::link::{BATCH_LEN, Header, Sleep, ZeroCopyBody};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::sync;
-use crate::os::tcp::Socket;
+use crate::os::tcp::TcpSocket;
 
 /// Emptied buffers keep this much memory for good, and any more until it has been unused for a while.
 const ALWAYS_SPARE: usize = 512 << 10;
@@ -98,7 +98,7 @@ impl Writer {
     #[inline]
     pub(super) fn add(
         &mut self,
-        socket: &Socket,
+        socket: &TcpSocket,
         spare: &mut SpareBuffers,
         header: Header,
         body: &[Span<'_>],
@@ -135,7 +135,7 @@ impl Writer {
     /// Writes the buffer, and `body` from where it lies.
     fn write_with(
         &mut self,
-        socket: &Socket,
+        socket: &TcpSocket,
         spare: &mut SpareBuffers,
         body: &[Span<'_>],
         region: Option<ZeroCopyBody<'_>>,
@@ -157,7 +157,7 @@ impl Writer {
 
     /// Writes all that has yet to go, or stalls.
     #[inline]
-    pub(super) fn write(&mut self, socket: &Socket, spare: &mut SpareBuffers) {
+    pub(super) fn write(&mut self, socket: &TcpSocket, spare: &mut SpareBuffers) {
         if !self.is_empty() {
             let mut parts = Spans::from_iter([self.bytes[..].into()]);
             if let Some((memory, extents)) = &self.lent {
@@ -182,7 +182,7 @@ impl Writer {
     }
 
     #[inline]
-    fn count_written(&mut self, socket: &Socket, outcome: Result<usize, Errno>, len: usize) -> usize {
+    fn count_written(&mut self, socket: &TcpSocket, outcome: Result<usize, Errno>, len: usize) -> usize {
         outcome.unwrap_or_else(|error| match error {
             Errno::AGAIN => 0,
             _ => {

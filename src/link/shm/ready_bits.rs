@@ -1,4 +1,4 @@
-//! The words of a [board](super::board), and the rules by which no mark is missed.
+//! The words of a [board](super::ready_bitmap), and the rules by which no mark is missed.
 //!
 //! Each ring has a bit in a leaf, and each leaf a bit in the summary. The reader leaves a summary bit set for as long
 //! as its leaf is in use, so that a mark usually moves one cache line and not two.
@@ -10,7 +10,7 @@ use crate::os::sync::{self, AtomicU64, Ordering};
 
 /// `LEAVES` is at most 64.
 #[repr(C)]
-pub(super) struct Marks<const LEAVES: usize> {
+pub(super) struct ReadyBits<const LEAVES: usize> {
     pub(super) summary: AtomicU64,
     /// Zero, or a number that is new for each of the reader's sleeps.
     pub(super) sleep: AtomicU64,
@@ -29,9 +29,9 @@ pub(super) fn bits(mut word: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-impl<const LEAVES: usize> Marks<LEAVES> {
+impl<const LEAVES: usize> ReadyBits<LEAVES> {
     /// Rings beyond this many share their places.
-    pub(super) const PLACES: usize = 64 * LEAVES;
+    pub(super) const BITS: usize = 64 * LEAVES;
 
     /// The writer's half, after it has published. Returns the number of the reader's sleep, or zero.
     pub(super) fn mark(&self, place: usize) -> u64 {

@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Result;
 
-use super::marks::Marks;
+use super::ready_bits::ReadyBits;
 use crate::os::mapping::{self, Mapping};
 
-pub(super) type Words = Marks<64>;
+pub(super) type Words = ReadyBits<64>;
 
 pub(super) struct ReadyBitmap(Mapping);
 

@@ -64,39 +64,39 @@ pub(crate) fn probe_process_copy() -> Result<()> {
 /// A file of a peer's allocated regions, and our mappings of them by their keys. Its connections share it.
 pub(super) struct PeerArena {
     file: OwnedFd,
-    plots: Mutex<HashMap<u64, MappedPlot>>,
+    segments: Mutex<HashMap<u64, MappedSegment>>,
     /// How many connections have used each region.
     users: Mutex<HashMap<u64, usize>>,
 }
 
 /// One connection's use of a region. The mapping goes with the last, since nobody would then hear of the region's end.
-struct Claim {
+struct RegionInUse {
     arena: Arc<PeerArena>,
     key: u64,
 }
 
-impl Claim {
+impl RegionInUse {
     fn new(arena: Arc<PeerArena>, key: u64) -> Self {
         *arena.users.lock().entry(key).or_default() += 1;
         Self { arena, key }
     }
 }
 
-impl Drop for Claim {
+impl Drop for RegionInUse {
     fn drop(&mut self) {
         if let Entry::Occupied(mut users) = self.arena.users.lock().entry(self.key) {
             *users.get_mut() -= 1;
             if *users.get() == 0 {
                 users.remove();
-                self.arena.plots.lock().remove(&self.key);
+                self.arena.segments.lock().remove(&self.key);
             }
         }
     }
 }
 
-struct MappedPlot(Mapping);
+struct MappedSegment(Mapping);
 
-impl Drop for MappedPlot {
+impl Drop for MappedSegment {
     fn drop(&mut self) {
         MAPPED_NOW.fetch_sub(1, Ordering::Relaxed);
     }
@@ -104,7 +104,7 @@ impl Drop for MappedPlot {
 
 impl PeerArena {
     pub(super) fn new(file: OwnedFd) -> rustix::io::Result<Self> {
-        Ok(Self { file, plots: Mutex::default(), users: Mutex::default() })
+        Ok(Self { file, segments: Mutex::default(), users: Mutex::default() })
     }
 }
 
@@ -115,7 +115,7 @@ pub(super) struct PeerMemory {
     files: u64,
     latest: Option<Arc<PeerArena>>,
     /// The regions that we have used, by their keys.
-    granted: HashMap<u64, Claim>,
+    granted: HashMap<u64, RegionInUse>,
 }
 
 impl PeerMemory {
@@ -129,7 +129,7 @@ impl PeerMemory {
 
     pub(super) fn forget_grant(&mut self, words: [u64; 4]) {
         if let Some(claim) = self.granted.remove(&words[3]) {
-            claim.arena.plots.lock().remove(&words[3]);
+            claim.arena.segments.lock().remove(&words[3]);
         }
     }
 
@@ -143,24 +143,24 @@ impl PeerMemory {
 
     fn copy_mapped(&mut self, transfer: &Transfer<'_>) -> Option<TransferStatus> {
         let [kind, offset, region_len, key] = transfer.words;
-        let Claim { arena, .. } = match self.granted.entry(key) {
+        let RegionInUse { arena, .. } = match self.granted.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Claim::new(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?, key))
+                entry.insert(RegionInUse::new(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?, key))
             }
         };
-        let mut plots = arena.plots.lock();
-        if MAPPED_NOW.load(Ordering::Relaxed) >= MAX_MAPPED && !plots.contains_key(&key) {
+        let mut segments = arena.segments.lock();
+        if MAPPED_NOW.load(Ordering::Relaxed) >= MAX_MAPPED && !segments.contains_key(&key) {
             // Any will do. If other peers have them all, this region goes as frames.
-            plots.extract_if(|_, _| true).next()?;
+            segments.extract_if(|_, _| true).next()?;
         }
-        let MappedPlot(segment) = match plots.entry(key) {
+        let MappedSegment(segment) = match segments.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let mapping =
                     Mapping::shared(arena.file.as_fd(), offset, segment_size(region_len.try_into().ok()?)?).ok()?;
                 MAPPED_NOW.fetch_add(1, Ordering::Relaxed);
-                entry.insert(MappedPlot(mapping))
+                entry.insert(MappedSegment(mapping))
             }
         };
         let mut len = 0;

@@ -10,16 +10,16 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
-use super::local_socket::{Name, Socket};
-use super::process::Origin;
 use crate::error::{Error, Result};
+use crate::os::local_socket::{SocketName, UnixSocket};
+use crate::os::process::Origin;
 use crate::uri::Address;
 
 /// How long to wait for another server that is replacing a file in the same directory.
 const LOCK_WAIT: Duration = Duration::from_secs(1);
 
 /// A socket file of ours. Drop it before its socket closes, while no other server can take it for a dead one's.
-pub(crate) struct SocketFile {
+pub(super) struct SocketFile {
     path: PathBuf,
     identity: (u64, u64),
     /// A forked child must leave its parent's file alone.
@@ -27,8 +27,8 @@ pub(crate) struct SocketFile {
 }
 
 impl SocketFile {
-    pub(crate) fn bind(socket: &Socket, path: &str) -> Result<Self> {
-        let (uri, name, path) = (Address::Ipc(path.into()).to_string(), Name::File(path.into()), Path::new(path));
+    pub(super) fn bind(socket: &UnixSocket, path: &str) -> Result<Self> {
+        let (uri, name, path) = (Address::Ipc(path.into()).to_string(), SocketName::File(path.into()), Path::new(path));
         let directory = path.parent().unwrap_or(path);
         let failed = |error: io::Error| match error.kind() {
             ErrorKind::AddrInUse => Error::AddressInUse { uri: uri.clone() },
