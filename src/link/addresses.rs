@@ -147,7 +147,8 @@ impl Links {
                 return refuse("this endpoint has only shared memory: open it on a network device");
             }
             (_, local) => {
-                match local.as_mut().filter(|_| self.addresses.same_host).map(|shm| shm.shortcut(peer, token)) {
+                match local.as_mut().filter(|_| self.addresses.same_host).map(|shm| shm.connect_same_host(peer, token))
+                {
                     Some(Ok(opened)) => (LOCAL, opened),
                     shortcut => {
                         if let Some(Err(cause)) = shortcut {

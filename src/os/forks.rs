@@ -12,9 +12,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use rustix::io::Result;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{Shutdown, SocketFlags, shutdown};
 
 use super::process::Origin;
+
+/// The flags of every [`PrivateSocket`].
+pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A bit for each descriptor to close in a child, and how many of the words have been used. It is of a fixed size, since
 /// the allocator may be locked during a fork. Pages that are never touched cost nothing.
@@ -96,7 +99,7 @@ pub(crate) struct PrivateSocket {
 }
 
 impl PrivateSocket {
-    /// `open` must not block, and must ask for close-on-exec.
+    /// `open` must not block, and must ask for [`SOCKET_FLAGS`].
     pub(crate) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
         let owner = Origin::current();
         let socket = between_forks(|| open().inspect(|socket| set_listed(socket.as_raw_fd(), true)))?;

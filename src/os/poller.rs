@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 
 pub(crate) struct Poller(OwnedFd);
 
@@ -51,10 +51,7 @@ impl Poller {
     fn control(&self, operation: i32, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
         let mut event = libc::epoll_event { events: trigger as u32, u64: key };
         // SAFETY: the event is valid for the call, and the kernel checks the descriptors.
-        match unsafe { libc::epoll_ctl(self.0.as_raw_fd(), operation, fd, &mut event) } {
-            0 => Ok(()),
-            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        }
+        super::check(unsafe { libc::epoll_ctl(self.0.as_raw_fd(), operation, fd, &mut event) }).map(drop)
     }
 
     /// Gives `take` up to 256 of the members that are ready now. Returns whether there may be more.

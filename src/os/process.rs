@@ -1,16 +1,16 @@
 //! Forks, exit, our own threads, and other processes' memory.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::io::Errno;
 
+use super::check;
 use crate::error::{Error, Result};
 
 /// The number of forks that led to this process, in bits 48 to 59.
@@ -97,38 +97,30 @@ pub(crate) fn is_this_thread(thread: &JoinHandle<()>) -> bool {
     thread.as_pthread_t() == unsafe { libc::pthread_self() }
 }
 
-/// A descriptor that turns readable when a process ends.
-pub(crate) fn death_notice(pid: Pid) -> rustix::io::Result<OwnedFd> {
-    pidfd_open(pid, PidfdFlags::empty())
-}
-
 /// Who is at the other end of a Unix socket. The pid is 0 if it is outside our pid namespace.
-pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
+pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> Result<libc::ucred, Errno> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (fd, mut len) = (socket.as_raw_fd(), size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: `peer` is writable for `len` bytes.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) } {
-        0 => Ok(peer),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let returned =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    check(returned).map(|_| peer)
 }
 
 /// Copies all of a range out of another process.
 ///
 /// # Safety
 /// `target` must be writable for `len` bytes.
-pub(crate) unsafe fn copy_from(pid: i32, address: u64, target: *mut u8, len: usize) -> io::Result<()> {
+pub(crate) unsafe fn copy_from(pid: i32, address: u64, target: *mut u8, len: usize) -> Result<(), Errno> {
     let local = libc::iovec { iov_base: target.cast(), iov_len: len };
     let remote = libc::iovec { iov_base: address as usize as *mut _, iov_len: len };
     // SAFETY: the caller vouches for our range, and the kernel checks the other.
-    match usize::try_from(unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) }) {
-        Ok(copied) if copied == len => Ok(()),
-        Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
-        Err(_) => Err(io::Error::last_os_error()),
-    }
+    let copied = check(unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) })?;
+    if copied == len { Ok(()) } else { Err(Errno::FAULT) }
 }
 
-pub(crate) fn word_of(pid: i32, address: u64) -> io::Result<u64> {
+/// Reads one word of another process.
+pub(crate) fn word_of(pid: i32, address: u64) -> Result<u64, Errno> {
     let mut word = 0u64;
     // SAFETY: the word is writable for 8 bytes.
     unsafe { copy_from(pid, address, (&raw mut word).cast(), 8) }.map(|()| word)

@@ -5,17 +5,19 @@
 //! light fence, and the reader pays with a heavy one to leave that mode. A reader that sleeps often stays in the
 //! fenced mode, where each side runs an ordinary fence.
 //!
-//! The writer of a ring that is not being looked at marks the reader's [board](super::ready_bitmap) if it has that, and
-//! otherwise rings the socket.
+//! The writer of a ring that is not being looked at marks the reader's [ready bitmap](super::ready_bitmap) if it has that, and
+//! otherwise wakes the reader through the socket.
 
 use crate::os::sync::{self, AtomicU64, Ordering};
 
-/// Zero, so that a new ring starts in it.
+/// The reader polls the ring, and the writer fences. Zero, so that a new ring starts in this mode.
 const FENCED: u64 = 0;
+/// The reader polls the ring, and the writer need not fence.
 const SPINNING: u64 = 1;
+/// The reader does not poll the ring, and must be told of writes.
 const AWAY: u64 = 2;
 
-/// The writer's half, after it has published. Returns whether it must go on to [`must_tell`].
+/// The writer calls this after it has published a record. Returns whether it must go on to [`must_tell`].
 #[inline(always)]
 pub(super) fn may_have_to_tell(mode: &AtomicU64) -> bool {
     sync::light();
@@ -30,8 +32,8 @@ pub(super) fn must_tell(mode: &AtomicU64) -> bool {
     }
 }
 
-/// Whether a writer that [must tell](must_tell) and has no board is to ring the socket. Only its first write does,
-/// which also takes the reader out of its mode.
+/// Whether a writer that [must tell](must_tell) and has no ready bitmap is to write to the socket. Only its first write does,
+/// which also takes the reader out of the `AWAY` mode.
 pub(super) fn claim_wakeup(mode: &AtomicU64) -> bool {
     sync::fence(Ordering::SeqCst);
     mode.compare_exchange(AWAY, FENCED, Ordering::Relaxed, Ordering::Relaxed).is_ok()

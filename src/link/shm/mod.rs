@@ -1,8 +1,12 @@
-//! The built-in same-host link: for each connection, a pair of rings and a Unix socket.
+//! The built-in same-host link: for each channel, a pair of rings in shared memory and a Unix socket.
+//!
+//! [`Shm`] joins the parts. `polling` holds the peers and moves their frames, `dialling` and `listener` open their
+//! sockets, `control` watches those sockets, and `peer_memory` does RMA.
 
 mod control;
+mod dialling;
 mod doorbell;
-mod listeners;
+mod listener;
 mod peer;
 mod peer_memory;
 mod polling;
@@ -10,135 +14,139 @@ mod ready_bitmap;
 mod ready_bits;
 pub(crate) mod ring;
 mod socket;
-mod socket_file;
 #[cfg(test)]
 mod tests;
 mod trimming;
 mod weak_cache;
 
-use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use control::{Dial, Process, RETRY};
-use listeners::Listener;
-use peer::Peer;
-use peer_memory::PeerArena;
+use control::Control;
+use dialling::LocalDialler;
 pub(crate) use peer_memory::probe_process_copy;
 pub(super) use polling::LOOKS;
-use polling::{Polling, SWEEP};
+use polling::PeerSet;
 use ready_bitmap::ReadyBitmap;
 use trimming::RingTrimmer;
-use weak_cache::SharedFiles;
 
 use super::{
-    Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, PollHint, RmaSizes, Sink, Sleep, Token,
-    Transfer, TransferStatus,
+    Capabilities, Channel, FrameSink, Grant, Header, Link, PollHint, Sink, Sleep, Token, Transfer, TransferStatus,
 };
 use crate::error::{Error, Result};
-use crate::memory::{Arena, Backing, Memory, Span, Table};
-use crate::origin::Origin;
-use crate::os::poller::Poller;
-use crate::uri::{Address, Transport};
-
-const TRAITS: Capabilities = Capabilities {
-    transport: Transport::Sm,
-    chunk: 16 << 10,
-    datagram: None,
-    // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out of the
-    // cache, and two cores that each copy beat the kernel's one.
-    direct: Some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(64 << 10, 8 << 20) }),
-    outlasts_close: true,
-    origin: Origin::Unknown,
-};
+use crate::memory::{Arena, Backing, Memory, Span};
+use crate::uri::Address;
 
 pub(crate) struct Shm {
-    peers: Table<Peer>,
-    polling: Polling,
-    board: ReadyBitmap,
-    board_file: OwnedFd,
-    /// The peers that are to get our board once they are trusted.
-    awaiting_board: Vec<usize>,
-    peer_boards: SharedFiles<ReadyBitmap>,
-    peer_arenas: SharedFiles<PeerArena>,
-    trimming: RingTrimmer,
-    /// Channels that have ended, and whose end is not yet reported.
-    doomed: Vec<(usize, CloseCause)>,
-    swept_at: Option<Instant>,
-    poller: Poller,
-    listeners: Vec<Listener>,
-    deaf_until: Option<Instant>,
-    dials: VecDeque<Dial>,
-    processes: HashMap<i32, Process>,
+    peers: PeerSet,
+    control: Control,
+    dialler: LocalDialler,
+    trimmer: RingTrimmer,
     arena: Arena,
-    max_message: usize,
-    any_user: bool,
 }
 
 impl Shm {
     /// A link that can dial, but does not listen yet.
     pub(super) fn new(max_message: usize, any_user: bool) -> Result<Self> {
         let failed = |error| Error::os("open an endpoint", error);
-        let (board, board_file) = ReadyBitmap::create().map_err(failed)?;
+        let (bitmap, bitmap_file) = ReadyBitmap::create().map_err(failed)?;
         Ok(Self {
-            peers: Table::default(),
-            polling: Polling::default(),
-            board,
-            board_file,
-            awaiting_board: Vec::new(),
-            peer_boards: SharedFiles::default(),
-            peer_arenas: SharedFiles::default(),
-            trimming: RingTrimmer::default(),
-            doomed: Vec::new(),
-            swept_at: None,
-            poller: Poller::new().map_err(failed)?,
-            listeners: Vec::new(),
-            deaf_until: None,
-            dials: VecDeque::new(),
-            processes: HashMap::new(),
+            peers: PeerSet::new(bitmap),
+            control: Control::new(bitmap_file, any_user).map_err(failed)?,
+            dialler: LocalDialler::new(max_message),
+            trimmer: RingTrimmer::default(),
             arena: Arena::default(),
-            max_message,
-            any_user,
         })
+    }
+
+    /// See [`Control::listen`].
+    pub(super) fn listen(&mut self, address: &Address) -> Result<Address> {
+        self.control.listen(address)
+    }
+
+    /// See [`LocalDialler::dial_same_host`].
+    pub(super) fn connect_same_host(
+        &mut self,
+        peer: &Address,
+        token: Token,
+    ) -> Result<(Channel, Capabilities), String> {
+        self.dialler.dial_same_host(&mut self.peers, &mut self.control, peer, token)
     }
 
     pub(super) fn allocate(&mut self, len: usize) -> Result<Backing> {
         self.arena.allocate(len).map(Backing::Shared).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
 
-    /// A write was refused, or is likely to get an answer that would come only by the socket.
-    #[cold]
-    fn watch_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
-        if written == Err(ring::NEVER) {
-            self.doomed.push((index, CloseCause::Garbled));
-        } else if let Err(end) = written {
-            let blocked = &mut self.peers[index].blocked;
-            *blocked = Some(blocked.map_or(end, |other| other.min(end)));
+    #[inline(always)]
+    pub(super) fn has_hot_rings(&self) -> bool {
+        self.peers.has_hot_rings()
+    }
+
+    pub(super) fn has_caught_up(&self) -> bool {
+        self.peers.has_caught_up()
+    }
+
+    /// The fast path of `send`, which makes no function call. It writes a short record and calls `taken`, or declines
+    /// and changes nothing.
+    #[inline(always)]
+    pub(super) fn write_short(
+        &mut self,
+        channel: Channel,
+        header: Header,
+        body: &[Span<'_>],
+        taken: impl FnOnce(),
+    ) -> bool {
+        self.peers.table().get_mut(channel.index()).is_some_and(|peer| peer.write_short(header, body, taken))
+    }
+
+    /// See [`Links::poll`](super::Links::poll).
+    #[inline(always)]
+    pub(super) fn poll_rings(&mut self, sink: &mut (impl FrameSink + ?Sized), hint: PollHint) -> bool {
+        let spent = self.peers.poll(sink, hint);
+        self.finish_poll(sink, spent)
+    }
+
+    /// See [`Links::poll_briefly`](super::Links::poll_briefly).
+    pub(super) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> bool {
+        let spent = self.peers.poll_briefly(sink);
+        self.finish_poll(sink, spent)
+    }
+
+    /// Returns whether anything happened in a poll whose records cost `spent`.
+    #[inline(always)]
+    fn finish_poll(&mut self, sink: &mut (impl FrameSink + ?Sized), spent: usize) -> bool {
+        if self.peers.has_ended_channels() {
+            self.report_ends(sink);
+            return true;
         }
-        self.heat(index);
-        written.is_ok()
+        self.peers.count_poll(spent);
+        spent != 0
+    }
+
+    /// Reports the channels that have ended, each after its last frames.
+    #[cold]
+    fn report_ends(&mut self, sink: &mut (impl FrameSink + ?Sized)) {
+        while let Some((index, cause)) = self.peers.next_ended() {
+            self.dialler.cancel(index);
+            self.control.unwatch(&mut self.peers, index);
+            self.peers.peer(index).report_end(cause, sink);
+        }
     }
 }
 
 impl Link for Shm {
     fn connect(&mut self, peer: &Address, token: Token, _timeout: Duration) -> Result<(Channel, Capabilities)> {
-        self.dial(socket::name_of(peer), token).map(|index| self.channel(index))
+        self.dialler.dial(&mut self.peers, &mut self.control, peer, token)
     }
 
     #[inline(always)]
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
-        let Some(Peer { rings: Some(rings), notifier, out_of_sight, .. }) = self.peers.get_mut(channel.index()) else {
-            return false;
-        };
-        let written = rings.write(header, body);
-        if written.is_ok() {
-            notifier.tell(rings);
-        }
-        written.is_ok() && !*out_of_sight || self.watch_after_write(channel.index(), written)
+        self.peers.write(channel.index(), header, body)
     }
 
     fn close(&mut self, channel: Channel) {
-        self.remove(channel.index());
+        self.dialler.cancel(channel.index());
+        self.control.remove(&mut self.peers, channel.index());
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
@@ -146,65 +154,44 @@ impl Link for Shm {
     }
 
     fn drain(&mut self, sink: &mut dyn Sink) {
-        // A writer that lacks our board tells of its records by its socket.
+        // A writer that lacks our ready bitmap announces its records on its socket, which only a tick reads.
         self.on_tick(sink, Instant::now(), true);
     }
 
     fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
-        let mut happened = false;
-        // A newcomer takes two rounds: one for its socket and one for its rings.
-        if signalled && self.take_signals(sink, now) {
+        // A new peer takes two rounds: one for its socket and one for its rings.
+        let happened = signalled && self.control.handle_signals(&mut self.peers, sink);
+        if happened {
             self.report_ends(sink);
-            self.take_signals(sink, now);
-            happened = true;
+            self.control.handle_signals(&mut self.peers, sink);
         }
-        self.retry_dials(sink);
-        self.share_board(sink);
-        if self.deaf_until.is_some_and(|until| until <= now) {
-            self.deaf_until = self.watch_listeners().err().map(|_| now + RETRY);
-        }
-        if self.swept_at.is_none_or(|at| now >= at + SWEEP) {
-            self.swept_at = Some(now);
-            self.sweep();
-        }
-        self.trimming.run(&mut self.peers, now);
+        self.dialler.retry(&mut self.peers, &mut self.control, sink);
+        self.control.on_tick(&mut self.peers, sink, now);
+        self.trimmer.count_received(self.peers.sweep_if_due(now));
+        self.trimmer.run(self.peers.table(), now);
         self.arena.reclaim(now);
-        self.drain_rings(sink) | happened
+        let spent = self.peers.drain(sink);
+        self.trimmer.count_received(spent);
+        happened || spent != 0
     }
 
     fn arm(&mut self) -> Sleep {
-        if !self.arm_rings() || !self.doomed.is_empty() {
-            Sleep::Busy
-        } else if !self.dials.is_empty() {
-            Sleep::For(RETRY)
-        } else if self.deaf_until.is_some() {
-            Sleep::For(25 * RETRY)
-        } else {
-            let now = Instant::now();
-            let due = self.trimming.due(now).into_iter().chain(self.arena.reclaim(now)).min();
-            due.map_or(Sleep::UntilSignalled, |due| Sleep::For(due.saturating_duration_since(now)))
+        self.trimmer.count_received(self.peers.received_since_sweep());
+        if !self.peers.arm() {
+            return Sleep::Busy;
         }
+        let now = Instant::now();
+        let times = [self.dialler.due(now), self.control.due(), self.trimmer.due(now), self.arena.reclaim(now)];
+        let first = times.into_iter().flatten().min();
+        first.map_or(Sleep::UntilSignalled, |due| Sleep::For(due.saturating_duration_since(now)))
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.poller.as_fd().as_raw_fd()]
+        vec![self.control.fd()]
     }
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
-        // The arena's file opens all our allocated regions, so another user gets frames, which we check.
-        let peer = Some(&mut self.peers[channel.index()]).filter(|peer| peer.same_user && memory.gpu().is_none())?;
-        let Backing::Shared(segment) = memory.backing() else {
-            return Some(Grant {
-                words: peer_memory::process_words(memory),
-                read_only: true,
-                fetches: peer_memory::can_read(peer.pid),
-            });
-        };
-        Some(Grant {
-            words: peer_memory::mapped_words(peer.share_file_of(segment)?, segment, memory),
-            read_only: false,
-            fetches: false,
-        })
+        self.can_transfer(memory).then(|| self.peers.peer(channel.index()).grant(memory))?
     }
 
     fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
@@ -216,15 +203,15 @@ impl Link for Shm {
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
-        // The file was sent before the grant, so it is in the socket by now.
-        if self.peers[channel.index()].peer_memory.lacks_arena(transfer.words) {
-            self.read_socket(channel.index());
+        // The arena's file was sent before the grant, so it is in the socket by now.
+        if self.peers.peer(channel.index()).memory.lacks_arena(transfer.words) {
+            self.control.read_socket(&mut self.peers, channel.index());
         }
-        let peer = &mut self.peers[channel.index()];
-        if peer.same_user { peer.peer_memory.transfer(peer.pid, &transfer) } else { TransferStatus::Unsupported }
+        let peer = self.peers.peer(channel.index());
+        if peer.same_user { peer.memory.transfer(peer.pid, &transfer) } else { TransferStatus::Unsupported }
     }
 
     fn forget_grant(&mut self, channel: Channel, words: [u64; 4]) {
-        self.peers[channel.index()].peer_memory.forget_grant(words);
+        self.peers.peer(channel.index()).memory.forget_grant(words);
     }
 }

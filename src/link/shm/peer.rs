@@ -1,110 +1,151 @@
-//! One channel of the link: its rings, its socket, and what we know of its peer.
+//! One channel of the link: its rings, its socket, and what we know of the process at its other end.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::doorbell;
 use super::peer_memory::PeerMemory;
 use super::ready_bitmap::ReadyBitmap;
-use super::ring::{Garbled, Rings};
-use super::socket::{UnixSocket, note};
-use crate::link::{FrameSink, Token};
-use crate::memory::ArenaSegment;
+use super::ring::{Garbled, LARGEST, Rings};
+use super::socket::{self, note};
+use crate::link::{Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, RmaSizes, Token};
+use crate::memory::{Memory, Span};
+use crate::origin::Origin;
+use crate::os::forks::PrivateSocket;
+use crate::uri::Transport;
 
-/// What a record counts for in a budget of bytes, on top of its length.
+/// The work of reading is budgeted in bytes, and a record *costs* this much on top of its length. A larger figure ends
+/// a poll after fewer small records, and a smaller one after fewer long ones.
 pub(super) const RECORD_COST: usize = 1024;
-/// What one poll takes from a ring, and about what it takes from all.
+/// What one poll takes from a ring, and about what it takes from all. With more, messages leave the cache before the
+/// program takes them. With less, the fixed cost of a poll is shared by fewer.
 pub(super) const BATCH: usize = 96 * RECORD_COST;
 
 /// The fields of the hot path come first.
 #[repr(C)]
 pub(super) struct Peer {
-    /// `None` until a newcomer has sent them, and again once the channel has ended.
+    /// `None` until a client has sent them, and again once the channel has ended.
     pub(super) rings: Option<Rings>,
     pub(super) token: Token,
     /// Its ring is polled directly.
     pub(super) hot: bool,
-    /// Its ring is not polled, and its writer can tell us of a record only through the socket.
-    pub(super) out_of_sight: bool,
-    /// A refused write needs the ring to reach this far.
+    /// Its ring is cold and it lacks our ready bitmap, so only the socket would tell us of its next record.
+    pub(super) socket_only: bool,
+    /// A write was refused, and needs room up to this position.
     pub(super) blocked: Option<u64>,
     pub(super) notifier: Notifier,
-    /// The rings' traffic at the last sweep.
+    /// The rings' [traffic](Rings::traffic) at the last sweep, and at the last [trimming](super::trimming) pass.
     pub(super) swept_traffic: u64,
-    /// The same at the last [trimming](super::trimming) pass, and for how many passes that has not changed.
-    pub(super) idle_passes: (u64, u8),
-    pub(super) joined: bool,
-    pub(super) end_reported: bool,
+    pub(super) trimmed_traffic: u64,
+    /// How many trimming passes in a row have found it idle.
+    pub(super) idle_passes: u8,
+    /// Its socket is connected and in the poller. The next four fields are set from then on.
+    pub(super) is_watched: bool,
+    pub(super) origin: Origin,
     pub(super) same_user: bool,
     pub(super) pid: i32,
-    pub(super) watches_process: bool,
-    /// How many files of our arena it has been sent, and the number of the last.
-    pub(super) arena_files_sent: (u64, u64),
-    pub(super) has_our_board: bool,
-    pub(super) peer_memory: PeerMemory,
+    /// Tells of its death even while a child of it holds the socket. The channels to one process share it.
+    pub(super) pidfd: Option<Arc<OwnedFd>>,
+    pub(super) has_our_bitmap: bool,
+    pub(super) memory: PeerMemory,
+    is_end_reported: bool,
 }
 
-/// How we tell a peer of news in a ring that it is not looking at.
+/// Tells a peer of news in a ring that the peer is not polling.
 pub(super) struct Notifier {
-    pub(super) socket: UnixSocket,
-    /// Its board, and our place there.
-    pub(super) board: Option<(Arc<ReadyBitmap>, usize)>,
-    /// The last of its sleeps that we ended.
+    socket: PrivateSocket,
+    /// The peer's ready bitmap, and our bit in it.
+    pub(super) ready_bit: Option<(Arc<ReadyBitmap>, usize)>,
+    /// The number of the last of the peer's sleeps that we ended, so that each costs one system call.
     ended_sleep: u64,
 }
 
 impl Notifier {
-    /// Follows a write, or the freeing of room.
+    /// Call this after writing a record or freeing room. While the peer spins on the ring, it is one load.
     #[inline(always)]
-    pub(super) fn tell(&mut self, rings: &Rings) {
+    pub(super) fn notify(&mut self, rings: &Rings) {
         if doorbell::may_have_to_tell(rings.their_mode()) {
-            self.ring(rings);
+            self.mark_and_wake(rings);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn ring(&mut self, rings: &Rings) {
+    fn mark_and_wake(&mut self, rings: &Rings) {
         if !doorbell::must_tell(rings.their_mode()) {
             return;
         }
-        let asleep = match &self.board {
-            Some((board, place)) => {
-                let sleep = board.mark(*place);
+        let asleep = match &self.ready_bit {
+            Some((bitmap, bit)) => {
+                let sleep = bitmap.mark(*bit);
                 sleep != 0 && sleep != std::mem::replace(&mut self.ended_sleep, sleep)
             }
             None => doorbell::claim_wakeup(rings.their_mode()),
         };
         if asleep {
-            self.socket.wake_peer();
+            // If the socket is full, the peer has plenty to wake it. If it is closed, we hear of that anyway.
+            let _ = socket::send(&self.socket, note::WAKE, None);
         }
     }
 }
 
 impl Peer {
-    pub(super) fn new(socket: UnixSocket, token: Token, rings: Option<Rings>) -> Self {
+    pub(super) fn new(socket: PrivateSocket, token: Token, rings: Option<Rings>) -> Self {
         Self {
             rings,
             token,
             hot: false,
-            out_of_sight: false,
+            socket_only: false,
             blocked: None,
-            notifier: Notifier { socket, board: None, ended_sleep: 0 },
+            notifier: Notifier { socket, ready_bit: None, ended_sleep: 0 },
             swept_traffic: u64::MAX,
-            idle_passes: (0, 0),
-            joined: false,
-            end_reported: false,
+            trimmed_traffic: 0,
+            idle_passes: 0,
+            is_watched: false,
+            origin: Origin::Unknown,
             same_user: false,
             pid: 0,
-            watches_process: false,
-            arena_files_sent: (0, 0),
-            has_our_board: false,
-            peer_memory: PeerMemory::default(),
+            pidfd: None,
+            has_our_bitmap: false,
+            memory: PeerMemory::default(),
+            is_end_reported: false,
         }
     }
 
-    /// Reports records until `budget` is spent, and returns what they cost. With no budget it reports one, and goes on
-    /// to a [`BATCH`] only if a second is in the same cache line: a look elsewhere would cost a miss before the first is
-    /// delivered.
+    pub(super) fn socket(&self) -> &PrivateSocket {
+        &self.notifier.socket
+    }
+
+    pub(super) fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            transport: Transport::Sm,
+            // Longer frames leave the reader idle while each is written, and shorter ones take more records.
+            chunk: 16 << 10,
+            datagram: None,
+            // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out
+            // of the cache, and two cores that each copy beat the kernel's one.
+            direct: Some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(64 << 10, 8 << 20) }),
+            outlasts_close: true,
+            origin: self.origin,
+        }
+    }
+
+    /// See [`Shm::write_short`](super::Shm::write_short).
+    #[inline(always)]
+    pub(super) fn write_short(&mut self, header: Header, body: &[Span<'_>], taken: impl FnOnce()) -> bool {
+        let Self { rings: Some(rings), notifier, socket_only: false, .. } = self else { return false };
+        let written = rings.write_short(header, body);
+        if written {
+            taken();
+            notifier.notify(rings);
+        }
+        written
+    }
+
+    /// Reports records until `budget` is spent, and returns what they cost.
+    ///
+    /// A budget of 0 is for an awaited reply. Looking for a second record in another cache line would delay the first by
+    /// a cache miss, so this then stops after one. If the next header is in the same line, it goes on to a [`BATCH`].
     #[inline(always)]
     pub(super) fn receive(
         &mut self,
@@ -117,7 +158,7 @@ impl Peer {
             spent += RECORD_COST + header.len();
             receiver(header, body);
             if rings.free_read() {
-                self.notifier.tell(rings);
+                self.notifier.notify(rings);
             }
             if spent >= budget {
                 if budget != 0 || rings.is_at_line_start() {
@@ -134,27 +175,40 @@ impl Peer {
         self.rings.as_ref().is_some_and(Rings::has_record)
     }
 
-    #[inline(always)]
-    pub(super) fn has_room_again(&mut self) -> bool {
-        self.blocked.is_some_and(|end| self.rings.as_mut().is_some_and(|rings| rings.reaches(end)))
+    fn has_room_again(&mut self) -> bool {
+        self.blocked.is_some_and(|end| self.rings.as_mut().is_some_and(|rings| rings.has_room_up_to(end)))
     }
 
-    #[inline(always)]
     pub(super) fn has_work(&mut self) -> bool {
         self.has_record() || self.has_room_again()
     }
 
-    /// Sends the file of one of our plots, unless that was the last sent. Returns how many were sent before it.
-    pub(super) fn share_file_of(&mut self, segment: &ArenaSegment) -> Option<u64> {
-        let ((number, file), (count, last)) = (segment.file(), self.arena_files_sent);
-        if number != last {
-            self.notifier.socket.send(note::ARENA, Some(file)).ok()?;
-            self.arena_files_sent = (count + 1, number);
+    /// Tells the sink if a blocked ring has room again, and returns whether it has.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn report_room(&mut self, sink: &mut (impl FrameSink + ?Sized)) -> bool {
+        let has_room = self.has_room_again();
+        if has_room {
+            self.blocked = None;
+            sink.writable(self.token);
         }
-        Some(self.arena_files_sent.0 - 1)
+        has_room
     }
 
-    pub(super) fn is_idle_since_sweep(&self) -> bool {
-        self.rings.as_ref().is_none_or(|rings| rings.traffic() == self.swept_traffic)
+    /// Reports the last frames and then the end, once, and lets go of the shared memory.
+    pub(super) fn report_end(&mut self, cause: CloseCause, sink: &mut (impl FrameSink + ?Sized)) {
+        // The largest ring, full of the smallest records, costs about half of this.
+        let whole_ring = 2 * RECORD_COST * LARGEST / 16;
+        let garbled = cause == CloseCause::Garbled || self.receive(sink, whole_ring).is_err();
+        self.rings = None;
+        self.notifier.ready_bit = None;
+        if !std::mem::replace(&mut self.is_end_reported, true) {
+            sink.closed(self.token, if garbled { CloseCause::Garbled } else { cause });
+        }
+    }
+
+    /// The arena's file opens all our allocated regions, so another user gets no grant, but frames that we check.
+    pub(super) fn grant(&mut self, memory: &Memory) -> Option<Grant> {
+        self.same_user.then(|| self.memory.grant(&self.notifier.socket, self.pid, memory))?
     }
 }

@@ -11,30 +11,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use rustix::param::page_size;
 
+use super::socket::{self, note};
+use super::weak_cache::WeakCache;
 use crate::error::{Error, Result};
-use crate::link::{Transfer, TransferStatus};
-use crate::memory::{ArenaSegment, Direction, Extents, Memory, Span, Writing, segment_size};
+use crate::link::{Grant, Transfer, TransferStatus};
+use crate::memory::{Backing, Direction, Extents, Memory, Span, Writing, segment_size};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
-/// A grant's first word, under the number of files that were sent before the plot's. The rest are the plot's offset, the region's length and its key.
+/// The low byte of a grant's first word, for an allocated region. The higher bytes count the arena files that were sent
+/// before the region's. The other words are its arena segment's offset, its length and its key.
 const MAPPED: u64 = 1;
-/// Or the region's address, the address of the word that holds its key while it is usable, and its key.
+/// The same for a registered region. The other words are its address, the address of a word that holds its key while it
+/// is usable, and its key.
 const IN_PROCESS: u64 = 2;
-/// The most that one call copies, since the endpoint is locked meanwhile.
+/// The most that one call copies. More holds the endpoint's lock for longer, and less repeats the checks more often.
 const STEP: usize = 256 << 10;
-/// What the shortest piece counts for in that.
+/// What the shortest piece counts for in a step, so that many tiny pieces take no longer than one long one.
 const PIECE_COST: u64 = 256;
-/// The most regions of peers that this process keeps mapped: a quarter of what Linux allows it by default.
+/// The most regions of peers that this process keeps mapped: a quarter of what Linux allows by default. More leave the
+/// program fewer mappings, and with fewer we map regions again more often.
 const MAX_MAPPED: usize = 16 << 10;
 
 static MAPPED_NOW: AtomicUsize = AtomicUsize::new(0);
-
-pub(super) fn mapped_words(earlier_files: u64, segment: &ArenaSegment, memory: &Memory) -> [u64; 4] {
-    [earlier_files << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()]
-}
 
 pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
     let address = |pointer: *mut u8| pointer.expose_provenance() as u64;
@@ -42,8 +44,8 @@ pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
 }
 
 /// Whether the kernel lets us read a process. It checks that before it finds that nothing is at address 0.
-pub(super) fn can_read(pid: i32) -> bool {
-    process::word_of(pid, 0).is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+fn can_read(pid: i32) -> bool {
+    process::word_of(pid, 0).err() == Some(Errno::FAULT)
 }
 
 pub(crate) fn probe_process_copy() -> Result<()> {
@@ -61,39 +63,34 @@ pub(crate) fn probe_process_copy() -> Result<()> {
     }
 }
 
-/// A file of a peer's allocated regions, and our mappings of them by their keys. Its connections share it.
+/// A file of a peer's allocated regions. The channels to that peer share it.
 pub(super) struct PeerArena {
     file: OwnedFd,
+    /// Both by the regions' keys. A region that is in use may be unmapped for the time being.
     segments: Mutex<HashMap<u64, MappedSegment>>,
-    /// How many connections have used each region.
-    users: Mutex<HashMap<u64, usize>>,
+    in_use: Mutex<WeakCache<u64, RegionInUse>>,
 }
 
-/// One connection's use of a region. The mapping goes with the last, since nobody would then hear of the region's end.
+impl PeerArena {
+    pub(super) fn new(file: OwnedFd) -> Self {
+        Self { file, segments: Mutex::default(), in_use: Mutex::new(WeakCache::new()) }
+    }
+}
+
+/// Held by each channel that has used a region. The mapping goes with the last, since no channel would then hear of the
+/// region's end.
 struct RegionInUse {
     arena: Arc<PeerArena>,
     key: u64,
 }
 
-impl RegionInUse {
-    fn new(arena: Arc<PeerArena>, key: u64) -> Self {
-        *arena.users.lock().entry(key).or_default() += 1;
-        Self { arena, key }
-    }
-}
-
 impl Drop for RegionInUse {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut users) = self.arena.users.lock().entry(self.key) {
-            *users.get_mut() -= 1;
-            if *users.get() == 0 {
-                users.remove();
-                self.arena.segments.lock().remove(&self.key);
-            }
-        }
+        self.arena.segments.lock().remove(&self.key);
     }
 }
 
+/// A mapping that counts towards [`MAX_MAPPED`].
 struct MappedSegment(Mapping);
 
 impl Drop for MappedSegment {
@@ -102,34 +99,48 @@ impl Drop for MappedSegment {
     }
 }
 
-impl PeerArena {
-    pub(super) fn new(file: OwnedFd) -> rustix::io::Result<Self> {
-        Ok(Self { file, segments: Mutex::default(), users: Mutex::default() })
-    }
-}
-
-/// What one connection has of its peer's memory.
+/// What the two ends of one channel have of each other's memory.
 #[derive(Default)]
 pub(super) struct PeerMemory {
+    /// How many files of our arena we have sent, and our arena's number for the last of them.
+    files_sent: u64,
+    last_file_sent: u64,
     /// How many files the peer has sent, and the last of them unless it was lost.
-    files: u64,
+    files_received: u64,
     latest: Option<Arc<PeerArena>>,
-    /// The regions that we have used, by their keys.
-    granted: HashMap<u64, RegionInUse>,
+    /// The peer's regions that we have used, by their keys.
+    granted: HashMap<u64, Arc<RegionInUse>>,
 }
 
 impl PeerMemory {
-    pub(super) fn take_arena(&mut self, arena: Option<Arc<PeerArena>>) {
-        (self.files, self.latest) = (self.files + 1, arena);
+    /// Lets the process `pid` reach a region of ours. For an allocated one, this sends the arena's file if need be.
+    pub(super) fn grant(&mut self, socket: impl AsFd, pid: i32, memory: &Memory) -> Option<Grant> {
+        let Backing::Shared(segment) = memory.backing() else {
+            return Some(Grant { words: process_words(memory), read_only: true, fetches: can_read(pid) });
+        };
+        let (number, file) = segment.file();
+        if number != self.last_file_sent {
+            socket::send(socket, note::ARENA, Some(file)).ok()?;
+            self.files_sent += 1;
+            self.last_file_sent = number;
+        }
+        let words = [(self.files_sent - 1) << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()];
+        Some(Grant { words, read_only: false, fetches: false })
     }
 
+    pub(super) fn add_arena(&mut self, arena: Option<Arc<PeerArena>>) {
+        self.files_received += 1;
+        self.latest = arena;
+    }
+
+    /// Whether a grant is for a file that is still in the socket.
     pub(super) fn lacks_arena(&self, words: [u64; 4]) -> bool {
-        words[0] & 0xff == MAPPED && words[0] >> 8 >= self.files
+        words[0] & 0xff == MAPPED && words[0] >> 8 >= self.files_received
     }
 
     pub(super) fn forget_grant(&mut self, words: [u64; 4]) {
-        if let Some(claim) = self.granted.remove(&words[3]) {
-            claim.arena.segments.lock().remove(&words[3]);
+        if let Some(region) = self.granted.remove(&words[3]) {
+            region.arena.segments.lock().remove(&words[3]);
         }
     }
 
@@ -143,15 +154,18 @@ impl PeerMemory {
 
     fn copy_mapped(&mut self, transfer: &Transfer<'_>) -> Option<TransferStatus> {
         let [kind, offset, region_len, key] = transfer.words;
-        let RegionInUse { arena, .. } = match self.granted.entry(key) {
+        let region = match self.granted.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(RegionInUse::new(self.latest.clone().filter(|_| (kind >> 8) + 1 == self.files)?, key))
+                let arena = self.latest.as_ref().filter(|_| (kind >> 8) + 1 == self.files_received)?;
+                let make = || Ok(RegionInUse { arena: Arc::clone(arena), key });
+                entry.insert(arena.in_use.lock().get_or_make(key, make).ok()?)
             }
         };
+        let arena = &region.arena;
         let mut segments = arena.segments.lock();
         if MAPPED_NOW.load(Ordering::Relaxed) >= MAX_MAPPED && !segments.contains_key(&key) {
-            // Any will do. If other peers have them all, this region goes as frames.
+            // Unmap any other region of this arena. If other peers have all the mappings, this region goes as frames.
             segments.extract_if(|_, _| true).next()?;
         }
         let MappedSegment(segment) = match segments.entry(key) {
@@ -163,18 +177,14 @@ impl PeerMemory {
                 entry.insert(MappedSegment(mapping))
             }
         };
+        // The segment's first word holds the key for as long as the region is open.
         let mut len = 0;
         let writing = (transfer.direction == Direction::Write).then(|| Writing::begin(segment));
         if segment.word(0).load(Ordering::SeqCst) == key {
+            let Transfer { local_offset, remote_offset, .. } = *transfer;
             len = match transfer.scattered {
                 Some((ours, theirs)) => copy_pieces(transfer, segment, ours.clone(), theirs.clone())?,
-                None => copy_piece(
-                    transfer,
-                    segment,
-                    transfer.local_offset,
-                    transfer.remote_offset,
-                    transfer.len.min(STEP),
-                )?,
+                None => copy_piece(transfer, segment, local_offset, remote_offset, transfer.len.min(STEP))?,
             };
             fence(Ordering::SeqCst);
         }
@@ -216,6 +226,7 @@ fn copy_piece(transfer: &Transfer<'_>, segment: &Mapping, local: usize, remote: 
     Some(len)
 }
 
+/// Reads from a registered region of the process `pid`.
 fn pull(pid: i32, transfer: &Transfer<'_>) -> TransferStatus {
     let len = transfer.len.min(STEP);
     let Some(local) = transfer.local.at(transfer.local_offset, len) else { return TransferStatus::Stale };
@@ -224,7 +235,7 @@ fn pull(pid: i32, transfer: &Transfer<'_>) -> TransferStatus {
     // owner's deregistration has returned.
     match process::word_of(pid, usable) {
         Ok(word) if word == key => {}
-        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => return TransferStatus::Unsupported,
+        Err(error) if error != Errno::FAULT => return TransferStatus::Unsupported,
         _ => return TransferStatus::Stale,
     }
     // SAFETY: `at` gave a valid range of this length. Nothing reads into read-only memory.

@@ -1,73 +1,80 @@
-//! Finding the rings that have records.
+//! The link's peers, and finding those whose rings have records.
 //!
-//! A few *hot* rings are polled directly. The writers of the others mark our board, or ring the socket if they do not
-//! have it. A ring turns hot when it is used and there is a place for it, or when records come in numbers, since a
-//! mark costs its writer a cache miss. A sweep cools the rings that no longer earn their place.
+//! A few *hot* rings are polled directly. The writer of a *cold* ring marks our [ready bitmap](super::ready_bitmap), or
+//! writes to the socket if it lacks the bitmap. A mark costs its writer a cache miss, so a ring turns hot when it is used
+//! and few others are hot, or when its records come in a stream. A periodic *sweep* cools the rings that have gone quiet.
 
-use std::time::Duration;
+use std::mem::take;
+use std::time::{Duration, Instant};
 
+use super::doorbell;
 use super::peer::{BATCH, Peer, RECORD_COST};
-use super::ready_bitmap::Words;
-use super::ready_bits::bits;
-use super::{Shm, doorbell};
-use crate::link::{Channel, CloseCause, FrameSink, Header, PollHint, Sink};
-use crate::memory::Span;
+use super::ready_bitmap::{ReadyBitmap, SharedBits};
+use super::ready_bits::set_bits;
+use super::ring::{NEVER, Rings};
+use crate::link::{CloseCause, FrameSink, Header, PollHint, Sink};
+use crate::memory::{Span, Table};
 use crate::os::sync::{self, Ordering};
 
-/// How often idle rings are cooled, and how long after a sleep writers may stop fencing.
-pub(super) const SWEEP: Duration = Duration::from_millis(2);
-/// This many rings may be hot however few records come at once.
-const BITS: usize = 8;
-/// More are hot while a poll that finds anything finds this much.
+/// With a longer period idle rings stay hot, and writers go on fencing after a sleep, for longer. A shorter one cools
+/// rings in the gaps of a conversation, and each cooling may cost a heavy fence.
+const SWEEP_PERIOD: Duration = Duration::from_millis(2);
+/// This many rings may be hot without a stream. More slow every poll, and fewer make more writers pay for marks.
+const HOT_RINGS: usize = 8;
+/// Records that cost this much in one poll are a stream, for which any number of rings may be hot. A higher bar leaves
+/// busy writers marking, and a lower one has us poll many rings that are mostly empty.
 const STREAM: usize = 4 * RECORD_COST;
-/// What is taken by a round that is to leave nothing behind, if it can.
-pub(super) const DRAIN: usize = 8192 * RECORD_COST;
-/// How many hot rings are looked at between two events that are both waiting already.
-const GLANCE: usize = 16;
-/// A glance ends at this many rings whose messages wait. Each has a turn to come, and so another glance, before any that
-/// this one could find.
-const GLANCE_BACKLOGS: usize = 4;
-/// How many times the rings are looked at while a reply is awaited, before anything else gets a turn.
+/// What a drain takes at most. More holds the lock for longer under a flood, and less may leave records behind.
+const DRAIN: usize = 8192 * RECORD_COST;
+/// How many hot rings a brief poll looks at. More delay the events that wait, and fewer find a quiet peer's record later.
+const BRIEF_RINGS: usize = 16;
+/// A brief poll also ends after this many rings whose messages wait for the program. Each of those gets a turn, and so
+/// causes another brief poll, before any record that this poll could find. It trades the same as `BRIEF_RINGS`.
+const BRIEF_BACKLOGS: usize = 4;
+/// How often a poll looks for an awaited reply. More looks keep other work waiting, and with fewer a reply more often
+/// comes while the caller is between two polls.
 pub(in crate::link) const LOOKS: u32 = 16;
 
-#[derive(Default)]
-pub(super) struct Polling {
+pub(super) struct PeerSet {
+    peers: Table<Peer>,
     hot: Vec<u32>,
-    /// Where in `hot` the next glance or drain starts.
+    bitmap: ReadyBitmap,
+    /// The channels that have ended, and whose end is not yet reported.
+    ended: Vec<(usize, CloseCause)>,
+    /// Where in `hot` the last brief poll or drain stopped, and the leaf of the bitmap that is looked at first.
     cursor: usize,
-    /// The leaf of the board that is looked at first.
     next_leaf: usize,
-    hold_off: ReplyDelay,
-    /// Since the last sweep: the polls that found records, what those cost, and the leaves that had marks.
-    fruitful_polls: u32,
-    found: usize,
+    reply_delay: ReplyDelay,
+    /// The cost of the records of the last poll that found any.
     last_found: usize,
-    marked_leaves: u64,
-    /// We have asked to be woken, and how often we have.
+    since_sweep: SinceSweep,
+    swept_at: Option<Instant>,
+    /// The writers have been asked to wake us.
     armed: bool,
     sleeps: u64,
-    slept_since_sweep: bool,
 }
 
-impl Polling {
-    /// There must be a hot ring.
-    fn next_in_turn(&mut self) -> usize {
-        self.cursor = if self.cursor + 1 < self.hot.len() { self.cursor + 1 } else { 0 };
-        self.hot[self.cursor] as usize
-    }
-}
-
-/// How many pauses to leave the rings alone for after a send. A look before the reply can have come only takes the cache
-/// line that the peer is about to write.
+/// What has happened since the last sweep.
 #[derive(Default)]
+struct SinceSweep {
+    /// The polls that found records, and the cost of those records.
+    fruitful_polls: u32,
+    found: usize,
+    /// A bit for each leaf of the bitmap that had marks.
+    marked_leaves: u64,
+    has_slept: bool,
+}
+
+/// How long to wait after a send before the first look for the reply. An earlier look would only take away the cache line
+/// that the peer is about to write. The wait shrinks when the first look finds the reply, and grows when a later one does.
 struct ReplyDelay(u32);
 
 impl ReplyDelay {
-    /// It is kept in sixteenths of a pause, so that it drifts.
+    /// The delay is kept in sixteenths of a CPU pause. A finer unit adapts more slowly, and a coarser one jitters.
     const UNIT: u32 = 16;
 
     /// Spins for a moment, and returns whether `found` came true. The pauses between looks keep the CPU from having
-    /// many loads of a line in flight, which it must throw away when that changes.
+    /// many loads of a cache line in flight, which it must throw away when the line changes.
     #[inline(always)]
     fn spin(&mut self, found: impl Fn() -> bool) -> bool {
         sync::pause(self.0 / Self::UNIT);
@@ -83,154 +90,214 @@ impl ReplyDelay {
     }
 }
 
-impl Shm {
-    #[inline(always)]
-    pub(in crate::link) fn has_hot_rings(&self) -> bool {
-        !self.polling.hot.is_empty()
-    }
-
-    pub(in crate::link) fn has_caught_up(&self) -> bool {
-        self.polling.last_found < BATCH
-    }
-
-    /// Whether a poll would find something.
-    fn has_news(&mut self) -> bool {
-        self.polling.hot.iter().any(|&index| self.peers[index as usize].has_work()) || self.board.has_marks()
-    }
-
-    #[inline(never)]
-    fn watch_many_rings(&mut self) {
-        let has_record = |&index: &u32| self.peers[index as usize].has_record();
-        // A look at more is a long enough wait, and a poll might as well be it.
-        if self.polling.hot.len() <= BITS {
-            self.polling.hold_off.spin(|| self.polling.hot.iter().any(has_record) || self.board.has_marks());
+impl PeerSet {
+    pub(super) fn new(bitmap: ReadyBitmap) -> Self {
+        Self {
+            peers: Table::default(),
+            hot: Vec::new(),
+            bitmap,
+            ended: Vec::new(),
+            cursor: 0,
+            next_leaf: 0,
+            reply_delay: ReplyDelay(0),
+            last_found: 0,
+            since_sweep: SinceSweep::default(),
+            swept_at: None,
+            armed: false,
+            sleeps: 0,
         }
     }
 
-    /// Writes a short record for a hot ring and calls `taken`, unless that would take a call.
+    /// A peer's key is its channel, and its bit in our ready bitmap.
     #[inline(always)]
-    pub(in crate::link) fn write_short(
-        &mut self,
-        channel: Channel,
-        header: Header,
-        body: &[Span<'_>],
-        taken: impl FnOnce(),
-    ) -> bool {
-        let Some(peer) = self.peers.get_mut(channel.index()) else { return false };
-        let Peer { rings: Some(rings), notifier, out_of_sight: false, .. } = peer else { return false };
-        let written = rings.write_short(header, body);
-        if written {
-            taken();
-            notifier.tell(rings);
-        }
-        written
+    pub(super) fn table(&mut self) -> &mut Table<Peer> {
+        &mut self.peers
     }
 
-    /// See [`Links::poll`](crate::link::Links::poll).
+    pub(super) fn peer(&mut self, index: usize) -> &mut Peer {
+        &mut self.peers[index]
+    }
+
+    /// The peer's ring must be [cold](Self::stop_polling).
+    pub(super) fn remove(&mut self, index: usize) {
+        self.ended.retain(|(other, _)| *other != index);
+        self.peers.remove(index);
+    }
+
+    /// Notes that a channel has ended, for the next poll to report.
+    #[cold]
+    pub(super) fn end(&mut self, index: usize, cause: CloseCause) {
+        self.ended.push((index, cause));
+    }
+
     #[inline(always)]
-    pub(in crate::link) fn poll_rings(&mut self, sink: &mut (impl FrameSink + ?Sized), expect: PollHint) -> bool {
-        if self.polling.armed {
+    pub(super) fn has_ended_channels(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    pub(super) fn next_ended(&mut self) -> Option<(usize, CloseCause)> {
+        self.ended.pop()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_hot_rings(&self) -> bool {
+        !self.hot.is_empty()
+    }
+
+    /// Whether the last poll that found records took all of them.
+    pub(super) fn has_caught_up(&self) -> bool {
+        self.last_found < BATCH
+    }
+
+    pub(super) fn received_since_sweep(&self) -> usize {
+        self.since_sweep.found
+    }
+
+    /// See [`Link::send`](crate::link::Link::send).
+    #[inline(always)]
+    pub(super) fn write(&mut self, index: usize, header: Header, body: &[Span<'_>]) -> bool {
+        let Some(Peer { rings: Some(rings), notifier, socket_only, .. }) = self.peers.get_mut(index) else {
+            return false;
+        };
+        let written = rings.write(header, body);
+        if written.is_ok() {
+            notifier.notify(rings);
+        }
+        written.is_ok() && !*socket_only || self.heat_after_write(index, written)
+    }
+
+    /// Polls a ring whose write was refused, or whose answer would otherwise come by the slow way of the socket.
+    #[cold]
+    fn heat_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
+        if written == Err(NEVER) {
+            self.end(index, CloseCause::Garbled);
+        } else if let Err(end) = written {
+            let blocked = &mut self.peers[index].blocked;
+            *blocked = Some(blocked.map_or(end, |other| other.min(end)));
+        }
+        self.heat(index);
+        written.is_ok()
+    }
+
+    /// Reports about a [`BATCH`] of records, and returns their cost. The usual case, of one hot ring and no cold one in
+    /// use, needs no loop.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, sink: &mut (impl FrameSink + ?Sized), hint: PollHint) -> usize {
+        if self.armed {
             self.disarm();
         }
-        let spent = match self.polling.hot[..] {
-            [only] if self.board.leaves_in_use() == 0 => self.visit(only as usize, sink, expect),
-            _ => self.visit_all(sink, expect),
-        };
-        self.finish_poll(sink, spent)
+        match self.hot[..] {
+            [only] if self.bitmap.leaves_in_use() == 0 => self.poll_ring(only as usize, sink, hint),
+            _ => self.poll_all(sink, hint),
+        }
+    }
+
+    /// Counts a poll whose records cost `spent`, so that the sweep can tell a stream.
+    #[inline(always)]
+    pub(super) fn count_poll(&mut self, spent: usize) {
+        if spent != 0 {
+            self.since_sweep.fruitful_polls = self.since_sweep.fruitful_polls.wrapping_add(1);
+            self.last_found = spent;
+            self.since_sweep.found += spent;
+        }
     }
 
     #[inline(never)]
-    fn visit_all(&mut self, sink: &mut (impl FrameSink + ?Sized), mut expect: PollHint) -> usize {
-        if expect == PollHint::ReplyShortly {
-            self.watch_many_rings();
-            expect = PollHint::Reply;
+    fn poll_all(&mut self, sink: &mut (impl FrameSink + ?Sized), mut hint: PollHint) -> usize {
+        if hint == PollHint::ReplyShortly {
+            self.spin_on_all();
+            hint = PollHint::Reply;
         }
         let (mut spent, mut at) = (0, 0);
-        while let Some(&index) = self.polling.hot.get(at) {
+        while let Some(&index) = self.hot.get(at) {
             at += 1;
             if self.peers.get(index as usize).is_some_and(|peer| peer.has_record() || peer.blocked.is_some()) {
-                spent += self.visit(index as usize, sink, expect);
+                spent += self.poll_ring(index as usize, sink, hint);
                 if spent >= BATCH {
                     // The next poll starts with the rings that this one has not reached.
-                    self.polling.hot.rotate_left(at);
+                    self.hot.rotate_left(at);
                     break;
                 }
             }
         }
-        spent + self.poll_board(sink, BATCH, expect)
+        spent + self.poll_bitmap(sink, BATCH, hint)
     }
 
-    /// See [`Links::poll_briefly`](crate::link::Links::poll_briefly).
-    pub(in crate::link) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> bool {
+    /// Spins for a moment, until any ring has a record.
+    #[inline(never)]
+    fn spin_on_all(&mut self) {
+        let has_record = |&index: &u32| self.peers[index as usize].has_record();
+        // With more rings, the one pass that `poll_all` makes over them lasts as long as a spin.
+        if self.hot.len() <= HOT_RINGS {
+            self.reply_delay.spin(|| self.hot.iter().any(has_record) || self.bitmap.has_marks());
+        }
+    }
+
+    /// Like `poll`, between two events that are both waiting already. It looks at only the next few hot rings.
+    pub(super) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> usize {
         self.disarm();
         let (mut spent, mut backlogs) = (0, 0);
-        for _ in 0..self.polling.hot.len().min(GLANCE) {
-            let index = self.polling.next_in_turn();
+        for _ in 0..self.hot.len().min(BRIEF_RINGS) {
+            let index = self.next_hot_ring();
             let peer = &self.peers[index];
-            // Its ring is left alone, since a look would take a cache line from the writer.
+            // A ring with a backlog is left alone, since a look would take a cache line from its writer.
             let has_backlog = sink.has_backlog(peer.token);
             if peer.blocked.is_some() || !has_backlog && peer.has_record() {
-                spent += self.visit(index, sink, PollHint::Anything);
+                spent += self.poll_ring(index, sink, PollHint::Anything);
             }
             backlogs += usize::from(has_backlog);
-            if spent >= BATCH || backlogs == GLANCE_BACKLOGS {
+            if spent >= BATCH || backlogs == BRIEF_BACKLOGS {
                 break;
             }
         }
-        spent += self.poll_board(sink, BATCH, PollHint::Anything);
-        self.finish_poll(sink, spent)
+        spent + self.poll_bitmap(sink, BATCH, PollHint::Anything)
     }
 
-    #[inline(always)]
-    fn finish_poll(&mut self, sink: &mut (impl FrameSink + ?Sized), spent: usize) -> bool {
-        if !self.doomed.is_empty() {
-            return self.report_ends(&mut *sink);
-        }
-        if spent != 0 {
-            self.polling.fruitful_polls = self.polling.fruitful_polls.wrapping_add(1);
-            self.polling.last_found = spent;
-            self.polling.found += spent;
-        }
-        spent != 0
+    /// There must be a hot ring.
+    fn next_hot_ring(&mut self) -> usize {
+        self.cursor = if self.cursor + 1 < self.hot.len() { self.cursor + 1 } else { 0 };
+        self.hot[self.cursor] as usize
     }
 
-    /// Reports a batch of a ring's records, and its room if it was blocked. Returns what they cost.
+    /// Reports a batch of a ring's records, and its room if it was blocked. Returns their cost, and 1 for the room.
     #[inline(never)]
-    fn visit(&mut self, index: usize, sink: &mut (impl FrameSink + ?Sized), expect: PollHint) -> usize {
+    fn poll_ring(&mut self, index: usize, sink: &mut (impl FrameSink + ?Sized), hint: PollHint) -> usize {
         let Some(peer) = self.peers.get_mut(index) else { return 0 };
-        if peer.blocked.is_some() && offer_room(peer, sink) {
-            return self.visit(index, sink, PollHint::Anything) + 1;
+        if peer.blocked.is_some() && peer.report_room(sink) {
+            return self.poll_ring(index, sink, PollHint::Anything) + 1;
         }
         let Some(rings) = &mut peer.rings else { return 0 };
         let word = rings.next_word();
         let has_record = || word.load(Ordering::Relaxed) != 0;
-        if !if expect == PollHint::ReplyShortly { self.polling.hold_off.spin(has_record) } else { has_record() } {
+        let found = if hint == PollHint::ReplyShortly { self.reply_delay.spin(has_record) } else { has_record() };
+        if !found {
             return 0;
-        } else if expect != PollHint::Anything {
+        }
+        if hint != PollHint::Anything {
             rings.prepare_reply();
         }
-        match peer.receive(sink, if expect == PollHint::Anything { BATCH } else { 0 }) {
+        match peer.receive(sink, if hint == PollHint::Anything { BATCH } else { 0 }) {
             Ok(spent) => spent,
-            Err(_) => self.doom(index, CloseCause::Garbled),
+            Err(_) => self.end_garbled(index),
         }
     }
 
-    /// Notes that a channel has ended. Returns a cost of nothing.
+    /// Returns the cost of the records that were read, which counts as nothing.
     #[cold]
-    fn doom(&mut self, index: usize, cause: CloseCause) -> usize {
-        self.doomed.push((index, cause));
+    fn end_garbled(&mut self, index: usize) -> usize {
+        self.end(index, CloseCause::Garbled);
         0
     }
 
-    /// Reads the marked rings, a leaf at a time, until `budget` is spent.
+    /// Reads the marked rings, a leaf of the bitmap at a time, until `budget` is spent.
     #[inline(always)]
-    fn poll_board(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize, expect: PollHint) -> usize {
-        let (mut spent, first) = (0, self.polling.next_leaf);
-        for leaf in bits(self.board.leaves_in_use().rotate_right(first as u32)).map(|bit| (first + bit) % 64) {
-            if self.board.is_marked(leaf) {
-                spent += self.visit_leaf(leaf, sink, budget, expect);
+    fn poll_bitmap(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize, hint: PollHint) -> usize {
+        let (mut spent, first) = (0, self.next_leaf);
+        for leaf in set_bits(self.bitmap.leaves_in_use().rotate_right(first as u32)).map(|bit| (first + bit) % 64) {
+            if self.bitmap.is_marked(leaf) {
+                spent += self.poll_leaf(leaf, sink, budget, hint);
                 if spent >= budget {
-                    self.polling.next_leaf = leaf + 1;
+                    self.next_leaf = leaf + 1;
                     break;
                 }
             }
@@ -238,29 +305,23 @@ impl Shm {
         spent
     }
 
-    /// Reads the rings that are marked in a leaf. Those that it leaves records in turn hot, as their marks are gone.
+    /// Reads the rings that are marked in a leaf. A ring that is left with records turns hot, since its mark is gone.
     #[inline(never)]
-    fn visit_leaf(
-        &mut self,
-        leaf: usize,
-        sink: &mut (impl FrameSink + ?Sized),
-        budget: usize,
-        expect: PollHint,
-    ) -> usize {
-        self.polling.marked_leaves |= 1 << leaf;
-        // These cache misses overlap each other, and that of clearing the leaf.
-        for rings in self.board.peek(leaf).filter_map(|place| self.peers.get(place)?.rings.as_ref()) {
-            rings.prefetch(expect != PollHint::Anything);
+    fn poll_leaf(&mut self, leaf: usize, sink: &mut (impl FrameSink + ?Sized), budget: usize, hint: PollHint) -> usize {
+        self.since_sweep.marked_leaves |= 1 << leaf;
+        // These cache misses overlap each other, and the miss of clearing the leaf.
+        for rings in self.bitmap.peek(leaf).filter_map(|bit| self.peers.get(bit)?.rings.as_ref()) {
+            rings.prefetch(hint != PollHint::Anything);
         }
         let (mut spent, mut rings_with_data) = (0, 0);
-        for place in self.board.take(leaf) {
-            for index in (place..self.peers.key_limit()).step_by(Words::BITS) {
+        for bit in self.bitmap.take(leaf) {
+            for index in (bit..self.peers.key_limit()).step_by(SharedBits::BITS) {
                 let Some(Peer { hot: false, rings: Some(rings), .. }) = self.peers.get(index) else { continue };
                 // A peer sends all the acks that it owes in one go, which is no sign of a stream.
                 rings_with_data += usize::from(rings.next_record_has_body());
-                let cost = if spent < budget { self.visit(index, sink, PollHint::Anything) } else { STREAM };
+                let cost = if spent < budget { self.poll_ring(index, sink, PollHint::Anything) } else { STREAM };
                 spent += cost;
-                if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.polling.hot.len() < BITS {
+                if cost.max(rings_with_data * RECORD_COST) >= STREAM || self.hot.len() < HOT_RINGS {
                     self.heat(index);
                 }
             }
@@ -268,125 +329,117 @@ impl Shm {
         spent
     }
 
-    /// Reports what every ring holds, unless that is over [`DRAIN`]. Returns whether there was anything.
-    pub(super) fn drain_rings(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut spent = self.poll_board(sink, DRAIN, PollHint::Anything);
-        for _ in 0..self.polling.hot.len() {
+    /// Reports what every ring holds, up to a cost of about [`DRAIN`]. Returns the cost.
+    pub(super) fn drain(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut spent = self.poll_bitmap(sink, DRAIN, PollHint::Anything);
+        for _ in 0..self.hot.len() {
             if spent >= DRAIN {
                 break;
             }
-            let index = self.polling.next_in_turn();
-            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.doom(index, CloseCause::Garbled));
+            let index = self.next_hot_ring();
+            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.end_garbled(index));
         }
-        self.trimming.received = self.trimming.received.saturating_add(spent);
-        spent != 0
+        spent
     }
 
     /// Polls a ring directly from now on.
     #[inline(never)]
     pub(super) fn heat(&mut self, index: usize) {
         let peer = &mut self.peers[index];
-        if let (false, true, Some(rings)) = (peer.hot, peer.joined, &peer.rings) {
+        if let Peer { hot: false, is_watched: true, rings: Some(rings), .. } = peer {
             doorbell::resume_looking(rings.our_mode(), false);
-            (peer.hot, peer.out_of_sight, peer.swept_traffic) = (true, false, u64::MAX);
-            self.polling.hot.push(index as u32);
+            peer.hot = true;
+            peer.socket_only = false;
+            peer.swept_traffic = u64::MAX;
+            self.hot.push(index as u32);
         }
     }
 
-    /// The socket has woken us. A writer that has no board has then left its ring for us to poll.
-    pub(super) fn note_wakeup(&mut self, index: usize) {
+    /// Call this after reading a peer's socket. A writer without our bitmap wakes us once, and then expects to be polled.
+    pub(super) fn heat_if_woken(&mut self, index: usize) {
         if self.peers[index].rings.as_ref().is_some_and(|rings| !doorbell::is_requested(rings.our_mode())) {
             self.heat(index);
         }
     }
 
     pub(super) fn stop_polling(&mut self, index: usize) {
-        if std::mem::take(&mut self.peers[index].hot) {
-            self.polling.hot.retain(|&other| other as usize != index);
+        if take(&mut self.peers[index].hot) {
+            self.hot.retain(|&other| other as usize != index);
         }
+    }
+
+    fn rings_of(&self, indices: &[u32]) -> impl Iterator<Item = &Rings> {
+        indices.iter().filter_map(|&index| self.peers[index as usize].rings.as_ref())
     }
 
     /// Asks the writers of these rings to tell us of their records from now on.
     fn request_wakeups(&self, indices: &[u32]) {
-        let rings = indices.iter().filter_map(|&index| self.peers[index as usize].rings.as_ref());
-        doorbell::fence_writers(rings.fold(false, |heavy, rings| doorbell::request_wakeup(rings.our_mode()) | heavy));
+        let request = |heavy, rings: &Rings| doorbell::request_wakeup(rings.our_mode()) | heavy;
+        doorbell::fence_writers(self.rings_of(indices).fold(false, request));
     }
 
-    /// Prepares for a sleep. Returns false if there is work to do first.
-    pub(super) fn arm_rings(&mut self) -> bool {
-        let polling = &mut self.polling;
-        (polling.armed, polling.slept_since_sweep) = (true, true);
-        polling.sleeps += 1;
-        self.trimming.received = self.trimming.received.saturating_add(polling.found);
-        self.board.announce_sleep(polling.sleeps);
-        self.request_wakeups(&self.polling.hot);
-        !self.has_news()
+    /// Prepares for a sleep. Returns false if a poll has work to do first.
+    pub(super) fn arm(&mut self) -> bool {
+        self.armed = true;
+        self.since_sweep.has_slept = true;
+        self.sleeps += 1;
+        self.bitmap.announce_sleep(self.sleeps);
+        self.request_wakeups(&self.hot);
+        let has_work = self.hot.iter().any(|&index| self.peers[index as usize].has_work());
+        !has_work && !self.bitmap.has_marks() && self.ended.is_empty()
     }
 
     #[inline(never)]
     fn disarm(&mut self) {
-        if std::mem::take(&mut self.polling.armed) {
-            self.board.announce_sleep(0);
-            let rings = self.polling.hot.iter().filter_map(|&index| self.peers[index as usize].rings.as_ref());
-            rings.for_each(|rings| doorbell::resume_looking(rings.our_mode(), false));
+        if take(&mut self.armed) {
+            self.bitmap.announce_sleep(0);
+            self.rings_of(&self.hot).for_each(|rings| doorbell::resume_looking(rings.our_mode(), false));
         }
     }
 
-    /// Cools the rings that have not earned their place. If we have not slept since the last sweep, the writers of
-    /// the rest stop fencing.
-    pub(super) fn sweep(&mut self) {
-        let Self { polling, peers, board, trimming, .. } = self;
-        trimming.received = trimming.received.saturating_add(polling.found);
-        let streaming =
-            std::mem::take(&mut polling.found) >= STREAM * std::mem::take(&mut polling.fruitful_polls) as usize;
-        let unused_leaves = board.leaves_in_use() & !std::mem::take(&mut polling.marked_leaves);
+    /// Cools the rings that have gone quiet. If we have not slept since the last sweep, the writers of the other hot rings
+    /// may stop fencing. Returns the cost of the records that were polled since the last sweep, or 0 if no sweep is due.
+    pub(super) fn sweep_if_due(&mut self, now: Instant) -> usize {
+        if self.swept_at.is_some_and(|at| now < at + SWEEP_PERIOD) {
+            return 0;
+        }
+        self.swept_at = Some(now);
+        let SinceSweep { fruitful_polls, found, marked_leaves, has_slept } = take(&mut self.since_sweep);
+        let unused_leaves = self.bitmap.leaves_in_use() & !marked_leaves;
         if unused_leaves != 0 {
-            board.retire(unused_leaves);
+            self.bitmap.retire(unused_leaves);
         }
 
-        // Those that stay go to the front.
-        let (crowded, mut kept) = (polling.hot.len() > BITS, 0);
-        for at in 0..polling.hot.len() {
-            let peer = &peers[polling.hot[at] as usize];
-            let stays = match (peer.is_idle_since_sweep(), peer.has_our_board) {
-                (true, _) => !crowded && !peer.has_our_board,
-                (false, true) => kept < BITS || streaming,
-                (false, false) => true,
+        // The rings that stay hot go to the front. To cool one whose writer lacks our bitmap costs a system call later.
+        let is_streaming = found >= STREAM * fruitful_polls as usize;
+        let (is_crowded, mut kept) = (self.hot.len() > HOT_RINGS, 0);
+        for at in 0..self.hot.len() {
+            let peer = &mut self.peers[self.hot[at] as usize];
+            let Some(rings) = &peer.rings else { continue };
+            let is_idle = std::mem::replace(&mut peer.swept_traffic, rings.traffic()) == rings.traffic();
+            let stays_hot = match peer.has_our_bitmap {
+                true => !is_idle && (kept < HOT_RINGS || is_streaming),
+                false => !is_idle || !is_crowded,
             };
-            if stays {
-                polling.hot.swap(kept, at);
+            if stays_hot {
+                doorbell::resume_looking(rings.our_mode(), !has_slept && rings.both_have_heavy_fences());
+                self.hot.swap(kept, at);
                 kept += 1;
             }
         }
-        let spin = !std::mem::take(&mut polling.slept_since_sweep);
-        for &index in &polling.hot[..kept] {
-            let peer = &mut peers[index as usize];
-            let Some(rings) = &peer.rings else { continue };
-            doorbell::resume_looking(rings.our_mode(), spin && rings.both_have_heavy_fences());
-            peer.swept_traffic = rings.traffic();
+        if kept < self.hot.len() {
+            self.request_wakeups(&self.hot[kept..]);
         }
-        if kept < polling.hot.len() {
-            self.request_wakeups(&self.polling.hot[kept..]);
-        }
-        for at in (kept..self.polling.hot.len()).rev() {
-            let index = self.polling.hot.swap_remove(at) as usize;
+        for at in (kept..self.hot.len()).rev() {
+            let index = self.hot.swap_remove(at) as usize;
             let peer = &mut self.peers[index];
-            (peer.hot, peer.out_of_sight) = (false, !peer.has_our_board);
+            peer.hot = false;
+            peer.socket_only = !peer.has_our_bitmap;
+            // A record that came before the request will never be announced.
             if peer.has_work() {
                 self.heat(index);
             }
         }
+        found
     }
-}
-
-/// Tells the sink if a blocked ring has room again, and returns whether it has.
-#[cold]
-#[inline(never)]
-fn offer_room(peer: &mut Peer, sink: &mut (impl FrameSink + ?Sized)) -> bool {
-    let room = peer.has_room_again();
-    if room {
-        peer.blocked = None;
-        sink.writable(peer.token);
-    }
-    room
 }

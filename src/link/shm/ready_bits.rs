@@ -1,4 +1,4 @@
-//! The words of a [board](super::ready_bitmap), and the rules by which no mark is missed.
+//! The words of a [ready bitmap](super::ready_bitmap), and the rules by which no mark is missed.
 //!
 //! Each ring has a bit in a leaf, and each leaf a bit in the summary. The reader leaves a summary bit set for as long
 //! as its leaf is in use, so that a mark usually moves one cache line and not two.
@@ -19,9 +19,9 @@ pub(super) struct ReadyBits<const LEAVES: usize> {
     pub(super) leaves: [AtomicU64; LEAVES],
 }
 
-/// The positions of a word's bits.
+/// The positions of the bits that are set in a word.
 #[inline(always)]
-pub(super) fn bits(mut word: u64) -> impl Iterator<Item = usize> {
+pub(super) fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let lowest = (word != 0).then(|| word.trailing_zeros() as usize);
         word &= word.wrapping_sub(1);
@@ -30,14 +30,14 @@ pub(super) fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 }
 
 impl<const LEAVES: usize> ReadyBits<LEAVES> {
-    /// Rings beyond this many share their places.
+    /// Rings beyond this many share their bits.
     pub(super) const BITS: usize = 64 * LEAVES;
 
-    /// The writer's half, after it has published. Returns the number of the reader's sleep, or zero.
-    pub(super) fn mark(&self, place: usize) -> u64 {
-        let leaf = place / 64 % LEAVES;
+    /// The writer calls this after it has published a record. Returns the number of the reader's sleep, or zero.
+    pub(super) fn mark(&self, bit: usize) -> u64 {
+        let leaf = bit / 64 % LEAVES;
         // Release: pairs with the acquire in `take`.
-        self.leaves[leaf].fetch_or(1 << (place % 64), Ordering::SeqCst);
+        self.leaves[leaf].fetch_or(1 << (bit % 64), Ordering::SeqCst);
         sync::fence_after_update();
         if self.summary.load(Ordering::SeqCst) & 1 << leaf == 0 {
             self.summary.fetch_or(1 << leaf, Ordering::SeqCst);
@@ -59,28 +59,28 @@ impl<const LEAVES: usize> ReadyBits<LEAVES> {
 
     #[inline(always)]
     pub(super) fn has_marks(&self) -> bool {
-        bits(self.leaves_in_use()).any(|leaf| self.is_marked(leaf))
+        set_bits(self.leaves_in_use()).any(|leaf| self.is_marked(leaf))
     }
 
-    /// The places that are marked in a leaf.
+    /// The bits that are marked in a leaf.
     pub(super) fn peek(&self, leaf: usize) -> impl Iterator<Item = usize> + use<LEAVES> {
-        Self::places(leaf, self.leaves[leaf % LEAVES].load(Ordering::Relaxed))
+        Self::bits_of(leaf, self.leaves[leaf % LEAVES].load(Ordering::Relaxed))
     }
 
-    /// Clears a leaf, and gives the places that were marked in it.
+    /// Clears a leaf, and gives the bits that were marked in it.
     pub(super) fn take(&self, leaf: usize) -> impl Iterator<Item = usize> + use<LEAVES> {
-        Self::places(leaf, self.leaves[leaf % LEAVES].swap(0, Ordering::Acquire))
+        Self::bits_of(leaf, self.leaves[leaf % LEAVES].swap(0, Ordering::Acquire))
     }
 
-    fn places(leaf: usize, marks: u64) -> impl Iterator<Item = usize> + use<LEAVES> {
-        bits(marks).map(move |bit| leaf % LEAVES * 64 + bit)
+    fn bits_of(leaf: usize, marks: u64) -> impl Iterator<Item = usize> + use<LEAVES> {
+        set_bits(marks).map(move |bit| leaf % LEAVES * 64 + bit)
     }
 
     /// Clears the summary bits of these leaves, unless they have marks.
     pub(super) fn retire(&self, leaves: u64) {
         self.summary.fetch_and(!leaves, Ordering::SeqCst);
         sync::fence(Ordering::SeqCst);
-        for leaf in bits(leaves).filter(|&leaf| self.is_marked(leaf)) {
+        for leaf in set_bits(leaves).filter(|&leaf| self.is_marked(leaf)) {
             self.summary.fetch_or(1 << leaf, Ordering::SeqCst);
         }
     }

@@ -8,7 +8,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 
 use crate::link::{FRAME_OVERHEAD, Header};
 use crate::memory::Span;
@@ -16,25 +16,28 @@ use crate::os::mapping::{self, Mapping};
 use crate::os::sync;
 
 const LINE: usize = 64;
-/// The control words come first. Each has a pair of cache lines to itself, as CPUs fetch lines in pairs.
+/// The rings follow this many bytes of control words. Each word has a pair of cache lines to itself, as CPUs fetch lines
+/// in pairs.
 const CONTROL: usize = 4096;
+/// The offsets of one end's control words, and the distance to the other end's.
 const MODE: usize = 0;
 const TAIL: usize = 128;
 const HAS_HEAVY: usize = 256;
-/// See [`Rings::offer_ready_bit`].
 const READY_BIT: usize = 384;
 const SIDE: usize = 512;
+/// The sizes of ring that we make. Larger ones cost each connection memory. The second holds any frame, and long messages
+/// stream through it a third faster than through a smaller one.
 const SMALLEST: usize = 128 << 10;
-/// The most that we make. It holds any frame, and long messages stream through it a third faster than through less.
 const STREAMING: usize = 512 << 10;
-const LARGEST: usize = 1 << 20;
+/// The largest ring that we take from a peer.
+pub(super) const LARGEST: usize = 1 << 20;
 /// A record of this kind says that the next one is at the start of the ring.
 const WRAP: u8 = 255;
-/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second line. It is
-/// also the most that is prefetched at once.
+/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second cache line, and
+/// the most that is prefetched at once. More makes one write slow, and less sends more writes down the slow path.
 const AHEAD: usize = 1024;
 
-/// How far a writer would have to reach for a record that the rings are too small for. Only rings that the peer made can be.
+/// The room that `write` asks for if a record can never fit. Only rings that the peer made can be that small.
 pub(super) const NEVER: u64 = u64::MAX;
 
 /// The peer wrote something that is no record.
@@ -47,6 +50,7 @@ pub(crate) struct Rings {
     /// The size of each ring, less one.
     mask: usize,
     out: *mut u8,
+    /// Where our next record goes in `out`.
     head: u64,
     /// `head` may go up to here by the last tail that we read.
     limit: u64,
@@ -55,8 +59,9 @@ pub(crate) struct Rings {
     /// Where `head` was when the last awaited record came.
     replied_from: u64,
     inbound: *mut u8,
+    /// Where the peer's next record is in `inbound`.
     tail: u64,
-    /// Where `tail` is next worth telling the writer.
+    /// When `tail` gets here, the writer is told of the room.
     publish_at: u64,
     /// Each end's control words.
     ours: *mut u8,
@@ -107,14 +112,14 @@ fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8
 
 impl Rings {
     /// Makes the pair, and returns the first end with the file that the other end needs.
-    pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd), Errno> {
         let size = (3 * (max_message + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
         let file = mapping::memory_file("fabricci-rings")?;
         mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
     }
 
-    pub(crate) fn attach(file: BorrowedFd<'_>) -> Result<Self> {
+    pub(crate) fn attach(file: BorrowedFd<'_>) -> Result<Self, Errno> {
         let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL) / 2;
         if !size.is_power_of_two() || !(SMALLEST..=LARGEST).contains(&size) {
             return Err(Errno::INVAL);
@@ -122,7 +127,7 @@ impl Rings {
         Self::map(file, size, 1)
     }
 
-    fn map(file: BorrowedFd<'_>, size: usize, side: usize) -> Result<Self> {
+    fn map(file: BorrowedFd<'_>, size: usize, side: usize) -> Result<Self, Errno> {
         let mapping = Mapping::shared(file, 0, CONTROL + 2 * size)?;
         let at = |offset: usize| mapping.start().as_ptr().wrapping_add(offset);
         mapping.word(side * SIDE + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
@@ -167,7 +172,7 @@ impl Rings {
 
     /// Whether the writer may use everything before `end`.
     #[inline(always)]
-    pub(super) fn reaches(&mut self, end: u64) -> bool {
+    pub(super) fn has_room_up_to(&mut self, end: u64) -> bool {
         if end > self.limit {
             // Acquire: pairs with the release in `free_read`, so that we overwrite only what has been copied out.
             let tail = self.control(self.theirs, TAIL).load(Ordering::Acquire);
@@ -176,8 +181,8 @@ impl Rings {
         end <= self.limit
     }
 
-    /// Writes a record if it is short and fits in what is zeroed. That is free and does not pass the end of the ring, so
-    /// no other check is needed.
+    /// Writes a record if it is short and ends before `zeroed`. The zeroed stretch is free, does not pass the end of the
+    /// ring, and has the zero that must follow the record, so no other check or store is needed.
     #[inline(always)]
     pub(super) fn write_short(&mut self, header: Header, body: &[Span<'_>]) -> bool {
         let (head, len) = (self.head, Span::total(body));
@@ -185,16 +190,16 @@ impl Rings {
             return false;
         }
         self.head = after(head, len);
-        let slot = self.word(self.out, head);
-        // SAFETY: see above.
+        let header_word = self.word(self.out, head);
+        // SAFETY: the record lies in the zeroed stretch, which no span points into.
         unsafe { Span::join(body, self.out.add(self.offset(head) + 8)) };
         // Release: pairs with the acquire in `read`.
-        slot.store(header.0.to_le(), Ordering::Release);
+        header_word.store(header.0.to_le(), Ordering::Release);
         true
     }
 
-    /// Writes a record, or returns how far the writer must [reach](Self::reaches) first.
-    pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> std::result::Result<(), u64> {
+    /// Writes a record, or returns the position [up to which it needs room](Self::has_room_up_to).
+    pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> Result<(), u64> {
         if self.write_short(header, body) {
             return Ok(());
         }
@@ -205,7 +210,7 @@ impl Rings {
         let wraps = self.offset(self.head) + 8 + len > self.size();
         let start = if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head };
         let next = after(start, len);
-        if !self.reaches(next + 8) {
+        if !self.has_room_up_to(next + 8) {
             return Err(next + 8);
         }
         if next >= self.zeroed {
@@ -243,7 +248,7 @@ impl Rings {
 
     #[inline(always)]
     pub(crate) fn has_record(&self) -> bool {
-        self.word(self.inbound, self.tail).load(Ordering::Relaxed) != 0
+        self.next_word().load(Ordering::Relaxed) != 0
     }
 
     /// Changes with every record that is written or read.
@@ -251,14 +256,14 @@ impl Rings {
         self.head + self.tail
     }
 
-    /// An awaited record has come. Starts fetching its body, and as much of our ring as the reply to the last one took,
-    /// so that those cache misses overlap each other and the program's work.
+    /// Call this when an awaited record has come. It prefetches the record's body, and the part of our ring that the reply
+    /// will fill if that is as long as the last reply. So those cache misses overlap each other and the program's work.
     #[inline(always)]
     pub(super) fn prepare_reply(&mut self) {
         let reply = (self.head - std::mem::replace(&mut self.replied_from, self.head)) as usize;
-        let (ours, theirs) = (self.word(self.out, self.head), self.word(self.inbound, self.tail));
+        let (ours, theirs) = (self.word(self.out, self.head), self.next_word());
         let (ours, theirs, len) = (ours.as_ptr().cast::<u8>(), theirs.as_ptr().cast::<u8>(), self.next_header().len());
-        // The peer would take the first line of a longer reply back before it was written.
+        // The peer polls the first line, and would take it back before a longer reply was written.
         if (1..=2 * LINE).contains(&reply) {
             sync::prefetch_to_write(ours);
         }
@@ -284,12 +289,12 @@ impl Rings {
     #[inline(always)]
     fn next_header(&self) -> Header {
         // Acquire: pairs with the release in `write`.
-        Header(u64::from_le(self.word(self.inbound, self.tail).load(Ordering::Acquire)))
+        Header(u64::from_le(self.next_word().load(Ordering::Acquire)))
     }
 
     /// Takes the next record. Its body stays as it is until [`free_read`](Self::free_read).
     #[inline(always)]
-    pub(crate) fn read(&mut self) -> std::result::Result<Option<(Header, Span<'_>)>, Garbled> {
+    pub(crate) fn read(&mut self) -> Result<Option<(Header, Span<'_>)>, Garbled> {
         let (mut header, mut start) = (self.next_header(), self.offset(self.tail) + 8);
         if !(1..WRAP).contains(&header.kind()) || start + header.len() > self.size() {
             if header.0 == 0 {
@@ -341,7 +346,7 @@ impl Rings {
 
     /// Gives the system the pages of the outbound ring that hold nothing unread. Returns whether that was worth a try.
     pub(super) fn drop_free_pages(&mut self) -> bool {
-        self.reaches(u64::MAX);
+        self.has_room_up_to(u64::MAX);
         let read = self.limit - self.size() as u64;
         if read < self.trimmed + CONTROL as u64 {
             return false;
@@ -370,12 +375,12 @@ impl Rings {
         sync::has_heavy() && self.control(self.theirs, HAS_HEAVY).load(Ordering::Relaxed) != 0
     }
 
-    /// Tells the peer which place on our [board](super::ready_bitmap) this ring has.
-    pub(super) fn offer_ready_bit(&self, place: usize) {
-        self.control(self.ours, READY_BIT).store(place as u64, Ordering::Relaxed);
+    /// Tells the peer which bit of our [ready bitmap](super::ready_bitmap) stands for this ring.
+    pub(super) fn offer_ready_bit(&self, bit: usize) {
+        self.control(self.ours, READY_BIT).store(bit as u64, Ordering::Relaxed);
     }
 
-    /// Our place on the peer's board.
+    /// Our bit in the peer's ready bitmap.
     pub(super) fn offered_ready_bit(&self) -> usize {
         self.control(self.theirs, READY_BIT).load(Ordering::Relaxed) as usize
     }

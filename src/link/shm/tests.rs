@@ -1,6 +1,7 @@
 //! Tests of the link alone, with a sink that records what it is told.
 
 use super::*;
+use crate::link::CloseCause;
 use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE};
 
 #[derive(Default)]
@@ -41,7 +42,9 @@ fn joined(count: Token) -> (Shm, Vec<Channel>, Shm, Record) {
     let address = server.listen(&Address::resolve("sm://").unwrap()).unwrap();
     let channels: Vec<_> = (0..count).map(|token| client.connect(&address, token, Duration::MAX).unwrap().0).collect();
     let (mut seen, start) = (Record::default(), Instant::now());
-    while seen.incoming.len() < channels.len() || client.peers.iter().any(|(_, peer)| peer.notifier.board.is_none()) {
+    while seen.incoming.len() < channels.len()
+        || client.peers.table().iter().any(|(_, peer)| peer.notifier.ready_bit.is_none())
+    {
         assert!(start.elapsed() < Duration::from_secs(60), "the channels did not open");
         server.on_tick(&mut seen, Instant::now(), true);
         client.on_tick(&mut Record::default(), Instant::now(), true);
@@ -66,12 +69,16 @@ fn rings_too_small_for_a_message_that_their_maker_agreed_to_end_the_channel() {
 fn a_burst_of_acks_leaves_rings_cold_and_one_of_messages_does_not() {
     const RINGS: usize = 100;
     let (mut client, channels, mut server, mut seen) = joined(RINGS as Token);
+    let mut now = Instant::now();
     let mut hot_after = |body: &[u8]| {
-        (0..2).for_each(|_| server.sweep());
+        for _ in 0..2 {
+            now += Duration::from_secs(1);
+            server.peers.sweep_if_due(now);
+        }
         channels.iter().for_each(|&channel| assert!(send(&mut client, channel, body)));
         while server.poll(&mut seen) {}
         assert_eq!(std::mem::take(&mut seen.frames), RINGS);
-        server.peers.iter().filter(|(_, peer)| peer.hot).count()
+        server.peers.table().iter().filter(|(_, peer)| peer.hot).count()
     };
     assert!(hot_after(b"") < RINGS / 4);
     assert!(hot_after(b"message") > RINGS / 2);

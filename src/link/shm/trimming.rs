@@ -8,19 +8,20 @@ use std::time::{Duration, Instant};
 use super::peer::{Peer, RECORD_COST};
 use crate::memory::Table;
 
+/// With a longer period idle rings keep their pages for longer. With a shorter one, more pages are faulted in again.
 const PERIOD: Duration = Duration::from_secs(1);
-/// A pass is not worth waking for until this much has been received.
+/// A pass is planned once records of this cost have come. More leaves pages behind, and less wakes a quiet endpoint.
 const WORTH_A_PASS: usize = 16 * RECORD_COST;
-/// A pass goes in steps of this many system calls, so that no call takes long.
+/// A pass goes in steps of this many system calls. Longer steps hold the lock for longer, and shorter ones slow the pass.
 const STEP: usize = 16;
 const STEP_PAUSE: Duration = Duration::from_millis(1);
-/// The peer's passes are not in step with ours, so a ring is trimmed at this many of them.
+/// The peer's passes are not in step with ours, so an idle ring is trimmed at this many passes in a row.
 const PASSES: u8 = 3;
 
 #[derive(Default)]
 pub(super) struct RingTrimmer {
     /// The cost of what was received since the last pass was planned.
-    pub(super) received: usize,
+    received: usize,
     due: Option<Instant>,
     /// Where the current pass has got to, and whether it has found need for another.
     cursor: usize,
@@ -28,10 +29,15 @@ pub(super) struct RingTrimmer {
 }
 
 impl RingTrimmer {
+    pub(super) fn count_received(&mut self, cost: usize) {
+        self.received = self.received.saturating_add(cost);
+    }
+
     /// When to [run](Self::run) next, if ever.
     pub(super) fn due(&mut self, now: Instant) -> Option<Instant> {
         if self.due.is_none() && self.received >= WORTH_A_PASS {
-            (self.due, self.received) = (Some(now + PERIOD), 0);
+            self.due = Some(now + PERIOD);
+            self.received = 0;
         }
         self.due
     }
@@ -42,7 +48,9 @@ impl RingTrimmer {
         }
         let mut calls = 0;
         while self.cursor < peers.key_limit() && calls < STEP {
-            if let Some(Peer { rings: Some(rings), idle_passes: (traffic, passes), .. }) = peers.get_mut(self.cursor) {
+            if let Some(Peer { rings: Some(rings), trimmed_traffic: traffic, idle_passes: passes, .. }) =
+                peers.get_mut(self.cursor)
+            {
                 let idle = std::mem::replace(traffic, rings.traffic()) == rings.traffic();
                 *passes = if idle { passes.saturating_add(1) } else { 0 };
                 if (1..=PASSES).contains(passes) {

@@ -1,33 +1,29 @@
-//! What we make of the files that peers send, made once however many connections bring the same file.
+//! Lets several channels share one object, such as a peer's mapped file, for as long as any of them holds it.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
 use rustix::io::Result;
 
-use crate::os::mapping;
+pub(super) struct WeakCache<K, T>(HashMap<K, Weak<T>>);
 
-pub(super) struct SharedFiles<T>(HashMap<(u64, u64), Weak<T>>);
-
-impl<T> Default for SharedFiles<T> {
-    fn default() -> Self {
+impl<K: Hash + Eq, T> WeakCache<K, T> {
+    pub(super) fn new() -> Self {
         Self(HashMap::new())
     }
-}
 
-impl<T> SharedFiles<T> {
-    /// What `make` gives must keep the file in existence, or another could come to have its identity.
-    pub(super) fn open(&mut self, file: OwnedFd, make: impl FnOnce(OwnedFd) -> Result<T>) -> Result<Arc<T>> {
-        let identity = mapping::identity(file.as_fd())?;
-        if let Some(known) = self.0.get(&identity).and_then(Weak::upgrade) {
+    pub(super) fn get_or_make(&mut self, key: K, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        if let Some(known) = self.0.get(&key).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let made = Arc::new(make(file)?);
+        let made = Arc::new(make()?);
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, known| known.strong_count() != 0);
+            // So that the next scan is far off, however few entries this one has removed.
+            self.0.reserve(self.0.len());
         }
-        self.0.insert(identity, Arc::downgrade(&made));
+        self.0.insert(key, Arc::downgrade(&made));
         Ok(made)
     }
 }
