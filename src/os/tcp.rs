@@ -7,13 +7,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, Shutdown, SocketType, sockopt};
 
-use super::forks::PrivateSocket;
+use super::check;
+use super::forks::{PrivateSocket, SOCKET_FLAGS};
 use crate::memory::{Destination, Span};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// The seconds for which the kernel keeps a client that sends nothing from us, so that it costs no descriptor.
+/// The seconds for which the kernel keeps a client that sends nothing from us, so that it costs no descriptor. More keep
+/// such clients in the kernel's queue for longer, and fewer let them reach us sooner.
 const SILENT_CLIENT: c_int = 600;
 /// The most seconds that the kernel takes for a keepalive's idle time or interval.
 const LONGEST_KEEPALIVE: u64 = 32_767;
@@ -22,50 +23,53 @@ pub(crate) struct TcpSocket(PrivateSocket);
 
 impl TcpSocket {
     /// A socket of the family of `like`.
-    pub(crate) fn new(like: SocketAddr) -> Result<Self> {
+    fn new(like: SocketAddr) -> Result<Self> {
         let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = PrivateSocket::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+        let socket = PrivateSocket::open(|| net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None))?;
         // A listener passes this on to the sockets that it accepts.
         sockopt::set_tcp_nodelay(&socket, true)?;
         Ok(Self(socket))
     }
 
-    pub(crate) fn keep_to_ipv6(&self) -> Result<()> {
-        sockopt::set_ipv6_v6only(self, true)
-    }
-
-    /// Returns the address with its port.
-    pub(crate) fn listen(&self, address: SocketAddr) -> Result<SocketAddr> {
+    /// Returns also the address with its port.
+    pub(crate) fn listen(address: SocketAddr, only_ipv6: bool) -> Result<(Self, SocketAddr)> {
+        let socket = Self::new(address)?;
+        if only_ipv6 {
+            sockopt::set_ipv6_v6only(&socket, true)?;
+        }
         // The connections of an earlier server may be in TIME_WAIT.
-        sockopt::set_socket_reuseaddr(self, true)?;
-        net::bind(self, &address)?;
-        ignore_silent_clients(self.as_fd());
-        net::listen(self, i32::MAX)?;
-        net::getsockname(self)?.try_into()
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        net::bind(&socket, &address)?;
+        ignore_silent_clients(socket.as_fd());
+        net::listen(&socket, i32::MAX)?;
+        net::getsockname(&socket)?.try_into().map(|bound| (socket, bound))
     }
 
     pub(crate) fn accept(&self) -> Result<(Self, SocketAddr)> {
         let mut peer = None;
         let socket = PrivateSocket::open(|| {
             let socket;
-            (socket, peer) = net::acceptfrom_with(self, FLAGS)?;
+            (socket, peer) = net::acceptfrom_with(self, SOCKET_FLAGS)?;
             Ok(socket)
         })?;
         Ok((Self(socket), peer.ok_or(Errno::CONNABORTED)?.try_into()?))
     }
 
-    /// Sets the address that the connection leaves from. The port is chosen with the peer in view, as for a socket that is
-    /// not bound: one chosen now could serve no other connection, nor follow one that is in TIME_WAIT.
-    pub(crate) fn bind_source(&self, source: SocketAddr) -> Result<()> {
-        set_option(self.as_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-        net::bind(self, &source)
+    /// A socket whose connection will leave from the IP address of `source`. The port is chosen with the peer in view, as
+    /// for a socket that is not bound: one chosen now could serve no other connection, nor follow one in TIME_WAIT.
+    pub(crate) fn leaving_from(mut source: SocketAddr) -> Result<Self> {
+        let socket = Self::new(source)?;
+        source.set_port(0);
+        set_option(socket.as_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        net::bind(&socket, &source).map(|()| socket)
     }
 
     /// Starts to connect. Until that is done, the socket takes nothing.
-    pub(crate) fn connect(&self, peer: SocketAddr) -> Result<()> {
-        match net::connect(self, &peer) {
-            Err(Errno::INPROGRESS) => Ok(()),
-            outcome => outcome,
+    pub(crate) fn connect(peer: SocketAddr, source: Option<SocketAddr>) -> Result<Self> {
+        let socket = source.map_or_else(|| Self::new(peer), Self::leaving_from)?;
+        match net::connect(&socket, &peer) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Err(error) => Err(error),
         }
     }
 
@@ -74,7 +78,7 @@ impl TcpSocket {
     pub(crate) fn write(&self, parts: &[Span<'_>], last: bool) -> Result<usize> {
         let (fd, flags) = (self.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL | if last { libc::MSG_MORE } else { 0 });
         // SAFETY: spans are readable and laid out as `iovec`s.
-        outcome_of(unsafe {
+        check(unsafe {
             match parts {
                 [part] => libc::send(fd, part.start().cast(), part.len(), flags),
                 _ => libc::sendmsg(fd, &message(parts), flags),
@@ -86,10 +90,10 @@ impl TcpSocket {
     #[inline]
     pub(crate) fn read(&self, destinations: &[Destination<'_>]) -> Result<usize> {
         let fd = self.as_fd().as_raw_fd();
-        // SAFETY: places are writable and laid out as `iovec`s.
-        outcome_of(unsafe {
+        // SAFETY: destinations are writable and laid out as `iovec`s.
+        check(unsafe {
             match destinations {
-                [place] => libc::recv(fd, place.start().cast(), place.len(), 0),
+                [only] => libc::recv(fd, only.start().cast(), only.len(), 0),
                 _ => libc::recvmsg(fd, &mut message(destinations), 0),
             }
         })
@@ -142,7 +146,7 @@ pub(crate) fn unanswered_for(socket: BorrowedFd<'_>) -> Option<Duration> {
     // SAFETY: the call writes one number, or nothing if it fails.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut waiting) };
     let info = info_of(socket);
-    // The probes of a full window grow rare, so only those that went unanswered say anything.
+    // The probes of a full TCP window grow rare, so only those that went unanswered say anything.
     let is_unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes > 1;
     (waiting != 0).then(|| Duration::from_millis(if is_unanswered { info.tcpi_last_ack_recv.into() } else { 0 }))
 }
@@ -169,11 +173,6 @@ fn info_of(socket: BorrowedFd<'_>) -> libc::tcp_info {
 fn set_option(socket: BorrowedFd<'_>, level: c_int, name: c_int, value: c_int) {
     // SAFETY: the value is readable for its length.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _) };
-}
-
-#[inline]
-fn outcome_of(returned: isize) -> Result<usize> {
-    usize::try_from(returned).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
 
 /// A header for a list of things that are laid out as `iovec`s.

@@ -1,81 +1,104 @@
-//! Opening a socket to a peer, at each of its addresses in turn.
+//! Opens a socket to a peer, at each of its addresses in turn.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-
-use super::stream::{FrameStream, cause_of};
-use super::{Tcp, TcpChannel};
+use super::stream::{FrameStream, Opening, SharedIo, cause_of};
 use crate::error::Result;
-use crate::host;
 use crate::link::attempts::{self, Attempts};
 use crate::link::network::{keeps_source, wrong_family, wrong_peer};
-use crate::link::{CloseCause, Token};
+use crate::link::{CloseCause, Sleep};
 use crate::os::tcp::TcpSocket;
 use crate::uri::{Address, Transport};
 
-impl Tcp {
-    /// Adds a channel to `peer`, and returns its index.
-    pub(super) fn dial(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<u32> {
+/// A socket that has begun to connect, or the cause to report for its channel.
+type DialOutcome = Result<FrameStream, CloseCause>;
+
+pub(super) struct TcpDialler {
+    bound: SocketAddr,
+    /// The kernel picks the address that a connection leaves from.
+    any_source: bool,
+    /// The channels whose peer has several addresses, none of which has greeted us yet.
+    attempts: HashMap<u32, Attempts>,
+}
+
+impl TcpDialler {
+    pub(super) fn new(bound: SocketAddr, any_source: bool) -> Self {
+        Self { bound, any_source, attempts: HashMap::new() }
+    }
+
+    /// Dials for the channel `key`. An error is about our own end or the address, and means that there is no channel.
+    pub(super) fn dial(
+        &mut self,
+        io: &mut SharedIo,
+        key: u32,
+        peer: &Address,
+        timeout: Duration,
+    ) -> Result<DialOutcome> {
         let sockets = peer.sockets();
         if peer.transport() != Transport::Tcp || !sockets.iter().any(|&socket| self.reaches(socket)) {
             return Err(wrong_peer(&Address::Socket(Transport::Tcp, self.bound), peer));
         }
-        let index = self.channels.vacant_key() as u32;
         let [only] = *sockets else {
             let now = Instant::now();
-            self.channels.insert(TcpChannel::new(token, None, false));
-            self.attempts.insert(index, Attempts::new(sockets, now, attempts::end_of(timeout)));
-            self.dial_next(index, None, now);
-            return Ok(index);
+            self.attempts.insert(key, Attempts::new(sockets, now, attempts::end_of(timeout)));
+            return Ok(self.dial_next(io, key, None, now));
         };
-        match self.open_stream(index, only).map_err(|error| cause_of(error, only)) {
-            Ok(stream) => {
-                // With no other address to turn to, the first frames need not wait for the peer's greeting.
-                self.channels.insert(TcpChannel::new(token, Some(stream), true));
-                self.note_written(index);
-            }
-            Err(CloseCause::Local(error)) => return Err(error),
-            Err(cause) => {
-                self.channels.insert(TcpChannel::new(token, None, false));
-                self.ended.push((index, cause));
-            }
+        match self.connect(io, key, only, Opening::OnlyAddress) {
+            Err(CloseCause::Local(error)) => Err(error),
+            outcome => Ok(outcome),
         }
-        Ok(index)
+    }
+
+    /// Gives up the address that a channel [is trying](Self::is_trying), which has `failed` or is only slow, and dials the
+    /// next.
+    pub(super) fn dial_next(
+        &mut self,
+        io: &mut SharedIo,
+        key: u32,
+        failed: Option<CloseCause>,
+        now: Instant,
+    ) -> DialOutcome {
+        let (attempts, mut stream) = (self.attempts.remove(&key).expect("the channel is trying addresses"), None);
+        let dial = |peer| self.connect(io, key, peer, Opening::OneOfSeveral).map(|opened| stream = Some(opened));
+        let rest = attempts.dial_next(failed, now, dial)?;
+        self.attempts.insert(key, rest);
+        let mut stream = stream.expect("the last dial succeeded");
+        stream.write(io);
+        Ok(stream)
     }
 
     fn reaches(&self, peer: SocketAddr) -> bool {
         self.any_source || peer.is_ipv4() == self.bound.is_ipv4()
     }
 
-    fn open_stream(&self, index: u32, peer: SocketAddr) -> Result<FrameStream, Errno> {
-        let socket = TcpSocket::new(peer)?;
-        if !self.any_source && keeps_source(self.bound, peer) {
-            socket.bind_source(host::with_port(self.bound, 0))?;
+    fn connect(&self, io: &SharedIo, key: u32, peer: SocketAddr, opening: Opening) -> DialOutcome {
+        if !self.reaches(peer) {
+            return Err(CloseCause::Gone(wrong_family(self.bound.is_ipv4())));
         }
-        socket.connect(peer)?;
-        FrameStream::new(socket, peer, false, &self.poller, index)
+        let source = (!self.any_source && keeps_source(self.bound, peer)).then_some(self.bound);
+        let stream =
+            TcpSocket::connect(peer, source).and_then(|socket| FrameStream::new(socket, peer, opening, io, key));
+        stream.map_err(|error| cause_of(error, peer))
     }
 
-    /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    pub(super) fn dial_next(&mut self, index: u32, failed: Option<CloseCause>, now: Instant) {
-        self.close_stream(index);
-        let Some(attempts) = self.attempts.remove(&index) else { return };
-        let dial = |peer| {
-            if !self.reaches(peer) {
-                return Err(CloseCause::Gone(wrong_family(self.bound.is_ipv4())));
-            }
-            let stream = self.open_stream(index, peer).map_err(|error| cause_of(error, peer))?;
-            self.channels[index as usize].stream = Some(stream);
-            Ok(())
-        };
-        match attempts.dial_next(failed, now, dial) {
-            Ok(rest) => {
-                self.attempts.insert(index, rest);
-                self.write(index);
-            }
-            Err(cause) => self.ended.push((index, cause)),
-        }
+    pub(super) fn is_trying(&self, key: u32) -> bool {
+        self.attempts.contains_key(&key)
+    }
+
+    /// Tries no further address for a channel.
+    pub(super) fn stop(&mut self, key: u32) {
+        self.attempts.remove(&key);
+    }
+
+    /// The channels that should turn to their next address.
+    pub(super) fn overdue(&self, now: Instant) -> Vec<u32> {
+        attempts::overdue(&self.attempts, now)
+    }
+
+    /// How long the link may sleep before a channel is overdue.
+    pub(super) fn sleep(&self) -> Sleep {
+        attempts::rest(&self.attempts)
     }
 }

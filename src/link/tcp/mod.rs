@@ -1,81 +1,75 @@
 //! The `tcp` link: a plain socket for each channel, which carries a greeting and then frames, end to end.
+//!
+//! [`Tcp`] joins the parts. `dialling` opens sockets, `ready` decides which to serve, and `stream` reads and writes one.
 
 mod dialling;
 mod greeting;
-mod listener;
-mod polling;
 pub(crate) mod reader;
+mod ready;
 mod stream;
 mod writer;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use listener::Listener;
-use polling::{Polling, Readiness};
+use dialling::TcpDialler;
+use ready::LISTENER;
 use rustix::io::Errno;
 use slab::Slab;
-use stream::FrameStream;
-use writer::SpareBuffers;
+use stream::{FrameStream, Opening, SharedIo};
 
-use super::attempts::{self, Attempts};
 use super::network::{Interface, Opened, Usage, address_error};
 use super::{Capabilities, Channel, CloseCause, Header, Link, SOCKET_CHUNK, Sink, Sleep, Token, ZeroCopyBody};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
-use crate::os::poller::Poller;
+use crate::os::acceptor::Acceptor;
+use crate::os::poller::Trigger;
 use crate::os::tcp::{self, TcpSocket};
 use crate::uri::{Address, Transport};
 
-/// The sockets that one call writes to, so that it returns before the alarm for held frames rings.
-const WRITES_PER_CALL: usize = 16;
+/// The sockets that one flush writes to. With more, it would not return before the alarm for held frames rings. With
+/// fewer, the frames take more calls to leave.
+const WRITES_PER_FLUSH: usize = 16;
+/// The clients that one poll accepts. More keep the connected peers waiting, and fewer keep the clients waiting.
+const ACCEPTS_PER_POLL: usize = 64;
+/// What a poll reads. Messages that are read far ahead of the program have left the cache by the time that it takes them,
+/// so less is read for a program that has events waiting. Less again would take more polls for the same bytes.
+const POLL: ReadBudget = ReadBudget { sockets: 64, bytes: 32 << 10 };
+const BUSY_POLL: ReadBudget = ReadBudget { bytes: 4 << 10, ..POLL };
+/// What a drain reads. More holds the lock for longer under a flood, and less may leave frames behind.
+const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20 };
 
-/// One channel.
+/// No further socket is served once either of these is used up.
+struct ReadBudget {
+    sockets: usize,
+    bytes: usize,
+}
+
 struct TcpChannel {
     token: Token,
     /// `None` if it could not be opened.
     stream: Option<FrameStream>,
-    /// Its end has been reported. The socket stays until the channel is closed, so that a last ack can go.
-    has_ended: bool,
-    /// Frames may follow our greeting.
-    takes_frames: bool,
-    /// It is in the link's list of those that hold frames.
+    /// It is in [`Tcp::holding`].
     is_listed: bool,
-    readiness: Readiness,
 }
 
-impl TcpChannel {
-    fn new(token: Token, stream: Option<FrameStream>, takes_frames: bool) -> Self {
-        Self { token, stream, has_ended: false, takes_frames, is_listed: false, readiness: Readiness::default() }
-    }
-}
-
-/// A listener and its channels.
 struct Tcp {
     channels: Slab<TcpChannel>,
-    poller: Poller,
-    polling: Polling,
-    /// What the sockets are read into.
-    input: Vec<u8>,
-    spare: SpareBuffers,
+    io: SharedIo,
+    dialler: TcpDialler,
+    listener: Option<Acceptor<TcpSocket>>,
     /// The channels that may hold frames, and how many of the first of them are being flushed.
     holding: VecDeque<u32>,
     flushing: usize,
     /// The channels that may have a region's bytes left to send.
-    borrowing: Vec<u32>,
+    sending_regions: Vec<u32>,
     /// The channels that could not be opened, which is yet to be reported.
     ended: Vec<(u32, CloseCause)>,
-    /// The opening channels whose peer has several addresses.
-    attempts: HashMap<u32, Attempts>,
-    listener: Option<Listener>,
-    listener_readiness: Readiness,
-    bound: SocketAddr,
-    /// The kernel picks the address that a connection leaves from.
-    any_source: bool,
 }
 
 /// The devices, the best default first.
@@ -99,40 +93,37 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
     let failed =
         |error| address_error(address, error).unwrap_or_else(|| Error::os(format!("listen on {address}"), error));
-    let (poller, is_wildcard) = (Poller::new().map_err(failed)?, socket.ip().is_unspecified());
+    let (io, is_wildcard) = (SharedIo::new().map_err(failed)?, socket.ip().is_unspecified());
     let (mut listener, mut bound, mut lacks_ipv4) = (None, socket, false);
     if usage.dial_only {
-        TcpSocket::new(socket).and_then(|trial| trial.bind_source(host::with_port(socket, 0))).map_err(failed)?;
+        // Only to find out whether the address is this host's.
+        TcpSocket::leaving_from(socket).map_err(failed)?;
     } else {
-        let mut opened = Listener::open(socket, false, &poller);
+        let mut listening = TcpSocket::listen(socket, false);
         // Another listener may have the port on IPv4 alone.
-        lacks_ipv4 = matches!(opened, Err(Errno::ADDRINUSE)) && is_wildcard && socket.is_ipv6() && !usage.needs_ipv4;
+        lacks_ipv4 = matches!(listening, Err(Errno::ADDRINUSE)) && is_wildcard && socket.is_ipv6() && !usage.needs_ipv4;
         if lacks_ipv4 {
-            opened = Listener::open(socket, true, &poller);
+            listening = TcpSocket::listen(socket, true);
         }
-        (listener, bound) = opened.map(|(listener, bound)| (Some(listener), bound)).map_err(failed)?;
+        let (listening, with_port) = listening.map_err(failed)?;
+        listener = Some(Acceptor::new(listening, &io.poller, LISTENER.into(), Trigger::EachSignal).map_err(failed)?);
+        bound = with_port;
     }
     let link = Tcp {
         channels: Slab::new(),
-        poller,
-        polling: Polling::default(),
-        input: vec![0; reader::BUFFER_LEN],
-        spare: SpareBuffers::default(),
+        io,
+        dialler: TcpDialler::new(bound, usage.any_source || is_wildcard),
+        listener,
         holding: VecDeque::new(),
         flushing: 0,
-        borrowing: Vec::new(),
+        sending_regions: Vec::new(),
         ended: Vec::new(),
-        attempts: HashMap::new(),
-        listener,
-        listener_readiness: Readiness::default(),
-        bound,
-        any_source: usage.any_source || is_wildcard,
     };
     Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4 })
 }
 
-/// The traits of a channel to any of `peers`.
-fn traits_towards(peers: &[SocketAddr]) -> Capabilities {
+/// What a channel to any of `peers` can do.
+fn capabilities(peers: &[SocketAddr]) -> Capabilities {
     let origin = if let [peer] = *peers { Origin::Address(host::canonical(peer)) } else { Origin::Unknown };
     Capabilities {
         transport: Transport::Tcp,
@@ -146,89 +137,134 @@ fn traits_towards(peers: &[SocketAddr]) -> Capabilities {
 
 impl Tcp {
     #[inline]
-    fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<ZeroCopyBody<'_>>) -> bool {
-        let TcpChannel { stream: Some(stream), takes_frames: true, .. } = &mut self.channels[index as usize] else {
-            return false;
-        };
-        if stream.writer.is_stalled() {
+    fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<&Arc<Memory>>) -> bool {
+        let Some(stream) = &mut self.channels[index as usize].stream else { return false };
+        if !stream.add_frame(&mut self.io, header, body, region) {
             return false;
         }
-        stream.writer.add(&stream.socket, &mut self.spare, header, body, region);
-        if stream.writer.has_lent() && !self.borrowing.contains(&index) {
-            self.borrowing.push(index);
+        if stream.is_sending_region() && !self.sending_regions.contains(&index) {
+            self.sending_regions.push(index);
         }
-        self.note_written(index);
+        self.list_if_holding(index);
         true
     }
 
-    /// Sees to it that what a channel's writer has left will go.
     #[inline]
-    fn note_written(&mut self, index: u32) {
-        let TcpChannel { stream: Some(stream), is_listed, .. } = &mut self.channels[index as usize] else { return };
-        stream.watch_room(&self.poller, index);
-        if !*is_listed && !stream.writer.is_empty() {
-            *is_listed = true;
+    fn list_if_holding(&mut self, index: u32) {
+        let channel = &mut self.channels[index as usize];
+        if !channel.is_listed && channel.stream.as_ref().is_some_and(FrameStream::holds_frames) {
+            channel.is_listed = true;
             self.holding.push_back(index);
-        }
-    }
-
-    /// Writes what a channel holds, unless it waits for room.
-    #[inline]
-    fn write(&mut self, index: u32) {
-        let stream = self.channels[index as usize].stream.as_mut();
-        if let Some(stream) = stream.filter(|stream| !stream.writer.is_stalled()) {
-            stream.writer.write(&stream.socket, &mut self.spare);
-            stream.watch_room(&self.poller, index);
         }
     }
 
     fn close_stream(&mut self, index: u32) {
         if let Some(stream) = self.channels[index as usize].stream.take() {
-            stream.close(&self.poller);
-            self.polling.forget(index, &mut self.channels[index as usize].readiness);
+            stream.close(&mut self.io);
         }
     }
 
-    #[cold]
-    fn report_ends(&mut self, sink: &mut dyn Sink) -> bool {
-        for (index, cause) in self.ended.drain(..) {
-            sink.closed(self.channels[index as usize].token, cause);
+    fn finish_dial(&mut self, index: u32, dialled: Result<FrameStream, CloseCause>) {
+        match dialled {
+            Ok(stream) => self.channels[index as usize].stream = Some(stream),
+            Err(cause) => self.ended.push((index, cause)),
         }
-        true
+    }
+
+    /// See [`TcpDialler::dial_next`].
+    fn dial_next(&mut self, index: u32, failed: Option<CloseCause>, now: Instant) {
+        self.close_stream(index);
+        let dialled = self.dialler.dial_next(&mut self.io, index, failed, now);
+        self.finish_dial(index, dialled);
+    }
+
+    fn accept(&mut self, sink: &mut dyn Sink) {
+        let Some(listener) = &mut self.listener else { return };
+        for _ in 0..ACCEPTS_PER_POLL {
+            let client = listener.accept(&self.io.poller, "take a tcp connection", TcpSocket::accept);
+            let Some((socket, peer)) = client else { return };
+            // Its first bytes are there already.
+            self.io.ready.note_signal();
+            let index = self.channels.vacant_key() as u32;
+            match FrameStream::new(socket, peer, Opening::Accepted, &self.io, index) {
+                Ok(stream) => {
+                    let token = sink.incoming(Channel(index), capabilities(&[peer]));
+                    self.channels.insert(TcpChannel { token, stream: Some(stream), is_listed: false });
+                }
+                Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
+            }
+        }
+        self.io.ready.enqueue(LISTENER);
+    }
+
+    /// Serves the sockets of the current round until `budget` is used up. Returns whether it served any.
+    fn serve_round(&mut self, sink: &mut dyn Sink, budget: &mut ReadBudget) -> bool {
+        let before = budget.sockets;
+        while budget.sockets != 0
+            && budget.bytes != 0
+            && let Some(key) = self.io.ready.next_of_round()
+        {
+            budget.sockets -= 1;
+            match key {
+                LISTENER => self.accept(sink),
+                index => budget.bytes = budget.bytes.saturating_sub(self.serve(index, sink).unwrap_or(0)),
+            }
+        }
+        budget.sockets != before
+    }
+
+    /// Gives a channel's socket a turn. Returns the bytes read, if anything happened.
+    #[inline]
+    fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> Option<usize> {
+        let TcpChannel { token, stream, .. } = self.channels.get_mut(index as usize)?;
+        let greeted = || self.dialler.stop(index);
+        let (len, end) = stream.as_mut()?.serve(&mut self.io, sink, *token, greeted)?;
+        match end {
+            Some(cause) if self.dialler.is_trying(index) => self.dial_next(index, Some(cause), Instant::now()),
+            Some(cause) => sink.closed(*token, cause),
+            None => {}
+        }
+        Some(len)
     }
 }
 
 impl Link for Tcp {
     fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
-        self.dial(peer, token, timeout).map(|index| (Channel(index), traits_towards(peer.sockets())))
+        let index = self.channels.vacant_key() as u32;
+        let dialled = self.dialler.dial(&mut self.io, index, peer, timeout)?;
+        self.channels.insert(TcpChannel { token, stream: None, is_listed: false });
+        self.finish_dial(index, dialled);
+        self.list_if_holding(index);
+        Ok((Channel(index), capabilities(peer.sockets())))
     }
 
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
         self.add_frame(channel.0, header, body, None)
     }
 
-    fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
-        self.add_frame(channel.0, header, lent.parts, Some(lent))
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
+        self.add_frame(channel.0, header, body.parts, Some(body.memory))
     }
 
     fn push(&mut self, channel: Channel) {
-        // An accepted socket's greeting waits for the client's.
-        if self.channels[channel.index()].takes_frames {
-            self.write(channel.0);
+        let TcpChannel { stream, is_listed, .. } = &mut self.channels[channel.index()];
+        if let Some(stream) = stream {
+            stream.push(&mut self.io);
         }
         if self.holding.len() > self.flushing && self.holding.back() == Some(&channel.0) {
             self.holding.pop_back();
-            self.channels[channel.index()].is_listed = false;
+            *is_listed = false;
         }
     }
 
     fn flush(&mut self) -> bool {
         let left = if self.flushing == 0 { self.holding.len() } else { self.flushing };
-        self.flushing = left.saturating_sub(WRITES_PER_CALL);
-        for _ in self.flushing..left {
-            let index = self.holding.pop_front().expect("those being flushed are in the list");
-            if self.channels.get_mut(index as usize).is_some_and(|entry| std::mem::take(&mut entry.is_listed)) {
-                self.write(index);
+        self.flushing = left.saturating_sub(WRITES_PER_FLUSH);
+        for index in self.holding.drain(..left - self.flushing) {
+            if let Some(TcpChannel { stream: Some(stream), is_listed, .. }) = self.channels.get_mut(index as usize)
+                && std::mem::take(is_listed)
+            {
+                stream.push(&mut self.io);
             }
         }
         self.flushing == 0
@@ -239,53 +275,74 @@ impl Link for Tcp {
     }
 
     fn finish(&mut self, channel: Channel) {
-        self.channels[channel.index()].stream.iter_mut().for_each(|stream| stream.writer.end());
-        self.write(channel.0);
+        if let Some(stream) = &mut self.channels[channel.index()].stream {
+            stream.finish(&mut self.io);
+        }
     }
 
     fn stop_sending_from(&mut self, memory: &Memory) {
-        self.borrowing.retain(|&index| {
+        self.sending_regions.retain(|&index| {
             let Some(TcpChannel { stream: Some(stream), .. }) = self.channels.get_mut(index as usize) else {
                 return false;
             };
-            stream.writer.stop_sending_from(memory);
-            stream.writer.has_lent()
+            stream.stop_sending_from(memory);
+            stream.is_sending_region()
         });
     }
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
         if let Some(stream) = &self.channels[channel.index()].stream {
-            tcp::set_keepalive(stream.socket.as_fd(), timeout);
+            tcp::set_keepalive(stream.fd(), timeout);
         }
     }
 
     fn unanswered_for(&self, channel: Channel) -> Option<Duration> {
-        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.socket.as_fd())
+        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.fd())
     }
 
     fn close(&mut self, channel: Channel) {
         self.push(channel);
         self.close_stream(channel.0);
-        self.attempts.remove(&channel.0);
+        self.dialler.stop(channel.0);
         self.ended.retain(|(other, _)| *other != channel.0);
         self.channels.remove(channel.index());
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.poll_sockets(sink) | (!self.ended.is_empty() && self.report_ends(sink))
+        let mut happened = false;
+        if let Some(index) = self.io.ready.socket_to_read_directly(self.channels.len() == 1) {
+            happened = self.serve(index, sink).is_some();
+        } else if self.io.ready.has_work() || !self.channels.is_empty() {
+            if self.io.ready.is_round_over() {
+                self.io.ready.start_round(&self.io.poller);
+            }
+            let mut budget = if sink.is_busy() { BUSY_POLL } else { POLL };
+            happened = self.serve_round(sink, &mut budget);
+        }
+        if self.ended.is_empty() {
+            return happened;
+        }
+        self.ended.drain(..).for_each(|(index, cause)| sink.closed(self.channels[index as usize].token, cause));
+        true
     }
 
     fn drain(&mut self, sink: &mut dyn Sink) {
-        self.drain_sockets(sink);
+        let mut budget = DRAIN;
+        self.io.ready.start_round(&self.io.poller);
+        while self.serve_round(sink, &mut budget) {
+            self.io.ready.start_round(&self.io.poller);
+        }
     }
 
     fn on_tick(&mut self, _sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
-        self.polling.is_signalled |= signalled;
-        self.spare.trim_if_due(now);
-        if let Some(listener) = &mut self.listener {
-            listener.end_rest_if_due(&self.poller, now);
+        if signalled {
+            self.io.ready.note_signal();
         }
-        for index in attempts::overdue(&self.attempts, now) {
+        self.io.spare.trim_if_due(now);
+        if let Some(listener) = &mut self.listener {
+            listener.resume_if_due(&self.io.poller, now);
+        }
+        for index in self.dialler.overdue(now) {
             self.dial_next(index, None, now);
         }
         false
@@ -293,14 +350,12 @@ impl Link for Tcp {
 
     fn arm(&mut self) -> Sleep {
         self.flush();
-        self.polling.end_streak();
-        let resting_until = self.listener.as_ref().and_then(Listener::resting_until);
-        let listener = resting_until.map_or(Sleep::UntilSignalled, Sleep::until);
-        if self.ended.is_empty() && self.holding.is_empty() && !self.polling.has_work() {
-            listener.and(attempts::rest(&self.attempts)).and(self.spare.rest())
-        } else {
-            Sleep::Busy
+        self.io.ready.end_streak();
+        if !self.ended.is_empty() || !self.holding.is_empty() || self.io.ready.has_work() {
+            return Sleep::Busy;
         }
+        let paused_until = self.listener.as_ref().and_then(Acceptor::paused_until);
+        paused_until.map_or(Sleep::UntilSignalled, Sleep::until).and(self.dialler.sleep()).and(self.io.spare.sleep())
     }
 
     #[cfg(feature = "tokio")]
@@ -310,10 +365,10 @@ impl Link for Tcp {
 
     #[cfg(feature = "tokio")]
     fn note_signal(&mut self) {
-        self.polling.is_signalled = true;
+        self.io.ready.note_signal();
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.poller.as_fd().as_raw_fd()]
+        vec![self.io.poller.as_fd().as_raw_fd()]
     }
 }

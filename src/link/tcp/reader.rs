@@ -12,11 +12,12 @@ use crate::memory::{Destination, Destinations};
 const HEADER: usize = size_of::<Header>();
 /// The longest frame that has to come whole, which any but a data frame does.
 const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_FRAME_MESSAGE;
-/// What one read asks for.
+/// What one read asks for. More leaves the cache before it is reported, and less takes more system calls.
 const READ_LEN: usize = 64 << 10;
-/// What it asks for beyond a long data frame, since another is likely to follow whose data we would rather not copy.
+/// What a read asks for beyond a long data frame, since another is likely to follow. With more, more of that frame's data
+/// is copied. With less, the short frames in between take reads of their own.
 const LOOK_AHEAD: usize = 512;
-/// To copy a shorter one costs less than a read of its own.
+/// The length from which a data frame is long. To copy a shorter one costs less than a read of its own.
 pub(super) const LONG_DATA: usize = 16 << 10;
 /// The length of the buffer that all of a link's readers share.
 pub(crate) const BUFFER_LEN: usize = LONGEST_WHOLE + READ_LEN;
@@ -54,7 +55,7 @@ impl Reader {
         self.is_greeted
     }
 
-    /// Calls `read` once, and reports the frames that it brings. `greeted` is called before the first of all.
+    /// Calls `read` once, and reports the frames that it brings. `greeted` is called before the first frame of the stream.
     #[inline]
     pub(crate) fn receive(
         &mut self,
@@ -79,9 +80,9 @@ impl Reader {
         };
         drop(destinations);
         self.expects_data = is_long;
-        if let (Some((header, left)), received_in_place @ 1..) = (self.arriving, len.min(direct)) {
-            sink.received_in_place(token, header, received_in_place);
-            self.arriving = (received_in_place < left).then(|| (header, left - received_in_place));
+        if let (Some((header, left)), in_place @ 1..) = (self.arriving, len.min(direct)) {
+            sink.received_in_place(token, header, in_place);
+            self.arriving = (in_place < left).then(|| (header, left - in_place));
         }
         if len > direct {
             buffer[..kept].copy_from_slice(&self.partial);
@@ -99,18 +100,14 @@ impl Reader {
                     sink.arriving(token);
                 }
             }
-            self.keep(rest);
+            if rest.is_empty() {
+                // Most channels are idle, so the buffer is freed.
+                self.partial = Vec::new();
+            } else {
+                rest.clone_into(&mut self.partial);
+            }
         }
         Ok(Arrival { len, may_have_more: len == direct + wanted })
-    }
-
-    fn keep(&mut self, rest: &[u8]) {
-        if rest.is_empty() {
-            // Most channels are idle, so its memory goes.
-            self.partial = Vec::new();
-        } else {
-            rest.clone_into(&mut self.partial);
-        }
     }
 
     /// Reports the frames in `bytes`, and returns the start of one that has to come whole.

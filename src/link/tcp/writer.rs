@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::reader::LONG_DATA;
-use crate::link::{BATCH_LEN, Header, Sleep, ZeroCopyBody};
+use crate::link::{BATCH_LEN, Header, Sleep};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::sync;
 use crate::os::tcp::TcpSocket;
 
-/// Emptied buffers keep this much memory for good, and any more until it has been unused for a while.
+/// Emptied buffers keep this much memory for good, and any more until it has been unused for a period. Larger figures
+/// cost an idle endpoint memory, and smaller ones cost a busy endpoint allocations.
 const ALWAYS_SPARE: usize = 512 << 10;
 const TRIM_PERIOD: Duration = Duration::from_secs(1);
 
@@ -44,12 +45,13 @@ impl SpareBuffers {
     pub(super) fn trim_if_due(&mut self, now: Instant) {
         if self.capacity > ALWAYS_SPARE && self.next_trim.is_none_or(|due| due <= now) {
             self.capacity -= self.buffers.drain(..self.unused).map(|buffer| buffer.capacity()).sum::<usize>();
-            (self.unused, self.next_trim) = (self.buffers.len(), Some(now + TRIM_PERIOD));
+            self.unused = self.buffers.len();
+            self.next_trim = Some(now + TRIM_PERIOD);
         }
     }
 
     /// How long the link may sleep before a trim.
-    pub(super) fn rest(&self) -> Sleep {
+    pub(super) fn sleep(&self) -> Sleep {
         match self.capacity > ALWAYS_SPARE {
             true => self.next_trim.map_or(Sleep::For(TRIM_PERIOD), Sleep::until),
             false => Sleep::UntilSignalled,
@@ -61,7 +63,7 @@ impl SpareBuffers {
 pub(super) struct Writer {
     /// What has yet to go: these bytes, and then those of a region.
     bytes: Vec<u8>,
-    lent: Option<(Arc<Memory>, Extents)>,
+    region: Option<(Arc<Memory>, Extents)>,
     /// The kernel has refused some of that.
     is_stalled: bool,
     /// The end of the stream is to follow.
@@ -82,11 +84,11 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.bytes.is_empty() && self.lent.is_none()
+        self.bytes.is_empty() && self.region.is_none()
     }
 
-    pub(super) fn has_lent(&self) -> bool {
-        self.lent.is_some()
+    pub(super) fn is_sending_region(&self) -> bool {
+        self.region.is_some()
     }
 
     pub(super) fn error(&self) -> Option<Errno> {
@@ -102,7 +104,7 @@ impl Writer {
         spare: &mut SpareBuffers,
         header: Header,
         body: &[Span<'_>],
-        region: Option<ZeroCopyBody<'_>>,
+        region: Option<&Arc<Memory>>,
     ) {
         if self.bytes.capacity() == 0 {
             self.bytes = spare.take();
@@ -119,7 +121,7 @@ impl Writer {
         if fills_batch {
             return self.write(socket, spare);
         }
-        // With many channels in use, the place of this one's next frame is far from the cache.
+        // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
         sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
     }
 
@@ -132,42 +134,11 @@ impl Writer {
         }
     }
 
-    /// Writes the buffer, and `body` from where it lies.
-    fn write_with(
-        &mut self,
-        socket: &TcpSocket,
-        spare: &mut SpareBuffers,
-        body: &[Span<'_>],
-        region: Option<ZeroCopyBody<'_>>,
-    ) {
-        let parts: Spans<'_> = [self.bytes[..].into()].into_iter().chain(body.iter().copied()).collect();
-        let (outcome, len) = (socket.write(&parts, false), Span::total(&parts));
-        drop(parts);
-        let written = self.count_written(socket, outcome, len);
-        match region {
-            _ if written == len => {}
-            Some(ZeroCopyBody { memory, .. }) => {
-                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("lent bytes are in their region");
-                self.lent = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
-            }
-            None => Span::append(body, &mut self.bytes),
-        }
-        self.advance(written, spare);
-    }
-
     /// Writes all that has yet to go, or stalls.
     #[inline]
     pub(super) fn write(&mut self, socket: &TcpSocket, spare: &mut SpareBuffers) {
         if !self.is_empty() {
-            let mut parts = Spans::from_iter([self.bytes[..].into()]);
-            if let Some((memory, extents)) = &self.lent {
-                let span = |extent| memory.span_of(extent).expect("the link lets go before memory is retired");
-                parts.extend(extents.iter().map(span));
-            }
-            let (outcome, len) = (socket.write(&parts, self.is_ending), Span::total(&parts));
-            drop(parts);
-            let written = self.count_written(socket, outcome, len);
-            self.advance(written, spare);
+            self.write_with(socket, spare, &[], None);
         }
         if self.is_ending && self.is_empty() {
             self.is_ending = false;
@@ -175,33 +146,57 @@ impl Writer {
         }
     }
 
-    /// Has the end of the stream leave in one packet with the last bytes. So the peer never closes first, and it is this
-    /// end that keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
-    pub(super) fn end(&mut self) {
-        self.is_ending = true;
-    }
-
+    /// Writes what has yet to go, and then `body` from where it lies. Keeps what the kernel does not take.
     #[inline]
-    fn count_written(&mut self, socket: &TcpSocket, outcome: Result<usize, Errno>, len: usize) -> usize {
-        outcome.unwrap_or_else(|error| match error {
-            Errno::AGAIN => 0,
-            _ => {
-                // Nothing more may follow the gap.
+    fn write_with(
+        &mut self,
+        socket: &TcpSocket,
+        spare: &mut SpareBuffers,
+        body: &[Span<'_>],
+        region: Option<&Arc<Memory>>,
+    ) {
+        let mut parts = Spans::from_iter([self.bytes[..].into()]);
+        if let Some((memory, extents)) = &self.region {
+            let span = |extent| memory.span_of(extent).expect("the link stops sending before memory is retired");
+            parts.extend(extents.iter().map(span));
+        }
+        parts.extend_from_slice(body);
+        let len = Span::total(&parts);
+        let written = match socket.write(&parts, self.is_ending) {
+            Ok(written) => written,
+            Err(Errno::AGAIN) => 0,
+            Err(error) => {
+                // The bytes are dropped, so nothing more may follow.
                 socket.abandon();
                 self.error.get_or_insert(error);
                 len
             }
-        })
+        };
+        drop(parts);
+        match region {
+            _ if written == len => {}
+            Some(memory) => {
+                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("the body is in its region");
+                self.region = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
+            }
+            None => Span::append(body, &mut self.bytes),
+        }
+        self.advance(written, spare);
     }
 
+    pub(super) fn end_after_last_byte(&mut self) {
+        self.is_ending = true;
+    }
+
+    /// Drops the bytes that have been written.
     #[inline]
     fn advance(&mut self, written: usize, spare: &mut SpareBuffers) {
         let of_bytes = written.min(self.bytes.len());
         self.bytes.drain(..of_bytes);
-        if let Some((_, extents)) = &mut self.lent {
+        if let Some((_, extents)) = &mut self.region {
             extents.advance((written - of_bytes) as u64);
         }
-        self.lent.take_if(|(_, extents)| extents.left() == 0);
+        self.region.take_if(|(_, extents)| extents.left() == 0);
         if self.bytes.is_empty() {
             spare.put(std::mem::take(&mut self.bytes));
         }
@@ -210,9 +205,9 @@ impl Writer {
 
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
-        let Some((_, extents)) = self.lent.take_if(|(lent, _)| std::ptr::eq(&**lent, memory)) else { return };
+        let Some((_, extents)) = self.region.take_if(|(held, _)| std::ptr::eq(&**held, memory)) else { return };
         for Extent { offset, len } in extents.iter() {
-            // SAFETY: the range was checked when it was lent, and our caller keeps the memory valid.
+            // SAFETY: the range was checked when its frame was added, and our caller keeps the memory valid.
             let part = unsafe { Span::from_raw(memory.start().add(offset as usize), len as usize) };
             Span::append(&[part], &mut self.bytes);
         }
