@@ -8,20 +8,21 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::os::mapping::Mapping;
 
-/// Long enough that a copy's fixed cost is small, and short enough that it overlaps with the network.
+/// A longer buffer overlaps less with the network, and a shorter one pays a copy's fixed cost more often.
 pub(crate) const BUFFER_LEN: usize = 512 << 10;
+/// More lock more of the host's memory, and with fewer, more copies go through ordinary pages.
 const PINNED_BUFFERS: usize = 128;
 
 /// The buffers that a copier pins.
 pub(super) struct PinnedPool {
     pub(super) pages: Mapping,
-    /// Their numbers. The one used last is next, since it may still be in the cache.
+    /// The numbers of the free buffers. The one used last is taken next, since it may still be in the cache.
     free: Mutex<Vec<usize>>,
 }
 
 impl PinnedPool {
     pub(super) fn new() -> Result<Arc<Self>> {
-        let pages = Mapping::private(PINNED_BUFFERS * BUFFER_LEN).map_err(|error| Error::os(ALLOCATE, error))?;
+        let pages = allocate(PINNED_BUFFERS * BUFFER_LEN)?;
         // After a fork, a write of ours must not move us off the pages that the GPU knows.
         pages.keep_from_children();
         Ok(Arc::new(Self { pages, free: Mutex::new((0..PINNED_BUFFERS).rev().collect()) }))
@@ -32,14 +33,14 @@ impl PinnedPool {
     pub(super) fn take(self: &Arc<Self>, may_pin: bool) -> Result<StagingBuffer> {
         match may_pin.then(|| self.free.lock().pop()).flatten() {
             Some(number) => Ok(StagingBuffer::Pinned(Arc::clone(self), number)),
-            None => {
-                Mapping::private(BUFFER_LEN).map(StagingBuffer::Ordinary).map_err(|error| Error::os(ALLOCATE, error))
-            }
+            None => allocate(BUFFER_LEN).map(StagingBuffer::Ordinary),
         }
     }
 }
 
-const ALLOCATE: &str = "allocate buffers for copies to and from a GPU";
+fn allocate(len: usize) -> Result<Mapping> {
+    Mapping::private(len).map_err(|error| Error::os("allocate buffers for copies to and from a GPU", error))
+}
 
 pub(super) enum StagingBuffer {
     Pinned(Arc<PinnedPool>, usize),

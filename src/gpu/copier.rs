@@ -1,7 +1,7 @@
 //! The thread that copies between one GPU and the host for one endpoint.
 //!
 //! Any call of the driver may wait for the GPU, even one that only queues work. So all are made here, and the endpoint
-//! only hands over batches and looks at their receipts.
+//! only hands over batches and looks for their outcomes.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -16,14 +16,14 @@ use parking_lot::Mutex;
 
 use super::Gpu;
 use super::buffers::{BUFFER_LEN, PinnedPool, StagingBuffer};
-use super::cuda::{Context, Copies, CudaStream};
+use super::cuda::{self, CudaStream};
 use crate::error::{Error, Result};
 use crate::os::process::{self, Origin};
 use crate::os::signal::EventFd;
 
-/// A batch is full at this many pieces, however short they are.
+/// A batch is full at this many pieces, however short. More make its list large, and fewer leave its buffer part empty.
 const MAX_PIECES: usize = 16 << 10;
-/// The most batches that are queued on the stream before we wait for them, and so the most that the first waits for.
+/// The most batches that are queued on the stream before we wait. More delay the first, and fewer leave the GPU idle.
 const ROUND: usize = 8;
 
 /// A descriptor that is readable once a copy has finished.
@@ -46,7 +46,7 @@ impl Wakeup {
         self.is_notified.store(true, Ordering::Release);
     }
 
-    /// Whoever is about to sleep calls this, and then looks at its receipts.
+    /// Whoever is about to sleep calls this, and then looks for the outcomes that it awaits.
     pub(crate) fn clear(&self) {
         if self.is_notified.load(Ordering::Relaxed) && self.is_notified.swap(false, Ordering::Acquire) {
             self.event.clear();
@@ -106,12 +106,22 @@ impl Batch {
 
     /// Hands it to the copier, which takes batches in order.
     pub(crate) fn send(self, towards: Towards) -> Receipt {
-        let (Self { copier, buffer, pieces, .. }, receipt) = (self, Receipt(Arc::default()));
-        let job = CopyJob { towards, buffer, pieces, receipt: Receipt(Arc::clone(&receipt.0)) };
-        if copier.commands.send(CopierCommand::Copy(job)).is_err() {
-            receipt.0.get_or_init(|| Err(Error::Closed));
+        let outcome = Arc::<OnceLock<_>>::default();
+        if Arc::clone(&self.copier).commands.send(CopierCommand::Copy(self, towards, Arc::clone(&outcome))).is_err() {
+            outcome.get_or_init(|| Err(Error::Closed));
         }
-        receipt
+        Receipt(outcome)
+    }
+
+    /// The target, source and length of each piece's copy.
+    fn copies(&self, towards: Towards) -> Vec<(u64, u64, usize)> {
+        let mut next = self.buffer.start().expose_provenance() as u64;
+        let copy = |&(gpu, len): &(u64, usize)| {
+            let host = next;
+            next += len as u64;
+            if towards == Towards::Gpu { (gpu, host, len) } else { (host, gpu, len) }
+        };
+        self.pieces.iter().map(copy).collect()
     }
 }
 
@@ -126,15 +136,8 @@ impl Receipt {
     }
 }
 
-struct CopyJob {
-    towards: Towards,
-    buffer: StagingBuffer,
-    pieces: Vec<(u64, usize)>,
-    receipt: Receipt,
-}
-
 enum CopierCommand {
-    Copy(CopyJob),
+    Copy(Batch, Towards, Arc<OnceLock<Result<Bytes>>>),
     /// Drop this once the copies before it have finished.
     Drain(#[expect(dead_code)] Sender<()>),
     Stop,
@@ -157,7 +160,7 @@ impl Copier {
         let (pool, (commands, taken), (ready, readiness)) = (PinnedPool::new()?, unbounded(), bounded(1));
         let its_pool = Arc::clone(&pool);
         let thread = process::spawn("fabricci-gpu", move || {
-            let ran = run(gpu, &its_pool, |stream| {
+            let ran = cuda::with_stream(gpu, &its_pool.pages, |stream| {
                 let _ = ready.send(Ok(()));
                 serve(stream, &taken, &wakeup);
             });
@@ -192,59 +195,36 @@ impl Copier {
     pub(crate) fn stop(&self) {
         let _ = self.commands.send(CopierCommand::Stop);
         let thread = self.thread.lock().take();
-        thread.into_iter().for_each(|thread| _ = thread.join());
+        let _ = thread.map(JoinHandle::join);
     }
 }
 
-/// Prepares this thread, and calls `work`.
-fn run(gpu: Gpu, pool: &PinnedPool, work: impl FnOnce(&CudaStream<'_>)) -> Result<()> {
-    let context = Context::retain(gpu)?;
-    let current = context.enter()?;
-    current.stay_out_of_captures()?;
-    let stream = CudaStream::new(&current)?;
-    // SAFETY: the pool outlives the call.
-    unsafe { current.with_pinned(pool.pages.start().as_ptr(), pool.pages.len(), || work(&stream)) };
-    Ok(())
-}
-
+/// The copier's thread. Each round queues the batches that have come, up to any other command, and waits for them.
 fn serve(stream: &CudaStream<'_>, commands: &Receiver<CopierCommand>, wakeup: &Wakeup) {
     let mut running = Vec::with_capacity(ROUND);
     for first in commands {
         let mut after_copies = None;
-        for order in [first].into_iter().chain(commands.try_iter()).take(ROUND) {
-            let CopierCommand::Copy(job) = order else {
-                after_copies = Some(order);
+        for command in [first].into_iter().chain(commands.try_iter()).take(ROUND) {
+            let CopierCommand::Copy(batch, towards, outcome) = command else {
+                after_copies = Some(command);
                 break;
             };
             // SAFETY: the buffer is kept until the wait below, and whoever pushed the pieces keeps those.
-            let queued = unsafe { stream.copy(&mut job.copies()) };
-            running.push((job, queued));
+            let queued = unsafe { stream.copy(&batch.copies(towards)) };
+            running.push((batch.buffer, towards, outcome, queued));
         }
         if !running.is_empty() {
             let waited = stream.wait();
-            running.drain(..).for_each(|(job, queued)| job.finish(queued.and(waited.clone())));
+            for (buffer, towards, outcome, queued) in running.drain(..) {
+                let copied =
+                    queued.and(waited.clone()).inspect_err(|error| tracing::error!(%error, "a GPU's copy failed"));
+                let bytes = if towards == Towards::Host { Bytes::from_owner(buffer) } else { Bytes::new() };
+                outcome.get_or_init(|| copied.map(|()| bytes));
+            }
             wakeup.notify();
         }
         if matches!(after_copies, Some(CopierCommand::Stop)) {
             return;
         }
-    }
-}
-
-impl CopyJob {
-    fn copies(&self) -> Copies {
-        let (mut copies, mut host) = (Copies::default(), self.buffer.start().expose_provenance() as u64);
-        for &(gpu, len) in &self.pieces {
-            let (target, source) = if self.towards == Towards::Gpu { (gpu, host) } else { (host, gpu) };
-            copies.push(target, source, len);
-            host += len as u64;
-        }
-        copies
-    }
-
-    fn finish(self, outcome: Result<()>) {
-        let outcome = outcome.inspect_err(|error| tracing::error!(%error, "a GPU's copy failed"));
-        let bytes = if self.towards == Towards::Host { Bytes::from_owner(self.buffer) } else { Bytes::new() };
-        self.receipt.0.get_or_init(|| outcome.map(|()| bytes));
     }
 }

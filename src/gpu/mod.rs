@@ -43,9 +43,7 @@ pub struct Gpu {
 impl Gpu {
     /// The name of its model.
     pub fn name(self) -> Result<String> {
-        match self.kind {
-            GpuKind::Cuda => cuda::name(self.ordinal),
-        }
+        cuda::name(self.ordinal)
     }
 }
 
@@ -60,17 +58,12 @@ impl fmt::Display for Gpu {
 /// # Errors
 /// [`Error::Unavailable`](crate::Error::Unavailable) says why there is none.
 pub fn gpus(kind: GpuKind) -> Result<Vec<Gpu>> {
-    let count = match kind {
-        GpuKind::Cuda => cuda::count()?,
-    };
-    Ok((0..count).map(|ordinal| Gpu { kind, ordinal }).collect())
+    Ok((0..cuda::count()?).map(|ordinal| Gpu { kind, ordinal }).collect())
 }
 
 /// The GPU on which a range lies, provided that it is all in one allocation.
 pub(crate) fn locate(kind: GpuKind, address: u64, len: usize) -> Result<Gpu> {
-    match kind {
-        GpuKind::Cuda => cuda::locate(address, len).map(|ordinal| Gpu { kind, ordinal }),
-    }
+    cuda::locate(address, len).map(|ordinal| Gpu { kind, ordinal })
 }
 
 /// The GPU that has an address, if the processor cannot touch it. No driver is loaded or started for this.

@@ -1,11 +1,10 @@
-//! A GPU's primary context, which the CUDA runtime and the frameworks use too, and memory allocated in it.
+//! A GPU's primary context, which the CUDA runtime and the frameworks use too.
 #![allow(unsafe_code)]
 
 use std::ffi::c_uint;
 use std::ptr::null_mut;
 
 use super::bindings::*;
-use super::stream::CudaStream;
 use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::os::process::Origin;
@@ -15,7 +14,7 @@ pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     device: CUdevice,
     raw: CUcontext,
-    origin: Origin,
+    pub(super) origin: Origin,
 }
 
 // SAFETY: any thread may use a context, and several at once.
@@ -24,7 +23,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 /// While this lives, a context is this thread's current one. Its drop brings the caller's back.
-pub(in crate::gpu) struct CurrentContext<'a> {
+pub(super) struct CurrentContext<'a> {
     pub(super) driver: &'a Driver,
     _thread: std::marker::PhantomData<*const ()>,
 }
@@ -38,7 +37,7 @@ impl Context {
         Ok(Self { driver, device, raw, origin: Origin::current() })
     }
 
-    pub(in crate::gpu) fn enter(&self) -> Result<CurrentContext<'_>> {
+    pub(super) fn enter(&self) -> Result<CurrentContext<'_>> {
         // SAFETY: our count keeps the context alive.
         self.driver.check(unsafe { (self.driver.cuCtxPushCurrent_v2)(self.raw) }, "use a GPU's context")?;
         Ok(CurrentContext { driver: self.driver, _thread: std::marker::PhantomData })
@@ -79,69 +78,9 @@ impl Drop for Context {
     }
 }
 
-impl CurrentContext<'_> {
-    /// Keeps this thread's calls from spoiling a graph that another thread is capturing.
-    pub(in crate::gpu) fn stay_out_of_captures(&self) -> Result<()> {
-        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is valid for the call.
-        self.driver.check(unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode) }, "set a capture mode")
-    }
-
-    /// Locks some of the host's pages in place for as long as `work` runs, so that copies need no help from the
-    /// processor. If the driver refuses, they are only slower.
-    ///
-    /// # Safety
-    /// The pages must stay mapped meanwhile.
-    pub(in crate::gpu) unsafe fn with_pinned(&self, start: *mut u8, len: usize, work: impl FnOnce()) {
-        // SAFETY: the caller vouches for the range.
-        let code = unsafe { (self.driver.cuMemHostRegister_v2)(start.cast(), len, 0) };
-        let pinned = self.driver.check(code, "pin the staging buffers");
-        let pinned = pinned.inspect_err(|error| tracing::warn!(%error, "copies to and from the GPU will be slow"));
-        work();
-        if pinned.is_ok() {
-            // SAFETY: it was registered above.
-            unsafe { (self.driver.cuMemHostUnregister)(start.cast()) };
-        }
-    }
-}
-
 impl Drop for CurrentContext<'_> {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context, and the pointer is valid for the call.
         unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
-    }
-}
-
-/// Memory on a GPU, freed on drop.
-pub(crate) struct Allocation {
-    context: Context,
-    address: u64,
-}
-
-impl Allocation {
-    pub(crate) fn zeroed(gpu: Gpu, len: usize) -> Result<Self> {
-        let (context, action) = (Context::retain(gpu)?, format!("allocate {len} bytes on the GPU {gpu}"));
-        let (driver, len, mut address) = (context.driver, len.max(1), 0);
-        let current = context.enter()?;
-        // SAFETY: the pointer is valid for the call.
-        driver.check(unsafe { (driver.cuMemAlloc_v2)(&mut address, len) }, &action)?;
-        drop(current);
-        let allocation = Self { context, address };
-        // SAFETY: the range was just allocated.
-        unsafe { CudaStream::new(&allocation.context.enter()?)?.zero(address, len) }?;
-        Ok(allocation)
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.address
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if let Some(Ok(_current)) = self.context.origin.is_current().then(|| self.context.enter()) {
-            // SAFETY: the allocation is ours.
-            unsafe { (self.context.driver.cuMemFree_v2)(self.address) };
-        }
     }
 }

@@ -9,8 +9,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use bindings::*;
-pub(crate) use context::{Allocation, Context};
-pub(super) use stream::{Copies, CudaStream};
+pub(crate) use context::Context;
+pub(crate) use stream::Allocation;
+pub(super) use stream::{CudaStream, with_stream};
 
 use crate::error::{Error, Result};
 use crate::os::process::Origin;
@@ -135,17 +136,14 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
         let reason = "it is the host's memory, which register takes, or has been freed";
         return Err(Error::invalid(format!("the address {address:#x} is not in a GPU's memory: {reason}")));
     };
+    let too_long = |limit: &str| Error::invalid(format!("{len} bytes at {address:#x} reach past the {limit}"));
     let room = end.saturating_sub(address);
     if len as u64 > room {
-        let reason =
-            format!("{len} bytes at {address:#x} reach past the end of their GPU allocation, which has {room} left");
-        return Err(Error::invalid(reason));
+        return Err(too_long(&format!("end of their GPU allocation, which has {room} left")));
     }
     // An allocator that grows in place reserves more addresses than it has memory for.
     if look_up(address + (len as u64).saturating_sub(1))?.is_none() {
-        return Err(Error::invalid(format!(
-            "{len} bytes at {address:#x} reach past the mapped part of their GPU allocation"
-        )));
+        return Err(too_long("mapped part of their GPU allocation"));
     }
     Ok(ordinal)
 }
