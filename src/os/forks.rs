@@ -4,8 +4,7 @@
 //! exec does not help with a child that never calls exec, so a fork handler closes them.
 #![allow(unsafe_code)]
 
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
@@ -27,7 +26,8 @@ static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 /// that is open and unlisted.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static CHANGES: AtomicU32 = AtomicU32::new(0);
-/// Neither waits for longer than this. The program's own fork handler may be waiting for a lock that our caller holds.
+/// Neither waits for longer than this, since the program's own fork handler may be waiting for a lock that our caller
+/// holds. A longer wait stalls such a program, and after a shorter one a slow fork might find an unlisted socket.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 fn wait_until(mut is_done: impl FnMut() -> bool) -> bool {
@@ -94,67 +94,57 @@ extern "C" fn in_child() {
 
 /// A socket that only this process has. Nothing may use it in a forked child, where it is closed.
 pub(crate) struct PrivateSocket {
-    socket: ManuallyDrop<OwnedFd>,
+    socket: RawFd,
     owner: Origin,
+    /// We opened it, and not a library, so it closes when this is dropped.
+    is_ours: bool,
 }
+
+/// A socket that a library has opened, from [`PrivateSocket::new`].
+pub(crate) type PrivateLoan = PrivateSocket;
 
 impl PrivateSocket {
     /// `open` must not block, and must ask for [`SOCKET_FLAGS`].
     pub(crate) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
         let owner = Origin::current();
-        let socket = between_forks(|| open().inspect(|socket| set_listed(socket.as_raw_fd(), true)))?;
-        Ok(Self { socket: ManuallyDrop::new(socket), owner })
+        let socket = between_forks(|| open().map(OwnedFd::into_raw_fd).inspect(|&socket| set_listed(socket, true)))?;
+        Ok(Self { socket, owner, is_ours: true })
+    }
+
+    /// Keeps a library's socket from forked children too.
+    ///
+    /// # Safety
+    /// The socket must stay open for as long as the result lives, and the library must not touch it in a forked child.
+    pub(crate) unsafe fn new(socket: RawFd) -> Self {
+        let owner = Origin::current();
+        between_forks(|| set_listed(socket, true));
+        Self { socket, owner, is_ours: false }
     }
 }
 
 impl AsFd for PrivateSocket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        // SAFETY: it stays open until our drop, or as the caller of `new` has promised.
+        unsafe { BorrowedFd::borrow_raw(self.socket) }
     }
 }
 
 impl Drop for PrivateSocket {
     fn drop(&mut self) {
-        if self.owner.is_current() {
+        if !self.owner.is_current() {
+            return;
+        }
+        if self.is_ours {
             // A child that has only just been started may have a copy, and then closing would tell the peer nothing.
-            let _ = shutdown(&*self.socket, Shutdown::Both);
-            between_forks(|| {
-                set_listed(self.socket.as_raw_fd(), false);
-                // SAFETY: it is not used again.
-                unsafe { ManuallyDrop::drop(&mut self.socket) };
-            });
+            let _ = shutdown(&*self, Shutdown::Both);
         }
-    }
-}
-
-/// A socket of a library's, which is closed in forked children too. Drop this before the library closes it.
-pub(crate) struct PrivateLoan {
-    socket: RawFd,
-    owner: Origin,
-}
-
-impl PrivateLoan {
-    /// # Safety
-    /// The socket must stay open for as long as the result lives, and its owner must not touch it in a forked child.
-    pub(crate) unsafe fn new(socket: RawFd) -> Self {
-        let owner = Origin::current();
-        between_forks(|| set_listed(socket, true));
-        Self { socket, owner }
-    }
-}
-
-impl AsFd for PrivateLoan {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: see `new`.
-        unsafe { BorrowedFd::borrow_raw(self.socket) }
-    }
-}
-
-impl Drop for PrivateLoan {
-    fn drop(&mut self) {
-        if self.owner.is_current() {
-            between_forks(|| set_listed(self.socket, false));
-        }
+        between_forks(|| {
+            set_listed(self.socket, false);
+            if self.is_ours {
+                // SAFETY: we own it, and it is not used again.
+                unsafe { libc::close(self.socket) };
+            }
+        });
     }
 }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::{io, ptr};
 
 /// One address of an interface that is up and has a carrier.
@@ -33,13 +33,10 @@ unsafe fn address_of(entry: &libc::ifaddrs) -> Option<InterfaceAddress> {
     let has = |flag: i32| entry.ifa_flags & flag as u32 != 0;
     // SAFETY: the name ends in a zero, and an address is of the type that its family says.
     let (name, ip) = unsafe {
-        let ip = match i32::from(entry.ifa_addr.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                Ipv4Addr::from(u32::from_be(entry.ifa_addr.cast::<libc::sockaddr_in>().read().sin_addr.s_addr)).into()
-            }
-            libc::AF_INET6 => {
-                Ipv6Addr::from(entry.ifa_addr.cast::<libc::sockaddr_in6>().read().sin6_addr.s6_addr).into()
-            }
+        let address = entry.ifa_addr;
+        let ip = match i32::from(address.as_ref()?.sa_family) {
+            libc::AF_INET => address.cast::<libc::sockaddr_in>().read().sin_addr.s_addr.to_ne_bytes().into(),
+            libc::AF_INET6 => address.cast::<libc::sockaddr_in6>().read().sin6_addr.s6_addr.into(),
             _ => return None,
         };
         (CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), ip)

@@ -1,4 +1,4 @@
-//! Forks, exit, our own threads, and other processes' memory.
+//! This process and others: forks, exit, our own threads, and other processes' memory.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -79,6 +79,7 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
 /// Asks that this thread, which works only in short spells, may take a busy core at once when it wakes. From Linux 6.12 a
 /// short time slice does that, and gives no larger share of the processor. Older kernels ignore it.
 pub(crate) fn ask_for_short_slices() {
+    // The shortest that Linux allows.
     const SLICE_NANOSECONDS: u64 = 100_000;
     // SAFETY: the record holds only numbers, and the kernel is told its size.
     unsafe {

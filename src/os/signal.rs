@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use smallvec::SmallVec;
 
 /// Longer waits are cut to this, so that no time overflows. Callers check their deadline again.
 const LONGEST: Duration = Duration::from_secs(1 << 30);
 
-/// Readable from `ring` until `clear`.
+/// Readable from `notify` until `clear`.
 pub(crate) struct EventFd(OwnedFd);
 
 impl EventFd {
@@ -33,17 +34,12 @@ impl EventFd {
         self.0.as_raw_fd()
     }
 
-    /// Sleeps until the bell rings, one of `others` is readable, `timeout` passes or a signal comes. Silences the
-    /// bell, and returns whether one of the others was readable.
+    /// Sleeps until this is notified, one of `others` is readable, `timeout` passes or a signal comes. Clears this, and
+    /// returns whether one of the others was readable.
     pub(crate) fn sleep(&self, others: &[RawFd], timeout: Option<Duration>) -> bool {
-        let bell = libc::pollfd { fd: self.fd(), events: libc::POLLIN, revents: 0 };
+        let entry = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         // Only an endpoint with many listeners allocates.
-        let (mut few, mut many) = ([bell; 16], Vec::new());
-        let fds = few.get_mut(..=others.len()).unwrap_or_else(|| {
-            many.resize(others.len() + 1, bell);
-            &mut many
-        });
-        fds[1..].iter_mut().zip(others).for_each(|(entry, &fd)| entry.fd = fd);
+        let mut fds: SmallVec<[_; 16]> = [self.fd()].iter().chain(others).map(entry).collect();
         let timeout = timeout.map(|time| time.min(LONGEST));
         let timeout =
             timeout.map(|time| libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ });
@@ -63,7 +59,7 @@ impl Wake for EventFd {
     }
 }
 
-/// Readable from the time that was set until it is silenced or set again.
+/// Readable from the time that was set until it is cleared or set again.
 pub(crate) struct TimerFd(OwnedFd);
 
 impl TimerFd {
@@ -79,7 +75,7 @@ impl TimerFd {
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
     }
 
-    /// Returns whether it had rung.
+    /// Returns whether its time had come.
     pub(crate) fn clear(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }

@@ -94,7 +94,8 @@ pub(crate) fn mutex_in_use() -> usize {
     MUTEX_IN_USE.get()
 }
 
-/// Waits a little for another thread, and longer after many attempts: that thread may need this core.
+/// Waits a little for another thread, and sleeps after many attempts: that thread may need this core. Sleeping later
+/// would keep it waiting for the core, and sleeping sooner would turn short waits into long ones.
 pub(crate) fn back_off(attempts: u32) {
     if attempts < 128 { pause(1) } else { std::thread::sleep(Duration::from_micros(20)) }
 }
