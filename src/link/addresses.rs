@@ -4,13 +4,21 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use super::network::{Opened, Usage};
-use super::set::{LOCAL, Links, Route};
 use super::shm::Shm;
-use super::{Capabilities, Link, Token, fabric, tcp};
+use super::{Capabilities, Channel, Link, Token, fabric, tcp};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::os::sync;
 use crate::uri::{self, Address, Transport};
+
+/// The number of the shared-memory link. The others are numbered from 0.
+pub(super) const LOCAL: u32 = u32::MAX;
+
+/// A channel, and the link that it is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) link: u32,
+    pub(crate) channel: Channel,
+}
 
 /// Where an endpoint's links are to be.
 pub(crate) struct Layout {
@@ -52,7 +60,7 @@ struct ListenAddress {
     /// Where peers reach it.
     address: Address,
     any_source: bool,
-    /// Its link listens on both families' wildcards, of which this is one, and the layout has the other still to come.
+    /// Its link listens on both families' wildcards. This is the other one, its *twin*, if that comes later in the layout.
     awaits_twin: Option<Address>,
 }
 
@@ -71,31 +79,37 @@ pub(crate) struct Dialled<'a> {
     pub(crate) from: Option<&'a Address>,
 }
 
-impl Links {
-    pub(crate) fn open(layout: &Layout) -> Result<Self> {
-        sync::register();
+impl ListenAddresses {
+    /// Opens the links of a layout. The network links are added to `networks`.
+    pub(super) fn open(layout: &Layout, networks: &mut Vec<Box<dyn Link>>) -> Result<(Self, Option<Shm>)> {
         let Layout { same_host, dial_only, .. } = *layout;
-        let mut links = Self::default();
-        links.addresses = ListenAddresses { all: Vec::new(), same_host, dial_only };
-        if same_host || layout.addresses.iter().any(|address| address.transport() == Transport::Sm) {
-            links.local = Some(Shm::new(layout.max_message, layout.any_user)?);
-        }
-        for (address, index) in layout.addresses.iter().zip(0..) {
-            let place = match links.local.as_mut().filter(|_| address.transport() == Transport::Sm) {
+        let mut addresses = Self { all: Vec::new(), same_host, dial_only };
+        let needs_shm = same_host || layout.addresses.iter().any(|address| address.transport() == Transport::Sm);
+        let mut local = needs_shm.then(|| Shm::new(layout.max_message, layout.any_user)).transpose()?;
+        for (index, address) in layout.addresses.iter().enumerate() {
+            let opened = match local.as_mut().filter(|_| address.transport() == Transport::Sm) {
                 Some(_) if dial_only => continue,
                 Some(shm) => {
                     ListenAddress { link: LOCAL, address: shm.listen(address)?, any_source: false, awaits_twin: None }
                 }
-                None => links.open_network(address, layout, layout.any_source && index == 0)?,
+                None => addresses.open_network(layout, index, local.as_mut(), networks)?,
             };
-            links.addresses.all.push(place);
+            addresses.all.push(opened);
         }
-        Ok(links)
+        Ok((addresses, local))
     }
 
-    fn open_network(&mut self, address: &Address, layout: &Layout, any_source: bool) -> Result<ListenAddress> {
+    /// Opens the link for one of the layout's addresses, unless the link of its twin serves it already.
+    fn open_network(
+        &mut self,
+        layout: &Layout,
+        index: usize,
+        local: Option<&mut Shm>,
+        networks: &mut Vec<Box<dyn Link>>,
+    ) -> Result<ListenAddress> {
+        let (address, any_source) = (&layout.addresses[index], layout.any_source && index == 0);
         let reachable = |socket, both_families| address.at(host::reachable(socket, both_families));
-        if let Some(twin) = self.addresses.all.iter_mut().find(|place| place.awaits_twin.as_ref() == Some(address)) {
+        if let Some(twin) = self.all.iter_mut().find(|ours| ours.awaits_twin.as_ref() == Some(address)) {
             twin.awaits_twin = None;
             let address = reachable(address.sockets()[0], false);
             return Ok(ListenAddress { link: twin.link, address, any_source: true, awaits_twin: None });
@@ -103,36 +117,44 @@ impl Links {
         let needs_ipv4 = layout.needs_both_families(address);
         let usage = Usage { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
         let Opened { link, bound, lacks_ipv4 } = open_link(address, usage)?;
-        let mut place =
-            ListenAddress { link: self.networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
-        self.networks.push(link);
+        let mut ours =
+            ListenAddress { link: networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
+        networks.push(link);
         let mut names = vec![bound.clone()];
         if let Some(port) = wildcard_port(&bound) {
             let [ipv4, ipv6] = [SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)), (Ipv6Addr::UNSPECIFIED, port).into()];
             let both_families = bound.sockets()[0].is_ipv6() && !lacks_ipv4 && host::is_dual_stack();
             let (asked, other) = if address.sockets()[0].is_ipv4() { (ipv4, ipv6) } else { (ipv6, ipv4) };
             names.extend(both_families.then(|| address.at(ipv4)));
-            (place.address, place.any_source) = (reachable(asked, both_families && !needs_ipv4), true);
-            place.awaits_twin = needs_ipv4.then(|| address.at(other));
+            ours.address = reachable(asked, both_families && !needs_ipv4);
+            ours.any_source = true;
+            ours.awaits_twin = needs_ipv4.then(|| address.at(other));
         }
-        if let Some(shm) = self.local.as_mut().filter(|_| layout.same_host && !layout.dial_only)
+        if let Some(shm) = local.filter(|_| layout.same_host && !layout.dial_only)
             && let Err(error) = names.iter().try_for_each(|name| shm.listen(name).map(drop))
         {
             tracing::warn!(%error, "peers on this host will use the network");
         }
-        Ok(place)
+        Ok(ours)
     }
 
     /// Where peers reach the links, in the order of the layout.
-    pub(crate) fn listeners(&self) -> impl Iterator<Item = &Address> {
-        self.addresses.all.iter().filter(|_| !self.addresses.dial_only).map(|place| &place.address)
+    pub(super) fn listeners(&self) -> impl Iterator<Item = &Address> {
+        self.all.iter().filter(|_| !self.dial_only).map(|ours| &ours.address)
     }
 
     /// See [`Link::connect`].
-    pub(crate) fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<Dialled<'_>> {
+    pub(super) fn connect(
+        &self,
+        local: Option<&mut Shm>,
+        networks: &mut [Box<dyn Link>],
+        peer: &Address,
+        token: Token,
+        timeout: Duration,
+    ) -> Result<Dialled<'_>> {
         let refuse = |reason: &str| Err(Error::InvalidUri { uri: peer.to_string(), reason: reason.into() });
-        let place = self.addresses.facing(peer);
-        let (link, (channel, capabilities)) = match (peer.transport(), &mut self.local) {
+        let ours = self.facing(peer);
+        let (link, (channel, capabilities)) = match (peer.transport(), local) {
             _ if *peer == Address::Sm(String::new()) => return refuse("it has no name"),
             _ if peer.sockets().iter().any(|socket| socket.port() == 0) => return refuse("port 0 is only for binding"),
             _ if peer.is_every_interface() => return refuse(uri::EVERY_INTERFACE_IS_FOR_BINDING),
@@ -140,29 +162,40 @@ impl Links {
             (Transport::Sm, None) => {
                 return refuse("this endpoint has no shared memory: set same_host, or open it on sm or on no device");
             }
-            _ if self.networks.is_empty() => {
+            _ if networks.is_empty() => {
                 if peer.transport() != Transport::Tcp {
                     fabric::library()?;
                 }
                 return refuse("this endpoint has only shared memory: open it on a network device");
             }
-            (_, local) => {
-                match local.as_mut().filter(|_| self.addresses.same_host).map(|shm| shm.connect_same_host(peer, token))
-                {
-                    Some(Ok(opened)) => (LOCAL, opened),
-                    shortcut => {
-                        if let Some(Err(cause)) = shortcut {
-                            tracing::info!(%peer, "using the network and not shared memory: {cause}");
-                        }
-                        // If no link fits, the first says why.
-                        let link = place.map_or(0, |place| place.link);
-                        (link, self.networks[link as usize].connect(peer, token, timeout)?)
-                    }
+            (_, local) => match local.filter(|_| self.same_host).and_then(|shm| try_same_host(shm, peer, token)) {
+                Some(opened) => (LOCAL, opened),
+                None => {
+                    // If no link fits, the first says why.
+                    let link = ours.map_or(0, |ours| ours.link);
+                    (link, networks[link as usize].connect(peer, token, timeout)?)
                 }
-            }
+            },
         };
-        let from = place.filter(|_| !self.addresses.dial_only).map(|place| &place.address);
+        let from = ours.filter(|_| !self.dial_only).map(|ours| &ours.address);
         Ok(Dialled { route: Route { link, channel }, capabilities, from })
+    }
+
+    /// The address to dial `peer` from. Of several of its kind, the best is where the kernel's route starts.
+    fn facing(&self, peer: &Address) -> Option<&ListenAddress> {
+        let fitting: Vec<_> = self.all.iter().filter(|ours| ours.address.is_same_kind(peer)).collect();
+        if fitting.len() < 2 {
+            return fitting.first().copied();
+        }
+        let peers = peer.known_sockets();
+        let source = peers.iter().find_map(|&peer| host::source_towards(peer).ok()).map(|source| source.ip());
+        fitting.into_iter().min_by_key(|ours| {
+            let ip = ours.address.known_sockets().first().map(|socket| socket.ip());
+            let has_family = peers.iter().any(|peer| ip.is_some_and(|ip| ip.is_ipv4() == peer.is_ipv4()));
+            // A name's addresses may be of both families, and only a link that can leave from anywhere tries them all.
+            let tries_all = peers.len() > 1 && ours.any_source;
+            (!tries_all, ip != source, !ours.any_source, !has_family, ip.is_some_and(|ip| ip.is_loopback()))
+        })
     }
 }
 
@@ -178,21 +211,7 @@ pub(super) fn open_link(address: &Address, usage: Usage) -> Result<Opened> {
     }
 }
 
-impl ListenAddresses {
-    /// The place to dial `peer` from. Of several of its kind, the best is where the kernel's route starts.
-    fn facing(&self, peer: &Address) -> Option<&ListenAddress> {
-        let fitting: Vec<_> = self.all.iter().filter(|place| place.address.is_same_kind(peer)).collect();
-        if fitting.len() < 2 {
-            return fitting.first().copied();
-        }
-        let peers = peer.known_sockets();
-        let source = peers.iter().find_map(|&peer| host::source_towards(peer).ok()).map(|source| source.ip());
-        fitting.into_iter().min_by_key(|place| {
-            let ip = place.address.known_sockets().first().map(|socket| socket.ip());
-            let has_family = peers.iter().any(|peer| ip.is_some_and(|ip| ip.is_ipv4() == peer.is_ipv4()));
-            // A name's addresses may be of both families, and only a link that can leave from anywhere tries them all.
-            let tries_all = peers.len() > 1 && place.any_source;
-            (!tries_all, ip != source, !place.any_source, !has_family, ip.is_some_and(|ip| ip.is_loopback()))
-        })
-    }
+fn try_same_host(shm: &mut Shm, peer: &Address, token: Token) -> Option<(Channel, Capabilities)> {
+    let opened = shm.connect_same_host(peer, token);
+    opened.inspect_err(|cause| tracing::info!(%peer, "using the network and not shared memory: {cause}")).ok()
 }

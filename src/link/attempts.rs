@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use crate::link::{CloseCause, Sleep};
 use crate::uri::HostPort;
 
-/// How long an address has to answer in its first turn, unless the timeout is too short for each to have that.
+/// How long an address has to answer in its first turn, unless the timeout is too short for each to have that. With a
+/// longer turn a dead address delays the next, and with a shorter one a distant host needs a second turn.
 const FIRST_TURN: Duration = Duration::from_millis(250);
 
 /// The attempts end this long before the connect's timeout, whose error would name no address.

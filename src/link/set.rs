@@ -4,15 +4,15 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::addresses::ListenAddresses;
+pub(crate) use super::addresses::Route;
+use super::addresses::{Dialled, LOCAL, Layout, ListenAddresses};
 use super::batching::{Batching, HoldAlarm, Timing};
 use super::shm::{LOOKS, Shm};
-use super::{Channel, FrameSink, Header, Link, PollHint, Sink, Sleep};
+use super::{FrameSink, Header, Link, PollHint, Sink, Sleep, Token};
 use crate::error::Result;
 use crate::memory::{Access, Backing, Memory, Span};
+use crate::uri::Address;
 
-/// The number of the shared-memory link. The others are numbered from 0.
-pub(super) const LOCAL: u32 = u32::MAX;
 /// A poll of the network takes about as long as this many of a ring.
 const NETWORK_WEIGHT: u32 = 32;
 /// While rings are hot, this many polls of the network follow any traffic on it before it gets only a share.
@@ -22,27 +22,37 @@ const COLD_SHARE: u32 = 32 * NETWORK_WEIGHT;
 /// How often a warm network is polled while the program has events waiting.
 const BUSY_PERIOD: Duration = Duration::from_micros(50);
 
-/// A channel, and the link that it is on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Route {
-    pub(crate) link: u32,
-    pub(crate) channel: Channel,
-}
-
 #[derive(Default)]
 pub(crate) struct Links {
     /// Apart from the others, so that the hot path can be inlined.
-    pub(super) local: Option<Shm>,
-    pub(super) networks: Vec<Box<dyn Link>>,
+    local: Option<Shm>,
+    networks: Vec<Box<dyn Link>>,
     warmth: u32,
     /// The polls of the rings since the last of the network.
     skipped: u32,
     next_busy_poll: Option<Instant>,
     batching: Batching,
-    pub(super) addresses: ListenAddresses,
+    addresses: ListenAddresses,
 }
 
 impl Links {
+    pub(crate) fn open(layout: &Layout) -> Result<Self> {
+        crate::os::sync::register();
+        let mut networks = Vec::new();
+        let (addresses, local) = ListenAddresses::open(layout, &mut networks)?;
+        Ok(Self { local, networks, addresses, ..Self::default() })
+    }
+
+    /// See [`ListenAddresses::listeners`].
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = &Address> {
+        self.addresses.listeners()
+    }
+
+    /// See [`Link::connect`].
+    pub(crate) fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<Dialled<'_>> {
+        self.addresses.connect(self.local.as_mut(), &mut self.networks, peer, token, timeout)
+    }
+
     #[cfg(any(test, fuzzing))]
     pub(crate) fn only(link: impl Link + 'static) -> Self {
         Self { networks: vec![Box::new(link)], ..Self::default() }
@@ -324,8 +334,7 @@ mod tests {
 
     use super::*;
     use crate::error::{Error, RmaFault};
-    use crate::link::{Capabilities, CloseCause, Token};
-    use crate::uri::Address;
+    use crate::link::{Capabilities, Channel, CloseCause};
 
     /// A network on which nothing happens, and a sink for it. It counts its polls.
     #[derive(Clone, Default)]

@@ -10,7 +10,7 @@ use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE, Sink, Token};
 use crate::memory::{Destination, Destinations};
 
 const HEADER: usize = size_of::<Header>();
-/// The longest frame that has to come whole, which any but a data frame does.
+/// A data frame is reported in parts. Any other must come whole, and has at most this length.
 const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_FRAME_MESSAGE;
 /// What one read asks for. More leaves the cache before it is reported, and less takes more system calls.
 const READ_LEN: usize = 64 << 10;
