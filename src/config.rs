@@ -17,8 +17,9 @@ use crate::protocol::MAX_MESSAGE;
 use crate::uri::{self, Address, Parsed, Transport};
 
 pub(crate) const DEFAULT_PRIORITY: u8 = 50;
+/// Far above any real file. It ends the read if the path names something endless, such as `/dev/zero`.
 const MAX_FILE: usize = 1 << 20;
-/// The original's transports that have no link here.
+/// The original CCI's transports that have no link here.
 const FOREIGN: [&str; 4] = ["gni", "eth", "portals", "mx"];
 /// The keys that mean something, and so may appear only once in a section.
 const KEYS: [&str; 17] = [
@@ -127,7 +128,7 @@ impl Section {
         Ok(section)
     }
 
-    /// Reads one pair. The keys of another transport are as unknown as any.
+    /// Reads one pair. A key that belongs to another transport is ignored, like any unknown key.
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         let sm = self.transport == Some(Transport::Sm);
         let ofi = self.transport == Some(Transport::Ofi);
@@ -135,7 +136,7 @@ impl Section {
         let network = known && !sm;
         let text = || if value.is_empty() { Err("it needs a value".to_owned()) } else { Ok(Some(value.to_owned())) };
         match key {
-            // An unknown word may be another library's transport, and is skipped. Anything else is a slip.
+            // An unknown word may be another library's transport, and is skipped. Anything else is a typing error.
             "transport" if !value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') => {
                 return Err("write a bare name in ASCII letters, such as tcp or sm".into());
             }
@@ -157,7 +158,7 @@ impl Section {
             "interface" if network => self.interface = text()?,
             "provider" if ofi => self.provider = text()?.map(|name| name.to_ascii_lowercase()),
             "port" if network => self.port = number(value, 0..=u16::MAX)?,
-            // The original reads 0 as "not set".
+            // The original CCI reads 0 as "not set".
             "mtu" if network && number(value, 0..=0).is_err() => self.mtu = Some(number(value, 576..=65536)?),
             "bufsize" if network => drop(number(value, 0..=u32::MAX)?),
             "path" if sm => self.sm.path = text()?,
@@ -227,7 +228,7 @@ fn uncommented(line: &str) -> &str {
     line[..comment.map_or(line.len(), |(at, _)| at)].trim()
 }
 
-/// A line without its comment. If its value is in quotes, they go, and what is between them is given apart.
+/// A line without its comment. If its value is in quotes, gives the line up to the `=`, and the text between the quotes.
 fn content(line: &str) -> (&str, Option<&str>) {
     let quoted = || {
         let (start, value) = line.split_at(line.find('=')? + 1);

@@ -273,7 +273,7 @@ pub fn devices() -> Result<Vec<Device>> {
     }
 }
 
-/// The interfaces of the `wanted` transports, and perhaps others, and why some lack if libfabric is missing. That is
+/// The interfaces of the `wanted` transports and perhaps of others, with the error if libfabric is missing. libfabric is
 /// loaded only for a transport that needs it.
 fn interfaces(wanted: impl Iterator<Item = Transport> + Clone) -> Result<(Vec<Interface>, Option<Error>)> {
     let needs_libfabric = wanted.clone().any(|transport| !matches!(transport, Transport::Sm | Transport::Tcp));

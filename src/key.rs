@@ -14,6 +14,7 @@ use sha2::Sha256;
 
 use crate::error::{Error, Result};
 
+/// Far above any real key. It ends the read if the path names something endless, such as `/dev/urandom`.
 const MAX_FILE: usize = 4096;
 
 /// Random bytes that one end picks for one handshake.

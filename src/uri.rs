@@ -240,7 +240,8 @@ impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let SocketAddr::V6(socket) = self.0
             && socket.scope_id() != 0
-            && let Some(zone) = host::interface_name(socket.scope_id()).filter(|name| plain(name, "._-").is_ok())
+            && let Some(zone) =
+                host::interface_name(socket.scope_id()).filter(|name| check_characters(name, "._-").is_ok())
         {
             return write!(f, "[{}%{zone}]:{}", socket.ip(), socket.port());
         }
@@ -275,13 +276,14 @@ pub(crate) fn parse_trimmed(text: &str) -> Result<Parsed, String> {
         Transport::Sm if rest.len() > MAX_NAME => {
             Err(format!("the name is {} bytes long, over the limit of {MAX_NAME}", rest.len()))
         }
-        Transport::Sm => Ok(Parsed::Address(Address::Sm(plain(rest, "/._-:@=,")?))),
+        Transport::Sm => Ok(Parsed::Address(Address::Sm(check_characters(rest, "/._-:@=,")?))),
         Transport::Ofi => {
             let (provider, address) = rest.split_once('/').unwrap_or((rest, ""));
             if provider.is_empty() {
                 return Err("it names no provider: write ofi://PROVIDER/ADDRESS".into());
             }
-            let (provider, address) = (plain(provider, ";_")?.to_ascii_lowercase(), plain(address, "/._-:[]%")?);
+            let (provider, address) =
+                (check_characters(provider, ";_")?.to_ascii_lowercase(), check_characters(address, "/._-:[]%")?);
             Ok(Parsed::Address(Address::Ofi { provider, address }))
         }
         transport => parse_socket(transport, text),
@@ -327,7 +329,8 @@ pub(crate) fn zoned(ip: IpAddr, zone: Option<&str>, port: u16) -> Result<SocketA
     }
 }
 
-fn plain(text: &str, allowed: &str) -> Result<String, String> {
+/// Refuses any character but ASCII letters, digits and the `allowed` ones.
+fn check_characters(text: &str, allowed: &str) -> Result<String, String> {
     match text.chars().find(|&c| !c.is_ascii_alphanumeric() && !allowed.contains(c)) {
         Some(c) => Err(format!("{c:?} is not allowed there: use ASCII letters, digits and any of {allowed}")),
         None => Ok(text.into()),

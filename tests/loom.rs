@@ -9,7 +9,7 @@ mod doorbell;
 #[allow(dead_code, reason = "not every method bears on exclusion")]
 mod lock;
 #[path = "../src/link/shm/ready_bits.rs"]
-#[allow(dead_code, reason = "the number of places does not bear on ordering")]
+#[allow(dead_code, reason = "the number of bits does not bear on ordering")]
 mod ready_bits;
 
 use std::cell::Cell;
@@ -220,7 +220,7 @@ fn no_mark_is_missed(frozen: bool) -> bool {
         }
     });
     let (bitmap, ring) = &*shared;
-    let marked = bitmap.has_marks() && bitmap.take(0).any(|place| place == 0);
+    let marked = bitmap.has_marks() && bitmap.take(0).any(|bit| bit == 0);
     let seen = marked && ring.load(Ordering::Relaxed) == 1;
     bitmap.retire(bitmap.leaves_in_use());
     bitmap.announce_sleep(1);
