@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::stream::{FrameStream, Opening, SharedIo, cause_of};
+use super::stream::{FrameStream, Opening, cause_of};
+use super::writer::SharedIo;
 use crate::error::Result;
 use crate::link::attempts::{self, Attempts};
 use crate::link::network::{keeps_source, wrong_family, wrong_peer};
@@ -65,7 +66,7 @@ impl TcpDialler {
         let rest = attempts.dial_next(failed, now, dial)?;
         self.attempts.insert(key, rest);
         let mut stream = stream.expect("the last dial succeeded");
-        stream.write(io);
+        stream.writer.write(io);
         Ok(stream)
     }
 

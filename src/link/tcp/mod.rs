@@ -1,6 +1,7 @@
 //! The `tcp` link: a plain socket for each channel, which carries a greeting and then frames, end to end.
 //!
-//! [`Tcp`] joins the parts. `dialling` opens sockets, `ready` decides which to serve, and `stream` reads and writes one.
+//! [`Tcp`] joins the parts. `dialling` opens sockets, `ready` decides which to serve, and `stream` serves one
+//! with its `reader` and `writer`.
 
 mod dialling;
 mod greeting;
@@ -19,7 +20,8 @@ use dialling::TcpDialler;
 use ready::LISTENER;
 use rustix::io::Errno;
 use slab::Slab;
-use stream::{FrameStream, Opening, SharedIo};
+use stream::{FrameStream, Opening};
+use writer::{SharedIo, Writer};
 
 use super::network::{Interface, Opened, Usage, address_error};
 use super::{Capabilities, Channel, CloseCause, Header, Link, SOCKET_CHUNK, Sink, Sleep, Token, ZeroCopyBody};
@@ -28,7 +30,7 @@ use crate::host;
 use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::os::acceptor::Acceptor;
-use crate::os::poller::Trigger;
+use crate::os::poller::{Poller, Trigger};
 use crate::os::tcp::{self, TcpSocket};
 use crate::uri::{Address, Transport};
 
@@ -56,6 +58,13 @@ struct TcpChannel {
     stream: Option<FrameStream>,
     /// It is in [`Tcp::holding`].
     is_listed: bool,
+}
+
+impl TcpChannel {
+    #[inline]
+    fn writer(&mut self) -> Option<&mut Writer> {
+        self.stream.as_mut().map(|stream| &mut stream.writer)
+    }
 }
 
 struct Tcp {
@@ -93,7 +102,7 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
     let failed =
         |error| address_error(address, error).unwrap_or_else(|| Error::os(format!("listen on {address}"), error));
-    let (io, is_wildcard) = (SharedIo::new().map_err(failed)?, socket.ip().is_unspecified());
+    let (poller, is_wildcard) = (Poller::new().map_err(failed)?, socket.ip().is_unspecified());
     let (mut listener, mut bound, mut lacks_ipv4) = (None, socket, false);
     if usage.dial_only {
         // Only to find out whether the address is this host's.
@@ -106,12 +115,17 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
             listening = TcpSocket::listen(socket, true);
         }
         let (listening, with_port) = listening.map_err(failed)?;
-        listener = Some(Acceptor::new(listening, &io.poller, LISTENER.into(), Trigger::EachSignal).map_err(failed)?);
+        listener = Some(Acceptor::new(listening, &poller, LISTENER.into(), Trigger::EachSignal).map_err(failed)?);
         bound = with_port;
     }
     let link = Tcp {
         channels: Slab::new(),
-        io,
+        io: SharedIo {
+            poller,
+            ready: Default::default(),
+            spare: Default::default(),
+            input: vec![0; reader::BUFFER_LEN],
+        },
         dialler: TcpDialler::new(bound, usage.any_source || is_wildcard),
         listener,
         holding: VecDeque::new(),
@@ -138,11 +152,11 @@ fn capabilities(peers: &[SocketAddr]) -> Capabilities {
 impl Tcp {
     #[inline]
     fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<&Arc<Memory>>) -> bool {
-        let Some(stream) = &mut self.channels[index as usize].stream else { return false };
-        if !stream.add_frame(&mut self.io, header, body, region) {
+        let Some(writer) = self.channels[index as usize].writer() else { return false };
+        if !writer.add(&mut self.io, header, body, region) {
             return false;
         }
-        if stream.is_sending_region() && !self.sending_regions.contains(&index) {
+        if writer.is_sending_region() && !self.sending_regions.contains(&index) {
             self.sending_regions.push(index);
         }
         self.list_if_holding(index);
@@ -152,7 +166,7 @@ impl Tcp {
     #[inline]
     fn list_if_holding(&mut self, index: u32) {
         let channel = &mut self.channels[index as usize];
-        if !channel.is_listed && channel.stream.as_ref().is_some_and(FrameStream::holds_frames) {
+        if !channel.is_listed && channel.writer().is_some_and(|writer| writer.takes_frames && !writer.is_empty()) {
             channel.is_listed = true;
             self.holding.push_back(index);
         }
@@ -160,7 +174,9 @@ impl Tcp {
 
     fn close_stream(&mut self, index: u32) {
         if let Some(stream) = self.channels[index as usize].stream.take() {
-            stream.close(&mut self.io);
+            // A child that has only just been started may have a copy of the socket, so closing would not end the watch.
+            self.io.poller.remove(&stream.writer.socket);
+            self.io.ready.forget(index);
         }
     }
 
@@ -249,7 +265,7 @@ impl Link for Tcp {
     fn push(&mut self, channel: Channel) {
         let TcpChannel { stream, is_listed, .. } = &mut self.channels[channel.index()];
         if let Some(stream) = stream {
-            stream.push(&mut self.io);
+            stream.writer.push(&mut self.io);
         }
         if self.holding.len() > self.flushing && self.holding.back() == Some(&channel.0) {
             self.holding.pop_back();
@@ -264,7 +280,7 @@ impl Link for Tcp {
             if let Some(TcpChannel { stream: Some(stream), is_listed, .. }) = self.channels.get_mut(index as usize)
                 && std::mem::take(is_listed)
             {
-                stream.push(&mut self.io);
+                stream.writer.push(&mut self.io);
             }
         }
         self.flushing == 0
@@ -276,28 +292,26 @@ impl Link for Tcp {
 
     fn finish(&mut self, channel: Channel) {
         if let Some(stream) = &mut self.channels[channel.index()].stream {
-            stream.finish(&mut self.io);
+            stream.writer.finish(&mut self.io);
         }
     }
 
     fn stop_sending_from(&mut self, memory: &Memory) {
         self.sending_regions.retain(|&index| {
-            let Some(TcpChannel { stream: Some(stream), .. }) = self.channels.get_mut(index as usize) else {
-                return false;
-            };
-            stream.stop_sending_from(memory);
-            stream.is_sending_region()
+            let Some(writer) = self.channels.get_mut(index as usize).and_then(TcpChannel::writer) else { return false };
+            writer.stop_sending_from(memory);
+            writer.is_sending_region()
         });
     }
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
         if let Some(stream) = &self.channels[channel.index()].stream {
-            tcp::set_keepalive(stream.fd(), timeout);
+            tcp::set_keepalive(stream.writer.socket.as_fd(), timeout);
         }
     }
 
     fn unanswered_for(&self, channel: Channel) -> Option<Duration> {
-        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.fd())
+        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.writer.socket.as_fd())
     }
 
     fn close(&mut self, channel: Channel) {

@@ -1,22 +1,16 @@
 //! One channel's socket: its greeting, its turns at reading and writing, and the cause of its end.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 
 use rustix::io::Errno;
-use zerocopy::IntoBytes;
 
-use super::greeting::{self, Mismatch};
-use super::reader::{BUFFER_LEN, ReadError, Reader};
-use super::ready::ReadySockets;
-use super::writer::{SpareBuffers, Writer};
+use super::greeting::Mismatch;
+use super::reader::{ReadError, Reader};
+use super::writer::{SharedIo, Writer};
 use crate::error::Error;
 use crate::host;
-use crate::link::{CloseCause, Header, Sink, Token};
-use crate::memory::{Memory, Span};
+use crate::link::{CloseCause, Sink, Token};
 use crate::origin::Origin;
-use crate::os::poller::{Poller, Trigger};
 use crate::os::tcp::TcpSocket;
 use crate::uri::HostPort;
 
@@ -24,22 +18,6 @@ use crate::uri::HostPort;
 const TURN_BYTES: usize = 512 << 10;
 const NO_GREETING: &str = "it closed the connection without a greeting, so it is not a fabricci tcp endpoint, \
     or is of release 0.1 and speaks an older protocol: upgrade both ends together";
-
-/// What all the streams of a link use.
-pub(super) struct SharedIo {
-    pub(super) poller: Poller,
-    pub(super) ready: ReadySockets,
-    pub(super) spare: SpareBuffers,
-    /// What the sockets are read into.
-    input: Vec<u8>,
-}
-
-impl SharedIo {
-    pub(super) fn new() -> Result<Self, Errno> {
-        let (ready, spare) = Default::default();
-        Ok(Self { poller: Poller::new()?, ready, spare, input: vec![0; BUFFER_LEN] })
-    }
-}
 
 /// How a socket was opened, which decides what waits for the peer's greeting.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,21 +31,16 @@ pub(super) enum Opening {
 }
 
 pub(super) struct FrameStream {
-    socket: TcpSocket,
-    /// Its key in the poller.
-    key: u32,
+    pub(super) writer: Writer,
+    reader: Reader,
     peer: SocketAddr,
     opening: Opening,
-    reader: Reader,
-    writer: Writer,
-    /// The poller tells of room on the socket too.
-    awaits_room: bool,
     /// Reading has failed. The socket stays until the channel is closed, so that a last ack can go.
     has_ended: bool,
 }
 
 impl FrameStream {
-    /// Has the poller watch a socket under `key`. Our greeting is the first thing in the writer.
+    /// Has the poller watch a socket under `key`.
     pub(super) fn new(
         socket: TcpSocket,
         peer: SocketAddr,
@@ -75,89 +48,8 @@ impl FrameStream {
         io: &SharedIo,
         key: u32,
     ) -> Result<Self, Errno> {
-        io.poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
-        let (reader, writer) = (Reader::default(), Writer::starting_with(greeting::OURS.as_bytes()));
-        Ok(Self { socket, key, peer, opening, reader, writer, awaits_room: false, has_ended: false })
-    }
-
-    /// A child that has only just been started may have a copy of the socket, so closing would not end the watch.
-    pub(super) fn close(self, io: &mut SharedIo) {
-        io.poller.remove(&self.socket);
-        io.ready.forget(self.key);
-    }
-
-    pub(super) fn fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
-    #[inline]
-    fn takes_frames(&self) -> bool {
-        self.reader.is_greeted() || self.opening == Opening::OnlyAddress
-    }
-
-    #[inline]
-    pub(super) fn holds_frames(&self) -> bool {
-        self.takes_frames() && !self.writer.is_empty()
-    }
-
-    pub(super) fn is_sending_region(&self) -> bool {
-        self.writer.is_sending_region()
-    }
-
-    pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
-        self.writer.stop_sending_from(memory);
-    }
-
-    /// Returns whether the frame was taken. See [`Writer::add`].
-    #[inline]
-    pub(super) fn add_frame(
-        &mut self,
-        io: &mut SharedIo,
-        header: Header,
-        body: &[Span<'_>],
-        region: Option<&Arc<Memory>>,
-    ) -> bool {
-        if !self.takes_frames() || self.writer.is_stalled() {
-            return false;
-        }
-        self.writer.add(&self.socket, &mut io.spare, header, body, region);
-        self.watch_room(&io.poller);
-        true
-    }
-
-    /// Writes the frames that it holds, unless it waits for room.
-    #[inline]
-    pub(super) fn push(&mut self, io: &mut SharedIo) {
-        if self.takes_frames() && !self.writer.is_stalled() {
-            self.write(io);
-        }
-    }
-
-    /// Like `push`, with the end of the stream in the same packet. So the peer never closes first, and it is this end that
-    /// keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
-    pub(super) fn finish(&mut self, io: &mut SharedIo) {
-        self.writer.end_after_last_byte();
-        if !self.writer.is_stalled() {
-            self.write(io);
-        }
-    }
-
-    #[inline]
-    pub(super) fn write(&mut self, io: &mut SharedIo) {
-        self.writer.write(&self.socket, &mut io.spare);
-        self.watch_room(&io.poller);
-    }
-
-    /// Has the poller tell of room for as long as the writer is stalled.
-    #[inline]
-    fn watch_room(&mut self, poller: &Poller) {
-        let is_stalled = self.writer.is_stalled();
-        if std::mem::replace(&mut self.awaits_room, is_stalled) != is_stalled {
-            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
-            if poller.change(self.fd().as_raw_fd(), self.key.into(), trigger).is_err() {
-                self.socket.abandon();
-            }
-        }
+        let writer = Writer::new(socket, &io.poller, key, opening == Opening::OnlyAddress)?;
+        Ok(Self { writer, reader: Reader::default(), peer, opening, has_ended: false })
     }
 
     /// Writes what the kernel had refused, and reports what has arrived. Calls `greeted` when the peer's greeting comes.
@@ -175,16 +67,17 @@ impl FrameStream {
         }
         let (was_greeted, was_stalled) = (self.reader.is_greeted(), self.writer.is_stalled());
         if was_stalled {
-            self.write(io);
+            self.writer.write(io);
         }
         let (len, error) = self.read(io, sink, token);
         let is_newly_greeted = !was_greeted && self.reader.is_greeted();
         if is_newly_greeted {
             greeted();
+            self.writer.takes_frames = true;
         }
         // Even a client that we refuse gets our greeting, from which it can tell why.
         if self.opening == Opening::Accepted && (is_newly_greeted || !was_greeted && error.is_some()) {
-            self.write(io);
+            self.writer.write(io);
         }
         if let Some(error) = error {
             self.has_ended = true;
@@ -200,25 +93,25 @@ impl FrameStream {
     /// Reads until the socket is empty or its turn is over. Returns the bytes read.
     #[inline]
     fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Option<ReadError>) {
-        let mut len = 0;
+        let (&Writer { ref socket, key, .. }, mut len) = (&self.writer, 0);
         while len < TURN_BYTES {
             let locate = |sink: &mut dyn Sink| {
                 if self.opening == Opening::OneOfSeveral {
                     sink.located(token, Origin::Address(host::canonical(self.peer)));
                 }
             };
-            let arrival = match self.reader.receive(|to| self.socket.read(to), &mut io.input, (sink, token), locate) {
+            let arrival = match self.reader.receive(|to| socket.read(to), &mut io.input, (sink, token), locate) {
                 Ok(arrival) if arrival.len == 0 => return (len, None),
                 Ok(arrival) => arrival,
                 Err(error) => return (len, Some(error)),
             };
             len += arrival.len;
-            io.ready.note_arrival(self.key);
-            if !arrival.may_have_more && !io.ready.is_ending(self.key) {
+            io.ready.note_arrival(key);
+            if !arrival.may_have_more && !io.ready.is_ending(key) {
                 return (len, None);
             }
         }
-        io.ready.enqueue(self.key);
+        io.ready.enqueue(key);
         (len, None)
     }
 

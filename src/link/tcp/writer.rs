@@ -1,14 +1,19 @@
-//! Gathers frames for a socket, and keeps what the kernel has no room for.
+//! A socket and its output: gathers frames, and keeps what the kernel has no room for.
 #![allow(unsafe_code)]
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
+use super::greeting;
 use super::reader::LONG_DATA;
+use super::ready::ReadySockets;
 use crate::link::{BATCH_LEN, Header, Sleep};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
+use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
 use crate::os::tcp::TcpSocket;
 
@@ -59,12 +64,25 @@ impl SpareBuffers {
     }
 }
 
-#[derive(Default)]
+/// What all the sockets of a link use.
+pub(super) struct SharedIo {
+    pub(super) poller: Poller,
+    pub(super) ready: ReadySockets,
+    pub(super) spare: SpareBuffers,
+    /// What the sockets are read into.
+    pub(super) input: Vec<u8>,
+}
+
 pub(super) struct Writer {
+    pub(super) socket: TcpSocket,
+    /// The socket's key in the poller.
+    pub(super) key: u32,
+    /// Frames may follow our greeting.
+    pub(super) takes_frames: bool,
     /// What has yet to go: these bytes, and then those of a region.
     bytes: Vec<u8>,
     region: Option<(Arc<Memory>, Extents)>,
-    /// The kernel has refused some of that.
+    /// The kernel has refused some of that, so the poller tells of room on the socket too.
     is_stalled: bool,
     /// The end of the stream is to follow.
     is_ending: bool,
@@ -73,8 +91,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn starting_with(bytes: &[u8]) -> Self {
-        Self { bytes: bytes.into(), ..Self::default() }
+    /// Has the poller watch a socket under `key`. Our greeting is the first thing to go.
+    pub(super) fn new(socket: TcpSocket, poller: &Poller, key: u32, takes_frames: bool) -> Result<Self, Errno> {
+        poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
+        let bytes = greeting::OURS.as_bytes().into();
+        Ok(Self { socket, key, takes_frames, bytes, region: None, is_stalled: false, is_ending: false, error: None })
     }
 
     #[inline]
@@ -96,18 +117,20 @@ impl Writer {
     }
 
     /// Adds a frame, and writes if a batch has gathered. If the body is in a `region`, what the kernel leaves of it is not
-    /// copied. The writer must not be stalled.
+    /// copied. Returns false if the writer takes no frame now.
     #[inline]
     pub(super) fn add(
         &mut self,
-        socket: &TcpSocket,
-        spare: &mut SpareBuffers,
+        io: &mut SharedIo,
         header: Header,
         body: &[Span<'_>],
         region: Option<&Arc<Memory>>,
-    ) {
+    ) -> bool {
+        if !self.takes_frames || self.is_stalled {
+            return false;
+        }
         if self.bytes.capacity() == 0 {
-            self.bytes = spare.take();
+            self.bytes = io.spare.take();
         }
         if header.len() >= LONG_DATA {
             self.pad();
@@ -115,14 +138,17 @@ impl Writer {
         self.bytes.extend_from_slice(&header.0.to_le_bytes());
         let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
         if fills_batch && body.len() <= MAX_PARTS {
-            return self.write_with(socket, spare, body, region);
+            self.write_with(io, body, region);
+            return true;
         }
         Span::append(body, &mut self.bytes);
         if fills_batch {
-            return self.write(socket, spare);
+            self.write(io);
+        } else {
+            // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
+            sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
         }
-        // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
-        sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
+        true
     }
 
     /// Has a long body start a cache line or more into its write, by empty data frames that the reader passes over.
@@ -134,27 +160,38 @@ impl Writer {
         }
     }
 
+    /// Writes the frames that it holds, unless it waits for room.
+    #[inline]
+    pub(super) fn push(&mut self, io: &mut SharedIo) {
+        if self.takes_frames && !self.is_stalled {
+            self.write(io);
+        }
+    }
+
+    /// Like `push`, with the end of the stream in the same packet. So the peer never closes first, and it is this end that
+    /// keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
+    pub(super) fn finish(&mut self, io: &mut SharedIo) {
+        self.is_ending = true;
+        if !self.is_stalled {
+            self.write(io);
+        }
+    }
+
     /// Writes all that has yet to go, or stalls.
     #[inline]
-    pub(super) fn write(&mut self, socket: &TcpSocket, spare: &mut SpareBuffers) {
+    pub(super) fn write(&mut self, io: &mut SharedIo) {
         if !self.is_empty() {
-            self.write_with(socket, spare, &[], None);
+            self.write_with(io, &[], None);
         }
         if self.is_ending && self.is_empty() {
             self.is_ending = false;
-            socket.end_output();
+            self.socket.end_output();
         }
     }
 
     /// Writes what has yet to go, and then `body` from where it lies. Keeps what the kernel does not take.
     #[inline]
-    fn write_with(
-        &mut self,
-        socket: &TcpSocket,
-        spare: &mut SpareBuffers,
-        body: &[Span<'_>],
-        region: Option<&Arc<Memory>>,
-    ) {
+    fn write_with(&mut self, io: &mut SharedIo, body: &[Span<'_>], region: Option<&Arc<Memory>>) {
         let mut parts = Spans::from_iter([self.bytes[..].into()]);
         if let Some((memory, extents)) = &self.region {
             let span = |extent| memory.span_of(extent).expect("the link stops sending before memory is retired");
@@ -162,12 +199,12 @@ impl Writer {
         }
         parts.extend_from_slice(body);
         let len = Span::total(&parts);
-        let written = match socket.write(&parts, self.is_ending) {
+        let written = match self.socket.write(&parts, self.is_ending) {
             Ok(written) => written,
             Err(Errno::AGAIN) => 0,
             Err(error) => {
                 // The bytes are dropped, so nothing more may follow.
-                socket.abandon();
+                self.socket.abandon();
                 self.error.get_or_insert(error);
                 len
             }
@@ -181,16 +218,12 @@ impl Writer {
             }
             None => Span::append(body, &mut self.bytes),
         }
-        self.advance(written, spare);
+        self.advance(written, io);
     }
 
-    pub(super) fn end_after_last_byte(&mut self) {
-        self.is_ending = true;
-    }
-
-    /// Drops the bytes that have been written.
+    /// Drops the bytes that have been written, and stalls if any are left.
     #[inline]
-    fn advance(&mut self, written: usize, spare: &mut SpareBuffers) {
+    fn advance(&mut self, written: usize, io: &mut SharedIo) {
         let of_bytes = written.min(self.bytes.len());
         self.bytes.drain(..of_bytes);
         if let Some((_, extents)) = &mut self.region {
@@ -198,9 +231,15 @@ impl Writer {
         }
         self.region.take_if(|(_, extents)| extents.left() == 0);
         if self.bytes.is_empty() {
-            spare.put(std::mem::take(&mut self.bytes));
+            io.spare.put(std::mem::take(&mut self.bytes));
         }
-        self.is_stalled = !self.is_empty();
+        let is_stalled = !self.is_empty();
+        if std::mem::replace(&mut self.is_stalled, is_stalled) != is_stalled {
+            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
+            if io.poller.change(self.socket.as_fd().as_raw_fd(), self.key.into(), trigger).is_err() {
+                self.socket.abandon();
+            }
+        }
     }
 
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
