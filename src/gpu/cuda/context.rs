@@ -22,12 +22,6 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-/// While this lives, a context is this thread's current one. Its drop brings the caller's back.
-pub(super) struct CurrentContext<'a> {
-    pub(super) driver: &'a Driver,
-    _thread: std::marker::PhantomData<*const ()>,
-}
-
 impl Context {
     pub(crate) fn retain(gpu: Gpu) -> Result<Self> {
         let driver = super::start()?;
@@ -37,10 +31,14 @@ impl Context {
         Ok(Self { driver, device, raw, origin: Origin::current() })
     }
 
-    pub(super) fn enter(&self) -> Result<CurrentContext<'_>> {
+    /// Runs `work` with this as the thread's current context, and then brings the caller's back.
+    pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: our count keeps the context alive.
         self.driver.check(unsafe { (self.driver.cuCtxPushCurrent_v2)(self.raw) }, "use a GPU's context")?;
-        Ok(CurrentContext { driver: self.driver, _thread: std::marker::PhantomData })
+        let outcome = work();
+        // SAFETY: this thread pushed a context, and the pointer is valid for the call.
+        unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
+        outcome
     }
 
     /// Waits for the work that is queued on one of the program's streams.
@@ -48,20 +46,19 @@ impl Context {
     /// # Safety
     /// It must be a live stream, or one of the driver's names for a default stream.
     pub(crate) unsafe fn wait_for_stream(&self, stream: usize) -> Result<()> {
-        let _current = self.enter()?;
+        let stream = std::ptr::with_exposed_provenance_mut(stream);
         // SAFETY: the caller vouches for the stream.
-        let code = unsafe { (self.driver.cuStreamSynchronize)(std::ptr::with_exposed_provenance_mut(stream)) };
+        let code = self.enter(|| Ok(unsafe { (self.driver.cuStreamSynchronize)(stream) }))?;
         self.driver.check(code, "wait for the memory's CUDA stream")
     }
 
     /// Makes the program's synchronous copies into an allocation finish before they return, so that an adapter that
     /// reads it next sees their bytes. Memory from the virtual memory functions refuses, and is used all the same.
     pub(crate) fn synchronise_copies_into(&self, address: u64) -> Result<()> {
-        let (_current, on): (_, c_uint) = (self.enter()?, 1);
+        let (set, on) = (self.driver.cuPointerSetAttribute, 1 as c_uint);
         // SAFETY: the value is the attribute's type.
-        let code = unsafe {
-            (self.driver.cuPointerSetAttribute)((&raw const on).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address)
-        };
+        let code =
+            self.enter(|| Ok(unsafe { set((&raw const on).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address) }))?;
         if let Err(error) = self.driver.check(code, "set SYNC_MEMOPS") {
             tracing::debug!(%error, "the driver's synchronous copies may return early for this region");
         }
@@ -75,12 +72,5 @@ impl Drop for Context {
             // SAFETY: the count is ours.
             unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
         }
-    }
-}
-
-impl Drop for CurrentContext<'_> {
-    fn drop(&mut self) {
-        // SAFETY: this thread pushed a context, and the pointer is valid for the call.
-        unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
     }
 }

@@ -4,7 +4,7 @@
 use std::ptr::null_mut;
 
 use super::bindings::*;
-use super::context::{Context, CurrentContext};
+use super::context::Context;
 use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::os::mapping::Mapping;
@@ -15,22 +15,24 @@ const COPY: &str = "copy between a GPU and the host";
 /// processor. If the driver refuses that, they are only slower.
 pub(in crate::gpu) fn with_stream(gpu: Gpu, staging: &Mapping, work: impl FnOnce(&CudaStream<'_>)) -> Result<()> {
     let context = Context::retain(gpu)?;
-    let (current, driver) = (context.enter()?, context.driver);
-    // This mode keeps our calls from spoiling a graph that another thread is capturing.
-    let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointer is valid for the call.
-    driver.check(unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) }, "set a capture mode")?;
-    let (stream, start) = (CudaStream::new(&current)?, staging.start().as_ptr().cast());
-    // SAFETY: the pages stay mapped until they are unpinned below.
-    let pinned =
-        driver.check(unsafe { (driver.cuMemHostRegister_v2)(start, staging.len(), 0) }, "pin the staging buffers");
-    let pinned = pinned.inspect_err(|error| tracing::warn!(%error, "copies to and from the GPU will be slow"));
-    work(&stream);
-    if pinned.is_ok() {
-        // SAFETY: they were pinned above.
-        unsafe { (driver.cuMemHostUnregister)(start) };
-    }
-    Ok(())
+    let driver = context.driver;
+    context.enter(|| {
+        // This mode keeps our calls from spoiling a graph that another thread is capturing.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is valid for the call.
+        driver.check(unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) }, "set a capture mode")?;
+        let (stream, start) = (CudaStream::new(driver)?, staging.start().as_ptr().cast());
+        // SAFETY: the pages stay mapped until they are unpinned below.
+        let pinned =
+            driver.check(unsafe { (driver.cuMemHostRegister_v2)(start, staging.len(), 0) }, "pin the staging buffers");
+        let pinned = pinned.inspect_err(|error| tracing::warn!(%error, "copies to and from the GPU will be slow"));
+        work(&stream);
+        if pinned.is_ok() {
+            // SAFETY: they were pinned above.
+            unsafe { (driver.cuMemHostUnregister)(start) };
+        }
+        Ok(())
+    })
 }
 
 /// It waits for no other stream, not even the default one.
@@ -40,8 +42,9 @@ pub(in crate::gpu) struct CudaStream<'a> {
 }
 
 impl<'a> CudaStream<'a> {
-    fn new(context: &'a CurrentContext<'_>) -> Result<Self> {
-        let (driver, mut raw) = (context.driver, null_mut());
+    /// Makes a stream in the thread's [current context](Context::enter).
+    fn new(driver: &'a Driver) -> Result<Self> {
+        let mut raw = null_mut();
         // SAFETY: the pointer is valid for the call.
         driver.check(unsafe { (driver.cuStreamCreate)(&mut raw, CU_STREAM_NON_BLOCKING) }, "create a CUDA stream")?;
         Ok(Self { driver, raw })
@@ -113,18 +116,16 @@ impl Allocation {
     pub(crate) fn zeroed(gpu: Gpu, len: usize) -> Result<Self> {
         let (context, action) = (Context::retain(gpu)?, format!("allocate {len} bytes on the GPU {gpu}"));
         let (driver, len, mut address) = (context.driver, len.max(1), 0);
-        let current = context.enter()?;
         // SAFETY: the pointer is valid for the call.
-        driver.check(unsafe { (driver.cuMemAlloc_v2)(&mut address, len) }, &action)?;
-        let zeroed = CudaStream::new(&current).and_then(|stream| {
+        context.enter(|| driver.check(unsafe { (driver.cuMemAlloc_v2)(&mut address, len) }, &action))?;
+        let allocation = Self { context, address };
+        allocation.context.enter(|| {
+            let stream = CudaStream::new(driver)?;
             // SAFETY: the range was just allocated.
             driver.check(unsafe { (driver.cuMemsetD8Async)(address, 0, len, stream.raw) }, "zero a GPU's memory")?;
             stream.wait()
-        });
-        drop(current);
-        // Made before the outcome is looked at, so that a failure frees the memory.
-        let allocation = Self { context, address };
-        zeroed.map(|()| allocation)
+        })?;
+        Ok(allocation)
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -134,9 +135,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(Ok(_current)) = self.context.origin.is_current().then(|| self.context.enter()) {
+        if self.context.origin.is_current() {
             // SAFETY: the allocation is ours.
-            unsafe { (self.context.driver.cuMemFree_v2)(self.address) };
+            let _ = self.context.enter(|| Ok(unsafe { (self.context.driver.cuMemFree_v2)(self.address) }));
         }
     }
 }

@@ -14,7 +14,7 @@ use super::peer_memory::PeerArena;
 use super::polling::PeerSet;
 use super::ready_bitmap::ReadyBitmap;
 use super::ring::Rings;
-use super::socket::{self, Incoming, note};
+use super::socket::{self, note};
 use super::weak_cache::WeakCache;
 use crate::error::{Error, Result};
 use crate::link::{Channel, CloseCause, Sink};
@@ -184,9 +184,9 @@ impl Control {
         for _ in 0..NOTES_PER_ROUND {
             let peer = peers.peer(index);
             let outcome = match socket::receive(peer.socket()) {
-                Incoming::Nothing => break,
-                Incoming::Note(note, file) => self.handle_note(peer, index, note, file),
-                Incoming::Closed => Err(gone("it closed the connection")),
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Ok((note, file)) => self.handle_note(peer, index, note, file),
+                Err(_) => Err(gone("it closed the connection")),
             };
             if let Err(cause) = outcome {
                 peers.end(index, cause);

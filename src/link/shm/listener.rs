@@ -77,9 +77,7 @@ struct SocketFile {
 impl SocketFile {
     fn bind(socket: &PrivateSocket, address: &Address, path: &Path) -> Result<Self> {
         let failed = |error| listen_error(address, error);
-        let mut bound = socket::bind(socket, address);
-        if bound == Err(Errno::ADDRINUSE) {
-            let _lock = DirectoryLock::take(directory_of(path));
+        let replace = || {
             match fs::symlink_metadata(path) {
                 Ok(found) if !found.file_type().is_socket() => {
                     let reason = format!("{} is there, and only a socket is ever replaced", kind_of(&found));
@@ -88,9 +86,12 @@ impl SocketFile {
                 Ok(_) if is_dead(path).map_err(failed)? => fs::remove_file(path).map_err(failed)?,
                 _ => {}
             }
-            bound = socket::bind(socket, address);
+            socket::bind(socket, address).map_err(|error| failed(error.into()))
+        };
+        match socket::bind(socket, address) {
+            Err(Errno::ADDRINUSE) => with_directory_locked(directory_of(path), replace)?,
+            bound => bound.map_err(|error| failed(error.into()))?,
         }
-        bound.map_err(|error| failed(error.into()))?;
         Ok(Self { identity: identity(path).map_err(failed)?, path: path.into(), owner: Origin::current() })
     }
 }
@@ -127,24 +128,15 @@ fn is_dead(path: &Path) -> io::Result<bool> {
     }
 }
 
-/// Keeps two servers that find the same dead file from removing each other's new one.
-struct DirectoryLock(File);
-
-impl DirectoryLock {
-    /// Gives up if the directory cannot be locked, or some other program keeps it so.
-    fn take(directory: &Path) -> Option<Self> {
-        let (file, start) = (File::open(directory).ok()?, Instant::now());
-        while flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN) && start.elapsed() < LOCK_WAIT
-        {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        Some(Self(file))
+/// Runs `work` under a lock that keeps two servers that find the same dead file from removing each other's new one. If the
+/// directory cannot be locked, or some other program keeps it locked, `work` runs without.
+fn with_directory_locked<T>(directory: &Path, work: impl FnOnce() -> T) -> T {
+    let (Ok(file), start) = (File::open(directory), Instant::now()) else { return work() };
+    while flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN) && start.elapsed() < LOCK_WAIT {
+        std::thread::sleep(Duration::from_millis(1));
     }
-}
-
-impl Drop for DirectoryLock {
-    fn drop(&mut self) {
-        // A child that was forked meanwhile shares the lock, so closing alone might not release it.
-        let _ = flock(&self.0, FlockOperation::Unlock);
-    }
+    let outcome = work();
+    // A child that was forked meanwhile shares the lock, so closing alone might not release it.
+    let _ = flock(&file, FlockOperation::Unlock);
+    outcome
 }

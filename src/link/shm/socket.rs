@@ -26,12 +26,6 @@ pub(super) mod note {
     pub const EXHAUSTED: [u8; 8] = *b"fbnoroom";
 }
 
-pub(super) enum Incoming {
-    Note([u8; 8], Option<OwnedFd>),
-    Nothing,
-    Closed,
-}
-
 /// Where the listener for `address` is. For a network address, that is the listener for peers on this host.
 /// An abstract name is known in one network namespace, and leaves nothing behind after a kill.
 fn name_of(address: &Address) -> Result<SocketAddrUnix> {
@@ -65,19 +59,19 @@ pub(super) fn send(socket: impl AsFd, note: [u8; 8], file: Option<BorrowedFd<'_>
     net::sendmsg(socket, &[IoSlice::new(&note)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-pub(super) fn receive(socket: &PrivateSocket) -> Incoming {
+/// The next note and its file. `AGAIN` and `INTR` mean that there is none, and any other error that the socket has closed.
+pub(super) fn receive(socket: &PrivateSocket) -> Result<([u8; 8], Option<OwnedFd>)> {
     let (mut note, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     match net::recvmsg(socket, &mut [IoSliceMut::new(&mut note)], &mut control, RecvFlags::CMSG_CLOEXEC) {
         Ok(message) if message.bytes != 0 => {}
         // A reset is reported once, ahead of the packets that still wait.
         Err(Errno::CONNRESET) => return receive(socket),
-        Err(Errno::AGAIN | Errno::INTR) => return Incoming::Nothing,
-        _ => return Incoming::Closed,
+        outcome => return outcome.and(Err(Errno::PIPE)),
     }
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Incoming::Note(note, file)
+    Ok((note, file))
 }
