@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::region::{Owner, check_len};
 use super::{Endpoint, Region};
 use crate::error::{Error, Result};
-use crate::gpu::{self, Allocation, BUFFER_LEN, Batch, Context, Copier, Gpu, GpuKind, Towards};
+use crate::gpu::{self, Allocation, BUFFER_LEN, Batch, Context, Copier, CopyTo, Gpu, GpuKind};
 use crate::memory::{Access, Backing, Extent};
 use crate::os::mapping::is_known_readable;
 
@@ -120,13 +120,13 @@ impl Region {
         (offset..).step_by(BUFFER_LEN).zip(bytes.chunks(BUFFER_LEN)).try_for_each(|(at, piece)| {
             let mut batch = self.batch(copier)?;
             batch.room()[..piece.len()].copy_from_slice(piece);
-            self.copy(copier, batch, (at, piece.len()), Towards::Gpu).map(drop)
+            self.copy(copier, batch, (at, piece.len()), CopyTo::Gpu).map(drop)
         })
     }
 
     pub(super) fn copy_from_gpu(&self, copier: &Arc<Copier>, offset: usize, bytes: &mut [u8]) -> Result<()> {
         (offset..).step_by(BUFFER_LEN).zip(bytes.chunks_mut(BUFFER_LEN)).try_for_each(|(at, piece)| {
-            let copied = self.copy(copier, self.batch(copier)?, (at, piece.len()), Towards::Host)?;
+            let copied = self.copy(copier, self.batch(copier)?, (at, piece.len()), CopyTo::Host)?;
             piece.copy_from_slice(&copied[..piece.len()]);
             Ok(())
         })
@@ -137,7 +137,7 @@ impl Region {
     }
 
     /// The batch is sent under the lock, so that a deregistration either stops it or waits for it.
-    fn copy(&self, copier: &Copier, mut batch: Batch, (at, len): (usize, usize), towards: Towards) -> Result<Bytes> {
+    fn copy(&self, copier: &Copier, mut batch: Batch, (at, len): (usize, usize), towards: CopyTo) -> Result<Bytes> {
         let extent = Extent { offset: at as u64, len: len as u64 };
         let receipt = self.shared().locked(|| self.memory().add_to(&mut batch, extent).then(|| batch.send(towards)))?;
         copier.drain();

@@ -55,7 +55,7 @@ impl Wakeup {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Towards {
+pub(crate) enum CopyTo {
     Gpu,
     Host,
 }
@@ -105,30 +105,30 @@ impl Batch {
     }
 
     /// Hands it to the copier, which takes batches in order.
-    pub(crate) fn send(self, towards: Towards) -> Receipt {
+    pub(crate) fn send(self, towards: CopyTo) -> PendingCopy {
         let outcome = Arc::<OnceLock<_>>::default();
         if Arc::clone(&self.copier).commands.send(CopierCommand::Copy(self, towards, Arc::clone(&outcome))).is_err() {
             outcome.get_or_init(|| Err(Error::Closed));
         }
-        Receipt(outcome)
+        PendingCopy(outcome)
     }
 
     /// The target, source and length of each piece's copy.
-    fn copies(&self, towards: Towards) -> Vec<(u64, u64, usize)> {
+    fn copies(&self, towards: CopyTo) -> Vec<(u64, u64, usize)> {
         let mut next = self.buffer.start().expose_provenance() as u64;
         let copy = |&(gpu, len): &(u64, usize)| {
             let host = next;
             next += len as u64;
-            if towards == Towards::Gpu { (gpu, host, len) } else { (host, gpu, len) }
+            if towards == CopyTo::Gpu { (gpu, host, len) } else { (host, gpu, len) }
         };
         self.pieces.iter().map(copy).collect()
     }
 }
 
 /// Where a batch's outcome appears. Dropping it does not stop the copy.
-pub(crate) struct Receipt(Arc<OnceLock<Result<Bytes>>>);
+pub(crate) struct PendingCopy(Arc<OnceLock<Result<Bytes>>>);
 
-impl Receipt {
+impl PendingCopy {
     /// `None` while the copy runs. One towards the host gives its whole buffer.
     #[inline]
     pub(crate) fn outcome(&self) -> Option<&Result<Bytes>> {
@@ -137,7 +137,7 @@ impl Receipt {
 }
 
 enum CopierCommand {
-    Copy(Batch, Towards, Arc<OnceLock<Result<Bytes>>>),
+    Copy(Batch, CopyTo, Arc<OnceLock<Result<Bytes>>>),
     /// Drop this once the copies before it have finished.
     Drain(#[expect(dead_code)] Sender<()>),
     Stop,
@@ -218,7 +218,7 @@ fn serve(stream: &CudaStream<'_>, commands: &Receiver<CopierCommand>, wakeup: &W
             for (buffer, towards, outcome, queued) in running.drain(..) {
                 let copied =
                     queued.and(waited.clone()).inspect_err(|error| tracing::error!(%error, "a GPU's copy failed"));
-                let bytes = if towards == Towards::Host { Bytes::from_owner(buffer) } else { Bytes::new() };
+                let bytes = if towards == CopyTo::Host { Bytes::from_owner(buffer) } else { Bytes::new() };
                 outcome.get_or_init(|| copied.map(|()| bytes));
             }
             wakeup.notify();

@@ -9,7 +9,7 @@ mod cuda;
 use std::fmt;
 
 pub(crate) use buffers::BUFFER_LEN;
-pub(crate) use copier::{Batch, Copier, Receipt, Towards, Wakeup};
+pub(crate) use copier::{Batch, Copier, CopyTo, PendingCopy, Wakeup};
 pub(crate) use cuda::{Allocation, Context};
 
 use crate::error::Result;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use super::network::{Opened, Usage};
+use super::network::{LinkOptions, Opened};
 use super::shm::Shm;
 use super::{Capabilities, Channel, Link, Token, fabric, tcp};
 use crate::error::{Error, Result};
@@ -115,8 +115,8 @@ impl ListenAddresses {
             return Ok(ListenAddress { link: twin.link, address, any_source: true, awaits_twin: None });
         }
         let needs_ipv4 = layout.needs_both_families(address);
-        let usage = Usage { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
-        let Opened { link, bound, lacks_ipv4 } = open_link(address, usage)?;
+        let options = LinkOptions { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
+        let Opened { link, bound, lacks_ipv4 } = open_link(address, options)?;
         let mut ours =
             ListenAddress { link: networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
         networks.push(link);
@@ -199,15 +199,15 @@ impl ListenAddresses {
     }
 }
 
-pub(super) fn open_link(address: &Address, usage: Usage) -> Result<Opened> {
+pub(super) fn open_link(address: &Address, options: LinkOptions) -> Result<Opened> {
     let socket = match address.sockets() {
-        [] => return fabric::open_connectionless(address, usage),
-        [first, ..] if usage.needs_ipv4 => (Ipv6Addr::UNSPECIFIED, first.port()).into(),
+        [] => return fabric::open_connectionless(address, options),
+        [first, ..] if options.needs_ipv4 => (Ipv6Addr::UNSPECIFIED, first.port()).into(),
         sockets => host::own(sockets),
     };
     match address.transport() {
-        Transport::Tcp => tcp::open(socket, address, usage),
-        _ => fabric::open_connected(socket, address, usage),
+        Transport::Tcp => tcp::open(socket, address, options),
+        _ => fabric::open_connected(socket, address, options),
     }
 }
 

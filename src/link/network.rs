@@ -32,7 +32,7 @@ pub(crate) struct Interface {
 
 /// How a link uses the address that it is opened on.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
+pub(crate) struct LinkOptions {
     /// Nobody named the address, so connections need not leave from it.
     pub(crate) any_source: bool,
     /// Peers cannot open channels to it.

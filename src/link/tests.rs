@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::addresses::open_link;
-use super::network::{Opened, Usage};
+use super::network::{LinkOptions, Opened};
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -57,7 +57,7 @@ struct End {
 
 impl End {
     fn try_open(uri: &str) -> Result<Self> {
-        let Opened { link, bound: address, .. } = open_link(&Address::resolve(uri)?, Usage::default())?;
+        let Opened { link, bound: address, .. } = open_link(&Address::resolve(uri)?, LinkOptions::default())?;
         Ok(Self { link, address, seen: Record::default() })
     }
 

@@ -19,7 +19,7 @@ use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info,
 use super::regions::Regions;
 use super::sockets::{self, Sockets};
 use super::streams::{State, Streams, cause_of};
-use super::{Usage, devices, listen_error, wrong_family, wrong_peer};
+use super::{LinkOptions, devices, listen_error, wrong_family, wrong_peer};
 use crate::error::Result;
 use crate::host;
 use crate::link::attempts::{self, Attempts};
@@ -88,7 +88,7 @@ pub(super) struct Connected {
 
 impl Connected {
     /// Returns the link, and the address that it is bound to.
-    pub(super) fn open(transport: Transport, socket: SocketAddr, usage: Usage) -> Result<(Self, SocketAddr)> {
+    pub(super) fn open(transport: Transport, socket: SocketAddr, usage: LinkOptions) -> Result<(Self, SocketAddr)> {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {

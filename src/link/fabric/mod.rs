@@ -28,7 +28,7 @@ use connectionless::Connectionless;
 use raw::Code;
 use rustix::io::Errno;
 
-use super::network::{Interface, Opened, Usage, address_error, wrong_family, wrong_peer};
+use super::network::{Interface, LinkOptions, Opened, address_error, wrong_family, wrong_peer};
 use crate::error::{Error, Result};
 use crate::os::process::without_signals;
 use crate::uri::Address;
@@ -62,14 +62,14 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 
 /// Opens a `verbs` or `sock` link on `socket`, which is one of those of `address`. The threads that a provider starts
 /// meanwhile inherit a mask that blocks every signal.
-pub(super) fn open_connected(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
+pub(super) fn open_connected(socket: SocketAddr, address: &Address, usage: LinkOptions) -> Result<Opened> {
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
     let (link, bound) = without_signals(|| Connected::open(address.transport(), socket, usage))?;
     Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4: false })
 }
 
 /// Opens an `ofi` link.
-pub(super) fn open_connectionless(address: &Address, usage: Usage) -> Result<Opened> {
+pub(super) fn open_connectionless(address: &Address, usage: LinkOptions) -> Result<Opened> {
     let Address::Ofi { provider, address: place } = address else {
         return Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() });
     };

@@ -23,7 +23,7 @@ use slab::Slab;
 use stream::{FrameStream, Opening};
 use writer::{SharedIo, Writer};
 
-use super::network::{Interface, Opened, Usage, address_error};
+use super::network::{Interface, LinkOptions, Opened, address_error};
 use super::{Capabilities, Channel, CloseCause, Header, Link, SOCKET_CHUNK, Sink, Sleep, Token, ZeroCopyBody};
 use crate::error::{Error, Result};
 use crate::host;
@@ -99,18 +99,19 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 }
 
 /// Opens a link on `socket`. `address` is for errors.
-pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
+pub(super) fn open(socket: SocketAddr, address: &Address, options: LinkOptions) -> Result<Opened> {
     let failed =
         |error| address_error(address, error).unwrap_or_else(|| Error::os(format!("listen on {address}"), error));
     let (poller, is_wildcard) = (Poller::new().map_err(failed)?, socket.ip().is_unspecified());
     let (mut listener, mut bound, mut lacks_ipv4) = (None, socket, false);
-    if usage.dial_only {
+    if options.dial_only {
         // Only to find out whether the address is this host's.
         TcpSocket::leaving_from(socket).map_err(failed)?;
     } else {
         let mut listening = TcpSocket::listen(socket, false);
         // Another listener may have the port on IPv4 alone.
-        lacks_ipv4 = matches!(listening, Err(Errno::ADDRINUSE)) && is_wildcard && socket.is_ipv6() && !usage.needs_ipv4;
+        lacks_ipv4 =
+            matches!(listening, Err(Errno::ADDRINUSE)) && is_wildcard && socket.is_ipv6() && !options.needs_ipv4;
         if lacks_ipv4 {
             listening = TcpSocket::listen(socket, true);
         }
@@ -126,7 +127,7 @@ pub(super) fn open(socket: SocketAddr, address: &Address, usage: Usage) -> Resul
             spare: Default::default(),
             input: vec![0; reader::BUFFER_LEN],
         },
-        dialler: TcpDialler::new(bound, usage.any_source || is_wildcard),
+        dialler: TcpDialler::new(bound, options.any_source || is_wildcard),
         listener,
         holding: VecDeque::new(),
         flushing: 0,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::gpu::{Batch, Receipt, Towards};
+use crate::gpu::{Batch, CopyTo, PendingCopy};
 use crate::memory::{Caching, Destination, Extent, MAX_PARTS, Memory, Span};
 
 /// How many of its batches may have pinned buffers.
@@ -13,7 +13,7 @@ const PINNED_SHARE: usize = 16;
 const MAX_FOOTPRINT: u64 = 128 << 20;
 
 struct Sent {
-    receipt: Receipt,
+    receipt: PendingCopy,
     len: u64,
     footprint: u64,
 }
@@ -99,7 +99,7 @@ impl Inflow {
         if let Some(batch) = self.open.take().filter(|batch| batch.len() != 0) {
             let (len, footprint) = (batch.len() as u64, batch.footprint() as u64);
             self.footprint += footprint;
-            self.sent.push_back(Sent { receipt: batch.send(Towards::Gpu), len, footprint });
+            self.sent.push_back(Sent { receipt: batch.send(CopyTo::Gpu), len, footprint });
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::regions::View;
 use crate::error::RmaFault;
-use crate::gpu::{Batch, Receipt, Towards};
+use crate::gpu::{Batch, CopyTo, PendingCopy};
 use crate::link::ZeroCopyBody;
 use crate::memory::{Extents, MAX_PARTS, Memory, up_to};
 
@@ -14,7 +14,7 @@ const AHEAD: usize = 8;
 
 /// One batch.
 struct Fetched {
-    receipt: Receipt,
+    receipt: PendingCopy,
     /// The buffer, once it has been used.
     memory: Option<Arc<Memory>>,
     /// Where its unsent bytes start, and how many of them belong to each transfer.
@@ -78,7 +78,7 @@ impl Outflow {
             if parts.is_empty() {
                 break;
             }
-            self.fetched.push_back(Fetched { receipt: batch.send(Towards::Host), memory: None, offset: 0, parts });
+            self.fetched.push_back(Fetched { receipt: batch.send(CopyTo::Host), memory: None, offset: 0, parts });
         }
     }
 

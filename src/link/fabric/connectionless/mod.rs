@@ -23,7 +23,7 @@ use super::raw::{self, AddressVector, Code, Complaints, Completions, Domain, End
 use super::regions::Regions;
 use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
 use super::watch::{BEAT, TICK, Watch};
-use super::{Usage, devices, listen_error, sockets, wrong_peer};
+use super::{LinkOptions, devices, listen_error, sockets, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::attempts::{self, Attempts};
 use crate::link::{
@@ -102,7 +102,7 @@ pub(super) struct Connectionless {
 
 impl Connectionless {
     /// Returns the link, and the address at which peers reach it.
-    pub(super) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
+    pub(super) fn open(provider: &str, place: &str, address: &Address, usage: LinkOptions) -> Result<(Self, Address)> {
         let info = devices::choose_connectionless(provider, place, address)?;
         let (form, known) = (Form::of(&info), Provider::named(provider));
         let open = || {
