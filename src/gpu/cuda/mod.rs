@@ -9,8 +9,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use bindings::*;
-pub(crate) use context::{Allocation, Context};
-pub(super) use stream::{Copies, Stream};
+pub(crate) use context::Context;
+pub(crate) use stream::Allocation;
+pub(super) use stream::{CudaStream, with_stream};
 
 use crate::error::{Error, Result};
 use crate::os::process::Origin;
@@ -46,7 +47,7 @@ fn start() -> Result<&'static Driver> {
 }
 
 /// What the driver knows of an address in a GPU's memory.
-struct Whereabouts {
+struct PointerInfo {
     ordinal: u32,
     /// It migrates, so the processor can touch it too.
     is_managed: bool,
@@ -84,7 +85,7 @@ impl Driver {
     }
 
     /// `None` for the host's memory, and for no memory at all.
-    fn whereabouts(&self, address: u64) -> Result<Option<Whereabouts>, CUresult> {
+    fn pointer_info(&self, address: u64) -> Result<Option<PointerInfo>, CUresult> {
         let (mut memory_type, mut is_managed, mut ordinal, mut start, mut size) = (0u32, 0u32, 0u32, 0u64, 0usize);
         let mut attributes = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -103,7 +104,7 @@ impl Driver {
         // SAFETY: each value has room for its attribute, and any address may be asked about.
         match unsafe { (self.cuPointerGetAttributes)(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address) } {
             CUDA_SUCCESS if memory_type != CU_MEMORYTYPE_DEVICE && is_managed == 0 => Ok(None),
-            CUDA_SUCCESS => Ok(Some(Whereabouts { ordinal, is_managed: is_managed != 0, end: start + size as u64 })),
+            CUDA_SUCCESS => Ok(Some(PointerInfo { ordinal, is_managed: is_managed != 0, end: start + size as u64 })),
             code => Err(code),
         }
     }
@@ -129,23 +130,20 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
     let driver = start()?;
     let look_up = |address| {
         let action = format!("ask the CUDA driver about the address {address:#x}");
-        driver.whereabouts(address).or_else(|code| driver.check(code, &action).map(|()| None))
+        driver.pointer_info(address).or_else(|code| driver.check(code, &action).map(|()| None))
     };
-    let Some(Whereabouts { ordinal, end, .. }) = look_up(address)? else {
+    let Some(PointerInfo { ordinal, end, .. }) = look_up(address)? else {
         let reason = "it is the host's memory, which register takes, or has been freed";
         return Err(Error::invalid(format!("the address {address:#x} is not in a GPU's memory: {reason}")));
     };
+    let too_long = |limit: &str| Error::invalid(format!("{len} bytes at {address:#x} reach past the {limit}"));
     let room = end.saturating_sub(address);
     if len as u64 > room {
-        let reason =
-            format!("{len} bytes at {address:#x} reach past the end of their GPU allocation, which has {room} left");
-        return Err(Error::invalid(reason));
+        return Err(too_long(&format!("end of their GPU allocation, which has {room} left")));
     }
     // An allocator that grows in place reserves more addresses than it has memory for.
     if look_up(address + (len as u64).saturating_sub(1))?.is_none() {
-        return Err(Error::invalid(format!(
-            "{len} bytes at {address:#x} reach past the mapped part of their GPU allocation"
-        )));
+        return Err(too_long("mapped part of their GPU allocation"));
     }
     Ok(ordinal)
 }
@@ -154,5 +152,5 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
 pub(super) fn owner_of(address: u64) -> Option<u32> {
     // A driver that nobody has started answers with an error, and has no memory.
     let driver = Driver::is_loaded().then(load)?.ok()?;
-    driver.whereabouts(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
+    driver.pointer_info(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
 }

@@ -1,69 +1,124 @@
-//! One socket, with its reader and its writer, and the causes of its end.
+//! One channel's socket: its greeting, its turns at reading and writing, and the cause of its end.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use zerocopy::IntoBytes;
 
-use super::greeting::{self, Mismatch};
+use super::greeting::Mismatch;
 use super::reader::{ReadError, Reader};
-use super::writer::Writer;
+use super::writer::{SharedIo, Writer};
 use crate::error::Error;
-use crate::link::CloseCause;
-use crate::os::poller::{Poller, Trigger};
-use crate::os::tcp::Socket;
+use crate::host;
+use crate::link::{CloseCause, Sink, Token};
+use crate::origin::Origin;
+use crate::os::tcp::TcpSocket;
 use crate::uri::HostPort;
 
+/// What is read of one socket in a turn. More keeps the other sockets waiting, and less slows a bulk transfer.
+const TURN_BYTES: usize = 512 << 10;
 const NO_GREETING: &str = "it closed the connection without a greeting, so it is not a fabricci tcp endpoint, \
     or is of release 0.1 and speaks an older protocol: upgrade both ends together";
 
-pub(super) struct Stream {
-    pub(super) socket: Socket,
-    pub(super) peer: SocketAddr,
-    /// The peer dialled us.
-    pub(super) is_accepted: bool,
-    pub(super) reader: Reader,
-    pub(super) writer: Writer,
-    /// The poller tells of room on the socket too.
-    awaits_room: bool,
+/// How a socket was opened, which decides what waits for the peer's greeting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Opening {
+    /// The peer dialled us. Our greeting waits, and so do frames.
+    Accepted,
+    /// Frames wait, since we may yet turn to another of the peer's addresses.
+    OneOfSeveral,
+    /// Nothing waits.
+    OnlyAddress,
 }
 
-impl Stream {
-    /// Has the poller watch a socket under `key`. Our greeting is the first thing in the writer.
+pub(super) struct FrameStream {
+    pub(super) writer: Writer,
+    reader: Reader,
+    peer: SocketAddr,
+    opening: Opening,
+    /// Reading has failed. The socket stays until the channel is closed, so that a last ack can go.
+    has_ended: bool,
+}
+
+impl FrameStream {
+    /// Has the poller watch a socket under `key`.
     pub(super) fn new(
-        socket: Socket,
+        socket: TcpSocket,
         peer: SocketAddr,
-        is_accepted: bool,
-        poller: &Poller,
+        opening: Opening,
+        io: &SharedIo,
         key: u32,
     ) -> Result<Self, Errno> {
-        poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
-        let writer = Writer::starting_with(greeting::OURS.as_bytes());
-        Ok(Self { socket, peer, is_accepted, reader: Reader::default(), writer, awaits_room: false })
+        let writer = Writer::new(socket, &io.poller, key, opening == Opening::OnlyAddress)?;
+        Ok(Self { writer, reader: Reader::default(), peer, opening, has_ended: false })
     }
 
-    /// A child that has only just been started may have a copy of the socket, so closing would not end the watch.
-    pub(super) fn close(self, poller: &Poller) {
-        poller.remove(&self.socket);
-    }
-
-    /// Has the poller tell of room for as long as the writer is stalled. Call it after every write.
+    /// Writes what the kernel had refused, and reports what has arrived. Calls `greeted` when the peer's greeting comes.
+    /// If anything happened, returns the bytes read, and the cause if the stream has ended.
     #[inline]
-    pub(super) fn watch_room(&mut self, poller: &Poller, key: u32) {
-        let is_stalled = self.writer.is_stalled();
-        if std::mem::replace(&mut self.awaits_room, is_stalled) != is_stalled {
-            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
-            if poller.change(self.socket.as_fd().as_raw_fd(), key.into(), trigger).is_err() {
-                self.socket.abandon();
+    pub(super) fn serve(
+        &mut self,
+        io: &mut SharedIo,
+        sink: &mut dyn Sink,
+        token: Token,
+        greeted: impl FnOnce(),
+    ) -> Option<(usize, Option<CloseCause>)> {
+        if self.has_ended {
+            return None;
+        }
+        let (was_greeted, was_stalled) = (self.reader.is_greeted(), self.writer.is_stalled());
+        if was_stalled {
+            self.writer.write(io);
+        }
+        let (len, error) = self.read(io, sink, token);
+        let is_newly_greeted = !was_greeted && self.reader.is_greeted();
+        if is_newly_greeted {
+            greeted();
+            self.writer.takes_frames = true;
+        }
+        // Even a client that we refuse gets our greeting, from which it can tell why.
+        if self.opening == Opening::Accepted && (is_newly_greeted || !was_greeted && error.is_some()) {
+            self.writer.write(io);
+        }
+        if let Some(error) = error {
+            self.has_ended = true;
+            return Some((len, Some(self.cause_of_end(error))));
+        }
+        let is_writable = (was_stalled || is_newly_greeted) && !self.writer.is_stalled();
+        if is_writable {
+            sink.writable(token);
+        }
+        (is_writable || len != 0).then_some((len, None))
+    }
+
+    /// Reads until the socket is empty or its turn is over. Returns the bytes read.
+    #[inline]
+    fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Option<ReadError>) {
+        let (&Writer { ref socket, key, .. }, mut len) = (&self.writer, 0);
+        while len < TURN_BYTES {
+            let locate = |sink: &mut dyn Sink| {
+                if self.opening == Opening::OneOfSeveral {
+                    sink.located(token, Origin::Address(host::canonical(self.peer)));
+                }
+            };
+            let arrival = match self.reader.receive(|to| socket.read(to), &mut io.input, (sink, token), locate) {
+                Ok(arrival) if arrival.len == 0 => return (len, None),
+                Ok(arrival) => arrival,
+                Err(error) => return (len, Some(error)),
+            };
+            len += arrival.len;
+            io.ready.note_arrival(key);
+            if !arrival.may_have_more && !io.ready.is_ending(key) {
+                return (len, None);
             }
         }
+        io.ready.enqueue(key);
+        (len, None)
     }
 
     /// What to report, now that reading has failed. A server that refuses a peer also logs why.
-    pub(super) fn cause_of_end(&self, error: ReadError) -> CloseCause {
+    fn cause_of_end(&self, error: ReadError) -> CloseCause {
         let refused = |why: &dyn std::fmt::Display| {
-            if self.is_accepted {
+            if self.opening == Opening::Accepted {
                 tracing::warn!(origin = %HostPort(self.peer), "refused a peer: {why}");
             }
         };

@@ -1,18 +1,24 @@
-//! Gathers frames for a socket, and keeps what the kernel has no room for.
+//! A socket and its output: gathers frames, and keeps what the kernel has no room for.
 #![allow(unsafe_code)]
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
+use super::greeting;
 use super::reader::LONG_DATA;
-use crate::link::{BATCH_LEN, Header, Sleep, ZeroCopyBody};
+use super::ready::ReadySockets;
+use crate::link::{BATCH_LEN, Header, Sleep};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
+use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
-use crate::os::tcp::Socket;
+use crate::os::tcp::TcpSocket;
 
-/// Emptied buffers keep this much memory for good, and any more until it has been unused for a while.
+/// Emptied buffers keep this much memory for good, and any more until it has been unused for a period. Larger figures
+/// cost an idle endpoint memory, and smaller ones cost a busy endpoint allocations.
 const ALWAYS_SPARE: usize = 512 << 10;
 const TRIM_PERIOD: Duration = Duration::from_secs(1);
 
@@ -44,12 +50,13 @@ impl SpareBuffers {
     pub(super) fn trim_if_due(&mut self, now: Instant) {
         if self.capacity > ALWAYS_SPARE && self.next_trim.is_none_or(|due| due <= now) {
             self.capacity -= self.buffers.drain(..self.unused).map(|buffer| buffer.capacity()).sum::<usize>();
-            (self.unused, self.next_trim) = (self.buffers.len(), Some(now + TRIM_PERIOD));
+            self.unused = self.buffers.len();
+            self.next_trim = Some(now + TRIM_PERIOD);
         }
     }
 
     /// How long the link may sleep before a trim.
-    pub(super) fn rest(&self) -> Sleep {
+    pub(super) fn sleep(&self) -> Sleep {
         match self.capacity > ALWAYS_SPARE {
             true => self.next_trim.map_or(Sleep::For(TRIM_PERIOD), Sleep::until),
             false => Sleep::UntilSignalled,
@@ -57,12 +64,25 @@ impl SpareBuffers {
     }
 }
 
-#[derive(Default)]
+/// What all the sockets of a link use.
+pub(super) struct SharedIo {
+    pub(super) poller: Poller,
+    pub(super) ready: ReadySockets,
+    pub(super) spare: SpareBuffers,
+    /// What the sockets are read into.
+    pub(super) input: Vec<u8>,
+}
+
 pub(super) struct Writer {
+    pub(super) socket: TcpSocket,
+    /// The socket's key in the poller.
+    pub(super) key: u32,
+    /// Frames may follow our greeting.
+    pub(super) takes_frames: bool,
     /// What has yet to go: these bytes, and then those of a region.
     bytes: Vec<u8>,
-    lent: Option<(Arc<Memory>, Extents)>,
-    /// The kernel has refused some of that.
+    region: Option<(Arc<Memory>, Extents)>,
+    /// The kernel has refused some of that, so the poller tells of room on the socket too.
     is_stalled: bool,
     /// The end of the stream is to follow.
     is_ending: bool,
@@ -71,8 +91,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn starting_with(bytes: &[u8]) -> Self {
-        Self { bytes: bytes.into(), ..Self::default() }
+    /// Has the poller watch a socket under `key`. Our greeting is the first thing to go.
+    pub(super) fn new(socket: TcpSocket, poller: &Poller, key: u32, takes_frames: bool) -> Result<Self, Errno> {
+        poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
+        let bytes = greeting::OURS.as_bytes().into();
+        Ok(Self { socket, key, takes_frames, bytes, region: None, is_stalled: false, is_ending: false, error: None })
     }
 
     #[inline]
@@ -82,11 +105,11 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.bytes.is_empty() && self.lent.is_none()
+        self.bytes.is_empty() && self.region.is_none()
     }
 
-    pub(super) fn has_lent(&self) -> bool {
-        self.lent.is_some()
+    pub(super) fn is_sending_region(&self) -> bool {
+        self.region.is_some()
     }
 
     pub(super) fn error(&self) -> Option<Errno> {
@@ -94,18 +117,20 @@ impl Writer {
     }
 
     /// Adds a frame, and writes if a batch has gathered. If the body is in a `region`, what the kernel leaves of it is not
-    /// copied. The writer must not be stalled.
+    /// copied. Returns false if the writer takes no frame now.
     #[inline]
     pub(super) fn add(
         &mut self,
-        socket: &Socket,
-        spare: &mut SpareBuffers,
+        io: &mut SharedIo,
         header: Header,
         body: &[Span<'_>],
-        region: Option<ZeroCopyBody<'_>>,
-    ) {
+        region: Option<&Arc<Memory>>,
+    ) -> bool {
+        if !self.takes_frames || self.is_stalled {
+            return false;
+        }
         if self.bytes.capacity() == 0 {
-            self.bytes = spare.take();
+            self.bytes = io.spare.take();
         }
         if header.len() >= LONG_DATA {
             self.pad();
@@ -113,14 +138,17 @@ impl Writer {
         self.bytes.extend_from_slice(&header.0.to_le_bytes());
         let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
         if fills_batch && body.len() <= MAX_PARTS {
-            return self.write_with(socket, spare, body, region);
+            self.write_with(io, body, region);
+            return true;
         }
         Span::append(body, &mut self.bytes);
         if fills_batch {
-            return self.write(socket, spare);
+            self.write(io);
+        } else {
+            // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
+            sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
         }
-        // With many channels in use, the place of this one's next frame is far from the cache.
-        sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
+        true
     }
 
     /// Has a long body start a cache line or more into its write, by empty data frames that the reader passes over.
@@ -132,87 +160,93 @@ impl Writer {
         }
     }
 
-    /// Writes the buffer, and `body` from where it lies.
-    fn write_with(
-        &mut self,
-        socket: &Socket,
-        spare: &mut SpareBuffers,
-        body: &[Span<'_>],
-        region: Option<ZeroCopyBody<'_>>,
-    ) {
-        let parts: Spans<'_> = [self.bytes[..].into()].into_iter().chain(body.iter().copied()).collect();
-        let (outcome, len) = (socket.write(&parts, false), Span::total(&parts));
-        drop(parts);
-        let written = self.count_written(socket, outcome, len);
-        match region {
-            _ if written == len => {}
-            Some(ZeroCopyBody { memory, .. }) => {
-                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("lent bytes are in their region");
-                self.lent = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
-            }
-            None => Span::append(body, &mut self.bytes),
+    /// Writes the frames that it holds, unless it waits for room.
+    #[inline]
+    pub(super) fn push(&mut self, io: &mut SharedIo) {
+        if self.takes_frames && !self.is_stalled {
+            self.write(io);
         }
-        self.advance(written, spare);
+    }
+
+    /// Like `push`, with the end of the stream in the same packet. So the peer never closes first, and it is this end that
+    /// keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
+    pub(super) fn finish(&mut self, io: &mut SharedIo) {
+        self.is_ending = true;
+        if !self.is_stalled {
+            self.write(io);
+        }
     }
 
     /// Writes all that has yet to go, or stalls.
     #[inline]
-    pub(super) fn write(&mut self, socket: &Socket, spare: &mut SpareBuffers) {
+    pub(super) fn write(&mut self, io: &mut SharedIo) {
         if !self.is_empty() {
-            let mut parts = Spans::from_iter([self.bytes[..].into()]);
-            if let Some((memory, extents)) = &self.lent {
-                let span = |extent| memory.span_of(extent).expect("the link lets go before memory is retired");
-                parts.extend(extents.iter().map(span));
-            }
-            let (outcome, len) = (socket.write(&parts, self.is_ending), Span::total(&parts));
-            drop(parts);
-            let written = self.count_written(socket, outcome, len);
-            self.advance(written, spare);
+            self.write_with(io, &[], None);
         }
         if self.is_ending && self.is_empty() {
             self.is_ending = false;
-            socket.end_output();
+            self.socket.end_output();
         }
     }
 
-    /// Has the end of the stream leave in one packet with the last bytes. So the peer never closes first, and it is this
-    /// end that keeps the connection in TIME_WAIT, as the end that closes a plain socket does.
-    pub(super) fn end(&mut self) {
-        self.is_ending = true;
-    }
-
+    /// Writes what has yet to go, and then `body` from where it lies. Keeps what the kernel does not take.
     #[inline]
-    fn count_written(&mut self, socket: &Socket, outcome: Result<usize, Errno>, len: usize) -> usize {
-        outcome.unwrap_or_else(|error| match error {
-            Errno::AGAIN => 0,
-            _ => {
-                // Nothing more may follow the gap.
-                socket.abandon();
+    fn write_with(&mut self, io: &mut SharedIo, body: &[Span<'_>], region: Option<&Arc<Memory>>) {
+        let mut parts = Spans::from_iter([self.bytes[..].into()]);
+        if let Some((memory, extents)) = &self.region {
+            let span = |extent| memory.span_of(extent).expect("the link stops sending before memory is retired");
+            parts.extend(extents.iter().map(span));
+        }
+        parts.extend_from_slice(body);
+        let len = Span::total(&parts);
+        let written = match self.socket.write(&parts, self.is_ending) {
+            Ok(written) => written,
+            Err(Errno::AGAIN) => 0,
+            Err(error) => {
+                // The bytes are dropped, so nothing more may follow.
+                self.socket.abandon();
                 self.error.get_or_insert(error);
                 len
             }
-        })
+        };
+        drop(parts);
+        match region {
+            _ if written == len => {}
+            Some(memory) => {
+                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("the body is in its region");
+                self.region = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
+            }
+            None => Span::append(body, &mut self.bytes),
+        }
+        self.advance(written, io);
     }
 
+    /// Drops the bytes that have been written, and stalls if any are left.
     #[inline]
-    fn advance(&mut self, written: usize, spare: &mut SpareBuffers) {
+    fn advance(&mut self, written: usize, io: &mut SharedIo) {
         let of_bytes = written.min(self.bytes.len());
         self.bytes.drain(..of_bytes);
-        if let Some((_, extents)) = &mut self.lent {
+        if let Some((_, extents)) = &mut self.region {
             extents.advance((written - of_bytes) as u64);
         }
-        self.lent.take_if(|(_, extents)| extents.left() == 0);
+        self.region.take_if(|(_, extents)| extents.left() == 0);
         if self.bytes.is_empty() {
-            spare.put(std::mem::take(&mut self.bytes));
+            io.spare.put(std::mem::take(&mut self.bytes));
         }
-        self.is_stalled = !self.is_empty();
+        let is_stalled = !self.is_empty();
+        if std::mem::replace(&mut self.is_stalled, is_stalled) != is_stalled {
+            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
+            if io.poller.change(self.socket.as_fd().as_raw_fd(), self.key.into(), trigger).is_err() {
+                self.socket.abandon();
+            }
+        }
     }
 
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
-        let Some((_, extents)) = self.lent.take_if(|(lent, _)| std::ptr::eq(&**lent, memory)) else { return };
+        let Some((_, extents)) = self.region.take_if(|(held, _)| std::ptr::eq(&**held, memory)) else { return };
         for Extent { offset, len } in extents.iter() {
-            // SAFETY: the range was checked when it was lent, and our caller keeps the memory valid.
+            // SAFETY: the range was checked when its frame was added, and our caller keeps the memory valid.
             let part = unsafe { Span::from_raw(memory.start().add(offset as usize), len as usize) };
             Span::append(&[part], &mut self.bytes);
         }
