@@ -119,8 +119,8 @@ fn count(counter: &AtomicU64) {
 }
 
 type Visit = fn(&Lock<AtomicU64>);
-const RESIDENT: Visit = |lock| count(&lock.lock());
-const GUEST: Visit = |lock| count(&lock.lock_as_guest());
+const COUNTED: Visit = |lock| count(&lock.lock());
+const UNCOUNTED: Visit = |lock| count(&lock.lock_without_bias());
 
 /// The first thread earns the bias. Then all make their visits at once. Returns whether each was counted.
 fn no_count_is_lost(threads: &'static [&'static [Visit]]) -> bool {
@@ -138,7 +138,7 @@ fn no_count_is_lost(threads: &'static [&'static [Visit]]) -> bool {
 
 #[test]
 fn a_guest_and_the_thread_with_the_bias_exclude_each_other_only_with_both_fences() {
-    let scenario = || no_count_is_lost(&[&[RESIDENT, RESIDENT], &[GUEST]]);
+    let scenario = || no_count_is_lost(&[&[COUNTED, COUNTED], &[UNCOUNTED]]);
     assert!(always(&[], 3, scenario));
     assert!(!always(&[Fence::Light], 2, scenario));
     assert!(!always(&[Fence::Heavy], 2, scenario));
@@ -147,12 +147,12 @@ fn a_guest_and_the_thread_with_the_bias_exclude_each_other_only_with_both_fences
 #[test]
 fn the_bias_moves_between_threads_safely() {
     // The second thread needs two visits to earn the bias, and uses it for the third.
-    assert!(always(&[], 3, || no_count_is_lost(&[&[RESIDENT, RESIDENT], &[RESIDENT, RESIDENT, RESIDENT]])));
+    assert!(always(&[], 3, || no_count_is_lost(&[&[COUNTED, COUNTED], &[COUNTED, COUNTED, COUNTED]])));
 }
 
 #[test]
 fn three_threads_exclude_each_other() {
-    assert!(always(&[], 2, || no_count_is_lost(&[&[RESIDENT], &[RESIDENT], &[GUEST]])));
+    assert!(always(&[], 2, || no_count_is_lost(&[&[COUNTED], &[COUNTED], &[UNCOUNTED]])));
 }
 
 /// A writer publishes twice, while the reader wakes in each of these modes and sleeps again. Returns whether the

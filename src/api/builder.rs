@@ -78,7 +78,7 @@ impl Builder {
     /// How long a live peer may take nothing before its connection closes. By default, and with `None` or zero, there is
     /// no limit. It also sets the [peer timeout](Self::peer_timeout), unless that is set itself.
     pub fn send_timeout(mut self, timeout: Option<Duration>) -> Self {
-        self.settings.limits.set_send_timeout(timeout);
+        self.settings.timeouts.set_send_timeout(timeout);
         self
     }
 
@@ -88,14 +88,14 @@ impl Builder {
     /// It runs while an operation waits for the peer. On `tcp` and `sock` the kernel also probes an idle connection, so
     /// that a program which only receives learns of a host that has vanished. That takes at least 2 s.
     pub fn peer_timeout(mut self, timeout: Option<Duration>) -> Self {
-        self.settings.limits.set_peer_timeout(timeout);
+        self.settings.timeouts.set_peer_timeout(timeout);
         self
     }
 
     /// How long a peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
     /// A connection that has an [`Inbox`](crate::Inbox) ends instead. Off by default.
     pub fn keepalive(mut self, keepalive: Option<Duration>) -> Self {
-        self.settings.limits.set_keepalive(keepalive);
+        self.settings.timeouts.set_keepalive(keepalive);
         self
     }
 
@@ -190,6 +190,14 @@ impl Builder {
     /// Opens no listener, so that the endpoint has only the connections that it starts.
     pub fn dial_only(mut self, on: bool) -> Self {
         self.dial_only = on;
+        self
+    }
+
+    /// Tells peers that this program's RMA may name a region by only the first 16 bytes of its handle, followed by zeros.
+    /// That is what gcc leaves of a handle that a CCI program copies into a `const` global, so libcci sets this. From every
+    /// other endpoint, a region's owner requires all 32 bytes.
+    pub fn half_handles(mut self, on: bool) -> Self {
+        self.settings.sends_half_handles = on;
         self
     }
 

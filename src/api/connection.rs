@@ -3,16 +3,16 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::io::IoSlice;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::Rma;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, ConnId, Counters, Holder, MAX_MESSAGE, Protocol, Report, RmaMethod, WhenFull};
+use crate::origin::Origin;
+use crate::protocol::{Attribute, ConnId, Counters, Holder, MAX_MESSAGE, NewOperation, Report, RmaMethod};
 use crate::runtime::{Handle, Shared, TicketGuard};
 use crate::uri::Transport;
 
@@ -30,6 +30,7 @@ pub enum Completion {
 
 impl Completion {
     /// Where the outcome goes, unless the call waits for it.
+    #[inline]
     fn report(self) -> Option<Report> {
         match self {
             Self::Event(context) => Some(Report::event(context)),
@@ -52,12 +53,15 @@ impl From<u64> for Completion {
 /// Its hash never changes, so it is a sound map key, although clippy's `mutable_key_type` suspects otherwise. Keying by
 /// [`context`](Self::context) avoids that lint.
 #[derive(Clone)]
+#[repr(transparent)]
 pub struct Connection(pub(super) Handle);
 
 impl Connection {
     #[inline(always)]
-    pub(super) fn borrowed(handle: ManuallyDrop<Handle>) -> ManuallyDrop<Self> {
-        ManuallyDrop::new(Self(ManuallyDrop::into_inner(handle)))
+    #[allow(unsafe_code)]
+    pub(super) fn from_ref(handle: &Handle) -> &Self {
+        // SAFETY: the wrapper is transparent.
+        unsafe { &*std::ptr::from_ref(handle).cast() }
     }
 
     #[inline(always)]
@@ -78,13 +82,13 @@ impl Connection {
     /// [`TooLarge`](crate::Error::TooLarge) and [`Disconnected`](crate::Error::Disconnected).
     #[inline]
     pub fn send(&self, data: &[u8], context: u64) -> Result<()> {
-        self.0.send(data, Report::event(context))
+        self.send_slice(data, Completion::Event(context))
     }
 
     /// Like [`send`](Self::send), with an event only if it fails.
     #[inline]
     pub fn send_silent(&self, data: &[u8], context: u64) -> Result<()> {
-        self.0.send(data, Report::silent(context))
+        self.send_slice(data, Completion::Silent(context))
     }
 
     /// Like [`send`](Self::send), but waits for the outcome and returns it. Other events stay queued.
@@ -94,13 +98,47 @@ impl Connection {
 
     /// Sends the parts joined as one message.
     pub fn send_vectored(&self, parts: &[IoSlice<'_>], completion: impl Into<Completion>) -> Result<()> {
-        let parts = Span::from_io_slices(parts);
-        match completion.into().report() {
-            Some(report) => self.0.send_parts(parts, report),
-            None if Span::total(parts) > MAX_MESSAGE => {
-                self.send_long(&self.0.copy_for_send(parts)?, Completion::Blocking)
+        self.send_parts(parts, completion.into())
+    }
+
+    #[inline(always)]
+    fn send_slice(&self, data: &[u8], completion: Completion) -> Result<()> {
+        let is_sent = completion.report().is_some_and(|report| self.shared().send_tiny(self.id(), data, report));
+        if is_sent { Ok(()) } else { self.send_parts(&[IoSlice::new(data)], completion) }
+    }
+
+    #[inline(never)]
+    fn send_parts(&self, parts: &[IoSlice<'_>], completion: Completion) -> Result<()> {
+        let spans = Span::from_io_slices(parts);
+        if completion.report().is_some_and(|report| self.shared().send_fast(self.id(), spans, report)) {
+            return Ok(());
+        }
+        // A long message is not worth copying if its send would be refused.
+        if Span::total(spans) > MAX_MESSAGE {
+            self.shared().enter()?.protocol.check_send(self.id(), Span::total(spans))?;
+        }
+        self.submit(&self.message(parts)?, completion)
+    }
+
+    /// The operation that sends the parts joined. It copies a long message now, which is too slow to do under the lock.
+    pub(super) fn message<'a>(&self, parts: &'a [IoSlice<'a>]) -> Result<NewOperation<'a>> {
+        let len = Span::total(Span::from_io_slices(parts));
+        if len <= MAX_MESSAGE {
+            return Ok(NewOperation::Message(parts));
+        }
+        Error::check_size("message", len, self.max_send_size())?;
+        let failed = || Error::os(format!("copy a message of {len} bytes"), rustix::io::Errno::NOMEM);
+        let copy = Span::concat(Span::from_io_slices(parts)).ok_or_else(failed)?;
+        Ok(NewOperation::LongMessage(Memory::keeping(copy.into())))
+    }
+
+    fn submit(&self, operation: &NewOperation<'_>, completion: Completion) -> Result<()> {
+        let (shared, id) = (&**self.shared(), self.id());
+        match completion.report() {
+            Some(report) => shared.start(id, operation, report),
+            None => {
+                TicketGuard::new(shared, id, shared.start_with_ticket(id, operation, Holder::Caller)?).wait().map(drop)
             }
-            None => self.block_on(|protocol, report| protocol.send(self.id(), parts, report, WhenFull::WritableEvent)),
         }
     }
 
@@ -117,15 +155,7 @@ impl Connection {
     pub fn send_bytes(&self, data: Bytes, completion: impl Into<Completion>) -> Result<()> {
         match data.len() {
             ..=MAX_MESSAGE => self.send_vectored(&[IoSlice::new(&data)], completion),
-            _ => self.send_long(&Memory::keeping(data), completion.into()),
-        }
-    }
-
-    fn send_long(&self, message: &Arc<Memory>, completion: Completion) -> Result<()> {
-        match completion.report() {
-            Some(report) => self.0.send_long(message, report),
-            None => self
-                .block_on(|protocol, report| protocol.send_long(self.id(), message, report, WhenFull::WritableEvent)),
+            _ => self.submit(&NewOperation::LongMessage(Memory::keeping(data)), completion.into()),
         }
     }
 
@@ -135,28 +165,12 @@ impl Connection {
     /// As for `send`. The call also refuses an unreliable connection, a bad [piece](crate::Error::Piece), and a local
     /// region that is too short or another endpoint's. A fault at the peer's end fails the operation, not the call.
     pub fn write(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
-        self.rma(Direction::Write, rma, completion.into())
+        self.submit(&rma.operation(Direction::Write, self.shared())?, completion.into())
     }
 
     /// Copies from the peer's region to a local one. Otherwise like [`write`](Self::write).
     pub fn read(&self, rma: Rma<'_>, completion: impl Into<Completion>) -> Result<()> {
-        self.rma(Direction::Read, rma, completion.into())
-    }
-
-    fn rma(&self, direction: Direction, rma: Rma<'_>, completion: Completion) -> Result<()> {
-        let request = rma.request(direction, self.shared())?;
-        let start =
-            |protocol: &mut Protocol, report| protocol.rma(self.id(), &request, report, WhenFull::WritableEvent);
-        match completion.report() {
-            Some(report) => start(&mut self.shared().enter_to_start()?.protocol, report),
-            None => self.block_on(start),
-        }
-    }
-
-    /// Starts an operation, and waits for its outcome.
-    fn block_on(&self, start: impl FnOnce(&mut Protocol, Report) -> Result<()>) -> Result<()> {
-        let (ticket, ()) = self.shared().enter_to_start()?.protocol.with_ticket(Holder::Caller, start)?;
-        TicketGuard::new(&**self.shared(), self.id(), ticket).wait().map(drop)
+        self.submit(&rma.operation(Direction::Read, self.shared())?, completion.into())
     }
 
     /// Ends the connection without waiting. Earlier sends still go out, as at a
@@ -187,6 +201,11 @@ impl Connection {
         &self.0.peer().uri
     }
 
+    /// Where the peer is: the address or process that connected, or that answered our connect.
+    pub fn origin(&self) -> Origin {
+        self.0.peer().origin
+    }
+
     /// The link that really carries the connection.
     pub fn transport(&self) -> Transport {
         self.0.peer().transport
@@ -200,22 +219,22 @@ impl Connection {
 
     /// How long the peer may take nothing before the connection closes, if there is a limit.
     pub fn send_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.shared().enter()?.protocol.limits(self.id())?.send_timeout())
+        Ok(self.shared().enter()?.protocol.timeouts(self.id())?.send_timeout())
     }
 
     /// Sets that limit, and the peer timeout unless that has been set itself. `None` or zero turns it off.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.set_send_timeout(timeout))
+        self.shared().enter()?.protocol.set_timeouts(self.id(), |timeouts| timeouts.set_send_timeout(timeout))
     }
 
     /// How long the peer may be silent before a [`KeepaliveTimedOut`](crate::Event::KeepaliveTimedOut) event.
     pub fn keepalive(&self) -> Result<Option<Duration>> {
-        Ok(self.shared().enter()?.protocol.limits(self.id())?.keepalive())
+        Ok(self.shared().enter()?.protocol.timeouts(self.id())?.keepalive())
     }
 
     /// Sets that time. `None` or zero turns it off.
     pub fn set_keepalive(&self, keepalive: Option<Duration>) -> Result<()> {
-        self.shared().enter()?.protocol.set_limits(self.id(), |limits| limits.set_keepalive(keepalive))
+        self.shared().enter()?.protocol.set_timeouts(self.id(), |timeouts| timeouts.set_keepalive(keepalive))
     }
 
     /// Stops giving out this connection's messages, as events or to its inbox. They wait, and so does the sender once it

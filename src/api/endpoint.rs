@@ -11,6 +11,10 @@ use crate::protocol::{Attribute, Counters, Report};
 use crate::runtime::{Caller, Shared, report_loss};
 use crate::uri::Address;
 
+/// The two forms in which an event can be asked for.
+const LENT: bool = true;
+const OWNED: bool = false;
+
 /// One or more listening addresses, their connections and one stream of events.
 ///
 /// Any call may be made from any thread at any time, inside an event closure too. To share an endpoint, borrow
@@ -123,14 +127,14 @@ impl Endpoint {
         timeout: Option<Duration>,
     ) -> Result<Connection> {
         let connecting = self.start_connect(uri, payload, attribute, context, timeout)?;
-        connecting.take(connecting.claim.wait())
+        connecting.take(connecting.ticket.wait())
     }
 
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.
     #[inline]
     pub fn poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
         loop {
-            if let Some(delivery) = self.shared.attempt::<false>(Caller::Polling) {
+            if let Some(delivery) = self.shared.attempt::<LENT>(Caller::Polling) {
                 return Event::lend(delivery, &self.shared, f);
             }
         }
@@ -140,37 +144,37 @@ impl Endpoint {
     /// [`poll`](Self::poll) does, and one that works between its attempts does not.
     #[inline]
     pub fn try_poll<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        Some(Event::lend(self.shared.attempt::<false>(Caller::Attempting)?, &self.shared, f))
+        Some(Event::lend(self.shared.attempt::<LENT>(Caller::Attempting)?, &self.shared, f))
     }
 
     /// Waits for an event, asleep after a short [spin](Builder::spin), and lends it to `f`.
     #[inline]
     pub fn with_event<R>(&self, f: impl FnOnce(Event<'_>) -> R) -> R {
-        Event::lend(self.shared.wait_for_event::<false>(), &self.shared, f)
+        Event::lend(self.shared.wait_for_event::<LENT>(), &self.shared, f)
     }
 
     /// Like [`with_event`](Self::with_event), but gives up after `timeout`.
     #[inline]
     pub fn with_event_timeout<R>(&self, timeout: Duration, f: impl FnOnce(Event<'_>) -> R) -> Option<R> {
-        Some(Event::lend(self.shared.wait_for_event_timeout::<false>(timeout)?, &self.shared, f))
+        Some(Event::lend(self.shared.wait_for_event_timeout::<LENT>(timeout)?, &self.shared, f))
     }
 
     /// Makes one attempt, and gives the event if there is one.
     #[inline]
     pub fn get_event(&self) -> Option<OwnedEvent> {
-        Some(OwnedEvent::new(self.shared.attempt::<true>(Caller::Attempting)?, &self.shared))
+        Some(OwnedEvent::new(self.shared.attempt::<OWNED>(Caller::Attempting)?, &self.shared))
     }
 
     /// Waits like [`with_event`](Self::with_event), and gives the event.
     #[inline]
     pub fn wait_event(&self) -> OwnedEvent {
-        OwnedEvent::new(self.shared.wait_for_event::<true>(), &self.shared)
+        OwnedEvent::new(self.shared.wait_for_event::<OWNED>(), &self.shared)
     }
 
     /// Like [`wait_event`](Self::wait_event), but gives up after `timeout`.
     #[inline]
     pub fn wait_event_timeout(&self, timeout: Duration) -> Option<OwnedEvent> {
-        Some(OwnedEvent::new(self.shared.wait_for_event_timeout::<true>(timeout)?, &self.shared))
+        Some(OwnedEvent::new(self.shared.wait_for_event_timeout::<OWNED>(timeout)?, &self.shared))
     }
 
     /// Starts a thread that moves events into a `crossbeam-channel`, for worker threads and `select!`.
@@ -196,17 +200,17 @@ impl Endpoint {
 
     /// The send timeout of new connections.
     pub fn send_timeout(&self) -> Result<Option<Duration>> {
-        Ok(self.shared.enter()?.protocol.settings().limits.send_timeout())
+        Ok(self.shared.enter()?.protocol.settings().timeouts.send_timeout())
     }
 
     /// Sets the send timeout of new connections. `None` or zero turns it off.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.shared.enter()?.protocol.configure(|settings| settings.limits.set_send_timeout(timeout))
+        self.shared.enter()?.protocol.configure(|settings| settings.timeouts.set_send_timeout(timeout))
     }
 
     /// The keepalive time of new connections.
     pub fn keepalive(&self) -> Result<Option<Duration>> {
-        Ok(self.shared.enter()?.protocol.settings().limits.keepalive())
+        Ok(self.shared.enter()?.protocol.settings().timeouts.keepalive())
     }
 
     /// Sets the keepalive time of all connections, open and new. `None` or zero turns it off.

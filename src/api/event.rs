@@ -8,9 +8,8 @@ use bytes::Bytes;
 
 use super::{ConnectRequest, Connection};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::memory::Slot;
 use crate::protocol::{ConnectionEvent, EndpointEvent};
-use crate::runtime::{Delivery, Handle, OwnedMessage, Shared, SlowEvent, Vacate};
+use crate::runtime::{Delivery, Handle, OwnedMessage, Shared, SlowEvent};
 
 /// Something that happened on an endpoint, lent to the closure of [`poll`](crate::Endpoint::poll) or
 /// [`with_event`](crate::Endpoint::with_event).
@@ -94,38 +93,21 @@ impl Event<'_> {
     pub(super) fn lend<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
         // Several calls, so that each copy of an inlined closure knows its event.
         match delivery {
-            Delivery::BorrowedRecv(handle, slot) => {
-                let (connection, _vacate) = (Connection::borrowed(handle), Vacate(&shared.desk_sign));
-                f(Event::Recv { connection: &connection, data: slot.bytes() })
+            Delivery::LentRecv(event) => {
+                let connection = Connection::from_ref(Handle::from_ref(event.connection()));
+                f(Event::Recv { connection, data: event.message() })
             }
-            Delivery::BorrowedSent(handle, context) => {
-                let (connection, _vacate) = (Connection::borrowed(handle), Vacate(&shared.desk_sign));
-                f(Event::Send { connection: &connection, context, result: Ok(()) })
+            Delivery::LentSent(event, context) => {
+                let connection = Connection::from_ref(Handle::from_ref(event.connection()));
+                f(Event::Send { connection, context, result: Ok(()) })
             }
-            Delivery::Recv(handle, slot, _) => Self::lend_counted(handle, Ok(slot), f),
-            Delivery::Sent(handle, context) => Self::lend_counted(handle, Err(context), f),
-            Delivery::Slow(rare) => Self::lend_rare(rare, shared, f),
+            owned => Self::lend_owned(owned, shared, f),
         }
     }
 
-    /// Lends a message, or else the success of a send.
     #[inline(never)]
-    fn lend_counted<R>(handle: Handle, message: Result<Slot, u64>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        let connection = Connection(handle);
-        let result = f(match &message {
-            Ok(slot) => Event::Recv { connection: &connection, data: slot.bytes() },
-            &Err(context) => Event::Send { connection: &connection, context, result: Ok(()) },
-        });
-        if let Ok(slot) = message {
-            connection.0.release_with(slot);
-        }
-        result
-    }
-
-    #[inline(never)]
-    #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
-    fn lend_rare<R>(rare: Box<SlowEvent>, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        OwnedEvent::rare(*rare, shared).lend(f)
+    fn lend_owned<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
+        OwnedEvent::new(delivery, shared).lend(f)
     }
 }
 
@@ -207,26 +189,23 @@ impl OwnedEvent {
     #[inline(always)]
     pub(super) fn new(delivery: Delivery, shared: &Arc<Shared>) -> Self {
         match delivery {
-            Delivery::Recv(handle, slot, second) => {
-                let second = second.unwrap_or_else(|| handle.clone());
-                Self::Recv { connection: Connection(handle), data: Message(OwnedMessage::new(second, slot)) }
-            }
+            Delivery::Recv(handle, data) => Self::Recv { connection: Connection(handle), data: Message(data) },
             Delivery::Sent(handle, context) => Self::Send { connection: Connection(handle), context, result: Ok(()) },
-            Delivery::Slow(rare) => *Self::boxed(rare, shared),
-            Delivery::BorrowedRecv(..) | Delivery::BorrowedSent(..) => unreachable!("only lent events borrow"),
+            Delivery::Slow(slow) => *Self::boxed(slow, shared),
+            Delivery::LentRecv(..) | Delivery::LentSent(..) => unreachable!("the caller asked for an owned event"),
         }
     }
 
-    /// Were this written straight to the caller's result, the plain events could not be kept in registers.
+    /// Were this written straight to the caller's result, messages and successes could not be kept in registers.
     #[inline(never)]
     #[expect(clippy::boxed_local, reason = "unpacking it here keeps the callers small")]
-    fn boxed(rare: Box<SlowEvent>, shared: &Arc<Shared>) -> Box<Self> {
-        Box::new(Self::rare(*rare, shared))
+    fn boxed(slow: Box<SlowEvent>, shared: &Arc<Shared>) -> Box<Self> {
+        Box::new(Self::slow(*slow, shared))
     }
 
-    fn rare(rare: SlowEvent, shared: &Arc<Shared>) -> Self {
-        let (connection, notice, context) = match rare {
-            SlowEvent::Connection(handle, notice, context) => (Connection(handle), notice, context),
+    fn slow(slow: SlowEvent, shared: &Arc<Shared>) -> Self {
+        let (connection, event, context) = match slow {
+            SlowEvent::Connection(handle, event, context) => (Connection(handle), event, context),
             SlowEvent::Endpoint(event) => {
                 return match event {
                     EndpointEvent::Request(request) => {
@@ -240,7 +219,7 @@ impl OwnedEvent {
                 };
             }
         };
-        match notice {
+        match event {
             ConnectionEvent::Sent => Self::Send { connection, context, result: Ok(()) },
             ConnectionEvent::SendFailed(fault) => Self::Send { connection, context, result: Err(fault.into()) },
             ConnectionEvent::Connected => Self::Connect { context, result: Ok(connection) },
@@ -295,7 +274,7 @@ impl Message {
     }
 }
 
-// The parcel gives its memory back by itself. This stays because `Message: Drop` is part of the released API.
+// The memory goes back without this. This stays because `Message: Drop` is part of the released API.
 impl Drop for Message {
     #[inline]
     fn drop(&mut self) {}

@@ -11,7 +11,6 @@ use super::{Endpoint, Region};
 use crate::error::{Error, Result};
 use crate::gpu::{self, Allocation, BUFFER_LEN, Batch, Context, Copier, CopyTo, Gpu, GpuKind};
 use crate::memory::{Access, Backing, Extent};
-use crate::os::mapping::is_known_readable;
 
 /// A range of a GPU's memory that the program owns, for [`Endpoint::register_gpu`].
 #[derive(Clone, Copy, Debug)]
@@ -97,17 +96,6 @@ impl Endpoint {
         // SAFETY: the region keeps the allocation until it is deregistered.
         Ok(unsafe { self.register_gpu(memory, access) }?.owning(Owner::Gpu(allocation)))
     }
-}
-
-/// Refuses an address that the processor would fault on, if a driver that is in use says so.
-pub(super) fn check_is_host_memory(start: *mut u8, len: usize) -> Result<()> {
-    // Looking for a driver that is not loaded searches the file system.
-    if len == 0 || is_known_readable(start) {
-        return Ok(());
-    }
-    gpu::owner_of(start.addr() as u64).map_or(Ok(()), |gpu| {
-        Err(Error::invalid(format!("the address {start:p} is in the memory of the GPU {gpu}: use register_gpu")))
-    })
 }
 
 impl Region {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{ConnectRequest, Connection, Message};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::runtime::{Handle, Received};
+use crate::runtime::{Handle, InboxRead};
 
 /// One connection's messages and its end, which come here and not as events.
 ///
@@ -41,7 +41,7 @@ pub struct Inbox {
     end: Option<Option<DisconnectReason>>,
     /// The wait of the `Stream`.
     #[cfg(feature = "tokio")]
-    pending: Option<std::pin::Pin<Box<dyn Future<Output = Result<Received>> + Send + Sync>>>,
+    pending: Option<std::pin::Pin<Box<dyn Future<Output = Result<InboxRead>> + Send + Sync>>>,
 }
 
 impl Connection {
@@ -50,7 +50,7 @@ impl Connection {
     /// # Errors
     /// It has an inbox already, or its end has been taken.
     pub fn inbox(&self) -> Result<Inbox> {
-        self.shared().enter()?.protocol.add_reader(self.id())?;
+        self.shared().enter()?.protocol.add_inbox(self.id())?;
         Ok(Inbox::new(self.clone()))
     }
 }
@@ -63,7 +63,7 @@ impl ConnectRequest {
     pub fn accept_inbox(mut self, context: u64) -> Result<Inbox> {
         let (shared, id) = (self.shared.take().ok_or(Error::Closed)?, self.request.id);
         let mut engine = shared.enter()?;
-        let peer = engine.protocol.accept_with_reader(id, context)?;
+        let peer = engine.protocol.accept_with_inbox(id, context)?;
         drop(engine);
         Ok(Inbox::new(Connection(Handle::new(shared, id, peer))))
     }
@@ -112,7 +112,7 @@ impl Inbox {
     }
 
     #[inline]
-    fn receive(&mut self, read: impl FnOnce(&Handle) -> Result<Received>) -> Result<Option<Message>> {
+    fn receive(&mut self, read: impl FnOnce(&Handle) -> Result<InboxRead>) -> Result<Option<Message>> {
         let received = match self.begin() {
             Some(end) => end,
             None => read(&self.connection.0)?,
@@ -122,17 +122,17 @@ impl Inbox {
 
     /// Gives the end again, if that has come.
     #[inline]
-    fn begin(&mut self) -> Option<Received> {
+    fn begin(&mut self) -> Option<InboxRead> {
         #[cfg(feature = "tokio")]
         {
             self.pending = None;
         }
-        self.end.map(Received::End)
+        self.end.map(InboxRead::End)
     }
 
     #[inline]
-    fn finish(&mut self, received: Received) -> Result<Option<Message>> {
-        if let Received::End(reason) = received {
+    fn finish(&mut self, received: InboxRead) -> Result<Option<Message>> {
+        if let InboxRead::End(reason) = received {
             self.end = Some(reason);
         }
         outcome(received)
@@ -140,12 +140,12 @@ impl Inbox {
 }
 
 #[inline]
-fn outcome(received: Received) -> Result<Option<Message>> {
+fn outcome(received: InboxRead) -> Result<Option<Message>> {
     match received {
-        Received::Message(parcel) => Ok(Some(Message(parcel))),
-        Received::End(None | Some(DisconnectReason::Closed)) => Ok(None),
-        Received::End(_) => Err(Error::Disconnected),
-        Received::Closed => Err(Error::Closed),
+        InboxRead::Message(parcel) => Ok(Some(Message(parcel))),
+        InboxRead::End(None | Some(DisconnectReason::Closed)) => Ok(None),
+        InboxRead::End(_) => Err(Error::Disconnected),
+        InboxRead::Closed => Err(Error::Closed),
     }
 }
 
@@ -189,7 +189,7 @@ impl futures_core::Stream for Inbox {
 impl Inbox {
     fn leave(&mut self) {
         if self.begin().is_none() {
-            self.connection.shared().if_open(|protocol| protocol.remove_reader(self.connection.id()));
+            self.connection.shared().if_open(|protocol| protocol.remove_inbox(self.connection.id()));
         }
     }
 }

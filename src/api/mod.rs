@@ -9,8 +9,8 @@ mod gpu;
 mod inbox;
 mod opening;
 mod operation;
-mod origin;
 mod region;
+mod registering;
 mod request;
 mod rma;
 #[cfg(feature = "tokio")]

@@ -1,6 +1,7 @@
 //! Operations and connects that are started now, and looked at one by one later.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,8 +11,8 @@ use bytes::Bytes;
 use super::{Connection, Endpoint, Readiness, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory};
-use crate::protocol::{Attribute, Holder, MAX_MESSAGE, Outcome, Protocol, Report, Want, WhenFull};
-use crate::runtime::{Handle, InLine, Shared, TicketGuard};
+use crate::protocol::{Attribute, Holder, MAX_MESSAGE, NewOperation, Outcome, Protocol, Report, Want, WhenFull};
+use crate::runtime::{Engine, Handle, LinePlace, Shared, TicketGuard};
 use crate::uri::Address;
 
 /// What [`Connection::start`] is to do.
@@ -33,7 +34,7 @@ pub enum Work<'a> {
 /// A call that is given one and finds its connection full takes a place in line. No later operation starts until the call
 /// has been made again with another result, or this is dropped.
 #[derive(Default)]
-pub struct Place(Option<InLine<Arc<Shared>>>);
+pub struct Place(Option<LinePlace<Arc<Shared>>>);
 
 impl Place {
     /// A wait until the call is worth making again. It is `None` if the call did not find its connection full.
@@ -45,11 +46,11 @@ impl Place {
         &mut self,
         connection: &Connection,
         len: usize,
-        start: impl FnOnce(&mut Protocol, WhenFull) -> Result<T>,
+        start: impl FnOnce(&mut Engine, WhenFull) -> Result<T>,
     ) -> Result<T> {
         let (shared, id) = (connection.shared(), connection.id());
         let held = self.0.take().filter(|in_line| in_line.id == id && Arc::ptr_eq(&in_line.shared, shared));
-        let mut in_line = held.unwrap_or_else(|| InLine::new(Arc::clone(shared), id));
+        let mut in_line = held.unwrap_or_else(|| LinePlace::new(Arc::clone(shared), id));
         let started = in_line.attempt(&mut *shared.enter()?, len, start);
         self.0 = matches!(started, Err(Error::Full)).then_some(in_line);
         started
@@ -69,39 +70,25 @@ impl Connection {
     /// # Errors
     /// As for the call that the [`Work`] names. After [`Error::Full`], wait for the `place`, or with none for `Writable`.
     pub fn start(&self, work: Work<'_>, event: Option<u64>, place: Option<&mut Place>) -> Result<Operation> {
-        let id = self.id();
-        let start = |len, start: &dyn Fn(&mut Protocol, Report, WhenFull) -> Result<()>| {
-            let start = |protocol: &mut Protocol, when_full| {
-                protocol.with_ticket(Holder::Program(event), |protocol, report| start(protocol, report, when_full))
-            };
-            let (ticket, ()) = match place {
-                Some(place) => place.attempt(self, len, start)?,
-                None => start(&mut self.shared().enter_to_start()?.protocol, WhenFull::WritableEvent)?,
-            };
-            Ok(Operation(TicketGuard::new(Arc::clone(self.shared()), id, ticket)))
-        };
-        let (direction, rma) = match work {
-            Work::Write(rma) => (Direction::Write, rma),
-            Work::Read(rma) => (Direction::Read, rma),
-            Work::Send(data) if data.len() <= MAX_MESSAGE => {
-                return start(data.len(), &|protocol, report, full| protocol.send(id, &[data.into()], report, full));
+        let (shared, id, holder, part) = (self.shared(), self.id(), Holder::Program(event), &mut [IoSlice::new(&[])]);
+        let operation = match work {
+            Work::Write(rma) => rma.operation(Direction::Write, shared)?,
+            Work::Read(rma) => rma.operation(Direction::Read, shared)?,
+            Work::SendBytes(data) if data.len() > MAX_MESSAGE => {
+                NewOperation::LongMessage(Memory::keeping(data.clone()))
             }
-            Work::SendBytes(data) if data.len() <= MAX_MESSAGE => {
-                return start(data.len(), &|protocol, report, full| {
-                    protocol.send(id, &[data[..].into()], report, full)
-                });
-            }
+            Work::SendBytes(data) => return self.start(Work::Send(data), event, place),
             Work::Send(data) => {
-                let message = self.0.copy(&[data.into()])?;
-                return start(data.len(), &|protocol, report, full| protocol.send_long(id, &message, report, full));
-            }
-            Work::SendBytes(data) => {
-                let message = Memory::keeping(data.clone());
-                return start(data.len(), &|protocol, report, full| protocol.send_long(id, &message, report, full));
+                part[0] = IoSlice::new(data);
+                self.message(part)?
             }
         };
-        let request = rma.request(direction, self.shared())?;
-        start(request.footprint(), &|protocol, report, full| protocol.rma(id, &request, report, full))
+        let start = |engine: &mut Engine, when_full| engine.start_with_ticket(id, &operation, holder, when_full);
+        let ticket = match place {
+            Some(place) => place.attempt(self, operation.queued_bytes(), start)?,
+            None => shared.start_with_ticket(id, &operation, holder)?,
+        };
+        Ok(Operation(TicketGuard::new(Arc::clone(shared), id, ticket)))
     }
 
     /// Sends a message of which nothing more is heard. It can fail only with its connection, which a later call shows.
@@ -110,12 +97,12 @@ impl Connection {
     /// As for [`send`](Self::send). After [`Error::Full`], wait for the `place`.
     #[inline]
     pub fn try_feed(&self, data: &[u8], place: &mut Place) -> Result<()> {
-        if place.0.is_none() && self.shared().send_at_once::<false>(self.id(), &[data.into()], Report::NONE) {
+        if place.0.is_none() && self.shared().send_fast(self.id(), &[data.into()], Report::NONE) {
             return Ok(());
-        } else if data.len() > MAX_MESSAGE {
-            return self.start(Work::Send(data), None, Some(place)).map(drop);
         }
-        place.attempt(self, data.len(), |protocol, full| protocol.feed(self.id(), &[data.into()], full))
+        let parts = [IoSlice::new(data)];
+        let message = self.message(&parts)?;
+        place.attempt(self, data.len(), |engine, when_full| engine.start(self.id(), &message, Report::NONE, when_full))
     }
 }
 
@@ -133,7 +120,7 @@ impl Operation {
 
     /// The same, but for a message over 64 KiB it is ready as soon as the link has taken the last byte.
     pub fn buffer_readiness(&self) -> Readiness {
-        Readiness::new(&self.0.shared, Want::Departure(self.0.ticket))
+        Readiness::new(&self.0.shared, Want::BufferFreed(self.0.ticket))
     }
 
     /// `None` while it runs. This makes no progress.
@@ -183,7 +170,7 @@ impl Endpoint {
             |protocol: &mut Protocol, report| protocol.connect(address, payload, attribute, context, timeout, report);
         let (ticket, id) = self.shared().enter()?.protocol.with_ticket(Holder::Caller, connect)?;
         Ok(Connecting {
-            claim: TicketGuard::new(Arc::clone(self.shared()), id, ticket),
+            ticket: TicketGuard::new(Arc::clone(self.shared()), id, ticket),
             is_taken: AtomicBool::new(false),
         })
     }
@@ -191,19 +178,19 @@ impl Endpoint {
 
 /// A connect from [`Endpoint::start_connect`]. Dropping it before its outcome is taken ends the attempt, or disconnects.
 pub struct Connecting {
-    pub(super) claim: TicketGuard<Arc<Shared>>,
+    pub(super) ticket: TicketGuard<Arc<Shared>>,
     is_taken: AtomicBool,
 }
 
 impl Connecting {
     /// A wait for the peer's answer.
     pub fn readiness(&self) -> Readiness {
-        Readiness::new(&self.claim.shared, Want::Outcome(self.claim.ticket))
+        Readiness::new(&self.ticket.shared, Want::Outcome(self.ticket.ticket))
     }
 
     /// Takes the connection, or why there is none. It is `None` until that is known. This makes no progress.
     pub fn outcome(&self) -> Option<Result<Connection>> {
-        self.claim.outcome().map(|outcome| self.take(outcome))
+        self.ticket.outcome().map(|outcome| self.take(outcome))
     }
 
     pub(super) fn take(&self, outcome: Outcome) -> Result<Connection> {
@@ -211,14 +198,14 @@ impl Connecting {
         if self.is_taken.swap(true, Ordering::Relaxed) {
             return Err(Error::invalid("the connection has been taken already"));
         }
-        Ok(Connection(Handle::new(Arc::clone(&self.claim.shared), self.claim.id, peer)))
+        Ok(Connection(Handle::new(Arc::clone(&self.ticket.shared), self.ticket.id, peer)))
     }
 }
 
 impl Drop for Connecting {
     fn drop(&mut self) {
         if !*self.is_taken.get_mut() {
-            self.claim.shared.disconnect(self.claim.id);
+            self.ticket.shared.disconnect(self.ticket.id);
         }
     }
 }

@@ -1,14 +1,12 @@
 //! Memory that RMA can reach.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, slice};
 
 use bytes::Bytes;
 
-use super::Endpoint;
 use crate::error::{Error, Result};
 use crate::gpu::Allocation;
 use crate::memory::{Access, Backing, Direction, Memory, Span};
@@ -19,9 +17,9 @@ use crate::runtime::Shared;
 /// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
 const PIECE: usize = 1 << 20;
 
-/// Memory that RMA can reach, from [`Endpoint::allocate`], [`adopt`](Endpoint::adopt), [`share`](Endpoint::share) or
-/// [`register`](Endpoint::register), or on a GPU from [`register_gpu`](Endpoint::register_gpu) or
-/// [`allocate_gpu`](Endpoint::allocate_gpu). Dropping it deregisters it.
+/// Memory that RMA can reach, from [`Endpoint::allocate`](crate::Endpoint::allocate), [`adopt`](crate::Endpoint::adopt), [`share`](crate::Endpoint::share) or
+/// [`register`](crate::Endpoint::register), or on a GPU from [`register_gpu`](crate::Endpoint::register_gpu) or
+/// [`allocate_gpu`](crate::Endpoint::allocate_gpu). Dropping it deregisters it.
 ///
 /// A peer may write it at any moment, so it gives out no safe slices. Bytes that are copied while a write
 /// lands may be a mix of old and new.
@@ -40,55 +38,6 @@ pub(super) enum Owner {
     Vec(Vec<u8>),
     Bytes(#[expect(dead_code)] Bytes),
     Gpu(#[expect(dead_code)] Allocation),
-}
-
-impl Endpoint {
-    /// Allocates a zeroed, page-aligned region. This is the fastest kind: a peer on the same host copies to
-    /// and from it directly.
-    pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        check_len(len)?;
-        let backing = self.shared().enter()?.protocol.links().allocate(len, access)?;
-        // SAFETY: the backing was made for this length, and is not borrowed.
-        unsafe { Region::new(self.shared(), backing, len, access) }
-    }
-
-    /// Makes a vector's bytes a region, with no copy. [`Region::into_vec`] gives it back.
-    ///
-    /// ```
-    /// let endpoint = fabricci::Endpoint::bind("sm://")?;
-    /// let region = endpoint.adopt(vec![0; 4096], fabricci::Access::Write)?;
-    /// // A peer that has `region.handle()` writes it.
-    /// assert_eq!(region.into_vec()?.len(), 4096);
-    /// # Ok::<_, fabricci::Error>(())
-    /// ```
-    pub fn adopt(&self, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
-        let backing = Backing::Borrowed(NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is never null"));
-        // SAFETY: the region keeps the vector, and makes no reference to its bytes, until it is deregistered.
-        Ok(unsafe { Region::new(self.shared(), backing, bytes.len(), access) }?.owning(Owner::Vec(bytes)))
-    }
-
-    /// Makes a region of bytes that nothing may change, with no copy. Peers can read it, and we can write from it.
-    pub fn share(&self, bytes: impl Into<Bytes>) -> Result<Region> {
-        let bytes = bytes.into();
-        let backing = Backing::ReadOnly(NonNull::from(&bytes[..]).cast());
-        // SAFETY: the region keeps the bytes until it is deregistered.
-        Ok(unsafe { Region::new(self.shared(), backing, bytes.len(), Access::Read) }?.owning(Owner::Bytes(bytes)))
-    }
-
-    /// Makes any of the caller's own memory a region, unless it is a [GPU's](Self::register_gpu).
-    ///
-    /// # Safety
-    /// The range must stay valid until the region is deregistered or dropped, or the endpoint is dropped. It must
-    /// be writable if `access` or a window lets peers write, or if it is the target of a read or of [`Region::copy_in`].
-    /// No Rust reference to it may be in use while something writes it.
-    pub unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
-        self.shared().check_process()?;
-        check_len(len)?;
-        super::gpu::check_is_host_memory(start, len)?;
-        let start = NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
-        // SAFETY: the caller keeps the range valid until the region, or its endpoint, retires it.
-        unsafe { Region::new(self.shared(), Backing::Borrowed(start), len, access) }
-    }
 }
 
 pub(super) fn check_len(len: usize) -> Result<()> {
@@ -178,7 +127,7 @@ impl Region {
     }
 
     /// [Deregisters](Self::deregister) the region and gives its bytes, which from then on nothing else touches. An
-    /// [adopted](Endpoint::adopt) vector comes back itself, always. Any other region is copied just before, so a
+    /// [adopted](crate::Endpoint::adopt) vector comes back itself, always. Any other region is copied just before, so a
     /// write that is under way may be missing.
     pub fn into_vec(mut self) -> Result<Vec<u8>> {
         match self.owner.take_if(|owner| matches!(owner, Owner::Vec(_))) {
@@ -213,7 +162,7 @@ impl Region {
     /// They are a GPU's.
     ///
     /// # Safety
-    /// The region must not be a [shared](Endpoint::share) one. No peer and no unfinished RMA may use it while the slice lives. A write that failed because the peer
+    /// The region must not be a [shared](crate::Endpoint::share) one. No peer and no unfinished RMA may use it while the slice lives. A write that failed because the peer
     /// was leaving counts as unfinished until that connection's `Disconnected` event.
     pub unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: the memory lives as long as we do, and the caller rules out other users.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
+use crate::origin::Origin;
 use crate::protocol::{Attribute, MAX_PAYLOAD, PeerRequest};
 use crate::runtime::Shared;
 
@@ -32,6 +33,11 @@ impl ConnectRequest {
     /// The URI of the peer's endpoint, as the peer states it.
     pub fn peer_uri(&self) -> &str {
         &self.request.uri
+    }
+
+    /// Where the request came from. Unlike [`peer_uri`](Self::peer_uri), the peer cannot choose it.
+    pub fn origin(&self) -> Origin {
+        self.request.origin
     }
 
     /// Accepts. An [`Accept`](crate::Event::Accept) event with `context` follows, and holds the connection.

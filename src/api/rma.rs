@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Region;
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Extent, Extents};
-use crate::protocol::{RemoteHandle, RmaRequest};
+use crate::protocol::{NewOperation, RemoteHandle, RmaRequest};
 use crate::runtime::Shared;
 
 /// One transfer between a local region and a peer's, for [`write`](crate::Connection::write) or
@@ -105,7 +105,7 @@ impl<'a> Rma<'a> {
         Self { fence: true, ..self }
     }
 
-    pub(crate) fn request(self, direction: Direction, endpoint: &Arc<Shared>) -> Result<RmaRequest<'a>> {
+    pub(super) fn operation(self, direction: Direction, endpoint: &Arc<Shared>) -> Result<NewOperation<'a>> {
         let Self { local, local_offset, remote, remote_offset, shape, message, fence } = self;
         if !local.belongs_to(endpoint) {
             return Err(Error::invalid("the local region belongs to another endpoint"));
@@ -131,7 +131,7 @@ impl<'a> Rma<'a> {
                 self.check_lists(ours.iter().map(|range| range.start as u64..range.end as u64), theirs.iter().cloned())?
             }
         };
-        Ok(RmaRequest { direction, local: local.memory(), ours, remote, theirs, message, fence })
+        Ok(NewOperation::Rma(RmaRequest { direction, local: local.memory(), ours, remote, theirs, message, fence }))
     }
 
     fn check_lists(

@@ -8,8 +8,8 @@ use bytes::Bytes;
 
 use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
-use crate::memory::{Direction, Memory, Span};
-use crate::protocol::{Attribute, MAX_MESSAGE, Protocol};
+use crate::memory::{Direction, Memory};
+use crate::protocol::{Attribute, MAX_MESSAGE, NewOperation};
 use crate::runtime::report_loss;
 use crate::uri::{self, Address, Parsed};
 
@@ -73,7 +73,7 @@ impl Endpoint {
         };
         self.shared().begin_await().await?;
         let connecting = self.dial_address(&address, payload, attribute, context, timeout)?;
-        connecting.take(self.shared().outcome(&connecting.claim).await)
+        connecting.take(self.shared().outcome(&connecting.ticket).await)
     }
 
     /// Like [`close`](Self::close), on the runtime's threads for blocking work. If the future is dropped after its first poll,
@@ -109,50 +109,38 @@ impl Connection {
     /// Like [`feed`](Self::feed), with the parts joined as one message.
     #[inline]
     pub async fn feed_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
-        if Span::total(Span::from_io_slices(parts)) > MAX_MESSAGE {
-            let message = self.0.copy(Span::from_io_slices(parts))?;
-            return Box::pin(self.shared().feed_long(self.id(), message)).await;
+        if self.shared().feed_fast(self.id(), parts).await {
+            return Ok(());
         }
-        self.shared().feed(self.id(), parts).await
+        self.shared().feed(self.id(), &self.message(parts)?).await
     }
 
     /// Like [`feed`](Self::feed), but a message over 64 KiB is not copied first. See [`send_bytes`](Self::send_bytes).
     pub async fn feed_bytes(&self, data: Bytes) -> Result<()> {
         match data.len() {
             ..=MAX_MESSAGE => self.feed(&data).await,
-            _ => self.shared().feed_long(self.id(), Memory::keeping(data)).await,
+            _ => self.shared().feed(self.id(), &NewOperation::LongMessage(Memory::keeping(data))).await,
         }
     }
 
     /// Waits until every earlier send and RMA on this connection has ended. Success means that the messages have
     /// arrived, if the connection is reliable. Dropping the future changes nothing.
     pub async fn flush(&self) -> Result<()> {
-        self.shared().complete(self.id(), 0, |protocol, report, full| protocol.mark(self.id(), report, full)).await
+        self.shared().complete(self.id(), &NewOperation::Flush).await
     }
 
     /// Sends a message, and waits until it has arrived. That takes a round trip: to send many, [`feed`](Self::feed) them.
     pub async fn send_async(&self, data: &[u8]) -> Result<()> {
-        let (id, long) = (self.id(), (data.len() > MAX_MESSAGE).then(|| self.0.copy(&[data.into()])).transpose()?);
-        let start = |protocol: &mut Protocol, report, full| match &long {
-            Some(message) => protocol.send_long(id, message, report, full),
-            None => protocol.send(id, &[data.into()], report, full),
-        };
-        self.shared().complete(id, data.len(), start).await
+        self.shared().complete(self.id(), &self.message(&[IoSlice::new(data)])?).await
     }
 
     /// Copies from a local region to the peer's, and waits until the bytes are in place.
     pub async fn write_async(&self, rma: Rma<'_>) -> Result<()> {
-        self.rma_async(Direction::Write, rma).await
+        self.shared().complete(self.id(), &rma.operation(Direction::Write, self.shared())?).await
     }
 
     /// Copies from the peer's region to a local one, and waits until the bytes are in place.
     pub async fn read_async(&self, rma: Rma<'_>) -> Result<()> {
-        self.rma_async(Direction::Read, rma).await
-    }
-
-    async fn rma_async(&self, direction: Direction, rma: Rma<'_>) -> Result<()> {
-        let (request, id) = (rma.request(direction, self.shared())?, self.id());
-        let len = request.footprint();
-        self.shared().complete(id, len, |protocol, report, full| protocol.rma(id, &request, report, full)).await
+        self.shared().complete(self.id(), &rma.operation(Direction::Read, self.shared())?).await
     }
 }

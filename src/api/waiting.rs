@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{ConnectRequest, Connection, Endpoint, Inbox};
 use crate::error::{DisconnectReason, Result};
 use crate::protocol::Want;
-use crate::runtime::{Interest, Shared};
+use crate::runtime::{PendingWait, Shared};
 
 /// A wait until an attempt is worth making. It takes nothing, so it can be dropped at any time.
 ///
@@ -31,11 +31,11 @@ use crate::runtime::{Interest, Shared};
 /// unlocked, on whichever thread makes the progress. That is the background thread within a few milliseconds, or at once an
 /// event loop that has a [`Driver`]. Drop a wait that you will not poll again, since it may be first in line.
 #[must_use = "this only describes a wait"]
-pub struct Readiness(Interest);
+pub struct Readiness(PendingWait);
 
 impl Readiness {
     pub(super) fn new(shared: &Arc<Shared>, want: Want) -> Self {
-        Self(Interest::new(shared, want))
+        Self(PendingWait::new(shared, want))
     }
 
     /// Whether it is ready, with no progress made.

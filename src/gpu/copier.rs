@@ -18,7 +18,7 @@ use super::Gpu;
 use super::buffers::{BUFFER_LEN, PinnedPool, StagingBuffer};
 use super::cuda::{self, CudaStream};
 use crate::error::{Error, Result};
-use crate::os::process::{self, Origin};
+use crate::os::process::{self, OwnerProcess};
 use crate::os::signal::EventFd;
 
 /// A batch is full at this many pieces, however short. More make its list large, and fewer leave its buffer part empty.
@@ -148,7 +148,7 @@ pub(crate) struct Copier {
     pool: Arc<PinnedPool>,
     commands: Sender<CopierCommand>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    origin: Origin,
+    origin: OwnerProcess,
 }
 
 // Regions hold it, and none of the program's code runs in the middle of its calls.
@@ -170,7 +170,7 @@ impl Copier {
             let _ = thread.join();
             return Err(error);
         }
-        Ok(Arc::new(Self { gpu, pool, commands, thread: Mutex::new(Some(thread)), origin: Origin::current() }))
+        Ok(Arc::new(Self { gpu, pool, commands, thread: Mutex::new(Some(thread)), origin: OwnerProcess::current() }))
     }
 
     pub(crate) fn gpu(&self) -> Gpu {

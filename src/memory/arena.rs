@@ -14,7 +14,7 @@ use rustix::param::page_size;
 
 use crate::os::children::Moment;
 use crate::os::mapping::{self, Mapping};
-use crate::os::process::Origin;
+use crate::os::process::OwnerProcess;
 
 /// A plot's first word is its region's key, which is odd, then this, and zero once its pages are freed.
 const CLOSED: u64 = 2;
@@ -60,7 +60,7 @@ pub(crate) struct ArenaSegment {
     pages: Pages,
     file_number: u64,
     mapping: Mapping,
-    origin: Origin,
+    origin: OwnerProcess,
     /// Where the pages go if they cannot be freed yet.
     inherited: Arc<Mutex<Vec<Pages>>>,
     eviction: Once,
@@ -106,7 +106,7 @@ impl Arena {
         let pages = Pages { file, offset: self.end, len: size as u64, allocated_at: Moment::now() };
         self.end += pages.len;
         let mapping = Mapping::shared(pages.file.as_fd(), pages.offset, size)?;
-        let (origin, inherited) = (Origin::current(), Arc::clone(&self.inherited));
+        let (origin, inherited) = (OwnerProcess::current(), Arc::clone(&self.inherited));
         Ok(ArenaSegment { pages, file_number: self.files, mapping, origin, inherited, eviction: Once::new() })
     }
 

@@ -200,9 +200,9 @@ impl Memory {
         }
     }
 
-    /// Why a range within bounds could not be reached, if `otherwise` stands for memory that is no longer usable.
-    pub(crate) fn fault(&self, otherwise: RmaFault) -> RmaFault {
-        if self.is_usable() { RmaFault::Transfer } else { otherwise }
+    /// Why a range within bounds could not be reached.
+    pub(crate) fn fault(&self) -> RmaFault {
+        if self.is_usable() { RmaFault::Transfer } else { RmaFault::Deregistered }
     }
 
     pub(crate) fn contains(&self, offset: u64, len: u64) -> bool {

@@ -16,7 +16,7 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::mapping;
-use super::process::Origin;
+use super::process::OwnerProcess;
 
 /// How many forks have begun and how many have ended, and the count after the latest one that could not lock its byte.
 static BEGUN: AtomicI64 = AtomicI64::new(0);
@@ -30,7 +30,7 @@ thread_local! {
 }
 
 struct LockFile {
-    owner: Origin,
+    owner: OwnerProcess,
     file: OwnedFd,
     /// Opening this gives a new description.
     path: CString,
@@ -46,7 +46,7 @@ impl LockFile {
     fn create() -> Option<()> {
         let (before, file) = (LOCK_FILE.load(SeqCst), mapping::memory_file("fabricci-forks").ok()?);
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
-        let new = Box::into_raw(Box::new(Self { owner: Origin::current(), file, path }));
+        let new = Box::into_raw(Box::new(Self { owner: OwnerProcess::current(), file, path }));
         if Self::ours().is_some() || LOCK_FILE.compare_exchange(before, new, SeqCst, SeqCst).is_err() {
             // SAFETY: another thread was first, so nothing else has seen this box.
             drop(unsafe { Box::from_raw(new) });

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Result;
 use rustix::net::{Shutdown, SocketFlags, shutdown};
 
-use super::process::Origin;
+use super::process::OwnerProcess;
 
 /// The flags of every [`PrivateSocket`].
 pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -95,7 +95,7 @@ extern "C" fn in_child() {
 /// A socket that only this process has. Nothing may use it in a forked child, where it is closed.
 pub(crate) struct PrivateSocket {
     socket: RawFd,
-    owner: Origin,
+    owner: OwnerProcess,
     /// We opened it, and not a library, so it closes when this is dropped.
     is_ours: bool,
 }
@@ -106,7 +106,7 @@ pub(crate) type PrivateLoan = PrivateSocket;
 impl PrivateSocket {
     /// `open` must not block, and must ask for [`SOCKET_FLAGS`].
     pub(crate) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
-        let owner = Origin::current();
+        let owner = OwnerProcess::current();
         let socket = between_forks(|| open().map(OwnedFd::into_raw_fd).inspect(|&socket| set_listed(socket, true)))?;
         Ok(Self { socket, owner, is_ours: true })
     }
@@ -116,7 +116,7 @@ impl PrivateSocket {
     /// # Safety
     /// The socket must stay open for as long as the result lives, and the library must not touch it in a forked child.
     pub(crate) unsafe fn new(socket: RawFd) -> Self {
-        let owner = Origin::current();
+        let owner = OwnerProcess::current();
         between_forks(|| set_listed(socket, true));
         Self { socket, owner, is_ours: false }
     }

@@ -18,15 +18,15 @@ static FORK_MARK: AtomicU64 = AtomicU64::new(0);
 
 /// The process that made an object.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Origin(u64);
+pub(crate) struct OwnerProcess(u64);
 
-/// Differs between a process and its parents, in the bits above an address, once an [`Origin`] has been asked for.
+/// Differs between a process and its parents, in the bits above an address, once an [`OwnerProcess`] has been asked for.
 #[inline(always)]
 pub(super) fn fork_mark() -> u64 {
     FORK_MARK.load(Ordering::Relaxed)
 }
 
-impl Origin {
+impl OwnerProcess {
     pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             FORK_MARK.store((fork_mark() + (1 << 48)) % (1 << 60), Ordering::Relaxed);

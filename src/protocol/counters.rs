@@ -1,6 +1,6 @@
 //! Traffic counters.
 
-use crate::protocol::send::budget::Holding;
+use super::send::Usage;
 
 /// The traffic of a connection, or of all that an endpoint has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,12 +42,12 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(crate) fn with_queues(self, held: Holding) -> Self {
-        Self { queued_operations: held.operations as u64, queued_bytes: held.bytes as u64, ..self }
+    pub(super) fn with_queues(self, usage: Usage) -> Self {
+        Self { queued_operations: usage.operations as u64, queued_bytes: usage.bytes as u64, ..self }
     }
 
     /// Adds the totals, but not the two queue depths.
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub(super) fn plus(mut self, other: &Self) -> Self {
         self.messages_sent += other.messages_sent;
         self.bytes_sent += other.bytes_sent;
         self.messages_received += other.messages_received;
@@ -63,5 +63,6 @@ impl Counters {
         // Peers give us these two.
         self.rma_served = self.rma_served.wrapping_add(other.rma_served);
         self.rma_refused = self.rma_refused.wrapping_add(other.rma_refused);
+        self
     }
 }

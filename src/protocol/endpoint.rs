@@ -1,65 +1,96 @@
-//! The table of connections, with their hub and their links.
+//! One endpoint's side of the protocol: its links, its table of connections, and the state that those share.
 
+use std::time::Instant;
+
+use super::conn::Conn;
+use super::ids::{ConnId, WaiterId};
+use super::open::PeerInfo;
+use super::settings::Settings;
+use super::state::EndpointState;
 use crate::error::{Error, Result};
-use crate::link::Links;
-use crate::memory::Table;
-use crate::protocol::conn::Conn;
-use crate::protocol::ids::ConnId;
-use crate::protocol::state::EndpointState;
+use crate::link::{Links, Token};
+use crate::memory::{Pool, Table};
 
-/// One endpoint's side of the protocol.
 pub(crate) struct Protocol {
-    pub(crate) links: Links,
-    pub(crate) core: Connections,
+    pub(super) links: Links,
+    pub(super) conns: Connections,
 }
 
-/// All but the links, so that they can report into it.
+/// Everything but the links, so that a link can report into it while it is being polled.
 pub(crate) struct Connections {
-    /// A connection is freed only when it is pumped, never while a link is reporting.
-    pub(crate) conns: Table<Conn>,
-    pub(crate) state: EndpointState,
-    pub(crate) generation: u32,
-    /// The link that is reporting.
-    pub(crate) link: u32,
+    /// A connection is freed only by `transmit_dirty`, never while a link is reporting.
+    pub(super) table: Table<Conn>,
+    pub(super) state: EndpointState,
+    generation: u32,
+    /// The number of the link that is reporting.
+    pub(super) reporting_link: u32,
     /// This round of progress falls between two events that are both waiting already.
-    pub(crate) between_events: bool,
+    pub(super) is_between_events: bool,
 }
 
 impl Connections {
-    pub(crate) fn next_id(&mut self) -> ConnId {
+    pub(super) fn next_id(&mut self) -> ConnId {
         self.generation = self.generation.wrapping_add(1);
-        ConnId::new(self.conns.vacant_key() as u32, self.generation)
+        ConnId::new(self.table.vacant_key() as u32, self.generation)
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&mut self, token: Token) -> Option<(&mut Conn, &mut EndpointState)> {
+        Some((self.table.get_mut(token as usize)?, &mut self.state))
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&mut self, id: ConnId) -> Option<(&mut Conn, &mut EndpointState)> {
+        self.at(id.token()).filter(|(conn, _)| conn.id == id)
+    }
+
+    /// Finds a connection that the program still knows of: it has neither disconnected nor taken its end.
+    #[inline]
+    pub(super) fn find_wanted(&mut self, id: ConnId) -> Result<(&mut Conn, &mut EndpointState)> {
+        self.find(id).filter(|(conn, _)| conn.events.is_wanted()).ok_or(Error::Disconnected)
     }
 }
 
-#[inline(always)]
-pub(crate) fn find(conns: &mut Table<Conn>, id: ConnId) -> Option<&mut Conn> {
-    let conn = conns.get_mut(id.token() as usize)?;
-    if conn.id == id { Some(conn) } else { None }
-}
-
-/// A connection whose events the program still wants.
-pub(crate) fn find_wanted(conns: &mut Table<Conn>, id: ConnId) -> Result<&mut Conn> {
-    find(conns, id).filter(|conn| conn.wants_events).ok_or(Error::Disconnected)
-}
-
-#[cfg(any(test, fuzzing))]
 impl Protocol {
+    pub(crate) fn new(links: Links, uri: String, settings: Settings, now: Instant) -> Self {
+        let (table, state) = (Table::default(), EndpointState::new(uri, settings, now));
+        Self { links, conns: Connections { table, state, generation: 0, reporting_link: 0, is_between_events: false } }
+    }
+
+    #[inline]
+    pub(crate) fn links(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
+    #[inline]
+    pub(crate) fn pool(&mut self) -> &mut Pool {
+        &mut self.conns.state.pool
+    }
+
+    /// The waiters whose wait has ended, for the caller to drain.
+    #[inline]
+    pub(crate) fn woken(&mut self) -> &mut Vec<WaiterId> {
+        &mut self.conns.state.woken
+    }
+
+    /// The name of a connection that has just had an event, and what is fixed about it.
+    pub(crate) fn describe(&self, token: Token) -> (ConnId, &PeerInfo) {
+        let conn = &self.conns.table[token as usize];
+        (conn.id, &conn.peer)
+    }
+
     /// Checks that nothing is left, once every connection has ended and every event is taken.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn assert_empty(&self) {
-        let state = &self.core.state;
-        assert!(self.core.conns.is_empty(), "connections");
-        assert_eq!(
-            (state.send_budget.held.operations, state.send_budget.held.bytes),
-            (0, 0),
-            "operations and queued bytes"
-        );
-        assert!(state.receive_budget.charged == Default::default(), "received messages");
-        assert_eq!(state.long_sends, state.spent.len(), "long sends");
-        assert_eq!((state.requests, state.connects), (0, 0), "requests and connects");
+        let state = &self.conns.state;
+        assert!(self.conns.table.is_empty(), "connections");
+        assert!(state.send_budget.used() == Default::default(), "operations and queued bytes");
+        assert!(state.receive_budget.charged() == Default::default(), "received messages");
+        assert_eq!(state.long_messages_held, state.long_messages_done.len(), "long sends");
+        assert_eq!((state.unanswered_requests, state.unreported_connects), (0, 0), "requests and connects");
         assert_eq!(state.tickets.len(), 0, "tickets");
         assert_eq!(state.timers.len(), 0, "timers");
-        assert_eq!(state.crowded.len(), 0, "connections that want room");
-        assert_eq!(state.turns.ready.len(), 0, "connections that have events");
+        assert_eq!(state.backpressured.len(), 0, "connections that want room");
+        assert!(!self.has_events(), "connections that have events");
     }
 }

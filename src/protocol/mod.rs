@@ -2,8 +2,16 @@
 //!
 //! There is no I/O here but through the links, and no clock: the time is passed in.
 //!
-//! A connection (`conn`) is made of parts that each own their fields and know nothing of the whole: `sender`, `receiver`, `rma`,
-//! `inbox`, `aside` and `timers`. The modules from `admission` to `wants` are the things that happen to connections.
+//! A connection is made of parts. Each folder owns one, and the others reach it only through its methods.
+//!
+//! | Folder | Part of a connection | Job |
+//! |---|---|---|
+//! | `open` | `Lifecycle` | The handshake, and closing |
+//! | `send` | `Sender` | Our operations, from the call to its completion |
+//! | `receive` | `Receiver` | The peer's frames, our acks, and flow control |
+//! | `events` | `EventQueue` | What waits for the program to take it |
+//! | `rma` | `RmaState` | Remote memory access, ours and the peer's |
+//! | `timers` | `Deadlines` | Timeouts, and work that can wait |
 
 mod conn;
 mod counters;
@@ -15,28 +23,24 @@ mod options;
 mod progress;
 mod queue;
 mod receive;
+mod report;
 mod rma;
 mod send;
 mod settings;
 mod state;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod wire;
 
-#[cfg(test)]
-mod tests;
-
 pub use counters::Counters;
 pub(crate) use endpoint::Protocol;
-pub(crate) use events::event::{ConnectionEvent, EndpointEvent, NextEvent};
-pub(crate) use events::inbox::Read;
-pub(crate) use events::take::FastEvent;
-pub(crate) use events::tickets::{Holder, Outcome, Ticket};
-pub(crate) use events::waits::Want;
-pub(crate) use ids::{ConnId, PlaceInLine, Report, WaiterId};
-pub(crate) use open::peer::{PeerInfo, PeerRequest};
-pub use rma::RmaMethod;
-pub(crate) use rma::active::RmaRequest;
-pub use rma::handle::RemoteHandle;
-pub(crate) use send::start::WhenFull;
+pub(crate) use events::{ConnectionEvent, EndpointEvent, FastEvent, Holder, InboxItem, NextEvent, Outcome, Want};
+pub(crate) use ids::{ConnId, PlaceInLine, Ticket, WaiterId};
+pub(crate) use open::{PeerInfo, PeerRequest};
+pub(crate) use report::Report;
+pub(crate) use rma::RmaRequest;
+pub use rma::{RemoteHandle, RmaMethod};
+pub(crate) use send::{NewOperation, WhenFull};
 pub(crate) use settings::Settings;
 pub use settings::{Attribute, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE};

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::protocol::send::budget::Holding;
 
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
@@ -16,7 +15,8 @@ const _: () = assert!(MAX_MESSAGE == crate::link::MAX_FRAME_MESSAGE);
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_RECEIVE_BUDGET: usize = 256 << 20;
-/// How long a closing connection waits for a peer that is silent, unless the linger is set.
+/// How long a closing connection waits for a peer that is silent, unless the linger is set. A longer time
+/// outlasts longer stalls, and holds up an exit beside a dead peer.
 pub(crate) const SILENT_LINGER: Duration = Duration::from_secs(2);
 
 /// What a connection promises about its messages.
@@ -32,7 +32,7 @@ pub enum Attribute {
 }
 
 /// The times that each connection has its own copy of.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Timeouts {
     send_timeout: Option<Duration>,
     peer_timeout: Option<Duration>,
@@ -82,7 +82,7 @@ impl Timeouts {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) limits: Timeouts,
+    pub(crate) timeouts: Timeouts,
     pub(crate) connect_timeout: Duration,
     /// A hard limit on closing. Without one, closing has [limits of its own](Timeouts::CLOSING).
     pub(crate) linger: Option<Duration>,
@@ -94,16 +94,19 @@ pub(crate) struct Settings {
     pub(crate) key: Option<Key>,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
     pub(crate) advertises: bool,
-    /// How much may wait as events, beyond the connections' floors, before short messages hold their senders back.
+    /// How much may wait as events, beyond the connections' minimum credit, before short messages hold their senders
+    /// back. More absorbs longer bursts, and adds delay.
     pub(crate) short_read_ahead: usize,
     /// A thread makes progress soon whatever the program does, so acks and frames can be left for later.
     pub(crate) has_background: bool,
+    /// The program's RMA may name a region by only the first half of its handle.
+    pub(crate) sends_half_handles: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            limits: Timeouts { peer_timeout: Some(Duration::from_secs(30)), ..Timeouts::NONE },
+            timeouts: Timeouts { peer_timeout: Some(Duration::from_secs(30)), ..Timeouts::NONE },
             connect_timeout: Duration::from_secs(30),
             linger: None,
             max_message: DEFAULT_MAX_MESSAGE,
@@ -115,15 +118,12 @@ impl Default for Settings {
             advertises: false,
             short_read_ahead: 8 << 20,
             has_background: true,
+            sends_half_handles: false,
         }
     }
 }
 
 impl Settings {
-    pub(crate) fn max_held(&self) -> Holding {
-        Holding { operations: self.max_operations, bytes: self.max_queued_bytes }
-    }
-
     /// The memory for messages that are arriving or wait for the program.
     pub(crate) fn receive_budget(&self) -> usize {
         self.max_receive_bytes.unwrap_or(DEFAULT_RECEIVE_BUDGET.max(self.max_message.saturating_mul(2)))

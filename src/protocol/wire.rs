@@ -9,13 +9,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::error::RmaFault;
 use crate::link::Header;
 use crate::memory::{Access, Span};
-use crate::protocol::rma::handle::RawHandle;
+use crate::protocol::rma::RawHandle;
 use crate::protocol::settings::Attribute;
 
-/// The credit that a connection starts with, and what it may hold however short of memory its endpoint is.
+/// The credit that a connection starts with, and what it may hold however short of memory its endpoint is. More lets a
+/// new connection send further before its first credit arrives, and costs that much memory for each connection.
 pub(crate) const MIN_CREDIT: usize = 256 << 10;
 /// No sender accepts credit that reaches further than this past its last ack, so positions can be compared.
-pub(crate) const MOST_CREDIT: u32 = 1 << 30;
+pub(crate) const MAX_CREDIT: u32 = 1 << 30;
 
 /// The cost of a sequenced frame with a message of `len` bytes. It covers the memory that the receiver spends.
 #[inline(always)]
@@ -83,11 +84,14 @@ pub(crate) mod kind {
 pub(crate) mod flag {
     /// `MESSAGE`: drop it if the `WRITE` before it was refused.
     pub const IF_WRITTEN: u8 = 1;
-    /// `MESSAGE` and `ANNOUNCE`: nobody waits for its ack, so that may wait for a reply to ride on.
-    pub const UNHURRIED: u8 = 2;
+    /// `MESSAGE` and `ANNOUNCE`: nobody waits for the ack, so it may wait for a reply to ride on.
+    pub const DELAY_ACK: u8 = 2;
+    /// `HELLO` and `WELCOME`: the frame is a step of the key exchange.
+    pub const NONCE: u8 = 1;
+    pub const PROOF: u8 = 2;
     /// `ACK`: answer with any frame.
     pub const PING: u8 = 1;
-    /// `ACK`: bytes are arriving, the program is taking messages, or a long message's turn is drawing nearer.
+    /// `ACK`: bytes are arriving, the program is taking messages, or a long message's admission is drawing nearer.
     pub const PROGRESS: u8 = 2;
     /// `ACK`: the program has paused the connection.
     pub const PAUSED: u8 = 4;
@@ -104,11 +108,17 @@ pub(crate) mod flag {
     pub const FETCHES: u8 = 8;
 }
 
+/// The bits of [`Terms::features`].
+pub(crate) mod feature {
+    /// The sender's RMA may name a region by only the first half of its handle.
+    pub const HALF_HANDLES: u32 = 1;
+}
+
 /// What each end offers in the handshake.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    /// A bit for each optional addition to this version that the sender knows. None is defined, and any is ignored.
+    /// A bit for each optional addition to this version that the sender uses. Unknown bits are ignored.
     pub(crate) features: U32,
     pub(crate) max_message: U32,
     /// The position up to which the peer may send at first.

@@ -1,243 +1,225 @@
 //! One attempt at an event.
 //!
-//! In a steady loop it goes through a chain of small functions, each of which ends by calling the next. So a run of
-//! events does not pay for the registers that a round of progress needs.
+//! The fast path is a chain of small functions, each of which ends by calling the next. So a run of events does not pay
+//! for the registers that a round of progress needs. `LEND` says whether the caller only lends the event to a closure.
 
 use std::time::Instant;
 
-use super::delivery::{Delivery, Packed, SlowEvent};
-use super::desk::DeskSign;
-use super::handle::SpareRefs;
+use super::backoff::{Caller, Round};
+use super::delivery::{Delivery, SlowEvent};
+use super::event_refs::SpareRefs;
+use super::handle::{Handle, OwnedMessage};
 use super::lock::BiasedGuard;
-use super::pace::{Caller, Round};
-use super::shared::{Engine, Shared};
+use super::shared::{ConnInfo, Engine, Shared};
 use crate::link::Token;
-use crate::protocol::{ConnectionEvent, FastEvent, NextEvent};
+use crate::memory::Slot;
+use crate::protocol::{ConnectionEvent, FastEvent, MAX_MESSAGE, NextEvent};
 
-#[derive(Clone, Copy)]
-enum Form<'a> {
-    Borrowed(&'a DeskSign),
-    Counted { owned: bool },
-}
-
-/// Why the quick way gave no event.
+/// Why the fast path gave no event.
 enum Miss {
     NoEvents,
-    Other,
+    NeedsSlowPath,
+}
+
+#[inline(always)]
+fn owned_recv(refs: &mut SpareRefs<ConnInfo>, slot: Slot) -> Delivery {
+    Delivery::Recv(Handle::of(refs.take()), OwnedMessage::new(refs.take(), slot))
 }
 
 impl Engine {
-    /// Takes the next event if it is a plain one, and needs no round of progress first.
+    /// Takes the next event if it is a message or a success of the current connection.
     #[inline(always)]
-    fn take_fast(&mut self, form: Form<'_>) -> Result<Delivery, Miss> {
-        let Some(stock) = self.handles.get(self.protocol.current_connection()) else {
-            return Err(if self.protocol.has_events() { Miss::Other } else { Miss::NoEvents });
+    fn take_fast(&mut self, lend: bool) -> Result<Delivery, Miss> {
+        let (token, protocol) = (self.protocol.current_connection(), &mut self.protocol);
+        let event = if lend && let Some(lender) = self.refs.lender(token) {
+            match protocol.take_fast() {
+                FastEvent::Recv(slot) => {
+                    let (event, previous) = lender.lend_message(slot);
+                    if let Some(previous) = previous {
+                        protocol.pool().keep(previous);
+                    }
+                    return Ok(Delivery::LentRecv(event));
+                }
+                FastEvent::Sent(context) => return Ok(Delivery::LentSent(lender.lend(), context)),
+                other => other,
+            }
+        } else if !lend && let Some(refs) = self.refs.get(token) {
+            match protocol.take_fast() {
+                FastEvent::Recv(slot) => return Ok(owned_recv(refs, slot)),
+                FastEvent::Sent(context) => return Ok(Delivery::Sent(Handle::of(refs.take()), context)),
+                other => other,
+            }
+        } else {
+            return Err(if protocol.has_events() { Miss::NeedsSlowPath } else { Miss::NoEvents });
         };
-        if matches!(form, Form::Borrowed(sign) if !sign.is_free()) {
-            return Err(Miss::Other);
-        }
-        match self.protocol.take_fast() {
-            FastEvent::Recv(slot) => Ok(match form {
-                Form::Borrowed(sign) => self.desk.lend_recv(sign, stock, slot, self.protocol.pool()),
-                Form::Counted { owned } => stock.deliver(slot, owned),
-            }),
-            FastEvent::Sent(context) => Ok(match form {
-                Form::Borrowed(sign) => self.desk.lend_sent(sign, stock, context),
-                Form::Counted { .. } => Delivery::Sent(stock.hand_out(), context),
-            }),
-            FastEvent::Nothing => Err(Miss::NoEvents),
-            FastEvent::Other => Err(Miss::Other),
-        }
+        Err(if matches!(event, FastEvent::Nothing) { Miss::NoEvents } else { Miss::NeedsSlowPath })
     }
 
-    /// Takes the next event that has arrived. After each turn, a round of progress lets other connections in.
+    /// Takes the next event that has arrived.
     #[inline(never)]
-    pub(super) fn take(&mut self, owned: bool) -> Option<Delivery> {
-        match self.take_fast(Form::Counted { owned }) {
+    pub(super) fn take(&mut self, lend: bool) -> Option<Delivery> {
+        match self.take_fast(lend) {
             Ok(delivery) => Some(delivery),
-            Err(Miss::Other) if self.protocol.has_events() => self.take_any(owned),
+            Err(Miss::NeedsSlowPath) if self.protocol.has_events() => self.take_slowly(lend),
             Err(_) => None,
         }
     }
 
-    #[inline(always)]
-    fn take_any(&mut self, owned: bool) -> Option<Delivery> {
+    /// After each turn, a round of progress lets other connections in.
+    fn take_slowly(&mut self, lend: bool) -> Option<Delivery> {
         loop {
             if self.protocol.turn_is_over() {
                 self.round_between_events();
             }
-            return Some(match self.protocol.take()? {
-                NextEvent::Recv(token, slot) => self.stock(token).deliver(slot, owned),
-                NextEvent::Connection(token, ConnectionEvent::Sent, context) => {
-                    Delivery::Sent(self.stock(token).hand_out(), context)
-                }
-                NextEvent::Connection(token, notice, context) => {
-                    let handle = self.stock(token).hand_out();
-                    if let ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished = notice {
-                        let reason =
-                            if let ConnectionEvent::Disconnected(reason) = notice { Some(reason) } else { None };
-                        handle.keep_end(reason, self.protocol.last_counters(token));
-                        self.forget_handle(&handle.shared().desk_sign, token);
-                    }
-                    if notice == ConnectionEvent::Finished {
-                        continue;
-                    }
-                    Delivery::Slow(Box::new(SlowEvent::Connection(handle, notice, context)))
-                }
-                NextEvent::Endpoint(event) => Delivery::Slow(Box::new(SlowEvent::Endpoint(event))),
-            });
+            let (token, event, context) = match self.protocol.take()? {
+                NextEvent::Recv(token, slot) => return Some(self.deliver_message(token, slot, lend)),
+                NextEvent::Endpoint(event) => return Some(Delivery::Slow(Box::new(SlowEvent::Endpoint(event)))),
+                NextEvent::Connection(token, event, context) => (token, event, context),
+            };
+            let handle = Handle::of(self.refs_of(token).take());
+            if let ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished = event {
+                let reason = if let ConnectionEvent::Disconnected(reason) = event { Some(reason) } else { None };
+                handle.keep_end(reason, self.protocol.last_counters(token));
+                self.refs.remove(token);
+            }
+            match event {
+                ConnectionEvent::Sent => return Some(Delivery::Sent(handle, context)),
+                ConnectionEvent::Finished => continue,
+                _ => {}
+            }
+            return Some(Delivery::Slow(Box::new(SlowEvent::Connection(handle, event, context))));
         }
     }
 
-    #[inline(always)]
-    pub(super) fn stock(&mut self, token: Token) -> &mut SpareRefs {
-        if self.handles.get(token).is_none() {
-            self.add_stock(token);
+    fn deliver_message(&mut self, token: Token, slot: Slot, lend: bool) -> Delivery {
+        self.refs_of(token);
+        // A lent message is kept until the next one, which would hold a long one's memory.
+        let Some(lender) = self.refs.lender(token).filter(|_| lend && slot.len() <= MAX_MESSAGE) else {
+            return owned_recv(self.refs_of(token), slot);
+        };
+        let (event, previous) = lender.lend_message(slot);
+        if let Some(previous) = previous {
+            self.protocol.pool().put(previous);
         }
-        self.handles.get(token).expect("just added")
+        Delivery::LentRecv(event)
+    }
+
+    #[inline]
+    pub(super) fn refs_of(&mut self, token: Token) -> &mut SpareRefs<ConnInfo> {
+        if self.refs.get(token).is_none() {
+            self.add_refs(token);
+        }
+        self.refs.get(token).expect("they have just been added")
     }
 
     #[cold]
-    fn add_stock(&mut self, token: Token) {
-        let (id, peer) = self.protocol.describe(token);
-        self.handles.insert(self.shared.upgrade().expect("the caller has it"), id, peer.clone());
+    fn add_refs(&mut self, token: Token) {
+        let ((id, peer), shared) = (self.protocol.describe(token), self.shared.upgrade().expect("the caller has it"));
+        self.refs.insert(token, ConnInfo::new(shared, id, peer.clone(), false));
     }
 
-    /// Goes on from a round of progress that found no plain event. One that finds only an ack may have a message right
-    /// behind it.
-    fn look_again(&mut self, caller: Caller, mut round: Round, owned: bool) -> Result<Delivery, Round> {
+    /// Goes on from a round of progress after which the fast path gave no event. A round that finds only an ack may have a
+    /// message right behind it, so this makes up to two more.
+    fn take_or_poll(&mut self, caller: Caller, mut round: Round, lend: bool) -> Result<Delivery, Round> {
         for _ in 0..2 {
             if round != Round::Busy {
                 break;
-            } else if let Some(delivery) = self.take(owned) {
+            }
+            if let Some(delivery) = self.take(lend) {
                 return Ok(delivery);
             }
             self.protocol.renew_turn();
-            round = self.look_for_news_out_of_line(caller);
+            round = self.poll_links(caller);
         }
-        if round == Round::Busy { self.take(owned).ok_or(round) } else { Err(round) }
-    }
-
-    #[inline(never)]
-    pub(super) fn look_for_news_out_of_line(&mut self, caller: Caller) -> Round {
-        self.look_for_news(caller)
-    }
-}
-
-impl SpareRefs {
-    #[inline(always)]
-    fn deliver(&mut self, slot: crate::memory::Slot, owned: bool) -> Delivery {
-        let (first, second) = self.hand_out_one_or_two(owned);
-        Delivery::Recv(first, slot, second)
+        if round == Round::Busy { self.take(lend).ok_or(round) } else { Err(round) }
     }
 }
 
 impl Shared {
-    #[inline(always)]
-    fn form(&self, owned: bool) -> Form<'_> {
-        if owned { Form::Counted { owned } } else { Form::Borrowed(&self.desk_sign) }
-    }
-
-    /// One attempt at an event, which is to be `OWNED` or lent.
-    #[inline(always)]
-    pub(crate) fn attempt<const OWNED: bool>(&self, caller: Caller) -> Option<Delivery> {
-        self.attempt_packed::<OWNED>(caller).unpack()
-    }
-
     #[inline(never)]
-    fn attempt_packed<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
-        let Some(mut engine) = self.engine.lock_if_unflagged() else { return self.attempt_flagged(caller) };
-        match engine.get().take_fast(self.form(OWNED)) {
-            Ok(delivery) => Packed::new(Some(delivery)),
-            Err(Miss::NoEvents) => self.attempt_with_progress(caller, engine),
-            Err(Miss::Other) => self.finish_attempt(caller, engine, Round::Busy),
+    pub(crate) fn attempt<const LEND: bool>(&self, caller: Caller) -> Option<Delivery> {
+        let Some(mut guard) = self.engine.lock_if_unflagged() else { return self.attempt_flagged(caller, LEND) };
+        match guard.get().take_fast(LEND) {
+            Ok(delivery) => Some(delivery),
+            Err(Miss::NoEvents) => self.attempt_with_progress::<LEND>(caller, guard),
+            Err(Miss::NeedsSlowPath) => self.finish_attempt(caller, guard, Round::Busy, LEND),
         }
     }
 
     #[inline(never)]
-    fn attempt_with_progress<const OWNED: bool>(
+    fn attempt_with_progress<const LEND: bool>(
         &self,
         caller: Caller,
-        mut seated: BiasedGuard<'_, Engine>,
-    ) -> Packed<OWNED> {
-        let engine = seated.get();
+        mut guard: BiasedGuard<'_, Engine>,
+    ) -> Option<Delivery> {
+        let engine = guard.get();
         engine.protocol.renew_turn();
-        let round = engine.look_for_news(caller);
+        let round = engine.poll_links_inline(caller);
         if round == Round::Busy
-            && let Ok(delivery) = engine.take_fast(self.form(OWNED))
+            && let Ok(delivery) = engine.take_fast(LEND)
         {
-            return Packed::new(Some(delivery));
+            return Some(delivery);
         }
-        self.finish_attempt(caller, seated, round)
+        self.finish_attempt(caller, guard, round, LEND)
     }
 
     #[inline(never)]
-    fn finish_attempt<const OWNED: bool>(
+    fn finish_attempt(
         &self,
         caller: Caller,
-        mut seated: BiasedGuard<'_, Engine>,
+        mut guard: BiasedGuard<'_, Engine>,
         round: Round,
-    ) -> Packed<OWNED> {
-        let round = match seated.get().look_again(caller, round, OWNED) {
-            Ok(delivery) => return Packed::new(Some(delivery)),
-            Err(round) => round,
-        };
-        let shows_events = seated.get().watch.shows_events();
-        drop(seated);
-        if shows_events && caller == Caller::Attempting {
-            return self.attempt_entered(caller);
+        lend: bool,
+    ) -> Option<Delivery> {
+        let outcome = guard.get().take_or_poll(caller, round, lend);
+        let must_clear_readiness = outcome.is_err() && caller == Caller::Attempting && guard.get().watch.shows_events;
+        drop(guard);
+        if must_clear_readiness {
+            return self.attempt_entered(caller, lend);
         }
-        self.stand_back(caller, round);
-        Packed::new(None)
+        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok()
     }
 
     /// Tasks that sleep on the endpoint need nothing of an attempt, unless it brings their news or no runtime is due to
-    /// look at the endpoint for them.
+    /// poll the endpoint for them. So while only they keep a flag raised, an attempt need not make a full entry.
     #[inline(never)]
-    fn attempt_flagged<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
+    fn attempt_flagged(&self, caller: Caller, lend: bool) -> Option<Delivery> {
         #[cfg(feature = "tokio")]
-        if let Some(mut seated) = self.engine.lock_if_unflagged_except(super::shared::WATCHED)
-            && let engine = seated.get()
-            && !(engine.watch.needs_armed_links || engine.watch.shows_events() || engine.sleepers.await_events())
+        if let Some(mut guard) = self.engine.lock_if_unflagged_except(super::shared::WATCHED)
+            && let engine = guard.get()
+            && !(engine.watch.needs_armed_links || engine.watch.shows_events || engine.sleepers.await_events())
         {
-            let outcome = engine.take_fast(self.form(OWNED)).or_else(|miss| {
-                let mut round = Round::Busy;
-                if let Miss::NoEvents = miss {
-                    engine.protocol.renew_turn();
-                    round = engine.look_for_news_out_of_line(caller);
-                }
-                engine.take_fast(self.form(OWNED)).or_else(|_| engine.look_again(caller, round, OWNED))
-            });
+            let outcome = engine.take_or_poll(caller, Round::Busy, lend);
             engine.watch.note_attempt(outcome.is_ok());
-            let is_settled = engine.protocol.woken().is_empty()
-                && !engine.protocol.has_long_sends()
+            let is_ready_to_unlock = engine.protocol.woken().is_empty()
+                && !engine.protocol.holds_long_messages()
                 && engine.watch.reactor.call_is_due();
-            drop(seated);
-            if !is_settled {
+            drop(guard);
+            if !is_ready_to_unlock {
                 drop(self.try_enter());
             }
-            return Packed::new(outcome.inspect_err(|&round| self.stand_back(caller, round)).ok());
+            return outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok();
         }
-        self.attempt_entered(caller)
+        self.attempt_entered(caller, lend)
     }
 
     #[inline(never)]
-    fn attempt_entered<const OWNED: bool>(&self, caller: Caller) -> Packed<OWNED> {
-        let Some(mut engine) = self.try_enter() else { return Packed::new(self.shut_event()) };
-        let mut outcome = engine.look_again(caller, Round::Busy, OWNED);
+    fn attempt_entered(&self, caller: Caller, lend: bool) -> Option<Delivery> {
+        let Some(mut engine) = self.try_enter() else { return self.closed_event() };
+        let mut outcome = engine.take_or_poll(caller, Round::Busy, lend);
         // The descriptor may be readable for any reason, and only a tick deals with them all.
-        if outcome.is_err() && caller == Caller::Attempting && engine.watch.shows_events() {
+        if outcome.is_err() && caller == Caller::Attempting && engine.watch.shows_events {
             engine.protocol.tick(Instant::now(), true);
-            outcome = engine.take(OWNED).ok_or(Round::Empty).inspect_err(|_| engine.quieten(&self.signals));
+            outcome = engine.take(lend).ok_or(Round::Empty).inspect_err(|_| engine.clear_readiness(&self.signals));
         }
         engine.watch.note_attempt(outcome.is_ok());
         drop(engine);
-        Packed::new(outcome.inspect_err(|&round| self.stand_back(caller, round)).ok())
+        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok()
     }
 
     /// In a forked child the endpoint has failed. During exit there are simply no more events.
     #[cold]
-    pub(super) fn shut_event(&self) -> Option<Delivery> {
+    pub(super) fn closed_event(&self) -> Option<Delivery> {
         self.check_process().err().map(Delivery::failure)
     }
 }

@@ -10,11 +10,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::shared::{BACKGROUND, CONTROL, Shared, Stage, TICK};
-use super::watch::Signals;
+use super::shared::{BACKGROUND, SIGNALLED, Shared, Stage, TICK};
+use super::signals::Signals;
 use crate::error::Result;
 use crate::os::process;
 
+/// How often the thread asks for a tick. Less costs a busy program more, and more leaves a peer waiting longer once the
+/// program stops calling.
 const PERIOD: Duration = Duration::from_millis(2);
 
 pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
@@ -28,24 +30,24 @@ pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
 }
 
 fn running(shared: &Shared) -> Option<()> {
-    (!shared.stopping.load(Ordering::Acquire)).then_some(())
+    (!shared.is_stopping.load(Ordering::Acquire)).then_some(())
 }
 
 /// Returns when the program has gone away. `None` means that the endpoint is closing.
 fn tick_while_active(shared: &Shared, descriptors: &[RawFd]) -> Option<()> {
-    let Signals { background: bell, hold_alarm, .. } = &shared.signals;
+    let Signals { background, hold_alarm, .. } = &shared.signals;
     while shared.engine.raise(TICK) & TICK == 0 {
         let (end, mut watched) = (Instant::now() + PERIOD, descriptors);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             running(shared)?;
-            if !bell.sleep(watched, Some(left)) {
+            if !background.sleep(watched, Some(left)) {
                 continue;
             }
             match hold_alarm.as_ref().and_then(|alarm| alarm.answer(shared.engine.is_held())) {
                 Some(true) => return Some(()),
                 Some(false) => {}
                 None => {
-                    shared.engine.raise(CONTROL);
+                    shared.engine.raise(SIGNALLED);
                     // The links stay readable until the program has looked, so they are watched once a period.
                     watched = &descriptors[shared.signals.links().len()..];
                 }
@@ -64,7 +66,7 @@ fn take_over(shared: &Shared) -> Option<()> {
     while in_charge() {
         running(shared)?;
         let mut engine =
-            Some(shared.wrap(shared.engine.lock_as_guest())).filter(|engine| engine.stage == Stage::Open)?;
+            Some(shared.wrap(shared.engine.lock_without_bias())).filter(|engine| engine.stage == Stage::Open)?;
         let now = Instant::now();
         let sources = if engine.sleepers.has_leader() {
             // A waiting thread does our job.
@@ -74,8 +76,8 @@ fn take_over(shared: &Shared) -> Option<()> {
                 busy_at = Some(now);
             }
             // A peer that is in the middle of an RMA has more on the way.
-            let lull = busy_at.is_none_or(|at| now - at >= shared.spin.min(PERIOD));
-            (lull && engine.arm(signals)).then_some(&signals.sources[..])
+            let is_idle = busy_at.is_none_or(|at| now - at >= shared.spin.min(PERIOD));
+            (is_idle && engine.arm(signals)).then_some(&signals.sources[..])
         };
         drop(engine);
         match sources {

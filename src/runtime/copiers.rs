@@ -14,13 +14,13 @@ impl Shared {
         self.check_process()?;
         without_signals(|| {
             let mut copiers = self.copiers.lock();
-            if self.stopping.load(Ordering::Acquire) {
+            if self.is_stopping.load(Ordering::Acquire) {
                 return Err(Error::Closed);
             }
             if let Some(copier) = copiers.iter().find(|copier| copier.gpu() == gpu) {
                 return Ok(Arc::clone(copier));
             }
-            Copier::start(gpu, Arc::clone(&self.signals.copies)).inspect(|copier| copiers.push(Arc::clone(copier)))
+            Copier::start(gpu, Arc::clone(&self.signals.gpu_copies)).inspect(|copier| copiers.push(Arc::clone(copier)))
         })
     }
 

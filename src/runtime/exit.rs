@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::shared::{Shared, Stage, Threads};
 use crate::error::Result;
-use crate::os::process::{self, Origin, without_signals};
+use crate::os::process::{self, OwnerProcess, without_signals};
 use crate::protocol::Want;
 
-/// At exit, the pauses between rounds of progress grow from the first of these to the second while nothing happens.
+/// At exit, the pauses between rounds of progress grow from the first of these to the second while nothing happens. Shorter
+/// ones exit sooner after the last ack, and use more processor time meanwhile.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
@@ -18,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 /// fork. Its parent's endpoints stay listed, so that nothing of theirs is ever dropped in the child.
 fn with_open_endpoints<T>(f: impl FnOnce(&mut Vec<Arc<Shared>>) -> T) -> T {
     static LISTS: [Mutex<Vec<Arc<Shared>>>; 16] = [const { Mutex::new(Vec::new()) }; 16];
-    let list = &LISTS[Origin::current().forks() % LISTS.len()];
+    let list = &LISTS[OwnerProcess::current().forks() % LISTS.len()];
     without_signals(|| f(&mut list.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
@@ -30,22 +31,10 @@ fn usable_endpoints() -> Vec<Arc<Shared>> {
     endpoints
 }
 
-pub(super) fn enrol(shared: &Arc<Shared>) {
+pub(super) fn add_to_open_endpoints(shared: &Arc<Shared>) {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| process::at_exit(at_exit));
     with_open_endpoints(|endpoints| endpoints.push(Arc::clone(shared)));
-}
-
-/// Has this thread give up its seats in the endpoints' locks when it ends.
-pub(super) fn vacate_at_thread_end() {
-    struct Seats;
-    impl Drop for Seats {
-        fn drop(&mut self) {
-            usable_endpoints().iter().for_each(|shared| shared.engine.vacate());
-        }
-    }
-    thread_local!(static SEATS: Seats = const { Seats });
-    let _ = SEATS.try_with(|_| ());
 }
 
 extern "C" fn at_exit() {
@@ -75,6 +64,18 @@ pub(crate) fn report_loss(outcome: Result<()>) {
 }
 
 impl Shared {
+    /// Has this thread give up its bias slots in the endpoints' locks when it ends.
+    pub(super) fn give_up_bias_slots_at_thread_end() {
+        struct AtThreadEnd;
+        impl Drop for AtThreadEnd {
+            fn drop(&mut self) {
+                usable_endpoints().iter().for_each(|shared| shared.engine.give_up_bias_slot());
+            }
+        }
+        thread_local!(static HOOK: AtThreadEnd = const { AtThreadEnd });
+        let _ = HOOK.try_with(|_| ());
+    }
+
     /// Runs `body` on a thread that the endpoint's closing waits for. Its argument is disconnected by then.
     pub(crate) fn spawn(
         &self,
@@ -98,11 +99,13 @@ impl Shared {
         self.begin_close();
         if let Some(linger) = self.try_enter().map(|engine| engine.protocol.settings().linger) {
             let left = linger.map(|linger| linger.saturating_sub(start.elapsed()));
-            self.wait(Want::Quiet, left, |engine| engine.protocol.is_ready(Want::Quiet).then_some(()));
+            self.wait(Want::AllEnded, left, |engine| engine.protocol.is_ready(Want::AllEnded).then_some(()));
             outcome = self.finish_close();
             // Not at exit, where a signal may have interrupted this thread inside the reactor or a runtime.
             #[cfg(feature = "tokio")]
-            self.signals.reactor.get().into_iter().for_each(super::registration::Registration::leave_runtimes);
+            if let Some(reactor) = self.signals.reactor.get() {
+                reactor.leave_runtimes();
+            }
         }
         self.stop_copiers();
         outcome
@@ -111,14 +114,14 @@ impl Shared {
     /// Disconnects everything, and ends our threads.
     fn begin_close(&self) {
         let Some(mut entered) = self.try_enter() else { return };
-        let (engine, errands) = entered.split();
+        let (engine, after_unlock) = entered.split();
         engine.stage = Stage::Closing;
-        engine.protocol.wind_down();
-        engine.handles.drain().for_each(|stock| engine.desk.retire(&self.desk_sign, stock));
-        engine.sleepers.wake_all(errands);
+        engine.protocol.disconnect_all();
+        engine.refs.clear();
+        engine.sleepers.wake_all(after_unlock);
         drop(entered);
 
-        self.stopping.store(true, Ordering::Release);
+        self.is_stopping.store(true, Ordering::Release);
         self.signals.background.notify();
         let Threads { handles, stoppers } = without_signals(|| std::mem::take(&mut *self.threads.lock()));
         drop(stoppers);
@@ -132,19 +135,19 @@ impl Shared {
         let mut engine = self.try_enter()?;
         let happened = engine.protocol.tick(Instant::now(), true);
         let has_time = engine.protocol.settings().linger.is_none_or(|linger| start.elapsed() < linger);
-        (!engine.protocol.wind_down() && has_time).then_some(happened)
+        (!engine.protocol.disconnect_all() && has_time).then_some(happened)
     }
 
     fn finish_close(&self) -> Result<()> {
         let mut outcome = Ok(());
         // Shut down under the lock: a deregistration that finds the endpoint closed must find it finished.
         if let Some(mut entered) = self.try_enter() {
-            let (engine, errands) = entered.split();
+            let (engine, after_unlock) = entered.split();
             let events = engine.protocol.shut_down();
             outcome = engine.protocol.take_undelivered();
-            engine.desk.clear(&self.desk_sign);
+            engine.refs.clear();
             engine.stage = Stage::Closed;
-            engine.sleepers.wake_all(errands);
+            engine.sleepers.wake_all(after_unlock);
             drop((entered, events));
         }
         self.stop_copiers();

@@ -1,42 +1,38 @@
-//! What runs the protocol: the shared state and its lock, those who wait on it, the background thread, and exit.
+//! What runs the protocol: the shared state and its lock, the threads and tasks that wait on it, and closing.
 
 mod attempt;
 mod background;
+mod backoff;
 mod copiers;
 mod delivery;
-mod desk;
+mod event_refs;
 mod exit;
 mod handle;
+mod inbox;
 mod lock;
 mod operations;
-mod pace;
 mod polling;
-#[cfg(feature = "tokio")]
-mod reactor;
-mod reading;
-#[cfg(feature = "tokio")]
-mod registration;
-#[cfg(feature = "tokio")]
-mod reply_spin;
+mod readiness;
 mod shared;
+mod signals;
 mod sleepers;
 #[cfg(feature = "tokio")]
 mod tasks;
 mod threads;
+mod unlock;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use backoff::Caller;
 pub(crate) use delivery::{Delivery, SlowEvent};
-pub(crate) use desk::Vacate;
 pub(crate) use exit::report_loss;
 pub(crate) use handle::{Handle, OwnedMessage};
-pub(crate) use operations::{InLine, TicketGuard};
-pub(crate) use pace::Caller;
-pub(crate) use polling::Interest;
-pub(crate) use reading::Received;
-pub(crate) use shared::Shared;
+pub(crate) use inbox::InboxRead;
+pub(crate) use operations::{LinePlace, TicketGuard};
+pub(crate) use readiness::PendingWait;
+pub(crate) use shared::{Engine, Shared};
 
 use crate::error::Result;
 use crate::protocol::Protocol;
@@ -44,7 +40,7 @@ use crate::protocol::Protocol;
 /// Starts to run a protocol, until [`Shared::close`].
 pub(crate) fn start(protocol: Protocol, spin: Duration, has_background: bool) -> Result<Arc<Shared>> {
     let shared = Shared::new(protocol, spin, has_background)?;
-    exit::enrol(&shared);
+    exit::add_to_open_endpoints(&shared);
     if has_background {
         background::start(&shared).inspect_err(|_| drop(shared.close()))?;
     }

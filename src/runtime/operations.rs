@@ -1,21 +1,107 @@
-//! Starting an operation in its turn, and holding the ticket for its outcome. Threads, tokio and bindings all use these.
+//! Starting operations, in their turn if they must wait for room, and holding the tickets for their outcomes.
 
 use std::ops::Deref;
 use std::sync::OnceLock;
 
-use super::shared::{Engine, Shared};
+use super::shared::{Engine, Shared, Stage};
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Span};
-use crate::protocol::{ConnId, Outcome, PlaceInLine, Protocol, Ticket, Want, WhenFull};
+use crate::protocol::{ConnId, Holder, NewOperation, Outcome, PlaceInLine, Report, Ticket, Want, WhenFull};
+
+/// A message up to this long is copied into a ring with no function call.
+const TINY: usize = 64;
+
+impl Shared {
+    /// The fastest way out, for a tiny message from the thread with the lock's bias. Returns false, having done nothing,
+    /// if there is more to do than that.
+    #[inline(never)]
+    pub(crate) fn send_tiny(&self, id: ConnId, data: &[u8], report: Report) -> bool {
+        let Some(mut guard) = self.engine.lock_if_unflagged() else { return false };
+        data.len() <= TINY && guard.get().protocol.send_fast::<true>(id, &[data.into()], report)
+    }
+
+    /// The same for any message that fits a frame. It also works while tasks sleep on the endpoint, provided that a runtime
+    /// is due to poll for them.
+    #[inline(always)]
+    pub(crate) fn send_fast(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
+        if let Some(mut guard) = self.engine.lock_if_unflagged() {
+            return guard.get().protocol.send_fast::<false>(id, parts, report);
+        }
+        self.send_beside_tasks(id, parts, report)
+    }
+
+    #[cfg(feature = "tokio")]
+    #[inline(never)]
+    pub(super) fn send_beside_tasks(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
+        let Some(mut guard) = self.engine.lock_if_unflagged_except(super::shared::WATCHED) else { return false };
+        let Engine { protocol, watch, .. } = guard.get();
+        watch.reactor.note_send();
+        !watch.needs_armed_links
+            && (matches!(*parts, [part] if part.len() <= TINY && protocol.send_fast::<true>(id, &[part], report))
+                || protocol.send_fast::<false>(id, parts, report))
+    }
+
+    #[cfg(not(feature = "tokio"))]
+    fn send_beside_tasks(&self, _: ConnId, _: &[Span<'_>], _: Report) -> bool {
+        false
+    }
+
+    /// Starts any operation. If its connection is full, a `Writable` event follows.
+    pub(crate) fn start(&self, id: ConnId, operation: &NewOperation<'_>, report: Report) -> Result<()> {
+        self.check_process()?;
+        self.enter_in_own_process().start(id, operation, report, WhenFull::WritableEvent)
+    }
+
+    /// The same, with a ticket for the outcome.
+    pub(crate) fn start_with_ticket(&self, id: ConnId, operation: &NewOperation<'_>, holder: Holder) -> Result<Ticket> {
+        self.enter()?.start_with_ticket(id, operation, holder, WhenFull::WritableEvent)
+    }
+}
+
+impl Engine {
+    fn begin_operation(&mut self) -> Result<()> {
+        if self.stage == Stage::Closed {
+            return Err(Error::Closed);
+        }
+        self.watch.note_call();
+        #[cfg(feature = "tokio")]
+        self.watch.reactor.note_send();
+        // An RMA may complete within its call, so a loop of them would otherwise never make progress.
+        self.tick_manually(1);
+        Ok(())
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        id: ConnId,
+        operation: &NewOperation<'_>,
+        report: Report,
+        when_full: WhenFull,
+    ) -> Result<()> {
+        self.begin_operation()?;
+        self.protocol.start(id, operation, report, when_full)
+    }
+
+    pub(crate) fn start_with_ticket(
+        &mut self,
+        id: ConnId,
+        operation: &NewOperation<'_>,
+        holder: Holder,
+        when_full: WhenFull,
+    ) -> Result<Ticket> {
+        self.begin_operation()?;
+        Ok(self.protocol.with_ticket(holder, |protocol, report| protocol.start(id, operation, report, when_full))?.0)
+    }
+}
 
 /// An operation's place among those that wait for room on a connection, once it has one. It is given up on drop.
-pub(crate) struct InLine<S: Deref<Target = Shared>> {
+pub(crate) struct LinePlace<S: Deref<Target = Shared>> {
     pub(crate) shared: S,
     pub(crate) id: ConnId,
     place: Option<PlaceInLine>,
 }
 
-impl<S: Deref<Target = Shared>> InLine<S> {
+impl<S: Deref<Target = Shared>> LinePlace<S> {
     pub(crate) fn new(shared: S, id: ConnId) -> Self {
         Self { shared, id, place: None }
     }
@@ -35,10 +121,9 @@ impl<S: Deref<Target = Shared>> InLine<S> {
         &mut self,
         engine: &mut Engine,
         len: usize,
-        start: impl FnOnce(&mut Protocol, WhenFull) -> Result<T>,
+        start: impl FnOnce(&mut Engine, WhenFull) -> Result<T>,
     ) -> Result<T> {
-        engine.note_start();
-        let started = start(&mut engine.protocol, WhenFull::Wait(self.place));
+        let started = start(engine, WhenFull::Wait(self.place));
         if matches!(started, Err(Error::Full)) {
             self.join(engine, len);
         } else if let Some(place) = self.place.take() {
@@ -48,7 +133,7 @@ impl<S: Deref<Target = Shared>> InLine<S> {
     }
 }
 
-impl<S: Deref<Target = Shared>> Drop for InLine<S> {
+impl<S: Deref<Target = Shared>> Drop for LinePlace<S> {
     fn drop(&mut self) {
         if let Some(place) = self.place {
             self.shared.if_open(|protocol| protocol.leave_line(self.id, place));

@@ -1,106 +1,148 @@
-//! Waiting for something with no particular runtime: by a `Waker`, and by an event loop that watches a descriptor.
+//! The round of progress of a caller that has nothing else to do: when it polls, acks, ticks and gives up its core.
 
-use std::sync::Arc;
-use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::shared::{Engine, Entered, Shared, Stage};
-use super::sleepers::Role;
-use crate::protocol::{WaiterId, Want};
+use super::backoff::{CLOCK_EVERY, Caller, LONG_RUN, Round};
+use super::shared::{Engine, Shared};
+use crate::link::PollHint;
+use crate::os::sync;
+
+/// A program that spends this long between attempts has work of its own, and so keeps its core.
+const OWN_WORK: Duration = Duration::from_micros(1);
+/// Acks wait for this many empty polls of a ring, so that a sender that is only a little slower gets them in batches.
+const POLLS_BEFORE_ACK: u32 = 4;
+/// They wait for this many if we have sent a message since we last received one, since its answer may lead to a reply
+/// that they can ride on. More saves more acks, and completes the peer's sends later.
+const POLLS_BEFORE_ACK_AFTER_SEND: u32 = 96;
+/// This many messages in a row with no reply are a stream.
+const STREAM_LEN: u64 = 4;
+/// A reader right behind its writer makes each cache line cross several times. So a reader that has caught up with a stream
+/// waits for this many pauses, about a microsecond. More streams faster, and delays the stream's last message.
+const HEAD_START: u32 = 48;
+/// With no background thread, calls tick this often. Less costs more system calls, and more notices new peers later.
+const MANUAL_TICK_PERIOD: Duration = Duration::from_micros(200);
+/// They read the clock once their work adds up to this. An operation or a busy round counts as 1.
+const MANUAL_WORK: u32 = 64;
 
 impl Engine {
-    /// Whether an attempt at what is wanted would give something, if only an error.
-    pub(super) fn is_ready(&mut self, want: Want) -> bool {
-        let is_input = matches!(want, Want::Event | Want::Request | Want::Message(_));
-        self.stage == Stage::Closed || self.stage == Stage::Closing && is_input || self.protocol.is_ready(want)
-    }
-}
-
-impl Entered<'_> {
-    /// Forgets a task's place among the sleepers, and returns it.
-    pub(super) fn stop_waiting(&mut self, place: &mut Option<WaiterId>) -> Option<WaiterId> {
-        let (engine, errands) = self.split();
-        let waiter = place.take()?;
-        engine.resume(waiter, errands);
-        engine.dismiss(waiter, errands);
-        Some(waiter)
-    }
-}
-
-/// A wait for one thing, which takes nothing. Dropping it gives up its place among the sleepers.
-pub(crate) struct Interest {
-    shared: Arc<Shared>,
-    want: Want,
-    place: Option<WaiterId>,
-}
-
-impl Interest {
-    pub(crate) fn new(shared: &Arc<Shared>, want: Want) -> Self {
-        Self { shared: Arc::clone(shared), want, place: None }
+    /// A round of progress. A caller that spins first waits a moment for it to be worth while.
+    #[inline(never)]
+    pub(super) fn poll_links(&mut self, caller: Caller) -> Round {
+        self.poll_links_inline(caller)
     }
 
-    pub(crate) fn is_ready(&self) -> bool {
-        self.shared.enter_even_if_closed().is_none_or(|mut engine| engine.is_ready(self.want))
-    }
-
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<()> {
-        // A clone may run the program's code, and so may not be made under the lock.
-        let waker = waker.clone();
-        let Some(mut entered) = self.shared.enter_even_if_closed() else { return Poll::Ready(()) };
-        if entered.is_ready(self.want) {
-            entered.stop_waiting(&mut self.place);
-            return Poll::Ready(());
-        }
-        let (engine, errands) = entered.split();
-        self.place.into_iter().for_each(|waiter| engine.resume(waiter, errands));
-        // Otherwise a loop's requests would all leave together, and it and its peer would only work in turns.
-        if let Want::Message(id) = self.want {
-            engine.protocol.push(id);
-        }
-        engine.call_sleepers(errands);
-        engine.suspend(&mut self.place, self.want, Role::Task, waker);
-        Poll::Pending
-    }
-
-    /// Makes progress until it is ready or the timeout has passed. If it `gives_way`, it also stops once another wait ends.
-    pub(crate) fn wait(&self, timeout: Option<Duration>, gives_way: bool) -> bool {
-        let check = |engine: &mut Engine| {
-            if gives_way {
-                engine.watch.ring(&self.shared.signals);
-            }
-            let is_ready = engine.is_ready(self.want);
-            (is_ready || gives_way && engine.ends_a_wait()).then_some(is_ready)
+    #[inline(always)]
+    pub(super) fn poll_links_inline(&mut self, caller: Caller) -> Round {
+        let hint = match (self.protocol.unanswered_messages(), caller) {
+            (0, Caller::Polling | Caller::Spinning) => PollHint::ReplyShortly,
+            (0, _) => PollHint::Reply,
+            (STREAM_LEN.., Caller::Polling | Caller::Spinning) => self.give_writer_head_start(),
+            _ => PollHint::Anything,
         };
-        self.shared.wait(self.want, timeout, check).unwrap_or_else(|| self.shared.check_process().is_err())
+        if !self.protocol.progress(hint) {
+            return self.after_empty_round(caller, hint);
+        }
+        self.tick_manually(1);
+        self.after_busy_round()
     }
-}
 
-impl Drop for Interest {
-    fn drop(&mut self) {
-        // If it was woken for something that it will not take, this unlock wakes another.
-        if let Some(mut engine) = self.place.and_then(|_| self.shared.enter_even_if_closed()) {
-            engine.stop_waiting(&mut self.place);
+    /// Whether we have just sent, or are in the middle of a stream.
+    #[cfg(feature = "tokio")]
+    pub(super) fn expects_message_soon(&self) -> bool {
+        matches!(self.protocol.unanswered_messages(), 0 | STREAM_LEN..)
+    }
+
+    #[inline(never)]
+    fn give_writer_head_start(&mut self) -> PollHint {
+        if self.empty_run.polls == 0 && self.protocol.links().has_caught_up_with_writer() {
+            sync::pause(HEAD_START);
+        }
+        PollHint::Anything
+    }
+
+    #[inline]
+    fn after_busy_round(&mut self) -> Round {
+        self.empty_run.polls = 0;
+        self.empty_run.next_clock = CLOCK_EVERY;
+        Round::Busy
+    }
+
+    #[inline(never)]
+    fn after_empty_round(&mut self, caller: Caller, hint: PollHint) -> Round {
+        if self.tick_manually(MANUAL_WORK) {
+            return self.after_busy_round();
+        }
+        self.empty_run.polls = self.empty_run.polls.wrapping_add(self.protocol.links().weight(hint));
+        let has_sent = hint == PollHint::ReplyShortly;
+        if self.empty_run.polls >= if has_sent { POLLS_BEFORE_ACK_AFTER_SEND } else { POLLS_BEFORE_ACK } {
+            self.protocol.send_acks();
+        }
+        if self.empty_run.polls < self.empty_run.next_clock { Round::Empty } else { self.time_empty_run(caller) }
+    }
+
+    #[cold]
+    fn time_empty_run(&mut self, caller: Caller) -> Round {
+        let (run, now) = (&mut self.empty_run, Instant::now());
+        if run.next_clock == CLOCK_EVERY {
+            run.since = now;
+            run.polls = CLOCK_EVERY;
+        }
+        run.next_clock = run.polls + CLOCK_EVERY;
+        if now < run.since + LONG_RUN {
+            return Round::Empty;
+        }
+        let attempts = ((run.polls - CLOCK_EVERY) / self.protocol.links().weight(PollHint::Anything)).max(1);
+        let time_per_attempt = (now - run.since) / attempts;
+        run.polls = CLOCK_EVERY / 2;
+        run.next_clock = CLOCK_EVERY;
+        // What one poll takes shows how much of an attempt's time is the program's own.
+        let (happened, poll_time) = (self.protocol.progress(PollHint::Anything), now.elapsed());
+        match caller {
+            _ if happened || self.protocol.tick(now, true) => Round::Busy,
+            Caller::Polling => Round::Stale,
+            Caller::Attempting if time_per_attempt < poll_time + OWN_WORK => Round::Stale,
+            // A wait that may sleep never yields: beside a busy process, that costs a whole time slice.
+            _ => Round::Empty,
         }
     }
-}
 
-impl Engine {
-    /// Whether the next unlock will wake somebody.
-    fn ends_a_wait(&mut self) -> bool {
-        !self.protocol.woken().is_empty() || self.sleepers.await_events() && self.protocol.has_events()
+    #[inline(never)]
+    pub(super) fn round_between_events(&mut self) {
+        self.protocol.progress_between_events();
+        self.tick_manually(MANUAL_WORK / 2);
+    }
+
+    /// With no background thread, counts some work and ticks if that is due. Returns whether the tick found anything.
+    #[inline(always)]
+    pub(super) fn tick_manually(&mut self, work: u32) -> bool {
+        let Some((_, done)) = &mut self.manual_ticks else { return false };
+        *done += work;
+        *done >= MANUAL_WORK && self.tick_if_due()
+    }
+
+    #[inline(never)]
+    fn tick_if_due(&mut self) -> bool {
+        let (Some((ticked_at, done)), now) = (&mut self.manual_ticks, Instant::now()) else { return false };
+        *done = 0;
+        if now < *ticked_at + MANUAL_TICK_PERIOD {
+            // Nobody else will send the acks if this is the program's last call for a while.
+            self.protocol.send_acks();
+            return false;
+        }
+        *ticked_at = now;
+        self.protocol.tick(now, true)
     }
 }
 
 impl Shared {
-    /// What an event loop does when the descriptor is readable.
-    pub(crate) fn drive(&self) {
-        let Some(mut engine) = self.try_enter() else { return };
-        engine.protocol.tick(Instant::now(), true);
-        // The tasks that are about to run would otherwise arm the links again at each of their calls.
-        if engine.ends_a_wait() {
-            engine.watch.ring(&self.signals);
-        } else {
-            engine.quieten(&self.signals);
+    /// Follows an empty attempt, once the lock is released.
+    #[inline]
+    pub(super) fn yield_if_contended(&self, caller: Caller, round: Round) {
+        if round == Round::Stale || self.engine.is_contended() {
+            match caller {
+                Caller::Attempting | Caller::Polling => std::thread::yield_now(),
+                Caller::Spinning | Caller::Sleeping => sync::pause(HEAD_START),
+            }
         }
     }
 }

@@ -2,33 +2,36 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::desk::{Desk, DeskSign};
-use super::handle::Handles;
-use super::lock::{Guard, Lock};
-use super::pace::Backoff;
-use super::sleepers::{AfterUnlock, Sleepers};
-use super::watch::{Signals, Watch};
-use crate::error::{Error, Result};
+use super::backoff::{Backoff, CLOCK_EVERY, EmptyRun};
+use super::event_refs::EventRefs;
+use super::lock::{Lock, LockGuard};
+use super::signals::Signals;
+use super::sleepers::{AfterUnlock, SleeperRole, Sleepers};
+use super::watch::Watch;
+use crate::error::{DisconnectReason, Error, Result};
 use crate::gpu::Copier;
-use crate::link::Token;
-use crate::memory::{Returns, Span};
-use crate::os::process::Origin;
-use crate::protocol::{ConnId, Protocol, Report};
+use crate::memory::Returns;
+use crate::os::process::OwnerProcess;
+use crate::protocol::{ConnId, Counters, PeerInfo, Protocol, WaiterId, Want};
 
-/// This many entries in a row by one thread earn it the lock's bias.
+/// This many entries in a row by one thread earn it the lock's bias. Taking a bias away costs a few microseconds, so with
+/// fewer, threads that take turns would pay that more often. With more, a lone thread waits longer for the fast path.
 const BIAS_THRESHOLD: u32 = 256;
 
-/// The lock's flags. While any is raised, every call takes the way of [`Shared::enter`]. A tick is due.
+// The lock's flags. While any is raised, every call goes through `Shared::enter`, and none takes a fast path.
+
+/// A tick is due.
 pub(super) const TICK: u64 = 1 << 60;
 /// A link's descriptor is readable.
-pub(super) const CONTROL: u64 = 2 << 60;
-/// The background thread has taken over, and must be woken to tick again.
+pub(super) const SIGNALLED: u64 = 2 << 60;
+/// The background thread has taken over, and must be woken to go back to asking for ticks.
 pub(super) const BACKGROUND: u64 = 4 << 60;
 /// Somebody may be asleep on the endpoint.
 pub(super) const WATCHED: u64 = 8 << 60;
@@ -36,9 +39,8 @@ pub(super) const WATCHED: u64 = 8 << 60;
 #[repr(C)]
 pub(crate) struct Shared {
     pub(super) engine: Lock<Engine>,
-    pub(crate) desk_sign: DeskSign,
-    pub(super) stopping: AtomicBool,
-    pub(super) origin: Origin,
+    pub(super) is_stopping: AtomicBool,
+    owner: OwnerProcess,
     pub(super) spin: Duration,
     pub(super) returns: Returns,
     pub(super) signals: Signals,
@@ -65,58 +67,81 @@ pub(super) enum Stage {
     Closed,
 }
 
+/// Everything that is behind the lock.
 pub(crate) struct Engine {
     pub(crate) protocol: Protocol,
-    pub(super) handles: Handles,
-    pub(super) desk: Desk,
-    pub(super) pace: Backoff,
+    pub(super) refs: EventRefs<ConnInfo>,
+    pub(super) empty_run: EmptyRun,
+    /// With no background thread: when a call last ticked, and the work done since the clock was read.
+    pub(super) manual_ticks: Option<(Instant, u32)>,
+    pub(super) backoff: Backoff,
     pub(super) sleepers: Sleepers,
     pub(super) watch: Watch,
     pub(super) stage: Stage,
     pub(super) shared: Weak<Shared>,
 }
 
-/// The locked engine. On drop it sees to those who sleep on it.
-pub(crate) struct Entered<'a> {
-    guard: Guard<'a, Engine>,
-    /// Dropped, and so run, after the guard.
-    pub(super) errands: AfterUnlock,
-    shared: &'a Shared,
+/// What a connection's handles point to.
+#[repr(C)]
+pub(crate) struct ConnInfo {
+    pub(super) shared: Arc<Shared>,
+    pub(super) id: ConnId,
+    pub(super) peer: PeerInfo,
+    /// Why the connection ended and its last counters, once its end has been taken through this.
+    pub(super) end: OnceLock<Box<(Option<DisconnectReason>, Counters)>>,
+    /// It is what a connect or an accept returned, and no event refers to it.
+    is_call_result: bool,
+}
+
+impl ConnInfo {
+    pub(super) fn new(shared: Arc<Shared>, id: ConnId, peer: PeerInfo, is_call_result: bool) -> Self {
+        Self { shared, id, peer, end: OnceLock::new(), is_call_result }
+    }
+}
+
+/// A connection that the program can no longer reach would keep its peer waiting, and its messages, for ever.
+impl Drop for ConnInfo {
+    fn drop(&mut self) {
+        if self.is_call_result
+            && let Some(mut engine) = self.shared.try_enter()
+            && engine.protocol.is_reached_only_by_handle(self.id)
+        {
+            engine.disconnect(self.id);
+        }
+    }
 }
 
 impl Shared {
     pub(super) fn new(mut protocol: Protocol, spin: Duration, has_background: bool) -> Result<Arc<Self>> {
         let signals = Signals::new(protocol.links(), has_background);
-        let (signals, returns) =
-            (signals.map_err(|error| Error::os("open an endpoint", error))?, protocol.pool().returns());
+        let signals = signals.map_err(|error| Error::os("open an endpoint", error))?;
+        let (returns, now) = (protocol.pool().returns(), Instant::now());
         Ok(Arc::new_cyclic(|shared| {
-            let (handles, desk, sleepers, watch) = Default::default();
-            let (pace, stage, shared) = (Backoff::new(has_background), Stage::Open, shared.clone());
-            Self {
-                engine: Lock::new(
-                    Engine { protocol, handles, desk, pace, sleepers, watch, stage, shared },
-                    BIAS_THRESHOLD,
-                ),
-                desk_sign: DeskSign::default(),
-                stopping: AtomicBool::new(false),
-                origin: Origin::current(),
-                spin,
-                returns,
-                signals,
-                threads: Mutex::default(),
-                copiers: Mutex::default(),
-            }
+            let engine = Engine {
+                protocol,
+                refs: EventRefs::default(),
+                empty_run: EmptyRun { polls: 0, next_clock: CLOCK_EVERY, since: now },
+                manual_ticks: (!has_background).then_some((now, 0)),
+                backoff: Backoff::default(),
+                sleepers: Sleepers::default(),
+                watch: Watch::default(),
+                stage: Stage::Open,
+                shared: shared.clone(),
+            };
+            let (engine, owner) = (Lock::new(engine, BIAS_THRESHOLD), OwnerProcess::current());
+            let (is_stopping, threads, copiers) = Default::default();
+            Self { engine, is_stopping, owner, spin, returns, signals, threads, copiers }
         }))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.origin.is_current() { Ok(()) } else { Err(Error::Forked) }
+        if self.owner.is_current() { Ok(()) } else { Err(Error::Forked) }
     }
 
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        self.try_enter().ok_or_else(|| self.why_shut())
+        self.try_enter().ok_or_else(|| self.check_process().err().unwrap_or(Error::Closed))
     }
 
     /// `None` once the endpoint is closed, and in a forked child.
@@ -127,57 +152,36 @@ impl Shared {
 
     #[inline(always)]
     pub(super) fn enter_even_if_closed(&self) -> Option<Entered<'_>> {
-        if !self.origin.is_current() {
-            return None;
-        }
-        Some(self.enter_in_own_process())
+        if self.owner.is_current() { Some(self.enter_in_own_process()) } else { None }
     }
 
-    /// For a caller that has [checked](Self::check_process). Moving the guard out of a `Result` would stall a busy one.
+    /// For a caller that has [checked](Self::check_process). It saves a busy one from moving the guard out of a `Result`.
     #[inline(always)]
     pub(super) fn enter_in_own_process(&self) -> Entered<'_> {
         self.begin_call(self.lock())
     }
 
     #[inline(always)]
-    pub(super) fn begin_call<'a>(&'a self, guard: Guard<'a, Engine>) -> Entered<'a> {
+    pub(super) fn begin_call<'a>(&'a self, guard: LockGuard<'a, Engine>) -> Entered<'a> {
         let mut entered = self.wrap(guard);
         if self.engine.flags() & !WATCHED != 0 {
-            self.attend(&mut entered);
+            entered.run_requested_tick();
         }
         entered
     }
 
     #[inline(always)]
-    fn lock(&self) -> Guard<'_, Engine> {
+    fn lock(&self) -> LockGuard<'_, Engine> {
         let guard = self.engine.lock();
         if guard.has_earned_bias() {
-            super::exit::vacate_at_thread_end();
+            Self::give_up_bias_slots_at_thread_end();
         }
         guard
     }
 
-    #[cold]
-    pub(super) fn why_shut(&self) -> Error {
-        self.check_process().err().unwrap_or(Error::Closed)
-    }
-
     #[inline(always)]
-    pub(super) fn wrap<'a>(&'a self, guard: Guard<'a, Engine>) -> Entered<'a> {
-        Entered { guard, errands: AfterUnlock::default(), shared: self }
-    }
-
-    /// Does what the background thread has asked of the next call.
-    #[cold]
-    fn attend(&self, entered: &mut Entered<'_>) {
-        let (engine, errands) = entered.split();
-        let asked = self.engine.lower(TICK | CONTROL | BACKGROUND);
-        if asked & BACKGROUND != 0 {
-            // After the call, since the thread may take our core.
-            errands.wake_thread(Arc::clone(&self.signals.background).into());
-        }
-        self.engine.relax();
-        engine.protocol.tick(Instant::now(), asked & (CONTROL | BACKGROUND) != 0);
+    pub(super) fn wrap<'a>(&'a self, guard: LockGuard<'a, Engine>) -> Entered<'a> {
+        Entered { guard, after_unlock: AfterUnlock::default(), shared: self }
     }
 
     /// For calls that have nothing to do once the endpoint is closed, or in a forked child.
@@ -194,104 +198,96 @@ impl Shared {
         if engine.stage == Stage::Closed { None } else { f() }.ok_or(Error::Closed)
     }
 
-    /// Sends a message in a steady polling loop. Returns false, having done nothing, if there is more to it than that.
-    #[inline(always)]
-    pub(crate) fn send_at_once<const SHORT: bool>(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
-        let Some(mut engine) = self.engine.lock_if_unflagged() else { return false };
-        engine.get().protocol.send_at_once::<SHORT>(id, parts, report)
-    }
-
-    /// The same, even if tasks sleep on the endpoint, provided that a runtime is due to look at it for them.
-    #[cfg(feature = "tokio")]
-    #[inline(never)]
-    pub(super) fn send_beside_tasks(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
-        let Some(mut engine) = self.engine.lock_if_unflagged_except(WATCHED) else { return false };
-        let Engine { protocol, watch, .. } = engine.get();
-        watch.reactor.note_send();
-        if watch.needs_armed_links {
-            return false;
-        }
-        let is_sent = match *parts {
-            [part] if part.len() <= super::handle::SHORT => protocol.send_at_once::<true>(id, &[part], report),
-            _ => false,
-        };
-        is_sent || protocol.send_at_once::<false>(id, parts, report)
-    }
-
-    /// Enters in order to start an operation.
-    #[inline(always)]
-    pub(crate) fn enter_to_start(&self) -> Result<Entered<'_>> {
-        let mut engine = self.enter()?;
-        engine.note_start();
-        Ok(engine)
-    }
-
     pub(crate) fn disconnect(&self, id: ConnId) {
         if let Some(mut engine) = self.try_enter() {
-            engine.disconnect(&self.desk_sign, id);
+            engine.disconnect(id);
         }
     }
 }
 
 impl Engine {
-    pub(super) fn disconnect(&mut self, sign: &DeskSign, id: ConnId) {
+    fn disconnect(&mut self, id: ConnId) {
         if self.protocol.disconnect(id) {
-            self.forget_handle(sign, id.token());
+            self.refs.remove(id.token());
         }
     }
+}
 
-    /// A connection will have no more events.
-    pub(super) fn forget_handle(&mut self, sign: &DeskSign, token: Token) {
-        self.handles.remove(token).into_iter().for_each(|stock| self.desk.retire(sign, stock));
+/// The locked engine. On drop it [sees to those who sleep on it](super::unlock).
+pub(crate) struct Entered<'a> {
+    guard: LockGuard<'a, Engine>,
+    /// Dropped, and so run, after the guard.
+    pub(super) after_unlock: AfterUnlock,
+    shared: &'a Shared,
+}
+
+impl Entered<'_> {
+    pub(super) fn split(&mut self) -> (&mut Engine, &mut AfterUnlock) {
+        (&mut self.guard, &mut self.after_unlock)
     }
 
-    pub(super) fn note_start(&mut self) {
-        self.watch.note_send();
-        // An RMA may complete within the call, so a loop of them would otherwise never make progress.
-        self.tick_by_hand(1);
+    /// Does what the background thread has asked of the next call.
+    #[cold]
+    fn run_requested_tick(&mut self) {
+        let asked = self.shared.engine.lower(TICK | SIGNALLED | BACKGROUND);
+        if asked & BACKGROUND != 0 {
+            // After the call, since the thread may take our core.
+            self.after_unlock.wake_thread(Arc::clone(&self.shared.signals.background).into());
+        }
+        self.shared.engine.relax();
+        self.protocol.tick(Instant::now(), asked & (SIGNALLED | BACKGROUND) != 0);
+    }
+
+    /// Notes that a thread or a task is going to sleep. It keeps `id` until it [stops waiting](Self::stop_waiting).
+    pub(super) fn suspend(&mut self, id: &mut Option<WaiterId>, want: Want, role: SleeperRole, waker: Waker) {
+        let (Engine { protocol, sleepers, watch, .. }, after_unlock) = self.split();
+        if let Some(waiter) = *id {
+            sleepers.resume(waiter, after_unlock);
+        }
+        sleepers.wake_finished(protocol, after_unlock);
+        sleepers.suspend(protocol, id, want, role, waker);
+        watch.is_watched = true;
+    }
+
+    /// Forgets a waiter, and returns the number that it had.
+    pub(super) fn stop_waiting(&mut self, id: &mut Option<WaiterId>) -> Option<WaiterId> {
+        let (engine, after_unlock) = self.split();
+        id.take().inspect(|&waiter| engine.sleepers.remove(&mut engine.protocol, waiter, after_unlock))
+    }
+
+    /// Finds out by doing the unlock's work now. If the answer is yes, the unlock must come next.
+    pub(super) fn can_unlock_without_running_program_code(&mut self) -> bool {
+        self.guard.before_unlock(&self.shared.signals, &mut self.after_unlock);
+        self.guard.watch.is_ready_to_unlock = !self.after_unlock.runs_program_code();
+        self.guard.watch.is_ready_to_unlock
     }
 }
 
 impl Deref for Entered<'_> {
     type Target = Engine;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Engine {
         &self.guard
     }
 }
 
 impl DerefMut for Entered<'_> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.guard
-    }
-}
-
-impl Entered<'_> {
-    pub(super) fn split(&mut self) -> (&mut Engine, &mut AfterUnlock) {
-        (&mut self.guard, &mut self.errands)
-    }
-
-    /// Finds out by doing the unlock's work now. If the answer is yes, the unlock must come next.
-    pub(super) fn can_unlock_without_waking_a_task(&mut self) -> bool {
-        self.guard.settle(&self.shared.signals, &mut self.errands);
-        self.guard.watch.is_settled = !self.errands.wake_a_task();
-        self.guard.watch.is_settled
     }
 }
 
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.guard.watch.is_watched() || self.guard.protocol.has_long_sends() {
-            let (lock, watched) = (&self.shared.engine, self.guard.settle(&self.shared.signals, &mut self.errands));
-            if watched != (lock.flags() & WATCHED != 0) {
-                if watched {
-                    lock.raise(WATCHED)
-                } else {
-                    lock.lower(WATCHED)
-                };
+        if self.guard.watch.is_watched || self.guard.protocol.holds_long_messages() {
+            let is_watched = self.guard.before_unlock(&self.shared.signals, &mut self.after_unlock);
+            match (is_watched, self.shared.engine.flags() & WATCHED != 0) {
+                (true, false) => _ = self.shared.engine.raise(WATCHED),
+                (false, true) => _ = self.shared.engine.lower(WATCHED),
+                _ => {}
             }
         }
     }

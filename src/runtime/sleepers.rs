@@ -7,53 +7,46 @@ use std::task::Waker;
 use slab::Slab;
 use smallvec::SmallVec;
 
-#[cfg(feature = "tokio")]
-use super::reply_spin::KeepAwake;
-use super::shared::Engine;
 use crate::memory::Memory;
-use crate::protocol::{WaiterId, Want};
+use crate::protocol::{Protocol, WaiterId, Want};
 
-/// What can run the program's code, and so is done once the lock is released.
+/// Work that can run the program's code, and so is done when this is dropped, after the lock has been released.
 #[derive(Default)]
-pub(super) struct AfterUnlock(SmallVec<[Errand; 2]>);
+pub(super) struct AfterUnlock(SmallVec<[Deferred; 2]>);
 
-enum Errand {
-    Wake(Waker, Role),
+enum Deferred {
+    Wake(Waker, SleeperRole),
     DropWaker(#[expect(dead_code)] Waker),
     DropMessage(#[expect(dead_code)] Arc<Memory>),
     #[cfg(feature = "tokio")]
-    Start(KeepAwake),
+    Call(Box<dyn FnOnce()>),
 }
 
 impl AfterUnlock {
-    pub(super) fn discard(&mut self, waker: Option<Waker>) {
-        self.0.extend(waker.map(Errand::DropWaker));
-    }
-
     pub(super) fn wake_thread(&mut self, waker: Waker) {
-        self.0.push(Errand::Wake(waker, Role::Follower));
+        self.0.push(Deferred::Wake(waker, SleeperRole::Follower));
     }
 
     #[cfg(feature = "tokio")]
-    pub(super) fn start(&mut self, task: KeepAwake) {
-        self.0.push(Errand::Start(task));
+    pub(super) fn call(&mut self, work: impl FnOnce() + 'static) {
+        self.0.push(Deferred::Call(Box::new(work)));
     }
 
-    pub(super) fn discard_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
-        self.0.extend(messages.map(Errand::DropMessage));
+    pub(super) fn drop_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
+        self.0.extend(messages.map(Deferred::DropMessage));
     }
 
-    pub(super) fn wake_a_task(&self) -> bool {
-        self.0.iter().any(|errand| matches!(errand, Errand::Wake(_, Role::Task) | Errand::DropMessage(_)))
+    pub(super) fn runs_program_code(&self) -> bool {
+        self.0.iter().any(|work| matches!(work, Deferred::Wake(_, SleeperRole::Task) | Deferred::DropMessage(_)))
     }
 
     #[inline(never)]
     fn run(&mut self) {
-        for errand in self.0.drain(..) {
-            match errand {
-                Errand::Wake(waker, _) => waker.wake(),
+        for work in self.0.drain(..) {
+            match work {
+                Deferred::Wake(waker, _) => waker.wake(),
                 #[cfg(feature = "tokio")]
-                Errand::Start(task) => task.start(),
+                Deferred::Call(work) => work(),
                 _ => {}
             }
         }
@@ -70,10 +63,10 @@ impl Drop for AfterUnlock {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum SleeperRole {
     /// The one thread that sleeps on the links' descriptors.
     Leader,
-    /// A thread that sleeps behind it, and can take its place.
+    /// A thread that sleeps behind the leader, and can take its place.
     Follower,
     Task,
 }
@@ -82,9 +75,9 @@ struct Sleeper {
     /// `None` once it has been woken.
     waker: Option<Waker>,
     want: Want,
-    role: Role,
-    /// It is still in the queue for what it wants.
-    queued: bool,
+    role: SleeperRole,
+    /// It is still in the queue of those who want what it wants.
+    is_subscribed: bool,
 }
 
 #[derive(Default)]
@@ -93,9 +86,9 @@ pub(super) struct Sleepers {
     for_events: VecDeque<WaiterId>,
     leader: Option<WaiterId>,
     followers: VecDeque<WaiterId>,
-    /// The tasks that have not been woken.
+    /// How many tasks have not been woken.
     tasks: usize,
-    /// The waiters for a request to connect.
+    /// How many wait for a request to connect.
     acceptors: usize,
 }
 
@@ -112,115 +105,124 @@ impl Sleepers {
         self.leader.is_some_and(|leader| self.all[leader].waker.is_some())
     }
 
-    #[cfg(feature = "tokio")]
+    pub(super) fn await_events(&self) -> bool {
+        !self.for_events.is_empty()
+    }
+
+    /// Notes that a waiter has been refused what it wants, and is going to sleep. It keeps `id` between its sleeps.
+    pub(super) fn suspend(
+        &mut self,
+        protocol: &mut Protocol,
+        id: &mut Option<WaiterId>,
+        want: Want,
+        role: SleeperRole,
+        waker: Waker,
+    ) {
+        self.acceptors += usize::from(id.is_none() && want == Want::Request);
+        let waiter =
+            *id.get_or_insert_with(|| self.all.insert(Sleeper { waker: None, want, role, is_subscribed: false }));
+        let sleeper = &mut self.all[waiter];
+        assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
+        if !std::mem::replace(&mut sleeper.is_subscribed, true) {
+            protocol.subscribe(want, waiter);
+            if want == Want::Event {
+                self.for_events.push_back(waiter);
+            }
+        }
+        match role {
+            SleeperRole::Leader => self.leader = Some(waiter),
+            SleeperRole::Follower => self.followers.push_back(waiter),
+            SleeperRole::Task => self.tasks += 1,
+        }
+    }
+
+    /// Notes that a waiter is running again, so that it need not be woken.
+    pub(super) fn resume(&mut self, waiter: WaiterId, after_unlock: &mut AfterUnlock) {
+        after_unlock.0.extend(self.take_waker(waiter).map(Deferred::DropWaker));
+    }
+
+    /// Forgets a waiter.
+    pub(super) fn remove(&mut self, protocol: &mut Protocol, waiter: WaiterId, after_unlock: &mut AfterUnlock) {
+        self.resume(waiter, after_unlock);
+        // The protocol's list may name this waiter, whose number is about to be reused.
+        self.wake_finished(protocol, after_unlock);
+        let Sleeper { want, role, is_subscribed, .. } = self.all.remove(waiter);
+        self.acceptors -= usize::from(want == Want::Request);
+        let leave =
+            |queue: &mut VecDeque<_>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
+        if is_subscribed && want == Want::Event {
+            leave(&mut self.for_events);
+        }
+        match role {
+            SleeperRole::Leader => self.leader = None,
+            SleeperRole::Follower => _ = leave(&mut self.followers),
+            SleeperRole::Task => {}
+        }
+        protocol.unsubscribe(want, waiter);
+    }
+
+    fn take_waker(&mut self, waiter: WaiterId) -> Option<Waker> {
+        let sleeper = self.all.get_mut(waiter)?;
+        sleeper.waker.take().inspect(|_| self.tasks -= usize::from(sleeper.role == SleeperRole::Task))
+    }
+
+    fn wake(&mut self, waiter: WaiterId, after_unlock: &mut AfterUnlock) {
+        after_unlock.0.extend(self.take_waker(waiter).map(|waker| Deferred::Wake(waker, self.all[waiter].role)));
+    }
+
+    /// Wakes a waiter that has just been taken off its queue.
+    fn wake_unsubscribed(&mut self, waiter: WaiterId, after_unlock: &mut AfterUnlock) {
+        if let Some(sleeper) = self.all.get_mut(waiter) {
+            sleeper.is_subscribed = false;
+            self.wake(waiter, after_unlock);
+        }
+    }
+
+    /// Wakes those whose wait the protocol has ended.
+    #[inline]
+    pub(super) fn wake_finished(&mut self, protocol: &mut Protocol, after_unlock: &mut AfterUnlock) {
+        protocol.woken().drain(..).for_each(|waiter| self.wake_unsubscribed(waiter, after_unlock));
+    }
+
+    pub(super) fn wake_leader(&mut self, after_unlock: &mut AfterUnlock) {
+        if let Some(leader) = self.leader {
+            self.wake(leader, after_unlock);
+        }
+    }
+
+    /// One is enough: if it leaves events behind, its own unlock wakes the next.
+    pub(super) fn wake_one_for_events(&mut self, after_unlock: &mut AfterUnlock) {
+        if self.leader.is_some_and(|leader| self.all[leader].want == Want::Event) {
+            self.wake_leader(after_unlock);
+        } else if let Some(waiter) = self.for_events.pop_front() {
+            self.wake_unsubscribed(waiter, after_unlock);
+        }
+    }
+
+    pub(super) fn replace_missing_leader(&mut self, after_unlock: &mut AfterUnlock) {
+        if let (None, Some(&follower)) = (self.leader, self.followers.front()) {
+            self.wake(follower, after_unlock);
+        }
+    }
+
+    pub(super) fn wake_all(&mut self, after_unlock: &mut AfterUnlock) {
+        (0..self.all.capacity()).for_each(|waiter| self.wake(waiter, after_unlock));
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Sleepers {
     pub(super) fn tasks_sleep(&self) -> bool {
         self.tasks != 0
     }
 
     /// How many tasks sleep on something other than a request to connect, for which a millisecond is no delay.
-    #[cfg(feature = "tokio")]
-    pub(super) fn hurried_tasks(&self) -> usize {
+    pub(super) fn urgent_tasks(&self) -> usize {
         self.tasks.saturating_sub(self.acceptors)
     }
 
-    pub(super) fn await_events(&self) -> bool {
-        !self.for_events.is_empty()
-    }
-
     /// How many have been woken, and have yet to run.
-    #[cfg(feature = "tokio")]
     pub(super) fn woken(&self) -> usize {
         self.all.len().saturating_sub(self.tasks + self.followers.len() + usize::from(self.leader.is_some()))
-    }
-
-    fn take_waker(&mut self, waiter: WaiterId) -> Option<Waker> {
-        let sleeper = self.all.get_mut(waiter)?;
-        sleeper.waker.take().inspect(|_| self.tasks -= usize::from(sleeper.role == Role::Task))
-    }
-
-    fn wake(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
-        errands.0.extend(self.take_waker(waiter).map(|waker| Errand::Wake(waker, self.all[waiter].role)));
-    }
-
-    /// Wakes one whose turn in a queue has come.
-    fn call(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
-        self.all.get_mut(waiter).into_iter().for_each(|sleeper| sleeper.queued = false);
-        self.wake(waiter, errands);
-    }
-
-    pub(super) fn wake_leader(&mut self, errands: &mut AfterUnlock) {
-        self.leader.into_iter().for_each(|leader| self.wake(leader, errands));
-    }
-
-    /// One is enough: if it leaves events behind, its own unlock wakes the next.
-    pub(super) fn wake_one_for_events(&mut self, errands: &mut AfterUnlock) {
-        match self.leader.filter(|&leader| self.all[leader].want == Want::Event) {
-            Some(leader) => self.wake(leader, errands),
-            None => self.for_events.pop_front().into_iter().for_each(|waiter| self.call(waiter, errands)),
-        }
-    }
-
-    pub(super) fn fill_vacant_lead(&mut self, errands: &mut AfterUnlock) {
-        if let (None, Some(&follower)) = (self.leader, self.followers.front()) {
-            self.wake(follower, errands);
-        }
-    }
-
-    pub(super) fn wake_all(&mut self, errands: &mut AfterUnlock) {
-        (0..self.all.capacity()).for_each(|waiter| self.wake(waiter, errands));
-    }
-}
-
-impl Engine {
-    /// Wakes those whose wait the protocol has ended.
-    #[inline(always)]
-    pub(super) fn call_sleepers(&mut self, errands: &mut AfterUnlock) {
-        self.protocol.woken().drain(..).for_each(|waiter| self.sleepers.call(waiter, errands));
-    }
-
-    /// Notes that a waiter has been refused what it wants, and is going to sleep. `place` is kept between its sleeps.
-    pub(super) fn suspend(&mut self, place: &mut Option<WaiterId>, want: Want, role: Role, waker: Waker) {
-        let (sleepers, is_new) = (&mut self.sleepers, place.is_none());
-        let waiter =
-            *place.get_or_insert_with(|| sleepers.all.insert(Sleeper { waker: None, want, role, queued: false }));
-        sleepers.acceptors += usize::from(is_new && matches!(want, Want::Request));
-        let sleeper = &mut sleepers.all[waiter];
-        assert!(sleeper.waker.replace(waker).is_none(), "it was resumed first");
-        if !std::mem::replace(&mut sleeper.queued, true) {
-            self.protocol.subscribe(want, waiter);
-            if want == Want::Event {
-                sleepers.for_events.push_back(waiter);
-            }
-        }
-        match role {
-            Role::Leader => sleepers.leader = Some(waiter),
-            Role::Follower => sleepers.followers.push_back(waiter),
-            Role::Task => sleepers.tasks += 1,
-        }
-        self.watch.begin();
-    }
-
-    /// Notes that a waiter is running again, so that it need not be woken.
-    pub(super) fn resume(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
-        errands.discard(self.sleepers.take_waker(waiter));
-    }
-
-    /// Forgets a waiter that has been resumed.
-    pub(super) fn dismiss(&mut self, waiter: WaiterId, errands: &mut AfterUnlock) {
-        self.call_sleepers(errands);
-        let sleepers = &mut self.sleepers;
-        let Sleeper { want, role, queued, .. } = sleepers.all.remove(waiter);
-        sleepers.acceptors -= usize::from(matches!(want, Want::Request));
-        let remove =
-            |queue: &mut VecDeque<WaiterId>| queue.iter().position(|&other| other == waiter).map(|at| queue.remove(at));
-        if queued && want == Want::Event {
-            remove(&mut sleepers.for_events);
-        }
-        match role {
-            Role::Leader => sleepers.leader = None,
-            Role::Follower => _ = remove(&mut sleepers.followers),
-            Role::Task => {}
-        }
-        self.protocol.unsubscribe(want, waiter);
     }
 }

@@ -12,8 +12,8 @@ use crate::key::Key;
 use crate::link::Header;
 use crate::memory::{Access, Direction, Extent, Extents, Memory, RangeMap};
 use crate::protocol::{
-    Attribute, ConnId, ConnectionEvent, EndpointEvent, MAX_PAYLOAD, NextEvent, Read, RemoteHandle, Report, RmaRequest,
-    Settings, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, InboxItem, MAX_PAYLOAD, NextEvent, RemoteHandle, Report,
+    RmaRequest, Settings, WhenFull,
 };
 use crate::uri::{self, Parsed};
 
@@ -48,7 +48,7 @@ impl<'a> Input<'a> {
     }
 
     fn pair_with(&mut self, settings: [Settings; 2]) -> Pair {
-        let reach = self.pick(&[DirectAccess::Frames, DirectAccess::DirectRma, DirectAccess::Started]);
+        let reach = self.pick(&[DirectAccess::Frames, DirectAccess::InCall, DirectAccess::Started]);
         let seed = self.number(1);
         let nature = Nature { seed, room: 1 + seed as usize % 7, reach, outlasts_close: seed < 128 };
         Pair::new(nature, settings)
@@ -134,7 +134,7 @@ impl Programs {
 
     fn drop_reader(&mut self, pair: &mut Pair, side: usize, id: ConnId) {
         if std::mem::take(&mut self.reading[side]) {
-            pair.sides[side].remove_reader(id);
+            pair.sides[side].remove_inbox(id);
         }
     }
 
@@ -142,11 +142,11 @@ impl Programs {
     fn steer(&mut self, input: &mut Input<'_>, pair: &mut Pair, side: usize, id: ConnId) {
         match input.byte() % 7 {
             choice @ (0 | 1) => self.set_paused(pair, side, id, choice == 0),
-            2 => self.reading[side] |= pair.sides[side].add_reader(id).is_ok(),
+            2 => self.reading[side] |= pair.sides[side].add_inbox(id).is_ok(),
             3 => self.drop_reader(pair, side, id),
-            4 if self.reading[side] => match pair.sides[side].read(id) {
-                Some(Read::Message(_)) => assert!(!self.paused[side], "a message of a paused connection"),
-                Some(Read::End(_)) => self.reading[side] = false,
+            4 if self.reading[side] => match pair.sides[side].read_inbox(id) {
+                Some(InboxItem::Message(_)) => assert!(!self.paused[side], "a message of a paused connection"),
+                Some(InboxItem::End(_)) => self.reading[side] = false,
                 None => {}
             },
             6 if input.byte() % 4 == 1 => {
@@ -322,8 +322,7 @@ pub fn ring(input: &[u8]) {
     assert_eq!(ring.word(end).load(Ordering::Relaxed), guard, "a write passed the end of the ring");
 }
 
-/// A handle that parses gives the same bytes back, and reaches a region only if it is that region's, to the bit,
-/// or its first half followed by zeros.
+/// A handle that parses gives the same bytes back, and reaches a region only if it is that region's, to the bit.
 pub fn handle(input: &[u8]) {
     let Ok(remote) = RemoteHandle::from_bytes(input) else { return };
     assert_eq!(remote.to_bytes(), input);
@@ -337,8 +336,7 @@ pub fn handle(input: &[u8]) {
     pair.rma(0, ids[0], &request, Report::event(0)).expect("an idle connection has room");
     pair.settle();
     let Some(NextEvent::Connection(_, notice, _)) = pair.take(0) else { panic!("no event") };
-    let whole = theirs.handle.to_bytes();
-    let genuine = input == whole || input[..16] == whole[..16] && input[16..] == [0; 16];
+    let genuine = input == theirs.handle.to_bytes();
     assert_eq!((notice == ConnectionEvent::Sent, theirs.get(0, 1) == [1]), (genuine, genuine));
 }
 

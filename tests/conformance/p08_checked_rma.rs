@@ -189,3 +189,17 @@ fn a_stalled_reader_does_not_keep_a_dropped_region_in_memory() {
         eventually("the region is unmapped", || !is_mapped(middle));
     });
 }
+
+#[test]
+fn the_first_half_of_a_handle_is_enough_only_for_a_peer_that_asked_for_that() {
+    each_link(|link| {
+        for (asks, outcome) in [(false, Err(Error::Rma(RmaFault::Handle))), (true, Ok(()))] {
+            let client = Endpoint::builder().half_handles(asks);
+            let pair = Pair::with(link, client, Endpoint::builder().half_handles(true), Attribute::ReliableOrdered);
+            let (ours, theirs) = (pair.client.allocate(8, Access::Local), pair.server.allocate(8, Access::Write));
+            let (ours, theirs) = (ours.unwrap(), theirs.unwrap());
+            let half = RemoteHandle::from_bytes(&[&theirs.handle().to_bytes()[..16], &[0; 16]].concat()).unwrap();
+            assert_eq!(pair.to_server.write(Rma::new(&ours, half, 8), Completion::Blocking), outcome);
+        }
+    });
+}

@@ -131,7 +131,7 @@ unsafe extern "C" fn cci_get_devices(devices: *mut *const *const PublicDevice) -
 fn open(named: *const PublicDevice, service: Option<&str>, out: Out<*const c_void>, fd: Option<Out<c_int>>) -> Result {
     Library::with(|library| {
         let device = library.device(named)?;
-        let builder = fabricci::Endpoint::builder().send_timeout(Some(SEND_TIMEOUT));
+        let builder = fabricci::Endpoint::builder().send_timeout(Some(SEND_TIMEOUT)).half_handles(true);
         let inner = match service {
             Some(service) => builder.device(&device.inner).bind(&device.inner.uri_at(service)?)?,
             None if named.is_null() => builder.open()?,

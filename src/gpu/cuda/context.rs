@@ -7,14 +7,14 @@ use std::ptr::null_mut;
 use super::bindings::*;
 use crate::error::Result;
 use crate::gpu::Gpu;
-use crate::os::process::Origin;
+use crate::os::process::OwnerProcess;
 
 /// One count of a primary context.
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     device: CUdevice,
     raw: CUcontext,
-    pub(super) origin: Origin,
+    pub(super) origin: OwnerProcess,
 }
 
 // SAFETY: any thread may use a context, and several at once.
@@ -28,7 +28,7 @@ impl Context {
         let (device, mut raw) = (driver.device(gpu.ordinal)?, null_mut());
         // SAFETY: the pointer is valid for the call.
         driver.check(unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut raw, device) }, &format!("open the GPU {gpu}"))?;
-        Ok(Self { driver, device, raw, origin: Origin::current() })
+        Ok(Self { driver, device, raw, origin: OwnerProcess::current() })
     }
 
     /// Runs `work` with this as the thread's current context, and then brings the caller's back.

@@ -14,10 +14,10 @@ pub(crate) use stream::Allocation;
 pub(super) use stream::{CudaStream, with_stream};
 
 use crate::error::{Error, Result};
-use crate::os::process::Origin;
+use crate::os::process::OwnerProcess;
 
 /// The process in which we started the driver. A forked child inherits the driver's state, but not its threads.
-static STARTED_IN: OnceLock<Origin> = OnceLock::new();
+static STARTED_IN: OnceLock<OwnerProcess> = OnceLock::new();
 
 fn unavailable(reason: String) -> Error {
     Error::Unavailable { what: "CUDA".into(), reason }
@@ -40,7 +40,7 @@ fn start() -> Result<&'static Driver> {
     let driver = load()?;
     // SAFETY: it may be called any number of times, from any thread.
     match unsafe { (driver.cuInit)(0) } {
-        CUDA_SUCCESS => STARTED_IN.get_or_init(Origin::current),
+        CUDA_SUCCESS => STARTED_IN.get_or_init(OwnerProcess::current),
         code => return Err(unavailable(format!("the driver does not start: {}", driver.describe(code)))),
     };
     Ok(driver)

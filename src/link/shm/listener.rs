@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::os::acceptor::Acceptor;
 use crate::os::forks::{PrivateSocket, SOCKET_FLAGS};
 use crate::os::poller::{Poller, Trigger};
-use crate::os::process::Origin;
+use crate::os::process::OwnerProcess;
 use crate::uri::Address;
 
 /// How long to wait for another server that is replacing a file in the same directory. A longer wait delays a bind where
@@ -71,7 +71,7 @@ struct SocketFile {
     path: PathBuf,
     identity: (u64, u64),
     /// A forked child must leave its parent's file alone.
-    owner: Origin,
+    owner: OwnerProcess,
 }
 
 impl SocketFile {
@@ -92,7 +92,7 @@ impl SocketFile {
             Err(Errno::ADDRINUSE) => with_directory_locked(directory_of(path), replace)?,
             bound => bound.map_err(|error| failed(error.into()))?,
         }
-        Ok(Self { identity: identity(path).map_err(failed)?, path: path.into(), owner: Origin::current() })
+        Ok(Self { identity: identity(path).map_err(failed)?, path: path.into(), owner: OwnerProcess::current() })
     }
 }
 

@@ -1,167 +1,147 @@
-//! Taking one connection's messages, or the requests to connect, out of the stream of events.
+//! Holding one connection's messages out of the stream of events, for its inbox or because it is paused.
 
-use std::collections::VecDeque;
-
+use super::event::{ConnectionEvent, InboxItem};
+use super::queue::{HeldMessages, StampedEvent};
+use super::scheduler::TURN;
 use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Slot;
 use crate::protocol::conn::Conn;
-use crate::protocol::endpoint::{Protocol, find_wanted};
-use crate::protocol::events::event::{ConnectionEvent, EndpointEvent};
-use crate::protocol::events::held::HeldMessages;
-use crate::protocol::events::queue::Stamped;
-use crate::protocol::events::scheduler::TURN;
+use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::ConnId;
-use crate::protocol::open::peer::{PeerInfo, PeerRequest};
 use crate::protocol::state::EndpointState;
 
-/// What the reader of one connection gets.
-pub(crate) enum Read {
-    Message(Slot),
-    /// With no reason if it was our own `disconnect`.
-    End(Option<DisconnectReason>),
-}
-
 impl Protocol {
-    pub(crate) fn set_paused(&mut self, id: ConnId, paused: bool) {
-        if let Ok(conn) = find_wanted(&mut self.core.conns, id) {
-            conn.divert(&mut self.core.state, |aside| aside.paused = paused);
-            self.pump_dirty();
+    pub(crate) fn set_paused(&mut self, id: ConnId, is_paused: bool) {
+        if let Ok((conn, state)) = self.conns.find_wanted(id) {
+            conn.change_holding(state, |held| held.is_paused = is_paused);
+            self.transmit_dirty();
         }
     }
 
-    pub(crate) fn add_reader(&mut self, id: ConnId) -> Result<()> {
-        let conn = find_wanted(&mut self.core.conns, id)?;
-        if conn.aside.has_reader {
+    pub(crate) fn add_inbox(&mut self, id: ConnId) -> Result<()> {
+        let (conn, state) = self.conns.find_wanted(id)?;
+        if conn.events.has_inbox() {
             return Err(Error::invalid("the connection has an inbox already"));
         }
-        conn.divert(&mut self.core.state, |aside| (aside.has_reader, aside.had_reader) = (true, true));
-        // The reader would never see the event that turned the keepalive off, and would wait for ever.
-        if let Some(keepalive) = conn.lifecycle.lapsed_keepalive.take().filter(|_| conn.limits.keepalive().is_none()) {
-            return self.set_limits(id, |limits| limits.set_keepalive(Some(keepalive)));
-        }
-        Ok(())
-    }
-
-    /// What the reader has left becomes events.
-    pub(crate) fn remove_reader(&mut self, id: ConnId) {
-        if let Ok(conn) = find_wanted(&mut self.core.conns, id) {
-            conn.divert(&mut self.core.state, |aside| aside.has_reader = false);
+        conn.events.held.had_inbox = true;
+        conn.change_holding(state, |held| held.has_inbox = true);
+        // The inbox's reader would never see the event that turned the keepalive off, and would wait for ever.
+        match conn.deadlines.take_lapsed_keepalive() {
+            Some(keepalive) => self.set_timeouts(id, |timeouts| timeouts.set_keepalive(Some(keepalive))),
+            None => Ok(()),
         }
     }
 
-    /// Accepts a request with a reader in place, and with no event.
-    pub(crate) fn accept_with_reader(&mut self, id: ConnId, context: u64) -> Result<PeerInfo> {
-        let peer = self.welcome(id, context).ok_or(Error::Disconnected)?.0.peer.clone();
-        self.add_reader(id)?;
-        self.pump_dirty();
-        Ok(peer)
+    /// What the inbox has not given out becomes events.
+    pub(crate) fn remove_inbox(&mut self, id: ConnId) {
+        if let Ok((conn, state)) = self.conns.find_wanted(id) {
+            conn.change_holding(state, |held| held.has_inbox = false);
+        }
     }
 
-    /// Counts one read. Returns whether there have been so many that a round must come before the next.
+    /// Counts one read of an inbox. Returns whether there have been so many that a round must come before the next.
     #[inline]
-    pub(crate) fn reading_turn_is_over(&mut self) -> bool {
-        let reads = &mut self.core.state.turns.reads;
+    pub(crate) fn inbox_turn_is_over(&mut self) -> bool {
+        let reads = &mut self.conns.state.events.inbox_reads;
         *reads = reads.wrapping_add(1);
         reads.is_multiple_of(TURN)
     }
 
     /// The end comes with its reason only once.
     #[inline]
-    pub(crate) fn read(&mut self, id: ConnId) -> Option<Read> {
-        let Ok(conn) = find_wanted(&mut self.core.conns, id) else { return Some(Read::End(None)) };
-        let state = &mut self.core.state;
-        if conn.aside.paused && conn.aside.messages.len() != 0 {
+    pub(crate) fn read_inbox(&mut self, id: ConnId) -> Option<InboxItem> {
+        let Ok((conn, state)) = self.conns.find_wanted(id) else { return Some(InboxItem::End(None)) };
+        if conn.events.is_paused() && conn.events.held.messages.len() != 0 {
             return None;
         }
-        if let Some(message) = conn.aside.messages.pop() {
+        if let Some(message) = conn.events.held.messages.pop() {
             conn.note_taken(state, &message);
-            conn.account.polled_at = None;
-            return Some(Read::Message(message));
+            conn.receiver.note_reader_served();
+            return Some(InboxItem::Message(message));
         }
-        if conn.long.is_some() {
-            conn.note_reader_waits(state);
-        }
-        let reason = conn.aside.end.take()?;
-        if conn.inbox.is_empty() {
+        conn.note_reader_waits(state);
+        let reason = conn.events.held.end.take()?;
+        if conn.events.is_empty() {
             conn.drop_events(state);
         } else {
-            conn.notify(state, ConnectionEvent::Finished, 0);
+            conn.add_event(state, ConnectionEvent::Finished, 0);
         }
-        Some(Read::End(Some(reason)))
+        Some(InboxItem::End(Some(reason)))
     }
 
     /// Whether the connection has, or may yet have, events.
-    pub(crate) fn wants_events(&mut self, id: ConnId) -> bool {
-        find_wanted(&mut self.core.conns, id).is_ok()
+    pub(crate) fn is_wanted(&mut self, id: ConnId) -> bool {
+        self.conns.find_wanted(id).is_ok()
     }
 
     /// Why the connection ended, if it has and the program has yet to take its end.
     pub(crate) fn end_reason(&mut self, id: ConnId) -> Option<DisconnectReason> {
-        find_wanted(&mut self.core.conns, id).ok()?.lifecycle.end_reason
-    }
-
-    /// The requests to connect. From the first call on, they are no longer events.
-    pub(crate) fn requests(&mut self) -> &mut VecDeque<Box<PeerRequest>> {
-        let turns = &mut self.core.state.turns;
-        if turns.requests.is_none() {
-            turns.requests = Some(Default::default());
-            for queued in std::mem::take(&mut turns.general) {
-                match queued.event {
-                    EndpointEvent::Request(_) => turns.add_general(queued.event),
-                    _ => turns.general.push_back(queued),
-                }
-            }
-        }
-        turns.requests.get_or_insert_default()
-    }
-
-    pub(crate) fn take_request(&mut self) -> Option<Result<Box<PeerRequest>>> {
-        self.requests().pop_front().map(Ok).or_else(|| self.core.state.failure.clone().map(Err))
+        self.conns.find_wanted(id).ok()?.0.events.end_reason
     }
 
     /// Whether the program has read a connection by inbox, and has never asked for an event. Without a handle, it then has
     /// no way back to that connection.
     pub(crate) fn is_reached_only_by_handle(&mut self, id: ConnId) -> bool {
-        !self.core.state.turns.are_taken
-            && find_wanted(&mut self.core.conns, id).is_ok_and(|conn| conn.aside.had_reader)
+        self.conns.find_wanted(id).is_ok_and(|(conn, state)| conn.events.held.had_inbox && !state.events.are_taken)
     }
 }
 
 impl Conn {
-    /// Changes where the messages go, and moves those that wait.
-    fn divert(&mut self, state: &mut EndpointState, change: impl FnOnce(&mut HeldMessages)) {
-        let was_used = self.aside.is_used();
-        change(&mut self.aside);
-        if was_used != self.aside.is_used() {
-            std::mem::swap(&mut self.aside.messages, &mut self.inbox.messages);
-            self.receiver.is_plain = false;
+    /// Makes an event of a message, or holds it.
+    pub(crate) fn queue_message(&mut self, state: &mut EndpointState, message: Slot) {
+        if !self.events.holds_messages() {
+            return self.events.add_message(&mut state.events, self.id.token(), message);
         }
-        if let Some(&Stamped { notice: ConnectionEvent::Disconnected(reason), .. }) = self.inbox.notices.back() {
-            self.inbox.notices.retract();
-            self.aside.end = Some(reason);
+        self.events.held.messages.push(message, state.events.stamp_message());
+        if !self.events.is_paused() {
+            state.woken.extend(self.events.held.readers.drain(..));
         }
-        self.tell_end(state);
-        if self.aside.end.is_some() {
-            self.offer_room(state);
-        }
-        if self.inbox.is_empty() {
-            state.turns.unlist(self.id.token(), &mut self.inbox);
-        } else {
-            state.turns.list(self.id.token(), &mut self.inbox);
-        }
-        if let Some(message) = self.long.as_mut().filter(|_| self.aside.paused) {
-            message.lapse();
-        }
-        self.mark_dirty(state);
     }
 
-    /// Has the reader look again, or makes an event of the connection's end if nothing holds that back.
-    pub(crate) fn tell_end(&mut self, state: &mut EndpointState) {
-        state.woken.extend(self.aside.waiters.drain(..));
-        if !self.aside.keeps_end()
-            && let Some(reason) = self.aside.end.take()
-        {
-            self.notify(state, ConnectionEvent::Disconnected(reason), 0);
+    /// Lets the program learn of the connection's end, after its messages.
+    pub(crate) fn queue_end(&mut self, state: &mut EndpointState, reason: DisconnectReason) {
+        if self.events.is_wanted {
+            tracing::info!(peer = self.peer.uri, %reason, "connection ended");
+            self.events.held.end = Some(reason);
+            self.events.end_reason = Some(reason);
+            state.woken.extend(self.events.end_waiters.drain(..));
+            self.release_end(state);
         }
+    }
+
+    /// Wakes the inbox's readers, and makes an event of the connection's end if nothing holds that back.
+    fn release_end(&mut self, state: &mut EndpointState) {
+        let held = &mut self.events.held;
+        state.woken.extend(held.readers.drain(..));
+        if let Some(reason) = held.end.take_if(|_| !held.has_inbox && held.messages.len() == 0) {
+            self.add_event(state, ConnectionEvent::Disconnected(reason), 0);
+        }
+    }
+
+    /// Changes whether messages are held, and moves those that wait.
+    fn change_holding(&mut self, state: &mut EndpointState, change: impl FnOnce(&mut HeldMessages)) {
+        let was_holding = self.events.holds_messages();
+        change(&mut self.events.held);
+        if was_holding != self.events.holds_messages() {
+            std::mem::swap(&mut self.events.held.messages, &mut self.events.messages);
+        }
+        if let Some(&StampedEvent { event: ConnectionEvent::Disconnected(reason), .. }) = self.events.others.back() {
+            self.events.others.remove_last();
+            self.events.held.end = Some(reason);
+        }
+        self.release_end(state);
+        if self.events.holds_end() {
+            self.offer_room(state);
+        }
+        if self.events.is_empty() {
+            state.events.unschedule(self.id.token(), &mut self.events.is_scheduled);
+        } else {
+            state.events.schedule(self.id.token(), &mut self.events.is_scheduled);
+        }
+        if self.events.is_paused() {
+            self.receiver.withdraw_admission();
+        }
+        self.update_receive_gates();
+        self.mark_dirty(state);
     }
 }

@@ -1,43 +1,126 @@
-//! One connection's events, from their arrival until the program takes them.
+//! One connection's messages and other events, from their arrival until the program takes them.
 
-use crate::memory::SlotQueue;
-use crate::protocol::events::event::ConnectionEvent;
+use super::event::ConnectionEvent;
+use super::scheduler::EventScheduler;
+use crate::error::DisconnectReason;
+use crate::link::Token;
+use crate::memory::{Slot, SlotQueue};
+use crate::protocol::ids::Waiters;
 use crate::protocol::queue::Queue;
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stamped {
-    pub(crate) stamp: u64,
-    pub(crate) context: u64,
-    pub(crate) notice: ConnectionEvent,
+pub(super) struct StampedEvent {
+    pub(super) stamp: u64,
+    pub(super) context: u64,
+    pub(super) event: ConnectionEvent,
 }
 
-/// Two queues, whose stamps tell their order. Of two equal stamps, the notice is the earlier.
+/// Messages and other events wait in two queues, and their stamps tell the order. If two stamps are equal, the message
+/// is the later.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct EventQueue {
-    pub(crate) messages: SlotQueue,
-    pub(crate) notices: Queue<Stamped>,
-    /// It waits for its turn.
-    pub(crate) is_ready: bool,
+    pub(super) messages: SlotQueue,
+    pub(super) others: Queue<StampedEvent>,
+    /// The connection is in the scheduler's queue, waiting for its turn.
+    pub(super) is_scheduled: bool,
+    /// The program has, or is about to get, this connection. It has neither disconnected nor taken the end.
+    pub(super) is_wanted: bool,
+    pub(super) held: HeldMessages,
+    /// Why the connection ended, once the program may know, and who waits to learn that.
+    pub(super) end_reason: Option<DisconnectReason>,
+    pub(super) end_waiters: Waiters,
+}
+
+/// The messages that are not events for now, because the connection is paused or has an inbox.
+#[derive(Default)]
+pub(super) struct HeldMessages {
+    pub(super) is_paused: bool,
+    pub(super) has_inbox: bool,
+    pub(super) had_inbox: bool,
+    pub(super) messages: SlotQueue,
+    /// The connection has ended, which the program learns after these messages.
+    pub(super) end: Option<DisconnectReason>,
+    /// The inbox's readers that are asleep.
+    pub(super) readers: Waiters,
 }
 
 impl EventQueue {
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.notices.is_empty() && self.messages.first_stamp().is_none()
+    pub(crate) fn open(&mut self) {
+        self.is_wanted = true;
     }
 
-    /// The next event, if that is a notice.
+    #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.is_wanted
+    }
+
+    /// Whether no event waits. Held messages do not count.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.others.is_empty() && self.messages.first_stamp().is_none()
+    }
+
+    /// How many messages wait, held or not.
+    pub(crate) fn message_count(&self) -> usize {
+        self.messages.len() + self.held.messages.len()
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.held.is_paused
+    }
+
+    pub(crate) fn has_inbox(&self) -> bool {
+        self.held.has_inbox
+    }
+
+    pub(crate) fn holds_messages(&self) -> bool {
+        self.held.is_paused || self.held.has_inbox
+    }
+
+    /// Whether the connection has ended, and the program will learn that only after the held messages.
+    pub(crate) fn holds_end(&self) -> bool {
+        self.held.end.is_some()
+    }
+
+    pub(crate) fn has_sleeping_reader(&self) -> bool {
+        !self.held.readers.is_empty()
+    }
+
+    /// Makes an event of a message. The connection must not be [holding](Self::holds_messages) them.
     #[inline(always)]
-    pub(crate) fn next_notice(&self) -> Option<&Stamped> {
-        let first = self.notices.front()?;
+    pub(crate) fn add_message(&mut self, scheduler: &mut EventScheduler, token: Token, message: Slot) {
+        self.messages.push(message, scheduler.stamp_message());
+        scheduler.schedule(token, &mut self.is_scheduled);
+    }
+
+    #[inline(always)]
+    pub(crate) fn add(&mut self, scheduler: &mut EventScheduler, token: Token, event: ConnectionEvent, context: u64) {
+        self.others.reserve();
+        self.others.push(StampedEvent { stamp: scheduler.stamp(), context, event });
+        scheduler.schedule(token, &mut self.is_scheduled);
+    }
+
+    /// The next event, unless that is a message.
+    #[inline(always)]
+    pub(super) fn next_other(&self) -> Option<&StampedEvent> {
+        let first = self.others.front()?;
         match self.messages.first_stamp() {
             Some(stamp) if stamp < first.stamp => None,
             _ => Some(first),
         }
     }
 
-    /// The stamp of the next event.
-    pub(crate) fn next_stamp(&self) -> Option<u64> {
-        self.next_notice().map(|first| first.stamp).or(self.messages.first_stamp())
+    pub(super) fn next_stamp(&self) -> Option<u64> {
+        self.next_other().map(|first| first.stamp).or(self.messages.first_stamp())
+    }
+
+    /// Whether it keeps memory from a burst.
+    pub(crate) fn has_grown(&self) -> bool {
+        self.others.has_grown()
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.others.shrink();
     }
 }

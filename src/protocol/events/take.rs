@@ -1,168 +1,221 @@
 //! Giving the program its next event.
 
+use std::time::Instant;
+
+use super::event::{ConnectionEvent, EndpointEvent, FastEvent, NextEvent};
+use super::queue::StampedEvent;
+use super::scheduler::{NOBODY, QueuedEvent, TURN};
+use crate::error::{Error, Result};
 use crate::link::Token;
 use crate::memory::Slot;
 use crate::protocol::conn::Conn;
-use crate::protocol::endpoint::Protocol;
-use crate::protocol::events::event::{ConnectionEvent, EndpointEvent, NextEvent};
-use crate::protocol::events::queue::Stamped;
-use crate::protocol::events::scheduler::{NOBODY, Queued, TURN};
-use crate::protocol::ids::Fault;
+use crate::protocol::endpoint::{Connections, Protocol};
+use crate::protocol::open::PeerRequest;
+use crate::protocol::report::Fault;
 use crate::protocol::state::EndpointState;
-
-/// What the quick way to an event finds.
-pub(crate) enum FastEvent {
-    Recv(Slot),
-    /// A success, with its context.
-    Sent(u64),
-    /// No event waits.
-    Nothing,
-    /// It takes [`Protocol::take`] to tell.
-    Other,
-}
 
 impl Protocol {
     #[inline(always)]
     pub(crate) fn has_events(&self) -> bool {
-        let turns = &self.core.state.turns;
-        !turns.ready.is_empty()
-            || !turns.general.is_empty()
-            || self.core.conns.get(turns.current as usize).is_some_and(|conn| !conn.inbox.is_empty())
+        self.conns.state.events.has_later_events() || self.conns.current_has_events()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn current_connection(&self) -> Token {
-        self.core.state.turns.current
+        self.conns.state.events.current
     }
 
-    /// Takes the next event, if it is a plain one of the connection whose turn it is. It makes no calls.
+    /// Whether so many events have been taken that a round of progress must come before the next.
+    #[inline]
+    pub(crate) fn turn_is_over(&self) -> bool {
+        self.conns.state.events.left_in_turn == 0
+    }
+
+    /// There are no events, so the first connection to get one starts a whole turn.
+    #[inline]
+    pub(crate) fn renew_turn(&mut self) {
+        let state = &mut self.conns.state;
+        // A connection that was full stays the current one, so that the next round offers it room.
+        if state.backpressured.is_empty() {
+            state.events.current = NOBODY;
+        }
+        state.events.left_in_turn = TURN;
+    }
+
+    /// The messages that have come since we last sent one, or sent the acks that we owed.
+    #[inline]
+    pub(crate) fn unanswered_messages(&self) -> u64 {
+        self.conns.state.events.unanswered_messages()
+    }
+
+    /// Takes the next event if it is a message or a success of the current connection. It calls no function.
     #[inline(always)]
     pub(crate) fn take_fast(&mut self) -> FastEvent {
-        let state = &mut self.core.state;
-        let Some(conn) = self.core.conns.get_mut(state.turns.current as usize) else { return FastEvent::Other };
-        if state.turns.left <= state.turns.floor {
+        let Some((conn, state)) = self.conns.at(self.conns.state.events.current) else { return FastEvent::Other };
+        if state.events.left_in_turn <= state.events.fast_path_above {
             return FastEvent::Other;
         }
-        let plain = match conn.inbox.next_notice() {
-            Some(&Stamped { notice: ConnectionEvent::Sent, context, .. }) => {
-                conn.inbox.notices.advance();
-                conn.reported(state, None);
+        debug_assert!(state.events.endpoint_events.is_empty());
+        let event = match conn.events.next_other() {
+            Some(&StampedEvent { event: ConnectionEvent::Sent, context, .. }) => {
+                conn.events.others.remove_first();
+                conn.release_operation(state, None);
                 FastEvent::Sent(context)
             }
-            None if conn.inbox.messages.first_len().is_none_or(|len| conn.credit.is_far_from_review(len)) => {
+            None if conn.events.messages.first_len().is_none_or(|len| conn.receiver.can_take_without_review(len)) => {
                 match conn.take_message(state) {
                     Some(message) => FastEvent::Recv(message),
-                    None if state.turns.ready.is_empty() => return FastEvent::Nothing,
+                    None if state.events.scheduled.is_empty() => return FastEvent::Nothing,
                     None => return FastEvent::Other,
                 }
             }
             _ => return FastEvent::Other,
         };
-        state.turns.left -= 1;
-        plain
+        state.events.left_in_turn -= 1;
+        event
     }
 
     /// Takes the next event, whatever it is. Its connection can be [described](Self::describe) until the next round.
     pub(crate) fn take(&mut self) -> Option<NextEvent<Token>> {
-        let EndpointState { turns, now, .. } = &mut self.core.state;
-        (turns.are_taken, turns.taken_at) = (true, Some(*now));
-        let turn_is_over = turns.left == 0;
-        turns.left = if turn_is_over { TURN } else { turns.left } - 1;
-        let next_stamp = |token: &Token| self.core.conns.get(*token as usize)?.inbox.next_stamp();
-        // A connection that had run out of events has no claim to go before one that got its own first.
-        let newcomer = turns.ready.front().filter(|_| turns.floor != 0).and_then(next_stamp);
-        if turn_is_over || next_stamp(&turns.current).is_none_or(|ours| newcomer.is_some_and(|theirs| theirs < ours)) {
-            self.pass_turn();
+        let Connections { table, state: EndpointState { events, now, .. }, .. } = &mut self.conns;
+        events.are_taken = true;
+        events.taken_at = Some(*now);
+        let turn_is_over = events.left_in_turn == 0;
+        events.left_in_turn = if turn_is_over { TURN } else { events.left_in_turn } - 1;
+        let next_stamp = |token: &Token| table.get(*token as usize)?.events.next_stamp();
+        // A connection that had run out of events must not go before one that got its event first.
+        let newcomer = events.scheduled.front().filter(|_| events.fast_path_above != 0).and_then(next_stamp);
+        if turn_is_over || next_stamp(&events.current).is_none_or(|ours| newcomer.is_some_and(|theirs| theirs < ours)) {
+            self.conns.pass_turn();
         }
-        let general = !self.core.state.turns.general.is_empty() && self.general_event_may_go();
-        let state = &mut self.core.state;
-        let general = general.then(|| state.turns.general.pop_front()).flatten();
-        state.turns.overtakings += u64::from(general.is_none());
-        state.turns.floor = if state.turns.general.is_empty() { 0 } else { u32::MAX };
-        if let Some(Queued { event, .. }) = general {
-            state.wakes -= usize::from(matches!(event, EndpointEvent::Wake(_)));
-            state.connects -= usize::from(matches!(event, EndpointEvent::ConnectFailed(..)));
+        let endpoint_event = self.conns.take_endpoint_event();
+        let events = &mut self.conns.state.events;
+        events.fast_path_above = if events.endpoint_events.is_empty() { 0 } else { u32::MAX };
+        if let Some(event) = endpoint_event {
             return Some(NextEvent::Endpoint(event));
         }
-        let token = state.turns.current;
-        self.core.conns.get_mut(token as usize)?.take_event(state)
+        events.overtakings += 1;
+        let (conn, state) = self.conns.at(self.conns.state.events.current)?;
+        conn.take_event(state)
     }
 
     /// Makes `event` the next event.
     pub(crate) fn give_back(&mut self, event: Box<dyn std::any::Any + Send>) {
-        let turns = &mut self.core.state.turns;
-        turns.general.push_front(Queued { stamp: 0, waits_until: 0, event: EndpointEvent::Returned(event) });
-        turns.floor = u32::MAX;
+        let (events, event) = (&mut self.conns.state.events, EndpointEvent::Returned(event));
+        events.endpoint_events.push_front(QueuedEvent { stamp: 0, waits_until: 0, event });
+        events.fast_path_above = u32::MAX;
+    }
+
+    /// Takes the oldest request to connect. From the first call on, requests are no longer events.
+    pub(crate) fn take_request(&mut self) -> Option<Result<Box<PeerRequest>>> {
+        let state = &mut self.conns.state;
+        state.events.requests().pop_front().map(Ok).or_else(|| state.failure.clone().map(Err))
+    }
+
+    pub(crate) fn wake(&mut self, context: u64) -> Result<()> {
+        let state = &mut self.conns.state;
+        if state.untaken_wakes >= state.settings.max_operations {
+            let reason = "too many Wake events wait: take them, or raise max_operations".into();
+            return Err(Error::Exhausted { action: "queue a Wake event".into(), reason });
+        }
+        state.untaken_wakes += 1;
+        state.events.add_endpoint_event(EndpointEvent::Wake(context));
+        Ok(())
+    }
+
+    pub(crate) fn wake_at(&mut self, time: Option<Instant>, context: u64) {
+        self.conns.state.timed_wake = time.map(|time| (time, context));
+    }
+}
+
+impl Connections {
+    #[inline(always)]
+    pub(crate) fn current_has_events(&self) -> bool {
+        self.table.get(self.state.events.current as usize).is_some_and(|conn| !conn.events.is_empty())
     }
 
     fn pass_turn(&mut self) {
-        let state = &mut self.core.state;
-        if let Some(conn) = self.core.conns.get_mut(state.turns.current as usize) {
-            if conn.crowd.listed {
+        if let Some((conn, state)) = self.at(self.state.events.current) {
+            if conn.sender.is_backpressured() {
                 conn.offer_room(state);
             }
-            if state.turns.ready.is_empty() {
+            if state.events.scheduled.is_empty() {
                 return;
             }
-            if !conn.inbox.is_empty() {
-                state.turns.add_ready(conn.id.token(), &mut conn.inbox);
+            if !conn.events.is_empty() {
+                state.events.schedule_last(conn.id.token(), &mut conn.events.is_scheduled);
             }
         }
-        state.turns.current = state.turns.ready.pop_front().unwrap_or(NOBODY);
-        if let Some(conn) = self.core.conns.get_mut(state.turns.current as usize) {
-            conn.inbox.is_ready = false;
+        self.state.events.current = self.state.events.scheduled.pop_front().unwrap_or(NOBODY);
+        if let Some((conn, _)) = self.at(self.state.events.current) {
+            conn.events.is_scheduled = false;
         }
     }
 
-    /// Whether no connection has an event from before the first general one, or that has waited long enough.
-    fn general_event_may_go(&mut self) -> bool {
-        let (conns, turns) = (&self.core.conns, &mut self.core.state.turns);
-        let Queued { stamp, waits_until, .. } = turns.general[0];
-        if turns.overtakings >= waits_until {
-            return true;
+    /// Takes the first of the endpoint's events if no connection has an earlier one, or it has waited long enough.
+    fn take_endpoint_event(&mut self) -> Option<EndpointEvent> {
+        let events = &mut self.state.events;
+        let &QueuedEvent { stamp, waits_until, .. } = events.endpoint_events.front()?;
+        if events.overtakings < waits_until {
+            let next_stamp = |token: &Token| self.table.get(*token as usize)?.events.next_stamp();
+            let mut candidates = [events.awaited, events.current].into_iter().chain(events.scheduled.iter().copied());
+            let earlier = candidates.find(|token| next_stamp(token).is_some_and(|theirs| theirs < stamp));
+            events.awaited = earlier.unwrap_or(NOBODY);
+            if earlier.is_some() {
+                return None;
+            }
         }
-        let next_stamp = |token: &Token| conns.get(*token as usize)?.inbox.next_stamp();
-        let is_earlier = |token: &Token| next_stamp(token).is_some_and(|theirs| theirs < stamp);
-        let awaited = [turns.awaited, turns.current].into_iter().chain(turns.ready.iter().copied()).find(is_earlier);
-        turns.awaited = awaited.unwrap_or(NOBODY);
-        awaited.is_none()
+        let event = events.endpoint_events.pop_front()?.event;
+        match event {
+            EndpointEvent::Wake(_) => self.state.untaken_wakes -= 1,
+            EndpointEvent::ConnectFailed(..) => self.state.unreported_connects -= 1,
+            _ => {}
+        }
+        Some(event)
     }
 }
 
 impl Conn {
     #[inline(always)]
+    pub(crate) fn add_event(&mut self, state: &mut EndpointState, event: ConnectionEvent, context: u64) {
+        self.events.add(&mut state.events, self.id.token(), event, context);
+    }
+
+    #[inline(always)]
     fn take_message(&mut self, state: &mut EndpointState) -> Option<Slot> {
-        let message = self.inbox.messages.pop()?;
+        let message = self.events.messages.pop()?;
         self.note_taken(state, &message);
         Some(message)
     }
 
     fn take_event(&mut self, state: &mut EndpointState) -> Option<NextEvent<Token>> {
         let token = self.id.token();
-        let Some(&Stamped { notice, context, .. }) = self.inbox.next_notice() else {
+        let Some(&StampedEvent { event, context, .. }) = self.events.next_other() else {
             return self.take_message(state).map(|message| NextEvent::Recv(token, message));
         };
-        self.inbox.notices.advance();
-        match notice {
-            ConnectionEvent::Sent => self.reported(state, None),
+        self.events.others.remove_first();
+        match event {
+            ConnectionEvent::Sent => self.release_operation(state, None),
             ConnectionEvent::SendFailed(fault) => {
-                self.sender.untold_losses -= u64::from(self.wants_events && !matches!(fault, Fault::Rma(_)));
-                self.reported(state, Some(fault));
+                if self.events.is_wanted && !matches!(fault, Fault::Rma(_)) {
+                    self.sender.note_loss_reported();
+                }
+                self.release_operation(state, Some(fault));
             }
-            ConnectionEvent::Connected => state.connects -= 1,
-            ConnectionEvent::Writable => self.crowd.told = false,
+            ConnectionEvent::Connected => state.unreported_connects -= 1,
+            ConnectionEvent::Writable => self.sender.note_writable_taken(),
             ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished => self.drop_events(state),
-            ConnectionEvent::KeepaliveTimedOut => self.lifecycle.lapsed_keepalive = None,
+            ConnectionEvent::KeepaliveTimedOut => _ = self.deadlines.take_lapsed_keepalive(),
             ConnectionEvent::Accepted => {}
         }
-        Some(NextEvent::Connection(token, notice, context))
+        Some(NextEvent::Connection(token, event, context))
     }
 
-    /// The program wants no more of its events, not even those that wait.
+    /// The program wants no more of the connection's events, not even those that wait.
     pub(crate) fn drop_events(&mut self, state: &mut EndpointState) {
-        self.wants_events = false;
-        state.woken.extend(self.aside.waiters.drain(..).chain(self.lifecycle.await_end.drain(..)));
-        while let Some(message) = self.aside.messages.pop() {
+        self.events.is_wanted = false;
+        state.woken.extend(self.events.held.readers.drain(..).chain(self.events.end_waiters.drain(..)));
+        while let Some(message) = self.events.held.messages.pop() {
             self.note_taken(state, &message);
             state.pool.put(message);
         }
@@ -171,7 +224,7 @@ impl Conn {
                 state.pool.put(message);
             }
         }
-        state.turns.unlist(self.id.token(), &mut self.inbox);
+        state.events.unschedule(self.id.token(), &mut self.events.is_scheduled);
         self.mark_dirty(state);
     }
 }

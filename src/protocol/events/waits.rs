@@ -1,91 +1,127 @@
 //! What a thread or a task can wait for, whether that has come, and who is to be woken when it does.
 
-use crate::protocol::endpoint::{Protocol, find, find_wanted};
-use crate::protocol::events::tickets::Ticket;
-use crate::protocol::ids::{ConnId, PlaceInLine, WaiterId, Waiters};
-use crate::protocol::state::enlist;
+use super::tickets::{Holder, Outcome};
+use crate::error::{Error, Result};
+use crate::protocol::endpoint::Protocol;
+use crate::protocol::ids::{ConnId, PlaceInLine, Ticket, WaiterId, Waiters};
+use crate::protocol::report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Want {
-    /// The layer above chooses whom to wake for an event.
+    /// The runtime chooses whom to wake for an event.
     Event,
+    /// A request to connect.
     Request,
-    /// Something for the reader of one connection.
+    /// A message or the end, for a connection's inbox.
     Message(ConnId),
     /// Room for the operation at this place in a connection's line.
     Room(ConnId, PlaceInLine),
     /// The end of an operation's use of the program's buffer.
-    Departure(Ticket),
+    BufferFreed(Ticket),
     Outcome(Ticket),
     /// The end of one connection.
     End(ConnId),
     /// The end of every connection.
-    Quiet,
+    AllEnded,
 }
 
 impl Protocol {
     /// Whether an attempt at what is wanted is worth making. This takes nothing.
     pub(crate) fn is_ready(&mut self, want: Want) -> bool {
-        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
+        let state = &mut self.conns.state;
         match want {
             Want::Event => self.has_events(),
-            Want::Request => !self.requests().is_empty() || self.core.state.failure.is_some(),
+            Want::Request => !state.events.requests().is_empty() || state.failure.is_some(),
             Want::Message(id) => {
-                let Ok(conn) = find_wanted(conns, id) else { return true };
-                if conn.aside.messages.len() != 0 {
-                    return !conn.aside.paused;
+                let Ok((conn, state)) = self.conns.find_wanted(id) else { return true };
+                if conn.events.held.messages.len() != 0 {
+                    return !conn.events.is_paused();
                 }
-                if conn.long.is_some() {
-                    conn.note_reader_waits(state);
-                }
-                // With no reason left here, the end has been taken, or is an event.
-                conn.lifecycle.end_reason.is_some()
+                conn.note_reader_waits(state);
+                conn.events.end_reason.is_some()
             }
-            Want::Room(id, place) => !self.must_wait(id, place),
-            Want::Departure(ticket) => state.tickets.has_departed(ticket),
+            Want::Room(id, place) => self.conns.find(id).is_none_or(|(conn, state)| !conn.must_wait(state, place)),
+            Want::BufferFreed(ticket) => state.tickets.has_freed_buffer(ticket),
             Want::Outcome(ticket) => state.tickets.has_ended(ticket),
-            Want::End(id) => find_wanted(conns, id).ok().is_none_or(|conn| conn.lifecycle.end_reason.is_some()),
-            Want::Quiet => self.wind_down(),
+            Want::End(id) => !self.is_wanted(id) || self.end_reason(id).is_some(),
+            Want::AllEnded => self.disconnect_all(),
         }
     }
 
     /// Has `waiter` [woken](Self::woken) when it may have what it wants, which it has just been refused.
     pub(crate) fn subscribe(&mut self, want: Want, waiter: WaiterId) {
-        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
+        let state = &mut self.conns.state;
         match want {
-            Want::Event => state.turns.are_taken = true,
-            Want::Request => state.await_requests.push_back(waiter),
-            Want::Quiet => state.awaits_quiet = Some(waiter),
-            Want::Room(id, place) => {
-                let Some(conn) = find(conns, id) else { return };
-                conn.crowd.waiters_at(place).into_iter().for_each(|waiters| waiters.push(waiter));
-                enlist(&mut state.crowded, &mut conn.crowd.listed, id.token());
+            Want::Event => state.events.are_taken = true,
+            Want::Request => state.acceptors.push_back(waiter),
+            Want::AllEnded => state.closer = Some(waiter),
+            Want::Room(id, _) => {
+                if let Some((conn, state)) = self.conns.find(id) {
+                    conn.list_as_backpressured(state);
+                }
             }
-            _ => self.waiters(want).into_iter().for_each(|waiters| waiters.push(waiter)),
+            _ => {}
+        }
+        if let Some(waiters) = self.waiters(want) {
+            waiters.push(waiter);
         }
     }
 
     /// A waiter has gone, with or without what it wanted. The next in line gets its chance.
     pub(crate) fn unsubscribe(&mut self, want: Want, waiter: WaiterId) {
-        let state = &mut self.core.state;
-        match want {
-            Want::Quiet => _ = state.awaits_quiet.take_if(|other| *other == waiter),
-            Want::Request => {
-                state.await_requests.retain(|&other| other != waiter);
-                state.offer_request();
-            }
-            _ => self.waiters(want).into_iter().for_each(|waiters| waiters.retain(|other| *other != waiter)),
+        let state = &mut self.conns.state;
+        state.closer.take_if(|other| *other == waiter);
+        if want == Want::Request {
+            state.acceptors.retain(|&other| other != waiter);
+            state.wake_acceptor();
+        }
+        if let Some(waiters) = self.waiters(want) {
+            waiters.retain(|other| *other != waiter);
         }
     }
 
     /// The list of those who want something that wakes them all.
     fn waiters(&mut self, want: Want) -> Option<&mut Waiters> {
         match want {
-            Want::Message(id) => Some(&mut find(&mut self.core.conns, id)?.aside.waiters),
-            Want::End(id) => Some(&mut find(&mut self.core.conns, id)?.lifecycle.await_end),
-            Want::Departure(ticket) | Want::Outcome(ticket) => self.core.state.tickets.waiters(ticket),
-            Want::Room(id, place) => find(&mut self.core.conns, id)?.crowd.waiters_at(place),
-            Want::Event | Want::Request | Want::Quiet => None,
+            Want::Message(id) => Some(&mut self.conns.find(id)?.0.events.held.readers),
+            Want::End(id) => Some(&mut self.conns.find(id)?.0.events.end_waiters),
+            Want::Room(id, place) => self.conns.find(id)?.0.sender.waiters_at(place),
+            Want::BufferFreed(ticket) | Want::Outcome(ticket) => self.conns.state.tickets.waiters(ticket),
+            Want::Event | Want::Request | Want::AllEnded => None,
+        }
+    }
+
+    /// Starts an operation whose outcome goes to a ticket.
+    pub(crate) fn with_ticket<T>(
+        &mut self,
+        holder: Holder,
+        start: impl FnOnce(&mut Self, Report) -> Result<T>,
+    ) -> Result<(Ticket, T)> {
+        let ticket = self.conns.state.tickets.issue(holder);
+        let started = start(self, Report::ticket(ticket)).inspect_err(|_| self.conns.state.tickets.cancel(ticket))?;
+        Ok((ticket, started))
+    }
+
+    /// Takes the outcome of an operation of the connection `id`, if there is one. The program then knows of any failure.
+    pub(crate) fn redeem(&mut self, id: ConnId, ticket: Ticket) -> Option<Outcome> {
+        let (outcome, holder) = self.conns.state.tickets.redeem(ticket)?;
+        match (&outcome, self.conns.find(id)) {
+            (Err(Error::Rma(_)), Some((conn, _))) => conn.rma.initiator.failures().note_seen(ticket),
+            (Err(_), Some((conn, _))) if holder == Holder::Program(None) && conn.events.is_wanted => {
+                conn.sender.note_loss_reported();
+            }
+            _ => {}
+        }
+        Some(outcome)
+    }
+
+    /// Gives a ticket up. Its operation goes on.
+    pub(crate) fn abandon(&mut self, id: ConnId, ticket: Ticket) {
+        let state = &mut self.conns.state;
+        if let Some(Err(Error::Rma(fault))) = state.tickets.abandon(ticket, &mut state.woken)
+            && let Some((conn, _)) = self.conns.find(id)
+        {
+            conn.rma.initiator.failures().note_abandoned(ticket, fault);
         }
     }
 }

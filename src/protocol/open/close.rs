@@ -1,105 +1,210 @@
-//! Ending connections by our own choice.
+//! Ending connections: by our choice, by the peer's, or by a failure.
 
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
+
+use super::lifecycle::Phase;
 use crate::error::{DisconnectReason, Error, Result};
-use crate::link::Links;
+use crate::link::{Links, Token};
 use crate::protocol::conn::Conn;
-use crate::protocol::endpoint::{Protocol, find};
+use crate::protocol::endpoint::{Connections, Protocol};
 use crate::protocol::ids::ConnId;
-use crate::protocol::open::peer::Phase;
+use crate::protocol::report::Fault;
 use crate::protocol::settings::Timeouts;
 use crate::protocol::state::EndpointState;
+use crate::protocol::wire::kind;
+use crate::uri::Transport;
 
 impl Protocol {
     /// Returns whether the program still wanted the connection's events.
     pub(crate) fn disconnect(&mut self, id: ConnId) -> bool {
-        let Some(conn) = find(&mut self.core.conns, id) else { return false };
-        let was_wanted = conn.wants_events;
+        let Some((conn, state)) = self.conns.find(id) else { return false };
+        let was_wanted = conn.events.is_wanted();
         // The program gives up the news of what has failed so far.
         if was_wanted {
-            conn.sender.untold_losses = 0;
+            conn.sender.take_unreported_losses();
         }
-        conn.leave(&mut self.core.state);
-        self.pump_dirty();
+        conn.leave(state);
+        self.transmit_dirty();
         was_wanted
     }
 
-    /// Disconnects everything. Returns whether all has ended, so call it between rounds of progress until it is.
-    pub(crate) fn wind_down(&mut self) -> bool {
-        self.leave_all();
-        self.pump_dirty();
-        self.core.conns.iter().all(|(_, conn)| conn.phase == Phase::Ended)
+    /// Returns whether every connection has ended. Call it between rounds of progress until they have.
+    pub(crate) fn disconnect_all(&mut self) -> bool {
+        self.conns.leave_all();
+        self.transmit_dirty();
+        self.conns.have_all_ended()
     }
 
     /// Fails if closing has given up on anything since the last call.
     pub(crate) fn take_undelivered(&mut self) -> Result<()> {
-        match std::mem::take(&mut self.core.state.undelivered) {
+        match std::mem::take(&mut self.conns.state.undelivered) {
             0 => Ok(()),
             operations => Err(Error::Undelivered { operations }),
         }
     }
 
-    fn leave_all(&mut self) {
-        // Each would otherwise look for itself in this list.
-        self.core.state.turns.ready.clear();
-        let state = &mut self.core.state;
-        for (_, conn) in self.core.conns.iter_mut() {
-            // To wait for the rejection of each newcomer could take for ever.
-            if state.is_closing && conn.phase == Phase::Requested {
-                conn.end(state, DisconnectReason::Closed, Error::Closed);
-            }
-            conn.leave(state);
-        }
-        state.is_closing = true;
-    }
-
     /// Ends whatever is left at once, shuts peers out of every region, and closes the links. Returns the events
     /// and messages that are left, whose drop may call the endpoint.
     pub(crate) fn shut_down(&mut self) -> impl Sized + use<> {
-        self.leave_all();
-        for (_, conn) in self.core.conns.iter_mut() {
-            conn.end(&mut self.core.state, DisconnectReason::Closed, Error::Closed);
+        self.conns.leave_all();
+        for (_, conn) in self.conns.table.iter_mut() {
+            conn.end(&mut self.conns.state, DisconnectReason::Closed, Error::Closed);
         }
-        self.pump_dirty();
-        let state = &mut self.core.state;
+        self.transmit_dirty();
+        let state = &mut self.conns.state;
         state.regions.deregister_all(&mut self.links);
         self.links = Links::default();
-        state.turns.requests = None;
         state.pool.clear();
-        std::mem::take(&mut self.core.conns).iter_mut().for_each(|(_, conn)| conn.count_undelivered(state));
-        (std::mem::take(&mut state.turns.general), self.take_spent().collect::<Vec<_>>())
+        std::mem::take(&mut self.conns.table).iter_mut().for_each(|(_, conn)| conn.count_undelivered(state));
+        (state.events.close(), self.take_finished_messages().collect::<Vec<_>>())
+    }
+}
+
+impl Connections {
+    pub(crate) fn have_all_ended(&self) -> bool {
+        self.table.iter().all(|(_, conn)| conn.phase() == Phase::Ended)
+    }
+
+    fn leave_all(&mut self) {
+        self.state.events.unschedule_all();
+        for (_, conn) in self.table.iter_mut() {
+            // To wait for the rejection of each newcomer could take for ever.
+            if self.state.is_closing && conn.phase() == Phase::Requested {
+                conn.end(&mut self.state, DisconnectReason::Closed, Error::Closed);
+            }
+            conn.leave(&mut self.state);
+        }
+        self.state.is_closing = true;
+    }
+
+    /// Removes a connection that has ended, and that the program no longer wants.
+    pub(crate) fn free(&mut self, token: Token) {
+        let Some((conn, state)) = self.at(token) else { return };
+        conn.deadlines.unschedule(&mut state.timers, token);
+        state.add_connections(-isize::from(conn.lifecycle.has_opened));
+        conn.count_undelivered(state);
+        state.past_totals = state.past_totals.plus(&conn.totals());
+        self.table.remove(token as usize);
     }
 }
 
 impl Conn {
     /// The connection is about to be freed. Adds the losses that the program has had no way to hear of to the endpoint's.
-    pub(crate) fn count_undelivered(&mut self, state: &mut EndpointState) {
-        let (peer, operations) = (&self.peer.uri, self.sender.untold_losses);
-        if self.lifecycle.was_left && operations != 0 {
+    fn count_undelivered(&mut self, state: &mut EndpointState) {
+        let (peer, operations) = (&self.peer.uri, self.sender.take_unreported_losses());
+        if self.lifecycle.was_disconnected && operations != 0 {
             tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
             self.counters.connections_cut_short += 1;
             state.undelivered += operations;
         }
     }
 
+    /// Begins to close by our own choice.
     fn leave(&mut self, state: &mut EndpointState) {
-        if self.wants_events {
-            self.lifecycle.was_left = true;
+        if self.events.is_wanted() {
+            self.lifecycle.was_disconnected = true;
             self.drop_events(state);
         }
-        match self.phase {
+        match self.phase() {
             Phase::Open => {
                 tracing::debug!(peer = self.peer.uri, "disconnecting");
                 self.queue_all_followers(state);
-                self.report_rma(state);
-                (self.lifecycle.owes_leaving, self.lifecycle.owes_close) = (true, true);
-                self.limits = if state.settings.linger.is_some() { Timeouts::NONE } else { Timeouts::CLOSING };
-                // The new limits run from now.
-                self.sender.progressed = true;
-                self.enter(state, Phase::Leaving, state.settings.linger);
+                self.report_rma_counts(state);
+                let linger = state.settings.linger;
+                self.change_timeouts(state, |it| {
+                    *it = if linger.is_some() { Timeouts::NONE } else { Timeouts::CLOSING }
+                });
+                // The new timeouts run from now.
+                self.sender.note_progress();
+                self.enter(state, Phase::Leaving, linger);
             }
             Phase::Requested => self.reject(state, &[]),
             Phase::Connecting | Phase::Greeting => self.end(state, DisconnectReason::Closed, Error::Closed),
             Phase::Leaving | Phase::Parting | Phase::Ended => {}
+        }
+    }
+
+    /// Follows each transmission: tells the link of a new peer timeout, sends our last frames, or closes the channel.
+    pub(crate) fn advance_lifecycle(&mut self, state: &mut EndpointState, links: &mut Links) {
+        let (route, peer_timeout) = (self.route, self.deadlines.timeouts().peer_timeout());
+        if self.is_open() && std::mem::replace(&mut self.lifecycle.link_timeout, peer_timeout) != peer_timeout {
+            links.of(route).set_peer_timeout(route.channel, peer_timeout);
+        }
+        if self.phase() == Phase::Leaving {
+            self.send_last_frames(state, links);
+        }
+        if self.phase() == Phase::Ended && !std::mem::replace(&mut self.lifecycle.channel_is_closed, true) {
+            // This tells a peer that is closing that nothing was lost.
+            if self.lifecycle.peer_has_closed && self.receiver.owes_ack() {
+                self.send_unsequenced(links, kind::ACK, 0, &[]);
+                links.push(route);
+            }
+            links.of(route).close(route.channel);
+        }
+    }
+
+    fn send_last_frames(&mut self, state: &mut EndpointState, links: &mut Links) {
+        let has_opened = self.lifecycle.has_opened;
+        if self.has_work_before_close(state) {
+            // `LEAVING` goes at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
+            if has_opened && !self.lifecycle.has_sent_leaving && !self.receiver.owes_handshake() {
+                let last = U32::new(self.receiver.received());
+                self.lifecycle.has_sent_leaving = self.send_unsequenced(links, kind::LEAVING, 0, last.as_bytes());
+            }
+            return;
+        }
+        if has_opened && !self.send_unsequenced(links, kind::CLOSE, 0, &[]) {
+            return;
+        }
+        if self.capabilities.outlasts_close {
+            self.sender.assume_all_acked();
+            self.end(state, DisconnectReason::Closed, Error::Closed);
+        } else {
+            // Closing a socket with unread input resets it, which could destroy our last frames on their way.
+            self.lifecycle.phase = Phase::Parting;
+            links.of(self.route).finish(self.route.channel);
+        }
+    }
+
+    /// The peer is closing, and will ack nothing past `last`.
+    pub(crate) fn take_leaving(&mut self, state: &mut EndpointState, last: u32) {
+        self.lifecycle.peer_is_leaving = true;
+        self.queue_all_followers(state);
+        self.rma.initiator.stop_awaiting_acks(last, self.sender.acked());
+        self.fail_operations(state, last, Fault::Disconnected, false);
+    }
+
+    pub(crate) fn take_close(&mut self, state: &mut EndpointState) {
+        self.lifecycle.peer_has_closed = self.is_open() && !self.receiver.owes_replies();
+        self.end(state, DisconnectReason::Closed, Error::Disconnected);
+    }
+
+    pub(crate) fn time_out(&mut self, state: &mut EndpointState) {
+        self.counters.timeouts += u64::from(matches!(self.phase(), Phase::Connecting | Phase::Open));
+        self.end(state, DisconnectReason::TimedOut, Error::TimedOut);
+    }
+
+    /// Fails what is unfinished and says why. `error` is the outcome of a connect that was still waiting.
+    pub(crate) fn end(&mut self, state: &mut EndpointState, reason: DisconnectReason, error: Error) {
+        if self.phase() == Phase::Ended {
+            return;
+        }
+        // A peer that has said `LEAVING` says `CLOSE` once all that it had to send is out.
+        let is_cut_short = self.lifecycle.peer_is_leaving && reason == DisconnectReason::Lost;
+        let reason = if is_cut_short { DisconnectReason::CutShort } else { reason };
+        // Only on `tcp` is the peer's last ack sure to come before the end of the channel.
+        if self.phase() == Phase::Parting && reason == DisconnectReason::Lost && self.peer.transport != Transport::Tcp {
+            self.sender.assume_all_acked();
+        }
+        self.queue_all_followers(state);
+        self.enter(state, Phase::Ended, None);
+        self.receiver.drop_replies();
+        self.report_connect(state, Err(error));
+        let fault = if reason == DisconnectReason::TimedOut { Fault::TimedOut } else { Fault::Disconnected };
+        self.fail_operations(state, self.sender.acked(), fault, true);
+        if let Some(reason) = self.rma.hold_end_behind_gpu_writes(reason) {
+            self.queue_end(state, reason);
         }
     }
 }

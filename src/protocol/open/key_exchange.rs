@@ -9,96 +9,79 @@
 //!
 //! The client proves first, so a stranger who dials a server gets nothing to test guesses against.
 
-use std::time::Duration;
-
-use crate::error::{DisconnectReason, Error, Result};
-use crate::key::{Key, Nonce, Nonces, Role};
+use super::lifecycle::{KeyExchange, Phase};
+use super::refusal::{Refusal, STRANGER_TIMEOUT};
+use crate::error::{DisconnectReason, Result};
+use crate::key::{Nonce, Nonces, Role};
 use crate::link::Header;
 use crate::memory::Span;
 use crate::os;
 use crate::protocol::conn::Conn;
-use crate::protocol::open::handshake::Refusal;
-use crate::protocol::open::peer::{Exchange, Phase};
 use crate::protocol::state::EndpointState;
+use crate::protocol::wire::flag::{NONCE, PROOF};
 use crate::protocol::wire::{self, BadFrame, kind};
 
-/// The flags of the exchange's frames.
-pub(crate) const NONCE: u8 = 1;
-pub(crate) const PROOF: u8 = 2;
-/// How long a server with a key waits for each of a client's frames.
-pub(crate) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
-pub(crate) const UNPROVEN: &str = "the peer did not prove that it holds the key";
+pub(super) const UNPROVEN: &str = "the peer did not prove that it holds the key";
 
-pub(crate) fn nonce() -> Result<Nonce> {
+pub(super) fn new_nonce() -> Result<Nonce> {
     let words = [os::random()?, os::random()?, os::random()?, os::random()?];
     Ok(zerocopy::transmute!(words))
 }
 
 impl Conn {
     /// Starts the exchange. The body of the usual `HELLO` waits for its end.
-    pub(crate) fn offer_key(&mut self, nonce: Nonce, hello: Vec<u8>) {
+    pub(super) fn start_key_exchange(&mut self, nonce: Nonce, hello: Vec<u8>) {
         self.receiver.owe_handshake(kind::HELLO, NONCE, &nonce);
-        self.lifecycle.exchange = Some(Box::new(Exchange::ServerNonce(nonce, hello)));
+        self.lifecycle.key_exchange = Some(Box::new(KeyExchange::ServerNonce(nonce, hello)));
     }
 
     /// Takes a frame from a peer that has yet to prove itself.
-    pub(crate) fn take_exchange(
+    pub(super) fn continue_key_exchange(
         &mut self,
         state: &mut EndpointState,
-        exchange: Exchange,
+        awaited: KeyExchange,
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
-        let key: Key = state.settings.key.clone().expect("only an endpoint with a key starts an exchange");
-        let next = match (exchange, header.kind(), header.flags()) {
-            (Exchange::ClientNonce, kind::HELLO, flags) => {
-                if flags != NONCE {
-                    self.refuse(state, Refusal::KeylessClient);
-                    return Ok(());
+        let key = state.settings.key.clone().expect("only an endpoint with a key starts an exchange");
+        let mut next = None;
+        match (awaited, header.kind(), header.flags()) {
+            (KeyExchange::ClientNonce, kind::HELLO, NONCE) => match (wire::parse(body)?.0, new_nonce()) {
+                (client, Ok(server)) => {
+                    self.answer_client(state, NONCE, server);
+                    next = Some(KeyExchange::ClientProof(Nonces { client, server }));
                 }
-                let client = wire::parse(body)?.0;
-                let Ok(server) = nonce().map_err(|error| self.end(state, DisconnectReason::Closed, error)) else {
-                    return Ok(());
-                };
-                self.answer_client(state, NONCE, server);
-                Some(Exchange::ClientProof(Nonces { client, server }))
-            }
-            (Exchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
+                (_, Err(error)) => self.end(state, DisconnectReason::Closed, error),
+            },
+            (KeyExchange::ClientNonce, kind::HELLO, _) => self.refuse(state, Refusal::KeylessClient),
+            (KeyExchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
                 let nonces = Nonces { client, server: wire::parse(body)?.0 };
                 self.receiver.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &nonces));
-                Some(Exchange::ServerProof(nonces, hello))
+                next = Some(KeyExchange::ServerProof(nonces, hello));
             }
-            (Exchange::ClientProof(nonces), kind::HELLO, PROOF) => {
+            (KeyExchange::ClientProof(nonces), kind::HELLO, PROOF) => {
                 match key.verifies(Role::Client, &nonces, &wire::parse(body)?.0) {
                     true => self.answer_client(state, PROOF, key.prove(Role::Server, &nonces)),
                     false => self.refuse(state, Refusal::WrongKey),
                 }
-                None
             }
-            (Exchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
+            (KeyExchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
                 if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
             {
                 self.receiver.owe_handshake(kind::HELLO, 0, &hello);
-                None
             }
-            (Exchange::ServerNonce(..) | Exchange::ServerProof(..), kind::WELCOME, _) => {
-                let error = self.unauthenticated(UNPROVEN);
-                self.end(state, DisconnectReason::Closed, error);
-                None
+            (KeyExchange::ServerNonce(..) | KeyExchange::ServerProof(..), kind::WELCOME, _) => {
+                self.end(state, DisconnectReason::Closed, self.peer.unauthenticated(UNPROVEN));
             }
             _ => return Err(BadFrame("a frame that is not part of the key exchange")),
-        };
-        self.lifecycle.exchange = next.map(Box::new);
+        }
+        self.lifecycle.key_exchange = next.map(Box::new);
         self.mark_dirty(state);
         Ok(())
     }
 
     fn answer_client(&mut self, state: &mut EndpointState, flags: u8, body: [u8; 32]) {
         self.receiver.owe_handshake(kind::WELCOME, flags, &body);
-        self.enter(state, Phase::Greeting, Some(STEP_TIMEOUT));
-    }
-
-    pub(crate) fn unauthenticated(&self, reason: &str) -> Error {
-        Error::Authentication { uri: self.peer.uri.clone(), reason: reason.into() }
+        self.enter(state, Phase::Greeting, Some(STRANGER_TIMEOUT));
     }
 }

@@ -1,6 +1,11 @@
-//! Opening and closing a connection.
+//! A connection's life: the handshake that opens it, and the ways in which it ends.
 
-pub(crate) mod close;
-pub(crate) mod handshake;
-pub(crate) mod key_exchange;
-pub(crate) mod peer;
+mod close;
+mod handshake;
+mod key_exchange;
+mod lifecycle;
+mod peer;
+mod refusal;
+
+pub(super) use lifecycle::{Lifecycle, Phase};
+pub(crate) use peer::{PeerInfo, PeerRequest};

@@ -1,67 +1,59 @@
-//! Which connections get the receive budget, when their messages need more than their windows.
+//! Which connections get the receive budget, when their long messages need more than their credit.
 //!
-//! A long message is *admitted* when the whole of it is charged. Otherwise it waits in line, where the oldest one that a
-//! reader is waiting for gets the *turn* to go past the budget.
+//! A long message is *admitted* when the whole of it is charged, so that the budget does not fill with halves. Otherwise
+//! it waits in the admission queue. There, the oldest message that a reader is waiting for gets the *overdraft*: it alone
+//! may go past the budget, so a reader is never stuck behind messages that nobody reads.
 
 use std::time::{Duration, Instant};
 
+use super::budget::Charge;
 use crate::protocol::conn::Conn;
-use crate::protocol::endpoint::{Connections, find};
-use crate::protocol::receive::budget::Charge;
-use crate::protocol::receive::long_message::Admission;
+use crate::protocol::endpoint::Connections;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::MIN_CREDIT;
 
-/// A program that polls counts as waiting for this long after each attempt.
+/// A program that polls counts as waiting for this long after each attempt. With less, one that works between attempts
+/// would lose the overdraft. With more, one that has stopped reading would keep it.
 const POLLER_WAITS: Duration = Duration::from_millis(250);
-
-/// A connection's standing with the budget.
-#[derive(Default)]
-pub(crate) struct Account {
-    pub(crate) charge: Charge,
-    is_in_line: bool,
-    /// It is in line for a message that a reader is waiting for, and how far the line had moved when that was last seen.
-    is_awaited: bool,
-    pub(crate) movement_seen: u64,
-    /// When its reader last found nothing, unless that has had a message since.
-    pub(crate) polled_at: Option<Instant>,
-    /// If it has had the turn: the costs taken by which that ends, and the most that it lets past the budget.
-    turn: (u64, usize),
-}
 
 impl Connections {
     /// Gives each connection that waits for memory another chance, the oldest first.
     #[inline(never)]
-    pub(crate) fn serve_line(&mut self) {
-        let (conns, state) = (&mut self.conns, &mut self.state);
-        state.turns.current_has_events =
-            conns.get(state.turns.current as usize).is_some_and(|conn| !conn.inbox.is_empty());
-        let holder = state.receive_budget.overdrawn;
-        state.receive_budget.turn_is_free =
-            !holder.and_then(|id| find(conns, id)).is_some_and(|conn| conn.keeps_turn(state));
-        state.receive_budget.line_has_reader = false;
+    pub(crate) fn review_admission_queue(&mut self) {
+        self.state.receive_budget.current_has_events = self.current_has_events();
+        let holder = self.state.receive_budget.overdrawn;
+        let is_kept = holder.and_then(|id| self.find(id)).is_some_and(|(conn, state)| conn.keeps_overdraft(state));
+        self.state.receive_budget.overdraft_is_free = !is_kept;
+        self.state.receive_budget.queue_has_reader = false;
         // Those that are refused again rejoin in the same order.
-        for id in std::mem::take(&mut state.receive_budget.line) {
-            let Some(conn) = find(conns, id) else { continue };
-            conn.account.is_in_line = false;
+        for id in std::mem::take(&mut self.state.receive_budget.admission_queue) {
+            let Some((conn, state)) = self.find(id) else { continue };
+            conn.receiver.account.is_queued = false;
             conn.review_credit(state);
-            if conn.owes_credit() || conn.receiver.signal.is_some() {
+            if conn.owes_credit() || conn.receiver.owed_ack_frame().is_some() {
                 conn.mark_dirty(state);
             }
         }
-        if let Some(conn) = holder.filter(|_| state.receive_budget.overdrawn != holder).and_then(|id| find(conns, id)) {
+        let former_holder = holder.filter(|_| self.state.receive_budget.overdrawn != holder);
+        if let Some((conn, state)) = former_holder.and_then(|id| self.find(id)) {
             conn.update_charge(state);
         }
-        state.turns.current_has_events = false;
-        state.receive_budget.end_look();
+        self.state.receive_budget.end_review();
     }
 }
 
 impl Conn {
-    /// The connection's reader has found nothing, or is about to be given what it waits for.
+    /// The reader of the connection's inbox has found nothing.
     pub(crate) fn note_reader_waits(&mut self, state: &mut EndpointState) {
-        self.account.polled_at = Some(state.now);
-        if self.account.is_in_line && !self.account.is_awaited {
+        if self.receiver.long_message.is_some() {
+            self.note_demand(state);
+        }
+    }
+
+    pub(super) fn note_demand(&mut self, state: &mut EndpointState) {
+        let account = &mut self.receiver.account;
+        account.polled_at = Some(state.now);
+        if account.is_queued && !account.is_awaited {
             self.mark_dirty(state);
         }
     }
@@ -69,78 +61,101 @@ impl Conn {
     /// Whether the program would take the connection's next message at once.
     fn is_awaited(&self, state: &EndpointState) -> bool {
         let is_recent = |time: Option<Instant>| time.is_some_and(|time| state.now < time + POLLER_WAITS);
-        let events_wait =
-            state.turns.current_has_events || !state.turns.ready.is_empty() || !state.turns.general.is_empty();
-        match (self.aside.paused, self.aside.has_reader) {
+        let events_wait = state.receive_budget.current_has_events || state.events.has_later_events();
+        match (self.events.is_paused(), self.events.has_inbox()) {
             (true, _) => false,
-            (false, true) => !self.aside.waiters.is_empty() || is_recent(self.account.polled_at),
-            (false, false) => !events_wait || is_recent(state.turns.taken_at),
+            (false, true) => self.events.has_sleeping_reader() || is_recent(self.receiver.account.polled_at),
+            (false, false) => !events_wait || is_recent(state.events.taken_at()),
         }
     }
 
-    fn keeps_turn(&self, state: &EndpointState) -> bool {
-        let (ends_at, _) = self.account.turn;
-        self.credit.taken < ends_at && (self.is_admitted() || self.credit.arrived >= ends_at) && self.is_awaited(state)
+    fn keeps_overdraft(&self, state: &EndpointState) -> bool {
+        let (credit, ends_at) = (&self.receiver.credit, self.receiver.account.overdraft_ends_at);
+        credit.taken < ends_at && (self.receiver.is_admitted() || credit.arrived >= ends_at) && self.is_awaited(state)
+    }
+
+    /// Whether memory past the budget waits for bytes that the peer has credit for. A dead peer must not keep it.
+    pub(crate) fn awaits_overdrawn_bytes(&self) -> bool {
+        self.receiver.long_message.as_ref().is_some_and(|message| message.has_overdrawn) && self.unspent() != 0
+    }
+
+    /// Judges the pace of an admitted message. Returns when to do that again.
+    pub(crate) fn check_pace(&mut self, state: &mut EndpointState) -> Option<Instant> {
+        let message = self.receiver.long_message.as_mut().filter(|message| message.is_admitted())?;
+        let next_check = message.check_pace(state.now, &state.receive_budget);
+        if next_check.is_none() {
+            self.mark_dirty(state);
+        }
+        next_check
     }
 
     /// Charges the budget for what the connection holds and has promised.
-    pub(crate) fn update_charge(&mut self, state: &mut EndpointState) {
-        let beyond_floor = |bytes: usize| bytes.saturating_sub(MIN_CREDIT);
-        let (occupied, unspent, (turn_ends_at, turn_allows)) = (self.occupied(), self.unspent(), self.account.turn);
-        let total = beyond_floor(occupied + unspent.max(if self.is_admitted() { self.missing() } else { 0 }));
-        let is_stalled = self.long.as_ref().is_some_and(|message| message.was_slow) && !self.aside.paused;
-        let has_turn = state.receive_budget.overdrawn == Some(self.id) && self.credit.taken < turn_ends_at;
+    pub(super) fn update_charge(&mut self, state: &mut EndpointState) {
+        let beyond_minimum = |bytes: usize| bytes.saturating_sub(MIN_CREDIT);
+        let (unspent, receiver) = (self.unspent(), &mut self.receiver);
+        let promised = if receiver.is_admitted() { unspent.max(receiver.missing()) } else { unspent };
+        let total = beyond_minimum(receiver.occupied() + promised);
+        let was_slow = receiver.long_message.as_ref().is_some_and(|message| message.was_slow);
+        let has_overdraft = state.receive_budget.overdrawn == Some(self.id)
+            && receiver.credit.taken < receiver.account.overdraft_ends_at;
         let charge = Charge {
             total,
-            events: if self.aside.is_used() { 0 } else { beyond_floor(self.waiting()) },
-            stalled: if is_stalled { beyond_floor(occupied + unspent) } else { 0 },
-            overdraft: if has_turn { total.min(turn_allows) } else { 0 },
+            events: if self.events.holds_messages() { 0 } else { beyond_minimum(receiver.waiting()) },
+            stalled: if was_slow && !self.events.is_paused() {
+                beyond_minimum(receiver.occupied() + unspent)
+            } else {
+                0
+            },
+            overdraft: if has_overdraft { total.min(receiver.account.overdraft_limit) } else { 0 },
         };
-        state.receive_budget.charge(&mut self.account.charge, charge);
+        state.receive_budget.charge(&mut receiver.account.charge, charge);
     }
 
-    /// Puts the connection in line, unless it is there.
-    pub(crate) fn wait_for_memory(&mut self, state: &mut EndpointState, is_awaited: bool) {
-        let (budget, account) = (&mut state.receive_budget, &mut self.account);
-        if !std::mem::replace(&mut account.is_in_line, true) {
-            budget.line.push_back(self.id);
+    /// Puts the connection in the admission queue, unless it is there.
+    pub(super) fn wait_for_memory(&mut self, state: &mut EndpointState, is_awaited: bool) {
+        let (budget, account) = (&mut state.receive_budget, &mut self.receiver.account);
+        if !std::mem::replace(&mut account.is_queued, true) {
+            budget.admission_queue.push_back(self.id);
         }
         if is_awaited {
-            budget.needs_look |= !account.is_awaited;
-            (budget.line_has_reader, account.movement_seen) = (true, budget.movement);
+            budget.needs_review |= !account.is_awaited;
+            budget.queue_has_reader = true;
+            account.movement_seen = budget.movement;
         }
         account.is_awaited = is_awaited;
     }
 
-    /// Tries to admit the arriving message, or else waits in line.
-    pub(crate) fn seek_admission(&mut self, state: &mut EndpointState) -> bool {
-        // A sender that has been slow first has to use the credit that it has.
-        if self.long.as_ref().is_some_and(|message| message.admission == Admission::Lapsed)
-            && !self.credit.peer_is_blocked
-        {
+    /// Tries to admit the arriving message, or else joins the admission queue.
+    pub(super) fn seek_admission(&mut self, state: &mut EndpointState) -> bool {
+        let receiver = &self.receiver;
+        // A sender that has been slow must first use the credit that it has.
+        if receiver.long_message.as_ref().is_some_and(|it| it.was_withdrawn()) && !receiver.credit.peer_is_blocked {
             return false;
         }
-        let (needed, is_awaited) = (self.occupied() + self.missing(), self.waiting() == 0 && self.is_awaited(state));
+        let needed = receiver.occupied() + receiver.missing();
+        let is_awaited = receiver.waiting() == 0 && self.is_awaited(state);
         let fits = match is_awaited {
-            true => needed <= state.receive_budget.room_for_awaited(self.account.charge),
+            true => needed <= state.receive_budget.room_for_awaited(receiver.account.charge),
             false => self.may_read_ahead(state) && needed <= self.share(state, true),
         };
-        let overdraws = !fits && is_awaited && std::mem::take(&mut state.receive_budget.turn_is_free);
+        let overdraws = !fits && is_awaited && std::mem::take(&mut state.receive_budget.overdraft_is_free);
         if !fits && !overdraws {
             self.wait_for_memory(state, is_awaited);
-            // Wide windows would fill the budget with the starts of messages that cannot be finished.
+            // Large targets would fill the budget with the starts of messages that cannot be finished.
             if is_awaited {
-                self.credit.window = MIN_CREDIT;
+                self.receiver.credit.target = MIN_CREDIT;
             }
             return false;
         }
-        let has_waited = std::mem::take(&mut self.account.is_awaited);
+        let receiver = &mut self.receiver;
+        let has_waited = std::mem::take(&mut receiver.account.is_awaited);
         state.receive_budget.movement += u64::from(has_waited);
         if overdraws {
             state.receive_budget.overdrawn = Some(self.id);
-            self.account.turn = (self.credit.arrived + self.missing() as u64, needed);
+            receiver.account.overdraft_ends_at = receiver.credit.arrived + receiver.missing() as u64;
+            receiver.account.overdraft_limit = needed;
         }
-        if let Some(message) = &mut self.long {
+        if let Some(message) = &mut receiver.long_message {
             message.has_overdrawn |= overdraws;
             message.has_waited |= has_waited;
             message.admit(state, needed);

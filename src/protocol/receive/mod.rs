@@ -1,8 +1,19 @@
-//! Receiving.
+//! The peer's frames, our acks of them, and the flow control that bounds the memory they take.
+//!
+//! A link reports into `sink`, which delivers a short message at once and passes any other frame to `dispatch`. `credit`
+//! decides how far the peer may send, and `admission` which long messages get the endpoint's `budget`.
 
-pub(crate) mod admission;
-pub(crate) mod budget;
-pub(crate) mod credit;
-pub(crate) mod frames;
-pub(crate) mod long_message;
-pub(crate) mod receiver;
+mod acks;
+mod admission;
+mod budget;
+mod credit;
+mod deliver;
+mod dispatch;
+mod long_message;
+mod receiver;
+mod reply;
+mod sink;
+
+pub(super) use budget::ReceiveBudget;
+pub(super) use receiver::Receiver;
+pub(super) use reply::{OwedReply, ReadRequest, Reply};

@@ -1,37 +1,46 @@
-//! What follows when a connection's copies to or from a GPU finish.
+//! Noticing that a connection's copies to or from a GPU have finished, and releasing what waited for them.
 
+use super::staging::Released;
+use super::state::RmaState;
 use crate::memory::Memory;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Connections;
-use crate::protocol::open::peer::Phase;
-use crate::protocol::rma::staging::pending_writes::Released;
+use crate::protocol::open::Phase;
 use crate::protocol::state::{EndpointState, enlist};
 
+impl RmaState {
+    #[inline]
+    fn uses_gpu(&self) -> bool {
+        self.initiator.staging.is_used() || self.responder.staging.is_used()
+    }
+
+    fn awaits_copies(&self) -> bool {
+        self.initiator.staging.awaits_copies() || self.responder.staging.awaits_copies()
+    }
+}
+
 impl Connections {
-    /// Has the connections whose copies have finished pumped.
+    /// Marks the connections whose copies have finished dirty.
     #[cold]
-    pub(crate) fn look_at_copies(&mut self) {
+    pub(crate) fn poll_gpu_copies(&mut self) {
         let mut copying = std::mem::take(&mut self.state.copying);
         copying.retain(|&token| {
-            let Some(conn) = self.conns.get_mut(token as usize) else { return false };
+            let Some((conn, state)) = self.at(token) else { return false };
             conn.rma.is_listed = conn.rma.awaits_copies();
-            if conn.rma.ours.take_copy_news() | conn.rma.theirs.take_copy_news() {
-                conn.mark_dirty(&mut self.state);
+            if conn.rma.initiator.staging.take_news() | conn.rma.responder.staging.take_news() {
+                conn.mark_dirty(state);
             }
             conn.rma.is_listed
         });
         self.state.copying = copying;
     }
 
-    /// Hands the copier every byte that has arrived for `memory`, so that nothing writes it once that has drained.
-    pub(crate) fn send_arrivals_for(&mut self, memory: &Memory) {
-        if memory.gpu().is_none() {
-            return;
-        }
-        for &token in self.state.copying.iter().chain(&self.state.dirty) {
-            if let Some(conn) = self.conns.get_mut(token as usize) {
-                conn.rma.ours.send_arrivals();
-                conn.rma.theirs.send_arrivals();
+    /// Hands the copier every byte that has arrived for `memory`, so that nothing writes it once the copier has drained.
+    pub(super) fn flush_gpu_arrivals(&mut self, memory: &Memory) {
+        for &token in self.state.copying.iter().chain(&self.state.dirty).take_while(|_| memory.gpu().is_some()) {
+            if let Some(conn) = self.table.get_mut(token as usize) {
+                conn.rma.initiator.staging.flush_arrivals();
+                conn.rma.responder.staging.flush_arrivals();
             }
         }
     }
@@ -39,13 +48,15 @@ impl Connections {
 
 impl Conn {
     /// Completes and delivers what waited for the copies that have finished.
-    #[cold]
-    pub(crate) fn settle_copies(&mut self, state: &mut EndpointState) {
-        self.rma.ours.settle_copies(&mut self.sender);
-        self.retire(state);
-        while let Some(released) = self.rma.theirs.release_message() {
+    pub(crate) fn finish_gpu_copies(&mut self, state: &mut EndpointState) {
+        if !self.rma.uses_gpu() {
+            return;
+        }
+        self.rma.initiator.fail_lost_reads(&mut self.sender);
+        self.complete_finished(state);
+        while let Some(released) = self.rma.responder.staging.release_message() {
             match released {
-                Released::Deliver(message) if self.wants_events => self.deliver_now(state, message),
+                Released::Deliver(message) if self.events.is_wanted() => self.queue_message(state, message),
                 Released::Deliver(message) | Released::Discard(message) => {
                     self.counters.messages_received -= 1;
                     self.counters.bytes_received -= message.len() as u64;
@@ -54,21 +65,20 @@ impl Conn {
                 }
             }
         }
-        let is_landing = self.rma.is_landing();
-        if let Some(reason) = self.rma.untold_end.take_if(|_| !is_landing) {
-            self.announce_end(state, reason);
+        self.update_receive_gates();
+        if let Some(reason) = self.rma.held_end.and_then(|reason| self.rma.hold_end_behind_gpu_writes(reason)) {
+            self.queue_end(state, reason);
         }
     }
 
-    /// Frees what was fetched in vain, and has the copies that are running looked at in each round.
-    #[cold]
-    pub(crate) fn watch_copies(&mut self, state: &mut EndpointState) {
-        self.rma.ours.drop_fetched_before(self.sender.next_number());
-        self.rma.theirs.drop_fetched_before(if self.phase == Phase::Ended {
-            u64::MAX
-        } else {
-            self.receiver.replies_sent
-        });
+    /// Frees what was fetched from a GPU in vain, and has the copies that are running polled in each round.
+    pub(crate) fn watch_gpu_copies(&mut self, state: &mut EndpointState) {
+        if !self.rma.uses_gpu() {
+            return;
+        }
+        let next_reply = if self.phase() == Phase::Ended { u64::MAX } else { self.receiver.reply_numbers().start };
+        self.rma.initiator.staging.drop_fetched_before(self.sender.head_number());
+        self.rma.responder.staging.drop_fetched_before(next_reply);
         if self.rma.awaits_copies() {
             enlist(&mut state.copying, &mut self.rma.is_listed, self.id.token());
         }

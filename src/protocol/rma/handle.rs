@@ -14,8 +14,8 @@ const VERSION: u8 = 1;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteHandle(pub(crate) RawHandle);
 
-/// Version 1 of the handle. The owner compares all 32 bytes with its own copy, so any change makes it stale,
-/// but for the loss of the [whole second half](Self::is_half).
+/// Version 1 of the handle. The owner compares all 32 bytes with its own copy, so any change makes it stale.
+/// Only a peer that has asked for it in the handshake may send [the first half alone](Self::is_half).
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(crate) struct RawHandle {
@@ -25,42 +25,42 @@ pub(crate) struct RawHandle {
     window: u8,
     /// Also a hint, which has a writer keep to the pace of the owner's copies.
     on_gpu: u8,
-    slot: U32,
+    index: U32,
     secret: U64,
     len: U64,
     key: U64,
 }
 
 impl RawHandle {
-    pub(crate) fn new(slot: u32, memory: &Memory, secret: u64) -> Self {
+    pub(crate) fn new(index: u32, memory: &Memory, secret: u64) -> Self {
         Self {
             version: VERSION,
             allocated: u8::from(!memory.is_borrowed()),
             window: 0,
             on_gpu: memory.gpu().is_some().into(),
-            slot: slot.into(),
+            index: index.into(),
             secret: secret.into(),
             len: (memory.len() as u64).into(),
             key: memory.key().into(),
         }
     }
 
-    pub(crate) fn of_window(slot: u32, memory: &Memory, len: u64, [secret, key]: [u64; 2]) -> Self {
-        let (slot, secret, len, key) = (slot.into(), secret.into(), len.into(), (key | 1).into());
+    pub(crate) fn of_window(index: u32, memory: &Memory, len: u64, [secret, key]: [u64; 2]) -> Self {
+        let (index, secret, len, key) = (index.into(), secret.into(), len.into(), (key | 1).into());
         Self {
             version: VERSION,
             allocated: 0,
             window: 1,
             on_gpu: memory.gpu().is_some().into(),
-            slot,
+            index,
             secret,
             len,
             key,
         }
     }
 
-    pub(crate) fn slot(&self) -> usize {
-        self.slot.get() as usize
+    pub(crate) fn index(&self) -> usize {
+        self.index.get() as usize
     }
 
     pub(crate) fn is_allocated(&self) -> bool {
@@ -81,9 +81,8 @@ impl RawHandle {
         self.len == 0 && self.key == 0
     }
 
-    /// Whether a peer that presents `other` may reach the region that has this handle.
-    pub(crate) fn admits(&self, other: &Self) -> bool {
-        self == other || *other == Self { len: U64::ZERO, key: U64::ZERO, ..*self }
+    pub(crate) fn first_half(&self) -> Self {
+        Self { len: U64::ZERO, key: U64::ZERO, ..*self }
     }
 
     pub(crate) fn contains(&self, offset: u64, len: u64) -> bool {

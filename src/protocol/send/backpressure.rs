@@ -1,135 +1,207 @@
-//! Back-pressure: whether a connection has room, and telling those who wait for that.
+//! Whether a connection has room for another operation, and telling the calls that wait for that.
+//!
+//! A call that finds no room either is owed a `Writable` event, or takes a place in the connection's line and waits there.
 
-use crate::protocol::conn::{BlockedSenders, Conn, InLine};
-use crate::protocol::endpoint::{Protocol, find};
-use crate::protocol::events::event::ConnectionEvent;
+use super::budget::{Demand, Usage};
+use super::sender::{BlockedSender, QueuedSend, Sender};
+use crate::error::Result;
+use crate::memory::{Slot, Span};
+use crate::protocol::conn::Conn;
+use crate::protocol::endpoint::{Connections, Protocol};
+use crate::protocol::events::ConnectionEvent;
 use crate::protocol::ids::{ConnId, PlaceInLine, Waiters};
-use crate::protocol::open::peer::Phase;
-use crate::protocol::send::budget::Demand;
+use crate::protocol::report::Report;
 use crate::protocol::state::{EndpointState, enlist};
 
 impl Protocol {
-    /// Taking a connection's events makes room on it. Returns whether that led to one more.
-    #[inline(never)]
-    pub(crate) fn offer_room_in_turn(&mut self) -> bool {
-        let Some(conn) = self.core.conns.get_mut(self.core.state.turns.current as usize) else { return false };
-        let notices = conn.inbox.notices.len();
-        conn.offer_room(&mut self.core.state);
-        conn.inbox.notices.len() != notices
+    pub(crate) fn queue_limit(&mut self, id: ConnId) -> Result<Option<usize>> {
+        Ok(self.conns.find_wanted(id)?.0.sender.blocked.queue_limit)
     }
 
-    /// So does whatever the others give up, which is looked at less often.
-    pub(crate) fn offer_room_to_all(&mut self) {
-        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
-        let mut crowded = std::mem::take(&mut state.crowded);
-        crowded.retain(|&token| {
-            let Some(conn) = conns.get_mut(token as usize).filter(|conn| conn.crowd.listed) else { return false };
-            conn.offer_room(state);
-            let crowd = &mut conn.crowd;
-            let awaits_room = crowd.refused_len.is_some() && conn.phase == Phase::Open;
-            crowd.listed = crowd.told || awaits_room || !crowd.waiters.is_empty();
-            // It contends until it has next to nothing in flight.
-            crowd.listed |= conn.sender.held.operations > 1;
-            if !crowd.listed {
-                state.send_budget.set_demand(&mut conn.sender.demand, Demand::Resting);
-            }
-            crowd.listed
-        });
-        state.crowded = crowded;
+    pub(crate) fn set_queue_limit(&mut self, id: ConnId, bytes: Option<usize>) -> Result<()> {
+        let (conn, state) = self.conns.find_wanted(id)?;
+        conn.sender.blocked.queue_limit = bytes;
+        conn.offer_room(state);
+        Ok(())
     }
 
-    /// Takes a place for an operation with a message of `len` bytes. No later one starts until it is given up.
+    /// Takes a place for an operation that queues `len` bytes. No later operation starts until it is given up.
     pub(crate) fn join_line(&mut self, id: ConnId, len: usize) -> PlaceInLine {
-        let Some(conn) = find(&mut self.core.conns, id) else { return 0 };
-        (conn.crowd.next_place, conn.sender.direct_below) = (conn.crowd.next_place + 1, 0);
-        conn.crowd.waiters.push_back(InLine {
-            place: conn.crowd.next_place,
-            len,
-            waiter: Waiters::new(),
-            followers: Vec::new(),
-        });
-        conn.crowd.next_place
+        let Some((conn, _)) = self.conns.find(id) else { return 0 };
+        conn.sender.fast_send_below = 0;
+        let blocked = &mut conn.sender.blocked;
+        blocked.last_place += 1;
+        let place = blocked.last_place;
+        blocked.line.push_back(BlockedSender { place, len, waiters: Waiters::new(), followers: Vec::new() });
+        place
     }
 
     pub(crate) fn leave_line(&mut self, id: ConnId, place: PlaceInLine) {
-        let Some(conn) = find(&mut self.core.conns, id) else { return };
-        let Some(at) = conn.crowd.position(place) else { return };
-        let Some(InLine { followers, waiter, .. }) = conn.crowd.waiters.remove(at) else { return };
-        self.core.state.woken.extend(waiter);
+        let Some((conn, state)) = self.conns.find(id) else { return };
+        let Some(at) = conn.sender.index_in_line(place) else { return };
+        let Some(BlockedSender { followers, waiters, .. }) = conn.sender.blocked.line.remove(at) else { return };
+        state.woken.extend(waiters);
         match at.checked_sub(1) {
-            Some(before) => conn.crowd.waiters[before].followers.extend(followers),
-            None => conn.queue_followers(&mut self.core.state, followers),
+            Some(before) => conn.sender.blocked.line[before].followers.extend(followers),
+            None => conn.queue_followers(state, followers),
         }
-        conn.offer_room(&mut self.core.state);
-        self.pump_dirty();
-    }
-
-    /// Whether the operation at this place would be refused for now.
-    pub(crate) fn must_wait(&mut self, id: ConnId, place: PlaceInLine) -> bool {
-        let conn = find(&mut self.core.conns, id).filter(|conn| conn.takes_operations());
-        let conn = conn.filter(|conn| conn.crowd.position(place).is_some());
-        conn.is_some_and(|conn| conn.place_with_room(&self.core.state) != Some(place))
+        conn.offer_room(state);
+        self.transmit_dirty();
     }
 }
 
-impl BlockedSenders {
-    fn position(&self, place: PlaceInLine) -> Option<usize> {
-        self.waiters.binary_search_by_key(&place, |other| other.place).ok()
+impl Connections {
+    /// Taking a connection's events makes room on it. Returns whether that led to a `Writable` event.
+    #[inline(never)]
+    pub(crate) fn offer_room_to_current(&mut self) -> bool {
+        self.at(self.state.events.current()).is_some_and(|(conn, state)| conn.offer_room(state))
+    }
+
+    /// Room also comes from what other connections give up, which is checked less often.
+    pub(crate) fn offer_room_to_all(&mut self) {
+        let mut backpressured = std::mem::take(&mut self.state.backpressured);
+        backpressured.retain(|&token| {
+            let Some((conn, state)) = self.at(token).filter(|(conn, _)| conn.sender.is_backpressured()) else {
+                return false;
+            };
+            conn.offer_room(state);
+            let (is_open, sender) = (conn.is_open(), &mut conn.sender);
+            let blocked = &mut sender.blocked;
+            let is_awaited = blocked.refused_len.is_some() && is_open || !blocked.line.is_empty();
+            // It competes for a share until it has next to nothing in flight.
+            blocked.is_listed = blocked.has_writable_event || is_awaited || sender.usage.operations > 1;
+            if !blocked.is_listed {
+                state.send_budget.set_demand(&mut sender.demand, Demand::Idle);
+            }
+            blocked.is_listed
+        });
+        self.state.backpressured = backpressured;
+    }
+}
+
+impl Sender {
+    #[inline]
+    pub(crate) fn is_backpressured(&self) -> bool {
+        self.blocked.is_listed
+    }
+
+    pub(crate) fn note_writable_taken(&mut self) {
+        self.blocked.has_writable_event = false;
     }
 
     pub(crate) fn waiters_at(&mut self, place: PlaceInLine) -> Option<&mut Waiters> {
-        self.position(place).map(|at| &mut self.waiters[at].waiter)
+        self.index_in_line(place).map(|at| &mut self.blocked.line[at].waiters)
+    }
+
+    fn index_in_line(&self, place: PlaceInLine) -> Option<usize> {
+        self.blocked.line.binary_search_by_key(&place, |other| other.place).ok()
+    }
+
+    pub(super) fn has_room(&self, state: &EndpointState, len: usize) -> bool {
+        self.has_room_beside(&self.usage, state, len)
+    }
+
+    fn has_room_beside(&self, usage: &Usage, state: &EndpointState, len: usize) -> bool {
+        state.send_budget.allows_operation(usage, self.demand)
+            && state.send_budget.allows_bytes(usage, self.demand, len)
+            && self.blocked.queue_limit.is_none_or(|limit| usage.bytes == 0 || usage.bytes + len <= limit)
+    }
+
+    /// The first place in line, if an attempt from there is worth making. An idle connection's always is, since a failed
+    /// attempt is what makes the connection compete for a share.
+    fn place_with_room(&self, state: &EndpointState) -> Option<PlaceInLine> {
+        let first = self.blocked.line.front()?;
+        (self.demand == Demand::Idle || self.has_room(state, first.len)).then_some(first.place)
     }
 }
 
 impl Conn {
-    /// The first place in line, if an attempt from there is worth making. One that fails makes the connection contend.
-    fn place_with_room(&self, state: &EndpointState) -> Option<PlaceInLine> {
-        let first = self.crowd.waiters.front()?;
-        (self.sender.demand == Demand::Resting || self.has_room(state, first.len)).then_some(first.place)
+    /// Whether the operation at this place would be refused for now.
+    pub(crate) fn must_wait(&self, state: &EndpointState, place: PlaceInLine) -> bool {
+        self.lifecycle.takes_operations()
+            && self.sender.index_in_line(place).is_some()
+            && self.sender.place_with_room(state) != Some(place)
     }
 
-    pub(crate) fn has_room(&self, state: &EndpointState, len: usize) -> bool {
-        let held = &self.sender.held;
-        state.send_budget.allows_operation(held, self.sender.demand)
-            && state.send_budget.allows_bytes(held, self.sender.demand, len)
-            && self.crowd.queue_limit.is_none_or(|limit| held.bytes == 0 || held.bytes + len <= limit)
+    pub(crate) fn list_as_backpressured(&mut self, state: &mut EndpointState) {
+        enlist(&mut state.backpressured, &mut self.sender.blocked.is_listed, self.id.token());
     }
 
     /// A call has found no room. If it is owed a `Writable` event, `len` is the length of its message.
-    pub(crate) fn note_full(&mut self, state: &mut EndpointState, len: Option<usize>) {
+    pub(super) fn note_full(&mut self, state: &mut EndpointState, len: Option<usize>) {
         self.counters.times_full += 1;
         if self.hurry_acks() {
             self.mark_dirty(state);
         }
-        if !self.crowd.told {
-            self.crowd.refused_len = self.crowd.refused_len.max(len);
+        let blocked = &mut self.sender.blocked;
+        if !blocked.has_writable_event {
+            blocked.refused_len = blocked.refused_len.max(len);
         }
-        if self.sender.demand == Demand::Resting {
+        if self.sender.demand == Demand::Idle {
             state.send_budget.set_demand(&mut self.sender.demand, Demand::Full);
         }
-        enlist(&mut state.crowded, &mut self.crowd.listed, self.id.token());
+        self.list_as_backpressured(state);
     }
 
-    /// Tells those who found the connection full that it no longer is, or has ended. Of those who wait by themselves it
-    /// wakes only the first, who passes the chance on.
-    pub(crate) fn offer_room(&mut self, state: &mut EndpointState) {
-        if !self.takes_operations() {
-            // A program that leaves the connection's messages aside until `Writable` would otherwise never get to its end.
-            // It may do so after the end, so the event stays owed.
-            if self.aside.end.is_some() && self.wants_events && self.crowd.refused_len.take().is_some() {
-                self.notify(state, ConnectionEvent::Writable, 0);
+    /// Tells the calls that found the connection full that it no longer is, or has ended. Of those in line it wakes only
+    /// the first, which wakes the next as it leaves. Returns whether it queued a `Writable` event.
+    pub(crate) fn offer_room(&mut self, state: &mut EndpointState) -> bool {
+        let sender = &mut self.sender;
+        let is_writable = if self.lifecycle.takes_operations() {
+            if sender.demand == Demand::Full && sender.backlog.is_empty() && sender.has_room(state, 0) {
+                state.send_budget.set_demand(&mut sender.demand, Demand::Flowing);
             }
-            return state.woken.extend(self.crowd.waiters.drain(..).flat_map(|other| other.waiter));
+            if sender.place_with_room(state).is_some() {
+                state.woken.extend(sender.blocked.line[0].waiters.drain(..));
+            }
+            let has_room = sender.blocked.refused_len.is_some_and(|len| sender.has_room(state, len));
+            sender.blocked.has_writable_event |= has_room && sender.blocked.line.is_empty();
+            has_room && sender.blocked.line.is_empty()
+        } else {
+            state.woken.extend(sender.blocked.line.drain(..).flat_map(|blocked| blocked.waiters));
+            // A program that pauses the connection until `Writable` would otherwise never get to its end. It may pause
+            // after the end, so the event stays owed until then.
+            self.events.holds_end() && self.events.is_wanted() && sender.blocked.refused_len.is_some()
+        };
+        if is_writable {
+            sender.blocked.refused_len = None;
+            self.add_event(state, ConnectionEvent::Writable, 0);
         }
-        if self.sender.demand == Demand::Full && self.sender.backlog.is_empty() && self.has_room(state, 0) {
-            state.send_budget.set_demand(&mut self.sender.demand, Demand::Flowing);
+        is_writable
+    }
+
+    /// Takes a fed message as a follower of the last call in line, if the connection has room and those calls have only
+    /// yet to run. Were each feed to wait for them, a line that has once formed would cost a wake-up for every message.
+    pub(super) fn follow_line(&mut self, state: &mut EndpointState, parts: &[Span<'_>]) -> bool {
+        let (sender, len) = (&mut self.sender, Span::total(parts));
+        let Usage { operations, bytes } = sender.blocked.followers;
+        let may_follow = !sender.blocked.line.is_empty()
+            && self.lifecycle.takes_operations()
+            && len <= self.peer.max_message
+            && sender.has_room(state, bytes + len)
+            && sender.has_room_beside(&Usage { operations: sender.usage.operations + operations, bytes }, state, len)
+            && sender.blocked.queue_limit.is_none_or(|limit| bytes + len <= limit);
+        let Some(last) = sender.blocked.line.back_mut().filter(|_| may_follow) else { return false };
+        last.followers.push(state.pool.fill(parts));
+        sender.blocked.followers = Usage { operations: operations + 1, bytes: bytes + len };
+        self.count_sent(state, len);
+        true
+    }
+
+    fn queue_followers(&mut self, state: &mut EndpointState, followers: Vec<Slot>) {
+        for message in followers {
+            self.sender.blocked.followers.operations -= 1;
+            self.sender.blocked.followers.bytes -= message.len();
+            let entry = self.backlog_entry(message.len());
+            self.sender.push_backlog(state, Report::NONE, QueuedSend { message: Some(message), ..entry }, false);
+            self.mark_dirty(state);
         }
-        if self.place_with_room(state).is_some() {
-            state.woken.extend(self.crowd.waiters[0].waiter.drain(..));
-        } else if self.crowd.waiters.is_empty() && self.crowd.refused_len.is_some_and(|len| self.has_room(state, len)) {
-            (self.crowd.refused_len, self.crowd.told) = (None, true);
-            self.notify(state, ConnectionEvent::Writable, 0);
-        }
+    }
+
+    /// The connection takes no more operations, so the followers need not wait for the calls in line.
+    pub(crate) fn queue_all_followers(&mut self, state: &mut EndpointState) {
+        let line = self.sender.blocked.line.iter_mut();
+        let followers = line.flat_map(|blocked| std::mem::take(&mut blocked.followers)).collect();
+        self.queue_followers(state, followers);
     }
 }

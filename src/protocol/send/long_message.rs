@@ -1,60 +1,99 @@
-//! Sending a message that is too long for a frame.
+//! Sending a message that is too long for a frame, and taking the program's buffer back from an unfinished operation.
 
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
+use super::sender::Sender;
+use super::writer::{FrameWriter, Step};
+use crate::error::{DisconnectReason, Error};
 use crate::link::ZeroCopyBody;
 use crate::memory::Memory;
 use crate::protocol::endpoint::Protocol;
-use crate::protocol::events::tickets::Ticket;
-use crate::protocol::ids::Recipient;
-use crate::protocol::send::sender::Op;
-use crate::protocol::send::writer::{FrameWriter, Step};
+use crate::protocol::ids::{ConnId, Ticket};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, kind};
 
-impl Protocol {
-    /// Whether [`take_spent`](Self::take_spent) has, or will have, anything to give.
-    pub(crate) fn has_long_sends(&self) -> bool {
-        self.core.state.long_sends != 0
-    }
-
-    /// The long messages that have been sent or have failed.
-    pub(crate) fn take_spent(&mut self) -> impl Iterator<Item = Arc<Memory>> {
-        let state = &mut self.core.state;
-        state.long_sends -= state.spent.len();
-        state.spent.iter().for_each(|message| self.links.stop_sending_from(message));
-        state.spent.drain(..)
-    }
-}
-
 impl FrameWriter<'_> {
     /// Sends the next frame of `message`, which is at the head of the backlog.
-    pub(crate) fn advance_long_message(&mut self, state: &mut EndpointState, message: &Arc<Memory>) -> Step {
+    pub(super) fn advance_long_message(&mut self, state: &mut EndpointState, message: &Arc<Memory>) -> Step {
         let Some(sent) = self.sender.streamed else {
-            let (flags, len) = (self.sender.next_op().to.message_flags(), U32::new(message.len() as u32));
-            if !self.emit(kind::ANNOUNCE, flags, &[len.as_bytes().into()], cost(0)) {
+            let (flags, len) = (self.sender.head().to.message_flags(), U32::new(message.len() as u32));
+            if !self.write(kind::ANNOUNCE, flags, &[len.as_bytes().into()], cost(0)) {
                 return Step::Stalled;
             }
             self.sender.streamed = Some(0);
             return Step::Advanced;
         };
-        let len = (message.len() - sent).min(self.capabilities.chunk).min(self.sender.unspent().max(1));
-        let parts = [message.span(sent, len).expect("it is kept")];
-        let lent = ZeroCopyBody { memory: message, parts: &parts, until_arrival: false };
-        if !self.emit_data(kind::MESSAGE_DATA, lent, len as u32) {
+        let len = (message.len() - sent).min(self.capabilities.chunk).min(self.sender.credit().max(1) as usize);
+        let parts = [message.span(sent, len).expect("a message's memory stays valid")];
+        let body = ZeroCopyBody { memory: message, parts: &parts, until_arrival: false };
+        if !self.write_data(kind::MESSAGE_DATA, body, len as u32) {
             return Step::Stalled;
         }
         self.sender.streamed = Some(sent + len);
         if sent + len == message.len() {
-            if let &mut Op { to: Recipient::Ticket, value, .. } = self.sender.next_op() {
-                state.tickets.note_departure(Ticket(value), &mut state.woken);
+            if let Some(ticket) = self.sender.head().ticket() {
+                state.tickets.note_buffer_freed(ticket, &mut state.woken);
             }
-            self.sender.await_ack();
-            self.sender.pop_queued(state);
+            self.sender.head_awaits_ack();
+            self.sender.pop_backlog(state);
         }
         Step::Advanced
+    }
+}
+
+impl Sender {
+    fn number_of(&self, ticket: Ticket) -> Option<u64> {
+        Some(self.first_number() + self.ops.iter().position(|op| op.ticket() == Some(ticket))? as u64)
+    }
+
+    fn queued_long_message(&mut self, ticket: Ticket) -> Option<&mut Arc<Memory>> {
+        let at = self.number_of(ticket)?.checked_sub(self.head_number())?;
+        self.backlog[at as usize].long_message.as_mut()
+    }
+}
+
+impl Protocol {
+    /// Whether [`take_finished_messages`](Self::take_finished_messages) has, or will have, anything to give.
+    #[inline]
+    pub(crate) fn holds_long_messages(&self) -> bool {
+        self.conns.state.long_messages_held != 0
+    }
+
+    /// The long messages that have been sent or have failed.
+    pub(crate) fn take_finished_messages(&mut self) -> impl Iterator<Item = Arc<Memory>> {
+        let state = &mut self.conns.state;
+        state.long_messages_held -= state.long_messages_done.len();
+        state.long_messages_done.iter().for_each(|message| self.links.stop_sending_from(message));
+        state.long_messages_done.drain(..)
+    }
+
+    /// Stops an RMA. For a long message that has yet to leave, this gives its bytes, which the caller must copy and
+    /// [replace](Self::replace_message).
+    pub(crate) fn recall(&mut self, id: ConnId, ticket: Ticket) -> Option<Arc<Memory>> {
+        let (conn, state) = self.conns.find(id)?;
+        let number = conn.sender.number_of(ticket)?;
+        let Some(region) = conn.rma.initiator.recall(&mut conn.sender, number) else {
+            return conn.sender.queued_long_message(ticket).cloned();
+        };
+        conn.mark_dirty(state);
+        self.links.stop_sending_from(&region);
+        self.transmit_dirty();
+        None
+    }
+
+    /// Has what is left of a long message go from a copy. If there was no memory for one, its connection ends.
+    pub(crate) fn replace_message(&mut self, id: ConnId, ticket: Ticket, copy: Option<Arc<Memory>>) {
+        let Some((conn, state)) = self.conns.find(id) else { return };
+        let Some(message) = conn.sender.queued_long_message(ticket) else { return };
+        let Some(copy) = copy else {
+            conn.end(state, DisconnectReason::Lost, Error::Disconnected);
+            return self.transmit_dirty();
+        };
+        state.long_messages_done.push(std::mem::replace(message, copy));
+        state.long_messages_held += 1;
+        state.tickets.note_buffer_freed(ticket, &mut state.woken);
     }
 }

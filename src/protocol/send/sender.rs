@@ -1,235 +1,300 @@
-//! The sending half of a connection: its position, its credit, and its operations from call to completion.
+//! The sending half of a connection: its position, its credit, and its unfinished operations.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use zerocopy::little_endian::U32;
-
-use crate::memory::{Memory, Slot, Span};
-use crate::protocol::ids::{Fault, Recipient, Report};
+use super::budget::{Demand, Usage};
+use crate::memory::{Memory, Slot};
+use crate::protocol::ids::{PlaceInLine, Ticket, Waiters};
 use crate::protocol::queue::Queue;
-use crate::protocol::send::budget::{Demand, Holding};
+use crate::protocol::report::{Fault, Recipient, Report};
 use crate::protocol::settings::MAX_MESSAGE;
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{self, BadFrame, MIN_CREDIT, MOST_CREDIT, cost, reached};
+use crate::protocol::wire::{BadFrame, MAX_CREDIT, MIN_CREDIT, cost, reached};
 
-/// A send or an RMA. They complete in order.
+/// A backlog with a larger capacity has grown for a burst.
+const SMALL_BACKLOG: usize = 32;
+
+/// A send or an RMA. Operations are numbered, and complete in order.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Op {
-    /// The context, or the ticket.
-    pub(crate) value: u64,
+    /// The event's context, or the ticket.
+    pub(super) value: u64,
     /// The position after its last frame.
-    pub(crate) end: u32,
+    pub(super) end: u32,
     pub(crate) awaits: Awaits,
     pub(crate) to: Recipient,
     pub(crate) fault: Option<Fault>,
     pub(crate) is_rma: bool,
 }
 
+impl Op {
+    pub(super) fn ticket(&self) -> Option<Ticket> {
+        (self.to == Recipient::Ticket).then_some(Ticket(self.value))
+    }
+}
+
+/// What an operation that has left the backlog must wait for before it completes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Awaits {
-    /// A message that the link has taken, and that nothing has gone wrong with. Only its ack is left.
+    /// The ack of a message that nothing has gone wrong with.
     MessageAck,
     /// The ack of some or all of an RMA.
-    Ack,
+    RmaAck,
+    /// The end of a transfer that the link makes by itself.
     Transfer,
     #[default]
     Nothing,
 }
 
 /// The part of an operation that the link has yet to take.
-pub(crate) struct QueuedSend {
+pub(super) struct QueuedSend {
     /// It goes after this many replies, so that a message carries the ack of what it answers.
-    pub(crate) after_replies: u64,
-    pub(crate) message: Option<Slot>,
-    /// In place of that, a message that is too long for a frame.
-    pub(crate) long: Option<Arc<Memory>>,
+    pub(super) after_replies: u64,
+    pub(super) message: Option<Slot>,
+    /// In place of `message`, one that is too long for a frame.
+    pub(super) long_message: Option<Arc<Memory>>,
     /// The memory that it takes.
-    pub(crate) bytes: usize,
+    pub(super) bytes: usize,
+}
+
+/// The calls that have found the connection full.
+#[derive(Default)]
+pub(super) struct BlockedSenders {
+    /// The connection is in the endpoint's `backpressured` list.
+    pub(super) is_listed: bool,
+    /// A `Writable` event waits to be taken.
+    pub(super) has_writable_event: bool,
+    /// The longest message of the calls that are owed a `Writable` event.
+    pub(super) refused_len: Option<usize>,
+    /// The calls that wait for room by themselves, in the order in which they came.
+    pub(super) line: VecDeque<BlockedSender>,
+    pub(super) last_place: PlaceInLine,
+    /// What all their followers use.
+    pub(super) followers: Usage,
+    /// The program's limit on the bytes that this connection queues.
+    pub(super) queue_limit: Option<usize>,
+}
+
+pub(super) struct BlockedSender {
+    pub(super) place: PlaceInLine,
+    /// The length of its message.
+    pub(super) len: usize,
+    pub(super) waiters: Waiters,
+    /// The messages that were fed behind it, and go as soon as it has.
+    pub(super) followers: Vec<Slot>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum CreditState {
+    #[default]
+    Enough,
+    /// A frame lacks credit, and the peer has yet to be told.
+    Blocked,
+    BlockedAndTold,
 }
 
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Sender {
-    /// A message shorter than this may go straight to the link. Zero while anything is queued or unusual.
-    pub(crate) direct_below: usize,
-    pub(crate) sent: u32,
-    pub(crate) acked: u32,
+    /// A message shorter than this may go straight to the link. It caches `Conn::fast_send_limit`, or is zero.
+    pub(super) fast_send_below: usize,
+    pub(super) sent: u32,
+    pub(super) acked: u32,
     /// The position up to which the peer lets us send.
-    limit: u32,
-    /// Our position when we last asked for the acks of unhurried messages.
-    pinged: u32,
+    pub(super) limit: u32,
+    /// Our position when we last asked for delayed acks.
+    pinged_at: u32,
     /// The [burst](crate::link::Links::burst_number) of the latest send, if there is no background thread.
-    pub(crate) burst: u32,
-    pub(crate) demand: Demand,
+    pub(super) burst: u32,
+    pub(super) demand: Demand,
+    /// The connection is in the endpoint's `dirty` list.
+    pub(super) is_dirty: bool,
     /// Since the last tick, the peer has taken something.
-    pub(crate) progressed: bool,
-    /// An operation has failed because the connection ended.
-    pub(crate) lost_any: bool,
-    /// How many of those the program has not been told of.
-    pub(crate) untold_losses: u64,
-    pub(crate) held: Holding,
-    pub(crate) ops: Queue<Op>,
-    /// One for each of the last `ops`.
-    pub(crate) backlog: VecDeque<QueuedSend>,
+    has_progressed: bool,
+    /// An operation has failed because the connection ended, and how many such failures the program has not been told of.
+    pub(super) has_losses: bool,
+    pub(super) unreported_losses: u64,
+    pub(super) usage: Usage,
+    pub(super) ops: Queue<Op>,
+    /// One entry for each of the last `ops`.
+    pub(super) backlog: VecDeque<QueuedSend>,
+    pub(super) blocked: BlockedSenders,
     /// How much has gone of the long message at the head of the backlog, once that is announced.
-    pub(crate) streamed: Option<usize>,
-    /// A frame lacks credit, and whether the peer has been told.
-    blocked: Option<Told>,
-    /// Our position when the peer's credit was last found to be above the floor.
-    pub(crate) sent_at_surplus: u32,
+    pub(super) streamed: Option<usize>,
+    pub(super) credit_state: CreditState,
+    /// The last frame was a reply, so one of our own operations comes next.
+    pub(super) has_replied_last: bool,
+    /// Our position when the credit was last found to be above the minimum.
+    pub(super) sent_at_surplus: u32,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
-    No,
-    Yes,
-}
-
+/// Positions and credit.
 impl Sender {
     /// Takes the peer's first credit.
     pub(crate) fn open(&mut self, credit: u32) -> Result<(), BadFrame> {
-        if !(cost(MAX_MESSAGE)..=MOST_CREDIT).contains(&credit) {
+        if !(cost(MAX_MESSAGE)..=MAX_CREDIT).contains(&credit) {
             return Err(BadFrame("credit that no connection can work with"));
         }
         self.limit = self.acked.wrapping_add(credit);
         Ok(())
     }
 
-    pub(crate) fn unspent(&self) -> usize {
-        self.limit.wrapping_sub(self.sent) as usize
+    #[cfg(test)]
+    pub(crate) fn start_at(&mut self, position: u32) {
+        [self.sent, self.acked, self.limit] = [position, position, position.wrapping_add(MIN_CREDIT as u32)];
     }
 
-    /// The credit that we have beyond the floor.
-    pub(crate) fn surplus(&self) -> u32 {
-        self.unspent().saturating_sub(MIN_CREDIT) as u32
+    pub(crate) fn sent(&self) -> u32 {
+        self.sent
     }
 
-    /// Like [`fits`](Self::fits), for a frame that will wait. The peer is then to be told.
-    pub(crate) fn has_credit(&mut self, cost: u32) -> bool {
-        if !self.fits(cost) {
-            self.blocked.get_or_insert(Told::No);
+    pub(crate) fn acked(&self) -> u32 {
+        self.acked
+    }
+
+    /// Counts everything as having arrived, on a link that delivers it although no ack will come.
+    pub(crate) fn assume_all_acked(&mut self) {
+        self.acked = self.sent;
+    }
+
+    #[inline]
+    pub(super) fn credit(&self) -> u32 {
+        self.limit.wrapping_sub(self.sent)
+    }
+
+    pub(super) fn surplus_credit(&self) -> u32 {
+        self.credit().saturating_sub(MIN_CREDIT as u32)
+    }
+
+    /// Whether the peer has room for a frame of this cost. If not, the peer will be told.
+    pub(crate) fn claim_credit(&mut self, cost: u32) -> bool {
+        if cost > self.credit() && self.credit_state == CreditState::Enough {
+            self.credit_state = CreditState::Blocked;
         }
-        self.fits(cost)
+        cost <= self.credit()
     }
 
-    pub(crate) fn is_blocked(&self) -> bool {
-        self.blocked.is_some()
+    /// Takes the limit of a `CREDIT` frame, whose ack has been taken.
+    pub(crate) fn take_credit(&mut self, limit: u32) -> Result<(), BadFrame> {
+        if !reached(limit, self.limit) || limit.wrapping_sub(self.acked) > MAX_CREDIT {
+            return Err(BadFrame("credit that is less than before, or beyond all use"));
+        }
+        self.limit = limit;
+        self.credit_state = CreditState::Enough;
+        self.note_progress();
+        Ok(())
     }
 
-    /// The limit at which we are blocked, if the peer has yet to hear of that.
-    pub(crate) fn untold_block(&self) -> Option<u32> {
-        (self.blocked == Some(Told::No)).then_some(self.limit)
+    /// The peer is taking what we send, so the send timeout starts again.
+    #[inline]
+    pub(crate) fn note_progress(&mut self) {
+        self.has_progressed = true;
     }
 
-    pub(crate) fn note_block_told(&mut self) {
-        self.blocked = Some(Told::Yes);
+    pub(crate) fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.has_progressed)
     }
 
-    /// Whether the peer has room for a frame of this cost.
-    #[inline(always)]
-    pub(crate) fn fits(&self, cost: u32) -> bool {
-        cost <= self.limit.wrapping_sub(self.sent)
+    /// Whether the latest operation is a message whose ack may be delayed unless we ask for it. It says so only once.
+    pub(super) fn needs_ping(&mut self) -> bool {
+        let may_be_delayed = |op: &Op| op.awaits == Awaits::MessageAck && op.to.allows_delayed_ack();
+        self.ops.back().is_some_and(may_be_delayed) && std::mem::replace(&mut self.pinged_at, self.sent) != self.sent
     }
 
-    /// There must be room in `ops`.
-    #[inline(always)]
-    pub(crate) fn push_op(&mut self, state: &mut EndpointState, report: Report, awaits: Awaits, is_rma: bool) {
-        self.ops.push_within_room(Op {
-            value: report.value,
-            end: self.sent,
-            to: report.to,
-            awaits,
-            fault: None,
-            is_rma,
-        });
-        state.send_budget.add_operation(&mut self.held);
+    /// Whether it keeps credit or memory from a burst.
+    pub(crate) fn has_grown(&self) -> bool {
+        self.surplus_credit() != 0 || self.ops.has_grown() || self.backlog.capacity() > SMALL_BACKLOG
     }
 
-    pub(crate) fn push_queued(&mut self, state: &mut EndpointState, queued: QueuedSend) {
-        state.send_budget.add_bytes(&mut self.held, queued.bytes);
-        self.backlog.push_back(queued);
+    /// Starts to measure how much use the connection has for its surplus credit.
+    pub(crate) fn watch_surplus(&mut self) {
+        self.sent_at_surplus = self.sent;
     }
 
-    /// The head of the backlog needs the link no more.
-    pub(crate) fn pop_queued(&mut self, state: &mut EndpointState) {
-        let Some(QueuedSend { message, long, bytes, .. }) = self.backlog.pop_front() else { return };
-        state.send_budget.remove_bytes(&mut self.held, bytes);
-        message.into_iter().for_each(|message| state.pool.put(message));
-        state.spent.extend(long);
-        self.streamed = None;
+    pub(crate) fn shrink(&mut self) {
+        self.ops.shrink();
+        self.backlog.shrink_to(0);
+    }
+}
+
+/// Operations.
+impl Sender {
+    pub(crate) fn usage(&self) -> Usage {
+        self.usage
     }
 
-    /// Whether the latest operation is a message whose ack may be late unless we ask for it. It says so only once.
-    pub(crate) fn needs_ping(&mut self) -> bool {
-        let is_unhurried = |op: &Op| op.awaits == Awaits::MessageAck && op.to.is_unhurried();
-        self.ops.back().is_some_and(is_unhurried) && std::mem::replace(&mut self.pinged, self.sent) != self.sent
+    /// Whether the fast path is open, which shows that nothing is queued.
+    pub(crate) fn is_fast(&self) -> bool {
+        self.fast_send_below != 0
     }
 
-    /// The number of the operation at the head of the backlog, or of the next one if that is empty.
-    pub(crate) fn next_number(&self) -> u64 {
+    pub(crate) fn has_unfinished(&self) -> bool {
+        !self.ops.is_empty()
+    }
+
+    /// The number of the oldest unfinished operation.
+    pub(crate) fn first_number(&self) -> u64 {
+        self.ops.numbers().start
+    }
+
+    /// The number of the operation at the head of the backlog, or of the next to start if the backlog is empty.
+    pub(crate) fn head_number(&self) -> u64 {
         self.ops.numbers().end - self.backlog.len() as u64
     }
 
+    pub(crate) fn op(&mut self, number: u64) -> Option<&mut Op> {
+        self.ops.get_mut(number)
+    }
+
     /// The operation at the head of the backlog.
-    pub(crate) fn next_op(&mut self) -> &mut Op {
-        self.ops.get_mut(self.next_number()).expect("the backlog is not empty")
+    pub(crate) fn head(&mut self) -> &mut Op {
+        self.ops.get_mut(self.head_number()).expect("the backlog is not empty")
     }
 
-    /// Makes the operation at the head of the backlog wait for the ack of all that is sent.
-    pub(crate) fn await_ack(&mut self) {
-        let (end, op) = (self.sent, self.next_op());
-        (op.awaits, op.end) = (if op.is_rma { Awaits::Ack } else { Awaits::MessageAck }, end);
+    pub(crate) fn head_has_message(&self) -> bool {
+        self.backlog[0].message.is_some()
     }
 
+    /// Makes the operation at the head of the backlog wait for the ack of all that has been sent.
+    pub(crate) fn head_awaits_ack(&mut self) {
+        let (end, op) = (self.sent, self.head());
+        op.awaits = if op.is_rma { Awaits::RmaAck } else { Awaits::MessageAck };
+        op.end = end;
+    }
+
+    /// The head of the backlog has nothing more to give the link.
+    pub(crate) fn pop_backlog(&mut self, state: &mut EndpointState) {
+        let Some(QueuedSend { message, long_message, bytes, .. }) = self.backlog.pop_front() else { return };
+        state.send_budget.remove(&mut self.usage, 0, bytes);
+        if let Some(message) = message {
+            state.pool.put(message);
+        }
+        state.long_messages_done.extend(long_message);
+        self.streamed = None;
+    }
+
+    /// Adds a message that the link has taken. `ops` must have capacity for it.
     #[inline(always)]
-    pub(crate) fn record_ack(&mut self, ack: u32) -> Result<(), BadFrame> {
-        if ack.wrapping_sub(self.acked) > self.sent.wrapping_sub(self.acked) {
-            return Err(BadFrame("an ack of something never sent"));
-        }
-        (self.acked, self.progressed) = (ack, true);
-        Ok(())
+    pub(super) fn push_sent(&mut self, state: &mut EndpointState, Report { to, value }: Report) {
+        self.ops.push(Op { value, end: self.sent, to, awaits: Awaits::MessageAck, fault: None, is_rma: false });
+        state.send_budget.add(&mut self.usage, 1, 0);
     }
 
-    /// Takes a `CREDIT` frame, whose ack has been recorded.
-    pub(crate) fn take_credit(&mut self, body: Span<'_>) -> Result<(), BadFrame> {
-        let limit = wire::parse::<U32>(body)?.0.get();
-        if !reached(limit, self.limit) || limit.wrapping_sub(self.acked) > MOST_CREDIT {
-            return Err(BadFrame("credit that is less than before, or beyond all use"));
-        }
-        (self.limit, self.blocked, self.progressed) = (limit, None, true);
-        Ok(())
+    pub(super) fn push_backlog(&mut self, state: &mut EndpointState, report: Report, queued: QueuedSend, is_rma: bool) {
+        self.ops.reserve();
+        self.ops.push(Op { value: report.value, end: self.sent, to: report.to, is_rma, ..Op::default() });
+        state.send_budget.add(&mut self.usage, 1, queued.bytes);
+        self.backlog.push_back(queued);
     }
 
-    /// Whether the oldest operation has nothing left to wait for.
-    pub(crate) fn first_is_finished(&self) -> bool {
-        self.ops.front().filter(|_| self.ops.len() > self.backlog.len()).is_some_and(|op| match op.awaits {
-            Awaits::MessageAck | Awaits::Ack => reached(self.acked, op.end),
-            Awaits::Transfer => false,
-            Awaits::Nothing => true,
-        })
+    /// The program has learnt of one lost operation.
+    pub(crate) fn note_loss_reported(&mut self) {
+        self.unreported_losses -= 1;
     }
 
-    /// Fails every operation that is still queued, or has a frame past `last`. Transfers end only with the link.
-    pub(crate) fn fail_from(&mut self, state: &mut EndpointState, last: u32, fault: Fault, link_has_ended: bool) {
-        let issued = self.next_number();
-        for at in self.ops.numbers() {
-            let Some(op) = self.ops.get_mut(at) else { break };
-            let lost = match op.awaits {
-                Awaits::Transfer => link_has_ended,
-                Awaits::MessageAck | Awaits::Ack => !reached(last, op.end),
-                Awaits::Nothing => false,
-            };
-            if lost || at >= issued {
-                op.fault.get_or_insert(fault);
-            }
-            if lost {
-                op.awaits = Awaits::Nothing;
-            }
-        }
-        while !self.backlog.is_empty() {
-            self.pop_queued(state);
-        }
+    pub(crate) fn take_unreported_losses(&mut self) -> u64 {
+        std::mem::take(&mut self.unreported_losses)
     }
 }

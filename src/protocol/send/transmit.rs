@@ -1,198 +1,165 @@
-//! Feeding the links with what is queued, as credit and room allow: our own operations, and what we owe our peers.
+//! Feeding the links with what is queued, as credit and room allow: our own operations, and the replies that we owe.
+//!
+//! A connection that has anything to send or to tidy up is marked *dirty*, and transmits at the end of the round.
 
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
-use crate::error::{DisconnectReason, Error};
+use super::budget::Demand;
+use super::sender::CreditState;
+use super::writer::{FrameWriter, Step};
 use crate::link::Links;
 use crate::memory::Slot;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Protocol;
-use crate::protocol::events::tickets::Ticket;
-use crate::protocol::ids::Recipient;
-use crate::protocol::open::peer::Phase;
+use crate::protocol::open::Phase;
 use crate::protocol::rma::RmaState;
-use crate::protocol::send::budget::Demand;
-use crate::protocol::send::writer::{FrameWriter, Step};
-use crate::protocol::settings::MAX_MESSAGE;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 
-/// About the most bulk data that the call which starts a transfer copies.
-pub(crate) const ALLOWANCE: usize = 1 << 20;
-/// The same for a round of progress. A message may wait for two rounds, and one attempt at an event may make five.
-const ROUND_ALLOWANCE: usize = 256 << 10;
+/// About the most bulk data that the call which starts a transfer copies. More finishes more transfers within their
+/// calls, and keeps other threads out for longer.
+pub(super) const CALL_QUOTA: usize = 1 << 20;
+/// The same for a round of progress. A small message may wait for two rounds, and one attempt at an event may make five.
+const ROUND_QUOTA: usize = 256 << 10;
 
 impl Protocol {
-    /// Gives every dirty connection a turn. Those with more to do stay dirty.
+    /// Lets every dirty connection transmit, and frees those that have ended. Those with more to do stay dirty.
     #[inline(never)]
-    pub(crate) fn pump_dirty(&mut self) {
-        let (conns, state) = (&mut self.core.conns, &mut self.core.state);
-        let (mut allowance, mut unserved) = (ROUND_ALLOWANCE, 0);
-        for _ in 0..state.dirty.len() {
-            let Some(token) = state.dirty.pop_front() else { break };
-            let Some(conn) = conns.get_mut(token as usize) else { continue };
-            let had_allowance = allowance != 0;
-            conn.dirty = false;
-            conn.pump(state, &mut self.links, &mut allowance);
-            if !conn.lifecycle.channel_closed {
+    pub(in crate::protocol) fn transmit_dirty(&mut self) {
+        let (mut quota, mut unserved) = (ROUND_QUOTA, 0);
+        for _ in 0..self.conns.state.dirty.len() {
+            let Some(token) = self.conns.state.dirty.pop_front() else { break };
+            let Some((conn, state)) = self.conns.at(token) else { continue };
+            let had_quota = quota != 0;
+            conn.sender.is_dirty = false;
+            conn.transmit(state, &mut self.links, &mut quota);
+            if conn.lifecycle.has_channel() {
                 self.links.push(conn.route);
             }
-            unserved += usize::from(conn.dirty && !had_allowance);
-            if conn.phase == Phase::Ended && !conn.wants_events && !conn.rma.is_landing() {
-                conn.deadlines.unschedule(&mut state.timers, token);
-                state.send_budget.set_demand(&mut conn.sender.demand, Demand::Resting);
-                state.add_connections(-(conn.counters.connections_opened as isize));
-                conn.count_undelivered(state);
-                state.past.add(&conn.totals());
-                conns.remove(token as usize);
+            unserved += usize::from(conn.sender.is_dirty && !had_quota);
+            if conn.phase() == Phase::Ended && !conn.events.is_wanted() && !conn.rma.is_copying_to_gpu() {
+                state.send_budget.set_demand(&mut conn.sender.demand, Demand::Idle);
+                self.conns.free(token);
             }
         }
-        let is_quiet = |_: &mut _| conns.iter().all(|(_, conn)| conn.phase == Phase::Ended);
-        state.woken.extend(state.awaits_quiet.take_if(is_quiet));
-        state.offer_request();
-        // Those that found the allowance spent have the first use of the next.
+        if self.conns.state.closer.is_some() && self.conns.have_all_ended() {
+            self.conns.state.woken.extend(self.conns.state.closer.take());
+        }
+        let state = &mut self.conns.state;
+        state.wake_acceptor();
+        // The connections that found the quota spent have the first use of the next.
         state.dirty.rotate_right(unserved);
         state.regions.deregister_released(&mut self.links);
-        if state.receive_budget.needs_look {
-            self.core.serve_line();
+        if state.receive_budget.needs_review() {
+            self.conns.review_admission_queue();
         }
     }
 }
 
 impl Conn {
-    /// Hands the link what can be sent. The caller decides when that leaves.
-    pub(crate) fn pump(&mut self, state: &mut EndpointState, links: &mut Links, allowance: &mut usize) {
-        if self.rma.uses_gpu() {
-            self.settle_copies(state);
+    /// Has the connection transmit at the end of this round of progress.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn mark_dirty(&mut self, state: &mut EndpointState) {
+        self.sender.fast_send_below = 0;
+        if !std::mem::replace(&mut self.sender.is_dirty, true) {
+            state.dirty.push_back(self.id.token());
         }
+    }
+
+    /// Hands the link what can be sent. The caller decides when the link sends it on.
+    pub(super) fn transmit(&mut self, state: &mut EndpointState, links: &mut Links, quota: &mut usize) {
+        self.finish_gpu_copies(state);
         self.review_credit(state);
-        if !matches!(self.phase, Phase::Parting | Phase::Ended) {
-            // These must not wait behind bulk data, which may keep the link full.
-            if !self.receiver.owes_handshake() {
-                self.send_signals(links);
-            }
-            let had_replies = !self.receiver.replies.is_empty();
-            let datagrams = self.uses_datagrams().then_some(self.lifecycle.confirmed);
-            let (mut out, rma) = self.outlet(links, allowance);
-            rma.ours.grants.forget_revoked(&mut out);
-            while advance_either(state, &mut out, rma, datagrams) == Step::Advanced {}
-            if *allowance == 0 && !(self.sender.backlog.is_empty() && self.receiver.replies.is_empty()) {
-                self.mark_dirty(state);
-            }
-            self.deadlines.has_sent = true;
-            self.touch(state);
-            self.retire(state);
-            if self.phase == Phase::Open && self.lifecycle.link_timeout != self.limits.peer_timeout() {
-                self.lifecycle.link_timeout = self.limits.peer_timeout();
-                links.of(self.route).set_peer_timeout(self.route.channel, self.lifecycle.link_timeout);
-            }
-            if self.sender.demand == Demand::Flowing && self.sender.is_blocked() {
-                state.send_budget.set_demand(&mut self.sender.demand, Demand::Full);
-            }
-            if had_replies {
-                self.review_credit(state);
-            }
-            self.send_signals(links);
-            if self.phase == Phase::Leaving {
-                self.advance_close(state, links);
-            }
+        if !matches!(self.phase(), Phase::Parting | Phase::Ended) {
+            self.transmit_frames(state, links, quota);
         }
-        if self.phase == Phase::Ended && !std::mem::replace(&mut self.lifecycle.channel_closed, true) {
-            // It tells a peer that is closing that nothing was lost.
-            if self.lifecycle.peer_closed && self.receiver.ackable() != self.receiver.ack_sent {
-                self.emit_unsequenced(links, kind::ACK, 0, &[]);
-                links.push(self.route);
-            }
-            links.of(self.route).close(self.route.channel);
-        }
-        if self.rma.uses_gpu() {
-            self.watch_copies(state);
-        }
-        if self.crowd.listed {
+        self.advance_lifecycle(state, links);
+        self.watch_gpu_copies(state);
+        if self.sender.is_backpressured() {
             self.offer_room(state);
         }
-        let direct = self.takes_operations()
-            && !self.dirty
-            && self.sender.backlog.is_empty()
-            && self.crowd.waiters.is_empty()
-            && self.receiver.replies.is_empty()
-            && !self.rma.ours.holds_messages_back()
-            && !self.uses_datagrams();
-        self.sender.direct_below = if direct { self.peer.max_message.min(MAX_MESSAGE) + 1 } else { 0 };
+        self.sender.fast_send_below = self.fast_send_limit();
+    }
+
+    fn transmit_frames(&mut self, state: &mut EndpointState, links: &mut Links, quota: &mut usize) {
+        // These must not wait behind bulk data, which may keep the link full.
+        if !self.receiver.owes_handshake() {
+            self.send_flow_control(links);
+        }
+        let had_replies = self.receiver.owes_replies();
+        let datagrams_may_go = self.uses_datagrams().then_some(self.lifecycle.is_confirmed());
+        let (mut out, rma) = self.writer(links, quota);
+        rma.initiator.forget_revoked_grants(&mut out);
+        while advance(state, &mut out, rma, datagrams_may_go) == Step::Advanced {}
+        if *quota == 0 && (!self.sender.backlog.is_empty() || self.receiver.owes_replies()) {
+            self.mark_dirty(state);
+        }
+        self.note_frames_sent(state);
+        self.complete_finished(state);
+        if self.sender.demand == Demand::Flowing && self.sender.credit_state != CreditState::Enough {
+            state.send_budget.set_demand(&mut self.sender.demand, Demand::Full);
+        }
+        if had_replies {
+            self.review_credit(state);
+        }
+        self.send_flow_control(links);
     }
 
     /// Sends the frames that keep the two directions flowing: credit, the lack of it, and acks.
-    fn send_signals(&mut self, links: &mut Links) {
-        // After a rejection, or before the handshake is through, there is nobody to signal to.
-        if self.phase != Phase::Open && !self.lifecycle.owes_close {
+    fn send_flow_control(&mut self, links: &mut Links) {
+        if !self.lifecycle.has_opened() {
             return;
         }
         self.send_credit(links);
-        if let Some(limit) = self.sender.untold_block()
-            && self.emit_unsequenced(links, kind::BLOCKED, 0, U32::new(limit).as_bytes())
+        if self.sender.credit_state == CreditState::Blocked
+            && self.send_unsequenced(links, kind::BLOCKED, 0, U32::new(self.sender.limit).as_bytes())
         {
-            self.sender.note_block_told();
+            self.sender.credit_state = CreditState::BlockedAndTold;
         }
-        if let Some(flags) = self.receiver.signal
-            && self.emit_unsequenced(links, kind::ACK, flags, &[])
+        if let Some(flags) = self.receiver.owed_ack_frame()
+            && self.send_unsequenced(links, kind::ACK, flags, &[])
         {
-            self.receiver.signal = None;
+            self.receiver.note_ack_frame_sent();
         }
     }
 
-    /// Gives the peer back the credit beyond the floor, if we have had little use for it since it was last seen.
-    pub(crate) fn return_surplus(&mut self, links: &mut Links) {
-        let (surplus, used) = (self.sender.surplus(), self.sender.sent.wrapping_sub(self.sender.sent_at_surplus));
-        if used < surplus / 8 && self.sender.backlog.is_empty() && self.takes_operations() {
-            self.outlet(links, &mut 0).0.emit(kind::RETURN, 0, &[U32::new(surplus).as_bytes().into()], surplus);
+    /// Gives the peer back the credit beyond the minimum, if we have had little use for it since we began to watch it.
+    pub(crate) fn return_surplus_credit(&mut self, links: &mut Links) {
+        let (surplus, used) =
+            (self.sender.surplus_credit(), self.sender.sent.wrapping_sub(self.sender.sent_at_surplus));
+        if used < surplus / 8 && self.sender.backlog.is_empty() && self.lifecycle.takes_operations() {
+            self.writer(links, &mut 0).0.write(kind::RETURN, 0, &[U32::new(surplus).as_bytes().into()], surplus);
         }
     }
 
-    fn outlet<'a>(&'a mut self, links: &'a mut Links, allowance: &'a mut usize) -> (FrameWriter<'a>, &'a mut RmaState) {
+    pub(crate) fn send_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
+        self.writer(links, &mut 0).0.write_unsequenced(kind, flags, bytes)
+    }
+
+    fn writer<'a>(&'a mut self, links: &'a mut Links, quota: &'a mut usize) -> (FrameWriter<'a>, &'a mut RmaState) {
         let Self { route, capabilities, sender, receiver, rma, .. } = self;
-        (FrameWriter { link: links.of(*route), channel: route.channel, capabilities, sender, receiver, allowance }, rma)
-    }
-
-    fn emit_unsequenced(&mut self, links: &mut Links, kind: u8, flags: u8, bytes: &[u8]) -> bool {
-        self.outlet(links, &mut 0).0.emit_unsequenced(kind, flags, bytes)
-    }
-
-    fn advance_close(&mut self, state: &mut EndpointState, links: &mut Links) {
-        // Whoever holds the ticket of one of our operations should get its true outcome.
-        let awaited =
-            self.sender.ops.iter().any(|op| op.to == Recipient::Ticket && !state.tickets.has_ended(Ticket(op.value)));
-        if !(self.sender.backlog.is_empty() && self.receiver.replies.is_empty() && self.rma.ours.is_idle()) || awaited {
-            // Said at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
-            if self.lifecycle.owes_leaving && !self.receiver.owes_handshake() {
-                let last = U32::new(self.receiver.received);
-                self.lifecycle.owes_leaving = !self.emit_unsequenced(links, kind::LEAVING, 0, last.as_bytes());
-            }
-        } else if self.lifecycle.owes_close && !self.emit_unsequenced(links, kind::CLOSE, 0, &[]) {
-        } else if self.capabilities.outlasts_close {
-            self.sender.acked = self.sender.sent;
-            self.end(state, DisconnectReason::Closed, Error::Closed);
-        } else {
-            // Closing a socket with unread input resets it, which could destroy our last frames on their way.
-            self.phase = Phase::Parting;
-            links.of(self.route).finish(self.route.channel);
-        }
+        (FrameWriter { link: links.of(*route), channel: route.channel, capabilities, sender, receiver, quota }, rma)
     }
 }
 
-/// Our operations and our replies take turns, so that a long RMA in one direction never holds up the other. If the
-/// connection uses `datagrams`, that says whether they may go yet.
-fn advance_either(
+/// Sends one frame. Our operations and our replies alternate, so that a long RMA in one direction never holds up the
+/// other. `datagrams_may_go` is `None` unless the connection uses datagrams.
+fn advance(
     state: &mut EndpointState,
     out: &mut FrameWriter<'_>,
     rma: &mut RmaState,
-    datagrams: Option<bool>,
+    datagrams_may_go: Option<bool>,
 ) -> Step {
-    for reply in [!rma.replied_last, rma.replied_last] {
-        let step =
-            if reply { rma.theirs.advance_reply(state, out) } else { advance_backlog(state, out, rma, datagrams) };
+    for is_reply in [!out.sender.has_replied_last, out.sender.has_replied_last] {
+        let step = if is_reply {
+            rma.responder.advance_reply(state, out)
+        } else {
+            advance_backlog(state, out, rma, datagrams_may_go)
+        };
         if step == Step::Advanced {
-            rma.replied_last = reply;
+            out.sender.has_replied_last = is_reply;
             return step;
         }
     }
@@ -203,24 +170,34 @@ fn advance_backlog(
     state: &mut EndpointState,
     out: &mut FrameWriter<'_>,
     rma: &mut RmaState,
-    datagrams: Option<bool>,
+    datagrams_may_go: Option<bool>,
 ) -> Step {
-    let Some(queued) = out.sender.backlog.front().filter(|queued| queued.after_replies <= out.receiver.replies_sent)
-    else {
+    let replies_sent = out.receiver.reply_numbers().start;
+    let Some(queued) = out.sender.backlog.front().filter(|queued| queued.after_replies <= replies_sent) else {
         return Step::Stalled;
     };
-    if let Some(message) = queued.long.clone() {
-        return if rma.ours.holds_messages_back() { Step::Stalled } else { out.advance_long_message(state, &message) };
+    if let Some(message) = queued.long_message.clone() {
+        return if rma.initiator.holds_messages_back() {
+            Step::Stalled
+        } else {
+            out.advance_long_message(state, &message)
+        };
     }
-    let Some(may_go) = datagrams else {
-        let is_rma = out.sender.next_op().is_rma;
-        return if is_rma { rma.ours.advance(state, out) } else { rma.ours.send_message(state, out, 0) };
-    };
-    let is_sent = |message: &Slot| may_go && out.link.send_datagram(out.channel, message.bytes().into());
-    if !queued.message.as_ref().is_none_or(is_sent) {
-        return Step::Stalled;
+    if let Some(may_go) = datagrams_may_go {
+        let is_sent = |message: &Slot| may_go && out.link.send_datagram(out.channel, message.bytes().into());
+        if !queued.message.as_ref().is_none_or(is_sent) {
+            return Step::Stalled;
+        }
+        out.sender.note_progress();
+        out.sender.pop_backlog(state);
+        return Step::Advanced;
     }
-    out.sender.progressed = true;
-    out.sender.pop_queued(state);
-    Step::Advanced
+    if out.sender.head().is_rma {
+        return rma.initiator.advance(state, out);
+    }
+    if rma.initiator.holds_messages_back() && out.sender.head_has_message() {
+        Step::Stalled
+    } else {
+        out.finish_head(state, 0)
+    }
 }

@@ -1,21 +1,21 @@
-//! A connection's way to its link, for those of its parts that have frames to send.
+//! Writing a connection's frames to its link, each with the latest ack and within the peer's credit.
 
+use super::sender::Sender;
 use crate::link::{Capabilities, Channel, Header, Link, ZeroCopyBody};
 use crate::memory::Span;
-use crate::protocol::receive::receiver::Receiver;
-use crate::protocol::send::sender::Sender;
+use crate::protocol::receive::Receiver;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, kind};
 
-/// What the shortest part of a region counts for in the allowance.
-const PART_COST: usize = 256;
+/// The shortest range of a region counts as this many bytes of the quota, since each range has a cost of its own.
+const MIN_RANGE_COST: usize = 256;
 
 /// What one attempt at the head of a queue came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     /// There may be more to do.
     Advanced,
-    /// It waits for the peer or the link, whose news marks the connection dirty again, or for a new allowance.
+    /// It waits for a new quota, or for the peer or the link, whose news marks the connection dirty again.
     Stalled,
 }
 
@@ -25,64 +25,67 @@ pub(crate) struct FrameWriter<'a> {
     pub(crate) capabilities: &'a Capabilities,
     pub(crate) sender: &'a mut Sender,
     pub(crate) receiver: &'a mut Receiver,
-    /// The bulk data that may still be copied before the rest of the endpoint gets a turn.
-    pub(crate) allowance: &'a mut usize,
+    /// How many bytes of bulk data may still be copied before the rest of the endpoint gets a turn.
+    pub(super) quota: &'a mut usize,
 }
 
 impl FrameWriter<'_> {
-    /// Hands the link a frame that carries our latest ack. `cost` is zero unless it is sequenced.
-    pub(crate) fn emit(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
+    /// Returns whether the link took the frame. `cost` is zero unless the frame is sequenced.
+    pub(crate) fn write(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
         let header = Header::new(kind, flags, Span::total(body), self.receiver.ackable());
-        let taken = self.sender.has_credit(cost) && self.link.send(self.channel, header, body);
-        if taken {
-            self.emitted(header, cost);
+        let is_taken = self.sender.claim_credit(cost) && self.link.send(self.channel, header, body);
+        if is_taken {
+            self.note_written(header, cost);
         }
-        taken
+        is_taken
     }
 
-    /// The same for a data frame, whose bytes count against the allowance.
-    pub(crate) fn emit_data(&mut self, kind: u8, lent: ZeroCopyBody<'_>, cost: u32) -> bool {
-        let len = Span::total(lent.parts);
+    pub(crate) fn write_unsequenced(&mut self, kind: u8, flags: u8, bytes: &[u8]) -> bool {
+        self.write(kind, flags, &[bytes.into()], 0)
+    }
+
+    /// Like `write`, for a data frame, whose bytes count against the quota.
+    pub(crate) fn write_data(&mut self, kind: u8, body: ZeroCopyBody<'_>, cost: u32) -> bool {
+        let len = Span::total(body.parts);
         let header = Header::new(kind, 0, len, self.receiver.ackable());
-        let taken = *self.allowance != 0
-            && self.sender.has_credit(cost)
-            && self.link.send_zero_copy(self.channel, header, lent);
-        if taken {
-            self.emitted(header, cost);
-            self.spend(len, lent.parts.len());
+        let is_taken =
+            self.has_quota() && self.sender.claim_credit(cost) && self.link.send_zero_copy(self.channel, header, body);
+        if is_taken {
+            self.note_written(header, cost);
+            self.spend_quota(len, body.parts.len());
         }
-        taken
+        is_taken
     }
 
-    fn emitted(&mut self, header: Header, cost: u32) {
-        self.receiver.ack_sent = header.ack();
+    fn note_written(&mut self, header: Header, cost: u32) {
+        self.receiver.note_ack_sent(header.ack());
         self.sender.sent = self.sender.sent.wrapping_add(cost);
     }
 
-    pub(crate) fn emit_unsequenced(&mut self, kind: u8, flags: u8, bytes: &[u8]) -> bool {
-        self.emit(kind, flags, &[bytes.into()], 0)
+    pub(crate) fn has_quota(&self) -> bool {
+        *self.quota != 0
     }
 
     /// Notes bulk data that has moved. The peer is taking it, whoever asked, so the send timeout starts again.
-    pub(crate) fn spend(&mut self, bytes: usize, parts: usize) {
-        *self.allowance = self.allowance.saturating_sub(bytes.max(parts * PART_COST));
-        self.sender.progressed = true;
+    pub(crate) fn spend_quota(&mut self, bytes: usize, ranges: usize) {
+        *self.quota = self.quota.saturating_sub(bytes.max(ranges * MIN_RANGE_COST));
+        self.sender.note_progress();
     }
 
-    /// Sends the message at the head of the backlog, which is the last frame of its operation.
-    pub(crate) fn send_queued_message(&mut self, state: &mut EndpointState, flags: u8) -> Step {
+    /// Finishes the head of the backlog, by sending its message if it has one.
+    pub(crate) fn finish_head(&mut self, state: &mut EndpointState, flags: u8) -> Step {
         if let Some(message) = self.sender.backlog[0].message.take() {
-            let sent = self.emit(kind::MESSAGE, flags, &[message.bytes().into()], cost(message.len()));
+            let is_sent = self.write(kind::MESSAGE, flags, &[message.bytes().into()], cost(message.len()));
             self.sender.backlog[0].message = Some(message);
-            if !sent {
+            if !is_sent {
                 return Step::Stalled;
             }
-            self.sender.await_ack();
-        } else if !self.sender.next_op().is_rma {
-            // A flush.
-            self.sender.await_ack();
+            self.sender.head_awaits_ack();
+        } else if !self.sender.head().is_rma {
+            // It is a flush.
+            self.sender.head_awaits_ack();
         }
-        self.sender.pop_queued(state);
+        self.sender.pop_backlog(state);
         Step::Advanced
     }
 }

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::link::PollHint;
 use crate::link::batching::PAUSE;
 use crate::memory::{Access, Direction, Extents};
-use crate::protocol::timers::deadlines::ACK_DELAY;
+use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{Attribute, ConnId, Report, RmaRequest, Settings};
 use crate::testing::sim::{DirectAccess, Nature, Pair};
 

@@ -2,7 +2,7 @@
 
 use super::pair_on;
 use crate::error::Error;
-use crate::protocol::events::scheduler::TURN;
+use crate::protocol::events::TURN;
 use crate::protocol::{Attribute, ConnId, ConnectionEvent, EndpointEvent, NextEvent, Report};
 use crate::testing::sim::{Nature, Pair};
 

@@ -8,7 +8,9 @@ use bytes::Bytes;
 use crate::error::{DisconnectReason, Error};
 use crate::memory::Memory;
 use crate::protocol::wire::MIN_CREDIT;
-use crate::protocol::{Attribute, ConnId, ConnectionEvent, MAX_MESSAGE, NextEvent, Read, Report, Settings, WhenFull};
+use crate::protocol::{
+    Attribute, ConnId, ConnectionEvent, InboxItem, MAX_MESSAGE, NextEvent, Report, Settings, WhenFull,
+};
 use crate::testing::sim::{Line, Nature, Pair};
 
 const MIB: usize = 1 << 20;
@@ -62,7 +64,7 @@ impl Run {
         let all_ids = Vec::from_iter(lines.iter().map(|_| pair.open(Attribute::ReliableOrdered)));
         let open = |(channel, (&line, ids)): (usize, (&Line, [ConnId; 2]))| {
             pair.set_line(channel, line);
-            let has_inbox = channel % 3 != 0 && pair.sides[1].add_reader(ids[1]).is_ok();
+            let has_inbox = channel % 3 != 0 && pair.sides[1].add_inbox(ids[1]).is_ok();
             let (pending, bytes_sent, bytes_taken, bytes_arrived, troubled_until) = Default::default();
             let (mood, moved_at) = (Mood::Healthy, pair.now);
             Stream {
@@ -147,7 +149,7 @@ impl Run {
             let (id, message) = (self.streams[at].ids[0], self.message(self.streams[at].bytes_sent, len));
             let (side, when_full) = (&mut self.pair.sides[0], WhenFull::Wait(None));
             let outcome = match len {
-                ..=MAX_MESSAGE => side.send(id, &[message[..].into()], Report::NONE, when_full),
+                ..=MAX_MESSAGE => side.send(id, &[&message[..]], Report::NONE, when_full),
                 _ => side.send_long(id, &Memory::keeping(message), Report::NONE, when_full),
             };
             let stream = &mut self.streams[at];
@@ -181,9 +183,9 @@ impl Run {
         }
         for at in 0..self.streams.len() {
             while self.streams[at].has_inbox && self.streams[at].mood != Mood::Unread {
-                match self.pair.sides[1].read(self.streams[at].ids[1]) {
-                    Some(Read::Message(message)) => self.check_message(at, message.bytes()),
-                    Some(Read::End(reason)) => self.check_end(at, reason.unwrap()),
+                match self.pair.sides[1].read_inbox(self.streams[at].ids[1]) {
+                    Some(InboxItem::Message(message)) => self.check_message(at, message.bytes()),
+                    Some(InboxItem::End(reason)) => self.check_end(at, reason.unwrap()),
                     None => break,
                 }
             }
@@ -201,7 +203,7 @@ impl Run {
         self.check_bytes_and_memory();
         self.take();
         self.pair.settle();
-        self.pair.sides[0].take_spent().for_each(drop);
+        self.pair.sides[0].take_finished_messages().for_each(drop);
         self.check_movement();
     }
 
@@ -230,7 +232,7 @@ impl Run {
     }
 
     fn check_movement(&mut self) {
-        let is_far_overdrawn = self.pair.sides[1].core.state.receive_budget.is_far_overdrawn();
+        let is_far_overdrawn = self.pair.sides[1].conns.state.receive_budget.is_far_overdrawn();
         for (at, stream) in self.streams.iter_mut().enumerate() {
             if stream.mood != Mood::Healthy || stream.pending.is_empty() || is_far_overdrawn {
                 stream.moved_at = self.pair.now;
@@ -249,7 +251,7 @@ impl Run {
             self.pair.now += Duration::from_millis(50);
             self.step();
         }
-        assert_eq!(self.pair.sides[1].core.state.receive_budget.charged.total, 0);
+        assert_eq!(self.pair.sides[1].conns.state.receive_budget.charged().total, 0);
     }
 }
 
@@ -325,7 +327,7 @@ fn a_sender_that_falls_silent_past_the_budget_is_timed_out() {
         run.pair.take(1),
         Some(NextEvent::Connection(_, ConnectionEvent::Disconnected(DisconnectReason::TimedOut), _))
     ));
-    assert_eq!(run.pair.sides[1].core.state.receive_budget.charged.total, 0);
+    assert_eq!(run.pair.sides[1].conns.state.receive_budget.charged().total, 0);
 }
 
 #[test]
@@ -334,12 +336,12 @@ fn readers_that_take_one_message_and_stay_away_are_given_no_more_past_the_budget
     run.pair.sides[0].configure(|settings| settings.max_queued_bytes = 1 << 30).unwrap();
     for at in (0..24).filter(|at| at % 3 != 0) {
         (0..2).for_each(|_| run.send_one(at, LONGEST));
-        while run.pair.sides[1].read(run.streams[at].ids[1]).is_none() {
+        while run.pair.sides[1].read_inbox(run.streams[at].ids[1]).is_none() {
             run.idle(STEP, 1);
         }
         run.idle(STEP, 80);
     }
-    assert!(run.pair.sides[1].core.state.receive_budget.charged.total <= run.budget);
+    assert!(run.pair.sides[1].conns.state.receive_budget.charged().total <= run.budget);
 }
 
 #[test]
@@ -363,7 +365,7 @@ fn a_modest_message_passes_senders_that_have_brought_more_than_the_budget_and_th
         run.set_mood(at, Mood::Trickling);
         run.idle(STEP, 200);
     }
-    assert!(run.pair.sides[1].core.state.receive_budget.is_far_overdrawn());
+    assert!(run.pair.sides[1].conns.state.receive_budget.is_far_overdrawn());
     run.assert_is_served(3, 2 * MIB, 50 * STEP);
 }
 
@@ -375,9 +377,9 @@ fn closing_ends_behind_another_peers_message_that_the_program_never_takes() {
         run.send_one(at, LONGEST);
         run.idle(STEP, 100);
     }
-    run.pair.sides[0].wind_down();
+    run.pair.sides[0].disconnect_all();
     run.idle(Duration::from_millis(100), 320);
-    assert!(run.pair.sides[0].wind_down());
+    assert!(run.pair.sides[0].disconnect_all());
     assert_eq!(run.pair.sides[0].take_undelivered(), Err(Error::Undelivered { operations: 1 }));
 }
 
@@ -387,11 +389,11 @@ fn closing_counts_what_was_lost_just_before_it_or_during_it() {
         let mut run = Run::new(0, 2 * LONGEST, LONGEST, &[line(100, 8000)]);
         (0..10).for_each(|_| run.send_one(0, MIB));
         if !is_lost_first {
-            run.pair.sides[0].wind_down();
+            run.pair.sides[0].disconnect_all();
         }
         run.pair.cut(0);
         run.idle(STEP, 1);
-        assert!(run.pair.sides[0].wind_down());
+        assert!(run.pair.sides[0].disconnect_all());
         assert_eq!(run.pair.sides[0].take_undelivered(), Err(Error::Undelivered { operations: 10 }));
     }
 }

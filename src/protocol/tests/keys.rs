@@ -90,7 +90,7 @@ fn a_client_that_falls_silent_is_dropped_after_five_seconds() {
         pair.inbox(0, 1, |inbox| inbox.truncate(usize::from(says_its_nonce)));
         run(&mut pair, 1);
         pair.wait(1, Duration::from_millis(4900));
-        assert_eq!((pair.sides[1].core.conns.iter().count(), pair.sides[1].core.state.requests), (1, 0));
+        assert_eq!((pair.sides[1].conns.table.iter().count(), pair.sides[1].conns.state.unanswered_requests), (1, 0));
         pair.wait(1, Duration::from_millis(200));
         pair.sides[1].assert_empty();
     }
@@ -108,7 +108,7 @@ fn a_refused_client_that_stays_is_dropped_after_five_seconds_whatever_the_linger
         pair.inbox(0, 1, |inbox| *inbox = frames.iter().cloned().collect());
         run(&mut pair, 1);
         pair.wait(1, Duration::from_millis(5100));
-        assert_eq!(pair.sides[1].core.conns.iter().count(), 0);
+        assert_eq!(pair.sides[1].conns.table.iter().count(), 0);
     }
 }
 

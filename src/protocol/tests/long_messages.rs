@@ -13,7 +13,7 @@ const LEN: usize = 600_000;
 fn open(room: usize, connections: usize) -> (Pair, Vec<[ConnId; 2]>) {
     let mut pair = pair_with(|_, settings| {
         (settings.max_message, settings.max_receive_bytes) = (LEN, Some(room * LEN));
-        settings.limits.set_send_timeout(Some(Duration::from_secs(30)));
+        settings.timeouts.set_send_timeout(Some(Duration::from_secs(30)));
     });
     let ids = (0..connections).map(|_| pair.open(Attribute::ReliableOrdered)).collect();
     (pair, ids)
@@ -47,7 +47,7 @@ fn many_senders_stay_within_the_budget_and_take_turns() {
     }
     let mut marks = Vec::new();
     while let Some(mark) = receive(&mut pair) {
-        assert!(pair.sides[1].core.state.receive_budget.charged.total <= 2 * LEN);
+        assert!(pair.sides[1].conns.state.receive_budget.charged().total <= 2 * LEN);
         marks.push(mark);
     }
     assert_eq!(marks.len(), 18);
@@ -60,7 +60,7 @@ fn a_sender_that_stalls_halfway_makes_way_and_then_finishes() {
     pair.freeze(0, true);
     send(&mut pair, ids[0][0], 1);
     pair.settle();
-    assert_eq!(pair.sides[1].core.state.receive_budget.overdrawn, Some(ids[0][1]));
+    assert_eq!(pair.sides[1].conns.state.receive_budget.overdrawn(), Some(ids[0][1]));
     send(&mut pair, ids[1][0], 2);
     assert_eq!(receive(&mut pair), None);
     run(&mut pair, Duration::from_secs(1));

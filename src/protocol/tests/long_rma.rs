@@ -8,7 +8,6 @@ use super::{Seen, events};
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
-use crate::protocol::endpoint::find;
 use crate::protocol::wire::{Granted, RangeList, WireRange, flag, kind};
 use crate::protocol::{Attribute, ConnId, Report, RmaRequest};
 use crate::testing::sim::{Buffer, DirectAccess, Nature, Pair};
@@ -44,7 +43,7 @@ fn run_slowly(pair: &mut Pair, side: usize) -> (Vec<Seen>, usize) {
 
 #[test]
 fn a_direct_transfer_that_keeps_moving_never_times_out() {
-    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::DirectRma, 2 * LEN);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::InCall, 2 * LEN);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 2 * LEN, 1);
     let (seen, rounds) = run_slowly(&mut pair, 0);
     assert_eq!(seen, [Seen::Send(1, Ok(()))]);
@@ -55,7 +54,7 @@ fn a_direct_transfer_that_keeps_moving_never_times_out() {
 fn a_message_behind_the_peers_long_read_does_not_time_out() {
     let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, 16 << 20);
     start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 16 << 20, 1);
-    while find(&mut pair.sides[1].core.conns, ids[1]).unwrap().receiver.replies.is_empty() {
+    while pair.sides[1].conns.find(ids[1]).unwrap().0.receiver.reply_numbers().is_empty() {
         let _ = (pair.tick(0), pair.tick(1));
     }
     pair.send(1, ids[1], b"waits its turn", Report::event(2)).unwrap();
@@ -75,10 +74,10 @@ fn a_short_read_is_served_during_a_long_write() {
 
 #[test]
 fn a_grant_for_another_handle_closes_the_connection() {
-    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::DirectRma, 8);
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::InCall, 8);
     start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], 8, 1);
     let granted = Granted { handle: ours.handle.0, words: Default::default(), access: 0 };
-    let route = find(&mut pair.sides[1].core.conns, ids[1]).unwrap().route;
+    let route = pair.sides[1].conns.find(ids[1]).unwrap().0.route;
     let header = Header::new(kind::GRANT, flag::KNOWN, size_of::<Granted>(), 0);
     assert!(pair.sides[1].links.send_now(route, header, &[granted.as_bytes().into()]));
     pair.wait(0, Duration::ZERO);
@@ -105,11 +104,11 @@ fn lists_whose_bytes_never_come_pile_up_no_refusals() {
     let (mut pair, ids, [unknown, _]) = open(DirectAccess::Frames, 8);
     let list = RangeList { handle: unknown.handle.0, op: 0.into(), least_len: 8.into() };
     let body = [list.as_bytes(), WireRange { offset: 0.into(), len: 8.into() }.as_bytes()].concat();
-    let target = &mut pair.sides[1].core;
-    let ack = find(&mut target.conns, ids[1]).unwrap().sender.acked;
+    let target = &mut pair.sides[1].conns;
+    let ack = target.find(ids[1]).unwrap().0.sender.acked();
     for _ in 0..1000 {
         target.frame(ids[1].token(), Header::new(kind::WRITE, flag::FIRST, body.len(), ack), body[..].into());
     }
-    assert_eq!(find(&mut target.conns, ids[1]).unwrap().receiver.replies.len(), 0);
+    assert_eq!(target.find(ids[1]).unwrap().0.receiver.reply_numbers().count(), 0);
     assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);
 }

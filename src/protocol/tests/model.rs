@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
-use crate::protocol::timers::deadlines::ACK_DELAY;
-use crate::protocol::wire::MIN_CREDIT;
+use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{
-    Attribute, ConnId, ConnectionEvent, EndpointEvent, MAX_MESSAGE, NextEvent, Protocol, Read, RemoteHandle, Report,
-    RmaRequest, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, InboxItem, MAX_MESSAGE, NextEvent, Protocol, RemoteHandle,
+    Report, RmaRequest, WhenFull,
 };
 use crate::testing::sim::{Buffer, Pair, backwards};
 
@@ -170,10 +169,9 @@ impl Model {
         let open = |id| End { id: Some(id), state: State::Open, ..End::default() };
         let lanes = (0..2).map(|_| Lane { ends: pair.open(Attribute::ReliableOrdered).map(open), ..Lane::default() });
         let lanes = lanes.collect();
-        for conn in pair.sides.each_mut().map(|side| &mut side.core.conns[0]) {
-            [conn.sender.sent, conn.sender.acked, conn.receiver.received, conn.receiver.ack_sent] = [start; 4];
-            conn.receiver.limit = start.wrapping_add(MIN_CREDIT as u32);
-            conn.sender.open(MIN_CREDIT as u32).unwrap();
+        for conn in pair.sides.each_mut().map(|side| &mut side.conns.table[0]) {
+            conn.sender.start_at(start);
+            conn.receiver.start_at(start);
         }
         let regions = (0..2 * REGIONS.len()).map(|at| {
             let (access, borrowed) = REGIONS[at / 2];
@@ -192,7 +190,7 @@ impl Model {
                 message.iter_mut().zip((!self.serial).to_le_bytes()).for_each(|(byte, mark)| *byte = mark);
                 let (front, back) = message.split_at(if len % 2 == 0 { len } else { len / 3 });
                 let start = |protocol: &mut Protocol, id, report| match len {
-                    ..=MAX_MESSAGE => protocol.send(id, &[front.into(), back.into()], report, WhenFull::WritableEvent),
+                    ..=MAX_MESSAGE => protocol.send(id, &[front, back], report, WhenFull::WritableEvent),
                     _ => protocol.send_long(
                         id,
                         &Memory::keeping(message.clone().into()),
@@ -209,8 +207,8 @@ impl Model {
             }),
             Call::Reader { lane, present } => self.if_open(side, lane, |protocol, id, end| {
                 match present {
-                    true => assert_eq!(protocol.add_reader(id).is_err(), end.has_reader),
-                    false => protocol.remove_reader(id),
+                    true => assert_eq!(protocol.add_inbox(id).is_err(), end.has_reader),
+                    false => protocol.remove_inbox(id),
                 }
                 end.has_reader = present;
             }),
@@ -258,12 +256,12 @@ impl Model {
     fn read(&mut self, side: usize, lane: usize) -> bool {
         let (lane, protocol) = (&mut self.lanes[lane], &mut self.pair.sides[side]);
         let End { id: Some(id), state: State::Open, has_reader: true, .. } = lane.ends[side] else { return false };
-        match protocol.read(id) {
+        match protocol.read_inbox(id) {
             None => return false,
-            Some(Read::Message(message)) => lane.receive(side, message.bytes(), &self.regions),
-            Some(Read::End(reason)) => {
+            Some(InboxItem::Message(message)) => lane.receive(side, message.bytes(), &self.regions),
+            Some(InboxItem::End(reason)) => {
                 lane.check_end(side, reason.expect("we did not disconnect"));
-                lane.ends[side].state = if protocol.wants_events(id) { State::ReadOut } else { State::Ended };
+                lane.ends[side].state = if protocol.is_wanted(id) { State::ReadOut } else { State::Ended };
             }
         }
         true

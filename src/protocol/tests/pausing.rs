@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Seen, events, pair_on};
 use crate::error::{DisconnectReason, Error};
 use crate::protocol::wire::MIN_CREDIT;
-use crate::protocol::{Attribute, ConnId, ConnectionEvent, Read, Report};
+use crate::protocol::{Attribute, ConnId, ConnectionEvent, InboxItem, Report};
 use crate::testing::sim::{Nature, Pair};
 
 const LEN: usize = 10_000;
@@ -15,7 +15,7 @@ const COUNT: u8 = 100;
 /// Side 0 has sent all that it can to side 1, which has `held` it back.
 fn held_back(seed: u64, held: impl Fn(&mut Pair, ConnId)) -> (Pair, [ConnId; 2]) {
     let mut pair = pair_on(Nature { seed, ..Nature::default() });
-    pair.sides[0].configure(|settings| settings.limits.set_send_timeout(Some(Duration::from_secs(30)))).unwrap();
+    pair.sides[0].configure(|settings| settings.timeouts.set_send_timeout(Some(Duration::from_secs(30)))).unwrap();
     pair.sides[1].configure(|settings| settings.short_read_ahead = 0).unwrap();
     let ids = pair.open(Attribute::ReliableOrdered);
     held(&mut pair, ids[1]);
@@ -30,7 +30,7 @@ fn pause(pair: &mut Pair, id: ConnId) {
 }
 
 fn leave_unread(pair: &mut Pair, id: ConnId) {
-    pair.sides[1].add_reader(id).unwrap();
+    pair.sides[1].add_inbox(id).unwrap();
 }
 
 /// Lets time pass with both sides running.
@@ -91,7 +91,7 @@ fn unread_messages_run_the_send_timeout_except_during_a_pause() {
 fn a_slow_reader_keeps_the_send_timeout_from_firing() {
     let (mut pair, ids) = held_back(0, leave_unread);
     for byte in 0..COUNT {
-        assert!(matches!(pair.sides[1].read(ids[1]), Some(Read::Message(slot)) if slot.bytes()[0] == byte));
+        assert!(matches!(pair.sides[1].read_inbox(ids[1]), Some(InboxItem::Message(slot)) if slot.bytes()[0] == byte));
         run(&mut pair, 20);
     }
     assert_eq!(events(&mut pair, 0), []);

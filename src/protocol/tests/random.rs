@@ -12,7 +12,7 @@ use crate::protocol::{MAX_MESSAGE, Settings};
 use crate::testing::sim::{DirectAccess, Nature, Pair};
 
 fn nature() -> impl Strategy<Value = Nature> {
-    let reach = select(vec![DirectAccess::Frames, DirectAccess::DirectRma, DirectAccess::Started]);
+    let reach = select(vec![DirectAccess::Frames, DirectAccess::InCall, DirectAccess::Started]);
     (any::<u64>(), select(vec![1, 2, 8, 1000]), reach, any::<bool>())
         .prop_map(|(seed, room, reach, outlasts_close)| Nature { seed, room, reach, outlasts_close })
 }
@@ -29,7 +29,7 @@ fn settings() -> impl Strategy<Value = Settings> {
             has_background,
             ..Settings::default()
         };
-        settings.limits.set_keepalive(keepalive.then_some(Duration::from_secs(3)));
+        settings.timeouts.set_keepalive(keepalive.then_some(Duration::from_secs(3)));
         settings
     })
 }

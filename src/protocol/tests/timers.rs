@@ -47,9 +47,9 @@ fn a_peer_that_never_says_hello_is_dropped_without_an_event() {
     pair.connect(0, b"", ORDERED, 0).unwrap();
     pair.inbox(0, 1, |inbox| inbox.clear());
     pair.wait(1, seconds(30) - MOMENT);
-    assert_eq!(pair.sides[1].core.conns.iter().count(), 1);
+    assert_eq!(pair.sides[1].conns.table.iter().count(), 1);
     pair.wait(1, MOMENT);
-    assert_eq!((pair.sides[1].core.conns.iter().count(), events(&mut pair, 1)), (0, vec![]));
+    assert_eq!((pair.sides[1].conns.table.iter().count(), events(&mut pair, 1)), (0, vec![]));
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn the_peer_timeout_runs_from_the_send_and_closes_the_connection() {
 fn the_send_timeout_never_fires_while_a_slow_peer_keeps_taking() {
     let mut pair = pair_with(|_, settings| {
         settings.short_read_ahead = 0;
-        settings.limits.set_send_timeout(Some(seconds(30)));
+        settings.timeouts.set_send_timeout(Some(seconds(30)));
     });
     let [id, _] = pair.open(ORDERED);
     (0..20).for_each(|byte| pair.send(0, id, &[byte], Report::NONE).unwrap());
@@ -98,7 +98,7 @@ fn an_ack_that_arrived_while_we_were_stopped_beats_the_peer_timeout() {
 
 #[test]
 fn keepalive_is_quiet_while_the_peer_answers_and_fires_once_when_it_stops() {
-    let mut pair = pair_with(|side, settings| settings.limits.set_keepalive((side == 0).then_some(seconds(3))));
+    let mut pair = pair_with(|side, settings| settings.timeouts.set_keepalive((side == 0).then_some(seconds(3))));
     let [id, _] = pair.open(ORDERED);
     (0..20).for_each(|_| run(&mut pair, seconds(1)));
     pair.wait(0, seconds(1));
@@ -111,7 +111,7 @@ fn keepalive_is_quiet_while_the_peer_answers_and_fires_once_when_it_stops() {
 
 #[test]
 fn time_in_which_we_were_stopped_does_not_count_against_the_keepalive() {
-    let mut pair = pair_with(|_, settings| settings.limits.set_keepalive(Some(seconds(3))));
+    let mut pair = pair_with(|_, settings| settings.timeouts.set_keepalive(Some(seconds(3))));
     pair.open(ORDERED);
     run(&mut pair, seconds(1000));
     assert_eq!([events(&mut pair, 0), events(&mut pair, 1)], [[], []]);
@@ -124,20 +124,20 @@ fn a_disconnect_waits_two_seconds_for_a_silent_peer() {
     (0..100).for_each(|context| pair.send(0, id, b"more than the link holds", Report::event(context)).unwrap());
     pair.sides[0].disconnect(id);
     pair.wait(0, seconds(2) - MOMENT);
-    assert!(!pair.sides[0].wind_down());
+    assert!(!pair.sides[0].disconnect_all());
     pair.wait(0, MOMENT);
-    assert!(pair.sides[0].wind_down());
+    assert!(pair.sides[0].disconnect_all());
     assert_eq!(events(&mut pair, 0), []);
 }
 
 #[test]
 fn with_no_send_timeout_only_a_peer_that_answers_nothing_meets_the_peer_timeout() {
     let mut pair = pair_with(|_, settings| {
-        settings.limits.set_peer_timeout(Some(seconds(8)));
+        settings.timeouts.set_peer_timeout(Some(seconds(8)));
         settings.short_read_ahead = 0;
     });
     let ids = pair.open(ORDERED);
-    pair.sides[1].add_reader(ids[1]).unwrap();
+    pair.sides[1].add_inbox(ids[1]).unwrap();
     (0..100).for_each(|_| pair.send(0, ids[0], &[0; 10_000], Report::NONE).unwrap());
     (0..100).for_each(|_| run(&mut pair, seconds(1)));
     assert_eq!(events(&mut pair, 0), []);

@@ -1,4 +1,8 @@
-//! Deadlines.
+//! Timeouts, and work that can wait. The hot path never reads a clock: it sets flags, which the next tick turns into times.
 
-pub(crate) mod deadlines;
-pub(crate) mod on_timeout;
+mod deadlines;
+mod on_timeout;
+
+#[cfg(test)]
+pub(super) use deadlines::ACK_DELAY;
+pub(super) use deadlines::{Deadlines, Timers};

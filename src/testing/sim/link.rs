@@ -22,7 +22,7 @@ pub(crate) enum DirectAccess {
     /// It does not.
     Frames,
     /// Within the call, as on one host. The owner of registered memory fetches what is written to it.
-    DirectRma,
+    InCall,
     /// Later and in any order, as hardware may.
     Started,
 }
@@ -332,12 +332,14 @@ impl Link for SimLink {
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let fetches = reach == DirectAccess::DirectRma && memory.is_borrowed();
+        let fetches = reach == DirectAccess::InCall && memory.is_borrowed();
         (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
     }
 
     fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
-        (self.wires.lock().below(8) != 0).then_some([memory.key(), 1, 0, 0])
+        let mut wires = self.wires.lock();
+        let key = wires.registered.values().find(|region| region.start() == memory.start())?.key();
+        (wires.below(8) != 0).then_some([key, 1, 0, 0])
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
@@ -348,12 +350,12 @@ impl Link for SimLink {
         let remote = (transfer.words[0], transfer.remote_offset as usize);
         let (from, to) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
         let piece = Piece { from, to, len: transfer.len.min(1 + wires.below(800)), tag: transfer.tag };
-        // What was lent can always be fetched.
+        // What was described can always be fetched.
         let (len, unsupported) = (piece.len, transfer.words[1] == 0 && wires.below(32) == 0);
         match wires.nature.reach {
-            DirectAccess::DirectRma if unsupported => TransferStatus::Unsupported,
-            DirectAccess::DirectRma if wires.copy(&piece) => TransferStatus::Done(len),
-            DirectAccess::DirectRma => TransferStatus::Stale,
+            DirectAccess::InCall if unsupported => TransferStatus::Unsupported,
+            DirectAccess::InCall if wires.copy(&piece) => TransferStatus::Done(len),
+            DirectAccess::InCall => TransferStatus::Stale,
             DirectAccess::Started if wires.ends[at].started.len() < wires.nature.room => {
                 wires.ends[at].started.push(piece);
                 TransferStatus::Started(len)

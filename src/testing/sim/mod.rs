@@ -18,8 +18,8 @@ use crate::error::Result;
 use crate::link::{Header, Links};
 use crate::memory::{Access, Backing, Extent, Extents, Memory, Span};
 use crate::protocol::{
-    Attribute, ConnId, ConnectionEvent, EndpointEvent, FastEvent, NextEvent, Protocol, RemoteHandle, Report,
-    RmaRequest, Settings, WhenFull,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, FastEvent, NewOperation, NextEvent, Protocol, RemoteHandle,
+    Report, RmaRequest, Settings, WhenFull,
 };
 use crate::uri::{Address, Transport};
 
@@ -53,6 +53,35 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.memory.retire();
+    }
+}
+
+/// Shorthands for [`Protocol::start`].
+impl Protocol {
+    pub(crate) fn send(&mut self, id: ConnId, parts: &[&[u8]], report: Report, when_full: WhenFull) -> Result<()> {
+        let parts: Vec<_> = parts.iter().map(|part| std::io::IoSlice::new(part)).collect();
+        self.start(id, &NewOperation::Message(&parts), report, when_full)
+    }
+
+    pub(crate) fn send_long(
+        &mut self,
+        id: ConnId,
+        message: &Arc<Memory>,
+        report: Report,
+        when_full: WhenFull,
+    ) -> Result<()> {
+        self.start(id, &NewOperation::LongMessage(Arc::clone(message)), report, when_full)
+    }
+
+    pub(crate) fn rma(
+        &mut self,
+        id: ConnId,
+        request: &RmaRequest<'_>,
+        report: Report,
+        when_full: WhenFull,
+    ) -> Result<()> {
+        let request = RmaRequest { ours: request.ours.clone(), theirs: request.theirs.clone(), ..*request };
+        self.start(id, &NewOperation::Rma(request), report, when_full)
     }
 }
 
@@ -148,7 +177,7 @@ impl Pair {
     }
 
     pub(crate) fn send(&mut self, side: usize, id: ConnId, message: &[u8], report: Report) -> Result<()> {
-        self.side(side).send(id, &[message.into()], report, WhenFull::WritableEvent)
+        self.side(side).send(id, &[message], report, WhenFull::WritableEvent)
     }
 
     pub(crate) fn rma(&mut self, side: usize, id: ConnId, request: &RmaRequest<'_>, report: Report) -> Result<()> {

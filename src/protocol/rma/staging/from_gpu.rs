@@ -9,12 +9,12 @@ use crate::link::ZeroCopyBody;
 use crate::memory::{Extents, MAX_PARTS, Memory, up_to};
 use crate::protocol::rma::regions::View;
 
-/// How many batches it holds. This is all that a peer who takes nothing can keep from the pool.
+/// How many batches it fetches ahead. More hides more of the GPU's delay, and lets a peer that takes nothing keep more
+/// buffers from the pool.
 const AHEAD: usize = 8;
 
-/// One batch.
-struct Fetched {
-    receipt: PendingCopy,
+struct FetchedBatch {
+    copy: PendingCopy,
     /// The buffer, once it has been used.
     memory: Option<Arc<Memory>>,
     /// Where its unsent bytes start, and how many of them belong to each transfer.
@@ -24,8 +24,8 @@ struct Fetched {
 
 /// It serves a queue of numbered transfers, which are sent or given up in order.
 #[derive(Default)]
-pub(crate) struct FromGpu {
-    fetched: VecDeque<Fetched>,
+pub(super) struct FromGpu {
+    fetched: VecDeque<FetchedBatch>,
     /// The first transfer that is not all fetched, and what is left of it if that has begun.
     next: u64,
     rest: Option<Extents>,
@@ -34,26 +34,29 @@ pub(crate) struct FromGpu {
 }
 
 impl FromGpu {
-    pub(crate) fn is_busy(&self) -> bool {
+    pub(super) fn is_awaited(&self) -> bool {
         self.is_awaited
     }
 
     /// Whether the copy that was waited for has finished. It says so once.
-    pub(crate) fn take_news(&mut self) -> bool {
-        let has_news = self.is_awaited && self.fetched.front().is_none_or(|first| first.receipt.outcome().is_some());
+    pub(super) fn take_news(&mut self) -> bool {
+        let has_news = self.is_awaited && self.fetched.front().is_none_or(|first| first.copy.outcome().is_some());
         self.is_awaited &= !has_news;
         has_news
     }
 
     /// Frees what was fetched for the transfers before `head`.
-    pub(crate) fn skip_to(&mut self, head: u64) {
+    pub(super) fn skip_to(&mut self, head: u64) {
         if self.next < head {
             (self.next, self.rest) = (head, None);
         }
         while let Some(first) = self.fetched.front_mut() {
             match first.parts.front() {
                 Some(&(number, _)) if number >= head => break,
-                Some(&(_, len)) => (first.offset, _) = (first.offset + len, first.parts.pop_front()),
+                Some(&(_, len)) => {
+                    first.offset += len;
+                    first.parts.pop_front();
+                }
                 None => drop(self.fetched.pop_front()),
             }
         }
@@ -61,7 +64,7 @@ impl FromGpu {
 
     /// Starts as many copies as there is room for. `transfer` gives the unsent ranges of the one with a number, if it
     /// is from a GPU and nothing before it in the queue could still change its bytes.
-    pub(crate) fn fetch<'a>(&mut self, head: u64, transfer: impl Fn(u64) -> Option<(View<'a>, &'a Extents)>) {
+    pub(super) fn fetch<'a>(&mut self, head: u64, transfer: impl Fn(u64) -> Option<(View<'a>, &'a Extents)>) {
         self.skip_to(head);
         while self.fetched.len() < AHEAD
             && let Some(copier) = transfer(self.next).and_then(|(view, _)| view.memory.copier())
@@ -78,29 +81,29 @@ impl FromGpu {
             if parts.is_empty() {
                 break;
             }
-            self.fetched.push_back(Fetched { receipt: batch.send(CopyTo::Host), memory: None, offset: 0, parts });
+            self.fetched.push_back(FetchedBatch { copy: batch.send(CopyTo::Host), memory: None, offset: 0, parts });
         }
     }
 
-    /// Offers `emit` up to `limit` of the next bytes of the transfer at the head, if they have been copied. Gives their
+    /// Offers `write` up to `limit` of the next bytes of the transfer at the head, if they have been copied. Gives their
     /// number if it took them.
-    pub(crate) fn send(
+    pub(super) fn send(
         &mut self,
         head: u64,
         limit: u64,
-        emit: impl FnOnce(ZeroCopyBody<'_>, u64) -> bool,
+        write: impl FnOnce(ZeroCopyBody<'_>, u64) -> bool,
     ) -> Result<Option<u64>, RmaFault> {
         let first = self.fetched.front_mut().filter(|first| first.parts[0].0 == head).ok_or(RmaFault::GpuCopy)?;
-        let Some(outcome) = first.receipt.outcome() else {
+        let Some(outcome) = first.copy.outcome() else {
             self.is_awaited = true;
             return Ok(None);
         };
         let bytes = outcome.as_ref().map_err(|_| RmaFault::GpuCopy)?;
-        // A link that goes on reading the buffer holds it, so it never has to be told to let go.
+        // A link that goes on reading the buffer holds it, so it never has to be told to stop.
         let memory = first.memory.get_or_insert_with(|| Memory::keeping(bytes.clone()));
         let len = first.parts[0].1.min(limit as usize);
         let parts = [memory.span(first.offset, len).expect("it is kept")];
-        if !emit(ZeroCopyBody { memory, parts: &parts, until_arrival: false }, len as u64) {
+        if !write(ZeroCopyBody { memory, parts: &parts, until_arrival: false }, len as u64) {
             return Ok(None);
         }
         first.offset += len;

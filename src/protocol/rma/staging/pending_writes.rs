@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use zerocopy::little_endian::U64;
 
+use super::to_gpu::{ToGpu, overlap};
 use crate::memory::Slot;
-use crate::protocol::rma::staging::to_gpu::{ToGpu, overlap};
 
-enum Waiting {
-    /// A frame or a list of the peer's operation with this number, and its bytes in the inflow.
-    Write(U64, Range<u64>),
-    /// The next message tells of this operation.
+enum Pending {
+    /// A list of the peer's write with this number, and the numbers of its staged bytes.
+    List(U64, Range<u64>),
+    /// The next message is the completion message of this write.
     Condition(U64),
     Message(Slot),
 }
@@ -24,18 +24,17 @@ pub(crate) enum Released {
 }
 
 #[derive(Default)]
-pub(crate) struct PendingGpuWrites {
-    pub(crate) inflow: ToGpu,
+pub(super) struct PendingGpuWrites {
     /// In the order of their arrival.
-    waiting: VecDeque<Waiting>,
-    /// How many of those are not writes. While there are any, every message joins them, to keep its place.
+    queue: VecDeque<Pending>,
+    /// How many of those are not lists. While there are any, every message joins them, to keep its place.
     held: usize,
-    /// The bytes of the inflow up to here belong to a write that has been added.
+    /// The staged bytes up to this number belong to a list that has been added.
     covered: u64,
-    /// The bytes whose copies failed, as far as a write may still overlap them.
-    failed: VecDeque<Range<u64>>,
-    /// Whether each finished write got there, until its reply takes that.
-    pub(crate) outcomes: VecDeque<bool>,
+    /// The bytes whose copies failed, as far as a list may still overlap them.
+    failed: Vec<Range<u64>>,
+    /// Whether each finished list got there, until its reply takes that.
+    outcomes: VecDeque<bool>,
     /// The peer's latest write, wherever it went, and the latest of which a copy failed.
     latest_op: U64,
     failed_op: Option<U64>,
@@ -43,58 +42,60 @@ pub(crate) struct PendingGpuWrites {
 }
 
 impl PendingGpuWrites {
-    pub(crate) fn is_busy(&self) -> bool {
-        self.inflow.is_busy() || !self.waiting.is_empty()
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
     }
 
-    /// Ends a frame or a list of a write. Returns whether it has bytes in the inflow, and so will have an outcome.
-    pub(crate) fn add_write(&mut self, op: U64) -> bool {
+    /// Ends a list, when `arrived` bytes have been staged in all. Returns whether any of them are the list's.
+    pub(super) fn add_list(&mut self, op: U64, arrived: u64) -> bool {
         self.latest_op = op;
-        let bytes = std::mem::replace(&mut self.covered, self.inflow.arrived)..self.inflow.arrived;
+        let bytes = std::mem::replace(&mut self.covered, arrived)..arrived;
         let is_staged = !bytes.is_empty();
-        self.waiting.extend(is_staged.then_some(Waiting::Write(op, bytes)));
+        self.queue.extend(is_staged.then_some(Pending::List(op, bytes)));
         is_staged
     }
 
-    /// The next message is a completion message. Returns whether it must be [held](Self::hold).
-    pub(crate) fn expect_completion(&mut self) -> bool {
-        let is_in_doubt = !self.waiting.is_empty() || self.failed_op == Some(self.latest_op);
-        if is_in_doubt {
-            self.push_held(Waiting::Condition(self.latest_op));
-        }
-        is_in_doubt
+    pub(super) fn take_outcome(&mut self) -> Option<bool> {
+        self.outcomes.pop_front()
     }
 
-    pub(crate) fn holds_messages(&self) -> bool {
+    /// The next message is a completion message, and must be held if its write may yet fail, or has.
+    pub(super) fn expect_completion_message(&mut self) {
+        if !self.queue.is_empty() || self.failed_op == Some(self.latest_op) {
+            self.held += 1;
+            self.queue.push_back(Pending::Condition(self.latest_op));
+        }
+    }
+
+    pub(super) fn holds_messages(&self) -> bool {
         self.held != 0
     }
 
-    pub(crate) fn hold(&mut self, message: Slot) {
-        self.push_held(Waiting::Message(message));
-    }
-
-    fn push_held(&mut self, waiting: Waiting) {
+    pub(super) fn hold(&mut self, message: Slot) {
         self.held += 1;
-        self.waiting.push_back(waiting);
+        self.queue.push_back(Pending::Message(message));
     }
 
     /// Takes note of finished copies, and gives the next message that need wait no longer.
-    pub(crate) fn release(&mut self) -> Option<Released> {
-        self.inflow.settle(&mut self.failed);
+    pub(super) fn release(&mut self, to_gpu: &mut ToGpu) -> Option<Released> {
+        self.failed.extend(to_gpu.settle());
         loop {
-            if matches!(self.waiting.front()?, Waiting::Write(_, bytes) if bytes.end > self.inflow.settled) {
+            if matches!(self.queue.front()?, Pending::List(_, bytes) if bytes.end > to_gpu.unsettled().start) {
                 return None;
             }
-            match self.waiting.pop_front()? {
-                Waiting::Write(op, bytes) => {
+            match self.queue.pop_front()? {
+                Pending::List(op, bytes) => {
                     if self.failed.iter().any(|failed| overlap(failed, &bytes)) {
                         self.failed_op = Some(op);
                     }
                     self.failed.retain(|failed| failed.end > bytes.end);
                     self.outcomes.push_back(self.failed_op != Some(op));
                 }
-                Waiting::Condition(op) => (self.held, self.discards_next) = (self.held - 1, self.failed_op == Some(op)),
-                Waiting::Message(message) => {
+                Pending::Condition(op) => {
+                    self.held -= 1;
+                    self.discards_next = self.failed_op == Some(op);
+                }
+                Pending::Message(message) => {
                     self.held -= 1;
                     let is_void = std::mem::take(&mut self.discards_next);
                     return Some(if is_void { Released::Discard(message) } else { Released::Deliver(message) });

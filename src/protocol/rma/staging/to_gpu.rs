@@ -6,49 +6,53 @@ use std::ops::Range;
 use crate::gpu::{Batch, CopyTo, PendingCopy};
 use crate::memory::{Caching, Destination, Extent, MAX_PARTS, Memory, Span};
 
-/// How many of its batches may have pinned buffers.
+/// How many of its batches may have pinned buffers. More lets one connection copy faster, and leaves fewer for the others.
 const PINNED_SHARE: usize = 16;
 /// A link cannot be told to stop reading, so bytes are refused once this much waits for the GPU. A peer that keeps to
-/// [`IN_FLIGHT`](super::IN_FLIGHT) needs far less.
+/// the pace of [`Staging`](super::Staging) needs far less.
 const MAX_FOOTPRINT: u64 = 128 << 20;
 
-struct Sent {
-    receipt: PendingCopy,
+struct SentBatch {
+    copy: PendingCopy,
     len: u64,
     footprint: u64,
 }
 
 /// The bytes are numbered in the order of their arrival, and reach the GPU in that order.
 #[derive(Default)]
-pub(crate) struct ToGpu {
+pub(super) struct ToGpu {
     open: Option<Batch>,
-    sent: VecDeque<Sent>,
+    sent: VecDeque<SentBatch>,
     footprint: u64,
     /// How many bytes have arrived, and how many of those the GPU is done with.
-    pub(crate) arrived: u64,
-    pub(crate) settled: u64,
+    arrived: u64,
+    settled: u64,
 }
 
 impl ToGpu {
-    pub(crate) fn is_busy(&self) -> bool {
+    pub(super) fn is_busy(&self) -> bool {
         self.arrived != self.settled
     }
 
+    pub(super) fn unsettled(&self) -> Range<u64> {
+        self.settled..self.arrived
+    }
+
     /// The memory that the batches with the copier take.
-    pub(crate) fn footprint(&self) -> u64 {
+    pub(super) fn footprint(&self) -> u64 {
         self.footprint
     }
 
     /// Whether [`settle`](Self::settle) has anything to do.
-    pub(crate) fn has_news(&self) -> bool {
-        self.sent.front().map_or(self.open.is_some(), |first| first.receipt.outcome().is_some())
+    pub(super) fn has_news(&self) -> bool {
+        self.sent.front().map_or(self.open.is_some(), |first| first.copy.outcome().is_some())
     }
 
     /// The open batch, which has room. `None` if too much waits, or there is no memory.
     fn batch_for(&mut self, memory: &Memory) -> Option<&mut Batch> {
         let copier = memory.copier()?;
         if !self.open.as_mut().is_some_and(|batch| batch.is_for(copier) && !batch.room().is_empty()) {
-            self.send();
+            self.flush();
             if self.footprint >= MAX_FOOTPRINT {
                 tracing::error!(gpu = %copier.gpu(), "refusing an RMA's bytes, since too many wait for the GPU");
                 return None;
@@ -59,17 +63,21 @@ impl ToGpu {
     }
 
     /// Where a link may put the first bytes for these ranges.
-    pub(crate) fn place(&mut self, memory: &Memory, extents: impl Iterator<Item = Extent>) -> Option<Destination<'_>> {
+    pub(super) fn destination(
+        &mut self,
+        memory: &Memory,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Option<Destination<'_>> {
         let len: u64 = extents.take(MAX_PARTS).map(|extent| extent.len).sum();
         let room = self.batch_for(memory)?.room();
         let len = room.len().min(len as usize);
         Some(Destination::from(&mut room[..len]))
     }
 
-    /// Takes the bytes for some ranges. They are in the last [place](Self::place), unless they are given. Returns
-    /// whether it could.
+    /// Takes the bytes for some ranges. If `data` is `None`, they are in the last [destination](Self::destination).
+    /// Returns whether it could.
     #[must_use]
-    pub(crate) fn take(
+    pub(super) fn take(
         &mut self,
         memory: &Memory,
         mut extents: impl Iterator<Item = Extent>,
@@ -95,28 +103,31 @@ impl ToGpu {
     }
 
     /// Hands the copier all that has arrived.
-    pub(crate) fn send(&mut self) {
+    pub(super) fn flush(&mut self) {
         if let Some(batch) = self.open.take().filter(|batch| batch.len() != 0) {
             let (len, footprint) = (batch.len() as u64, batch.footprint() as u64);
             self.footprint += footprint;
-            self.sent.push_back(Sent { receipt: batch.send(CopyTo::Gpu), len, footprint });
+            self.sent.push_back(SentBatch { copy: batch.send(CopyTo::Gpu), len, footprint });
         }
     }
 
-    /// Counts the copies that have finished, and adds the numbers of the bytes that did not make it to `failed`.
+    /// Counts the copies that have finished, and gives the numbers of the bytes that did not reach the GPU.
     ///
     /// A batch that is not full goes only when the last has finished, so the slower the GPU, the fewer the batches.
-    pub(crate) fn settle(&mut self, failed: &mut impl Extend<Range<u64>>) {
-        while let Some(Sent { receipt, len, footprint }) = self.sent.front()
-            && let Some(outcome) = receipt.outcome()
+    pub(super) fn settle(&mut self) -> Vec<Range<u64>> {
+        let mut failed = Vec::new();
+        while let Some(SentBatch { copy, len, footprint }) = self.sent.front()
+            && let Some(outcome) = copy.outcome()
         {
             failed.extend(outcome.is_err().then_some(self.settled..self.settled + len));
-            (self.settled, self.footprint) = (self.settled + len, self.footprint - footprint);
+            self.settled += len;
+            self.footprint -= footprint;
             self.sent.pop_front();
         }
         if self.sent.is_empty() {
-            self.send();
+            self.flush();
         }
+        failed
     }
 }
 

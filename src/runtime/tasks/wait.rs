@@ -10,32 +10,32 @@ use std::time::{Duration, Instant};
 
 use tokio::task::coop::{consume_budget, has_budget_remaining};
 
-use super::delivery::Delivery;
-use super::operations::{InLine, TicketGuard};
-use super::pace::{Caller, Round};
-use super::shared::{Engine, Entered, Shared, Stage};
-use super::sleepers::Role;
-use super::threads::Spin;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Span};
-use crate::protocol::{ConnId, Holder, Outcome, Protocol, Report, WaiterId, Want, WhenFull};
+use crate::memory::Span;
+use crate::protocol::{ConnId, Holder, NewOperation, Outcome, Report, WaiterId, Want, WhenFull};
+use crate::runtime::backoff::{Caller, Round, Spin};
+use crate::runtime::delivery::Delivery;
+use crate::runtime::operations::{LinePlace, TicketGuard};
+use crate::runtime::shared::{Engine, Entered, Shared, Stage};
+use crate::runtime::sleepers::SleeperRole;
 
-/// How many times a spinning task looks for news before it lets the runtime's other tasks run: a microsecond or two.
-const LOOKS_PER_POLL: u32 = 4;
+/// How many rounds of progress a spinning task makes before it lets the runtime's other tasks run: a microsecond or two.
+/// More notices a reply sooner, and delays those tasks.
+const ROUNDS_PER_POLL: u32 = 4;
 
 /// One task's wait. Dropping it gives up its place.
-struct Wait<'a> {
+struct TaskWait<'a> {
     shared: &'a Arc<Shared>,
     want: Want,
-    place: Option<WaiterId>,
+    id: Option<WaiterId>,
     spin: Spin,
 }
 
-impl Wait<'_> {
+impl TaskWait<'_> {
     fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
         let shared = self.shared;
         shared.check_process()?;
-        if self.place.is_none()
+        if self.id.is_none()
             && let Some(found) = self.attempt(&mut shared.enter_in_own_process(), check)
         {
             return Poll::Ready(Ok(found));
@@ -43,12 +43,13 @@ impl Wait<'_> {
         // Neither may be done under the lock.
         let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
         let mut engine = shared.enter_in_own_process();
-        let mut found = if self.place.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
-        let (now, is_spinner) = (Instant::now(), self.place.is_none() || engine.watch.reactor.spinner == self.place);
+        let mut found = if self.id.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
+        let (now, is_spinner) = (Instant::now(), self.id.is_none() || engine.watch.reactor.spinner == self.id);
         // The task that began to wait last spins for all.
-        let is_last_looker = is_spinner || engine.watch.reactor.spinner.is_none();
-        let takes_over = is_last_looker && !self.leaves_looking_to_reactor(&engine);
-        let spins = found.is_none() && takes_over && self.spin.goes_on(&mut engine, self.spin_limit(), Some(now));
+        let polls_for_all = is_spinner || engine.watch.reactor.spinner.is_none();
+        let takes_over = polls_for_all && !self.leaves_polling_to_reactor(&engine);
+        let spins =
+            found.is_none() && takes_over && self.spin.goes_on(&mut engine.backoff, self.spin_limit(), Some(now));
         let arms = found.is_none() && takes_over && !spins && !engine.protocol.tick(now, true);
         if found.is_none() && takes_over && !spins {
             found = check(&mut engine);
@@ -57,17 +58,16 @@ impl Wait<'_> {
             self.leave(&mut engine);
             return Poll::Ready(found.ok_or_else(|| joined.err().unwrap_or(Error::Closed)));
         }
-        let (inner, errands) = engine.split();
-        inner.call_sleepers(errands);
-        inner.suspend(&mut self.place, self.want, Role::Task, waker);
-        if is_last_looker {
-            inner.watch.reactor.spinner = self.place.filter(|_| spins);
+        engine.suspend(&mut self.id, self.want, SleeperRole::Task, waker);
+        let inner = &mut *engine;
+        if polls_for_all {
+            inner.watch.reactor.spinner = self.id.filter(|_| spins);
         }
         match shared.signals.reactor.get() {
             Some(reactor) if spins => inner.check_on_poller(reactor),
             _ if arms => inner.arm_for_tasks(&shared.signals),
             _ if takes_over => inner.watch.note_attempt(true),
-            _ if is_last_looker => inner.hand_over_to_reactor(),
+            _ if polls_for_all => inner.hand_over_to_reactor(),
             _ => {}
         }
         drop(engine);
@@ -77,9 +77,9 @@ impl Wait<'_> {
         Poll::Pending
     }
 
-    fn leaves_looking_to_reactor(&self, engine: &Engine) -> bool {
-        let has_slept = self.place.is_some() && engine.watch.reactor.spinner != self.place;
-        engine.leaves_looking_to_reactor(&self.shared.signals, has_slept)
+    fn leaves_polling_to_reactor(&self, engine: &Engine) -> bool {
+        let has_slept = self.id.is_some() && engine.watch.reactor.spinner != self.id;
+        engine.leaves_polling_to_reactor(&self.shared.signals, has_slept)
     }
 
     /// Any traffic renews a spin, so a wait for a request would compete for as long as the endpoint is busy.
@@ -87,58 +87,58 @@ impl Wait<'_> {
         if self.want == Want::Request { Duration::ZERO } else { self.shared.spin }
     }
 
-    /// Looks for what it wants, for a moment if no other task has anything to do.
+    /// Checks for what it wants, and polls the links for a moment if no other task has anything to do.
     fn attempt<T>(&mut self, engine: &mut Entered<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
-        let (inner, errands) = engine.split();
-        if let Some(waiter) = self.place {
-            inner.resume(waiter, errands);
+        let (inner, after_unlock) = engine.split();
+        if let Some(waiter) = self.id {
+            inner.sleepers.resume(waiter, after_unlock);
         }
         let mut found = check(inner);
-        if found.is_none() && self.place.is_none() {
+        if found.is_none() && self.id.is_none() {
             inner.note_new_wait();
         }
         // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
-        let has_yielded = self.place.is_some() && inner.watch.reactor.spinner == self.place;
-        let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.place.is_some());
+        let has_yielded = self.id.is_some() && inner.watch.reactor.spinner == self.id;
+        let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.id.is_some());
         let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.spin_limit().is_zero();
-        let looks = match (others_can_run || found.is_some() || self.leaves_looking_to_reactor(inner), spins) {
+        let rounds = match (others_can_run || found.is_some() || self.leaves_polling_to_reactor(inner), spins) {
             (true, _) => 0,
-            (false, true) => LOOKS_PER_POLL,
+            (false, true) => ROUNDS_PER_POLL,
             (false, false) => 1,
         };
-        for _ in 0..looks {
+        for _ in 0..rounds {
             if found.is_some() || inner.stage == Stage::Closed {
                 break;
             }
-            if inner.look_for_news_out_of_line(if spins { Caller::Spinning } else { Caller::Sleeping }) == Round::Busy {
-                self.spin.end(inner);
+            if inner.poll_links(if spins { Caller::Spinning } else { Caller::Sleeping }) == Round::Busy {
+                self.spin.end(&mut inner.backoff);
                 found = check(inner);
                 break;
             }
         }
-        if found.is_some() || !self.leaves_looking_to_reactor(inner) {
+        if found.is_some() || !self.leaves_polling_to_reactor(inner) {
             inner.watch.note_attempt(found.is_some());
         }
         if found.is_some() {
-            self.spin.end(inner);
+            self.spin.end(&mut inner.backoff);
             self.leave(engine);
         }
         found
     }
 
     fn leave(&mut self, engine: &mut Entered<'_>) {
-        let Some(waiter) = engine.stop_waiting(&mut self.place) else { return };
+        let Some(waiter) = engine.stop_waiting(&mut self.id) else { return };
         if engine.watch.reactor.spinner.take_if(|spinner| *spinner == waiter).is_some() {
             engine.watch.note_attempt(true);
         }
     }
 }
 
-impl Drop for Wait<'_> {
+impl Drop for TaskWait<'_> {
     #[inline]
     fn drop(&mut self) {
         // If it was woken for something that it will not take, this unlock wakes another.
-        if let Some(mut engine) = self.place.and_then(|_| self.shared.enter_even_if_closed()) {
+        if let Some(mut engine) = self.id.and_then(|_| self.shared.enter_even_if_closed()) {
             self.leave(&mut engine);
         }
     }
@@ -153,12 +153,12 @@ impl Shared {
     }
 
     /// Makes progress until `check` gives something.
-    pub(super) async fn until<T>(
+    pub(in crate::runtime) async fn until<T>(
         self: &Arc<Self>,
         want: Want,
         mut check: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Result<T> {
-        let mut wait = Wait { shared: self, want, place: None, spin: Spin::Unbegun };
+        let mut wait = TaskWait { shared: self, want, id: None, spin: Spin::NotBegun };
         poll_fn(|cx| wait.poll(cx, &mut check)).await
     }
 
@@ -166,10 +166,10 @@ impl Shared {
     pub(crate) async fn next_event(self: &Arc<Self>) -> Delivery {
         let mut outcome = self.begin_await().await.err().map(Err);
         if outcome.is_none() {
-            if let Some(delivery) = self.attempt::<true>(self.waiter()) {
+            if let Some(delivery) = self.attempt::<false>(self.waiter()) {
                 return delivery;
             }
-            let check = |engine: &mut Engine| if engine.stage == Stage::Open { engine.take(true) } else { None };
+            let check = |engine: &mut Engine| if engine.stage == Stage::Open { engine.take(false) } else { None };
             outcome = Some(self.until(Want::Event, check).await);
         }
         match outcome {
@@ -184,49 +184,40 @@ impl Shared {
         self.until(Want::Outcome(claim.ticket), |engine| claim.redeem(engine)).await?
     }
 
-    /// Starts an operation with a message of `len` bytes once its connection has room, and gives its outcome.
-    pub(crate) async fn complete(
-        self: &Arc<Self>,
-        id: ConnId,
-        len: usize,
-        start: impl Fn(&mut Protocol, Report, WhenFull) -> Result<()>,
-    ) -> Result<()> {
-        let start = |protocol: &mut Protocol, full| {
-            protocol.with_ticket(Holder::Caller, |protocol, report| start(protocol, report, full))
-        };
-        let (ticket, ()) = self.with_room(id, len, start).await?;
+    /// Starts an operation once its connection has room, and gives its outcome.
+    pub(crate) async fn complete(self: &Arc<Self>, id: ConnId, operation: &NewOperation<'_>) -> Result<()> {
+        let start = |engine: &mut Engine, when_full| engine.start_with_ticket(id, operation, Holder::Caller, when_full);
+        let ticket = self.with_room(id, operation.queued_bytes(), start).await?;
         self.outcome(&TicketGuard::new(&**self, id, ticket)).await.map(drop)
     }
 
-    /// Sends a message, of which nobody will hear again, once its connection has room.
+    /// Feeds a short message by the fast path, if it can.
     #[inline]
-    pub(crate) async fn feed(self: &Arc<Self>, id: ConnId, parts: &[IoSlice<'_>]) -> Result<()> {
-        if self.signals.has_background
+    pub(crate) async fn feed_fast(&self, id: ConnId, parts: &[IoSlice<'_>]) -> bool {
+        let is_sent = self.signals.has_background
             && has_budget_remaining()
-            && self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE)
-        {
+            && self.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE);
+        if is_sent {
             consume_budget().await;
-            return Ok(());
         }
-        let len = Span::total(Span::from_io_slices(parts));
-        self.with_room(id, len, |protocol, full| protocol.feed(id, Span::from_io_slices(parts), full)).await
+        is_sent
     }
 
-    /// Like `feed`, for a message that is too long for a frame.
-    pub(crate) async fn feed_long(self: &Arc<Self>, id: ConnId, message: Arc<Memory>) -> Result<()> {
-        let start = |protocol: &mut Protocol, full| protocol.send_long(id, &message, Report::NONE, full);
-        self.with_room(id, message.len(), start).await
+    /// Sends a message, of which nobody will hear again, once its connection has room.
+    pub(crate) async fn feed(self: &Arc<Self>, id: ConnId, message: &NewOperation<'_>) -> Result<()> {
+        let start = |engine: &mut Engine, when_full| engine.start(id, message, Report::NONE, when_full);
+        self.with_room(id, message.queued_bytes(), start).await
     }
 
-    /// Calls `start` once the connection has room for an operation with a message of `len` bytes, and every operation
+    /// Calls `start` once the connection has room for an operation that queues `len` bytes, and every operation
     /// that was first polled before it has started.
     async fn with_room<T>(
         self: &Arc<Self>,
         id: ConnId,
         len: usize,
-        start: impl Fn(&mut Protocol, WhenFull) -> Result<T>,
+        start: impl Fn(&mut Engine, WhenFull) -> Result<T>,
     ) -> Result<T> {
-        let mut in_line = InLine::new(&**self, id);
+        let mut in_line = LinePlace::new(&**self, id);
         if has_budget_remaining() {
             self.begin_await().await?;
             match in_line.attempt(&mut *self.enter()?, len, &start) {

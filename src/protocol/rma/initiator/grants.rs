@@ -5,20 +5,20 @@ use std::collections::HashMap;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
-use super::handle::RawHandle;
 use crate::error::RmaFault;
 use crate::link::Grant;
 use crate::memory::Access;
-use crate::protocol::send::writer::FrameWriter;
+use crate::protocol::rma::handle::RawHandle;
+use crate::protocol::send::FrameWriter;
 use crate::protocol::wire::{self, BadFrame, Granted, cost, flag, kind};
 
 /// A region's rights, and the way into it unless that is by frames.
-pub(crate) type Terms = (Access, Option<Grant>);
+pub(crate) type RegionTerms = (Access, Option<Grant>);
 
 #[derive(Default)]
 pub(crate) struct Grants {
     /// The peer revokes each when its region goes.
-    known: HashMap<RawHandle, Terms>,
+    known: HashMap<RawHandle, RegionTerms>,
     resolving: Option<RawHandle>,
     /// A handle that the peer has just said it does not know.
     unknown: Option<RawHandle>,
@@ -27,14 +27,18 @@ pub(crate) struct Grants {
 
 impl Grants {
     /// Asks the peer if it has not said yet, and gives `None` until it has.
-    pub(crate) fn look_up(&mut self, out: &mut FrameWriter<'_>, handle: RawHandle) -> Result<Option<Terms>, RmaFault> {
+    pub(crate) fn look_up(
+        &mut self,
+        out: &mut FrameWriter<'_>,
+        handle: RawHandle,
+    ) -> Result<Option<RegionTerms>, RmaFault> {
         if let Some(&terms) = self.known.get(&handle) {
             return Ok(Some(terms));
         }
         if self.unknown.take() == Some(handle) {
             return Err(RmaFault::Handle);
         }
-        if self.resolving.is_none() && out.emit(kind::RESOLVE, 0, &[handle.as_bytes().into()], cost(0)) {
+        if self.resolving.is_none() && out.write(kind::RESOLVE, 0, &[handle.as_bytes().into()], cost(0)) {
             self.resolving = Some(handle);
         }
         Ok(None)

@@ -14,10 +14,10 @@ use tokio::runtime::Id;
 use crate::os::poller::{Poller, Trigger, duplicate, register_with_tokio};
 use crate::os::signal::{EventFd, TimerFd};
 
-pub(super) struct Registration {
-    /// Has a runtime call us at once, or after a time.
-    pub(super) bell: EventFd,
-    pub(super) alarm: TimerFd,
+pub(in crate::runtime) struct Registration {
+    /// These have a runtime call us at once, and after a time.
+    pub(in crate::runtime) call_now: EventFd,
+    pub(in crate::runtime) call_later: TimerFd,
     /// Those two and the `sources`. A source signals once for each arming, so that traffic which a spinning task takes
     /// wakes no other thread.
     poller: Poller,
@@ -32,9 +32,9 @@ pub(super) struct Registration {
 
 /// What has signalled.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Signalled {
-    pub(super) poller: bool,
-    pub(super) edge: bool,
+pub(in crate::runtime) struct Signalled {
+    pub(in crate::runtime) poller: bool,
+    pub(in crate::runtime) edge: bool,
 }
 
 fn source_bit(index: usize) -> u64 {
@@ -43,21 +43,29 @@ fn source_bit(index: usize) -> u64 {
 
 impl Registration {
     /// `edges` are those of the `sources` that [signal each arrival](crate::link::Link::signals_each_arrival).
-    pub(super) fn new(sources: &[RawFd], edges: &[RawFd]) -> io::Result<Self> {
-        let (poller, bell, alarm) = (Poller::new()?, EventFd::new()?, TimerFd::new()?);
+    pub(in crate::runtime) fn new(sources: &[RawFd], edges: &[RawFd]) -> io::Result<Self> {
+        let (poller, call_now, call_later) = (Poller::new()?, EventFd::new()?, TimerFd::new()?);
         let sources: Vec<_> = sources.iter().copied().filter(|fd| !edges.contains(fd)).collect();
         let edges = edges.iter().map(|&fd| duplicate(fd)).collect::<io::Result<_>>()?;
-        [bell.fd(), alarm.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;
+        [call_now.fd(), call_later.fd()].into_iter().try_for_each(|fd| poller.add(fd, 0, Trigger::EachSignal))?;
         sources.iter().enumerate().try_for_each(|(at, &fd)| poller.add(fd, source_bit(at), Trigger::Once))?;
-        Ok(Self { bell, alarm, poller, sources, spent_sources: AtomicU64::new(0), edges, runtimes: Mutex::default() })
+        Ok(Self {
+            call_now,
+            call_later,
+            poller,
+            sources,
+            spent_sources: AtomicU64::new(0),
+            edges,
+            runtimes: Mutex::default(),
+        })
     }
 
-    pub(super) fn has_joined(&self, runtime: Id) -> bool {
+    pub(in crate::runtime) fn has_joined(&self, runtime: Id) -> bool {
         self.runtimes.lock().iter().any(|(id, _)| *id == runtime)
     }
 
     /// Has the current runtime, which is this one, watch the descriptors.
-    pub(super) fn join(&self, runtime: Id) -> io::Result<()> {
+    pub(in crate::runtime) fn join(&self, runtime: Id) -> io::Result<()> {
         let all = [self.poller.as_fd()].into_iter().chain(self.edges.iter().map(AsFd::as_fd));
         let watched = all.map(|fd| register_with_tokio(fd.try_clone_to_owned()?)).collect::<io::Result<_>>()?;
         let mut runtimes = self.runtimes.lock();
@@ -68,7 +76,7 @@ impl Registration {
     }
 
     /// Lets every source signal again. Returns whether it could.
-    pub(super) fn renew(&self) -> bool {
+    pub(in crate::runtime) fn renew(&self) -> bool {
         // A call for the tasks follows each addition to the set, so a bit that this misses is not lost.
         if self.spent_sources.load(Ordering::Relaxed) == 0 {
             return true;
@@ -84,7 +92,7 @@ impl Registration {
 
     /// Has a runtime call `waker` at the next signal, and returns what has signalled since the last call. That is nothing
     /// once the runtime is gone.
-    pub(super) fn listen(&self, runtime: Id, waker: &Waker) -> Signalled {
+    pub(in crate::runtime) fn listen(&self, runtime: Id, waker: &Waker) -> Signalled {
         let (mut runtimes, mut signalled) = (self.runtimes.lock(), Signalled::default());
         let Some(at) = runtimes.iter().position(|(id, _)| *id == runtime) else { return signalled };
         let is_alive = runtimes[at].1.iter().enumerate().all(|(index, watched)| {
@@ -98,7 +106,7 @@ impl Registration {
         if is_alive { signalled } else { Signalled::default() }
     }
 
-    pub(super) fn leave_runtimes(&self) {
+    pub(in crate::runtime) fn leave_runtimes(&self) {
         let runtimes = std::mem::take(&mut *self.runtimes.lock());
         drop(runtimes);
     }

@@ -1,14 +1,14 @@
-//! Reading one connection by itself, and taking requests to connect by themselves.
+//! Reading an inbox, and taking requests to connect separately from events.
 
 use std::time::Duration;
 
+use super::backoff::Caller;
 use super::handle::{Handle, OwnedMessage};
-use super::pace::Caller;
 use super::shared::{Engine, Shared, Stage};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::protocol::{PeerRequest, Read, Want};
+use crate::protocol::{InboxItem, PeerRequest, Want};
 
-pub(crate) enum Received {
+pub(crate) enum InboxRead {
     Message(OwnedMessage),
     /// With no reason if it was our own `disconnect`.
     End(Option<DisconnectReason>),
@@ -19,26 +19,26 @@ pub(crate) enum Received {
 impl Engine {
     /// Takes what has arrived. After each turn, a round of progress lets other connections in.
     #[inline]
-    fn read(&mut self, reader: &Handle) -> Option<Received> {
+    fn read(&mut self, reader: &Handle) -> Option<InboxRead> {
         if self.stage != Stage::Open {
-            return Some(Received::Closed);
+            return Some(InboxRead::Closed);
         }
-        if self.protocol.reading_turn_is_over() {
+        if self.protocol.inbox_turn_is_over() {
             self.round_between_events();
         }
         let id = reader.id();
         if let Some(reason) = reader.kept_end_reason() {
-            return Some(Received::End(Some(reason)));
+            return Some(InboxRead::End(Some(reason)));
         }
-        Some(match self.protocol.read(id)? {
-            Read::Message(slot) => Received::Message(OwnedMessage::new(self.stock(id.token()).hand_out(), slot)),
-            Read::End(None) => Received::End(None),
-            Read::End(reason) => {
+        Some(match self.protocol.read_inbox(id)? {
+            InboxItem::Message(slot) => InboxRead::Message(OwnedMessage::new(self.refs_of(id.token()).take(), slot)),
+            InboxItem::End(None) => InboxRead::End(None),
+            InboxItem::End(reason) => {
                 reader.keep_end(reason, self.protocol.last_counters(id.token()));
-                if !self.protocol.wants_events(id) {
-                    self.forget_handle(&reader.shared().desk_sign, id.token());
+                if !self.protocol.is_wanted(id) {
+                    self.refs.remove(id.token());
                 }
-                Received::End(reason)
+                InboxRead::End(reason)
             }
         })
     }
@@ -46,18 +46,18 @@ impl Engine {
 
 impl Shared {
     /// One attempt.
-    pub(crate) fn try_read(&self, reader: &Handle) -> Result<Option<Received>> {
+    pub(crate) fn try_read(&self, reader: &Handle) -> Result<Option<InboxRead>> {
         let mut engine = self.enter()?;
         engine.watch.note_call();
         if let Some(received) = engine.read(reader) {
             return Ok(Some(received));
         }
-        let round = engine.look_for_news_out_of_line(Caller::Attempting);
+        let round = engine.poll_links(Caller::Attempting);
         let received = engine.read(reader);
         engine.watch.note_attempt(received.is_some());
         drop(engine);
         if received.is_none() {
-            self.stand_back(Caller::Attempting, round);
+            self.yield_if_contended(Caller::Attempting, round);
         }
         Ok(received)
     }
@@ -67,7 +67,7 @@ impl Shared {
         self.enter()?.protocol.take_request().transpose()
     }
 
-    pub(crate) fn read(&self, reader: &Handle, timeout: Option<Duration>) -> Result<Received> {
+    pub(crate) fn read(&self, reader: &Handle, timeout: Option<Duration>) -> Result<InboxRead> {
         self.check_process()?;
         self.wait(Want::Message(reader.id()), timeout, |engine| engine.read(reader)).ok_or(Error::TimedOut)
     }
@@ -75,7 +75,7 @@ impl Shared {
 
 #[cfg(feature = "tokio")]
 impl Shared {
-    pub(crate) async fn read_async(self: &std::sync::Arc<Self>, reader: &Handle) -> Result<Received> {
+    pub(crate) async fn read_async(self: &std::sync::Arc<Self>, reader: &Handle) -> Result<InboxRead> {
         self.begin_await().await?;
         self.until(Want::Message(reader.id()), |engine| engine.read(reader)).await
     }

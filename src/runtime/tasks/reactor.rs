@@ -5,7 +5,7 @@
 //! being polled, or on another runtime.
 //!
 //! The links stay armed across the calls of a conversation, so a send, or a poll that finds nothing, adds no system call.
-//! When there is work for later, a bell has the runtime call us once its tasks have nothing to do.
+//! When there is work for later, an eventfd has the runtime call us once its tasks have nothing to do.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -15,17 +15,19 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Handle, Id};
 
 use super::registration::{Registration, Signalled};
-use super::reply_spin::ReplySpin;
-use super::shared::{Engine, Shared, Stage};
-use super::sleepers::AfterUnlock;
-use super::watch::Signals;
+use super::state::NextCall;
 use crate::error::{Error, Result};
 use crate::link::PollHint;
-use crate::protocol::{Protocol, WaiterId};
+use crate::protocol::Protocol;
+use crate::runtime::shared::{Engine, Shared, Stage};
+use crate::runtime::signals::Signals;
+use crate::runtime::sleepers::AfterUnlock;
 
-/// While somebody polls the endpoint, this is how often we check that they still do.
+/// While somebody polls the endpoint, this is how often we check that they still do. Less wakes the runtime more often, and
+/// more leaves sleeping tasks waiting longer if the poller stops.
 const CHECK_ON_POLLER: Duration = Duration::from_millis(1);
-/// A program is busy once it has sent or taken this many messages with no sleep on the links, and until it pauses.
+/// A program is busy once it has sent or taken this many messages with no sleep on the links, and until it pauses. With
+/// fewer, a conversation would count as busy, and its replies would wait for the timer.
 const BUSY_CALLS: u32 = 64;
 /// Arming the links between the calls of a busy program would cost each several system calls. So we look this often
 /// instead, which is the longest that a sleeping task's news waits if the program stops.
@@ -33,70 +35,12 @@ const CHECK_WHILE_BUSY: Duration = Duration::from_micros(200);
 /// The links stay armed for this many sends and messages taken in a row. More are a burst, which is quicker without.
 const CONVERSATION_CALLS: u32 = 8;
 
-/// When a runtime will next call us.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum NextCall {
-    #[default]
-    Never,
-    WhenLinksSignal,
-    AtOnce,
-    AtAlarm,
-}
-
-#[derive(Default)]
-pub(super) struct ReactorState {
-    next_call: NextCall,
-    alarm_is_set: bool,
-    /// The latest attempt found nothing, so its caller is probably about to make another.
-    polling: bool,
-    /// The sends and the successful attempts since the links were armed, and that count when a runtime last called us.
-    calls: u32,
-    calls_seen: u32,
-    is_busy: bool,
-    /// The task that spins for all.
-    pub(super) spinner: Option<WaiterId>,
-    /// Messages are sent while the tasks that read are already waiting, as under a protocol stack that polls its reader at
-    /// every wake-up. A reader's spin would then only delay the work that leads to the next send.
-    sends_beside_readers: bool,
-    pub(super) reply: ReplySpin,
-    /// With no background thread, the runtimes go on making progress when no task waits.
-    permanent: bool,
-}
-
-impl ReactorState {
-    #[inline(always)]
-    pub(super) fn note_attempt(&mut self, found: bool) {
-        self.polling = !found;
-        if found {
-            self.calls = self.calls.wrapping_add(1);
-            if self.next_call == NextCall::AtAlarm && !self.is_busy {
-                self.next_call = NextCall::Never;
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn note_send(&mut self) {
-        self.calls = self.calls.wrapping_add(1);
-        (self.sends_beside_readers, self.reply.is_wanted) = (true, true);
-    }
-
-    #[inline(always)]
-    pub(super) fn call_is_due(&self) -> bool {
-        matches!(self.next_call, NextCall::AtOnce | NextCall::AtAlarm)
-    }
-
-    pub(super) fn awaits_links(&self) -> bool {
-        self.next_call == NextCall::WhenLinksSignal
-    }
-}
-
-struct Callback {
+struct ReactorWaker {
     shared: Weak<Shared>,
     runtime: Id,
 }
 
-impl Wake for Callback {
+impl Wake for ReactorWaker {
     fn wake(self: Arc<Self>) {
         let Some(shared) = self.shared.upgrade().filter(|shared| shared.check_process().is_ok()) else { return };
         let Some(reactor) = shared.signals.reactor.get() else { return };
@@ -109,7 +53,7 @@ impl Wake for Callback {
 
 impl Shared {
     /// Has the current runtime watch the links, unless it does. With no runtime, the background thread must do.
-    pub(super) fn join_runtime(self: &Arc<Self>) -> Result<()> {
+    pub(in crate::runtime) fn join_runtime(self: &Arc<Self>) -> Result<()> {
         self.check_process()?;
         let runtime = match Handle::try_current() {
             Err(_) if self.signals.has_background || self.signals.reactor.get().is_some() => return Ok(()),
@@ -133,11 +77,11 @@ impl Shared {
             };
             engine.watch.reactor.permanent = !self.signals.has_background;
             engine.watch.reactor.reply.limit = self.spin;
-            engine.watch.begin();
+            engine.watch.is_watched = true;
             reactor
         };
         reactor.join(runtime).map_err(failed)?;
-        Arc::new(Callback { shared: Arc::downgrade(self), runtime }).wake();
+        Arc::new(ReactorWaker { shared: Arc::downgrade(self), runtime }).wake();
         Ok(())
     }
 
@@ -159,7 +103,9 @@ impl Shared {
         let is_busy = std::mem::replace(&mut state.calls_seen, state.calls) != state.calls && state.calls >= BUSY_CALLS;
         state.is_busy = is_busy;
         if !engine.needs_reactor() {
-        } else if somebody_polls {
+            return;
+        }
+        if somebody_polls {
             engine.check_on_poller(reactor);
         } else if is_busy {
             engine.protocol.tick(Instant::now(), true);
@@ -194,23 +140,23 @@ impl Engine {
     }
 
     /// A task is about to wait. If that follows a send, or a stream is arriving, it is what the program waits for.
-    pub(super) fn note_new_wait(&mut self) {
+    pub(in crate::runtime) fn note_new_wait(&mut self) {
         if self.expects_message_soon() {
             let state = &mut self.watch.reactor;
             (state.sends_beside_readers, state.reply.is_wanted) = (false, false);
         }
     }
 
-    /// Whether a task that has not found what it wants should sleep with no look at the links. It `has_slept` if it is
+    /// Whether a task that has not found what it wants should sleep without polling the links. It `has_slept` if it is
     /// polled again without being the spinner.
-    pub(super) fn leaves_looking_to_reactor(&self, signals: &Signals, has_slept: bool) -> bool {
+    pub(in crate::runtime) fn leaves_polling_to_reactor(&self, signals: &Signals, has_slept: bool) -> bool {
         let state = &self.watch.reactor;
         signals.reactor.get().is_some()
             && (state.sends_beside_readers || has_slept && state.next_call != NextCall::Never)
     }
 
     /// No task polls the links any more, so the unlock arms them, or has a runtime call us.
-    pub(super) fn hand_over_to_reactor(&mut self) {
+    pub(in crate::runtime) fn hand_over_to_reactor(&mut self) {
         let state = &mut self.watch.reactor;
         (state.polling, state.is_busy, state.calls, state.calls_seen) = (false, false, 0, 0);
         if state.next_call != NextCall::AtOnce {
@@ -219,19 +165,19 @@ impl Engine {
     }
 
     /// Leaves the progress to one who is polling or busy, who may stop without a word.
-    pub(super) fn check_on_poller(&mut self, reactor: &Registration) {
+    pub(in crate::runtime) fn check_on_poller(&mut self, reactor: &Registration) {
         let state = &mut self.watch.reactor;
         if state.next_call != NextCall::AtOnce {
             state.next_call = NextCall::AtAlarm;
             if !std::mem::replace(&mut state.alarm_is_set, true) {
-                let is_urgent = state.is_busy && self.sleepers.hurried_tasks() > usize::from(state.spinner.is_some());
-                reactor.alarm.set(Some(if is_urgent { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
+                let is_urgent = state.is_busy && self.sleepers.urgent_tasks() > usize::from(state.spinner.is_some());
+                reactor.call_later.set(Some(if is_urgent { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
             }
         }
     }
 
     /// Arms the links, and has the runtimes call us when they signal. If there is work first, the unlock sees to it.
-    pub(super) fn arm_for_tasks(&mut self, signals: &Signals) {
+    pub(in crate::runtime) fn arm_for_tasks(&mut self, signals: &Signals) {
         let Some(reactor) = signals.reactor.get() else { return };
         let armed = self.arm(signals) && reactor.renew();
         let state = &mut self.watch.reactor;
@@ -253,18 +199,23 @@ impl Engine {
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.
-    pub(super) fn settle_reactor(&mut self, signals: &Signals, armed: bool, errands: &mut AfterUnlock) -> bool {
+    pub(in crate::runtime) fn reactor_before_unlock(
+        &mut self,
+        signals: &Signals,
+        armed: bool,
+        after_unlock: &mut AfterUnlock,
+    ) -> bool {
         let needed = self.needs_reactor();
         if self.watch.reactor.awaits_links() && !(needed && self.stay_armed(signals, armed)) {
             self.watch.reactor.next_call = NextCall::Never;
         }
         if self.watch.reactor.awaits_links() {
-            self.keep_runtime_awake(errands);
+            self.keep_runtime_awake(after_unlock);
         }
         let state = &mut self.watch.reactor;
         if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {
             state.next_call = NextCall::AtOnce;
-            reactor.bell.notify();
+            reactor.call_now.notify();
         }
         needed
     }

@@ -6,86 +6,69 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::grants::Grants;
-use super::handle::{RawHandle, RemoteHandle};
-use super::staging::REQUEST_LEN;
 use crate::error::RmaFault;
 use crate::link::{Transfer, TransferStatus, ZeroCopyBody};
-use crate::memory::{Caching, Direction, Extent, Extents, Memory, Spans, up_to};
-use crate::protocol::rma::staging::from_gpu::FromGpu;
-use crate::protocol::send::writer::FrameWriter;
+use crate::memory::{Caching, Direction, Extent, Extents, Memory, up_to};
+use crate::protocol::rma::handle::RawHandle;
+use crate::protocol::rma::regions::View;
+use crate::protocol::rma::request::RmaRequest;
+use crate::protocol::rma::staging::{MAX_REQUEST_LEN, Staging};
+use crate::protocol::send::FrameWriter;
 use crate::protocol::wire::{Fetch, RangeList, WireRange, cost, flag, kind};
 
-/// The most in one `FETCH` or list, so that acks show the peer's progress through a long write.
-const ACKED_LEN: u64 = 16 << 20;
-/// The most ranges in one list.
-const LIST_LEN: usize = 1024;
-
-/// An RMA as the caller gave it. The two sides have one length, and ours is within its region.
-pub(crate) struct RmaRequest<'a> {
-    pub(crate) direction: Direction,
-    pub(crate) local: &'a Arc<Memory>,
-    pub(crate) ours: Extents,
-    pub(crate) remote: RemoteHandle,
-    /// If there are several, they are within the length that the handle states.
-    pub(crate) theirs: Extents,
-    pub(crate) message: Option<&'a [u8]>,
-    pub(crate) fence: bool,
-}
-
-impl RmaRequest<'_> {
-    /// The memory that it takes while it is queued.
-    pub(crate) fn footprint(&self) -> usize {
-        self.message.map_or(0, <[u8]>::len) + self.ours.footprint() + self.theirs.footprint()
-    }
-}
+/// The most bytes in one `FETCH` or list. Each is acked, which shows the peer's progress through a long write. Less costs
+/// more frames, and more needs a faster line to beat the send timeout.
+const MAX_LIST_BYTES: u64 = 16 << 20;
+/// The most ranges in one list, so that a `READ` frame costs less than the minimum credit.
+const MAX_LIST_RANGES: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Method {
+pub(super) enum Method {
     Frames,
     /// The peer copies from the memory that these words name.
     Fetch([u64; 4]),
     /// Our link reaches the memory that these words name.
-    DirectRma([u64; 4]),
+    Direct([u64; 4]),
 }
 
 /// What one step of an RMA did.
-pub(crate) enum Issued {
+pub(super) enum Issued {
     Nothing,
     /// It sent a frame that the peer will ack.
     Sequenced,
     /// Anything else that leaves it nothing to wait for.
-    Something,
+    Unsequenced,
     /// The link has begun a transfer, and will tell when that has ended.
     Transfer,
 }
 
-pub(crate) struct ActiveRma {
-    pub(crate) op: u64,
-    pub(crate) direction: Direction,
-    pub(crate) local: Arc<Memory>,
-    pub(crate) remote: RawHandle,
-    pub(crate) len: u64,
+pub(super) struct ActiveRma {
+    pub(super) op: u64,
+    pub(super) direction: Direction,
+    pub(super) local: Arc<Memory>,
+    pub(super) remote: RawHandle,
+    pub(super) len: u64,
     /// The local ranges whose bytes have yet to go, or to come.
-    pub(crate) ours: Extents,
+    pub(super) ours: Extents,
     /// The peer's ranges that have yet to be named to it, or to the link.
-    pub(crate) theirs: Extents,
-    /// If fenced: the failures that the program had learnt of by the call. Any other fails this one.
-    pub(crate) fence: Option<u64>,
-    pub(crate) method: Option<Method>,
+    pub(super) theirs: Extents,
+    /// If it is fenced: how many failures the program knew of at the call. Any other failure fails this RMA.
+    pub(super) fence: Option<u64>,
+    pub(super) method: Option<Method>,
     /// A frame of it has gone.
-    pub(crate) has_begun: bool,
+    pub(super) has_begun: bool,
     /// It has failed, so what still comes of its answer is passed over.
-    pub(crate) has_failed: bool,
-    /// Of a read into a GPU's memory: the numbers of its bytes in the inflow.
-    pub(crate) staged: std::ops::Range<u64>,
+    pub(super) has_failed: bool,
+    /// Of a read into a GPU's memory: the numbers of its bytes in the staging.
+    pub(super) staged: std::ops::Range<u64>,
     /// What the peer fetches a write's bytes through, until the operation fails or ends.
-    pub(crate) fetch_source: Option<Box<Memory>>,
+    pub(super) fetch_source: Option<Box<Memory>>,
     /// The link has been asked to transfer some of it.
     was_offered: bool,
 }
 
 impl ActiveRma {
-    pub(crate) fn new(op: u64, request: &RmaRequest<'_>, fence: Option<u64>) -> Self {
+    pub(super) fn new(op: u64, request: &RmaRequest<'_>, fence: Option<u64>) -> Self {
         Self {
             op,
             direction: request.direction,
@@ -105,42 +88,42 @@ impl ActiveRma {
     }
 
     /// The bytes that the peer has been told of, and that have yet to go or to come.
-    pub(crate) fn outstanding(&self) -> u64 {
+    pub(super) fn outstanding(&self) -> u64 {
         self.ours.left() - self.theirs.left()
     }
 
-    pub(crate) fn awaits_answer(&self) -> bool {
+    pub(super) fn awaits_answer(&self) -> bool {
         self.direction == Direction::Read && self.outstanding() != 0
     }
 
-    pub(crate) fn is_in_mid_list(&self) -> bool {
+    pub(super) fn is_in_mid_list(&self) -> bool {
         self.direction == Direction::Write && self.outstanding() != 0
     }
 
     /// Whether nothing is left to hand to the link. Even an empty RMA sends a frame, for the peer to check.
-    pub(crate) fn is_issued(&self) -> bool {
+    pub(super) fn is_issued(&self) -> bool {
         self.theirs.left() == 0 && !self.is_in_mid_list() && (self.has_begun || self.len != 0)
     }
 
-    pub(crate) fn writes_frames(&self) -> bool {
+    pub(super) fn writes_frames(&self) -> bool {
         matches!((self.method, self.direction), (Some(Method::Frames), Direction::Write))
     }
 
     /// Whether its bytes, if they go as frames, are copied to a GPU after they arrive.
-    pub(crate) fn ends_on_gpu(&self) -> bool {
+    pub(super) fn ends_on_gpu(&self) -> bool {
         if self.direction == Direction::Write { self.remote.is_on_gpu() } else { self.local.gpu().is_some() }
     }
 
     /// `None` while the peer has yet to say how its region can be reached.
-    pub(crate) fn choose_method(
+    pub(super) fn choose_method(
         &mut self,
         grants: &mut Grants,
         out: &mut FrameWriter<'_>,
     ) -> Result<Option<Method>, RmaFault> {
         let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
-            let shapes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
-            shapes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
+            let sizes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
+            sizes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
         });
         if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.is_window() {
@@ -151,9 +134,7 @@ impl ActiveRma {
             return Err(RmaFault::Access);
         }
         let method = match grant {
-            Some(grant) if self.direction == Direction::Read || !grant.read_only => {
-                Some(Method::DirectRma(grant.words))
-            }
+            Some(grant) if self.direction == Direction::Read || !grant.read_only => Some(Method::Direct(grant.words)),
             Some(grant) if grant.fetches && !is_scattered => out
                 .link
                 .describe_source(out.channel, self.fetch_source.insert(self.local.stand_in()))
@@ -163,26 +144,27 @@ impl ActiveRma {
         Ok(Some(method.unwrap_or(Method::Frames)))
     }
 
-    /// Hands the link the next frame or transfer. With an `outflow`, a write's bytes come from there.
-    pub(crate) fn issue(
+    /// Hands the link the next frame or transfer.
+    pub(super) fn issue(
         &mut self,
         method: Method,
         grants: &mut Grants,
-        outflow: Option<&mut FromGpu>,
+        staging: &mut Staging,
         out: &mut FrameWriter<'_>,
     ) -> Result<Issued, RmaFault> {
         let is_sent = match method {
-            _ if *out.allowance == 0 => false,
-            Method::DirectRma(words) => return self.transfer(words, grants, out),
-            _ if !out.sender.has_credit(cost(0)) => false,
+            _ if !out.has_quota() => false,
+            Method::Direct(words) => return self.transfer(words, grants, out),
+            _ if !out.sender.claim_credit(cost(0)) => false,
             Method::Fetch(words) => self.ask_to_fetch(words, out),
-            _ if self.is_in_mid_list() => self.send_data(outflow, out)?,
-            _ => self.send_list(out),
+            Method::Frames if self.is_in_mid_list() => self.send_data(staging, out)?,
+            Method::Frames if self.ends_on_gpu() => self.send_list_at_gpu_pace(staging, out),
+            Method::Frames => self.send_list(MAX_LIST_BYTES, out),
         };
         self.has_begun |= is_sent;
         Ok(match is_sent {
             false => Issued::Nothing,
-            true if self.is_in_mid_list() => Issued::Something,
+            true if self.is_in_mid_list() => Issued::Unsequenced,
             true => Issued::Sequenced,
         })
     }
@@ -193,7 +175,7 @@ impl ActiveRma {
     }
 
     fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut FrameWriter<'_>) -> bool {
-        let (len, source_offset) = (self.ours.left().min(ACKED_LEN), self.ours.first().offset.into());
+        let (len, source_offset) = (self.ours.left().min(MAX_LIST_BYTES), self.ours.first().offset.into());
         let Extent { offset, len: left } = self.theirs.first();
         let fetch = Fetch {
             handle: self.remote,
@@ -204,33 +186,39 @@ impl ActiveRma {
             source: words.map(U64::new),
             source_offset,
         };
-        out.emit(kind::FETCH, 0, &[fetch.as_bytes().into()], cost(0)).then(|| self.advance(len)).is_some()
+        out.write(kind::FETCH, 0, &[fetch.as_bytes().into()], cost(0)).then(|| self.advance(len)).is_some()
     }
 
     /// Sends the next bytes of a write's list, and returns whether the link took them.
-    fn send_data(&mut self, outflow: Option<&mut FromGpu>, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
+    fn send_data(&mut self, staging: &mut Staging, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
         let (left, limit) = (self.outstanding(), self.outstanding().min(out.capabilities.chunk as u64));
-        let mut emit =
-            |lent: ZeroCopyBody<'_>, len| out.emit_data(kind::WRITE_DATA, lent, if len == left { cost(0) } else { 0 });
-        let sent = if let Some(outflow) = outflow {
-            outflow.send(self.op, limit, emit)?
-        } else {
-            let mut parts = Spans::new();
-            let len = self.local.gather(up_to(self.ours.iter(), limit), &mut parts);
-            let len = len.ok_or_else(|| self.local.fault(RmaFault::Deregistered))? as u64;
-            emit(ZeroCopyBody { memory: &self.local, parts: &parts, until_arrival: !self.local.is_borrowed() }, len)
-                .then_some(len)
-        };
+        // Memory that we own stays valid until the ack, so the link need never be told to stop reading it.
+        let until_arrival = !self.local.is_borrowed();
+        let sent = staging.send((self.op, View::of(&self.local), &self.ours), limit, |body, len| {
+            let cost = if len == left { cost(0) } else { 0 };
+            out.write_data(kind::WRITE_DATA, ZeroCopyBody { until_arrival, ..body }, cost)
+        })?;
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
     }
 
-    fn send_list(&mut self, out: &mut FrameWriter<'_>) -> bool {
-        let limit = if self.ends_on_gpu() { REQUEST_LEN } else { ACKED_LEN };
+    fn send_list_at_gpu_pace(&mut self, staging: &mut Staging, out: &mut FrameWriter<'_>) -> bool {
+        let (left, ranges) = (self.theirs.left(), self.theirs.count());
+        let is_sent = staging.may_request(out.sender.acked()) && self.send_list(MAX_REQUEST_LEN, out);
+        if is_sent {
+            // A write's list costs its credit only with its last byte.
+            let end = out.sender.sent().wrapping_add(if self.is_in_mid_list() { cost(0) } else { 0 });
+            staging.note_request(end, left - self.theirs.left(), ranges - self.theirs.count());
+        }
+        is_sent
+    }
+
+    /// Names the peer's next ranges, up to `limit` bytes of them, and returns whether the link took the frame.
+    fn send_list(&mut self, limit: u64, out: &mut FrameWriter<'_>) -> bool {
         let ranges =
-            up_to(self.theirs.iter(), limit).take(LIST_LEN.min(out.capabilities.chunk / size_of::<WireRange>()));
-        let pieces: smallvec::SmallVec<[WireRange; 4]> =
+            up_to(self.theirs.iter(), limit).take(MAX_LIST_RANGES.min(out.capabilities.chunk / size_of::<WireRange>()));
+        let ranges: smallvec::SmallVec<[WireRange; 4]> =
             ranges.map(|Extent { offset, len }| WireRange { offset: offset.into(), len: len.into() }).collect();
-        let len: u64 = pieces.iter().map(|piece| piece.len.get()).sum();
+        let len: u64 = ranges.iter().map(|range| range.len.get()).sum();
         let flags =
             if self.has_begun { 0 } else { flag::FIRST } | if len == self.theirs.left() { flag::LAST } else { 0 };
         let first = self.theirs.first();
@@ -241,10 +229,10 @@ impl ActiveRma {
         };
         let (kind, cost) = match self.direction {
             Direction::Write => (kind::WRITE, if len == 0 { cost(0) } else { 0 }),
-            Direction::Read => (kind::READ, cost(size_of::<RangeList>() + size_of_val(&pieces[..]))),
+            Direction::Read => (kind::READ, cost(size_of::<RangeList>() + size_of_val(&ranges[..]))),
         };
-        let body = [list.as_bytes().into(), pieces.as_bytes().into()];
-        out.emit(kind, flags, &body, cost).then(|| self.theirs.advance(len)).is_some()
+        let body = [list.as_bytes().into(), ranges.as_bytes().into()];
+        out.write(kind, flags, &body, cost).then(|| self.theirs.advance(len)).is_some()
     }
 
     fn transfer(
@@ -272,10 +260,10 @@ impl ActiveRma {
         };
         match out.link.transfer(out.channel, transfer) {
             TransferStatus::Done(moved) => {
-                let pieces = self.ours.count();
+                let ranges = self.ours.count();
                 self.advance(moved as u64);
-                out.spend(moved, pieces - self.ours.count());
-                Ok(Issued::Something)
+                out.spend_quota(moved, ranges - self.ours.count());
+                Ok(Issued::Unsequenced)
             }
             TransferStatus::Started(moved) => {
                 self.advance(moved as u64);
@@ -286,8 +274,9 @@ impl ActiveRma {
             TransferStatus::Unsupported => {
                 tracing::debug!("the link cannot reach a region, so its RMA goes as frames");
                 grants.keep_to_frames(self.remote);
-                (self.method, self.fence) = (None, None);
-                Ok(Issued::Something)
+                self.method = None;
+                self.fence = None;
+                Ok(Issued::Unsequenced)
             }
         }
     }

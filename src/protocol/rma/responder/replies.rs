@@ -1,0 +1,211 @@
+//! Queueing and sending what we owe the peer: the data of its reads, its fetches, grants, refusals and other frames.
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::state::{Responder, needed_ranges, parse_list};
+use crate::error::RmaFault;
+use crate::link::{Header, Transfer, TransferStatus};
+use crate::memory::{Caching, Direction, Extent, Span};
+use crate::protocol::receive::{OwedReply, ReadRequest, Receiver, Reply};
+use crate::protocol::rma::handle::RawHandle;
+use crate::protocol::rma::regions::Regions;
+use crate::protocol::send::{FrameWriter, Step};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{self, BadFrame, Fetch, Granted, RangeList, cost, flag, kind};
+
+/// How far one attempt got with a reply.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Served {
+    Nothing,
+    Part,
+    All,
+}
+
+impl Served {
+    fn all_if(is_sent: bool) -> Self {
+        if is_sent { Self::All } else { Self::Nothing }
+    }
+}
+
+impl Responder {
+    /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
+    pub(crate) fn take_request(
+        &mut self,
+        state: &mut EndpointState,
+        receiver: &mut Receiver,
+        header: Header,
+        body: Span<'_>,
+    ) -> Result<(), BadFrame> {
+        let (reply, cost) = match header.kind() {
+            kind::WRITE => return self.take_write(state, receiver, header.flags(), body),
+            kind::READ => {
+                let (RangeList { handle, op, least_len }, ranges) = parse_list(body)?;
+                let (least_len, is_last) = (least_len.get(), header.flags() & flag::LAST != 0);
+                (
+                    Reply::Read(ReadRequest { handle, op, ranges, least_len, is_last, has_begun: false }),
+                    cost(body.len()),
+                )
+            }
+            kind::FETCH => (Reply::Fetch(wire::parse(body)?.0), cost(0)),
+            _ => (Reply::Grant(wire::parse(body)?.0), cost(0)),
+        };
+        receiver.owe(reply);
+        receiver.advance(state, self.peer.connection.token(), cost)
+    }
+
+    /// Does the next piece of the oldest reply.
+    pub(crate) fn advance_reply(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>) -> Step {
+        // The reply is off the queue while its last frame goes, so that the frame acks the request.
+        let Some(OwedReply { position, mut reply }) = out.receiver.take_reply() else { return Step::Stalled };
+        let regions = &mut state.regions;
+        let outcome = match &mut reply {
+            Reply::Handshake(header, body) => {
+                Ok(Served::all_if(out.link.send(out.channel, *header, &[body[..].into()])))
+            }
+            Reply::Frame(kind, body) => Ok(Served::all_if(out.write_unsequenced(*kind, 0, body))),
+            Reply::Refusal { op, fault } => {
+                let code = wire::encode(&wire::FAULTS, Some(*fault));
+                Ok(Served::all_if(out.write_unsequenced(kind::ANSWER, code, op.as_bytes())))
+            }
+            Reply::Grant(handle) => Ok(Served::all_if(self.send_grant(regions, out, handle))),
+            Reply::GpuWrite { op, is_last } => self.finish_gpu_write(out, *is_last).map_err(|fault| (*op, fault)),
+            Reply::Read(_) | Reply::Fetch(_) if !out.has_quota() => Ok(Served::Nothing),
+            Reply::Read(read) => self.serve_read(regions, out, position, read).map_err(|fault| (read.op, fault)),
+            Reply::Fetch(fetch) => self.serve_fetch(regions, out, fetch).map_err(|fault| (fetch.op, fault)),
+        };
+        let served = outcome.unwrap_or_else(|(op, fault)| {
+            reply = self.refuse(op, fault);
+            Served::Part
+        });
+        if served == Served::All {
+            out.receiver.note_reply_sent();
+        } else {
+            out.receiver.put_reply_back(OwedReply { position, reply });
+        }
+        if served == Served::Nothing { Step::Stalled } else { Step::Advanced }
+    }
+
+    fn finish_gpu_write(&mut self, out: &mut FrameWriter<'_>, is_last: bool) -> Result<Served, RmaFault> {
+        match self.staging.take_write_outcome() {
+            None => Ok(Served::Nothing),
+            Some(false) => Err(RmaFault::GpuCopy),
+            Some(true) => {
+                self.count_served_if(is_last);
+                out.receiver.owe_ack_frame(0);
+                Ok(Served::All)
+            }
+        }
+    }
+
+    /// Copies the next part of a write out of the peer's memory.
+    fn serve_fetch(
+        &mut self,
+        regions: &Regions,
+        out: &mut FrameWriter<'_>,
+        fetch: &mut Fetch,
+    ) -> Result<Served, RmaFault> {
+        let view = regions.check(&fetch.handle, self.peer, Direction::Write)?;
+        view.check_ranges([Extent { offset: fetch.offset.get(), len: fetch.left.get() }].into_iter())?;
+        let len = fetch.len.get().min(fetch.left.get()) as usize;
+        // Only a link that finishes a transfer within the call offers to fetch.
+        let local = view.whole().filter(|_| len != 0 && self.has_offered_fetch).ok_or(RmaFault::Transfer)?;
+        let transfer = Transfer {
+            direction: Direction::Read,
+            local,
+            local_offset: fetch.offset.get() as usize,
+            words: fetch.source.map(U64::get),
+            remote_offset: fetch.source_offset.get(),
+            len,
+            scattered: None,
+            caching: Caching::Usual,
+            tag: 0,
+        };
+        let TransferStatus::Done(moved) = out.link.transfer(out.channel, transfer) else {
+            return Err(RmaFault::Transfer);
+        };
+        fetch.offset += moved as u64;
+        fetch.left -= moved as u64;
+        fetch.len -= moved as u64;
+        fetch.source_offset.set(fetch.source_offset.get().wrapping_add(moved as u64));
+        self.count_served_if(fetch.left == 0);
+        out.spend_quota(moved, 1);
+        if fetch.len != 0 {
+            return Ok(Served::Part);
+        }
+        out.receiver.owe_ack_frame(0);
+        Ok(Served::All)
+    }
+
+    fn send_grant(&mut self, regions: &mut Regions, out: &mut FrameWriter<'_>, handle: &RawHandle) -> bool {
+        let mut granted = Granted { handle: *handle, words: [U64::ZERO; 4], access: 0 };
+        let mut flags = 0;
+        if let Some(view) = regions.view(handle, self.peer) {
+            flags = flag::KNOWN;
+            granted.access = wire::encode(&wire::ACCESSES, view.access());
+            // A window gets no grant: a peer that copies by itself could be frozen in mid-copy, and finish after a revocation.
+            if let Some(grant) = view.whole().and_then(|memory| out.link.grant(out.channel, memory)) {
+                granted.words = grant.words.map(U64::new);
+                flags |= flag::DIRECT;
+                flags |= if grant.read_only { flag::READ_ONLY } else { 0 };
+                flags |= if grant.fetches { flag::FETCHES } else { 0 };
+                self.has_offered_fetch |= grant.fetches;
+            }
+            regions.add_grantee(handle, self.peer.connection);
+        }
+        out.write_unsequenced(kind::GRANT, flags, granted.as_bytes())
+    }
+
+    /// Sends the next frame of a read that came at `position`.
+    fn serve_read(
+        &mut self,
+        regions: &Regions,
+        out: &mut FrameWriter<'_>,
+        position: u32,
+        read: &mut ReadRequest,
+    ) -> Result<Served, RmaFault> {
+        let view = regions.check(&read.handle, self.peer, Direction::Read)?;
+        if !read.has_begun {
+            view.check_ranges(needed_ranges(&read.ranges, read.least_len))?;
+        }
+        if view.memory.gpu().is_some() {
+            self.prefetch_reads(regions, out.receiver, read);
+        }
+        // The initiator takes a frame's ack before its bytes, so these frames must not ack the request. A placeholder in the
+        // queue holds the ack back, and one more frame brings it.
+        let (head, limit) = (out.receiver.reply_numbers().start, read.ranges.left().min(out.capabilities.chunk as u64));
+        out.receiver.put_reply_back(OwedReply { position, reply: Reply::Frame(0, Vec::new()) });
+        let sent = match read.has_begun {
+            false => Ok(out.write_unsequenced(kind::ANSWER, 0, read.op.as_bytes()).then_some(0)),
+            true => {
+                self.staging.send((head, view, &read.ranges), limit, |body, _| out.write_data(kind::READ_DATA, body, 0))
+            }
+        };
+        out.receiver.take_reply();
+        let Some(len) = sent? else { return Ok(Served::Nothing) };
+        read.ranges.advance(len);
+        read.has_begun = true;
+        self.peer_took_data = true;
+        if read.ranges.left() != 0 {
+            return Ok(Served::Part);
+        }
+        out.receiver.owe_ack_frame(0);
+        self.count_served_if(read.is_last);
+        Ok(Served::All)
+    }
+
+    /// Starts to copy the bytes of `read`, which is off the queue of replies, out of a GPU, and those of the reads right
+    /// behind it.
+    fn prefetch_reads(&mut self, regions: &Regions, receiver: &Receiver, read: &ReadRequest) {
+        let head = receiver.reply_numbers().start;
+        self.staging.prefetch(head, |number| {
+            let read = match (number - head).checked_sub(1).map(|index| receiver.reply(index as usize)) {
+                None => read,
+                Some(Some(Reply::Read(later))) => later,
+                Some(_) => return None,
+            };
+            let view = regions.check(&read.handle, self.peer, Direction::Read).ok()?;
+            Some((view.check_ranges(read.ranges.iter()).ok()?, &read.ranges))
+        });
+    }
+}

@@ -1,0 +1,139 @@
+//! Completing operations in order, as the peer acks them or they fail.
+
+use super::sender::{Awaits, Op};
+use crate::protocol::conn::Conn;
+use crate::protocol::events::ConnectionEvent;
+use crate::protocol::ids::Ticket;
+use crate::protocol::report::{Fault, Recipient};
+use crate::protocol::state::EndpointState;
+use crate::protocol::wire::{BadFrame, reached};
+
+impl Conn {
+    /// Takes the ack that every frame's header has.
+    #[inline(always)]
+    pub(crate) fn take_ack(&mut self, state: &mut EndpointState, ack: u32) -> Result<(), BadFrame> {
+        let sender = &mut self.sender;
+        if ack == sender.acked {
+            return Ok(());
+        }
+        if ack.wrapping_sub(sender.acked) > sender.sent.wrapping_sub(sender.acked) {
+            return Err(BadFrame("an ack of something never sent"));
+        }
+        sender.acked = ack;
+        sender.note_progress();
+        self.rma.initiator.take_ack(ack);
+        self.complete_finished(state);
+        if !self.sender.is_fast() || self.sender.is_backpressured() {
+            self.mark_dirty(state);
+        }
+        Ok(())
+    }
+
+    /// Completes the operations at the front that have nothing left to wait for. Acked messages are dealt with here.
+    #[inline(always)]
+    pub(crate) fn complete_finished(&mut self, state: &mut EndpointState) {
+        while let Some(&Op { value, end, awaits, to, .. }) = self.sender.ops.front() {
+            match (awaits, to) {
+                (Awaits::MessageAck, _) if !reached(self.sender.acked, end) => return,
+                (Awaits::MessageAck, Recipient::Event) if self.events.is_wanted() => {
+                    self.add_event(state, ConnectionEvent::Sent, value);
+                }
+                (Awaits::MessageAck, Recipient::Silent | Recipient::Nobody) => self.release_operation(state, None),
+                _ => return self.complete_any_finished(state),
+            }
+            self.sender.ops.remove_first();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn complete_any_finished(&mut self, state: &mut EndpointState) {
+        while self.first_is_finished() {
+            self.complete_first(state);
+            self.sender.ops.remove_first();
+        }
+    }
+
+    fn first_is_finished(&self) -> bool {
+        let sender = &self.sender;
+        let first = sender.ops.front().filter(|_| sender.first_number() < sender.head_number());
+        let has_arrived = first.is_some_and(|op| match op.awaits {
+            Awaits::MessageAck | Awaits::RmaAck => reached(sender.acked, op.end),
+            Awaits::Transfer => false,
+            Awaits::Nothing => true,
+        });
+        has_arrived && !self.rma.initiator.is_still_copying(sender.first_number())
+    }
+
+    fn complete_first(&mut self, state: &mut EndpointState) {
+        if self.sender.ops.front().is_some_and(|op| op.is_rma) {
+            self.finish_first_rma(state);
+        }
+        let Some(&Op { to, value, fault, .. }) = self.sender.ops.front() else { return };
+        let (event, may_go_unreported) = match to {
+            Recipient::Event => (Some(value), true),
+            Recipient::Silent => (fault.map(|_| value), true),
+            Recipient::Nobody => (None, true),
+            Recipient::Ticket => {
+                let outcome = fault.map_or(Ok(None), |fault| Err(fault.into()));
+                let follow_up = state.tickets.resolve(Ticket(value), outcome, &mut state.woken);
+                if let (Some(Fault::Rma(fault)), None) = (fault, follow_up.event) {
+                    self.rma.initiator.failures().note_unseen(Ticket(value));
+                    if follow_up.is_abandoned {
+                        self.rma.initiator.failures().note_abandoned(Ticket(value), fault);
+                    }
+                }
+                (follow_up.event, follow_up.may_go_unreported)
+            }
+        };
+        if let Some(Fault::Disconnected | Fault::TimedOut) = fault {
+            self.sender.has_losses = true;
+            self.sender.unreported_losses += u64::from(may_go_unreported);
+        }
+        match event.filter(|_| self.events.is_wanted()) {
+            Some(context) => {
+                self.add_event(state, fault.map_or(ConnectionEvent::Sent, ConnectionEvent::SendFailed), context);
+            }
+            None => self.release_operation(state, fault),
+        }
+    }
+
+    /// An operation stops counting against the budget: the program has taken its event, or there is none.
+    #[inline(always)]
+    pub(crate) fn release_operation(&mut self, state: &mut EndpointState, fault: Option<Fault>) {
+        state.send_budget.remove(&mut self.sender.usage, 1, 0);
+        if let Some(Fault::Rma(_)) = fault {
+            self.rma.initiator.failures().note_reported();
+        }
+    }
+
+    /// Fails every operation that is still in the backlog, or has a frame past the position `last`. A link's own
+    /// transfers fail only if `link_has_ended`.
+    pub(crate) fn fail_operations(&mut self, state: &mut EndpointState, last: u32, fault: Fault, link_has_ended: bool) {
+        let head = self.sender.head_number();
+        for number in self.sender.ops.numbers() {
+            let Some(op) = self.sender.op(number) else { break };
+            let is_lost = match op.awaits {
+                Awaits::Transfer => link_has_ended,
+                Awaits::MessageAck | Awaits::RmaAck => !reached(last, op.end),
+                Awaits::Nothing => false,
+            };
+            if is_lost || number >= head {
+                op.fault.get_or_insert(fault);
+            }
+            if is_lost {
+                op.awaits = Awaits::Nothing;
+            }
+        }
+        while !self.sender.backlog.is_empty() {
+            self.sender.pop_backlog(state);
+        }
+        self.complete_finished(state);
+    }
+
+    /// Whether something is left to send, or the holder of a ticket still waits for an operation's true outcome.
+    pub(crate) fn has_work_before_close(&self, state: &mut EndpointState) -> bool {
+        let is_awaited = self.sender.ops.iter().filter_map(Op::ticket).any(|ticket| !state.tickets.has_ended(ticket));
+        !self.sender.backlog.is_empty() || self.receiver.owes_replies() || !self.rma.initiator.is_idle() || is_awaited
+    }
+}
