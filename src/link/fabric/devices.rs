@@ -2,11 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::provider::{Native, Provider};
-use super::raw::{self, Info, Kind};
-use super::{Interface, datagrams, packet};
 use crate::error::{Error, Result};
 use crate::host;
+use crate::link::fabric::connected::datagrams;
+use crate::link::fabric::packets::format;
+use crate::link::fabric::quirks::provider::{Native, Provider};
+use crate::link::fabric::raw::{self, Info, Kind};
+use crate::link::network::Interface;
 use crate::uri::{self, Address, Parsed, Transport};
 
 /// The transports that have one provider each.
@@ -18,7 +20,7 @@ const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_
 /// What one provider offers by itself.
 fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let mut found = raw::find(provider, kind, source)?;
-    found.retain(|info| kind != Kind::ReliableDatagram || info.max_size() >= packet::capacity(0));
+    found.retain(|info| kind != Kind::ReliableDatagram || info.max_size() >= format::capacity(0));
     Ok(found)
 }
 
@@ -48,7 +50,7 @@ pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address
     }
     let found = offers(provider, kind, Some(host::with_port(socket, 0)))?;
     let Some(mut info) = found.into_iter().next() else { return Err(no_device(provider, kind, address)) };
-    info.set_source(socket).map_err(|code| super::listen_error(address, code))?;
+    info.set_source(socket).map_err(|code| crate::link::fabric::listen_error(address, code))?;
     Ok(info)
 }
 
@@ -96,11 +98,11 @@ fn is_among(provider: &str, present: &[String]) -> bool {
 
 /// Why a provider [offers] nothing.
 fn shortfall(provider: &str, kind: Kind) -> Result<String> {
-    let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", packet::capacity(0));
+    let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", format::capacity(0));
     Ok(raw::shortfall(provider, kind)?.unwrap_or_else(too_short))
 }
 
-/// See [`unusable`](super::unusable).
+/// See [`unusable`](crate::link::fabric::unusable).
 pub(super) fn unusable() -> Result<Vec<(String, String)>> {
     let (present, mut found) = (raw::providers()?, Vec::new());
     // Before 1.18, tcp has no endpoints without connections but through rxm.
@@ -141,7 +143,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
     }
 }
 
-/// See [`interfaces`](super::interfaces).
+/// See [`interfaces`](crate::link::fabric::interfaces).
 pub(super) fn list() -> Result<Vec<Interface>> {
     let mut all = Vec::new();
     for (transport, provider, kind) in CONNECTED {

@@ -1,34 +1,22 @@
 //! The links on libfabric: `verbs`, `sock` and `ofi`.
 
-mod aliases;
-mod buffers;
 mod connected;
-mod connectionless;
-mod datagrams;
 mod devices;
-mod gate;
-mod ledger;
-mod lookups;
-mod names;
-mod neighbours;
-mod notices;
-mod packet;
-mod provider;
+mod packets;
+mod quirks;
 mod raw;
-mod regions;
-mod sockets;
-mod streams;
-mod transfers;
-mod watch;
+mod rdm;
+mod rma;
 
 use std::net::SocketAddr;
 
 use connected::Connected;
-use connectionless::Connectionless;
+use quirks::sockets;
 use raw::Code;
+use rdm::Connectionless;
 use rustix::io::Errno;
 
-use super::network::{Interface, Opened, Usage, address_error, wrong_family, wrong_peer};
+use super::network::{Interface, Opened, Usage, address_error};
 use crate::error::{Error, Result};
 use crate::os::process::without_signals;
 use crate::uri::Address;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::super::provider::{Native, Provider};
 use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer, take_turn};
+use crate::link::fabric::quirks::provider::{Native, Provider};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
 
 /// cxi's own commands to a domain, each of which takes a C `bool`.

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::super::provider::Provider;
 use super::{
     AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
-    decoy, take_turn,
+    take_turn,
 };
+use crate::link::fabric::quirks::provider::Provider;
+use crate::link::fabric::quirks::psm3_stack;
 use crate::memory::Direction;
 
 /// efa's own options of an endpoint, each a C `bool`.
@@ -151,7 +152,7 @@ impl Endpoint {
     fn ready_to_post(&self) -> *mut sys::fid_ep {
         let endpoint = self.0.raw();
         if matches!(self.1, Provider::Psm3) {
-            decoy::lay();
+            psm3_stack::lay();
         }
         endpoint
     }

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 
 use libfabric_sys as sys;
 
-use super::super::provider::{Native, Provider};
 use super::{Code, Info, library, version};
 use crate::error::Result;
+use crate::link::fabric::quirks::provider::{Native, Provider};
 
 /// The kinds of libfabric endpoint that the links use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,6 @@
 //! demands, however far an open got.
 #![allow(unsafe_code)]
 
-mod decoy;
 mod domain;
 mod endpoint;
 mod events;
@@ -26,8 +25,8 @@ use libfabric_sys as sys;
 pub(super) use libfabric_sys::with_own_settings;
 pub(super) use queue::{Completion, Completions, Context};
 
-use super::provider::Provider;
 use crate::error::{Error, Result};
+use crate::link::fabric::quirks::provider::Provider;
 
 /// The name of a peer in an address vector.
 pub(super) type Peer = sys::fi_addr_t;

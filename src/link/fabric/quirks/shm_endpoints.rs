@@ -4,8 +4,8 @@
 
 use parking_lot::Mutex;
 
-use super::names;
-use super::raw::Endpoint;
+use crate::link::fabric::raw::Endpoint;
+use crate::link::fabric::rdm::names;
 
 struct Neighbours {
     /// The names of the endpoints that have links.
@@ -19,13 +19,13 @@ static NEIGHBOURS: Mutex<Neighbours> =
     Mutex::new(Neighbours { open: Vec::new(), parked: Vec::new(), departed: Vec::new() });
 
 /// One link's place among the neighbours.
-pub(super) struct Neighbour {
+pub(crate) struct Neighbour {
     endpoint: Endpoint,
     name: Vec<u8>,
 }
 
 impl Neighbour {
-    pub(super) fn new(endpoint: Endpoint, name: &[u8]) -> Self {
+    pub(crate) fn new(endpoint: Endpoint, name: &[u8]) -> Self {
         let name = names::trimmed(name).to_vec();
         NEIGHBOURS.lock().open.push(name.clone());
         Self { endpoint, name }
@@ -35,12 +35,12 @@ impl Neighbour {
     ///
     /// Since libfabric 2.5, an endpoint that dials a neighbour by its exact name never records where that one's memory
     /// is, and crashes on a reply of over 4 KiB. With a slash in front, it is another name for the same file.
-    pub(super) fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
         NEIGHBOURS.lock().open.iter().any(|open| file(open) == file(name)).then(|| [b"fi_shm:///", file(name)].concat())
     }
 
     /// Whether the name was that of an endpoint of this process, now closed.
-    pub(super) fn has_departed(&self, name: &[u8]) -> bool {
+    pub(crate) fn has_departed(&self, name: &[u8]) -> bool {
         NEIGHBOURS.lock().departed.iter().any(|departed| file(departed) == file(name))
     }
 }

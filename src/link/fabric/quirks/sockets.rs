@@ -23,7 +23,7 @@ const FREE_NUMBERS: usize = 64;
 
 /// The listening socket, and where connections' sockets are likely to be.
 #[derive(Default)]
-pub(super) struct Sockets {
+pub(crate) struct Sockets {
     listener: Option<PrivateLoan>,
     /// Given up to turn a client away when descriptors have run out.
     spare: Option<OwnedFd>,
@@ -32,7 +32,7 @@ pub(super) struct Sockets {
 }
 
 /// Fails unless `count` more descriptors can be opened. Providers report a lack of them as a lack of devices.
-pub(super) fn check_room(count: usize, action: &str) -> Result<()> {
+pub(crate) fn check_room(count: usize, action: &str) -> Result<()> {
     let opened: rustix::io::Result<Vec<_>> = (0..count).map(|_| placeholder()).collect();
     opened.map(drop).map_err(|error| Error::os(action, error))
 }
@@ -42,7 +42,7 @@ fn placeholder() -> rustix::io::Result<OwnedFd> {
 }
 
 /// The number that the next descriptor will have, unless another thread is quicker.
-pub(super) fn next_descriptor() -> RawFd {
+pub(crate) fn next_descriptor() -> RawFd {
     placeholder().map_or(0, |descriptor| descriptor.as_raw_fd())
 }
 
@@ -74,7 +74,7 @@ fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<R
 }
 
 /// Finds the udp provider's socket.
-pub(super) fn claim_datagram(near: RawFd, name: SocketAddr) -> Option<BorrowedFd<'static>> {
+pub(crate) fn claim_datagram(near: RawFd, name: SocketAddr) -> Option<BorrowedFd<'static>> {
     let is_datagram = |socket: BorrowedFd<'_>| sockopt::socket_type(socket) == Ok(rustix::net::SocketType::DGRAM);
     claim(&[near], |socket| is_named(socket, name) && is_datagram(socket)).map(borrow)
 }
@@ -92,7 +92,7 @@ fn inheritable() -> impl Iterator<Item = RawFd> {
 }
 
 /// Runs `open`, and keeps the sockets and epoll sets that appear meanwhile from the programs that this process starts.
-pub(super) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
+pub(crate) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
     let before: HashSet<_> = inheritable().collect();
     let opened = open();
     for descriptor in inheritable().filter(|number| !before.contains(number)).map(borrow) {
@@ -106,7 +106,7 @@ pub(super) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
 }
 
 /// The same for the connections that a provider has made by itself: those to `ours`, and those to one of `peers`.
-pub(super) fn claim_joined(ours: SocketAddr, peers: &HashSet<SocketAddr>) {
+pub(crate) fn claim_joined(ours: SocketAddr, peers: &HashSet<SocketAddr>) {
     for socket in inheritable().map(borrow) {
         if is_named(socket, ours) || peer_of(socket).is_some_and(|peer| peers.contains(&peer)) {
             let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
@@ -118,14 +118,14 @@ pub(super) fn claim_joined(ours: SocketAddr, peers: &HashSet<SocketAddr>) {
 ///
 /// That provider writes to the signal for each completion, to wake other threads, and reads it back when it next finds
 /// it in the set. We look at the queue before every sleep and need no signal. Left raised, it costs no system calls.
-pub(super) fn remove_signal(queue: RawFd) -> bool {
+pub(crate) fn remove_signal(queue: RawFd) -> bool {
     // The signal is all that the set holds, so no other number is found in it.
     around(&[queue]).any(|number| epoll::delete(borrow(queue), borrow(number)).is_ok())
 }
 
 impl Sockets {
     /// Finds the socket that listens on `name`, which must outlive the result.
-    pub(super) fn of_listener(near: RawFd, name: SocketAddr) -> Option<Self> {
+    pub(crate) fn of_listener(near: RawFd, name: SocketAddr) -> Option<Self> {
         let listener =
             claim(&[near], |socket| is_named(socket, name) && sockopt::socket_acceptconn(socket) == Ok(true))?;
         // The provider reads a handshake from a blocking socket. Accepted sockets inherit this limit on that wait.
@@ -137,12 +137,12 @@ impl Sockets {
     }
 
     /// Keeps a socket that is still connecting from the programs that this process starts.
-    pub(super) fn claim_connecting(&mut self, near: RawFd, name: SocketAddr) {
+    pub(crate) fn claim_connecting(&mut self, near: RawFd, name: SocketAddr) {
         self.find(near, |socket| is_named(socket, name));
     }
 
     /// Finds a connection's socket by both its ends. The provider's endpoint must outlive the result.
-    pub(super) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: SocketAddr) -> Option<PrivateLoan> {
+    pub(crate) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: SocketAddr) -> Option<PrivateLoan> {
         let socket = self.find(near, |socket| is_named(socket, name) && peer_of(socket) == Some(peer))?;
         // SAFETY: the provider keeps the socket open for as long as its endpoint, and a forked child never calls it.
         Some(unsafe { PrivateLoan::new(socket) })
@@ -153,12 +153,12 @@ impl Sockets {
         Some(self.last_found)
     }
 
-    pub(super) fn closing(&mut self, socket: PrivateLoan) {
+    pub(crate) fn closing(&mut self, socket: PrivateLoan) {
         self.last_closed = socket.as_fd().as_raw_fd();
     }
 
     /// Hangs up on a client that the provider has no descriptor for, which would keep the listener readable.
-    pub(super) fn turn_away(&mut self) {
+    pub(crate) fn turn_away(&mut self) {
         let Some(listener) = &self.listener else { return };
         self.spare = None;
         drop(accept_with(listener, SocketFlags::CLOEXEC));

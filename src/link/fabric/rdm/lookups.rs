@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::packet::Id;
 use crate::host;
 use crate::link::CloseCause;
+use crate::link::fabric::packets::format::Id;
 use crate::os::process;
 
 /// How many names are looked up at once.
@@ -32,7 +32,7 @@ struct Lookup {
 }
 
 #[derive(Default)]
-pub(super) struct Lookups {
+pub(crate) struct Lookups {
     running: Vec<Lookup>,
     /// The names for which there is no thread yet.
     queued: VecDeque<(String, Waiter)>,
@@ -40,7 +40,7 @@ pub(super) struct Lookups {
 
 impl Lookups {
     /// Looks a name up for a channel, unless that is under way.
-    pub(super) fn start(&mut self, channel: Id, ends: Option<Instant>, name: String, port: u16) {
+    pub(crate) fn start(&mut self, channel: Id, ends: Option<Instant>, name: String, port: u16) {
         // An answer that nobody waited for may be old by now.
         self.running.retain(|lookup| !lookup.waiters.is_empty() || lookup.found.get().is_none());
         self.place(name, Waiter { channel, port, ends });
@@ -62,18 +62,18 @@ impl Lookups {
         self.running.push(Lookup { name, found, waiters: vec![waiter] });
     }
 
-    pub(super) fn cancel(&mut self, channel: Id) {
+    pub(crate) fn cancel(&mut self, channel: Id) {
         self.running.iter_mut().for_each(|lookup| lookup.waiters.retain(|waiter| waiter.channel != channel));
         self.queued.retain(|(_, waiter)| waiter.channel != channel);
     }
 
     /// Whether a channel is waiting.
-    pub(super) fn any(&self) -> bool {
+    pub(crate) fn any(&self) -> bool {
         !self.queued.is_empty() || self.running.iter().any(|lookup| !lookup.waiters.is_empty())
     }
 
     /// The channels that have their answer, each with the end of its time.
-    pub(super) fn take_finished(&mut self) -> Vec<(Id, Option<Instant>, Found)> {
+    pub(crate) fn take_finished(&mut self) -> Vec<(Id, Option<Instant>, Found)> {
         let mut finished = Vec::new();
         self.running.retain(|lookup| {
             let Some(found) = lookup.found.get() else { return true };

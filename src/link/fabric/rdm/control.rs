@@ -7,9 +7,9 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::names;
-use super::packet::Id;
-use super::raw::{AddressVector, Code, Outcome, Peer};
-use super::streams::Streams;
+use crate::link::fabric::packets::channels::Streams;
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::raw::{AddressVector, Code, Outcome, Peer};
 
 /// Stands where another packet has its channel's id. The last byte is the version of the packet format.
 const MAGIC: [u8; 8] = *b"fcci:rd\x01";
@@ -18,7 +18,7 @@ const REMEMBERED: Duration = Duration::from_secs(60);
 
 /// What a notice says. Each may safely be repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Say {
+pub(crate) enum Say {
     /// Open a channel to mine.
     Open = 1,
     /// My end of our channel is open.
@@ -27,7 +27,7 @@ pub(super) enum Say {
     Closed = 3,
     /// I have finished with the key in `sent`, or if that is zero with all that I was given on our channel.
     Released = 4,
-    /// Send `sent` back as an echo. These two are the [gate](super::gate)'s, and name no channel.
+    /// Send `sent` back as an echo. These two are the [gate](crate::link::fabric::quirks::psm3_guard)'s, and name no channel.
     Ping = 5,
     Echo = 6,
     /// Poll often: I have begun an RMA.
@@ -36,12 +36,12 @@ pub(super) enum Say {
 
 /// Ids are random, so they also tell a restarted peer from the one that had its address before.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Notice {
-    pub(super) say: Say,
-    pub(super) from: Id,
-    pub(super) to: Id,
+pub(crate) struct Notice {
+    pub(crate) say: Say,
+    pub(crate) from: Id,
+    pub(crate) to: Id,
     /// Unless it says otherwise, how many packets the sender has sent on the channel.
-    pub(super) sent: u64,
+    pub(crate) sent: u64,
 }
 
 /// A notice on the wire. The sender's name follows.
@@ -57,20 +57,20 @@ struct Wire {
 
 /// The notices that have arrived, each with its sender's name.
 #[derive(Default)]
-pub(super) struct Inbox(pub(super) Vec<(Notice, Name)>);
+pub(crate) struct Inbox(pub(crate) Vec<(Notice, Name)>);
 
 /// An endpoint's name, held in place so that a heartbeat allocates nothing.
-pub(super) struct Name([u8; AddressVector::MAX_NAME]);
+pub(crate) struct Name([u8; AddressVector::MAX_NAME]);
 
 impl Name {
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.0
     }
 }
 
 impl Inbox {
     /// Takes a packet that names no channel, if it is a notice.
-    pub(super) fn take(&mut self, packet: &[u8]) {
+    pub(crate) fn take(&mut self, packet: &[u8]) {
         let Ok((wire, sender)) = Wire::ref_from_prefix(packet) else { return };
         let say = [Say::Open, Say::Alive, Say::Closed, Say::Released, Say::Ping, Say::Echo, Say::Rouse];
         let say = say.into_iter().find(|&say| say as u64 == wire.say.get());
@@ -85,12 +85,12 @@ impl Inbox {
 
 impl Notice {
     /// The one key that it releases, unless that is all.
-    pub(super) fn key(self) -> Option<u64> {
+    pub(crate) fn key(self) -> Option<u64> {
         (self.sent != 0).then_some(self.sent)
     }
 
     /// Sends the notice from the endpoint called `name`. If it is `watched`, its failure ends its channel.
-    pub(super) fn send(self, name: &[u8], peer: Peer, watched: bool, streams: &mut Streams) -> Outcome {
+    pub(crate) fn send(self, name: &[u8], peer: Peer, watched: bool, streams: &mut Streams) -> Outcome {
         let Self { say, from, to, sent } = self;
         let wire =
             Wire { magic: MAGIC, say: (say as u64).into(), from: from.0.into(), to: to.0.into(), sent: sent.into() };
@@ -107,7 +107,7 @@ impl Notice {
 }
 
 /// The address vector, with each name entered once.
-pub(super) struct Directory {
+pub(crate) struct Directory {
     vector: AddressVector,
     /// With when a sweep first found each unused, unless it has been asked for since.
     peers: HashMap<Vec<u8>, (Peer, Option<Instant>)>,
@@ -116,16 +116,16 @@ pub(super) struct Directory {
 }
 
 impl Directory {
-    pub(super) fn new(vector: AddressVector, forgets: bool) -> Self {
+    pub(crate) fn new(vector: AddressVector, forgets: bool) -> Self {
         Self { vector, peers: HashMap::new(), crowded: if forgets { 64 } else { usize::MAX } }
     }
 
-    pub(super) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
         self.enter_as(name, name)
     }
 
     /// If the name is new, the provider is told `alias` in its place.
-    pub(super) fn enter_as(&mut self, name: &[u8], alias: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn enter_as(&mut self, name: &[u8], alias: &[u8]) -> Outcome<Peer> {
         let name = names::trimmed(name);
         if let Some((peer, unused)) = self.peers.get_mut(name) {
             *unused = None;
@@ -137,7 +137,7 @@ impl Directory {
     }
 
     /// Forgets the peers that have long had no channel, if there are many, and returns them.
-    pub(super) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) -> Vec<Peer> {
+    pub(crate) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) -> Vec<Peer> {
         let mut gone = Vec::new();
         if self.peers.len() < self.crowded {
             return gone;
@@ -158,8 +158,8 @@ impl Directory {
 
 #[cfg(test)]
 mod tests {
-    use super::super::raw::{self, Domain, Kind, socket_to_name};
     use super::*;
+    use crate::link::fabric::raw::{self, Domain, Kind, socket_to_name};
 
     #[test]
     fn a_peer_is_forgotten_only_long_after_its_last_use() {

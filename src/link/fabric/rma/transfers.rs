@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::packet::Id;
-use super::raw::{Code, Context, Local, NO_PEER, Outcome, Peer, Remote};
 use super::regions::{Exposure, Pages};
-use super::streams::{Extras, RETRY, State, Streams, cause_of};
 use crate::error::RmaFault;
+use crate::link::fabric::packets::channels::{Extras, RETRY, State, Streams, cause_of};
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::raw::{Code, Context, Local, NO_PEER, Outcome, Peer, Remote};
 use crate::link::{Sink, Sleep, Transfer, TransferStatus};
 use crate::memory::{Direction, Extents};
 
@@ -70,7 +70,7 @@ struct Lane {
 
 /// It must outlive the link's endpoints.
 #[derive(Default)]
-pub(super) struct Transfers {
+pub(crate) struct Transfers {
     batches: Slab<Batch>,
     pieces: Slab<Piece>,
     /// One for each place that `pieces` has ever had.
@@ -87,7 +87,7 @@ pub(super) struct Transfers {
 
 impl Transfers {
     /// Posts as many of the transfer's pieces as there is room for.
-    pub(super) fn start(
+    pub(crate) fn start(
         &mut self,
         streams: &mut Streams,
         index: usize,
@@ -275,27 +275,27 @@ impl Transfers {
     }
 
     /// Whether a channel has anything under way, with this key of its peer's or with any.
-    pub(super) fn is_busy(&self, channel: Id, key: Option<u64>) -> bool {
+    pub(crate) fn is_busy(&self, channel: Id, key: Option<u64>) -> bool {
         let uses = |key| self.batches.iter().any(|(_, batch)| batch.channel == channel && batch.remote_key == key);
         self.lanes.contains_key(&channel) && key.is_none_or(uses)
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.lanes.values().all(|lane| lane.is_abandoned)
     }
 
-    pub(super) fn peers(&self) -> impl Iterator<Item = Peer> {
+    pub(crate) fn peers(&self) -> impl Iterator<Item = Peer> {
         self.batches.iter().map(|(_, batch)| batch.peer)
     }
 
     /// The channels whose transfers use an exposure.
-    pub(super) fn users(&self, exposure: &Arc<Exposure>) -> Vec<Id> {
+    pub(crate) fn users(&self, exposure: &Arc<Exposure>) -> Vec<Id> {
         let batches = self.batches.iter().take_while(|_| Arc::strong_count(exposure) > 1);
         batches.filter(|(_, batch)| batch.uses(exposure)).map(|(_, batch)| batch.channel).collect()
     }
 
     /// Notes that a channel has ended. Returns whether it has anything under way.
-    pub(super) fn abandon(&mut self, channel: Id) -> bool {
+    pub(crate) fn abandon(&mut self, channel: Id) -> bool {
         self.probes.remove(&channel);
         let Some(lane) = self.lanes.get_mut(&channel) else { return false };
         self.live_pieces -= if std::mem::replace(&mut lane.is_abandoned, true) { 0 } else { lane.pieces.len() };
@@ -304,7 +304,7 @@ impl Transfers {
 
     /// Notes that a channel's own endpoint is closed, so that its transfers touch no memory. Their completions may never
     /// come.
-    pub(super) fn cancel(&mut self, channel: Id, streams: &mut Streams) {
+    pub(crate) fn cancel(&mut self, channel: Id, streams: &mut Streams) {
         self.abandon(channel);
         let Some(lane) = self.lanes.remove(&channel) else { return };
         streams.ledger.refund(lane.pieces.len());
@@ -313,7 +313,7 @@ impl Transfers {
 
     /// Waits until the adapter has finished with an exposure. On an endpoint that all peers share, nothing can cut that
     /// short. The completions are kept for the next poll.
-    pub(super) fn settle(&mut self, exposure: &Arc<Exposure>, streams: &mut Streams) {
+    pub(crate) fn settle(&mut self, exposure: &Arc<Exposure>, streams: &mut Streams) {
         if Arc::strong_count(exposure) == 1 {
             return;
         }
@@ -332,7 +332,7 @@ impl Transfers {
     }
 
     /// Tries again what the provider refused.
-    pub(super) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
+    pub(crate) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
         let unchecked = std::mem::take(&mut self.unchecked);
         let before = unchecked.len();
         unchecked.into_iter().for_each(|batch| self.conclude(batch, streams, sink));
@@ -343,7 +343,7 @@ impl Transfers {
         any
     }
 
-    pub(super) fn arm(&self) -> Sleep {
+    pub(crate) fn arm(&self) -> Sleep {
         if self.refused.is_empty() && self.unchecked.is_empty() { Sleep::UntilSignalled } else { Sleep::For(RETRY) }
     }
 }

@@ -1,10 +1,10 @@
 //! Acts on the notices that have come.
 
-use super::super::notices::{Notice, Say};
-use super::super::packet::Id;
-use super::super::raw::{self, Peer};
-use super::super::streams::{State, Stream};
 use super::Connectionless;
+use super::control::{Notice, Say};
+use crate::link::fabric::packets::channels::{State, Stream};
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::raw::{self, Peer};
 use crate::link::{Channel, CloseCause, Sink};
 use std::time::Instant;
 

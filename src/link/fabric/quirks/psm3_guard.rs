@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::raw::Peer;
+use crate::link::fabric::raw::Peer;
 
 /// The slots of a peer's queue that we may fill. It has 256, for all its peers.
 const SLOTS: u64 = 192;
@@ -94,18 +94,18 @@ struct Account {
     echoed: u64,
 }
 
-pub(super) struct Gate {
+pub(crate) struct Gate {
     name: Name,
     socket: Option<UdpSocket>,
     epoch: Instant,
     accounts: HashMap<Peer, Account>,
     /// The pings to send, each with what its echo will confirm.
-    pub(super) pings: Vec<(Peer, u64)>,
+    pub(crate) pings: Vec<(Peer, u64)>,
 }
 
 impl Gate {
     /// Opens the port, and writes it into the endpoint's `name`.
-    pub(super) fn open(name: &mut Vec<u8>) -> Self {
+    pub(crate) fn open(name: &mut Vec<u8>) -> Self {
         let mut ours = Name::read(name);
         let bound = ours.ip().and_then(|ip| UdpSocket::bind((ip, 0)).ok());
         let socket = bound.filter(|socket| socket.set_nonblocking(true).is_ok());
@@ -116,24 +116,24 @@ impl Gate {
     }
 
     /// Whether a name has our kind of address and our protocol. psm3 aborts on any other.
-    pub(super) fn is_like_ours(&self, name: &[u8]) -> bool {
+    pub(crate) fn is_like_ours(&self, name: &[u8]) -> bool {
         let bits = if self.name.ip().is_some() { 15 } else { 7 };
         (Name::read(name).format.get() ^ self.name.format.get()) & bits == 0
     }
 
-    pub(super) fn enter(&mut self, peer: Peer, name: &[u8]) {
+    pub(crate) fn enter(&mut self, peer: Peer, name: &[u8]) {
         let name = Name::read(name);
         let knocks = self.socket.is_some() && name.door().is_some();
         let acquaintance = if knocks { Acquaintance::Unmet(None) } else { Acquaintance::Met };
         self.accounts.entry(peer).or_insert(Account { name, acquaintance, used: 0, pinged: 0, echoed: 0 });
     }
 
-    pub(super) fn forget(&mut self, peer: Peer) {
+    pub(crate) fn forget(&mut self, peer: Peer) {
         self.accounts.remove(&peer);
     }
 
     /// Whether the provider has been, or may now be, made to connect to a peer.
-    pub(super) fn has_met(&mut self, peer: Peer) -> bool {
+    pub(crate) fn has_met(&mut self, peer: Peer) -> bool {
         let Some(account) = self.accounts.get_mut(&peer) else { return false };
         account.acquaintance = match account.acquaintance {
             Acquaintance::Met => return true,
@@ -153,7 +153,7 @@ impl Gate {
     }
 
     /// Whether a packet may go to a peer now. If so, it is counted.
-    pub(super) fn admits(&mut self, peer: Peer, len: usize) -> bool {
+    pub(crate) fn admits(&mut self, peer: Peer, len: usize) -> bool {
         let is_met = |account: &Account| matches!(account.acquaintance, Acquaintance::Met);
         let account = match self.accounts.get_mut(&peer) {
             Some(account) if is_met(account) => account,
@@ -170,20 +170,20 @@ impl Gate {
         true
     }
 
-    pub(super) fn take_echo(&mut self, peer: Peer, confirmed: u64) {
+    pub(crate) fn take_echo(&mut self, peer: Peer, confirmed: u64) {
         if let Some(account) = self.accounts.get_mut(&peer) {
             account.echoed = confirmed.clamp(account.echoed, account.used);
         }
     }
 
     /// A peer has shown that it lives. If we wait for its echo, that may have been lost.
-    pub(super) fn heard_from(&mut self, peer: Peer) {
+    pub(crate) fn heard_from(&mut self, peer: Peer) {
         let waiting = self.accounts.get(&peer).filter(|account| account.used - account.echoed >= SLOTS);
         self.pings.extend(waiting.map(|account| (peer, account.used)));
     }
 
     /// Answers knocks, and takes answers. Returns whether there were any.
-    pub(super) fn listen(&mut self) -> bool {
+    pub(crate) fn listen(&mut self) -> bool {
         let Some(socket) = &self.socket else { return false };
         let (mut bytes, mut any) = ([0; size_of::<Knock>()], false);
         for _ in 0..BATCH {

@@ -1,5 +1,7 @@
 //! The links on connected endpoints, one for each channel: `verbs` and `sock`.
 
+pub(super) mod datagrams;
+
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
@@ -11,19 +13,24 @@ use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::buffers::{Buffers, MAX_RECEIVES};
-use super::datagrams::Datagrams;
-use super::ledger::Ledger;
-use super::packet::{self, Id};
-use super::raw::{self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome};
-use super::regions::Regions;
-use super::sockets::{self, Sockets};
-use super::streams::{State, Streams, cause_of};
-use super::{Usage, devices, listen_error, wrong_family, wrong_peer};
 use crate::error::Result;
 use crate::host;
 use crate::link::attempts::{self, Attempts};
+use crate::link::fabric::devices;
+use crate::link::fabric::listen_error;
+use crate::link::fabric::packets::budget::Ledger;
+use crate::link::fabric::packets::buffers::{Buffers, MAX_RECEIVES};
+use crate::link::fabric::packets::channels::{State, Streams, cause_of};
+use crate::link::fabric::packets::format::{self, Id};
+use crate::link::fabric::quirks::sockets::{self, Sockets};
+use crate::link::fabric::raw::{
+    self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome,
+};
+use crate::link::fabric::rma::regions::Regions;
+use crate::link::network::Usage;
 use crate::link::network::keeps_source;
+use crate::link::network::wrong_family;
+use crate::link::network::wrong_peer;
 use crate::link::{
     Capabilities, Channel, CloseCause, Grant, Header, Link, MAX_FRAME_MESSAGE, SOCKET_CHUNK, Sink, Sleep, Token,
     Transfer, TransferStatus, ZeroCopyBody,
@@ -33,6 +40,7 @@ use crate::origin::Origin;
 use crate::os::forks::PrivateLoan;
 use crate::os::tcp;
 use crate::uri::{Address, Transport};
+use datagrams::Datagrams;
 
 /// The events that one call of `on_tick` handles.
 const EVENT_BATCH: usize = 256;
@@ -63,7 +71,7 @@ struct Connection {
 }
 
 /// A listener and its connections.
-pub(super) struct Connected {
+pub(crate) struct Connected {
     // The order is that of closing: connections, then the memory that they use, and the listener after its socket.
     streams: Streams,
     regions: Regions,
@@ -88,7 +96,7 @@ pub(super) struct Connected {
 
 impl Connected {
     /// Returns the link, and the address that it is bound to.
-    pub(super) fn open(transport: Transport, socket: SocketAddr, usage: Usage) -> Result<(Self, SocketAddr)> {
+    pub(crate) fn open(transport: Transport, socket: SocketAddr, usage: Usage) -> Result<(Self, SocketAddr)> {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
@@ -122,7 +130,7 @@ impl Connected {
         let most_receives = if hardware { ADAPTER_RECEIVES.1 } else { MAX_RECEIVES };
         let receiver = Endpoint::shared_receiver(&domain, most_receives).map_err(failed)?;
         let regions = Regions::new(domain.native().filter(|_| hardware));
-        let buffers = Buffers::new(domain, completions, receiver, packet::capacity(chunk), receives).map_err(failed)?;
+        let buffers = Buffers::new(domain, completions, receiver, format::capacity(chunk), receives).map_err(failed)?;
         let datagrams =
             (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, usage.mtu)).transpose()?;
         let capabilities = Capabilities {
@@ -246,7 +254,7 @@ impl Connected {
             return self.streams.buffers.provide_for(self.connections.len());
         }
         // Most of what may be pinned is left for regions.
-        let pinnable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) / 4 / packet::capacity(0) as u64;
+        let pinnable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) / 4 / format::capacity(0) as u64;
         let wanted = ADAPTER_RECEIVES.1.min(ADAPTER_RECEIVES.0 + self.connections.len());
         self.streams.buffers.grow_to(pinnable.min(wanted as u64) as usize);
     }

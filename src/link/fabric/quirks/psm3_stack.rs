@@ -12,6 +12,6 @@ static DECOY: [AtomicU64; 128] = [const { AtomicU64::new(0) }; 128];
 
 /// The provider's function must be the very next call, since any other would use the same stack.
 #[inline(never)]
-pub(super) fn lay() {
+pub(crate) fn lay() {
     black_box(&[DECOY.as_ptr(); 128]);
 }

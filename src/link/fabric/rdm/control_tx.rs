@@ -1,12 +1,12 @@
 //! Sends notices, and sends again those that the provider refused.
 
-use super::super::notices::{Notice, Say};
-use super::super::packet::Id;
-use super::super::provider::Death;
-use super::super::raw::{Code, Peer};
-use super::super::streams::{State, cause_of};
-use super::super::watch::BEAT;
 use super::Connectionless;
+use super::control::{Notice, Say};
+use super::liveness::BEAT;
+use crate::link::fabric::packets::channels::{State, cause_of};
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::quirks::provider::Death;
+use crate::link::fabric::raw::{Code, Peer};
 
 /// The notices that are not heartbeats and may wait for the provider.
 const MAX_FAREWELLS: usize = 1024;

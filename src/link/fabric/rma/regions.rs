@@ -5,30 +5,30 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::aliases::{Alias, Aliases};
-use super::buffers::Buffers;
-use super::packet::Id;
-use super::provider::{Native, Provider};
-use super::raw::{Code, Outcome, Registration, Rights};
-use super::streams::Streams;
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
+use crate::link::fabric::packets::buffers::Buffers;
+use crate::link::fabric::packets::channels::Streams;
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::quirks::provider::{Native, Provider};
+use crate::link::fabric::raw::{Code, Outcome, Registration, Rights};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
 
 /// A region's bytes, as the provider knows them.
-pub(super) struct Exposure {
+pub(crate) struct Exposure {
     // The registration closes while the memory is still there.
-    pub(super) registration: Registration,
-    pub(super) pages: Pages,
+    pub(crate) registration: Registration,
+    pub(crate) pages: Pages,
 }
 
-pub(super) enum Pages {
+pub(crate) enum Pages {
     Own(Arc<Memory>),
     Alias(Alias),
 }
 
 impl Exposure {
-    pub(super) fn start(&self) -> *mut u8 {
+    pub(crate) fn start(&self) -> *mut u8 {
         match &self.pages {
             Pages::Own(memory) => memory.start(),
             Pages::Alias(alias) => alias.start(),
@@ -37,21 +37,21 @@ impl Exposure {
 }
 
 /// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
-pub(super) struct Regions {
+pub(crate) struct Regions {
     native: Option<Native>,
     /// Those that an adapter has, by [`Memory::key`].
     pinned: HashMap<u64, Arc<Exposure>>,
-    pub(super) aliases: Aliases,
-    pub(super) transfers: Transfers,
+    pub(crate) aliases: Aliases,
+    pub(crate) transfers: Transfers,
 }
 
 impl Regions {
-    pub(super) fn new(native: Option<Native>) -> Self {
+    pub(crate) fn new(native: Option<Native>) -> Self {
         Self { native, pinned: HashMap::new(), aliases: Aliases::default(), transfers: Transfers::default() }
     }
 
     /// The RMA that should go natively.
-    pub(super) fn direct(&self, provider: Provider) -> Option<DirectRma> {
+    pub(crate) fn direct(&self, provider: Provider) -> Option<DirectRma> {
         // Below these lengths an operation of its own costs more than the copies that it saves.
         let (shortest, shortest_piece) = match self.native? {
             Native::Adapter if provider == Provider::Verbs => (0, 2 << 10),
@@ -63,19 +63,19 @@ impl Regions {
         Some(DirectRma { allocated, registered: if self.is_aliased() { RmaSizes::NONE } else { allocated } })
     }
 
-    pub(super) fn is_aliased(&self) -> bool {
+    pub(crate) fn is_aliased(&self) -> bool {
         self.native == Some(Native::Aliased)
     }
 
     /// See [`Link::needs_shared_pages`](crate::link::Link::needs_shared_pages). Where a fork would make pinned pages
     /// copy-on-write, the adapter could be left with the child's.
-    pub(super) fn needs_shared_pages(&self) -> bool {
+    pub(crate) fn needs_shared_pages(&self) -> bool {
         self.native.is_some_and(|native| native == Native::Aliased || !crate::os::mapping::fork_copies_pinned_pages())
     }
 
     /// Registers a region with the adapter, if there is one. GPU or read-only memory that it will not take is left
     /// to frames.
-    pub(super) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
+    pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (buffers.domain(), memory.gpu());
         if self.native != Some(Native::Adapter) || memory.len() == 0 || gpu.is_some() && !domain.info().has_gpu_memory()
         {
@@ -110,22 +110,22 @@ impl Regions {
     }
 
     /// Keeps new transfers from a region. Its registration closes with the result, once no transfer uses that.
-    pub(super) fn deregister(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
+    pub(crate) fn deregister(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
         self.aliases.remove(memory);
         self.pinned.remove(&memory.key())
     }
 
     /// Closes the adapter's registrations, which on some providers would hold the endpoint open.
-    pub(super) fn close(&mut self, streams: &mut Streams) {
+    pub(crate) fn close(&mut self, streams: &mut Streams) {
         self.pinned.drain().for_each(|(_, exposure)| self.transfers.settle(&exposure, streams));
     }
 
-    pub(super) fn can_transfer(&self, memory: &Memory) -> bool {
+    pub(crate) fn can_transfer(&self, memory: &Memory) -> bool {
         if self.is_aliased() { Aliases::suits(memory) } else { self.pinned.contains_key(&memory.key()) }
     }
 
     /// The words are the region's address and key, and on an alias those of its [pulse](super::aliases).
-    pub(super) fn grant(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
+    pub(crate) fn grant(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
         let words = match self.pinned.get(&memory.key()) {
             _ if memory.access() == Access::Local => return None,
             Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
@@ -135,7 +135,7 @@ impl Regions {
         Some(Grant { words, read_only: false, fetches: false })
     }
 
-    pub(super) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> TransferStatus {
+    pub(crate) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> TransferStatus {
         let local = match self.is_aliased() {
             true => logged(self.aliases.borrow(streams.table[index].id, transfer.local, &streams.buffers)),
             false => self.pinned.get(&transfer.local.key()).cloned(),

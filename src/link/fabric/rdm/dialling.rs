@@ -1,14 +1,15 @@
 //! Finds a peer that was given by name, trying its addresses in turn.
 
-use super::super::names::Form;
-use super::super::packet::Id;
-use super::super::raw::{self};
-use super::super::streams::cause_of;
-use super::super::watch::TICK;
-use super::super::{sockets, wrong_family};
 use super::Connectionless;
+use super::liveness::TICK;
+use super::names::Form;
 use crate::error::Result;
 use crate::link::attempts::{self, Attempts};
+use crate::link::fabric::packets::channels::cause_of;
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::quirks::sockets;
+use crate::link::fabric::raw::{self};
+use crate::link::network::wrong_family;
 use crate::link::{CloseCause, Token};
 use std::net::SocketAddr;
 use std::time::Instant;

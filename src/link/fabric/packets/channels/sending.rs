@@ -1,10 +1,10 @@
 //! Packs frames into packets, and bounds what each channel has under way.
 
-use super::super::buffers::{Buffer, Receipt};
-use super::super::packet::{self, Id, PREFIX, Prefix};
-use super::super::raw::{Code, Outcome, Peer};
 use super::{State, Streams};
 use crate::error::Result;
+use crate::link::fabric::packets::buffers::{Buffer, Receipt};
+use crate::link::fabric::packets::format::{self, Id, PREFIX, Prefix};
+use crate::link::fabric::raw::{Code, Outcome, Peer};
 use crate::link::{BATCH_LEN, Header, Sink, ZeroCopyBody};
 use crate::memory::{Piece, Span};
 use zerocopy::IntoBytes;
@@ -19,8 +19,8 @@ const CROWD: usize = 64;
 impl Streams {
     /// See [`Link::send`](crate::link::Link::send).
     #[inline]
-    pub(in crate::link::fabric) fn send(&mut self, index: usize, header: Header, body: &[Span<'_>]) -> bool {
-        let size = packet::frame_size(Span::total(body));
+    pub(crate) fn send(&mut self, index: usize, header: Header, body: &[Span<'_>]) -> bool {
+        let size = format::frame_size(Span::total(body));
         let full = self.table[index].open.as_ref().is_some_and(|(_, len)| len + size > BATCH_LEN);
         if full && !self.flush(index) {
             self.table[index].blocked = true;
@@ -28,7 +28,7 @@ impl Streams {
         }
         let Some((buffer, at)) = self.packet_for(index) else { return false };
         let stream = &mut self.table[index];
-        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
+        format::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
         stream.open = Some((buffer, at + size));
         if !std::mem::replace(&mut stream.listed, true) {
             self.held.push(index as u32);
@@ -44,19 +44,14 @@ impl Streams {
 
     /// See [`Link::push`](crate::link::Link::push).
     #[inline]
-    pub(in crate::link::fabric) fn push(&mut self, index: usize) {
+    pub(crate) fn push(&mut self, index: usize) {
         if self.flush(index) && self.held.pop_if(|last| *last as usize == index).is_some() {
             self.table[index].listed = false;
         }
     }
 
     /// See [`Link::send_zero_copy`](crate::link::Link::send_zero_copy). The provider must need no registered buffers.
-    pub(in crate::link::fabric) fn send_zero_copy(
-        &mut self,
-        index: usize,
-        header: Header,
-        lent: ZeroCopyBody<'_>,
-    ) -> bool {
+    pub(crate) fn send_zero_copy(&mut self, index: usize, header: Header, lent: ZeroCopyBody<'_>) -> bool {
         // The provider cannot be made to let go of bytes, and it adds no padding.
         let piece = match *lent.parts {
             [part] if lent.until_arrival && part.len() >= LEAST_LENT && part.len().is_multiple_of(8) => {
@@ -70,8 +65,8 @@ impl Streams {
     /// Sends a frame as a packet of its own, whose body the provider reads from the region.
     fn lend_to_provider(&mut self, index: usize, header: Header, piece: Piece<'_>) -> bool {
         let Some((buffer, at)) = self.flush(index).then(|| self.packet_for(index)).flatten() else { return false };
-        let len = at + packet::frame_size(0);
-        packet::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, &[]);
+        let len = at + format::frame_size(0);
+        format::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, &[]);
         self.submit(index, buffer, len, Some(piece)).map_err(|buffer| self.buffers.release(buffer)).is_ok()
     }
 
@@ -103,12 +98,7 @@ impl Streams {
     }
 
     /// Sends a packet that is in no channel's sequence. If it is `watched` by a channel, its failure ends that.
-    pub(in crate::link::fabric) fn send_aside(
-        &mut self,
-        parts: [&[u8]; 2],
-        peer: Peer,
-        watched: Option<Id>,
-    ) -> Outcome {
+    pub(crate) fn send_aside(&mut self, parts: [&[u8]; 2], peer: Peer, watched: Option<Id>) -> Outcome {
         let (endpoint, buffer) = (self.buffers.receiver().clone(), self.buffers.take()?);
         let bytes = &mut self.buffers.bytes(&buffer)[..parts[0].len() + parts[1].len()];
         let (len, (front, rest)) = (bytes.len(), bytes.split_at_mut(parts[0].len()));
@@ -136,7 +126,7 @@ impl Streams {
 
     /// Hands a channel's open packet to the provider. Returns false if it must be offered again.
     #[inline]
-    pub(in crate::link::fabric) fn flush(&mut self, index: usize) -> bool {
+    pub(crate) fn flush(&mut self, index: usize) -> bool {
         let Some((buffer, len)) = self.table[index].open.take() else { return true };
         let Err(buffer) = self.submit(index, buffer, len, None) else { return true };
         let stream = &mut self.table[index];
@@ -193,7 +183,7 @@ impl Streams {
         Ok(())
     }
 
-    pub(in crate::link::fabric) fn flush_all(&mut self) {
+    pub(crate) fn flush_all(&mut self) {
         let mut held = std::mem::take(&mut self.held);
         self.has_refused = false;
         held.retain(|&index| {

@@ -1,19 +1,19 @@
 //! The ADDRESS in `ofi://PROVIDER/ADDRESS`: `HOST:PORT`, a provider's own text, or else its bytes in hexadecimal.
 
-use super::raw::{self, Info};
 use crate::error::{Error, Result};
+use crate::link::fabric::raw::{self, Info};
 use crate::uri::{self, Address, HostPort, Parsed};
 
 /// How a provider names its endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(crate) enum Form {
     Socket,
     Text,
     Bytes,
 }
 
 impl Form {
-    pub(super) fn of(info: &Info) -> Self {
+    pub(crate) fn of(info: &Info) -> Self {
         match (info.has_socket_names(), info.has_text_names()) {
             (true, _) => Self::Socket,
             (_, true) => Self::Text,
@@ -21,7 +21,7 @@ impl Form {
         }
     }
 
-    pub(super) fn print(self, name: &[u8]) -> String {
+    pub(crate) fn print(self, name: &[u8]) -> String {
         match (self, raw::socket_from_name(name)) {
             (Self::Socket, Some(socket)) => HostPort(socket).to_string(),
             (Self::Text, _) => String::from_utf8_lossy(trimmed(name)).into_owned(),
@@ -30,7 +30,7 @@ impl Form {
     }
 
     /// Reads `text`, which is the address in `uri`. A host's name is no address.
-    pub(super) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
+    pub(crate) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
         let name = match self {
             _ if text.is_empty() => None,
             Self::Socket => match uri::host_and_port(text) {
@@ -49,7 +49,7 @@ impl Form {
 }
 
 /// A name without the zeros at its end, which an address vector puts back.
-pub(super) fn trimmed(name: &[u8]) -> &[u8] {
+pub(crate) fn trimmed(name: &[u8]) -> &[u8] {
     &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
 }
 

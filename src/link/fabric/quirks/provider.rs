@@ -4,17 +4,17 @@ use std::env;
 
 /// How RMA can go natively and still stop when a region is taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Native {
+pub(crate) enum Native {
     /// The adapter checks the key of every packet, so closing a registration is enough.
     Adapter,
-    /// Software goes on using a closed registration, so it is given only [aliases](super::aliases). Those depend on the
+    /// Software goes on using a closed registration, so it is given only [aliases](crate::link::fabric::rma::aliases). Those depend on the
     /// peer's word that it has finished, so they are only for a provider that trusts its peers anyway.
     Aliased,
 }
 
 /// How a provider without connections shows that a peer is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Death {
+pub(crate) enum Death {
     /// It refuses packets for the peer.
     Refusal,
     /// A send ends in an error, which names the peer only if the send had a context.
@@ -24,7 +24,7 @@ pub(super) enum Death {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Provider {
+pub(crate) enum Provider {
     Tcp,
     Rxm,
     Verbs,
@@ -37,7 +37,7 @@ pub(super) enum Provider {
 }
 
 impl Provider {
-    pub(super) fn named(name: &str) -> Self {
+    pub(crate) fn named(name: &str) -> Self {
         match name.to_ascii_lowercase().as_str() {
             "tcp" => Self::Tcp,
             "tcp;ofi_rxm" => Self::Rxm,
@@ -52,7 +52,7 @@ impl Provider {
     }
 
     /// The most that it may allow in this version of libfabric. A device can allow less.
-    pub(super) fn native(self, version: (u16, u16)) -> Option<Native> {
+    pub(crate) fn native(self, version: (u16, u16)) -> Option<Native> {
         match self {
             Self::Verbs | Self::Cxi => Some(Native::Adapter),
             // Before that, it writes only in software.
@@ -64,11 +64,11 @@ impl Provider {
 
     /// Whether a sleeper can rely on its wait descriptor. psm3 raises it only while someone polls, efa never lowers it,
     /// and opx has none.
-    pub(super) fn signals(self) -> bool {
+    pub(crate) fn signals(self) -> bool {
         !matches!(self, Self::Psm3 | Self::Efa | Self::Opx)
     }
 
-    pub(super) fn death(self) -> Death {
+    pub(crate) fn death(self) -> Death {
         match self {
             Self::Tcp | Self::Rxm | Self::Verbs | Self::Shm => Death::Refusal,
             Self::Efa | Self::Cxi | Self::Other => Death::FailedSend,

@@ -1,8 +1,12 @@
 //! The `ofi` link: channels on one reliable datagram endpoint, which has no connections and reports no deaths.
 
+mod control;
+mod control_rx;
+mod control_tx;
 mod dialling;
-mod hearing;
-mod saying;
+mod liveness;
+mod lookups;
+pub(super) mod names;
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -10,22 +14,22 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::buffers::Buffers;
-use super::gate::Gate;
-use super::ledger::Ledger;
-use super::lookups::Lookups;
-use super::names::{self, Form};
-use super::neighbours::Neighbour;
-use super::notices::{Directory, Inbox, Notice, Say};
-use super::packet::{self, Id};
-use super::provider::{Death, Provider};
-use super::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
-use super::regions::Regions;
-use super::streams::{Extras, RETRY, State, Stream, Streams, cause_of};
-use super::watch::{BEAT, TICK, Watch};
-use super::{Usage, devices, listen_error, sockets, wrong_peer};
 use crate::error::{Error, Result};
 use crate::link::attempts::{self, Attempts};
+use crate::link::fabric::devices;
+use crate::link::fabric::listen_error;
+use crate::link::fabric::packets::budget::Ledger;
+use crate::link::fabric::packets::buffers::Buffers;
+use crate::link::fabric::packets::channels::{Extras, RETRY, State, Stream, Streams, cause_of};
+use crate::link::fabric::packets::format::{self, Id};
+use crate::link::fabric::quirks::provider::{Death, Provider};
+use crate::link::fabric::quirks::psm3_guard::Gate;
+use crate::link::fabric::quirks::shm_endpoints::Neighbour;
+use crate::link::fabric::quirks::sockets;
+use crate::link::fabric::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
+use crate::link::fabric::rma::regions::Regions;
+use crate::link::network::Usage;
+use crate::link::network::wrong_peer;
 use crate::link::{
     Capabilities, Channel, CloseCause, Grant, Header, Link, MAX_FRAME_MESSAGE, Sink, Sleep, Token, Transfer,
     TransferStatus,
@@ -33,6 +37,10 @@ use crate::link::{
 use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
+use control::{Directory, Inbox, Notice, Say};
+use liveness::{BEAT, TICK, Watch};
+use lookups::Lookups;
+use names::Form;
 
 const RECEIVES: usize = 32;
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
@@ -63,7 +71,7 @@ impl Extras for Aside {
 }
 
 /// An endpoint and its channels.
-pub(super) struct Connectionless {
+pub(crate) struct Connectionless {
     neighbour: Option<Neighbour>,
     streams: Streams,
     directory: Directory,
@@ -102,7 +110,7 @@ pub(super) struct Connectionless {
 
 impl Connectionless {
     /// Returns the link, and the address at which peers reach it.
-    pub(super) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
+    pub(crate) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
         let info = devices::choose_connectionless(provider, place, address)?;
         let (form, known) = (Form::of(&info), Provider::named(provider));
         let open = || {
@@ -116,7 +124,7 @@ impl Connectionless {
             let endpoint = Endpoint::connectionless(&domain, &completions, &vector, complaints.as_ref())?;
             let regions = Regions::new(domain.native().filter(|_| !endpoint.emulates_rma(&domain)));
             let name = endpoint.name()?;
-            let buffers = Buffers::new(domain, completions, endpoint, packet::capacity(TRAITS.chunk), RECEIVES)?;
+            let buffers = Buffers::new(domain, completions, endpoint, format::capacity(TRAITS.chunk), RECEIVES)?;
             Ok((buffers, vector, complaints, regions, name))
         };
         let opened = raw::with_own_settings(provider, || sockets::claim_new(open));

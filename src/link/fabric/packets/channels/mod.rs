@@ -8,21 +8,21 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::buffers::{Buffer, Buffers};
-use super::gate::Gate;
-use super::ledger::Ledger;
-use super::packet::Id;
-use super::raw::{Code, Endpoint, Outcome, Peer};
 use crate::error::{Error, Result};
+use crate::link::fabric::packets::budget::Ledger;
+use crate::link::fabric::packets::buffers::{Buffer, Buffers};
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::quirks::psm3_guard::Gate;
+use crate::link::fabric::raw::{Code, Endpoint, Outcome, Peer};
 use crate::link::{CloseCause, Sink, Sleep, Token};
 
 /// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
 const LAST_FRAMES: Duration = Duration::from_secs(1);
 /// How soon a packet that the provider refused is offered again.
-pub(super) const RETRY: Duration = Duration::from_millis(1);
+pub(crate) const RETRY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum State {
+pub(crate) enum State {
     Opening,
     Up,
     /// It sends no more, and will be reported closed.
@@ -32,19 +32,19 @@ pub(super) enum State {
 }
 
 /// One channel.
-pub(super) struct Stream {
-    pub(super) id: Id,
-    pub(super) peer_id: Id,
-    pub(super) token: Token,
-    pub(super) state: State,
-    pub(super) route: Option<(Endpoint, Peer)>,
+pub(crate) struct Stream {
+    pub(crate) id: Id,
+    pub(crate) peer_id: Id,
+    pub(crate) token: Token,
+    pub(crate) state: State,
+    pub(crate) route: Option<(Endpoint, Peer)>,
     /// Packets sent, and packets reported.
-    pub(super) sent: u64,
-    pub(super) received: u64,
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
     /// It refused something, and owes a call of `writable`.
-    pub(super) blocked: bool,
+    pub(crate) blocked: bool,
     /// The provider has refused the open packet.
-    pub(super) refused: bool,
+    pub(crate) refused: bool,
     /// The packet being filled, and its length.
     open: Option<(Buffer, usize)>,
     listed: bool,
@@ -57,7 +57,7 @@ pub(super) struct Stream {
 }
 
 /// What only one kind of link understands.
-pub(super) trait Extras {
+pub(crate) trait Extras {
     /// A packet that names no channel of ours.
     fn stray(&mut self, _packet: &[u8]) {}
     /// An operation that used no packet buffer has finished.
@@ -65,13 +65,13 @@ pub(super) trait Extras {
 }
 
 /// A link's channels and buffers.
-pub(super) struct Streams {
+pub(crate) struct Streams {
     // The channels' endpoints close before the buffers go.
-    pub(super) table: Slab<Stream>,
-    pub(super) buffers: Buffers,
-    pub(super) ledger: Ledger,
+    pub(crate) table: Slab<Stream>,
+    pub(crate) buffers: Buffers,
+    pub(crate) ledger: Ledger,
     /// What a packet must pass, on psm3.
-    pub(super) gate: Option<Gate>,
+    pub(crate) gate: Option<Gate>,
     inject: usize,
     /// Channels that wait for any other's packet to finish, to have its buffer or its entry in the queue.
     starved: VecDeque<u32>,
@@ -85,13 +85,13 @@ pub(super) struct Streams {
     /// The provider has refused one of the held packets.
     has_refused: bool,
     /// A channel has sent or received a packet since this was cleared.
-    pub(super) had_traffic: bool,
+    pub(crate) had_traffic: bool,
     packets_read: usize,
     failed: bool,
 }
 
 impl Streams {
-    pub(super) fn new(buffers: Buffers, ledger: Ledger) -> Self {
+    pub(crate) fn new(buffers: Buffers, ledger: Ledger) -> Self {
         Self {
             table: Slab::new(),
             inject: buffers.domain().info().inject_size(),
@@ -111,7 +111,7 @@ impl Streams {
     }
 
     /// Adds a channel that is not up yet.
-    pub(super) fn add(&mut self, token: Token, route: Option<(Endpoint, Peer)>) -> Result<Id> {
+    pub(crate) fn add(&mut self, token: Token, route: Option<(Endpoint, Peer)>) -> Result<Id> {
         let (index, mut random) = (self.table.vacant_key(), [0; 8]);
         if index >= Id::MAX_CHANNELS {
             let reason = format!("an endpoint has at most {} connections", Id::MAX_CHANNELS);
@@ -145,12 +145,12 @@ impl Streams {
     }
 
     #[inline(always)]
-    pub(super) fn find(&mut self, id: Id) -> Option<&mut Stream> {
+    pub(crate) fn find(&mut self, id: Id) -> Option<&mut Stream> {
         self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id)
     }
 
     /// Lets an opening channel send.
-    pub(super) fn bring_up(&mut self, id: Id) {
+    pub(crate) fn bring_up(&mut self, id: Id) {
         if let Some(stream) = self.find(id).filter(|stream| stream.state == State::Opening) {
             stream.state = State::Up;
             self.unblocked.push(id.index());
@@ -158,7 +158,7 @@ impl Streams {
     }
 
     /// Sends what a channel holds, if it can, and frees it.
-    pub(super) fn remove(&mut self, index: usize) -> Stream {
+    pub(crate) fn remove(&mut self, index: usize) -> Stream {
         self.flush(index);
         let mut stream = self.table.remove(index);
         self.under_way -= stream.under_way as usize;
@@ -173,7 +173,7 @@ impl Streams {
 
     /// Stops a channel's sends. [`take_broken`](Self::take_broken) gives it back to be ended.
     #[cold]
-    pub(super) fn fail(&mut self, id: Id, cause: CloseCause) {
+    pub(crate) fn fail(&mut self, id: Id, cause: CloseCause) {
         if let Some(stream) = self.find(id).filter(|stream| matches!(stream.state, State::Opening | State::Up)) {
             stream.state = State::Broken(cause, Instant::now());
             self.broken.push(id);
@@ -186,21 +186,21 @@ impl Streams {
     }
 
     /// Whether any packet is held or unfinished.
-    pub(super) fn is_sending(&self) -> bool {
+    pub(crate) fn is_sending(&self) -> bool {
         !self.held.is_empty() || self.under_way > 0
     }
 
-    pub(super) fn holding(&self) -> usize {
+    pub(crate) fn holding(&self) -> usize {
         self.held.len()
     }
 
-    pub(super) fn has_broken(&self) -> bool {
+    pub(crate) fn has_broken(&self) -> bool {
         !self.broken.is_empty()
     }
 
     /// The broken channels that can have no more to report, given whether the queue was just found `quiet`, and that the
     /// caller does not hold back.
-    pub(super) fn take_broken(
+    pub(crate) fn take_broken(
         &mut self,
         quiet: bool,
         is_held: impl Fn(Id) -> bool,
@@ -222,7 +222,7 @@ impl Streams {
     }
 
     /// Reports a channel closed, unless it has been.
-    pub(super) fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
+    pub(crate) fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
         let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
         stream.early.clear();
         match std::mem::replace(&mut stream.state, State::Ended) {
@@ -233,14 +233,14 @@ impl Streams {
     }
 
     #[cold]
-    pub(super) fn give_up(&mut self, error: Error, sink: &mut dyn Sink) {
+    pub(crate) fn give_up(&mut self, error: Error, sink: &mut dyn Sink) {
         if !std::mem::replace(&mut self.failed, true) {
             sink.failed(error);
         }
     }
 
     /// The channels' part of [`Link::on_tick`](crate::link::Link::on_tick).
-    pub(super) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
+    pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
         self.flush_all();
         self.buffers.replenish();
         if !self.ledger.is_full() {
@@ -251,7 +251,7 @@ impl Streams {
 
     /// The channels' part of [`Link::arm`](crate::link::Link::arm). Without a descriptor, it is the caller who must
     /// come back.
-    pub(super) fn arm(&mut self) -> Sleep {
+    pub(crate) fn arm(&mut self) -> Sleep {
         self.flush_all();
         self.buffers.trim();
         let completions = self.buffers.completions();
@@ -268,7 +268,7 @@ impl Streams {
 }
 
 impl Stream {
-    pub(super) fn unblock(&mut self, sink: &mut dyn Sink) -> bool {
+    pub(crate) fn unblock(&mut self, sink: &mut dyn Sink) -> bool {
         let owed = self.state == State::Up && std::mem::take(&mut self.blocked);
         if owed {
             sink.writable(self.token);
@@ -278,6 +278,6 @@ impl Stream {
 }
 
 /// Tells our own shortage from the loss of the peer.
-pub(super) fn cause_of(code: Code, action: &str) -> CloseCause {
+pub(crate) fn cause_of(code: Code, action: &str) -> CloseCause {
     if code.is_shortage() { CloseCause::Local(code.during(action)) } else { CloseCause::Gone(code.to_string()) }
 }

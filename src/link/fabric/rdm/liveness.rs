@@ -4,11 +4,11 @@
 
 use std::time::Duration;
 
-use super::raw::Peer;
+use crate::link::fabric::raw::Peer;
 
-pub(super) const TICK: Duration = Duration::from_millis(250);
+pub(crate) const TICK: Duration = Duration::from_millis(250);
 /// Ticks between a channel's heartbeats.
-pub(super) const BEAT: u32 = 4;
+pub(crate) const BEAT: u32 = 4;
 /// A silent peer is gone if the provider refuses packets for it for this many ticks.
 const REFUSED: u32 = 12;
 /// A peer is gone after this many silent ticks, whatever the provider says.
@@ -18,14 +18,14 @@ const MISSING: u32 = 10;
 
 /// What tells whether a channel's peer lives.
 #[derive(Default)]
-pub(super) struct Watch {
-    pub(super) peer: Peer,
+pub(crate) struct Watch {
+    pub(crate) peer: Peer,
     /// The provider has yet to take the channel's latest notice.
-    pub(super) owed: bool,
-    pub(super) heard: bool,
+    pub(crate) owed: bool,
+    pub(crate) heard: bool,
     /// The peer has closed, after sending `announced` packets.
-    pub(super) closing: bool,
-    pub(super) announced: u64,
+    pub(crate) closing: bool,
+    pub(crate) announced: u64,
     /// The packets that had been received by the last tick.
     received: u64,
     /// Ticks for which each has been so.
@@ -35,17 +35,17 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(peer: Peer) -> Self {
+    pub(crate) fn new(peer: Peer) -> Self {
         Self { peer, ..Self::default() }
     }
 
     /// Whether a heartbeat of the peer's is overdue.
-    pub(super) fn is_suspect(&self) -> bool {
+    pub(crate) fn is_suspect(&self) -> bool {
         self.silent > BEAT
     }
 
     /// Returns why the channel is over, if it is.
-    pub(super) fn tick(&mut self, received: u64, refused: bool) -> Option<&'static str> {
+    pub(crate) fn tick(&mut self, received: u64, refused: bool) -> Option<&'static str> {
         let advanced = std::mem::replace(&mut self.received, received) != received;
         let heard = std::mem::take(&mut self.heard) || advanced;
         let awaited = received < self.announced;

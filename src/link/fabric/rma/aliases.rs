@@ -11,10 +11,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::buffers::Buffers;
-use super::packet::Id;
-use super::raw::{Code, Outcome, Registration, Rights};
 use super::regions::{Exposure, Pages};
+use crate::link::fabric::packets::buffers::Buffers;
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::raw::{Code, Outcome, Registration, Rights};
 use crate::memory::{Access, Backing, Memory};
 use crate::os::mapping::Mapping;
 
@@ -27,7 +27,7 @@ const IDLE: usize = 8;
 
 static SPACE: AtomicU64 = AtomicU64::new(0);
 
-pub(super) struct Alias(Mapping);
+pub(crate) struct Alias(Mapping);
 
 impl Alias {
     fn of(memory: &Memory) -> Outcome<Self> {
@@ -45,7 +45,7 @@ impl Alias {
         LEAST_SPACE.max(self.0.len() as u64)
     }
 
-    pub(super) fn start(&self) -> *mut u8 {
+    pub(crate) fn start(&self) -> *mut u8 {
         self.0.start().as_ptr()
     }
 }
@@ -90,7 +90,7 @@ impl Loan {
 }
 
 #[derive(Default)]
-pub(super) struct Aliases {
+pub(crate) struct Aliases {
     /// By [`Memory::key`].
     lent: HashMap<u64, Loan>,
     /// The loans that have been taken back and not yet released, by their registrations' keys.
@@ -105,12 +105,12 @@ fn is_idle(exposure: &Arc<Exposure>) -> bool {
 }
 
 impl Aliases {
-    pub(super) fn suits(memory: &Memory) -> bool {
+    pub(crate) fn suits(memory: &Memory) -> bool {
         matches!(memory.backing(), Backing::Private(_) | Backing::Shared(_)) && memory.len() != 0
     }
 
     /// The words with which a channel's peer reaches a region.
-    pub(super) fn describe_source(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<[u64; 4]> {
+    pub(crate) fn describe_source(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<[u64; 4]> {
         let loan = self.lent.remove(&memory.key()).map_or_else(|| Loan::new(memory, buffers), Ok)?;
         let loan = self.lent.entry(memory.key()).or_insert(loan);
         loan.holders.insert(channel);
@@ -119,7 +119,7 @@ impl Aliases {
     }
 
     /// An alias for a channel's own transfers.
-    pub(super) fn borrow(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<Arc<Exposure>> {
+    pub(crate) fn borrow(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<Arc<Exposure>> {
         let ours = self.ours.entry(memory.key()).or_default();
         let at = ours.iter().position(|(user, _)| *user == channel);
         let Some(at) = at.or_else(|| ours.iter().position(|(_, exposure)| is_idle(exposure))) else {
@@ -132,7 +132,7 @@ impl Aliases {
     }
 
     /// Shuts peers out of a region.
-    pub(super) fn take_back(&mut self, memory: &Memory) {
+    pub(crate) fn take_back(&mut self, memory: &Memory) {
         if let Some(loan) = self.lent.remove(&memory.key()).filter(|loan| !loan.holders.is_empty()) {
             loan.pulse.store(0, Ordering::SeqCst);
             sever(&loan.exposure);
@@ -141,14 +141,14 @@ impl Aliases {
     }
 
     /// Shuts our own transfers out too.
-    pub(super) fn remove(&mut self, memory: &Memory) {
+    pub(crate) fn remove(&mut self, memory: &Memory) {
         self.take_back(memory);
         let ours = self.ours.remove(&memory.key()).into_iter().flatten();
         ours.filter(|(_, exposure)| !is_idle(exposure)).for_each(|(_, exposure)| sever(&exposure));
     }
 
     /// Cuts a channel's unfinished transfers off from our regions.
-    pub(super) fn cut_off(&mut self, channel: Id) {
+    pub(crate) fn cut_off(&mut self, channel: Id) {
         for ours in self.ours.values_mut() {
             let in_use = ours.extract_if(.., |(user, exposure)| *user == channel && !is_idle(exposure));
             in_use.for_each(|(_, exposure)| sever(&exposure));
@@ -156,7 +156,7 @@ impl Aliases {
     }
 
     /// A channel's peer has finished with one key, or with all that it was given.
-    pub(super) fn release(&mut self, channel: Id, key: Option<u64>) {
+    pub(crate) fn release(&mut self, channel: Id, key: Option<u64>) {
         let is_done = |loan: &mut Loan| loan.holders.remove(&channel) && loan.holders.is_empty();
         match key {
             Some(key) if self.severed.get_mut(&key).is_some_and(is_done) => _ = self.severed.remove(&key),
@@ -169,7 +169,7 @@ impl Aliases {
     }
 
     /// Gives back what a burst over many channels took.
-    pub(super) fn trim(&mut self) {
+    pub(crate) fn trim(&mut self) {
         for ours in self.ours.values_mut().filter(|ours| ours.len() > IDLE) {
             let mut kept = 0..IDLE;
             ours.retain(|(_, exposure)| !is_idle(exposure) || kept.next().is_some());

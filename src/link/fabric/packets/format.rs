@@ -9,46 +9,46 @@ use crate::memory::Span;
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Prefix {
+pub(crate) struct Prefix {
     /// The receiver's [`Id`] for the channel.
-    pub(super) id: U64,
+    pub(crate) id: U64,
     /// How many packets the channel sent before this one.
-    pub(super) sequence: U64,
+    pub(crate) sequence: U64,
 }
 
-pub(super) const PREFIX: usize = size_of::<Prefix>();
+pub(crate) const PREFIX: usize = size_of::<Prefix>();
 
 /// A channel's place in its link's table, under random bits that only its peer is told. It is never zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Id(pub(super) u64);
+pub(crate) struct Id(pub(crate) u64);
 
 impl Id {
     const INDEX_BITS: u32 = 20;
-    pub(super) const MAX_CHANNELS: usize = 1 << Self::INDEX_BITS;
+    pub(crate) const MAX_CHANNELS: usize = 1 << Self::INDEX_BITS;
 
-    pub(super) fn new(index: usize, random: u64) -> Self {
+    pub(crate) fn new(index: usize, random: u64) -> Self {
         Self((random | 1) << Self::INDEX_BITS | index as u64)
     }
 
     #[inline(always)]
-    pub(super) fn index(self) -> u32 {
+    pub(crate) fn index(self) -> u32 {
         self.0 as u32 % Self::MAX_CHANNELS as u32
     }
 }
 
 /// The size of a packet that holds the largest frame of a link with this chunk.
-pub(super) const fn capacity(chunk: usize) -> usize {
+pub(crate) const fn capacity(chunk: usize) -> usize {
     PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_FRAME_MESSAGE { chunk } else { MAX_FRAME_MESSAGE })
 }
 
 #[inline(always)]
-pub(super) const fn frame_size(body: usize) -> usize {
+pub(crate) const fn frame_size(body: usize) -> usize {
     8 + body.next_multiple_of(8)
 }
 
 /// Fills `target`, which has the frame's size.
 #[inline(always)]
-pub(super) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) {
+pub(crate) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) {
     // The padding would otherwise carry what another peer was sent.
     let last = target.len() - 8;
     target[last..].fill(0);
@@ -62,7 +62,7 @@ pub(super) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) 
 
 /// Gives each whole frame to `take`, and returns the rest.
 #[inline(always)]
-pub(super) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> &[u8] {
+pub(crate) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> &[u8] {
     while let Some(word) = bytes.first_chunk() {
         let header = Header(u64::from_le_bytes(*word));
         let Some((frame, rest)) = bytes.split_at_checked(frame_size(header.len())) else { break };

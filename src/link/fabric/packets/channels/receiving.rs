@@ -1,9 +1,9 @@
 //! Polls the provider, and reports each packet's frames in their turn.
 
-use super::super::buffers::{Buffer, Done};
-use super::super::packet::{self, Id, PREFIX, Prefix};
-use super::super::raw::NO_PEER;
 use super::{Extras, State, Stream, Streams};
+use crate::link::fabric::packets::buffers::{Buffer, Done};
+use crate::link::fabric::packets::format::{self, Id, PREFIX, Prefix};
+use crate::link::fabric::raw::NO_PEER;
 use crate::link::{CloseCause, Sink};
 use std::time::Instant;
 use zerocopy::FromBytes;
@@ -22,7 +22,7 @@ impl Streams {
 
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
-    pub(in crate::link::fabric) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+    pub(crate) fn poll(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         if self.has_refused {
             self.flush_all();
         }
@@ -32,7 +32,7 @@ impl Streams {
 
     /// Reports one batch of completions. Returns whether there were any.
     #[inline]
-    pub(in crate::link::fabric) fn read(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+    pub(crate) fn read(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         let count = self.buffers.read().unwrap_or_else(|code| {
             self.give_up(code.during("read the completion queue"), sink);
             0
@@ -57,7 +57,7 @@ impl Streams {
     }
 
     /// Reports at least every packet that the provider has finished. Returns whether it then fell quiet.
-    pub(in crate::link::fabric) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
+    pub(crate) fn drain(&mut self, sink: &mut dyn Sink, extras: &mut impl Extras) -> bool {
         self.buffers.save_completions();
         self.packets_read = 0;
         while self.packets_read < 2 * self.buffers.most_receives() {
@@ -107,7 +107,7 @@ impl Stream {
     #[inline(always)]
     fn report(&mut self, frames: &[u8], sink: &mut dyn Sink) -> bool {
         self.received += 1;
-        packet::read_frames(frames, |header, body| sink.frame(self.token, header, body.into())).is_empty()
+        format::read_frames(frames, |header, body| sink.frame(self.token, header, body.into())).is_empty()
     }
 
     /// Without connections, a short packet may finish before a long one that was sent earlier.

@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use super::buffers::{Buffers, Done};
-use super::packet::Id;
-use super::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind, Outcome, Peer};
-use super::streams::{Extras, RETRY, State, Stream, Streams};
-use super::{devices, listen_error, sockets};
 use crate::error::{Error, Result};
 use crate::host;
+use crate::link::fabric::devices;
+use crate::link::fabric::listen_error;
+use crate::link::fabric::packets::buffers::{Buffers, Done};
+use crate::link::fabric::packets::channels::{Extras, RETRY, State, Stream, Streams};
+use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::quirks::sockets;
+use crate::link::fabric::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind, Outcome, Peer};
 use crate::link::{Sink, Sleep};
 use crate::memory::Span;
 use crate::uri::{Address, Transport};
@@ -26,13 +28,13 @@ const OTHER_SIDE: u32 = 16;
 const SOCKET_BUFFER: usize = 4 << 20;
 
 /// The largest body of a datagram from `socket` on a path with this MTU.
-pub(super) fn limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
+pub(crate) fn limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
     let headers = if socket.is_ipv4() { 20 + 8 } else { 40 + 8 };
     mtu.unwrap_or(MAX_MTU).clamp(MIN_MTU, MAX_MTU) - headers - ID
 }
 
 /// A UDP endpoint and its peers.
-pub(super) struct Datagrams {
+pub(crate) struct Datagrams {
     buffers: Buffers,
     peers: AddressVector,
     /// Each channel's peer, by the channel's index.
@@ -52,7 +54,7 @@ pub(super) struct Datagrams {
 
 impl Datagrams {
     /// Opens a free port on the host of `bound`, or on every address if connections may leave from `anywhere`.
-    pub(super) fn open(bound: SocketAddr, anywhere: bool, mtu: Option<usize>) -> Result<Self> {
+    pub(crate) fn open(bound: SocketAddr, anywhere: bool, mtu: Option<usize>) -> Result<Self> {
         if let Some(mtu @ ..MIN_MTU) = mtu {
             return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
         }
@@ -81,26 +83,26 @@ impl Datagrams {
         Ok(Self { buffers, peers, targets, known, refused, name, mtu, active: false, woken: false, polls: 0 })
     }
 
-    pub(super) fn port(&self) -> u16 {
+    pub(crate) fn port(&self) -> u16 {
         self.name.port()
     }
 
     /// The largest body of a datagram to or from `socket`.
-    pub(super) fn limit(&self, socket: SocketAddr) -> usize {
+    pub(crate) fn limit(&self, socket: SocketAddr) -> usize {
         limit(socket, self.mtu)
     }
 
     /// Whether datagrams can go to this family of address.
-    pub(super) fn reaches(&self, peer: SocketAddr) -> bool {
+    pub(crate) fn reaches(&self, peer: SocketAddr) -> bool {
         self.name.is_ipv4() == peer.is_ipv4() || self.name.is_ipv6() && host::is_dual_stack()
     }
 
-    pub(super) fn descriptor(&self) -> Option<RawFd> {
+    pub(crate) fn descriptor(&self) -> Option<RawFd> {
         self.buffers.completions().descriptor()
     }
 
     /// Notes where a channel's datagrams go.
-    pub(super) fn join(&mut self, id: Id, target: SocketAddr) -> Outcome {
+    pub(crate) fn join(&mut self, id: Id, target: SocketAddr) -> Outcome {
         let target = match target {
             SocketAddr::V4(target) if self.name.is_ipv6() => (target.ip().to_ipv6_mapped(), target.port()).into(),
             target => target,
@@ -116,7 +118,7 @@ impl Datagrams {
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, id: Id) {
+    pub(crate) fn leave(&mut self, id: Id) {
         let Some((target, peer)) = self.targets.get_mut(id.index() as usize).and_then(Option::take) else { return };
         match self.known.remove(&target) {
             Some((_, channels @ 2..)) => _ = self.known.insert(target, (peer, channels - 1)),
@@ -125,7 +127,7 @@ impl Datagrams {
     }
 
     /// See [`Link::send_datagram`](crate::link::Link::send_datagram).
-    pub(super) fn send(&mut self, stream: &mut Stream, body: Span<'_>) -> bool {
+    pub(crate) fn send(&mut self, stream: &mut Stream, body: Span<'_>) -> bool {
         let (State::Up, Some(&Some((_, peer)))) = (&stream.state, self.targets.get(stream.id.index() as usize)) else {
             stream.blocked = true;
             return false;
@@ -164,7 +166,7 @@ impl Datagrams {
     }
 
     /// Polls both halves of the link. Each read is a system call, so the quiet half is read less often.
-    pub(super) fn poll_with(&mut self, streams: &mut Streams, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
+    pub(crate) fn poll_with(&mut self, streams: &mut Streams, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
         self.polls = self.polls.wrapping_add(1);
         let both = self.polls.is_multiple_of(OTHER_SIDE) || std::mem::take(&mut self.woken);
         let frames = (both || !self.active || streams.is_sending()) && streams.poll(sink, extras);
@@ -176,7 +178,7 @@ impl Datagrams {
     }
 
     /// Reports the datagrams that have arrived, or as many as the socket could hold.
-    pub(super) fn drain(&mut self, streams: &mut Streams, sink: &mut dyn Sink) {
+    pub(crate) fn drain(&mut self, streams: &mut Streams, sink: &mut dyn Sink) {
         for _ in 0..SOCKET_BUFFER / 512 {
             if !self.read(streams, sink) {
                 break;
@@ -185,7 +187,7 @@ impl Datagrams {
     }
 
     /// `signalled` says that either half may have something.
-    pub(super) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
+    pub(crate) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
         self.woken |= signalled;
         let mut any = false;
         for id in self.refused.drain(..) {
@@ -194,7 +196,7 @@ impl Datagrams {
         any
     }
 
-    pub(super) fn arm(&mut self) -> Sleep {
+    pub(crate) fn arm(&mut self) -> Sleep {
         match self.buffers.completions().arm() {
             Err(_) => Sleep::Busy,
             Ok(()) if self.refused.is_empty() => Sleep::UntilSignalled,

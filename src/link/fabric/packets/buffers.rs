@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::packet::Id;
-use super::raw::{
+use super::format::Id;
+use crate::link::fabric::raw::{
     Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration, Rights,
 };
 use crate::memory::{Memory, Piece};
@@ -15,18 +15,18 @@ const KEPT: usize = 32;
 /// Receives that should be waiting for a packet to begin.
 const SPARE_RECEIVES: usize = 4;
 /// The most receives that are posted, beyond one for each connection.
-pub(super) const MAX_RECEIVES: usize = 128;
+pub(crate) const MAX_RECEIVES: usize = 128;
 
 /// A buffer that its holder may fill. It goes back by [`Buffers::release`] or [`Buffers::send`].
 #[derive(Debug)]
-pub(super) struct Buffer(u32);
+pub(crate) struct Buffer(u32);
 
 /// Whose a packet is, and how many that channel injected just before it.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Receipt(pub(super) Id, pub(super) u32);
+pub(crate) struct Receipt(pub(crate) Id, pub(crate) u32);
 
 /// A finished operation.
-pub(super) enum Done {
+pub(crate) enum Done {
     /// The buffer goes back by [`Buffers::post`].
     Received(Buffer, Outcome<usize>),
     Sent(Receipt, Outcome),
@@ -58,7 +58,7 @@ struct Slot {
 }
 
 /// Buffers of one size, with the queue that they are received on and the queue that reports them.
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     // The receiver closes first, so that the provider is done with the slots.
     receiver: Endpoint,
     completions: Completions,
@@ -80,7 +80,7 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn new(
+    pub(crate) fn new(
         domain: Domain,
         completions: Completions,
         receiver: Endpoint,
@@ -107,20 +107,20 @@ impl Buffers {
         Ok(buffers)
     }
 
-    pub(super) fn domain(&self) -> &Domain {
+    pub(crate) fn domain(&self) -> &Domain {
         &self.domain
     }
 
-    pub(super) fn receiver(&self) -> &Endpoint {
+    pub(crate) fn receiver(&self) -> &Endpoint {
         &self.receiver
     }
 
-    pub(super) fn completions(&self) -> &Completions {
+    pub(crate) fn completions(&self) -> &Completions {
         &self.completions
     }
 
     #[inline(always)]
-    pub(super) fn take(&mut self) -> Outcome<Buffer> {
+    pub(crate) fn take(&mut self) -> Outcome<Buffer> {
         self.free.pop().map_or_else(|| self.allocate(), |index| Ok(Buffer(index)))
     }
 
@@ -153,12 +153,12 @@ impl Buffers {
     }
 
     #[inline(always)]
-    pub(super) fn release(&mut self, buffer: Buffer) {
+    pub(crate) fn release(&mut self, buffer: Buffer) {
         self.free.push(buffer.0);
     }
 
     /// Gives back the memory that a burst took.
-    pub(super) fn trim(&mut self) {
+    pub(crate) fn trim(&mut self) {
         for index in self.free.drain(..self.free.len().saturating_sub(KEPT)) {
             self.slots[index as usize].pages = None;
             self.bare.push(index);
@@ -179,14 +179,14 @@ impl Buffers {
     }
 
     #[inline(always)]
-    pub(super) fn bytes(&mut self, buffer: &Buffer) -> &mut [u8] {
+    pub(crate) fn bytes(&mut self, buffer: &Buffer) -> &mut [u8] {
         // SAFETY: the pages are mapped, and while a `Buffer` exists no operation has them.
         unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
     }
 
     /// Sends the first `len` bytes and then `tail`. A failure gives the buffer back.
     #[inline]
-    pub(super) fn send(
+    pub(crate) fn send(
         &mut self,
         buffer: Buffer,
         len: usize,
@@ -216,7 +216,7 @@ impl Buffers {
 
     /// A packet of `len` bytes has been read from a receive buffer.
     #[inline]
-    pub(super) fn forget_packet(&mut self, buffer: &Buffer, len: usize) {
+    pub(crate) fn forget_packet(&mut self, buffer: &Buffer, len: usize) {
         if let Slot { is_spare: true, pages: Some(Pages { registration: None, mapping }), .. } =
             &self.slots[buffer.0 as usize]
         {
@@ -226,7 +226,7 @@ impl Buffers {
 
     /// Posts a receive buffer again.
     #[inline]
-    pub(super) fn post(&mut self, buffer: Buffer) {
+    pub(crate) fn post(&mut self, buffer: Buffer) {
         self.bytes(&buffer)[..8].fill(0);
         // SAFETY: the slot is left alone until its completion, and the receiver closes before the slots go.
         if unsafe { self.receiver.receive(self.local(buffer.0, self.size)) }.is_err() {
@@ -238,27 +238,27 @@ impl Buffers {
 
     /// Posts a receive for each of `count` connections and one more, as far as memory allows. A peer that stalls in the
     /// middle of a packet holds one, and if that is before the first word then nothing shows it.
-    pub(super) fn provide_for(&mut self, count: usize) {
+    pub(crate) fn provide_for(&mut self, count: usize) {
         self.connections = self.connections.max(count);
         self.grow_to(count + 1);
     }
 
     /// Posts more receives until there are `count`, as far as memory allows.
-    pub(super) fn grow_to(&mut self, count: usize) {
+    pub(crate) fn grow_to(&mut self, count: usize) {
         let _ = (self.receives.len()..count).try_for_each(|_| self.add_receive());
     }
 
-    pub(super) fn most_receives(&self) -> usize {
+    pub(crate) fn most_receives(&self) -> usize {
         self.receives.len().max(self.connections + MAX_RECEIVES.min(self.domain.info().max_receives()))
     }
 
     /// See [`Completions::make_room`].
-    pub(super) fn make_room(&mut self) -> Outcome {
+    pub(crate) fn make_room(&mut self) -> Outcome {
         self.completions.make_room(&self.domain)
     }
 
     /// Takes the completions that have come. They are then read before any other, whatever is closed meanwhile.
-    pub(super) fn save_completions(&mut self) {
+    pub(crate) fn save_completions(&mut self) {
         self.completions.save();
     }
 
@@ -271,7 +271,7 @@ impl Buffers {
     }
 
     /// Makes up for receives that stalled peers have half filled. Returns whether it posted any.
-    pub(super) fn replenish(&mut self) -> bool {
+    pub(crate) fn replenish(&mut self) -> bool {
         let before = self.posted;
         for buffer in std::mem::take(&mut self.unposted) {
             self.post(buffer);
@@ -292,12 +292,12 @@ impl Buffers {
 
     /// Makes progress, and returns how many operations [`done`](Self::done) must now be asked about.
     #[inline(always)]
-    pub(super) fn read(&mut self) -> Outcome<usize> {
+    pub(crate) fn read(&mut self) -> Outcome<usize> {
         self.completions.read()
     }
 
     #[inline(always)]
-    pub(super) fn done(&mut self, position: usize) -> Option<Done> {
+    pub(crate) fn done(&mut self, position: usize) -> Option<Done> {
         let Completion(label, outcome) = self.completions.get(position)?;
         let Some(slot) = self.slots.get_mut(label as usize) else { return Some(Done::Other(label, outcome.map(drop))) };
         match std::mem::replace(&mut slot.used, Use::Ours) {

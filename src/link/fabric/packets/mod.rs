@@ -1,0 +1,6 @@
+//! Carries the frames of channels in packets, for both kinds of link.
+
+pub(super) mod budget;
+pub(super) mod buffers;
+pub(super) mod channels;
+pub(super) mod format;
