@@ -6,26 +6,26 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::link::fabric::connected::datagrams;
 use crate::link::fabric::packets::format;
-use crate::link::fabric::quirks::provider::{Native, Provider};
-use crate::link::fabric::raw::{self, Info, Kind};
+use crate::link::fabric::quirks::provider::{NativeMode, Provider};
+use crate::link::fabric::raw::{self, EndpointKind, Info};
 use crate::link::network::Interface;
 use crate::uri::{self, Address, Parsed, Transport};
 
 /// The transports that have one provider each.
-const CONNECTED: [(Transport, &str, Kind); 2] =
-    [(Transport::Verbs, "verbs", Kind::ConnectedRma), (Transport::Sock, "udp", Kind::Datagram)];
+const CONNECTED: [(Transport, &str, EndpointKind); 2] =
+    [(Transport::Verbs, "verbs", EndpointKind::ConnectedRma), (Transport::Sock, "udp", EndpointKind::Datagram)];
 /// The providers that are listed as `ofi` devices. Any other can still be named in a URI.
 const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_rxm", "shm"];
 
 /// What one provider offers by itself.
-fn offers(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
+fn offers(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let mut found = raw::find(provider, kind, source)?;
-    found.retain(|info| kind != Kind::ReliableDatagram || info.max_size() >= format::capacity(0));
+    found.retain(|info| kind != EndpointKind::ReliableDatagram || info.max_size() >= format::capacity(0));
     Ok(found)
 }
 
 /// A provider's devices that have an IP address, those that other hosts are likeliest to reach first.
-fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
+fn addressed(provider: &str, kind: EndpointKind) -> Result<Vec<(IpAddr, Info)>> {
     let found = offers(provider, kind, None)?.into_iter();
     let mut found: Vec<_> = found.filter_map(|info| Some((info.source()?.ip(), info))).collect();
     let sources = host::default_sources();
@@ -42,9 +42,9 @@ fn addressed(provider: &str, kind: Kind) -> Result<Vec<(IpAddr, Info)>> {
 }
 
 /// How to listen on `socket`. `address` is for errors.
-pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address: &Address) -> Result<Info> {
+pub(super) fn choose(provider: &str, kind: EndpointKind, mut socket: SocketAddr, address: &Address) -> Result<Info> {
     // An adapter's regions serve no other adapter, and an endpoint without connections has just one name.
-    if socket.ip().is_unspecified() && matches!(kind, Kind::ConnectedRma | Kind::ReliableDatagram) {
+    if socket.ip().is_unspecified() && matches!(kind, EndpointKind::ConnectedRma | EndpointKind::ReliableDatagram) {
         let first = addressed(provider, kind)?.into_iter().find(|(ip, _)| ip.is_ipv4() == socket.is_ipv4());
         socket.set_ip(first.map_or(socket.ip(), |(ip, _)| ip));
     }
@@ -56,7 +56,7 @@ pub(super) fn choose(provider: &str, kind: Kind, mut socket: SocketAddr, address
 
 /// How to open an `ofi` endpoint at `place`: `HOST:PORT`, a device's name, or nothing for the first device.
 pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Address) -> Result<Info> {
-    let kind = Kind::ReliableDatagram;
+    let kind = EndpointKind::ReliableDatagram;
     let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
     let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
     let given = match uri::host_and_port(place) {
@@ -76,7 +76,7 @@ pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Addre
 }
 
 /// Says why a provider cannot listen on `address`.
-fn no_device(provider: &str, kind: Kind, address: &Address) -> Error {
+fn no_device(provider: &str, kind: EndpointKind, address: &Address) -> Error {
     if offers(provider, kind, None).is_ok_and(|found| !found.is_empty()) {
         let reason = format!("no {provider} device of this host has that address");
         return Error::InvalidUri { uri: address.to_string(), reason };
@@ -97,7 +97,7 @@ fn is_among(provider: &str, present: &[String]) -> bool {
 }
 
 /// Why a provider [offers] nothing.
-fn shortfall(provider: &str, kind: Kind) -> Result<String> {
+fn shortfall(provider: &str, kind: EndpointKind) -> Result<String> {
     let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", format::capacity(0));
     Ok(raw::shortfall(provider, kind)?.unwrap_or_else(too_short))
 }
@@ -107,8 +107,11 @@ pub(super) fn unusable() -> Result<Vec<(String, String)>> {
     let (present, mut found) = (raw::providers()?, Vec::new());
     // Before 1.18, tcp has no endpoints without connections but through rxm.
     let connectionless = CONNECTIONLESS.into_iter().filter(|&provider| provider != "tcp");
-    let connected = [("verbs", Kind::ConnectedRma), ("tcp", Kind::Connected), ("udp", Kind::Datagram)];
-    for (provider, kind) in connected.into_iter().chain(connectionless.map(|name| (name, Kind::ReliableDatagram))) {
+    let connected =
+        [("verbs", EndpointKind::ConnectedRma), ("tcp", EndpointKind::Connected), ("udp", EndpointKind::Datagram)];
+    for (provider, kind) in
+        connected.into_iter().chain(connectionless.map(|name| (name, EndpointKind::ReliableDatagram)))
+    {
         if is_among(provider, &present) && offers(provider, kind, None)?.is_empty() {
             found.push((provider.into(), shortfall(provider, kind)?));
         }
@@ -118,9 +121,9 @@ pub(super) fn unusable() -> Result<Vec<(String, String)>> {
 
 fn gpu_direct(info: &Info) -> Result<(), &'static str> {
     match raw::version().ok().and_then(|version| Provider::named(&info.provider()).native(version)) {
-        Some(Native::Adapter) if info.has_gpu_memory() => Ok(()),
-        Some(Native::Adapter) if !raw::has_cuda().unwrap_or(false) => Err("this libfabric was built without CUDA"),
-        Some(Native::Adapter) => Err("the provider does not offer FI_HMEM on this adapter"),
+        Some(NativeMode::Adapter) if info.has_gpu_memory() => Ok(()),
+        Some(NativeMode::Adapter) if !raw::has_cuda().unwrap_or(false) => Err("this libfabric was built without CUDA"),
+        Some(NativeMode::Adapter) => Err("the provider does not offer FI_HMEM on this adapter"),
         _ => Err("the provider moves bytes in software"),
     }
 }
@@ -147,14 +150,14 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
 pub(super) fn list() -> Result<Vec<Interface>> {
     let mut all = Vec::new();
     for (transport, provider, kind) in CONNECTED {
-        let unrestricted = offers(provider, Kind::Any, None)?;
+        let unrestricted = offers(provider, EndpointKind::Any, None)?;
         for (ip, info) in addressed(provider, kind)? {
             all.push(describe(&info, &unrestricted, Address::Socket(transport, SocketAddr::new(ip, 0))));
         }
     }
     for provider in CONNECTIONLESS {
         let ofi = |address| Address::Ofi { provider: provider.into(), address };
-        let (kind, unrestricted) = (Kind::ReliableDatagram, offers(provider, Kind::Any, None)?);
+        let (kind, unrestricted) = (EndpointKind::ReliableDatagram, offers(provider, EndpointKind::Any, None)?);
         for (ip, info) in addressed(provider, kind)? {
             all.push(describe(&info, &unrestricted, ofi(SocketAddr::new(ip, 0).to_string())));
         }

@@ -10,10 +10,10 @@ mod rma;
 
 use std::net::SocketAddr;
 
-use connected::Connected;
+use connected::ConnectedLink;
 use quirks::sockets;
 use raw::Code;
-use rdm::Connectionless;
+use rdm::RdmLink;
 use rustix::io::Errno;
 
 use super::network::{Interface, Opened, Usage, address_error};
@@ -52,7 +52,7 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 /// meanwhile inherit a mask that blocks every signal.
 pub(super) fn open_connected(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = without_signals(|| Connected::open(address.transport(), socket, usage))?;
+    let (link, bound) = without_signals(|| ConnectedLink::open(address.transport(), socket, usage))?;
     Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4: false })
 }
 
@@ -62,7 +62,7 @@ pub(super) fn open_connectionless(address: &Address, usage: Usage) -> Result<Ope
         return Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() });
     };
     sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = without_signals(|| Connectionless::open(provider, place, address, usage))?;
+    let (link, bound) = without_signals(|| RdmLink::open(provider, place, address, usage))?;
     Ok(Opened { link: Box::new(link), bound, lacks_ipv4: false })
 }
 

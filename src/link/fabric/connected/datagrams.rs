@@ -9,15 +9,17 @@ use crate::host;
 use crate::link::fabric::devices;
 use crate::link::fabric::listen_error;
 use crate::link::fabric::packets::buffers::{Buffers, Done};
-use crate::link::fabric::packets::channels::{Extras, RETRY, State, Stream, Streams};
-use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::packets::channels::{ChannelState, Channels, Extras, FabricChannel, RETRY};
+use crate::link::fabric::packets::format::ChannelId;
 use crate::link::fabric::quirks::sockets;
-use crate::link::fabric::raw::{self, AddressVector, Code, Completions, Domain, Endpoint, Kind, Outcome, Peer};
+use crate::link::fabric::raw::{
+    self, AddressVector, Code, CompletionQueue, Domain, EndpointKind, FiAddr, FiEndpoint, FiResult,
+};
 use crate::link::{Sink, Sleep};
 use crate::memory::Span;
 use crate::uri::{Address, Transport};
 
-const ID: usize = size_of::<Id>();
+const ID: usize = size_of::<ChannelId>();
 /// The provider's limit on a datagram is that of IPv4 on Ethernet.
 const MAX_MTU: usize = 1500;
 /// The least that every IPv4 host must take.
@@ -38,10 +40,10 @@ pub(crate) struct Datagrams {
     buffers: Buffers,
     peers: AddressVector,
     /// Each channel's peer, by the channel's index.
-    targets: Vec<Option<(SocketAddr, Peer)>>,
+    targets: Vec<Option<(SocketAddr, FiAddr)>>,
     /// The peers in the vector, and how many channels each has.
-    known: HashMap<SocketAddr, (Peer, usize)>,
-    refused: Vec<Id>,
+    known: HashMap<SocketAddr, (FiAddr, usize)>,
+    refused: Vec<ChannelId>,
     /// Where the socket is bound.
     name: SocketAddr,
     mtu: Option<usize>,
@@ -64,13 +66,13 @@ impl Datagrams {
             true => (host::wildcard(bound.ip()), 0).into(),
             false => host::with_port(bound, 0),
         };
-        let info = devices::choose("udp", Kind::Datagram, source, &address)?;
+        let info = devices::choose("udp", EndpointKind::Datagram, source, &address)?;
         let mtu = mtu.or_else(|| host::mtu(&host::addresses().ok()?.into_iter().find(|(ip, _)| *ip == bound.ip())?.1));
         let open = || {
             let domain = Domain::open(info)?;
-            let (completions, peers) = (Completions::open(&domain, 1024, true)?, AddressVector::open(&domain)?);
+            let (completions, peers) = (CompletionQueue::open(&domain, 1024, true)?, AddressVector::open(&domain)?);
             let near = sockets::next_descriptor();
-            let endpoint = Endpoint::connectionless(&domain, &completions, &peers, None)?;
+            let endpoint = FiEndpoint::connectionless(&domain, &completions, &peers, None)?;
             let name = raw::socket_from_name(&endpoint.name()?).ok_or(Code(libc::EAFNOSUPPORT))?;
             if let Some(socket) = sockets::claim_datagram(near, name) {
                 // A smaller buffer only loses more of a burst.
@@ -102,7 +104,7 @@ impl Datagrams {
     }
 
     /// Notes where a channel's datagrams go.
-    pub(crate) fn join(&mut self, id: Id, target: SocketAddr) -> Outcome {
+    pub(crate) fn join(&mut self, id: ChannelId, target: SocketAddr) -> FiResult {
         let target = match target {
             SocketAddr::V4(target) if self.name.is_ipv6() => (target.ip().to_ipv6_mapped(), target.port()).into(),
             target => target,
@@ -118,7 +120,7 @@ impl Datagrams {
         Ok(())
     }
 
-    pub(crate) fn leave(&mut self, id: Id) {
+    pub(crate) fn leave(&mut self, id: ChannelId) {
         let Some((target, peer)) = self.targets.get_mut(id.index() as usize).and_then(Option::take) else { return };
         match self.known.remove(&target) {
             Some((_, channels @ 2..)) => _ = self.known.insert(target, (peer, channels - 1)),
@@ -127,38 +129,40 @@ impl Datagrams {
     }
 
     /// See [`Link::send_datagram`](crate::link::Link::send_datagram).
-    pub(crate) fn send(&mut self, stream: &mut Stream, body: Span<'_>) -> bool {
-        let (State::Up, Some(&Some((_, peer)))) = (&stream.state, self.targets.get(stream.id.index() as usize)) else {
-            stream.blocked = true;
+    pub(crate) fn send(&mut self, channel: &mut FabricChannel, body: Span<'_>) -> bool {
+        let (ChannelState::Up, Some(&Some((_, peer)))) =
+            (&channel.state, self.targets.get(channel.id.index() as usize))
+        else {
+            channel.blocked = true;
             return false;
         };
         let mut datagram = [0; MAX_MTU];
-        datagram[..ID].copy_from_slice(&stream.peer_id.0.to_le_bytes());
+        datagram[..ID].copy_from_slice(&channel.peer_id.0.to_le_bytes());
         body.copy_to(&mut datagram[ID..]);
         self.active = true;
         // Any other failure is a loss, which datagrams may suffer.
         let refused = self.buffers.receiver().inject(&datagram[..ID + body.len()], peer) == Err(Code::AGAIN);
         if refused {
-            stream.blocked = true;
-            if !self.refused.contains(&stream.id) {
-                self.refused.push(stream.id);
+            channel.blocked = true;
+            if !self.refused.contains(&channel.id) {
+                self.refused.push(channel.id);
             }
         }
         !refused
     }
 
-    fn read(&mut self, streams: &mut Streams, sink: &mut dyn Sink) -> bool {
+    fn read(&mut self, channels: &mut Channels, sink: &mut dyn Sink) -> bool {
         let count = self.buffers.read().unwrap_or_else(|code| {
-            streams.give_up(code.during("read the datagram queue"), sink);
+            channels.give_up(code.during("read the datagram queue"), sink);
             0
         });
         for position in 0..count {
             let Some(Done::Received(buffer, len)) = self.buffers.done(position) else { continue };
             if let Some((id, body)) = self.buffers.bytes(&buffer)[..len.unwrap_or(0)].split_first_chunk()
-                && let Some(stream) = streams.find(Id(u64::from_le_bytes(*id)))
-                && stream.state != State::Ended
+                && let Some(channel) = channels.find(ChannelId(u64::from_le_bytes(*id)))
+                && channel.state != ChannelState::Ended
             {
-                sink.datagram(stream.token, body.into());
+                sink.datagram(channel.token, body.into());
             }
             self.buffers.post(buffer);
         }
@@ -166,11 +170,11 @@ impl Datagrams {
     }
 
     /// Polls both halves of the link. Each read is a system call, so the quiet half is read less often.
-    pub(crate) fn poll_with(&mut self, streams: &mut Streams, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
+    pub(crate) fn poll_with(&mut self, channels: &mut Channels, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
         self.polls = self.polls.wrapping_add(1);
         let both = self.polls.is_multiple_of(OTHER_SIDE) || std::mem::take(&mut self.woken);
-        let frames = (both || !self.active || streams.is_sending()) && streams.poll(sink, extras);
-        let datagrams = (both || self.active) && self.read(streams, sink);
+        let frames = (both || !self.active || channels.is_sending()) && channels.poll(sink, extras);
+        let datagrams = (both || self.active) && self.read(channels, sink);
         if frames != datagrams {
             self.active = datagrams;
         }
@@ -178,20 +182,20 @@ impl Datagrams {
     }
 
     /// Reports the datagrams that have arrived, or as many as the socket could hold.
-    pub(crate) fn drain(&mut self, streams: &mut Streams, sink: &mut dyn Sink) {
+    pub(crate) fn drain(&mut self, channels: &mut Channels, sink: &mut dyn Sink) {
         for _ in 0..SOCKET_BUFFER / 512 {
-            if !self.read(streams, sink) {
+            if !self.read(channels, sink) {
                 break;
             }
         }
     }
 
     /// `signalled` says that either half may have something.
-    pub(crate) fn on_tick(&mut self, streams: &mut Streams, sink: &mut dyn Sink, signalled: bool) -> bool {
+    pub(crate) fn on_tick(&mut self, channels: &mut Channels, sink: &mut dyn Sink, signalled: bool) -> bool {
         self.woken |= signalled;
         let mut any = false;
         for id in self.refused.drain(..) {
-            any |= streams.find(id).is_some_and(|stream| stream.unblock(sink));
+            any |= channels.find(id).is_some_and(|channel| channel.unblock(sink));
         }
         any
     }

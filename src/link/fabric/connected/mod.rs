@@ -18,15 +18,16 @@ use crate::host;
 use crate::link::attempts::{self, Attempts};
 use crate::link::fabric::devices;
 use crate::link::fabric::listen_error;
-use crate::link::fabric::packets::budget::Ledger;
+use crate::link::fabric::packets::budget::QueueBudget;
 use crate::link::fabric::packets::buffers::{Buffers, MAX_RECEIVES};
-use crate::link::fabric::packets::channels::{State, Streams, cause_of};
-use crate::link::fabric::packets::format::{self, Id};
-use crate::link::fabric::quirks::sockets::{self, Sockets};
+use crate::link::fabric::packets::channels::{ChannelState, Channels, cause_of};
+use crate::link::fabric::packets::format::{self, ChannelId};
+use crate::link::fabric::quirks::sockets::{self, TcpSockets};
 use crate::link::fabric::raw::{
-    self, Code, Completions, Domain, Endpoint, Event, Events, Info, Kind, Listener, NO_PEER, Outcome,
+    self, CmEvent, Code, CompletionQueue, Domain, EndpointKind, EventQueue, FiEndpoint, FiResult, Info, NO_PEER,
+    PassiveEndpoint,
 };
-use crate::link::fabric::rma::regions::Regions;
+use crate::link::fabric::rma::regions::NativeRma;
 use crate::link::network::Usage;
 use crate::link::network::keeps_source;
 use crate::link::network::wrong_family;
@@ -49,13 +50,13 @@ const ADAPTER_QUEUE: usize = 8192;
 /// An adapter that finds no receive posted makes the sender wait 0.64 ms. So it has this many, and another for each
 /// connection, up to a limit.
 const ADAPTER_RECEIVES: (usize, usize) = (64, 384);
-/// The names in a [`Greeting`]. The last byte is the version of the packet format.
+/// The names in a [`ConnectData`]. The last byte is the version of the packet format.
 const MAGIC: [(Transport, [u8; 8]); 2] = [(Transport::Verbs, *b"fcci:ve\x01"), (Transport::Sock, *b"fcci:so\x01")];
 
 /// What each end sends with its half of the provider's handshake.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Greeting {
+struct ConnectData {
     magic: [u8; 8],
     /// What packets for the sender must start with.
     id: U64,
@@ -64,25 +65,25 @@ struct Greeting {
 
 /// What is known of an open endpoint.
 struct Connection {
-    id: Id,
+    id: ChannelId,
     peer: SocketAddr,
     /// The provider's socket, once it has been found.
     socket: Option<PrivateLoan>,
 }
 
 /// A listener and its connections.
-pub(crate) struct Connected {
+pub(crate) struct ConnectedLink {
     // The order is that of closing: connections, then the memory that they use, and the listener after its socket.
-    streams: Streams,
-    regions: Regions,
+    channels: Channels,
+    regions: NativeRma,
     datagrams: Option<Datagrams>,
-    sockets: Option<Sockets>,
-    listener: Option<Listener>,
-    events: Events,
-    /// By [`Endpoint::id`].
+    sockets: Option<TcpSockets>,
+    listener: Option<PassiveEndpoint>,
+    events: EventQueue,
+    /// By [`FiEndpoint::id`].
     connections: HashMap<usize, Connection>,
     /// The opening channels whose peer has several addresses.
-    attempts: HashMap<Id, Attempts>,
+    attempts: HashMap<ChannelId, Attempts>,
     bound: SocketAddr,
     /// The kernel picks the address that a connection leaves from.
     any_source: bool,
@@ -94,22 +95,22 @@ pub(crate) struct Connected {
     unread: bool,
 }
 
-impl Connected {
+impl ConnectedLink {
     /// Returns the link, and the address that it is bound to.
     pub(crate) fn open(transport: Transport, socket: SocketAddr, usage: Usage) -> Result<(Self, SocketAddr)> {
         let hardware = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, receives) = match hardware {
-            true => ("verbs", Kind::ConnectedRma, MAX_FRAME_MESSAGE, ADAPTER_RECEIVES.0),
-            false => ("tcp", Kind::Connected, SOCKET_CHUNK, 8),
+            true => ("verbs", EndpointKind::ConnectedRma, MAX_FRAME_MESSAGE, ADAPTER_RECEIVES.0),
+            false => ("tcp", EndpointKind::Connected, SOCKET_CHUNK, 8),
         };
         let address = Address::Socket(transport, socket);
         let failed = |code| listen_error(&address, code);
         let info = devices::choose(provider, kind, socket, &address)?;
         let open_queues = || {
             let domain = Domain::open(info)?;
-            let events = Events::open(&domain)?;
-            Ok((Completions::open(&domain, if hardware { ADAPTER_QUEUE } else { 1024 }, true)?, events, domain))
+            let events = EventQueue::open(&domain)?;
+            Ok((CompletionQueue::open(&domain, if hardware { ADAPTER_QUEUE } else { 1024 }, true)?, events, domain))
         };
         let (mut completions, events, domain) = sockets::claim_new(open_queues).map_err(failed)?;
         // From 1.18 on, tcp is another provider.
@@ -117,19 +118,20 @@ impl Connected {
             completions.leave_signal_raised();
         }
         let near = sockets::next_descriptor();
-        let listener = (!usage.dial_only).then(|| Listener::open(&domain, &events)).transpose().map_err(failed)?;
+        let listener =
+            (!usage.dial_only).then(|| PassiveEndpoint::open(&domain, &events)).transpose().map_err(failed)?;
         let (bound, sockets) = match &listener {
             Some(listener) => {
                 let bound = socket_of(listener.name()).map_err(failed)?;
-                (bound, if hardware { None } else { Sockets::of_listener(near, bound) })
+                (bound, if hardware { None } else { TcpSockets::of_listener(near, bound) })
             }
-            None => (domain.info().source().unwrap_or(socket), (!hardware).then(Sockets::default)),
+            None => (domain.info().source().unwrap_or(socket), (!hardware).then(TcpSockets::default)),
         };
         // An adapter's connections can leave from no other.
         let any_source = !hardware && (usage.any_source || bound.ip().is_unspecified());
         let most_receives = if hardware { ADAPTER_RECEIVES.1 } else { MAX_RECEIVES };
-        let receiver = Endpoint::shared_receiver(&domain, most_receives).map_err(failed)?;
-        let regions = Regions::new(domain.native().filter(|_| hardware));
+        let receiver = FiEndpoint::shared_receiver(&domain, most_receives).map_err(failed)?;
+        let regions = NativeRma::new(domain.native().filter(|_| hardware));
         let buffers = Buffers::new(domain, completions, receiver, format::capacity(chunk), receives).map_err(failed)?;
         let datagrams =
             (transport == Transport::Sock).then(|| Datagrams::open(bound, any_source, usage.mtu)).transpose()?;
@@ -141,9 +143,9 @@ impl Connected {
             outlasts_close: false,
             origin: Origin::Unknown,
         };
-        let streams = Streams::new(buffers, Ledger::new(hardware.then_some(ADAPTER_QUEUE)));
+        let channels = Channels::new(buffers, QueueBudget::new(hardware.then_some(ADAPTER_QUEUE)));
         let link = Self {
-            streams,
+            channels,
             regions,
             datagrams,
             sockets,
@@ -161,13 +163,13 @@ impl Connected {
         Ok((link, bound))
     }
 
-    fn endpoint(&mut self, info: &Info) -> Outcome<Endpoint> {
+    fn endpoint(&mut self, info: &Info) -> FiResult<FiEndpoint> {
         if self.spreads {
             // Without another queue, connecting is only slower.
-            let _ = self.streams.buffers.make_room();
+            let _ = self.channels.buffers.make_room();
         }
-        let buffers = &self.streams.buffers;
-        Endpoint::connected(buffers.domain(), info, buffers.completions(), &self.events, buffers.receiver())
+        let buffers = &self.channels.buffers;
+        FiEndpoint::connected(buffers.domain(), info, buffers.completions(), &self.events, buffers.receiver())
     }
 
     /// The traits of a channel to any of `peers`, whose family decides how much a datagram holds.
@@ -188,27 +190,27 @@ impl Connected {
         }
     }
 
-    fn greeting(&self, id: Id) -> Greeting {
+    fn greeting(&self, id: ChannelId) -> ConnectData {
         let port = self.datagrams.as_ref().map_or(0, Datagrams::port);
-        Greeting { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
+        ConnectData { magic: self.magic, id: id.0.into(), datagram_port: port.into() }
     }
 
-    fn read_greeting(&self, data: &[u8]) -> Option<Greeting> {
-        Some(Greeting::read_from_prefix(data).ok()?.0).filter(|greeting| greeting.magic == self.magic)
+    fn read_greeting(&self, data: &[u8]) -> Option<ConnectData> {
+        Some(ConnectData::read_from_prefix(data).ok()?.0).filter(|greeting| greeting.magic == self.magic)
     }
 
     /// Notes what the peer's greeting says.
-    fn greeted(&mut self, id: Id, peer: SocketAddr, greeting: &Greeting) {
-        let Some(stream) = self.streams.find(id) else { return };
-        stream.peer_id = Id(greeting.id.get());
+    fn greeted(&mut self, id: ChannelId, peer: SocketAddr, greeting: &ConnectData) {
+        let Some(channel) = self.channels.find(id) else { return };
+        channel.peer_id = ChannelId(greeting.id.get());
         let target = host::with_port(peer, greeting.datagram_port.get());
         if let Some(Err(code)) = self.datagrams.as_mut().map(|datagrams| datagrams.join(id, target)) {
-            self.streams.fail(id, cause_of(code, "note a peer's address"));
+            self.channels.fail(id, cause_of(code, "note a peer's address"));
         }
     }
 
-    fn dial(&mut self, id: Id, peer: SocketAddr) -> Outcome {
-        let mut info = self.streams.buffers.domain().info().copy()?;
+    fn dial(&mut self, id: ChannelId, peer: SocketAddr) -> FiResult {
+        let mut info = self.channels.buffers.domain().info().copy()?;
         let anywhere = self.any_source || !keeps_source(self.bound, peer);
         info.set_source(if anywhere { (host::wildcard(peer.ip()), 0).into() } else { host::with_port(self.bound, 0) })?;
         info.set_destination(&raw::socket_to_name(peer))?;
@@ -222,8 +224,8 @@ impl Connected {
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, failed: Option<CloseCause>, now: Instant) {
-        let route = self.streams.find(id).and_then(|stream| stream.route.take());
+    fn dial_next(&mut self, id: ChannelId, failed: Option<CloseCause>, now: Instant) {
+        let route = self.channels.find(id).and_then(|channel| channel.route.take());
         self.hang_up(route, false);
         let Some(attempts) = self.attempts.remove(&id) else { return };
         let dial = |peer| match self.reaches(peer) {
@@ -232,38 +234,38 @@ impl Connected {
         };
         match attempts.dial_next(failed, now, dial) {
             Ok(rest) => _ = self.attempts.insert(id, rest),
-            Err(cause) => self.streams.fail(id, cause),
+            Err(cause) => self.channels.fail(id, cause),
         }
     }
 
     fn socket(&self, channel: Channel) -> Option<BorrowedFd<'_>> {
-        let (endpoint, _) = self.streams.table[channel.index()].route.as_ref()?;
+        let (endpoint, _) = self.channels.table[channel.index()].route.as_ref()?;
         Some(self.connections.get(&endpoint.id())?.socket.as_ref()?.as_fd())
     }
 
-    fn adopt(&mut self, endpoint: Endpoint, connection: Connection) {
+    fn adopt(&mut self, endpoint: FiEndpoint, connection: Connection) {
         let index = connection.id.index() as usize;
         self.connections.insert(endpoint.id(), connection);
-        self.streams.table[index].route = Some((endpoint, NO_PEER));
+        self.channels.table[index].route = Some((endpoint, NO_PEER));
     }
 
     /// Lets a connected channel send through the provider.
-    fn bring_up(&mut self, id: Id) {
-        self.streams.bring_up(id);
+    fn bring_up(&mut self, id: ChannelId) {
+        self.channels.bring_up(id);
         if self.capabilities.transport != Transport::Verbs {
-            return self.streams.buffers.provide_for(self.connections.len());
+            return self.channels.buffers.provide_for(self.connections.len());
         }
         // Most of what may be pinned is left for regions.
         let pinnable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) / 4 / format::capacity(0) as u64;
         let wanted = ADAPTER_RECEIVES.1.min(ADAPTER_RECEIVES.0 + self.connections.len());
-        self.streams.buffers.grow_to(pinnable.min(wanted as u64) as usize);
+        self.channels.buffers.grow_to(pinnable.min(wanted as u64) as usize);
     }
 
     fn answer(&mut self, request: Info, data: &[u8], sink: &mut dyn Sink) {
         let (Some(greeting), Some(peer)) = (self.read_greeting(data), request.destination()) else {
             return self.reject(request);
         };
-        let Ok(id) = self.streams.add(0, None) else { return self.reject(request) };
+        let Ok(id) = self.channels.add(0, None) else { return self.reject(request) };
         // Once an endpoint has been tried, the provider may have closed the request's socket, so it is not rejected.
         let accepted = self.endpoint(&request).and_then(|endpoint| {
             // First, because a client that has given up resets the socket when our answer reaches it.
@@ -275,12 +277,12 @@ impl Connected {
             Ok((endpoint, connection)) => {
                 self.adopt(endpoint, connection);
                 self.greeted(id, peer, &greeting);
-                self.streams.table[id.index() as usize].token =
+                self.channels.table[id.index() as usize].token =
                     sink.incoming(Channel(id.index()), self.traits_towards(&[peer]));
             }
             Err(code) => {
                 tracing::debug!(%peer, %code, "cannot accept a connection");
-                self.streams.remove(id.index() as usize);
+                self.channels.remove(id.index() as usize);
             }
         }
     }
@@ -288,14 +290,14 @@ impl Connected {
     /// Returns false if the peer's greeting is not ours.
     fn established(&mut self, endpoint: usize, data: &[u8], sink: &mut dyn Sink) -> bool {
         let Some(&Connection { id, peer, .. }) = self.connections.get(&endpoint) else { return true };
-        if self.streams.find(id).is_some_and(|stream| stream.peer_id == Id::default()) {
+        if self.channels.find(id).is_some_and(|channel| channel.peer_id == ChannelId::default()) {
             let Some(greeting) = self.read_greeting(data) else { return false };
-            let route = self.streams.table[id.index() as usize].route.as_ref();
+            let route = self.channels.table[id.index() as usize].route.as_ref();
             if let (Some(connection), Some((endpoint, _))) = (self.connections.get_mut(&endpoint), route) {
                 connection.socket = claim(&mut self.sockets, endpoint);
             }
             if self.attempts.remove(&id).is_some() {
-                sink.located(self.streams.table[id.index() as usize].token, Origin::Address(host::canonical(peer)));
+                sink.located(self.channels.table[id.index() as usize].token, Origin::Address(host::canonical(peer)));
             }
             self.greeted(id, peer, &greeting);
         }
@@ -304,14 +306,14 @@ impl Connected {
     }
 
     /// Closes a channel's endpoint, which takes back whatever the provider had of it.
-    fn hang_up(&mut self, route: Option<(Endpoint, raw::Peer)>, established: bool) {
+    fn hang_up(&mut self, route: Option<(FiEndpoint, raw::FiAddr)>, established: bool) {
         let Some((endpoint, _)) = route else { return };
         if established {
             endpoint.shut_down();
         }
         // Some adapters erase a closed connection's completions, and the shared receives in them would never return.
         if self.capabilities.transport == Transport::Verbs {
-            self.streams.buffers.save_completions();
+            self.channels.buffers.save_completions();
         }
         let Some(connection) = self.connections.remove(&endpoint.id()) else { return };
         if let (Some(sockets), Some(socket)) = (&mut self.sockets, connection.socket) {
@@ -321,19 +323,19 @@ impl Connected {
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.leave(connection.id);
         }
-        self.regions.transfers.cancel(connection.id, &mut self.streams);
+        self.regions.transfers.cancel(connection.id, &mut self.channels);
         self.unread = true;
     }
 
-    fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
-        let Some(stream) = self.streams.find(id) else { return };
-        let (route, established) = (stream.route.take(), stream.state != State::Opening);
+    fn end(&mut self, id: ChannelId, cause: CloseCause, sink: &mut dyn Sink) {
+        let Some(channel) = self.channels.find(id) else { return };
+        let (route, established) = (channel.route.take(), channel.state != ChannelState::Opening);
         self.hang_up(route, established);
-        self.streams.end(id, cause, sink);
+        self.channels.end(id, cause, sink);
     }
 
     /// Takes a batch of events. Only the last read can have found the queue empty.
-    fn read_events(&mut self) -> Vec<Event> {
+    fn read_events(&mut self) -> Vec<CmEvent> {
         let (mut events, mut misses) = (Vec::new(), 0);
         // One read accepts a socket, and only the next reads its request.
         while misses < 2 && events.len() < EVENT_BATCH {
@@ -362,23 +364,23 @@ impl Connected {
 
     fn drain(&mut self, sink: &mut dyn Sink) -> bool {
         if let Some(datagrams) = &mut self.datagrams {
-            datagrams.drain(&mut self.streams, sink);
+            datagrams.drain(&mut self.channels, sink);
         }
-        self.streams.drain(sink, &mut self.regions.transfers)
+        self.channels.drain(sink, &mut self.regions.transfers)
     }
 
-    fn handle(&mut self, events: Vec<Event>, sink: &mut dyn Sink, now: Instant) {
+    fn handle(&mut self, events: Vec<CmEvent>, sink: &mut dyn Sink, now: Instant) {
         // An endpoint's id may be reused once it closes, so none closes until all the events are understood.
         let (mut ended, mut seen) = (Vec::new(), HashSet::new());
         for event in events {
             let (endpoint, code) = match event {
-                Event::Request(request, data) => {
+                CmEvent::Request(request, data) => {
                     self.answer(request, &data, sink);
                     continue;
                 }
-                Event::Connected(endpoint, data) if self.established(endpoint, &data, sink) => continue,
-                Event::Connected(endpoint, _) => (endpoint, Some(Code(libc::ENOPROTOOPT))),
-                Event::Ended(endpoint, code) => (endpoint, code),
+                CmEvent::Connected(endpoint, data) if self.established(endpoint, &data, sink) => continue,
+                CmEvent::Connected(endpoint, _) => (endpoint, Some(Code(libc::ENOPROTOOPT))),
+                CmEvent::Ended(endpoint, code) => (endpoint, code),
             };
             let connection = self.connections.get(&endpoint).filter(|_| seen.insert(endpoint));
             ended.extend(connection.map(|connection| (connection.id, code)));
@@ -403,10 +405,10 @@ impl Connected {
     }
 
     /// Arms all but the streams, which have been armed with this result.
-    fn arm_beside(&mut self, streams: Sleep) -> Sleep {
+    fn arm_beside(&mut self, channels: Sleep) -> Sleep {
         // The event queue comes last, because arming the others may find that a connection has ended.
         let rests = [
-            streams,
+            channels,
             self.regions.transfers.arm(),
             self.datagrams.as_mut().map_or(Sleep::UntilSignalled, Datagrams::arm),
             if self.events.arm().is_err() || self.unread { Sleep::Busy } else { Sleep::UntilSignalled },
@@ -418,13 +420,13 @@ impl Connected {
     }
 }
 
-impl Link for Connected {
+impl Link for ConnectedLink {
     fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
         let sockets = peer.sockets();
         if peer.transport() != self.capabilities.transport || !sockets.iter().any(|&socket| self.reaches(socket)) {
             return Err(wrong_peer(&Address::Socket(self.capabilities.transport, self.bound), peer));
         }
-        let id = self.streams.add(token, None)?;
+        let id = self.channels.add(token, None)?;
         let action = || format!("connect to {peer}");
         let dialled = if let [socket] = *sockets {
             self.dial(id, socket).map_err(|code| cause_of(code, &action()))
@@ -437,12 +439,12 @@ impl Link for Connected {
         match dialled {
             Ok(()) => {}
             Err(CloseCause::Local(error)) => {
-                self.streams.remove(id.index() as usize);
+                self.channels.remove(id.index() as usize);
                 // verbs reports a lack of descriptors as a lack of memory.
                 sockets::check_room(1, &action())?;
                 return Err(error);
             }
-            Err(cause) => self.streams.fail(id, cause),
+            Err(cause) => self.channels.fail(id, cause),
         }
         self.unread = true;
         Ok((Channel(id.index()), self.traits_towards(sockets)))
@@ -450,27 +452,27 @@ impl Link for Connected {
 
     #[inline]
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
-        self.streams.send(channel.index(), header, body)
+        self.channels.send(channel.index(), header, body)
     }
 
     fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
         match self.capabilities.transport {
             Transport::Verbs => self.send(channel, header, lent.parts),
-            _ => self.streams.send_zero_copy(channel.index(), header, lent),
+            _ => self.channels.send_zero_copy(channel.index(), header, lent),
         }
     }
 
     fn push(&mut self, channel: Channel) {
-        self.streams.push(channel.index());
+        self.channels.push(channel.index());
     }
 
     fn flush(&mut self) -> bool {
-        self.streams.flush_all();
+        self.channels.flush_all();
         true
     }
 
     fn holding(&self) -> usize {
-        self.streams.holding()
+        self.channels.holding()
     }
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
@@ -482,64 +484,64 @@ impl Link for Connected {
     }
 
     fn send_datagram(&mut self, channel: Channel, body: Span<'_>) -> bool {
-        let stream = &mut self.streams.table[channel.index()];
-        self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(stream, body))
+        let channel = &mut self.channels.table[channel.index()];
+        self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(channel, body))
     }
 
     fn close(&mut self, channel: Channel) {
-        let stream = self.streams.remove(channel.index());
-        self.attempts.remove(&stream.id);
-        self.hang_up(stream.route, stream.state != State::Opening);
+        let channel = self.channels.remove(channel.index());
+        self.attempts.remove(&channel.id);
+        self.hang_up(channel.route, channel.state != ChannelState::Opening);
     }
 
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         match &mut self.datagrams {
-            _ if self.streams.table.is_empty() => false,
-            None => self.streams.poll(sink, &mut self.regions.transfers),
-            Some(datagrams) => datagrams.poll_with(&mut self.streams, &mut self.regions.transfers, sink),
+            _ if self.channels.table.is_empty() => false,
+            None => self.channels.poll(sink, &mut self.regions.transfers),
+            Some(datagrams) => datagrams.poll_with(&mut self.channels, &mut self.regions.transfers, sink),
         }
     }
 
     fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let look = signalled || self.unread || !self.attempts.is_empty();
-        if !look && self.streams.table.is_empty() {
+        if !look && self.channels.table.is_empty() {
             return false;
         }
         let events = if look { self.read_events() } else { Vec::new() };
         let eventful =
-            !events.is_empty() || self.streams.has_broken() || !attempts::overdue(&self.attempts, now).is_empty();
-        if eventful || look && self.streams.table.is_empty() {
+            !events.is_empty() || self.channels.has_broken() || !attempts::overdue(&self.attempts, now).is_empty();
+        if eventful || look && self.channels.table.is_empty() {
             let quiet = self.drain(sink);
             self.handle(events, sink, now);
             for id in attempts::overdue(&self.attempts, now) {
                 self.dial_next(id, None, now);
             }
-            for (id, cause) in self.streams.take_broken(quiet, |_| false, now) {
+            for (id, cause) in self.channels.take_broken(quiet, |_| false, now) {
                 self.end(id, cause, sink);
             }
         }
         let mut happened =
-            eventful | self.streams.on_tick(sink) | self.regions.transfers.on_tick(&mut self.streams, sink);
+            eventful | self.channels.on_tick(sink) | self.regions.transfers.on_tick(&mut self.channels, sink);
         if let Some(datagrams) = &mut self.datagrams {
-            happened |= datagrams.on_tick(&mut self.streams, sink, look);
+            happened |= datagrams.on_tick(&mut self.channels, sink, look);
         }
         // With no channels nothing polls the provider, so its descriptors must stay ready to tell of the next one.
-        if look && self.streams.table.is_empty() {
-            let streams = self.streams.arm();
-            self.arm_beside(streams);
+        if look && self.channels.table.is_empty() {
+            let channels = self.channels.arm();
+            self.arm_beside(channels);
         }
         happened
     }
 
     fn arm(&mut self) -> Sleep {
-        let streams = self.streams.arm();
-        self.arm_beside(streams)
+        let channels = self.channels.arm();
+        self.arm_beside(channels)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
         let datagrams = self.datagrams.as_ref().and_then(Datagrams::descriptor);
-        [Some(self.events.descriptor()), self.streams.buffers.completions().descriptor(), datagrams]
+        [Some(self.events.descriptor()), self.channels.buffers.completions().descriptor(), datagrams]
             .into_iter()
             .flatten()
             .collect()
@@ -550,21 +552,21 @@ impl Link for Connected {
     }
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        self.regions.register(memory, &self.streams.buffers)
+        self.regions.register(memory, &self.channels.buffers)
     }
 
     fn deregister(&mut self, memory: &Memory) {
         // An adapter can be made to let go of a started transfer only by closing its connection.
         let Some(exposure) = self.regions.deregister(memory) else { return };
         for id in self.regions.transfers.users(&exposure) {
-            self.streams.fail(id, CloseCause::Gone("a region was deregistered during a transfer".into()));
-            let route = self.streams.find(id).and_then(|stream| stream.route.take());
+            self.channels.fail(id, CloseCause::Gone("a region was deregistered during a transfer".into()));
+            let route = self.channels.find(id).and_then(|channel| channel.route.take());
             self.hang_up(route, true);
         }
     }
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
-        self.regions.grant(self.streams.table[channel.index()].id, memory, &self.streams.buffers)
+        self.regions.grant(self.channels.table[channel.index()].id, memory, &self.channels.buffers)
     }
 
     fn can_transfer(&self, memory: &Memory) -> bool {
@@ -572,20 +574,20 @@ impl Link for Connected {
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
-        self.regions.transfer(&mut self.streams, channel.index(), transfer)
+        self.regions.transfer(&mut self.channels, channel.index(), transfer)
     }
 }
 
-impl Drop for Connected {
+impl Drop for ConnectedLink {
     fn drop(&mut self) {
-        let open: Vec<_> = self.streams.table.iter().map(|(index, _)| index as u32).collect();
+        let open: Vec<_> = self.channels.table.iter().map(|(index, _)| index as u32).collect();
         for index in open {
             self.close(Channel(index));
         }
         // A request that is never answered would keep its socket.
         for _ in 0..EVENT_BATCH {
             match self.events.read() {
-                Ok(Some(Event::Request(request, _))) => self.reject(request),
+                Ok(Some(CmEvent::Request(request, _))) => self.reject(request),
                 Ok(Some(_)) => {}
                 Ok(None) | Err(_) => break,
             }
@@ -595,11 +597,11 @@ impl Drop for Connected {
 
 /// Finds the socket of an endpoint that is connected. One that has been reset cannot be recognised, and is not looked for,
 /// since a search that fails takes milliseconds.
-fn claim(sockets: &mut Option<Sockets>, endpoint: &Endpoint) -> Option<PrivateLoan> {
+fn claim(sockets: &mut Option<TcpSockets>, endpoint: &FiEndpoint) -> Option<PrivateLoan> {
     let (sockets, peer) = (sockets.as_mut()?, socket_of(endpoint.peer_name()).ok()?);
     sockets.claim(sockets::next_descriptor(), socket_of(endpoint.name()).ok()?, peer)
 }
 
-fn socket_of(name: Outcome<Vec<u8>>) -> Outcome<SocketAddr> {
+fn socket_of(name: FiResult<Vec<u8>>) -> FiResult<SocketAddr> {
     raw::socket_from_name(&name?).ok_or(Code(libc::EAFNOSUPPORT))
 }

@@ -3,12 +3,12 @@
 //! Every operation takes an entry, even an injected one that is never reported. That has surely left the queue only
 //! once a later send of its channel has been reported.
 
-use crate::link::fabric::raw::{Code, Outcome};
+use crate::link::fabric::raw::{Code, FiResult};
 
 /// The most injected packets in a row. They have no completion, and tcp queues any number.
 const LONGEST_RUN: usize = 64;
 
-pub(crate) struct Ledger {
+pub(crate) struct QueueBudget {
     /// Half is for injected packets, three eighths for other operations, and the rest for receives.
     entries: usize,
     injected: usize,
@@ -16,7 +16,7 @@ pub(crate) struct Ledger {
     run: u32,
 }
 
-impl Ledger {
+impl QueueBudget {
     /// For a queue with this many entries, or one that the provider guards.
     pub(crate) fn new(entries: Option<usize>) -> Self {
         Self { entries: entries.unwrap_or(usize::MAX), injected: 0, reported: 0, run: LONGEST_RUN as u32 }
@@ -48,7 +48,7 @@ impl Ledger {
 
     /// Posts an operation that will be reported, if there is room.
     #[inline(always)]
-    pub(crate) fn charge(&mut self, post: impl FnOnce() -> Outcome) -> Outcome {
+    pub(crate) fn charge(&mut self, post: impl FnOnce() -> FiResult) -> FiResult {
         if self.is_full() { Err(Code::AGAIN) } else { post().map(|()| self.add_reported()) }
     }
 

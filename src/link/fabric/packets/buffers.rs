@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::format::Id;
+use super::format::ChannelId;
 use crate::link::fabric::raw::{
-    Code, Completion, Completions, Context, Domain, Endpoint, Local, Outcome, Peer, Registration, Rights,
+    Code, Completion, CompletionQueue, Domain, FiAddr, FiEndpoint, FiMr, FiResult, Local, OpContext, Rights,
 };
 use crate::memory::{Memory, Piece};
 use crate::os::mapping::Mapping;
@@ -19,38 +19,38 @@ pub(crate) const MAX_RECEIVES: usize = 128;
 
 /// A buffer that its holder may fill. It goes back by [`Buffers::release`] or [`Buffers::send`].
 #[derive(Debug)]
-pub(crate) struct Buffer(u32);
+pub(crate) struct PacketBuffer(u32);
 
 /// Whose a packet is, and how many that channel injected just before it.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Receipt(pub(crate) Id, pub(crate) u32);
+pub(crate) struct SendTag(pub(crate) ChannelId, pub(crate) u32);
 
 /// A finished operation.
 pub(crate) enum Done {
     /// The buffer goes back by [`Buffers::post`].
-    Received(Buffer, Outcome<usize>),
-    Sent(Receipt, Outcome),
+    Received(PacketBuffer, FiResult<usize>),
+    Sent(SendTag, FiResult),
     /// The operation with this label was not one of ours.
-    Other(u32, Outcome),
+    Other(u32, FiResult),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
+enum BufferUse {
     Ours,
     /// With the count of receives posted before it.
     Receiving(u64),
-    Sending(Receipt),
+    Sending(SendTag),
 }
 
-struct Pages {
-    registration: Option<Registration>,
+struct BufferPages {
+    registration: Option<FiMr>,
     mapping: Mapping,
 }
 
-struct Slot {
-    context: Box<Context>,
-    pages: Option<Pages>,
-    used: Use,
+struct BufferEntry {
+    context: Box<OpContext>,
+    pages: Option<BufferPages>,
+    used: BufferUse,
     /// The region that the rest of the packet being sent is in.
     tail: Option<Arc<Memory>>,
     /// It is a receive beyond [`MAX_RECEIVES`]. Packets use all receives in turn, so these keep only their first page.
@@ -60,9 +60,9 @@ struct Slot {
 /// Buffers of one size, with the queue that they are received on and the queue that reports them.
 pub(crate) struct Buffers {
     // The receiver closes first, so that the provider is done with the slots.
-    receiver: Endpoint,
-    completions: Completions,
-    slots: Vec<Slot>,
+    receiver: FiEndpoint,
+    completions: CompletionQueue,
+    entries: Vec<BufferEntry>,
     domain: Domain,
     size: usize,
     /// The last was used most recently, so it is the likeliest to be in the cache.
@@ -73,7 +73,7 @@ pub(crate) struct Buffers {
     /// The most that have been [provided for](Self::provide_for).
     connections: usize,
     /// Receive buffers that the provider had no room for.
-    unposted: Vec<Buffer>,
+    unposted: Vec<PacketBuffer>,
     posted: u64,
     /// The latest receive, in the order of posting, that has finished.
     overtaker: u64,
@@ -82,15 +82,15 @@ pub(crate) struct Buffers {
 impl Buffers {
     pub(crate) fn new(
         domain: Domain,
-        completions: Completions,
-        receiver: Endpoint,
+        completions: CompletionQueue,
+        receiver: FiEndpoint,
         size: usize,
         receives: usize,
-    ) -> Outcome<Self> {
+    ) -> FiResult<Self> {
         let mut buffers = Self {
             receiver,
             completions,
-            slots: Vec::new(),
+            entries: Vec::new(),
             domain,
             size,
             free: Vec::new(),
@@ -111,76 +111,76 @@ impl Buffers {
         &self.domain
     }
 
-    pub(crate) fn receiver(&self) -> &Endpoint {
+    pub(crate) fn receiver(&self) -> &FiEndpoint {
         &self.receiver
     }
 
-    pub(crate) fn completions(&self) -> &Completions {
+    pub(crate) fn completions(&self) -> &CompletionQueue {
         &self.completions
     }
 
     #[inline(always)]
-    pub(crate) fn take(&mut self) -> Outcome<Buffer> {
-        self.free.pop().map_or_else(|| self.allocate(), |index| Ok(Buffer(index)))
+    pub(crate) fn take(&mut self) -> FiResult<PacketBuffer> {
+        self.free.pop().map_or_else(|| self.allocate(), |index| Ok(PacketBuffer(index)))
     }
 
     #[cold]
-    fn allocate(&mut self) -> Outcome<Buffer> {
+    fn allocate(&mut self) -> FiResult<PacketBuffer> {
         let mapping = Mapping::private(self.size).map_err(|error| Code(error.raw_os_error()))?;
         let register = || {
             // A fork could otherwise leave the adapter with the child's copy.
             mapping.keep_from_children();
-            // SAFETY: `Pages` drops the registration before the mapping.
+            // SAFETY: `BufferPages` drops the registration before the mapping.
             unsafe {
                 self.domain.register((mapping.start().as_ptr(), self.size), Rights::Packets, None, &self.receiver)
             }
         };
         let registration = self.domain.registers_buffers().then(register).transpose()?;
         let index = self.bare.pop().unwrap_or_else(|| {
-            let index = self.slots.len() as u32;
-            self.slots.push(Slot {
-                context: Context::new(index),
+            let index = self.entries.len() as u32;
+            self.entries.push(BufferEntry {
+                context: OpContext::new(index),
                 pages: None,
-                used: Use::Ours,
+                used: BufferUse::Ours,
                 tail: None,
                 is_spare: false,
             });
-            self.free.reserve(self.slots.len());
+            self.free.reserve(self.entries.len());
             index
         });
-        self.slots[index as usize].pages = Some(Pages { registration, mapping });
-        Ok(Buffer(index))
+        self.entries[index as usize].pages = Some(BufferPages { registration, mapping });
+        Ok(PacketBuffer(index))
     }
 
     #[inline(always)]
-    pub(crate) fn release(&mut self, buffer: Buffer) {
+    pub(crate) fn release(&mut self, buffer: PacketBuffer) {
         self.free.push(buffer.0);
     }
 
     /// Gives back the memory that a burst took.
     pub(crate) fn trim(&mut self) {
         for index in self.free.drain(..self.free.len().saturating_sub(KEPT)) {
-            self.slots[index as usize].pages = None;
+            self.entries[index as usize].pages = None;
             self.bare.push(index);
         }
     }
 
     #[inline(always)]
     fn local(&self, index: u32, len: usize) -> Local<'_> {
-        let slot = &self.slots[index as usize];
-        let pages = slot.pages.as_ref().expect("a buffer in use has memory");
+        let entry = &self.entries[index as usize];
+        let pages = entry.pages.as_ref().expect("a buffer in use has memory");
         assert!(len <= self.size);
         Local {
             start: pages.mapping.start().as_ptr(),
             len,
             registration: pages.registration.as_ref(),
-            context: &slot.context,
+            context: &entry.context,
         }
     }
 
     #[inline(always)]
-    pub(crate) fn bytes(&mut self, buffer: &Buffer) -> &mut [u8] {
-        // SAFETY: the pages are mapped, and while a `Buffer` exists no operation has them.
+    pub(crate) fn bytes(&mut self, buffer: &PacketBuffer) -> &mut [u8] {
+        // SAFETY: the pages are mapped, and while a `PacketBuffer` exists no operation has them.
         unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
     }
 
@@ -188,12 +188,12 @@ impl Buffers {
     #[inline]
     pub(crate) fn send(
         &mut self,
-        buffer: Buffer,
+        buffer: PacketBuffer,
         len: usize,
         tail: Option<Piece<'_>>,
-        (endpoint, peer): (&Endpoint, Peer),
-        receipt: Receipt,
-    ) -> Result<(), (Buffer, Code)> {
+        (endpoint, peer): (&FiEndpoint, FiAddr),
+        tag: SendTag,
+    ) -> Result<(), (PacketBuffer, Code)> {
         let local = self.local(buffer.0, len);
         // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go. It keeps
         // the tail's memory, which is not borrowed and so lasts until it is dropped.
@@ -209,16 +209,16 @@ impl Buffers {
         if let Err(code) = outcome {
             return Err((buffer, code));
         }
-        let slot = &mut self.slots[buffer.0 as usize];
-        (slot.used, slot.tail) = (Use::Sending(receipt), tail.map(|tail| Arc::clone(tail.memory())));
+        let entry = &mut self.entries[buffer.0 as usize];
+        (entry.used, entry.tail) = (BufferUse::Sending(tag), tail.map(|tail| Arc::clone(tail.memory())));
         Ok(())
     }
 
     /// A packet of `len` bytes has been read from a receive buffer.
     #[inline]
-    pub(crate) fn forget_packet(&mut self, buffer: &Buffer, len: usize) {
-        if let Slot { is_spare: true, pages: Some(Pages { registration: None, mapping }), .. } =
-            &self.slots[buffer.0 as usize]
+    pub(crate) fn forget_packet(&mut self, buffer: &PacketBuffer, len: usize) {
+        if let BufferEntry { is_spare: true, pages: Some(BufferPages { registration: None, mapping }), .. } =
+            &self.entries[buffer.0 as usize]
         {
             mapping.free_private_pages(1..len);
         }
@@ -226,14 +226,14 @@ impl Buffers {
 
     /// Posts a receive buffer again.
     #[inline]
-    pub(crate) fn post(&mut self, buffer: Buffer) {
+    pub(crate) fn post(&mut self, buffer: PacketBuffer) {
         self.bytes(&buffer)[..8].fill(0);
         // SAFETY: the slot is left alone until its completion, and the receiver closes before the slots go.
         if unsafe { self.receiver.receive(self.local(buffer.0, self.size)) }.is_err() {
             return self.unposted.push(buffer);
         }
         self.posted += 1;
-        self.slots[buffer.0 as usize].used = Use::Receiving(self.posted);
+        self.entries[buffer.0 as usize].used = BufferUse::Receiving(self.posted);
     }
 
     /// Posts a receive for each of `count` connections and one more, as far as memory allows. A peer that stalls in the
@@ -252,8 +252,8 @@ impl Buffers {
         self.receives.len().max(self.connections + MAX_RECEIVES.min(self.domain.info().max_receives()))
     }
 
-    /// See [`Completions::make_room`].
-    pub(crate) fn make_room(&mut self) -> Outcome {
+    /// See [`CompletionQueue::make_room`].
+    pub(crate) fn make_room(&mut self) -> FiResult {
         self.completions.make_room(&self.domain)
     }
 
@@ -262,9 +262,9 @@ impl Buffers {
         self.completions.save();
     }
 
-    fn add_receive(&mut self) -> Outcome {
+    fn add_receive(&mut self) -> FiResult {
         let buffer = self.take()?;
-        self.slots[buffer.0 as usize].is_spare = self.receives.len() >= MAX_RECEIVES;
+        self.entries[buffer.0 as usize].is_spare = self.receives.len() >= MAX_RECEIVES;
         self.receives.push(buffer.0);
         self.post(buffer);
         Ok(())
@@ -285,31 +285,33 @@ impl Buffers {
 
     /// A receive is taken once a later one has finished, or once a packet's first word, never zero, is in it.
     fn is_spare(&self, index: u32) -> bool {
-        matches!(self.slots[index as usize].used, Use::Receiving(order) if order > self.overtaker)
+        matches!(self.entries[index as usize].used, BufferUse::Receiving(order) if order > self.overtaker)
             // SAFETY: the word is mapped and aligned. It is volatile because an adapter may be writing it.
             && unsafe { self.local(index, 8).start.cast::<u64>().read_volatile() } == 0
     }
 
     /// Makes progress, and returns how many operations [`done`](Self::done) must now be asked about.
     #[inline(always)]
-    pub(crate) fn read(&mut self) -> Outcome<usize> {
+    pub(crate) fn read(&mut self) -> FiResult<usize> {
         self.completions.read()
     }
 
     #[inline(always)]
     pub(crate) fn done(&mut self, position: usize) -> Option<Done> {
         let Completion(label, outcome) = self.completions.get(position)?;
-        let Some(slot) = self.slots.get_mut(label as usize) else { return Some(Done::Other(label, outcome.map(drop))) };
-        match std::mem::replace(&mut slot.used, Use::Ours) {
-            Use::Ours => None,
-            Use::Receiving(order) => {
+        let Some(entry) = self.entries.get_mut(label as usize) else {
+            return Some(Done::Other(label, outcome.map(drop)));
+        };
+        match std::mem::replace(&mut entry.used, BufferUse::Ours) {
+            BufferUse::Ours => None,
+            BufferUse::Receiving(order) => {
                 self.overtaker = self.overtaker.max(order);
-                Some(Done::Received(Buffer(label), outcome.map(|len| len.min(self.size))))
+                Some(Done::Received(PacketBuffer(label), outcome.map(|len| len.min(self.size))))
             }
-            Use::Sending(receipt) => {
-                slot.tail = None;
+            BufferUse::Sending(tag) => {
+                entry.tail = None;
                 self.free.push(label);
-                Some(Done::Sent(receipt, outcome.map(drop)))
+                Some(Done::Sent(tag, outcome.map(drop)))
             }
         }
     }
@@ -319,7 +321,10 @@ impl Drop for Buffers {
     fn drop(&mut self) {
         // These would hold the receiver open while their neighbours' memory was unmapped.
         if self.domain.binds_registrations() {
-            self.slots.iter_mut().filter_map(|slot| slot.pages.as_mut()).for_each(|pages| pages.registration = None);
+            self.entries
+                .iter_mut()
+                .filter_map(|entry| entry.pages.as_mut())
+                .for_each(|pages| pages.registration = None);
         }
     }
 }

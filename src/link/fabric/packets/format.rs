@@ -10,7 +10,7 @@ use crate::memory::Span;
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Prefix {
-    /// The receiver's [`Id`] for the channel.
+    /// The receiver's [`ChannelId`] for the channel.
     pub(crate) id: U64,
     /// How many packets the channel sent before this one.
     pub(crate) sequence: U64,
@@ -20,9 +20,9 @@ pub(crate) const PREFIX: usize = size_of::<Prefix>();
 
 /// A channel's place in its link's table, under random bits that only its peer is told. It is never zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Id(pub(crate) u64);
+pub(crate) struct ChannelId(pub(crate) u64);
 
-impl Id {
+impl ChannelId {
     const INDEX_BITS: u32 = 20;
     pub(crate) const MAX_CHANNELS: usize = 1 << Self::INDEX_BITS;
 

@@ -4,7 +4,7 @@ use std::env;
 
 /// How RMA can go natively and still stop when a region is taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Native {
+pub(crate) enum NativeMode {
     /// The adapter checks the key of every packet, so closing a registration is enough.
     Adapter,
     /// Software goes on using a closed registration, so it is given only [aliases](crate::link::fabric::rma::aliases). Those depend on the
@@ -14,7 +14,7 @@ pub(crate) enum Native {
 
 /// How a provider without connections shows that a peer is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Death {
+pub(crate) enum DeathSign {
     /// It refuses packets for the peer.
     Refusal,
     /// A send ends in an error, which names the peer only if the send had a context.
@@ -52,12 +52,12 @@ impl Provider {
     }
 
     /// The most that it may allow in this version of libfabric. A device can allow less.
-    pub(crate) fn native(self, version: (u16, u16)) -> Option<Native> {
+    pub(crate) fn native(self, version: (u16, u16)) -> Option<NativeMode> {
         match self {
-            Self::Verbs | Self::Cxi => Some(Native::Adapter),
+            Self::Verbs | Self::Cxi => Some(NativeMode::Adapter),
             // Before that, it writes only in software.
-            Self::Efa if version >= (1, 18) => Some(Native::Adapter),
-            Self::Psm3 if psm3_can_use_aliases() => Some(Native::Aliased),
+            Self::Efa if version >= (1, 18) => Some(NativeMode::Adapter),
+            Self::Psm3 if psm3_can_use_aliases() => Some(NativeMode::Aliased),
             _ => None,
         }
     }
@@ -68,11 +68,11 @@ impl Provider {
         !matches!(self, Self::Psm3 | Self::Efa | Self::Opx)
     }
 
-    pub(crate) fn death(self) -> Death {
+    pub(crate) fn death_sign(self) -> DeathSign {
         match self {
-            Self::Tcp | Self::Rxm | Self::Verbs | Self::Shm => Death::Refusal,
-            Self::Efa | Self::Cxi | Self::Other => Death::FailedSend,
-            Self::Psm3 | Self::Opx => Death::Silence,
+            Self::Tcp | Self::Rxm | Self::Verbs | Self::Shm => DeathSign::Refusal,
+            Self::Efa | Self::Cxi | Self::Other => DeathSign::FailedSend,
+            Self::Psm3 | Self::Opx => DeathSign::Silence,
         }
     }
 }

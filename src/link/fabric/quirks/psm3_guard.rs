@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::fabric::raw::Peer;
+use crate::link::fabric::raw::FiAddr;
 
 /// The slots of a peer's queue that we may fill. It has 256, for all its peers.
 const SLOTS: u64 = 192;
@@ -65,7 +65,7 @@ impl Name {
 /// A knock, or the same sent back as its answer.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Knock {
+struct Probe {
     magic: [u8; 8],
     /// Whom it is for, since a later endpoint may have the port.
     name: Name,
@@ -77,7 +77,7 @@ struct Knock {
 const KNOCK: [u8; 8] = *b"fcci:kn\x01";
 const ANSWER: [u8; 8] = *b"fcci:an\x01";
 
-enum Acquaintance {
+enum Contact {
     /// With when we last knocked.
     Unmet(Option<Instant>),
     /// It answered a knock that was made then.
@@ -85,25 +85,25 @@ enum Acquaintance {
     Met,
 }
 
-struct Account {
+struct PeerQuota {
     name: Name,
-    acquaintance: Acquaintance,
+    acquaintance: Contact,
     /// The slots used so far, by the last ping, and by the last that was echoed.
     used: u64,
     pinged: u64,
     echoed: u64,
 }
 
-pub(crate) struct Gate {
+pub(crate) struct Psm3Guard {
     name: Name,
     socket: Option<UdpSocket>,
     epoch: Instant,
-    accounts: HashMap<Peer, Account>,
+    accounts: HashMap<FiAddr, PeerQuota>,
     /// The pings to send, each with what its echo will confirm.
-    pub(crate) pings: Vec<(Peer, u64)>,
+    pub(crate) pings: Vec<(FiAddr, u64)>,
 }
 
-impl Gate {
+impl Psm3Guard {
     /// Opens the port, and writes it into the endpoint's `name`.
     pub(crate) fn open(name: &mut Vec<u8>) -> Self {
         let mut ours = Name::read(name);
@@ -121,40 +121,40 @@ impl Gate {
         (Name::read(name).format.get() ^ self.name.format.get()) & bits == 0
     }
 
-    pub(crate) fn enter(&mut self, peer: Peer, name: &[u8]) {
+    pub(crate) fn enter(&mut self, peer: FiAddr, name: &[u8]) {
         let name = Name::read(name);
         let knocks = self.socket.is_some() && name.door().is_some();
-        let acquaintance = if knocks { Acquaintance::Unmet(None) } else { Acquaintance::Met };
-        self.accounts.entry(peer).or_insert(Account { name, acquaintance, used: 0, pinged: 0, echoed: 0 });
+        let acquaintance = if knocks { Contact::Unmet(None) } else { Contact::Met };
+        self.accounts.entry(peer).or_insert(PeerQuota { name, acquaintance, used: 0, pinged: 0, echoed: 0 });
     }
 
-    pub(crate) fn forget(&mut self, peer: Peer) {
+    pub(crate) fn forget(&mut self, peer: FiAddr) {
         self.accounts.remove(&peer);
     }
 
     /// Whether the provider has been, or may now be, made to connect to a peer.
-    pub(crate) fn has_met(&mut self, peer: Peer) -> bool {
+    pub(crate) fn has_met(&mut self, peer: FiAddr) -> bool {
         let Some(account) = self.accounts.get_mut(&peer) else { return false };
         account.acquaintance = match account.acquaintance {
-            Acquaintance::Met => return true,
-            Acquaintance::Answered(knocked) if knocked.elapsed() < FRESH => Acquaintance::Met,
-            Acquaintance::Unmet(Some(knocked)) if knocked.elapsed() < KNOCK_EVERY => return false,
-            Acquaintance::Unmet(_) | Acquaintance::Answered(_) => {
+            Contact::Met => return true,
+            Contact::Answered(knocked) if knocked.elapsed() < FRESH => Contact::Met,
+            Contact::Unmet(Some(knocked)) if knocked.elapsed() < KNOCK_EVERY => return false,
+            Contact::Unmet(_) | Contact::Answered(_) => {
                 let time = (self.epoch.elapsed().as_micros() as u64).into();
-                let knock = Knock { magic: KNOCK, name: account.name, peer: peer.into(), time };
+                let knock = Probe { magic: KNOCK, name: account.name, peer: peer.into(), time };
                 if let (Some(socket), Some(door)) = (&self.socket, account.name.door()) {
                     // A knock that is lost is made again.
                     let _ = socket.send_to(knock.as_bytes(), door);
                 }
-                Acquaintance::Unmet(Some(Instant::now()))
+                Contact::Unmet(Some(Instant::now()))
             }
         };
-        matches!(account.acquaintance, Acquaintance::Met)
+        matches!(account.acquaintance, Contact::Met)
     }
 
     /// Whether a packet may go to a peer now. If so, it is counted.
-    pub(crate) fn admits(&mut self, peer: Peer, len: usize) -> bool {
-        let is_met = |account: &Account| matches!(account.acquaintance, Acquaintance::Met);
+    pub(crate) fn admits(&mut self, peer: FiAddr, len: usize) -> bool {
+        let is_met = |account: &PeerQuota| matches!(account.acquaintance, Contact::Met);
         let account = match self.accounts.get_mut(&peer) {
             Some(account) if is_met(account) => account,
             _ => return self.has_met(peer) && self.admits(peer, len),
@@ -170,14 +170,14 @@ impl Gate {
         true
     }
 
-    pub(crate) fn take_echo(&mut self, peer: Peer, confirmed: u64) {
+    pub(crate) fn take_echo(&mut self, peer: FiAddr, confirmed: u64) {
         if let Some(account) = self.accounts.get_mut(&peer) {
             account.echoed = confirmed.clamp(account.echoed, account.used);
         }
     }
 
     /// A peer has shown that it lives. If we wait for its echo, that may have been lost.
-    pub(crate) fn heard_from(&mut self, peer: Peer) {
+    pub(crate) fn heard_from(&mut self, peer: FiAddr) {
         let waiting = self.accounts.get(&peer).filter(|account| account.used - account.echoed >= SLOTS);
         self.pings.extend(waiting.map(|account| (peer, account.used)));
     }
@@ -185,19 +185,19 @@ impl Gate {
     /// Answers knocks, and takes answers. Returns whether there were any.
     pub(crate) fn listen(&mut self) -> bool {
         let Some(socket) = &self.socket else { return false };
-        let (mut bytes, mut any) = ([0; size_of::<Knock>()], false);
+        let (mut bytes, mut any) = ([0; size_of::<Probe>()], false);
         for _ in 0..BATCH {
             let Ok((len, sender)) = socket.recv_from(&mut bytes) else { break };
-            let Ok(knock) = Knock::mut_from_bytes(&mut bytes[..len]) else { continue };
+            let Ok(knock) = Probe::mut_from_bytes(&mut bytes[..len]) else { continue };
             if knock.magic == KNOCK && knock.name.as_bytes() == self.name.as_bytes() {
                 knock.magic = ANSWER;
                 any |= socket.send_to(knock.as_bytes(), sender).is_ok();
             } else if let Some(account) = self.accounts.get_mut(&knock.peer.get())
                 && (knock.magic, knock.name.as_bytes()) == (ANSWER, account.name.as_bytes())
-                && !matches!(account.acquaintance, Acquaintance::Met)
+                && !matches!(account.acquaintance, Contact::Met)
                 && let Some(knocked) = self.epoch.checked_add(Duration::from_micros(knock.time.get()))
             {
-                (account.acquaintance, any) = (Acquaintance::Answered(knocked), true);
+                (account.acquaintance, any) = (Contact::Answered(knocked), true);
             }
         }
         any

@@ -4,28 +4,28 @@
 
 use parking_lot::Mutex;
 
-use crate::link::fabric::raw::Endpoint;
+use crate::link::fabric::raw::FiEndpoint;
 use crate::link::fabric::rdm::names;
 
-struct Neighbours {
+struct ShmEndpoints {
     /// The names of the endpoints that have links.
     open: Vec<Vec<u8>>,
     /// Endpoints whose links are gone. They close when the last link does.
-    parked: Vec<Endpoint>,
+    parked: Vec<FiEndpoint>,
     departed: Vec<Vec<u8>>,
 }
 
-static NEIGHBOURS: Mutex<Neighbours> =
-    Mutex::new(Neighbours { open: Vec::new(), parked: Vec::new(), departed: Vec::new() });
+static NEIGHBOURS: Mutex<ShmEndpoints> =
+    Mutex::new(ShmEndpoints { open: Vec::new(), parked: Vec::new(), departed: Vec::new() });
 
 /// One link's place among the neighbours.
-pub(crate) struct Neighbour {
-    endpoint: Endpoint,
+pub(crate) struct ShmEndpoint {
+    endpoint: FiEndpoint,
     name: Vec<u8>,
 }
 
-impl Neighbour {
-    pub(crate) fn new(endpoint: Endpoint, name: &[u8]) -> Self {
+impl ShmEndpoint {
+    pub(crate) fn new(endpoint: FiEndpoint, name: &[u8]) -> Self {
         let name = names::trimmed(name).to_vec();
         NEIGHBOURS.lock().open.push(name.clone());
         Self { endpoint, name }
@@ -50,7 +50,7 @@ fn file(name: &[u8]) -> &[u8] {
     name.rsplit(|&byte| byte == b'/').next().unwrap_or(name)
 }
 
-impl Drop for Neighbour {
+impl Drop for ShmEndpoint {
     fn drop(&mut self) {
         let mut neighbours = NEIGHBOURS.lock();
         neighbours.open.retain(|open| *open != self.name);

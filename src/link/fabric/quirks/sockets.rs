@@ -23,7 +23,7 @@ const FREE_NUMBERS: usize = 64;
 
 /// The listening socket, and where connections' sockets are likely to be.
 #[derive(Default)]
-pub(crate) struct Sockets {
+pub(crate) struct TcpSockets {
     listener: Option<PrivateLoan>,
     /// Given up to turn a client away when descriptors have run out.
     spare: Option<OwnedFd>,
@@ -123,7 +123,7 @@ pub(crate) fn remove_signal(queue: RawFd) -> bool {
     around(&[queue]).any(|number| epoll::delete(borrow(queue), borrow(number)).is_ok())
 }
 
-impl Sockets {
+impl TcpSockets {
     /// Finds the socket that listens on `name`, which must outlive the result.
     pub(crate) fn of_listener(near: RawFd, name: SocketAddr) -> Option<Self> {
         let listener =
@@ -166,7 +166,7 @@ impl Sockets {
     }
 }
 
-impl Drop for Sockets {
+impl Drop for TcpSockets {
     fn drop(&mut self) {
         // A child that has only just been started may have a copy, which would keep the port taken and clients waiting.
         if let Some(listener) = &self.listener {

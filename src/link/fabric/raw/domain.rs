@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer, take_turn};
-use crate::link::fabric::quirks::provider::{Native, Provider};
+use super::{Code, FiAddr, FiEndpoint, FiResult, Info, NO_PEER, Object, take_turn};
+use crate::link::fabric::quirks::provider::{NativeMode, Provider};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
 
 /// cxi's own commands to a domain, each of which takes a C `bool`.
@@ -32,11 +32,11 @@ pub(crate) struct Domain {
     pub(super) object: Arc<Object<sys::fid_domain>>,
     info: Arc<Info>,
     provider: Provider,
-    native: Option<Native>,
+    native: Option<NativeMode>,
 }
 
 impl Domain {
-    pub(crate) fn open(info: Info) -> Outcome<Self> {
+    pub(crate) fn open(info: Info) -> FiResult<Self> {
         let (provider, info) = (Provider::named(&info.provider()), Arc::new(info));
         let mut fabric = Object::open(info.clone(), |out| {
             let _turn = take_turn(provider);
@@ -63,8 +63,8 @@ impl Domain {
         self.provider
     }
 
-    /// How RMA can go natively, unless the endpoint [emulates it](Endpoint::emulates_rma).
-    pub(crate) fn native(&self) -> Option<Native> {
+    /// How RMA can go natively, unless the endpoint [emulates it](FiEndpoint::emulates_rma).
+    pub(crate) fn native(&self) -> Option<NativeMode> {
         self.native
     }
 
@@ -93,8 +93,8 @@ impl Domain {
         (start, len): (*mut u8, usize),
         rights: Rights,
         gpu: Option<Gpu>,
-        endpoint: &Endpoint,
-    ) -> Outcome<Registration> {
+        endpoint: &FiEndpoint,
+    ) -> FiResult<FiMr> {
         let access = self.access(rights);
         // Where the key is ours to pick, no stranger can guess it, and no stale one names a later region.
         let key_bits = (self.info.domain().mr_key_size as u32).clamp(1, 8) * 8;
@@ -122,7 +122,7 @@ impl Domain {
             object.enable()?;
         }
         let base = if self.has_mode(sys::FI_MR_VIRT_ADDR) { start as u64 } else { 0 };
-        Ok(Registration { object, base, takes_reads: access & sys::FI_READ != 0 })
+        Ok(FiMr { object, base, takes_reads: access & sys::FI_READ != 0 })
     }
 
     /// No more than is needed, as providers widen these: efa lets peers read what can be sent, and iWARP lets them
@@ -141,13 +141,13 @@ impl Domain {
 }
 
 /// Memory that the device may use.
-pub(crate) struct Registration {
+pub(crate) struct FiMr {
     object: Object<sys::fid_mr>,
     base: u64,
     takes_reads: bool,
 }
 
-impl Registration {
+impl FiMr {
     #[inline]
     pub(super) fn descriptor(&self) -> *mut c_void {
         // SAFETY: the region is open.
@@ -177,7 +177,7 @@ impl AddressVector {
     /// The longest name that a provider may have.
     pub(crate) const MAX_NAME: usize = 256;
 
-    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
+    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
         // With a map, which it allows under PSM3_MULTI_EP=0, psm3 reports a failure to connect and does not abort.
         let type_ = if domain.provider == Provider::Psm3 { sys::FI_AV_MAP } else { domain.info.domain().av_type };
         let mut attr = sys::fi_av_attr { type_, ..Default::default() };
@@ -186,7 +186,7 @@ impl AddressVector {
         Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?)))
     }
 
-    pub(crate) fn insert(&self, name: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn insert(&self, name: &[u8]) -> FiResult<FiAddr> {
         // A name that is text goes as it is: shm reads it so, though the manual asks for a pointer to it.
         // The provider decides how much it reads, so give it the most that it could, ending in zeros.
         let (mut padded, mut peer) = ([0u64; Self::MAX_NAME / 8 + 1], NO_PEER);
@@ -199,7 +199,7 @@ impl AddressVector {
     }
 
     /// No operation may still be under way to the peer.
-    pub(crate) fn remove(&self, mut peer: Peer) {
+    pub(crate) fn remove(&self, mut peer: FiAddr) {
         // SAFETY: the vector is open. A failure only leaves the entry in place.
         unsafe { sys::fi_av_remove(self.0.raw(), &mut peer, 1) };
     }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::{
-    AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
-    take_turn,
+    AddressVector, Code, CompletionQueue, Domain, ErrorQueue, EventQueue, FiAddr, FiMr, FiResult, Info, Object,
+    OpContext, take_turn,
 };
 use crate::link::fabric::quirks::provider::Provider;
 use crate::link::fabric::quirks::psm3_stack;
@@ -23,14 +23,14 @@ const EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 pub(crate) struct Local<'a> {
     pub(crate) start: *mut u8,
     pub(crate) len: usize,
-    pub(crate) registration: Option<&'a Registration>,
-    pub(crate) context: &'a Context,
+    pub(crate) registration: Option<&'a FiMr>,
+    pub(crate) context: &'a OpContext,
 }
 
 impl Local<'_> {
     #[inline(always)]
     fn descriptor(&self) -> *mut c_void {
-        self.registration.map_or(null_mut(), Registration::descriptor)
+        self.registration.map_or(null_mut(), FiMr::descriptor)
     }
 }
 
@@ -39,15 +39,15 @@ impl Local<'_> {
 pub(crate) struct Remote {
     pub(crate) address: u64,
     pub(crate) key: u64,
-    pub(crate) peer: Peer,
+    pub(crate) peer: FiAddr,
 }
 
 /// An endpoint or a shared receive queue. It closes with its last clone.
 #[derive(Clone)]
-pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
+pub(crate) struct FiEndpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
 
-impl Endpoint {
-    fn open(domain: &Domain, info: &Info, completions: &Completions) -> Outcome<Object<sys::fid_ep>> {
+impl FiEndpoint {
+    fn open(domain: &Domain, info: &Info, completions: &CompletionQueue) -> FiResult<Object<sys::fid_ep>> {
         let open = |out| {
             let _turn = take_turn(domain.provider());
             // SAFETY: the domain is open, and the `fi_info` is of its provider.
@@ -59,7 +59,7 @@ impl Endpoint {
     }
 
     /// A queue of receive buffers for many connections.
-    pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> Outcome<Self> {
+    pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> FiResult<Self> {
         // SAFETY: libfabric allocates every attribute struct with the `fi_info`.
         let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info().get().rx_attr } };
         // SAFETY: the domain is open.
@@ -71,10 +71,10 @@ impl Endpoint {
     pub(crate) fn connected(
         domain: &Domain,
         info: &Info,
-        completions: &Completions,
-        events: &Events,
+        completions: &CompletionQueue,
+        events: &EventQueue,
         receiver: &Self,
-    ) -> Outcome<Self> {
+    ) -> FiResult<Self> {
         let mut object = Self::open(domain, info, completions)?;
         object.bind(&events.object, 0)?;
         object.bind(&receiver.0, 0)?;
@@ -85,10 +85,10 @@ impl Endpoint {
     /// An endpoint that sends to any peer in `peers`.
     pub(crate) fn connectionless(
         domain: &Domain,
-        completions: &Completions,
+        completions: &CompletionQueue,
         peers: &AddressVector,
-        complaints: Option<&Complaints>,
-    ) -> Outcome<Self> {
+        complaints: Option<&ErrorQueue>,
+    ) -> FiResult<Self> {
         sys::tidily(|| {
             let mut object = Self::open(domain, domain.info(), completions)?;
             object.bind(&peers.0, 0)?;
@@ -114,13 +114,13 @@ impl Endpoint {
         self.0.raw() as usize
     }
 
-    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
+    pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
         // SAFETY: it is open, and both kinds of endpoint begin alike.
         unsafe { name(self.0.raw().cast()) }
     }
 
     /// The name of the other end, which `tcp` no longer knows once its socket has been reset.
-    pub(crate) fn peer_name(&self) -> Outcome<Vec<u8>> {
+    pub(crate) fn peer_name(&self) -> FiResult<Vec<u8>> {
         let mut name = vec![0; AddressVector::MAX_NAME];
         let mut len = name.len();
         // SAFETY: the endpoint is open, and the buffer is as long as we say.
@@ -130,13 +130,13 @@ impl Endpoint {
     }
 
     /// Connects to the destination in `info`.
-    pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> Outcome {
+    pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies both arguments.
         let status = unsafe { sys::fi_connect(self.0.raw(), info.get().dest_addr, data.as_ptr().cast(), data.len()) };
         Code::check(status as isize)
     }
 
-    pub(crate) fn accept(&self, data: &[u8]) -> Outcome {
+    pub(crate) fn accept(&self, data: &[u8]) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies the data.
         Code::check(unsafe { sys::fi_accept(self.0.raw(), data.as_ptr().cast(), data.len()) } as isize)
     }
@@ -159,7 +159,7 @@ impl Endpoint {
 
     /// Sends a copy, with no completion.
     #[inline(always)]
-    pub(crate) fn inject(&self, bytes: &[u8], peer: Peer) -> Outcome {
+    pub(crate) fn inject(&self, bytes: &[u8], peer: FiAddr) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies the bytes.
         Code::check(unsafe { sys::fi_inject(self.0.raw(), bytes.as_ptr().cast(), bytes.len(), peer) })
     }
@@ -167,7 +167,7 @@ impl Endpoint {
     /// # Safety
     /// See [`Local`].
     #[inline(always)]
-    pub(crate) unsafe fn send(&self, local: Local<'_>, peer: Peer) -> Outcome {
+    pub(crate) unsafe fn send(&self, local: Local<'_>, peer: FiAddr) -> FiResult {
         let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
         // SAFETY: the caller's promise.
         Code::check(unsafe { sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context) })
@@ -177,7 +177,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// See [`Local`]. The same goes for `tail`.
-    pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: Peer) -> Outcome {
+    pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: FiAddr) -> FiResult {
         let parts =
             [(local.start, local.len), tail].map(|(start, iov_len)| sys::iovec { iov_base: start.cast(), iov_len });
         let (parts, descriptors, context) = (parts.as_ptr(), null_mut(), local.context.raw());
@@ -188,7 +188,7 @@ impl Endpoint {
     /// # Safety
     /// See [`Local`].
     #[inline(always)]
-    pub(crate) unsafe fn receive(&self, local: Local<'_>) -> Outcome {
+    pub(crate) unsafe fn receive(&self, local: Local<'_>) -> FiResult {
         let (descriptor, context, anyone) = (local.descriptor(), local.context.raw(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
         Code::check(unsafe { sys::fi_recv(self.0.raw(), local.start.cast(), local.len, descriptor, anyone, context) })
@@ -198,7 +198,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// See [`Local`].
-    pub(crate) unsafe fn transfer(&self, direction: Direction, local: Local<'_>, remote: Remote) -> Outcome {
+    pub(crate) unsafe fn transfer(&self, direction: Direction, local: Local<'_>, remote: Remote) -> FiResult {
         let message = sys::fi_msg_rma {
             msg_iov: &sys::iovec { iov_base: local.start.cast(), iov_len: local.len },
             desc: &mut local.descriptor(),
@@ -223,10 +223,10 @@ impl Endpoint {
 }
 
 /// A passive endpoint.
-pub(crate) struct Listener(Object<sys::fid_pep>);
+pub(crate) struct PassiveEndpoint(Object<sys::fid_pep>);
 
-impl Listener {
-    pub(crate) fn open(domain: &Domain, events: &Events) -> Outcome<Self> {
+impl PassiveEndpoint {
+    pub(crate) fn open(domain: &Domain, events: &EventQueue) -> FiResult<Self> {
         // SAFETY: the fabric is open, and the domain keeps it and the `fi_info` alive.
         let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info().raw(), out) };
         let mut object = Object::open(domain.object.clone(), open)?;
@@ -236,7 +236,7 @@ impl Listener {
         Ok(Self(object))
     }
 
-    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
+    pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
         // SAFETY: it is open.
         unsafe { name(self.0.raw()) }
     }
@@ -250,7 +250,7 @@ impl Listener {
 
 /// # Safety
 /// The endpoint must be open.
-unsafe fn name(endpoint: *mut sys::fid_pep) -> Outcome<Vec<u8>> {
+unsafe fn name(endpoint: *mut sys::fid_pep) -> FiResult<Vec<u8>> {
     let mut name = vec![0; AddressVector::MAX_NAME];
     let mut len = name.len();
     // SAFETY: the buffer is as long as we say.

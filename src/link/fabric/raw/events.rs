@@ -8,10 +8,10 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::queue::descriptor;
-use super::{Code, Domain, Info, Object, Outcome};
+use super::{Code, Domain, FiResult, Info, Object};
 
-/// News of a connection. An endpoint is named by its [`id`](super::Endpoint::id).
-pub(crate) enum Event {
+/// News of a connection. An endpoint is named by its [`id`](super::FiEndpoint::id).
+pub(crate) enum CmEvent {
     /// It must be accepted or rejected.
     Request(Info, Vec<u8>),
     Connected(usize, Vec<u8>),
@@ -19,14 +19,14 @@ pub(crate) enum Event {
 }
 
 /// An event queue.
-pub(crate) struct Events {
+pub(crate) struct EventQueue {
     pub(super) object: Arc<Object<sys::fid_eq>>,
     fabric: Arc<Object<sys::fid_fabric>>,
     descriptor: RawFd,
 }
 
-impl Events {
-    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
+impl EventQueue {
+    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
         let fabric = domain.fabric.clone();
         let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_FD, ..Default::default() };
         // SAFETY: the fabric is open.
@@ -39,7 +39,7 @@ impl Events {
     }
 
     /// Makes progress, and takes an event. Afterwards `errno` holds the provider's last failed system call, if any.
-    pub(crate) fn read(&self) -> Outcome<Option<Event>> {
+    pub(crate) fn read(&self) -> FiResult<Option<CmEvent>> {
         #[repr(C)]
         struct Entry {
             head: MaybeUninit<sys::fi_eq_cm_entry>,
@@ -59,24 +59,26 @@ impl Events {
         let data = entry.data[..(len as usize).saturating_sub(size_of_val(&head))].to_vec();
         Ok(match kind {
             // SAFETY: a request's `fi_info` is the reader's to free.
-            sys::FI_CONNREQ => unsafe { Info::adopt(head.info) }.map(|info| Event::Request(info, data)),
-            sys::FI_CONNECTED => Some(Event::Connected(head.fid as usize, data)),
-            sys::FI_SHUTDOWN => Some(Event::Ended(head.fid as usize, None)),
+            sys::FI_CONNREQ => unsafe { Info::adopt(head.info) }.map(|info| CmEvent::Request(info, data)),
+            sys::FI_CONNECTED => Some(CmEvent::Connected(head.fid as usize, data)),
+            sys::FI_SHUTDOWN => Some(CmEvent::Ended(head.fid as usize, None)),
             _ => None,
         })
     }
 
-    fn read_error(&self) -> Outcome<Option<Event>> {
+    fn read_error(&self) -> FiResult<Option<CmEvent>> {
         let mut entry = sys::fi_eq_err_entry::default();
         // SAFETY: the queue is open.
         match Code::check(unsafe { sys::fi_eq_readerr(self.object.raw(), &mut entry) }) {
             Err(Code::AGAIN) => Ok(None),
-            outcome => outcome.map(|()| Some(Event::Ended(entry.fid as usize, Some(Code(entry.err.saturating_abs()))))),
+            outcome => {
+                outcome.map(|()| Some(CmEvent::Ended(entry.fid as usize, Some(Code(entry.err.saturating_abs())))))
+            }
         }
     }
 
-    /// Like [`Completions::arm`].
-    pub(crate) fn arm(&self) -> Outcome {
+    /// Like [`CompletionQueue::arm`].
+    pub(crate) fn arm(&self) -> FiResult {
         clear_errno();
         // SAFETY: both are open.
         Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
@@ -90,10 +92,10 @@ fn clear_errno() {
 }
 
 /// Where an endpoint without connections reports errors that belong to no operation. With no such queue, efa aborts.
-pub(crate) struct Complaints(pub(super) Arc<Object<sys::fid_eq>>);
+pub(crate) struct ErrorQueue(pub(super) Arc<Object<sys::fid_eq>>);
 
-impl Complaints {
-    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
+impl ErrorQueue {
+    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
         let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
         // SAFETY: the fabric is open.
         let open = |out| unsafe { sys::fi_eq_open(domain.fabric.raw(), &mut attr, out) };

@@ -7,11 +7,11 @@ use libfabric_sys as sys;
 
 use super::{Code, Info, library, version};
 use crate::error::Result;
-use crate::link::fabric::quirks::provider::{Native, Provider};
+use crate::link::fabric::quirks::provider::{NativeMode, Provider};
 
 /// The kinds of libfabric endpoint that the links use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum EndpointKind {
     /// Connected, with shared receive buffers.
     Connected,
     /// The same, with one-sided reads and writes.
@@ -82,31 +82,33 @@ const ADAPTER_ONLY: Requirement = ("a way to send everything through the adapter
     hints.info.caps |= sys::FI_REMOTE_COMM;
 });
 
-fn requirements(provider: Provider, kind: Kind) -> Vec<Requirement> {
+fn requirements(provider: Provider, kind: EndpointKind) -> Vec<Requirement> {
     let connected = [CONNECTIONS, MESSAGES, SHARED_RECEIVES, ORDER, EARLY_COMPLETION];
     let mut all = match (kind, provider) {
-        (Kind::Connected, _) => connected.into(),
-        (Kind::ConnectedRma, _) => connected.into_iter().chain([RMA]).collect(),
-        (Kind::ReliableDatagram, Provider::Efa) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, ADAPTER_ONLY],
-        (Kind::ReliableDatagram, Provider::Tcp | Provider::Rxm | Provider::Shm) => {
+        (EndpointKind::Connected, _) => connected.into(),
+        (EndpointKind::ConnectedRma, _) => connected.into_iter().chain([RMA]).collect(),
+        (EndpointKind::ReliableDatagram, Provider::Efa) => {
+            vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, ADAPTER_ONLY]
+        }
+        (EndpointKind::ReliableDatagram, Provider::Tcp | Provider::Rxm | Provider::Shm) => {
             vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, EARLY_COMPLETION]
         }
-        (Kind::ReliableDatagram, _) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES],
-        (Kind::Datagram, _) => vec![DATAGRAMS, MESSAGES],
-        (Kind::Any, _) => Vec::new(),
+        (EndpointKind::ReliableDatagram, _) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES],
+        (EndpointKind::Datagram, _) => vec![DATAGRAMS, MESSAGES],
+        (EndpointKind::Any, _) => Vec::new(),
     };
     all.extend([THREADING, PROGRESS, MODES, REGISTRATION]);
-    all.extend((kind == Kind::Any).then_some(ANY_REGISTRATION));
+    all.extend((kind == EndpointKind::Any).then_some(ANY_REGISTRATION));
     all
 }
 
 /// Every way to open that kind of endpoint, the best first. `source` is a name to listen on. They have RMA and GPU memory
 /// too, where the provider offers those and we could use them.
-pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
+pub(crate) fn find(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let known = Provider::named(provider);
-    let moves_memory = matches!(kind, Kind::ReliableDatagram | Kind::ConnectedRma);
+    let moves_memory = matches!(kind, EndpointKind::ReliableDatagram | EndpointKind::ConnectedRma);
     let wishes: &[Requirement] = match known.native(version()?).filter(|_| moves_memory) {
-        Some(Native::Adapter) if super::has_cuda()? => &[RMA, GPU_MEMORY],
+        Some(NativeMode::Adapter) if super::has_cuda()? => &[RMA, GPU_MEMORY],
         Some(_) => &[RMA],
         None => &[],
     };
@@ -120,7 +122,7 @@ pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Re
 }
 
 /// Why a provider offers no endpoint of that kind, unless it does.
-pub(crate) fn shortfall(provider: &str, kind: Kind) -> Result<Option<String>> {
+pub(crate) fn shortfall(provider: &str, kind: EndpointKind) -> Result<Option<String>> {
     let all = requirements(Provider::named(provider), kind);
     if !ask(provider, &all, None)?.is_empty() {
         return Ok(None);

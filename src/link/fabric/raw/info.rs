@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null, null_mut};
 use libfabric_sys as sys;
 
 use super::hints::Hints;
-use super::{Code, Outcome, library};
+use super::{Code, FiResult, library};
 use crate::error::Result;
 
 /// One `fi_info`: a way to open an endpoint.
@@ -56,7 +56,7 @@ pub(crate) fn has_cuda() -> Result<bool> {
 }
 
 impl Info {
-    pub(super) fn blank(library: &'static sys::Library) -> Outcome<Self> {
+    pub(super) fn blank(library: &'static sys::Library) -> FiResult<Self> {
         Self::copy_of(library, null())
     }
 
@@ -74,7 +74,7 @@ impl Info {
         version: u32,
         hints: *const sys::fi_info,
         flags: u64,
-    ) -> Outcome<Vec<Self>> {
+    ) -> FiResult<Vec<Self>> {
         let (mut next, mut all) = (null_mut(), Vec::new());
         // SAFETY: the hints are null or valid, and the list is ours.
         match -unsafe { (library.fi_getinfo)(version, null(), null(), flags, hints, &mut next) } {
@@ -90,7 +90,7 @@ impl Info {
         Ok(all)
     }
 
-    fn copy_of(library: &'static sys::Library, original: *const sys::fi_info) -> Outcome<Self> {
+    fn copy_of(library: &'static sys::Library, original: *const sys::fi_info) -> FiResult<Self> {
         // SAFETY: the original is valid, or null for a blank one.
         let raw = NonNull::new(unsafe { (library.fi_dupinfo)(original) }).ok_or(Code(libc::ENOMEM))?;
         Ok(Self { raw, library })
@@ -102,7 +102,7 @@ impl Info {
         Some(Self { raw: NonNull::new(raw)?, library: sys::load().ok()? })
     }
 
-    pub(crate) fn copy(&self) -> Outcome<Self> {
+    pub(crate) fn copy(&self) -> FiResult<Self> {
         Self::copy_of(self.library, self.raw())
     }
 
@@ -190,7 +190,7 @@ impl Info {
     }
 
     /// Also sets the address family.
-    pub(crate) fn set_source(&mut self, source: SocketAddr) -> Outcome {
+    pub(crate) fn set_source(&mut self, source: SocketAddr) -> FiResult {
         // SAFETY: we own the `fi_info`, whose names come from `malloc`.
         unsafe {
             let info = self.raw.as_mut();
@@ -199,7 +199,7 @@ impl Info {
         }
     }
 
-    pub(crate) fn set_destination(&mut self, name: &[u8]) -> Outcome {
+    pub(crate) fn set_destination(&mut self, name: &[u8]) -> FiResult {
         // SAFETY: as in `set_source`.
         unsafe {
             let info = self.raw.as_mut();
@@ -268,7 +268,7 @@ unsafe fn bytes<'a>(start: *const c_void, len: usize) -> &'a [u8] {
 
 /// # Safety
 /// `start` must be null or from `malloc`.
-unsafe fn replace(start: &mut *mut c_void, len: &mut usize, name: &[u8]) -> Outcome {
+unsafe fn replace(start: &mut *mut c_void, len: &mut usize, name: &[u8]) -> FiResult {
     // SAFETY: the old name is freed once, and the new one is allocated before it is filled.
     unsafe {
         libc::free(*start);

@@ -16,34 +16,34 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-pub(super) use domain::{AddressVector, Domain, Registration, Rights};
-pub(super) use endpoint::{Endpoint, Listener, Local, Remote};
-pub(super) use events::{Complaints, Event, Events};
-pub(super) use hints::{Kind, find, shortfall};
+pub(super) use domain::{AddressVector, Domain, FiMr, Rights};
+pub(super) use endpoint::{FiEndpoint, Local, PassiveEndpoint, Remote};
+pub(super) use events::{CmEvent, ErrorQueue, EventQueue};
+pub(super) use hints::{EndpointKind, find, shortfall};
 pub(super) use info::{Info, has_cuda, providers, socket_from_name, socket_to_name, version};
 use libfabric_sys as sys;
 pub(super) use libfabric_sys::with_own_settings;
-pub(super) use queue::{Completion, Completions, Context};
+pub(super) use queue::{Completion, CompletionQueue, OpContext};
 
 use crate::error::{Error, Result};
 use crate::link::fabric::quirks::provider::Provider;
 
 /// The name of a peer in an address vector.
-pub(super) type Peer = sys::fi_addr_t;
+pub(super) type FiAddr = sys::fi_addr_t;
 /// What a connected endpoint passes for its peer.
-pub(super) const NO_PEER: Peer = sys::FI_ADDR_UNSPEC;
+pub(super) const NO_PEER: FiAddr = sys::FI_ADDR_UNSPEC;
 
 /// A libfabric error number. Those under 256 are the system's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Code(pub(super) c_int);
 
-pub(super) type Outcome<T = ()> = std::result::Result<T, Code>;
+pub(super) type FiResult<T = ()> = std::result::Result<T, Code>;
 
 impl Code {
     pub(super) const AGAIN: Self = Self(libc::EAGAIN);
 
     #[inline(always)]
-    fn check(status: isize) -> Outcome {
+    fn check(status: isize) -> FiResult {
         if status < 0 { Err(Self(-status as c_int)) } else { Ok(()) }
     }
 
@@ -106,7 +106,7 @@ unsafe impl<T> Send for Object<T> {}
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
-    fn open(needs: Arc<dyn Send + Sync>, open: impl FnOnce(*mut *mut T) -> c_int) -> Outcome<Self> {
+    fn open(needs: Arc<dyn Send + Sync>, open: impl FnOnce(*mut *mut T) -> c_int) -> FiResult<Self> {
         let mut raw = null_mut();
         Code::check(open(&mut raw) as isize)?;
         Ok(Self { raw: NonNull::new(raw).ok_or(Code(libc::EIO))?, needs: vec![needs], closes_in_turn: None })
@@ -121,13 +121,13 @@ impl<T> Object<T> {
         self.raw().cast()
     }
 
-    fn bind<U: 'static>(&mut self, other: &Arc<Object<U>>, flags: u32) -> Outcome {
+    fn bind<U: 'static>(&mut self, other: &Arc<Object<U>>, flags: u32) -> FiResult {
         self.needs.push(other.clone());
         // SAFETY: both are open, and `other` now stays so for as long as `self`.
         Code::check(unsafe { sys::fi_bind(self.fid(), other.fid(), flags.into()) } as isize)
     }
 
-    fn enable(&self) -> Outcome {
+    fn enable(&self) -> FiResult {
         // SAFETY: the object is open, and this command has no argument.
         Code::check(unsafe { sys::fi_control(self.fid(), sys::FI_ENABLE as c_int, null_mut()) } as isize)
     }

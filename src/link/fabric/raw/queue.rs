@@ -8,19 +8,19 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{Code, Domain, Object, Outcome};
+use super::{Code, Domain, FiResult, Object};
 
 /// Names an operation in its completion, and lends the provider the space that some ask for.
 #[repr(C)]
-pub(crate) struct Context {
+pub(crate) struct OpContext {
     space: UnsafeCell<sys::fi_context2>,
     label: u32,
 }
 
 // SAFETY: we never follow the pointers in the provider's space.
-unsafe impl Send for Context {}
+unsafe impl Send for OpContext {}
 
-impl Context {
+impl OpContext {
     pub(crate) fn new(label: u32) -> Box<Self> {
         Box::new(Self { space: UnsafeCell::default(), label })
     }
@@ -33,7 +33,7 @@ impl Context {
 
 /// A finished operation: its context's label, and the length received or the error.
 #[derive(Clone, Copy)]
-pub(crate) struct Completion(pub(crate) u32, pub(crate) Outcome<usize>);
+pub(crate) struct Completion(pub(crate) u32, pub(crate) FiResult<usize>);
 
 /// The endpoints that share a queue, where there can be several queues.
 const ENDPOINTS_PER_QUEUE: usize = 256;
@@ -43,7 +43,7 @@ const BATCH: usize = 16;
 type Queue = Arc<Object<sys::fid_cq>>;
 
 /// A completion queue.
-pub(crate) struct Completions {
+pub(crate) struct CompletionQueue {
     /// More queues, with no descriptors: see [`make_room`](Self::make_room).
     others: Vec<Queue>,
     /// Which of them is looked at next.
@@ -63,11 +63,11 @@ pub(crate) struct Completions {
 }
 
 // SAFETY: the batch points only to contexts, which are `Send`.
-unsafe impl Send for Completions {}
+unsafe impl Send for CompletionQueue {}
 
-impl Completions {
+impl CompletionQueue {
     /// Opens a queue with a descriptor to sleep on, if `waitable` and the provider has one.
-    pub(crate) fn open(domain: &Domain, size: usize, waitable: bool) -> Outcome<Self> {
+    pub(crate) fn open(domain: &Domain, size: usize, waitable: bool) -> FiResult<Self> {
         let open = |wait_obj| open_queue(domain, size, wait_obj);
         let waiting = waitable.then(|| open(sys::FI_WAIT_FD).and_then(|object| Ok((descriptor(&object)?, object))));
         let (descriptor, object) = match waiting {
@@ -96,7 +96,7 @@ impl Completions {
     ///
     /// This is only for tcp in libfabric 2. There every queue's read and descriptor serve the whole domain, and
     /// `fi_trywait` tells whether a queue is empty without a system call.
-    pub(crate) fn make_room(&mut self, domain: &Domain) -> Outcome {
+    pub(crate) fn make_room(&mut self, domain: &Domain) -> FiResult {
         if Arc::strong_count(self.for_endpoint()) > ENDPOINTS_PER_QUEUE {
             self.others.push(Arc::new(open_queue(domain, 2 * ENDPOINTS_PER_QUEUE, sys::FI_WAIT_NONE)?));
         }
@@ -124,7 +124,7 @@ impl Completions {
 
     /// Makes progress, and returns the size of a new batch of completions.
     #[inline]
-    pub(crate) fn read(&mut self) -> Outcome<usize> {
+    pub(crate) fn read(&mut self) -> FiResult<usize> {
         let Some(saved) = self.saved.pop_front() else { return self.read_provider() };
         (self.batch[0], self.error) = saved;
         Ok(1)
@@ -143,11 +143,11 @@ impl Completions {
     }
 
     #[inline]
-    fn read_provider(&mut self) -> Outcome<usize> {
+    fn read_provider(&mut self) -> FiResult<usize> {
         if self.others.is_empty() { self.read_queue(self.object.raw()) } else { self.read_in_turn() }
     }
 
-    fn read_in_turn(&mut self) -> Outcome<usize> {
+    fn read_in_turn(&mut self) -> FiResult<usize> {
         if let count @ 1.. = self.read_other()? {
             return Ok(count);
         }
@@ -158,7 +158,7 @@ impl Completions {
         }
     }
 
-    fn read_other(&mut self) -> Outcome<usize> {
+    fn read_other(&mut self) -> FiResult<usize> {
         let Some(found) = (self.turn..self.others.len()).find(|&at| self.try_wait(&self.others[at]).is_err()) else {
             return Ok(0);
         };
@@ -167,7 +167,7 @@ impl Completions {
     }
 
     #[inline]
-    fn read_queue(&mut self, queue: *mut sys::fid_cq) -> Outcome<usize> {
+    fn read_queue(&mut self, queue: *mut sys::fid_cq) -> FiResult<usize> {
         self.error = None;
         // SAFETY: the queue is open and has this format, and no more are wanted than the batch holds.
         let status = unsafe { sys::fi_cq_read(queue, self.batch.as_mut_ptr().cast(), self.wanted) };
@@ -180,7 +180,7 @@ impl Completions {
     }
 
     #[cold]
-    fn read_error(&mut self, queue: *mut sys::fid_cq, code: Code) -> Outcome<usize> {
+    fn read_error(&mut self, queue: *mut sys::fid_cq, code: Code) -> FiResult<usize> {
         if code != Code(sys::FI_EAVAIL as c_int) {
             return Err(code);
         }
@@ -204,7 +204,7 @@ impl Completions {
     }
 
     /// Whether the queue is empty, and its descriptor will tell when it is not.
-    pub(crate) fn arm(&self) -> Outcome {
+    pub(crate) fn arm(&self) -> FiResult {
         if !self.saved.is_empty() {
             return Err(Code::AGAIN);
         }
@@ -217,7 +217,7 @@ impl Completions {
         self.others.iter().chain([&self.object]).try_for_each(|queue| self.try_wait(queue))
     }
 
-    fn try_wait(&self, queue: &Queue) -> Outcome {
+    fn try_wait(&self, queue: &Queue) -> FiResult {
         // SAFETY: both are open.
         Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut queue.fid(), 1) } as isize)
     }
@@ -226,16 +226,16 @@ impl Completions {
 #[inline(always)]
 fn label(entry: &sys::fi_cq_msg_entry) -> Option<u32> {
     // SAFETY: whoever posted the operation keeps its context alive for as long as the queue is read.
-    unsafe { entry.op_context.cast::<Context>().as_ref() }.map(|context| context.label)
+    unsafe { entry.op_context.cast::<OpContext>().as_ref() }.map(|context| context.label)
 }
 
-fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> Outcome<Object<sys::fid_cq>> {
+fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> FiResult<Object<sys::fid_cq>> {
     let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
     // SAFETY: the domain is open.
     Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
 }
 
-pub(super) fn descriptor<T>(queue: &Object<T>) -> Outcome<RawFd> {
+pub(super) fn descriptor<T>(queue: &Object<T>) -> FiResult<RawFd> {
     let mut descriptor: RawFd = -1;
     // SAFETY: the queue was opened with `FI_WAIT_FD`, so the command writes an int.
     let status = unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) };

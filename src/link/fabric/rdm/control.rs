@@ -7,9 +7,9 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::names;
-use crate::link::fabric::packets::channels::Streams;
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::raw::{AddressVector, Code, Outcome, Peer};
+use crate::link::fabric::packets::channels::Channels;
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::raw::{AddressVector, Code, FiAddr, FiResult};
 
 /// Stands where another packet has its channel's id. The last byte is the version of the packet format.
 const MAGIC: [u8; 8] = *b"fcci:rd\x01";
@@ -18,7 +18,7 @@ const REMEMBERED: Duration = Duration::from_secs(60);
 
 /// What a notice says. Each may safely be repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Say {
+pub(crate) enum ControlKind {
     /// Open a channel to mine.
     Open = 1,
     /// My end of our channel is open.
@@ -36,10 +36,10 @@ pub(crate) enum Say {
 
 /// Ids are random, so they also tell a restarted peer from the one that had its address before.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Notice {
-    pub(crate) say: Say,
-    pub(crate) from: Id,
-    pub(crate) to: Id,
+pub(crate) struct ControlMessage {
+    pub(crate) say: ControlKind,
+    pub(crate) from: ChannelId,
+    pub(crate) to: ChannelId,
     /// Unless it says otherwise, how many packets the sender has sent on the channel.
     pub(crate) sent: u64,
 }
@@ -57,7 +57,7 @@ struct Wire {
 
 /// The notices that have arrived, each with its sender's name.
 #[derive(Default)]
-pub(crate) struct Inbox(pub(crate) Vec<(Notice, Name)>);
+pub(crate) struct Inbox(pub(crate) Vec<(ControlMessage, Name)>);
 
 /// An endpoint's name, held in place so that a heartbeat allocates nothing.
 pub(crate) struct Name([u8; AddressVector::MAX_NAME]);
@@ -72,34 +72,49 @@ impl Inbox {
     /// Takes a packet that names no channel, if it is a notice.
     pub(crate) fn take(&mut self, packet: &[u8]) {
         let Ok((wire, sender)) = Wire::ref_from_prefix(packet) else { return };
-        let say = [Say::Open, Say::Alive, Say::Closed, Say::Released, Say::Ping, Say::Echo, Say::Rouse];
+        let say = [
+            ControlKind::Open,
+            ControlKind::Alive,
+            ControlKind::Closed,
+            ControlKind::Released,
+            ControlKind::Ping,
+            ControlKind::Echo,
+            ControlKind::Rouse,
+        ];
         let say = say.into_iter().find(|&say| say as u64 == wire.say.get());
         let mut name = Name([0; AddressVector::MAX_NAME]);
         if let (MAGIC, Some(say), Some(room)) = (wire.magic, say, name.0.get_mut(..sender.len())) {
             room.copy_from_slice(sender);
-            self.0
-                .push((Notice { say, from: Id(wire.from.get()), to: Id(wire.to.get()), sent: wire.sent.get() }, name));
+            self.0.push((
+                ControlMessage {
+                    say,
+                    from: ChannelId(wire.from.get()),
+                    to: ChannelId(wire.to.get()),
+                    sent: wire.sent.get(),
+                },
+                name,
+            ));
         }
     }
 }
 
-impl Notice {
+impl ControlMessage {
     /// The one key that it releases, unless that is all.
     pub(crate) fn key(self) -> Option<u64> {
         (self.sent != 0).then_some(self.sent)
     }
 
     /// Sends the notice from the endpoint called `name`. If it is `watched`, its failure ends its channel.
-    pub(crate) fn send(self, name: &[u8], peer: Peer, watched: bool, streams: &mut Streams) -> Outcome {
+    pub(crate) fn send(self, name: &[u8], peer: FiAddr, watched: bool, channels: &mut Channels) -> FiResult {
         let Self { say, from, to, sent } = self;
         let wire =
             Wire { magic: MAGIC, say: (say as u64).into(), from: from.0.into(), to: to.0.into(), sent: sent.into() };
-        let is_admitted = streams.gate.as_mut().is_none_or(|gate| match say {
-            Say::Ping | Say::Echo => gate.has_met(peer),
-            _ => gate.admits(peer, size_of::<Wire>() + name.len()),
+        let is_admitted = channels.psm3.as_mut().is_none_or(|psm3| match say {
+            ControlKind::Ping | ControlKind::Echo => psm3.has_met(peer),
+            _ => psm3.admits(peer, size_of::<Wire>() + name.len()),
         });
         if is_admitted {
-            streams.send_aside([wire.as_bytes(), name], peer, watched.then_some(from))
+            channels.send_aside([wire.as_bytes(), name], peer, watched.then_some(from))
         } else {
             Err(Code::AGAIN)
         }
@@ -110,7 +125,7 @@ impl Notice {
 pub(crate) struct Directory {
     vector: AddressVector,
     /// With when a sweep first found each unused, unless it has been asked for since.
-    peers: HashMap<Vec<u8>, (Peer, Option<Instant>)>,
+    peers: HashMap<Vec<u8>, (FiAddr, Option<Instant>)>,
     /// The size at which to look for peers to forget.
     crowded: usize,
 }
@@ -120,12 +135,12 @@ impl Directory {
         Self { vector, peers: HashMap::new(), crowded: if forgets { 64 } else { usize::MAX } }
     }
 
-    pub(crate) fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn enter(&mut self, name: &[u8]) -> FiResult<FiAddr> {
         self.enter_as(name, name)
     }
 
     /// If the name is new, the provider is told `alias` in its place.
-    pub(crate) fn enter_as(&mut self, name: &[u8], alias: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn enter_as(&mut self, name: &[u8], alias: &[u8]) -> FiResult<FiAddr> {
         let name = names::trimmed(name);
         if let Some((peer, unused)) = self.peers.get_mut(name) {
             *unused = None;
@@ -137,7 +152,7 @@ impl Directory {
     }
 
     /// Forgets the peers that have long had no channel, if there are many, and returns them.
-    pub(crate) fn sweep(&mut self, in_use: impl Iterator<Item = Peer>, now: Instant) -> Vec<Peer> {
+    pub(crate) fn sweep(&mut self, in_use: impl Iterator<Item = FiAddr>, now: Instant) -> Vec<FiAddr> {
         let mut gone = Vec::new();
         if self.peers.len() < self.crowded {
             return gone;
@@ -159,12 +174,13 @@ impl Directory {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::link::fabric::raw::{self, Domain, Kind, socket_to_name};
+    use crate::link::fabric::raw::{self, Domain, EndpointKind, socket_to_name};
 
     #[test]
     fn a_peer_is_forgotten_only_long_after_its_last_use() {
         let name = |port| socket_to_name(([127, 0, 0, 1], port).into());
-        let offers = raw::find("tcp;ofi_rxm", Kind::ReliableDatagram, Some(([127, 0, 0, 1], 0).into())).unwrap();
+        let offers =
+            raw::find("tcp;ofi_rxm", EndpointKind::ReliableDatagram, Some(([127, 0, 0, 1], 0).into())).unwrap();
         let domain = Domain::open(offers.into_iter().next().unwrap()).unwrap();
         let mut directory = Directory::new(AddressVector::open(&domain).unwrap(), true);
         let (busy, _) = (directory.enter(&name(1)).unwrap(), directory.enter(&name(2)).unwrap());

@@ -1,61 +1,63 @@
 //! Acts on the notices that have come.
 
-use super::Connectionless;
-use super::control::{Notice, Say};
-use crate::link::fabric::packets::channels::{State, Stream};
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::raw::{self, Peer};
+use super::RdmLink;
+use super::control::{ControlKind, ControlMessage};
+use crate::link::fabric::packets::channels::{ChannelState, FabricChannel};
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::raw::{self, FiAddr};
 use crate::link::{Channel, CloseCause, Sink};
 use std::time::Instant;
 
-impl Connectionless {
+impl RdmLink {
     #[cold]
     pub(super) fn read_notices(&mut self, sink: &mut dyn Sink) {
-        if self.aside.inbox.0.iter().any(|(notice, _)| notice.say == Say::Open) {
-            self.streams.drain(sink, &mut self.aside);
+        if self.aside.inbox.0.iter().any(|(notice, _)| notice.say == ControlKind::Open) {
+            self.channels.drain(sink, &mut self.aside);
         }
         let mut notices = std::mem::take(&mut self.aside.inbox.0);
         for (notice, sender) in notices.drain(..) {
-            self.streams.had_traffic |= matches!(notice.say, Say::Open | Say::Rouse);
+            self.channels.had_traffic |= matches!(notice.say, ControlKind::Open | ControlKind::Rouse);
             match notice.say {
-                Say::Rouse => {}
-                Say::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
-                Say::Ping | Say::Echo => self.take_ping_or_echo(notice, sender.bytes(), sink),
-                Say::Open | Say::Alive | Say::Closed => self.take_news_of_channel(notice, sender.bytes(), sink),
+                ControlKind::Rouse => {}
+                ControlKind::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
+                ControlKind::Ping | ControlKind::Echo => self.take_ping_or_echo(notice, sender.bytes(), sink),
+                ControlKind::Open | ControlKind::Alive | ControlKind::Closed => {
+                    self.take_news_of_channel(notice, sender.bytes(), sink)
+                }
             }
         }
         self.aside.inbox.0 = notices;
         self.claim_sockets(Instant::now());
     }
 
-    fn take_ping_or_echo(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
-        if self.streams.gate.is_some()
+    fn take_ping_or_echo(&mut self, notice: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
+        if self.channels.psm3.is_some()
             && self.is_like_ours(sender)
-            && let (Ok(peer), Some(gate)) = (self.enter(sender), &mut self.streams.gate)
+            && let (Ok(peer), Some(psm3)) = (self.enter(sender), &mut self.channels.psm3)
         {
-            if notice.say == Say::Ping {
-                return self.say(peer, Notice { say: Say::Echo, ..notice });
+            if notice.say == ControlKind::Ping {
+                return self.say(peer, ControlMessage { say: ControlKind::Echo, ..notice });
             }
-            gate.take_echo(peer, notice.sent);
-            self.streams.flush_all();
-            self.aside.regions.transfers.on_tick(&mut self.streams, sink);
+            psm3.take_echo(peer, notice.sent);
+            self.channels.flush_all();
+            self.aside.regions.transfers.on_tick(&mut self.channels, sink);
         }
     }
 
-    fn take_news_of_channel(&mut self, notice: Notice, sender: &[u8], sink: &mut dyn Sink) {
-        let known = |stream: &&mut Stream| [notice.from, Id::default()].contains(&stream.peer_id);
+    fn take_news_of_channel(&mut self, notice: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
+        let known = |channel: &&mut FabricChannel| [notice.from, ChannelId::default()].contains(&channel.peer_id);
         let socket = self.socket_in(sender);
-        if let Some(stream) = self.streams.find(notice.to).filter(known) {
-            if let (State::Opening, Some(socket)) = (&stream.state, socket) {
+        if let Some(channel) = self.channels.find(notice.to).filter(known) {
+            if let (ChannelState::Opening, Some(socket)) = (&channel.state, socket) {
                 self.settle_on(notice.to, socket);
             }
             self.note(notice, sink);
-        } else if notice.say != Say::Closed
+        } else if notice.say != ControlKind::Closed
             && self.is_like_ours(sender)
             && let Ok(peer) = self.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender))
         {
             match notice.say {
-                Say::Open if !self.dial_only => {
+                ControlKind::Open if !self.dial_only => {
                     self.unclaimed.extend(socket);
                     self.answer(peer, notice.from, sink);
                 }
@@ -64,34 +66,34 @@ impl Connectionless {
         }
     }
 
-    fn answer(&mut self, peer: Peer, from: Id, sink: &mut dyn Sink) {
+    fn answer(&mut self, peer: FiAddr, from: ChannelId, sink: &mut dyn Sink) {
         if let Some(&id) = self.opened.get(&(peer, from)) {
             return self.announce(id);
         }
-        let Ok(id) = self.add(0, peer) else { return self.say_closed(peer, Id::default(), from, 0) };
+        let Ok(id) = self.add(0, peer) else { return self.say_closed(peer, ChannelId::default(), from, 0) };
         self.opened.insert((peer, from), id);
-        let stream = &mut self.streams.table[id.index() as usize];
-        stream.peer_id = from;
-        stream.token = sink.incoming(Channel(id.index()), self.capabilities);
-        self.streams.bring_up(id);
+        let channel = &mut self.channels.table[id.index() as usize];
+        channel.peer_id = from;
+        channel.token = sink.incoming(Channel(id.index()), self.capabilities);
+        self.channels.bring_up(id);
         self.announce(id);
     }
 
     /// Takes a notice for one of our channels.
-    fn note(&mut self, notice: Notice, sink: &mut dyn Sink) {
+    fn note(&mut self, notice: ControlMessage, sink: &mut dyn Sink) {
         let index = notice.to.index() as usize;
-        let (stream, watch) = (&mut self.streams.table[index], &mut self.watches[index]);
-        stream.peer_id = notice.from;
+        let (channel, watch) = (&mut self.channels.table[index], &mut self.watches[index]);
+        channel.peer_id = notice.from;
         watch.heard = true;
         watch.announced = watch.announced.max(notice.sent);
-        watch.closing |= notice.say == Say::Closed;
-        if watch.closing && stream.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
+        watch.closing |= notice.say == ControlKind::Closed;
+        if watch.closing && channel.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
         {
             return self.end(notice.to, CloseCause::Gone("the peer closed the connection".into()), sink);
         }
-        if stream.refused || watch.owed {
-            self.streams.gate.iter_mut().for_each(|gate| gate.heard_from(watch.peer));
+        if channel.refused || watch.owed {
+            self.channels.psm3.iter_mut().for_each(|psm3| psm3.heard_from(watch.peer));
         }
-        self.streams.bring_up(notice.to);
+        self.channels.bring_up(notice.to);
     }
 }

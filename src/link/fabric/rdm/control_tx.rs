@@ -1,19 +1,19 @@
 //! Sends notices, and sends again those that the provider refused.
 
-use super::Connectionless;
-use super::control::{Notice, Say};
+use super::RdmLink;
+use super::control::{ControlKind, ControlMessage};
 use super::liveness::BEAT;
-use crate::link::fabric::packets::channels::{State, cause_of};
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::quirks::provider::Death;
-use crate::link::fabric::raw::{Code, Peer};
+use crate::link::fabric::packets::channels::{ChannelState, cause_of};
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::quirks::provider::DeathSign;
+use crate::link::fabric::raw::{Code, FiAddr};
 
 /// The notices that are not heartbeats and may wait for the provider.
 const MAX_FAREWELLS: usize = 1024;
 
-impl Connectionless {
+impl RdmLink {
     /// Sends a channel's notice, now or when the provider will take it.
-    pub(super) fn announce(&mut self, id: Id) {
+    pub(super) fn announce(&mut self, id: ChannelId) {
         let watch = &self.watches[id.index() as usize];
         if !watch.owed && !self.try_announce(id) {
             self.owing.push(id);
@@ -21,17 +21,17 @@ impl Connectionless {
     }
 
     /// Returns false if it must be tried again.
-    fn try_announce(&mut self, id: Id) -> bool {
-        let Some(stream) = self.streams.find(id) else { return true };
-        let say = match stream.state {
-            State::Opening => Say::Open,
-            State::Up => Say::Alive,
-            State::Broken(..) | State::Ended => return true,
+    fn try_announce(&mut self, id: ChannelId) -> bool {
+        let Some(channel) = self.channels.find(id) else { return true };
+        let say = match channel.state {
+            ChannelState::Opening => ControlKind::Open,
+            ChannelState::Up => ControlKind::Alive,
+            ChannelState::Broken(..) | ChannelState::Ended => return true,
         };
-        let notice = Notice { say, from: id, to: stream.peer_id, sent: stream.sent };
+        let notice = ControlMessage { say, from: id, to: channel.peer_id, sent: channel.sent };
         let watch = &mut self.watches[id.index() as usize];
-        let watched = watch.is_suspect() && self.provider.death() == Death::FailedSend;
-        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.streams);
+        let watched = watch.is_suspect() && self.provider.death_sign() == DeathSign::FailedSend;
+        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.channels);
         watch.owed = outcome == Err(Code::AGAIN);
         match outcome {
             Ok(()) | Err(Code::AGAIN) => {}
@@ -40,13 +40,13 @@ impl Connectionless {
         outcome != Err(Code::AGAIN)
     }
 
-    pub(super) fn say_closed(&mut self, peer: Peer, from: Id, to: Id, sent: u64) {
-        self.say(peer, Notice { say: Say::Closed, from, to, sent });
+    pub(super) fn say_closed(&mut self, peer: FiAddr, from: ChannelId, to: ChannelId, sent: u64) {
+        self.say(peer, ControlMessage { say: ControlKind::Closed, from, to, sent });
     }
 
     /// Sends a notice now, or within a heartbeat if the provider will take it by then.
-    pub(super) fn say(&mut self, peer: Peer, notice: Notice) {
-        let refused = notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN);
+    pub(super) fn say(&mut self, peer: FiAddr, notice: ControlMessage) {
+        let refused = notice.send(&self.name, peer, false, &mut self.channels) == Err(Code::AGAIN);
         // If it is dropped, the peer asks for another, or keeps some scratch pages.
         if refused && self.farewells.len() < MAX_FAREWELLS {
             self.farewells.push((peer, notice, self.ticks.wrapping_add(BEAT)));
@@ -55,15 +55,20 @@ impl Connectionless {
 
     /// Releases one key of a channel's peer, or all, once no transfer uses it.
     pub(super) fn release(&mut self, index: usize, key: Option<u64>) {
-        let stream = &self.streams.table[index];
-        let notice = Notice { say: Say::Released, from: stream.id, to: stream.peer_id, sent: key.unwrap_or(0) };
+        let channel = &self.channels.table[index];
+        let notice = ControlMessage {
+            say: ControlKind::Released,
+            from: channel.id,
+            to: channel.peer_id,
+            sent: key.unwrap_or(0),
+        };
         self.releases.push((self.watches[index].peer, notice));
         self.send_releases();
     }
 
     fn send_releases(&mut self) {
         let transfers = &self.aside.regions.transfers;
-        let is_due = |(_, notice): &mut (Peer, Notice)| !transfers.is_busy(notice.from, notice.key());
+        let is_due = |(_, notice): &mut (FiAddr, ControlMessage)| !transfers.is_busy(notice.from, notice.key());
         for (peer, notice) in self.releases.extract_if(.., is_due).collect::<Vec<_>>() {
             self.say(peer, notice);
         }
@@ -71,8 +76,11 @@ impl Connectionless {
 
     #[inline]
     pub(super) fn send_pings(&mut self) {
-        while let Some((peer, sent)) = self.streams.gate.as_mut().and_then(|gate| gate.pings.pop()) {
-            self.say(peer, Notice { say: Say::Ping, from: Id::default(), to: Id::default(), sent });
+        while let Some((peer, sent)) = self.channels.psm3.as_mut().and_then(|psm3| psm3.pings.pop()) {
+            self.say(
+                peer,
+                ControlMessage { say: ControlKind::Ping, from: ChannelId::default(), to: ChannelId::default(), sent },
+            );
         }
     }
 
@@ -82,7 +90,7 @@ impl Connectionless {
         owing.retain(|&id| !self.try_announce(id));
         self.owing.append(&mut owing);
         self.farewells.retain(|&(peer, notice, until)| {
-            until != self.ticks && notice.send(&self.name, peer, false, &mut self.streams) == Err(Code::AGAIN)
+            until != self.ticks && notice.send(&self.name, peer, false, &mut self.channels) == Err(Code::AGAIN)
         });
     }
 }

@@ -1,12 +1,12 @@
 //! Finds a peer that was given by name, trying its addresses in turn.
 
-use super::Connectionless;
+use super::RdmLink;
 use super::liveness::TICK;
-use super::names::Form;
+use super::names::NameFormat;
 use crate::error::Result;
 use crate::link::attempts::{self, Attempts};
 use crate::link::fabric::packets::channels::cause_of;
-use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::packets::format::ChannelId;
 use crate::link::fabric::quirks::sockets;
 use crate::link::fabric::raw::{self};
 use crate::link::network::wrong_family;
@@ -14,42 +14,42 @@ use crate::link::{CloseCause, Token};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-impl Connectionless {
+impl RdmLink {
     /// Adds a channel that leads nowhere yet.
-    pub(super) fn add_unrouted(&mut self, token: Token) -> Result<Id> {
-        let id = self.streams.add(token, None)?;
+    pub(super) fn add_unrouted(&mut self, token: Token) -> Result<ChannelId> {
+        let id = self.channels.add(token, None)?;
         self.watch(id, raw::NO_PEER);
         Ok(id)
     }
 
-    fn route(&mut self, id: Id, socket: SocketAddr) -> Result<(), CloseCause> {
+    fn route(&mut self, id: ChannelId, socket: SocketAddr) -> Result<(), CloseCause> {
         let name = raw::socket_to_name(socket);
         if !self.is_like_ours(&name) {
             return Err(CloseCause::Gone(wrong_family(!socket.is_ipv4())));
         }
         let peer = self.enter(&name).map_err(|code| cause_of(code, "connect"))?;
-        self.streams.table[id.index() as usize].route = Some((self.streams.buffers.receiver().clone(), peer));
+        self.channels.table[id.index() as usize].route = Some((self.channels.buffers.receiver().clone(), peer));
         self.watch(id, peer);
         Ok(())
     }
 
     /// Gives up the address that a channel is dialling, which has `failed` or is only slow, and dials the next.
-    fn dial_next(&mut self, id: Id, failed: Option<CloseCause>, now: Instant) {
+    fn dial_next(&mut self, id: ChannelId, failed: Option<CloseCause>, now: Instant) {
         let Some(attempts) = self.attempts.remove(&id) else { return };
         match attempts.dial_next(failed, now, |socket| self.route(id, socket)) {
             Ok(rest) => {
                 self.attempts.insert(id, rest);
                 self.announce(id);
             }
-            Err(cause) => self.streams.fail(id, cause),
+            Err(cause) => self.channels.fail(id, cause),
         }
     }
 
     /// Fails a channel, unless it has another address to try.
-    pub(super) fn fail(&mut self, id: Id, cause: CloseCause) {
+    pub(super) fn fail(&mut self, id: ChannelId, cause: CloseCause) {
         match self.attempts.contains_key(&id) {
             true => self.dial_next(id, Some(cause), Instant::now()),
-            false => self.streams.fail(id, cause),
+            false => self.channels.fail(id, cause),
         }
     }
 
@@ -60,7 +60,7 @@ impl Connectionless {
                     self.attempts.insert(id, Attempts::new(&sockets, now, ends));
                     self.dial_next(id, None, now);
                 }
-                Err(cause) => self.streams.fail(id, cause),
+                Err(cause) => self.channels.fail(id, cause),
             }
         }
         for id in attempts::overdue(&self.attempts, now) {
@@ -69,12 +69,12 @@ impl Connectionless {
     }
 
     /// Ends a channel's attempts. The answer may have come from an address whose turn is over.
-    pub(super) fn settle_on(&mut self, id: Id, socket: SocketAddr) {
+    pub(super) fn settle_on(&mut self, id: ChannelId, socket: SocketAddr) {
         self.unclaimed.insert(socket);
         if self.attempts.remove(&id).is_some_and(|attempts| attempts.includes(socket))
             && let Err(cause) = self.route(id, socket)
         {
-            self.streams.fail(id, cause);
+            self.channels.fail(id, cause);
         }
     }
 
@@ -91,7 +91,7 @@ impl Connectionless {
 
     /// The IP address in a name, if this provider's names are such.
     pub(super) fn socket_in(&self, name: &[u8]) -> Option<SocketAddr> {
-        let read = |name| raw::socket_from_name(name).filter(|_| self.form == Form::Socket);
+        let read = |name| raw::socket_from_name(name).filter(|_| self.form == NameFormat::Socket);
         let mut socket = read(name)?;
         // A peer's name has its own number for the zone of a link-local address, and not ours.
         if let (SocketAddr::V6(socket), Some(SocketAddr::V6(ours))) = (&mut socket, read(&self.name))

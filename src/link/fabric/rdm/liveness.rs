@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::link::fabric::raw::Peer;
+use crate::link::fabric::raw::FiAddr;
 
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 /// Ticks between a channel's heartbeats.
@@ -18,8 +18,8 @@ const MISSING: u32 = 10;
 
 /// What tells whether a channel's peer lives.
 #[derive(Default)]
-pub(crate) struct Watch {
-    pub(crate) peer: Peer,
+pub(crate) struct Liveness {
+    pub(crate) peer: FiAddr,
     /// The provider has yet to take the channel's latest notice.
     pub(crate) owed: bool,
     pub(crate) heard: bool,
@@ -34,8 +34,8 @@ pub(crate) struct Watch {
     missing: u32,
 }
 
-impl Watch {
-    pub(crate) fn new(peer: Peer) -> Self {
+impl Liveness {
+    pub(crate) fn new(peer: FiAddr) -> Self {
         Self { peer, ..Self::default() }
     }
 
@@ -67,7 +67,7 @@ mod tests {
     use super::*;
 
     /// The ticks until a channel is given up, if it is within a thousand.
-    fn lifetime(mut watch: Watch, heard: bool, refused: bool) -> Option<u32> {
+    fn lifetime(mut watch: Liveness, heard: bool, refused: bool) -> Option<u32> {
         (0..1000).find(|_| {
             watch.heard = heard;
             watch.tick(0, refused).is_some()
@@ -76,10 +76,10 @@ mod tests {
 
     #[test]
     fn a_channel_is_given_up_only_for_silence_or_a_lost_packet() {
-        assert_eq!(lifetime(Watch::default(), true, true), None);
-        assert_eq!(lifetime(Watch::default(), false, true), Some(REFUSED));
-        assert_eq!(lifetime(Watch::default(), false, false), Some(SILENT));
-        assert_eq!(lifetime(Watch { announced: 1, ..Watch::default() }, true, false), Some(MISSING));
-        assert_eq!(lifetime(Watch { announced: 1, ..Watch::default() }, false, false), Some(SILENT));
+        assert_eq!(lifetime(Liveness::default(), true, true), None);
+        assert_eq!(lifetime(Liveness::default(), false, true), Some(REFUSED));
+        assert_eq!(lifetime(Liveness::default(), false, false), Some(SILENT));
+        assert_eq!(lifetime(Liveness { announced: 1, ..Liveness::default() }, true, false), Some(MISSING));
+        assert_eq!(lifetime(Liveness { announced: 1, ..Liveness::default() }, false, false), Some(SILENT));
     }
 }

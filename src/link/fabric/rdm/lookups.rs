@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::host;
 use crate::link::CloseCause;
-use crate::link::fabric::packets::format::Id;
+use crate::link::fabric::packets::format::ChannelId;
 use crate::os::process;
 
 /// How many names are looked up at once.
@@ -18,7 +18,7 @@ type Found = Result<Vec<SocketAddr>, CloseCause>;
 
 /// A channel that waits for its peer's addresses.
 struct Waiter {
-    channel: Id,
+    channel: ChannelId,
     port: u16,
     /// The end of its time.
     ends: Option<Instant>,
@@ -40,7 +40,7 @@ pub(crate) struct Lookups {
 
 impl Lookups {
     /// Looks a name up for a channel, unless that is under way.
-    pub(crate) fn start(&mut self, channel: Id, ends: Option<Instant>, name: String, port: u16) {
+    pub(crate) fn start(&mut self, channel: ChannelId, ends: Option<Instant>, name: String, port: u16) {
         // An answer that nobody waited for may be old by now.
         self.running.retain(|lookup| !lookup.waiters.is_empty() || lookup.found.get().is_none());
         self.place(name, Waiter { channel, port, ends });
@@ -62,7 +62,7 @@ impl Lookups {
         self.running.push(Lookup { name, found, waiters: vec![waiter] });
     }
 
-    pub(crate) fn cancel(&mut self, channel: Id) {
+    pub(crate) fn cancel(&mut self, channel: ChannelId) {
         self.running.iter_mut().for_each(|lookup| lookup.waiters.retain(|waiter| waiter.channel != channel));
         self.queued.retain(|(_, waiter)| waiter.channel != channel);
     }
@@ -73,7 +73,7 @@ impl Lookups {
     }
 
     /// The channels that have their answer, each with the end of its time.
-    pub(crate) fn take_finished(&mut self) -> Vec<(Id, Option<Instant>, Found)> {
+    pub(crate) fn take_finished(&mut self) -> Vec<(ChannelId, Option<Instant>, Found)> {
         let mut finished = Vec::new();
         self.running.retain(|lookup| {
             let Some(found) = lookup.found.get() else { return true };

@@ -18,16 +18,18 @@ use crate::error::{Error, Result};
 use crate::link::attempts::{self, Attempts};
 use crate::link::fabric::devices;
 use crate::link::fabric::listen_error;
-use crate::link::fabric::packets::budget::Ledger;
+use crate::link::fabric::packets::budget::QueueBudget;
 use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::channels::{Extras, RETRY, State, Stream, Streams, cause_of};
-use crate::link::fabric::packets::format::{self, Id};
-use crate::link::fabric::quirks::provider::{Death, Provider};
-use crate::link::fabric::quirks::psm3_guard::Gate;
-use crate::link::fabric::quirks::shm_endpoints::Neighbour;
+use crate::link::fabric::packets::channels::{ChannelState, Channels, Extras, FabricChannel, RETRY, cause_of};
+use crate::link::fabric::packets::format::{self, ChannelId};
+use crate::link::fabric::quirks::provider::{DeathSign, Provider};
+use crate::link::fabric::quirks::psm3_guard::Psm3Guard;
+use crate::link::fabric::quirks::shm_endpoints::ShmEndpoint;
 use crate::link::fabric::quirks::sockets;
-use crate::link::fabric::raw::{self, AddressVector, Code, Complaints, Completions, Domain, Endpoint, Outcome, Peer};
-use crate::link::fabric::rma::regions::Regions;
+use crate::link::fabric::raw::{
+    self, AddressVector, Code, CompletionQueue, Domain, ErrorQueue, FiAddr, FiEndpoint, FiResult,
+};
+use crate::link::fabric::rma::regions::NativeRma;
 use crate::link::network::Usage;
 use crate::link::network::wrong_peer;
 use crate::link::{
@@ -37,10 +39,10 @@ use crate::link::{
 use crate::memory::{Access, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{self, Address, MAX_URI, Parsed, Transport};
-use control::{Directory, Inbox, Notice, Say};
-use liveness::{BEAT, TICK, Watch};
+use control::{ControlKind, ControlMessage, Directory, Inbox};
+use liveness::{BEAT, Liveness, TICK};
 use lookups::Lookups;
-use names::Form;
+use names::NameFormat;
 
 const RECEIVES: usize = 32;
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
@@ -57,7 +59,7 @@ const TRAITS: Capabilities = Capabilities {
 /// Where the completions go that are not of channels' packets.
 struct Aside {
     inbox: Inbox,
-    regions: Regions,
+    regions: NativeRma,
 }
 
 impl Extras for Aside {
@@ -65,64 +67,64 @@ impl Extras for Aside {
         self.inbox.take(packet);
     }
 
-    fn finished(&mut self, label: u32, outcome: Outcome, streams: &mut Streams, sink: &mut dyn Sink) {
-        self.regions.transfers.finished(label, outcome, streams, sink);
+    fn finished(&mut self, label: u32, outcome: FiResult, channels: &mut Channels, sink: &mut dyn Sink) {
+        self.regions.transfers.finished(label, outcome, channels, sink);
     }
 }
 
 /// An endpoint and its channels.
-pub(crate) struct Connectionless {
-    neighbour: Option<Neighbour>,
-    streams: Streams,
+pub(crate) struct RdmLink {
+    neighbour: Option<ShmEndpoint>,
+    channels: Channels,
     directory: Directory,
     // The endpoint closes before this goes.
     aside: Aside,
-    complaints: Option<Complaints>,
+    complaints: Option<ErrorQueue>,
     provider: Provider,
     capabilities: Capabilities,
     /// What to say once the transfers that use those keys have finished.
-    releases: Vec<(Peer, Notice)>,
+    releases: Vec<(FiAddr, ControlMessage)>,
     /// By the channel's index.
-    watches: Vec<Watch>,
+    watches: Vec<Liveness>,
     /// Our channels by their peers' ids, so that a repeated `Open` opens nothing.
-    opened: HashMap<(Peer, Id), Id>,
+    opened: HashMap<(FiAddr, ChannelId), ChannelId>,
     lookups: Lookups,
     /// The opening channels whose peer was given by name.
-    attempts: HashMap<Id, Attempts>,
+    attempts: HashMap<ChannelId, Attempts>,
     dial_only: bool,
     /// The peers with which a channel has opened since the provider's sockets were last claimed.
     unclaimed: HashSet<SocketAddr>,
     next_claim: Instant,
     /// The channels whose notice is owed.
-    owing: Vec<Id>,
+    owing: Vec<ChannelId>,
     /// With the tick at which each is given up.
-    farewells: Vec<(Peer, Notice, u32)>,
+    farewells: Vec<(FiAddr, ControlMessage, u32)>,
     ticks: u32,
     next_tick: Instant,
     address: Address,
     name: Vec<u8>,
-    form: Form,
+    form: NameFormat,
     /// The queue may hold something that its descriptor does not show.
     unread: bool,
     /// Since when there has been no traffic but heartbeats.
     quiet_since: Instant,
 }
 
-impl Connectionless {
+impl RdmLink {
     /// Returns the link, and the address at which peers reach it.
     pub(crate) fn open(provider: &str, place: &str, address: &Address, usage: Usage) -> Result<(Self, Address)> {
         let info = devices::choose_connectionless(provider, place, address)?;
-        let (form, known) = (Form::of(&info), Provider::named(provider));
+        let (form, known) = (NameFormat::of(&info), Provider::named(provider));
         let open = || {
             let domain = Domain::open(info)?;
             let (mut completions, vector) =
-                (Completions::open(&domain, 4096, known.signals())?, AddressVector::open(&domain)?);
+                (CompletionQueue::open(&domain, 4096, known.signals())?, AddressVector::open(&domain)?);
             if known == Provider::Psm3 {
                 completions.hurry_first();
             }
-            let complaints = (known == Provider::Efa).then(|| Complaints::open(&domain)).transpose()?;
-            let endpoint = Endpoint::connectionless(&domain, &completions, &vector, complaints.as_ref())?;
-            let regions = Regions::new(domain.native().filter(|_| !endpoint.emulates_rma(&domain)));
+            let complaints = (known == Provider::Efa).then(|| ErrorQueue::open(&domain)).transpose()?;
+            let endpoint = FiEndpoint::connectionless(&domain, &completions, &vector, complaints.as_ref())?;
+            let regions = NativeRma::new(domain.native().filter(|_| !endpoint.emulates_rma(&domain)));
             let name = endpoint.name()?;
             let buffers = Buffers::new(domain, completions, endpoint, format::capacity(TRAITS.chunk), RECEIVES)?;
             Ok((buffers, vector, complaints, regions, name))
@@ -137,13 +139,13 @@ impl Connectionless {
             },
             _ => listen_error(address, code),
         })?;
-        let mut streams = Streams::new(buffers, Ledger::new(None));
-        streams.gate = (known == Provider::Psm3).then(|| Gate::open(&mut name));
+        let mut channels = Channels::new(buffers, QueueBudget::new(None));
+        channels.psm3 = (known == Provider::Psm3).then(|| Psm3Guard::open(&mut name));
         let address = Address::Ofi { provider: provider.into(), address: form.print(&name) };
         Error::check_size("endpoint's URI", address.to_string().len(), MAX_URI)?;
-        let neighbour = (known == Provider::Shm).then(|| Neighbour::new(streams.buffers.receiver().clone(), &name));
+        let neighbour = (known == Provider::Shm).then(|| ShmEndpoint::new(channels.buffers.receiver().clone(), &name));
         let link = Self {
-            streams,
+            channels,
             // A peer on shm goes on using the place that it was given, even once that is another's.
             directory: Directory::new(vector, neighbour.is_none()),
             neighbour,
@@ -176,68 +178,69 @@ impl Connectionless {
     fn is_like_ours(&self, name: &[u8]) -> bool {
         let family = |name| raw::socket_from_name(name).map(|socket| socket.is_ipv4());
         names::trimmed(name).len() <= self.name.len()
-            && (self.form != Form::Socket || family(name) == family(&self.name))
-            && self.streams.gate.as_ref().is_none_or(|gate| gate.is_like_ours(name))
-            || self.form == Form::Text
+            && (self.form != NameFormat::Socket || family(name) == family(&self.name))
+            && self.channels.psm3.as_ref().is_none_or(|psm3| psm3.is_like_ours(name))
+            || self.form == NameFormat::Text
     }
 
-    fn enter(&mut self, name: &[u8]) -> Outcome<Peer> {
+    fn enter(&mut self, name: &[u8]) -> FiResult<FiAddr> {
         let peer = self.directory.enter(name)?;
-        self.streams.gate.iter_mut().for_each(|gate| gate.enter(peer, name));
+        self.channels.psm3.iter_mut().for_each(|psm3| psm3.enter(peer, name));
         Ok(peer)
     }
 
     fn is_blind(&self) -> bool {
-        self.streams.buffers.completions().descriptor().is_none()
+        self.channels.buffers.completions().descriptor().is_none()
     }
 
     /// How long a link with no descriptor sleeps between looks. More is likely to follow soon on any traffic.
     fn blind_sleep(&mut self) -> Duration {
         let now = Instant::now();
-        if std::mem::take(&mut self.streams.had_traffic) || !self.aside.regions.transfers.is_idle() {
+        if std::mem::take(&mut self.channels.had_traffic) || !self.aside.regions.transfers.is_idle() {
             self.quiet_since = now;
         }
         ((now - self.quiet_since) / 64).clamp(SHORTEST_SLEEP, RETRY)
     }
 
-    fn add(&mut self, token: Token, peer: Peer) -> Result<Id> {
-        let id = self.streams.add(token, Some((self.streams.buffers.receiver().clone(), peer)))?;
+    fn add(&mut self, token: Token, peer: FiAddr) -> Result<ChannelId> {
+        let id = self.channels.add(token, Some((self.channels.buffers.receiver().clone(), peer)))?;
         self.watch(id, peer);
         Ok(id)
     }
 
-    fn watch(&mut self, id: Id, peer: Peer) {
+    fn watch(&mut self, id: ChannelId, peer: FiAddr) {
         let index = id.index() as usize;
-        self.watches.resize_with(self.watches.len().max(index + 1), Watch::default);
-        self.watches[index] = Watch::new(peer);
+        self.watches.resize_with(self.watches.len().max(index + 1), Liveness::default);
+        self.watches[index] = Liveness::new(peer);
     }
 
     /// Reports a channel closed, and cuts its transfers off from our regions if that can be done.
-    fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
+    fn end(&mut self, id: ChannelId, cause: CloseCause, sink: &mut dyn Sink) {
         self.cut_off(id);
-        self.streams.end(id, cause, sink);
+        self.channels.end(id, cause, sink);
     }
 
-    fn cut_off(&mut self, id: Id) {
+    fn cut_off(&mut self, id: ChannelId) {
         if self.aside.regions.transfers.abandon(id) {
             self.aside.regions.aliases.cut_off(id);
         }
     }
 
     /// Whether an adapter has transfers of a channel's, which only it can end.
-    fn awaits_adapter(regions: &Regions, id: Id) -> bool {
+    fn awaits_adapter(regions: &NativeRma, id: ChannelId) -> bool {
         !regions.is_aliased() && regions.transfers.is_busy(id, None)
     }
 
     fn tick(&mut self) {
         self.ticks = self.ticks.wrapping_add(1);
         for index in 0..self.watches.len() {
-            let is_live =
-                |stream: &&Stream| matches!(stream.state, State::Opening | State::Up) && stream.route.is_some();
-            let Some(stream) = self.streams.table.get(index).filter(is_live) else { continue };
-            let (id, watch) = (stream.id, &mut self.watches[index]);
-            let refused = stream.refused || watch.is_suspect() && self.provider.death() == Death::Silence;
-            if let Some(reason) = watch.tick(stream.received, refused) {
+            let is_live = |channel: &&FabricChannel| {
+                matches!(channel.state, ChannelState::Opening | ChannelState::Up) && channel.route.is_some()
+            };
+            let Some(channel) = self.channels.table.get(index).filter(is_live) else { continue };
+            let (id, watch) = (channel.id, &mut self.watches[index]);
+            let refused = channel.refused || watch.is_suspect() && self.provider.death_sign() == DeathSign::Silence;
+            if let Some(reason) = watch.tick(channel.received, refused) {
                 self.fail(id, CloseCause::Gone(reason.into()));
             } else if !watch.closing && self.ticks.wrapping_add(index as u32).is_multiple_of(BEAT) {
                 self.announce(id);
@@ -246,11 +249,13 @@ impl Connectionless {
     }
 }
 
-impl Link for Connectionless {
+impl Link for RdmLink {
     fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
         let name = match (peer, &self.address) {
             (Address::Ofi { provider, address }, Address::Ofi { provider: ours, .. }) if provider == ours => {
-                if let (Form::Socket, Some(Parsed::Named(_, host, port))) = (self.form, uri::host_and_port(address)) {
+                if let (NameFormat::Socket, Some(Parsed::Named(_, host, port))) =
+                    (self.form, uri::host_and_port(address))
+                {
                     let id = self.add_unrouted(token)?;
                     self.lookups.start(id, attempts::end_of(timeout), host, port);
                     return Ok((Channel(id.index()), self.capabilities));
@@ -265,7 +270,7 @@ impl Link for Connectionless {
         }
         if self.neighbour.as_ref().is_some_and(|neighbour| neighbour.has_departed(&name)) {
             let id = self.add_unrouted(token)?;
-            self.streams.fail(id, CloseCause::Gone("that endpoint is closed".into()));
+            self.channels.fail(id, CloseCause::Gone("that endpoint is closed".into()));
             return Ok((Channel(id.index()), self.capabilities));
         }
         let entered = match self.neighbour.as_ref().and_then(|neighbour| neighbour.alias(&name)) {
@@ -283,43 +288,43 @@ impl Link for Connectionless {
 
     #[inline]
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
-        self.streams.send(channel.index(), header, body)
+        self.channels.send(channel.index(), header, body)
     }
 
     fn push(&mut self, channel: Channel) {
-        self.streams.push(channel.index());
+        self.channels.push(channel.index());
     }
 
     fn flush(&mut self) -> bool {
-        self.streams.flush_all();
+        self.channels.flush_all();
         true
     }
 
     fn holding(&self) -> usize {
-        self.streams.holding()
+        self.channels.holding()
     }
 
     fn close(&mut self, channel: Channel) {
-        self.cut_off(self.streams.table[channel.index()].id);
-        if self.aside.regions.is_aliased() && self.streams.table[channel.index()].peer_id != Id::default() {
+        self.cut_off(self.channels.table[channel.index()].id);
+        if self.aside.regions.is_aliased() && self.channels.table[channel.index()].peer_id != ChannelId::default() {
             self.release(channel.index(), None);
         }
-        let (stream, watch) = (self.streams.remove(channel.index()), &self.watches[channel.index()]);
-        self.opened.remove(&(watch.peer, stream.peer_id));
-        self.attempts.remove(&stream.id);
-        self.lookups.cancel(stream.id);
-        if stream.peer_id != Id::default() && !watch.closing {
-            self.say_closed(watch.peer, stream.id, stream.peer_id, stream.sent);
+        let (channel, watch) = (self.channels.remove(channel.index()), &self.watches[channel.index()]);
+        self.opened.remove(&(watch.peer, channel.peer_id));
+        self.attempts.remove(&channel.id);
+        self.lookups.cancel(channel.id);
+        if channel.peer_id != ChannelId::default() && !watch.closing {
+            self.say_closed(watch.peer, channel.id, channel.peer_id, channel.sent);
         }
         self.unread = true;
     }
 
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.streams.table.is_empty() {
+        if self.channels.table.is_empty() {
             return false;
         }
-        let happened = self.streams.poll(sink, &mut self.aside);
+        let happened = self.channels.poll(sink, &mut self.aside);
         if !self.aside.inbox.0.is_empty() {
             self.read_notices(sink);
         }
@@ -329,32 +334,32 @@ impl Link for Connectionless {
 
     fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         let look = std::mem::take(&mut self.unread) || signalled || self.is_blind();
-        if !look && self.streams.table.is_empty() && self.farewells.is_empty() {
+        if !look && self.channels.table.is_empty() && self.farewells.is_empty() {
             return false;
         }
-        let mut happened = look && self.streams.read(sink, &mut self.aside);
-        if self.streams.gate.as_mut().is_some_and(Gate::listen) {
-            (happened, self.streams.had_traffic) = (true, true);
+        let mut happened = look && self.channels.read(sink, &mut self.aside);
+        if self.channels.psm3.as_mut().is_some_and(Psm3Guard::listen) {
+            (happened, self.channels.had_traffic) = (true, true);
         }
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.tick();
-            let in_use = self.streams.table.iter().map(|(index, _)| self.watches[index].peer);
+            let in_use = self.channels.table.iter().map(|(index, _)| self.watches[index].peer);
             // A provider may never finish the operations of a peer that is forgotten, or may read its freed entry.
             let in_use = in_use.chain(self.aside.regions.transfers.peers());
             for peer in self.directory.sweep(in_use, now) {
-                self.streams.gate.iter_mut().for_each(|gate| gate.forget(peer));
+                self.channels.psm3.iter_mut().for_each(|psm3| psm3.forget(peer));
             }
             self.aside.regions.aliases.trim();
-            self.complaints.iter().for_each(Complaints::log);
+            self.complaints.iter().for_each(ErrorQueue::log);
         }
         self.tend_dials(now);
         self.claim_sockets(now);
         self.retry();
-        if self.streams.has_broken() {
-            let quiet = self.streams.drain(sink, &mut self.aside);
+        if self.channels.has_broken() {
+            let quiet = self.channels.drain(sink, &mut self.aside);
             let is_held = |id| Self::awaits_adapter(&self.aside.regions, id);
-            for (id, cause) in self.streams.take_broken(quiet, is_held, now) {
+            for (id, cause) in self.channels.take_broken(quiet, is_held, now) {
                 self.end(id, cause, sink);
             }
             happened = true;
@@ -362,17 +367,17 @@ impl Link for Connectionless {
         if !self.aside.inbox.0.is_empty() {
             self.read_notices(sink);
         }
-        happened |= self.streams.on_tick(sink) | self.aside.regions.transfers.on_tick(&mut self.streams, sink);
+        happened |= self.channels.on_tick(sink) | self.aside.regions.transfers.on_tick(&mut self.channels, sink);
         self.send_pings();
         // With no channels nothing polls, so the descriptor must stay ready to tell of the next one.
-        if self.streams.table.is_empty() {
+        if self.channels.table.is_empty() {
             self.arm();
         }
         happened
     }
 
     fn arm(&mut self) -> Sleep {
-        let rest = self.streams.arm();
+        let rest = self.channels.arm();
         self.unread = rest == Sleep::Busy;
         self.send_pings();
         let dialling = self.lookups.any() || !self.attempts.is_empty();
@@ -381,7 +386,7 @@ impl Link for Connectionless {
         match rest {
             Sleep::UntilSignalled if self.is_blind() => Sleep::For(self.blind_sleep()),
             Sleep::UntilSignalled if dialling || owes || retries => Sleep::For(RETRY),
-            Sleep::UntilSignalled if !self.streams.table.is_empty() => {
+            Sleep::UntilSignalled if !self.channels.table.is_empty() => {
                 Sleep::For(self.next_tick.saturating_duration_since(Instant::now()))
             }
             rest => rest,
@@ -389,7 +394,7 @@ impl Link for Connectionless {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        self.streams.buffers.completions().descriptor().into_iter().collect()
+        self.channels.buffers.completions().descriptor().into_iter().collect()
     }
 
     fn needs_shared_pages(&self) -> bool {
@@ -397,7 +402,7 @@ impl Link for Connectionless {
     }
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
-        if let Err(error) = self.aside.regions.register(memory, &self.streams.buffers) {
+        if let Err(error) = self.aside.regions.register(memory, &self.channels.buffers) {
             tracing::warn!(%error, "this region's RMA goes as frames");
         }
         Ok(())
@@ -414,12 +419,12 @@ impl Link for Connectionless {
 
     fn deregister(&mut self, memory: &Memory) {
         if let Some(exposure) = self.aside.regions.deregister(memory) {
-            self.aside.regions.transfers.settle(&exposure, &mut self.streams);
+            self.aside.regions.transfers.settle(&exposure, &mut self.channels);
         }
     }
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
-        self.aside.regions.grant(self.streams.table[channel.index()].id, memory, &self.streams.buffers)
+        self.aside.regions.grant(self.channels.table[channel.index()].id, memory, &self.channels.buffers)
     }
 
     fn can_transfer(&self, memory: &Memory) -> bool {
@@ -427,12 +432,17 @@ impl Link for Connectionless {
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
-        let moved = self.aside.regions.transfer(&mut self.streams, channel.index(), transfer);
+        let moved = self.aside.regions.transfer(&mut self.channels, channel.index(), transfer);
         // The peer's provider works only while it is polled, and shows it nothing of this.
         if self.aside.regions.is_aliased() && self.is_blind() && matches!(moved, TransferStatus::Started(_)) {
-            let notice = Notice { say: Say::Rouse, from: Id::default(), to: Id::default(), sent: 0 };
+            let notice = ControlMessage {
+                say: ControlKind::Rouse,
+                from: ChannelId::default(),
+                to: ChannelId::default(),
+                sent: 0,
+            };
             // If it is refused, the peer is only slower.
-            let _ = notice.send(&self.name, self.watches[channel.index()].peer, false, &mut self.streams);
+            let _ = notice.send(&self.name, self.watches[channel.index()].peer, false, &mut self.channels);
         }
         moved
     }
@@ -444,12 +454,12 @@ impl Link for Connectionless {
     }
 }
 
-impl Drop for Connectionless {
+impl Drop for RdmLink {
     fn drop(&mut self) {
-        let open: Vec<_> = self.streams.table.iter().map(|(index, _)| index as u32).collect();
+        let open: Vec<_> = self.channels.table.iter().map(|(index, _)| index as u32).collect();
         for index in open {
             self.close(Channel(index));
         }
-        self.aside.regions.close(&mut self.streams);
+        self.aside.regions.close(&mut self.channels);
     }
 }

@@ -6,13 +6,13 @@ use crate::uri::{self, Address, HostPort, Parsed};
 
 /// How a provider names its endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum NameFormat {
     Socket,
     Text,
     Bytes,
 }
 
-impl Form {
+impl NameFormat {
     pub(crate) fn of(info: &Info) -> Self {
         match (info.has_socket_names(), info.has_text_names()) {
             (true, _) => Self::Socket,
@@ -61,14 +61,19 @@ mod tests {
     fn a_printed_name_reads_back_and_a_damaged_one_is_refused() {
         let uri = Address::Ofi { provider: "any".into(), address: String::new() };
         for (form, name, text) in [
-            (Form::Socket, raw::socket_to_name("[::1]:256".parse().unwrap()), "[::1]:256"),
-            (Form::Text, b"fi_shm://1:0:2\0".to_vec(), "fi_shm://1:0:2"),
-            (Form::Bytes, vec![0, 0xfe, 0x80, 0, 0], "00fe80"),
+            (NameFormat::Socket, raw::socket_to_name("[::1]:256".parse().unwrap()), "[::1]:256"),
+            (NameFormat::Text, b"fi_shm://1:0:2\0".to_vec(), "fi_shm://1:0:2"),
+            (NameFormat::Bytes, vec![0, 0xfe, 0x80, 0, 0], "00fe80"),
         ] {
             assert_eq!(form.print(&name), text);
             assert_eq!(trimmed(&form.parse(text, &uri).unwrap()), trimmed(&name));
         }
-        for (form, text) in [(Form::Socket, "127.0.0.1"), (Form::Text, ""), (Form::Bytes, "abc"), (Form::Bytes, "zz")] {
+        for (form, text) in [
+            (NameFormat::Socket, "127.0.0.1"),
+            (NameFormat::Text, ""),
+            (NameFormat::Bytes, "abc"),
+            (NameFormat::Bytes, "zz"),
+        ] {
             assert!(matches!(form.parse(text, &uri), Err(Error::InvalidUri { .. })), "{text}");
         }
     }

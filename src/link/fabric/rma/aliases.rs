@@ -11,10 +11,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::regions::{Exposure, Pages};
+use super::regions::{RmaMemory, RmaPages};
 use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::raw::{Code, Outcome, Registration, Rights};
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::raw::{Code, FiMr, FiResult, Rights};
 use crate::memory::{Access, Backing, Memory};
 use crate::os::mapping::Mapping;
 
@@ -30,7 +30,7 @@ static SPACE: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct Alias(Mapping);
 
 impl Alias {
-    fn of(memory: &Memory) -> Outcome<Self> {
+    fn of(memory: &Memory) -> FiResult<Self> {
         if !Aliases::suits(memory) {
             return Err(Code(libc::EINVAL));
         }
@@ -56,51 +56,51 @@ impl Drop for Alias {
     }
 }
 
-fn register(memory: &Memory, access: Access, buffers: &Buffers) -> Outcome<Exposure> {
+fn register(memory: &Memory, access: Access, buffers: &Buffers) -> FiResult<RmaMemory> {
     let (alias, rights) = (Alias::of(memory)?, Rights::Region { access, writable: true });
     // SAFETY: the exposure keeps the alias mapped.
     let registration =
         unsafe { buffers.domain().register((alias.start(), memory.len()), rights, None, buffers.receiver()) }?;
-    Ok(Exposure { registration, pages: Pages::Alias(alias) })
+    Ok(RmaMemory { registration, pages: RmaPages::Alias(alias) })
 }
 
-fn sever(exposure: &Exposure) {
-    if let Pages::Alias(alias) = &exposure.pages {
+fn sever(exposure: &RmaMemory) {
+    if let RmaPages::Alias(alias) = &exposure.pages {
         alias.0.replace_with_scratch();
     }
 }
 
 /// The alias through which peers reach a region.
-struct Loan {
-    exposure: Exposure,
-    pulse_registration: Registration,
-    pulse: Box<AtomicU64>,
-    holders: HashSet<Id>,
+struct PeerAlias {
+    exposure: RmaMemory,
+    pulse_registration: FiMr,
+    liveness_word: Box<AtomicU64>,
+    holders: HashSet<ChannelId>,
 }
 
-impl Loan {
-    fn new(memory: &Memory, buffers: &Buffers) -> Outcome<Self> {
-        let (exposure, pulse) = (register(memory, memory.access(), buffers)?, Box::new(AtomicU64::new(1)));
+impl PeerAlias {
+    fn new(memory: &Memory, buffers: &Buffers) -> FiResult<Self> {
+        let (exposure, liveness_word) = (register(memory, memory.access(), buffers)?, Box::new(AtomicU64::new(1)));
         let rights = Rights::Region { access: Access::Read, writable: false };
         // SAFETY: the loan drops the registration before the word.
         let pulse_registration =
-            unsafe { buffers.domain().register((pulse.as_ptr().cast(), 8), rights, None, buffers.receiver()) }?;
-        Ok(Self { exposure, pulse_registration, pulse, holders: HashSet::new() })
+            unsafe { buffers.domain().register((liveness_word.as_ptr().cast(), 8), rights, None, buffers.receiver()) }?;
+        Ok(Self { exposure, pulse_registration, liveness_word, holders: HashSet::new() })
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Aliases {
     /// By [`Memory::key`].
-    lent: HashMap<u64, Loan>,
+    lent: HashMap<u64, PeerAlias>,
     /// The loans that have been taken back and not yet released, by their registrations' keys.
-    severed: HashMap<u64, Loan>,
+    severed: HashMap<u64, PeerAlias>,
     /// Those for our own transfers, by `Memory::key`. Each serves one channel at a time, so that when the channel ends
     /// its transfers can be cut off alone.
-    ours: HashMap<u64, Vec<(Id, Arc<Exposure>)>>,
+    ours: HashMap<u64, Vec<(ChannelId, Arc<RmaMemory>)>>,
 }
 
-fn is_idle(exposure: &Arc<Exposure>) -> bool {
+fn is_idle(exposure: &Arc<RmaMemory>) -> bool {
     Arc::strong_count(exposure) == 1
 }
 
@@ -110,31 +110,31 @@ impl Aliases {
     }
 
     /// The words with which a channel's peer reaches a region.
-    pub(crate) fn describe_source(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<[u64; 4]> {
-        let loan = self.lent.remove(&memory.key()).map_or_else(|| Loan::new(memory, buffers), Ok)?;
+    pub(crate) fn describe_source(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> FiResult<[u64; 4]> {
+        let loan = self.lent.remove(&memory.key()).map_or_else(|| PeerAlias::new(memory, buffers), Ok)?;
         let loan = self.lent.entry(memory.key()).or_insert(loan);
-        loan.holders.insert(channel);
-        let (region, pulse) = (&loan.exposure.registration, &loan.pulse_registration);
-        Ok([region.base(), region.key(), pulse.base(), pulse.key()])
+        loan.holders.insert(id);
+        let (region, liveness_word) = (&loan.exposure.registration, &loan.pulse_registration);
+        Ok([region.base(), region.key(), liveness_word.base(), liveness_word.key()])
     }
 
     /// An alias for a channel's own transfers.
-    pub(crate) fn borrow(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Outcome<Arc<Exposure>> {
+    pub(crate) fn borrow(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> FiResult<Arc<RmaMemory>> {
         let ours = self.ours.entry(memory.key()).or_default();
-        let at = ours.iter().position(|(user, _)| *user == channel);
+        let at = ours.iter().position(|(user, _)| *user == id);
         let Some(at) = at.or_else(|| ours.iter().position(|(_, exposure)| is_idle(exposure))) else {
             let exposure = Arc::new(register(memory, Access::Local, buffers)?);
-            ours.push((channel, Arc::clone(&exposure)));
+            ours.push((id, Arc::clone(&exposure)));
             return Ok(exposure);
         };
-        ours[at].0 = channel;
+        ours[at].0 = id;
         Ok(Arc::clone(&ours[at].1))
     }
 
     /// Shuts peers out of a region.
     pub(crate) fn take_back(&mut self, memory: &Memory) {
         if let Some(loan) = self.lent.remove(&memory.key()).filter(|loan| !loan.holders.is_empty()) {
-            loan.pulse.store(0, Ordering::SeqCst);
+            loan.liveness_word.store(0, Ordering::SeqCst);
             sever(&loan.exposure);
             self.severed.insert(loan.exposure.registration.key(), loan);
         }
@@ -148,16 +148,16 @@ impl Aliases {
     }
 
     /// Cuts a channel's unfinished transfers off from our regions.
-    pub(crate) fn cut_off(&mut self, channel: Id) {
+    pub(crate) fn cut_off(&mut self, id: ChannelId) {
         for ours in self.ours.values_mut() {
-            let in_use = ours.extract_if(.., |(user, exposure)| *user == channel && !is_idle(exposure));
+            let in_use = ours.extract_if(.., |(user, exposure)| *user == id && !is_idle(exposure));
             in_use.for_each(|(_, exposure)| sever(&exposure));
         }
     }
 
     /// A channel's peer has finished with one key, or with all that it was given.
-    pub(crate) fn release(&mut self, channel: Id, key: Option<u64>) {
-        let is_done = |loan: &mut Loan| loan.holders.remove(&channel) && loan.holders.is_empty();
+    pub(crate) fn release(&mut self, id: ChannelId, key: Option<u64>) {
+        let is_done = |loan: &mut PeerAlias| loan.holders.remove(&id) && loan.holders.is_empty();
         match key {
             Some(key) if self.severed.get_mut(&key).is_some_and(is_done) => _ = self.severed.remove(&key),
             Some(_) => {}

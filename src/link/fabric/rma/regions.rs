@@ -8,45 +8,45 @@ use super::aliases::{Alias, Aliases};
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
 use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::channels::Streams;
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::quirks::provider::{Native, Provider};
-use crate::link::fabric::raw::{Code, Outcome, Registration, Rights};
+use crate::link::fabric::packets::channels::Channels;
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::quirks::provider::{NativeMode, Provider};
+use crate::link::fabric::raw::{Code, FiMr, FiResult, Rights};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
 
 /// A region's bytes, as the provider knows them.
-pub(crate) struct Exposure {
+pub(crate) struct RmaMemory {
     // The registration closes while the memory is still there.
-    pub(crate) registration: Registration,
-    pub(crate) pages: Pages,
+    pub(crate) registration: FiMr,
+    pub(crate) pages: RmaPages,
 }
 
-pub(crate) enum Pages {
+pub(crate) enum RmaPages {
     Own(Arc<Memory>),
     Alias(Alias),
 }
 
-impl Exposure {
+impl RmaMemory {
     pub(crate) fn start(&self) -> *mut u8 {
         match &self.pages {
-            Pages::Own(memory) => memory.start(),
-            Pages::Alias(alias) => alias.start(),
+            RmaPages::Own(memory) => memory.start(),
+            RmaPages::Alias(alias) => alias.start(),
         }
     }
 }
 
 /// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
-pub(crate) struct Regions {
-    native: Option<Native>,
+pub(crate) struct NativeRma {
+    native: Option<NativeMode>,
     /// Those that an adapter has, by [`Memory::key`].
-    pinned: HashMap<u64, Arc<Exposure>>,
+    pinned: HashMap<u64, Arc<RmaMemory>>,
     pub(crate) aliases: Aliases,
     pub(crate) transfers: Transfers,
 }
 
-impl Regions {
-    pub(crate) fn new(native: Option<Native>) -> Self {
+impl NativeRma {
+    pub(crate) fn new(native: Option<NativeMode>) -> Self {
         Self { native, pinned: HashMap::new(), aliases: Aliases::default(), transfers: Transfers::default() }
     }
 
@@ -54,30 +54,33 @@ impl Regions {
     pub(crate) fn direct(&self, provider: Provider) -> Option<DirectRma> {
         // Below these lengths an operation of its own costs more than the copies that it saves.
         let (shortest, shortest_piece) = match self.native? {
-            Native::Adapter if provider == Provider::Verbs => (0, 2 << 10),
+            NativeMode::Adapter if provider == Provider::Verbs => (0, 2 << 10),
             // Unordered operations must wait for each other more often than frames do.
-            Native::Adapter => (8 << 10, 2 << 10),
-            Native::Aliased => (64 << 10, 32 << 10),
+            NativeMode::Adapter => (8 << 10, 2 << 10),
+            NativeMode::Aliased => (64 << 10, 32 << 10),
         };
         let allocated = RmaSizes { shortest, shortest_piece, ..RmaSizes::ALL };
         Some(DirectRma { allocated, registered: if self.is_aliased() { RmaSizes::NONE } else { allocated } })
     }
 
     pub(crate) fn is_aliased(&self) -> bool {
-        self.native == Some(Native::Aliased)
+        self.native == Some(NativeMode::Aliased)
     }
 
     /// See [`Link::needs_shared_pages`](crate::link::Link::needs_shared_pages). Where a fork would make pinned pages
     /// copy-on-write, the adapter could be left with the child's.
     pub(crate) fn needs_shared_pages(&self) -> bool {
-        self.native.is_some_and(|native| native == Native::Aliased || !crate::os::mapping::fork_copies_pinned_pages())
+        self.native
+            .is_some_and(|native| native == NativeMode::Aliased || !crate::os::mapping::fork_copies_pinned_pages())
     }
 
     /// Registers a region with the adapter, if there is one. GPU or read-only memory that it will not take is left
     /// to frames.
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (buffers.domain(), memory.gpu());
-        if self.native != Some(Native::Adapter) || memory.len() == 0 || gpu.is_some() && !domain.info().has_gpu_memory()
+        if self.native != Some(NativeMode::Adapter)
+            || memory.len() == 0
+            || gpu.is_some() && !domain.info().has_gpu_memory()
         {
             return Ok(());
         }
@@ -97,7 +100,7 @@ impl Regions {
             Ok(registration) if domain.provider() == Provider::Efa && registration.key() > u32::MAX.into() => {}
             Ok(registration) => {
                 self.pinned
-                    .insert(memory.key(), Arc::new(Exposure { registration, pages: Pages::Own(memory.clone()) }));
+                    .insert(memory.key(), Arc::new(RmaMemory { registration, pages: RmaPages::Own(memory.clone()) }));
             }
             Err(code) if gpu.is_some() => tracing::info!(%code, "the adapter refuses GPU memory, so it is staged"),
             // While verbs has a cache, it asks for every right whatever we do.
@@ -110,14 +113,14 @@ impl Regions {
     }
 
     /// Keeps new transfers from a region. Its registration closes with the result, once no transfer uses that.
-    pub(crate) fn deregister(&mut self, memory: &Memory) -> Option<Arc<Exposure>> {
+    pub(crate) fn deregister(&mut self, memory: &Memory) -> Option<Arc<RmaMemory>> {
         self.aliases.remove(memory);
         self.pinned.remove(&memory.key())
     }
 
     /// Closes the adapter's registrations, which on some providers would hold the endpoint open.
-    pub(crate) fn close(&mut self, streams: &mut Streams) {
-        self.pinned.drain().for_each(|(_, exposure)| self.transfers.settle(&exposure, streams));
+    pub(crate) fn close(&mut self, channels: &mut Channels) {
+        self.pinned.drain().for_each(|(_, exposure)| self.transfers.settle(&exposure, channels));
     }
 
     pub(crate) fn can_transfer(&self, memory: &Memory) -> bool {
@@ -125,29 +128,29 @@ impl Regions {
     }
 
     /// The words are the region's address and key, and on an alias those of its [pulse](super::aliases).
-    pub(crate) fn grant(&mut self, channel: Id, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
+    pub(crate) fn grant(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
         let words = match self.pinned.get(&memory.key()) {
             _ if memory.access() == Access::Local => return None,
             Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
-            None if self.is_aliased() => logged(self.aliases.describe_source(channel, memory, buffers))?,
+            None if self.is_aliased() => logged(self.aliases.describe_source(id, memory, buffers))?,
             None => return None,
         };
         Some(Grant { words, read_only: false, fetches: false })
     }
 
-    pub(crate) fn transfer(&mut self, streams: &mut Streams, index: usize, transfer: Transfer<'_>) -> TransferStatus {
+    pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {
         let local = match self.is_aliased() {
-            true => logged(self.aliases.borrow(streams.table[index].id, transfer.local, &streams.buffers)),
+            true => logged(self.aliases.borrow(channels.table[index].id, transfer.local, &channels.buffers)),
             false => self.pinned.get(&transfer.local.key()).cloned(),
         };
         match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads()) {
-            Some(local) => self.transfers.start(streams, index, local, &transfer),
+            Some(local) => self.transfers.start(channels, index, local, &transfer),
             None => TransferStatus::Unsupported,
         }
     }
 }
 
-fn logged<T>(aliased: Outcome<T>) -> Option<T> {
+fn logged<T>(aliased: FiResult<T>) -> Option<T> {
     aliased.inspect_err(|code| tracing::debug!(%code, "a region has no alias, so its RMA goes as frames")).ok()
 }
 

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::error::{Error, Result};
-use crate::link::fabric::packets::budget::Ledger;
-use crate::link::fabric::packets::buffers::{Buffer, Buffers};
-use crate::link::fabric::packets::format::Id;
-use crate::link::fabric::quirks::psm3_guard::Gate;
-use crate::link::fabric::raw::{Code, Endpoint, Outcome, Peer};
+use crate::link::fabric::packets::budget::QueueBudget;
+use crate::link::fabric::packets::buffers::{Buffers, PacketBuffer};
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::quirks::psm3_guard::Psm3Guard;
+use crate::link::fabric::raw::{Code, FiAddr, FiEndpoint, FiResult};
 use crate::link::{CloseCause, Sink, Sleep, Token};
 
 /// How long a broken channel waits for a quiet moment, to be sure that all it received has been reported.
@@ -22,7 +22,7 @@ const LAST_FRAMES: Duration = Duration::from_secs(1);
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum State {
+pub(crate) enum ChannelState {
     Opening,
     Up,
     /// It sends no more, and will be reported closed.
@@ -32,12 +32,12 @@ pub(crate) enum State {
 }
 
 /// One channel.
-pub(crate) struct Stream {
-    pub(crate) id: Id,
-    pub(crate) peer_id: Id,
+pub(crate) struct FabricChannel {
+    pub(crate) id: ChannelId,
+    pub(crate) peer_id: ChannelId,
     pub(crate) token: Token,
-    pub(crate) state: State,
-    pub(crate) route: Option<(Endpoint, Peer)>,
+    pub(crate) state: ChannelState,
+    pub(crate) route: Option<(FiEndpoint, FiAddr)>,
     /// Packets sent, and packets reported.
     pub(crate) sent: u64,
     pub(crate) received: u64,
@@ -46,7 +46,7 @@ pub(crate) struct Stream {
     /// The provider has refused the open packet.
     pub(crate) refused: bool,
     /// The packet being filled, and its length.
-    open: Option<(Buffer, usize)>,
+    open: Option<(PacketBuffer, usize)>,
     listed: bool,
     under_way: u32,
     /// The packets injected since the last that will be reported, and since the last that has been.
@@ -61,17 +61,17 @@ pub(crate) trait Extras {
     /// A packet that names no channel of ours.
     fn stray(&mut self, _packet: &[u8]) {}
     /// An operation that used no packet buffer has finished.
-    fn finished(&mut self, _label: u32, _outcome: Outcome, _streams: &mut Streams, _sink: &mut dyn Sink) {}
+    fn finished(&mut self, _label: u32, _outcome: FiResult, _streams: &mut Channels, _sink: &mut dyn Sink) {}
 }
 
 /// A link's channels and buffers.
-pub(crate) struct Streams {
+pub(crate) struct Channels {
     // The channels' endpoints close before the buffers go.
-    pub(crate) table: Slab<Stream>,
+    pub(crate) table: Slab<FabricChannel>,
     pub(crate) buffers: Buffers,
-    pub(crate) ledger: Ledger,
+    pub(crate) budget: QueueBudget,
     /// What a packet must pass, on psm3.
-    pub(crate) gate: Option<Gate>,
+    pub(crate) psm3: Option<Psm3Guard>,
     inject: usize,
     /// Channels that wait for any other's packet to finish, to have its buffer or its entry in the queue.
     starved: VecDeque<u32>,
@@ -79,7 +79,7 @@ pub(crate) struct Streams {
     held: Vec<u32>,
     /// Channels that may owe a call of `writable`.
     unblocked: Vec<u32>,
-    broken: Vec<Id>,
+    broken: Vec<ChannelId>,
     /// The sum of the channels' `under_way`.
     under_way: usize,
     /// The provider has refused one of the held packets.
@@ -90,14 +90,14 @@ pub(crate) struct Streams {
     failed: bool,
 }
 
-impl Streams {
-    pub(crate) fn new(buffers: Buffers, ledger: Ledger) -> Self {
+impl Channels {
+    pub(crate) fn new(buffers: Buffers, budget: QueueBudget) -> Self {
         Self {
             table: Slab::new(),
             inject: buffers.domain().info().inject_size(),
             buffers,
-            ledger,
-            gate: None,
+            budget,
+            psm3: None,
             starved: VecDeque::new(),
             held: Vec::new(),
             unblocked: Vec::new(),
@@ -111,20 +111,20 @@ impl Streams {
     }
 
     /// Adds a channel that is not up yet.
-    pub(crate) fn add(&mut self, token: Token, route: Option<(Endpoint, Peer)>) -> Result<Id> {
+    pub(crate) fn add(&mut self, token: Token, route: Option<(FiEndpoint, FiAddr)>) -> Result<ChannelId> {
         let (index, mut random) = (self.table.vacant_key(), [0; 8]);
-        if index >= Id::MAX_CHANNELS {
-            let reason = format!("an endpoint has at most {} connections", Id::MAX_CHANNELS);
+        if index >= ChannelId::MAX_CHANNELS {
+            let reason = format!("an endpoint has at most {} connections", ChannelId::MAX_CHANNELS);
             return Err(Error::Exhausted { action: "open a connection".into(), reason });
         }
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| Error::os("name a connection", error))?;
-        let id = Id::new(index, u64::from_ne_bytes(random));
-        self.table.insert(Stream {
+        let id = ChannelId::new(index, u64::from_ne_bytes(random));
+        self.table.insert(FabricChannel {
             id,
-            peer_id: Id::default(),
+            peer_id: ChannelId::default(),
             token,
-            state: State::Opening,
+            state: ChannelState::Opening,
             route,
             sent: 0,
             received: 0,
@@ -138,50 +138,52 @@ impl Streams {
             early: BTreeMap::new(),
             early_bytes: 0,
         });
-        self.ledger.share_among(self.table.len());
+        self.budget.share_among(self.table.len());
         self.held.reserve(self.table.len());
         self.unblocked.reserve(self.table.len());
         Ok(id)
     }
 
     #[inline(always)]
-    pub(crate) fn find(&mut self, id: Id) -> Option<&mut Stream> {
-        self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id)
+    pub(crate) fn find(&mut self, id: ChannelId) -> Option<&mut FabricChannel> {
+        self.table.get_mut(id.index() as usize).filter(|channel| channel.id == id)
     }
 
     /// Lets an opening channel send.
-    pub(crate) fn bring_up(&mut self, id: Id) {
-        if let Some(stream) = self.find(id).filter(|stream| stream.state == State::Opening) {
-            stream.state = State::Up;
+    pub(crate) fn bring_up(&mut self, id: ChannelId) {
+        if let Some(channel) = self.find(id).filter(|channel| channel.state == ChannelState::Opening) {
+            channel.state = ChannelState::Up;
             self.unblocked.push(id.index());
         }
     }
 
     /// Sends what a channel holds, if it can, and frees it.
-    pub(crate) fn remove(&mut self, index: usize) -> Stream {
+    pub(crate) fn remove(&mut self, index: usize) -> FabricChannel {
         self.flush(index);
-        let mut stream = self.table.remove(index);
-        self.under_way -= stream.under_way as usize;
-        self.ledger.refund(stream.under_way as usize);
-        self.ledger.confirm_injected(stream.unconfirmed);
-        self.ledger.share_among(self.table.len());
-        if let Some((buffer, _)) = stream.open.take() {
+        let mut channel = self.table.remove(index);
+        self.under_way -= channel.under_way as usize;
+        self.budget.refund(channel.under_way as usize);
+        self.budget.confirm_injected(channel.unconfirmed);
+        self.budget.share_among(self.table.len());
+        if let Some((buffer, _)) = channel.open.take() {
             self.buffers.release(buffer);
         }
-        stream
+        channel
     }
 
     /// Stops a channel's sends. [`take_broken`](Self::take_broken) gives it back to be ended.
     #[cold]
-    pub(crate) fn fail(&mut self, id: Id, cause: CloseCause) {
-        if let Some(stream) = self.find(id).filter(|stream| matches!(stream.state, State::Opening | State::Up)) {
-            stream.state = State::Broken(cause, Instant::now());
+    pub(crate) fn fail(&mut self, id: ChannelId, cause: CloseCause) {
+        if let Some(channel) =
+            self.find(id).filter(|channel| matches!(channel.state, ChannelState::Opening | ChannelState::Up))
+        {
+            channel.state = ChannelState::Broken(cause, Instant::now());
             self.broken.push(id);
         }
     }
 
     #[cold]
-    fn fail_with(&mut self, id: Id, code: Code) {
+    fn fail_with(&mut self, id: ChannelId, code: Code) {
         self.fail(id, cause_of(code, "send a packet"));
     }
 
@@ -203,18 +205,18 @@ impl Streams {
     pub(crate) fn take_broken(
         &mut self,
         quiet: bool,
-        is_held: impl Fn(Id) -> bool,
+        is_held: impl Fn(ChannelId) -> bool,
         now: Instant,
-    ) -> Vec<(Id, CloseCause)> {
+    ) -> Vec<(ChannelId, CloseCause)> {
         let mut due = Vec::new();
         for id in std::mem::take(&mut self.broken) {
-            match self.find(id).map(|stream| stream.state.clone()) {
-                Some(State::Broken(cause, since))
+            match self.find(id).map(|channel| channel.state.clone()) {
+                Some(ChannelState::Broken(cause, since))
                     if !is_held(id) && (quiet || cause == CloseCause::Garbled || now > since + LAST_FRAMES) =>
                 {
                     due.push((id, cause));
                 }
-                Some(State::Broken(..)) => self.broken.push(id),
+                Some(ChannelState::Broken(..)) => self.broken.push(id),
                 _ => {}
             }
         }
@@ -222,13 +224,13 @@ impl Streams {
     }
 
     /// Reports a channel closed, unless it has been.
-    pub(crate) fn end(&mut self, id: Id, cause: CloseCause, sink: &mut dyn Sink) {
-        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else { return };
-        stream.early.clear();
-        match std::mem::replace(&mut stream.state, State::Ended) {
-            State::Ended => {}
-            State::Broken(first, _) => sink.closed(stream.token, first),
-            State::Opening | State::Up => sink.closed(stream.token, cause),
+    pub(crate) fn end(&mut self, id: ChannelId, cause: CloseCause, sink: &mut dyn Sink) {
+        let Some(channel) = self.table.get_mut(id.index() as usize).filter(|channel| channel.id == id) else { return };
+        channel.early.clear();
+        match std::mem::replace(&mut channel.state, ChannelState::Ended) {
+            ChannelState::Ended => {}
+            ChannelState::Broken(first, _) => sink.closed(channel.token, first),
+            ChannelState::Opening | ChannelState::Up => sink.closed(channel.token, cause),
         }
     }
 
@@ -243,7 +245,7 @@ impl Streams {
     pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
         self.flush_all();
         self.buffers.replenish();
-        if !self.ledger.is_full() {
+        if !self.budget.is_full() {
             self.unblocked.extend(self.starved.drain(..));
         }
         self.report_room(sink)
@@ -267,9 +269,9 @@ impl Streams {
     }
 }
 
-impl Stream {
+impl FabricChannel {
     pub(crate) fn unblock(&mut self, sink: &mut dyn Sink) -> bool {
-        let owed = self.state == State::Up && std::mem::take(&mut self.blocked);
+        let owed = self.state == ChannelState::Up && std::mem::take(&mut self.blocked);
         if owed {
             sink.writable(self.token);
         }

@@ -1,8 +1,8 @@
 //! Polls the provider, and reports each packet's frames in their turn.
 
-use super::{Extras, State, Stream, Streams};
-use crate::link::fabric::packets::buffers::{Buffer, Done};
-use crate::link::fabric::packets::format::{self, Id, PREFIX, Prefix};
+use super::{ChannelState, Channels, Extras, FabricChannel};
+use crate::link::fabric::packets::buffers::{Done, PacketBuffer};
+use crate::link::fabric::packets::format::{self, ChannelId, PREFIX, Prefix};
 use crate::link::fabric::raw::NO_PEER;
 use crate::link::{CloseCause, Sink};
 use std::time::Instant;
@@ -11,11 +11,11 @@ use zerocopy::FromBytes;
 /// The bytes that a channel keeps of packets that overtook another.
 const MAX_EARLY: usize = 16 << 20;
 
-impl Streams {
+impl Channels {
     pub(super) fn report_room(&mut self, sink: &mut dyn Sink) -> bool {
         let mut any = false;
         for index in self.unblocked.drain(..) {
-            any |= self.table.get_mut(index as usize).is_some_and(|stream| stream.unblock(sink));
+            any |= self.table.get_mut(index as usize).is_some_and(|channel| channel.unblock(sink));
         }
         any
     }
@@ -48,7 +48,7 @@ impl Streams {
                     self.packets_read += 1;
                     self.buffers.post(buffer);
                 }
-                Some(Done::Sent(receipt, outcome)) => self.sent(receipt, outcome, sink),
+                Some(Done::Sent(tag, outcome)) => self.sent(tag, outcome, sink),
                 Some(Done::Other(label, outcome)) => extras.finished(label, outcome, self, sink),
                 None => {}
             }
@@ -70,25 +70,25 @@ impl Streams {
     }
 
     #[inline]
-    fn unpack(&mut self, buffer: &Buffer, len: usize, sink: &mut dyn Sink, extras: &mut impl Extras) {
+    fn unpack(&mut self, buffer: &PacketBuffer, len: usize, sink: &mut dyn Sink, extras: &mut impl Extras) {
         let bytes = &self.buffers.bytes(buffer)[..len];
         let Ok((prefix, frames)) = Prefix::ref_from_prefix(bytes) else { return };
-        let id = Id(prefix.id.get());
-        let Some(stream) = self.table.get_mut(id.index() as usize).filter(|stream| stream.id == id) else {
+        let id = ChannelId(prefix.id.get());
+        let Some(channel) = self.table.get_mut(id.index() as usize).filter(|channel| channel.id == id) else {
             return extras.stray(bytes);
         };
-        if matches!(stream.state, State::Ended | State::Broken(CloseCause::Garbled, _)) {
+        if matches!(channel.state, ChannelState::Ended | ChannelState::Broken(CloseCause::Garbled, _)) {
             return;
         }
         self.had_traffic = true;
-        if !stream.take(prefix.sequence.get(), frames, sink) {
-            stream.state = State::Broken(CloseCause::Garbled, Instant::now());
+        if !channel.take(prefix.sequence.get(), frames, sink) {
+            channel.state = ChannelState::Broken(CloseCause::Garbled, Instant::now());
             self.broken.push(id);
         }
     }
 }
 
-impl Stream {
+impl FabricChannel {
     /// Reports a packet's frames in their turn. Returns false if it makes no sense.
     #[inline]
     pub(super) fn take(&mut self, sequence: u64, frames: &[u8], sink: &mut dyn Sink) -> bool {

@@ -1,10 +1,10 @@
 //! Packs frames into packets, and bounds what each channel has under way.
 
-use super::{State, Streams};
+use super::{ChannelState, Channels};
 use crate::error::Result;
-use crate::link::fabric::packets::buffers::{Buffer, Receipt};
-use crate::link::fabric::packets::format::{self, Id, PREFIX, Prefix};
-use crate::link::fabric::raw::{Code, Outcome, Peer};
+use crate::link::fabric::packets::buffers::{PacketBuffer, SendTag};
+use crate::link::fabric::packets::format::{self, ChannelId, PREFIX, Prefix};
+use crate::link::fabric::raw::{Code, FiAddr, FiResult};
 use crate::link::{BATCH_LEN, Header, Sink, ZeroCopyBody};
 use crate::memory::{Piece, Span};
 use zerocopy::IntoBytes;
@@ -16,7 +16,7 @@ const WINDOW: u32 = 8;
 /// Past this many buffers in all, a channel may have only one, so that stalled peers cannot starve the rest.
 const CROWD: usize = 64;
 
-impl Streams {
+impl Channels {
     /// See [`Link::send`](crate::link::Link::send).
     #[inline]
     pub(crate) fn send(&mut self, index: usize, header: Header, body: &[Span<'_>]) -> bool {
@@ -27,10 +27,10 @@ impl Streams {
             return false;
         }
         let Some((buffer, at)) = self.packet_for(index) else { return false };
-        let stream = &mut self.table[index];
+        let channel = &mut self.table[index];
         format::write_frame(&mut self.buffers.bytes(&buffer)[at..at + size], header, body);
-        stream.open = Some((buffer, at + size));
-        if !std::mem::replace(&mut stream.listed, true) {
+        channel.open = Some((buffer, at + size));
+        if !std::mem::replace(&mut channel.listed, true) {
             self.held.push(index as u32);
         }
         if at + size >= BATCH_LEN {
@@ -72,16 +72,16 @@ impl Streams {
 
     /// Takes a channel's open packet or starts one, and gives its length so far.
     #[inline(always)]
-    fn packet_for(&mut self, index: usize) -> Option<(Buffer, usize)> {
-        let stream = &mut self.table[index];
+    fn packet_for(&mut self, index: usize) -> Option<(PacketBuffer, usize)> {
+        let channel = &mut self.table[index];
         let window = if self.under_way < CROWD { WINDOW } else { 1 };
-        if stream.state != State::Up || (stream.open.is_none() && stream.under_way >= window) {
-            stream.blocked = true;
+        if channel.state != ChannelState::Up || (channel.open.is_none() && channel.under_way >= window) {
+            channel.blocked = true;
             return None;
         }
-        match stream.open.take() {
+        match channel.open.take() {
             Some(packet) => Some(packet),
-            None if self.ledger.is_full() => self.starve(index, None),
+            None if self.budget.is_full() => self.starve(index, None),
             None => self.buffers.take().map_or_else(|code| self.starve(index, Some(code)), |new| Some((new, PREFIX))),
         }
     }
@@ -98,7 +98,7 @@ impl Streams {
     }
 
     /// Sends a packet that is in no channel's sequence. If it is `watched` by a channel, its failure ends that.
-    pub(crate) fn send_aside(&mut self, parts: [&[u8]; 2], peer: Peer, watched: Option<Id>) -> Outcome {
+    pub(crate) fn send_aside(&mut self, parts: [&[u8]; 2], peer: FiAddr, watched: Option<ChannelId>) -> FiResult {
         let (endpoint, buffer) = (self.buffers.receiver().clone(), self.buffers.take()?);
         let bytes = &mut self.buffers.bytes(&buffer)[..parts[0].len() + parts[1].len()];
         let (len, (front, rest)) = (bytes.len(), bytes.split_at_mut(parts[0].len()));
@@ -111,15 +111,15 @@ impl Streams {
             self.buffers.release(buffer);
             return outcome;
         }
-        let receipt = Receipt(watcher.as_ref().map_or(Id::default(), |stream| stream.id), 0);
-        if let Err((buffer, code)) = self.buffers.send(buffer, len, None, (&endpoint, peer), receipt) {
+        let tag = SendTag(watcher.as_ref().map_or(ChannelId::default(), |channel| channel.id), 0);
+        if let Err((buffer, code)) = self.buffers.send(buffer, len, None, (&endpoint, peer), tag) {
             self.buffers.release(buffer);
             return Err(code);
         }
-        if let Some(stream) = watcher {
-            stream.under_way += 1;
+        if let Some(channel) = watcher {
+            channel.under_way += 1;
             self.under_way += 1;
-            self.ledger.add_reported();
+            self.budget.add_reported();
         }
         Ok(())
     }
@@ -129,53 +129,59 @@ impl Streams {
     pub(crate) fn flush(&mut self, index: usize) -> bool {
         let Some((buffer, len)) = self.table[index].open.take() else { return true };
         let Err(buffer) = self.submit(index, buffer, len, None) else { return true };
-        let stream = &mut self.table[index];
-        (stream.open, stream.refused, self.has_refused) = (Some((buffer, len)), true, true);
+        let channel = &mut self.table[index];
+        (channel.open, channel.refused, self.has_refused) = (Some((buffer, len)), true, true);
         false
     }
 
     /// Gives the buffer back if the provider has no room.
     #[inline(always)]
-    fn submit(&mut self, index: usize, buffer: Buffer, len: usize, tail: Option<Piece<'_>>) -> Result<(), Buffer> {
-        let stream = &mut self.table[index];
-        let (State::Up, Some((endpoint, peer))) = (&stream.state, &stream.route) else {
+    fn submit(
+        &mut self,
+        index: usize,
+        buffer: PacketBuffer,
+        len: usize,
+        tail: Option<Piece<'_>>,
+    ) -> Result<(), PacketBuffer> {
+        let channel = &mut self.table[index];
+        let (ChannelState::Up, Some((endpoint, peer))) = (&channel.state, &channel.route) else {
             self.buffers.release(buffer);
             return Ok(());
         };
-        if self.gate.as_mut().is_some_and(|gate| !gate.admits(*peer, len)) {
+        if self.psm3.as_mut().is_some_and(|psm3| !psm3.admits(*peer, len)) {
             return Err(buffer);
         }
         let bytes = &mut self.buffers.bytes(&buffer)[..len];
         bytes[..PREFIX]
-            .copy_from_slice(Prefix { id: stream.peer_id.0.into(), sequence: stream.sent.into() }.as_bytes());
-        let outcome = if tail.is_none() && len <= self.inject && self.ledger.allows_inject(stream.injected) {
+            .copy_from_slice(Prefix { id: channel.peer_id.0.into(), sequence: channel.sent.into() }.as_bytes());
+        let outcome = if tail.is_none() && len <= self.inject && self.budget.allows_inject(channel.injected) {
             match endpoint.inject(bytes, *peer) {
                 Ok(()) => {
-                    (stream.injected, stream.unconfirmed) = (stream.injected + 1, stream.unconfirmed + 1);
-                    self.ledger.add_injected();
+                    (channel.injected, channel.unconfirmed) = (channel.injected + 1, channel.unconfirmed + 1);
+                    self.budget.add_injected();
                     self.buffers.release(buffer);
                     Ok(())
                 }
                 Err(code) => Err((buffer, code)),
             }
         } else {
-            self.buffers.send(buffer, len, tail, (endpoint, *peer), Receipt(stream.id, stream.injected)).map(|()| {
-                self.ledger.add_reported();
-                stream.injected = 0;
-                stream.under_way += 1;
+            self.buffers.send(buffer, len, tail, (endpoint, *peer), SendTag(channel.id, channel.injected)).map(|()| {
+                self.budget.add_reported();
+                channel.injected = 0;
+                channel.under_way += 1;
                 self.under_way += 1;
             })
         };
         match outcome {
             Ok(()) => {
-                (stream.sent, self.had_traffic) = (stream.sent + 1, true);
-                if std::mem::take(&mut stream.refused) {
+                (channel.sent, self.had_traffic) = (channel.sent + 1, true);
+                if std::mem::take(&mut channel.refused) {
                     self.unblocked.push(index as u32);
                 }
             }
             Err((buffer, Code::AGAIN)) => return Err(buffer),
             Err((buffer, code)) => {
-                let id = stream.id;
+                let id = channel.id;
                 self.buffers.release(buffer);
                 self.fail_with(id, code);
             }
@@ -188,7 +194,7 @@ impl Streams {
         self.has_refused = false;
         held.retain(|&index| {
             let index = index as usize;
-            self.table.get(index).is_some_and(|stream| stream.listed) && {
+            self.table.get(index).is_some_and(|channel| channel.listed) && {
                 let refused = !self.flush(index);
                 self.table[index].listed = refused;
                 refused
@@ -197,17 +203,17 @@ impl Streams {
         self.held = held;
     }
 
-    pub(super) fn sent(&mut self, Receipt(id, injected): Receipt, outcome: Outcome, sink: &mut dyn Sink) {
+    pub(super) fn sent(&mut self, SendTag(id, injected): SendTag, outcome: FiResult, sink: &mut dyn Sink) {
         self.unblocked.extend(self.starved.pop_front());
-        let Some(stream) = self.find(id) else { return };
-        stream.under_way -= 1;
-        stream.unconfirmed -= injected;
+        let Some(channel) = self.find(id) else { return };
+        channel.under_way -= 1;
+        channel.unconfirmed -= injected;
         match outcome {
-            Ok(()) => _ = stream.unblock(sink),
+            Ok(()) => _ = channel.unblock(sink),
             Err(code) => self.fail_with(id, code),
         }
         self.under_way -= 1;
-        self.ledger.refund(1);
-        self.ledger.confirm_injected(injected);
+        self.budget.refund(1);
+        self.budget.confirm_injected(injected);
     }
 }
