@@ -2,13 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::packets::format;
+use super::quirks::provider::{NativeMode, Provider};
+use super::raw::{self, EndpointKind, Info};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::link::fabric::connected::datagrams;
-use crate::link::fabric::packets::format;
-use crate::link::fabric::quirks::provider::{NativeMode, Provider};
-use crate::link::fabric::raw::{self, EndpointKind, Info};
-use crate::link::network::Interface;
+use crate::link::Interface;
 use crate::uri::{self, Address, Parsed, Transport};
 
 /// The transports that have one provider each.
@@ -20,12 +19,12 @@ const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_
 /// What one provider offers by itself.
 fn offers(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let mut found = raw::find(provider, kind, source)?;
-    found.retain(|info| kind != EndpointKind::ReliableDatagram || info.max_size() >= format::capacity(0));
+    found.retain(|info| kind != EndpointKind::ReliableDatagram || info.max_size >= format::capacity(0));
     Ok(found)
 }
 
 /// A provider's devices that have an IP address, those that other hosts are likeliest to reach first.
-fn addressed(provider: &str, kind: EndpointKind) -> Result<Vec<(IpAddr, Info)>> {
+fn offers_with_ip(provider: &str, kind: EndpointKind) -> Result<Vec<(IpAddr, Info)>> {
     let found = offers(provider, kind, None)?.into_iter();
     let mut found: Vec<_> = found.filter_map(|info| Some((info.source()?.ip(), info))).collect();
     let sources = host::default_sources();
@@ -36,8 +35,8 @@ fn addressed(provider: &str, kind: EndpointKind) -> Result<Vec<(IpAddr, Info)>> 
             found.extend(unlisted.into_iter().next().map(|info| (source, info)));
         }
     }
-    host::rank(&mut found, &sources, Info::domain_name);
-    found.sort_by_key(|(_, info)| !info.is_up());
+    host::rank(&mut found, &sources, |info| info.domain_name.clone());
+    found.sort_by_key(|(_, info)| !info.is_up);
     Ok(found)
 }
 
@@ -45,20 +44,20 @@ fn addressed(provider: &str, kind: EndpointKind) -> Result<Vec<(IpAddr, Info)>> 
 pub(super) fn choose(provider: &str, kind: EndpointKind, mut socket: SocketAddr, address: &Address) -> Result<Info> {
     // An adapter's regions serve no other adapter, and an endpoint without connections has just one name.
     if socket.ip().is_unspecified() && matches!(kind, EndpointKind::ConnectedRma | EndpointKind::ReliableDatagram) {
-        let first = addressed(provider, kind)?.into_iter().find(|(ip, _)| ip.is_ipv4() == socket.is_ipv4());
+        let first = offers_with_ip(provider, kind)?.into_iter().find(|(ip, _)| ip.is_ipv4() == socket.is_ipv4());
         socket.set_ip(first.map_or(socket.ip(), |(ip, _)| ip));
     }
     let found = offers(provider, kind, Some(host::with_port(socket, 0)))?;
     let Some(mut info) = found.into_iter().next() else { return Err(no_device(provider, kind, address)) };
-    info.set_source(socket).map_err(|code| crate::link::fabric::listen_error(address, code))?;
+    info.set_source(socket).map_err(|code| code.listen_error(address))?;
     Ok(info)
 }
 
 /// How to open an `ofi` endpoint at `place`: `HOST:PORT`, a device's name, or nothing for the first device.
-pub(super) fn choose_connectionless(provider: &str, place: &str, address: &Address) -> Result<Info> {
+pub(super) fn choose_rdm(provider: &str, place: &str, address: &Address) -> Result<Info> {
     let kind = EndpointKind::ReliableDatagram;
-    let is_wanted = |info: &Info| place.is_empty() || info.domain_name() == place;
-    let named = addressed(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
+    let is_wanted = |info: &Info| place.is_empty() || info.domain_name == place;
+    let named = offers_with_ip(provider, kind)?.into_iter().find(|(_, info)| is_wanted(info));
     let given = match uri::host_and_port(place) {
         Some(Parsed::Named(_, name, port)) => {
             let found = host::look_up(&name, port);
@@ -102,8 +101,8 @@ fn shortfall(provider: &str, kind: EndpointKind) -> Result<String> {
     Ok(raw::shortfall(provider, kind)?.unwrap_or_else(too_short))
 }
 
-/// See [`unusable`](crate::link::fabric::unusable).
-pub(super) fn unusable() -> Result<Vec<(String, String)>> {
+/// The installed providers that we could use and that offer us nothing, each with the reason.
+pub(crate) fn unusable() -> Result<Vec<(String, String)>> {
     let (present, mut found) = (raw::providers()?, Vec::new());
     // Before 1.18, tcp has no endpoints without connections but through rxm.
     let connectionless = CONNECTIONLESS.into_iter().filter(|&provider| provider != "tcp");
@@ -120,7 +119,7 @@ pub(super) fn unusable() -> Result<Vec<(String, String)>> {
 }
 
 fn gpu_direct(info: &Info) -> Result<(), &'static str> {
-    match raw::version().ok().and_then(|version| Provider::named(&info.provider()).native(version)) {
+    match raw::version().ok().and_then(|version| Provider::named(&info.provider).native(version)) {
         Some(NativeMode::Adapter) if info.has_gpu_memory() => Ok(()),
         Some(NativeMode::Adapter) if !raw::has_cuda().unwrap_or(false) => Err("this libfabric was built without CUDA"),
         Some(NativeMode::Adapter) => Err("the provider does not offer FI_HMEM on this adapter"),
@@ -129,15 +128,15 @@ fn gpu_direct(info: &Info) -> Result<(), &'static str> {
 }
 
 fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
-    let name = info.domain_name();
+    let name = info.domain_name.clone();
     Interface {
-        provider: Some(info.provider()),
-        capabilities: Info::capabilities(unrestricted.iter().filter(|other| other.domain_name() == name)),
-        up: info.is_up(),
-        rate: info.rate().or_else(|| host::rate(&name)),
+        provider: Some(info.provider.clone()),
+        capabilities: Info::capabilities(unrestricted.iter().filter(|other| other.domain_name == name)),
+        up: info.is_up,
+        rate: info.rate.or_else(|| host::rate(&name)),
         pci: info.pci().or_else(|| host::pci(&name)),
         max_datagram: match address {
-            Address::Socket(Transport::Sock, socket) => Some(datagrams::limit(socket, host::mtu(&name))),
+            Address::Socket(Transport::Sock, socket) => Some(format::datagram_limit(socket, host::mtu(&name))),
             _ => None,
         },
         gpu_direct: gpu_direct(info).map_err(Into::into),
@@ -151,18 +150,18 @@ pub(super) fn list() -> Result<Vec<Interface>> {
     let mut all = Vec::new();
     for (transport, provider, kind) in CONNECTED {
         let unrestricted = offers(provider, EndpointKind::Any, None)?;
-        for (ip, info) in addressed(provider, kind)? {
+        for (ip, info) in offers_with_ip(provider, kind)? {
             all.push(describe(&info, &unrestricted, Address::Socket(transport, SocketAddr::new(ip, 0))));
         }
     }
     for provider in CONNECTIONLESS {
         let ofi = |address| Address::Ofi { provider: provider.into(), address };
         let (kind, unrestricted) = (EndpointKind::ReliableDatagram, offers(provider, EndpointKind::Any, None)?);
-        for (ip, info) in addressed(provider, kind)? {
+        for (ip, info) in offers_with_ip(provider, kind)? {
             all.push(describe(&info, &unrestricted, ofi(SocketAddr::new(ip, 0).to_string())));
         }
         for info in offers(provider, kind, None)?.iter().filter(|info| !info.has_socket_names()) {
-            let address = ofi(info.domain_name());
+            let address = ofi(info.domain_name.clone());
             if all.iter().all(|listed| listed.address != address) {
                 all.push(describe(info, &unrestricted, address));
             }

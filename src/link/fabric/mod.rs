@@ -1,6 +1,10 @@
-//! The links on libfabric: `verbs`, `sock` and `ofi`.
+//! The links on libfabric: `verbs` and `sock` in [`connected`], and `ofi` in [`rdm`].
+//!
+//! The two differ in how channels open and end. Both move bytes through a [`data_path`], which joins [`packets`] and
+//! [`rma`]. [`raw`] wraps libfabric's objects, and [`quirks`] works around particular providers.
 
 mod connected;
+mod data_path;
 mod devices;
 mod packets;
 mod quirks;
@@ -11,12 +15,11 @@ mod rma;
 use std::net::SocketAddr;
 
 use connected::ConnectedLink;
-use quirks::sockets;
-use raw::Code;
+pub(crate) use devices::unusable;
+use quirks::sockets::check_free_descriptors;
 use rdm::RdmLink;
-use rustix::io::Errno;
 
-use super::network::{Interface, Opened, Usage, address_error};
+use super::network::{Interface, Opened, Usage};
 use crate::error::{Error, Result};
 use crate::os::process::without_signals;
 use crate::uri::Address;
@@ -28,32 +31,28 @@ pub(crate) struct Library {
     pub(crate) providers: Vec<String>,
 }
 
-/// The descriptors that opening a link may need at once.
+/// The descriptors that opening a link may need at once. Too few let a shortage pass for a lack of devices, and too many
+/// refuse a link that would have opened.
 const DESCRIPTORS: usize = 16;
 
 /// Loads libfabric and describes it.
 pub(crate) fn library() -> Result<Library> {
-    sockets::check_room(DESCRIPTORS, "load libfabric")?;
+    check_free_descriptors(DESCRIPTORS, "load libfabric")?;
     Ok(Library { version: raw::version()?, providers: raw::providers()? })
-}
-
-/// The installed providers that we could use and that offer us nothing, each with the reason.
-pub(crate) fn unusable() -> Result<Vec<(String, String)>> {
-    devices::unusable()
 }
 
 /// Lists what can be opened, the best default first.
 pub(crate) fn interfaces() -> Result<Vec<Interface>> {
-    sockets::check_room(DESCRIPTORS, "list the network devices")?;
+    check_free_descriptors(DESCRIPTORS, "list the network devices")?;
     devices::list()
 }
 
 /// Opens a `verbs` or `sock` link on `socket`, which is one of those of `address`. The threads that a provider starts
 /// meanwhile inherit a mask that blocks every signal.
 pub(super) fn open_connected(socket: SocketAddr, address: &Address, usage: Usage) -> Result<Opened> {
-    sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = without_signals(|| ConnectedLink::open(address.transport(), socket, usage))?;
-    Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4: false })
+    check_free_descriptors(DESCRIPTORS, &format!("listen on {address}"))?;
+    let link = without_signals(|| ConnectedLink::open(address.transport(), socket, usage))?;
+    Ok(Opened { bound: address.at(link.bound), link: Box::new(link), lacks_ipv4: false })
 }
 
 /// Opens an `ofi` link.
@@ -61,12 +60,7 @@ pub(super) fn open_connectionless(address: &Address, usage: Usage) -> Result<Ope
     let Address::Ofi { provider, address: place } = address else {
         return Err(Error::InvalidUri { uri: address.to_string(), reason: "libfabric has no link for it".into() });
     };
-    sockets::check_room(DESCRIPTORS, &format!("listen on {address}"))?;
-    let (link, bound) = without_signals(|| RdmLink::open(provider, place, address, usage))?;
-    Ok(Opened { link: Box::new(link), bound, lacks_ipv4: false })
-}
-
-fn listen_error(address: &Address, code: Code) -> Error {
-    let of_address = (1..256).contains(&code.0).then(|| address_error(address, Errno::from_raw_os_error(code.0)));
-    of_address.flatten().unwrap_or_else(|| code.during(format!("listen on {address}")))
+    check_free_descriptors(DESCRIPTORS, &format!("listen on {address}"))?;
+    let link = without_signals(|| RdmLink::open(provider, place, address, usage))?;
+    Ok(Opened { bound: link.address.clone(), link: Box::new(link), lacks_ipv4: false })
 }

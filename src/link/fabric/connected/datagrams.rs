@@ -6,11 +6,11 @@ use std::os::fd::RawFd;
 
 use crate::error::{Error, Result};
 use crate::host;
+use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
-use crate::link::fabric::listen_error;
 use crate::link::fabric::packets::buffers::{Buffers, Done};
-use crate::link::fabric::packets::channels::{ChannelState, Channels, Extras, FabricChannel, RETRY};
-use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::packets::channels::{ChannelState, Channels};
+use crate::link::fabric::packets::format::{self, ChannelId, MAX_MTU, MIN_MTU};
 use crate::link::fabric::quirks::sockets;
 use crate::link::fabric::raw::{
     self, AddressVector, Code, CompletionQueue, Domain, EndpointKind, FiAddr, FiEndpoint, FiResult,
@@ -20,43 +20,33 @@ use crate::memory::Span;
 use crate::uri::{Address, Transport};
 
 const ID: usize = size_of::<ChannelId>();
-/// The provider's limit on a datagram is that of IPv4 on Ethernet.
-const MAX_MTU: usize = 1500;
-/// The least that every IPv4 host must take.
-const MIN_MTU: usize = 576;
-/// Each poll reads the side that last had traffic, and one in this many reads the other too.
-const OTHER_SIDE: u32 = 16;
-/// What the kernel is asked to keep of datagrams that we have not read. It may allow less.
+/// Each poll reads the half of the link that last had traffic, and one in this many reads both. More delay the quiet half,
+/// and fewer cost system calls.
+const BOTH_EVERY: u32 = 16;
+/// What the kernel is asked to keep of datagrams that we have not read. More costs memory, and less loses more of a burst.
 const SOCKET_BUFFER: usize = 4 << 20;
 
-/// The largest body of a datagram from `socket` on a path with this MTU.
-pub(crate) fn limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
-    let headers = if socket.is_ipv4() { 20 + 8 } else { 40 + 8 };
-    mtu.unwrap_or(MAX_MTU).clamp(MIN_MTU, MAX_MTU) - headers - ID
-}
-
 /// A UDP endpoint and its peers.
-pub(crate) struct Datagrams {
+pub(super) struct Datagrams {
     buffers: Buffers,
     peers: AddressVector,
     /// Each channel's peer, by the channel's index.
     targets: Vec<Option<(SocketAddr, FiAddr)>>,
     /// The peers in the vector, and how many channels each has.
     known: HashMap<SocketAddr, (FiAddr, usize)>,
-    refused: Vec<ChannelId>,
     /// Where the socket is bound.
     name: SocketAddr,
     mtu: Option<usize>,
     /// The latest traffic was a datagram.
-    active: bool,
-    /// The next poll reads both sides.
-    woken: bool,
+    is_active: bool,
+    /// Either half of the link may have something.
+    pub(super) read_both_next: bool,
     polls: u32,
 }
 
 impl Datagrams {
-    /// Opens a free port on the host of `bound`, or on every address if connections may leave from `anywhere`.
-    pub(crate) fn open(bound: SocketAddr, anywhere: bool, mtu: Option<usize>) -> Result<Self> {
+    /// Opens a free port on the host of `bound`, or on every address if connections may remove_channel from `anywhere`.
+    pub(super) fn open(bound: SocketAddr, anywhere: bool, mtu: Option<usize>) -> Result<Self> {
         if let Some(mtu @ ..MIN_MTU) = mtu {
             return Err(Error::invalid(format!("an MTU of {mtu} is under the minimum of {MIN_MTU}")));
         }
@@ -80,31 +70,31 @@ impl Datagrams {
             }
             Ok((Buffers::new(domain, completions, endpoint, MAX_MTU, 16)?, peers, name))
         };
-        let (buffers, peers, name) = sockets::claim_new(open).map_err(|code| listen_error(&address, code))?;
-        let (targets, known, refused) = Default::default();
-        Ok(Self { buffers, peers, targets, known, refused, name, mtu, active: false, woken: false, polls: 0 })
+        let (buffers, peers, name) = sockets::claim_new(open).map_err(|code: Code| code.listen_error(&address))?;
+        let (targets, known) = Default::default();
+        Ok(Self { buffers, peers, targets, known, name, mtu, is_active: false, read_both_next: false, polls: 0 })
     }
 
-    pub(crate) fn port(&self) -> u16 {
+    pub(super) fn port(&self) -> u16 {
         self.name.port()
     }
 
     /// The largest body of a datagram to or from `socket`.
-    pub(crate) fn limit(&self, socket: SocketAddr) -> usize {
-        limit(socket, self.mtu)
+    pub(super) fn limit(&self, socket: SocketAddr) -> usize {
+        format::datagram_limit(socket, self.mtu)
     }
 
     /// Whether datagrams can go to this family of address.
-    pub(crate) fn reaches(&self, peer: SocketAddr) -> bool {
+    pub(super) fn reaches(&self, peer: SocketAddr) -> bool {
         self.name.is_ipv4() == peer.is_ipv4() || self.name.is_ipv6() && host::is_dual_stack()
     }
 
-    pub(crate) fn descriptor(&self) -> Option<RawFd> {
-        self.buffers.completions().descriptor()
+    pub(super) fn descriptor(&self) -> Option<RawFd> {
+        self.buffers.completions.descriptor
     }
 
     /// Notes where a channel's datagrams go.
-    pub(crate) fn join(&mut self, id: ChannelId, target: SocketAddr) -> FiResult {
+    pub(super) fn add_channel(&mut self, id: ChannelId, target: SocketAddr) -> FiResult {
         let target = match target {
             SocketAddr::V4(target) if self.name.is_ipv6() => (target.ip().to_ipv6_mapped(), target.port()).into(),
             target => target,
@@ -114,14 +104,14 @@ impl Datagrams {
             None => (self.peers.insert(&raw::socket_to_name(target))?, 0),
         };
         self.known.insert(target, (peer, channels + 1));
-        let index = id.index() as usize;
+        let index = id.index();
         self.targets.resize(self.targets.len().max(index + 1), None);
         self.targets[index] = Some((target, peer));
         Ok(())
     }
 
-    pub(crate) fn leave(&mut self, id: ChannelId) {
-        let Some((target, peer)) = self.targets.get_mut(id.index() as usize).and_then(Option::take) else { return };
+    pub(super) fn remove_channel(&mut self, id: ChannelId) {
+        let Some((target, peer)) = self.targets.get_mut(id.index()).and_then(Option::take) else { return };
         match self.known.remove(&target) {
             Some((_, channels @ 2..)) => _ = self.known.insert(target, (peer, channels - 1)),
             _ => self.peers.remove(peer),
@@ -129,82 +119,60 @@ impl Datagrams {
     }
 
     /// See [`Link::send_datagram`](crate::link::Link::send_datagram).
-    pub(crate) fn send(&mut self, channel: &mut FabricChannel, body: Span<'_>) -> bool {
-        let (ChannelState::Up, Some(&Some((_, peer)))) =
-            (&channel.state, self.targets.get(channel.id.index() as usize))
-        else {
+    pub(super) fn send(&mut self, channels: &mut Channels, index: usize, body: Span<'_>) -> bool {
+        let channel = &mut channels.table[index];
+        let (ChannelState::Up, Some(&Some((_, peer)))) = (&channel.state, self.targets.get(index)) else {
             channel.blocked = true;
             return false;
         };
-        let mut datagram = [0; MAX_MTU];
+        let (id, mut datagram) = (channel.id, [0; MAX_MTU]);
         datagram[..ID].copy_from_slice(&channel.peer_id.0.to_le_bytes());
         body.copy_to(&mut datagram[ID..]);
-        self.active = true;
+        self.is_active = true;
         // Any other failure is a loss, which datagrams may suffer.
-        let refused = self.buffers.receiver().inject(&datagram[..ID + body.len()], peer) == Err(Code::AGAIN);
-        if refused {
-            channel.blocked = true;
-            if !self.refused.contains(&channel.id) {
-                self.refused.push(channel.id);
-            }
+        let is_refused = self.buffers.receiver.inject(&datagram[..ID + body.len()], peer) == Err(Code::AGAIN);
+        if is_refused {
+            channels.retry_later(id);
         }
-        !refused
+        !is_refused
     }
 
-    fn read(&mut self, channels: &mut Channels, sink: &mut dyn Sink) -> bool {
-        let count = self.buffers.read().unwrap_or_else(|code| {
-            channels.give_up(code.during("read the datagram queue"), sink);
-            0
-        });
+    fn read(&mut self, data: &mut DataPath, sink: &mut dyn Sink) -> bool {
+        let count = match self.buffers.completions.read() {
+            Ok(count) => count,
+            Err(code) => return data.fail_link(code, "read the datagram queue", sink),
+        };
         for position in 0..count {
             let Some(Done::Received(buffer, len)) = self.buffers.done(position) else { continue };
-            if let Some((id, body)) = self.buffers.bytes(&buffer)[..len.unwrap_or(0)].split_first_chunk()
-                && let Some(channel) = channels.find(ChannelId(u64::from_le_bytes(*id)))
+            if let Some((id, body)) = self.buffers.bytes(&buffer)[..len].split_first_chunk()
+                && let Some(channel) = data.channels.find(ChannelId(u64::from_le_bytes(*id)))
                 && channel.state != ChannelState::Ended
             {
                 sink.datagram(channel.token, body.into());
             }
-            self.buffers.post(buffer);
+            self.buffers.repost(buffer, len);
         }
         count > 0
     }
 
     /// Polls both halves of the link. Each read is a system call, so the quiet half is read less often.
-    pub(crate) fn poll_with(&mut self, channels: &mut Channels, extras: &mut impl Extras, sink: &mut dyn Sink) -> bool {
+    pub(super) fn poll_with(&mut self, data: &mut DataPath, sink: &mut dyn Sink) -> bool {
         self.polls = self.polls.wrapping_add(1);
-        let both = self.polls.is_multiple_of(OTHER_SIDE) || std::mem::take(&mut self.woken);
-        let frames = (both || !self.active || channels.is_sending()) && channels.poll(sink, extras);
-        let datagrams = (both || self.active) && self.read(channels, sink);
+        let both = self.polls.is_multiple_of(BOTH_EVERY) || std::mem::take(&mut self.read_both_next);
+        let frames = (both || !self.is_active || data.channels.is_sending()) && data.poll(sink);
+        let datagrams = (both || self.is_active) && self.read(data, sink);
         if frames != datagrams {
-            self.active = datagrams;
+            self.is_active = datagrams;
         }
         frames || datagrams
     }
 
     /// Reports the datagrams that have arrived, or as many as the socket could hold.
-    pub(crate) fn drain(&mut self, channels: &mut Channels, sink: &mut dyn Sink) {
-        for _ in 0..SOCKET_BUFFER / 512 {
-            if !self.read(channels, sink) {
-                break;
-            }
-        }
+    pub(super) fn drain(&mut self, data: &mut DataPath, sink: &mut dyn Sink) {
+        _ = (0..SOCKET_BUFFER / 512).all(|_| self.read(data, sink));
     }
 
-    /// `signalled` says that either half may have something.
-    pub(crate) fn on_tick(&mut self, channels: &mut Channels, sink: &mut dyn Sink, signalled: bool) -> bool {
-        self.woken |= signalled;
-        let mut any = false;
-        for id in self.refused.drain(..) {
-            any |= channels.find(id).is_some_and(|channel| channel.unblock(sink));
-        }
-        any
-    }
-
-    pub(crate) fn arm(&mut self) -> Sleep {
-        match self.buffers.completions().arm() {
-            Err(_) => Sleep::Busy,
-            Ok(()) if self.refused.is_empty() => Sleep::UntilSignalled,
-            Ok(()) => Sleep::For(RETRY),
-        }
+    pub(super) fn arm(&self) -> Sleep {
+        if self.buffers.completions.arm().is_ok() { Sleep::UntilSignalled } else { Sleep::Busy }
     }
 }

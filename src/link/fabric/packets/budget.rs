@@ -1,63 +1,38 @@
-//! The account of a link's completion queue, which on `verbs` nothing else keeps from overrunning.
+//! Counts the entries in a link's completion queue, which on `verbs` nothing else keeps from overrunning.
 //!
-//! Every operation takes an entry, even an injected one that is never reported. That has surely left the queue only
-//! once a later send of its channel has been reported.
+//! Every operation takes an entry, even an injected packet, which is never reported. Such a packet has surely left the
+//! queue only once a later send of its channel has been reported.
 
-use crate::link::fabric::raw::{Code, FiResult};
-
-/// The most injected packets in a row. They have no completion, and tcp queues any number.
+/// The most injected packets in a row. More let tcp queue packets unseen, and fewer cost completions.
 const LONGEST_RUN: usize = 64;
 
 pub(crate) struct QueueBudget {
     /// Half is for injected packets, three eighths for other operations, and the rest for receives.
     entries: usize,
-    injected: usize,
-    reported: usize,
-    run: u32,
+    /// The entries that injected packets may still hold.
+    pub(super) injected: usize,
+    /// The unfinished sends and RMAs that will be reported.
+    pub(crate) reported: usize,
+    longest_run: usize,
 }
 
 impl QueueBudget {
     /// For a queue with this many entries, or one that the provider guards.
-    pub(crate) fn new(entries: Option<usize>) -> Self {
-        Self { entries: entries.unwrap_or(usize::MAX), injected: 0, reported: 0, run: LONGEST_RUN as u32 }
+    pub(super) fn new(entries: Option<usize>) -> Self {
+        Self { entries: entries.unwrap_or(usize::MAX), injected: 0, reported: 0, longest_run: LONGEST_RUN }
     }
 
-    pub(crate) fn share_among(&mut self, channels: usize) {
-        self.run = (self.entries / 4 / channels.max(1)).min(LONGEST_RUN) as u32;
+    pub(super) fn share_among(&mut self, channels: usize) {
+        self.longest_run = (self.entries / 4 / channels.max(1)).min(LONGEST_RUN);
     }
 
     /// Whether a channel whose last `run` packets were injected may inject another.
-    #[inline(always)]
-    pub(crate) fn allows_inject(&self, run: u32) -> bool {
-        run < self.run && self.injected < self.entries / 2
+    pub(super) fn allows_inject(&self, run: u32) -> bool {
+        (run as usize) < self.longest_run && self.injected < self.entries / 2
     }
 
-    #[inline(always)]
-    pub(crate) fn add_injected(&mut self) {
-        self.injected += 1;
-    }
-
-    pub(crate) fn confirm_injected(&mut self, count: u32) {
-        self.injected -= count as usize;
-    }
-
-    #[inline(always)]
+    /// Whether there is no room for another operation that will be reported.
     pub(crate) fn is_full(&self) -> bool {
         self.reported >= self.entries / 8 * 3
-    }
-
-    /// Posts an operation that will be reported, if there is room.
-    #[inline(always)]
-    pub(crate) fn charge(&mut self, post: impl FnOnce() -> FiResult) -> FiResult {
-        if self.is_full() { Err(Code::AGAIN) } else { post().map(|()| self.add_reported()) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn add_reported(&mut self) {
-        self.reported += 1;
-    }
-
-    pub(crate) fn refund(&mut self, count: usize) {
-        self.reported -= count;
     }
 }

@@ -5,36 +5,36 @@ use std::sync::Arc;
 
 use super::format::ChannelId;
 use crate::link::fabric::raw::{
-    Code, Completion, CompletionQueue, Domain, FiAddr, FiEndpoint, FiMr, FiResult, Local, OpContext, Rights,
+    Code, CompletionQueue, Domain, FiAddr, FiEndpoint, FiMr, FiResult, Local, OpContext, Rights,
 };
-use crate::memory::{Memory, Piece};
+use crate::memory::{Gpu, Memory, Piece};
 use crate::os::mapping::Mapping;
 
-/// Free buffers that keep their memory while the link rests.
+/// Free buffers that keep their memory while the link sleeps. More hold idle memory, and fewer make a burst map it again.
 const KEPT: usize = 32;
-/// Receives that should be waiting for a packet to begin.
-const SPARE_RECEIVES: usize = 4;
-/// The most receives that are posted, beyond one for each connection.
+/// Receives that should be waiting for a packet to begin. More cost memory, and fewer let stalled peers delay the others.
+const IDLE_RECEIVES: usize = 4;
+/// The most receives that are posted beyond one for each connection, and that keep their pages. More cost memory, and
+/// fewer cost page faults.
 pub(crate) const MAX_RECEIVES: usize = 128;
 
 /// A buffer that its holder may fill. It goes back by [`Buffers::release`] or [`Buffers::send`].
-#[derive(Debug)]
 pub(crate) struct PacketBuffer(u32);
 
-/// Whose a packet is, and how many that channel injected just before it.
-#[derive(Clone, Copy, Default, PartialEq)]
+/// The channel that sent a packet, and how many packets it injected just before that one.
+#[derive(Clone, Copy)]
 pub(crate) struct SendTag(pub(crate) ChannelId, pub(crate) u32);
 
 /// A finished operation.
 pub(crate) enum Done {
-    /// The buffer goes back by [`Buffers::post`].
-    Received(PacketBuffer, FiResult<usize>),
+    /// With the packet's length. A failed receive has none: it fails with its connection, which is reported by itself.
+    /// The buffer goes back by [`Buffers::repost`].
+    Received(PacketBuffer, usize),
     Sent(SendTag, FiResult),
-    /// The operation with this label was not one of ours.
+    /// The operation with this label used no buffer, and so is part of an RMA.
     Other(u32, FiResult),
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum BufferUse {
     Ours,
     /// With the count of receives posted before it.
@@ -54,29 +54,29 @@ struct BufferEntry {
     /// The region that the rest of the packet being sent is in.
     tail: Option<Arc<Memory>>,
     /// It is a receive beyond [`MAX_RECEIVES`]. Packets use all receives in turn, so these keep only their first page.
-    is_spare: bool,
+    is_surplus: bool,
 }
 
 /// Buffers of one size, with the queue that they are received on and the queue that reports them.
 pub(crate) struct Buffers {
-    // The receiver closes first, so that the provider is done with the slots.
-    receiver: FiEndpoint,
-    completions: CompletionQueue,
+    // The receiver closes first, so that the provider is done with the entries.
+    pub(crate) receiver: FiEndpoint,
+    pub(crate) completions: CompletionQueue,
     entries: Vec<BufferEntry>,
-    domain: Domain,
+    pub(crate) domain: Domain,
     size: usize,
     /// The last was used most recently, so it is the likeliest to be in the cache.
     free: Vec<u32>,
-    /// Slots with no memory.
-    bare: Vec<u32>,
+    /// Entries with no memory.
+    unmapped: Vec<u32>,
     receives: Vec<u32>,
-    /// The most that have been [provided for](Self::provide_for).
+    /// The most that have had receives [reserved](Self::reserve_receives).
     connections: usize,
     /// Receive buffers that the provider had no room for.
     unposted: Vec<PacketBuffer>,
     posted: u64,
     /// The latest receive, in the order of posting, that has finished.
-    overtaker: u64,
+    latest_finished: u64,
 }
 
 impl Buffers {
@@ -94,32 +94,39 @@ impl Buffers {
             domain,
             size,
             free: Vec::new(),
-            bare: Vec::new(),
+            unmapped: Vec::new(),
             receives: Vec::new(),
             connections: 0,
             unposted: Vec::new(),
             posted: 0,
-            overtaker: 0,
+            latest_finished: 0,
         };
-        for _ in 0..receives.min(buffers.domain.info().max_receives()) {
+        for _ in 0..receives.min(buffers.domain.info.max_receives) {
             buffers.add_receive()?;
         }
         Ok(buffers)
     }
 
-    pub(crate) fn domain(&self) -> &Domain {
-        &self.domain
+    /// Registers memory for use with this link's endpoints.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the registration is dropped.
+    pub(crate) unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        rights: Rights,
+        gpu: Option<Gpu>,
+    ) -> FiResult<FiMr> {
+        // SAFETY: the caller's promise.
+        let mut registration = unsafe { self.domain.register(start, len, rights, gpu) }?;
+        if self.domain.binds_registrations() {
+            self.receiver.bind(&mut registration)?;
+        }
+        Ok(registration)
     }
 
-    pub(crate) fn receiver(&self) -> &FiEndpoint {
-        &self.receiver
-    }
-
-    pub(crate) fn completions(&self) -> &CompletionQueue {
-        &self.completions
-    }
-
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self) -> FiResult<PacketBuffer> {
         self.free.pop().map_or_else(|| self.allocate(), |index| Ok(PacketBuffer(index)))
     }
@@ -131,19 +138,18 @@ impl Buffers {
             // A fork could otherwise leave the adapter with the child's copy.
             mapping.keep_from_children();
             // SAFETY: `BufferPages` drops the registration before the mapping.
-            unsafe {
-                self.domain.register((mapping.start().as_ptr(), self.size), Rights::Packets, None, &self.receiver)
-            }
+            unsafe { self.register(mapping.start().as_ptr(), self.size, Rights::Packets, None) }
         };
         let registration = self.domain.registers_buffers().then(register).transpose()?;
-        let index = self.bare.pop().unwrap_or_else(|| {
+        let index = self.unmapped.pop().unwrap_or_else(|| {
             let index = self.entries.len() as u32;
+            let context = OpContext::new(index);
             self.entries.push(BufferEntry {
-                context: OpContext::new(index),
+                context,
                 pages: None,
                 used: BufferUse::Ours,
                 tail: None,
-                is_spare: false,
+                is_surplus: false,
             });
             self.free.reserve(self.entries.len());
             index
@@ -152,7 +158,6 @@ impl Buffers {
         Ok(PacketBuffer(index))
     }
 
-    #[inline(always)]
     pub(crate) fn release(&mut self, buffer: PacketBuffer) {
         self.free.push(buffer.0);
     }
@@ -161,24 +166,17 @@ impl Buffers {
     pub(crate) fn trim(&mut self) {
         for index in self.free.drain(..self.free.len().saturating_sub(KEPT)) {
             self.entries[index as usize].pages = None;
-            self.bare.push(index);
+            self.unmapped.push(index);
         }
     }
 
-    #[inline(always)]
     fn local(&self, index: u32, len: usize) -> Local<'_> {
         let entry = &self.entries[index as usize];
-        let pages = entry.pages.as_ref().expect("a buffer in use has memory");
+        let BufferPages { registration, mapping } = entry.pages.as_ref().expect("a buffer in use has memory");
         assert!(len <= self.size);
-        Local {
-            start: pages.mapping.start().as_ptr(),
-            len,
-            registration: pages.registration.as_ref(),
-            context: &entry.context,
-        }
+        Local { start: mapping.start().as_ptr(), len, registration: registration.as_ref(), context: &entry.context }
     }
 
-    #[inline(always)]
     pub(crate) fn bytes(&mut self, buffer: &PacketBuffer) -> &mut [u8] {
         // SAFETY: the pages are mapped, and while a `PacketBuffer` exists no operation has them.
         unsafe { std::slice::from_raw_parts_mut(self.local(buffer.0, self.size).start, self.size) }
@@ -195,7 +193,7 @@ impl Buffers {
         tag: SendTag,
     ) -> Result<(), (PacketBuffer, Code)> {
         let local = self.local(buffer.0, len);
-        // SAFETY: the slot is left alone until its completion, and every endpoint closes before the slots go. It keeps
+        // SAFETY: the entry is left alone until its completion, and every endpoint closes before the entries go. It keeps
         // the tail's memory, which is not borrowed and so lasts until it is dropped.
         let outcome = unsafe {
             match tail {
@@ -210,25 +208,25 @@ impl Buffers {
             return Err((buffer, code));
         }
         let entry = &mut self.entries[buffer.0 as usize];
-        (entry.used, entry.tail) = (BufferUse::Sending(tag), tail.map(|tail| Arc::clone(tail.memory())));
+        entry.used = BufferUse::Sending(tag);
+        entry.tail = tail.map(|tail| Arc::clone(tail.memory()));
         Ok(())
     }
 
-    /// A packet of `len` bytes has been read from a receive buffer.
+    /// Posts a receive buffer again, once its packet of `len` bytes has been read.
     #[inline]
-    pub(crate) fn forget_packet(&mut self, buffer: &PacketBuffer, len: usize) {
-        if let BufferEntry { is_spare: true, pages: Some(BufferPages { registration: None, mapping }), .. } =
-            &self.entries[buffer.0 as usize]
-        {
+    pub(crate) fn repost(&mut self, buffer: PacketBuffer, len: usize) {
+        let entry = &self.entries[buffer.0 as usize];
+        if let (true, Some(BufferPages { registration: None, mapping })) = (entry.is_surplus && len > 0, &entry.pages) {
             mapping.free_private_pages(1..len);
         }
+        self.post(buffer);
     }
 
-    /// Posts a receive buffer again.
     #[inline]
-    pub(crate) fn post(&mut self, buffer: PacketBuffer) {
+    fn post(&mut self, buffer: PacketBuffer) {
         self.bytes(&buffer)[..8].fill(0);
-        // SAFETY: the slot is left alone until its completion, and the receiver closes before the slots go.
+        // SAFETY: the entry is left alone until its completion, and the receiver closes before the entries go.
         if unsafe { self.receiver.receive(self.local(buffer.0, self.size)) }.is_err() {
             return self.unposted.push(buffer);
         }
@@ -238,7 +236,7 @@ impl Buffers {
 
     /// Posts a receive for each of `count` connections and one more, as far as memory allows. A peer that stalls in the
     /// middle of a packet holds one, and if that is before the first word then nothing shows it.
-    pub(crate) fn provide_for(&mut self, count: usize) {
+    pub(crate) fn reserve_receives(&mut self, count: usize) {
         self.connections = self.connections.max(count);
         self.grow_to(count + 1);
     }
@@ -249,22 +247,12 @@ impl Buffers {
     }
 
     pub(crate) fn most_receives(&self) -> usize {
-        self.receives.len().max(self.connections + MAX_RECEIVES.min(self.domain.info().max_receives()))
-    }
-
-    /// See [`CompletionQueue::make_room`].
-    pub(crate) fn make_room(&mut self) -> FiResult {
-        self.completions.make_room(&self.domain)
-    }
-
-    /// Takes the completions that have come. They are then read before any other, whatever is closed meanwhile.
-    pub(crate) fn save_completions(&mut self) {
-        self.completions.save();
+        self.receives.len().max(self.connections + MAX_RECEIVES.min(self.domain.info.max_receives))
     }
 
     fn add_receive(&mut self) -> FiResult {
         let buffer = self.take()?;
-        self.entries[buffer.0 as usize].is_spare = self.receives.len() >= MAX_RECEIVES;
+        self.entries[buffer.0 as usize].is_surplus = self.receives.len() >= MAX_RECEIVES;
         self.receives.push(buffer.0);
         self.post(buffer);
         Ok(())
@@ -276,37 +264,33 @@ impl Buffers {
         for buffer in std::mem::take(&mut self.unposted) {
             self.post(buffer);
         }
-        let spare = self.receives.iter().filter(|&&index| self.is_spare(index)).take(SPARE_RECEIVES).count();
+        let idle = self.receives.iter().filter(|&&index| self.is_idle(index)).take(IDLE_RECEIVES).count();
         let room = self.most_receives().saturating_sub(self.receives.len());
         // Without memory for more, those that we have must do.
-        let _ = (0..room.min(SPARE_RECEIVES - spare)).try_for_each(|_| self.add_receive());
+        let _ = (0..room.min(IDLE_RECEIVES - idle)).try_for_each(|_| self.add_receive());
         self.posted != before
     }
 
-    /// A receive is taken once a later one has finished, or once a packet's first word, never zero, is in it.
-    fn is_spare(&self, index: u32) -> bool {
-        matches!(self.entries[index as usize].used, BufferUse::Receiving(order) if order > self.overtaker)
+    /// Whether a receive still waits for a packet to begin. It does not once a later one has finished, or once a
+    /// packet's first word, never zero, is in it.
+    fn is_idle(&self, index: u32) -> bool {
+        matches!(self.entries[index as usize].used, BufferUse::Receiving(order) if order > self.latest_finished)
             // SAFETY: the word is mapped and aligned. It is volatile because an adapter may be writing it.
             && unsafe { self.local(index, 8).start.cast::<u64>().read_volatile() } == 0
     }
 
-    /// Makes progress, and returns how many operations [`done`](Self::done) must now be asked about.
-    #[inline(always)]
-    pub(crate) fn read(&mut self) -> FiResult<usize> {
-        self.completions.read()
-    }
-
-    #[inline(always)]
+    /// Takes the operation at this position of the completion queue's latest batch.
+    #[inline]
     pub(crate) fn done(&mut self, position: usize) -> Option<Done> {
-        let Completion(label, outcome) = self.completions.get(position)?;
+        let (label, outcome) = self.completions.get(position)?;
         let Some(entry) = self.entries.get_mut(label as usize) else {
             return Some(Done::Other(label, outcome.map(drop)));
         };
         match std::mem::replace(&mut entry.used, BufferUse::Ours) {
             BufferUse::Ours => None,
             BufferUse::Receiving(order) => {
-                self.overtaker = self.overtaker.max(order);
-                Some(Done::Received(PacketBuffer(label), outcome.map(|len| len.min(self.size))))
+                self.latest_finished = self.latest_finished.max(order);
+                Some(Done::Received(PacketBuffer(label), outcome.map_or(0, |len| len.min(self.size))))
             }
             BufferUse::Sending(tag) => {
                 entry.tail = None;
@@ -319,7 +303,7 @@ impl Buffers {
 
 impl Drop for Buffers {
     fn drop(&mut self) {
-        // These would hold the receiver open while their neighbours' memory was unmapped.
+        // A bound registration would hold the receiver open while the memory of other buffers was unmapped.
         if self.domain.binds_registrations() {
             self.entries
                 .iter_mut()

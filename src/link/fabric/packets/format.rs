@@ -1,9 +1,11 @@
 //! The form of a packet: a prefix that names the channel, then frames, each padded to 8 bytes.
 
+use std::net::SocketAddr;
+
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE};
+use crate::link::{Channel, FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE};
 use crate::memory::Span;
 
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
@@ -23,6 +25,7 @@ pub(crate) const PREFIX: usize = size_of::<Prefix>();
 pub(crate) struct ChannelId(pub(crate) u64);
 
 impl ChannelId {
+    pub(crate) const NONE: Self = Self(0);
     const INDEX_BITS: u32 = 20;
     pub(crate) const MAX_CHANNELS: usize = 1 << Self::INDEX_BITS;
 
@@ -30,10 +33,24 @@ impl ChannelId {
         Self((random | 1) << Self::INDEX_BITS | index as u64)
     }
 
-    #[inline(always)]
-    pub(crate) fn index(self) -> u32 {
-        self.0 as u32 % Self::MAX_CHANNELS as u32
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize % Self::MAX_CHANNELS
     }
+
+    pub(crate) fn channel(self) -> Channel {
+        Channel(self.index() as u32)
+    }
+}
+
+/// The udp provider's limit on a datagram is that of IPv4 on Ethernet.
+pub(crate) const MAX_MTU: usize = 1500;
+/// The least that every IPv4 host must take.
+pub(crate) const MIN_MTU: usize = 576;
+
+/// The largest body of a datagram from `socket` on a path with this MTU. The IP and UDP headers and an id come before it.
+pub(crate) fn datagram_limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
+    let headers = if socket.is_ipv4() { 20 + 8 } else { 40 + 8 };
+    mtu.unwrap_or(MAX_MTU).clamp(MIN_MTU, MAX_MTU) - headers - size_of::<ChannelId>()
 }
 
 /// The size of a packet that holds the largest frame of a link with this chunk.
@@ -41,13 +58,12 @@ pub(crate) const fn capacity(chunk: usize) -> usize {
     PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_FRAME_MESSAGE { chunk } else { MAX_FRAME_MESSAGE })
 }
 
-#[inline(always)]
 pub(crate) const fn frame_size(body: usize) -> usize {
     8 + body.next_multiple_of(8)
 }
 
 /// Fills `target`, which has the frame's size.
-#[inline(always)]
+#[inline]
 pub(crate) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) {
     // The padding would otherwise carry what another peer was sent.
     let last = target.len() - 8;
@@ -61,7 +77,7 @@ pub(crate) fn write_frame(target: &mut [u8], header: Header, body: &[Span<'_>]) 
 }
 
 /// Gives each whole frame to `take`, and returns the rest.
-#[inline(always)]
+#[inline]
 pub(crate) fn read_frames(mut bytes: &[u8], mut take: impl FnMut(Header, &[u8])) -> &[u8] {
     while let Some(word) = bytes.first_chunk() {
         let header = Header(u64::from_le_bytes(*word));

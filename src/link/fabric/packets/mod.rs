@@ -3,4 +3,7 @@
 pub(super) mod budget;
 pub(super) mod buffers;
 pub(super) mod channels;
+pub(super) mod control;
 pub(super) mod format;
+mod receiving;
+mod sending;

@@ -1,6 +1,7 @@
-//! What each provider does that its attributes do not tell. `docs/transports.md` gives the reasons at length.
+//! What each provider does that its attributes do not tell.
 
 use std::env;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// How RMA can go natively and still stop when a region is taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +52,7 @@ impl Provider {
         }
     }
 
-    /// The most that it may allow in this version of libfabric. A device can allow less.
+    /// How its RMA can go natively in this version of libfabric. A device can allow less.
     pub(crate) fn native(self, version: (u16, u16)) -> Option<NativeMode> {
         match self {
             Self::Verbs | Self::Cxi => Some(NativeMode::Adapter),
@@ -64,8 +65,15 @@ impl Provider {
 
     /// Whether a sleeper can rely on its wait descriptor. psm3 raises it only while someone polls, efa never lowers it,
     /// and opx has none.
-    pub(crate) fn signals(self) -> bool {
+    pub(crate) fn has_reliable_descriptor(self) -> bool {
         !matches!(self, Self::Psm3 | Self::Efa | Self::Opx)
+    }
+
+    /// psm3 has one list of devices, one fabric and one count of endpoints for the whole process, and no lock for any of
+    /// them. So a call that may change them holds this.
+    pub(crate) fn lock_globals(self) -> Option<MutexGuard<'static, ()>> {
+        static PSM3: Mutex<()> = Mutex::new(());
+        (self == Self::Psm3).then(|| PSM3.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub(crate) fn death_sign(self) -> DeathSign {

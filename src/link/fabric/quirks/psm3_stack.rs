@@ -7,11 +7,11 @@
 use std::hint::black_box;
 use std::sync::atomic::AtomicU64;
 
-/// It is longer than psm3's request.
+/// The memory that nobody reads. It is longer than psm3's request.
 static DECOY: [AtomicU64; 128] = [const { AtomicU64::new(0) }; 128];
 
 /// The provider's function must be the very next call, since any other would use the same stack.
 #[inline(never)]
-pub(crate) fn lay() {
+pub(crate) fn fill_with_decoy() {
     black_box(&[DECOY.as_ptr(); 128]);
 }

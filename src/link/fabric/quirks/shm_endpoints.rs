@@ -4,21 +4,21 @@
 
 use parking_lot::Mutex;
 
-use crate::link::fabric::raw::FiEndpoint;
-use crate::link::fabric::rdm::names;
+use crate::link::fabric::raw::{FiEndpoint, trimmed_name};
 
 struct ShmEndpoints {
     /// The names of the endpoints that have links.
     open: Vec<Vec<u8>>,
     /// Endpoints whose links are gone. They close when the last link does.
     parked: Vec<FiEndpoint>,
-    departed: Vec<Vec<u8>>,
+    /// The names of the endpoints whose links are gone.
+    closed: Vec<Vec<u8>>,
 }
 
-static NEIGHBOURS: Mutex<ShmEndpoints> =
-    Mutex::new(ShmEndpoints { open: Vec::new(), parked: Vec::new(), departed: Vec::new() });
+static ENDPOINTS: Mutex<ShmEndpoints> =
+    Mutex::new(ShmEndpoints { open: Vec::new(), parked: Vec::new(), closed: Vec::new() });
 
-/// One link's place among the neighbours.
+/// One link's entry in the list of this process's `shm` endpoints.
 pub(crate) struct ShmEndpoint {
     endpoint: FiEndpoint,
     name: Vec<u8>,
@@ -26,22 +26,24 @@ pub(crate) struct ShmEndpoint {
 
 impl ShmEndpoint {
     pub(crate) fn new(endpoint: FiEndpoint, name: &[u8]) -> Self {
-        let name = names::trimmed(name).to_vec();
-        NEIGHBOURS.lock().open.push(name.clone());
+        let name = trimmed_name(name).to_vec();
+        ENDPOINTS.lock().open.push(name.clone());
         Self { endpoint, name }
     }
 
-    /// How to spell `name` when dialling it, so that the provider maps a neighbour's file as it would a stranger's.
+    /// How to spell `name` when dialling it, so that the provider maps the file of an endpoint of this process as it
+    /// would that of any other.
     ///
-    /// Since libfabric 2.5, an endpoint that dials a neighbour by its exact name never records where that one's memory
-    /// is, and crashes on a reply of over 4 KiB. With a slash in front, it is another name for the same file.
+    /// Since libfabric 2.5, an endpoint that dials one of its own process by its exact name never records where
+    /// that one's memory is, and crashes on a reply of over 4 KiB. With a slash in front, it is
+    /// another name for the same file.
     pub(crate) fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
-        NEIGHBOURS.lock().open.iter().any(|open| file(open) == file(name)).then(|| [b"fi_shm:///", file(name)].concat())
+        ENDPOINTS.lock().open.iter().any(|open| file(open) == file(name)).then(|| [b"fi_shm:///", file(name)].concat())
     }
 
     /// Whether the name was that of an endpoint of this process, now closed.
-    pub(crate) fn has_departed(&self, name: &[u8]) -> bool {
-        NEIGHBOURS.lock().departed.iter().any(|departed| file(departed) == file(name))
+    pub(crate) fn is_closed(&self, name: &[u8]) -> bool {
+        ENDPOINTS.lock().closed.iter().any(|closed| file(closed) == file(name))
     }
 }
 
@@ -52,13 +54,13 @@ fn file(name: &[u8]) -> &[u8] {
 
 impl Drop for ShmEndpoint {
     fn drop(&mut self) {
-        let mut neighbours = NEIGHBOURS.lock();
-        neighbours.open.retain(|open| *open != self.name);
-        neighbours.departed.push(self.name.clone());
-        if neighbours.open.is_empty() {
-            return neighbours.parked.clear();
+        let mut endpoints = ENDPOINTS.lock();
+        endpoints.open.retain(|open| *open != self.name);
+        endpoints.closed.push(self.name.clone());
+        if endpoints.open.is_empty() {
+            return endpoints.parked.clear();
         }
-        neighbours.parked.push(self.endpoint.clone());
+        endpoints.parked.push(self.endpoint.clone());
         // The process may exit before the endpoint closes, which is when the provider would remove its file.
         let _ = rustix::fs::unlink([b"/dev/shm/", file(&self.name)].concat());
     }

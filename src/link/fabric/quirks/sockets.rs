@@ -1,4 +1,6 @@
-//! Finds the tcp provider's sockets, which it does not give out, to set what it leaves unset.
+//! Finds the tcp and udp providers' sockets, which they do not give out, to set what they leave unset.
+//!
+//! To *claim* a socket is to find it and set close-on-exec, which keeps it from the programs that this process starts.
 #![allow(unsafe_code)]
 
 use std::collections::HashSet;
@@ -16,8 +18,9 @@ use crate::error::{Error, Result};
 use crate::os::forks::PrivateLoan;
 use crate::os::tcp;
 
-/// How far from the likely numbers a connection's socket is looked for, before all are.
-const REACH: RawFd = 1024;
+/// How far from the likely numbers a connection's socket is looked for, before all are. It only moves the cost
+/// between the two searches.
+const SEARCH_RADIUS: RawFd = 1024;
 /// More descriptors than a provider opens at once. They all lie below this many free numbers.
 const FREE_NUMBERS: usize = 64;
 
@@ -25,14 +28,14 @@ const FREE_NUMBERS: usize = 64;
 #[derive(Default)]
 pub(crate) struct TcpSockets {
     listener: Option<PrivateLoan>,
-    /// Given up to turn a client away when descriptors have run out.
+    /// Closed to accept and refuse a client when descriptors have run out.
     spare: Option<OwnedFd>,
     last_found: RawFd,
     last_closed: RawFd,
 }
 
 /// Fails unless `count` more descriptors can be opened. Providers report a lack of them as a lack of devices.
-pub(crate) fn check_room(count: usize, action: &str) -> Result<()> {
+pub(crate) fn check_free_descriptors(count: usize, action: &str) -> Result<()> {
     let opened: rustix::io::Result<Vec<_>> = (0..count).map(|_| placeholder()).collect();
     opened.map(drop).map_err(|error| Error::os(action, error))
 }
@@ -62,11 +65,12 @@ fn peer_of(socket: BorrowedFd<'_>) -> Option<SocketAddr> {
 
 /// The numbers outwards from each of `near`.
 fn around(near: &[RawFd]) -> impl Iterator<Item = RawFd> {
-    let numbers = (0..REACH).flat_map(|step| near.iter().flat_map(move |start| [start + step, start - step - 1]));
+    let numbers =
+        (0..SEARCH_RADIUS).flat_map(|step| near.iter().flat_map(move |start| [start + step, start - step - 1]));
     numbers.filter(|&number| number >= 0)
 }
 
-/// Looks for a socket, first around `near`, and keeps it from the programs that this process starts.
+/// Claims the wanted socket, looking first around the numbers in `near`.
 fn claim(near: &[RawFd], is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
     let is_claimed = |socket| is_wanted(socket) && fcntl_setfd(socket, FdFlags::CLOEXEC).is_ok();
     // Among thousands of descriptors, it may have filled a gap that is far from any of those.
@@ -91,7 +95,7 @@ fn inheritable() -> impl Iterator<Item = RawFd> {
         .filter_map(|(number, flags)| (!flags.ok()?.contains(FdFlags::CLOEXEC)).then_some(number))
 }
 
-/// Runs `open`, and keeps the sockets and epoll sets that appear meanwhile from the programs that this process starts.
+/// Runs `open`, and claims the sockets and epoll sets that appear meanwhile.
 pub(crate) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
     let before: HashSet<_> = inheritable().collect();
     let opened = open();
@@ -105,7 +109,7 @@ pub(crate) fn claim_new<T>(open: impl FnOnce() -> T) -> T {
     opened
 }
 
-/// The same for the connections that a provider has made by itself: those to `ours`, and those to one of `peers`.
+/// Claims the connections that a provider has made by itself: those to `ours`, and those to one of `peers`.
 pub(crate) fn claim_joined(ours: SocketAddr, peers: &HashSet<SocketAddr>) {
     for socket in inheritable().map(borrow) {
         if is_named(socket, ours) || peer_of(socket).is_some_and(|peer| peers.contains(&peer)) {
@@ -132,11 +136,11 @@ impl TcpSockets {
         sockopt::set_socket_timeout(borrow(listener), Timeout::Recv, Some(Duration::from_micros(1))).ok()?;
         tcp::ignore_silent_clients(borrow(listener));
         // SAFETY: the listener outlives us, and a forked child never calls the provider.
-        let loan = unsafe { PrivateLoan::new(listener) };
-        Some(Self { listener: Some(loan), spare: placeholder().ok(), last_found: listener, last_closed: listener })
+        let socket = unsafe { PrivateLoan::new(listener) };
+        Some(Self { listener: Some(socket), spare: placeholder().ok(), last_found: listener, last_closed: listener })
     }
 
-    /// Keeps a socket that is still connecting from the programs that this process starts.
+    /// Claims a socket that is still connecting.
     pub(crate) fn claim_connecting(&mut self, near: RawFd, name: SocketAddr) {
         self.find(near, |socket| is_named(socket, name));
     }
@@ -153,12 +157,13 @@ impl TcpSockets {
         Some(self.last_found)
     }
 
+    /// Notes the number of a socket that is about to close, since a later one may reuse it.
     pub(crate) fn closing(&mut self, socket: PrivateLoan) {
         self.last_closed = socket.as_fd().as_raw_fd();
     }
 
     /// Hangs up on a client that the provider has no descriptor for, which would keep the listener readable.
-    pub(crate) fn turn_away(&mut self) {
+    pub(crate) fn refuse_client(&mut self) {
         let Some(listener) = &self.listener else { return };
         self.spare = None;
         drop(accept_with(listener, SocketFlags::CLOEXEC));

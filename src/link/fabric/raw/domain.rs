@@ -6,9 +6,15 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{Code, FiAddr, FiEndpoint, FiResult, Info, NO_PEER, Object, take_turn};
+use super::object::Object;
+use super::{Code, FiResult, Info};
 use crate::link::fabric::quirks::provider::{NativeMode, Provider};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
+
+/// A peer's number in an address vector.
+pub(crate) type FiAddr = sys::fi_addr_t;
+/// What a connected endpoint passes for its peer.
+pub(crate) const NO_PEER: FiAddr = sys::FI_ADDR_UNSPEC;
 
 /// cxi's own commands to a domain, each of which takes a C `bool`.
 const CXI_SET_OPTIMIZED_MRS: c_int = -(0xccc << 16) + 5;
@@ -26,24 +32,24 @@ pub(crate) enum Rights {
 }
 
 /// An open device.
-#[derive(Clone)]
 pub(crate) struct Domain {
     pub(super) fabric: Arc<Object<sys::fid_fabric>>,
     pub(super) object: Arc<Object<sys::fid_domain>>,
-    info: Arc<Info>,
-    provider: Provider,
-    native: Option<NativeMode>,
+    pub(crate) info: Arc<Info>,
+    pub(crate) provider: Provider,
+    /// How RMA can go natively, unless the endpoint [emulates it](super::FiEndpoint::emulates_rma).
+    pub(crate) native: Option<NativeMode>,
 }
 
 impl Domain {
     pub(crate) fn open(info: Info) -> FiResult<Self> {
-        let (provider, info) = (Provider::named(&info.provider()), Arc::new(info));
+        let (provider, info) = (Provider::named(&info.provider), Arc::new(info));
         let mut fabric = Object::open(info.clone(), |out| {
-            let _turn = take_turn(provider);
+            let _lock = provider.lock_globals();
             // SAFETY: the attributes are libfabric's own, and outlive the fabric.
-            unsafe { (info.library().fi_fabric)(info.get().fabric_attr, out, null_mut()) }
+            unsafe { (info.library.fi_fabric)(info.get().fabric_attr, out, null_mut()) }
         })?;
-        fabric.closes_in_turn = Some(provider);
+        fabric.locks_to_close = Some(provider);
         let fabric = Arc::new(fabric);
         // SAFETY: the fabric is open, and outlives the domain.
         let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_domain(fabric.raw(), info.raw(), out) })?;
@@ -55,21 +61,8 @@ impl Domain {
         let has_sound_keys =
             provider != Provider::Cxi || turn_off(CXI_SET_PROV_KEY_CACHE) && turn_off(CXI_SET_OPTIMIZED_MRS);
         let native = super::version().ok().and_then(|version| provider.native(version));
-        let native = native.filter(|_| info.has_rma() && has_sound_keys);
+        let native = native.filter(|_| info.get().caps & u64::from(sys::FI_RMA) != 0 && has_sound_keys);
         Ok(Self { fabric, object: Arc::new(object), info, provider, native })
-    }
-
-    pub(crate) fn provider(&self) -> Provider {
-        self.provider
-    }
-
-    /// How RMA can go natively, unless the endpoint [emulates it](FiEndpoint::emulates_rma).
-    pub(crate) fn native(&self) -> Option<NativeMode> {
-        self.native
-    }
-
-    pub(crate) fn info(&self) -> &Info {
-        &self.info
     }
 
     fn has_mode(&self, mode: u32) -> bool {
@@ -81,7 +74,7 @@ impl Domain {
         self.has_mode(sys::FI_MR_LOCAL)
     }
 
-    /// Whether a registration belongs to one endpoint, and must close before it.
+    /// Whether a registration belongs to one endpoint. It must then be [bound](super::FiEndpoint::bind) to it and close before it.
     pub(crate) fn binds_registrations(&self) -> bool {
         self.has_mode(sys::FI_MR_ENDPOINT)
     }
@@ -90,10 +83,10 @@ impl Domain {
     /// The range must stay mapped until the registration is dropped.
     pub(crate) unsafe fn register(
         &self,
-        (start, len): (*mut u8, usize),
+        start: *mut u8,
+        len: usize,
         rights: Rights,
         gpu: Option<Gpu>,
-        endpoint: &FiEndpoint,
     ) -> FiResult<FiMr> {
         let access = self.access(rights);
         // Where the key is ours to pick, no stranger can guess it, and no stale one names a later region.
@@ -116,11 +109,7 @@ impl Domain {
         let flags = if self.provider == Provider::Verbs { sys::OFI_MR_NOCACHE } else { 0 };
         // SAFETY: the domain is open, and the caller vouches for the range.
         let open = |out| unsafe { sys::fi_mr_regattr(self.object.raw(), attr.as_ptr(), flags, out) };
-        let mut object = Object::open(self.object.clone(), open)?;
-        if self.binds_registrations() {
-            object.bind(&endpoint.0, 0)?;
-            object.enable()?;
-        }
+        let object = Object::open(self.object.clone(), open)?;
         let base = if self.has_mode(sys::FI_MR_VIRT_ADDR) { start as u64 } else { 0 };
         Ok(FiMr { object, base, takes_reads: access & sys::FI_READ != 0 })
     }
@@ -132,7 +121,7 @@ impl Domain {
         let peers_write = access.allows(Direction::Write);
         let wanted = [
             (sys::FI_WRITE, true),
-            (sys::FI_READ, writable && (peers_write || !self.info.is_iwarp())),
+            (sys::FI_READ, writable && (peers_write || !self.info.is_iwarp)),
             (sys::FI_REMOTE_READ, access.allows(Direction::Read)),
             (sys::FI_REMOTE_WRITE, peers_write),
         ];
@@ -140,15 +129,16 @@ impl Domain {
     }
 }
 
-/// Memory that the device may use.
+/// A registration of memory, which lets the device use it.
 pub(crate) struct FiMr {
-    object: Object<sys::fid_mr>,
-    base: u64,
-    takes_reads: bool,
+    pub(super) object: Object<sys::fid_mr>,
+    /// The address by which peers name its first byte.
+    pub(crate) base: u64,
+    /// Whether our own reads may land in it.
+    pub(crate) takes_reads: bool,
 }
 
 impl FiMr {
-    #[inline]
     pub(super) fn descriptor(&self) -> *mut c_void {
         // SAFETY: the region is open.
         unsafe { (*self.object.raw()).mem_desc }
@@ -157,16 +147,6 @@ impl FiMr {
     pub(crate) fn key(&self) -> u64 {
         // SAFETY: the region is open.
         unsafe { (*self.object.raw()).key }
-    }
-
-    /// Whether our own reads may land in it.
-    pub(crate) fn takes_reads(&self) -> bool {
-        self.takes_reads
-    }
-
-    /// The address by which peers name its first byte.
-    pub(crate) fn base(&self) -> u64 {
-        self.base
     }
 }
 

@@ -6,10 +6,8 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{
-    AddressVector, Code, CompletionQueue, Domain, ErrorQueue, EventQueue, FiAddr, FiMr, FiResult, Info, Object,
-    OpContext, take_turn,
-};
+use super::object::Object;
+use super::{AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiMr, FiResult, Info, OpContext};
 use crate::link::fabric::quirks::provider::Provider;
 use crate::link::fabric::quirks::psm3_stack;
 use crate::memory::Direction;
@@ -28,7 +26,6 @@ pub(crate) struct Local<'a> {
 }
 
 impl Local<'_> {
-    #[inline(always)]
     fn descriptor(&self) -> *mut c_void {
         self.registration.map_or(null_mut(), FiMr::descriptor)
     }
@@ -44,12 +41,12 @@ pub(crate) struct Remote {
 
 /// An endpoint or a shared receive queue. It closes with its last clone.
 #[derive(Clone)]
-pub(crate) struct FiEndpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
+pub(crate) struct FiEndpoint(Arc<Object<sys::fid_ep>>, Provider);
 
 impl FiEndpoint {
     fn open(domain: &Domain, info: &Info, completions: &CompletionQueue) -> FiResult<Object<sys::fid_ep>> {
         let open = |out| {
-            let _turn = take_turn(domain.provider());
+            let _lock = domain.provider.lock_globals();
             // SAFETY: the domain is open, and the `fi_info` is of its provider.
             unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) }
         };
@@ -61,10 +58,10 @@ impl FiEndpoint {
     /// A queue of receive buffers for many connections.
     pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> FiResult<Self> {
         // SAFETY: libfabric allocates every attribute struct with the `fi_info`.
-        let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info().get().rx_attr } };
+        let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info.get().rx_attr } };
         // SAFETY: the domain is open.
         let open = |out| unsafe { sys::fi_srx_context(domain.object.raw(), &mut attr, out) };
-        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?), domain.provider()))
+        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?), domain.provider))
     }
 
     /// One end of a connection, ready to connect or accept.
@@ -79,7 +76,7 @@ impl FiEndpoint {
         object.bind(&events.object, 0)?;
         object.bind(&receiver.0, 0)?;
         object.enable()?;
-        Ok(Self(Arc::new(object), domain.provider()))
+        Ok(Self(Arc::new(object), domain.provider))
     }
 
     /// An endpoint that sends to any peer in `peers`.
@@ -87,46 +84,48 @@ impl FiEndpoint {
         domain: &Domain,
         completions: &CompletionQueue,
         peers: &AddressVector,
-        complaints: Option<&ErrorQueue>,
+        errors: Option<&EventQueue>,
     ) -> FiResult<Self> {
         sys::tidily(|| {
-            let mut object = Self::open(domain, domain.info(), completions)?;
+            let mut object = Self::open(domain, &domain.info, completions)?;
             object.bind(&peers.0, 0)?;
-            complaints.map(|complaints| object.bind(&complaints.0, 0)).transpose()?;
+            errors.map(|errors| object.bind(&errors.object, 0)).transpose()?;
             object.enable()?;
-            Ok(Self(Arc::new(object), domain.provider()))
+            Ok(Self(Arc::new(object), domain.provider))
         })
     }
 
+    /// Ties a registration to this endpoint.
+    pub(crate) fn bind(&self, registration: &mut FiMr) -> FiResult {
+        registration.object.bind(&self.0, 0)?;
+        registration.object.enable()
+    }
+
     /// Whether efa would do reads or writes in software, which checks a key only as they begin.
-    pub(crate) fn emulates_rma(&self, domain: &Domain) -> bool {
+    pub(crate) fn emulates_rma(&self) -> bool {
         let is_emulated = |option| {
             let (mut value, mut len) = (1u8, 1);
             let level = sys::FI_OPT_ENDPOINT as c_int;
             // SAFETY: the endpoint is open, and the value is as long as we say.
             unsafe { sys::fi_getopt(self.0.raw(), level, option, (&raw mut value).cast(), &mut len) != 0 || value != 0 }
         };
-        domain.provider() == Provider::Efa && (is_emulated(EFA_EMULATED_READ) || is_emulated(EFA_EMULATED_WRITE))
+        self.1 == Provider::Efa && (is_emulated(EFA_EMULATED_READ) || is_emulated(EFA_EMULATED_WRITE))
     }
 
-    /// What events call it.
+    /// The number by which events name it.
     pub(crate) fn id(&self) -> usize {
         self.0.raw() as usize
     }
 
     pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
-        // SAFETY: it is open, and both kinds of endpoint begin alike.
-        unsafe { name(self.0.raw().cast()) }
+        // SAFETY: it is open, both kinds of endpoint begin alike, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getname(self.0.raw().cast(), name, len) })
     }
 
     /// The name of the other end, which `tcp` no longer knows once its socket has been reset.
     pub(crate) fn peer_name(&self) -> FiResult<Vec<u8>> {
-        let mut name = vec![0; AddressVector::MAX_NAME];
-        let mut len = name.len();
-        // SAFETY: the endpoint is open, and the buffer is as long as we say.
-        Code::check(unsafe { sys::fi_getpeer(self.0.raw(), name.as_mut_ptr().cast(), &mut len) } as isize)?;
-        name.truncate(len);
-        Ok(name)
+        // SAFETY: it is open, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getpeer(self.0.raw(), name, len) })
     }
 
     /// Connects to the destination in `info`.
@@ -148,17 +147,17 @@ impl FiEndpoint {
     }
 
     /// The endpoint, for a send or a transfer that must be the very next call.
-    #[inline(always)]
+    #[inline(always)] // A call of its own could disturb the stack that it prepares.
     fn ready_to_post(&self) -> *mut sys::fid_ep {
         let endpoint = self.0.raw();
         if matches!(self.1, Provider::Psm3) {
-            psm3_stack::lay();
+            psm3_stack::fill_with_decoy();
         }
         endpoint
     }
 
     /// Sends a copy, with no completion.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn inject(&self, bytes: &[u8], peer: FiAddr) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies the bytes.
         Code::check(unsafe { sys::fi_inject(self.0.raw(), bytes.as_ptr().cast(), bytes.len(), peer) })
@@ -166,7 +165,7 @@ impl FiEndpoint {
 
     /// # Safety
     /// See [`Local`].
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn send(&self, local: Local<'_>, peer: FiAddr) -> FiResult {
         let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
         // SAFETY: the caller's promise.
@@ -187,7 +186,7 @@ impl FiEndpoint {
 
     /// # Safety
     /// See [`Local`].
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn receive(&self, local: Local<'_>) -> FiResult {
         let (descriptor, context, anyone) = (local.descriptor(), local.context.raw(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
@@ -222,13 +221,13 @@ impl FiEndpoint {
     }
 }
 
-/// A passive endpoint.
+/// What listens for connections.
 pub(crate) struct PassiveEndpoint(Object<sys::fid_pep>);
 
 impl PassiveEndpoint {
     pub(crate) fn open(domain: &Domain, events: &EventQueue) -> FiResult<Self> {
         // SAFETY: the fabric is open, and the domain keeps it and the `fi_info` alive.
-        let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info().raw(), out) };
+        let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info.raw(), out) };
         let mut object = Object::open(domain.object.clone(), open)?;
         object.bind(&events.object, 0)?;
         // SAFETY: it is open and has its queue.
@@ -237,8 +236,8 @@ impl PassiveEndpoint {
     }
 
     pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
-        // SAFETY: it is open.
-        unsafe { name(self.0.raw()) }
+        // SAFETY: it is open, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getname(self.0.raw(), name, len) })
     }
 
     /// Refuses a request that no endpoint was opened for.
@@ -248,13 +247,9 @@ impl PassiveEndpoint {
     }
 }
 
-/// # Safety
-/// The endpoint must be open.
-unsafe fn name(endpoint: *mut sys::fid_pep) -> FiResult<Vec<u8>> {
-    let mut name = vec![0; AddressVector::MAX_NAME];
-    let mut len = name.len();
-    // SAFETY: the buffer is as long as we say.
-    Code::check(unsafe { sys::fi_getname(endpoint, name.as_mut_ptr().cast(), &mut len) } as isize)?;
-    name.truncate(len);
-    Ok(name)
+/// Calls `get` with a buffer and its length, which `get` replaces by that of the name.
+fn read_name(get: impl FnOnce(*mut c_void, &mut usize) -> c_int) -> FiResult<Vec<u8>> {
+    let (mut name, mut len) = ([0; AddressVector::MAX_NAME], AddressVector::MAX_NAME);
+    Code::check(get(name.as_mut_ptr().cast(), &mut len) as isize)?;
+    Ok(name[..len.min(name.len())].to_vec())
 }

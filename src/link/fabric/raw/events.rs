@@ -1,4 +1,4 @@
-//! The queues that report changes to connections, and a provider's own troubles.
+//! The queue that reports changes to connections, and a provider's own troubles.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::queue::descriptor;
-use super::{Code, Domain, FiResult, Info, Object};
+use super::object::Object;
+use super::{Code, Domain, FiResult, Info};
 
-/// News of a connection. An endpoint is named by its [`id`](super::FiEndpoint::id).
+/// An event of connection management. A number is an endpoint's [`id`](super::FiEndpoint::id), and bytes are the peer's data.
 pub(crate) enum CmEvent {
     /// It must be accepted or rejected.
     Request(Info, Vec<u8>),
@@ -22,33 +22,32 @@ pub(crate) enum CmEvent {
 pub(crate) struct EventQueue {
     pub(super) object: Arc<Object<sys::fid_eq>>,
     fabric: Arc<Object<sys::fid_fabric>>,
-    descriptor: RawFd,
+    library: &'static sys::Library,
+    pub(crate) descriptor: Option<RawFd>,
 }
 
 impl EventQueue {
-    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
-        let fabric = domain.fabric.clone();
-        let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_FD, ..Default::default() };
+    pub(crate) fn open(domain: &Domain, waitable: bool) -> FiResult<Self> {
+        let (fabric, wait_obj) = (domain.fabric.clone(), if waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE });
+        let mut attr = sys::fi_eq_attr { wait_obj, ..Default::default() };
         // SAFETY: the fabric is open.
         let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_eq_open(fabric.raw(), &mut attr, out) })?;
-        Ok(Self { descriptor: descriptor(&object)?, object: Arc::new(object), fabric })
-    }
-
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.descriptor
+        let descriptor = waitable.then(|| object.wait_descriptor()).transpose()?;
+        Ok(Self { object: Arc::new(object), fabric, library: domain.info.library, descriptor })
     }
 
     /// Makes progress, and takes an event. Afterwards `errno` holds the provider's last failed system call, if any.
     pub(crate) fn read(&self) -> FiResult<Option<CmEvent>> {
         #[repr(C)]
-        struct Entry {
+        struct CmEntry {
             head: MaybeUninit<sys::fi_eq_cm_entry>,
             data: [u8; 256],
         }
-        let (mut kind, mut entry) = (0, Entry { head: MaybeUninit::zeroed(), data: [0; 256] });
+        let (mut kind, mut entry) = (0, CmEntry { head: MaybeUninit::zeroed(), data: [0; 256] });
         clear_errno();
         // SAFETY: the queue is open, and the entry is as long as we say.
-        let len = unsafe { sys::fi_eq_read(self.object.raw(), &mut kind, (&raw mut entry).cast(), size_of::<Entry>()) };
+        let len =
+            unsafe { sys::fi_eq_read(self.object.raw(), &mut kind, (&raw mut entry).cast(), size_of::<CmEntry>()) };
         match Code::check(len) {
             Err(Code(libc::EAGAIN | libc::EINTR)) => return Ok(None),
             Err(Code(code)) if code == sys::FI_EAVAIL as c_int => return self.read_error(),
@@ -59,7 +58,9 @@ impl EventQueue {
         let data = entry.data[..(len as usize).saturating_sub(size_of_val(&head))].to_vec();
         Ok(match kind {
             // SAFETY: a request's `fi_info` is the reader's to free.
-            sys::FI_CONNREQ => unsafe { Info::adopt(head.info) }.map(|info| CmEvent::Request(info, data)),
+            sys::FI_CONNREQ => {
+                unsafe { Info::adopt(self.library, head.info) }.map(|info| CmEvent::Request(info, data)).ok()
+            }
             sys::FI_CONNECTED => Some(CmEvent::Connected(head.fid as usize, data)),
             sys::FI_SHUTDOWN => Some(CmEvent::Ended(head.fid as usize, None)),
             _ => None,
@@ -77,11 +78,20 @@ impl EventQueue {
         }
     }
 
-    /// Like [`CompletionQueue::arm`].
+    /// Empties the queue's errors into the log. Most are about one dead peer, so none ends the link.
+    pub(crate) fn log_errors(&self) {
+        let mut entry = sys::fi_eq_err_entry::default();
+        // SAFETY: the queue is open, and the entry points to no buffer.
+        while unsafe { sys::fi_eq_readerr(self.object.raw(), &mut entry) } > 0 {
+            tracing::warn!(code = %Code(entry.err.saturating_abs()), entry.prov_errno, "the provider reports an error");
+            entry = Default::default();
+        }
+    }
+
+    /// Succeeds if the queue is empty, and its descriptor will tell when it is not.
     pub(crate) fn arm(&self) -> FiResult {
         clear_errno();
-        // SAFETY: both are open.
-        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut self.object.fid(), 1) } as isize)
+        self.object.try_wait(&self.fabric)
     }
 }
 
@@ -89,26 +99,4 @@ impl EventQueue {
 fn clear_errno() {
     // SAFETY: the location is this thread's.
     unsafe { *libc::__errno_location() = 0 }
-}
-
-/// Where an endpoint without connections reports errors that belong to no operation. With no such queue, efa aborts.
-pub(crate) struct ErrorQueue(pub(super) Arc<Object<sys::fid_eq>>);
-
-impl ErrorQueue {
-    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
-        let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
-        // SAFETY: the fabric is open.
-        let open = |out| unsafe { sys::fi_eq_open(domain.fabric.raw(), &mut attr, out) };
-        Ok(Self(Arc::new(Object::open(domain.fabric.clone(), open)?)))
-    }
-
-    /// Empties the queue into the log. Most are about one dead peer, so none ends the link.
-    pub(crate) fn log(&self) {
-        let mut entry = sys::fi_eq_err_entry::default();
-        // SAFETY: the queue is open, and the entry lends no buffer.
-        while unsafe { sys::fi_eq_readerr(self.0.raw(), &mut entry) } > 0 {
-            tracing::warn!(code = %Code(entry.err.saturating_abs()), entry.prov_errno, "the provider reports an error");
-            entry = Default::default();
-        }
-    }
 }

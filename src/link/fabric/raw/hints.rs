@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 
 use libfabric_sys as sys;
 
-use super::{Code, Info, library, version};
+use super::error::library;
+use super::info::Hints;
+use super::{Code, Info, version};
 use crate::error::Result;
 use crate::link::fabric::quirks::provider::{NativeMode, Provider};
 
@@ -25,17 +27,7 @@ pub(crate) enum EndpointKind {
 /// `FI_MR_BASIC` and `FI_MR_SCALABLE`, which go with no other mode.
 const OBSOLETE_MR_MODES: c_int = 0b11;
 
-/// The parts of an `fi_info` that requirements set.
-pub(super) struct Hints<'a> {
-    pub(super) info: &'a mut sys::fi_info,
-    pub(super) tx: &'a mut sys::fi_tx_attr,
-    pub(super) rx: &'a mut sys::fi_rx_attr,
-    pub(super) endpoint: &'a mut sys::fi_ep_attr,
-    pub(super) domain: &'a mut sys::fi_domain_attr,
-    pub(super) fabric: &'a mut sys::fi_fabric_attr,
-}
-
-/// Its text completes "it lacks ".
+/// A text that completes "it lacks ", and the function that puts the requirement in the hints.
 type Requirement = (&'static str, fn(&mut Hints<'_>));
 
 const DATAGRAMS: Requirement = ("datagram endpoints (FI_EP_DGRAM)", |hints| hints.endpoint.type_ = sys::FI_EP_DGRAM);
@@ -107,13 +99,13 @@ fn requirements(provider: Provider, kind: EndpointKind) -> Vec<Requirement> {
 pub(crate) fn find(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let known = Provider::named(provider);
     let moves_memory = matches!(kind, EndpointKind::ReliableDatagram | EndpointKind::ConnectedRma);
-    let wishes: &[Requirement] = match known.native(version()?).filter(|_| moves_memory) {
+    let optional: &[Requirement] = match known.native(version()?).filter(|_| moves_memory) {
         Some(NativeMode::Adapter) if super::has_cuda()? => &[RMA, GPU_MEMORY],
         Some(_) => &[RMA],
         None => &[],
     };
-    for granted in (0..=wishes.len()).rev() {
-        let found = ask(provider, &[&requirements(known, kind), &wishes[..granted]].concat(), source)?;
+    for count in (0..=optional.len()).rev() {
+        let found = ask(provider, &[&requirements(known, kind), &optional[..count]].concat(), source)?;
         if !found.is_empty() {
             return Ok(found);
         }
@@ -150,18 +142,20 @@ fn ask(provider: &str, requirements: &[Requirement], source: Option<SocketAddr>)
     }
     // These two list what we can do for the provider, so until a requirement narrows them they hold everything.
     (hints.info.mode, hints.domain.mr_mode) = (!0, !OBSOLETE_MR_MODES);
-    requirements.iter().for_each(|(_, require)| require(&mut hints));
+    for (_, require) in requirements {
+        require(&mut hints);
+    }
     // Asked for 1.17, a later efa leaves RDMA off on some adapters, and aborts on others. No struct grew in 1.18.
     let is_efa = Provider::named(provider) == Provider::Efa;
     let api = sys::API_VERSION + u32::from(is_efa && version()? >= (1, 18));
-    let _turn = super::take_turn(Provider::named(provider));
+    let _lock = Provider::named(provider).lock_globals();
     let mut found = sys::tidily(|| Info::ask(library, api, blank.raw(), 0)).map_err(failed)?;
     // libfabric also offers the provider with others layered on it, verbs with a second kind of connection, and efa
     // with a second protocol, whose messages hold one packet at most.
     found.retain(|info| {
-        info.provider().eq_ignore_ascii_case(provider)
-            && !info.domain_name().ends_with("-xrc")
-            && info.fabric_name() != "efa-direct"
+        info.provider.eq_ignore_ascii_case(provider)
+            && !info.domain_name.ends_with("-xrc")
+            && info.fabric_name != "efa-direct"
     });
     Ok(found)
 }

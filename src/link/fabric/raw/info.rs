@@ -7,14 +7,34 @@ use std::ptr::{NonNull, null, null_mut};
 
 use libfabric_sys as sys;
 
-use super::hints::Hints;
-use super::{Code, FiResult, library};
+use super::error::library;
+use super::{Code, FiResult};
 use crate::error::Result;
 
-/// One `fi_info`: a way to open an endpoint.
+/// One `fi_info`: a way to open an endpoint. The fields are copies of what it said when we got it.
 pub(crate) struct Info {
     raw: NonNull<sys::fi_info>,
-    library: &'static sys::Library,
+    pub(super) library: &'static sys::Library,
+    pub(crate) provider: String,
+    pub(super) fabric_name: String,
+    pub(crate) domain_name: String,
+    pub(crate) inject_size: usize,
+    pub(crate) max_size: usize,
+    pub(crate) max_receives: usize,
+    pub(super) is_iwarp: bool,
+    pub(crate) is_up: bool,
+    /// Bits a second.
+    pub(crate) rate: Option<u64>,
+}
+
+/// The parts of an `fi_info` that requirements set.
+pub(super) struct Hints<'a> {
+    pub(super) info: &'a mut sys::fi_info,
+    pub(super) tx: &'a mut sys::fi_tx_attr,
+    pub(super) rx: &'a mut sys::fi_rx_attr,
+    pub(super) endpoint: &'a mut sys::fi_ep_attr,
+    pub(super) domain: &'a mut sys::fi_domain_attr,
+    pub(super) fabric: &'a mut sys::fi_fabric_attr,
 }
 
 // SAFETY: it is plain data that we own.
@@ -33,7 +53,7 @@ pub(crate) fn version() -> Result<(u16, u16)> {
 pub(crate) fn providers() -> Result<Vec<String>> {
     let found = Info::ask(library()?, sys::API_VERSION, null(), sys::FI_PROV_ATTR_ONLY);
     let found = found.map_err(|code| code.during("list providers"))?;
-    let mut names: Vec<_> = found.iter().map(Info::provider).collect();
+    let mut names: Vec<_> = found.iter().map(|info| info.provider.clone()).collect();
     names.retain(|name| !name.starts_with("ofi_hook_") && !name.starts_with("off_"));
     names.sort();
     names.dedup();
@@ -56,8 +76,62 @@ pub(crate) fn has_cuda() -> Result<bool> {
 }
 
 impl Info {
+    /// # Safety
+    /// `raw` must be null, or an `fi_info` from libfabric that nothing else frees.
+    pub(super) unsafe fn adopt(library: &'static sys::Library, raw: *mut sys::fi_info) -> FiResult<Self> {
+        let raw = NonNull::new(raw).ok_or(Code(libc::ENOMEM))?;
+        // SAFETY: libfabric allocates every attribute struct with the `fi_info`. Other pointers are null or valid.
+        unsafe {
+            let info = raw.as_ref();
+            let link = info.nic.as_ref().and_then(|nic| nic.link_attr.as_ref());
+            Ok(Self {
+                raw,
+                library,
+                provider: text((*info.fabric_attr).prov_name),
+                fabric_name: text((*info.fabric_attr).name),
+                domain_name: text((*info.domain_attr).name),
+                inject_size: (*info.tx_attr).inject_size,
+                max_size: (*info.ep_attr).max_msg_size,
+                max_receives: (*info.rx_attr).size,
+                is_iwarp: (*info.ep_attr).protocol == sys::FI_PROTO_IWARP,
+                is_up: link.is_none_or(|link| link.state != sys::FI_LINK_DOWN),
+                rate: link.map(|link| link.speed as u64).filter(|&rate| rate > 0),
+            })
+        }
+    }
+
     pub(super) fn blank(library: &'static sys::Library) -> FiResult<Self> {
-        Self::copy_of(library, null())
+        // SAFETY: a copy of null is a blank `fi_info`, which is ours.
+        unsafe { Self::adopt(library, (library.fi_dupinfo)(null())) }
+    }
+
+    pub(crate) fn copy(&self) -> FiResult<Self> {
+        // SAFETY: the original is valid, and the copy is ours.
+        unsafe { Self::adopt(self.library, (self.library.fi_dupinfo)(self.raw())) }
+    }
+
+    /// Calls `fi_getinfo`.
+    pub(super) fn ask(
+        library: &'static sys::Library,
+        api: u32,
+        hints: *const sys::fi_info,
+        flags: u64,
+    ) -> FiResult<Vec<Self>> {
+        let (mut next, mut all) = (null_mut(), Vec::new());
+        // SAFETY: the hints are null or valid, and the list is ours.
+        match -unsafe { (library.fi_getinfo)(api, null(), null(), flags, hints, &mut next) } {
+            0 => {}
+            libc::ENODATA => return Ok(all),
+            code => return Err(Code(code)),
+        }
+        while !next.is_null() {
+            // SAFETY: each entry is its own allocation, so once unlinked it can be freed alone.
+            let rest = std::mem::replace(unsafe { &mut (*next).next }, null_mut());
+            // SAFETY: the entry is ours.
+            all.push(unsafe { Self::adopt(library, next) }?);
+            next = rest;
+        }
+        Ok(all)
     }
 
     pub(super) fn hints(&mut self) -> Hints<'_> {
@@ -69,52 +143,11 @@ impl Info {
         }
     }
 
-    pub(super) fn ask(
-        library: &'static sys::Library,
-        version: u32,
-        hints: *const sys::fi_info,
-        flags: u64,
-    ) -> FiResult<Vec<Self>> {
-        let (mut next, mut all) = (null_mut(), Vec::new());
-        // SAFETY: the hints are null or valid, and the list is ours.
-        match -unsafe { (library.fi_getinfo)(version, null(), null(), flags, hints, &mut next) } {
-            0 => {}
-            libc::ENODATA => return Ok(all),
-            code => return Err(Code(code)),
-        }
-        while let Some(mut raw) = NonNull::new(next) {
-            // SAFETY: each entry is its own allocation, so once unlinked it can be freed alone.
-            next = std::mem::replace(unsafe { &mut raw.as_mut().next }, null_mut());
-            all.push(Self { raw, library });
-        }
-        Ok(all)
-    }
-
-    fn copy_of(library: &'static sys::Library, original: *const sys::fi_info) -> FiResult<Self> {
-        // SAFETY: the original is valid, or null for a blank one.
-        let raw = NonNull::new(unsafe { (library.fi_dupinfo)(original) }).ok_or(Code(libc::ENOMEM))?;
-        Ok(Self { raw, library })
-    }
-
-    /// # Safety
-    /// `raw` must be an `fi_info` that nothing else frees.
-    pub(super) unsafe fn adopt(raw: *mut sys::fi_info) -> Option<Self> {
-        Some(Self { raw: NonNull::new(raw)?, library: sys::load().ok()? })
-    }
-
-    pub(crate) fn copy(&self) -> FiResult<Self> {
-        Self::copy_of(self.library, self.raw())
-    }
-
     pub(super) fn raw(&self) -> *mut sys::fi_info {
         self.raw.as_ptr()
     }
 
-    pub(super) fn library(&self) -> &'static sys::Library {
-        self.library
-    }
-
-    pub(super) fn get(&self) -> &sys::fi_info {
+    pub(crate) fn get(&self) -> &sys::fi_info {
         // SAFETY: we own it.
         unsafe { self.raw.as_ref() }
     }
@@ -124,57 +157,13 @@ impl Info {
         unsafe { &*self.get().domain_attr }
     }
 
-    pub(crate) fn provider(&self) -> String {
-        // SAFETY: as in `domain`, and the name is null or a C string.
-        unsafe { text((*self.get().fabric_attr).prov_name) }
-    }
-
-    pub(super) fn fabric_name(&self) -> String {
-        // SAFETY: as in `provider`.
-        unsafe { text((*self.get().fabric_attr).name) }
-    }
-
-    pub(crate) fn has_rma(&self) -> bool {
-        self.get().caps & u64::from(sys::FI_RMA) != 0
-    }
-
     pub(crate) fn has_gpu_memory(&self) -> bool {
         self.get().caps & sys::FI_HMEM != 0
-    }
-
-    pub(super) fn is_iwarp(&self) -> bool {
-        // SAFETY: as in `domain`.
-        unsafe { (*self.get().ep_attr).protocol == sys::FI_PROTO_IWARP }
-    }
-
-    pub(crate) fn domain_name(&self) -> String {
-        // SAFETY: the name is null or a C string.
-        unsafe { text(self.domain().name) }
-    }
-
-    pub(crate) fn inject_size(&self) -> usize {
-        // SAFETY: as in `domain`.
-        unsafe { (*self.get().tx_attr).inject_size }
-    }
-
-    pub(crate) fn max_size(&self) -> usize {
-        // SAFETY: as in `domain`.
-        unsafe { (*self.get().ep_attr).max_msg_size }
-    }
-
-    pub(crate) fn max_receives(&self) -> usize {
-        // SAFETY: as in `domain`.
-        unsafe { (*self.get().rx_attr).size }
     }
 
     /// Whether endpoints' names are IP addresses with ports.
     pub(crate) fn has_socket_names(&self) -> bool {
         matches!(self.get().addr_format, sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN | sys::FI_SOCKADDR_IN6)
-    }
-
-    /// Whether endpoints' names are C strings, and so differ in length.
-    pub(crate) fn has_text_names(&self) -> bool {
-        self.get().addr_format == sys::FI_ADDR_STR
     }
 
     pub(crate) fn source(&self) -> Option<SocketAddr> {
@@ -222,22 +211,8 @@ impl Info {
         known.into_iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| name).collect()
     }
 
-    fn link(&self) -> Option<&sys::fi_link_attr> {
-        // SAFETY: each pointer is null or to something that the `fi_info` owns.
-        unsafe { self.get().nic.as_ref()?.link_attr.as_ref() }
-    }
-
-    pub(crate) fn is_up(&self) -> bool {
-        self.link().is_none_or(|link| link.state != sys::FI_LINK_DOWN)
-    }
-
-    /// Bits a second.
-    pub(crate) fn rate(&self) -> Option<u64> {
-        self.link().map(|link| link.speed as u64).filter(|&rate| rate > 0)
-    }
-
     pub(crate) fn pci(&self) -> Option<[u32; 4]> {
-        // SAFETY: as in `link`, and the union has this one member.
+        // SAFETY: each pointer is null or to something that the `fi_info` owns, and the union has this one member.
         let pci = unsafe {
             self.get().nic.as_ref()?.bus_attr.as_ref().filter(|bus| bus.bus_type == sys::FI_BUS_PCI)?.attr.pci
         };
@@ -313,4 +288,9 @@ pub(crate) fn socket_from_name(name: &[u8]) -> Option<SocketAddr> {
         (IpAddr::V6(ip), Some(&zone)) => SocketAddrV6::new(ip, port, 0, u32::from_ne_bytes(zone)).into(),
         _ => SocketAddr::new(ip, port),
     })
+}
+
+/// An endpoint's name without the zeros at its end, which an address vector puts back.
+pub(crate) fn trimmed_name(name: &[u8]) -> &[u8] {
+    &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
 }

@@ -8,9 +8,11 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::{Code, Domain, FiResult, Object};
+use super::object::Object;
+use super::{Code, Domain, FiResult};
+use crate::link::fabric::quirks::provider::Provider;
 
-/// Names an operation in its completion, and lends the provider the space that some ask for.
+/// Names an operation in its completion, and holds the scratch space that some providers ask for.
 #[repr(C)]
 pub(crate) struct OpContext {
     space: UnsafeCell<sys::fi_context2>,
@@ -25,36 +27,34 @@ impl OpContext {
         Box::new(Self { space: UnsafeCell::default(), label })
     }
 
-    #[inline(always)]
     pub(super) fn raw(&self) -> *mut c_void {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 }
 
-/// A finished operation: its context's label, and the length received or the error.
-#[derive(Clone, Copy)]
-pub(crate) struct Completion(pub(crate) u32, pub(crate) FiResult<usize>);
-
-/// The endpoints that share a queue, where there can be several queues.
+/// The endpoints that share a queue, where there can be several. More make connecting slower, and fewer polling.
 const ENDPOINTS_PER_QUEUE: usize = 256;
-
+/// The completions that one read takes. More make a poll longer, and fewer cost more calls of the provider.
 const BATCH: usize = 16;
 
-type Queue = Arc<Object<sys::fid_cq>>;
+type Cq = Arc<Object<sys::fid_cq>>;
 
 /// A completion queue.
 pub(crate) struct CompletionQueue {
-    /// More queues, with no descriptors: see [`make_room`](Self::make_room).
-    others: Vec<Queue>,
+    /// More queues, with no descriptors: see [`add_queue_if_crowded`](Self::add_queue_if_crowded).
+    others: Vec<Cq>,
     /// Which of them is looked at next.
-    turn: usize,
-    object: Arc<Object<sys::fid_cq>>,
+    next_other: usize,
+    object: Cq,
     fabric: Arc<Object<sys::fid_fabric>>,
-    descriptor: Option<RawFd>,
-    signal_raised: bool,
+    /// What to sleep on, if the provider has anything.
+    pub(crate) descriptor: Option<RawFd>,
+    /// The provider's signal has been taken out of the descriptor's epoll set, and is to stay raised.
+    pub(crate) signal_raised: bool,
     batch: [sys::fi_cq_msg_entry; BATCH],
-    /// How many entries to ask for after a read that found none, and in the next read.
-    wanted_after_lull: usize,
+    /// How many entries to ask for after a read that found none. psm3 would poll again to fill a batch, so there the first
+    /// completion comes alone.
+    wanted_when_idle: usize,
     wanted: usize,
     /// What the batch's one entry failed with.
     error: Option<Code>,
@@ -69,25 +69,25 @@ impl CompletionQueue {
     /// Opens a queue with a descriptor to sleep on, if `waitable` and the provider has one.
     pub(crate) fn open(domain: &Domain, size: usize, waitable: bool) -> FiResult<Self> {
         let open = |wait_obj| open_queue(domain, size, wait_obj);
-        let waiting = waitable.then(|| open(sys::FI_WAIT_FD).and_then(|object| Ok((descriptor(&object)?, object))));
+        let waiting =
+            waitable.then(|| open(sys::FI_WAIT_FD).and_then(|object| Ok((object.wait_descriptor()?, object))));
         let (descriptor, object) = match waiting {
             Some(Ok((descriptor, object))) => (Some(descriptor), object),
             Some(Err(code)) if code.is_shortage() => return Err(code),
             _ => (None, open(sys::FI_WAIT_NONE)?),
         };
-        let fabric = domain.fabric.clone();
         Ok(Self {
             object: Arc::new(object),
-            fabric,
+            fabric: domain.fabric.clone(),
             descriptor,
             signal_raised: false,
             batch: Default::default(),
-            wanted_after_lull: BATCH,
+            wanted_when_idle: if domain.provider == Provider::Psm3 { 1 } else { BATCH },
             wanted: BATCH,
             error: None,
             saved: VecDeque::new(),
             others: Vec::new(),
-            turn: 0,
+            next_other: 0,
         })
     }
 
@@ -96,7 +96,7 @@ impl CompletionQueue {
     ///
     /// This is only for tcp in libfabric 2. There every queue's read and descriptor serve the whole domain, and
     /// `fi_trywait` tells whether a queue is empty without a system call.
-    pub(crate) fn make_room(&mut self, domain: &Domain) -> FiResult {
+    pub(crate) fn add_queue_if_crowded(&mut self, domain: &Domain) -> FiResult {
         if Arc::strong_count(self.for_endpoint()) > ENDPOINTS_PER_QUEUE {
             self.others.push(Arc::new(open_queue(domain, 2 * ENDPOINTS_PER_QUEUE, sys::FI_WAIT_NONE)?));
         }
@@ -104,22 +104,8 @@ impl CompletionQueue {
     }
 
     /// The queue with the fewest endpoints.
-    pub(super) fn for_endpoint(&self) -> &Queue {
+    pub(super) fn for_endpoint(&self) -> &Cq {
         self.others.iter().chain([&self.object]).min_by_key(|queue| Arc::strong_count(queue)).unwrap_or(&self.object)
-    }
-
-    /// Says that the provider's signal is out of the descriptor, and is to stay raised.
-    pub(crate) fn leave_signal_raised(&mut self) {
-        self.signal_raised = true;
-    }
-
-    /// Has the first completion after a lull come alone, from a provider that would poll again to fill the batch.
-    pub(crate) fn hurry_first(&mut self) {
-        self.wanted_after_lull = 1;
-    }
-
-    pub(crate) fn descriptor(&self) -> Option<RawFd> {
-        self.descriptor
     }
 
     /// Makes progress, and returns the size of a new batch of completions.
@@ -144,14 +130,14 @@ impl CompletionQueue {
 
     #[inline]
     fn read_provider(&mut self) -> FiResult<usize> {
-        if self.others.is_empty() { self.read_queue(self.object.raw()) } else { self.read_in_turn() }
+        if self.others.is_empty() { self.read_queue(self.object.raw()) } else { self.read_all_queues() }
     }
 
-    fn read_in_turn(&mut self) -> FiResult<usize> {
+    fn read_all_queues(&mut self) -> FiResult<usize> {
         if let count @ 1.. = self.read_other()? {
             return Ok(count);
         }
-        self.turn = 0;
+        self.next_other = 0;
         match self.read_queue(self.object.raw())? {
             0 => self.read_other(),
             count => Ok(count),
@@ -159,10 +145,12 @@ impl CompletionQueue {
     }
 
     fn read_other(&mut self) -> FiResult<usize> {
-        let Some(found) = (self.turn..self.others.len()).find(|&at| self.try_wait(&self.others[at]).is_err()) else {
+        let Some(found) =
+            (self.next_other..self.others.len()).find(|&at| self.others[at].try_wait(&self.fabric).is_err())
+        else {
             return Ok(0);
         };
-        self.turn = found + 1;
+        self.next_other = found + 1;
         self.read_queue(self.others[found].raw())
     }
 
@@ -171,7 +159,7 @@ impl CompletionQueue {
         self.error = None;
         // SAFETY: the queue is open and has this format, and no more are wanted than the batch holds.
         let status = unsafe { sys::fi_cq_read(queue, self.batch.as_mut_ptr().cast(), self.wanted) };
-        self.wanted = if status > 0 { BATCH } else { self.wanted_after_lull };
+        self.wanted = if status > 0 { BATCH } else { self.wanted_when_idle };
         match status {
             count @ 0.. => Ok(count as usize),
             status if -status == libc::EAGAIN as isize || -status == libc::EINTR as isize => Ok(0),
@@ -196,11 +184,11 @@ impl CompletionQueue {
         Ok(1)
     }
 
-    /// One of the batch, unless it is the failure of an operation that had no context.
+    /// One of the batch: its context's label, and the length received or the error. An operation with no context gives none.
     #[inline]
-    pub(crate) fn get(&self, index: usize) -> Option<Completion> {
+    pub(crate) fn get(&self, index: usize) -> Option<(u32, FiResult<usize>)> {
         let entry = &self.batch[index];
-        Some(Completion(label(entry)?, self.error.map_or(Ok(entry.len), Err)))
+        Some((label(entry)?, self.error.map_or(Ok(entry.len), Err)))
     }
 
     /// Whether the queue is empty, and its descriptor will tell when it is not.
@@ -214,16 +202,10 @@ impl CompletionQueue {
             let status = unsafe { sys::fi_cq_read(self.object.raw(), std::ptr::null_mut(), 0) };
             return if Code::check(status) == Err(Code::AGAIN) { Ok(()) } else { Err(Code::AGAIN) };
         }
-        self.others.iter().chain([&self.object]).try_for_each(|queue| self.try_wait(queue))
-    }
-
-    fn try_wait(&self, queue: &Queue) -> FiResult {
-        // SAFETY: both are open.
-        Code::check(unsafe { sys::fi_trywait(self.fabric.raw(), &mut queue.fid(), 1) } as isize)
+        self.others.iter().chain([&self.object]).try_for_each(|queue| queue.try_wait(&self.fabric))
     }
 }
 
-#[inline(always)]
 fn label(entry: &sys::fi_cq_msg_entry) -> Option<u32> {
     // SAFETY: whoever posted the operation keeps its context alive for as long as the queue is read.
     unsafe { entry.op_context.cast::<OpContext>().as_ref() }.map(|context| context.label)
@@ -233,14 +215,4 @@ fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> FiRes
     let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
     // SAFETY: the domain is open.
     Object::open(domain.object.clone(), |out| unsafe { sys::fi_cq_open(domain.object.raw(), &mut attr, out) })
-}
-
-pub(super) fn descriptor<T>(queue: &Object<T>) -> FiResult<RawFd> {
-    let mut descriptor: RawFd = -1;
-    // SAFETY: the queue was opened with `FI_WAIT_FD`, so the command writes an int.
-    let status = unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast()) };
-    Code::check(status as isize)?;
-    // SAFETY: this only sets a flag, and fails harmlessly on a bad descriptor.
-    Code::check(unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) } as isize)?;
-    Ok(descriptor)
 }

@@ -1,99 +1,115 @@
-//! Acts on the notices that have come.
+//! Acts on the control messages that have arrived.
 
-use super::RdmLink;
-use super::control::{ControlKind, ControlMessage};
-use crate::link::fabric::packets::channels::{ChannelState, FabricChannel};
-use crate::link::fabric::packets::format::ChannelId;
-use crate::link::fabric::raw::{self, FiAddr};
-use crate::link::{Channel, CloseCause, Sink};
 use std::time::Instant;
 
+use super::state::RdmLink;
+use crate::link::fabric::packets::channels::ChannelState;
+use crate::link::fabric::packets::control::ControlKind::{Alive, Closed, Echo, Open, Ping, Released, RmaStarted};
+use crate::link::fabric::packets::control::ControlMessage;
+use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::raw::{self, FiAddr};
+use crate::link::{CloseCause, Sink};
+
 impl RdmLink {
-    #[cold]
-    pub(super) fn read_notices(&mut self, sink: &mut dyn Sink) {
-        if self.aside.inbox.0.iter().any(|(notice, _)| notice.say == ControlKind::Open) {
-            self.channels.drain(sink, &mut self.aside);
+    #[inline]
+    pub(super) fn read_control(&mut self, sink: &mut dyn Sink) {
+        if !self.data.channels.control_inbox.is_empty() {
+            self.empty_inbox(sink);
         }
-        let mut notices = std::mem::take(&mut self.aside.inbox.0);
-        for (notice, sender) in notices.drain(..) {
-            self.channels.had_traffic |= matches!(notice.say, ControlKind::Open | ControlKind::Rouse);
-            match notice.say {
-                ControlKind::Rouse => {}
-                ControlKind::Released => self.aside.regions.aliases.release(notice.to, notice.key()),
-                ControlKind::Ping | ControlKind::Echo => self.take_ping_or_echo(notice, sender.bytes(), sink),
-                ControlKind::Open | ControlKind::Alive | ControlKind::Closed => {
-                    self.take_news_of_channel(notice, sender.bytes(), sink)
-                }
+    }
+
+    #[cold]
+    fn empty_inbox(&mut self, sink: &mut dyn Sink) {
+        if self.data.channels.control_inbox.iter().any(|(message, _)| message.kind == Open) {
+            self.data.drain(sink);
+        }
+        let mut inbox = std::mem::take(&mut self.data.channels.control_inbox);
+        for (message, sender) in inbox.drain(..) {
+            self.data.channels.had_traffic |= matches!(message.kind, Open | RmaStarted);
+            match message.kind {
+                RmaStarted => {}
+                Released => self.data.rma.aliases.release(message.to, message.key()),
+                Ping | Echo => self.on_ping_or_echo(message, &sender, sink),
+                Open | Alive | Closed => self.on_channel_message(message, &sender, sink),
             }
         }
-        self.aside.inbox.0 = notices;
+        self.data.channels.control_inbox = inbox;
         self.claim_sockets(Instant::now());
     }
 
-    fn take_ping_or_echo(&mut self, notice: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
-        if self.channels.psm3.is_some()
-            && self.is_like_ours(sender)
-            && let (Ok(peer), Some(psm3)) = (self.enter(sender), &mut self.channels.psm3)
+    fn on_ping_or_echo(&mut self, message: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
+        if self.data.channels.psm3.is_some()
+            && self.can_reach(sender)
+            && let (Ok(peer), Some(guard)) = (self.enter_peer(sender, None), &mut self.data.channels.psm3)
         {
-            if notice.say == ControlKind::Ping {
-                return self.say(peer, ControlMessage { say: ControlKind::Echo, ..notice });
+            if message.kind == Ping {
+                return self.control_tx.send(peer, ControlMessage { kind: Echo, ..message }, &mut self.data.channels);
             }
-            psm3.take_echo(peer, notice.sent);
-            self.channels.flush_all();
-            self.aside.regions.transfers.on_tick(&mut self.channels, sink);
+            guard.take_echo(peer, message.value);
+            self.data.channels.flush_all();
+            self.data.retry(sink);
         }
     }
 
-    fn take_news_of_channel(&mut self, notice: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
-        let known = |channel: &&mut FabricChannel| [notice.from, ChannelId::default()].contains(&channel.peer_id);
-        let socket = self.socket_in(sender);
-        if let Some(channel) = self.channels.find(notice.to).filter(known) {
+    fn on_channel_message(&mut self, message: ControlMessage, sender: &[u8], sink: &mut dyn Sink) {
+        let (id, socket) = (message.to, self.socket_in(sender));
+        if let Some(channel) =
+            self.data.channels.find(id).filter(|it| [message.from, ChannelId::NONE].contains(&it.peer_id))
+        {
             if let (ChannelState::Opening, Some(socket)) = (&channel.state, socket) {
-                self.settle_on(notice.to, socket);
-            }
-            self.note(notice, sink);
-        } else if notice.say != ControlKind::Closed
-            && self.is_like_ours(sender)
-            && let Ok(peer) = self.enter(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender))
-        {
-            match notice.say {
-                ControlKind::Open if !self.dial_only => {
-                    self.unclaimed.extend(socket);
-                    self.answer(peer, notice.from, sink);
+                self.unclaimed.insert(socket);
+                // The answer ends the attempts. It may have come from an address that we had moved on from.
+                if self.attempts.remove(&id).is_some_and(|attempts| attempts.includes(socket))
+                    && let Err(cause) = self.set_peer_socket(id, socket)
+                {
+                    self.data.channels.fail(id, cause);
                 }
-                _ => self.say_closed(peer, notice.to, notice.from, 0),
             }
+            self.update_channel(message, sink);
+        } else if message.kind != Closed
+            && self.can_reach(sender)
+            && let Ok(peer) = self.enter_peer(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender), None)
+        {
+            if message.kind != Open || self.dial_only {
+                return self.send_closed(peer, id, message.from, 0);
+            }
+            self.unclaimed.extend(socket);
+            self.accept(peer, message.from, sink);
         }
     }
 
-    fn answer(&mut self, peer: FiAddr, from: ChannelId, sink: &mut dyn Sink) {
-        if let Some(&id) = self.opened.get(&(peer, from)) {
+    pub(super) fn send_closed(&mut self, peer: FiAddr, from: ChannelId, to: ChannelId, sent: u64) {
+        self.control_tx.send(peer, ControlMessage { kind: Closed, from, to, value: sent }, &mut self.data.channels);
+    }
+
+    fn accept(&mut self, peer: FiAddr, peer_id: ChannelId, sink: &mut dyn Sink) {
+        if let Some(&id) = self.accepted.get(&(peer, peer_id)) {
             return self.announce(id);
         }
-        let Ok(id) = self.add(0, peer) else { return self.say_closed(peer, ChannelId::default(), from, 0) };
-        self.opened.insert((peer, from), id);
-        let channel = &mut self.channels.table[id.index() as usize];
-        channel.peer_id = from;
-        channel.token = sink.incoming(Channel(id.index()), self.capabilities);
-        self.channels.bring_up(id);
+        let Ok(id) = self.add_channel(0) else { return self.send_closed(peer, ChannelId::NONE, peer_id, 0) };
+        self.set_peer(id, peer);
+        self.accepted.insert((peer, peer_id), id);
+        let channel = &mut self.data.channels.table[id.index()];
+        channel.peer_id = peer_id;
+        channel.token = sink.incoming(id.channel(), self.capabilities);
+        self.data.channels.bring_up(id);
         self.announce(id);
     }
 
-    /// Takes a notice for one of our channels.
-    fn note(&mut self, notice: ControlMessage, sink: &mut dyn Sink) {
-        let index = notice.to.index() as usize;
-        let (channel, watch) = (&mut self.channels.table[index], &mut self.watches[index]);
-        channel.peer_id = notice.from;
-        watch.heard = true;
-        watch.announced = watch.announced.max(notice.sent);
-        watch.closing |= notice.say == ControlKind::Closed;
-        if watch.closing && channel.received >= watch.announced && !Self::awaits_adapter(&self.aside.regions, notice.to)
-        {
-            return self.end(notice.to, CloseCause::Gone("the peer closed the connection".into()), sink);
+    /// Takes a message for one of our channels.
+    fn update_channel(&mut self, message: ControlMessage, sink: &mut dyn Sink) {
+        let id = message.to;
+        let (channel, liveness) = (&mut self.data.channels.table[id.index()], &mut self.liveness[id.index()]);
+        channel.peer_id = message.from;
+        liveness.heard = true;
+        liveness.announced = liveness.announced.max(message.value);
+        liveness.closing |= message.kind == Closed;
+        if liveness.closing && channel.order.received >= liveness.announced && !self.data.rma.awaits_adapter(id) {
+            return self.end(id, CloseCause::Gone("the peer closed the connection".into()), sink);
         }
-        if channel.refused || watch.owed {
-            self.channels.psm3.iter_mut().for_each(|psm3| psm3.heard_from(watch.peer));
+        if let (true, Some(guard)) = (channel.refused || liveness.owed, &mut self.data.channels.psm3) {
+            guard.heard_from(channel.peer);
         }
-        self.channels.bring_up(notice.to);
+        self.data.channels.bring_up(id);
     }
 }

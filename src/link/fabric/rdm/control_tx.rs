@@ -1,96 +1,91 @@
-//! Sends notices, and sends again those that the provider refused.
+//! Sends control messages, and keeps those that cannot go yet.
 
-use super::RdmLink;
-use super::control::{ControlKind, ControlMessage};
-use super::liveness::BEAT;
-use crate::link::fabric::packets::channels::{ChannelState, cause_of};
-use crate::link::fabric::packets::format::ChannelId;
-use crate::link::fabric::quirks::provider::DeathSign;
-use crate::link::fabric::raw::{Code, FiAddr};
+use zerocopy::IntoBytes;
 
-/// The notices that are not heartbeats and may wait for the provider.
-const MAX_FAREWELLS: usize = 1024;
+use super::liveness::HEARTBEAT;
+use crate::link::fabric::data_path::DataPath;
+use crate::link::fabric::packets::channels::Channels;
+use crate::link::fabric::packets::control::{ControlKind, ControlMessage};
+use crate::link::fabric::raw::{Code, FiAddr, FiResult};
 
-impl RdmLink {
-    /// Sends a channel's notice, now or when the provider will take it.
-    pub(super) fn announce(&mut self, id: ChannelId) {
-        let watch = &self.watches[id.index() as usize];
-        if !watch.owed && !self.try_announce(id) {
-            self.owing.push(id);
+/// The refused messages that are kept. More let stalled peers cost memory and retries, and fewer make peers ask again.
+const MAX_REFUSED: usize = 1024;
+
+pub(super) struct ControlTx {
+    /// Our endpoint's name, which every message carries.
+    name: Vec<u8>,
+    /// What the provider refused, each with the number of liveness checks left until it is dropped.
+    refused: Vec<(FiAddr, ControlMessage, u32)>,
+    /// The `Released` messages that wait for the transfers that use their keys.
+    releases: Vec<(FiAddr, ControlMessage)>,
+}
+
+impl ControlTx {
+    pub(super) fn new(name: Vec<u8>) -> Self {
+        Self { name, refused: Vec::new(), releases: Vec::new() }
+    }
+
+    /// Tries once. If `ends_channel`, a failure that the provider reports later ends the message's channel.
+    pub(super) fn try_send(
+        &self,
+        peer: FiAddr,
+        message: ControlMessage,
+        ends_channel: bool,
+        channels: &mut Channels,
+    ) -> FiResult {
+        let words = message.encode();
+        let is_admitted = channels.psm3.as_mut().is_none_or(|guard| match message.kind {
+            ControlKind::Ping | ControlKind::Echo => guard.may_connect(peer),
+            _ => guard.admits(peer, size_of_val(&words) + self.name.len()),
+        });
+        if !is_admitted {
+            return Err(Code::AGAIN);
         }
+        channels.send_control([words.as_bytes(), &self.name], peer, ends_channel.then_some(message.from))
     }
 
-    /// Returns false if it must be tried again.
-    fn try_announce(&mut self, id: ChannelId) -> bool {
-        let Some(channel) = self.channels.find(id) else { return true };
-        let say = match channel.state {
-            ChannelState::Opening => ControlKind::Open,
-            ChannelState::Up => ControlKind::Alive,
-            ChannelState::Broken(..) | ChannelState::Ended => return true,
-        };
-        let notice = ControlMessage { say, from: id, to: channel.peer_id, sent: channel.sent };
-        let watch = &mut self.watches[id.index() as usize];
-        let watched = watch.is_suspect() && self.provider.death_sign() == DeathSign::FailedSend;
-        let outcome = notice.send(&self.name, watch.peer, watched, &mut self.channels);
-        watch.owed = outcome == Err(Code::AGAIN);
-        match outcome {
-            Ok(()) | Err(Code::AGAIN) => {}
-            Err(code) => self.fail(id, cause_of(code, "send a packet")),
-        }
-        outcome != Err(Code::AGAIN)
-    }
-
-    pub(super) fn say_closed(&mut self, peer: FiAddr, from: ChannelId, to: ChannelId, sent: u64) {
-        self.say(peer, ControlMessage { say: ControlKind::Closed, from, to, sent });
-    }
-
-    /// Sends a notice now, or within a heartbeat if the provider will take it by then.
-    pub(super) fn say(&mut self, peer: FiAddr, notice: ControlMessage) {
-        let refused = notice.send(&self.name, peer, false, &mut self.channels) == Err(Code::AGAIN);
+    /// Sends a message now, or within a heartbeat if the provider will take it by then.
+    pub(super) fn send(&mut self, peer: FiAddr, message: ControlMessage, channels: &mut Channels) {
         // If it is dropped, the peer asks for another, or keeps some scratch pages.
-        if refused && self.farewells.len() < MAX_FAREWELLS {
-            self.farewells.push((peer, notice, self.ticks.wrapping_add(BEAT)));
+        if self.try_send(peer, message, false, channels) == Err(Code::AGAIN) && self.refused.len() < MAX_REFUSED {
+            self.refused.push((peer, message, HEARTBEAT));
         }
     }
 
     /// Releases one key of a channel's peer, or all, once no transfer uses it.
-    pub(super) fn release(&mut self, index: usize, key: Option<u64>) {
-        let channel = &self.channels.table[index];
-        let notice = ControlMessage {
-            say: ControlKind::Released,
-            from: channel.id,
-            to: channel.peer_id,
-            sent: key.unwrap_or(0),
-        };
-        self.releases.push((self.watches[index].peer, notice));
-        self.send_releases();
+    pub(super) fn release(&mut self, index: usize, key: Option<u64>, data: &mut DataPath) {
+        let (channel, kind) = (&data.channels.table[index], ControlKind::Released);
+        let message = ControlMessage { kind, from: channel.id, to: channel.peer_id, value: key.unwrap_or(0) };
+        self.releases.push((channel.peer, message));
+        self.send_releases(data);
     }
 
-    fn send_releases(&mut self) {
-        let transfers = &self.aside.regions.transfers;
-        let is_due = |(_, notice): &mut (FiAddr, ControlMessage)| !transfers.is_busy(notice.from, notice.key());
-        for (peer, notice) in self.releases.extract_if(.., is_due).collect::<Vec<_>>() {
-            self.say(peer, notice);
+    pub(super) fn send_releases(&mut self, data: &mut DataPath) {
+        let due = self.releases.extract_if(.., |(_, message)| !data.rma.transfers.is_busy(message.from, message.key()));
+        for (peer, message) in due.collect::<Vec<_>>() {
+            self.send(peer, message, &mut data.channels);
         }
     }
 
+    /// Sends the pings that psm3's guard has asked for.
     #[inline]
-    pub(super) fn send_pings(&mut self) {
-        while let Some((peer, sent)) = self.channels.psm3.as_mut().and_then(|psm3| psm3.pings.pop()) {
-            self.say(
-                peer,
-                ControlMessage { say: ControlKind::Ping, from: ChannelId::default(), to: ChannelId::default(), sent },
-            );
+    pub(super) fn send_pings(&mut self, channels: &mut Channels) {
+        while let Some((peer, value)) = channels.psm3.as_mut().and_then(|guard| guard.pings.pop()) {
+            self.send(peer, ControlMessage::without_channel(ControlKind::Ping, value), channels);
         }
     }
 
-    pub(super) fn retry(&mut self) {
-        self.send_releases();
-        let mut owing = std::mem::take(&mut self.owing);
-        owing.retain(|&id| !self.try_announce(id));
-        self.owing.append(&mut owing);
-        self.farewells.retain(|&(peer, notice, until)| {
-            until != self.ticks && notice.send(&self.name, peer, false, &mut self.channels) == Err(Code::AGAIN)
+    pub(super) fn has_refused(&self) -> bool {
+        !self.refused.is_empty()
+    }
+
+    /// Offers the refused messages again. `checks` liveness checks have run since the last call.
+    pub(super) fn retry(&mut self, checks: u32, channels: &mut Channels) {
+        let mut refused = std::mem::take(&mut self.refused);
+        refused.retain_mut(|(peer, message, left)| {
+            *left -= checks;
+            *left > 0 && self.try_send(*peer, *message, false, channels) == Err(Code::AGAIN)
         });
+        self.refused = refused;
     }
 }

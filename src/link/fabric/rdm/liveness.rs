@@ -1,51 +1,47 @@
 //! Tells whether the peer of a channel with no connection lives.
 //!
-//! Deadlines count our own ticks and not time, so that a pause of this process is never blamed on a peer.
+//! Deadlines count our own checks and not time, so that a pause of this process is never blamed on a peer. Each longer
+//! one reports a loss later, and each shorter one sooner gives up a peer that is only slow.
 
 use std::time::Duration;
 
-use crate::link::fabric::raw::FiAddr;
-
-pub(crate) const TICK: Duration = Duration::from_millis(250);
-/// Ticks between a channel's heartbeats.
-pub(crate) const BEAT: u32 = 4;
-/// A silent peer is gone if the provider refuses packets for it for this many ticks.
+/// The time between checks. A shorter one costs an idle link more CPU, and a longer one makes the deadlines coarse.
+pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// Checks between a channel's heartbeats. Fewer cost packets, and more need longer deadlines.
+pub(super) const HEARTBEAT: u32 = 4;
+/// A silent peer is gone if the provider refuses packets for it for this many checks.
 const REFUSED: u32 = 12;
-/// A peer is gone after this many silent ticks, whatever the provider says.
+/// A peer is gone after this many silent checks, whatever the provider says.
 const SILENT: u32 = 240;
-/// A packet is lost if it is awaited for this many ticks in which its sender was heard.
+/// A packet is lost if it is awaited for this many checks at which its sender had been heard.
 const MISSING: u32 = 10;
 
-/// What tells whether a channel's peer lives.
+/// The signs of life of one channel's peer.
 #[derive(Default)]
-pub(crate) struct Liveness {
-    pub(crate) peer: FiAddr,
-    /// The provider has yet to take the channel's latest notice.
-    pub(crate) owed: bool,
-    pub(crate) heard: bool,
+pub(super) struct Liveness {
+    /// The provider has yet to take the channel's latest `Open` or `Alive`.
+    pub(super) owed: bool,
+    /// A control message has come since the last check.
+    pub(super) heard: bool,
     /// The peer has closed, after sending `announced` packets.
-    pub(crate) closing: bool,
-    pub(crate) announced: u64,
-    /// The packets that had been received by the last tick.
+    pub(super) closing: bool,
+    pub(super) announced: u64,
+    /// The packets that had been received by the last check.
     received: u64,
-    /// Ticks for which each has been so.
+    /// The counts of checks towards the three deadlines.
     silent: u32,
     refused: u32,
     missing: u32,
 }
 
 impl Liveness {
-    pub(crate) fn new(peer: FiAddr) -> Self {
-        Self { peer, ..Self::default() }
-    }
-
     /// Whether a heartbeat of the peer's is overdue.
-    pub(crate) fn is_suspect(&self) -> bool {
-        self.silent > BEAT
+    pub(super) fn is_suspect(&self) -> bool {
+        self.silent > HEARTBEAT
     }
 
     /// Returns why the channel is over, if it is.
-    pub(crate) fn tick(&mut self, received: u64, refused: bool) -> Option<&'static str> {
+    pub(super) fn check(&mut self, received: u64, refused: bool) -> Option<&'static str> {
         let advanced = std::mem::replace(&mut self.received, received) != received;
         let heard = std::mem::take(&mut self.heard) || advanced;
         let awaited = received < self.announced;
@@ -66,11 +62,11 @@ impl Liveness {
 mod tests {
     use super::*;
 
-    /// The ticks until a channel is given up, if it is within a thousand.
-    fn lifetime(mut watch: Liveness, heard: bool, refused: bool) -> Option<u32> {
+    /// The checks until a channel is given up, if it is within a thousand.
+    fn lifetime(mut liveness: Liveness, heard: bool, refused: bool) -> Option<u32> {
         (0..1000).find(|_| {
-            watch.heard = heard;
-            watch.tick(0, refused).is_some()
+            liveness.heard = heard;
+            liveness.check(0, refused).is_some()
         })
     }
 

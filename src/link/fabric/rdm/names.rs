@@ -1,36 +1,36 @@
 //! The ADDRESS in `ofi://PROVIDER/ADDRESS`: `HOST:PORT`, a provider's own text, or else its bytes in hexadecimal.
 
 use crate::error::{Error, Result};
-use crate::link::fabric::raw::{self, Info};
+use crate::link::fabric::raw::{self, Info, trimmed_name};
 use crate::uri::{self, Address, HostPort, Parsed};
 
 /// How a provider names its endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum NameFormat {
+pub(super) enum NameFormat {
     Socket,
     Text,
     Bytes,
 }
 
 impl NameFormat {
-    pub(crate) fn of(info: &Info) -> Self {
-        match (info.has_socket_names(), info.has_text_names()) {
-            (true, _) => Self::Socket,
-            (_, true) => Self::Text,
+    pub(super) fn of(info: &Info) -> Self {
+        match info.get().addr_format {
+            _ if info.has_socket_names() => Self::Socket,
+            libfabric_sys::FI_ADDR_STR => Self::Text,
             _ => Self::Bytes,
         }
     }
 
-    pub(crate) fn print(self, name: &[u8]) -> String {
+    pub(super) fn print(self, name: &[u8]) -> String {
         match (self, raw::socket_from_name(name)) {
             (Self::Socket, Some(socket)) => HostPort(socket).to_string(),
-            (Self::Text, _) => String::from_utf8_lossy(trimmed(name)).into_owned(),
-            _ => name[..trimmed(name).len().max(1)].iter().map(|byte| format!("{byte:02x}")).collect(),
+            (Self::Text, _) => String::from_utf8_lossy(trimmed_name(name)).into_owned(),
+            _ => name[..trimmed_name(name).len().max(1)].iter().map(|byte| format!("{byte:02x}")).collect(),
         }
     }
 
     /// Reads `text`, which is the address in `uri`. A host's name is no address.
-    pub(crate) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
+    pub(super) fn parse(self, text: &str, uri: &Address) -> Result<Vec<u8>> {
         let name = match self {
             _ if text.is_empty() => None,
             Self::Socket => match uri::host_and_port(text) {
@@ -48,11 +48,6 @@ impl NameFormat {
     }
 }
 
-/// A name without the zeros at its end, which an address vector puts back.
-pub(crate) fn trimmed(name: &[u8]) -> &[u8] {
-    &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -66,7 +61,7 @@ mod tests {
             (NameFormat::Bytes, vec![0, 0xfe, 0x80, 0, 0], "00fe80"),
         ] {
             assert_eq!(form.print(&name), text);
-            assert_eq!(trimmed(&form.parse(text, &uri).unwrap()), trimmed(&name));
+            assert_eq!(trimmed_name(&form.parse(text, &uri).unwrap()), trimmed_name(&name));
         }
         for (form, text) in [
             (NameFormat::Socket, "127.0.0.1"),

@@ -1,5 +1,6 @@
 //! Native RMA: the provider's own reads and writes, from one region straight to another.
 
-pub(super) mod aliases;
+mod aliases;
+mod memory;
 pub(super) mod regions;
 pub(super) mod transfers;

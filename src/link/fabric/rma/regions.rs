@@ -1,40 +1,19 @@
 //! The regions that a provider can reach by itself, and how each is taken back from it.
-#![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::aliases::{Alias, Aliases};
+use super::aliases::Aliases;
+use super::memory::{RmaMemory, can_alias};
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
 use crate::link::fabric::packets::buffers::Buffers;
 use crate::link::fabric::packets::channels::Channels;
 use crate::link::fabric::packets::format::ChannelId;
 use crate::link::fabric::quirks::provider::{NativeMode, Provider};
-use crate::link::fabric::raw::{Code, FiMr, FiResult, Rights};
+use crate::link::fabric::raw::{Code, FiResult};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
-
-/// A region's bytes, as the provider knows them.
-pub(crate) struct RmaMemory {
-    // The registration closes while the memory is still there.
-    pub(crate) registration: FiMr,
-    pub(crate) pages: RmaPages,
-}
-
-pub(crate) enum RmaPages {
-    Own(Arc<Memory>),
-    Alias(Alias),
-}
-
-impl RmaMemory {
-    pub(crate) fn start(&self) -> *mut u8 {
-        match &self.pages {
-            RmaPages::Own(memory) => memory.start(),
-            RmaPages::Alias(alias) => alias.start(),
-        }
-    }
-}
 
 /// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
 pub(crate) struct NativeRma {
@@ -77,37 +56,33 @@ impl NativeRma {
     /// Registers a region with the adapter, if there is one. GPU or read-only memory that it will not take is left
     /// to frames.
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
-        let (domain, gpu) = (buffers.domain(), memory.gpu());
-        if self.native != Some(NativeMode::Adapter)
-            || memory.len() == 0
-            || gpu.is_some() && !domain.info().has_gpu_memory()
-        {
+        let (domain, gpu) = (&buffers.domain, memory.gpu());
+        let lacks_gpu_support = gpu.is_some() && !domain.info.has_gpu_memory();
+        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || lacks_gpu_support {
             return Ok(());
         }
-        let register = |writable| {
-            let rights = Rights::Region { access: memory.access(), writable };
-            // SAFETY: the exposure holds allocated memory alive, and borrowed memory is concealed before its owner has it back.
-            unsafe { domain.register((memory.start(), memory.len()), rights, gpu, buffers.receiver()) }
-        };
         // The program's own memory need be writable only if something writes it.
         let may_be_read_only = memory.is_borrowed() && !memory.access().allows(Direction::Write);
-        let registered = register(!memory.is_read_only()).or_else(|code| match code {
-            Code(libc::EFAULT | libc::EACCES | libc::EPERM | libc::EINVAL) if may_be_read_only => register(false),
+        let pin = |writable| RmaMemory::pin(memory, writable, buffers);
+        let registered = pin(!memory.is_read_only()).or_else(|code| match code {
+            Code(libc::EFAULT | libc::EACCES | libc::EPERM | libc::EINVAL) if may_be_read_only => pin(false),
             code => Err(code),
         });
+        let action = || format!("register {} bytes with the adapter", memory.len());
         match registered {
             // Such a key is efa's mark of memory that it would copy in software.
-            Ok(registration) if domain.provider() == Provider::Efa && registration.key() > u32::MAX.into() => {}
-            Ok(registration) => {
-                self.pinned
-                    .insert(memory.key(), Arc::new(RmaMemory { registration, pages: RmaPages::Own(memory.clone()) }));
-            }
+            Ok(pinned) if domain.provider == Provider::Efa && pinned.registration.key() > u32::MAX.into() => {}
+            Ok(pinned) => _ = self.pinned.insert(memory.key(), Arc::new(pinned)),
             Err(code) if gpu.is_some() => tracing::info!(%code, "the adapter refuses GPU memory, so it is staged"),
             // While verbs has a cache, it asks for every right whatever we do.
             Err(Code(libc::EFAULT)) if may_be_read_only => {
                 tracing::info!("the adapter refuses read-only memory, so it goes as frames")
             }
-            Err(code) => return Err(refusal(memory.len(), code)),
+            Err(Code(libc::ENOMEM)) => {
+                let reason = "too much is pinned: raise RLIMIT_MEMLOCK (ulimit -l)".into();
+                return Err(Error::Exhausted { action: action(), reason });
+            }
+            Err(code) => return Err(code.during(action())),
         }
         Ok(())
     }
@@ -120,19 +95,33 @@ impl NativeRma {
 
     /// Closes the adapter's registrations, which on some providers would hold the endpoint open.
     pub(crate) fn close(&mut self, channels: &mut Channels) {
-        self.pinned.drain().for_each(|(_, exposure)| self.transfers.settle(&exposure, channels));
+        self.pinned.drain().for_each(|(_, pinned)| self.transfers.wait_until_unused(&pinned, channels));
+    }
+
+    /// Cuts the transfers of a channel that has ended off from our regions, if that can be done.
+    pub(crate) fn cut_off(&mut self, id: ChannelId) {
+        if self.transfers.abandon(id) {
+            self.aliases.cut_off(id);
+        }
+    }
+
+    /// Whether an adapter has transfers of a channel's, which only it can end.
+    pub(crate) fn awaits_adapter(&self, id: ChannelId) -> bool {
+        !self.is_aliased() && self.transfers.is_busy(id, None)
     }
 
     pub(crate) fn can_transfer(&self, memory: &Memory) -> bool {
-        if self.is_aliased() { Aliases::suits(memory) } else { self.pinned.contains_key(&memory.key()) }
+        if self.is_aliased() { can_alias(memory) } else { self.pinned.contains_key(&memory.key()) }
     }
 
-    /// The words are the region's address and key, and on an alias those of its [pulse](super::aliases).
-    pub(crate) fn grant(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> Option<Grant> {
+    /// The words are the region's address and key, and on an alias those of its [liveness word](super::aliases).
+    pub(crate) fn grant(&mut self, channels: &Channels, index: usize, memory: &Memory) -> Option<Grant> {
         let words = match self.pinned.get(&memory.key()) {
             _ if memory.access() == Access::Local => return None,
-            Some(exposure) => [exposure.registration.base(), exposure.registration.key(), 0, 0],
-            None if self.is_aliased() => logged(self.aliases.describe_source(id, memory, buffers))?,
+            Some(pinned) => [pinned.registration.base, pinned.registration.key(), 0, 0],
+            None if self.is_aliased() => {
+                logged(self.aliases.grant(channels.table[index].id, memory, &channels.buffers))?
+            }
             None => return None,
         };
         Some(Grant { words, read_only: false, fetches: false })
@@ -140,10 +129,10 @@ impl NativeRma {
 
     pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {
         let local = match self.is_aliased() {
-            true => logged(self.aliases.borrow(channels.table[index].id, transfer.local, &channels.buffers)),
+            true => logged(self.aliases.for_own_transfers(channels.table[index].id, transfer.local, &channels.buffers)),
             false => self.pinned.get(&transfer.local.key()).cloned(),
         };
-        match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads()) {
+        match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads) {
             Some(local) => self.transfers.start(channels, index, local, &transfer),
             None => TransferStatus::Unsupported,
         }
@@ -152,14 +141,4 @@ impl NativeRma {
 
 fn logged<T>(aliased: FiResult<T>) -> Option<T> {
     aliased.inspect_err(|code| tracing::debug!(%code, "a region has no alias, so its RMA goes as frames")).ok()
-}
-
-fn refusal(len: usize, code: Code) -> Error {
-    let action = format!("register {len} bytes with the adapter");
-    match code {
-        Code(libc::ENOMEM) => {
-            Error::Exhausted { action, reason: "too much is pinned: raise RLIMIT_MEMLOCK (ulimit -l)".into() }
-        }
-        code => code.during(action),
-    }
 }

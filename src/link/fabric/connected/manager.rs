@@ -1,0 +1,81 @@
+//! The provider's connection management: the listener, its queue of events, and on `sock` the sockets behind them.
+
+use std::io;
+use std::net::SocketAddr;
+
+use crate::link::fabric::quirks::sockets::{self, TcpSockets};
+use crate::link::fabric::raw::{self, CmEvent, Code, Domain, EventQueue, FiEndpoint, FiResult, Info, PassiveEndpoint};
+use crate::os::forks::PrivateLoan;
+
+/// The events that one tick handles. More let a storm of connects hold up the traffic, and fewer slow the connects.
+pub(super) const EVENT_BATCH: usize = 256;
+
+pub(super) struct ConnectionManager {
+    // The listener closes after we have let go of its socket.
+    pub(super) sockets: Option<TcpSockets>,
+    listener: Option<PassiveEndpoint>,
+    pub(super) events: EventQueue,
+}
+
+impl ConnectionManager {
+    /// Listens unless the link is `dial_only`, and then also returns the address that it is bound to.
+    pub(super) fn open(
+        domain: &Domain,
+        events: EventQueue,
+        on_sockets: bool,
+        dial_only: bool,
+    ) -> FiResult<(Self, Option<SocketAddr>)> {
+        if dial_only {
+            return Ok((Self { sockets: on_sockets.then(TcpSockets::default), listener: None, events }, None));
+        }
+        let (near, listener) = (sockets::next_descriptor(), PassiveEndpoint::open(domain, &events)?);
+        let bound = raw::socket_from_name(&listener.name()?).ok_or(Code(libc::EAFNOSUPPORT))?;
+        let sockets = on_sockets.then(|| TcpSockets::of_listener(near, bound)).flatten();
+        Ok((Self { sockets, listener: Some(listener), events }, Some(bound)))
+    }
+
+    /// Takes events until the queue is empty or there are [`EVENT_BATCH`].
+    pub(super) fn read_events(&mut self) -> Vec<CmEvent> {
+        let (mut events, mut misses) = (Vec::new(), 0);
+        // One read accepts a socket, and only the next reads its request.
+        while misses < 2 && events.len() < EVENT_BATCH {
+            misses += 1;
+            match self.events.read() {
+                Ok(Some(event)) => {
+                    events.push(event);
+                    misses = 0;
+                }
+                Ok(None) => {
+                    let errno = io::Error::last_os_error().raw_os_error();
+                    if let (Some(libc::EMFILE | libc::ENFILE), Some(sockets)) = (errno, &mut self.sockets) {
+                        sockets.refuse_client();
+                    }
+                }
+                Err(code) => tracing::debug!(%code, "cannot read the event queue"),
+            }
+        }
+        events
+    }
+
+    pub(super) fn reject(&self, request: Info) {
+        if let Some(listener) = &self.listener {
+            listener.reject(request);
+        }
+    }
+
+    /// Rejects the requests that wait, each of which would otherwise keep its socket.
+    pub(super) fn reject_waiting(&self) {
+        for event in std::iter::from_fn(|| self.events.read().ok()?).take(EVENT_BATCH) {
+            if let CmEvent::Request(request, _) = event {
+                self.reject(request);
+            }
+        }
+    }
+
+    /// Finds the socket of an endpoint that is connected. One that has been reset cannot be recognised, and is not looked for,
+    /// since a search that fails takes milliseconds.
+    pub(super) fn claim_socket(&mut self, endpoint: &FiEndpoint) -> Option<PrivateLoan> {
+        let (sockets, peer) = (self.sockets.as_mut()?, raw::socket_from_name(&endpoint.peer_name().ok()?)?);
+        sockets.claim(sockets::next_descriptor(), raw::socket_from_name(&endpoint.name().ok()?)?, peer)
+    }
+}
