@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use super::packets::buffers::Done;
-use super::packets::channels::Channels;
-use super::quirks::provider::NativeMode;
+use super::packets::{Channels, Done};
+use super::quirks::NativeMode;
 use super::raw::Code;
-use super::rma::regions::NativeRma;
+use super::rma::NativeRma;
 use crate::link::{Sink, Sleep};
 
 /// How soon what the provider refused is offered again. Sooner costs CPU beside a stalled peer, and later adds latency.
@@ -30,10 +29,7 @@ impl DataPath {
     /// See [`Link::poll`](crate::link::Link::poll).
     #[inline]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.channels.has_refused {
-            self.channels.flush_all();
-        }
-        let has_unblocked = !self.channels.unblocked.is_empty() && self.channels.report_unblocked(sink);
+        let has_unblocked = self.channels.before_poll(sink);
         self.read(sink) || has_unblocked
     }
 
@@ -102,30 +98,18 @@ impl DataPath {
 
     /// The shared part of [`Link::on_tick`](crate::link::Link::on_tick).
     pub(super) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
-        let channels = &mut self.channels;
-        channels.flush_all();
-        channels.buffers.replenish();
-        if !channels.budget.is_full() {
-            channels.unblocked.extend(channels.starved.drain(..));
-        }
-        channels.report_unblocked(sink) | self.retry(sink)
+        self.channels.on_tick(sink) | self.retry(sink)
     }
 
     /// The shared part of [`Link::arm`](crate::link::Link::arm). The caller must limit the sleep if the queue has no
     /// descriptor, or if the link [needs a retry](Self::needs_retry).
     pub(super) fn arm(&mut self) -> Sleep {
-        let channels = &mut self.channels;
-        channels.flush_all();
-        channels.buffers.trim();
-        let completions = &channels.buffers.completions;
-        let has_completions = completions.descriptor.is_some() && completions.arm().is_err();
-        // Arming makes progress, so it may have begun more packets.
-        let has_posted = channels.buffers.replenish();
-        let has_reports = has_completions || !channels.unblocked.is_empty() || !channels.broken.is_empty();
+        self.channels.flush_all();
+        let has_work = self.channels.buffers.arm() || self.channels.has_reports();
         match () {
             _ if self.has_failed => Sleep::UntilSignalled,
-            _ if has_posted || has_reports => Sleep::Busy,
-            _ if channels.held.is_empty() && channels.starved.is_empty() => Sleep::UntilSignalled,
+            _ if has_work => Sleep::Busy,
+            _ if self.channels.holding() == 0 && !self.channels.has_starved() => Sleep::UntilSignalled,
             _ => Sleep::For(RETRY),
         }
     }
@@ -149,7 +133,7 @@ macro_rules! shared_link_methods {
         }
 
         fn holding(&self) -> usize {
-            self.data.channels.held.len()
+            self.data.channels.holding()
         }
 
         fn needs_shared_pages(&self) -> bool {

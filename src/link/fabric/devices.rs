@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::packets::format;
-use super::quirks::provider::{NativeMode, Provider};
+use super::packets::{datagram_limit, packet_capacity};
+use super::quirks::{NativeMode, Provider};
 use super::raw::{self, EndpointKind, Info};
 use crate::error::{Error, Result};
 use crate::host;
@@ -19,7 +19,7 @@ const CONNECTIONLESS: [&str; 7] = ["efa", "cxi", "opx", "psm3", "tcp", "tcp;ofi_
 /// What one provider offers by itself.
 fn offers(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let mut found = raw::find(provider, kind, source)?;
-    found.retain(|info| kind != EndpointKind::ReliableDatagram || info.max_size >= format::capacity(0));
+    found.retain(|info| kind != EndpointKind::ReliableDatagram || info.max_size >= packet_capacity(0));
     Ok(found)
 }
 
@@ -97,7 +97,7 @@ fn is_among(provider: &str, present: &[String]) -> bool {
 
 /// Why a provider [offers] nothing.
 fn shortfall(provider: &str, kind: EndpointKind) -> Result<String> {
-    let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", format::capacity(0));
+    let too_short = || format!("it lacks messages of {} bytes (max_msg_size)", packet_capacity(0));
     Ok(raw::shortfall(provider, kind)?.unwrap_or_else(too_short))
 }
 
@@ -136,7 +136,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
         rate: info.rate.or_else(|| host::rate(&name)),
         pci: info.pci().or_else(|| host::pci(&name)),
         max_datagram: match address {
-            Address::Socket(Transport::Sock, socket) => Some(format::datagram_limit(socket, host::mtu(&name))),
+            Address::Socket(Transport::Sock, socket) => Some(datagram_limit(socket, host::mtu(&name))),
             _ => None,
         },
         gpu_direct: gpu_direct(info).map_err(Into::into),

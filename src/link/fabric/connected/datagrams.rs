@@ -8,9 +8,9 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
-use crate::link::fabric::packets::buffers::{Buffers, Done};
-use crate::link::fabric::packets::channels::{ChannelState, Channels};
-use crate::link::fabric::packets::format::{self, ChannelId, MAX_MTU, MIN_MTU};
+use crate::link::fabric::packets::{
+    Buffers, ChannelId, ChannelState, Channels, Done, MAX_MTU, MIN_MTU, datagram_limit,
+};
 use crate::link::fabric::quirks::sockets;
 use crate::link::fabric::raw::{
     self, AddressVector, Code, CompletionQueue, Domain, EndpointKind, FiAddr, FiEndpoint, FiResult,
@@ -81,7 +81,7 @@ impl Datagrams {
 
     /// The largest body of a datagram to or from `socket`.
     pub(super) fn limit(&self, socket: SocketAddr) -> usize {
-        format::datagram_limit(socket, self.mtu)
+        datagram_limit(socket, self.mtu)
     }
 
     /// Whether datagrams can go to this family of address.

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use crate::link::fabric::quirks::sockets::{self, TcpSockets};
+use crate::link::fabric::quirks::{sockets, sockets::TcpSockets};
 use crate::link::fabric::raw::{self, CmEvent, Code, Domain, EventQueue, FiEndpoint, FiResult, Info, PassiveEndpoint};
 use crate::os::forks::PrivateLoan;
 

@@ -13,7 +13,7 @@ use datagrams::Datagrams;
 pub(super) use state::ConnectedLink;
 
 use super::data_path::{RETRY, shared_link_methods};
-use super::packets::channels::ChannelState;
+use super::packets::ChannelState;
 use super::quirks::sockets;
 use crate::error::Result;
 use crate::link::attempts::{self, Attempts};

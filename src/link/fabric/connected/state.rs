@@ -11,9 +11,7 @@ use crate::host;
 use crate::link::attempts::Attempts;
 use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
-use crate::link::fabric::packets::buffers::{Buffers, MAX_RECEIVES};
-use crate::link::fabric::packets::channels::{ChannelState, Channels};
-use crate::link::fabric::packets::format::{self, ChannelId};
+use crate::link::fabric::packets::{Buffers, ChannelId, ChannelState, Channels, MAX_RECEIVES, packet_capacity};
 use crate::link::fabric::quirks::sockets;
 use crate::link::fabric::raw::{self, Code, CompletionQueue, Domain, EndpointKind, EventQueue, FiEndpoint};
 use crate::link::network::Usage;
@@ -82,7 +80,7 @@ impl ConnectedLink {
         let any_source = !is_verbs && (usage.any_source || bound.ip().is_unspecified());
         let receiver = FiEndpoint::shared_receiver(&domain, most_receives).map_err(failed)?;
         let (native, provider) = (domain.native.filter(|_| is_verbs), domain.provider);
-        let buffers = Buffers::new(domain, completions, receiver, format::capacity(chunk), receives).map_err(failed)?;
+        let buffers = Buffers::new(domain, completions, receiver, packet_capacity(chunk), receives).map_err(failed)?;
         let datagrams = (!is_verbs).then(|| Datagrams::open(bound, any_source, usage.mtu)).transpose()?;
         let data = DataPath::new(Channels::new(buffers, is_verbs.then_some(queue_size)), native);
         let (datagram, direct) = (datagrams.as_ref().map(|it| it.limit(bound)), data.rma.direct(provider));
@@ -136,7 +134,7 @@ impl ConnectedLink {
         // Most of what may be pinned is left for regions.
         let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
         let wanted = ADAPTER_RECEIVES.1.min(ADAPTER_RECEIVES.0 + self.endpoints.len());
-        self.data.channels.buffers.grow_to(wanted.min((lockable / 4) as usize / format::capacity(0)));
+        self.data.channels.buffers.grow_to(wanted.min((lockable / 4) as usize / packet_capacity(0)));
     }
 
     /// Closes a channel's endpoint, which takes back whatever the provider had of it.

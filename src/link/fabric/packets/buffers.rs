@@ -127,7 +127,7 @@ impl Buffers {
     }
 
     #[inline]
-    pub(crate) fn take(&mut self) -> FiResult<PacketBuffer> {
+    pub(super) fn take(&mut self) -> FiResult<PacketBuffer> {
         self.free.pop().map_or_else(|| self.allocate(), |index| Ok(PacketBuffer(index)))
     }
 
@@ -143,14 +143,8 @@ impl Buffers {
         let registration = self.domain.registers_buffers().then(register).transpose()?;
         let index = self.unmapped.pop().unwrap_or_else(|| {
             let index = self.entries.len() as u32;
-            let context = OpContext::new(index);
-            self.entries.push(BufferEntry {
-                context,
-                pages: None,
-                used: BufferUse::Ours,
-                tail: None,
-                is_surplus: false,
-            });
+            let (context, used) = (OpContext::new(index), BufferUse::Ours);
+            self.entries.push(BufferEntry { context, used, pages: None, tail: None, is_surplus: false });
             self.free.reserve(self.entries.len());
             index
         });
@@ -158,16 +152,19 @@ impl Buffers {
         Ok(PacketBuffer(index))
     }
 
-    pub(crate) fn release(&mut self, buffer: PacketBuffer) {
+    pub(super) fn release(&mut self, buffer: PacketBuffer) {
         self.free.push(buffer.0);
     }
 
-    /// Gives back the memory that a burst took.
-    pub(crate) fn trim(&mut self) {
+    /// Gives back the memory that a burst took, and prepares the queue's descriptor. Returns whether there is work first.
+    pub(crate) fn arm(&mut self) -> bool {
         for index in self.free.drain(..self.free.len().saturating_sub(KEPT)) {
             self.entries[index as usize].pages = None;
             self.unmapped.push(index);
         }
+        let has_completions = self.completions.descriptor.is_some() && self.completions.arm().is_err();
+        // Arming makes progress, so it may have begun more packets.
+        self.replenish() || has_completions
     }
 
     fn local(&self, index: u32, len: usize) -> Local<'_> {
@@ -184,7 +181,7 @@ impl Buffers {
 
     /// Sends the first `len` bytes and then `tail`. A failure gives the buffer back.
     #[inline]
-    pub(crate) fn send(
+    pub(super) fn send(
         &mut self,
         buffer: PacketBuffer,
         len: usize,
@@ -192,19 +189,11 @@ impl Buffers {
         (endpoint, peer): (&FiEndpoint, FiAddr),
         tag: SendTag,
     ) -> Result<(), (PacketBuffer, Code)> {
-        let local = self.local(buffer.0, len);
+        assert!(tail.as_ref().is_none_or(|tail| !tail.memory().is_borrowed()));
+        let (local, rest) = (self.local(buffer.0, len), tail.as_ref().map(|tail| (tail.start(), tail.len())));
         // SAFETY: the entry is left alone until its completion, and every endpoint closes before the entries go. It keeps
         // the tail's memory, which is not borrowed and so lasts until it is dropped.
-        let outcome = unsafe {
-            match tail {
-                None => endpoint.send(local, peer),
-                Some(tail) => {
-                    assert!(!tail.memory().is_borrowed());
-                    endpoint.send_joined(local, (tail.start(), tail.len()), peer)
-                }
-            }
-        };
-        if let Err(code) = outcome {
+        if let Err(code) = unsafe { endpoint.send(local, rest, peer) } {
             return Err((buffer, code));
         }
         let entry = &mut self.entries[buffer.0 as usize];
@@ -259,7 +248,7 @@ impl Buffers {
     }
 
     /// Makes up for receives that stalled peers have half filled. Returns whether it posted any.
-    pub(crate) fn replenish(&mut self) -> bool {
+    pub(super) fn replenish(&mut self) -> bool {
         let before = self.posted;
         for buffer in std::mem::take(&mut self.unposted) {
             self.post(buffer);

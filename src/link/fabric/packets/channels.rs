@@ -12,7 +12,7 @@ use super::control::{ControlMessage, SenderName};
 use super::format::{ChannelId, Prefix};
 use super::receiving::PacketOrder;
 use crate::error::{Error, Result};
-use crate::link::fabric::quirks::psm3_guard::Psm3Guard;
+use crate::link::fabric::quirks::Psm3Guard;
 use crate::link::fabric::raw::{FiAddr, FiEndpoint, NO_PEER};
 use crate::link::{CloseCause, Sink, Token};
 
@@ -88,13 +88,13 @@ pub(crate) struct Channels {
     /// A channel has sent or received a packet since this was cleared.
     pub(crate) had_traffic: bool,
     /// Channels that may have an open packet.
-    pub(crate) held: Vec<usize>,
+    pub(super) held: Vec<usize>,
     /// The provider has refused one of the held packets.
-    pub(crate) has_refused: bool,
+    pub(super) has_refused: bool,
     /// Channels that wait for any other's packet to finish, to have its buffer or its entry in the queue.
-    pub(crate) starved: VecDeque<usize>,
+    pub(super) starved: VecDeque<usize>,
     /// Channels that may owe a call of `writable`.
-    pub(crate) unblocked: Vec<usize>,
+    pub(super) unblocked: Vec<usize>,
     pub(crate) broken: Vec<ChannelId>,
     /// Channels whose datagram or RMA the provider refused. Nothing tells when it has room, so they try again soon.
     pub(crate) to_retry: Vec<ChannelId>,
@@ -202,8 +202,13 @@ impl Channels {
         }
     }
 
+    /// Whether a channel is to be reported writable or closed.
+    pub(crate) fn has_reports(&self) -> bool {
+        !self.unblocked.is_empty() || !self.broken.is_empty()
+    }
+
     /// Makes the calls of `writable` that are due, and returns whether there were any.
-    pub(crate) fn report_unblocked(&mut self, sink: &mut dyn Sink) -> bool {
+    pub(super) fn report_unblocked(&mut self, sink: &mut dyn Sink) -> bool {
         let mut any = false;
         for index in self.unblocked.drain(..) {
             any |= self.table.get_mut(index).is_some_and(|channel| channel.unblock(sink));

@@ -54,7 +54,7 @@ pub(crate) fn datagram_limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
 }
 
 /// The size of a packet that holds the largest frame of a link with this chunk.
-pub(crate) const fn capacity(chunk: usize) -> usize {
+pub(crate) const fn packet_capacity(chunk: usize) -> usize {
     PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_FRAME_MESSAGE { chunk } else { MAX_FRAME_MESSAGE })
 }
 

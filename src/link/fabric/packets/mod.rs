@@ -1,9 +1,14 @@
 //! Carries the frames of channels in packets, for both kinds of link.
 
-pub(super) mod budget;
-pub(super) mod buffers;
-pub(super) mod channels;
-pub(super) mod control;
-pub(super) mod format;
+mod budget;
+mod buffers;
+mod channels;
+mod control;
+mod format;
 mod receiving;
 mod sending;
+
+pub(super) use buffers::{Buffers, Done, MAX_RECEIVES};
+pub(super) use channels::{ChannelState, Channels};
+pub(super) use control::{ControlKind, ControlMessage};
+pub(super) use format::{ChannelId, MAX_MTU, MIN_MTU, datagram_limit, packet_capacity};

@@ -61,7 +61,7 @@ impl Channels {
         let Some((buffer, at)) = self.flush(index).then(|| self.packet_for(index)).flatten() else { return false };
         let len = at + format::frame_size(0);
         format::write_frame(&mut self.buffers.bytes(&buffer)[at..len], header, &[]);
-        self.submit(index, buffer, len, Some(piece)).map_err(|buffer| self.buffers.release(buffer)).is_ok()
+        self.submit(index, buffer, len, Some(piece)).map(|refused| self.buffers.release(refused)).is_none()
     }
 
     /// Takes a channel's open packet or starts one, and gives its length so far.
@@ -89,6 +89,14 @@ impl Channels {
             None => self.starved.push_back(index),
         }
         None
+    }
+
+    pub(crate) fn holding(&self) -> usize {
+        self.held.len()
+    }
+
+    pub(crate) fn has_starved(&self) -> bool {
+        !self.starved.is_empty()
     }
 
     /// Whether any packet is held or unfinished.
@@ -127,7 +135,7 @@ impl Channels {
     #[inline]
     pub(crate) fn flush(&mut self, index: usize) -> bool {
         let Some((buffer, len)) = self.table[index].open.take() else { return true };
-        let Err(buffer) = self.submit(index, buffer, len, None) else { return true };
+        let Some(buffer) = self.submit(index, buffer, len, None) else { return true };
         self.table[index].open = Some((buffer, len));
         self.table[index].refused = true;
         self.has_refused = true;
@@ -136,21 +144,15 @@ impl Channels {
 
     /// Sends or injects a packet. Gives the buffer back if the provider has no room.
     #[inline]
-    fn submit(
-        &mut self,
-        index: usize,
-        buffer: PacketBuffer,
-        len: usize,
-        tail: Option<Piece>,
-    ) -> Result<(), PacketBuffer> {
+    fn submit(&mut self, index: usize, buffer: PacketBuffer, len: usize, tail: Option<Piece>) -> Option<PacketBuffer> {
         let channel = &mut self.table[index];
         let (ChannelState::Up, Some(endpoint)) = (&channel.state, &channel.endpoint) else {
             self.buffers.release(buffer);
-            return Ok(());
+            return None;
         };
         let (id, peer) = (channel.id, channel.peer);
         if self.psm3.as_mut().is_some_and(|guard| !guard.admits(peer, len)) {
-            return Err(buffer);
+            return Some(buffer);
         }
         let bytes = &mut self.buffers.bytes(&buffer)[..len];
         let prefix = Prefix { id: channel.peer_id.0.into(), sequence: channel.sent.into() };
@@ -182,13 +184,13 @@ impl Channels {
                     self.unblocked.push(index);
                 }
             }
-            Err((buffer, Code::AGAIN)) => return Err(buffer),
+            Err((buffer, Code::AGAIN)) => return Some(buffer),
             Err((buffer, code)) => {
                 self.buffers.release(buffer);
                 self.fail(id, code.close_cause("send a packet"));
             }
         }
-        Ok(())
+        None
     }
 
     pub(crate) fn flush_all(&mut self) {
@@ -202,6 +204,25 @@ impl Channels {
             }
         });
         self.held = held;
+    }
+
+    /// Offers refused packets again, and reports the channels that have room. Returns whether there were any.
+    #[inline]
+    pub(crate) fn before_poll(&mut self, sink: &mut dyn Sink) -> bool {
+        if self.has_refused {
+            self.flush_all();
+        }
+        !self.unblocked.is_empty() && self.report_unblocked(sink)
+    }
+
+    /// Like `before_poll`, but for all held packets and starved channels.
+    pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink) -> bool {
+        self.flush_all();
+        self.buffers.replenish();
+        if !self.budget.is_full() {
+            self.unblocked.extend(self.starved.drain(..));
+        }
+        self.report_unblocked(sink)
     }
 
     /// Takes the completion of a send.

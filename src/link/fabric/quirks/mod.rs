@@ -1,7 +1,11 @@
 //! Workarounds for the bugs and limits of particular providers. `docs/transports.md` gives the reasons at length.
 
-pub(super) mod provider;
-pub(super) mod psm3_guard;
+mod provider;
+mod psm3_guard;
 pub(super) mod psm3_stack;
-pub(super) mod shm_endpoints;
+mod shm_endpoints;
 pub(super) mod sockets;
+
+pub(super) use provider::{DeathSign, NativeMode, Provider};
+pub(super) use psm3_guard::Psm3Guard;
+pub(super) use shm_endpoints::ShmEndpoint;

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) enum NativeMode {
     /// The adapter checks the key of every packet, so closing a registration is enough.
     Adapter,
-    /// Software goes on using a closed registration, so it is given only [aliases](crate::link::fabric::rma::aliases). Those depend on the
+    /// Software goes on using a closed registration, so it is given only aliases. Those depend on the
     /// peer's word that it has finished, so they are only for a provider that trusts its peers anyway.
     Aliased,
 }

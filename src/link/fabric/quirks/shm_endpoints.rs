@@ -34,9 +34,8 @@ impl ShmEndpoint {
     /// How to spell `name` when dialling it, so that the provider maps the file of an endpoint of this process as it
     /// would that of any other.
     ///
-    /// Since libfabric 2.5, an endpoint that dials one of its own process by its exact name never records where
-    /// that one's memory is, and crashes on a reply of over 4 KiB. With a slash in front, it is
-    /// another name for the same file.
+    /// Since libfabric 2.5, an endpoint that dials one of its own process by its exact name never records where that one's
+    /// memory is, and crashes on a reply of over 4 KiB. With a slash in front, it is another name for the same file.
     pub(crate) fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
         ENDPOINTS.lock().open.iter().any(|open| file(open) == file(name)).then(|| [b"fi_shm:///", file(name)].concat())
     }

@@ -8,7 +8,7 @@ use libfabric_sys as sys;
 
 use super::object::Object;
 use super::{Code, FiResult, Info};
-use crate::link::fabric::quirks::provider::{NativeMode, Provider};
+use crate::link::fabric::quirks::{NativeMode, Provider};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
 
 /// A peer's number in an address vector.

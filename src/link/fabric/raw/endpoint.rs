@@ -8,8 +8,7 @@ use libfabric_sys as sys;
 
 use super::object::Object;
 use super::{AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiMr, FiResult, Info, OpContext};
-use crate::link::fabric::quirks::provider::Provider;
-use crate::link::fabric::quirks::psm3_stack;
+use crate::link::fabric::quirks::{Provider, psm3_stack};
 use crate::memory::Direction;
 
 /// efa's own options of an endpoint, each a C `bool`.
@@ -163,23 +162,21 @@ impl FiEndpoint {
         Code::check(unsafe { sys::fi_inject(self.0.raw(), bytes.as_ptr().cast(), bytes.len(), peer) })
     }
 
-    /// # Safety
-    /// See [`Local`].
-    #[inline]
-    pub(crate) unsafe fn send(&self, local: Local<'_>, peer: FiAddr) -> FiResult {
-        let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
-        // SAFETY: the caller's promise.
-        Code::check(unsafe { sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context) })
-    }
-
-    /// Sends `local` and then `tail` as one packet, on a provider that registers no buffers.
+    /// Sends `local` and then `tail` as one packet. A tail needs a provider that registers no buffers.
     ///
     /// # Safety
     /// See [`Local`]. The same goes for `tail`.
-    pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: FiAddr) -> FiResult {
-        let parts =
-            [(local.start, local.len), tail].map(|(start, iov_len)| sys::iovec { iov_base: start.cast(), iov_len });
-        let (parts, descriptors, context) = (parts.as_ptr(), null_mut(), local.context.raw());
+    #[inline]
+    pub(crate) unsafe fn send(&self, local: Local<'_>, tail: Option<(*mut u8, usize)>, peer: FiAddr) -> FiResult {
+        let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
+        let Some(tail) = tail else {
+            // SAFETY: the caller's promise.
+            return Code::check(unsafe {
+                sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context)
+            });
+        };
+        let parts = [(local.start, local.len), tail].map(|(at, iov_len)| sys::iovec { iov_base: at.cast(), iov_len });
+        let (parts, descriptors) = (parts.as_ptr(), null_mut());
         // SAFETY: the caller's promise. The provider copies the list.
         Code::check(unsafe { sys::fi_sendv(self.ready_to_post(), parts, descriptors, 2, peer, context) })
     }

@@ -57,9 +57,9 @@ impl EventQueue {
         let head = unsafe { entry.head.assume_init() };
         let data = entry.data[..(len as usize).saturating_sub(size_of_val(&head))].to_vec();
         Ok(match kind {
-            // SAFETY: a request's `fi_info` is the reader's to free.
             sys::FI_CONNREQ => {
-                unsafe { Info::adopt(self.library, head.info) }.map(|info| CmEvent::Request(info, data)).ok()
+                // SAFETY: a request's `fi_info` is the reader's to free.
+                unsafe { Info::adopt(self.library, head.info) }.ok().map(|info| CmEvent::Request(info, data))
             }
             sys::FI_CONNECTED => Some(CmEvent::Connected(head.fid as usize, data)),
             sys::FI_SHUTDOWN => Some(CmEvent::Ended(head.fid as usize, None)),

@@ -9,7 +9,7 @@ use super::error::library;
 use super::info::Hints;
 use super::{Code, Info, version};
 use crate::error::Result;
-use crate::link::fabric::quirks::provider::{NativeMode, Provider};
+use crate::link::fabric::quirks::{NativeMode, Provider};
 
 /// The kinds of libfabric endpoint that the links use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

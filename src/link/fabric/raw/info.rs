@@ -263,18 +263,9 @@ const ZONE_AT: usize = offset_of!(libc::sockaddr_in6, sin6_scope_id);
 
 /// The bytes of a `sockaddr_in` or `sockaddr_in6`.
 pub(crate) fn socket_to_name(socket: SocketAddr) -> Vec<u8> {
-    let (family, len, at, ip) = match socket.ip() {
-        IpAddr::V4(ip) => (libc::AF_INET, size_of::<libc::sockaddr_in>(), IPV4_AT, ip.octets().to_vec()),
-        IpAddr::V6(ip) => (libc::AF_INET6, size_of::<libc::sockaddr_in6>(), IPV6_AT, ip.octets().to_vec()),
-    };
-    let mut name = [(family as u16).to_ne_bytes(), socket.port().to_be_bytes()].concat();
-    name.resize(at, 0);
-    name.extend(ip);
-    if let SocketAddr::V6(socket) = socket {
-        name.extend(socket.scope_id().to_ne_bytes());
-    }
-    name.resize(len, 0);
-    name
+    let name = rustix::net::SocketAddrAny::from(socket);
+    // SAFETY: that many bytes are initialized, since neither struct has padding.
+    unsafe { bytes(name.as_ptr().cast(), name.addr_len() as usize) }.to_vec()
 }
 
 pub(crate) fn socket_from_name(name: &[u8]) -> Option<SocketAddr> {

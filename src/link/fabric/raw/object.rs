@@ -8,7 +8,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::{Code, FiResult};
-use crate::link::fabric::quirks::provider::Provider;
+use crate::link::fabric::quirks::Provider;
 
 /// An open object. Every `T` starts with a `fid`.
 pub(super) struct Object<T> {

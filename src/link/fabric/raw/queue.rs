@@ -10,7 +10,7 @@ use libfabric_sys as sys;
 
 use super::object::Object;
 use super::{Code, Domain, FiResult};
-use crate::link::fabric::quirks::provider::Provider;
+use crate::link::fabric::quirks::Provider;
 
 /// Names an operation in its completion, and holds the scratch space that some providers ask for.
 #[repr(C)]

@@ -3,10 +3,8 @@
 use std::time::Instant;
 
 use super::state::RdmLink;
-use crate::link::fabric::packets::channels::ChannelState;
-use crate::link::fabric::packets::control::ControlKind::{Alive, Closed, Echo, Open, Ping, Released, RmaStarted};
-use crate::link::fabric::packets::control::ControlMessage;
-use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::packets::ControlKind::{Alive, Closed, Echo, Open, Ping, Released, RmaStarted};
+use crate::link::fabric::packets::{ChannelId, ChannelState, ControlMessage};
 use crate::link::fabric::raw::{self, FiAddr};
 use crate::link::{CloseCause, Sink};
 

@@ -4,8 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::liveness::HEARTBEAT;
 use crate::link::fabric::data_path::DataPath;
-use crate::link::fabric::packets::channels::Channels;
-use crate::link::fabric::packets::control::{ControlKind, ControlMessage};
+use crate::link::fabric::packets::{Channels, ControlKind, ControlMessage};
 use crate::link::fabric::raw::{Code, FiAddr, FiResult};
 
 /// The refused messages that are kept. More let stalled peers cost memory and retries, and fewer make peers ask again.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::host;
 use crate::link::CloseCause;
-use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::packets::ChannelId;
 use crate::os::process;
 
 /// How many names are looked up at once. More cost threads, and fewer let slow names hold up the others.

@@ -1,6 +1,6 @@
 //! The `ofi` link: channels on one reliable datagram endpoint (`FI_EP_RDM`), which has no connections and reports no deaths.
 //!
-//! So channels open, show that they live and close by [control messages](super::packets::control).
+//! So channels open, show that they live and close by [control messages](ControlMessage).
 
 mod control_rx;
 mod control_tx;
@@ -18,9 +18,8 @@ use std::time::{Duration, Instant};
 pub(super) use state::RdmLink;
 
 use super::data_path::{RETRY, shared_link_methods};
-use super::packets::control::{ControlKind, ControlMessage};
-use super::packets::format::ChannelId;
-use super::quirks::psm3_guard::Psm3Guard;
+use super::packets::{ChannelId, ControlKind, ControlMessage};
+use super::quirks::Psm3Guard;
 use crate::error::Result;
 use crate::link::{Capabilities, Channel, Grant, Header, Link, Sink, Sleep, Token, Transfer, TransferStatus};
 use crate::memory::{Access, Memory, Span};

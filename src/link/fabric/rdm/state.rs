@@ -13,13 +13,8 @@ use crate::error::{Error, Result};
 use crate::link::attempts::Attempts;
 use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
-use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::channels::Channels;
-use crate::link::fabric::packets::format::{self, ChannelId};
-use crate::link::fabric::quirks::provider::Provider;
-use crate::link::fabric::quirks::psm3_guard::Psm3Guard;
-use crate::link::fabric::quirks::shm_endpoints::ShmEndpoint;
-use crate::link::fabric::quirks::sockets;
+use crate::link::fabric::packets::{Buffers, ChannelId, Channels, packet_capacity};
+use crate::link::fabric::quirks::{Provider, Psm3Guard, ShmEndpoint, sockets};
 use crate::link::fabric::raw::{
     self, AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiEndpoint, FiResult,
 };
@@ -80,7 +75,7 @@ impl RdmLink {
             let errors = (provider == Provider::Efa).then(|| EventQueue::open(&domain, false)).transpose()?;
             let endpoint = FiEndpoint::connectionless(&domain, &completions, &vector, errors.as_ref())?;
             let (native, name) = (domain.native.filter(|_| !endpoint.emulates_rma()), endpoint.name()?);
-            let buffers = Buffers::new(domain, completions, endpoint, format::capacity(chunk), RECEIVES)?;
+            let buffers = Buffers::new(domain, completions, endpoint, packet_capacity(chunk), RECEIVES)?;
             Ok((DataPath::new(Channels::new(buffers, None), native), vector, errors, name))
         };
         let opened = libfabric_sys::with_own_settings(provider_name, || sockets::claim_new(open));

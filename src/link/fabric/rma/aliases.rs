@@ -13,8 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::memory::RmaMemory;
-use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::packets::{Buffers, ChannelId};
 use crate::link::fabric::raw::{FiMr, FiResult, Rights};
 use crate::memory::{Access, Memory};
 
@@ -58,7 +57,7 @@ fn is_idle(mapping: &Arc<RmaMemory>) -> bool {
 
 impl Aliases {
     /// The words with which a channel's peer reaches a region.
-    pub(crate) fn grant(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> FiResult<[u64; 4]> {
+    pub(super) fn grant(&mut self, id: ChannelId, memory: &Memory, buffers: &Buffers) -> FiResult<[u64; 4]> {
         let alias = self.granted.remove(&memory.key()).map_or_else(|| PeerAlias::new(memory, buffers), Ok)?;
         let alias = self.granted.entry(memory.key()).or_insert(alias);
         alias.holders.insert(id);
@@ -67,7 +66,7 @@ impl Aliases {
     }
 
     /// An alias for a channel's own transfers.
-    pub(crate) fn for_own_transfers(
+    pub(super) fn for_channel(
         &mut self,
         id: ChannelId,
         memory: &Memory,
@@ -94,14 +93,14 @@ impl Aliases {
     }
 
     /// Shuts our own transfers out too.
-    pub(crate) fn remove(&mut self, memory: &Memory) {
+    pub(super) fn remove(&mut self, memory: &Memory) {
         self.revoke(memory);
         let ours = self.ours.remove(&memory.key()).into_iter().flatten();
         ours.filter(|(_, mapping)| !is_idle(mapping)).for_each(|(_, mapping)| mapping.sever());
     }
 
     /// Cuts a channel's unfinished transfers off from our regions.
-    pub(crate) fn cut_off(&mut self, id: ChannelId) {
+    pub(super) fn cut_off(&mut self, id: ChannelId) {
         for ours in self.ours.values_mut() {
             let in_use = ours.extract_if(.., |(user, mapping)| *user == id && !is_idle(mapping));
             in_use.for_each(|(_, mapping)| mapping.sever());

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::link::fabric::packets::buffers::Buffers;
+use crate::link::fabric::packets::Buffers;
 use crate::link::fabric::raw::{Code, FiMr, FiResult, Rights};
 use crate::memory::{Access, Backing, Memory};
 use crate::os::mapping::Mapping;

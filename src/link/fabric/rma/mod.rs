@@ -2,5 +2,7 @@
 
 mod aliases;
 mod memory;
-pub(super) mod regions;
-pub(super) mod transfers;
+mod regions;
+mod transfers;
+
+pub(super) use regions::NativeRma;

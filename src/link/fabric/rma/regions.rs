@@ -7,10 +7,8 @@ use super::aliases::Aliases;
 use super::memory::{RmaMemory, can_alias};
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
-use crate::link::fabric::packets::buffers::Buffers;
-use crate::link::fabric::packets::channels::Channels;
-use crate::link::fabric::packets::format::ChannelId;
-use crate::link::fabric::quirks::provider::{NativeMode, Provider};
+use crate::link::fabric::packets::{Buffers, ChannelId, Channels};
+use crate::link::fabric::quirks::{NativeMode, Provider};
 use crate::link::fabric::raw::{Code, FiResult};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
@@ -129,7 +127,7 @@ impl NativeRma {
 
     pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {
         let local = match self.is_aliased() {
-            true => logged(self.aliases.for_own_transfers(channels.table[index].id, transfer.local, &channels.buffers)),
+            true => logged(self.aliases.for_channel(channels.table[index].id, transfer.local, &channels.buffers)),
             false => self.pinned.get(&transfer.local.key()).cloned(),
         };
         match local.filter(|local| transfer.direction == Direction::Write || local.registration.takes_reads) {

@@ -14,8 +14,7 @@ use slab::Slab;
 
 use super::memory::RmaMemory;
 use crate::error::RmaFault;
-use crate::link::fabric::packets::channels::{ChannelState, Channels};
-use crate::link::fabric::packets::format::ChannelId;
+use crate::link::fabric::packets::{ChannelId, ChannelState, Channels};
 use crate::link::fabric::raw::{Code, FiAddr, FiResult, Local, NO_PEER, OpContext, Remote};
 use crate::link::{Sink, Transfer, TransferStatus};
 use crate::memory::{Direction, Extents};
