@@ -146,7 +146,7 @@ impl FiEndpoint {
     }
 
     /// The endpoint, for a send or a transfer that must be the very next call.
-    #[inline(always)] // A call of its own could disturb the stack that it prepares.
+    #[inline(always)] // From a frame of its own, it would fill the wrong part of the stack.
     fn ready_to_post(&self) -> *mut sys::fid_ep {
         let endpoint = self.0.raw();
         if matches!(self.1, Provider::Psm3) {
