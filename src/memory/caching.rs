@@ -1,7 +1,7 @@
 //! Copying bulk data so that it suits the processor's caches.
 #![allow(unsafe_code)]
 
-use super::Span;
+use super::span::{Destination, Span};
 
 /// A transfer this long would only push itself, and all else, out of the cache.
 const UNCACHEABLE: u64 = 12 << 20;
@@ -30,6 +30,23 @@ impl Caching {
         }
         // SAFETY: likewise.
         unsafe { bytes.copy_to_raw(target) }
+    }
+}
+
+impl Destination<'_> {
+    /// Copies bytes that a link has reported into the destinations, as far as they go. Returns the rest.
+    pub(crate) fn fill<'a>(
+        destinations: impl IntoIterator<Item = Self>,
+        mut bytes: Span<'a>,
+        caching: Caching,
+    ) -> Span<'a> {
+        for destination in destinations {
+            let part;
+            (part, bytes) = bytes.split(destination.len().min(bytes.len())).expect("within the span");
+            // SAFETY: the destination is writable for this length, and a link's memory does not overlap it.
+            unsafe { caching.copy(part, destination.start()) };
+        }
+        bytes
     }
 }
 

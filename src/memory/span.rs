@@ -7,8 +7,6 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
-use super::Caching;
-
 /// The most parts of a region in one frame or one read. With a few more they still fit one system call.
 pub(crate) const MAX_PARTS: usize = 1000;
 
@@ -155,7 +153,7 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
 
 impl Destination<'_> {
     /// # Safety
-    /// The range must stay mapped and writable for the place's lifetime, and be no link's own memory.
+    /// The range must stay mapped and writable for the destination's lifetime, and be no link's own memory.
     pub(crate) unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         Self { start, len, life: PhantomData }
     }
@@ -166,20 +164,5 @@ impl Destination<'_> {
 
     pub(crate) fn len(&self) -> usize {
         self.len
-    }
-
-    /// Copies bytes that a link has reported into the places, as far as they go. Returns the rest.
-    pub(crate) fn fill<'a>(
-        destinations: impl IntoIterator<Item = Self>,
-        mut bytes: Span<'a>,
-        caching: Caching,
-    ) -> Span<'a> {
-        for place in destinations {
-            let part;
-            (part, bytes) = bytes.split(place.len.min(bytes.len)).expect("within the span");
-            // SAFETY: the place is writable for this length, and a link's memory does not overlap it.
-            unsafe { caching.copy(part, place.start) };
-        }
-        bytes
     }
 }

@@ -100,9 +100,6 @@ pub(crate) struct PrivateSocket {
     is_ours: bool,
 }
 
-/// A socket that a library has opened, from [`PrivateSocket::new`].
-pub(crate) type PrivateLoan = PrivateSocket;
-
 impl PrivateSocket {
     /// `open` must not block, and must ask for [`SOCKET_FLAGS`].
     pub(crate) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {

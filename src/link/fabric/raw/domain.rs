@@ -6,9 +6,15 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::super::provider::{Native, Provider};
-use super::{Code, Endpoint, Info, NO_PEER, Object, Outcome, Peer, take_turn};
+use super::object::Object;
+use super::{Code, FiResult, Info};
+use crate::link::fabric::quirks::{NativeMode, Provider};
 use crate::memory::{Access, Direction, Gpu, GpuKind};
+
+/// A peer's number in an address vector.
+pub(crate) type FiAddr = sys::fi_addr_t;
+/// What a connected endpoint passes for its peer.
+pub(crate) const NO_PEER: FiAddr = sys::FI_ADDR_UNSPEC;
 
 /// cxi's own commands to a domain, each of which takes a C `bool`.
 const CXI_SET_OPTIMIZED_MRS: c_int = -(0xccc << 16) + 5;
@@ -26,24 +32,24 @@ pub(crate) enum Rights {
 }
 
 /// An open device.
-#[derive(Clone)]
 pub(crate) struct Domain {
     pub(super) fabric: Arc<Object<sys::fid_fabric>>,
     pub(super) object: Arc<Object<sys::fid_domain>>,
-    info: Arc<Info>,
-    provider: Provider,
-    native: Option<Native>,
+    pub(crate) info: Arc<Info>,
+    pub(crate) provider: Provider,
+    /// How RMA can go natively, unless the endpoint [emulates it](super::FiEndpoint::emulates_rma).
+    pub(crate) native: Option<NativeMode>,
 }
 
 impl Domain {
-    pub(crate) fn open(info: Info) -> Outcome<Self> {
-        let (provider, info) = (Provider::named(&info.provider()), Arc::new(info));
+    pub(crate) fn open(info: Info) -> FiResult<Self> {
+        let (provider, info) = (Provider::named(&info.provider), Arc::new(info));
         let mut fabric = Object::open(info.clone(), |out| {
-            let _turn = take_turn(provider);
+            let _lock = provider.lock_globals();
             // SAFETY: the attributes are libfabric's own, and outlive the fabric.
-            unsafe { (info.library().fi_fabric)(info.get().fabric_attr, out, null_mut()) }
+            unsafe { (info.library.fi_fabric)(info.get().fabric_attr, out, null_mut()) }
         })?;
-        fabric.closes_in_turn = Some(provider);
+        fabric.locks_to_close = Some(provider);
         let fabric = Arc::new(fabric);
         // SAFETY: the fabric is open, and outlives the domain.
         let object = Object::open(fabric.clone(), |out| unsafe { sys::fi_domain(fabric.raw(), info.raw(), out) })?;
@@ -55,21 +61,8 @@ impl Domain {
         let has_sound_keys =
             provider != Provider::Cxi || turn_off(CXI_SET_PROV_KEY_CACHE) && turn_off(CXI_SET_OPTIMIZED_MRS);
         let native = super::version().ok().and_then(|version| provider.native(version));
-        let native = native.filter(|_| info.has_rma() && has_sound_keys);
+        let native = native.filter(|_| info.get().caps & u64::from(sys::FI_RMA) != 0 && has_sound_keys);
         Ok(Self { fabric, object: Arc::new(object), info, provider, native })
-    }
-
-    pub(crate) fn provider(&self) -> Provider {
-        self.provider
-    }
-
-    /// How RMA can go natively, unless the endpoint [emulates it](Endpoint::emulates_rma).
-    pub(crate) fn native(&self) -> Option<Native> {
-        self.native
-    }
-
-    pub(crate) fn info(&self) -> &Info {
-        &self.info
     }
 
     fn has_mode(&self, mode: u32) -> bool {
@@ -81,7 +74,7 @@ impl Domain {
         self.has_mode(sys::FI_MR_LOCAL)
     }
 
-    /// Whether a registration belongs to one endpoint, and must close before it.
+    /// Whether a registration belongs to one endpoint. It must then be [bound](super::FiEndpoint::bind) to it and close before it.
     pub(crate) fn binds_registrations(&self) -> bool {
         self.has_mode(sys::FI_MR_ENDPOINT)
     }
@@ -90,11 +83,11 @@ impl Domain {
     /// The range must stay mapped until the registration is dropped.
     pub(crate) unsafe fn register(
         &self,
-        (start, len): (*mut u8, usize),
+        start: *mut u8,
+        len: usize,
         rights: Rights,
         gpu: Option<Gpu>,
-        endpoint: &Endpoint,
-    ) -> Outcome<Registration> {
+    ) -> FiResult<FiMr> {
         let access = self.access(rights);
         // Where the key is ours to pick, no stranger can guess it, and no stale one names a later region.
         let key_bits = (self.info.domain().mr_key_size as u32).clamp(1, 8) * 8;
@@ -116,13 +109,9 @@ impl Domain {
         let flags = if self.provider == Provider::Verbs { sys::OFI_MR_NOCACHE } else { 0 };
         // SAFETY: the domain is open, and the caller vouches for the range.
         let open = |out| unsafe { sys::fi_mr_regattr(self.object.raw(), attr.as_ptr(), flags, out) };
-        let mut object = Object::open(self.object.clone(), open)?;
-        if self.binds_registrations() {
-            object.bind(&endpoint.0, 0)?;
-            object.enable()?;
-        }
+        let object = Object::open(self.object.clone(), open)?;
         let base = if self.has_mode(sys::FI_MR_VIRT_ADDR) { start as u64 } else { 0 };
-        Ok(Registration { object, base, takes_reads: access & sys::FI_READ != 0 })
+        Ok(FiMr { object, base, takes_reads: access & sys::FI_READ != 0 })
     }
 
     /// No more than is needed, as providers widen these: efa lets peers read what can be sent, and iWARP lets them
@@ -132,7 +121,7 @@ impl Domain {
         let peers_write = access.allows(Direction::Write);
         let wanted = [
             (sys::FI_WRITE, true),
-            (sys::FI_READ, writable && (peers_write || !self.info.is_iwarp())),
+            (sys::FI_READ, writable && (peers_write || !self.info.is_iwarp)),
             (sys::FI_REMOTE_READ, access.allows(Direction::Read)),
             (sys::FI_REMOTE_WRITE, peers_write),
         ];
@@ -140,15 +129,16 @@ impl Domain {
     }
 }
 
-/// Memory that the device may use.
-pub(crate) struct Registration {
-    object: Object<sys::fid_mr>,
-    base: u64,
-    takes_reads: bool,
+/// A registration of memory, which lets the device use it.
+pub(crate) struct FiMr {
+    pub(super) object: Object<sys::fid_mr>,
+    /// The address by which peers name its first byte.
+    pub(crate) base: u64,
+    /// Whether our own reads may land in it.
+    pub(crate) takes_reads: bool,
 }
 
-impl Registration {
-    #[inline]
+impl FiMr {
     pub(super) fn descriptor(&self) -> *mut c_void {
         // SAFETY: the region is open.
         unsafe { (*self.object.raw()).mem_desc }
@@ -157,16 +147,6 @@ impl Registration {
     pub(crate) fn key(&self) -> u64 {
         // SAFETY: the region is open.
         unsafe { (*self.object.raw()).key }
-    }
-
-    /// Whether our own reads may land in it.
-    pub(crate) fn takes_reads(&self) -> bool {
-        self.takes_reads
-    }
-
-    /// The address by which peers name its first byte.
-    pub(crate) fn base(&self) -> u64 {
-        self.base
     }
 }
 
@@ -177,7 +157,7 @@ impl AddressVector {
     /// The longest name that a provider may have.
     pub(crate) const MAX_NAME: usize = 256;
 
-    pub(crate) fn open(domain: &Domain) -> Outcome<Self> {
+    pub(crate) fn open(domain: &Domain) -> FiResult<Self> {
         // With a map, which it allows under PSM3_MULTI_EP=0, psm3 reports a failure to connect and does not abort.
         let type_ = if domain.provider == Provider::Psm3 { sys::FI_AV_MAP } else { domain.info.domain().av_type };
         let mut attr = sys::fi_av_attr { type_, ..Default::default() };
@@ -186,7 +166,7 @@ impl AddressVector {
         Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?)))
     }
 
-    pub(crate) fn insert(&self, name: &[u8]) -> Outcome<Peer> {
+    pub(crate) fn insert(&self, name: &[u8]) -> FiResult<FiAddr> {
         // A name that is text goes as it is: shm reads it so, though the manual asks for a pointer to it.
         // The provider decides how much it reads, so give it the most that it could, ending in zeros.
         let (mut padded, mut peer) = ([0u64; Self::MAX_NAME / 8 + 1], NO_PEER);
@@ -199,7 +179,7 @@ impl AddressVector {
     }
 
     /// No operation may still be under way to the peer.
-    pub(crate) fn remove(&self, mut peer: Peer) {
+    pub(crate) fn remove(&self, mut peer: FiAddr) {
         // SAFETY: the vector is open. A failure only leaves the entry in place.
         unsafe { sys::fi_av_remove(self.0.raw(), &mut peer, 1) };
     }

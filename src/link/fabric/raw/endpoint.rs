@@ -6,11 +6,9 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
-use super::super::provider::Provider;
-use super::{
-    AddressVector, Code, Complaints, Completions, Context, Domain, Events, Info, Object, Outcome, Peer, Registration,
-    decoy, take_turn,
-};
+use super::object::Object;
+use super::{AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiMr, FiResult, Info, OpContext};
+use crate::link::fabric::quirks::{Provider, psm3_stack};
 use crate::memory::Direction;
 
 /// efa's own options of an endpoint, each a C `bool`.
@@ -22,14 +20,13 @@ const EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 pub(crate) struct Local<'a> {
     pub(crate) start: *mut u8,
     pub(crate) len: usize,
-    pub(crate) registration: Option<&'a Registration>,
-    pub(crate) context: &'a Context,
+    pub(crate) registration: Option<&'a FiMr>,
+    pub(crate) context: &'a OpContext,
 }
 
 impl Local<'_> {
-    #[inline(always)]
     fn descriptor(&self) -> *mut c_void {
-        self.registration.map_or(null_mut(), Registration::descriptor)
+        self.registration.map_or(null_mut(), FiMr::descriptor)
     }
 }
 
@@ -38,17 +35,17 @@ impl Local<'_> {
 pub(crate) struct Remote {
     pub(crate) address: u64,
     pub(crate) key: u64,
-    pub(crate) peer: Peer,
+    pub(crate) peer: FiAddr,
 }
 
 /// An endpoint or a shared receive queue. It closes with its last clone.
 #[derive(Clone)]
-pub(crate) struct Endpoint(pub(super) Arc<Object<sys::fid_ep>>, Provider);
+pub(crate) struct FiEndpoint(Arc<Object<sys::fid_ep>>, Provider);
 
-impl Endpoint {
-    fn open(domain: &Domain, info: &Info, completions: &Completions) -> Outcome<Object<sys::fid_ep>> {
+impl FiEndpoint {
+    fn open(domain: &Domain, info: &Info, completions: &CompletionQueue) -> FiResult<Object<sys::fid_ep>> {
         let open = |out| {
-            let _turn = take_turn(domain.provider());
+            let _lock = domain.provider.lock_globals();
             // SAFETY: the domain is open, and the `fi_info` is of its provider.
             unsafe { sys::fi_endpoint(domain.object.raw(), info.raw(), out) }
         };
@@ -58,84 +55,86 @@ impl Endpoint {
     }
 
     /// A queue of receive buffers for many connections.
-    pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> Outcome<Self> {
+    pub(crate) fn shared_receiver(domain: &Domain, size: usize) -> FiResult<Self> {
         // SAFETY: libfabric allocates every attribute struct with the `fi_info`.
-        let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info().get().rx_attr } };
+        let mut attr = sys::fi_rx_attr { size, ..unsafe { *domain.info.get().rx_attr } };
         // SAFETY: the domain is open.
         let open = |out| unsafe { sys::fi_srx_context(domain.object.raw(), &mut attr, out) };
-        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?), domain.provider()))
+        Ok(Self(Arc::new(Object::open(domain.object.clone(), open)?), domain.provider))
     }
 
     /// One end of a connection, ready to connect or accept.
     pub(crate) fn connected(
         domain: &Domain,
         info: &Info,
-        completions: &Completions,
-        events: &Events,
+        completions: &CompletionQueue,
+        events: &EventQueue,
         receiver: &Self,
-    ) -> Outcome<Self> {
+    ) -> FiResult<Self> {
         let mut object = Self::open(domain, info, completions)?;
         object.bind(&events.object, 0)?;
         object.bind(&receiver.0, 0)?;
         object.enable()?;
-        Ok(Self(Arc::new(object), domain.provider()))
+        Ok(Self(Arc::new(object), domain.provider))
     }
 
     /// An endpoint that sends to any peer in `peers`.
     pub(crate) fn connectionless(
         domain: &Domain,
-        completions: &Completions,
+        completions: &CompletionQueue,
         peers: &AddressVector,
-        complaints: Option<&Complaints>,
-    ) -> Outcome<Self> {
+        errors: Option<&EventQueue>,
+    ) -> FiResult<Self> {
         sys::tidily(|| {
-            let mut object = Self::open(domain, domain.info(), completions)?;
+            let mut object = Self::open(domain, &domain.info, completions)?;
             object.bind(&peers.0, 0)?;
-            complaints.map(|complaints| object.bind(&complaints.0, 0)).transpose()?;
+            errors.map(|errors| object.bind(&errors.object, 0)).transpose()?;
             object.enable()?;
-            Ok(Self(Arc::new(object), domain.provider()))
+            Ok(Self(Arc::new(object), domain.provider))
         })
     }
 
+    /// Ties a registration to this endpoint.
+    pub(crate) fn bind(&self, registration: &mut FiMr) -> FiResult {
+        registration.object.bind(&self.0, 0)?;
+        registration.object.enable()
+    }
+
     /// Whether efa would do reads or writes in software, which checks a key only as they begin.
-    pub(crate) fn emulates_rma(&self, domain: &Domain) -> bool {
+    pub(crate) fn emulates_rma(&self) -> bool {
         let is_emulated = |option| {
             let (mut value, mut len) = (1u8, 1);
             let level = sys::FI_OPT_ENDPOINT as c_int;
             // SAFETY: the endpoint is open, and the value is as long as we say.
             unsafe { sys::fi_getopt(self.0.raw(), level, option, (&raw mut value).cast(), &mut len) != 0 || value != 0 }
         };
-        domain.provider() == Provider::Efa && (is_emulated(EFA_EMULATED_READ) || is_emulated(EFA_EMULATED_WRITE))
+        self.1 == Provider::Efa && (is_emulated(EFA_EMULATED_READ) || is_emulated(EFA_EMULATED_WRITE))
     }
 
-    /// What events call it.
+    /// The number by which events name it.
     pub(crate) fn id(&self) -> usize {
         self.0.raw() as usize
     }
 
-    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
-        // SAFETY: it is open, and both kinds of endpoint begin alike.
-        unsafe { name(self.0.raw().cast()) }
+    pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
+        // SAFETY: it is open, both kinds of endpoint begin alike, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getname(self.0.raw().cast(), name, len) })
     }
 
     /// The name of the other end, which `tcp` no longer knows once its socket has been reset.
-    pub(crate) fn peer_name(&self) -> Outcome<Vec<u8>> {
-        let mut name = vec![0; AddressVector::MAX_NAME];
-        let mut len = name.len();
-        // SAFETY: the endpoint is open, and the buffer is as long as we say.
-        Code::check(unsafe { sys::fi_getpeer(self.0.raw(), name.as_mut_ptr().cast(), &mut len) } as isize)?;
-        name.truncate(len);
-        Ok(name)
+    pub(crate) fn peer_name(&self) -> FiResult<Vec<u8>> {
+        // SAFETY: it is open, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getpeer(self.0.raw(), name, len) })
     }
 
     /// Connects to the destination in `info`.
-    pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> Outcome {
+    pub(crate) fn connect(&self, info: &Info, data: &[u8]) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies both arguments.
         let status = unsafe { sys::fi_connect(self.0.raw(), info.get().dest_addr, data.as_ptr().cast(), data.len()) };
         Code::check(status as isize)
     }
 
-    pub(crate) fn accept(&self, data: &[u8]) -> Outcome {
+    pub(crate) fn accept(&self, data: &[u8]) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies the data.
         Code::check(unsafe { sys::fi_accept(self.0.raw(), data.as_ptr().cast(), data.len()) } as isize)
     }
@@ -147,47 +146,45 @@ impl Endpoint {
     }
 
     /// The endpoint, for a send or a transfer that must be the very next call.
-    #[inline(always)]
+    #[inline(always)] // From a frame of its own, it would fill the wrong part of the stack.
     fn ready_to_post(&self) -> *mut sys::fid_ep {
         let endpoint = self.0.raw();
         if matches!(self.1, Provider::Psm3) {
-            decoy::lay();
+            psm3_stack::fill_with_decoy();
         }
         endpoint
     }
 
     /// Sends a copy, with no completion.
-    #[inline(always)]
-    pub(crate) fn inject(&self, bytes: &[u8], peer: Peer) -> Outcome {
+    #[inline]
+    pub(crate) fn inject(&self, bytes: &[u8], peer: FiAddr) -> FiResult {
         // SAFETY: the endpoint is open, and the provider copies the bytes.
         Code::check(unsafe { sys::fi_inject(self.0.raw(), bytes.as_ptr().cast(), bytes.len(), peer) })
     }
 
-    /// # Safety
-    /// See [`Local`].
-    #[inline(always)]
-    pub(crate) unsafe fn send(&self, local: Local<'_>, peer: Peer) -> Outcome {
-        let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
-        // SAFETY: the caller's promise.
-        Code::check(unsafe { sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context) })
-    }
-
-    /// Sends `local` and then `tail` as one packet, on a provider that registers no buffers.
+    /// Sends `local` and then `tail` as one packet. A tail needs a provider that registers no buffers.
     ///
     /// # Safety
     /// See [`Local`]. The same goes for `tail`.
-    pub(crate) unsafe fn send_joined(&self, local: Local<'_>, tail: (*mut u8, usize), peer: Peer) -> Outcome {
-        let parts =
-            [(local.start, local.len), tail].map(|(start, iov_len)| sys::iovec { iov_base: start.cast(), iov_len });
-        let (parts, descriptors, context) = (parts.as_ptr(), null_mut(), local.context.raw());
+    #[inline]
+    pub(crate) unsafe fn send(&self, local: Local<'_>, tail: Option<(*mut u8, usize)>, peer: FiAddr) -> FiResult {
+        let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
+        let Some(tail) = tail else {
+            // SAFETY: the caller's promise.
+            return Code::check(unsafe {
+                sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context)
+            });
+        };
+        let parts = [(local.start, local.len), tail].map(|(at, iov_len)| sys::iovec { iov_base: at.cast(), iov_len });
+        let (parts, descriptors) = (parts.as_ptr(), null_mut());
         // SAFETY: the caller's promise. The provider copies the list.
         Code::check(unsafe { sys::fi_sendv(self.ready_to_post(), parts, descriptors, 2, peer, context) })
     }
 
     /// # Safety
     /// See [`Local`].
-    #[inline(always)]
-    pub(crate) unsafe fn receive(&self, local: Local<'_>) -> Outcome {
+    #[inline]
+    pub(crate) unsafe fn receive(&self, local: Local<'_>) -> FiResult {
         let (descriptor, context, anyone) = (local.descriptor(), local.context.raw(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
         Code::check(unsafe { sys::fi_recv(self.0.raw(), local.start.cast(), local.len, descriptor, anyone, context) })
@@ -197,7 +194,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// See [`Local`].
-    pub(crate) unsafe fn transfer(&self, direction: Direction, local: Local<'_>, remote: Remote) -> Outcome {
+    pub(crate) unsafe fn transfer(&self, direction: Direction, local: Local<'_>, remote: Remote) -> FiResult {
         let message = sys::fi_msg_rma {
             msg_iov: &sys::iovec { iov_base: local.start.cast(), iov_len: local.len },
             desc: &mut local.descriptor(),
@@ -221,13 +218,13 @@ impl Endpoint {
     }
 }
 
-/// A passive endpoint.
-pub(crate) struct Listener(Object<sys::fid_pep>);
+/// What listens for connections.
+pub(crate) struct PassiveEndpoint(Object<sys::fid_pep>);
 
-impl Listener {
-    pub(crate) fn open(domain: &Domain, events: &Events) -> Outcome<Self> {
+impl PassiveEndpoint {
+    pub(crate) fn open(domain: &Domain, events: &EventQueue) -> FiResult<Self> {
         // SAFETY: the fabric is open, and the domain keeps it and the `fi_info` alive.
-        let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info().raw(), out) };
+        let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info.raw(), out) };
         let mut object = Object::open(domain.object.clone(), open)?;
         object.bind(&events.object, 0)?;
         // SAFETY: it is open and has its queue.
@@ -235,9 +232,9 @@ impl Listener {
         Ok(Self(object))
     }
 
-    pub(crate) fn name(&self) -> Outcome<Vec<u8>> {
-        // SAFETY: it is open.
-        unsafe { name(self.0.raw()) }
+    pub(crate) fn name(&self) -> FiResult<Vec<u8>> {
+        // SAFETY: it is open, and the buffer has that length.
+        read_name(|name, len| unsafe { sys::fi_getname(self.0.raw(), name, len) })
     }
 
     /// Refuses a request that no endpoint was opened for.
@@ -247,13 +244,9 @@ impl Listener {
     }
 }
 
-/// # Safety
-/// The endpoint must be open.
-unsafe fn name(endpoint: *mut sys::fid_pep) -> Outcome<Vec<u8>> {
-    let mut name = vec![0; AddressVector::MAX_NAME];
-    let mut len = name.len();
-    // SAFETY: the buffer is as long as we say.
-    Code::check(unsafe { sys::fi_getname(endpoint, name.as_mut_ptr().cast(), &mut len) } as isize)?;
-    name.truncate(len);
-    Ok(name)
+/// Calls `get` with a buffer and its length, which `get` replaces by that of the name.
+fn read_name(get: impl FnOnce(*mut c_void, &mut usize) -> c_int) -> FiResult<Vec<u8>> {
+    let (mut name, mut len) = ([0; AddressVector::MAX_NAME], AddressVector::MAX_NAME);
+    Code::check(get(name.as_mut_ptr().cast(), &mut len) as isize)?;
+    Ok(name[..len.min(name.len())].to_vec())
 }

@@ -5,13 +5,15 @@ use std::net::SocketAddr;
 
 use libfabric_sys as sys;
 
-use super::super::provider::{Native, Provider};
-use super::{Code, Info, library, version};
+use super::error::library;
+use super::info::Hints;
+use super::{Code, Info, version};
 use crate::error::Result;
+use crate::link::fabric::quirks::{NativeMode, Provider};
 
 /// The kinds of libfabric endpoint that the links use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum EndpointKind {
     /// Connected, with shared receive buffers.
     Connected,
     /// The same, with one-sided reads and writes.
@@ -25,17 +27,7 @@ pub(crate) enum Kind {
 /// `FI_MR_BASIC` and `FI_MR_SCALABLE`, which go with no other mode.
 const OBSOLETE_MR_MODES: c_int = 0b11;
 
-/// The parts of an `fi_info` that requirements set.
-pub(super) struct Hints<'a> {
-    pub(super) info: &'a mut sys::fi_info,
-    pub(super) tx: &'a mut sys::fi_tx_attr,
-    pub(super) rx: &'a mut sys::fi_rx_attr,
-    pub(super) endpoint: &'a mut sys::fi_ep_attr,
-    pub(super) domain: &'a mut sys::fi_domain_attr,
-    pub(super) fabric: &'a mut sys::fi_fabric_attr,
-}
-
-/// Its text completes "it lacks ".
+/// A text that completes "it lacks ", and the function that puts the requirement in the hints.
 type Requirement = (&'static str, fn(&mut Hints<'_>));
 
 const DATAGRAMS: Requirement = ("datagram endpoints (FI_EP_DGRAM)", |hints| hints.endpoint.type_ = sys::FI_EP_DGRAM);
@@ -82,36 +74,38 @@ const ADAPTER_ONLY: Requirement = ("a way to send everything through the adapter
     hints.info.caps |= sys::FI_REMOTE_COMM;
 });
 
-fn requirements(provider: Provider, kind: Kind) -> Vec<Requirement> {
+fn requirements(provider: Provider, kind: EndpointKind) -> Vec<Requirement> {
     let connected = [CONNECTIONS, MESSAGES, SHARED_RECEIVES, ORDER, EARLY_COMPLETION];
     let mut all = match (kind, provider) {
-        (Kind::Connected, _) => connected.into(),
-        (Kind::ConnectedRma, _) => connected.into_iter().chain([RMA]).collect(),
-        (Kind::ReliableDatagram, Provider::Efa) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, ADAPTER_ONLY],
-        (Kind::ReliableDatagram, Provider::Tcp | Provider::Rxm | Provider::Shm) => {
+        (EndpointKind::Connected, _) => connected.into(),
+        (EndpointKind::ConnectedRma, _) => connected.into_iter().chain([RMA]).collect(),
+        (EndpointKind::ReliableDatagram, Provider::Efa) => {
+            vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, ADAPTER_ONLY]
+        }
+        (EndpointKind::ReliableDatagram, Provider::Tcp | Provider::Rxm | Provider::Shm) => {
             vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES, EARLY_COMPLETION]
         }
-        (Kind::ReliableDatagram, _) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES],
-        (Kind::Datagram, _) => vec![DATAGRAMS, MESSAGES],
-        (Kind::Any, _) => Vec::new(),
+        (EndpointKind::ReliableDatagram, _) => vec![RELIABLE_DATAGRAMS, MESSAGES, GUARDED_QUEUES],
+        (EndpointKind::Datagram, _) => vec![DATAGRAMS, MESSAGES],
+        (EndpointKind::Any, _) => Vec::new(),
     };
     all.extend([THREADING, PROGRESS, MODES, REGISTRATION]);
-    all.extend((kind == Kind::Any).then_some(ANY_REGISTRATION));
+    all.extend((kind == EndpointKind::Any).then_some(ANY_REGISTRATION));
     all
 }
 
 /// Every way to open that kind of endpoint, the best first. `source` is a name to listen on. They have RMA and GPU memory
 /// too, where the provider offers those and we could use them.
-pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
+pub(crate) fn find(provider: &str, kind: EndpointKind, source: Option<SocketAddr>) -> Result<Vec<Info>> {
     let known = Provider::named(provider);
-    let moves_memory = matches!(kind, Kind::ReliableDatagram | Kind::ConnectedRma);
-    let wishes: &[Requirement] = match known.native(version()?).filter(|_| moves_memory) {
-        Some(Native::Adapter) if super::has_cuda()? => &[RMA, GPU_MEMORY],
+    let moves_memory = matches!(kind, EndpointKind::ReliableDatagram | EndpointKind::ConnectedRma);
+    let optional: &[Requirement] = match known.native(version()?).filter(|_| moves_memory) {
+        Some(NativeMode::Adapter) if super::has_cuda()? => &[RMA, GPU_MEMORY],
         Some(_) => &[RMA],
         None => &[],
     };
-    for granted in (0..=wishes.len()).rev() {
-        let found = ask(provider, &[&requirements(known, kind), &wishes[..granted]].concat(), source)?;
+    for count in (0..=optional.len()).rev() {
+        let found = ask(provider, &[&requirements(known, kind), &optional[..count]].concat(), source)?;
         if !found.is_empty() {
             return Ok(found);
         }
@@ -120,7 +114,7 @@ pub(crate) fn find(provider: &str, kind: Kind, source: Option<SocketAddr>) -> Re
 }
 
 /// Why a provider offers no endpoint of that kind, unless it does.
-pub(crate) fn shortfall(provider: &str, kind: Kind) -> Result<Option<String>> {
+pub(crate) fn shortfall(provider: &str, kind: EndpointKind) -> Result<Option<String>> {
     let all = requirements(Provider::named(provider), kind);
     if !ask(provider, &all, None)?.is_empty() {
         return Ok(None);
@@ -148,18 +142,20 @@ fn ask(provider: &str, requirements: &[Requirement], source: Option<SocketAddr>)
     }
     // These two list what we can do for the provider, so until a requirement narrows them they hold everything.
     (hints.info.mode, hints.domain.mr_mode) = (!0, !OBSOLETE_MR_MODES);
-    requirements.iter().for_each(|(_, require)| require(&mut hints));
+    for (_, require) in requirements {
+        require(&mut hints);
+    }
     // Asked for 1.17, a later efa leaves RDMA off on some adapters, and aborts on others. No struct grew in 1.18.
     let is_efa = Provider::named(provider) == Provider::Efa;
     let api = sys::API_VERSION + u32::from(is_efa && version()? >= (1, 18));
-    let _turn = super::take_turn(Provider::named(provider));
+    let _lock = Provider::named(provider).lock_globals();
     let mut found = sys::tidily(|| Info::ask(library, api, blank.raw(), 0)).map_err(failed)?;
     // libfabric also offers the provider with others layered on it, verbs with a second kind of connection, and efa
     // with a second protocol, whose messages hold one packet at most.
     found.retain(|info| {
-        info.provider().eq_ignore_ascii_case(provider)
-            && !info.domain_name().ends_with("-xrc")
-            && info.fabric_name() != "efa-direct"
+        info.provider.eq_ignore_ascii_case(provider)
+            && !info.domain_name.ends_with("-xrc")
+            && info.fabric_name != "efa-direct"
     });
     Ok(found)
 }
