@@ -91,7 +91,8 @@ pub enum Event<'a> {
 impl Event<'_> {
     #[inline(always)]
     pub(super) fn lend<R>(delivery: Delivery, shared: &Arc<Shared>, f: impl FnOnce(Event<'_>) -> R) -> R {
-        // Several calls, so that each copy of an inlined closure knows its event.
+        // Several calls, so that each copy of an inlined closure knows its event. Every variant is taken apart, so
+        // that the delivery can stay in registers.
         match delivery {
             Delivery::LentRecv(event) => {
                 let connection = Connection::from_ref(Handle::from_ref(event.connection()));
@@ -101,7 +102,9 @@ impl Event<'_> {
                 let connection = Connection::from_ref(Handle::from_ref(event.connection()));
                 f(Event::Send { connection, context, result: Ok(()) })
             }
-            owned => Self::lend_owned(owned, shared, f),
+            Delivery::Recv(first, slot, second) => Self::lend_owned(Delivery::Recv(first, slot, second), shared, f),
+            Delivery::Sent(handle, context) => Self::lend_owned(Delivery::Sent(handle, context), shared, f),
+            Delivery::Slow(event) => Self::lend_owned(Delivery::Slow(event), shared, f),
         }
     }
 
@@ -189,7 +192,9 @@ impl OwnedEvent {
     #[inline(always)]
     pub(super) fn new(delivery: Delivery, shared: &Arc<Shared>) -> Self {
         match delivery {
-            Delivery::Recv(handle, data) => Self::Recv { connection: Connection(handle), data: Message(data) },
+            Delivery::Recv(handle, slot, second) => {
+                Self::Recv { connection: Connection(handle), data: Message(OwnedMessage::new(second, slot)) }
+            }
             Delivery::Sent(handle, context) => Self::Send { connection: Connection(handle), context, result: Ok(()) },
             Delivery::Slow(slow) => *Self::boxed(slow, shared),
             Delivery::LentRecv(..) | Delivery::LentSent(..) => unreachable!("the caller asked for an owned event"),

@@ -153,6 +153,19 @@ impl Slot {
     }
 
     #[inline(always)]
+    pub(crate) fn into_address(self) -> usize {
+        self.into_raw().as_ptr().expose_provenance()
+    }
+
+    /// # Safety
+    /// The address must be from `into_address`, and be used once.
+    #[inline(always)]
+    pub(crate) unsafe fn from_address(address: usize) -> Self {
+        // SAFETY: a slot's address is not null.
+        Self(unsafe { NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(address)) })
+    }
+
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.head().len as usize
     }

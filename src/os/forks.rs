@@ -112,7 +112,7 @@ impl PrivateSocket {
     ///
     /// # Safety
     /// The socket must stay open for as long as the result lives, and the library must not touch it in a forked child.
-    pub(crate) unsafe fn new(socket: RawFd) -> Self {
+    pub(crate) unsafe fn of_library(socket: RawFd) -> Self {
         let owner = OwnerProcess::current();
         between_forks(|| set_listed(socket, true));
         Self { socket, owner, is_ours: false }
@@ -122,7 +122,7 @@ impl PrivateSocket {
 impl AsFd for PrivateSocket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: it stays open until our drop, or as the caller of `new` has promised.
+        // SAFETY: it stays open until our drop, or as the caller of `of_library` has promised.
         unsafe { BorrowedFd::borrow_raw(self.socket) }
     }
 }

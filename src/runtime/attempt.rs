@@ -6,9 +6,9 @@
 use std::time::Instant;
 
 use super::backoff::{Caller, Round};
-use super::delivery::{Delivery, SlowEvent};
+use super::delivery::{Delivery, PackedDelivery, SlowEvent};
 use super::event_refs::SpareRefs;
-use super::handle::{Handle, OwnedMessage};
+use super::handle::Handle;
 use super::lock::BiasedGuard;
 use super::shared::{ConnInfo, Engine, Shared};
 use crate::link::Token;
@@ -23,7 +23,8 @@ enum Miss {
 
 #[inline(always)]
 fn owned_recv(refs: &mut SpareRefs<ConnInfo>, slot: Slot) -> Delivery {
-    Delivery::Recv(Handle::of(refs.take()), OwnedMessage::new(refs.take(), slot))
+    let [first, second] = refs.take();
+    Delivery::Recv(Handle::of(first), slot, Handle::of(second))
 }
 
 impl Engine {
@@ -46,7 +47,7 @@ impl Engine {
         } else if !lend && let Some(refs) = self.refs.get(token) {
             match protocol.take_fast() {
                 FastEvent::Recv(slot) => return Ok(owned_recv(refs, slot)),
-                FastEvent::Sent(context) => return Ok(Delivery::Sent(Handle::of(refs.take()), context)),
+                FastEvent::Sent(context) => return Ok(Delivery::Sent(Handle::from_spares(refs), context)),
                 other => other,
             }
         } else {
@@ -55,9 +56,17 @@ impl Engine {
         Err(if matches!(event, FastEvent::Nothing) { Miss::NoEvents } else { Miss::NeedsSlowPath })
     }
 
+    #[inline(always)]
+    fn prepare_loan(&mut self, lend: bool) {
+        if lend {
+            self.refs.prepare_loan(self.protocol.current_connection());
+        }
+    }
+
     /// Takes the next event that has arrived.
     #[inline(never)]
     pub(super) fn take(&mut self, lend: bool) -> Option<Delivery> {
+        self.prepare_loan(lend);
         match self.take_fast(lend) {
             Ok(delivery) => Some(delivery),
             Err(Miss::NeedsSlowPath) if self.protocol.has_events() => self.take_slowly(lend),
@@ -76,7 +85,7 @@ impl Engine {
                 NextEvent::Endpoint(event) => return Some(Delivery::Slow(Box::new(SlowEvent::Endpoint(event)))),
                 NextEvent::Connection(token, event, context) => (token, event, context),
             };
-            let handle = Handle::of(self.refs_of(token).take());
+            let handle = Handle::from_spares(self.refs_of(token));
             if let ConnectionEvent::Disconnected(_) | ConnectionEvent::Finished = event {
                 let reason = if let ConnectionEvent::Disconnected(reason) = event { Some(reason) } else { None };
                 handle.keep_end(reason, self.protocol.last_counters(token));
@@ -93,6 +102,7 @@ impl Engine {
 
     fn deliver_message(&mut self, token: Token, slot: Slot, lend: bool) -> Delivery {
         self.refs_of(token);
+        self.prepare_loan(lend);
         // A lent message is kept until the next one, which would hold a long one's memory.
         let Some(lender) = self.refs.lender(token).filter(|_| lend && slot.len() <= MAX_MESSAGE) else {
             return owned_recv(self.refs_of(token), slot);
@@ -136,11 +146,16 @@ impl Engine {
 }
 
 impl Shared {
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn attempt<const LEND: bool>(&self, caller: Caller) -> Option<Delivery> {
+        self.attempt_packed::<LEND>(caller).unpack(LEND)
+    }
+
+    #[inline(never)]
+    fn attempt_packed<const LEND: bool>(&self, caller: Caller) -> PackedDelivery {
         let Some(mut guard) = self.engine.lock_if_unflagged() else { return self.attempt_flagged(caller, LEND) };
         match guard.get().take_fast(LEND) {
-            Ok(delivery) => Some(delivery),
+            Ok(delivery) => Some(delivery).into(),
             Err(Miss::NoEvents) => self.attempt_with_progress::<LEND>(caller, guard),
             Err(Miss::NeedsSlowPath) => self.finish_attempt(caller, guard, Round::Busy, LEND),
         }
@@ -151,14 +166,15 @@ impl Shared {
         &self,
         caller: Caller,
         mut guard: BiasedGuard<'_, Engine>,
-    ) -> Option<Delivery> {
+    ) -> PackedDelivery {
         let engine = guard.get();
         engine.protocol.renew_turn();
         let round = engine.poll_links_inline(caller);
+        engine.prepare_loan(LEND);
         if round == Round::Busy
             && let Ok(delivery) = engine.take_fast(LEND)
         {
-            return Some(delivery);
+            return Some(delivery).into();
         }
         self.finish_attempt(caller, guard, round, LEND)
     }
@@ -170,20 +186,20 @@ impl Shared {
         mut guard: BiasedGuard<'_, Engine>,
         round: Round,
         lend: bool,
-    ) -> Option<Delivery> {
+    ) -> PackedDelivery {
         let outcome = guard.get().take_or_poll(caller, round, lend);
         let must_clear_readiness = outcome.is_err() && caller == Caller::Attempting && guard.get().watch.shows_events;
         drop(guard);
         if must_clear_readiness {
             return self.attempt_entered(caller, lend);
         }
-        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok()
+        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok().into()
     }
 
     /// Tasks that sleep on the endpoint need nothing of an attempt, unless it brings their news or no runtime is due to
     /// poll the endpoint for them. So while only they keep a flag raised, an attempt need not make a full entry.
     #[inline(never)]
-    fn attempt_flagged(&self, caller: Caller, lend: bool) -> Option<Delivery> {
+    fn attempt_flagged(&self, caller: Caller, lend: bool) -> PackedDelivery {
         #[cfg(feature = "tokio")]
         if let Some(mut guard) = self.engine.lock_if_unflagged_except(super::shared::WATCHED)
             && let engine = guard.get()
@@ -198,14 +214,14 @@ impl Shared {
             if !is_ready_to_unlock {
                 drop(self.try_enter());
             }
-            return outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok();
+            return outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok().into();
         }
         self.attempt_entered(caller, lend)
     }
 
     #[inline(never)]
-    fn attempt_entered(&self, caller: Caller, lend: bool) -> Option<Delivery> {
-        let Some(mut engine) = self.try_enter() else { return self.closed_event() };
+    fn attempt_entered(&self, caller: Caller, lend: bool) -> PackedDelivery {
+        let Some(mut engine) = self.try_enter() else { return self.closed_event().into() };
         let mut outcome = engine.take_or_poll(caller, Round::Busy, lend);
         // The descriptor may be readable for any reason, and only a tick deals with them all.
         if outcome.is_err() && caller == Caller::Attempting && engine.watch.shows_events {
@@ -214,7 +230,7 @@ impl Shared {
         }
         engine.watch.note_attempt(outcome.is_ok());
         drop(engine);
-        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok()
+        outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok().into()
     }
 
     /// In a forked child the endpoint has failed. During exit there are simply no more events.

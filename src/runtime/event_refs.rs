@@ -3,65 +3,108 @@
 //! | The event is | It gets | Without this, a stream of small messages is |
 //! |---|---|---|
 //! | Owned | One of the connection's *spare* references, which comes back under the lock's bias | about 20% slower |
-//! | Lent to a closure | The endpoint's own reference and message. A plain store gives both back. | about 10% slower |
+//! | Lent to a closure | A reference and a message that the endpoint keeps. A plain store gives both back. | about 10% slower |
 //!
 //! Only one event at a time can be lent in this way. The others are made as owned ones.
 #![allow(unsafe_code)]
 
+use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
+use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::link::Token;
 use crate::memory::Slot;
 
-/// The most spare references of one connection. A program that holds more of its events than this at once pays atomics for
-/// the rest, and each spare takes 8 bytes.
-const MAX_SPARES: usize = 512;
+/// The most spare references of one connection, so that a program which only clones and drops cannot overflow the count.
+const MAX_SPARES: usize = 4096;
 
-/// The references to one connection's `T`.
-pub(super) struct SpareRefs<T> {
-    original: Arc<T>,
-    spares: Vec<Arc<T>>,
+/// A connection's `T`, and how many references to it the endpoint owns. That is zero unless the endpoint lists it.
+#[repr(C)]
+pub(crate) struct Counted<T> {
+    /// Only the holder of the endpoint's lock uses it. It is atomic so that the type can be shared.
+    spares: AtomicUsize,
+    value: T,
 }
+
+pub(crate) type Ref<T> = Arc<Counted<T>>;
+
+impl<T> Counted<T> {
+    pub(super) fn unlisted(value: T) -> Ref<T> {
+        Arc::new(Self { spares: AtomicUsize::new(0), value })
+    }
+
+    /// Makes a reference a spare again. It returns one that the endpoint does not list, or has enough spares of.
+    ///
+    /// # Safety
+    /// The caller must have exclusive access to the [`EventRefs`] that lists it, if any does.
+    #[inline(always)]
+    pub(super) unsafe fn give_back(reference: Ref<T>) -> Result<(), Ref<T>> {
+        let spares @ 1..MAX_SPARES = reference.spares.load(Ordering::Relaxed) else { return Err(reference) };
+        reference.spares.store(spares + 1, Ordering::Relaxed);
+        std::mem::forget(reference);
+        Ok(())
+    }
+}
+
+impl<T> Deref for Counted<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+/// Owns as many references to one connection as its `spares` say, which is at least one.
+pub(super) struct SpareRefs<T>(ManuallyDrop<Ref<T>>);
 
 impl<T> SpareRefs<T> {
     #[inline(always)]
-    pub(super) fn take(&mut self) -> Arc<T> {
-        self.spares.pop().unwrap_or_else(|| Arc::clone(&self.original))
+    pub(super) fn take<const N: usize>(&mut self) -> [Ref<T>; N] {
+        match self.0.spares.load(Ordering::Relaxed) {
+            spares if spares > N => self.0.spares.store(spares - N, Ordering::Relaxed),
+            _ => (0..N).for_each(|_| std::mem::forget(Arc::clone(&self.0))),
+        }
+        // SAFETY: each copy takes over one of the references that we have just given up or added.
+        [(); N].map(|()| unsafe { std::ptr::read(&*self.0) })
+    }
+}
+
+impl<T> Drop for SpareRefs<T> {
+    fn drop(&mut self) {
+        for _ in 0..self.0.spares.swap(0, Ordering::Relaxed) {
+            // SAFETY: we owned this many references, so the last of them is the earliest that can free it.
+            drop(unsafe { std::ptr::read(&*self.0) });
+        }
     }
 }
 
 /// The references to the connections that have had events and may have more.
 pub(super) struct EventRefs<T> {
     by_token: Vec<Option<SpareRefs<T>>>,
-    loan: Loan<T>,
+    loan: Arc<Loan<T>>,
+    /// The listed connection that the loan refers to, or a number that is no token.
+    loan_token: u64,
 }
 
-/// What the latest [`LentEvent`] borrows. None of it is dropped while `is_in_use` is true.
+/// What the latest [`LentEvent`] borrows. While `is_in_use` is true it is only read, and otherwise it is the endpoint's.
+/// It has cache lines of its own, since each event writes it.
+#[repr(align(128))]
 struct Loan<T> {
-    is_in_use: Arc<AtomicBool>,
-    message: Option<Slot>,
-    /// The address of its connection's `T`, and a reference to that if the connection has been removed since.
-    address: usize,
-    removed: Option<Arc<T>>,
+    is_in_use: AtomicBool,
+    connection: UnsafeCell<Option<Ref<T>>>,
+    message: UnsafeCell<Option<Slot>>,
 }
 
-impl<T> Loan<T> {
-    #[inline(always)]
-    fn is_free(&self) -> bool {
-        // Acquire: pairs with the release in `LentEvent::drop`.
-        !self.is_in_use.load(Ordering::Acquire)
-    }
-}
+// SAFETY: the flag hands the cells over, as a lock would.
+unsafe impl<T: Send + Sync> Sync for Loan<T> {}
 
 impl<T> Default for EventRefs<T> {
     fn default() -> Self {
-        Self {
-            by_token: Vec::new(),
-            loan: Loan { is_in_use: Arc::default(), message: None, address: 0, removed: None },
-        }
+        let (is_in_use, connection, message) = Default::default();
+        Self { by_token: Vec::new(), loan: Arc::new(Loan { is_in_use, connection, message }), loan_token: u64::MAX }
     }
 }
 
@@ -74,112 +117,121 @@ impl<T> EventRefs<T> {
     pub(super) fn insert(&mut self, token: Token, value: T) {
         self.remove(token);
         self.by_token.resize_with(self.by_token.len().max(token as usize + 1), || None);
-        self.by_token[token as usize] = Some(SpareRefs { original: Arc::new(value), spares: Vec::new() });
-    }
-
-    /// Keeps a reference as a spare if it is one of this connection's, and otherwise returns it.
-    #[inline(always)]
-    pub(super) fn give_back(&mut self, token: Token, reference: Arc<T>) -> Result<(), Arc<T>> {
-        match self.get(token) {
-            Some(refs) if Arc::ptr_eq(&refs.original, &reference) && refs.spares.len() < MAX_SPARES => {
-                refs.spares.push(reference);
-                Ok(())
-            }
-            _ => Err(reference),
-        }
+        let counted = Arc::new(Counted { spares: AtomicUsize::new(1), value });
+        self.by_token[token as usize] = Some(SpareRefs(ManuallyDrop::new(counted)));
     }
 
     /// A connection will have no more events.
     pub(super) fn remove(&mut self, token: Token) {
-        let Some(refs) = self.by_token.get_mut(token as usize).and_then(Option::take) else { return };
-        if self.loan.is_free() {
-            self.loan.removed = None;
-        } else if Arc::as_ptr(&refs.original).addr() == self.loan.address {
-            self.loan.removed = Some(refs.original);
+        self.by_token.get_mut(token as usize).and_then(Option::take);
+        if self.loan_token == u64::from(token) {
+            self.loan_token = u64::MAX;
         }
     }
 
     /// Drops everything, but for what a lent event is borrowing.
     pub(super) fn clear(&mut self) {
-        (0..self.by_token.len()).for_each(|token| self.remove(token as Token));
-        if self.loan.is_free() {
-            self.loan.message = None;
-            self.loan.removed = None;
+        self.by_token.clear();
+        self.loan_token = u64::MAX;
+        if self.loan_is_free() {
+            // SAFETY: no event borrows the cells.
+            unsafe { (*self.loan.connection.get(), *self.loan.message.get()) = (None, None) };
         }
     }
 
-    /// The right to lend one event of a connection, unless another event is lent.
+    #[inline(always)]
+    fn loan_is_free(&self) -> bool {
+        // Acquire: pairs with the release in `LentEvent::drop`.
+        !self.loan.is_in_use.load(Ordering::Acquire)
+    }
+
+    /// Makes the loan refer to a connection, unless an event is lent.
+    #[inline]
+    pub(super) fn prepare_loan(&mut self, token: Token) {
+        if self.loan_token != u64::from(token)
+            && self.loan_is_free()
+            && let Some([reference]) = self.get(token).map(SpareRefs::take)
+        {
+            self.loan_token = token.into();
+            // SAFETY: no event borrows the cell, and what it held came from this list.
+            _ = unsafe {
+                self.loan.connection.get().replace(Some(reference)).map(|previous| Counted::give_back(previous))
+            };
+        }
+    }
+
+    /// The right to lend one event of the connection that the loan has been prepared for, unless another event is lent.
     #[inline(always)]
     pub(super) fn lender(&mut self, token: Token) -> Option<Lender<'_, T>> {
-        let original = &self.by_token.get(token as usize)?.as_ref()?.original;
-        self.loan.is_free().then_some(Lender { original, loan: &mut self.loan })
+        (self.loan_token == u64::from(token) && self.loan_is_free()).then_some(Lender(&mut self.loan))
     }
 }
 
 impl<T> Drop for EventRefs<T> {
     fn drop(&mut self) {
-        self.clear();
-        if !self.loan.is_free() {
-            std::mem::forget((Arc::clone(&self.loan.is_in_use), self.loan.message.take(), self.loan.removed.take()));
+        if !self.loan_is_free() {
+            std::mem::forget(Arc::clone(&self.loan));
         }
     }
 }
 
-pub(super) struct Lender<'a, T> {
-    original: &'a Arc<T>,
-    loan: &'a mut Loan<T>,
-}
+/// It proves that the loan is free, and has its connection.
+pub(super) struct Lender<'a, T>(&'a mut Arc<Loan<T>>);
 
 impl<T> Lender<'_, T> {
-    /// Lends an event that has no message.
+    /// Lends an event that has no message of its own.
     #[inline(always)]
     pub(super) fn lend(self) -> LentEvent<T> {
-        self.loan.address = Arc::as_ptr(self.original).addr();
-        self.loan.is_in_use.store(true, Ordering::Relaxed);
-        // SAFETY: the copy is never dropped, and `remove` keeps the original for as long as the loan is in use.
-        let connection = ManuallyDrop::new(unsafe { ptr::read(self.original) });
-        LentEvent { connection, message: NonNull::from(&[][..]), is_in_use: NonNull::from(&*self.loan.is_in_use) }
+        self.0.is_in_use.store(true, Ordering::Relaxed);
+        LentEvent(Arc::as_ptr(self.0))
     }
 
     /// Lends a message. Also returns the message that was lent before it, for reuse.
     #[inline(always)]
     pub(super) fn lend_message(self, message: Slot) -> (LentEvent<T>, Option<Slot>) {
-        let bytes = NonNull::from(message.bytes());
-        let previous = self.loan.message.replace(message);
-        let mut event = self.lend();
-        event.message = bytes;
-        (event, previous)
+        // SAFETY: no event borrows the cell.
+        let previous = unsafe { self.0.message.get().replace(Some(message)) };
+        (self.lend(), previous)
     }
 }
 
 /// A connection and a message that the endpoint still owns. Both stay valid until this is dropped.
-pub(crate) struct LentEvent<T> {
-    connection: ManuallyDrop<Arc<T>>,
-    message: NonNull<[u8]>,
-    is_in_use: NonNull<AtomicBool>,
-}
+pub(crate) struct LentEvent<T>(*const Loan<T>);
 
 // SAFETY: it only gives shared access to the `T`, and to bytes that nothing changes.
 unsafe impl<T: Send + Sync> Send for LentEvent<T> {}
 
 impl<T> LentEvent<T> {
     #[inline(always)]
-    pub(crate) fn connection(&self) -> &Arc<T> {
-        &self.connection
+    pub(crate) fn connection(&self) -> &Ref<T> {
+        // SAFETY: the loan is neither freed nor changed while it is in use, and is lent only once it has a connection.
+        unsafe { (*(*self.0).connection.get()).as_ref().unwrap_unchecked() }
     }
 
     #[inline(always)]
     pub(crate) fn message(&self) -> &[u8] {
-        // SAFETY: the loan keeps the slot, whose bytes do not move with it, for as long as it is in use.
-        unsafe { self.message.as_ref() }
+        // SAFETY: the loan is neither freed nor changed while it is in use.
+        unsafe { &*(*self.0).message.get() }.as_ref().map_or(&[], Slot::bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_raw(self) -> *const () {
+        ManuallyDrop::new(self).0.cast()
+    }
+
+    /// # Safety
+    /// The pointer must be from `into_raw`, and be used once.
+    #[inline(always)]
+    pub(super) unsafe fn from_raw(raw: *const ()) -> Self {
+        Self(raw.cast())
     }
 }
 
 impl<T> Drop for LentEvent<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the flag is freed only once it has been seen to be false.
-        unsafe { self.is_in_use.as_ref() }.store(false, Ordering::Release);
+        // SAFETY: the loan is freed only once this flag has been seen to be false.
+        unsafe { &(*self.0).is_in_use }.store(false, Ordering::Release);
     }
 }
 
@@ -191,6 +243,7 @@ mod tests {
 
     fn lend(refs: &mut EventRefs<String>, bytes: &[u8]) -> LentEvent<String> {
         refs.insert(3, "connection".into());
+        refs.prepare_loan(3);
         refs.lender(3).unwrap().lend_message(Pool::default().fill(&[bytes.into()])).0
     }
 
@@ -200,6 +253,7 @@ mod tests {
         let event = lend(&mut refs, b"first");
         let weak = Arc::downgrade(event.connection());
         refs.insert(3, "a later one with its token".into());
+        refs.prepare_loan(3);
         assert!(refs.lender(3).is_none());
         refs.clear();
         assert_eq!((event.connection().as_str(), event.message()), ("connection", &b"first"[..]));
@@ -227,11 +281,15 @@ mod tests {
     }
 
     #[test]
-    fn only_a_connection_s_own_references_become_its_spares() {
+    fn spares_keep_a_connection_alive_exactly_as_long_as_it_is_listed_or_referred_to() {
         let mut refs = EventRefs::default();
         refs.insert(0, 7);
-        let own = refs.get(0).unwrap().take();
-        assert_eq!((refs.give_back(0, own), refs.give_back(0, Arc::new(8))), (Ok(()), Err(Arc::new(8))));
-        assert_eq!(Arc::strong_count(&refs.get(0).unwrap().take()), 2);
+        let [first, second] = refs.get(0).unwrap().take();
+        // SAFETY: this thread has the only list.
+        unsafe { assert!(Counted::give_back(first).is_ok() && Counted::give_back(Counted::unlisted(8)).is_err()) };
+        refs.remove(0);
+        // SAFETY: as above.
+        let second = unsafe { Counted::give_back(second) }.unwrap_err();
+        assert_eq!((**second, Arc::strong_count(&second)), (7, 1));
     }
 }

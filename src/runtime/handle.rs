@@ -4,6 +4,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use super::event_refs::{Counted, Ref, SpareRefs};
 use super::shared::{ConnInfo, Shared};
 use crate::error::{DisconnectReason, Result};
 use crate::memory::Slot;
@@ -12,23 +13,42 @@ use crate::protocol::{ConnId, Counters, PeerInfo};
 /// On drop, its reference becomes a [spare](super::event_refs) again if this thread has the lock's bias.
 #[derive(Clone)]
 #[repr(transparent)]
-pub(crate) struct Handle(ManuallyDrop<Arc<ConnInfo>>);
+pub(crate) struct Handle(ManuallyDrop<Ref<ConnInfo>>);
 
 impl Handle {
     /// The handle that a connect or an accept returns.
     pub(crate) fn new(shared: Arc<Shared>, id: ConnId, peer: PeerInfo) -> Self {
-        Self::of(Arc::new(ConnInfo::new(shared, id, peer, true)))
+        Self::of(Counted::unlisted(ConnInfo::new(shared, id, peer, true)))
     }
 
     #[inline(always)]
-    pub(super) fn of(info: Arc<ConnInfo>) -> Self {
+    pub(super) fn of(info: Ref<ConnInfo>) -> Self {
         Self(ManuallyDrop::new(info))
     }
 
     #[inline(always)]
-    pub(crate) fn from_ref(info: &Arc<ConnInfo>) -> &Self {
+    pub(super) fn from_spares(refs: &mut SpareRefs<ConnInfo>) -> Self {
+        let [info] = refs.take();
+        Self::of(info)
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_ref(info: &Ref<ConnInfo>) -> &Self {
         // SAFETY: both wrappers are transparent.
         unsafe { &*std::ptr::from_ref(info).cast() }
+    }
+
+    #[inline(always)]
+    pub(super) fn into_raw(self) -> *const () {
+        Arc::as_ptr(&ManuallyDrop::new(self).0).cast()
+    }
+
+    /// # Safety
+    /// The pointer must be from `into_raw`, and stand for a reference that nothing else will drop.
+    #[inline(always)]
+    pub(super) unsafe fn from_raw(raw: *const ()) -> Self {
+        // SAFETY: passed on to our caller.
+        Self::of(unsafe { Arc::from_raw(raw.cast()) })
     }
 
     #[inline]
@@ -70,13 +90,13 @@ impl Drop for Handle {
     }
 }
 
-/// A message that the program owns. Its reference is how its slot finds the way back to the endpoint's pool.
-pub(crate) struct OwnedMessage(ManuallyDrop<(Arc<ConnInfo>, Slot)>);
+/// A message that the program owns. Its handle is how its slot finds the way back to the endpoint's pool.
+pub(crate) struct OwnedMessage(ManuallyDrop<(Handle, Slot)>);
 
 impl OwnedMessage {
     #[inline(always)]
-    pub(super) fn new(info: Arc<ConnInfo>, slot: Slot) -> Self {
-        Self(ManuallyDrop::new((info, slot)))
+    pub(crate) fn new(handle: Handle, slot: Slot) -> Self {
+        Self(ManuallyDrop::new((handle, slot)))
     }
 
     #[inline]
@@ -89,33 +109,32 @@ impl Drop for OwnedMessage {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: neither is used again.
-        let (info, slot) = unsafe { ManuallyDrop::take(&mut self.0) };
+        let (info, slot) = unsafe { (ManuallyDrop::take(&mut self.0.0.0), std::ptr::read(&self.0.1)) };
         release(info, Some(slot));
     }
 }
 
 #[inline(always)]
-fn release(info: Arc<ConnInfo>, slot: Option<Slot>) {
+fn release(info: Ref<ConnInfo>, slot: Option<Slot>) {
     // SAFETY: `info` keeps the endpoint alive. Once it is a spare, nobody can drop it before the guard has gone.
     let shared = unsafe { &*Arc::as_ptr(&info.shared) };
     if let Some(mut guard) = shared.engine.lock_if_biased() {
-        let engine = guard.get();
-        match (engine.refs.give_back(info.id.token(), info), slot) {
-            (Ok(()), Some(slot)) => engine.protocol.pool().put(slot),
-            (Ok(()), None) => {}
+        // SAFETY: only this endpoint can list it, and we hold the lock.
+        match (unsafe { Counted::give_back(info) }, slot) {
             (Err(info), slot) => {
                 drop(guard);
-                release_atomically(info, slot);
+                return release_atomically(info, slot);
             }
+            (Ok(()), Some(slot)) => return guard.get().protocol.pool().put(slot),
+            (Ok(()), None) => return,
         }
-    } else {
-        release_atomically(info, slot);
     }
+    release_atomically(info, slot);
 }
 
 #[cold]
 #[inline(never)]
-fn release_atomically(info: Arc<ConnInfo>, slot: Option<Slot>) {
+fn release_atomically(info: Ref<ConnInfo>, slot: Option<Slot>) {
     if let Some(slot) = slot {
         info.shared.returns.leave(slot);
     }

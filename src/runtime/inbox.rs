@@ -31,7 +31,9 @@ impl Engine {
             return Some(InboxRead::End(Some(reason)));
         }
         Some(match self.protocol.read_inbox(id)? {
-            InboxItem::Message(slot) => InboxRead::Message(OwnedMessage::new(self.refs_of(id.token()).take(), slot)),
+            InboxItem::Message(slot) => {
+                InboxRead::Message(OwnedMessage::new(Handle::from_spares(self.refs_of(id.token())), slot))
+            }
             InboxItem::End(None) => InboxRead::End(None),
             InboxItem::End(reason) => {
                 reader.keep_end(reason, self.protocol.last_counters(id.token()));

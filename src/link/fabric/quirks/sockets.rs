@@ -136,7 +136,7 @@ impl TcpSockets {
         sockopt::set_socket_timeout(borrow(listener), Timeout::Recv, Some(Duration::from_micros(1))).ok()?;
         tcp::ignore_silent_clients(borrow(listener));
         // SAFETY: the listener outlives us, and a forked child never calls the provider.
-        let socket = unsafe { PrivateSocket::new(listener) };
+        let socket = unsafe { PrivateSocket::of_library(listener) };
         Some(Self { listener: Some(socket), spare: placeholder().ok(), last_found: listener, last_closed: listener })
     }
 
@@ -149,7 +149,7 @@ impl TcpSockets {
     pub(crate) fn claim(&mut self, near: RawFd, name: SocketAddr, peer: SocketAddr) -> Option<PrivateSocket> {
         let socket = self.find(near, |socket| is_named(socket, name) && peer_of(socket) == Some(peer))?;
         // SAFETY: the provider keeps the socket open for as long as its endpoint, and a forked child never calls it.
-        Some(unsafe { PrivateSocket::new(socket) })
+        Some(unsafe { PrivateSocket::of_library(socket) })
     }
 
     fn find(&mut self, near: RawFd, is_wanted: impl Fn(BorrowedFd<'_>) -> bool) -> Option<RawFd> {
