@@ -3,7 +3,7 @@
 //! Unlike a `VecDeque` it numbers its items, and has a push that calls no function. A stream of small messages is about
 //! 7% slower on a `VecDeque`.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 const SMALLEST: usize = 4;
 
@@ -85,6 +85,30 @@ impl<T: Copy + Default> Queue<T> {
             *place = item;
         }
         self.end += 1;
+    }
+
+    /// Takes items off the front of `source` until `convert` breaks, and pushes what that makes of each.
+    #[inline(always)]
+    pub(super) fn move_from<S: Copy + Default>(
+        &mut self,
+        source: &mut Queue<S>,
+        mut convert: impl FnMut(&S) -> ControlFlow<(), Option<T>>,
+    ) {
+        if self.len() + source.len() > self.items.len() {
+            self.resize((self.len() + source.len()).next_power_of_two());
+        }
+        let (from, to, mut first, mut end) = (&source.items[..], &mut self.items[..], source.first, self.end);
+        assert!(!from.is_empty() && !to.is_empty());
+        while first != source.end
+            && let ControlFlow::Continue(item) = convert(&from[first as usize & (from.len() - 1)])
+        {
+            if let Some(item) = item {
+                to[end as usize & (to.len() - 1)] = item;
+                end += 1;
+            }
+            first += 1;
+        }
+        (source.first, self.end) = (first, end);
     }
 
     /// Whether it has grown for a burst.

@@ -9,9 +9,6 @@ use crate::os::sync;
 
 /// A program that spends this long between attempts has work of its own, and so keeps its core.
 const OWN_WORK: Duration = Duration::from_micros(1);
-/// If we have sent a message since we last received one, acks wait for this many empty polls of a ring, since its answer
-/// may lead to a reply that they can ride on. More saves more acks, and completes the peer's sends later.
-const POLLS_BEFORE_ACK: u32 = 96;
 /// This many messages in a row with no reply are a stream.
 const STREAM_LEN: u64 = 4;
 /// A reader right behind its writer makes each cache line cross several times. So a reader that has caught up with a stream
@@ -71,9 +68,7 @@ impl Engine {
             return self.after_busy_round();
         }
         self.empty_run.polls = self.empty_run.polls.wrapping_add(self.protocol.links().weight(hint));
-        if hint != PollHint::ReplyShortly || self.empty_run.polls >= POLLS_BEFORE_ACK {
-            self.protocol.send_acks();
-        }
+        self.protocol.send_acks();
         if self.empty_run.polls < self.empty_run.next_clock { Round::Empty } else { self.time_empty_run(caller) }
     }
 

@@ -1,5 +1,7 @@
 //! One connection's messages and other events, from their arrival until the program takes them.
 
+use std::ops::ControlFlow;
+
 use super::event::ConnectionEvent;
 use super::scheduler::EventScheduler;
 use crate::error::DisconnectReason;
@@ -99,6 +101,26 @@ impl EventQueue {
         self.others.reserve();
         self.others.push(StampedEvent { stamp: scheduler.stamp(), context, event });
         scheduler.schedule(token, &mut self.is_scheduled);
+    }
+
+    /// Takes operations off the front of `ops` until `judge` breaks, and adds a `Sent` event for each context that it gives.
+    #[inline(always)]
+    pub(crate) fn add_successes<T: Copy + Default>(
+        &mut self,
+        scheduler: &mut EventScheduler,
+        token: Token,
+        ops: &mut Queue<T>,
+        mut judge: impl FnMut(&T) -> ControlFlow<(), Option<u64>>,
+    ) {
+        let sent = |context| StampedEvent { stamp: scheduler.stamp(), context, event: ConnectionEvent::Sent };
+        self.others.move_from(
+            ops,
+            #[inline(always)]
+            |op| judge(op).map_continue(|context| context.map(sent)),
+        );
+        if !self.others.is_empty() {
+            scheduler.schedule(token, &mut self.is_scheduled);
+        }
     }
 
     /// The next event, unless that is a message.

@@ -1,5 +1,7 @@
 //! Completing operations in order, as the peer acks them or they fail.
 
+use std::ops::ControlFlow::{Break, Continue};
+
 use super::sender::{Awaits, Op};
 use crate::protocol::conn::Conn;
 use crate::protocol::events::ConnectionEvent;
@@ -29,19 +31,34 @@ impl Conn {
         Ok(())
     }
 
-    /// Completes the operations at the front that have nothing left to wait for. Acked messages are dealt with here.
+    /// Completes the operations at the front that have nothing left to wait for.
     #[inline(always)]
     pub(crate) fn complete_finished(&mut self, state: &mut EndpointState) {
-        while let Some(&Op { value, end, awaits, to, .. }) = self.sender.ops.front() {
-            match (awaits, to) {
-                (Awaits::MessageAck, _) if !reached(self.sender.acked, end) => return,
-                (Awaits::MessageAck, Recipient::Event) if self.events.is_wanted() => {
-                    self.add_event(state, ConnectionEvent::Sent, value);
+        // Nearly all are acked messages that get an event or none, so those are dealt with in a batch.
+        let (acked, is_wanted, mut silent, mut is_unusual) = (self.sender.acked, self.events.is_wanted(), 0, false);
+        self.events.add_successes(
+            &mut state.events,
+            self.id.token(),
+            &mut self.sender.ops,
+            #[inline(always)]
+            |op| match (op.awaits, op.to) {
+                (Awaits::MessageAck, _) if !reached(acked, op.end) => Break(()),
+                (Awaits::MessageAck, Recipient::Event) if is_wanted => Continue(Some(op.value)),
+                (Awaits::MessageAck, Recipient::Silent | Recipient::Nobody) => {
+                    silent += 1;
+                    Continue(None)
                 }
-                (Awaits::MessageAck, Recipient::Silent | Recipient::Nobody) => self.release_operation(state, None),
-                _ => return self.complete_any_finished(state),
-            }
-            self.sender.ops.remove_first();
+                _ => {
+                    is_unusual = true;
+                    Break(())
+                }
+            },
+        );
+        if silent != 0 {
+            state.send_budget.remove(&mut self.sender.usage, silent, 0);
+        }
+        if is_unusual {
+            self.complete_any_finished(state);
         }
     }
 
