@@ -142,7 +142,7 @@ impl Inbox {
 #[inline]
 fn outcome(received: InboxRead) -> Result<Option<Message>> {
     match received {
-        InboxRead::Message(parcel) => Ok(Some(Message(parcel))),
+        InboxRead::Message(message) => Ok(Some(Message(message))),
         InboxRead::End(None | Some(DisconnectReason::Closed)) => Ok(None),
         InboxRead::End(_) => Err(Error::Disconnected),
         InboxRead::Closed => Err(Error::Closed),

@@ -15,7 +15,7 @@ use crate::protocol::RemoteHandle;
 use crate::runtime::Shared;
 
 /// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
-const PIECE: usize = 1 << 20;
+const COPY_STEP: usize = 1 << 20;
 
 /// Memory that RMA can reach, from [`Endpoint::allocate`](crate::Endpoint::allocate), [`adopt`](crate::Endpoint::adopt), [`share`](crate::Endpoint::share) or
 /// [`register`](crate::Endpoint::register), or on a GPU from [`register_gpu`](crate::Endpoint::register_gpu) or
@@ -87,7 +87,7 @@ impl Region {
         if let Some(copier) = self.memory.copier() {
             return self.copy_to_gpu(copier, offset, bytes);
         }
-        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks(PIECE));
+        let mut pieces = (offset..).step_by(COPY_STEP).zip(bytes.chunks(COPY_STEP));
         pieces.try_for_each(|(at, piece)| {
             // SAFETY: `with_range` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
             // another part of this region.
@@ -102,7 +102,7 @@ impl Region {
         if let Some(copier) = self.memory.copier() {
             return self.copy_from_gpu(copier, offset, bytes);
         }
-        let mut pieces = (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE));
+        let mut pieces = (offset..).step_by(COPY_STEP).zip(bytes.chunks_mut(COPY_STEP));
         pieces.try_for_each(|(at, piece)| {
             let len = piece.len();
             // SAFETY: `with_range` gives a valid range of this length.

@@ -1,4 +1,4 @@
-//! Parts of a region that are lent to one peer, and can be taken back.
+//! Parts of a region that one peer may reach, until they are revoked.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::memory::{Access, Direction, RangeMap};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
 
-/// Some ranges of a region, lent to the peer of one connection by [`Region::window`]. Dropping it revokes it.
+/// Some ranges of a region, opened to the peer of one connection by [`Region::window`]. Dropping it revokes it.
 ///
 /// The peer sees the ranges laid end to end, as a region of their total length. A window also ends with its region.
 #[must_use = "dropping a window revokes it"]
@@ -24,7 +24,7 @@ pub struct Window {
 }
 
 impl Region {
-    /// Lends `connection`'s peer up to [`Rma::MAX_PIECES`](crate::Rma::MAX_PIECES) ranges, with `access` in place of the
+    /// Lets `connection`'s peer reach up to [`Rma::MAX_PIECES`](crate::Rma::MAX_PIECES) ranges, with `access` in place of the
     /// region's own. So a pool that is [`Local`](Access::Local) can be reached only through its windows.
     ///
     /// # Errors
@@ -45,8 +45,8 @@ impl Region {
         }
         let ranges = ranges.into_iter().map(|range| range.start as u64..range.end as u64);
         let ranges = RangeMap::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
-        let (loan, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
-        let handle = shared.enter()?.protocol.open_window((self.handle(), self.memory()), loan, secrets)?;
+        let (window, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
+        let handle = shared.enter()?.protocol.open_window((self.handle(), self.memory()), window, secrets)?;
         Ok(Window { connection: connection.clone(), handle, copier: self.memory().copier().cloned() })
     }
 }

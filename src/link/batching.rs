@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 use crate::os::signal::TimerFd;
 
 /// How many sends in a row leave in their calls on a quiet endpoint. More are a long burst, and suggest that the next
-/// burst will be long too, so none of that one does.
+/// burst will be long too, so none of its sends does. A higher count costs a stream more packets, and a lower one
+/// holds back the last message of a short request.
 pub(crate) const PROMPT_SENDS: u32 = 4;
-/// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held.
+/// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held. A shorter
+/// one spends more of a fast sender's time on packets.
 pub(crate) const PAUSE: Duration = Duration::from_micros(25);
 /// A caller that never runs out of work holds frames for this long for each channel that has some. That is a few times
 /// what their packets will cost, and short enough that the peer has work meanwhile.
@@ -22,11 +24,12 @@ const HOLD_PER_CHANNEL: Duration = Duration::from_micros(25);
 /// A caller that seems to have run out of work polls once more for each this many channels that have frames. An ack that
 /// is about to come may let it fill all those packets.
 const CHANNELS_PER_POLL: usize = 2;
-/// While frames are held, the clock is read once in this many sends.
+/// While frames are held, the clock is read once in this many sends. Fewer costs more reads, and more lets frames
+/// wait past their time.
 const SENDS_PER_CHECK: u32 = 16;
-/// How long held frames wait if the caller stops calling, at most. Moving the alarm is a system call, so it is moved only
-/// when half of this is left.
-const ABSENCE: Duration = Duration::from_micros(600);
+/// How long held frames wait if the caller stops calling, at most. A shorter time costs more system calls, since the timer is
+/// moved whenever half of this is left.
+const MAX_HOLD: Duration = Duration::from_micros(600);
 
 /// What to do about the frames of a send.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +48,7 @@ pub(super) struct Batching {
     burst: u32,
     pub(super) burst_number: u32,
     sent_since_poll: bool,
-    /// When the latest send was made, if there is no alarm to tell that the caller has been away.
+    /// When the latest send was made, if there is no timer to tell that the caller has been away.
     last_send: Instant,
     /// When frames last left, and since when some are held.
     last_left: Instant,
@@ -54,27 +57,27 @@ pub(super) struct Batching {
     empty_polls: usize,
     /// A flush has begun, and takes several calls.
     is_flushing: bool,
-    /// Unless there is no thread to answer it. With the time that it is set to.
-    alarm: Option<(Arc<HoldAlarm>, Instant)>,
+    /// The timer and the time that it is set to. There is none without a background thread.
+    timer: Option<(Arc<HoldTimer>, Instant)>,
 }
 
 /// Tells the background thread that the caller has left frames behind.
-pub(crate) struct HoldAlarm {
-    alarm: TimerFd,
+pub(crate) struct HoldTimer {
+    timer: TimerFd,
     is_holding: AtomicBool,
 }
 
-impl HoldAlarm {
+impl HoldTimer {
     pub(crate) fn fd(&self) -> RawFd {
-        self.alarm.fd()
+        self.timer.fd()
     }
 
-    /// `None` unless the alarm has rung, and then whether frames have been left behind. A caller that `is_in_a_call` has
+    /// `None` unless the timer has expired, and then whether frames have been left behind. A caller that `is_in_a_call` has
     /// not left, and gets more time.
     pub(crate) fn answer(&self, is_in_a_call: bool) -> Option<bool> {
-        let is_holding = self.alarm.clear().then(|| self.is_holding.load(Ordering::Relaxed))?;
+        let is_holding = self.timer.clear().then(|| self.is_holding.load(Ordering::Relaxed))?;
         if is_holding && is_in_a_call {
-            self.alarm.set(Some(ABSENCE));
+            self.timer.set(Some(MAX_HOLD));
         }
         Some(is_holding && !is_in_a_call)
     }
@@ -93,16 +96,16 @@ impl Default for Batching {
             held_since: None,
             empty_polls: 0,
             is_flushing: false,
-            alarm: None,
+            timer: None,
         }
     }
 }
 
 impl Batching {
-    pub(super) fn add_alarm(&mut self) -> io::Result<Arc<HoldAlarm>> {
-        let alarm = Arc::new(HoldAlarm { alarm: TimerFd::new()?, is_holding: AtomicBool::new(false) });
-        self.alarm = Some((Arc::clone(&alarm), Instant::now()));
-        Ok(alarm)
+    pub(super) fn add_timer(&mut self) -> io::Result<Arc<HoldTimer>> {
+        let timer = Arc::new(HoldTimer { timer: TimerFd::new()?, is_holding: AtomicBool::new(false) });
+        self.timer = Some((Arc::clone(&timer), Instant::now()));
+        Ok(timer)
     }
 
     #[inline]
@@ -114,7 +117,7 @@ impl Batching {
     #[inline]
     pub(super) fn time_send(&mut self, clock: impl Fn() -> Instant) -> Timing {
         (self.burst, self.sent_since_poll) = (self.burst.wrapping_add(1), true);
-        if self.alarm.is_none() && self.follows_absence(clock()) && self.is_holding() {
+        if self.timer.is_none() && self.follows_absence(clock()) && self.is_holding() {
             return Timing::Check;
         }
         match self.held_since {
@@ -145,7 +148,7 @@ impl Batching {
     /// Frames are held from now on.
     fn hold(&mut self, now: Instant) {
         self.set_held_since(Some(now));
-        self.postpone_alarm(now);
+        self.postpone_timer(now);
     }
 
     pub(super) fn note_prompt_send(&mut self, now: Instant) {
@@ -154,7 +157,7 @@ impl Batching {
 
     /// Whether the frames that `channels` hold must go now. Asking shows that the caller is still there.
     pub(super) fn is_overdue(&mut self, now: Instant, channels: usize) -> bool {
-        self.postpone_alarm(now);
+        self.postpone_timer(now);
         self.held_since.is_some_and(|since| now >= since + HOLD_PER_CHANNEL * channels as u32)
     }
 
@@ -191,15 +194,15 @@ impl Batching {
 
     fn set_held_since(&mut self, since: Option<Instant>) {
         self.held_since = since;
-        if let Some((alarm, _)) = &self.alarm {
-            alarm.is_holding.store(since.is_some(), Ordering::Relaxed);
+        if let Some((timer, _)) = &self.timer {
+            timer.is_holding.store(since.is_some(), Ordering::Relaxed);
         }
     }
 
-    fn postpone_alarm(&mut self, now: Instant) {
-        if let Some((alarm, due)) = self.alarm.as_mut().filter(|(_, due)| *due < now + ABSENCE / 2) {
-            *due = now + ABSENCE;
-            alarm.alarm.set(Some(ABSENCE));
+    fn postpone_timer(&mut self, now: Instant) {
+        if let Some((timer, due)) = self.timer.as_mut().filter(|(_, due)| *due < now + MAX_HOLD / 2) {
+            *due = now + MAX_HOLD;
+            timer.timer.set(Some(MAX_HOLD));
         }
     }
 }

@@ -93,7 +93,7 @@ impl Header {
     pub(crate) const FIRST_DATA_KIND: u8 = 128;
 
     /// Whether its body is nothing but the next bytes of a transfer. Such a frame may be reported as several shorter
-    /// ones, or be read straight into its [places](Sink::destinations).
+    /// ones, or be read straight into its [destinations](Sink::destinations).
     #[inline(always)]
     pub(crate) fn is_data(self) -> bool {
         self.kind() >= Self::FIRST_DATA_KIND
@@ -150,24 +150,24 @@ impl RmaSizes {
     }
 }
 
-/// Bytes of a frame that a link may go on reading after the call, until it is told to [let go](Link::stop_sending_from).
+/// Bytes of a frame that a link may go on reading after the call, until it is [told to stop](Link::stop_sending_from).
 #[derive(Clone, Copy)]
 pub(crate) struct ZeroCopyBody<'a> {
     pub(crate) memory: &'a Arc<Memory>,
     /// They are all in `memory`.
     pub(crate) parts: &'a [Span<'a>],
-    /// It will not be told to before the frame has arrived, or its channel has ended.
+    /// It will not be told to stop before the frame has arrived, or its channel has ended.
     pub(crate) until_arrival: bool,
 }
 
 /// What a peer's link needs to reach one of our regions by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Grant {
-    /// The link's own words, such as an address and a key.
+    /// Whatever the link needs, such as an address and a key. The protocol passes these on unread.
     pub(crate) words: [u64; 4],
     /// The peer must not write the region itself. It asks us to fetch the bytes, or sends them as frames.
     pub(crate) read_only: bool,
-    /// We can fetch from memory that the peer [lends](Link::describe_source) us.
+    /// We can fetch from memory that the peer [describes](Link::describe_source) to us.
     pub(crate) fetches: bool,
 }
 
@@ -176,7 +176,7 @@ pub(crate) struct Transfer<'a> {
     pub(crate) direction: Direction,
     pub(crate) local: &'a Arc<Memory>,
     pub(crate) local_offset: usize,
-    /// These came from the peer.
+    /// The [words](Grant::words) of the peer's grant.
     pub(crate) words: [u64; 4],
     pub(crate) remote_offset: u64,
     pub(crate) len: usize,
@@ -255,11 +255,11 @@ pub(crate) trait Sink {
     fn located(&mut self, _token: Token, _origin: Origin) {}
     /// The next frame of a channel. `body` has the length in `header`.
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
-    /// Where up to `len` of the next bytes of a data frame belong. With no places, report them by `frame`.
+    /// Where up to `len` of the next bytes of a data frame belong. If it gives none, report them by `frame`.
     fn destinations(&mut self, _token: Token, _header: Header, _len: usize) -> Destinations<'_> {
         Destinations::new()
     }
-    /// This many bytes are in the places that were just given.
+    /// This many bytes are in the destinations that were just given.
     fn received_in_place(&mut self, _token: Token, _header: Header, _len: usize) {}
     /// Bytes have come that do not yet make a frame.
     fn arriving(&mut self, _token: Token) {}
@@ -323,8 +323,8 @@ pub(crate) trait Link: Send {
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
     /// Like `send`, for a data frame whose body is in a region.
-    fn send_zero_copy(&mut self, channel: Channel, header: Header, lent: ZeroCopyBody<'_>) -> bool {
-        self.send(channel, header, lent.parts)
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
+        self.send(channel, header, body.parts)
     }
 
     /// Sends the frames that a channel holds.
@@ -358,7 +358,7 @@ pub(crate) trait Link: Send {
         Instant::now()
     }
 
-    /// Stops reading what has been lent of `memory`, which stays valid during the call.
+    /// Stops reading the [zero-copy bodies](ZeroCopyBody) that are in `memory`, which stays valid during the call.
     fn stop_sending_from(&mut self, _memory: &Memory) {}
 
     /// Like `send`, for a body that may be lost. Used only if [`Capabilities::datagram`] is set, and only once a

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use super::addresses::Route;
 use super::addresses::{Dialled, LOCAL, Layout, ListenAddresses};
-use super::batching::{Batching, HoldAlarm, Timing};
-use super::shm::{LOOKS, Shm};
+use super::batching::{Batching, HoldTimer, Timing};
+use super::shm::{REPLY_POLLS, Shm};
 use super::{FrameSink, Header, Link, PollHint, Sink, Sleep, Token};
 use crate::error::Result;
 use crate::memory::{Access, Backing, Memory, Span};
@@ -15,11 +15,14 @@ use crate::uri::Address;
 
 /// A poll of the network takes about as long as this many of a ring.
 const NETWORK_WEIGHT: u32 = 32;
-/// While rings are hot, this many polls of the network follow any traffic on it before it gets only a share.
-const WARMTH: u32 = 256;
-/// That share is one poll in this many of the rings, so that an idle peer costs them a few percent of their time.
-const COLD_SHARE: u32 = 32 * NETWORK_WEIGHT;
-/// How often a warm network is polled while the program has events waiting.
+/// After any traffic, the network is *active* for this many polls, and is polled whenever the rings have nothing. More
+/// slows the rings for longer, and with fewer a reply from the network waits for an idle network's poll.
+const ACTIVE_POLLS: u32 = 256;
+/// Beside hot rings, an idle network is polled once in this many polls. That costs the rings a few percent of their time,
+/// and a longer interval delays the network's next message.
+const IDLE_POLL_INTERVAL: u32 = 32 * NETWORK_WEIGHT;
+/// How often an active network is polled while the program has events waiting. A shorter period slows those events with
+/// system calls, and a longer one delays the network's peers.
 const BUSY_PERIOD: Duration = Duration::from_micros(50);
 
 #[derive(Default)]
@@ -27,7 +30,7 @@ pub(crate) struct Links {
     /// Apart from the others, so that the hot path can be inlined.
     local: Option<Shm>,
     networks: Vec<Box<dyn Link>>,
-    warmth: u32,
+    active_polls_left: u32,
     /// The polls of the rings since the last of the network.
     skipped: u32,
     next_busy_poll: Option<Instant>,
@@ -64,7 +67,7 @@ impl Links {
         match &mut self.local {
             Some(shm) if route.link == LOCAL => shm,
             _ => {
-                self.warmth = WARMTH;
+                self.active_polls_left = ACTIVE_POLLS;
                 &mut *self.networks[route.link as usize]
             }
         }
@@ -84,13 +87,15 @@ impl Links {
 
     /// See [`Link::push`].
     pub(crate) fn push(&mut self, route: Route) {
-        self.networks.get_mut(route.link as usize).into_iter().for_each(|link| link.push(route.channel));
+        if let Some(link) = self.networks.get_mut(route.link as usize) {
+            link.push(route.channel);
+        }
     }
 
-    /// Sends the one frame of a program's call, and calls `taken` once the link has it. With `SHORT` it may decline any
-    /// frame that is not a short one for a ring, and nothing follows from that.
+    /// Sends the one frame of a program's call, and calls `taken` once the link has it. With `TINY` it may decline any
+    /// frame that is not a tiny one for a ring. No `writable` report follows such a refusal.
     #[inline(always)]
-    pub(crate) fn send_and_then<const SHORT: bool>(
+    pub(crate) fn send_and_then<const TINY: bool>(
         &mut self,
         route: Route,
         header: Header,
@@ -98,9 +103,9 @@ impl Links {
         taken: impl FnOnce(),
     ) -> bool {
         let sent = match &mut self.local {
-            Some(shm) if route.link == LOCAL && SHORT => return shm.write_short(route.channel, header, body, taken),
+            Some(shm) if route.link == LOCAL && TINY => return shm.write_tiny(route.channel, header, body, taken),
             Some(shm) if route.link == LOCAL => shm.send(route.channel, header, body),
-            _ => !SHORT && self.send_on_network(route, header, body),
+            _ => !TINY && self.send_on_network(route, header, body),
         };
         if sent {
             taken();
@@ -167,26 +172,25 @@ impl Links {
     }
 
     /// What tells a background thread that the caller has stopped calling while frames are held, if any can be.
-    pub(crate) fn hold_alarm(&mut self) -> std::io::Result<Option<Arc<HoldAlarm>>> {
-        (!self.networks.is_empty()).then(|| self.batching.add_alarm()).transpose()
+    pub(crate) fn hold_timer(&mut self) -> std::io::Result<Option<Arc<HoldTimer>>> {
+        (!self.networks.is_empty()).then(|| self.batching.add_timer()).transpose()
     }
 
     /// See [`Link::poll`].
     #[inline(always)]
-    pub(crate) fn poll(&mut self, sink: &mut impl FrameSink, expect: PollHint) -> bool {
+    pub(crate) fn poll(&mut self, sink: &mut impl FrameSink, hint: PollHint) -> bool {
         match &mut self.local {
-            Some(shm) if self.networks.is_empty() => shm.poll_rings(sink, expect),
-            _ => self.poll_all(sink, expect),
+            Some(shm) if self.networks.is_empty() => shm.poll_rings(sink, hint),
+            _ => self.poll_all(sink, hint),
         }
     }
 
     #[inline(never)]
-    fn poll_all(&mut self, sink: &mut impl FrameSink, expect: PollHint) -> bool {
+    fn poll_all(&mut self, sink: &mut impl FrameSink, hint: PollHint) -> bool {
         // A spin on the rings would keep the network waiting.
-        let expect =
-            if expect == PollHint::ReplyShortly && self.attends_to_network() { PollHint::Reply } else { expect };
-        let happened = self.local.as_mut().is_some_and(|shm| shm.poll_rings(sink, expect));
-        self.skipped += if expect == PollHint::ReplyShortly && !happened { LOOKS } else { 0 };
+        let hint = if hint == PollHint::ReplyShortly && self.polls_network_fully() { PollHint::Reply } else { hint };
+        let happened = self.local.as_mut().is_some_and(|shm| shm.poll_rings(sink, hint));
+        self.skipped += if hint == PollHint::ReplyShortly && !happened { REPLY_POLLS } else { 0 };
         self.poll_networks_if_due(sink, happened) | happened
     }
 
@@ -199,15 +203,15 @@ impl Links {
     #[inline(always)]
     fn poll_networks_if_due(&mut self, sink: &mut dyn Sink, rings_had_news: bool) -> bool {
         self.skipped = self.skipped.saturating_add(1);
-        let due = self.skipped >= COLD_SHARE
-            || self.attends_to_network() && if sink.is_busy() { self.busy_period_is_over() } else { !rings_had_news };
+        let due = self.skipped >= IDLE_POLL_INTERVAL
+            || self.polls_network_fully() && if sink.is_busy() { self.busy_period_is_over() } else { !rings_had_news };
         if !due {
             return false;
         }
         if self.batching.is_flushing() {
             self.flush();
             // Reading would lead to sends, and so to more and smaller packets. A tick must read before it judges deadlines.
-            if self.skipped < COLD_SHARE {
+            if self.skipped < IDLE_POLL_INTERVAL {
                 return true;
             }
         }
@@ -222,7 +226,7 @@ impl Links {
         } else if self.batching.is_holding() {
             self.flush_if_overdue();
         }
-        self.warmth = if happened { WARMTH } else { self.warmth.saturating_sub(1) };
+        self.active_polls_left = if happened { ACTIVE_POLLS } else { self.active_polls_left.saturating_sub(1) };
         (self.skipped, self.next_busy_poll) = (0, None);
         happened
     }
@@ -233,15 +237,15 @@ impl Links {
     }
 
     #[inline(always)]
-    fn attends_to_network(&self) -> bool {
-        self.warmth != 0 || !self.local.as_ref().is_some_and(Shm::has_hot_rings)
+    fn polls_network_fully(&self) -> bool {
+        self.active_polls_left != 0 || !self.local.as_ref().is_some_and(Shm::has_hot_rings)
     }
 
     /// How long an empty poll takes, in polls of a ring.
-    pub(crate) fn weight(&self, expect: PollHint) -> u32 {
-        match expect {
-            _ if !self.networks.is_empty() && self.attends_to_network() => NETWORK_WEIGHT,
-            PollHint::ReplyShortly => LOOKS,
+    pub(crate) fn weight(&self, hint: PollHint) -> u32 {
+        match hint {
+            _ if !self.networks.is_empty() && self.polls_network_fully() => NETWORK_WEIGHT,
+            PollHint::ReplyShortly => REPLY_POLLS,
             _ => 1,
         }
     }
@@ -267,7 +271,7 @@ impl Links {
     /// See [`Link::on_tick`].
     pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         // A sleep may follow, so the network must not miss its turn in the poll that comes first.
-        self.skipped = COLD_SHARE;
+        self.skipped = IDLE_POLL_INTERVAL;
         self.each().fold(false, |happened, (number, link)| {
             sink.reporting(number);
             link.on_tick(sink, now, signalled) | happened
@@ -293,7 +297,7 @@ impl Links {
     /// One of those has signalled, so the next poll includes the networks.
     #[cfg(feature = "tokio")]
     pub(crate) fn note_signal(&mut self) {
-        self.skipped = COLD_SHARE;
+        self.skipped = IDLE_POLL_INTERVAL;
         self.networks.iter_mut().for_each(|network| network.note_signal());
     }
 
@@ -321,7 +325,7 @@ impl Links {
         self.networks.iter_mut().for_each(|network| network.revoke_remote_access(memory));
     }
 
-    /// See [`Link::deregister`]. The links also let go of it.
+    /// See [`Link::deregister`]. The links also stop sending from it.
     pub(crate) fn deregister(&mut self, memory: &Memory) {
         self.stop_sending_from(memory);
         self.each().for_each(|(_, link)| link.deregister(memory));

@@ -16,13 +16,16 @@ use crate::os::children::Moment;
 use crate::os::mapping::{self, Mapping};
 use crate::os::process::OwnerProcess;
 
-/// A plot's first word is its region's key, which is odd, then this, and zero once its pages are freed.
+/// A segment's first word is its region's key, which is odd, while the region is open. It is this once the region is
+/// closed, and zero once its pages are freed.
 const CLOSED: u64 = 2;
-/// The offset of the word that counts the peers who are copying into a plot.
+/// The offset of the word that counts the peers who are copying into a segment.
 const WRITERS: usize = 64;
-/// A peer that takes longer than this over one step of a copy is taken to be stopped. The wait saves copying the region.
+/// A peer that takes longer than this over one step of a copy is taken to be stopped. A longer wait delays a
+/// revocation, and a shorter one more often costs a copy of the whole region.
 const LONGEST_COPY: Duration = Duration::from_millis(2);
-/// How often we look whether the forked children that keep pages have ended.
+/// How often we check whether the forked children that keep pages have ended. More often wakes an idle endpoint more,
+/// and less often keeps the pages for longer.
 const RECLAIM_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -66,12 +69,12 @@ pub(crate) struct ArenaSegment {
     eviction: Once,
 }
 
-/// A peer's copy into a plot that it has mapped. It must look at the key after this begins.
+/// A peer's copy into a segment that it has mapped. It must look at the key after this begins.
 pub(crate) struct Writing<'a>(&'a AtomicU64);
 
 impl<'a> Writing<'a> {
     pub(crate) fn begin(segment: &'a Mapping) -> Self {
-        // Pairs with the load in `evict_writers`: either that sees this, or the caller sees the plot closed.
+        // Pairs with the load in `evict_writers`: either that sees this, or the caller sees the segment closed.
         segment.word(WRITERS).fetch_add(1, Ordering::SeqCst);
         Self(segment.word(WRITERS))
     }
@@ -83,7 +86,7 @@ impl Drop for Writing<'_> {
     }
 }
 
-/// The size of the plot for a region of `len` bytes.
+/// The size of the segment for a region of `len` bytes.
 pub(crate) fn segment_size(len: usize) -> Option<usize> {
     len.checked_next_multiple_of(page_size())?.checked_add(page_size())
 }
@@ -113,7 +116,7 @@ impl Arena {
     /// Frees the pages that were kept for forked children who have since ended. Returns when to call again, if ever.
     pub(crate) fn reclaim(&mut self, now: Instant) -> Option<Instant> {
         if self.next_reclaim.is_none_or(|due| due <= now) {
-            // A signal handler that exits may have interrupted this very thread in a plot's drop.
+            // A signal handler that exits may have interrupted this very thread in a segment's drop.
             let mut inherited = self.inherited.try_lock().ok()?;
             inherited.retain(|pages| !pages.try_free());
             self.next_reclaim = (!inherited.is_empty()).then(|| now + RECLAIM_PERIOD);
@@ -144,7 +147,7 @@ impl ArenaSegment {
                 if start.elapsed() > LONGEST_COPY {
                     match self.mapping.unshare(self.pages.file.as_fd(), self.pages.offset, page_size()) {
                         Ok(()) => _ = self.pages.try_free(),
-                        Err(error) => tracing::error!(%error, "cannot shut a stopped peer out"),
+                        Err(error) => tracing::error!(%error, "cannot revoke a stopped peer's access"),
                     }
                     return;
                 }

@@ -3,7 +3,8 @@
 
 use super::span::{Destination, Span};
 
-/// A transfer this long would only push itself, and all else, out of the cache.
+/// A transfer this long would only push itself, and all else, out of the cache. A lower limit slows transfers that fit the
+/// cache, and a higher one slows those that do not.
 const UNCACHEABLE: u64 = 12 << 20;
 
 /// How the bytes of a transfer are stored.

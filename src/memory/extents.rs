@@ -99,7 +99,7 @@ pub(crate) fn up_to(extents: impl Iterator<Item = Extent>, mut limit: u64) -> im
 /// Ranges laid end to end, in which any part can be found.
 pub(crate) struct RangeMap {
     /// Each range, with where it starts in the whole.
-    patches: Vec<(u64, Extent)>,
+    ranges: Vec<(u64, Extent)>,
     len: u64,
 }
 
@@ -111,7 +111,7 @@ impl RangeMap {
             len += extent.len;
             (len - extent.len, extent)
         };
-        Self { patches: merge(extents).into_iter().map(with_start).collect(), len }
+        Self { ranges: merge(extents).into_iter().map(with_start).collect(), len }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -120,10 +120,10 @@ impl RangeMap {
 
     /// The ranges that make up a part of the whole.
     pub(crate) fn find(&self, part: Extent) -> impl Iterator<Item = Extent> {
-        let first = self.patches.partition_point(|(start, patch)| start + patch.len <= part.offset);
-        let from_part = self.patches[first..].iter().map(move |&(start, patch)| {
+        let first = self.ranges.partition_point(|(start, range)| start + range.len <= part.offset);
+        let from_part = self.ranges[first..].iter().map(move |&(start, range)| {
             let skipped = part.offset.saturating_sub(start);
-            Extent { offset: patch.offset + skipped, len: patch.len - skipped }
+            Extent { offset: range.offset + skipped, len: range.len - skipped }
         });
         up_to(from_part, part.len)
     }

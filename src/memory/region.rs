@@ -106,7 +106,7 @@ impl Memory {
 
     /// A stand-in by which one operation names these bytes to a same-host peer. Dropping it stops that peer's copy, and
     /// leaves other operations on the bytes alone. This process never touches the bytes through it.
-    pub(crate) fn stand_in(&self) -> Box<Self> {
+    pub(crate) fn fetch_source(&self) -> Box<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(1);
         // Each has a key of its own, since it may get the address of an earlier one.
         let key = (self.key ^ (COUNT.fetch_add(1, Ordering::Relaxed) << 1)) | 1;

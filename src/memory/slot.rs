@@ -11,21 +11,22 @@ use parking_lot::Mutex;
 use super::Span;
 use crate::os::mapping::{self, Mapping};
 
-/// The most that the pool keeps for good.
+/// The most that the pool keeps for good. More costs an idle endpoint memory, and less makes bursts allocate.
 const POOL_BYTES: usize = 8 << 20;
 /// The most that it keeps during a flood. The allocator has a heap for each thread, so slots that the background
 /// thread made would stay resident if freed, while the program's thread made as many again.
 const FLOOD_BYTES: usize = 40 << 20;
-/// What the pool has beyond `POOL_BYTES` is freed once it has lain unused for a whole period of this length.
+/// What the pool has beyond `POOL_BYTES` is freed once it has lain unused for a whole period of this length. A shorter period
+/// makes repeated floods allocate again.
 const TRIM_PERIOD: Duration = Duration::from_millis(2500);
 /// Spare slots up to this many bytes stay although a long message needs a fresh one. With less, messages of mixed lengths
 /// would keep freeing each other's slots.
 const SPARE_BESIDE_FRESH: usize = 64 << 20;
-/// The most slots that wait in [`Returns`].
+/// The most slots that wait in [`Returns`]. More keep memory from the system, and fewer make the endpoint allocate.
 const MAX_RETURNS: usize = 256;
 const SMALLEST: usize = 64;
 /// No frame needs a slot this large.
-const LONG: usize = 80 << 10;
+const LONG_SLOT: usize = 80 << 10;
 /// A slot with more capacity is a mapping of its own, so its pages cost nothing until they are touched and go back when it is
 /// freed. With less, a program that keeps many messages could run out of mappings.
 const MOST_ON_HEAP: usize = 256 << 10;
@@ -294,7 +295,7 @@ struct Returned {
 impl Returns {
     /// Never waits: if the slot cannot be left at once, it is freed.
     pub(crate) fn leave(&self, slot: Slot) {
-        let weight = if slot.capacity() >= LONG { slot.capacity() } else { 0 };
+        let weight = if slot.capacity() >= LONG_SLOT { slot.capacity() } else { 0 };
         if let Some(mut left) = self.0.try_lock().filter(|left| left.slots.len() < MAX_RETURNS && weight <= left.room) {
             left.room -= weight;
             left.slots.push(slot);

@@ -21,8 +21,8 @@ const PERIOD: Duration = Duration::from_millis(2);
 
 pub(super) fn start(shared: &Arc<Shared>) -> Result<()> {
     let ours = Arc::clone(shared);
-    let hold_alarm = shared.signals.hold_alarm.as_ref().map(|alarm| alarm.fd());
-    let descriptors = [shared.signals.links(), hold_alarm.as_slice()].concat();
+    let hold_timer = shared.signals.hold_timer.as_ref().map(|timer| timer.fd());
+    let descriptors = [shared.signals.links(), hold_timer.as_slice()].concat();
     shared.spawn("fabricci", move |_| {
         process::ask_for_short_slices();
         while take_over(&ours).is_some() && tick_while_active(&ours, &descriptors).is_some() {}
@@ -35,7 +35,7 @@ fn running(shared: &Shared) -> Option<()> {
 
 /// Returns when the program has gone away. `None` means that the endpoint is closing.
 fn tick_while_active(shared: &Shared, descriptors: &[RawFd]) -> Option<()> {
-    let Signals { background, hold_alarm, .. } = &shared.signals;
+    let Signals { background, hold_timer, .. } = &shared.signals;
     while shared.engine.raise(TICK) & TICK == 0 {
         let (end, mut watched) = (Instant::now() + PERIOD, descriptors);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
@@ -43,7 +43,7 @@ fn tick_while_active(shared: &Shared, descriptors: &[RawFd]) -> Option<()> {
             if !background.sleep(watched, Some(left)) {
                 continue;
             }
-            match hold_alarm.as_ref().and_then(|alarm| alarm.answer(shared.engine.is_held())) {
+            match hold_timer.as_ref().and_then(|timer| timer.answer(shared.engine.is_held())) {
                 Some(true) => return Some(()),
                 Some(false) => {}
                 None => {

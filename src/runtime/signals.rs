@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::gpu::Wakeup;
 use crate::link::Links;
-use crate::link::batching::HoldAlarm;
+use crate::link::batching::HoldTimer;
 use crate::os::poller::{Poller, Trigger};
 use crate::os::signal::{EventFd, TimerFd};
 
@@ -18,7 +18,7 @@ pub(super) struct Signals {
     /// These wake the thread that sleeps on the sources, and the background thread.
     pub(super) leader: Arc<EventFd>,
     pub(super) background: Arc<EventFd>,
-    pub(super) hold_alarm: Option<Arc<HoldAlarm>>,
+    pub(super) hold_timer: Option<Arc<HoldTimer>>,
     /// The descriptor that the program may watch: an epoll set of `readiness` and the sources.
     pub(super) descriptor: Poller,
     pub(super) readiness: EventFd,
@@ -39,7 +39,7 @@ impl Signals {
             deadline,
             leader: Arc::new(EventFd::new()?),
             background: Arc::new(EventFd::new()?),
-            hold_alarm: if has_background { links.hold_alarm()? } else { None },
+            hold_timer: if has_background { links.hold_timer()? } else { None },
             descriptor,
             readiness,
             #[cfg(feature = "tokio")]

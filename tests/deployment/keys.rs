@@ -23,7 +23,7 @@ fn every_link() -> Vec<String> {
 }
 
 fn boards_of(process: u32) -> usize {
-    fs::read_to_string(format!("/proc/{process}/maps")).unwrap().matches("fabricci-board").count()
+    fs::read_to_string(format!("/proc/{process}/maps")).unwrap().matches("fabricci-ready-bitmap").count()
 }
 
 #[test]

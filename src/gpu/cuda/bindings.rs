@@ -47,7 +47,7 @@ pub(super) struct CUmemcpyAttributes {
 
 const FILE: &str = "libcuda.so.1";
 
-impl Driver {
+impl DriverApi {
     /// Whether anybody in this process has loaded it.
     pub(super) fn is_loaded() -> bool {
         // SAFETY: with this flag nothing is loaded, and so none of its code runs.
@@ -58,13 +58,13 @@ impl Driver {
 macro_rules! driver {
     (required { $($name:ident($($argument:ty),*);)* } optional { $($newer:ident($($its:ty),*);)* }) => {
         /// The driver's functions, under the names that it exports.
-        pub(super) struct Driver {
+        pub(super) struct DriverApi {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> CUresult,)*
             $(pub(super) $newer: Option<unsafe extern "C" fn($($its),*) -> CUresult>,)*
             _library: Library,
         }
 
-        impl Driver {
+        impl DriverApi {
             pub(super) fn open() -> Result<Self, libloading::Error> {
                 // SAFETY: the driver's constructors need nothing of us, each field has the type of its symbol, and
                 // the library is kept beside them.

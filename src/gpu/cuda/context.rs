@@ -11,7 +11,7 @@ use crate::os::process::OwnerProcess;
 
 /// One count of a primary context.
 pub(crate) struct Context {
-    pub(super) driver: &'static Driver,
+    pub(super) driver: &'static DriverApi,
     device: CUdevice,
     raw: CUcontext,
     pub(super) origin: OwnerProcess,

@@ -24,19 +24,19 @@ fn unavailable(reason: String) -> Error {
 }
 
 /// The driver, which is never unloaded. A failure is not remembered.
-fn load() -> Result<&'static Driver> {
-    static LOADED: OnceLock<Driver> = OnceLock::new();
+fn load() -> Result<&'static DriverApi> {
+    static LOADED: OnceLock<DriverApi> = OnceLock::new();
     if STARTED_IN.get().is_some_and(|origin| !origin.is_current()) {
         return Err(unavailable("this process was forked after its parent had started the driver".into()));
     }
     if let Some(driver) = LOADED.get() {
         return Ok(driver);
     }
-    let driver = Driver::open().map_err(|error| unavailable(format!("{error}: install NVIDIA's driver")))?;
+    let driver = DriverApi::open().map_err(|error| unavailable(format!("{error}: install NVIDIA's driver")))?;
     Ok(LOADED.get_or_init(|| driver))
 }
 
-fn start() -> Result<&'static Driver> {
+fn start() -> Result<&'static DriverApi> {
     let driver = load()?;
     // SAFETY: it may be called any number of times, from any thread.
     match unsafe { (driver.cuInit)(0) } {
@@ -55,7 +55,7 @@ struct PointerInfo {
     end: u64,
 }
 
-impl Driver {
+impl DriverApi {
     fn describe(&self, code: CUresult) -> String {
         let [name, meaning] = [self.cuGetErrorName, self.cuGetErrorString].map(|look_up| {
             let mut text: *const c_char = std::ptr::null();
@@ -151,6 +151,6 @@ pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
 /// See [`super::owner_of`].
 pub(super) fn owner_of(address: u64) -> Option<u32> {
     // A driver that nobody has started answers with an error, and has no memory.
-    let driver = Driver::is_loaded().then(load)?.ok()?;
+    let driver = DriverApi::is_loaded().then(load)?.ok()?;
     driver.pointer_info(address).ok()?.filter(|found| !found.is_managed).map(|found| found.ordinal)
 }

@@ -37,13 +37,13 @@ pub(in crate::gpu) fn with_stream(gpu: Gpu, staging: &Mapping, work: impl FnOnce
 
 /// It waits for no other stream, not even the default one.
 pub(in crate::gpu) struct CudaStream<'a> {
-    driver: &'a Driver,
+    driver: &'a DriverApi,
     raw: CUstream,
 }
 
 impl<'a> CudaStream<'a> {
     /// Makes a stream in the thread's [current context](Context::enter).
-    fn new(driver: &'a Driver) -> Result<Self> {
+    fn new(driver: &'a DriverApi) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is valid for the call.
         driver.check(unsafe { (driver.cuStreamCreate)(&mut raw, CU_STREAM_NON_BLOCKING) }, "create a CUDA stream")?;

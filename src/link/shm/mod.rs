@@ -25,8 +25,8 @@ use std::time::{Duration, Instant};
 use control::Control;
 use dialling::LocalDialler;
 pub(crate) use peer_memory::probe_process_copy;
-pub(super) use polling::LOOKS;
 use polling::PeerSet;
+pub(super) use polling::REPLY_POLLS;
 use ready_bitmap::ReadyBitmap;
 use trimming::RingTrimmer;
 
@@ -89,14 +89,14 @@ impl Shm {
     /// The fast path of `send`, which makes no function call. It writes a short record and calls `taken`, or declines
     /// and changes nothing.
     #[inline(always)]
-    pub(super) fn write_short(
+    pub(super) fn write_tiny(
         &mut self,
         channel: Channel,
         header: Header,
         body: &[Span<'_>],
         taken: impl FnOnce(),
     ) -> bool {
-        self.peers.table().get_mut(channel.index()).is_some_and(|peer| peer.write_short(header, body, taken))
+        self.peers.table().get_mut(channel.index()).is_some_and(|peer| peer.write_tiny(header, body, taken))
     }
 
     /// See [`Links::poll`](super::Links::poll).

@@ -130,11 +130,11 @@ impl Peer {
         }
     }
 
-    /// See [`Shm::write_short`](super::Shm::write_short).
+    /// See [`Shm::write_tiny`](super::Shm::write_tiny).
     #[inline(always)]
-    pub(super) fn write_short(&mut self, header: Header, body: &[Span<'_>], taken: impl FnOnce()) -> bool {
+    pub(super) fn write_tiny(&mut self, header: Header, body: &[Span<'_>], taken: impl FnOnce()) -> bool {
         let Self { rings: Some(rings), notifier, socket_only: false, .. } = self else { return false };
-        let written = rings.write_short(header, body);
+        let written = rings.write_tiny(header, body);
         if written {
             taken();
             notifier.notify(rings);
@@ -195,7 +195,7 @@ impl Peer {
         has_room
     }
 
-    /// Reports the last frames and then the end, once, and lets go of the shared memory.
+    /// Reports the last frames and then the end, once, and unmaps the shared memory.
     pub(super) fn report_end(&mut self, cause: CloseCause, sink: &mut (impl FrameSink + ?Sized)) {
         // The largest ring, full of the smallest records, costs about half of this.
         let whole_ring = 2 * RECORD_COST * LARGEST / 16;

@@ -31,9 +31,9 @@ const BRIEF_RINGS: usize = 16;
 /// A brief poll also ends after this many rings whose messages wait for the program. Each of those gets a turn, and so
 /// causes another brief poll, before any record that this poll could find. It trades the same as `BRIEF_RINGS`.
 const BRIEF_BACKLOGS: usize = 4;
-/// How often a poll looks for an awaited reply. More looks keep other work waiting, and with fewer a reply more often
+/// How many times one call polls the rings for an awaited reply. More keep other work waiting, and with fewer a reply more often
 /// comes while the caller is between two polls.
-pub(in crate::link) const LOOKS: u32 = 16;
+pub(in crate::link) const REPLY_POLLS: u32 = 16;
 
 pub(super) struct PeerSet {
     peers: Table<Peer>,
@@ -78,9 +78,9 @@ impl ReplyDelay {
     #[inline(always)]
     fn spin(&mut self, found: impl Fn() -> bool) -> bool {
         sync::pause(self.0 / Self::UNIT);
-        for look in 0..LOOKS {
+        for look in 0..REPLY_POLLS {
             if found() {
-                self.0 = if look == 0 { self.0.saturating_sub(1) } else { (self.0 + 1).min(LOOKS * Self::UNIT) };
+                self.0 = if look == 0 { self.0.saturating_sub(1) } else { (self.0 + 1).min(REPLY_POLLS * Self::UNIT) };
                 return true;
             }
             sync::pause(1);

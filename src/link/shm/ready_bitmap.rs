@@ -17,7 +17,7 @@ pub(super) struct ReadyBitmap(Mapping);
 impl ReadyBitmap {
     /// Makes a bitmap, and returns it with the file that peers need.
     pub(super) fn create() -> Result<(Self, OwnedFd)> {
-        let file = mapping::memory_file("fabricci-board")?;
+        let file = mapping::memory_file("fabricci-ready-bitmap")?;
         mapping::grow(file.as_fd(), size_of::<SharedBits>() as u64)?;
         Ok((Self::map(&file)?, file))
     }

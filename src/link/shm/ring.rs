@@ -184,7 +184,7 @@ impl Rings {
     /// Writes a record if it is short and ends before `zeroed`. The zeroed stretch is free, does not pass the end of the
     /// ring, and has the zero that must follow the record, so no other check or store is needed.
     #[inline(always)]
-    pub(super) fn write_short(&mut self, header: Header, body: &[Span<'_>]) -> bool {
+    pub(super) fn write_tiny(&mut self, header: Header, body: &[Span<'_>]) -> bool {
         let (head, len) = (self.head, Span::total(body));
         if len > LINE || after(head, len) >= self.zeroed {
             return false;
@@ -200,7 +200,7 @@ impl Rings {
 
     /// Writes a record, or returns the position [up to which it needs room](Self::has_room_up_to).
     pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> Result<(), u64> {
-        if self.write_short(header, body) {
+        if self.write_tiny(header, body) {
             return Ok(());
         }
         let len = Span::total(body);

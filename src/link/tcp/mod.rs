@@ -34,7 +34,7 @@ use crate::os::poller::{Poller, Trigger};
 use crate::os::tcp::{self, TcpSocket};
 use crate::uri::{Address, Transport};
 
-/// The sockets that one flush writes to. With more, it would not return before the alarm for held frames rings. With
+/// The sockets that one flush writes to. With more, it would not return before the timer for held frames expires. With
 /// fewer, the frames take more calls to leave.
 const WRITES_PER_FLUSH: usize = 16;
 /// The clients that one poll accepts. More keep the connected peers waiting, and fewer keep the clients waiting.

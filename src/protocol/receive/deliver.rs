@@ -8,7 +8,7 @@ use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost};
 
 impl Conn {
-    /// What the two gates of the fast path should be: see [`Receiver`](super::Receiver). They may be more strictly shut.
+    /// What the two gates of the fast path should be: see [`Receiver`](super::Receiver). The stored gates may be stricter.
     pub(super) fn receive_gates(&self) -> (usize, bool) {
         let is_fast = self.is_open() && self.lifecycle.is_confirmed();
         let delivers_directly = !self.events.holds_messages() && !self.rma.responder.holds_received_messages();

@@ -98,7 +98,7 @@ impl Shared {
         if !signalled.poller && state.call_is_due() {
             return;
         }
-        (state.next_call, state.alarm_is_set) = (NextCall::Never, false);
+        (state.next_call, state.timer_is_set) = (NextCall::Never, false);
         let somebody_polls = std::mem::take(&mut state.polling);
         let is_busy = std::mem::replace(&mut state.calls_seen, state.calls) != state.calls && state.calls >= BUSY_CALLS;
         state.is_busy = is_busy;
@@ -169,7 +169,7 @@ impl Engine {
         let state = &mut self.watch.reactor;
         if state.next_call != NextCall::AtOnce {
             state.next_call = NextCall::AtAlarm;
-            if !std::mem::replace(&mut state.alarm_is_set, true) {
+            if !std::mem::replace(&mut state.timer_is_set, true) {
                 let is_urgent = state.is_busy && self.sleepers.urgent_tasks() > usize::from(state.spinner.is_some());
                 reactor.call_later.set(Some(if is_urgent { CHECK_WHILE_BUSY } else { CHECK_ON_POLLER }));
             }

@@ -18,7 +18,7 @@ pub(super) enum NextCall {
 #[derive(Default)]
 pub(in crate::runtime) struct ReactorState {
     pub(super) next_call: NextCall,
-    pub(super) alarm_is_set: bool,
+    pub(super) timer_is_set: bool,
     /// The latest attempt found nothing, so its caller is probably about to make another.
     pub(super) polling: bool,
     /// The sends and the successful attempts since the links were armed, and that count when a runtime last called us.

@@ -4,24 +4,26 @@ use std::io;
 use std::net::SocketAddr;
 
 use crate::link::fabric::quirks::{sockets, sockets::TcpSockets};
-use crate::link::fabric::raw::{self, CmEvent, Code, Domain, EventQueue, FiEndpoint, FiResult, Info, PassiveEndpoint};
+use crate::link::fabric::raw::{
+    self, CmEvent, Code, Domain, FiEndpoint, FiResult, Info, PassiveEndpoint, ProviderEvents,
+};
 use crate::os::forks::PrivateSocket;
 
 /// The events that one tick handles. More let a storm of connects hold up the traffic, and fewer slow the connects.
 pub(super) const EVENT_BATCH: usize = 256;
 
 pub(super) struct ConnectionManager {
-    // The listener closes after we have let go of its socket.
+    // The listener closes after we have stopped tracking its socket.
     pub(super) sockets: Option<TcpSockets>,
     listener: Option<PassiveEndpoint>,
-    pub(super) events: EventQueue,
+    pub(super) events: ProviderEvents,
 }
 
 impl ConnectionManager {
     /// Listens unless the link is `dial_only`, and then also returns the address that it is bound to.
     pub(super) fn open(
         domain: &Domain,
-        events: EventQueue,
+        events: ProviderEvents,
         on_sockets: bool,
         dial_only: bool,
     ) -> FiResult<(Self, Option<SocketAddr>)> {

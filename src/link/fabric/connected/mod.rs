@@ -145,7 +145,7 @@ impl Link for ConnectedLink {
     }
 
     fn deregister(&mut self, memory: &Memory) {
-        // An adapter can be made to let go of a started transfer only by closing its connection.
+        // An adapter can be made to stop a started transfer only by closing its connection.
         let Some(pinned) = self.data.rma.deregister(memory) else { return };
         for id in self.data.rma.transfers.users(&pinned) {
             self.data.channels.fail(id, CloseCause::Gone("a region was deregistered during a transfer".into()));

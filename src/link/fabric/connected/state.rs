@@ -13,7 +13,7 @@ use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
 use crate::link::fabric::packets::{Buffers, ChannelId, ChannelState, Channels, MAX_RECEIVES, packet_capacity};
 use crate::link::fabric::quirks::sockets;
-use crate::link::fabric::raw::{self, Code, CompletionQueue, Domain, EndpointKind, EventQueue, FiEndpoint};
+use crate::link::fabric::raw::{self, Code, CompletionQueue, Domain, EndpointKind, FiEndpoint, ProviderEvents};
 use crate::link::network::LinkOptions;
 use crate::link::{Capabilities, CloseCause, MAX_FRAME_MESSAGE, SOCKET_CHUNK, Sink};
 use crate::origin::Origin;
@@ -67,7 +67,7 @@ impl ConnectedLink {
         let info = devices::choose(provider, kind, socket, &address)?;
         let open_queues = || {
             let domain = Domain::open(info)?;
-            let events = EventQueue::open(&domain, true)?;
+            let events = ProviderEvents::open(&domain, true)?;
             Ok((CompletionQueue::open(&domain, queue_size, true)?, events, domain))
         };
         let (mut completions, events, domain) = sockets::claim_new(open_queues).map_err(failed)?;

@@ -55,7 +55,7 @@ impl Channels {
     /// copied instead. The provider must need no registered buffers.
     pub(crate) fn try_zero_copy(&mut self, index: usize, header: Header, body: ZeroCopyBody<'_>) -> bool {
         let [part] = *body.parts else { return false };
-        // The provider cannot be made to let go of bytes, and it adds no padding.
+        // The provider cannot be made to stop reading bytes, and it adds no padding.
         let is_suitable = body.until_arrival && part.len() >= MIN_ZERO_COPY && part.len().is_multiple_of(8);
         let Some(piece) = is_suitable.then(|| body.memory.piece(part)).flatten() else { return false };
         let Some((buffer, at)) = self.flush(index).then(|| self.packet_for(index)).flatten() else { return false };

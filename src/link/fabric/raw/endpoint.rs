@@ -7,7 +7,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::object::Object;
-use super::{AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiMr, FiResult, Info, OpContext};
+use super::{AddressVector, Code, CompletionQueue, Domain, FiAddr, FiMr, FiResult, Info, OpContext, ProviderEvents};
 use crate::link::fabric::quirks::{Provider, psm3_stack};
 use crate::memory::Direction;
 
@@ -68,7 +68,7 @@ impl FiEndpoint {
         domain: &Domain,
         info: &Info,
         completions: &CompletionQueue,
-        events: &EventQueue,
+        events: &ProviderEvents,
         receiver: &Self,
     ) -> FiResult<Self> {
         let mut object = Self::open(domain, info, completions)?;
@@ -83,7 +83,7 @@ impl FiEndpoint {
         domain: &Domain,
         completions: &CompletionQueue,
         peers: &AddressVector,
-        errors: Option<&EventQueue>,
+        errors: Option<&ProviderEvents>,
     ) -> FiResult<Self> {
         sys::tidily(|| {
             let mut object = Self::open(domain, &domain.info, completions)?;
@@ -222,7 +222,7 @@ impl FiEndpoint {
 pub(crate) struct PassiveEndpoint(Object<sys::fid_pep>);
 
 impl PassiveEndpoint {
-    pub(crate) fn open(domain: &Domain, events: &EventQueue) -> FiResult<Self> {
+    pub(crate) fn open(domain: &Domain, events: &ProviderEvents) -> FiResult<Self> {
         // SAFETY: the fabric is open, and the domain keeps it and the `fi_info` alive.
         let open = |out| unsafe { sys::fi_passive_ep(domain.fabric.raw(), domain.info.raw(), out) };
         let mut object = Object::open(domain.object.clone(), open)?;

@@ -19,14 +19,14 @@ pub(crate) enum CmEvent {
 }
 
 /// An event queue.
-pub(crate) struct EventQueue {
+pub(crate) struct ProviderEvents {
     pub(super) object: Arc<Object<sys::fid_eq>>,
     fabric: Arc<Object<sys::fid_fabric>>,
     library: &'static sys::Library,
     pub(crate) descriptor: Option<RawFd>,
 }
 
-impl EventQueue {
+impl ProviderEvents {
     pub(crate) fn open(domain: &Domain, waitable: bool) -> FiResult<Self> {
         let (fabric, wait_obj) = (domain.fabric.clone(), if waitable { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE });
         let mut attr = sys::fi_eq_attr { wait_obj, ..Default::default() };

@@ -16,7 +16,7 @@ mod queue;
 pub(super) use domain::{AddressVector, Domain, FiAddr, FiMr, NO_PEER, Rights};
 pub(super) use endpoint::{FiEndpoint, Local, PassiveEndpoint, Remote};
 pub(super) use error::{Code, FiResult};
-pub(super) use events::{CmEvent, EventQueue};
+pub(super) use events::{CmEvent, ProviderEvents};
 pub(super) use hints::{EndpointKind, find, shortfall};
 pub(super) use info::{Info, has_cuda, providers, socket_from_name, socket_to_name, trimmed_name, version};
 pub(super) use queue::{CompletionQueue, OpContext};

@@ -16,7 +16,7 @@ use crate::link::fabric::devices;
 use crate::link::fabric::packets::{Buffers, ChannelId, Channels, packet_capacity};
 use crate::link::fabric::quirks::{Provider, Psm3Guard, ShmEndpoint, sockets};
 use crate::link::fabric::raw::{
-    self, AddressVector, Code, CompletionQueue, Domain, EventQueue, FiAddr, FiEndpoint, FiResult,
+    self, AddressVector, Code, CompletionQueue, Domain, FiAddr, FiEndpoint, FiResult, ProviderEvents,
 };
 use crate::link::network::LinkOptions;
 use crate::link::{Capabilities, CloseCause, MAX_FRAME_MESSAGE, Sink, Token};
@@ -28,12 +28,12 @@ const RECEIVES: usize = 32;
 
 /// An endpoint and its channels.
 pub(crate) struct RdmLink {
-    // This lets go of the endpoint first, so that the endpoint closes before the buffers go.
+    // This drops the endpoint first, so that the endpoint closes before the buffers go.
     pub(super) shm: Option<ShmEndpoint>,
     pub(super) data: DataPath,
     pub(super) directory: Directory,
     /// Where efa reports errors that belong to no operation. With no such queue, it aborts.
-    pub(super) errors: Option<EventQueue>,
+    pub(super) errors: Option<ProviderEvents>,
     pub(super) control_tx: ControlTx,
     pub(super) provider: Provider,
     pub(super) capabilities: Capabilities,
@@ -72,7 +72,7 @@ impl RdmLink {
             let domain = Domain::open(info)?;
             let completions = CompletionQueue::open(&domain, 4096, provider.has_reliable_descriptor())?;
             let vector = AddressVector::open(&domain)?;
-            let errors = (provider == Provider::Efa).then(|| EventQueue::open(&domain, false)).transpose()?;
+            let errors = (provider == Provider::Efa).then(|| ProviderEvents::open(&domain, false)).transpose()?;
             let endpoint = FiEndpoint::connectionless(&domain, &completions, &vector, errors.as_ref())?;
             let (native, name) = (domain.native.filter(|_| !endpoint.emulates_rma()), endpoint.name()?);
             let buffers = Buffers::new(domain, completions, endpoint, packet_capacity(chunk), RECEIVES)?;

@@ -137,7 +137,7 @@ impl ActiveRma {
             Some(grant) if self.direction == Direction::Read || !grant.read_only => Some(Method::Direct(grant.words)),
             Some(grant) if grant.fetches && !is_scattered => out
                 .link
-                .describe_source(out.channel, self.fetch_source.insert(self.local.stand_in()))
+                .describe_source(out.channel, self.fetch_source.insert(self.local.fetch_source()))
                 .map(Method::Fetch),
             _ => None,
         };
