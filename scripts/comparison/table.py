@@ -85,10 +85,17 @@ class Group:
             return [self.size / value / 1e3 for value in series.values]
         return series.values
 
-    def show(self, series: Series | None) -> str:
-        if not series or series.failure:
+    def median_round(self, row: Row) -> tuple[float | None, float | None]:
+        """Our figure and the peer's, from the round whose ratio is the median. One that failed has none."""
+        ours, theirs = (self.figures(series) if series and not series.failure else [] for series in (row.ours, row.peer))
+        if ours and theirs:
+            rounds = sorted(zip(ours, theirs, strict=True), key=lambda pair: pair[0] / pair[1])
+            return rounds[len(rounds) // 2]
+        return statistics.median(ours) if ours else None, statistics.median(theirs) if theirs else None
+
+    def show(self, figure: float | None) -> str:
+        if figure is None:
             return ""
-        figure = statistics.median(self.figures(series))
         if self.quantity == "memory":
             return size_name(figure)
         if self.quantity == "share":
@@ -108,19 +115,18 @@ class Group:
             absolute = size_name(row.target) if self.quantity == "memory" else f"{row.target:g}{unit}"
             bound = f"{row.target:g} x" if bounds_ratio else absolute
             target = f"at most {bound}" if at_most else f"at least {bound}"
-        if failure := row.ours.failure or (row.peer and row.peer.failure):
-            result = f"not measured: {failure}"
+        ours, theirs = self.median_round(row)
+        if ours is None or (row.peer and theirs is None):
+            result = f"not measured: {row.ours.failure or (row.peer and row.peer.failure)}"
         else:
-            figures = self.figures(row.ours)
-            if row.peer:
-                ratios = [ours / theirs for ours, theirs in zip(figures, self.figures(row.peer), strict=True)]
-                ratio = f"{statistics.median(ratios):.2f}"
-                figures = ratios if bounds_ratio else figures
+            figure = ours
+            if theirs is not None:
+                ratio = f"{ours / theirs:.2f}"
+                figure = ours / theirs if bounds_ratio else ours
             if row.target is not None:
-                figure = statistics.median(figures)
                 result = "met" if (figure <= row.target if at_most else figure >= row.target) else "missed"
         peer = row.peer.name if row.peer else ""
-        cells = [row.title, self.show(row.ours), peer, self.show(row.peer), ratio, target, result]
+        cells = [row.title, self.show(ours), peer, self.show(theirs), ratio, target, result]
         return "| " + " | ".join(map(as_text, cells)) + " |", result
 
 

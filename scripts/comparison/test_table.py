@@ -14,9 +14,9 @@ def judge(quantity: Quantity, ours: list[float], peer: list[float], target: floa
 
 
 class RowTest(unittest.TestCase):
-    def test_the_ratio_is_the_median_of_the_rounds_and_not_of_the_medians(self) -> None:
-        line, _ = judge("latency", [1, 4, 5], [2, 2, 10], 0.95)
-        self.assertEqual(line, "| title | 4.00 µs | peer | 2.00 µs | 0.50 | at most 0.95 x | met |")
+    def test_a_row_shows_the_round_with_the_median_ratio_so_that_its_figures_divide_to_it(self) -> None:
+        line, _ = judge("latency", [1, 4, 5], [4, 2, 10], 0.95)
+        self.assertEqual(line, "| title | 5.00 µs | peer | 10.0 µs | 0.50 | at most 0.95 x | met |")
 
     def test_a_rate_or_bandwidth_must_be_above_its_target(self) -> None:
         self.assertEqual(judge("rate", [1], [3], 2)[1], "met")
