@@ -1,32 +1,19 @@
 //! `fabricci._native`, on which the Python package is built.
 //!
 //! It is built on the library's calls for bindings. The blocking classes and the asyncio ones share every call, and differ
-//! only in how they wait: see `calls`.
+//! only in how they wait: see `waiting::calls`. Imports point down this list: `classes`, `state`, `waiting`, `memory`, and
+//! the single files beside this one.
 
 mod arguments;
-mod buffer;
-mod callbacks;
-mod calls;
-mod connection;
-mod dlpack;
-mod driver;
-mod endpoint;
+mod classes;
 mod errors;
-mod events;
 mod fork;
-mod loan;
 mod logs;
 mod memory;
-mod numbers;
-mod peers;
-mod region;
-mod request;
-mod rma;
-mod settings;
-mod shared;
+mod python_code;
+mod state;
 mod threads;
-mod transfer;
-mod watcher;
+mod waiting;
 
 use pyo3::prelude::*;
 
@@ -37,24 +24,25 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        calls::Call,
-        connection::Connection,
-        driver::Driver,
-        endpoint::Endpoint,
+        classes::{
+            connection::Connection,
+            endpoint::Endpoint,
+            region::{Region, Window},
+            request::Request,
+            rma::{Rma, Shape},
+            settings::{devices, has_libfabric},
+            transfer::Transfer,
+        },
         logs::log_to,
         memory::Memory,
-        region::{Region, Window},
-        request::Request,
-        rma::{Rma, Shape},
-        settings::{devices, has_libfabric},
         threads::{Job, start_daemon},
-        transfer::Transfer,
+        waiting::{Call, Driver},
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::callbacks::inputs(module.py())?;
+        crate::python_code::inputs(module.py())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-        module.add("Exporter", crate::buffer::exporter_type(module.py())?)
+        module.add("Exporter", crate::classes::exporter::exporter_type(module.py())?)
     }
 }

@@ -12,8 +12,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::optional_duration;
-use crate::callbacks;
 use crate::errors::exception;
+use crate::python_code;
 
 /// How long a wait goes without looking for Python's signals.
 pub const SLICE: Duration = Duration::from_millis(40);
@@ -49,7 +49,7 @@ pub fn start_daemon(py: Python<'_>, name: &str, function: Py<PyAny>) -> PyResult
     spawn(name, move || {
         Python::try_attach(|py| {
             drop(has_begun);
-            if let Err(error) = callbacks::call_function(function.bind(py), &PyTuple::empty(py)) {
+            if let Err(error) = python_code::call_function(function.bind(py), &PyTuple::empty(py)) {
                 error.write_unraisable(py, None);
             }
             drop(function);

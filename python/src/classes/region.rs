@@ -8,13 +8,11 @@ use fabricci::Access;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::connection::Connection;
+use super::connection::Connection;
 use crate::errors::{closed, invalid};
 use crate::fork::Process;
-use crate::loan;
-use crate::memory::Memory;
-use crate::numbers;
-use crate::shared::Shared;
+use crate::memory::{Memory, collect_spent, lists};
+use crate::state::Shared;
 use crate::threads::lock;
 
 #[pyclass(frozen, module = "fabricci._native")]
@@ -152,7 +150,7 @@ impl Region {
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Window> {
-        let ranges = numbers::ranges("ranges", ranges)?;
+        let ranges = lists::ranges("ranges", ranges)?;
         let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
         // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
         let region = self.inner()?;
@@ -203,7 +201,7 @@ impl Window {
         }
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
         let revoke = || *lock(&self.open) = None;
-        drop(loan::collect_spent(|| if self.is_on_gpu { py.detach(revoke) } else { revoke() }));
+        drop(collect_spent(|| if self.is_on_gpu { py.detach(revoke) } else { revoke() }));
     }
 }
 

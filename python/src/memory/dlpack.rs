@@ -8,8 +8,8 @@ use std::slice;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::callbacks::guarded;
 use crate::errors::invalid;
+use crate::python_code::guarded;
 
 /// The device types whose memory the CPU can use: its own, and that which CUDA or ROCm has pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];

@@ -12,10 +12,10 @@ use fabricci::{Place, Readiness};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
+use super::driver::Driver;
 use crate::arguments::optional_duration;
-use crate::driver::Driver;
 use crate::errors::{closed, timed_out};
-use crate::loan;
+use crate::memory::collect_spent;
 use crate::threads::{self, SLICE, lock};
 
 pub enum Step {
@@ -69,7 +69,7 @@ thread_local! {
 pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: impl Attempt) -> PyResult<Py<PyAny>> {
     let (mut is_long, mut is_late) = (false, false);
     loop {
-        let (step, spent) = loan::collect_spent(|| attempt(py, &mut place));
+        let (step, spent) = collect_spent(|| attempt(py, &mut place));
         let readiness = match step {
             Ok(Step::Wait(readiness, _)) if !is_late => readiness,
             last => {

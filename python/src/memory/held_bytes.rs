@@ -10,10 +10,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::buffer::{self, View};
-use crate::callbacks;
-use crate::dlpack::Tensor;
+use super::buffer::{self, View};
+use super::dlpack::Tensor;
 use crate::errors::invalid;
+use crate::python_code;
 
 const NOT_CONTIGUOUS: &str = "the array is strided, not contiguous: use numpy.ascontiguousarray or tensor.contiguous()";
 const COLUMN_MAJOR: &str = "the array is contiguous only in column-major order: pass array.T for its bytes as they lie, \
@@ -30,7 +30,7 @@ pub struct Memory {
     len: usize,
     mutability: Mutability,
     /// Holds whatever owns the bytes, where the keeper alone would let that move them. It comes first, so that
-    /// any finalizer runs in the keeper's [guarded](callbacks::guarded) drop.
+    /// any finalizer runs in the keeper's [guarded](python_code::guarded) drop.
     _owner: Option<Py<PyAny>>,
     _keeper: Keeper,
 }
@@ -71,7 +71,7 @@ impl Memory {
         }
         let mut memory = Self::of_buffer(object)?;
         if memory.len > most && !memory.is_constant() {
-            memory._owner = Some(callbacks::call(object.py(), "hold_owner", (object,))?.unbind());
+            memory._owner = Some(python_code::call(object.py(), "hold_owner", (object,))?.unbind());
         }
         Ok(memory)
     }
@@ -103,7 +103,7 @@ impl Memory {
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (capsule, owner) = callbacks::call(object.py(), "borrow_tensor", (object,))?.extract()?;
+        let (capsule, owner) = python_code::call(object.py(), "borrow_tensor", (object,))?.extract()?;
         let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.foreign_device() {
             let advice = "move it to the CPU. Only register takes a GPU's memory, and only CUDA's";
@@ -120,7 +120,7 @@ impl Memory {
     /// Borrows an array that is on a GPU, if it is one. Gives where it is unless it is empty, and what keeps it there,
     /// which has no bytes that the processor can reach.
     pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
-        let found = callbacks::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
+        let found = python_code::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
         let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
         let (address, len, is_writable, keeper) = match capsule.as_ref().map(Tensor::of).transpose()? {
             Some(tensor) => {

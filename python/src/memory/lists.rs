@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 
+use super::buffer::{self, View};
 use crate::arguments::whole_number;
-use crate::buffer::{self, View};
-use crate::callbacks;
 use crate::errors::invalid;
+use crate::python_code;
 
 pub fn pages(name: &str, list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
     if let Some(pages) = from_array(list, &[]) {
@@ -41,7 +41,7 @@ fn each<T>(
     what: &str,
 ) -> PyResult<Vec<T>> {
     // With one too many the library refuses the list, so an endless one is not read for ever.
-    let items = callbacks::call(list.py(), "first_items", (list, fabricci::Rma::MAX_PIECES + 1))?;
+    let items = python_code::call(list.py(), "first_items", (list, fabricci::Rma::MAX_PIECES + 1))?;
     let read = |(index, item): (usize, PyResult<Bound<'_, PyAny>>)| {
         let item = item?;
         read(&item).map_err(|flaw| invalid(format!("the {what} {name}[{index}] {flaw}: {item:?}")))

@@ -1,59 +1,19 @@
-//! From the library's events to Python's, and the program's contexts that wait for theirs.
+//! From the library's events to Python's.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use fabricci::OwnedEvent;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
 
-use crate::connection::Connection;
+use super::connection::Connection;
+use super::request::Request;
 use crate::errors::{exception, reason_name};
-use crate::loan::Loan;
 use crate::memory::Memory;
-use crate::peers::{Key, Peer};
-use crate::request::Request;
-use crate::shared::Shared;
-use crate::threads::lock;
+use crate::state::{Context, Shared};
 
 /// An event's name, its connection, what it carries, and its error.
 pub type EventParts = (&'static str, Option<Connection>, Py<PyAny>, Option<PyErr>);
-
-pub struct Context {
-    pub object: Py<PyAny>,
-    /// For a `Send` event: its connection, to which this counts as a reference, and the operation's loan.
-    pub operation: Option<(Arc<Peer>, Option<Loan>)>,
-}
-
-/// Contexts by their keys, and those by the connection of their `Send` events. It is locked only with the GIL, and
-/// nothing is dropped meanwhile.
-#[derive(Default)]
-pub struct Contexts(Mutex<FxHashMap<Option<Key>, FxHashMap<Key, Context>>>);
-
-impl Contexts {
-    pub fn insert(&self, key: Key, context: Context) {
-        let connection = context.operation.as_ref().map(|(peer, _)| peer.key());
-        lock(&self.0).entry(connection).or_default().insert(key, context);
-    }
-
-    pub fn remove(&self, connection: Option<Key>, key: Key) -> Option<Context> {
-        let mut all = lock(&self.0);
-        let contexts = all.get_mut(&connection)?;
-        let context = contexts.remove(&key);
-        if contexts.is_empty() {
-            all.remove(&connection);
-        }
-        context
-    }
-
-    pub fn take_of(&self, connection: Key) -> impl Sized + use<> {
-        lock(&self.0).remove(&Some(connection))
-    }
-
-    pub fn take_all(&self) -> impl Sized + use<> {
-        std::mem::take(&mut *lock(&self.0))
-    }
-}
 
 /// Takes the next event that concerns the program.
 pub fn take(py: Python<'_>, shared: &Arc<Shared>) -> PyResult<Option<EventParts>> {

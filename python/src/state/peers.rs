@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::errors::ended;
 use crate::threads::lock;
-use crate::watcher::when_ready;
+use crate::waiting::when_ready;
 
 /// The context in the library of a connection, or of something that an event will report.
 pub type Key = u64;

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use fabricci::{ConnectRequest, Error, MAX_PAYLOAD};
 use pyo3::prelude::*;
 
+use super::connection::Connection;
 use crate::arguments::{self, attribute_name};
-use crate::connection::Connection;
 use crate::errors::{closed, exception, invalid};
 use crate::memory::Memory;
-use crate::shared::Shared;
+use crate::state::Shared;
 use crate::threads::lock;
 
 #[pyclass(frozen, module = "fabricci._native")]

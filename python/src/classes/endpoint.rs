@@ -6,20 +6,16 @@ use fabricci::{Attribute, Error};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use super::connection::Connection;
+use super::region::Region;
+use super::request::{self, Request};
+use super::{events, settings};
 use crate::arguments::{self, NamedCounts, optional_duration};
-use crate::calls::{Deadline, Step};
-use crate::connection::Connection;
-use crate::driver::Driver;
 use crate::errors::exception;
-use crate::events::{self, Context};
-use crate::loan;
-use crate::memory::Memory;
-use crate::peers::{self, Key};
-use crate::region::Region;
-use crate::request::{self, Request};
-use crate::settings;
-use crate::shared::Shared;
+use crate::memory::{Memory, collect_spent};
+use crate::state::{Context, Key, Shared, peers};
 use crate::threads::Job;
+use crate::waiting::{Deadline, Driver, Step};
 
 const REQUEST: &str = "a peer to connect";
 
@@ -152,7 +148,7 @@ impl Endpoint {
     }
 
     fn wake(&self, context: Py<PyAny>) -> PyResult<()> {
-        loan::collect_spent(|| self.with_context(context, |key| self.shared.endpoint()?.wake(key).map_err(exception))).0
+        collect_spent(|| self.with_context(context, |key| self.shared.endpoint()?.wake(key).map_err(exception))).0
     }
 
     fn register(&self, buffer: &Bound<'_, PyAny>, readable: bool, writable: Option<bool>) -> PyResult<Region> {
@@ -165,7 +161,7 @@ impl Endpoint {
 
     fn counters(&self) -> PyResult<NamedCounts> {
         // A finalizer that closed the endpoint would wait for our own reference to it.
-        loan::collect_spent(|| self.shared.endpoint()?.counters().map(arguments::counters).map_err(exception)).0
+        collect_spent(|| self.shared.endpoint()?.counters().map(arguments::counters).map_err(exception)).0
     }
 
     fn check_open(&self) -> PyResult<()> {

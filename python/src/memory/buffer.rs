@@ -1,4 +1,4 @@
-//! Python's buffer protocol, in both directions.
+//! Views of the program's objects through Python's buffer protocol.
 //!
 //! It joined the stable ABI in Python 3.11, so PyO3 leaves it out of a build that must also run on 3.10. That version
 //! has the same functions and the same struct, which are declared here.
@@ -6,25 +6,22 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr::null_mut;
 use std::slice;
 
 use pyo3::prelude::*;
-use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
-use crate::callbacks::guarded;
-use crate::memory::Memory;
-use crate::region::Region;
+use crate::python_code::guarded;
 
-/// `PyBUF_STRIDES`, `PyBUF_FORMAT` and `Py_bf_getbuffer`.
+/// `PyBUF_STRIDES` and `PyBUF_FORMAT`.
 const WITH_STRIDES: c_int = 0x18;
 const WITH_FORMAT: c_int = 0x4;
-const GET_BUFFER_SLOT: c_int = 1;
 
+/// `Py_buffer`.
 #[repr(C)]
-struct RawBuffer {
+pub struct RawBuffer {
     start: *mut c_void,
-    exporter: *mut ffi::PyObject,
+    pub exporter: *mut ffi::PyObject,
     len: isize,
     item_size: isize,
     is_read_only: c_int,
@@ -44,14 +41,6 @@ unsafe extern "C-unwind" {
 unsafe extern "C" {
     fn PyObject_CheckBuffer(object: *mut ffi::PyObject) -> c_int;
     fn PyBuffer_IsContiguous(view: *const RawBuffer, order: c_char) -> c_int;
-    fn PyBuffer_FillInfo(
-        view: *mut RawBuffer,
-        exporter: *mut ffi::PyObject,
-        start: *mut c_void,
-        len: isize,
-        is_read_only: c_int,
-        flags: c_int,
-    ) -> c_int;
 }
 
 pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
@@ -151,47 +140,5 @@ impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: the struct was filled, is released only here, and the GIL is held, as the type requires.
         guarded(|| unsafe { PyBuffer_Release(&mut *self.0) })
-    }
-}
-
-/// Makes `Exporter`: a base class whose instances have the buffer of the [`Memory`] or [`Region`] in their `_native` slot.
-pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    let mut slots = [
-        ffi::PyType_Slot { slot: GET_BUFFER_SLOT, pfunc: get_buffer as *mut c_void },
-        ffi::PyType_Slot { slot: 0, pfunc: null_mut() },
-    ];
-    let mut spec = ffi::PyType_Spec {
-        name: c"fabricci._native.Exporter".as_ptr(),
-        basicsize: size_of::<ffi::PyObject>() as c_int,
-        itemsize: 0,
-        flags: (ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_BASETYPE) as _,
-        slots: slots.as_mut_ptr(),
-    };
-    // SAFETY: the name is static, the slots end with a zero one and are copied, and the result is a new reference.
-    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
-}
-
-/// The view refers to the `Memory`. The object must keep that too, for consumers that hold on to the object alone.
-unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int {
-    // SAFETY: Python calls a slot with the GIL, on a live object.
-    let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };
-    let py = object.py();
-    let keeper = object.getattr(intern!(py, "_native")).and_then(|native| match native.cast::<Memory>() {
-        Ok(memory) => Ok(memory.clone().unbind()),
-        Err(_) => native.cast::<Region>()?.get().memory(py),
-    });
-    match keeper {
-        Ok(keeper) => {
-            let memory = keeper.get();
-            let (start, len, is_read_only) = (memory.start().cast(), memory.len() as isize, !memory.is_writable());
-            // SAFETY: `view` is the caller's to fill, and it takes a reference to the object that keeps the bytes valid.
-            unsafe { PyBuffer_FillInfo(view, keeper.as_ptr(), start, len, is_read_only.into(), flags) }
-        }
-        Err(error) => {
-            error.restore(py);
-            // SAFETY: the struct is the caller's, and the protocol asks for this after a failure.
-            unsafe { (*view).exporter = null_mut() };
-            -1
-        }
     }
 }

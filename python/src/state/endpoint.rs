@@ -10,13 +10,12 @@ use fabricci::{Error, Place};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyResourceWarning};
 use pyo3::prelude::*;
 
-use crate::calls::{self, Attempt, Deadline};
-use crate::driver::Wakeups;
+use super::contexts::Contexts;
+use super::peers::{Key, Peer, Peers};
 use crate::errors::exception;
-use crate::events::Contexts;
 use crate::fork::Process;
-use crate::peers::{Key, Peer, Peers};
 use crate::threads::{self, Job, lock};
+use crate::waiting::{Attempt, Deadline, Wakeups, calls};
 
 /// In a forked child a thread of the parent may hold any of the locks, so [`check_open`](Self::check_open) comes first.
 pub struct Shared {

@@ -7,11 +7,10 @@ use fabricci::{RemoteHandle, Work};
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::region::Region;
 use crate::arguments::size;
 use crate::errors::{exception, invalid};
-use crate::memory::Memory;
-use crate::numbers;
-use crate::region::Region;
+use crate::memory::{Memory, lists};
 
 /// Which bytes move.
 #[pyclass(frozen, module = "fabricci._native")]
@@ -34,12 +33,12 @@ impl Shape {
     #[staticmethod]
     fn pages(page_len: &Bound<'_, PyAny>, ours: &Bound<'_, PyAny>, theirs: &Bound<'_, PyAny>) -> PyResult<Self> {
         let page_len = size("page_len", page_len)?;
-        Ok(Self(Pieces::Pages(page_len, numbers::pages("ours", ours)?, numbers::pages("theirs", theirs)?)))
+        Ok(Self(Pieces::Pages(page_len, lists::pages("ours", ours)?, lists::pages("theirs", theirs)?)))
     }
 
     #[staticmethod]
     fn ranges(ours: &Bound<'_, PyAny>, theirs: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self(Pieces::Ranges(numbers::ranges("ours", ours)?, numbers::ranges("theirs", theirs)?)))
+        Ok(Self(Pieces::Ranges(lists::ranges("ours", ours)?, lists::ranges("theirs", theirs)?)))
     }
 }
 

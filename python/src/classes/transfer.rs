@@ -6,13 +6,10 @@ use std::time::Duration;
 use fabricci::{Bytes, Error, MAX_MESSAGE, Operation, Place, Work};
 use pyo3::prelude::*;
 
-use crate::calls::{Deadline, Step};
-use crate::loan::Loan;
-use crate::memory::Memory;
-use crate::peers::{Key, Peer};
-use crate::rma::Rma;
-use crate::shared::Shared;
-use crate::watcher::when_ready;
+use super::rma::Rma;
+use crate::memory::{Loan, Memory};
+use crate::state::{Key, Peer, Shared};
+use crate::waiting::{Deadline, Step, when_ready};
 
 const END: &str = "the transfer to end: it is still running";
 

@@ -1,4 +1,4 @@
-//! A connection.
+//! The methods of the `Connection` class that Python calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,26 +7,17 @@ use fabricci::{Error, MAX_MESSAGE, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use super::connection::Connection;
+use super::rma::Rma;
+use super::transfer::{Awaited, Order, Transfer};
 use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
-use crate::calls::{Deadline, Step};
-use crate::errors::exception;
-use crate::events::Context;
-use crate::loan;
-use crate::memory::Memory;
-use crate::peers::{Key, Peer};
-use crate::rma::Rma;
-use crate::shared::Shared;
-use crate::transfer::{Awaited, Order, Transfer};
+use crate::memory::{Memory, collect_spent};
+use crate::state::{Context, Key};
+use crate::waiting::{Deadline, Step};
 
 const ROOM: &str = "room on the connection: nothing was sent";
 const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
 const RMA_END: &str = "the RMA to end: it has been stopped, unless all its bytes had already left";
-
-#[pyclass(frozen, module = "fabricci._native")]
-pub struct Connection {
-    peer: Arc<Peer>,
-    shared: Arc<Shared>,
-}
 
 /// A message that the library copies. A buffer is copied first if the send has to wait, since it may change meanwhile.
 enum Short {
@@ -40,19 +31,6 @@ fn wait_for_room(place: &Place) -> Step {
 }
 
 impl Connection {
-    pub fn new(shared: &Arc<Shared>, peer: Arc<Peer>) -> Self {
-        peer.add_reference();
-        Self { peer, shared: Arc::clone(shared) }
-    }
-
-    pub fn inner(&self) -> &fabricci::Connection {
-        &self.peer.connection
-    }
-
-    pub fn check<T>(&self, result: Result<T, Error>) -> PyResult<T> {
-        result.map_err(|error| self.shared.explain(&self.peer, error))
-    }
-
     fn send_short(this: &Bound<'_, Self>, mut data: Short, deadline: Deadline) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
         this.get().shared.call(this.py(), deadline, move |py, place| {
@@ -108,7 +86,7 @@ impl Connection {
         let event = context.as_ref().map(|_| self.shared.new_key());
         let start = |place: Option<&mut Place>| order.start((&self.shared, &self.peer), event, place);
         // Until the context is in place, no finalizer may let another thread take its event.
-        let (started, _spent) = loan::collect_spent(|| {
+        let (started, _spent) = collect_spent(|| {
             let mut place = Place::default();
             if let Some(operation) = start(Some(&mut place))? {
                 return Ok(Some(operation));
@@ -124,25 +102,6 @@ impl Connection {
             self.shared.contexts.insert(key, Context { object, operation });
         }
         Ok(Some(Transfer::new(&self.shared, &self.peer, order, operation)))
-    }
-
-    fn try_recv(&self, py: Python<'_>) -> PyResult<Step> {
-        self.shared.check_open()?;
-        if let Some(inbox) = self.peer.inbox(py) {
-            // A task's spin or its loop polls the links next, so a poll here would only add a system call.
-            if let Some(readiness) = self.shared.serves_tasks().then(|| inbox.readiness()).filter(|it| !it.is_ready()) {
-                return Ok(Step::Wait(readiness, "a message"));
-            }
-            match inbox.try_recv_shared() {
-                Ok(Some(message)) => return Step::done(py, Memory::of_message(message)),
-                Err(Error::Empty) => return Ok(Step::Wait(inbox.readiness(), "a message")),
-                Ok(None) | Err(Error::Disconnected) => {}
-                Err(error) => return Err(exception(error)),
-            }
-            self.peer.note_end(self.inner());
-            self.shared.peers.remove(self.key());
-        }
-        Err(self.shared.explain(&self.peer, Error::Disconnected))
     }
 }
 
@@ -260,13 +219,5 @@ impl Connection {
     fn set_queue_limit(&self, bytes: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let bytes = bytes.map(|bytes| arguments::size("queue_limit", bytes)).transpose()?;
         self.check(self.inner().set_queue_limit(bytes))
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if self.shared.is_open() {
-            self.shared.peers.drop_reference(&self.peer);
-        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use fabricci::Bytes;
 use pyo3::prelude::*;
 
-use crate::memory::Memory;
+use super::held_bytes::Memory;
 use crate::threads::lock;
 
 /// The object goes with the last clone, or as soon as the program can see that the operation has ended. The library may

@@ -1,0 +1,11 @@
+//! The program's memory: borrowing its bytes, and keeping it alive while an operation uses it.
+
+mod buffer;
+mod dlpack;
+mod held_bytes;
+mod keep_alive;
+pub mod lists;
+
+pub use buffer::RawBuffer;
+pub use held_bytes::Memory;
+pub use keep_alive::{Loan, collect_spent};
