@@ -34,7 +34,7 @@ mod _native {
             transfer::Transfer,
         },
         logs::log_to,
-        memory::Memory,
+        memory::HeldBytes,
         threads::{Job, start_daemon},
         waiting::{Call, Driver},
     };

@@ -18,16 +18,16 @@ unsafe extern "C-unwind" {
 /// Makes one call of a `C-unwind` function. If that ends the thread, it sleeps for good instead, as in Python 3.14.
 // Inlined into a function that cannot unwind, the guard would be passed over.
 #[inline(never)]
-pub fn guarded<T>(call: impl FnOnce() -> T) -> T {
-    struct SleepForGood;
-    impl Drop for SleepForGood {
+pub fn with_exit_guard<T>(call: impl FnOnce() -> T) -> T {
+    struct SleepForever;
+    impl Drop for SleepForever {
         fn drop(&mut self) {
             loop {
                 std::thread::park();
             }
         }
     }
-    let guard = SleepForGood;
+    let guard = SleepForever;
     let result = call();
     std::mem::forget(guard);
     result
@@ -56,5 +56,5 @@ pub fn call_function<'py>(
     // PyO3 declares the same symbol as one that never unwinds, which the optimizer must not learn.
     let call_object = black_box(PyObject_CallObject as unsafe extern "C-unwind" fn(_, _) -> _);
     // SAFETY: we hold the GIL, both objects are alive, and the result is null or a new reference.
-    unsafe { Bound::from_owned_ptr_or_err(py, guarded(|| call_object(function.as_ptr(), arguments.as_ptr()))) }
+    unsafe { Bound::from_owned_ptr_or_err(py, with_exit_guard(|| call_object(function.as_ptr(), arguments.as_ptr()))) }
 }

@@ -16,7 +16,7 @@ use crate::errors::exception;
 use crate::python_code;
 
 /// How long a wait goes without looking for Python's signals.
-pub const SLICE: Duration = Duration::from_millis(40);
+pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(40);
 
 /// Nothing under our locks can panic halfway through a change.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -78,7 +78,7 @@ impl Job {
     pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (start, timeout) = (Instant::now(), optional_duration("timeout", timeout)?);
         while timeout.is_none_or(|timeout| start.elapsed() < timeout) {
-            match py.detach(|| lock(&self.0).recv_timeout(SLICE)) {
+            match py.detach(|| lock(&self.0).recv_timeout(SIGNAL_CHECK_INTERVAL)) {
                 Err(RecvTimeoutError::Timeout) => py.check_signals()?,
                 outcome => return outcome.unwrap_or(Ok(())).map_err(exception),
             }

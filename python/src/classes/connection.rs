@@ -8,20 +8,20 @@ use fabricci::Error;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::memory::Memory;
-use crate::state::{Peer, Shared};
-use crate::waiting::Step;
+use crate::memory::HeldBytes;
+use crate::state::{EndpointState, Peer};
+use crate::waiting::Attempted;
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Connection {
     pub(super) peer: Arc<Peer>,
-    pub(super) shared: Arc<Shared>,
+    pub(super) state: Arc<EndpointState>,
 }
 
 impl Connection {
-    pub fn new(shared: &Arc<Shared>, peer: Arc<Peer>) -> Self {
+    pub fn new(state: &Arc<EndpointState>, peer: Arc<Peer>) -> Self {
         peer.add_reference();
-        Self { peer, shared: Arc::clone(shared) }
+        Self { peer, state: Arc::clone(state) }
     }
 
     pub fn inner(&self) -> &fabricci::Connection {
@@ -29,33 +29,33 @@ impl Connection {
     }
 
     pub fn check<T>(&self, result: Result<T, Error>) -> PyResult<T> {
-        result.map_err(|error| self.shared.explain(&self.peer, error))
+        result.map_err(|error| self.state.explain(&self.peer, error))
     }
 
-    pub fn try_recv(&self, py: Python<'_>) -> PyResult<Step> {
-        self.shared.check_open()?;
+    pub fn try_recv(&self, py: Python<'_>) -> PyResult<Attempted> {
+        self.state.check_open()?;
         if let Some(inbox) = self.peer.inbox(py) {
             // A task's spin or its loop polls the links next, so a poll here would only add a system call.
-            if let Some(readiness) = self.shared.serves_tasks().then(|| inbox.readiness()).filter(|it| !it.is_ready()) {
-                return Ok(Step::Wait(readiness, "a message"));
+            if let Some(readiness) = self.state.serves_tasks().then(|| inbox.readiness()).filter(|it| !it.is_ready()) {
+                return Ok(Attempted::Wait(readiness, "a message"));
             }
             match inbox.try_recv_shared() {
-                Ok(Some(message)) => return Step::done(py, Memory::of_message(message)),
-                Err(Error::Empty) => return Ok(Step::Wait(inbox.readiness(), "a message")),
+                Ok(Some(message)) => return Attempted::done(py, HeldBytes::of_message(message)),
+                Err(Error::Empty) => return Ok(Attempted::Wait(inbox.readiness(), "a message")),
                 Ok(None) | Err(Error::Disconnected) => {}
                 Err(error) => return Err(exception(error)),
             }
             self.peer.note_end(self.inner());
-            self.shared.peers.remove(self.peer.key());
+            self.state.peers.remove(self.peer.key());
         }
-        Err(self.shared.explain(&self.peer, Error::Disconnected))
+        Err(self.state.explain(&self.peer, Error::Disconnected))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if self.shared.is_open() {
-            self.shared.peers.drop_reference(&self.peer);
+        if self.state.is_open() {
+            self.state.peers.drop_reference(&self.peer);
         }
     }
 }

@@ -9,84 +9,91 @@ use pyo3::types::PyBytes;
 
 use super::connection::Connection;
 use super::rma::Rma;
-use super::transfer::{Awaited, Order, Transfer};
+use super::transfer::{AwaitedOperation, PreparedWork, Transfer};
 use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
-use crate::memory::{Memory, collect_spent};
-use crate::state::{Context, Key};
-use crate::waiting::{Deadline, Step};
+use crate::memory::{HeldBytes, defer_finalizers};
+use crate::state::{EventContext, Key};
+use crate::waiting::{Attempted, Deadline};
 
 const ROOM: &str = "room on the connection: nothing was sent";
 const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
 const RMA_END: &str = "the RMA to end: it has been stopped, unless all its bytes had already left";
 
 /// A message that the library copies. A buffer is copied first if the send has to wait, since it may change meanwhile.
-enum Short {
+enum ShortMessage {
     Bytes(Py<PyBytes>),
-    Borrowed(Memory),
+    Borrowed(HeldBytes),
     Copied(Vec<u8>),
 }
 
-fn wait_for_room(place: &Place) -> Step {
-    Step::Wait(place.readiness().expect("a call that finds its connection full takes a place"), ROOM)
+fn wait_for_room(place: &Place) -> Attempted {
+    Attempted::Wait(place.readiness().expect("a call that finds its connection full takes a place"), ROOM)
 }
 
 impl Connection {
-    fn send_short(this: &Bound<'_, Self>, mut data: Short, deadline: Deadline) -> PyResult<Py<PyAny>> {
+    fn send_short(this: &Bound<'_, Self>, mut data: ShortMessage, deadline: Deadline) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
-        this.get().shared.call(this.py(), deadline, move |py, place| {
+        this.get().state.call(this.py(), deadline, move |py, place| {
             let this = connection.get();
-            this.shared.check_open()?;
+            this.state.check_open()?;
             let bytes = match &data {
-                Short::Bytes(bytes) => bytes.as_bytes(py),
-                Short::Borrowed(memory) => memory.bytes(),
-                Short::Copied(bytes) => bytes,
+                ShortMessage::Bytes(bytes) => bytes.as_bytes(py),
+                ShortMessage::Borrowed(memory) => memory.bytes(),
+                ShortMessage::Copied(bytes) => bytes,
             };
             match this.inner().try_feed(bytes, place) {
                 Err(Error::Full) => {
-                    if let Short::Borrowed(memory) = &data {
-                        data = Short::Copied(memory.bytes().into());
+                    if let ShortMessage::Borrowed(memory) = &data {
+                        data = ShortMessage::Copied(memory.bytes().into());
                     }
                     Ok(wait_for_room(place))
                 }
-                sent => this.check(sent).and_then(|()| Step::done(py, true)),
+                sent => this.check(sent).and_then(|()| Attempted::done(py, true)),
             }
         })
     }
 
     /// Starts an operation in its turn. If it `needs_buffer` back, it then waits until the library has done with that.
-    fn perform(this: &Bound<'_, Self>, order: Order, needs_buffer: bool, deadline: Deadline) -> PyResult<Py<PyAny>> {
+    fn perform(
+        this: &Bound<'_, Self>,
+        work: PreparedWork,
+        needs_buffer: bool,
+        deadline: Deadline,
+    ) -> PyResult<Py<PyAny>> {
         let (connection, mut started) = (this.clone().unbind(), None);
-        this.get().shared.call(this.py(), deadline, move |py, place| {
+        this.get().state.call(this.py(), deadline, move |py, place| {
             let this = connection.get();
             let awaited = match &mut started {
                 Some(awaited) => awaited,
-                None => match order.start((&this.shared, &this.peer), None, Some(place))? {
+                None => match work.start((&this.state, &this.peer), None, Some(place))? {
                     None => return Ok(wait_for_room(place)),
-                    Some(_) if !needs_buffer => return Step::done(py, true),
-                    Some(operation) => {
-                        started.insert(Awaited { operation, loan: order.loan().cloned(), has_left_buffer: false })
-                    }
+                    Some(_) if !needs_buffer => return Attempted::done(py, true),
+                    Some(operation) => started.insert(AwaitedOperation {
+                        operation,
+                        keep_alive: work.keep_alive().cloned(),
+                        is_buffer_free: false,
+                    }),
                 },
             };
-            let (readiness, what) = match order {
-                Order::Rma(..) => (awaited.operation.readiness(), RMA_END),
+            let (readiness, what) = match work {
+                PreparedWork::Rma(..) => (awaited.operation.readiness(), RMA_END),
                 _ => (awaited.operation.buffer_readiness(), DEPARTURE),
             };
             if !readiness.is_ready() {
-                return Ok(Step::Wait(readiness, what));
+                return Ok(Attempted::Wait(readiness, what));
             }
-            awaited.has_left_buffer = true;
+            awaited.is_buffer_free = true;
             this.check(awaited.operation.outcome().unwrap_or(Ok(())))?;
-            Step::done(py, true)
+            Attempted::done(py, true)
         })
     }
 
     /// Gives `None` if the connection is full even after a round of progress. A `Writable` event then follows.
-    fn start(&self, order: &Order, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        let event = context.as_ref().map(|_| self.shared.new_key());
-        let start = |place: Option<&mut Place>| order.start((&self.shared, &self.peer), event, place);
+    fn start(&self, work: &PreparedWork, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
+        let event = context.as_ref().map(|_| self.state.new_key());
+        let start = |place: Option<&mut Place>| work.start((&self.state, &self.peer), event, place);
         // Until the context is in place, no finalizer may let another thread take its event.
-        let (started, _spent) = collect_spent(|| {
+        let (started, _deferred) = defer_finalizers(|| {
             let mut place = Place::default();
             if let Some(operation) = start(Some(&mut place))? {
                 return Ok(Some(operation));
@@ -98,10 +105,10 @@ impl Connection {
         let Some(operation) = started? else { return Ok(None) };
         if let Some((key, object)) = event.zip(context) {
             self.peer.add_reference();
-            let operation = Some((Arc::clone(&self.peer), order.loan().cloned()));
-            self.shared.contexts.insert(key, Context { object, operation });
+            let operation = Some((Arc::clone(&self.peer), work.keep_alive().cloned()));
+            self.state.contexts.insert(key, EventContext { object, operation });
         }
-        Ok(Some(Transfer::new(&self.shared, &self.peer, order, operation)))
+        Ok(Some(Transfer::new(&self.state, &self.peer, work, operation)))
     }
 }
 
@@ -112,35 +119,35 @@ impl Connection {
         if let Ok(bytes) = data.cast_exact::<PyBytes>()
             && bytes.as_bytes().len() <= MAX_MESSAGE
         {
-            return Self::send_short(this, Short::Bytes(bytes.clone().unbind()), deadline);
+            return Self::send_short(this, ShortMessage::Bytes(bytes.clone().unbind()), deadline);
         }
-        let memory = Memory::borrow_unless_copied(data, MAX_MESSAGE)?;
+        let memory = HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?;
         let needs_buffer = !memory.is_constant();
-        match Order::send(py, memory)? {
-            Order::Short(memory) => Self::send_short(this, Short::Borrowed(memory), deadline),
-            order => Self::perform(this, order, needs_buffer, deadline),
+        match PreparedWork::send(py, memory)? {
+            PreparedWork::Short(memory) => Self::send_short(this, ShortMessage::Borrowed(memory), deadline),
+            work => Self::perform(this, work, needs_buffer, deadline),
         }
     }
 
     fn rma(this: &Bound<'_, Self>, rma: Py<Rma>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        Self::perform(this, Order::rma(this.py(), rma), true, Deadline::after(timeout)?)
+        Self::perform(this, PreparedWork::rma(this.py(), rma), true, Deadline::after(timeout)?)
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start(&Order::send(data.py(), Memory::borrow_unless_copied(data, MAX_MESSAGE)?)?, context)
+        self.start(&PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?, context)
     }
 
     fn start_rma(&self, py: Python<'_>, rma: Py<Rma>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start(&Order::rma(py, rma), context)
+        self.start(&PreparedWork::rma(py, rma), context)
     }
 
     fn recv(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
-        this.get().shared.call(this.py(), Deadline::after(timeout)?, move |py, _| connection.get().try_recv(py))
+        this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| connection.get().try_recv(py))
     }
 
     fn set_paused(&self, is_paused: bool) -> PyResult<()> {
-        self.shared.check_open()?;
+        self.state.check_open()?;
         if is_paused {
             self.inner().pause()
         } else {
@@ -150,9 +157,9 @@ impl Connection {
     }
 
     fn close(&self) {
-        if self.shared.is_open() {
-            self.shared.peers.disconnect(&self.peer);
-            drop(self.shared.contexts.take_of(self.key()));
+        if self.state.is_open() {
+            self.state.peers.disconnect(&self.peer);
+            drop(self.state.contexts.take_for_connection(self.key()));
         }
     }
 

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 use super::region::Region;
-use crate::memory::{Memory, RawBuffer};
+use crate::memory::{HeldBytes, RawBuffer};
 
 /// `Py_bf_getbuffer`.
 const GET_BUFFER_SLOT: c_int = 1;
@@ -24,7 +24,7 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// Makes `Exporter`: a base class whose instances have the buffer of the [`Memory`] or [`Region`] in their `_native` slot.
+/// Makes `Exporter`: a base class whose instances have the buffer of the [`HeldBytes`] or [`Region`] in their `_native` slot.
 pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     let mut slots = [
         ffi::PyType_Slot { slot: GET_BUFFER_SLOT, pfunc: get_buffer as *mut c_void },
@@ -41,21 +41,21 @@ pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
 }
 
-/// The view refers to the `Memory`. The object must keep that too, for consumers that hold on to the object alone.
+/// The view refers to the `HeldBytes`. The object must keep that too, for consumers that hold on to the object alone.
 unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int {
     // SAFETY: Python calls a slot with the GIL, on a live object.
     let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };
     let py = object.py();
-    let keeper = object.getattr(intern!(py, "_native")).and_then(|native| match native.cast::<Memory>() {
+    let held = object.getattr(intern!(py, "_native")).and_then(|native| match native.cast::<HeldBytes>() {
         Ok(memory) => Ok(memory.clone().unbind()),
         Err(_) => native.cast::<Region>()?.get().memory(py),
     });
-    match keeper {
-        Ok(keeper) => {
-            let memory = keeper.get();
+    match held {
+        Ok(held) => {
+            let memory = held.get();
             let (start, len, is_read_only) = (memory.start().cast(), memory.len() as isize, !memory.is_writable());
             // SAFETY: `view` is the caller's to fill, and it takes a reference to the object that keeps the bytes valid.
-            unsafe { PyBuffer_FillInfo(view, keeper.as_ptr(), start, len, is_read_only.into(), flags) }
+            unsafe { PyBuffer_FillInfo(view, held.as_ptr(), start, len, is_read_only.into(), flags) }
         }
         Err(error) => {
             error.restore(py);

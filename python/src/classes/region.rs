@@ -11,14 +11,14 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::connection::Connection;
 use crate::errors::{closed, invalid};
 use crate::fork::Process;
-use crate::memory::{Memory, collect_spent, lists};
-use crate::state::Shared;
+use crate::memory::{HeldBytes, defer_finalizers, lists};
+use crate::state::EndpointState;
 use crate::threads::lock;
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Region {
     /// `None` once closed. It is locked only with the GIL, and no Python code runs meanwhile.
-    open: Mutex<Option<Open>>,
+    open: Mutex<Option<OpenRegion>>,
     #[pyo3(get)]
     handle: [u8; 32],
     #[pyo3(get)]
@@ -26,19 +26,19 @@ pub struct Region {
     can_be_written: bool,
     is_allocated: bool,
     /// Allocated memory that has been viewed. NumPy keeps only the object that it got a buffer from, and not the buffer.
-    viewed: OnceLock<Py<Memory>>,
+    viewed: OnceLock<Py<HeldBytes>>,
 }
 
-struct Open {
+struct OpenRegion {
     /// Views of allocated memory share it, and so does a call that is starting an RMA.
     region: Arc<fabricci::Region>,
-    memory: Py<Memory>,
+    memory: Py<HeldBytes>,
     is_allocated: bool,
     /// Allocated memory that nobody has viewed is freed with this, so it needs no revoking.
     is_viewed: Cell<bool>,
 }
 
-impl Drop for Open {
+impl Drop for OpenRegion {
     fn drop(&mut self) {
         let region = &self.region;
         if self.is_allocated && !self.is_viewed.get() {
@@ -72,20 +72,20 @@ fn lets_peers_write(wanted: Option<bool>, can_be_written: bool) -> PyResult<bool
 
 impl Region {
     pub fn register(
-        shared: &Shared,
+        state: &EndpointState,
         buffer: &Bound<'_, PyAny>,
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Self> {
         // An array on a GPU may claim to be a buffer too.
-        let (keeper, on_gpu) = match Memory::borrow_on_gpu(buffer)? {
+        let (held, on_gpu) = match HeldBytes::borrow_on_gpu(buffer)? {
             Some(found) => found,
-            None => (Memory::borrow(buffer)?, None),
+            None => (HeldBytes::borrow(buffer)?, None),
         };
-        let keeper = Py::new(buffer.py(), keeper)?;
-        let memory = keeper.get();
+        let held = Py::new(buffer.py(), held)?;
+        let memory = held.get();
         let access = access(readable, lets_peers_write(writable, memory.is_writable())?);
-        // SAFETY: `Open` keeps the memory valid until it has revoked the region. Read-only memory is never given
+        // SAFETY: `OpenRegion` keeps the memory valid until it has revoked the region. Read-only memory is never given
         // write access, here or in `window`, and `Rma` refuses to read into it. An array keeps its stream alive.
         let register = |endpoint: &fabricci::Endpoint| unsafe {
             match on_gpu {
@@ -93,22 +93,28 @@ impl Region {
                 None => endpoint.register(memory.start(), memory.len(), access),
             }
         };
-        let region = shared.with_endpoint(buffer.py(), register)?;
-        Ok(Self::new(Arc::new(region), keeper, false))
+        let region = state.with_endpoint(buffer.py(), register)?;
+        Ok(Self::new(Arc::new(region), held, false))
     }
 
-    pub fn allocate(py: Python<'_>, shared: &Shared, len: usize, readable: bool, writable: bool) -> PyResult<Self> {
-        let region = shared.with_endpoint(py, |endpoint| endpoint.allocate(len, access(readable, writable)));
+    pub fn allocate(
+        py: Python<'_>,
+        state: &EndpointState,
+        len: usize,
+        readable: bool,
+        writable: bool,
+    ) -> PyResult<Self> {
+        let region = state.with_endpoint(py, |endpoint| endpoint.allocate(len, access(readable, writable)));
         let region = Arc::new(region?);
         // SAFETY: it has just been allocated.
-        let memory = Py::new(py, unsafe { Memory::of_allocated(Arc::clone(&region)) })?;
+        let memory = Py::new(py, unsafe { HeldBytes::of_allocated(Arc::clone(&region)) })?;
         Ok(Self::new(region, memory, true))
     }
 
-    fn new(region: Arc<fabricci::Region>, memory: Py<Memory>, is_allocated: bool) -> Self {
+    fn new(region: Arc<fabricci::Region>, memory: Py<HeldBytes>, is_allocated: bool) -> Self {
         let (handle, length, can_be_written) = (region.handle().to_bytes(), region.len(), memory.get().is_writable());
         Self {
-            open: Mutex::new(Some(Open { region, memory, is_allocated, is_viewed: Cell::new(false) })),
+            open: Mutex::new(Some(OpenRegion { region, memory, is_allocated, is_viewed: Cell::new(false) })),
             handle,
             length,
             can_be_written,
@@ -117,7 +123,7 @@ impl Region {
         }
     }
 
-    fn if_open<T>(&self, get: impl FnOnce(&Open) -> T) -> PyResult<T> {
+    fn if_open<T>(&self, get: impl FnOnce(&OpenRegion) -> T) -> PyResult<T> {
         let found = lock(&self.open).as_ref().map(get);
         found.ok_or_else(|| closed("the region is closed"))
     }
@@ -126,7 +132,7 @@ impl Region {
         self.if_open(|open| Arc::clone(&open.region))
     }
 
-    pub fn memory(&self, py: Python<'_>) -> PyResult<Py<Memory>> {
+    pub fn memory(&self, py: Python<'_>) -> PyResult<Py<HeldBytes>> {
         if !self.is_allocated {
             return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
         }
@@ -201,7 +207,7 @@ impl Window {
         }
         // The lock is kept while this waits for the GPU, so that a second caller waits too.
         let revoke = || *lock(&self.open) = None;
-        drop(collect_spent(|| if self.is_on_gpu { py.detach(revoke) } else { revoke() }));
+        drop(defer_finalizers(|| if self.is_on_gpu { py.detach(revoke) } else { revoke() }));
     }
 }
 

@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use super::connection::Connection;
 use crate::arguments::{self, attribute_name};
 use crate::errors::{closed, exception, invalid};
-use crate::memory::Memory;
-use crate::state::Shared;
+use crate::memory::HeldBytes;
+use crate::state::EndpointState;
 use crate::threads::lock;
 
 #[pyclass(frozen, module = "fabricci._native")]
@@ -20,27 +20,27 @@ pub struct Request {
     peer_uri: String,
     #[pyo3(get)]
     attribute: &'static str,
-    seen_at: fabricci::Origin,
+    origin: fabricci::Origin,
     /// `None` once answered. It is locked only with the GIL.
     unanswered: Mutex<Option<ConnectRequest>>,
-    shared: Arc<Shared>,
+    state: Arc<EndpointState>,
 }
 
-pub fn accept(shared: &Arc<Shared>, request: ConnectRequest) -> Result<Connection, Error> {
+pub fn accept(state: &Arc<EndpointState>, request: ConnectRequest) -> Result<Connection, Error> {
     // Only an inbox gives the connection at once. When it is dropped, the messages are events until the first `recv`.
-    let inbox = request.accept_inbox(shared.new_key())?;
-    Ok(Connection::new(shared, shared.peers.add(inbox.connection())))
+    let inbox = request.accept_inbox(state.new_key())?;
+    Ok(Connection::new(state, state.peers.add(inbox.connection())))
 }
 
 impl Request {
-    pub fn new(shared: &Arc<Shared>, request: ConnectRequest) -> Self {
+    pub fn new(state: &Arc<EndpointState>, request: ConnectRequest) -> Self {
         Self {
             payload: request.payload().into(),
             peer_uri: request.peer_uri().into(),
             attribute: attribute_name(request.attribute()),
-            seen_at: request.origin(),
+            origin: request.origin(),
             unanswered: Mutex::new(Some(request)),
-            shared: Arc::clone(shared),
+            state: Arc::clone(state),
         }
     }
 
@@ -54,16 +54,16 @@ impl Request {
 impl Request {
     #[getter]
     fn origin(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        arguments::origin(py, self.seen_at)
+        arguments::origin(py, self.origin)
     }
 
     fn accept(&self) -> PyResult<Connection> {
-        self.shared.check_open()?;
-        accept(&self.shared, self.take()?).map_err(exception)
+        self.state.check_open()?;
+        accept(&self.state, self.take()?).map_err(exception)
     }
 
     fn reject(&self, reason: &Bound<'_, PyAny>) -> PyResult<()> {
-        let reason = Memory::borrow(reason)?;
+        let reason = HeldBytes::borrow(reason)?;
         if reason.len() > MAX_PAYLOAD {
             return Err(invalid(format!(
                 "the reject reason is {} bytes, over the limit of {MAX_PAYLOAD}",

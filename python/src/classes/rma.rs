@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::region::Region;
 use crate::arguments::size;
 use crate::errors::{exception, invalid};
-use crate::memory::{Memory, lists};
+use crate::memory::{HeldBytes, lists};
 
 /// Which bytes move.
 #[pyclass(frozen, module = "fabricci._native")]
@@ -52,7 +52,7 @@ pub struct Rma {
     shape: Py<Shape>,
     local_offset: usize,
     remote_offset: u64,
-    message: Option<Memory>,
+    message: Option<HeldBytes>,
     fence: bool,
 }
 
@@ -80,11 +80,11 @@ impl Rma {
             is_write,
             region_object,
             region,
-            handle: RemoteHandle::from_bytes(Memory::borrow(handle)?.bytes()).map_err(exception)?,
+            handle: RemoteHandle::from_bytes(HeldBytes::borrow(handle)?.bytes()).map_err(exception)?,
             shape,
             local_offset: local_offset.map_or(Ok(0), |offset| size("local_offset", offset))?,
             remote_offset: remote_offset.map_or(Ok(0), |offset| size("remote_offset", offset))? as u64,
-            message: message.map(Memory::borrow).transpose()?,
+            message: message.map(HeldBytes::borrow).transpose()?,
             fence,
         })
     }

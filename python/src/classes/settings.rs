@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use crate::arguments::{duration, optional_duration, size};
 use crate::errors::{exception, invalid};
-use crate::memory::Memory;
+use crate::memory::HeldBytes;
 
 pub fn open(
     py: Python<'_>,
@@ -43,7 +43,7 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
         "same_host" => builder.same_host(value.extract()?),
         "dial_only" => builder.dial_only(value.extract()?),
         "any_user" => builder.any_user(value.extract()?),
-        "key" => builder.key(Memory::borrow(value)?.bytes()),
+        "key" => builder.key(HeldBytes::borrow(value)?.bytes()),
         "key_file" => builder.key_file(value.extract::<PathBuf>()?),
         "peer_timeout" => builder.peer_timeout(Some(duration(name, value.extract()?)?)),
         "connect_timeout" => builder.connect_timeout(duration(name, value.extract()?)?),

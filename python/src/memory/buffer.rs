@@ -11,7 +11,7 @@ use std::slice;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
-use crate::python_code::guarded;
+use crate::python_code::with_exit_guard;
 
 /// `PyBUF_STRIDES` and `PyBUF_FORMAT`.
 const WITH_STRIDES: c_int = 0x18;
@@ -43,7 +43,7 @@ unsafe extern "C" {
     fn PyBuffer_IsContiguous(view: *const RawBuffer, order: c_char) -> c_int;
 }
 
-pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
+pub fn is_buffer(object: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive, and we hold the GIL.
     unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
@@ -72,7 +72,7 @@ impl View {
     fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
         let mut raw = Box::new(MaybeUninit::<RawBuffer>::zeroed());
         // SAFETY: the object is alive, we hold the GIL, and the struct has Python's layout.
-        if guarded(|| unsafe { PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) }) != 0 {
+        if with_exit_guard(|| unsafe { PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) }) != 0 {
             return Err(PyErr::fetch(object.py()));
         }
         // SAFETY: it was zeroed, which is valid for each field.
@@ -139,6 +139,6 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: the struct was filled, is released only here, and the GIL is held, as the type requires.
-        guarded(|| unsafe { PyBuffer_Release(&mut *self.0) })
+        with_exit_guard(|| unsafe { PyBuffer_Release(&mut *self.0) })
     }
 }

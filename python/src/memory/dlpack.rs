@@ -9,7 +9,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
-use crate::python_code::guarded;
+use crate::python_code::with_exit_guard;
 
 /// The device types whose memory the CPU can use: its own, and that which CUDA or ROCm has pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
@@ -93,7 +93,7 @@ impl Tensor {
     }
 
     /// DLPack's number for the device that holds the memory, unless the CPU can use that.
-    pub fn foreign_device(&self) -> Option<i32> {
+    pub fn non_host_device(&self) -> Option<i32> {
         Some(self.layout().device_type).filter(|device| !HOST_DEVICES.contains(device))
     }
 
@@ -134,8 +134,12 @@ impl Drop for Tensor {
         // SAFETY: we took the struct over from its capsule, and this is its last use.
         unsafe {
             match self.0 {
-                Managed::Unversioned(raw) => (*raw.as_ptr()).deleter.map(|delete| guarded(|| delete(raw.as_ptr()))),
-                Managed::Versioned(raw) => (*raw.as_ptr()).deleter.map(|delete| guarded(|| delete(raw.as_ptr()))),
+                Managed::Unversioned(raw) => {
+                    (*raw.as_ptr()).deleter.map(|delete| with_exit_guard(|| delete(raw.as_ptr())))
+                }
+                Managed::Versioned(raw) => {
+                    (*raw.as_ptr()).deleter.map(|delete| with_exit_guard(|| delete(raw.as_ptr())))
+                }
             }
         };
     }

@@ -24,15 +24,15 @@ const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are add
 type GpuArray<'py> = (Py<PyAny>, Option<usize>, Option<Bound<'py, PyAny>>, u64, usize, bool);
 
 /// It is a Python object so that any thread may drop a reference to it: PyO3 frees it once the GIL is held.
-#[pyclass(frozen, module = "fabricci._native")]
-pub struct Memory {
+#[pyclass(frozen, name = "Memory", module = "fabricci._native")]
+pub struct HeldBytes {
     start: *mut u8,
     len: usize,
     mutability: Mutability,
     /// Holds whatever owns the bytes, where the keeper alone would let that move them. It comes first, so that
-    /// any finalizer runs in the keeper's [guarded](python_code::guarded) drop.
-    _owner: Option<Py<PyAny>>,
-    _keeper: Keeper,
+    /// any finalizer runs in the keeper's [guarded](python_code::with_exit_guard) drop.
+    owner: Option<Py<PyAny>>,
+    backing: Backing,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,7 @@ enum Mutability {
 }
 
 #[expect(dead_code, reason = "they are only kept")]
-enum Keeper {
+enum Backing {
     View(View),
     Tensor(Tensor),
     /// The owner is enough.
@@ -54,24 +54,24 @@ enum Keeper {
 }
 
 // SAFETY: the pointer is to plain bytes, which the keeper holds in place whichever thread uses them.
-unsafe impl Send for Memory {}
+unsafe impl Send for HeldBytes {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for HeldBytes {}
 
-impl Memory {
+impl HeldBytes {
     /// Borrows the bytes of any of the program's objects.
     pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::borrow_unless_copied(object, 0)
     }
 
-    /// The same, but quicker for a caller that copies up to `most` bytes before it lets go of the GIL.
-    pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, most: usize) -> PyResult<Self> {
-        if !buffer::is_offered_by(object) {
+    /// The same, but quicker for a caller that copies up to `copied_len` bytes before it lets go of the GIL.
+    pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, copied_len: usize) -> PyResult<Self> {
+        if !buffer::is_buffer(object) {
             return Self::of_tensor(object);
         }
         let mut memory = Self::of_buffer(object)?;
-        if memory.len > most && !memory.is_constant() {
-            memory._owner = Some(python_code::call(object.py(), "hold_owner", (object,))?.unbind());
+        if memory.len > copied_len && !memory.is_constant() {
+            memory.owner = Some(python_code::call(object.py(), "hold_owner", (object,))?.unbind());
         }
         Ok(memory)
     }
@@ -99,13 +99,13 @@ impl Memory {
             false if view.exporter(object.py()).is_some_and(is_constant) => Mutability::Constant,
             false => Mutability::ReadOnly,
         };
-        Ok(Self::new(view.start(), view.len(), mutability, Keeper::View(view)))
+        Ok(Self::new(view.start(), view.len(), mutability, Backing::View(view)))
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (capsule, owner) = python_code::call(object.py(), "borrow_tensor", (object,))?.extract()?;
         let tensor = Tensor::of(&capsule)?;
-        if let Some(device) = tensor.foreign_device() {
+        if let Some(device) = tensor.non_host_device() {
             let advice = "move it to the CPU. Only register takes a GPU's memory, and only CUDA's";
             return Err(invalid(format!("the tensor is on a device of DLPack type {device}: {advice}")));
         }
@@ -114,7 +114,7 @@ impl Memory {
             return Err(invalid("the tensor has no memory"));
         }
         let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
-        Ok(Self { _owner: Some(owner), ..Self::new(start, len, mutability, Keeper::Tensor(tensor)) })
+        Ok(Self { owner: Some(owner), ..Self::new(start, len, mutability, Backing::Tensor(tensor)) })
     }
 
     /// Borrows an array that is on a GPU, if it is one. Gives where it is unless it is empty, and what keeps it there,
@@ -122,32 +122,32 @@ impl Memory {
     pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
         let found = python_code::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
         let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
-        let (address, len, is_writable, keeper) = match capsule.as_ref().map(Tensor::of).transpose()? {
+        let (address, len, is_writable, backing) = match capsule.as_ref().map(Tensor::of).transpose()? {
             Some(tensor) => {
                 let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
-                (start.addr() as u64, len, tensor.is_writable(), Keeper::Tensor(tensor))
+                (start.addr() as u64, len, tensor.is_writable(), Backing::Tensor(tensor))
             }
-            None => (address, len, is_writable, Keeper::Nothing),
+            None => (address, len, is_writable, Backing::Nothing),
         };
         let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
         let memory = stream.into_iter().fold(GpuMemory::cuda(address, len), GpuMemory::after_stream);
-        let keeper = Self { _owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, keeper) };
-        Ok(Some((keeper, (len != 0).then_some(memory))))
+        let held = Self { owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, backing) };
+        Ok(Some((held, (len != 0).then_some(memory))))
     }
 
     pub fn of_message(message: fabricci::Message) -> Self {
-        Self::new(message.as_ptr().cast_mut(), message.len(), Mutability::Constant, Keeper::Message(message))
+        Self::new(message.as_ptr().cast_mut(), message.len(), Mutability::Constant, Backing::Message(message))
     }
 
     /// # Safety
     /// The region must be an allocated one, whose memory lives as long as it does.
     pub unsafe fn of_allocated(region: Arc<fabricci::Region>) -> Self {
-        Self::new(region.as_ptr(), region.len(), Mutability::Writable, Keeper::Region(region))
+        Self::new(region.as_ptr(), region.len(), Mutability::Writable, Backing::Region(region))
     }
 
-    fn new(start: *mut u8, len: usize, mutability: Mutability, keeper: Keeper) -> Self {
+    fn new(start: *mut u8, len: usize, mutability: Mutability, backing: Backing) -> Self {
         let start = if len == 0 { NonNull::<u64>::dangling().as_ptr().cast() } else { start };
-        Self { start, len, mutability, _owner: None, _keeper: keeper }
+        Self { start, len, mutability, owner: None, backing }
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -175,7 +175,7 @@ impl Memory {
 }
 
 #[pymethods]
-impl Memory {
+impl HeldBytes {
     /// For a message that has been unpickled.
     #[staticmethod]
     fn of_bytes(bytes: &Bound<'_, PyBytes>) -> PyResult<Self> {
@@ -187,9 +187,9 @@ impl Memory {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        if let Keeper::View(view) = &self._keeper {
+        if let Backing::View(view) = &self.backing {
             view.traverse(&visit)?;
         }
-        visit.call(&self._owner)
+        visit.call(&self.owner)
     }
 }

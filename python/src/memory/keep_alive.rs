@@ -6,60 +6,60 @@ use std::sync::{Arc, Mutex};
 use fabricci::Bytes;
 use pyo3::prelude::*;
 
-use super::held_bytes::Memory;
+use super::held_bytes::HeldBytes;
 use crate::threads::lock;
 
 /// The object goes with the last clone, or as soon as the program can see that the operation has ended. The library may
 /// drop its own clone a moment later, on another thread.
 #[derive(Clone)]
-pub struct Loan(Arc<Lent>);
+pub struct KeepAlive(Arc<KeptObject>);
 
 /// It is locked only with the GIL.
-struct Lent(Mutex<Option<Py<PyAny>>>);
+struct KeptObject(Mutex<Option<Py<PyAny>>>);
 
-impl Loan {
+impl KeepAlive {
     pub fn of(object: Py<PyAny>) -> Self {
-        Self(Arc::new(Lent(Mutex::new(Some(object)))))
+        Self(Arc::new(KeptObject(Mutex::new(Some(object)))))
     }
 
-    /// Also gives the bytes to send, which are valid until the loan [ends](Self::end).
+    /// Also gives the bytes to send, which are valid until the loan [ends](Self::release).
     #[allow(unsafe_code)]
-    pub fn of_message(py: Python<'_>, memory: Memory) -> PyResult<(Self, Bytes)> {
-        struct Owner(&'static [u8], #[expect(dead_code, reason = "it is only kept")] Loan);
-        impl AsRef<[u8]> for Owner {
+    pub fn of_message(py: Python<'_>, memory: HeldBytes) -> PyResult<(Self, Bytes)> {
+        struct KeptBytes(&'static [u8], #[expect(dead_code, reason = "it is only kept")] KeepAlive);
+        impl AsRef<[u8]> for KeptBytes {
             fn as_ref(&self) -> &[u8] {
                 self.0
             }
         }
         // SAFETY: the loan keeps the range in place for as long as the library uses it.
         let bytes = unsafe { std::slice::from_raw_parts(memory.start(), memory.len()) };
-        let loan = Self::of(Py::new(py, memory)?.into_any());
-        Ok((loan.clone(), Bytes::from_owner(Owner(bytes, loan))))
+        let keep_alive = Self::of(Py::new(py, memory)?.into_any());
+        Ok((keep_alive.clone(), Bytes::from_owner(KeptBytes(bytes, keep_alive))))
     }
 
     /// Lets go of the object. The library must have said that it no longer uses it.
-    pub fn end(&self, _: Python<'_>) {
+    pub fn release(&self, _: Python<'_>) {
         let object = lock(&self.0.0).take();
-        drop_or_collect(object);
+        drop_or_defer(object);
     }
 }
 
-impl Drop for Lent {
+impl Drop for KeptObject {
     fn drop(&mut self) {
-        drop_or_collect(self.0.get_mut().ok().and_then(Option::take));
+        drop_or_defer(self.0.get_mut().ok().and_then(Option::take));
     }
 }
 
-thread_local!(static SPENT: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) });
+thread_local!(static DEFERRED: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) });
 
-fn drop_or_collect(mut object: Option<Py<PyAny>>) {
-    let _ = SPENT.try_with(|spent| spent.borrow_mut().as_mut().map(|spent| spent.extend(object.take())));
+fn drop_or_defer(mut object: Option<Py<PyAny>>) {
+    let _ = DEFERRED.try_with(|deferred| deferred.borrow_mut().as_mut().map(|deferred| deferred.extend(object.take())));
 }
 
 /// Also gives the objects whose loans end during `call`, for a caller that must not meet their finalizers yet.
-pub fn collect_spent<T>(call: impl FnOnce() -> T) -> (T, Option<Vec<Py<PyAny>>>) {
-    SPENT.with(|spent| {
-        let outer = spent.replace(Some(Vec::new()));
-        (call(), spent.replace(outer))
+pub fn defer_finalizers<T>(call: impl FnOnce() -> T) -> (T, Option<Vec<Py<PyAny>>>) {
+    DEFERRED.with(|deferred| {
+        let outer = deferred.replace(Some(Vec::new()));
+        (call(), deferred.replace(outer))
     })
 }

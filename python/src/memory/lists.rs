@@ -13,7 +13,7 @@ pub fn pages(name: &str, list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
     if let Some(pages) = from_array(list, &[]) {
         return Ok(pages);
     }
-    each(name, list, |page| whole_number(page)?.try_into().map_err(|_| "is too large"), "page number")
+    from_iterable(name, list, |page| whole_number(page)?.try_into().map_err(|_| "is too large"), "page number")
 }
 
 /// Reads pairs of a start and a stop.
@@ -31,10 +31,10 @@ pub fn ranges<T: Copy + TryFrom<i128>>(name: &str, list: &Bound<'_, PyAny>) -> P
         let is_pair = pair.len().is_ok_and(|len| len == 2) && !pair.is_instance_of::<pyo3::types::PyRange>();
         if is_pair { Ok(bound(0)?..bound(1)?) } else { Err(NO_PAIR) }
     };
-    each(name, list, range, "range")
+    from_iterable(name, list, range, "range")
 }
 
-fn each<T>(
+fn from_iterable<T>(
     name: &str,
     list: &Bound<'_, PyAny>,
     read: impl Fn(&Bound<'_, PyAny>) -> Result<T, &'static str>,
@@ -50,9 +50,9 @@ fn each<T>(
 }
 
 /// Reads a contiguous array of integers whose rows have this shape. Anything else, or any number that does not fit,
-/// is left to [`each`], which says what is wrong.
+/// is left to [`from_iterable`], which says what is wrong.
 fn from_array<T: TryFrom<i128>>(array: &Bound<'_, PyAny>, row: &[isize]) -> Option<Vec<T>> {
-    let view = buffer::is_offered_by(array).then(|| View::of_items(array))?.ok()?;
+    let view = buffer::is_buffer(array).then(|| View::of_items(array))?.ok()?;
     let bytes = view.contiguous_bytes().filter(|_| view.shape().get(1..) == Some(row))?;
     macro_rules! read {
         ($type:ty) => {{

@@ -7,5 +7,5 @@ mod keep_alive;
 pub mod lists;
 
 pub use buffer::RawBuffer;
-pub use held_bytes::Memory;
-pub use keep_alive::{Loan, collect_spent};
+pub use held_bytes::HeldBytes;
+pub use keep_alive::{KeepAlive, defer_finalizers};

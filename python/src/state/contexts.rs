@@ -6,27 +6,27 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::peers::{Key, Peer};
-use crate::memory::Loan;
+use crate::memory::KeepAlive;
 use crate::threads::lock;
 
-pub struct Context {
+pub struct EventContext {
     pub object: Py<PyAny>,
     /// For a `Send` event: its connection, to which this counts as a reference, and the operation's loan.
-    pub operation: Option<(Arc<Peer>, Option<Loan>)>,
+    pub operation: Option<(Arc<Peer>, Option<KeepAlive>)>,
 }
 
 /// Contexts by their keys, and those by the connection of their `Send` events. It is locked only with the GIL, and
 /// nothing is dropped meanwhile.
 #[derive(Default)]
-pub struct Contexts(Mutex<FxHashMap<Option<Key>, FxHashMap<Key, Context>>>);
+pub struct Contexts(Mutex<FxHashMap<Option<Key>, FxHashMap<Key, EventContext>>>);
 
 impl Contexts {
-    pub fn insert(&self, key: Key, context: Context) {
+    pub fn insert(&self, key: Key, context: EventContext) {
         let connection = context.operation.as_ref().map(|(peer, _)| peer.key());
         lock(&self.0).entry(connection).or_default().insert(key, context);
     }
 
-    pub fn remove(&self, connection: Option<Key>, key: Key) -> Option<Context> {
+    pub fn remove(&self, connection: Option<Key>, key: Key) -> Option<EventContext> {
         let mut all = lock(&self.0);
         let contexts = all.get_mut(&connection)?;
         let context = contexts.remove(&key);
@@ -36,7 +36,7 @@ impl Contexts {
         context
     }
 
-    pub fn take_of(&self, connection: Key) -> impl Sized + use<> {
+    pub fn take_for_connection(&self, connection: Key) -> impl Sized + use<> {
         lock(&self.0).remove(&Some(connection))
     }
 

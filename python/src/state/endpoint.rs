@@ -18,23 +18,23 @@ use crate::threads::{self, Job, lock};
 use crate::waiting::{Attempt, Deadline, Wakeups, calls};
 
 /// In a forked child a thread of the parent may hold any of the locks, so [`check_open`](Self::check_open) comes first.
-pub struct Shared {
+pub struct EndpointState {
     process: Process,
     /// `None` once closed. Other references to it last only for a call.
     endpoint: Mutex<Option<Arc<fabricci::Endpoint>>>,
     is_closed: AtomicBool,
-    keys: AtomicU64,
+    next_key: AtomicU64,
     pub peers: Arc<Peers>,
     pub contexts: Contexts,
     /// It is set if the callers are asyncio's tasks.
     pub wakeups: OnceLock<Weak<Wakeups>>,
 }
 
-impl Shared {
+impl EndpointState {
     pub fn new(endpoint: fabricci::Endpoint) -> Self {
-        let (is_closed, keys, peers, contexts, wakeups) = Default::default();
+        let (is_closed, next_key, peers, contexts, wakeups) = Default::default();
         let endpoint = Mutex::new(Some(Arc::new(endpoint)));
-        Self { process: Process::current(), endpoint, is_closed, keys, peers, contexts, wakeups }
+        Self { process: Process::current(), endpoint, is_closed, next_key, peers, contexts, wakeups }
     }
 
     pub fn is_open(&self) -> bool {
@@ -63,7 +63,7 @@ impl Shared {
     }
 
     pub fn new_key(&self) -> Key {
-        self.keys.fetch_add(1, Ordering::Relaxed)
+        self.next_key.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Gives the result of a call that may have to wait. For a task that does have to, it gives a `Call`.
@@ -74,7 +74,7 @@ impl Shared {
         attempt: impl Attempt + Send + 'static,
     ) -> PyResult<Py<PyAny>> {
         if self.serves_tasks() {
-            calls::begin(py, deadline, attempt)
+            calls::begin_for_task(py, deadline, attempt)
         } else {
             calls::block(py, deadline, Place::default(), attempt)
         }
@@ -129,7 +129,7 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for EndpointState {
     fn drop(&mut self) {
         if self.process.check().is_err() {
             // A thread of the parent may have been halfway through changing the table.

@@ -4,6 +4,6 @@ mod contexts;
 mod endpoint;
 pub mod peers;
 
-pub use contexts::Context;
-pub use endpoint::Shared;
+pub use contexts::EventContext;
+pub use endpoint::EndpointState;
 pub use peers::{Key, Peer};

@@ -20,8 +20,8 @@ pub type Key = u64;
 
 /// A program that has taken no event yet may still do so. Of the connections that have ended with no object left and
 /// were never read, the latest are kept for that: this many, with this many bytes.
-const MOST_KEPT: usize = 1024;
-const MOST_KEPT_BYTES: u64 = 16 << 20;
+const MAX_KEPT_CONNECTIONS: usize = 1024;
+const MAX_KEPT_BYTES: u64 = 16 << 20;
 
 /// What all objects of one connection share.
 pub struct Peer {
@@ -169,7 +169,7 @@ impl Table {
         self.kept.push_back((key, bytes));
         self.kept_bytes += bytes;
         let mut evicted = Vec::new();
-        while (self.kept.len() > MOST_KEPT || self.kept_bytes > MOST_KEPT_BYTES)
+        while (self.kept.len() > MAX_KEPT_CONNECTIONS || self.kept_bytes > MAX_KEPT_BYTES)
             && let Some((key, bytes)) = self.kept.pop_front()
         {
             self.kept_bytes -= bytes;

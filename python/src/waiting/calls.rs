@@ -15,24 +15,24 @@ use pyo3::prelude::*;
 use super::driver::Driver;
 use crate::arguments::optional_duration;
 use crate::errors::{closed, timed_out};
-use crate::memory::collect_spent;
-use crate::threads::{self, SLICE, lock};
+use crate::memory::defer_finalizers;
+use crate::threads::{self, SIGNAL_CHECK_INTERVAL, lock};
 
-pub enum Step {
+pub enum Attempted {
     Done(Py<PyAny>),
     /// The text completes "timed out waiting for".
     Wait(Readiness, &'static str),
 }
 
-impl Step {
+impl Attempted {
     pub fn done<'py>(py: Python<'py>, value: impl IntoPyObject<'py>) -> PyResult<Self> {
         value.into_py_any(py).map(Self::Done)
     }
 }
 
 /// The place is the call's own, for as long as it waits for room on a connection.
-pub trait Attempt: FnMut(Python<'_>, &mut Place) -> PyResult<Step> {}
-impl<F: FnMut(Python<'_>, &mut Place) -> PyResult<Step>> Attempt for F {}
+pub trait Attempt: FnMut(Python<'_>, &mut Place) -> PyResult<Attempted> {}
+impl<F: FnMut(Python<'_>, &mut Place) -> PyResult<Attempted>> Attempt for F {}
 
 /// A call's timeout in seconds, and when that runs out.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ impl Deadline {
         self.left() == Some(Duration::ZERO)
     }
 
-    fn missed(self, what: &str) -> PyErr {
+    fn timeout_error(self, what: &str) -> PyErr {
         timed_out(format!("timed out after {} s waiting for {what}", self.0.map_or(0.0, |(seconds, _)| seconds)))
     }
 }
@@ -67,24 +67,24 @@ thread_local! {
 
 /// Makes attempts until one is done. No wait takes anything, so nothing is lost when a signal handler raises.
 pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: impl Attempt) -> PyResult<Py<PyAny>> {
-    let (mut is_long, mut is_late) = (false, false);
+    let (mut is_long_wait, mut is_late) = (false, false);
     loop {
-        let (step, spent) = collect_spent(|| attempt(py, &mut place));
-        let readiness = match step {
-            Ok(Step::Wait(readiness, _)) if !is_late => readiness,
+        let (attempted, deferred) = defer_finalizers(|| attempt(py, &mut place));
+        let readiness = match attempted {
+            Ok(Attempted::Wait(readiness, _)) if !is_late => readiness,
             last => {
                 drop(place);
                 return match last? {
-                    Step::Done(value) => Ok(value),
-                    Step::Wait(_, what) => Err(deadline.missed(what)),
+                    Attempted::Done(value) => Ok(value),
+                    Attempted::Wait(_, what) => Err(deadline.timeout_error(what)),
                 };
             }
         };
         INTERRUPTED_PLACE.set(place);
-        drop(spent);
+        drop(deferred);
         // Only the main thread runs signal handlers. Telling which this is takes a system call, which a short wait is spared.
-        let slice = (!is_long || threads::is_main()).then_some(SLICE);
-        let timeout = slice.into_iter().chain(deadline.left()).min();
+        let signal_check = (!is_long_wait || threads::is_main()).then_some(SIGNAL_CHECK_INTERVAL);
+        let timeout = signal_check.into_iter().chain(deadline.left()).min();
         let is_ready = match timeout {
             Some(Duration::ZERO) => readiness.wait(timeout),
             _ => py.detach(|| readiness.wait(timeout)),
@@ -92,19 +92,23 @@ pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: 
         let signals = py.check_signals();
         place = INTERRUPTED_PLACE.take();
         signals?;
-        is_long |= !is_ready;
+        is_long_wait |= !is_ready;
         // What is ready in time may lead to a second wait, which is owed its own round of progress.
         is_late = !is_ready && deadline.has_passed();
     }
 }
 
 /// Makes the first attempt for a task. It gives the result, or else a [`Call`].
-pub fn begin(py: Python<'_>, deadline: Deadline, mut attempt: impl Attempt + Send + 'static) -> PyResult<Py<PyAny>> {
+pub fn begin_for_task(
+    py: Python<'_>,
+    deadline: Deadline,
+    mut attempt: impl Attempt + Send + 'static,
+) -> PyResult<Py<PyAny>> {
     let mut place = Place::default();
     match attempt(py, &mut place)? {
-        Step::Done(value) => Ok(value),
-        Step::Wait(readiness, _) => {
-            let pending = Pending { place, readiness, attempt: Box::new(attempt) };
+        Attempted::Done(value) => Ok(value),
+        Attempted::Wait(readiness, _) => {
+            let pending = PendingCall { place, readiness, attempt: Box::new(attempt) };
             Call { deadline, pending: Mutex::new(Some(pending)) }.into_py_any(py)
         }
     }
@@ -115,17 +119,17 @@ pub fn begin(py: Python<'_>, deadline: Deadline, mut attempt: impl Attempt + Sen
 pub struct Call {
     deadline: Deadline,
     /// `None` once the call has ended. It is taken out while it is used, since that may run Python code.
-    pending: Mutex<Option<Pending>>,
+    pending: Mutex<Option<PendingCall>>,
 }
 
-struct Pending {
+struct PendingCall {
     place: Place,
     readiness: Readiness,
     attempt: Box<dyn Attempt + Send>,
 }
 
 impl Call {
-    fn take(&self) -> PyResult<Pending> {
+    fn take(&self) -> PyResult<PendingCall> {
         lock(&self.pending).take().ok_or_else(|| closed("the call has ended"))
     }
 
@@ -142,14 +146,14 @@ impl Call {
     /// Gives the result, or `None` if there is more to wait for. It raises `TimedOut` once the time is up.
     fn attempt(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
         // The old wait goes after the attempt, or it would wake the next in line for what this call is about to take.
-        let Pending { mut place, readiness: _old, mut attempt } = self.take()?;
+        let PendingCall { mut place, readiness: _old_readiness, mut attempt } = self.take()?;
         if self.deadline.has_passed() {
             return block(py, self.deadline, place, attempt).map(Some);
         }
         Ok(match attempt(py, &mut place)? {
-            Step::Done(value) => Some(value),
-            Step::Wait(readiness, _) => {
-                *lock(&self.pending) = Some(Pending { place, readiness, attempt });
+            Attempted::Done(value) => Some(value),
+            Attempted::Wait(readiness, _) => {
+                *lock(&self.pending) = Some(PendingCall { place, readiness, attempt });
                 None
             }
         })

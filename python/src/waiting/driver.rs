@@ -22,11 +22,11 @@ pub struct Driver {
 /// Tells the loop of its woken tasks, from any thread and without the GIL.
 pub struct Wakeups {
     eventfd: OwnedFd,
-    state: Mutex<State>,
+    state: Mutex<WakeupState>,
 }
 
 #[derive(Default)]
-struct State {
+struct WakeupState {
     woken: Vec<u64>,
     is_closed: bool,
     is_readable: bool,
@@ -35,7 +35,7 @@ struct State {
 }
 
 impl Wakeups {
-    fn announce(&self, change: impl FnOnce(&mut State)) {
+    fn announce(&self, change: impl FnOnce(&mut WakeupState)) {
         let mut state = lock(&self.state);
         change(&mut state);
         if !state.is_running && !std::mem::replace(&mut state.is_readable, true) {
@@ -48,9 +48,9 @@ impl Wakeups {
     }
 }
 
-struct Sleeper(Weak<Wakeups>, u64);
+struct TaskWaker(Weak<Wakeups>, u64);
 
-impl Wake for Sleeper {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         if let Some(wakeups) = self.0.upgrade() {
             wakeups.announce(|state| state.woken.push(self.1));
@@ -71,7 +71,7 @@ impl Driver {
     }
 
     pub fn waker(&self, sleeper: u64) -> Waker {
-        Arc::new(Sleeper(self.wakeups(), sleeper)).into()
+        Arc::new(TaskWaker(self.wakeups(), sleeper)).into()
     }
 }
 

@@ -4,6 +4,6 @@ pub mod calls;
 mod driver;
 mod when_ready;
 
-pub use calls::{Attempt, Call, Deadline, Step};
+pub use calls::{Attempt, Attempted, Call, Deadline};
 pub use driver::{Driver, Wakeups};
 pub use when_ready::when_ready;

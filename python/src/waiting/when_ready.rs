@@ -8,35 +8,36 @@ use fabricci::Readiness;
 
 use crate::threads::lock;
 
-/// Calls `then` once the wait is over, on whichever thread makes the progress and so perhaps without the GIL.
-pub fn when_ready(readiness: Readiness, then: impl FnOnce() + Send + 'static) {
-    Arc::new(Watcher(Mutex::new(State { wait: Some((readiness, Box::new(then))), is_woken: false }))).wake();
+/// Calls `callback` once the wait is over, on whichever thread makes the progress and so perhaps without the GIL.
+pub fn when_ready(readiness: Readiness, callback: impl FnOnce() + Send + 'static) {
+    Arc::new(ReadyCallback(Mutex::new(CallbackState { wait: Some((readiness, Box::new(callback))), is_woken: false })))
+        .wake();
 }
 
 /// The library owns it, as the waker of its own wait. Closing the endpoint ends every wait.
-struct Watcher(Mutex<State>);
+struct ReadyCallback(Mutex<CallbackState>);
 
-struct State {
+struct CallbackState {
     /// It is taken out while it is polled, since that may call the waker.
     wait: Option<(Readiness, Box<dyn FnOnce() + Send>)>,
     is_woken: bool,
 }
 
-impl Wake for Watcher {
+impl Wake for ReadyCallback {
     fn wake(self: Arc<Self>) {
         let waker = Waker::from(Arc::clone(&self));
         let mut state = lock(&self.0);
         state.is_woken = true;
         while state.is_woken
-            && let Some((mut readiness, then)) = state.wait.take()
+            && let Some((mut readiness, callback)) = state.wait.take()
         {
             state.is_woken = false;
             drop(state);
             if Pin::new(&mut readiness).poll(&mut Context::from_waker(&waker)).is_ready() {
-                return then();
+                return callback();
             }
             state = lock(&self.0);
-            state.wait = Some((readiness, then));
+            state.wait = Some((readiness, callback));
         }
     }
 }
