@@ -1,18 +1,15 @@
 //! The methods of the `Connection` class that Python calls.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use fabricci::{Error, MAX_MESSAGE, Place};
+use fabricci::{Error, MAX_MESSAGE, Operation, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::connection::Connection;
 use super::rma::Rma;
-use super::transfer::{AwaitedOperation, PreparedWork, Transfer};
+use super::transfer::{PreparedWork, Transfer};
 use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
-use crate::memory::{HeldBytes, defer_finalizers};
-use crate::state::{EventContext, Key};
+use crate::memory::{HeldBytes, KeepAlive};
+use crate::state::Key;
 use crate::waiting::{Attempted, Deadline};
 
 const ROOM: &str = "room on the connection: nothing was sent";
@@ -24,6 +21,26 @@ enum ShortMessage {
     Bytes(Py<PyBytes>),
     Borrowed(HeldBytes),
     Copied(Vec<u8>),
+}
+
+/// The operation of a call that waits for it. However the call ends, the program then has its buffer back.
+struct AwaitedOperation {
+    operation: Operation,
+    keep_alive: Option<KeepAlive>,
+    is_buffer_free: bool,
+}
+
+impl Drop for AwaitedOperation {
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            if !self.is_buffer_free {
+                py.detach(|| self.operation.recall());
+            }
+            if let Some(keep_alive) = &self.keep_alive {
+                keep_alive.release(py);
+            }
+        });
+    }
 }
 
 fn wait_for_room(place: &Place) -> Attempted {
@@ -54,7 +71,7 @@ impl Connection {
     }
 
     /// Starts an operation in its turn. If it `needs_buffer` back, it then waits until the library has done with that.
-    fn perform(
+    fn submit(
         this: &Bound<'_, Self>,
         work: PreparedWork,
         needs_buffer: bool,
@@ -65,7 +82,7 @@ impl Connection {
             let this = connection.get();
             let awaited = match &mut started {
                 Some(awaited) => awaited,
-                None => match work.start((&this.state, &this.peer), None, Some(place))? {
+                None => match work.start(this, None, Some(place))? {
                     None => return Ok(wait_for_room(place)),
                     Some(_) if !needs_buffer => return Attempted::done(py, true),
                     Some(operation) => started.insert(AwaitedOperation {
@@ -87,29 +104,6 @@ impl Connection {
             Attempted::done(py, true)
         })
     }
-
-    /// Gives `None` if the connection is full even after a round of progress. A `Writable` event then follows.
-    fn start(&self, work: &PreparedWork, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        let event = context.as_ref().map(|_| self.state.new_key());
-        let start = |place: Option<&mut Place>| work.start((&self.state, &self.peer), event, place);
-        // Until the context is in place, no finalizer may let another thread take its event.
-        let (started, _deferred) = defer_finalizers(|| {
-            let mut place = Place::default();
-            if let Some(operation) = start(Some(&mut place))? {
-                return Ok(Some(operation));
-            }
-            place.readiness().map(|room| room.wait(Some(Duration::ZERO)));
-            drop(place);
-            start(None)
-        });
-        let Some(operation) = started? else { return Ok(None) };
-        if let Some((key, object)) = event.zip(context) {
-            self.peer.add_reference();
-            let operation = Some((Arc::clone(&self.peer), work.keep_alive().cloned()));
-            self.state.contexts.insert(key, EventContext { object, operation });
-        }
-        Ok(Some(Transfer::new(&self.state, &self.peer, work, operation)))
-    }
 }
 
 #[pymethods]
@@ -125,20 +119,24 @@ impl Connection {
         let needs_buffer = !memory.is_constant();
         match PreparedWork::send(py, memory)? {
             PreparedWork::Short(memory) => Self::send_short(this, ShortMessage::Borrowed(memory), deadline),
-            work => Self::perform(this, work, needs_buffer, deadline),
+            work => Self::submit(this, work, needs_buffer, deadline),
         }
     }
 
     fn rma(this: &Bound<'_, Self>, rma: Py<Rma>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        Self::perform(this, PreparedWork::rma(this.py(), rma), true, Deadline::after(timeout)?)
+        Self::submit(this, PreparedWork::rma(this.py(), rma), true, Deadline::after(timeout)?)
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start(&PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?, context)
+        Transfer::start(
+            self,
+            &PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?,
+            context,
+        )
     }
 
     fn start_rma(&self, py: Python<'_>, rma: Py<Rma>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        self.start(&PreparedWork::rma(py, rma), context)
+        Transfer::start(self, &PreparedWork::rma(py, rma), context)
     }
 
     fn recv(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {

@@ -29,12 +29,16 @@ pub struct Endpoint {
 }
 
 /// A connect that is waited for. Unless it has succeeded, dropping it leaves no connection.
-struct PendingConnect(Arc<EndpointState>, Option<Key>);
+struct PendingConnect {
+    state: Arc<EndpointState>,
+    /// `None` once it has succeeded.
+    key: Option<Key>,
+}
 
 impl Drop for PendingConnect {
     fn drop(&mut self) {
-        if let Some(key) = self.1.filter(|_| self.0.is_open()) {
-            self.0.peers.remove(key);
+        if let Some(key) = self.key.filter(|_| self.state.is_open()) {
+            self.state.peers.remove(key);
         }
     }
 }
@@ -80,22 +84,25 @@ impl Endpoint {
         attribute: &str,
         timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, (payload, attribute, timeout)) = (payload.py(), connect_arguments(payload, attribute, timeout)?);
+        let py = payload.py();
+        let (payload, attribute, timeout) = connect_arguments(payload, attribute, timeout)?;
         self.state.check_open()?;
         let key = self.state.new_key();
-        let (entry, mut pending) = (self.state.peers.reserve(key), PendingConnect(Arc::clone(&self.state), Some(key)));
+        let entry = self.state.peers.reserve(key);
+        let mut pending = PendingConnect { state: Arc::clone(&self.state), key: Some(key) };
         let start =
             |endpoint: &fabricci::Endpoint| endpoint.start_connect(uri, payload.bytes(), attribute, key, timeout);
         let connecting = self.state.with_endpoint(py, start)?;
         self.state.call(py, Deadline::NEVER, move |py, _| {
+            // The closure must own all of `pending`, and not copies of its fields.
             let pending = &mut pending;
-            pending.0.check_open()?;
+            pending.state.check_open()?;
             let Some(outcome) = connecting.outcome() else {
                 return Ok(Attempted::Wait(connecting.readiness(), "an answer"));
             };
             let peer = peers::fill(&entry, &outcome.map_err(exception)?);
-            pending.1 = None;
-            Attempted::done(py, Connection::new(&pending.0, peer))
+            pending.key = None;
+            Attempted::done(py, Connection::new(&pending.state, peer))
         })
     }
 
@@ -107,7 +114,8 @@ impl Endpoint {
         timeout: Option<f64>,
         context: Py<PyAny>,
     ) -> PyResult<()> {
-        let (py, (payload, attribute, timeout)) = (payload.py(), connect_arguments(payload, attribute, timeout)?);
+        let py = payload.py();
+        let (payload, attribute, timeout) = connect_arguments(payload, attribute, timeout)?;
         self.with_context(context, |key| {
             self.state.with_endpoint(py, |endpoint| endpoint.connect(uri, payload.bytes(), attribute, key, timeout))
         })

@@ -64,11 +64,9 @@ impl Request {
 
     fn reject(&self, reason: &Bound<'_, PyAny>) -> PyResult<()> {
         let reason = HeldBytes::borrow(reason)?;
-        if reason.len() > MAX_PAYLOAD {
-            return Err(invalid(format!(
-                "the reject reason is {} bytes, over the limit of {MAX_PAYLOAD}",
-                reason.len()
-            )));
+        let len = reason.len();
+        if len > MAX_PAYLOAD {
+            return Err(invalid(format!("the reject reason is {len} bytes, over the limit of {MAX_PAYLOAD}")));
         }
         self.take()?.reject_with(reason.bytes()).map_err(exception)
     }

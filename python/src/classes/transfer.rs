@@ -6,12 +6,11 @@ use std::time::Duration;
 use fabricci::{Bytes, Error, MAX_MESSAGE, Operation, Place, Work};
 use pyo3::prelude::*;
 
+use super::connection::Connection;
 use super::rma::Rma;
-use crate::memory::{HeldBytes, KeepAlive};
-use crate::state::{EndpointState, Key, Peer};
+use crate::memory::{HeldBytes, KeepAlive, defer_finalizers};
+use crate::state::{EndpointState, EventContext, Key, Peer};
 use crate::waiting::{Attempted, Deadline, when_ready};
-
-const END: &str = "the transfer to end: it is still running";
 
 pub enum PreparedWork {
     /// The library copies it.
@@ -40,42 +39,17 @@ impl PreparedWork {
     }
 
     /// Gives `None` if the connection is full. See [`fabricci::Connection::start`].
-    pub fn start(
-        &self,
-        (state, peer): (&EndpointState, &Peer),
-        event: Option<Key>,
-        place: Option<&mut Place>,
-    ) -> PyResult<Option<Operation>> {
-        state.check_open()?;
+    pub fn start(&self, on: &Connection, event: Option<Key>, place: Option<&mut Place>) -> PyResult<Option<Operation>> {
+        on.state.check_open()?;
         let started = match self {
-            Self::Short(memory) => peer.connection.start(Work::Send(memory.bytes()), event, place),
-            Self::Long(_, bytes) => peer.connection.start(Work::SendBytes(bytes), event, place),
-            Self::Rma(_, rma) => peer.connection.start(rma.get().work(&*rma.get().local_region()?), event, place),
+            Self::Short(memory) => on.inner().start(Work::Send(memory.bytes()), event, place),
+            Self::Long(_, bytes) => on.inner().start(Work::SendBytes(bytes), event, place),
+            Self::Rma(_, rma) => on.inner().start(rma.get().work(&*rma.get().local_region()?), event, place),
         };
         match started {
             Err(Error::Full) => Ok(None),
-            started => started.map(Some).map_err(|error| state.explain(peer, error)),
+            started => on.check(started).map(Some),
         }
-    }
-}
-
-/// The operation of a call that waits for it. However the call ends, the program then has its buffer back.
-pub struct AwaitedOperation {
-    pub operation: Operation,
-    pub keep_alive: Option<KeepAlive>,
-    pub is_buffer_free: bool,
-}
-
-impl Drop for AwaitedOperation {
-    fn drop(&mut self) {
-        Python::try_attach(|py| {
-            if !self.is_buffer_free {
-                py.detach(|| self.operation.recall());
-            }
-            if let Some(keep_alive) = &self.keep_alive {
-                keep_alive.release(py);
-            }
-        });
     }
 }
 
@@ -90,9 +64,32 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(state: &Arc<EndpointState>, peer: &Arc<Peer>, work: &PreparedWork, operation: Operation) -> Self {
+    /// Gives `None` if the connection is full even after a round of progress. A `Writable` event then follows.
+    pub fn start(connection: &Connection, work: &PreparedWork, context: Option<Py<PyAny>>) -> PyResult<Option<Self>> {
+        let Connection { peer, state } = connection;
+        let event = context.as_ref().map(|_| state.new_key());
+        let start = |place: Option<&mut Place>| work.start(connection, event, place);
+        // Until the context is in place, no finalizer may let another thread take its event.
+        let (started, _deferred) = defer_finalizers(|| {
+            let mut place = Place::default();
+            if let Some(operation) = start(Some(&mut place))? {
+                return Ok(Some(operation));
+            }
+            if let Some(room) = place.readiness() {
+                room.wait(Some(Duration::ZERO));
+            }
+            drop(place);
+            start(None)
+        });
+        let Some(operation) = started? else { return Ok(None) };
+        if let Some((key, object)) = event.zip(context) {
+            peer.add_reference();
+            let operation = Some((Arc::clone(peer), work.keep_alive().cloned()));
+            state.contexts.insert(key, EventContext { object, operation });
+        }
         let (keep_alive, is_rma) = (work.keep_alive().cloned(), matches!(work, PreparedWork::Rma(..)));
-        Self { operation: Arc::new(operation), keep_alive, is_rma, peer: Arc::clone(peer), state: Arc::clone(state) }
+        let operation = Arc::new(operation);
+        Ok(Some(Self { operation, keep_alive, is_rma, peer: Arc::clone(peer), state: Arc::clone(state) }))
     }
 
     fn release_kept_object(&self, py: Python<'_>) {
@@ -119,7 +116,7 @@ impl Transfer {
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| {
             let readiness = transfer.get().operation.readiness();
             if !readiness.is_ready() {
-                return Ok(Attempted::Wait(readiness, END));
+                return Ok(Attempted::Wait(readiness, "the transfer to end: it is still running"));
             }
             transfer.get().release_kept_object(py);
             Attempted::done(py, true)

@@ -130,7 +130,10 @@ impl HeldBytes {
             None => (address, len, is_writable, Backing::Nothing),
         };
         let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
-        let memory = stream.into_iter().fold(GpuMemory::cuda(address, len), GpuMemory::after_stream);
+        let mut memory = GpuMemory::cuda(address, len);
+        if let Some(stream) = stream {
+            memory = memory.after_stream(stream);
+        }
         let held = Self { owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, backing) };
         Ok(Some((held, (len != 0).then_some(memory))))
     }

@@ -122,7 +122,7 @@ impl EndpointState {
     /// Closes an endpoint that the program has dropped. A loop must not stand still for the lingering.
     fn close_unreferenced(&self, py: Python<'_>) -> PyResult<()> {
         let linger = self.close(py, false);
-        if self.wakeups.get().is_none() {
+        if !self.serves_tasks() {
             return linger.wait(py, None);
         }
         PyErr::warn(py, &py.get_type::<PyResourceWarning>(), c"unclosed fabricci.aio.Endpoint", 1)

@@ -48,6 +48,7 @@ impl Wakeups {
     }
 }
 
+/// Wakes the task that the loop knows by this number.
 struct TaskWaker(Weak<Wakeups>, u64);
 
 impl Wake for TaskWaker {
