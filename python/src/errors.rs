@@ -24,7 +24,7 @@ pub fn ended(uri: &str, reason: Option<DisconnectReason>) -> PyErr {
     with_attribute(raised::Disconnected::new_err(text), "reason", reason_name(reason))
 }
 
-/// The classes have no `__init__` to do this, since that would be Python code: see `python_code`.
+/// The exception classes set no attributes in an `__init__`, since that would run Python code: see `python_code`.
 fn with_attribute(error: PyErr, name: &str, value: impl for<'py> IntoPyObject<'py>) -> PyErr {
     Python::attach(|py| error.value(py).setattr(name, value).err().unwrap_or(error))
 }

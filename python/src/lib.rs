@@ -1,8 +1,8 @@
 //! `fabricci._native`, on which the Python package is built.
 //!
 //! It is built on the library's calls for bindings. The blocking classes and the asyncio ones share every call, and differ
-//! only in how they wait: see `waiting::calls`. Imports point down this list: `classes`, `state`, `waiting`, `memory`, and
-//! the single files beside this one.
+//! only in how they wait: see `waiting::calls`. Imports point down this list: `classes`, `state`, `waiting`, `memory`,
+//! and the single files beside this one. "The library" is the crate `fabricci`, and "the program" is the user's Python.
 
 mod arguments;
 mod classes;
@@ -17,7 +17,7 @@ mod waiting;
 
 use pyo3::prelude::*;
 
-// The GIL keeps a fork out of the locks of regions and requests.
+// The locks of regions and requests are taken only with the GIL, so that no thread holds one during a fork.
 #[pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;

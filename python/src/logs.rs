@@ -1,7 +1,7 @@
 //! The library's log records, written to a pipe that a Python thread reads.
 //!
-//! They are made under an endpoint's lock, for which a thread with the GIL may be waiting. So nothing here may take the
-//! GIL, or wait for anything.
+//! Records are made under an endpoint's lock, for which a thread with the GIL may be waiting. So nothing here may
+//! take the GIL, or wait for anything.
 #![allow(unsafe_code)]
 
 use std::fmt::{self, Write};

@@ -15,7 +15,7 @@ unsafe extern "C-unwind" {
     fn PyObject_CallObject(function: *mut PyObject, arguments: *mut PyObject) -> *mut PyObject;
 }
 
-/// Makes one call of a `C-unwind` function. If that ends the thread, it sleeps for good instead, as in Python 3.14.
+/// Makes one call of a `C-unwind` function. A thread that it would end sleeps forever instead, as in Python 3.14.
 // Inlined into a function that cannot unwind, the guard would be passed over.
 #[inline(never)]
 pub fn with_exit_guard<T>(call: impl FnOnce() -> T) -> T {

@@ -15,10 +15,10 @@ use crate::arguments::optional_duration;
 use crate::errors::exception;
 use crate::python_code;
 
-/// How long a wait goes without looking for Python's signals.
+/// How long a wait goes without checking for signals. Longer delays Ctrl-C, and shorter wakes an idle thread more.
 pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(40);
 
-/// Nothing under our locks can panic halfway through a change.
+/// Ignores poisoning, since nothing under our locks can panic halfway through a change.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -73,7 +73,7 @@ impl Job {
 
 #[pymethods]
 impl Job {
-    /// Waits for its end, or for the timeout, and raises its error.
+    /// Waits until the job ends or the timeout passes, and raises the job's error.
     #[pyo3(signature = (timeout=None))]
     pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (start, timeout) = (Instant::now(), optional_duration("timeout", timeout)?);

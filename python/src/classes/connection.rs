@@ -28,6 +28,7 @@ impl Connection {
         &self.peer.connection
     }
 
+    /// Turns an error into an exception, with the reason if the connection has ended.
     pub fn check<T>(&self, result: Result<T, Error>) -> PyResult<T> {
         result.map_err(|error| self.state.explain(&self.peer, error))
     }

@@ -12,6 +12,7 @@ use crate::memory::{HeldBytes, KeepAlive};
 use crate::state::Key;
 use crate::waiting::{Attempted, Deadline};
 
+// Each text completes "timed out waiting for".
 const ROOM: &str = "room on the connection: nothing was sent";
 const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
 const RMA_END: &str = "the RMA to end: it has been stopped, unless all its bytes had already left";
@@ -70,7 +71,7 @@ impl Connection {
         })
     }
 
-    /// Starts an operation in its turn. If it `needs_buffer` back, it then waits until the library has done with that.
+    /// Starts an operation in its turn. With `needs_buffer`, it then waits until the library has let go of the buffer.
     fn submit(
         this: &Bound<'_, Self>,
         work: PreparedWork,
@@ -128,11 +129,8 @@ impl Connection {
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        Transfer::start(
-            self,
-            &PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?,
-            context,
-        )
+        let work = PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?;
+        Transfer::start(self, &work, context)
     }
 
     fn start_rma(&self, py: Python<'_>, rma: Py<Rma>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {

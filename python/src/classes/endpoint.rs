@@ -44,7 +44,7 @@ impl Drop for PendingConnect {
 }
 
 impl Endpoint {
-    /// Makes a call after which an event with this context follows. The call is given its key.
+    /// Stores `object` as the context of the event that `call` causes. `call` is given the context's key.
     fn with_context(&self, object: Py<PyAny>, call: impl FnOnce(Key) -> PyResult<()>) -> PyResult<()> {
         self.state.check_open()?;
         let key = self.state.new_key();

@@ -24,7 +24,7 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// Makes `Exporter`: a base class whose instances have the buffer of the [`HeldBytes`] or [`Region`] in their `_native` slot.
+/// Makes `Exporter`, whose instances export the bytes of the [`HeldBytes`] or [`Region`] in their `_native`.
 pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     let mut slots = [
         ffi::PyType_Slot { slot: GET_BUFFER_SLOT, pfunc: get_buffer as *mut c_void },
@@ -41,7 +41,7 @@ pub fn exporter_type(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }
 }
 
-/// The view refers to the `HeldBytes`. The object must keep that too, for consumers that hold on to the object alone.
+/// The view refers to the `HeldBytes`. `object` must keep those too, for consumers that hold only `object`.
 unsafe extern "C" fn get_buffer(object: *mut ffi::PyObject, view: *mut RawBuffer, flags: c_int) -> c_int {
     // SAFETY: Python calls a slot with the GIL, on a live object.
     let object = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), object) };

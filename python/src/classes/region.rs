@@ -25,7 +25,7 @@ pub struct Region {
     length: usize,
     can_be_written: bool,
     is_allocated: bool,
-    /// Allocated memory that has been viewed. NumPy keeps only the object that it got a buffer from, and not the buffer.
+    /// Keeps viewed memory alive after `close`, since NumPy holds the object that gave it a buffer, and not the buffer.
     viewed: OnceLock<Py<HeldBytes>>,
 }
 
@@ -48,7 +48,7 @@ impl Drop for OpenRegion {
             // Other threads may run while this waits for the GPU, or moves the pages out of a stopped peer's reach.
             Python::try_attach(|py| py.detach(|| region.revoke()));
         }
-        // Whoever else holds the region, nothing may use the memory once we let go of that.
+        // Whoever else holds the region, nothing may use the memory once we release it.
         region.revoke();
     }
 }

@@ -45,7 +45,7 @@ impl Shape {
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Rma {
     is_write: bool,
-    /// The program's `Region`, which is closed with its last reference, and the native half of that.
+    /// The program's `fabricci.Region`, which closes with its last reference. `region` is its native half.
     region_object: Py<PyAny>,
     region: Py<Region>,
     handle: RemoteHandle,

@@ -12,6 +12,7 @@ use crate::memory::{HeldBytes, KeepAlive, defer_finalizers};
 use crate::state::{EndpointState, EventContext, Key, Peer};
 use crate::waiting::{Attempted, Deadline, when_ready};
 
+/// A send or an RMA that has not started. It owns what the library's `Work` borrows, so it can be offered repeatedly.
 pub enum PreparedWork {
     /// The library copies it.
     Short(HeldBytes),
@@ -101,7 +102,7 @@ impl Transfer {
 
 #[pymethods]
 impl Transfer {
-    /// It leaves the outcome unseen, so that a failure still stops the next fenced RMA.
+    /// Whether it has ended. This does not read the outcome, so that a failure still stops the next fenced RMA.
     fn done(&self, py: Python<'_>) -> bool {
         let has_ended = self.operation.readiness().wait(Some(Duration::ZERO));
         if has_ended {

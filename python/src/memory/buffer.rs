@@ -1,7 +1,7 @@
 //! Views of the program's objects through Python's buffer protocol.
 //!
-//! It joined the stable ABI in Python 3.11, so PyO3 leaves it out of a build that must also run on 3.10. That version
-//! has the same functions and the same struct, which are declared here.
+//! The protocol joined the stable ABI in Python 3.11, so PyO3 leaves it out of a build that must also run on 3.10.
+//! That version has the same functions and the same struct, which are declared here.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -116,7 +116,7 @@ impl View {
         }
     }
 
-    /// The object that lends the bytes, which need not be the one that was asked.
+    /// The object that exports the bytes, which need not be the one that was asked.
     pub fn exporter<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
         // SAFETY: it is null, or an object to which the view holds a reference.
         unsafe { Bound::from_borrowed_ptr_or_opt(py, self.0.exporter) }

@@ -1,4 +1,4 @@
-//! Tensors that lend their memory by DLPack.
+//! Tensors that share their memory through DLPack.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
@@ -92,7 +92,7 @@ impl Tensor {
         !matches!(self.0, Managed::Versioned(raw) if unsafe { raw.as_ref() }.flags & READ_ONLY != 0)
     }
 
-    /// DLPack's number for the device that holds the memory, unless the CPU can use that.
+    /// DLPack's number for the device that holds the memory, or `None` if the CPU can use the memory.
     pub fn non_host_device(&self) -> Option<i32> {
         Some(self.layout().device_type).filter(|device| !HOST_DEVICES.contains(device))
     }
@@ -117,7 +117,7 @@ impl Tensor {
     }
 }
 
-/// Takes over what a capsule called `name` holds. The new name tells its destructor so.
+/// Takes the pointer from a capsule called `name`. Renaming the capsule to `used` keeps its destructor from freeing it.
 fn consume(capsule: &Bound<'_, PyAny>, name: &CStr, used: &'static CStr) -> Option<NonNull<c_void>> {
     let capsule = capsule.as_ptr();
     // SAFETY: we hold the GIL. The first call takes any object, and the others cannot fail on one that passes it.

@@ -23,14 +23,15 @@ const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are add
 /// The fields of `fabricci._gpu.GpuArray`.
 type GpuArray<'py> = (Py<PyAny>, Option<usize>, Option<Bound<'py, PyAny>>, u64, usize, bool);
 
-/// It is a Python object so that any thread may drop a reference to it: PyO3 frees it once the GIL is held.
+/// Python knows it as `Memory`. It is a Python object so that any thread may drop a reference to it:
+/// PyO3 frees it once the GIL is held.
 #[pyclass(frozen, name = "Memory", module = "fabricci._native")]
 pub struct HeldBytes {
     start: *mut u8,
     len: usize,
     mutability: Mutability,
-    /// Holds whatever owns the bytes, where the keeper alone would let that move them. It comes first, so that
-    /// any finalizer runs in the keeper's [guarded](python_code::with_exit_guard) drop.
+    /// Stops the bytes' owner from moving them, where `backing` alone would not. It is dropped first, so that any
+    /// finalizer runs in the drop of `backing`, which has an [exit guard](python_code::with_exit_guard).
     owner: Option<Py<PyAny>>,
     backing: Backing,
 }
@@ -43,17 +44,18 @@ enum Mutability {
     Constant,
 }
 
+/// What keeps the bytes valid.
 #[expect(dead_code, reason = "they are only kept")]
 enum Backing {
     View(View),
     Tensor(Tensor),
-    /// The owner is enough.
+    /// `HeldBytes::owner` is enough.
     Nothing,
     Message(fabricci::Message),
     Region(Arc<fabricci::Region>),
 }
 
-// SAFETY: the pointer is to plain bytes, which the keeper holds in place whichever thread uses them.
+// SAFETY: the pointer is to plain bytes, which `backing` holds in place whichever thread uses them.
 unsafe impl Send for HeldBytes {}
 // SAFETY: as above.
 unsafe impl Sync for HeldBytes {}
@@ -64,7 +66,7 @@ impl HeldBytes {
         Self::borrow_unless_copied(object, 0)
     }
 
-    /// The same, but quicker for a caller that copies up to `copied_len` bytes before it lets go of the GIL.
+    /// As `borrow`, but quicker for a caller that copies up to `copied_len` bytes before it lets go of the GIL.
     pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, copied_len: usize) -> PyResult<Self> {
         if !buffer::is_buffer(object) {
             return Self::of_tensor(object);
@@ -84,7 +86,7 @@ impl HeldBytes {
                 Err(_) => Err(error),
             }
         })?;
-        // The names of fields are between colons.
+        // `O` is the type of an object. The names of fields, which are between colons, are skipped.
         if view.format().split(|&letter| letter == b':').step_by(2).any(|types| types.contains(&b'O')) {
             return Err(invalid(HOLDS_OBJECTS));
         }
@@ -117,8 +119,8 @@ impl HeldBytes {
         Ok(Self { owner: Some(owner), ..Self::new(start, len, mutability, Backing::Tensor(tensor)) })
     }
 
-    /// Borrows an array that is on a GPU, if it is one. Gives where it is unless it is empty, and what keeps it there,
-    /// which has no bytes that the processor can reach.
+    /// Borrows an array that is on a GPU, if it is one. Gives a holder of length zero that keeps the array in place,
+    /// and the array's location unless it is empty.
     pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
         let found = python_code::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
         let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
@@ -172,7 +174,7 @@ impl HeldBytes {
 
     /// The bytes, which must only be copied: another thread or a peer may be changing them.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the keeper holds this range in place for as long as we live.
+        // SAFETY: `backing` holds this range in place for as long as we live.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
 }

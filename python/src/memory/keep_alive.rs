@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use super::held_bytes::HeldBytes;
 use crate::threads::lock;
 
-/// The object goes with the last clone, or as soon as the program can see that the operation has ended. The library may
-/// drop its own clone a moment later, on another thread.
+/// A shared reference to such an object. It is released with the last clone, or as soon as the program can see that the
+/// operation has ended: the library may drop its own clone a moment later, on another thread.
 #[derive(Clone)]
 pub struct KeepAlive(Arc<KeptObject>);
 
@@ -22,7 +22,7 @@ impl KeepAlive {
         Self(Arc::new(KeptObject(Mutex::new(Some(object)))))
     }
 
-    /// Also gives the bytes to send, which are valid until the loan [ends](Self::release).
+    /// Keeps a long message alive, and gives the bytes to send, which are valid until [`release`](Self::release).
     #[allow(unsafe_code)]
     pub fn of_message(py: Python<'_>, memory: HeldBytes) -> PyResult<(Self, Bytes)> {
         struct KeptBytes(&'static [u8], #[expect(dead_code, reason = "it is only kept")] KeepAlive);
@@ -31,13 +31,13 @@ impl KeepAlive {
                 self.0
             }
         }
-        // SAFETY: the loan keeps the range in place for as long as the library uses it.
+        // SAFETY: the `KeepAlive` keeps the range in place for as long as the library uses it.
         let bytes = unsafe { std::slice::from_raw_parts(memory.start(), memory.len()) };
         let keep_alive = Self::of(Py::new(py, memory)?.into_any());
         Ok((keep_alive.clone(), Bytes::from_owner(KeptBytes(bytes, keep_alive))))
     }
 
-    /// Lets go of the object. The library must have said that it no longer uses it.
+    /// Lets go of the object. The library must have reported that it no longer uses the object.
     pub fn release(&self, _: Python<'_>) {
         let object = lock(&self.0.0).take();
         drop_or_defer(object);
@@ -50,13 +50,14 @@ impl Drop for KeptObject {
     }
 }
 
+// The objects that this thread has released inside `defer_finalizers`, or `None` outside it.
 thread_local!(static DEFERRED: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) });
 
 fn drop_or_defer(mut object: Option<Py<PyAny>>) {
     let _ = DEFERRED.try_with(|deferred| deferred.borrow_mut().as_mut().map(|deferred| deferred.extend(object.take())));
 }
 
-/// Also gives the objects whose loans end during `call`, for a caller that must not meet their finalizers yet.
+/// Runs `call`, and gives the objects that it released, for the caller to drop once their finalizers may safely run.
 pub fn defer_finalizers<T>(call: impl FnOnce() -> T) -> (T, Option<Vec<Py<PyAny>>>) {
     DEFERRED.with(|deferred| {
         let outer = deferred.replace(Some(Vec::new()));

@@ -1,4 +1,4 @@
-//! Lists of page numbers and of ranges, from any iterable or, with no Python object for each, from an array.
+//! Reads lists of page numbers and of ranges from any iterable. An array is read with no Python object for each item.
 
 use std::ops::Range;
 

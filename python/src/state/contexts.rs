@@ -9,14 +9,15 @@ use super::peers::{Key, Peer};
 use crate::memory::KeepAlive;
 use crate::threads::lock;
 
+/// A context, with what its event will need.
 pub struct EventContext {
     pub object: Py<PyAny>,
-    /// For a `Send` event: its connection, to which this counts as a reference, and the operation's loan.
+    /// For a `Send` event: its connection, which counts this as a reference, and the operation's buffer or region.
     pub operation: Option<(Arc<Peer>, Option<KeepAlive>)>,
 }
 
-/// Contexts by their keys, and those by the connection of their `Send` events. It is locked only with the GIL, and
-/// nothing is dropped meanwhile.
+/// Contexts by the connection of their `Send` event (`None` for other events), and then by their own key. It is locked
+/// only with the GIL. Nothing is dropped under the lock, so the methods give what they remove to the caller.
 #[derive(Default)]
 pub struct Contexts(Mutex<FxHashMap<Option<Key>, FxHashMap<Key, EventContext>>>);
 

@@ -1,4 +1,4 @@
-//! What all of an endpoint's objects share. The endpoint closes with the last of them.
+//! The library's endpoint, as all its Python objects share it. It closes when the last of them is dropped.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -26,7 +26,7 @@ pub struct EndpointState {
     next_key: AtomicU64,
     pub peers: Arc<Peers>,
     pub contexts: Contexts,
-    /// It is set if the callers are asyncio's tasks.
+    /// Set only on an asyncio endpoint.
     pub wakeups: OnceLock<Weak<Wakeups>>,
 }
 
@@ -45,7 +45,7 @@ impl EndpointState {
         if self.is_open() { Ok(()) } else { Err(exception(self.process.check().err().unwrap_or(Error::Closed))) }
     }
 
-    /// The library's endpoint. Closing waits until it has been dropped.
+    /// The library's endpoint. Closing waits until the caller has dropped this reference.
     pub fn endpoint(&self) -> PyResult<Arc<fabricci::Endpoint>> {
         self.check_open()?;
         let endpoint = lock(&self.endpoint).clone();
@@ -66,7 +66,7 @@ impl EndpointState {
         self.next_key.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Gives the result of a call that may have to wait. For a task that does have to, it gives a `Call`.
+    /// Gives the result of a call that may have to wait. A task that must wait gets a `Call` instead.
     pub fn call(
         &self,
         py: Python<'_>,
@@ -84,14 +84,14 @@ impl EndpointState {
         self.wakeups.get().is_some()
     }
 
-    /// The exception for an error on a connection, with the reason if that has ended.
+    /// The exception for an error on a connection, with the reason if the connection has ended.
     pub fn explain(&self, peer: &Peer, error: Error) -> PyErr {
         let cause = || self.check_open().err().or_else(|| peer.end_error());
         (error == Error::Disconnected).then(cause).flatten().unwrap_or_else(|| exception(error))
     }
 
-    /// Refuses every later call. The lingering is left to another thread, so that a wait for it can be interrupted.
-    /// Unless that wait `raises` for undelivered sends, the library prints them.
+    /// Refuses every later call. Another thread lingers for unfinished sends, so that a signal can interrupt the wait.
+    /// If `raises`, waiting for the `Job` raises an error for undelivered sends. Otherwise the library prints them.
     pub fn close(&self, py: Python<'_>, raises: bool) -> Job {
         let (outcome, end) = mpsc::channel();
         let Some(endpoint) = self.is_open().then(|| lock(&self.endpoint).take()).flatten() else {
@@ -108,7 +108,7 @@ impl EndpointState {
             }
             let result = Arc::into_inner(endpoint).filter(|_| raises).map_or(Ok(()), fabricci::Endpoint::close);
             peers.clear();
-            // If a signal has ended the wait, nobody is left to raise it.
+            // If a signal has ended the wait, nobody is left to raise the error.
             if let Err(SendError(Err(error))) = outcome.send(result) {
                 let _ = writeln!(io::stderr(), "fabricci: an endpoint {error}");
             }
@@ -119,7 +119,7 @@ impl EndpointState {
         Job::new(end)
     }
 
-    /// Closes an endpoint that the program has dropped. A loop must not stand still for the lingering.
+    /// Closes an endpoint that the program has dropped. An asyncio loop must not block while it lingers.
     fn close_unreferenced(&self, py: Python<'_>) -> PyResult<()> {
         let linger = self.close(py, false);
         if !self.serves_tasks() {
@@ -141,7 +141,7 @@ impl Drop for EndpointState {
         Python::try_attach(|py| {
             let pending = PyErr::take(py);
             match self.close_unreferenced(py) {
-                // A destructor cannot raise it, so it comes again just afterwards.
+                // A destructor cannot raise it, so the interrupt is signalled again.
                 Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => {
                     let _ = py.import("_thread").and_then(|module| module.call_method0("interrupt_main"));
                 }

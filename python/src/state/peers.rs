@@ -15,23 +15,24 @@ use crate::errors::ended;
 use crate::threads::lock;
 use crate::waiting::when_ready;
 
-/// The context in the library of a connection, or of something that an event will report.
+/// The number that we give the library as a context: of a connection, or of a call that an event will report.
 pub type Key = u64;
 
-/// A program that has taken no event yet may still do so. Of the connections that have ended with no object left and
-/// were never read, the latest are kept for that: this many, with this many bytes.
+/// Limits on the ended connections that have no Python object and were never read. The latest are kept, in case the
+/// program starts to take events. Larger limits hold more memory, and smaller ones drop unread messages sooner.
 const MAX_KEPT_CONNECTIONS: usize = 1024;
 const MAX_KEPT_BYTES: u64 = 16 << 20;
 
-/// What all objects of one connection share.
+/// The connection to one peer, as all its Python objects share it.
 pub struct Peer {
     pub connection: fabricci::Connection,
-    /// From the first `recv` on.
+    /// Made by the first `recv`.
     inbox: OnceLock<Inbox>,
     /// Why it ended, unless this program closed it, and its last counters.
     end: OnceLock<(Option<DisconnectReason>, Counters)>,
-    /// The program's objects, and the `Send` events that will each give it one.
+    /// Counts the connection's Python objects, and the pending `Send` events, which will each make one.
     references: AtomicUsize,
+    /// A callback is waiting for the connection to end.
     is_watched: AtomicBool,
 }
 
@@ -40,7 +41,7 @@ impl Peer {
         self.connection.context()
     }
 
-    /// `None` if its end was taken as an event, or it is closed.
+    /// `None` if the connection is closed, or its end was taken as an event.
     pub fn inbox(&self, _: Python<'_>) -> Option<&Inbox> {
         self.inbox.get().or_else(|| self.connection.inbox().ok().map(|inbox| self.inbox.get_or_init(|| inbox)))
     }
@@ -54,7 +55,7 @@ impl Peer {
         self.end.get().map_or_else(|| self.connection.counters(), |end| Ok(end.1))
     }
 
-    /// The error of using it after its end, if that has come.
+    /// The error that says why the connection ended, or `None` while it is open.
     pub fn end_error(&self) -> Option<PyErr> {
         let reason = self.end.get().map(|end| end.0).or_else(|| self.connection.end_reason().map(Some))?;
         Some(ended(self.connection.peer_uri(), reason))
@@ -77,12 +78,12 @@ pub struct Peers {
 #[derive(Default)]
 struct Table {
     entries: FxHashMap<Key, Entry>,
-    /// Those that are kept for events, oldest first, with their bytes.
+    /// The ended connections that are kept for events, oldest first, with the bytes that each received.
     kept: VecDeque<(Key, u64)>,
     kept_bytes: u64,
 }
 
-/// Gives the peer of an entry, which `connection` becomes if there is none yet.
+/// Gives the peer of an entry, first making it from `connection` if the entry is empty.
 pub fn fill(entry: &Entry, connection: &fabricci::Connection) -> Arc<Peer> {
     Arc::clone(entry.get_or_init(|| {
         let (inbox, end, references, is_watched) = Default::default();
@@ -134,7 +135,7 @@ impl Peers {
         }
     }
 
-    /// Whether neither an object nor, so far, the program's events lead to it.
+    /// Whether the program has no object for the peer, and so far no way to get one from an event.
     fn is_unreachable(&self, peer: &Peer) -> bool {
         peer.references.load(SeqCst) == 0 && (peer.inbox.get().is_some() || !self.takes_events.load(SeqCst))
     }
@@ -164,7 +165,7 @@ impl Peers {
 }
 
 impl Table {
-    /// Gives the entries that there is no longer room for.
+    /// Keeps an ended connection for events, and gives the older entries that no longer fit.
     fn keep(&mut self, key: Key, bytes: u64) -> Vec<Entry> {
         self.kept.push_back((key, bytes));
         self.kept_bytes += bytes;

@@ -18,6 +18,7 @@ use crate::errors::{closed, timed_out};
 use crate::memory::defer_finalizers;
 use crate::threads::{self, SIGNAL_CHECK_INTERVAL, lock};
 
+/// The result of one attempt.
 pub enum Attempted {
     Done(Py<PyAny>),
     /// The text completes "timed out waiting for".
@@ -30,7 +31,7 @@ impl Attempted {
     }
 }
 
-/// The place is the call's own, for as long as it waits for room on a connection.
+/// One try at a call. The `Place` keeps the call's turn from one attempt to the next, while its connection is full.
 pub trait Attempt: FnMut(Python<'_>, &mut Place) -> PyResult<Attempted> {}
 impl<F: FnMut(Python<'_>, &mut Place) -> PyResult<Attempted>> Attempt for F {}
 
@@ -60,12 +61,12 @@ impl Deadline {
 }
 
 thread_local! {
-    /// The place of the call that this thread is blocked in. A signal handler or a finalizer that blocks meanwhile gives
-    /// it up, since it would otherwise wait behind its own caller.
+    /// The place of the call that this thread is blocked in. If a signal handler or a finalizer blocks meanwhile, its
+    /// call drops this place, since it would otherwise wait in line behind the call that it interrupted.
     static INTERRUPTED_PLACE: Cell<Place> = Cell::default();
 }
 
-/// Makes attempts until one is done. No wait takes anything, so nothing is lost when a signal handler raises.
+/// Makes attempts until one is done. A wait consumes no message or event, so a signal handler that raises loses none.
 pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: impl Attempt) -> PyResult<Py<PyAny>> {
     let (mut is_long_wait, mut is_late) = (false, false);
     loop {
@@ -82,7 +83,7 @@ pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: 
         };
         INTERRUPTED_PLACE.set(place);
         drop(deferred);
-        // Only the main thread runs signal handlers. Telling which this is takes a system call, which a short wait is spared.
+        // Only the main thread runs signal handlers. `is_main` is a system call, so only a long wait asks.
         let signal_check = (!is_long_wait || threads::is_main()).then_some(SIGNAL_CHECK_INTERVAL);
         let timeout = signal_check.into_iter().chain(deadline.left()).min();
         let is_ready = match timeout {
@@ -93,7 +94,7 @@ pub fn block(py: Python<'_>, deadline: Deadline, mut place: Place, mut attempt: 
         place = INTERRUPTED_PLACE.take();
         signals?;
         is_long_wait |= !is_ready;
-        // What is ready in time may lead to a second wait, which is owed its own round of progress.
+        // After a wait that succeeded, the next attempt may wait for something else. That gets a round of progress too.
         is_late = !is_ready && deadline.has_passed();
     }
 }
@@ -145,7 +146,7 @@ impl Call {
 impl Call {
     /// Gives the result, or `None` if there is more to wait for. It raises `TimedOut` once the time is up.
     fn attempt(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        // The old wait goes after the attempt, or it would wake the next in line for what this call is about to take.
+        // Dropping the old readiness before the attempt would wake the next waiter for what this call is about to take.
         let PendingCall { mut place, readiness: _old_readiness, mut attempt } = self.take()?;
         if self.deadline.has_passed() {
             return block(py, self.deadline, place, attempt).map(Some);
@@ -165,7 +166,7 @@ impl Call {
         self.with_readiness(|readiness| py.detach(|| readiness.spin(limit.unwrap_or_default())))
     }
 
-    /// Returns whether an attempt is worth making. If not, the driver gives the number `sleeper` once it is.
+    /// Returns whether an attempt is worth making. If not, `Driver::run` later gives `sleeper`, the task's number.
     fn poll(&self, driver: &Driver, sleeper: u64) -> PyResult<bool> {
         let waker = driver.waker(sleeper);
         self.with_readiness(|readiness| Pin::new(readiness).poll(&mut Context::from_waker(&waker)).is_ready())

@@ -11,7 +11,7 @@ use crate::errors::{exception, unavailable};
 use crate::fork::Process;
 use crate::threads::lock;
 
-/// It does not keep the endpoint open, so the loop may hold it.
+/// Makes progress for an asyncio loop. It does not keep the endpoint open, so the loop may hold it.
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Driver {
     progress: fabricci::Driver,
@@ -78,12 +78,12 @@ impl Driver {
 
 #[pymethods]
 impl Driver {
-    /// Call `run` whenever either is readable.
+    /// Call `run` whenever either descriptor is readable.
     fn descriptors(&self) -> [RawFd; 2] {
         [self.progress.as_fd().as_raw_fd(), self.wakeups.eventfd.as_raw_fd()]
     }
 
-    /// Makes progress, and gives the numbers of the sleepers to wake. It raises `Closed` once the endpoint is.
+    /// Makes progress, and gives the numbers of the tasks to wake. It raises `Closed` once the endpoint is closed.
     fn run(&self) -> PyResult<Vec<u64>> {
         self.process.check().map_err(exception)?;
         lock(&self.wakeups.state).is_running = true;
@@ -98,7 +98,7 @@ impl Driver {
         woken.ok_or_else(|| exception(fabricci::Error::Closed))
     }
 
-    /// Whether `run` has a sleeper to give.
+    /// Whether `run` has a task to wake.
     fn has_woken(&self) -> bool {
         self.process.check().is_ok() && !lock(&self.wakeups.state).woken.is_empty()
     }

@@ -1,4 +1,4 @@
-//! Clearing up after an object that the program has dropped, once its operation or its connection has ended.
+//! Runs a callback when an operation or a connection ends, to clean up after an object that the program has dropped.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -14,11 +14,12 @@ pub fn when_ready(readiness: Readiness, callback: impl FnOnce() + Send + 'static
         .wake();
 }
 
-/// The library owns it, as the waker of its own wait. Closing the endpoint ends every wait.
+/// A waker that polls its own `Readiness`. The library owns it until the wait ends.
+/// Closing the endpoint ends every wait.
 struct ReadyCallback(Mutex<CallbackState>);
 
 struct CallbackState {
-    /// It is taken out while it is polled, since that may call the waker.
+    /// It is taken out while it is polled, since polling may call the waker.
     wait: Option<(Readiness, Box<dyn FnOnce() + Send>)>,
     is_woken: bool,
 }
