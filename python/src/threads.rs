@@ -12,13 +12,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::optional_duration;
-use crate::callbacks;
 use crate::errors::exception;
+use crate::python_code;
 
-/// How long a wait goes without looking for Python's signals.
-pub const SLICE: Duration = Duration::from_millis(40);
+/// How long a wait goes without checking for signals. Longer delays Ctrl-C, and shorter wakes an idle thread more.
+pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(40);
 
-/// Nothing under our locks can panic halfway through a change.
+/// Ignores poisoning, since nothing under our locks can panic halfway through a change.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -49,7 +49,7 @@ pub fn start_daemon(py: Python<'_>, name: &str, function: Py<PyAny>) -> PyResult
     spawn(name, move || {
         Python::try_attach(|py| {
             drop(has_begun);
-            if let Err(error) = callbacks::call_function(function.bind(py), &PyTuple::empty(py)) {
+            if let Err(error) = python_code::call_function(function.bind(py), &PyTuple::empty(py)) {
                 error.write_unraisable(py, None);
             }
             drop(function);
@@ -73,12 +73,12 @@ impl Job {
 
 #[pymethods]
 impl Job {
-    /// Waits for its end, or for the timeout, and raises its error.
+    /// Waits until the job ends or the timeout passes, and raises the job's error.
     #[pyo3(signature = (timeout=None))]
     pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (start, timeout) = (Instant::now(), optional_duration("timeout", timeout)?);
         while timeout.is_none_or(|timeout| start.elapsed() < timeout) {
-            match py.detach(|| lock(&self.0).recv_timeout(SLICE)) {
+            match py.detach(|| lock(&self.0).recv_timeout(SIGNAL_CHECK_INTERVAL)) {
                 Err(RecvTimeoutError::Timeout) => py.check_signals()?,
                 outcome => return outcome.unwrap_or(Ok(())).map_err(exception),
             }

@@ -7,11 +7,10 @@ use fabricci::{RemoteHandle, Work};
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::region::Region;
 use crate::arguments::size;
 use crate::errors::{exception, invalid};
-use crate::memory::Memory;
-use crate::numbers;
-use crate::region::Region;
+use crate::memory::{HeldBytes, lists};
 
 /// Which bytes move.
 #[pyclass(frozen, module = "fabricci._native")]
@@ -34,26 +33,26 @@ impl Shape {
     #[staticmethod]
     fn pages(page_len: &Bound<'_, PyAny>, ours: &Bound<'_, PyAny>, theirs: &Bound<'_, PyAny>) -> PyResult<Self> {
         let page_len = size("page_len", page_len)?;
-        Ok(Self(Pieces::Pages(page_len, numbers::pages("ours", ours)?, numbers::pages("theirs", theirs)?)))
+        Ok(Self(Pieces::Pages(page_len, lists::pages("ours", ours)?, lists::pages("theirs", theirs)?)))
     }
 
     #[staticmethod]
     fn ranges(ours: &Bound<'_, PyAny>, theirs: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self(Pieces::Ranges(numbers::ranges("ours", ours)?, numbers::ranges("theirs", theirs)?)))
+        Ok(Self(Pieces::Ranges(lists::ranges("ours", ours)?, lists::ranges("theirs", theirs)?)))
     }
 }
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Rma {
     is_write: bool,
-    /// The program's `Region`, which is closed with its last reference, and the native half of that.
+    /// The program's `fabricci.Region`, which closes with its last reference. `region` is its native half.
     region_object: Py<PyAny>,
     region: Py<Region>,
     handle: RemoteHandle,
     shape: Py<Shape>,
     local_offset: usize,
     remote_offset: u64,
-    message: Option<Memory>,
+    message: Option<HeldBytes>,
     fence: bool,
 }
 
@@ -81,11 +80,11 @@ impl Rma {
             is_write,
             region_object,
             region,
-            handle: RemoteHandle::from_bytes(Memory::borrow(handle)?.bytes()).map_err(exception)?,
+            handle: RemoteHandle::from_bytes(HeldBytes::borrow(handle)?.bytes()).map_err(exception)?,
             shape,
             local_offset: local_offset.map_or(Ok(0), |offset| size("local_offset", offset))?,
             remote_offset: remote_offset.map_or(Ok(0), |offset| size("remote_offset", offset))? as u64,
-            message: message.map(Memory::borrow).transpose()?,
+            message: message.map(HeldBytes::borrow).transpose()?,
             fence,
         })
     }

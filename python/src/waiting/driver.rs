@@ -11,7 +11,7 @@ use crate::errors::{exception, unavailable};
 use crate::fork::Process;
 use crate::threads::lock;
 
-/// It does not keep the endpoint open, so the loop may hold it.
+/// Makes progress for an asyncio loop. It does not keep the endpoint open, so the loop may hold it.
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Driver {
     progress: fabricci::Driver,
@@ -22,11 +22,11 @@ pub struct Driver {
 /// Tells the loop of its woken tasks, from any thread and without the GIL.
 pub struct Wakeups {
     eventfd: OwnedFd,
-    state: Mutex<State>,
+    state: Mutex<WakeupState>,
 }
 
 #[derive(Default)]
-struct State {
+struct WakeupState {
     woken: Vec<u64>,
     is_closed: bool,
     is_readable: bool,
@@ -35,7 +35,7 @@ struct State {
 }
 
 impl Wakeups {
-    fn announce(&self, change: impl FnOnce(&mut State)) {
+    fn announce(&self, change: impl FnOnce(&mut WakeupState)) {
         let mut state = lock(&self.state);
         change(&mut state);
         if !state.is_running && !std::mem::replace(&mut state.is_readable, true) {
@@ -48,9 +48,10 @@ impl Wakeups {
     }
 }
 
-struct Sleeper(Weak<Wakeups>, u64);
+/// Wakes the task that the loop knows by this number.
+struct TaskWaker(Weak<Wakeups>, u64);
 
-impl Wake for Sleeper {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         if let Some(wakeups) = self.0.upgrade() {
             wakeups.announce(|state| state.woken.push(self.1));
@@ -71,18 +72,18 @@ impl Driver {
     }
 
     pub fn waker(&self, sleeper: u64) -> Waker {
-        Arc::new(Sleeper(self.wakeups(), sleeper)).into()
+        Arc::new(TaskWaker(self.wakeups(), sleeper)).into()
     }
 }
 
 #[pymethods]
 impl Driver {
-    /// Call `run` whenever either is readable.
+    /// Call `run` whenever either descriptor is readable.
     fn descriptors(&self) -> [RawFd; 2] {
         [self.progress.as_fd().as_raw_fd(), self.wakeups.eventfd.as_raw_fd()]
     }
 
-    /// Makes progress, and gives the numbers of the sleepers to wake. It raises `Closed` once the endpoint is.
+    /// Makes progress, and gives the numbers of the tasks to wake. It raises `Closed` once the endpoint is closed.
     fn run(&self) -> PyResult<Vec<u64>> {
         self.process.check().map_err(exception)?;
         lock(&self.wakeups.state).is_running = true;
@@ -97,7 +98,7 @@ impl Driver {
         woken.ok_or_else(|| exception(fabricci::Error::Closed))
     }
 
-    /// Whether `run` has a sleeper to give.
+    /// Whether `run` has a task to wake.
     fn has_woken(&self) -> bool {
         self.process.check().is_ok() && !lock(&self.wakeups.state).woken.is_empty()
     }

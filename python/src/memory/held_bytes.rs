@@ -10,10 +10,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::buffer::{self, View};
-use crate::callbacks;
-use crate::dlpack::Tensor;
+use super::buffer::{self, View};
+use super::dlpack::Tensor;
 use crate::errors::invalid;
+use crate::python_code;
 
 const NOT_CONTIGUOUS: &str = "the array is strided, not contiguous: use numpy.ascontiguousarray or tensor.contiguous()";
 const COLUMN_MAJOR: &str = "the array is contiguous only in column-major order: pass array.T for its bytes as they lie, \
@@ -23,16 +23,17 @@ const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are add
 /// The fields of `fabricci._gpu.GpuArray`.
 type GpuArray<'py> = (Py<PyAny>, Option<usize>, Option<Bound<'py, PyAny>>, u64, usize, bool);
 
-/// It is a Python object so that any thread may drop a reference to it: PyO3 frees it once the GIL is held.
-#[pyclass(frozen, module = "fabricci._native")]
-pub struct Memory {
+/// Python knows it as `Memory`. It is a Python object so that any thread may drop a reference to it:
+/// PyO3 frees it once the GIL is held.
+#[pyclass(frozen, name = "Memory", module = "fabricci._native")]
+pub struct HeldBytes {
     start: *mut u8,
     len: usize,
     mutability: Mutability,
-    /// Holds whatever owns the bytes, where the keeper alone would let that move them. It comes first, so that
-    /// any finalizer runs in the keeper's [guarded](callbacks::guarded) drop.
-    _owner: Option<Py<PyAny>>,
-    _keeper: Keeper,
+    /// Stops the bytes' owner from moving them, where `backing` alone would not. It is dropped first, so that any
+    /// finalizer runs in the drop of `backing`, which has an [exit guard](python_code::with_exit_guard).
+    owner: Option<Py<PyAny>>,
+    backing: Backing,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,35 +44,36 @@ enum Mutability {
     Constant,
 }
 
+/// What keeps the bytes valid.
 #[expect(dead_code, reason = "they are only kept")]
-enum Keeper {
+enum Backing {
     View(View),
     Tensor(Tensor),
-    /// The owner is enough.
+    /// `HeldBytes::owner` is enough.
     Nothing,
     Message(fabricci::Message),
     Region(Arc<fabricci::Region>),
 }
 
-// SAFETY: the pointer is to plain bytes, which the keeper holds in place whichever thread uses them.
-unsafe impl Send for Memory {}
+// SAFETY: the pointer is to plain bytes, which `backing` holds in place whichever thread uses them.
+unsafe impl Send for HeldBytes {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for HeldBytes {}
 
-impl Memory {
+impl HeldBytes {
     /// Borrows the bytes of any of the program's objects.
     pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::borrow_unless_copied(object, 0)
     }
 
-    /// The same, but quicker for a caller that copies up to `most` bytes before it lets go of the GIL.
-    pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, most: usize) -> PyResult<Self> {
-        if !buffer::is_offered_by(object) {
+    /// As `borrow`, but quicker for a caller that copies up to `copied_len` bytes before it lets go of the GIL.
+    pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, copied_len: usize) -> PyResult<Self> {
+        if !buffer::is_buffer(object) {
             return Self::of_tensor(object);
         }
         let mut memory = Self::of_buffer(object)?;
-        if memory.len > most && !memory.is_constant() {
-            memory._owner = Some(callbacks::call(object.py(), "hold_owner", (object,))?.unbind());
+        if memory.len > copied_len && !memory.is_constant() {
+            memory.owner = Some(python_code::call(object.py(), "hold_owner", (object,))?.unbind());
         }
         Ok(memory)
     }
@@ -84,7 +86,7 @@ impl Memory {
                 Err(_) => Err(error),
             }
         })?;
-        // The names of fields are between colons.
+        // `O` is the type of an object. The names of fields, which are between colons, are skipped.
         if view.format().split(|&letter| letter == b':').step_by(2).any(|types| types.contains(&b'O')) {
             return Err(invalid(HOLDS_OBJECTS));
         }
@@ -99,13 +101,13 @@ impl Memory {
             false if view.exporter(object.py()).is_some_and(is_constant) => Mutability::Constant,
             false => Mutability::ReadOnly,
         };
-        Ok(Self::new(view.start(), view.len(), mutability, Keeper::View(view)))
+        Ok(Self::new(view.start(), view.len(), mutability, Backing::View(view)))
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (capsule, owner) = callbacks::call(object.py(), "borrow_tensor", (object,))?.extract()?;
+        let (capsule, owner) = python_code::call(object.py(), "borrow_tensor", (object,))?.extract()?;
         let tensor = Tensor::of(&capsule)?;
-        if let Some(device) = tensor.foreign_device() {
+        if let Some(device) = tensor.non_host_device() {
             let advice = "move it to the CPU. Only register takes a GPU's memory, and only CUDA's";
             return Err(invalid(format!("the tensor is on a device of DLPack type {device}: {advice}")));
         }
@@ -114,40 +116,43 @@ impl Memory {
             return Err(invalid("the tensor has no memory"));
         }
         let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
-        Ok(Self { _owner: Some(owner), ..Self::new(start, len, mutability, Keeper::Tensor(tensor)) })
+        Ok(Self { owner: Some(owner), ..Self::new(start, len, mutability, Backing::Tensor(tensor)) })
     }
 
-    /// Borrows an array that is on a GPU, if it is one. Gives where it is unless it is empty, and what keeps it there,
-    /// which has no bytes that the processor can reach.
+    /// Borrows an array that is on a GPU, if it is one. Gives a holder of length zero that keeps the array in place,
+    /// and the array's location unless it is empty.
     pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
-        let found = callbacks::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
+        let found = python_code::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
         let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
-        let (address, len, is_writable, keeper) = match capsule.as_ref().map(Tensor::of).transpose()? {
+        let (address, len, is_writable, backing) = match capsule.as_ref().map(Tensor::of).transpose()? {
             Some(tensor) => {
                 let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
-                (start.addr() as u64, len, tensor.is_writable(), Keeper::Tensor(tensor))
+                (start.addr() as u64, len, tensor.is_writable(), Backing::Tensor(tensor))
             }
-            None => (address, len, is_writable, Keeper::Nothing),
+            None => (address, len, is_writable, Backing::Nothing),
         };
         let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
-        let memory = stream.into_iter().fold(GpuMemory::cuda(address, len), GpuMemory::after_stream);
-        let keeper = Self { _owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, keeper) };
-        Ok(Some((keeper, (len != 0).then_some(memory))))
+        let mut memory = GpuMemory::cuda(address, len);
+        if let Some(stream) = stream {
+            memory = memory.after_stream(stream);
+        }
+        let held = Self { owner: Some(owner), ..Self::new(std::ptr::null_mut(), 0, mutability, backing) };
+        Ok(Some((held, (len != 0).then_some(memory))))
     }
 
     pub fn of_message(message: fabricci::Message) -> Self {
-        Self::new(message.as_ptr().cast_mut(), message.len(), Mutability::Constant, Keeper::Message(message))
+        Self::new(message.as_ptr().cast_mut(), message.len(), Mutability::Constant, Backing::Message(message))
     }
 
     /// # Safety
     /// The region must be an allocated one, whose memory lives as long as it does.
     pub unsafe fn of_allocated(region: Arc<fabricci::Region>) -> Self {
-        Self::new(region.as_ptr(), region.len(), Mutability::Writable, Keeper::Region(region))
+        Self::new(region.as_ptr(), region.len(), Mutability::Writable, Backing::Region(region))
     }
 
-    fn new(start: *mut u8, len: usize, mutability: Mutability, keeper: Keeper) -> Self {
+    fn new(start: *mut u8, len: usize, mutability: Mutability, backing: Backing) -> Self {
         let start = if len == 0 { NonNull::<u64>::dangling().as_ptr().cast() } else { start };
-        Self { start, len, mutability, _owner: None, _keeper: keeper }
+        Self { start, len, mutability, owner: None, backing }
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -169,13 +174,13 @@ impl Memory {
 
     /// The bytes, which must only be copied: another thread or a peer may be changing them.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the keeper holds this range in place for as long as we live.
+        // SAFETY: `backing` holds this range in place for as long as we live.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
 }
 
 #[pymethods]
-impl Memory {
+impl HeldBytes {
     /// For a message that has been unpickled.
     #[staticmethod]
     fn of_bytes(bytes: &Bound<'_, PyBytes>) -> PyResult<Self> {
@@ -187,9 +192,9 @@ impl Memory {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        if let Keeper::View(view) = &self._keeper {
+        if let Backing::View(view) = &self.backing {
             view.traverse(&visit)?;
         }
-        visit.call(&self._owner)
+        visit.call(&self.owner)
     }
 }

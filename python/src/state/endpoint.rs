@@ -1,4 +1,4 @@
-//! What all of an endpoint's objects share. The endpoint closes with the last of them.
+//! The library's endpoint, as all its Python objects share it. It closes when the last of them is dropped.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -10,32 +10,31 @@ use fabricci::{Error, Place};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyResourceWarning};
 use pyo3::prelude::*;
 
-use crate::calls::{self, Attempt, Deadline};
-use crate::driver::Wakeups;
+use super::contexts::Contexts;
+use super::peers::{Key, Peer, Peers};
 use crate::errors::exception;
-use crate::events::Contexts;
 use crate::fork::Process;
-use crate::peers::{Key, Peer, Peers};
 use crate::threads::{self, Job, lock};
+use crate::waiting::{Attempt, Deadline, Wakeups, calls};
 
 /// In a forked child a thread of the parent may hold any of the locks, so [`check_open`](Self::check_open) comes first.
-pub struct Shared {
+pub struct EndpointState {
     process: Process,
     /// `None` once closed. Other references to it last only for a call.
     endpoint: Mutex<Option<Arc<fabricci::Endpoint>>>,
     is_closed: AtomicBool,
-    keys: AtomicU64,
+    next_key: AtomicU64,
     pub peers: Arc<Peers>,
     pub contexts: Contexts,
-    /// It is set if the callers are asyncio's tasks.
+    /// Set only on an asyncio endpoint.
     pub wakeups: OnceLock<Weak<Wakeups>>,
 }
 
-impl Shared {
+impl EndpointState {
     pub fn new(endpoint: fabricci::Endpoint) -> Self {
-        let (is_closed, keys, peers, contexts, wakeups) = Default::default();
+        let (is_closed, next_key, peers, contexts, wakeups) = Default::default();
         let endpoint = Mutex::new(Some(Arc::new(endpoint)));
-        Self { process: Process::current(), endpoint, is_closed, keys, peers, contexts, wakeups }
+        Self { process: Process::current(), endpoint, is_closed, next_key, peers, contexts, wakeups }
     }
 
     pub fn is_open(&self) -> bool {
@@ -46,7 +45,7 @@ impl Shared {
         if self.is_open() { Ok(()) } else { Err(exception(self.process.check().err().unwrap_or(Error::Closed))) }
     }
 
-    /// The library's endpoint. Closing waits until it has been dropped.
+    /// The library's endpoint. Closing waits until the caller has dropped this reference.
     pub fn endpoint(&self) -> PyResult<Arc<fabricci::Endpoint>> {
         self.check_open()?;
         let endpoint = lock(&self.endpoint).clone();
@@ -64,10 +63,10 @@ impl Shared {
     }
 
     pub fn new_key(&self) -> Key {
-        self.keys.fetch_add(1, Ordering::Relaxed)
+        self.next_key.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Gives the result of a call that may have to wait. For a task that does have to, it gives a `Call`.
+    /// Gives the result of a call that may have to wait. A task that must wait gets a `Call` instead.
     pub fn call(
         &self,
         py: Python<'_>,
@@ -75,7 +74,7 @@ impl Shared {
         attempt: impl Attempt + Send + 'static,
     ) -> PyResult<Py<PyAny>> {
         if self.serves_tasks() {
-            calls::begin(py, deadline, attempt)
+            calls::begin_for_task(py, deadline, attempt)
         } else {
             calls::block(py, deadline, Place::default(), attempt)
         }
@@ -85,14 +84,14 @@ impl Shared {
         self.wakeups.get().is_some()
     }
 
-    /// The exception for an error on a connection, with the reason if that has ended.
+    /// The exception for an error on a connection, with the reason if the connection has ended.
     pub fn explain(&self, peer: &Peer, error: Error) -> PyErr {
         let cause = || self.check_open().err().or_else(|| peer.end_error());
         (error == Error::Disconnected).then(cause).flatten().unwrap_or_else(|| exception(error))
     }
 
-    /// Refuses every later call. The lingering is left to another thread, so that a wait for it can be interrupted.
-    /// Unless that wait `raises` for undelivered sends, the library prints them.
+    /// Refuses every later call. Another thread lingers for unfinished sends, so that a signal can interrupt the wait.
+    /// If `raises`, waiting for the `Job` raises an error for undelivered sends. Otherwise the library prints them.
     pub fn close(&self, py: Python<'_>, raises: bool) -> Job {
         let (outcome, end) = mpsc::channel();
         let Some(endpoint) = self.is_open().then(|| lock(&self.endpoint).take()).flatten() else {
@@ -109,7 +108,7 @@ impl Shared {
             }
             let result = Arc::into_inner(endpoint).filter(|_| raises).map_or(Ok(()), fabricci::Endpoint::close);
             peers.clear();
-            // If a signal has ended the wait, nobody is left to raise it.
+            // If a signal has ended the wait, nobody is left to raise the error.
             if let Err(SendError(Err(error))) = outcome.send(result) {
                 let _ = writeln!(io::stderr(), "fabricci: an endpoint {error}");
             }
@@ -120,17 +119,17 @@ impl Shared {
         Job::new(end)
     }
 
-    /// Closes an endpoint that the program has dropped. A loop must not stand still for the lingering.
+    /// Closes an endpoint that the program has dropped. An asyncio loop must not block while it lingers.
     fn close_unreferenced(&self, py: Python<'_>) -> PyResult<()> {
         let linger = self.close(py, false);
-        if self.wakeups.get().is_none() {
+        if !self.serves_tasks() {
             return linger.wait(py, None);
         }
         PyErr::warn(py, &py.get_type::<PyResourceWarning>(), c"unclosed fabricci.aio.Endpoint", 1)
     }
 }
 
-impl Drop for Shared {
+impl Drop for EndpointState {
     fn drop(&mut self) {
         if self.process.check().is_err() {
             // A thread of the parent may have been halfway through changing the table.
@@ -142,7 +141,7 @@ impl Drop for Shared {
         Python::try_attach(|py| {
             let pending = PyErr::take(py);
             match self.close_unreferenced(py) {
-                // A destructor cannot raise it, so it comes again just afterwards.
+                // A destructor cannot raise it, so the interrupt is signalled again.
                 Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => {
                     let _ = py.import("_thread").and_then(|module| module.call_method0("interrupt_main"));
                 }
