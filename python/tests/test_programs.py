@@ -1,4 +1,4 @@
-"""The README's sample, the examples, and peers in Rust and C."""
+"""The README's programs, the examples, and peers in Rust and C."""
 
 import os
 import re
@@ -20,10 +20,12 @@ def built(name: str) -> Path:
     return path
 
 
-def test_the_readme_s_sample() -> None:
-    [sample] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert len(sample.splitlines()) <= 10
-    assert Program(sys.executable, "-c", sample).finish() == "[0. 1. 2. 3.]"
+def test_the_readme_s_client_fills_its_server_s_pool(link: str) -> None:
+    server, client = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert '"sm://"' in server
+    owner = Program(sys.executable, "-c", server.replace('"sm://"', repr(link)))
+    Program(sys.executable, "-c", client, owner.line()).finish()
+    assert owner.finish() == "[0. 1. 2. 3.]"
 
 
 def test_the_page_transfer_example(link: str) -> None:

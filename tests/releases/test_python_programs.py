@@ -49,9 +49,13 @@ def test_every_released_example_has_a_check(commit: str) -> None:
 
 @on_each_link
 def test_the_readme_s_sample_fills_its_pool(commit: str, link: str) -> None:
-    [sample] = re.findall(r"```python\n(.*?)```", git("show", f"{commit}:README.md"), re.S)
+    """The sample is one program, or a server that prints its URI and then a client."""
+    sample, *clients = re.findall(r"```python\n(.*?)```", git("show", f"{commit}:README.md"), re.S)
     assert '"sm://"' in sample
-    assert Program(sys.executable, "-c", sample.replace('"sm://"', repr(link))).finish() == "[0. 1. 2. 3.]"
+    owner = Program(sys.executable, "-c", sample.replace('"sm://"', repr(link)))
+    for client in clients:
+        Program(sys.executable, "-c", client, owner.line()).finish()
+    assert owner.finish() == "[0. 1. 2. 3.]"
 
 
 @on_each_link
