@@ -1,4 +1,4 @@
-//! Workarounds for the bugs and limits of particular providers. `docs/transports.md` gives the reasons at length.
+//! Workarounds for the bugs and limits of particular providers. `docs/providers/` gives the reasons at length.
 
 mod provider;
 mod psm3_guard;
