@@ -77,9 +77,7 @@ impl Sink for Connections {
         let Some((conn, state)) = self.at(token) else { return Destinations::new() };
         match (conn.phase(), header.kind()) {
             (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.initiator.read_destinations(len),
-            (Phase::Open, kind::WRITE_DATA) => {
-                conn.rma.responder.write_destinations(&state.regions, &mut conn.receiver, len)
-            }
+            (Phase::Open, kind::WRITE_DATA) => conn.rma.responder.write_destinations(&state.regions, len),
             (Phase::Open, kind::MESSAGE_DATA) => {
                 conn.receiver.long_message.iter_mut().filter_map(|message| message.destination(len)).collect()
             }

@@ -112,3 +112,19 @@ fn lists_whose_bytes_never_come_pile_up_no_refusals() {
     assert_eq!(target.find(ids[1]).unwrap().0.receiver.reply_numbers().count(), 0);
     assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);
 }
+
+/// A socket asks where the next bytes belong before it reads, and the read may then bring nothing.
+#[test]
+fn asking_for_the_destinations_of_a_revoked_write_changes_nothing() {
+    let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, LEN);
+    start(&mut pair, 0, ids[0], Direction::Write, [&ours, &theirs], LEN, 1);
+    pair.tick(1);
+    let data = Header::new(kind::WRITE_DATA, 0, 1, 0);
+    assert_eq!(pair.sides[1].conns.destinations(ids[1].token(), data, 1).len(), 1);
+    pair.sides[1].deregister(theirs.handle);
+    assert_eq!(pair.sides[1].conns.destinations(ids[1].token(), data, 1).len(), 0);
+    pair.send(1, ids[1], b"meanwhile", Report::event(2)).unwrap();
+    pair.settle();
+    let refused = Seen::Send(1, Err(Error::Rma(RmaFault::Handle)));
+    assert_eq!(events(&mut pair, 0), [Seen::Recv(b"meanwhile".into()), refused]);
+}

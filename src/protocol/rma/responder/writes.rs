@@ -44,14 +44,13 @@ impl Responder {
         view.inspect_err(|&fault| self.refuse_write(receiver, op, fault)).ok()
     }
 
-    /// Where up to `len` of the next bytes of the arriving list belong.
-    pub(crate) fn write_destinations<'a>(
-        &'a mut self,
-        regions: &'a Regions,
-        receiver: &mut Receiver,
-        len: usize,
-    ) -> Destinations<'a> {
-        let (Some(view), Some(arriving)) = (self.view_of_list(regions, receiver), &self.arriving) else {
+    /// Where up to `len` of the next bytes of the arriving list belong. A stale handle gives none, and the write is then
+    /// refused when those bytes come.
+    pub(crate) fn write_destinations<'a>(&'a mut self, regions: &'a Regions, len: usize) -> Destinations<'a> {
+        let Some(arriving) = self.arriving.as_ref().filter(|_| !self.write_is_refused) else {
+            return Destinations::new();
+        };
+        let Ok(view) = regions.check(&arriving.list.handle, self.peer, Direction::Write) else {
             return Destinations::new();
         };
         self.staging.destinations(view.memory, view.locate(up_to(arriving.ranges.iter(), len as u64)))
