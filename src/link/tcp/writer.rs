@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::greeting;
 use super::reader::LONG_DATA;
 use super::ready::ReadySockets;
-use crate::link::{BATCH_LEN, Header, Sleep};
+use crate::link::{BATCH_LEN, FRAME_OVERHEAD, Header, Sleep};
 use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
 use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
@@ -140,6 +140,10 @@ impl Writer {
         if fills_batch && body.len() <= MAX_PARTS {
             self.write_with(io, body, region);
             return true;
+        }
+        // The room for control frames keeps a steady sender from allocating when one first shares its packet.
+        if self.bytes.capacity() - self.bytes.len() < header.len() {
+            self.bytes.reserve(header.len() + FRAME_OVERHEAD);
         }
         Span::append(body, &mut self.bytes);
         if fills_batch {
