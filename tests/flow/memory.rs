@@ -73,7 +73,8 @@ fn messages_of_random_lengths_stay_within_the_budget_and_then_give_it_back() {
         let peak = Usage::ours().peak_resident - before.resident - rings;
         eventually("the memory is given back", || Usage::ours().resident < before.resident + 12 * MIB);
         figure(link, format!("64 senders and a budget of {} MiB: {} MiB at the peak", budget / MIB, peak / MIB));
-        assert!(peak <= budget + longest() + 2 * MIB, "{} MiB at the peak", peak / MIB);
+        // Beyond the budget are the message with the overdraft, and the one that this program has just taken.
+        assert!(peak <= budget + 2 * longest() + 2 * MIB, "{} MiB at the peak", peak / MIB);
     });
 }
 
