@@ -20,7 +20,7 @@ pub struct Device {
     name: String,
     /// Where an endpoint listens unless told otherwise.
     pub(crate) address: Address,
-    pub(crate) max_message: usize,
+    pub(crate) max_send_size: usize,
     pub(crate) mtu: Option<usize>,
     /// It is a section with neither `ip` nor `interface`, so the address is our choice and not the user's.
     pub(crate) any_source: bool,
@@ -36,7 +36,7 @@ impl Device {
         Self {
             name: "sm".into(),
             address: Address::Sm(String::new()),
-            max_message: DEFAULT_MAX_MESSAGE,
+            max_send_size: DEFAULT_MAX_MESSAGE,
             mtu: None,
             any_source: false,
             deployment: Deployment::default(),
@@ -71,7 +71,7 @@ impl Device {
         }
         Ok(Self {
             name: section.name.clone(),
-            max_message: section.mss.unwrap_or(DEFAULT_MAX_MESSAGE),
+            max_send_size: section.mss.unwrap_or(DEFAULT_MAX_MESSAGE),
             mtu: section.mtu,
             any_source: section.ip.is_none() && section.interface.is_none(),
             deployment: section.deployment.clone(),
@@ -170,7 +170,7 @@ impl Device {
     pub fn max_send_size(&self) -> usize {
         let datagram = self.interface.as_ref().and_then(|interface| interface.max_datagram);
         let datagram = datagram.map(|limit| self.mtu.map_or(limit, |mtu| limit.min(mtu - DATAGRAM_HEADERS)));
-        datagram.map_or(self.max_message, |limit| limit.min(self.max_message))
+        datagram.map_or(self.max_send_size, |limit| limit.min(self.max_send_size))
     }
 
     /// Its speed in bits a second, if known.

@@ -253,11 +253,13 @@ CCI_DECLSPEC const char *cci_strerror(cci_endpoint_t *endpoint, enum cci_status 
  */
 CCI_DECLSPEC int cci_create_endpoint(cci_device_t *device, int flags, cci_endpoint_t **endpoint, cci_os_handle_t *fd);
 
-/* The same at a chosen address: service is a port, or "N/M" on sm. Other text picks a free address. */
+/* The same at a chosen address of a device, which may not be NULL.
+ * service is a port, or "N/M" on sm. Other text picks a free address. */
 CCI_DECLSPEC int cci_create_endpoint_at(cci_device_t *device, const char *service, int flags,
                                         cci_endpoint_t **endpoint, cci_os_handle_t *fd);
 
-/* Waits up to 2 s for earlier sends to arrive, then frees the endpoint with its connections, events and handles. */
+/* Waits for earlier sends to arrive, then frees the endpoint with its connections, events and handles. It gives up on
+ * a peer that is silent for 2 s or takes nothing for 30 s. */
 CCI_DECLSPEC int cci_destroy_endpoint(cci_endpoint_t *endpoint);
 
 /* Gives the next event, or NULL with CCI_EAGAIN. It never waits. */

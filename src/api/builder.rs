@@ -31,7 +31,7 @@ pub enum Progress {
 #[must_use]
 pub struct Builder {
     pub(super) device: Option<Device>,
-    pub(super) max_message: Option<usize>,
+    pub(super) max_send_size: Option<usize>,
     pub(super) any_user: bool,
     pub(super) also: Vec<String>,
     pub(super) same_host: Option<bool>,
@@ -47,7 +47,7 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             device: None,
-            max_message: None,
+            max_send_size: None,
             any_user: false,
             also: Vec::new(),
             same_host: None,
@@ -71,7 +71,7 @@ impl Builder {
     /// The largest message: [`DEFAULT_MAX_MESSAGE`](crate::DEFAULT_MAX_MESSAGE) unless set, and at most
     /// [`MAX_SEND_SIZE`](crate::MAX_SEND_SIZE). A connection has the smaller of its two ends' limits.
     pub fn max_send_size(mut self, bytes: usize) -> Self {
-        self.max_message = Some(bytes);
+        self.max_send_size = Some(bytes);
         self
     }
 

@@ -188,7 +188,7 @@ impl Connection {
     /// The largest message, in bytes: the smaller of the two ends' limits.
     #[inline]
     pub fn max_send_size(&self) -> usize {
-        self.0.peer().max_message
+        self.0.peer().max_send_size
     }
 
     /// What the connection promises.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Builder, Connection, Event, OwnedEvent, channel};
+use super::{Builder, Connection, Event, OwnedEvent, event_channel};
 use crate::error::Result;
 use crate::protocol::{Attribute, Counters, Report};
 use crate::runtime::{Caller, Shared, report_loss};
@@ -183,7 +183,7 @@ impl Endpoint {
     /// a `disconnect`, and are dropped with the last receiver. Later events then stay with the endpoint, and the thread
     /// ends. The channel closes when the endpoint is dropped.
     pub fn event_channel(&self, capacity: usize) -> Result<crossbeam_channel::Receiver<OwnedEvent>> {
-        channel::start(&self.shared, capacity)
+        event_channel::start(&self.shared, capacity)
     }
 
     /// Queues a [`Wake`](Event::Wake) event: the way to stop a waiting loop from another thread.

@@ -1,10 +1,10 @@
 //! The public types: thin handles on the runtime, and their documentation.
 
 mod builder;
-mod channel;
 mod connection;
 mod endpoint;
 mod event;
+mod event_channel;
 mod gpu;
 mod inbox;
 mod opening;

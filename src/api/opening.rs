@@ -59,9 +59,10 @@ impl Builder {
             let reason = format!("the device {} is a {} device", device.name(), device.transport());
             return Err(Error::InvalidUri { uri: address.to_string(), reason });
         }
-        let max_message = self.max_message.or(device.map(|device| device.max_message)).unwrap_or(DEFAULT_MAX_MESSAGE);
-        Error::check_size("max_send_size", max_message, MAX_SEND_SIZE)?;
-        self.settings.max_message = max_message;
+        let max_send_size =
+            self.max_send_size.or(device.map(|device| device.max_send_size)).unwrap_or(DEFAULT_MAX_MESSAGE);
+        Error::check_size("max_send_size", max_send_size, MAX_SEND_SIZE)?;
+        self.settings.max_send_size = max_send_size;
         self.settings.has_background = self.progress == Progress::Background;
         self.settings.check()?;
         self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
@@ -73,7 +74,7 @@ impl Builder {
             same_host: self.same_host.or(of_device.same_host).unwrap_or(false),
             dial_only: self.dial_only,
             any_user: self.any_user,
-            max_message,
+            max_send_size,
             mtu: device.and_then(|device| device.mtu),
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();

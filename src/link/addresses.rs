@@ -29,7 +29,7 @@ pub(crate) struct Layout {
     pub(crate) same_host: bool,
     pub(crate) dial_only: bool,
     pub(crate) any_user: bool,
-    pub(crate) max_message: usize,
+    pub(crate) max_send_size: usize,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
 }
@@ -85,7 +85,7 @@ impl ListenAddresses {
         let Layout { same_host, dial_only, .. } = *layout;
         let mut addresses = Self { all: Vec::new(), same_host, dial_only };
         let needs_shm = same_host || layout.addresses.iter().any(|address| address.transport() == Transport::Sm);
-        let mut local = needs_shm.then(|| Shm::new(layout.max_message, layout.any_user)).transpose()?;
+        let mut local = needs_shm.then(|| Shm::new(layout.max_send_size, layout.any_user)).transpose()?;
         for (index, address) in layout.addresses.iter().enumerate() {
             let opened = match local.as_mut().filter(|_| address.transport() == Transport::Sm) {
                 Some(_) if dial_only => continue,

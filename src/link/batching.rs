@@ -1,7 +1,7 @@
 //! When the frames of the program's sends leave a network link: in their call, or later with others.
 //!
 //! A packet costs as much as a hundred small frames. So only the first few sends of a burst leave in their calls, and
-//! the link holds the rest until the caller runs out of work. The longer the caller's backlog, the larger the batches.
+//! the link holds the rest until the caller runs out of work. The busier the caller, the larger the batches.
 
 use std::io;
 use std::os::fd::RawFd;

@@ -29,7 +29,7 @@ use crate::uri::{Address, Transport};
 /// The most that a frame's body holds beyond a message or a chunk of RMA data.
 pub(crate) const FRAME_OVERHEAD: usize = 128;
 /// The longest message that goes as one frame.
-pub(crate) const MAX_FRAME_MESSAGE: usize = 64 << 10;
+pub(crate) const MAX_SHORT_MESSAGE: usize = 64 << 10;
 /// A network link sends the frames that it holds for a channel once they are this long.
 pub(crate) const BATCH_LEN: usize = 64 << 10;
 /// The [chunk](Capabilities::chunk) on TCP. With its headers it just fits four of the kernel's largest segments, which are a
@@ -166,7 +166,7 @@ pub(crate) struct Grant {
     /// Whatever the link needs, such as an address and a key. The protocol passes these on unread.
     pub(crate) words: [u64; 4],
     /// The peer must not write the region itself. It asks us to fetch the bytes, or sends them as frames.
-    pub(crate) read_only: bool,
+    pub(crate) forbids_direct_writes: bool,
     /// We can fetch from memory that the peer [describes](Link::describe_source) to us.
     pub(crate) fetches: bool,
 }
@@ -237,7 +237,7 @@ pub(crate) trait Sink {
         false
     }
     /// Whether the program has yet to take earlier messages of a channel, so that later ones are in no hurry.
-    fn has_backlog(&self, _token: Token) -> bool {
+    fn has_untaken_events(&self, _token: Token) -> bool {
         false
     }
     /// Whether any operation is unfinished, or has an event that the program has yet to take.
@@ -319,7 +319,7 @@ pub(crate) trait Link: Send {
 
     /// Copies one frame, whose body is the spans joined. Returns false, having taken nothing, if there
     /// is no room or the channel is broken: `writable` or `closed` follows. A network link holds it for others
-    /// to join, until [`BATCH_LEN`] bytes have gathered or until `push`, `flush`, `finish`, `close` or `arm`.
+    /// to join, until [`BATCH_LEN`] bytes have gathered or until `push`, `push_all`, `finish`, `close` or `arm`.
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
 
     /// Like `send`, for a data frame whose body is in a region.
@@ -331,7 +331,7 @@ pub(crate) trait Link: Send {
     fn push(&mut self, _channel: Channel) {}
 
     /// The same for every channel. If that is much work it does a part, and returns false: the next call goes on.
-    fn flush(&mut self) -> bool {
+    fn push_all(&mut self) -> bool {
         true
     }
 
@@ -379,7 +379,7 @@ pub(crate) trait Link: Send {
         _ = (0..64).all(|_| self.poll(sink) || self.poll(sink));
     }
 
-    /// The slow path: new peers, dead peers and timers. A `poll` follows. It runs about every millisecond while
+    /// The slow path: new peers, dead peers and timers. A `poll` follows. It runs at every tick while
     /// the endpoint is busy, and after every sleep. Unless `signalled`, no descriptor was readable just now.
     /// Returns whether anything happened.
     fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;

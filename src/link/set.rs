@@ -149,7 +149,7 @@ impl Links {
     #[inline]
     fn flush(&mut self) {
         if self.batching.is_holding() {
-            let is_done = self.networks.iter_mut().fold(true, |is_done, network| network.flush() & is_done);
+            let is_done = self.networks.iter_mut().fold(true, |is_done, network| network.push_all() & is_done);
             self.batching.note_flush(self.networks[0].now(), is_done, self.channels_holding() != 0);
         }
     }

@@ -166,7 +166,8 @@ impl Memory {
         is_valid
     }
 
-    pub(crate) fn is_borrowed(&self) -> bool {
+    /// Whether the program registered it, so that it is valid only until it is deregistered.
+    pub(crate) fn is_program_memory(&self) -> bool {
         matches!(self.backing, Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..))
     }
 
@@ -226,7 +227,7 @@ impl Memory {
     #[inline]
     fn may_map_a_file(&self) -> bool {
         let look_up = || mapping::maps_a_file(self.start().addr()..self.start().addr() + self.len).unwrap_or(true);
-        self.is_borrowed()
+        self.is_program_memory()
             && self.maps_a_file.get().copied().unwrap_or_else(|| {
                 self.checks.fetch_add(1, Ordering::Relaxed) < CHECKS_BEFORE_LOOKUP
                     || *self.maps_a_file.get_or_init(look_up)

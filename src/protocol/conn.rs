@@ -7,7 +7,7 @@ use super::open::{Lifecycle, PeerInfo, Phase};
 use super::receive::Receiver;
 use super::rma::RmaState;
 use super::send::Sender;
-use super::settings::{Attribute, MAX_MESSAGE};
+use super::settings::{Attribute, MAX_SHORT_MESSAGE};
 use super::state::EndpointState;
 use super::timers::Deadlines;
 use crate::link::{Capabilities, Route};
@@ -59,7 +59,7 @@ impl Conn {
 
     /// The longest message that goes as one frame.
     pub(super) fn max_short_message(&self) -> usize {
-        self.peer.max_message.min(MAX_MESSAGE)
+        self.peer.max_send_size.min(MAX_SHORT_MESSAGE)
     }
 
     pub(super) fn totals(&self) -> Counters {

@@ -42,5 +42,5 @@ pub(crate) use report::Report;
 pub(crate) use rma::RmaRequest;
 pub use rma::{RemoteHandle, RmaMethod};
 pub(crate) use send::{NewOperation, WhenFull};
-pub(crate) use settings::Settings;
 pub use settings::{Attribute, DEFAULT_MAX_MESSAGE, MAX_MESSAGE, MAX_PAYLOAD, MAX_SEND_SIZE};
+pub(crate) use settings::{MAX_SHORT_MESSAGE, Settings};

@@ -5,13 +5,15 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 use crate::key::Key;
 
+pub(crate) use crate::link::MAX_SHORT_MESSAGE;
+
 /// The most bytes in a connect payload or a reject reason.
 pub const MAX_PAYLOAD: usize = 1024;
 /// The most bytes in a message, unless the endpoint is given another limit.
 pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
-/// The longest message that travels in one frame. It is also the limit on an RMA's completion message.
-pub const MAX_MESSAGE: usize = 64 << 10;
-const _: () = assert!(MAX_MESSAGE == crate::link::MAX_FRAME_MESSAGE);
+/// The longest message that travels in one frame, and the limit on an RMA's completion message. Other messages may be as
+/// long as [`MAX_SEND_SIZE`].
+pub const MAX_MESSAGE: usize = MAX_SHORT_MESSAGE;
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_RECEIVE_BUDGET: usize = 256 << 20;
@@ -86,7 +88,7 @@ pub(crate) struct Settings {
     pub(crate) connect_timeout: Duration,
     /// A hard limit on closing. Without one, closing has [limits of its own](Timeouts::CLOSING).
     pub(crate) linger: Option<Duration>,
-    pub(crate) max_message: usize,
+    pub(crate) max_send_size: usize,
     pub(crate) max_operations: usize,
     pub(crate) max_queued_bytes: usize,
     pub(crate) max_receive_bytes: Option<usize>,
@@ -109,7 +111,7 @@ impl Default for Settings {
             timeouts: Timeouts { peer_timeout: Some(Duration::from_secs(30)), ..Timeouts::NONE },
             connect_timeout: Duration::from_secs(30),
             linger: None,
-            max_message: DEFAULT_MAX_MESSAGE,
+            max_send_size: DEFAULT_MAX_MESSAGE,
             max_operations: 32 << 10,
             max_queued_bytes: 32 << 20,
             max_receive_bytes: None,
@@ -126,23 +128,23 @@ impl Default for Settings {
 impl Settings {
     /// The memory for messages that are arriving or wait for the program.
     pub(crate) fn receive_budget(&self) -> usize {
-        self.max_receive_bytes.unwrap_or(DEFAULT_RECEIVE_BUDGET.max(self.max_message.saturating_mul(2)))
+        self.max_receive_bytes.unwrap_or(DEFAULT_RECEIVE_BUDGET.max(self.max_send_size.saturating_mul(2)))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if self.max_message == 0 {
+        if self.max_send_size == 0 {
             return Err(Error::invalid("max_send_size must be at least 1"));
         }
         if !(2..=1 << 30).contains(&self.max_operations) {
             return Err(Error::invalid(format!("max_operations is {}: use 2 to 2^30", self.max_operations)));
         }
-        if self.receive_budget() < self.max_message {
-            let least = self.max_message;
+        if self.receive_budget() < self.max_send_size {
+            let least = self.max_send_size;
             return Err(Error::invalid(format!(
                 "max_receive_bytes must be at least max_send_size, which is {least}: raise the one or lower the other"
             )));
         }
-        let least = 2 * self.max_message.min(MAX_MESSAGE);
+        let least = 2 * self.max_send_size.min(MAX_SHORT_MESSAGE);
         if self.max_queued_bytes < least {
             return Err(Error::invalid(format!(
                 "max_queued_bytes must be at least {least}, which is two frames at this max_send_size"

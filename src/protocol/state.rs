@@ -63,7 +63,7 @@ pub(crate) struct EndpointState {
     /// Connections that ack, or review their credit, at the start of the next round.
     pub(super) ack_next_round: Vec<Token>,
     /// Connections whose deadlines the next tick must update.
-    pub(super) touched: Vec<Token>,
+    pub(super) deadline_updates: Vec<Token>,
     /// Connections on which a call has found no room.
     pub(super) backpressured: Vec<Token>,
     /// Connections that wait for a GPU's copy.
@@ -101,7 +101,7 @@ impl EndpointState {
             dirty: VecDeque::with_capacity(8),
             ack_when_idle: Vec::with_capacity(8),
             ack_next_round: Vec::with_capacity(8),
-            touched: Vec::with_capacity(8),
+            deadline_updates: Vec::with_capacity(8),
             backpressured: Vec::new(),
             copying: Vec::new(),
         }

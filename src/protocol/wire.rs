@@ -36,7 +36,7 @@ pub(crate) mod kind {
 
     /// Sequenced: the message.
     pub const MESSAGE: u8 = 1;
-    /// Empty: only its header's ack, and perhaps a ping.
+    /// Empty: it carries its header's ack, and the flags `PING`, `PROGRESS` and `PAUSED`.
     pub const ACK: u8 = 2;
     /// `Versions`, `Terms`, `Hello`, the sender's URI, the connect payload. It has this number in every version.
     pub const HELLO: u8 = 3;
@@ -48,10 +48,10 @@ pub(crate) mod kind {
     pub const CLOSE: u8 = 6;
     /// The last position that the sender will ever ack. It is closing, but has more to send first.
     pub const LEAVING: u8 = 7;
-    /// `RangeList`, and then a `WireRange` for each range. `WRITE_DATA` frames bring their bytes, and it is sequenced once they
-    /// have. One that is unfinished can be followed only by one with no ranges, which ends it.
+    /// `RangeList`, and then a `WireRange` for each range. `WRITE_DATA` frames bring the ranges' bytes. It is sequenced, and
+    /// its cost counts at the last of those bytes. A `WRITE` with no ranges aborts an unfinished one.
     pub const WRITE: u8 = 8;
-    /// Sequenced, at the cost of its body: the same. It is answered by `ANSWER`, and then `READ_DATA` frames.
+    /// Sequenced, at the cost of its body, which is as for `WRITE`. It is answered by `ANSWER`, and then `READ_DATA` frames.
     pub const READ: u8 = 9;
     /// Sequenced: `Fetch`, a write whose bytes the receiver copies from the sender's memory.
     pub const FETCH: u8 = 10;
@@ -101,9 +101,9 @@ pub(crate) mod flag {
     /// `GRANT`: the handle is good.
     pub const KNOWN: u8 = 1;
     /// `GRANT`: the words are valid. Without this, use frames.
-    pub const DIRECT: u8 = 2;
-    /// `GRANT`: see `Grant::read_only`.
-    pub const READ_ONLY: u8 = 4;
+    pub const HAS_WORDS: u8 = 2;
+    /// `GRANT`: see `Grant::forbids_direct_writes`.
+    pub const NO_DIRECT_WRITES: u8 = 4;
     /// `GRANT`: see `Grant::fetches`.
     pub const FETCHES: u8 = 8;
 }
@@ -120,7 +120,7 @@ pub(crate) mod feature {
 pub(crate) struct Terms {
     /// A bit for each optional addition to this version that the sender uses. Unknown bits are ignored.
     pub(crate) features: U32,
-    pub(crate) max_message: U32,
+    pub(crate) max_send_size: U32,
     /// The position up to which the peer may send at first.
     pub(crate) credit: U32,
 }

@@ -13,7 +13,7 @@ use super::lock::BiasedGuard;
 use super::shared::{ConnInfo, Engine, Shared};
 use crate::link::Token;
 use crate::memory::Slot;
-use crate::protocol::{ConnectionEvent, FastEvent, MAX_MESSAGE, NextEvent};
+use crate::protocol::{ConnectionEvent, FastEvent, MAX_SHORT_MESSAGE, NextEvent};
 
 /// Why the fast path gave no event.
 enum Miss {
@@ -104,7 +104,7 @@ impl Engine {
         self.refs_of(token);
         self.prepare_loan(lend);
         // A lent message is kept until the next one, which would hold a long one's memory.
-        let Some(lender) = self.refs.lender(token).filter(|_| lend && slot.len() <= MAX_MESSAGE) else {
+        let Some(lender) = self.refs.lender(token).filter(|_| lend && slot.len() <= MAX_SHORT_MESSAGE) else {
             return owned_recv(self.refs_of(token), slot);
         };
         let (event, previous) = lender.lend_message(slot);
@@ -196,8 +196,8 @@ impl Shared {
         outcome.inspect_err(|&round| self.yield_if_contended(caller, round)).ok().into()
     }
 
-    /// Tasks that sleep on the endpoint need nothing of an attempt, unless it brings their news or no runtime is due to
-    /// poll the endpoint for them. So while only they keep a flag raised, an attempt need not make a full entry.
+    /// If only sleeping tasks keep a flag raised, this skips `Shared::enter`, unless a task must be woken or no runtime is
+    /// due to poll the endpoint for them.
     #[inline(never)]
     fn attempt_flagged(&self, caller: Caller, lend: bool) -> PackedDelivery {
         #[cfg(feature = "tokio")]

@@ -1,7 +1,7 @@
 //! The thread that makes progress whenever the program does not.
 //!
-//! While the program is active the thread only ticks: it raises a flag, which the program's next call answers by
-//! doing the slow work itself. A flag still raised at the next tick means that the program has gone away. Only then
+//! While the program is active the thread only asks for ticks: it raises a flag, which the program's next call answers by
+//! doing the slow work itself. A flag still raised a period later means that the program has gone away. Only then
 //! does the thread take the lock, and it keeps the endpoint going, asleep on the links, until a call comes again. It
 //! does not wait for a tick if the program has left frames behind that a link was holding for more to join.
 

@@ -31,7 +31,7 @@ pub(super) enum Round {
     Busy,
     Empty,
     /// The caller has done nothing but poll for so long that others should get its core.
-    Stale,
+    ShouldYield,
 }
 
 /// The current run of empty polls.

@@ -28,7 +28,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn poll_links_inline(&mut self, caller: Caller) -> Round {
-        let hint = match (self.protocol.unanswered_messages(), caller) {
+        let hint = match (self.protocol.messages_since_outgoing(), caller) {
             (0, Caller::Polling | Caller::Spinning) => PollHint::ReplyShortly,
             (0, _) => PollHint::Reply,
             (STREAM_LEN.., Caller::Polling | Caller::Spinning) => self.give_writer_head_start(),
@@ -44,7 +44,7 @@ impl Engine {
     /// Whether we have just sent, or are in the middle of a stream.
     #[cfg(feature = "tokio")]
     pub(super) fn expects_message_soon(&self) -> bool {
-        matches!(self.protocol.unanswered_messages(), 0 | STREAM_LEN..)
+        matches!(self.protocol.messages_since_outgoing(), 0 | STREAM_LEN..)
     }
 
     #[inline(never)]
@@ -91,8 +91,8 @@ impl Engine {
         let (happened, poll_time) = (self.protocol.progress(PollHint::Anything), now.elapsed());
         match caller {
             _ if happened || self.protocol.tick(now, true) => Round::Busy,
-            Caller::Polling => Round::Stale,
-            Caller::Attempting if time_per_attempt < poll_time + OWN_WORK => Round::Stale,
+            Caller::Polling => Round::ShouldYield,
+            Caller::Attempting if time_per_attempt < poll_time + OWN_WORK => Round::ShouldYield,
             // A wait that may sleep never yields: beside a busy process, that costs a whole time slice.
             _ => Round::Empty,
         }
@@ -130,7 +130,7 @@ impl Shared {
     /// Follows an empty attempt, once the lock is released.
     #[inline]
     pub(super) fn yield_if_contended(&self, caller: Caller, round: Round) {
-        if round == Round::Stale || self.engine.is_contended() {
+        if round == Round::ShouldYield || self.engine.is_contended() {
             match caller {
                 Caller::Attempting | Caller::Polling => std::thread::yield_now(),
                 Caller::Spinning | Caller::Sleeping => sync::pause(HEAD_START),

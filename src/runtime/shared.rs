@@ -25,7 +25,8 @@ use crate::protocol::{ConnId, Counters, PeerInfo, Protocol, WaiterId, Want};
 /// fewer, threads that take turns would pay that more often. With more, a lone thread waits longer for the fast path.
 const BIAS_THRESHOLD: u32 = 256;
 
-// The lock's flags. While any is raised, every call goes through `Shared::enter`, and none takes a fast path.
+// The lock's flags. While any is raised, calls go through `Shared::enter` and not by a fast path. The exception
+// is `WATCHED` alone, while only tokio's tasks sleep.
 
 /// A tick is due.
 pub(super) const TICK: u64 = 1 << 60;

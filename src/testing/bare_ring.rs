@@ -17,8 +17,8 @@ impl BareRing {
     /// The length of the control page, which the ring follows.
     pub(crate) const START: usize = 4096;
 
-    pub(crate) fn new(max_message: usize) -> Self {
-        let (writer, file) = Rings::create(max_message).expect("memory for the rings");
+    pub(crate) fn new(max_send_size: usize) -> Self {
+        let (writer, file) = Rings::create(max_send_size).expect("memory for the rings");
         let reader = Rings::attach(file.as_fd()).expect("our own rings");
         let len = rustix::fs::fstat(&file).expect("the file's size").st_size as usize;
         Self { writer, reader, mapping: Mapping::shared(file.as_fd(), 0, len).expect("a third mapping") }
@@ -59,7 +59,7 @@ mod tests {
 
     use super::*;
     use crate::link::FRAME_OVERHEAD;
-    use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_MESSAGE};
+    use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SHORT_MESSAGE};
 
     /// The largest message for which the rings have their smallest size.
     const TIGHTEST: usize = (128 << 10) / 3 - FRAME_OVERHEAD;
@@ -90,13 +90,13 @@ mod tests {
 
         #[test]
         fn a_ring_is_a_queue_even_when_its_payloads_look_like_headers(
-            max_message in prop::sample::select(vec![DEFAULT_MAX_MESSAGE, TIGHTEST, MAX_MESSAGE]),
+            max_send_size in prop::sample::select(vec![DEFAULT_MAX_MESSAGE, TIGHTEST, MAX_SHORT_MESSAGE]),
             steps in prop::collection::vec(step(), 0..120),
         ) {
-            let largest = max_message + FRAME_OVERHEAD;
+            let largest = max_send_size + FRAME_OVERHEAD;
             let decoys = [Header::new(1, 0, 8, 1), Header::new(255, 0, 0, 0), Header::new(2, 1, 0, 7)];
             let decoys = decoys.map(|header| header.0.to_le_bytes()).concat().repeat(largest / 24 + 2);
-            let (mut ring, mut model, mut count) = (BareRing::new(max_message), VecDeque::new(), 0);
+            let (mut ring, mut model, mut count) = (BareRing::new(max_send_size), VecDeque::new(), 0);
             for step in steps.into_iter().chain([Step::Read { times: usize::MAX, free: true }]) {
                 match step {
                     Step::Write { len, times } => {

@@ -184,7 +184,7 @@ pub fn frames(input: &[u8]) {
     let mut settings = [Settings::default(), Settings::default()];
     for (side, settings) in settings.iter_mut().enumerate() {
         settings.has_background = choice % 4 != 2 + side;
-        (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
+        (settings.max_send_size, settings.max_receive_bytes) = (LONGEST, Some(LONGEST * (1 + choice / 12 % 3)));
         settings.short_read_ahead = [settings.short_read_ahead, 1000, 1][choice / 4 % 3];
     }
     let (mut pair, mut programs) = (input.pair_with(settings), Programs::default());

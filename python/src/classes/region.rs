@@ -134,7 +134,9 @@ impl Region {
 
     pub fn memory(&self, py: Python<'_>) -> PyResult<Py<HeldBytes>> {
         if !self.is_allocated {
-            return Err(invalid("only an allocated region is a buffer: use the object that was registered"));
+            return Err(invalid(
+                "only an allocated region is a buffer: use the object that was registered, or `region.handle` for a peer",
+            ));
         }
         self.if_open(|open| {
             open.is_viewed.set(true);

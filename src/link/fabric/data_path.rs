@@ -127,7 +127,7 @@ macro_rules! shared_link_methods {
             self.data.channels.push(channel.index());
         }
 
-        fn flush(&mut self) -> bool {
+        fn push_all(&mut self) -> bool {
             self.data.channels.flush_all();
             true
         }

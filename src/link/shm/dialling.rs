@@ -25,7 +25,7 @@ const RETRY: Duration = Duration::from_millis(2);
 const RETRIES_PER_TICK: usize = 256;
 
 pub(super) struct LocalDialler {
-    max_message: usize,
+    max_send_size: usize,
     /// The dials whose listeners had no room for them yet, oldest first.
     waiting: VecDeque<Dial>,
 }
@@ -41,13 +41,13 @@ fn open_error(error: Errno) -> Error {
 }
 
 impl LocalDialler {
-    pub(super) fn new(max_message: usize) -> Self {
-        Self { max_message, waiting: VecDeque::new() }
+    pub(super) fn new(max_send_size: usize) -> Self {
+        Self { max_send_size, waiting: VecDeque::new() }
     }
 
     /// Returns the index of a new peer, and the file of its rings.
     fn add_peer(&self, peers: &mut PeerSet, socket: PrivateSocket, token: Token) -> Result<(usize, OwnedFd)> {
-        let (rings, file) = Rings::create(self.max_message).map_err(open_error)?;
+        let (rings, file) = Rings::create(self.max_send_size).map_err(open_error)?;
         rings.offer_ready_bit(peers.table().vacant_key());
         Ok((peers.table().insert(Peer::new(socket, token, Some(rings))), file))
     }

@@ -47,13 +47,13 @@ pub(crate) struct Shm {
 
 impl Shm {
     /// A link that can dial, but does not listen yet.
-    pub(super) fn new(max_message: usize, any_user: bool) -> Result<Self> {
+    pub(super) fn new(max_send_size: usize, any_user: bool) -> Result<Self> {
         let failed = |error| Error::os("open an endpoint", error);
         let (bitmap, bitmap_file) = ReadyBitmap::create().map_err(failed)?;
         Ok(Self {
             peers: PeerSet::new(bitmap),
             control: Control::new(bitmap_file, any_user).map_err(failed)?,
-            dialler: LocalDialler::new(max_message),
+            dialler: LocalDialler::new(max_send_size),
             trimmer: RingTrimmer::default(),
             arena: Arena::default(),
         })
@@ -86,7 +86,7 @@ impl Shm {
         self.peers.has_caught_up()
     }
 
-    /// The fast path of `send`, which makes no function call. It writes a short record and calls `taken`, or declines
+    /// The fast path of `send`, which makes no function call. It writes a tiny record and calls `taken`, or declines
     /// and changes nothing.
     #[inline(always)]
     pub(super) fn write_tiny(

@@ -116,7 +116,7 @@ impl PeerMemory {
     /// Lets the process `pid` reach a region of ours. For an allocated one, this sends the arena's file if need be.
     pub(super) fn grant(&mut self, socket: impl AsFd, pid: i32, memory: &Memory) -> Option<Grant> {
         let Backing::Shared(segment) = memory.backing() else {
-            return Some(Grant { words: process_words(memory), read_only: true, fetches: can_read(pid) });
+            return Some(Grant { words: process_words(memory), forbids_direct_writes: true, fetches: can_read(pid) });
         };
         let (number, file) = segment.file();
         if number != self.last_file_sent {
@@ -125,7 +125,7 @@ impl PeerMemory {
             self.last_file_sent = number;
         }
         let words = [(self.files_sent - 1) << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()];
-        Some(Grant { words, read_only: false, fetches: false })
+        Some(Grant { words, forbids_direct_writes: false, fetches: false })
     }
 
     pub(super) fn add_arena(&mut self, arena: Option<Arc<PeerArena>>) {

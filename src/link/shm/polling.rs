@@ -30,7 +30,7 @@ const DRAIN: usize = 8192 * RECORD_COST;
 const BRIEF_RINGS: usize = 16;
 /// A brief poll also ends after this many rings whose messages wait for the program. Each of those gets a turn, and so
 /// causes another brief poll, before any record that this poll could find. It trades the same as `BRIEF_RINGS`.
-const BRIEF_BACKLOGS: usize = 4;
+const BRIEF_WAITING_RINGS: usize = 4;
 /// How many times one call polls the rings for an awaited reply. More keep other work waiting, and with fewer a reply more often
 /// comes while the caller is between two polls.
 pub(in crate::link) const REPLY_POLLS: u32 = 16;
@@ -236,17 +236,17 @@ impl PeerSet {
     /// Like `poll`, between two events that are both waiting already. It looks at only the next few hot rings.
     pub(super) fn poll_briefly(&mut self, sink: &mut impl FrameSink) -> usize {
         self.disarm();
-        let (mut spent, mut backlogs) = (0, 0);
+        let (mut spent, mut waiting_rings) = (0, 0);
         for _ in 0..self.hot.len().min(BRIEF_RINGS) {
             let index = self.next_hot_ring();
             let peer = &self.peers[index];
-            // A ring with a backlog is left alone, since a look would take a cache line from its writer.
-            let has_backlog = sink.has_backlog(peer.token);
-            if peer.blocked.is_some() || !has_backlog && peer.has_record() {
+            // A ring whose earlier messages are untaken is left alone, since a look would take a cache line from its writer.
+            let has_untaken_events = sink.has_untaken_events(peer.token);
+            if peer.blocked.is_some() || !has_untaken_events && peer.has_record() {
                 spent += self.poll_ring(index, sink, PollHint::Anything);
             }
-            backlogs += usize::from(has_backlog);
-            if spent >= BATCH || backlogs == BRIEF_BACKLOGS {
+            waiting_rings += usize::from(has_untaken_events);
+            if spent >= BATCH || waiting_rings == BRIEF_WAITING_RINGS {
                 break;
             }
         }

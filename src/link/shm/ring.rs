@@ -112,8 +112,8 @@ fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8
 
 impl Rings {
     /// Makes the pair, and returns the first end with the file that the other end needs.
-    pub(crate) fn create(max_message: usize) -> Result<(Self, OwnedFd), Errno> {
-        let size = (3 * (max_message + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
+    pub(crate) fn create(max_send_size: usize) -> Result<(Self, OwnedFd), Errno> {
+        let size = (3 * (max_send_size + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
         let file = mapping::memory_file("fabricci-rings")?;
         mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
@@ -181,7 +181,7 @@ impl Rings {
         end <= self.limit
     }
 
-    /// Writes a record if it is short and ends before `zeroed`. The zeroed stretch is free, does not pass the end of the
+    /// Writes a record if it is tiny and ends before `zeroed`. The zeroed stretch is free, does not pass the end of the
     /// ring, and has the zero that must follow the record, so no other check or store is needed.
     #[inline(always)]
     pub(super) fn write_tiny(&mut self, header: Header, body: &[Span<'_>]) -> bool {

@@ -274,7 +274,7 @@ impl Link for Tcp {
         }
     }
 
-    fn flush(&mut self) -> bool {
+    fn push_all(&mut self) -> bool {
         let left = if self.flushing == 0 { self.holding.len() } else { self.flushing };
         self.flushing = left.saturating_sub(WRITES_PER_FLUSH);
         for index in self.holding.drain(..left - self.flushing) {
@@ -364,7 +364,7 @@ impl Link for Tcp {
     }
 
     fn arm(&mut self) -> Sleep {
-        self.flush();
+        self.push_all();
         self.io.ready.end_streak();
         if !self.ended.is_empty() || !self.holding.is_empty() || self.io.ready.has_work() {
             return Sleep::Busy;

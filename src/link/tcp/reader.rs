@@ -6,12 +6,12 @@
 use rustix::io::Errno;
 
 use super::greeting::{self, Mismatch};
-use crate::link::{FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE, Sink, Token};
+use crate::link::{FRAME_OVERHEAD, Header, MAX_SHORT_MESSAGE, Sink, Token};
 use crate::memory::{Destination, Destinations};
 
 const HEADER: usize = size_of::<Header>();
 /// A data frame is reported in parts. Any other must come whole, and has at most this length.
-const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_FRAME_MESSAGE;
+const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_SHORT_MESSAGE;
 /// What one read asks for. More leaves the cache before it is reported, and less takes more system calls.
 const READ_LEN: usize = 64 << 10;
 /// What a read asks for beyond a long data frame, since another is likely to follow. With more, more of that frame's data

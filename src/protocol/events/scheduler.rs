@@ -35,7 +35,7 @@ pub(crate) struct EventScheduler {
     /// Grows with each message, endpoint's event and newly scheduled connection.
     stamp: u64,
     /// The stamp when we last sent a message, or all the acks that we owed.
-    answered_at: u64,
+    outgoing_at: u64,
     pub(super) endpoint_events: VecDeque<QueuedEvent>,
     /// The connection that the first endpoint's event was last found to wait for.
     pub(super) awaited: Token,
@@ -59,7 +59,7 @@ impl Default for EventScheduler {
             fast_path_above: 0,
             scheduled: VecDeque::with_capacity(8),
             stamp: 0,
-            answered_at: 0,
+            outgoing_at: 0,
             endpoint_events: VecDeque::new(),
             awaited: NOBODY,
             overtakings: 0,
@@ -104,14 +104,14 @@ impl EventScheduler {
 
     /// We have sent a message, or all the acks that we owed.
     #[inline]
-    pub(crate) fn note_answer(&mut self) {
-        self.answered_at = self.stamp;
+    pub(crate) fn note_outgoing(&mut self) {
+        self.outgoing_at = self.stamp;
     }
 
     /// How many messages have come since then. A caller that polls tells a conversation from a stream by this.
     #[inline]
-    pub(super) fn unanswered_messages(&self) -> u64 {
-        self.stamp - self.answered_at
+    pub(super) fn messages_since_outgoing(&self) -> u64 {
+        self.stamp - self.outgoing_at
     }
 
     /// A connection has an event.
@@ -134,7 +134,7 @@ impl EventScheduler {
         self.scheduled.push_back(token);
         // This is no message, so the count of unanswered ones stays as it is.
         self.stamp += 1;
-        self.answered_at += 1;
+        self.outgoing_at += 1;
         self.fast_path_above = u32::MAX;
     }
 

@@ -44,8 +44,8 @@ impl Protocol {
 
     /// The messages that have come since we last sent one, or sent the acks that we owed.
     #[inline]
-    pub(crate) fn unanswered_messages(&self) -> u64 {
-        self.conns.state.events.unanswered_messages()
+    pub(crate) fn messages_since_outgoing(&self) -> u64 {
+        self.conns.state.events.messages_since_outgoing()
     }
 
     /// Takes the next event if it is a message or a success of the current connection. It calls no function.

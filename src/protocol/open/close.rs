@@ -168,15 +168,15 @@ impl Conn {
     }
 
     /// The peer is closing, and will ack nothing past `last`.
-    pub(crate) fn take_leaving(&mut self, state: &mut EndpointState, last: u32) {
+    pub(crate) fn on_leaving(&mut self, state: &mut EndpointState, last: u32) {
         self.lifecycle.peer_is_leaving = true;
         self.queue_all_followers(state);
         self.rma.initiator.stop_awaiting_acks(last, self.sender.acked());
         self.fail_operations(state, last, Fault::Disconnected, false);
     }
 
-    pub(crate) fn take_close(&mut self, state: &mut EndpointState) {
-        self.lifecycle.peer_has_closed = self.is_open() && !self.receiver.owes_replies();
+    pub(crate) fn on_close(&mut self, state: &mut EndpointState) {
+        self.lifecycle.peer_has_closed = self.is_open() && !self.receiver.owes_responses();
         self.end(state, DisconnectReason::Closed, Error::Disconnected);
     }
 
@@ -199,7 +199,7 @@ impl Conn {
         }
         self.queue_all_followers(state);
         self.enter(state, Phase::Ended, None);
-        self.receiver.drop_replies();
+        self.receiver.drop_responses();
         self.report_connect(state, Err(error));
         let fault = if reason == DisconnectReason::TimedOut { Fault::TimedOut } else { Fault::Disconnected };
         self.fail_operations(state, self.sender.acked(), fault, true);

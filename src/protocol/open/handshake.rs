@@ -112,7 +112,7 @@ impl Conn {
         self.update_receive_gates();
         self.receiver.abandon_long_message();
         self.deadlines.start_phase(limit);
-        self.touch(state);
+        self.schedule_deadline_update(state);
         self.mark_dirty(state);
     }
 
@@ -125,13 +125,13 @@ impl Conn {
     fn terms(&self, settings: &Settings) -> Terms {
         Terms {
             features: if settings.sends_half_handles { feature::HALF_HANDLES } else { 0 }.into(),
-            max_message: (self.peer.max_message as u32).into(),
+            max_send_size: (self.peer.max_send_size as u32).into(),
             credit: (MIN_CREDIT as u32).into(),
         }
     }
 
     fn agree(&mut self, theirs: Terms) -> Result<(), BadFrame> {
-        self.peer.max_message = self.peer.max_message.min(theirs.max_message.get() as usize);
+        self.peer.max_send_size = self.peer.max_send_size.min(theirs.max_send_size.get() as usize);
         self.rma.responder.allow_half_handles(theirs.features.get() & feature::HALF_HANDLES != 0);
         self.sender.open(theirs.credit.get())
     }
@@ -139,7 +139,7 @@ impl Conn {
     fn set_attribute(&mut self, attribute: Attribute) {
         self.peer.attribute = attribute;
         if let Some(limit) = self.capabilities.datagram.filter(|_| self.uses_datagrams()) {
-            self.peer.max_message = self.peer.max_message.min(limit);
+            self.peer.max_send_size = self.peer.max_send_size.min(limit);
         }
     }
 
@@ -172,7 +172,7 @@ impl Conn {
     }
 
     /// Takes any frame before the connection is open.
-    pub(crate) fn take_handshake(
+    pub(crate) fn on_handshake(
         &mut self,
         state: &mut EndpointState,
         header: Header,
@@ -199,14 +199,14 @@ impl Conn {
                 self.refuse(state, Refusal::KeylessServer);
                 Ok(())
             }
-            (Phase::Greeting, kind::HELLO) => self.take_hello(state, body),
-            (Phase::Connecting, kind::WELCOME) => self.take_welcome(state, wire::parse(body)?.0),
-            (Phase::Connecting, kind::REJECT) => self.take_reject(state, header.flags(), body),
+            (Phase::Greeting, kind::HELLO) => self.on_hello(state, body),
+            (Phase::Connecting, kind::WELCOME) => self.on_welcome(state, wire::parse(body)?.0),
+            (Phase::Connecting, kind::REJECT) => self.on_reject(state, header.flags(), body),
             _ => Err(BadFrame("a frame that is not part of the handshake")),
         }
     }
 
-    fn take_hello(&mut self, state: &mut EndpointState, body: Span<'_>) -> Result<(), BadFrame> {
+    fn on_hello(&mut self, state: &mut EndpointState, body: Span<'_>) -> Result<(), BadFrame> {
         let (terms, rest) = wire::parse::<Terms>(body)?;
         let (hello, rest) = wire::parse::<Hello>(rest)?;
         let (uri, payload) = rest.split(hello.uri_len.into()).ok_or(BadFrame("a URI that is cut short"))?;
@@ -229,7 +229,7 @@ impl Conn {
         Ok(())
     }
 
-    fn take_welcome(&mut self, state: &mut EndpointState, terms: Terms) -> Result<(), BadFrame> {
+    fn on_welcome(&mut self, state: &mut EndpointState, terms: Terms) -> Result<(), BadFrame> {
         self.agree(terms)?;
         self.lifecycle.confirm();
         self.open(state);
@@ -241,7 +241,7 @@ impl Conn {
         Ok(())
     }
 
-    fn take_reject(&mut self, state: &mut EndpointState, flags: u8, reason: Span<'_>) -> Result<(), BadFrame> {
+    fn on_reject(&mut self, state: &mut EndpointState, flags: u8, reason: Span<'_>) -> Result<(), BadFrame> {
         let error = match Refusal::from_flags(flags) {
             Some(busy @ Refusal::Busy) => self.peer.unreachable(busy.explanation().into()),
             Some(refusal) => self.peer.unauthenticated(refusal.explanation()),

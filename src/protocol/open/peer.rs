@@ -12,7 +12,7 @@ use crate::uri::{Address, Transport};
 #[derive(Clone, Debug)]
 pub(crate) struct PeerInfo {
     pub(crate) context: u64,
-    pub(crate) max_message: usize,
+    pub(crate) max_send_size: usize,
     pub(crate) attribute: Attribute,
     pub(crate) transport: Transport,
     pub(crate) uri: String,
@@ -34,8 +34,8 @@ impl PeerInfo {
         &Capabilities { transport, origin, .. }: &Capabilities,
         settings: &Settings,
     ) -> Self {
-        let (max_message, attribute) = (settings.max_message, Attribute::ReliableOrdered);
-        Self { context: 0, max_message, attribute, transport, uri: String::new(), origin }
+        let (max_send_size, attribute) = (settings.max_send_size, Attribute::ReliableOrdered);
+        Self { context: 0, max_send_size, attribute, transport, uri: String::new(), origin }
     }
 
     /// Notes who answered our connect. If a name has several addresses, the URI becomes the one that answered.

@@ -27,7 +27,7 @@ impl Protocol {
 
     #[inline(never)]
     fn send_idle_acks(&mut self) {
-        self.conns.state.events.note_answer();
+        self.conns.state.events.note_outgoing();
         let mut tokens = std::mem::take(&mut self.conns.state.ack_when_idle);
         for token in tokens.drain(..) {
             if let Some((conn, state)) = self.conns.at(token) {

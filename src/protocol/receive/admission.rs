@@ -160,7 +160,7 @@ impl Conn {
             message.has_waited |= has_waited;
             message.admit(state, needed);
         }
-        self.touch(state);
+        self.schedule_deadline_update(state);
         true
     }
 }

@@ -10,7 +10,7 @@ use super::receiver::REVIEW_STEP;
 use crate::link::{Header, Links};
 use crate::memory::Slot;
 use crate::protocol::conn::Conn;
-use crate::protocol::settings::MAX_MESSAGE;
+use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::{EndpointState, enlist};
 use crate::protocol::wire::{MIN_CREDIT, cost, flag, kind, reached};
 
@@ -37,7 +37,7 @@ impl Conn {
     }
 
     /// The peer has run out of credit at `limit`.
-    pub(super) fn take_blocked(&mut self, limit: u32) {
+    pub(super) fn on_blocked(&mut self, limit: u32) {
         let (our_limit, progress) = (self.receiver.limit, self.receiver.progress());
         let credit = &mut self.receiver.credit;
         // The second test holds if the position has wrapped since the target grew.
@@ -72,7 +72,7 @@ impl Conn {
     #[inline(never)]
     pub(crate) fn review_credit(&mut self, state: &mut EndpointState) {
         if self.is_open() && !self.events.is_paused() {
-            self.grant_credit(state);
+            self.extend_credit(state);
         }
         self.update_charge(state);
         // A blocked peer's send timeout must not run while anything moves for it.
@@ -89,7 +89,7 @@ impl Conn {
         receiver.credit.review_at = receiver.credit.taken + step as u64;
     }
 
-    fn grant_credit(&mut self, state: &mut EndpointState) {
+    fn extend_credit(&mut self, state: &mut EndpointState) {
         let needs_admission = self.receiver.missing() > self.unspent() && !self.receiver.is_admitted();
         if needs_admission && !self.seek_admission(state) {
             return self.extend_limit(state, MIN_CREDIT);
@@ -110,7 +110,7 @@ impl Conn {
         let (unspent, may_read_ahead) = (self.unspent(), self.may_read_ahead(state));
         let receiver = &mut self.receiver;
         let (target, missing) = (receiver.credit.target, receiver.missing());
-        let ahead = target.saturating_sub(receiver.unanswered());
+        let ahead = target.saturating_sub(receiver.unserved());
         let behind = if may_read_ahead { 0 } else { receiver.waiting() };
         let mut credit = ahead.saturating_sub(behind).min(share.saturating_sub(receiver.occupied()));
         let mut step = (target.min(share) / 4).min(CREDIT_STEP);
@@ -150,7 +150,7 @@ impl Conn {
     pub(super) fn credit_is_urgent(&self) -> bool {
         let unsent = self.receiver.credit.unsent;
         let left = self.unspent().saturating_sub(unsent);
-        let is_short = unsent >= left.min(2 * CREDIT_STEP) || left < cost(MAX_MESSAGE) as usize;
+        let is_short = unsent >= left.min(2 * CREDIT_STEP) || left < cost(MAX_SHORT_MESSAGE) as usize;
         unsent != 0 && (is_short || self.receiver.long_message.is_some())
     }
 

@@ -3,7 +3,7 @@
 use super::long_message::LongMessage;
 use crate::memory::{Slot, Span};
 use crate::protocol::conn::Conn;
-use crate::protocol::settings::MAX_MESSAGE;
+use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost};
 
@@ -21,7 +21,7 @@ impl Conn {
 
     /// Takes a `MESSAGE` frame whose length and ack have been dealt with.
     #[inline(always)]
-    pub(super) fn take_short_message(&mut self, state: &mut EndpointState, flags: u8, body: Span<'_>) {
+    pub(super) fn on_short_message(&mut self, state: &mut EndpointState, flags: u8, body: Span<'_>) {
         if let Err(bad) = self.receiver.spend_credit(cost(body.len())) {
             return self.refuse_frame(state, bad);
         }
@@ -55,8 +55,8 @@ impl Conn {
         }
     }
 
-    pub(super) fn take_datagram(&mut self, state: &mut EndpointState, body: Span<'_>) {
-        let is_valid = self.is_open() && self.uses_datagrams() && body.len() <= self.peer.max_message;
+    pub(super) fn on_datagram(&mut self, state: &mut EndpointState, body: Span<'_>) {
+        let is_valid = self.is_open() && self.uses_datagrams() && body.len() <= self.peer.max_send_size;
         if is_valid && self.has_room_for_datagram(state) {
             self.note_heard(state);
             self.store_and_deliver(state, body);
@@ -73,7 +73,7 @@ impl Conn {
         flags: u8,
         len: usize,
     ) -> Result<(), BadFrame> {
-        if len <= MAX_MESSAGE || len > self.peer.max_message || self.receiver.long_message.is_some() {
+        if len <= MAX_SHORT_MESSAGE || len > self.peer.max_send_size || self.receiver.long_message.is_some() {
             return Err(BadFrame("a long message that is short, over the agreed limit or out of turn"));
         }
         self.receiver.spend_credit(cost(0))?;

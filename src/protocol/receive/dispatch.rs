@@ -20,15 +20,15 @@ fn number(body: Span<'_>) -> Result<u32, BadFrame> {
 impl Conn {
     /// Takes any frame that is not on the fast path.
     #[inline(never)]
-    pub(super) fn take_other_frame(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) {
+    pub(super) fn on_other_frame(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) {
         // These two are part of every stream. They need no transmission, which would cut short the batch that is gathering.
         let is_steady = self.receiver.fast_receive_below != 0;
         let outcome = match header.kind() {
-            kind::ACK if is_steady && header.flags() == 0 => self.take_ack(state, header.ack()),
+            kind::ACK if is_steady && header.flags() == 0 => self.on_ack(state, header.ack()),
             kind::CREDIT if is_steady && self.sender.is_fast() => {
-                self.take_ack(state, header.ack()).and_then(|()| self.sender.take_credit(number(body)?))
+                self.on_ack(state, header.ack()).and_then(|()| self.sender.on_credit(number(body)?))
             }
-            _ => self.take_frame(state, header, body),
+            _ => self.on_frame(state, header, body),
         };
         if let Err(bad) = outcome {
             self.refuse_frame(state, bad);
@@ -36,9 +36,9 @@ impl Conn {
     }
 
     #[inline(never)]
-    fn take_frame(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+    fn on_frame(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         match self.phase() {
-            Phase::Greeting | Phase::Connecting | Phase::Requested => return self.take_handshake(state, header, body),
+            Phase::Greeting | Phase::Connecting | Phase::Requested => return self.on_handshake(state, header, body),
             Phase::Ended => return Ok(()),
             Phase::Open | Phase::Leaving | Phase::Parting => {}
         }
@@ -46,25 +46,25 @@ impl Conn {
         self.update_receive_gates();
         self.mark_dirty(state);
         if header.is_data() {
-            return self.take_data(state, header, body.len(), Some(body));
+            return self.on_data(state, header, body.len(), Some(body));
         }
         // An answer's ack may cover the very operation that it answers.
         if header.kind() == kind::ANSWER {
-            self.rma.initiator.take_answer(&mut self.sender, header.flags(), body)?;
+            self.rma.initiator.on_answer(&mut self.sender, header.flags(), body)?;
         }
-        self.take_ack(state, header.ack())?;
+        self.on_ack(state, header.ack())?;
         match header.kind() {
             kind::ANSWER => {}
-            kind::ACK => self.take_ack_flags(header.flags()),
-            kind::CREDIT => self.sender.take_credit(number(body)?)?,
-            kind::BLOCKED => self.take_blocked(number(body)?),
-            kind::CLOSE => self.take_close(state),
-            kind::LEAVING => self.take_leaving(state, number(body)?),
+            kind::ACK => self.on_ack_flags(header.flags()),
+            kind::CREDIT => self.sender.on_credit(number(body)?)?,
+            kind::BLOCKED => self.on_blocked(number(body)?),
+            kind::CLOSE => self.on_close(state),
+            kind::LEAVING => self.on_leaving(state, number(body)?),
             kind::TALLY | kind::GRANT | kind::REVOKE => self.rma.take_notice(header, body)?,
             kind::MESSAGE | kind::ANNOUNCE | kind::RETURN | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
                 // Once we have disconnected, sequenced frames are dropped, and so none of them is acked.
                 if self.is_open() {
-                    self.take_sequenced(state, header, body)?;
+                    self.on_sequenced(state, header, body)?;
                 }
             }
             _ => return Err(MISPLACED),
@@ -72,7 +72,7 @@ impl Conn {
         Ok(())
     }
 
-    fn take_sequenced(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
+    fn on_sequenced(&mut self, state: &mut EndpointState, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         let (token, is_completion) = (self.id.token(), header.flags() & flag::IF_WRITTEN != 0);
         match header.kind() {
             kind::ANNOUNCE => self.begin_long_message(state, header.flags(), number(body)? as usize),
@@ -86,15 +86,15 @@ impl Conn {
             }
             kind::MESSAGE => {
                 self.update_receive_gates();
-                self.take_short_message(state, header.flags(), body);
+                self.on_short_message(state, header.flags(), body);
                 Ok(())
             }
             _ if self.peer.attribute == Attribute::Unreliable => Err(BadFrame("RMA on an unreliable connection")),
-            _ => self.rma.responder.take_request(state, &mut self.receiver, header, body),
+            _ => self.rma.responder.on_request(state, &mut self.receiver, header, body),
         }
     }
 
-    fn take_ack_flags(&mut self, flags: u8) {
+    fn on_ack_flags(&mut self, flags: u8) {
         // A pause may last for ever, and closing must not.
         if flags & flag::PROGRESS != 0 || flags & flag::PAUSED != 0 && self.is_open() {
             self.sender.note_progress();
@@ -106,7 +106,7 @@ impl Conn {
     }
 
     /// Takes `len` bytes of a data frame. If `data` is `None`, the link has put them in place.
-    pub(super) fn take_data(
+    pub(super) fn on_data(
         &mut self,
         state: &mut EndpointState,
         header: Header,
@@ -114,15 +114,15 @@ impl Conn {
         data: Option<Span<'_>>,
     ) -> Result<(), BadFrame> {
         match header.kind() {
-            kind::READ_DATA => self.rma.initiator.take_read_data(&mut self.sender, len, data)?,
+            kind::READ_DATA => self.rma.initiator.on_read_data(&mut self.sender, len, data)?,
             kind::WRITE_DATA | kind::MESSAGE_DATA => {}
             _ => return Err(MISPLACED),
         }
-        self.receiver.has_unacked_bytes |= header.kind() != kind::MESSAGE_DATA || self.receiver.owes_replies();
+        self.receiver.has_unacked_bytes |= header.kind() != kind::MESSAGE_DATA || self.receiver.owes_responses();
         // The completions that the ack brings come before the message that the data may finish.
-        self.take_ack(state, header.ack())?;
+        self.on_ack(state, header.ack())?;
         match (self.phase(), header.kind()) {
-            (Phase::Open, kind::WRITE_DATA) => self.rma.responder.take_write_data(state, &mut self.receiver, len, data),
+            (Phase::Open, kind::WRITE_DATA) => self.rma.responder.on_write_data(state, &mut self.receiver, len, data),
             (Phase::Open, kind::MESSAGE_DATA) => self.continue_long_message(state, len, data),
             _ => Ok(()),
         }

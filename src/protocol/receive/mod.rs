@@ -11,9 +11,9 @@ mod deliver;
 mod dispatch;
 mod long_message;
 mod receiver;
-mod reply;
+mod response;
 mod sink;
 
 pub(super) use budget::ReceiveBudget;
 pub(super) use receiver::Receiver;
-pub(super) use reply::{OwedReply, ReadRequest, Reply};
+pub(super) use response::{OwedResponse, ReadRequest, Response};

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::budget::Charge;
 use super::long_message::LongMessage;
-use super::reply::{OwedReply, Reply};
+use super::response::{OwedResponse, Response};
 use crate::link::{Header, Token};
 use crate::protocol::state::{EndpointState, enlist};
 use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost, flag};
@@ -42,8 +42,8 @@ pub(crate) struct Receiver {
     received_at_tick: u32,
     /// An `ACK` frame with these flags should go now.
     ack_frame: Option<u8>,
-    replies: VecDeque<OwedReply>,
-    replies_sent: u64,
+    responses: VecDeque<OwedResponse>,
+    responses_sent: u64,
     /// The long message that is arriving.
     pub(super) long_message: Option<LongMessage>,
     pub(super) account: BudgetAccount,
@@ -104,9 +104,9 @@ impl Receiver {
         self.received
     }
 
-    /// The position that we can ack: up to the oldest request that we have yet to answer.
+    /// The position that we can ack: up to the oldest request that we have yet to serve.
     pub(crate) fn ackable(&self) -> u32 {
-        self.replies.front().map_or(self.received, |owed| owed.position)
+        self.responses.front().map_or(self.received, |owed| owed.position)
     }
 
     pub(crate) fn owes_ack(&self) -> bool {
@@ -172,48 +172,48 @@ impl Receiver {
     }
 }
 
-/// Replies. They are numbered, and go in order.
+/// Responses. They are numbered, and go in order.
 impl Receiver {
-    pub(crate) fn owe(&mut self, reply: Reply) {
-        self.replies.push_back(OwedReply { position: self.received, reply });
+    pub(crate) fn owe(&mut self, response: Response) {
+        self.responses.push_back(OwedResponse { position: self.received, response });
     }
 
     pub(crate) fn owe_handshake(&mut self, kind: u8, flags: u8, after_versions: &[u8]) {
         let body = [Versions::OURS.as_bytes(), after_versions].concat();
-        self.owe(Reply::Handshake(Header::new(kind, flags, body.len(), 0), body));
+        self.owe(Response::Handshake(Header::new(kind, flags, body.len(), 0), body));
     }
 
-    pub(crate) fn owes_replies(&self) -> bool {
-        !self.replies.is_empty()
+    pub(crate) fn owes_responses(&self) -> bool {
+        !self.responses.is_empty()
     }
 
     pub(crate) fn owes_handshake(&self) -> bool {
-        matches!(self.replies.front(), Some(OwedReply { reply: Reply::Handshake(..), .. }))
+        matches!(self.responses.front(), Some(OwedResponse { response: Response::Handshake(..), .. }))
     }
 
-    pub(crate) fn reply_numbers(&self) -> Range<u64> {
-        self.replies_sent..self.replies_sent + self.replies.len() as u64
+    pub(crate) fn response_numbers(&self) -> Range<u64> {
+        self.responses_sent..self.responses_sent + self.responses.len() as u64
     }
 
-    pub(crate) fn reply(&self, index: usize) -> Option<&Reply> {
-        self.replies.get(index).map(|owed| &owed.reply)
+    pub(crate) fn response(&self, index: usize) -> Option<&Response> {
+        self.responses.get(index).map(|owed| &owed.response)
     }
 
-    /// Takes the oldest reply off the queue. The caller must then put it back, or note that it has been sent.
-    pub(crate) fn take_reply(&mut self) -> Option<OwedReply> {
-        self.replies.pop_front()
+    /// Takes the oldest response off the queue. The caller must then put it back, or note that it has been sent.
+    pub(crate) fn take_response(&mut self) -> Option<OwedResponse> {
+        self.responses.pop_front()
     }
 
-    pub(crate) fn put_reply_back(&mut self, reply: OwedReply) {
-        self.replies.push_front(reply);
+    pub(crate) fn put_response_back(&mut self, response: OwedResponse) {
+        self.responses.push_front(response);
     }
 
-    pub(crate) fn note_reply_sent(&mut self) {
-        self.replies_sent += 1;
+    pub(crate) fn note_response_sent(&mut self) {
+        self.responses_sent += 1;
     }
 
-    pub(crate) fn drop_replies(&mut self) {
-        self.replies.clear();
+    pub(crate) fn drop_responses(&mut self) {
+        self.responses.clear();
     }
 }
 
@@ -229,13 +229,13 @@ impl Receiver {
         self.unread() - self.long_message.as_ref().map_or(0, |message| cost(message.filled()) as usize)
     }
 
-    /// The cost of what has arrived since the oldest request that we have yet to answer.
-    pub(super) fn unanswered(&self) -> usize {
+    /// The cost of what has arrived since the oldest request that we have yet to serve.
+    pub(super) fn unserved(&self) -> usize {
         self.received.wrapping_sub(self.ackable()) as usize
     }
 
     pub(super) fn occupied(&self) -> usize {
-        self.unread() + self.unanswered()
+        self.unread() + self.unserved()
     }
 
     /// The bytes that have yet to come of the long message that is arriving.

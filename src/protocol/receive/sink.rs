@@ -19,11 +19,11 @@ impl FrameSink for Connections {
             #[inline(always)]
             move |header: Header, body: Span<'_>| {
                 if !header.is(kind::MESSAGE, flag::DELAY_ACK) || body.len() >= conn.receiver.fast_receive_below {
-                    return conn.take_other_frame(state, header, body);
+                    return conn.on_other_frame(state, header, body);
                 }
                 debug_assert_eq!(conn.receiver.fast_receive_below, conn.receive_gates().0);
-                match conn.take_ack(state, header.ack()) {
-                    Ok(()) => conn.take_short_message(state, header.flags(), body),
+                match conn.on_ack(state, header.ack()) {
+                    Ok(()) => conn.on_short_message(state, header.flags(), body),
                     Err(bad) => conn.refuse_frame(state, bad),
                 }
             },
@@ -40,7 +40,7 @@ impl Sink for Connections {
         self.is_between_events
     }
 
-    fn has_backlog(&self, token: Token) -> bool {
+    fn has_untaken_events(&self, token: Token) -> bool {
         self.table.get(token as usize).is_some_and(|conn| !conn.events.is_empty())
     }
 
@@ -89,7 +89,7 @@ impl Sink for Connections {
         let Some((conn, state)) = self.at(token) else { return };
         conn.note_heard(state);
         conn.mark_dirty(state);
-        if let Err(bad) = conn.take_data(state, header, len, None) {
+        if let Err(bad) = conn.on_data(state, header, len, None) {
             conn.refuse_frame(state, bad);
         }
     }
@@ -103,7 +103,7 @@ impl Sink for Connections {
 
     fn datagram(&mut self, token: Token, body: Span<'_>) {
         if let Some((conn, state)) = self.at(token) {
-            conn.take_datagram(state, body);
+            conn.on_datagram(state, body);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::memory::{Access, Memory, RangeMap};
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::ConnId;
-use crate::protocol::receive::Reply;
+use crate::protocol::receive::Response;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 use crate::uri::Transport;
@@ -35,7 +35,7 @@ impl Protocol {
             }
             users += ours;
         }
-        if users == 0 || memory.is_borrowed() {
+        if users == 0 || memory.is_program_memory() {
             self.links.deregister(&memory);
         } else {
             self.links.revoke_remote_access(&memory);
@@ -71,7 +71,7 @@ impl Protocol {
         let (memory, grants) = self.conns.state.regions.remove(&handle.0)?;
         for (id, handle) in grants {
             if let Some((conn, state)) = self.conns.find(id).filter(|(conn, _)| conn.is_open()) {
-                conn.receiver.owe(Reply::Frame(kind::REVOKE, handle.as_bytes().into()));
+                conn.receiver.owe(Response::Frame(kind::REVOKE, handle.as_bytes().into()));
                 conn.mark_dirty(state);
             }
         }
@@ -92,7 +92,7 @@ impl Conn {
     /// The oldest operation is an RMA, and is about to complete.
     pub(crate) fn finish_first_rma(&mut self, state: &mut EndpointState) {
         self.rma.initiator.finish_first(&mut state.regions, &mut self.sender);
-        self.touch(state);
+        self.schedule_deadline_update(state);
         if state.regions.has_released() {
             self.mark_dirty(state);
         }
@@ -100,9 +100,9 @@ impl Conn {
 
     /// Tells the peer of the RMAs on its regions that it took no part in.
     pub(crate) fn report_rma_counts(&mut self, state: &mut EndpointState) {
-        // While other replies wait the counts go on adding up, so that a stalled peer makes no queue grow.
-        if self.is_open() && self.rma.initiator.has_unreported_counts() && !self.receiver.owes_replies() {
-            self.receiver.owe(Reply::Frame(kind::TALLY, self.rma.initiator.take_counts().as_bytes().into()));
+        // While other responses wait the counts go on adding up, so that a stalled peer makes no queue grow.
+        if self.is_open() && self.rma.initiator.has_unreported_counts() && !self.receiver.owes_responses() {
+            self.receiver.owe(Response::Frame(kind::TALLY, self.rma.initiator.take_counts().as_bytes().into()));
             self.mark_dirty(state);
         }
     }

@@ -76,9 +76,10 @@ impl Conn {
         if !self.rma.uses_gpu() {
             return;
         }
-        let next_reply = if self.phase() == Phase::Ended { u64::MAX } else { self.receiver.reply_numbers().start };
+        let next_response =
+            if self.phase() == Phase::Ended { u64::MAX } else { self.receiver.response_numbers().start };
         self.rma.initiator.staging.drop_fetched_before(self.sender.head_number());
-        self.rma.responder.staging.drop_fetched_before(next_reply);
+        self.rma.responder.staging.drop_fetched_before(next_response);
         if self.rma.awaits_copies() {
             enlist(&mut state.copying, &mut self.rma.is_listed, self.id.token());
         }

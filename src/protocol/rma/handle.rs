@@ -35,7 +35,7 @@ impl RawHandle {
     pub(crate) fn new(index: u32, memory: &Memory, secret: u64) -> Self {
         Self {
             version: VERSION,
-            allocated: u8::from(!memory.is_borrowed()),
+            allocated: u8::from(!memory.is_program_memory()),
             window: 0,
             on_gpu: memory.gpu().is_some().into(),
             index: index.into(),

@@ -31,8 +31,8 @@ impl RmaState {
     pub(crate) fn take_notice(&mut self, header: Header, body: Span<'_>) -> Result<(), BadFrame> {
         match header.kind() {
             kind::TALLY => self.responder.add_counts(wire::parse(body)?.0),
-            kind::GRANT => self.initiator.grants.take_grant(header.flags(), wire::parse(body)?.0)?,
-            _ => self.initiator.grants.take_revoke(wire::parse(body)?.0),
+            kind::GRANT => self.initiator.grants.on_grant(header.flags(), wire::parse(body)?.0)?,
+            _ => self.initiator.grants.on_revoke(wire::parse(body)?.0),
         }
         Ok(())
     }

@@ -138,7 +138,7 @@ impl Conn {
             blocked.refused_len = blocked.refused_len.max(len);
         }
         if self.sender.demand == Demand::Idle {
-            state.send_budget.set_demand(&mut self.sender.demand, Demand::Full);
+            state.send_budget.set_demand(&mut self.sender.demand, Demand::Contending);
         }
         self.list_as_backpressured(state);
     }
@@ -148,7 +148,7 @@ impl Conn {
     pub(crate) fn offer_room(&mut self, state: &mut EndpointState) -> bool {
         let sender = &mut self.sender;
         let is_writable = if self.lifecycle.takes_operations() {
-            if sender.demand == Demand::Full && sender.backlog.is_empty() && sender.has_room(state, 0) {
+            if sender.demand == Demand::Contending && sender.backlog.is_empty() && sender.has_room(state, 0) {
                 state.send_budget.set_demand(&mut sender.demand, Demand::Flowing);
             }
             if sender.place_with_room(state).is_some() {
@@ -177,7 +177,7 @@ impl Conn {
         let Usage { operations, bytes } = sender.blocked.followers;
         let may_follow = !sender.blocked.line.is_empty()
             && self.lifecycle.takes_operations()
-            && len <= self.peer.max_message
+            && len <= self.peer.max_send_size
             && sender.has_room(state, bytes + len)
             && sender.has_room_beside(&Usage { operations: sender.usage.operations + operations, bytes }, state, len)
             && sender.blocked.queue_limit.is_none_or(|limit| bytes + len <= limit);

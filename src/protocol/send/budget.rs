@@ -19,7 +19,7 @@ pub(super) enum Demand {
     #[default]
     Idle,
     /// It has been full, and has not been idle since.
-    Full,
+    Contending,
     /// Its peer has then taken all that it had queued, and it has not lacked credit since. So it can use a whole share.
     Flowing,
 }

@@ -13,7 +13,7 @@ use crate::protocol::wire::{BadFrame, reached};
 impl Conn {
     /// Takes the ack that every frame's header has.
     #[inline(always)]
-    pub(crate) fn take_ack(&mut self, state: &mut EndpointState, ack: u32) -> Result<(), BadFrame> {
+    pub(crate) fn on_ack(&mut self, state: &mut EndpointState, ack: u32) -> Result<(), BadFrame> {
         let sender = &mut self.sender;
         if ack == sender.acked {
             return Ok(());
@@ -23,7 +23,7 @@ impl Conn {
         }
         sender.acked = ack;
         sender.note_progress();
-        self.rma.initiator.take_ack(ack);
+        self.rma.initiator.on_ack(ack);
         self.complete_finished(state);
         if !self.sender.is_fast() || self.sender.is_backpressured() {
             self.mark_dirty(state);
@@ -151,6 +151,6 @@ impl Conn {
     /// Whether something is left to send, or the holder of a ticket still waits for an operation's true outcome.
     pub(crate) fn has_work_before_close(&self, state: &mut EndpointState) -> bool {
         let is_awaited = self.sender.ops.iter().filter_map(Op::ticket).any(|ticket| !state.tickets.has_ended(ticket));
-        !self.sender.backlog.is_empty() || self.receiver.owes_replies() || !self.rma.initiator.is_idle() || is_awaited
+        !self.sender.backlog.is_empty() || self.receiver.owes_responses() || !self.rma.initiator.is_idle() || is_awaited
     }
 }

@@ -8,7 +8,7 @@ use crate::memory::{Memory, Slot};
 use crate::protocol::ids::{PlaceInLine, Ticket, Waiters};
 use crate::protocol::queue::Queue;
 use crate::protocol::report::{Fault, Recipient, Report};
-use crate::protocol::settings::MAX_MESSAGE;
+use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{BadFrame, MAX_CREDIT, MIN_CREDIT, cost, reached};
 
@@ -50,8 +50,8 @@ pub(crate) enum Awaits {
 
 /// The part of an operation that the link has yet to take.
 pub(super) struct QueuedSend {
-    /// It goes after this many replies, so that a message carries the ack of what it answers.
-    pub(super) after_replies: u64,
+    /// It goes after this many of our responses, so that a message carries the ack of the one that it replies to.
+    pub(super) after_responses: u64,
     pub(super) message: Option<Slot>,
     /// In place of `message`, one that is too long for a frame.
     pub(super) long_message: Option<Arc<Memory>>,
@@ -71,7 +71,7 @@ pub(super) struct BlockedSenders {
     /// The calls that wait for room by themselves, in the order in which they came.
     pub(super) line: VecDeque<BlockedSender>,
     pub(super) last_place: PlaceInLine,
-    /// What all their followers use.
+    /// The budget that is used by the messages that were fed behind those calls.
     pub(super) followers: Usage,
     /// The program's limit on the bytes that this connection queues.
     pub(super) queue_limit: Option<usize>,
@@ -118,14 +118,14 @@ pub(crate) struct Sender {
     pub(super) unreported_losses: u64,
     pub(super) usage: Usage,
     pub(super) ops: Queue<Op>,
-    /// One entry for each of the last `ops`.
+    /// The unsent tail of `ops`, with one entry for each.
     pub(super) backlog: VecDeque<QueuedSend>,
     pub(super) blocked: BlockedSenders,
     /// How much has gone of the long message at the head of the backlog, once that is announced.
     pub(super) streamed: Option<usize>,
     pub(super) credit_state: CreditState,
-    /// The last frame was a reply, so one of our own operations comes next.
-    pub(super) has_replied_last: bool,
+    /// The last frame was a response, so one of our own operations comes next.
+    pub(super) has_responded_last: bool,
     /// Our position when the credit was last found to be above the minimum.
     pub(super) sent_at_surplus: u32,
 }
@@ -134,7 +134,7 @@ pub(crate) struct Sender {
 impl Sender {
     /// Takes the peer's first credit.
     pub(crate) fn open(&mut self, credit: u32) -> Result<(), BadFrame> {
-        if !(cost(MAX_MESSAGE)..=MAX_CREDIT).contains(&credit) {
+        if !(cost(MAX_SHORT_MESSAGE)..=MAX_CREDIT).contains(&credit) {
             return Err(BadFrame("credit that no connection can work with"));
         }
         self.limit = self.acked.wrapping_add(credit);
@@ -169,7 +169,7 @@ impl Sender {
     }
 
     /// Whether the peer has room for a frame of this cost. If not, the peer will be told.
-    pub(crate) fn claim_credit(&mut self, cost: u32) -> bool {
+    pub(crate) fn has_credit_or_note_blocked(&mut self, cost: u32) -> bool {
         if cost > self.credit() && self.credit_state == CreditState::Enough {
             self.credit_state = CreditState::Blocked;
         }
@@ -177,7 +177,7 @@ impl Sender {
     }
 
     /// Takes the limit of a `CREDIT` frame, whose ack has been taken.
-    pub(crate) fn take_credit(&mut self, limit: u32) -> Result<(), BadFrame> {
+    pub(crate) fn on_credit(&mut self, limit: u32) -> Result<(), BadFrame> {
         if !reached(limit, self.limit) || limit.wrapping_sub(self.acked) > MAX_CREDIT {
             return Err(BadFrame("credit that is less than before, or beyond all use"));
         }

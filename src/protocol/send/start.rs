@@ -13,7 +13,7 @@ use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::{ConnId, PlaceInLine, Ticket};
 use crate::protocol::report::{Recipient, Report};
 use crate::protocol::rma::RmaRequest;
-use crate::protocol::settings::{Attribute, MAX_MESSAGE};
+use crate::protocol::settings::{Attribute, MAX_SHORT_MESSAGE};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, flag, kind};
 
@@ -23,7 +23,7 @@ const POLL_EVERY: usize = 128;
 
 /// What a call asks a connection to do.
 pub(crate) enum NewOperation<'a> {
-    /// The parts, joined as one message of up to [`MAX_MESSAGE`] bytes. They are copied.
+    /// The parts, joined as one message of up to [`MAX_SHORT_MESSAGE`] bytes. They are copied.
     Message(&'a [IoSlice<'a>]),
     /// A longer message. The runtime gets it back from [`Protocol::take_finished_messages`].
     LongMessage(Arc<Memory>),
@@ -76,13 +76,13 @@ impl Protocol {
         debug_assert_eq!(conn.sender.fast_send_below, conn.fast_send_limit());
         if !TINY {
             conn.sender.ops.reserve();
-            conn.touch(state);
+            conn.schedule_deadline_update(state);
             // New credit shares the packet of a reply.
             conn.review_credit_if_due(state);
             if conn.owes_credit() {
                 conn.send_credit(&mut self.links);
             }
-        } else if !conn.sender.ops.has_capacity() || !conn.deadlines.is_touched() {
+        } else if !conn.sender.ops.has_capacity() || !conn.deadlines.is_update_scheduled() {
             return false;
         }
         let header = Header::new(kind::MESSAGE, report.to.message_flags(), len, conn.receiver.received());
@@ -121,7 +121,7 @@ impl Protocol {
         let mut queued = conn.backlog_entry(bytes);
         match operation {
             NewOperation::Message(parts) => {
-                assert!(len <= MAX_MESSAGE, "the caller makes a long message of a longer one");
+                assert!(len <= MAX_SHORT_MESSAGE, "the caller makes a long message of a longer one");
                 conn.count_sent(state, len);
                 queued.message = Some(state.pool.fill(Span::from_io_slices(parts)));
             }
@@ -131,8 +131,8 @@ impl Protocol {
                 queued.long_message = Some(Arc::clone(message));
             }
             NewOperation::Rma(request) => {
-                Error::check_size("completion message", len, MAX_MESSAGE)?;
-                // The link may do it with no frame, and it completes only after the messages before it.
+                Error::check_size("completion message", len, MAX_SHORT_MESSAGE)?;
+                // An RMA completes only after earlier messages, and a direct one sends no frame that would prompt their acks.
                 conn.hurry_acks();
                 conn.rma.initiator.start(&mut state.regions, conn.sender.ops.numbers().end, request);
                 queued.message = request.message.map(|message| state.pool.fill(&[message.into()]));
@@ -140,7 +140,7 @@ impl Protocol {
             NewOperation::Flush => _ = conn.hurry_acks(),
         }
         conn.sender.push_backlog(state, report, queued, matches!(operation, NewOperation::Rma(_)));
-        conn.touch(state);
+        conn.schedule_deadline_update(state);
         if conn.sender.backlog.len() == 1 {
             conn.transmit(state, links, &mut { CALL_QUOTA });
             links.end_call(conn.route);
@@ -163,6 +163,7 @@ impl Protocol {
         Ok(match operation {
             NewOperation::Message(parts) => {
                 let parts = Span::from_io_slices(parts);
+                // This is the first try of a `Connection::feed`.
                 let is_new_feed = report.to == Recipient::Nobody && when_full == WhenFull::Wait(None);
                 is_new_feed && conn.follow_line(state, parts) || self.send_fast::<false>(id, parts, report)
             }
@@ -200,7 +201,7 @@ impl Protocol {
     ) -> Result<(&mut Conn, &mut EndpointState, &mut Links)> {
         let takes_operations = |(conn, _): &(&mut Conn, &mut EndpointState)| conn.lifecycle.takes_operations();
         let (conn, state) = self.conns.find(id).filter(takes_operations).ok_or(Error::Disconnected)?;
-        Error::check_size("message", len, conn.peer.max_message)?;
+        Error::check_size("message", len, conn.peer.max_send_size)?;
         if conn.sender.backlog.len() % POLL_EVERY == POLL_EVERY - 1 || !conn.sender.has_room(state, bytes) {
             self.progress(PollHint::Anything);
         }
@@ -220,8 +221,8 @@ impl Conn {
             && !self.sender.is_dirty
             && self.sender.backlog.is_empty()
             && self.sender.blocked.line.is_empty()
-            && !self.receiver.owes_replies()
-            && !self.rma.initiator.holds_messages_back()
+            && !self.receiver.owes_responses()
+            && !self.rma.initiator.blocks_sends()
             && !self.uses_datagrams();
         if is_clear { self.max_short_message() + 1 } else { 0 }
     }
@@ -234,7 +235,7 @@ impl Conn {
     #[inline(always)]
     pub(super) fn count_sent(&mut self, state: &mut EndpointState, len: usize) {
         self.counters.messages_sent += 1;
-        state.events.note_answer();
+        state.events.note_outgoing();
         self.counters.bytes_sent += len as u64;
     }
 
@@ -258,6 +259,6 @@ impl Conn {
 
     /// The next entry of the backlog, with no message yet.
     pub(super) fn backlog_entry(&self, bytes: usize) -> QueuedSend {
-        QueuedSend { after_replies: self.receiver.reply_numbers().end, message: None, long_message: None, bytes }
+        QueuedSend { after_responses: self.receiver.response_numbers().end, message: None, long_message: None, bytes }
     }
 }

@@ -1,4 +1,4 @@
-//! Feeding the links with what is queued, as credit and room allow: our own operations, and the replies that we owe.
+//! Feeding the links with what is queued, as credit and room allow: our own operations, and the responses that we owe.
 //!
 //! A connection that has anything to send or to tidy up is marked *dirty*, and transmits at the end of the round.
 
@@ -88,20 +88,20 @@ impl Conn {
         if !self.receiver.owes_handshake() {
             self.send_flow_control(links);
         }
-        let had_replies = self.receiver.owes_replies();
+        let had_responses = self.receiver.owes_responses();
         let datagrams_may_go = self.uses_datagrams().then_some(self.lifecycle.is_confirmed());
         let (mut out, rma) = self.writer(links, quota);
         rma.initiator.forget_revoked_grants(&mut out);
         while advance(state, &mut out, rma, datagrams_may_go) == Step::Advanced {}
-        if *quota == 0 && (!self.sender.backlog.is_empty() || self.receiver.owes_replies()) {
+        if *quota == 0 && (!self.sender.backlog.is_empty() || self.receiver.owes_responses()) {
             self.mark_dirty(state);
         }
         self.note_frames_sent(state);
         self.complete_finished(state);
         if self.sender.demand == Demand::Flowing && self.sender.credit_state != CreditState::Enough {
-            state.send_budget.set_demand(&mut self.sender.demand, Demand::Full);
+            state.send_budget.set_demand(&mut self.sender.demand, Demand::Contending);
         }
-        if had_replies {
+        if had_responses {
             self.review_credit(state);
         }
         self.send_flow_control(links);
@@ -144,7 +144,7 @@ impl Conn {
     }
 }
 
-/// Sends one frame. Our operations and our replies alternate, so that a long RMA in one direction never holds up the
+/// Sends one frame. Our operations and our responses alternate, so that a long RMA in one direction never holds up the
 /// other. `datagrams_may_go` is `None` unless the connection uses datagrams.
 fn advance(
     state: &mut EndpointState,
@@ -152,14 +152,14 @@ fn advance(
     rma: &mut RmaState,
     datagrams_may_go: Option<bool>,
 ) -> Step {
-    for is_reply in [!out.sender.has_replied_last, out.sender.has_replied_last] {
-        let step = if is_reply {
-            rma.responder.advance_reply(state, out)
+    for is_response in [!out.sender.has_responded_last, out.sender.has_responded_last] {
+        let step = if is_response {
+            rma.responder.advance_response(state, out)
         } else {
             advance_backlog(state, out, rma, datagrams_may_go)
         };
         if step == Step::Advanced {
-            out.sender.has_replied_last = is_reply;
+            out.sender.has_responded_last = is_response;
             return step;
         }
     }
@@ -172,16 +172,12 @@ fn advance_backlog(
     rma: &mut RmaState,
     datagrams_may_go: Option<bool>,
 ) -> Step {
-    let replies_sent = out.receiver.reply_numbers().start;
-    let Some(queued) = out.sender.backlog.front().filter(|queued| queued.after_replies <= replies_sent) else {
+    let responses_sent = out.receiver.response_numbers().start;
+    let Some(queued) = out.sender.backlog.front().filter(|queued| queued.after_responses <= responses_sent) else {
         return Step::Stalled;
     };
     if let Some(message) = queued.long_message.clone() {
-        return if rma.initiator.holds_messages_back() {
-            Step::Stalled
-        } else {
-            out.advance_long_message(state, &message)
-        };
+        return if rma.initiator.blocks_sends() { Step::Stalled } else { out.advance_long_message(state, &message) };
     }
     if let Some(may_go) = datagrams_may_go {
         let is_sent = |message: &Slot| may_go && out.link.send_datagram(out.channel, message.bytes().into());
@@ -195,7 +191,7 @@ fn advance_backlog(
     if out.sender.head().is_rma {
         return rma.initiator.advance(state, out);
     }
-    if rma.initiator.holds_messages_back() && out.sender.head_has_message() {
+    if rma.initiator.blocks_sends() && out.sender.head_has_message() {
         Step::Stalled
     } else {
         out.finish_head(state, 0)

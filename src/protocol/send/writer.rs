@@ -33,7 +33,7 @@ impl FrameWriter<'_> {
     /// Returns whether the link took the frame. `cost` is zero unless the frame is sequenced.
     pub(crate) fn write(&mut self, kind: u8, flags: u8, body: &[Span<'_>], cost: u32) -> bool {
         let header = Header::new(kind, flags, Span::total(body), self.receiver.ackable());
-        let is_taken = self.sender.claim_credit(cost) && self.link.send(self.channel, header, body);
+        let is_taken = self.sender.has_credit_or_note_blocked(cost) && self.link.send(self.channel, header, body);
         if is_taken {
             self.note_written(header, cost);
         }
@@ -48,8 +48,9 @@ impl FrameWriter<'_> {
     pub(crate) fn write_data(&mut self, kind: u8, body: ZeroCopyBody<'_>, cost: u32) -> bool {
         let len = Span::total(body.parts);
         let header = Header::new(kind, 0, len, self.receiver.ackable());
-        let is_taken =
-            self.has_quota() && self.sender.claim_credit(cost) && self.link.send_zero_copy(self.channel, header, body);
+        let is_taken = self.has_quota()
+            && self.sender.has_credit_or_note_blocked(cost)
+            && self.link.send_zero_copy(self.channel, header, body);
         if is_taken {
             self.note_written(header, cost);
             self.spend_quota(len, body.parts.len());

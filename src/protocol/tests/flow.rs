@@ -9,7 +9,7 @@ use crate::error::{DisconnectReason, Error};
 use crate::memory::Memory;
 use crate::protocol::wire::MIN_CREDIT;
 use crate::protocol::{
-    Attribute, ConnId, ConnectionEvent, InboxItem, MAX_MESSAGE, NextEvent, Report, Settings, WhenFull,
+    Attribute, ConnId, ConnectionEvent, InboxItem, MAX_SHORT_MESSAGE, NextEvent, Report, Settings, WhenFull,
 };
 use crate::testing::sim::{Line, Nature, Pair};
 
@@ -58,7 +58,7 @@ struct Run {
 
 impl Run {
     fn new(seed: u64, budget: usize, longest: usize, lines: &[Line]) -> Self {
-        let settings = Settings { max_message: longest, max_receive_bytes: Some(budget), ..Settings::default() };
+        let settings = Settings { max_send_size: longest, max_receive_bytes: Some(budget), ..Settings::default() };
         let nature = Nature { seed, room: 1 << 20, ..Nature::default() };
         let mut pair = Pair::new(nature, [settings.clone(), settings]);
         let all_ids = Vec::from_iter(lines.iter().map(|_| pair.open(Attribute::ReliableOrdered)));
@@ -149,7 +149,7 @@ impl Run {
             let (id, message) = (self.streams[at].ids[0], self.message(self.streams[at].bytes_sent, len));
             let (side, when_full) = (&mut self.pair.sides[0], WhenFull::Wait(None));
             let outcome = match len {
-                ..=MAX_MESSAGE => side.send(id, &[&message[..]], Report::NONE, when_full),
+                ..=MAX_SHORT_MESSAGE => side.send(id, &[&message[..]], Report::NONE, when_full),
                 _ => side.send_long(id, &Memory::keeping(message), Report::NONE, when_full),
             };
             let stream = &mut self.streams[at];

@@ -36,7 +36,7 @@ fn a_handle_has_the_bytes_of_version_1() {
 
 #[test]
 fn hello_welcome_and_message_have_the_bytes_of_version_3() {
-    let mut pair = pair_with(|side, settings| settings.max_message = [0x4000, 0x1234][side]);
+    let mut pair = pair_with(|side, settings| settings.max_send_size = [0x4000, 0x1234][side]);
     let id = pair.connect(0, b"hi", Attribute::ReliableUnordered, 0).unwrap();
     let hello = [
         &[0x03, 0xe0, 0x01, 0, 0, 0, 0, 0][..], // kind 3, 30 bytes, ack 0

@@ -12,7 +12,7 @@ const LEN: usize = 600_000;
 /// A receiver, side 1, with room for `room` messages, and this many connections to it.
 fn open(room: usize, connections: usize) -> (Pair, Vec<[ConnId; 2]>) {
     let mut pair = pair_with(|_, settings| {
-        (settings.max_message, settings.max_receive_bytes) = (LEN, Some(room * LEN));
+        (settings.max_send_size, settings.max_receive_bytes) = (LEN, Some(room * LEN));
         settings.timeouts.set_send_timeout(Some(Duration::from_secs(30)));
     });
     let ids = (0..connections).map(|_| pair.open(Attribute::ReliableOrdered)).collect();

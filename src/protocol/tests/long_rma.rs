@@ -54,7 +54,7 @@ fn a_direct_transfer_that_keeps_moving_never_times_out() {
 fn a_message_behind_the_peers_long_read_does_not_time_out() {
     let (mut pair, ids, [ours, theirs]) = open(DirectAccess::Frames, 16 << 20);
     start(&mut pair, 0, ids[0], Direction::Read, [&ours, &theirs], 16 << 20, 1);
-    while pair.sides[1].conns.find(ids[1]).unwrap().0.receiver.reply_numbers().is_empty() {
+    while pair.sides[1].conns.find(ids[1]).unwrap().0.receiver.response_numbers().is_empty() {
         let _ = (pair.tick(0), pair.tick(1));
     }
     pair.send(1, ids[1], b"waits its turn", Report::event(2)).unwrap();
@@ -109,7 +109,7 @@ fn lists_whose_bytes_never_come_pile_up_no_refusals() {
     for _ in 0..1000 {
         target.frame(ids[1].token(), Header::new(kind::WRITE, flag::FIRST, body.len(), ack), body[..].into());
     }
-    assert_eq!(target.find(ids[1]).unwrap().0.receiver.reply_numbers().count(), 0);
+    assert_eq!(target.find(ids[1]).unwrap().0.receiver.response_numbers().count(), 0);
     assert_eq!(events(&mut pair, 1), [Seen::Disconnected(DisconnectReason::Protocol)]);
 }
 

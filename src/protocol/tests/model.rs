@@ -6,7 +6,7 @@ use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::memory::{Access, Direction, Memory};
 use crate::protocol::timers::ACK_DELAY;
 use crate::protocol::{
-    Attribute, ConnId, ConnectionEvent, EndpointEvent, InboxItem, MAX_MESSAGE, NextEvent, Protocol, RemoteHandle,
+    Attribute, ConnId, ConnectionEvent, EndpointEvent, InboxItem, MAX_SHORT_MESSAGE, NextEvent, Protocol, RemoteHandle,
     Report, RmaRequest, WhenFull,
 };
 use crate::testing::sim::{Buffer, Pair, backwards};
@@ -190,7 +190,7 @@ impl Model {
                 message.iter_mut().zip((!self.serial).to_le_bytes()).for_each(|(byte, mark)| *byte = mark);
                 let (front, back) = message.split_at(if len % 2 == 0 { len } else { len / 3 });
                 let start = |protocol: &mut Protocol, id, report| match len {
-                    ..=MAX_MESSAGE => protocol.send(id, &[front, back], report, WhenFull::WritableEvent),
+                    ..=MAX_SHORT_MESSAGE => protocol.send(id, &[front, back], report, WhenFull::WritableEvent),
                     _ => protocol.send_long(
                         id,
                         &Memory::keeping(message.clone().into()),
@@ -349,7 +349,7 @@ impl Model {
         let region = &mut self.regions[at];
         if std::mem::take(&mut region.registered) {
             self.pair.sides[at % 2].deregister(region.buffer.handle);
-            if region.buffer.memory.is_borrowed() {
+            if region.buffer.memory.is_program_memory() {
                 region.last_content = Some(region.buffer.get(0, REGION));
                 region.buffer.set(0, &[0xee; REGION]);
             }

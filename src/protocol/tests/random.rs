@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::model::{Call, Flaw, Model, Outcome, Transfer};
 use crate::memory::Direction;
-use crate::protocol::{MAX_MESSAGE, Settings};
+use crate::protocol::{MAX_SHORT_MESSAGE, Settings};
 use crate::testing::sim::{DirectAccess, Nature, Pair};
 
 fn nature() -> impl Strategy<Value = Nature> {
@@ -18,11 +18,12 @@ fn nature() -> impl Strategy<Value = Nature> {
 }
 
 fn settings() -> impl Strategy<Value = Settings> {
-    let budgets = (select(vec![2, 12, 1000]), select(vec![2 * MAX_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
+    let budgets =
+        (select(vec![2, 12, 1000]), select(vec![2 * MAX_SHORT_MESSAGE, 32 << 20]), select(vec![1, 1000, 8 << 20]));
     (budgets, any::<bool>(), any::<bool>()).prop_map(|(budgets, keepalive, has_background)| {
         let (max_operations, max_queued_bytes, short_read_ahead) = budgets;
         let mut settings = Settings {
-            max_message: MAX_MESSAGE,
+            max_send_size: MAX_SHORT_MESSAGE,
             max_operations,
             max_queued_bytes,
             short_read_ahead,
@@ -58,7 +59,7 @@ fn transfer() -> impl Strategy<Value = Transfer> {
 
 /// Programs that only send and take events. Most lengths are short, and the others soon fill the window.
 fn messaging() -> impl Strategy<Value = Call> {
-    let len = prop_oneof![2 => 0..30usize, 1 => 0..100usize, 1 => 50_000..=MAX_MESSAGE];
+    let len = prop_oneof![2 => 0..30usize, 1 => 0..100usize, 1 => 50_000..=MAX_SHORT_MESSAGE];
     prop_oneof![
         4 => (0..3usize, len, outcome()).prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome }),
         2 => Just(Call::Progress),
@@ -106,11 +107,11 @@ fn diverting(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Call>
 /// Mixes long messages into a run, whose receivers have memory for one of them, or for a few.
 fn long_runs(others: impl Strategy<Value = Call>) -> impl Strategy<Value = Run> {
     const LONGEST: usize = 80_000;
-    let long = (0..3usize, MAX_MESSAGE + 1..=LONGEST, outcome());
+    let long = (0..3usize, MAX_SHORT_MESSAGE + 1..=LONGEST, outcome());
     let calls = prop_oneof![5 => others, 1 => long.prop_map(|(lane, len, outcome)| Call::Send { lane, len, outcome })];
     (runs(calls), select(vec![1, 2, 5, 1000])).prop_map(|(mut run, room)| {
         for settings in &mut run.1 {
-            (settings.max_message, settings.max_receive_bytes) = (LONGEST, Some(room * LONGEST));
+            (settings.max_send_size, settings.max_receive_bytes) = (LONGEST, Some(room * LONGEST));
         }
         run
     })

@@ -38,8 +38,8 @@ pub(super) enum Expiry {
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Deadlines {
-    /// The connection is in the endpoint's `touched` list.
-    pub(super) is_touched: bool,
+    /// The connection is in the endpoint's `deadline_updates` list.
+    pub(super) is_update_scheduled: bool,
     /// Since the last tick: a frame has arrived; one that the peer will not ack may have gone; the phase or a timeout has
     /// changed.
     pub(super) has_heard: bool,
@@ -95,8 +95,8 @@ impl Deadlines {
     }
 
     #[inline]
-    pub(crate) fn is_touched(&self) -> bool {
-        self.is_touched
+    pub(crate) fn is_update_scheduled(&self) -> bool {
+        self.is_update_scheduled
     }
 
     pub(crate) fn timeouts(&self) -> Timeouts {

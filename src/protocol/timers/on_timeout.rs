@@ -41,9 +41,9 @@ impl Protocol {
 
 impl Connections {
     pub(crate) fn update_deadlines(&mut self) {
-        while let Some(token) = self.state.touched.pop() {
+        while let Some(token) = self.state.deadline_updates.pop() {
             if let Some((conn, state)) = self.at(token) {
-                conn.deadlines.is_touched = false;
+                conn.deadlines.is_update_scheduled = false;
                 conn.update_deadlines(state);
             }
         }
@@ -53,26 +53,26 @@ impl Connections {
 impl Conn {
     /// Has the next tick update the connection's deadlines.
     #[inline(always)]
-    pub(crate) fn touch(&mut self, state: &mut EndpointState) {
-        enlist(&mut state.touched, &mut self.deadlines.is_touched, self.id.token());
+    pub(crate) fn schedule_deadline_update(&mut self, state: &mut EndpointState) {
+        enlist(&mut state.deadline_updates, &mut self.deadlines.is_update_scheduled, self.id.token());
     }
 
     #[inline(always)]
     pub(crate) fn note_heard(&mut self, state: &mut EndpointState) {
         self.deadlines.has_heard = true;
-        self.touch(state);
+        self.schedule_deadline_update(state);
     }
 
     /// Frames that the peer will not ack may have gone.
     pub(crate) fn note_frames_sent(&mut self, state: &mut EndpointState) {
         self.deadlines.has_sent = true;
-        self.touch(state);
+        self.schedule_deadline_update(state);
     }
 
     pub(crate) fn change_timeouts(&mut self, state: &mut EndpointState, change: impl FnOnce(&mut Timeouts)) {
         change(&mut self.deadlines.timeouts);
         self.deadlines.restart();
-        self.touch(state);
+        self.schedule_deadline_update(state);
     }
 
     fn running_timeouts(&self) -> Timeouts {
@@ -152,7 +152,7 @@ impl Conn {
             }
             None => {}
         }
-        self.touch(state);
+        self.schedule_deadline_update(state);
     }
 
     /// The link watches a connection that has fallen quiet, but only once its last bytes have arrived.

@@ -264,7 +264,7 @@ impl Link for SimLink {
         self.wires.lock().push(channel.index());
     }
 
-    fn flush(&mut self) -> bool {
+    fn push_all(&mut self) -> bool {
         let mut wires = self.wires.lock();
         for at in 0..wires.ends.len() {
             if wires.ends[at].side == self.side {
@@ -332,8 +332,12 @@ impl Link for SimLink {
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let fetches = reach == DirectAccess::InCall && memory.is_borrowed();
-        (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], read_only: fetches, fetches })
+        let fetches = reach == DirectAccess::InCall && memory.is_program_memory();
+        (reach != DirectAccess::Frames).then_some(Grant {
+            words: [memory.key(), 0, 0, 0],
+            forbids_direct_writes: fetches,
+            fetches,
+        })
     }
 
     fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {

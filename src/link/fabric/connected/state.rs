@@ -15,7 +15,7 @@ use crate::link::fabric::packets::{Buffers, ChannelId, ChannelState, Channels, M
 use crate::link::fabric::quirks::sockets;
 use crate::link::fabric::raw::{self, Code, CompletionQueue, Domain, EndpointKind, FiEndpoint, ProviderEvents};
 use crate::link::network::LinkOptions;
-use crate::link::{Capabilities, CloseCause, MAX_FRAME_MESSAGE, SOCKET_CHUNK, Sink};
+use crate::link::{Capabilities, CloseCause, MAX_SHORT_MESSAGE, SOCKET_CHUNK, Sink};
 use crate::origin::Origin;
 use crate::os::forks::PrivateSocket;
 use crate::uri::{Address, Transport};
@@ -59,7 +59,7 @@ impl ConnectedLink {
         let is_verbs = transport == Transport::Verbs;
         // An adapter pins every buffer, and must find one posted whenever a packet comes. tcp can wait for one.
         let (provider, kind, chunk, queue_size, (receives, most_receives)) = match is_verbs {
-            true => ("verbs", EndpointKind::ConnectedRma, MAX_FRAME_MESSAGE, ADAPTER_QUEUE, ADAPTER_RECEIVES),
+            true => ("verbs", EndpointKind::ConnectedRma, MAX_SHORT_MESSAGE, ADAPTER_QUEUE, ADAPTER_RECEIVES),
             false => ("tcp", EndpointKind::Connected, SOCKET_CHUNK, 1024, (8, MAX_RECEIVES)),
         };
         let address = Address::Socket(transport, socket);

@@ -189,7 +189,7 @@ impl Buffers {
         (endpoint, peer): (&FiEndpoint, FiAddr),
         tag: SendTag,
     ) -> Result<(), (PacketBuffer, Code)> {
-        assert!(tail.as_ref().is_none_or(|tail| !tail.memory().is_borrowed()));
+        assert!(tail.as_ref().is_none_or(|tail| !tail.memory().is_program_memory()));
         let (local, rest) = (self.local(buffer.0, len), tail.as_ref().map(|tail| (tail.start(), tail.len())));
         // SAFETY: the entry is left alone until its completion, and every endpoint closes before the entries go. It keeps
         // the tail's memory, which is not borrowed and so lasts until it is dropped.

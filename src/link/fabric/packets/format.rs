@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::link::{Channel, FRAME_OVERHEAD, Header, MAX_FRAME_MESSAGE};
+use crate::link::{Channel, FRAME_OVERHEAD, Header, MAX_SHORT_MESSAGE};
 use crate::memory::Span;
 
 /// What a packet starts with. A shared receive queue does not say whom a packet is from, so this does.
@@ -55,7 +55,7 @@ pub(crate) fn datagram_limit(socket: SocketAddr, mtu: Option<usize>) -> usize {
 
 /// The size of a packet that holds the largest frame of a link with this chunk.
 pub(crate) const fn packet_capacity(chunk: usize) -> usize {
-    PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_FRAME_MESSAGE { chunk } else { MAX_FRAME_MESSAGE })
+    PREFIX + frame_size(FRAME_OVERHEAD + if chunk > MAX_SHORT_MESSAGE { chunk } else { MAX_SHORT_MESSAGE })
 }
 
 pub(crate) const fn frame_size(body: usize) -> usize {

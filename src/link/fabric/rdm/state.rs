@@ -19,7 +19,7 @@ use crate::link::fabric::raw::{
     self, AddressVector, Code, CompletionQueue, Domain, FiAddr, FiEndpoint, FiResult, ProviderEvents,
 };
 use crate::link::network::LinkOptions;
-use crate::link::{Capabilities, CloseCause, MAX_FRAME_MESSAGE, Sink, Token};
+use crate::link::{Capabilities, CloseCause, MAX_SHORT_MESSAGE, Sink, Token};
 use crate::origin::Origin;
 use crate::uri::{Address, MAX_URI, Transport};
 
@@ -67,7 +67,7 @@ impl RdmLink {
     /// `provider_name` and `place` are the two parts of `address`.
     pub(crate) fn open(provider_name: &str, place: &str, address: &Address, options: LinkOptions) -> Result<Self> {
         let info = devices::choose_rdm(provider_name, place, address)?;
-        let (name_format, provider, chunk) = (NameFormat::of(&info), Provider::named(provider_name), MAX_FRAME_MESSAGE);
+        let (name_format, provider, chunk) = (NameFormat::of(&info), Provider::named(provider_name), MAX_SHORT_MESSAGE);
         let open = || {
             let domain = Domain::open(info)?;
             let completions = CompletionQueue::open(&domain, 4096, provider.has_reliable_descriptor())?;

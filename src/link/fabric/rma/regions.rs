@@ -60,7 +60,7 @@ impl NativeRma {
             return Ok(());
         }
         // The program's own memory need be writable only if something writes it.
-        let may_be_read_only = memory.is_borrowed() && !memory.access().allows(Direction::Write);
+        let may_be_read_only = memory.is_program_memory() && !memory.access().allows(Direction::Write);
         let pin = |writable| RmaMemory::pin(memory, writable, buffers);
         let registered = pin(!memory.is_read_only()).or_else(|code| match code {
             Code(libc::EFAULT | libc::EACCES | libc::EPERM | libc::EINVAL) if may_be_read_only => pin(false),
@@ -122,7 +122,7 @@ impl NativeRma {
             }
             None => return None,
         };
-        Some(Grant { words, read_only: false, fetches: false })
+        Some(Grant { words, forbids_direct_writes: false, fetches: false })
     }
 
     pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {

@@ -88,21 +88,21 @@ impl ActiveRma {
     }
 
     /// The bytes that the peer has been told of, and that have yet to go or to come.
-    pub(super) fn outstanding(&self) -> u64 {
+    pub(super) fn announced_not_moved(&self) -> u64 {
         self.ours.left() - self.theirs.left()
     }
 
     pub(super) fn awaits_answer(&self) -> bool {
-        self.direction == Direction::Read && self.outstanding() != 0
+        self.direction == Direction::Read && self.announced_not_moved() != 0
     }
 
-    pub(super) fn is_in_mid_list(&self) -> bool {
-        self.direction == Direction::Write && self.outstanding() != 0
+    pub(super) fn has_unsent_write_data(&self) -> bool {
+        self.direction == Direction::Write && self.announced_not_moved() != 0
     }
 
     /// Whether nothing is left to hand to the link. Even an empty RMA sends a frame, for the peer to check.
     pub(super) fn is_issued(&self) -> bool {
-        self.theirs.left() == 0 && !self.is_in_mid_list() && (self.has_begun || self.len != 0)
+        self.theirs.left() == 0 && !self.has_unsent_write_data() && (self.has_begun || self.len != 0)
     }
 
     pub(super) fn writes_frames(&self) -> bool {
@@ -134,7 +134,9 @@ impl ActiveRma {
             return Err(RmaFault::Access);
         }
         let method = match grant {
-            Some(grant) if self.direction == Direction::Read || !grant.read_only => Some(Method::Direct(grant.words)),
+            Some(grant) if self.direction == Direction::Read || !grant.forbids_direct_writes => {
+                Some(Method::Direct(grant.words))
+            }
             Some(grant) if grant.fetches && !is_scattered => out
                 .link
                 .describe_source(out.channel, self.fetch_source.insert(self.local.fetch_source()))
@@ -155,16 +157,16 @@ impl ActiveRma {
         let is_sent = match method {
             _ if !out.has_quota() => false,
             Method::Direct(words) => return self.transfer(words, grants, out),
-            _ if !out.sender.claim_credit(cost(0)) => false,
+            _ if !out.sender.has_credit_or_note_blocked(cost(0)) => false,
             Method::Fetch(words) => self.ask_to_fetch(words, out),
-            Method::Frames if self.is_in_mid_list() => self.send_data(staging, out)?,
+            Method::Frames if self.has_unsent_write_data() => self.send_data(staging, out)?,
             Method::Frames if self.ends_on_gpu() => self.send_list_at_gpu_pace(staging, out),
             Method::Frames => self.send_list(MAX_LIST_BYTES, out),
         };
         self.has_begun |= is_sent;
         Ok(match is_sent {
             false => Issued::Nothing,
-            true if self.is_in_mid_list() => Issued::Unsequenced,
+            true if self.has_unsent_write_data() => Issued::Unsequenced,
             true => Issued::Sequenced,
         })
     }
@@ -191,9 +193,9 @@ impl ActiveRma {
 
     /// Sends the next bytes of a write's list, and returns whether the link took them.
     fn send_data(&mut self, staging: &mut Staging, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
-        let (left, limit) = (self.outstanding(), self.outstanding().min(out.capabilities.chunk as u64));
+        let (left, limit) = (self.announced_not_moved(), self.announced_not_moved().min(out.capabilities.chunk as u64));
         // Memory that we own stays valid until the ack, so the link need never be told to stop reading it.
-        let until_arrival = !self.local.is_borrowed();
+        let until_arrival = !self.local.is_program_memory();
         let sent = staging.send((self.op, View::of(&self.local), &self.ours), limit, |body, len| {
             let cost = if len == left { cost(0) } else { 0 };
             out.write_data(kind::WRITE_DATA, ZeroCopyBody { until_arrival, ..body }, cost)
@@ -206,7 +208,7 @@ impl ActiveRma {
         let is_sent = staging.may_request(out.sender.acked()) && self.send_list(MAX_REQUEST_LEN, out);
         if is_sent {
             // A write's list costs its credit only with its last byte.
-            let end = out.sender.sent().wrapping_add(if self.is_in_mid_list() { cost(0) } else { 0 });
+            let end = out.sender.sent().wrapping_add(if self.has_unsent_write_data() { cost(0) } else { 0 });
             staging.note_request(end, left - self.theirs.left(), ranges - self.theirs.count());
         }
         is_sent

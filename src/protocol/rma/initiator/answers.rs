@@ -13,7 +13,7 @@ const UNASKED: BadFrame = BadFrame("an answer to something never asked");
 
 impl Initiator {
     /// Takes an `ANSWER` frame, whose flags are `code`.
-    pub(crate) fn take_answer(&mut self, sender: &mut Sender, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
+    pub(crate) fn on_answer(&mut self, sender: &mut Sender, code: u8, body: Span<'_>) -> Result<(), BadFrame> {
         let (op, fault) = (wire::parse::<U64>(body)?.0.get(), wire::decode(&wire::FAULTS, code)?);
         sender.note_progress();
         self.answering = Some(op);
@@ -38,14 +38,14 @@ impl Initiator {
     pub(crate) fn read_destinations(&mut self, len: usize) -> Destinations<'_> {
         match self.answered_read().map(|at| &self.active[at]).filter(|rma| rma.awaits_answer()) {
             Some(rma) => {
-                self.staging.destinations(&rma.local, up_to(rma.ours.iter(), rma.outstanding().min(len as u64)))
+                self.staging.destinations(&rma.local, up_to(rma.ours.iter(), rma.announced_not_moved().min(len as u64)))
             }
             None => Destinations::new(),
         }
     }
 
     /// Takes `len` bytes of a `READ_DATA` frame. If `data` is `None`, the link has put them in place.
-    pub(crate) fn take_read_data(
+    pub(crate) fn on_read_data(
         &mut self,
         sender: &mut Sender,
         len: usize,
@@ -54,7 +54,7 @@ impl Initiator {
         sender.note_progress();
         let Some(at) = self.answered_read().filter(|_| len != 0) else { return Ok(()) };
         let (rma, len) = (&mut self.active[at], len as u64);
-        if !rma.awaits_answer() || len > rma.outstanding() {
+        if !rma.awaits_answer() || len > rma.announced_not_moved() {
             return Err(UNASKED);
         }
         let first_staged = if rma.staged.is_empty() { self.staging.unsettled().end } else { rma.staged.start };

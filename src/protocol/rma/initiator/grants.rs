@@ -52,23 +52,24 @@ impl Grants {
         self.known.entry(handle).and_modify(|(_, grant)| *grant = None);
     }
 
-    pub(crate) fn take_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
+    pub(crate) fn on_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
         if self.resolving.take() != Some(granted.handle) {
             return Err(BadFrame("a grant never asked for"));
         }
         let has = |bit: u8| flags & bit != 0;
         if has(flag::KNOWN) {
             let words = granted.words.map(U64::get);
-            let grant = Grant { words, read_only: has(flag::READ_ONLY), fetches: has(flag::FETCHES) };
+            let grant =
+                Grant { words, forbids_direct_writes: has(flag::NO_DIRECT_WRITES), fetches: has(flag::FETCHES) };
             let access = wire::decode(&wire::ACCESSES, granted.access)?;
-            self.known.insert(granted.handle, (access, has(flag::DIRECT).then_some(grant)));
+            self.known.insert(granted.handle, (access, has(flag::HAS_WORDS).then_some(grant)));
         } else {
             self.unknown = Some(granted.handle);
         }
         Ok(())
     }
 
-    pub(crate) fn take_revoke(&mut self, handle: RawHandle) {
+    pub(crate) fn on_revoke(&mut self, handle: RawHandle) {
         if let Some((_, Some(grant))) = self.known.remove(&handle) {
             self.revoked.push(grant.words);
         }

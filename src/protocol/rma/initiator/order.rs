@@ -82,13 +82,13 @@ impl Initiator {
     /// Whether an RMA may complete after the peer has acked what follows it. A reply to a message must not overtake an
     /// earlier `Send` event, so messages wait meanwhile.
     #[inline]
-    pub(crate) fn holds_messages_back(&self) -> bool {
+    pub(crate) fn blocks_sends(&self) -> bool {
         let reads_to_gpu = self.lane.is_some_and(|lane| lane.direction == Direction::Read && lane.is_staged_on_arrival);
         self.transfers != 0 || reads_to_gpu && !self.is_idle()
     }
 
     #[inline(always)]
-    pub(crate) fn take_ack(&mut self, ack: u32) {
+    pub(crate) fn on_ack(&mut self, ack: u32) {
         if self.unacked.is_some_and(|end| reached(ack, end)) {
             self.unacked = None;
         }
@@ -97,7 +97,7 @@ impl Initiator {
     /// The peer, whose ack stands at `acked`, will ack nothing past `last`.
     pub(crate) fn stop_awaiting_acks(&mut self, last: u32, acked: u32) {
         self.unacked = self.unacked.map(|end| if reached(last, end) { end } else { last });
-        self.take_ack(acked);
+        self.on_ack(acked);
     }
 
     pub(super) fn index_of(&self, op: u64) -> Option<usize> {
@@ -120,7 +120,7 @@ impl Initiator {
         let at = self.index_of(op).expect("every RMA is active until it completes");
         let rma = &self.active[at];
         if out.sender.head().fault.is_some() {
-            if rma.is_in_mid_list() {
+            if rma.has_unsent_write_data() {
                 self.list_to_end = Some(RangeList { handle: rma.remote, op: op.into(), least_len: U64::ZERO });
             }
             out.sender.pop_backlog(state);
@@ -218,7 +218,7 @@ impl Initiator {
         at: usize,
     ) -> Result<Step, RmaFault> {
         let rma = &self.active[at];
-        if !out.sender.head_has_message() || rma.writes_frames() && !self.holds_messages_back() {
+        if !out.sender.head_has_message() || rma.writes_frames() && !self.blocks_sends() {
             return Ok(out.finish_head(state, flag::IF_WRITTEN));
         }
         match self.is_idle() {
@@ -232,7 +232,7 @@ impl Initiator {
         // The link may read a write's own bytes until its frames have arrived, which their ack shows.
         let mut link_may_read = false;
         if let Some(rma) = self.index_of(op).map(|at| &mut self.active[at]) {
-            link_may_read = rma.writes_frames() && !rma.local.is_borrowed();
+            link_may_read = rma.writes_frames() && !rma.local.is_program_memory();
             rma.has_failed = true;
             rma.fetch_source = None;
         }

@@ -1,6 +1,6 @@
-//! The peer's RMAs on our regions. A write is dealt with as it arrives, and every other request by a reply in its turn.
+//! The peer's RMAs on our regions. A write is dealt with as it arrives, and every other request by a response in its turn.
 
-mod replies;
+mod responses;
 mod state;
 mod writes;
 

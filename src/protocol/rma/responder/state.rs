@@ -7,7 +7,7 @@ use crate::error::RmaFault;
 use crate::memory::{Extent, Extents, Span};
 use crate::protocol::counters::Counters;
 use crate::protocol::ids::ConnId;
-use crate::protocol::receive::Reply;
+use crate::protocol::receive::Response;
 use crate::protocol::rma::regions::Accessor;
 use crate::protocol::rma::staging::Staging;
 use crate::protocol::wire::{self, BadFrame, RangeList, RmaCounts, WireRange};
@@ -73,8 +73,8 @@ impl Responder {
         self.served = self.served.wrapping_add(is_finished.into());
     }
 
-    /// Counts a refusal, and gives the reply that tells of it in the peer's terms.
-    pub(super) fn refuse(&mut self, op: U64, fault: RmaFault) -> Reply {
+    /// Counts a refusal, and gives the response that tells of it in the peer's terms.
+    pub(super) fn refuse(&mut self, op: U64, fault: RmaFault) -> Response {
         let fault = match fault {
             RmaFault::Deregistered => RmaFault::Handle,
             RmaFault::GpuCopy => RmaFault::Transfer,
@@ -82,7 +82,7 @@ impl Responder {
         };
         let is_new = self.last_refused.replace(op) != Some(op);
         self.refused = self.refused.wrapping_add(u64::from(is_new && fault != RmaFault::Transfer));
-        Reply::Refusal { op, fault }
+        Response::Refusal { op, fault }
     }
 }
 

@@ -5,7 +5,7 @@ use zerocopy::little_endian::U64;
 use super::state::{ArrivingList, Responder, needed_ranges, parse_list};
 use crate::error::RmaFault;
 use crate::memory::{Caching, Destinations, Direction, Slot, Span, up_to};
-use crate::protocol::receive::{Receiver, Reply};
+use crate::protocol::receive::{Receiver, Response};
 use crate::protocol::rma::regions::{Regions, View};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{BadFrame, RangeList, cost, flag};
@@ -16,7 +16,7 @@ const PROMPT_ACK_LEN: u64 = 256 << 10;
 
 impl Responder {
     /// Takes a `WRITE` frame.
-    pub(super) fn take_write(
+    pub(super) fn on_write(
         &mut self,
         state: &mut EndpointState,
         receiver: &mut Receiver,
@@ -34,7 +34,7 @@ impl Responder {
             self.refuse_write(receiver, list.op, fault);
         }
         self.arriving = Some(ArrivingList { list, is_last: flags & flag::LAST != 0, len: ranges.left(), ranges });
-        self.take_write_data(state, receiver, 0, None)
+        self.on_write_data(state, receiver, 0, None)
     }
 
     /// What the arriving list may write. The handle may have gone stale since the last bytes, which refuses the write.
@@ -57,7 +57,7 @@ impl Responder {
     }
 
     /// Takes `len` bytes of a `WRITE_DATA` frame. If `data` is `None`, the link has put them in place.
-    pub(crate) fn take_write_data(
+    pub(crate) fn on_write_data(
         &mut self,
         state: &mut EndpointState,
         receiver: &mut Receiver,
@@ -85,7 +85,7 @@ impl Responder {
     /// If the list's bytes are on their way to a GPU, its ack waits for them.
     fn end_list(&mut self, receiver: &mut Receiver, op: U64, is_last: bool) {
         if self.staging.end_write_list(op) {
-            receiver.owe(Reply::GpuWrite { op, is_last });
+            receiver.owe(Response::GpuWrite { op, is_last });
         } else {
             self.count_served_if(is_last);
         }

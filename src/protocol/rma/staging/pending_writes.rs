@@ -33,7 +33,7 @@ pub(super) struct PendingGpuWrites {
     covered: u64,
     /// The bytes whose copies failed, as far as a list may still overlap them.
     failed: Vec<Range<u64>>,
-    /// Whether each finished list got there, until its reply takes that.
+    /// Whether each finished list got there, until its response takes that.
     outcomes: VecDeque<bool>,
     /// The peer's latest write, wherever it went, and the latest of which a copy failed.
     latest_op: U64,

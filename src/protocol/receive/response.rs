@@ -9,13 +9,13 @@ use crate::protocol::rma::RawHandle;
 use crate::protocol::wire::Fetch;
 
 /// Until it is sent, our acks stop at `position`.
-pub(crate) struct OwedReply {
+pub(crate) struct OwedResponse {
     pub(crate) position: u32,
-    pub(crate) reply: Reply,
+    pub(crate) response: Response,
 }
 
 /// `op` is the peer's number for its RMA.
-pub(crate) enum Reply {
+pub(crate) enum Response {
     /// A frame of the handshake, which carries no ack.
     Handshake(Header, Vec<u8>),
     /// Any other frame that is complete already: its kind and its body.

@@ -7,14 +7,14 @@ use super::state::{Responder, needed_ranges, parse_list};
 use crate::error::RmaFault;
 use crate::link::{Header, Transfer, TransferStatus};
 use crate::memory::{Caching, Direction, Extent, Span};
-use crate::protocol::receive::{OwedReply, ReadRequest, Receiver, Reply};
+use crate::protocol::receive::{OwedResponse, ReadRequest, Receiver, Response};
 use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::rma::regions::Regions;
 use crate::protocol::send::{FrameWriter, Step};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{self, BadFrame, Fetch, Granted, RangeList, cost, flag, kind};
 
-/// How far one attempt got with a reply.
+/// How far one attempt got with a response.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Served {
     Nothing,
@@ -30,58 +30,58 @@ impl Served {
 
 impl Responder {
     /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
-    pub(crate) fn take_request(
+    pub(crate) fn on_request(
         &mut self,
         state: &mut EndpointState,
         receiver: &mut Receiver,
         header: Header,
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
-        let (reply, cost) = match header.kind() {
-            kind::WRITE => return self.take_write(state, receiver, header.flags(), body),
+        let (response, cost) = match header.kind() {
+            kind::WRITE => return self.on_write(state, receiver, header.flags(), body),
             kind::READ => {
                 let (RangeList { handle, op, least_len }, ranges) = parse_list(body)?;
                 let (least_len, is_last) = (least_len.get(), header.flags() & flag::LAST != 0);
                 (
-                    Reply::Read(ReadRequest { handle, op, ranges, least_len, is_last, has_begun: false }),
+                    Response::Read(ReadRequest { handle, op, ranges, least_len, is_last, has_begun: false }),
                     cost(body.len()),
                 )
             }
-            kind::FETCH => (Reply::Fetch(wire::parse(body)?.0), cost(0)),
-            _ => (Reply::Grant(wire::parse(body)?.0), cost(0)),
+            kind::FETCH => (Response::Fetch(wire::parse(body)?.0), cost(0)),
+            _ => (Response::Grant(wire::parse(body)?.0), cost(0)),
         };
-        receiver.owe(reply);
+        receiver.owe(response);
         receiver.advance(state, self.peer.connection.token(), cost)
     }
 
-    /// Does the next piece of the oldest reply.
-    pub(crate) fn advance_reply(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>) -> Step {
-        // The reply is off the queue while its last frame goes, so that the frame acks the request.
-        let Some(OwedReply { position, mut reply }) = out.receiver.take_reply() else { return Step::Stalled };
+    /// Does the next piece of the oldest response.
+    pub(crate) fn advance_response(&mut self, state: &mut EndpointState, out: &mut FrameWriter<'_>) -> Step {
+        // The response is off the queue while its last frame goes, so that the frame acks the request.
+        let Some(OwedResponse { position, mut response }) = out.receiver.take_response() else { return Step::Stalled };
         let regions = &mut state.regions;
-        let outcome = match &mut reply {
-            Reply::Handshake(header, body) => {
+        let outcome = match &mut response {
+            Response::Handshake(header, body) => {
                 Ok(Served::all_if(out.link.send(out.channel, *header, &[body[..].into()])))
             }
-            Reply::Frame(kind, body) => Ok(Served::all_if(out.write_unsequenced(*kind, 0, body))),
-            Reply::Refusal { op, fault } => {
+            Response::Frame(kind, body) => Ok(Served::all_if(out.write_unsequenced(*kind, 0, body))),
+            Response::Refusal { op, fault } => {
                 let code = wire::encode(&wire::FAULTS, Some(*fault));
                 Ok(Served::all_if(out.write_unsequenced(kind::ANSWER, code, op.as_bytes())))
             }
-            Reply::Grant(handle) => Ok(Served::all_if(self.send_grant(regions, out, handle))),
-            Reply::GpuWrite { op, is_last } => self.finish_gpu_write(out, *is_last).map_err(|fault| (*op, fault)),
-            Reply::Read(_) | Reply::Fetch(_) if !out.has_quota() => Ok(Served::Nothing),
-            Reply::Read(read) => self.serve_read(regions, out, position, read).map_err(|fault| (read.op, fault)),
-            Reply::Fetch(fetch) => self.serve_fetch(regions, out, fetch).map_err(|fault| (fetch.op, fault)),
+            Response::Grant(handle) => Ok(Served::all_if(self.send_grant(regions, out, handle))),
+            Response::GpuWrite { op, is_last } => self.finish_gpu_write(out, *is_last).map_err(|fault| (*op, fault)),
+            Response::Read(_) | Response::Fetch(_) if !out.has_quota() => Ok(Served::Nothing),
+            Response::Read(read) => self.serve_read(regions, out, position, read).map_err(|fault| (read.op, fault)),
+            Response::Fetch(fetch) => self.serve_fetch(regions, out, fetch).map_err(|fault| (fetch.op, fault)),
         };
         let served = outcome.unwrap_or_else(|(op, fault)| {
-            reply = self.refuse(op, fault);
+            response = self.refuse(op, fault);
             Served::Part
         });
         if served == Served::All {
-            out.receiver.note_reply_sent();
+            out.receiver.note_response_sent();
         } else {
-            out.receiver.put_reply_back(OwedReply { position, reply });
+            out.receiver.put_response_back(OwedResponse { position, response });
         }
         if served == Served::Nothing { Step::Stalled } else { Step::Advanced }
     }
@@ -146,8 +146,8 @@ impl Responder {
             // A window gets no grant: a peer that copies by itself could be frozen in mid-copy, and finish after a revocation.
             if let Some(grant) = view.whole().and_then(|memory| out.link.grant(out.channel, memory)) {
                 granted.words = grant.words.map(U64::new);
-                flags |= flag::DIRECT;
-                flags |= if grant.read_only { flag::READ_ONLY } else { 0 };
+                flags |= flag::HAS_WORDS;
+                flags |= if grant.forbids_direct_writes { flag::NO_DIRECT_WRITES } else { 0 };
                 flags |= if grant.fetches { flag::FETCHES } else { 0 };
                 self.has_offered_fetch |= grant.fetches;
             }
@@ -173,15 +173,16 @@ impl Responder {
         }
         // The initiator takes a frame's ack before its bytes, so these frames must not ack the request. A placeholder in the
         // queue holds the ack back, and one more frame brings it.
-        let (head, limit) = (out.receiver.reply_numbers().start, read.ranges.left().min(out.capabilities.chunk as u64));
-        out.receiver.put_reply_back(OwedReply { position, reply: Reply::Frame(0, Vec::new()) });
+        let (head, limit) =
+            (out.receiver.response_numbers().start, read.ranges.left().min(out.capabilities.chunk as u64));
+        out.receiver.put_response_back(OwedResponse { position, response: Response::Frame(0, Vec::new()) });
         let sent = match read.has_begun {
             false => Ok(out.write_unsequenced(kind::ANSWER, 0, read.op.as_bytes()).then_some(0)),
             true => {
                 self.staging.send((head, view, &read.ranges), limit, |body, _| out.write_data(kind::READ_DATA, body, 0))
             }
         };
-        out.receiver.take_reply();
+        out.receiver.take_response();
         let Some(len) = sent? else { return Ok(Served::Nothing) };
         read.ranges.advance(len);
         read.has_begun = true;
@@ -194,14 +195,14 @@ impl Responder {
         Ok(Served::All)
     }
 
-    /// Starts to copy the bytes of `read`, which is off the queue of replies, out of a GPU, and those of the reads right
+    /// Starts to copy the bytes of `read`, which is off the queue of responses, out of a GPU, and those of the reads right
     /// behind it.
     fn prefetch_reads(&mut self, regions: &Regions, receiver: &Receiver, read: &ReadRequest) {
-        let head = receiver.reply_numbers().start;
+        let head = receiver.response_numbers().start;
         self.staging.prefetch(head, |number| {
-            let read = match (number - head).checked_sub(1).map(|index| receiver.reply(index as usize)) {
+            let read = match (number - head).checked_sub(1).map(|index| receiver.response(index as usize)) {
                 None => read,
-                Some(Some(Reply::Read(later))) => later,
+                Some(Some(Response::Read(later))) => later,
                 Some(_) => return None,
             };
             let view = regions.check(&read.handle, self.peer, Direction::Read).ok()?;
