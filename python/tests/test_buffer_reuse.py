@@ -208,6 +208,9 @@ def test_cancelling_the_await_of_a_transfer_takes_its_buffer_back(link):
 @pytest.mark.parametrize("call", ["revoke", "counters"])
 def test_the_finalizer_of_a_sent_buffer_may_use_what_its_thread_is_calling(link, call):
     def program(link, call):
+        import contextlib
+        import time
+
         from support import Pair, in_thread
 
         class Buffer(bytearray):

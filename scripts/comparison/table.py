@@ -87,7 +87,7 @@ class Group:
 
     def median_round(self, row: Row) -> tuple[float | None, float | None]:
         """Our figure and the peer's, from the round whose ratio is the median. One that failed has none."""
-        ours, theirs = (self.figures(series) if series and not series.failure else [] for series in (row.ours, row.peer))
+        ours, theirs = (self.figures(each) if each and not each.failure else [] for each in (row.ours, row.peer))
         if ours and theirs:
             rounds = sorted(zip(ours, theirs, strict=True), key=lambda pair: pair[0] / pair[1])
             return rounds[len(rounds) // 2]

@@ -156,8 +156,8 @@ fn the_file_in_the_corpus_gives_the_same_devices() {
 fn a_key_file_gives_the_same_key() {
     // Each file, its key, and what a wrong reading of the file would give.
     let samples: [(&str, &[u8], &[u8]); 3] = [
-        ("key-format-1-text", TEXT_KEY, &[TEXT_KEY, b"\n"].concat()),
-        ("key-format-1-edited", b"two words", "\u{feff} \ttwo words".as_bytes()),
+        ("key-format-1-text", TEXT_KEY, &TEXT_KEY[1..]),
+        ("key-format-1-edited", b"two words", b"two"),
         ("key-format-1-binary", b" \xff\x00binary\x80\n", b"\xff\x00binary\x80"),
     ];
     for (file, key, misread_key) in samples {
