@@ -13,7 +13,8 @@ pub const MAX_PAYLOAD: usize = 1024;
 pub const DEFAULT_MAX_MESSAGE: usize = 16 << 10;
 /// The longest message that travels in one frame, and the limit on an RMA's completion message. Other messages may be as
 /// long as [`MAX_SEND_SIZE`].
-pub const MAX_MESSAGE: usize = MAX_SHORT_MESSAGE;
+pub const MAX_MESSAGE: usize = 64 << 10;
+const _: () = assert!(MAX_MESSAGE == MAX_SHORT_MESSAGE);
 /// The highest that an endpoint's limit on a message can be: 2 GiB.
 pub const MAX_SEND_SIZE: usize = 2 << 30;
 const DEFAULT_RECEIVE_BUDGET: usize = 256 << 20;
