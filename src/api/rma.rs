@@ -59,7 +59,7 @@ impl<'a> Rma<'a> {
     /// The most pages or ranges in one list.
     pub const MAX_PIECES: usize = 1 << 20;
 
-    /// Describes a transfer of `len` bytes at the start of both regions. With none, it is only a fence and a message.
+    /// Describes a transfer of `len` bytes at the start of both regions. With a `len` of 0, it only carries its fence and message.
     pub fn new(local: &'a Region, remote: RemoteHandle, len: usize) -> Self {
         Self::of(local, remote, Shape::One(len))
     }

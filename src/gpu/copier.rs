@@ -1,6 +1,6 @@
 //! The thread that copies between one GPU and the host for one endpoint.
 //!
-//! Any call of the driver may wait for the GPU, even one that only queues work. So all are made here, and the endpoint
+//! Any call of the driver may wait for the GPU, even one that only queues work. So all copies are made here, and the endpoint
 //! only hands over batches and looks for their outcomes.
 #![allow(unsafe_code)]
 

@@ -15,8 +15,8 @@ use crate::os::signal::TimerFd;
 /// burst will be long too, so none of its sends does. A higher count costs a stream more packets, and a lower one
 /// holds back the last message of a short request.
 pub(crate) const PROMPT_SENDS: u32 = 4;
-/// A pause between two sends earns one more prompt send for each of these, so a paced sender is never held. A shorter
-/// one spends more of a fast sender's time on packets.
+/// A pause between two sends lets one more send leave in its call for each period of this length, so a paced sender is
+/// never held. A shorter one spends more of a fast sender's time on packets.
 pub(crate) const PAUSE: Duration = Duration::from_micros(25);
 /// A caller that never runs out of work holds frames for this long for each channel that has some. That is a few times
 /// what their packets will cost, and short enough that the peer has work meanwhile.

@@ -21,7 +21,7 @@ impl Shared {
     }
 
     /// The same for any message that fits a frame. It also works while tasks sleep on the endpoint, provided that a runtime
-    /// is due to poll for them.
+    /// will soon poll the links for them, so that this call need not arm the links.
     #[inline(always)]
     pub(crate) fn send_fast(&self, id: ConnId, parts: &[Span<'_>], report: Report) -> bool {
         if let Some(mut guard) = self.engine.lock_if_unflagged() {

@@ -22,7 +22,7 @@ const CONTROL: usize = 4096;
 /// The offsets of one end's control words, and the distance to the other end's.
 const MODE: usize = 0;
 const TAIL: usize = 128;
-const HAS_HEAVY: usize = 256;
+const HAS_HEAVY: usize = 256; // Whether that end can use `membarrier`.
 const READY_BIT: usize = 384;
 const SIDE: usize = 512;
 /// The sizes of ring that we make. Larger ones cost each connection memory. The second holds any frame, and long messages

@@ -10,7 +10,7 @@ use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 
 /// How long a server with a key waits for each of a client's frames, and for a refused client to leave. A longer time
-/// suits slower lines, and lets a stranger hold a descriptor for longer.
+/// suits slower networks, and lets a stranger hold a descriptor for longer.
 pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a server turns a client away without asking its program. Each number is the flags of a `REJECT`.

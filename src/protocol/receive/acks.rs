@@ -51,7 +51,8 @@ impl Protocol {
 }
 
 impl Conn {
-    /// Sends an ack if it would cover `least` or more, or new credit is urgent. A `CREDIT` frame carries the ack.
+    /// Sends an ack if it would advance the acked position by `least` or more, or if new credit is urgent. A `CREDIT`
+    /// frame carries the ack.
     fn send_ack(&mut self, state: &mut EndpointState, links: &mut Links, least: u32) {
         self.review_credit_if_due(state);
         let ack = self.receiver.ackable();

@@ -14,7 +14,7 @@ use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::{EndpointState, enlist};
 use crate::protocol::wire::{MIN_CREDIT, cost, flag, kind, reached};
 
-/// Enough for 5 Gbit/s over a round trip of 100 ms. More fills longer lines, and lets one connection take more memory.
+/// Enough for 5 Gbit/s over a round trip of 100 ms. More suits longer trips, and lets one connection take more memory.
 const MAX_TARGET: usize = 64 << 20;
 /// A target that is too small grows by this factor. More saves round trips, and ties more up if the sender stalls.
 const GROWTH: usize = 4;

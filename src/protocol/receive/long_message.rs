@@ -10,7 +10,7 @@ use crate::protocol::state::EndpointState;
 /// suits longer round trips.
 const PACE_PERIOD: Duration = Duration::from_millis(250);
 /// A sender is slow if it brings less than this in a period, or needs more than this many periods while others wait.
-/// Stricter limits take memory from honest senders on slow lines, and looser ones let a slow sender hold others up.
+/// Stricter limits take memory from honest senders on slow networks, and looser ones let a slow sender hold others up.
 const MIN_BYTES_PER_PERIOD: usize = 256 << 10;
 const MAX_PERIODS_AHEAD_OF_OTHERS: usize = 8;
 

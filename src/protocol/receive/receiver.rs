@@ -28,7 +28,7 @@ pub(crate) struct Receiver {
     /// check, and it becomes an event at once if `delivers_directly`.
     pub(super) fast_receive_below: usize,
     pub(super) delivers_directly: bool,
-    /// The connection is in the endpoint's lists of these names.
+    /// The connection is in the endpoint's `ack_when_idle` and `ack_next_round` lists.
     pub(super) acks_when_idle: bool,
     pub(super) acks_next_round: bool,
     /// Bytes have come that no ack will show yet, and the peer has not been told.

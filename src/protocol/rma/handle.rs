@@ -26,8 +26,10 @@ pub(crate) struct RawHandle {
     /// Also a hint, which has a writer keep to the pace of the owner's copies.
     on_gpu: u8,
     index: U32,
+    /// Random, and in the first half, so that it also guards a half handle.
     secret: U64,
     len: U64,
+    /// Random and odd. A direct copy checks it to see that the region is open. It is not the endpoint's shared key.
     key: U64,
 }
 

@@ -127,7 +127,7 @@ impl Conn {
         enlist(&mut state.backpressured, &mut self.sender.blocked.is_listed, self.id.token());
     }
 
-    /// A call has found no room. If it is owed a `Writable` event, `len` is the length of its message.
+    /// A call has found no room. If it is owed a `Writable` event, `len` is the bytes that it would queue.
     pub(super) fn note_full(&mut self, state: &mut EndpointState, len: Option<usize>) {
         self.counters.times_full += 1;
         if self.hurry_acks() {

@@ -11,7 +11,7 @@ use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{BadFrame, reached};
 
 impl Conn {
-    /// Takes the ack that every frame's header has.
+    /// Handles the ack in a frame's header, and completes the operations that it covers.
     #[inline(always)]
     pub(crate) fn on_ack(&mut self, state: &mut EndpointState, ack: u32) -> Result<(), BadFrame> {
         let sender = &mut self.sender;

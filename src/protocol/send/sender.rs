@@ -15,7 +15,7 @@ use crate::protocol::wire::{BadFrame, MAX_CREDIT, MIN_CREDIT, cost, reached};
 /// A backlog with a larger capacity has grown for a burst.
 const SMALL_BACKLOG: usize = 32;
 
-/// A send or an RMA. Operations are numbered, and complete in order.
+/// A send, an RMA or a flush. Operations are numbered, and complete in order.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Op {
@@ -66,7 +66,7 @@ pub(super) struct BlockedSenders {
     pub(super) is_listed: bool,
     /// A `Writable` event waits to be taken.
     pub(super) has_writable_event: bool,
-    /// The longest message of the calls that are owed a `Writable` event.
+    /// The most bytes to be queued by any of the calls that are owed a `Writable` event.
     pub(super) refused_len: Option<usize>,
     /// The calls that wait for room by themselves, in the order in which they came.
     pub(super) line: VecDeque<BlockedSender>,
@@ -79,7 +79,7 @@ pub(super) struct BlockedSenders {
 
 pub(super) struct BlockedSender {
     pub(super) place: PlaceInLine,
-    /// The length of its message.
+    /// The bytes that it would queue.
     pub(super) len: usize,
     pub(super) waiters: Waiters,
     /// The messages that were fed behind it, and go as soon as it has.

@@ -132,7 +132,7 @@ impl Protocol {
             }
             NewOperation::Rma(request) => {
                 Error::check_size("completion message", len, MAX_SHORT_MESSAGE)?;
-                // An RMA completes only after earlier messages, and a direct one sends no frame that would prompt their acks.
+                // An RMA completes only after earlier messages, and one by `Method::Direct` sends no frame to prompt their acks.
                 conn.hurry_acks();
                 conn.rma.initiator.start(&mut state.regions, conn.sender.ops.numbers().end, request);
                 queued.message = request.message.map(|message| state.pool.fill(&[message.into()]));

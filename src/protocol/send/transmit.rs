@@ -20,7 +20,7 @@ use crate::protocol::wire::kind;
 /// About the most bulk data that the call which starts a transfer copies. More finishes more transfers within their
 /// calls, and keeps other threads out for longer.
 pub(super) const CALL_QUOTA: usize = 1 << 20;
-/// The same for a round of progress. A small message may wait for two rounds, and one attempt at an event may make five.
+/// The same for a round of progress, shared by all connections. A small message may wait for two rounds, and one attempt at an event may make five.
 const ROUND_QUOTA: usize = 256 << 10;
 
 impl Protocol {
@@ -144,7 +144,7 @@ impl Conn {
     }
 }
 
-/// Sends one frame. Our operations and our responses alternate, so that a long RMA in one direction never holds up the
+/// Sends a frame or a transfer. Our operations and our responses alternate, so that a long RMA in one direction never holds up the
 /// other. `datagrams_may_go` is `None` unless the connection uses datagrams.
 fn advance(
     state: &mut EndpointState,

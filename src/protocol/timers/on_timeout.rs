@@ -89,7 +89,7 @@ impl Conn {
     fn update_deadlines(&mut self, state: &mut EndpointState) {
         let now = state.now;
         self.deadlines.has_heard |= self.rma.responder.take_sign_of_life();
-        // On a slow line, the acks that we wait for queue behind the peer's own data.
+        // On a slow network, the acks that we wait for queue behind the peer's own data.
         let acks_are_queued =
             self.receiver.take_activity() && self.deadlines.has_heard && self.sender.sent() != self.sender.acked();
         let has_progressed = self.sender.take_progress() || acks_are_queued;

@@ -17,7 +17,7 @@ use crate::protocol::send::FrameWriter;
 use crate::protocol::wire::{Fetch, RangeList, WireRange, cost, flag, kind};
 
 /// The most bytes in one `FETCH` or list. Each is acked, which shows the peer's progress through a long write. Less costs
-/// more frames, and more needs a faster line to beat the send timeout.
+/// more frames, and more needs a faster network to beat the send timeout.
 const MAX_LIST_BYTES: u64 = 16 << 20;
 /// The most ranges in one list, so that a `READ` frame costs less than the minimum credit.
 const MAX_LIST_RANGES: usize = 1024;
@@ -25,7 +25,7 @@ const MAX_LIST_RANGES: usize = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
     Frames,
-    /// The peer copies from the memory that these words name.
+    /// The peer copies from our memory, which these words describe to its link.
     Fetch([u64; 4]),
     /// Our link reaches the memory that these words name.
     Direct([u64; 4]),
@@ -277,6 +277,7 @@ impl ActiveRma {
                 tracing::debug!("the link cannot reach a region, so its RMA goes as frames");
                 grants.keep_to_frames(self.remote);
                 self.method = None;
+                // It has passed its fence, and must not wait there again.
                 self.fence = None;
                 Ok(Issued::Unsequenced)
             }

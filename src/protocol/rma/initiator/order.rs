@@ -48,7 +48,7 @@ pub(crate) struct Initiator {
     lane: Option<Lane>,
     bytes_written: u64,
     bytes_read: u64,
-    /// The RMAs that succeeded and that were refused with no frame to show the peer, since it was last told.
+    /// The RMAs that succeeded and that were refused without the peer taking part, since our last `TALLY` frame.
     unreported_counts: (u32, u32),
 }
 

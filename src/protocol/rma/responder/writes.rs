@@ -24,7 +24,7 @@ impl Responder {
         body: Span<'_>,
     ) -> Result<(), BadFrame> {
         let (list, ranges) = parse_list(body)?;
-        // Only a list that ends costs credit, so nothing else would bound the refusals that we owe.
+        // A list costs credit only with its last byte, so nothing else would bound the refusals that we owe.
         if self.arriving.is_some() && ranges.left() != 0 {
             return Err(BadFrame("a list of ranges before the bytes of the last"));
         }
@@ -91,7 +91,7 @@ impl Responder {
         }
     }
 
-    /// Passes over the rest of a write.
+    /// Owes the peer an `ANSWER` with the fault, and discards the rest of the write.
     fn refuse_write(&mut self, receiver: &mut Receiver, op: U64, fault: RmaFault) {
         if !std::mem::replace(&mut self.write_is_refused, true) {
             self.end_list(receiver, op, false);

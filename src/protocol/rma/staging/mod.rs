@@ -25,7 +25,7 @@ use crate::memory::{Caching, Destinations, Extent, Extents, Memory, Slot, Span, 
 use crate::protocol::wire::reached;
 
 /// The most bytes of a connection that we have on their way to a GPU, ours or the peer's. A receiver cannot stop reading
-/// its link, so this is what holds a transfer to the GPU's pace. More fills a longer line, and takes more host memory.
+/// its link, so this is what holds a transfer to the GPU's pace. More suits a longer trip, and takes more host memory.
 const MAX_IN_FLIGHT: u64 = 16 << 20;
 /// The most of those in one request, so that acks keep coming while more is sent.
 pub(super) const MAX_REQUEST_LEN: u64 = 2 << 20;
@@ -87,7 +87,7 @@ impl Staging {
         self.0.get_or_insert_default().from_gpu.fetch(head, transfer);
     }
 
-    /// Offers `write` up to `limit` of the first bytes of `ranges`, with their number. Gives that number if it took them.
+    /// Offers `write` up to `limit` of the first bytes of `ranges`, with their length. Gives that length if it took them.
     /// If they are a GPU's, the caller must have [prefetched](Self::prefetch) the transfer `head`.
     pub(super) fn send(
         &mut self,
