@@ -17,12 +17,14 @@ use crate::protocol::MAX_MESSAGE;
 use crate::uri::{self, Address, Parsed, Transport};
 
 pub(crate) const DEFAULT_PRIORITY: u8 = 50;
+/// The most sockets that a program may allow one `tcp` connection.
+pub(crate) const MAX_FLOWS: usize = 16;
 /// Far above any real file. It ends the read if the path names something endless, such as `/dev/zero`.
 const MAX_FILE: usize = 1 << 20;
 /// The original CCI's transports that have no link here.
 const FOREIGN: [&str; 4] = ["gni", "eth", "portals", "mx"];
 /// The keys that mean something, and so may appear only once in a section.
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     "transport",
     "priority",
     "default",
@@ -40,6 +42,7 @@ const KEYS: [&str; 17] = [
     "key_file",
     "ipc",
     "same_host",
+    "flows",
 ];
 
 /// One section of the file, with its values checked.
@@ -70,6 +73,7 @@ pub(crate) struct Deployment {
     pub(crate) key_file: Option<PathBuf>,
     pub(crate) ipc: Option<Address>,
     pub(crate) same_host: Option<bool>,
+    pub(crate) flows: Option<usize>,
 }
 
 /// The parts of an `sm` device's endpoint names that the file sets.
@@ -154,6 +158,7 @@ impl Section {
             "key_file" if known => self.deployment.key_file = text()?.map(PathBuf::from),
             "ipc" if known => self.deployment.ipc = Some(socket_file(value)?),
             "same_host" if network => self.deployment.same_host = Some(switch(value)?),
+            "flows" if network => self.deployment.flows = Some(number(value, 1..=MAX_FLOWS)?),
             "interface" if ofi => return Err("an ofi device is chosen by `provider` and `ip`".into()),
             "interface" if network => self.interface = text()?,
             "provider" if ofi => self.provider = text()?.map(|name| name.to_ascii_lowercase()),

@@ -123,6 +123,7 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
         ("[a]\ntransport=sm\nKey-File=k", "write key_file"),
         ("[a]\ntransport=sm\nkey file=k", "write key_file"),
         ("[a]\ntransport=tcp\nsame-host=1", "write same_host"),
+        ("[a]\ntransport=tcp\nflows=0", "flows = 0: write a whole number from 1 to 16"),
         ("[a]\ntransport=sm\nipc=run/socket", "ipc = run/socket: the path must be absolute"),
         ("[a]\ntransport=sm\nipc=sm://name", "write a socket file's path"),
         ("[a]\ntransport=ofi", "an ofi device needs a provider"),

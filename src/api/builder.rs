@@ -37,6 +37,7 @@ pub struct Builder {
     pub(super) same_host: Option<bool>,
     pub(super) advertise: Option<String>,
     pub(super) dial_only: bool,
+    pub(super) flows: Option<usize>,
     pub(super) key: Option<Result<Key>>,
     pub(super) settings: Settings,
     pub(super) progress: Progress,
@@ -53,6 +54,7 @@ impl Default for Builder {
             same_host: None,
             advertise: None,
             dial_only: false,
+            flows: None,
             key: None,
             settings: Settings::default(),
             progress: Progress::default(),
@@ -190,6 +192,16 @@ impl Builder {
     /// Opens no listener, so that the endpoint has only the connections that it starts.
     pub fn dial_only(mut self, on: bool) -> Self {
         self.dial_only = on;
+        self
+    }
+
+    /// How many sockets one `tcp` connection may use for RMA and long messages: 4 by default, and from 1 to 16. A
+    /// connection has the smaller of its two ends' limits.
+    ///
+    /// This is for networks that cap the rate of each socket, as clouds do. The end that dialled opens further sockets
+    /// while a transfer keeps the first one full, and closes them when they are idle.
+    pub fn flows(mut self, count: usize) -> Self {
+        self.flows = Some(count);
         self
     }
 

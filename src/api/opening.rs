@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Builder, Endpoint, Progress};
-use crate::config::Deployment;
+use crate::config::{Deployment, MAX_FLOWS};
 use crate::device::{Device, devices};
 use crate::error::{Error, Result};
 use crate::key::Key;
@@ -11,6 +11,9 @@ use crate::link::{Layout, Links};
 use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
 use crate::uri::{self, Address, MAX_URI, Transport};
+
+/// More sockets reach a higher rate where each is capped, and cost descriptors and the kernel's buffers.
+const DEFAULT_FLOWS: usize = 4;
 
 impl Builder {
     /// Opens the endpoint on the chosen device. With none it takes the default device, and also reaches other
@@ -68,6 +71,10 @@ impl Builder {
         self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
 
         let of_device = device.map(|device| device.deployment.clone()).unwrap_or_default();
+        let flows = self.flows.or(of_device.flows).unwrap_or(DEFAULT_FLOWS);
+        if !(1..=MAX_FLOWS).contains(&flows) {
+            return Err(Error::invalid(format!("flows is {flows}: use 1 to {MAX_FLOWS}")));
+        }
         let links = Links::open(&Layout {
             addresses: self.addresses(address, &of_device)?,
             any_source,
@@ -76,6 +83,7 @@ impl Builder {
             any_user: self.any_user,
             max_send_size,
             mtu: device.and_then(|device| device.mtu),
+            flows,
         })?;
         let uris: Vec<_> = links.listeners().map(Address::to_string).collect();
         uris.iter().for_each(|uri| tracing::info!(uri, "listening"));

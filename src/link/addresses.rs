@@ -32,6 +32,7 @@ pub(crate) struct Layout {
     pub(crate) max_send_size: usize,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
+    pub(crate) flows: usize,
 }
 
 impl Layout {
@@ -115,7 +116,8 @@ impl ListenAddresses {
             return Ok(ListenAddress { link: twin.link, address, any_source: true, awaits_twin: None });
         }
         let needs_ipv4 = layout.needs_both_families(address);
-        let options = LinkOptions { any_source, dial_only: layout.dial_only, needs_ipv4, mtu: layout.mtu };
+        let Layout { dial_only, mtu, flows, .. } = *layout;
+        let options = LinkOptions { any_source, dial_only, needs_ipv4, mtu, flows };
         let Opened { link, bound, lacks_ipv4 } = open_link(address, options)?;
         let mut ours =
             ListenAddress { link: networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };

@@ -41,6 +41,8 @@ pub(crate) struct LinkOptions {
     pub(crate) needs_ipv4: bool,
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
+    /// The most sockets that a `tcp` channel may use. It always has one.
+    pub(crate) flows: usize,
 }
 
 /// A new link.

@@ -43,6 +43,7 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
         "same_host" => builder.same_host(value.extract()?),
         "dial_only" => builder.dial_only(value.extract()?),
         "any_user" => builder.any_user(value.extract()?),
+        "flows" => builder.flows(size(name, value)?),
         "key" => builder.key(HeldBytes::borrow(value)?.bytes()),
         "key_file" => builder.key_file(value.extract::<PathBuf>()?),
         "peer_timeout" => builder.peer_timeout(Some(duration(name, value.extract()?)?)),

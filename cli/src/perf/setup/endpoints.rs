@@ -31,6 +31,9 @@ pub struct Deployment {
     /// Talk only to a peer that has the key in this file
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
+    /// The most sockets for one tcp connection's bulk data; the lower of the two sides' limits holds [default: 4]
+    #[arg(long, value_name = "N")]
+    flows: Option<usize>,
 }
 
 impl Deployment {
@@ -38,8 +41,9 @@ impl Deployment {
     pub fn split(&self) -> (Vec<OsString>, Self) {
         let listeners = self.also_listen.iter().flat_map(|uri| ["--also-listen".into(), uri.into()]);
         let key = self.key_file.iter().flat_map(|path| ["--key-file".into(), path.into()]);
+        let flows = self.flows.iter().flat_map(|count| ["--flows".into(), count.to_string().into()]);
         let switches = [self.same_host.then_some("--same-host"), self.idle_client.then_some("--idle-client")];
-        let flags = listeners.chain(key).chain(switches.into_iter().flatten().map(Into::into));
+        let flags = listeners.chain(key).chain(flows).chain(switches.into_iter().flatten().map(Into::into));
         (flags.collect(), Self { also_listen: Vec::new(), idle_client: false, ..self.clone() })
     }
 }
@@ -50,12 +54,14 @@ pub struct EndpointFactory {
 }
 
 impl EndpointFactory {
-    fn with_key(&self, builder: Builder) -> Builder {
+    /// Adds the settings that all of this side's endpoints share.
+    fn configure(&self, builder: Builder) -> Builder {
+        let builder = self.flags.flows.into_iter().fold(builder, Builder::flows);
         self.flags.key_file.iter().fold(builder, Builder::key_file)
     }
 
     pub fn open_control(&self) -> Result<Endpoint> {
-        let mut builder = self.with_key(control::settings());
+        let mut builder = self.configure(control::settings());
         builder = self.flags.also_listen.iter().fold(builder, |builder, uri| builder.also_listen(uri));
         if let Some(uri) = &self.flags.advertise {
             builder = builder.advertise(uri);
@@ -77,7 +83,7 @@ impl EndpointFactory {
     /// Connects a new endpoint to `server` at `uri`. The new endpoint sleeps until the server closes.
     fn add_idle_client(&self, server: &Endpoint, uri: &str) -> Result<()> {
         const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-        let client = self.with_key(Endpoint::builder().dial_only(true)).facing(uri)?;
+        let client = self.configure(Endpoint::builder().dial_only(true)).facing(uri)?;
         client.connect(uri, b"", Attribute::ReliableOrdered, 0, Some(CONNECT_TIMEOUT))?;
         thread::Builder::new()
             .name("perf-idle".into())
@@ -97,7 +103,7 @@ impl EndpointFactory {
             true => uri::following(&uri::with_host_of(given, bound), index),
             false => Ok(free_beside(given)),
         };
-        let mut builder = self.with_key(builder).same_host(control.transport() == Transport::Sm);
+        let mut builder = self.configure(builder).same_host(control.transport() == Transport::Sm);
         // A configuration file may have added a listener to those of the flags.
         for (given, bound) in self.flags.also_listen.iter().map(Some).chain([None]).zip(&bound[1..]) {
             builder = builder.also_listen(&beside(given.unwrap_or(bound), bound)?);
