@@ -154,6 +154,9 @@ pub enum Error {
         /// How many sends and RMAs are not known to have arrived.
         operations: u64,
     },
+    /// No further request to connect can come, after [`stop_listening`](crate::Endpoint::stop_listening).
+    #[error("the endpoint has stopped listening")]
+    NotListening,
 }
 
 /// The check that an RMA failed.

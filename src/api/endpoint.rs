@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Builder, Connection, Event, OwnedEvent, event_channel};
+use super::{Builder, Connection, Event, Inbox, OwnedEvent, event_channel};
 use crate::error::Result;
-use crate::protocol::{Attribute, Counters, Report};
+use crate::protocol::{Attribute, Counters, Protocol, Report};
 use crate::runtime::{Caller, Shared, report_loss};
 use crate::uri::Address;
 
@@ -128,6 +128,22 @@ impl Endpoint {
     ) -> Result<Connection> {
         let connecting = self.start_connect(uri, payload, attribute, context, timeout)?;
         connecting.take(connecting.ticket.wait())
+    }
+
+    /// Opens a reliable, ordered connection, and gives its [`Inbox`], whose [`connection`](Inbox::connection) sends. There
+    /// is no payload, the context is 0, and the timeout is the endpoint's [default](Builder::connect_timeout).
+    pub fn dial_blocking(&self, uri: &str) -> Result<Inbox> {
+        let connecting = self.start_dial(&Address::resolve(uri)?, b"")?;
+        connecting.take(connecting.ticket.wait()).map(Inbox::new)
+    }
+
+    /// Frees the endpoint's addresses, so that a successor can bind them. Its connections carry on, and it can still connect.
+    ///
+    /// Requests that have arrived can still be taken and answered. After those, a call that waits for a request gives
+    /// [`NotListening`](crate::Error::NotListening). On `ofi` the connections need the address, so it stays taken, and new
+    /// peers are refused.
+    pub fn stop_listening(&self) {
+        self.shared.if_open(Protocol::stop_listening);
     }
 
     /// Spins until an event comes, and lends it to `f`. After a long empty run it yields the CPU between attempts.

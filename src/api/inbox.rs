@@ -70,7 +70,7 @@ impl ConnectRequest {
 }
 
 impl Inbox {
-    fn new(connection: Connection) -> Self {
+    pub(super) fn new(connection: Connection) -> Self {
         Self {
             connection,
             end: None,

@@ -11,7 +11,9 @@ use bytes::Bytes;
 use super::{Connection, Endpoint, Readiness, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory};
-use crate::protocol::{Attribute, Holder, MAX_MESSAGE, NewOperation, Outcome, Protocol, Report, Want, WhenFull};
+use crate::protocol::{
+    Attribute, ConnId, Holder, MAX_MESSAGE, NewOperation, Outcome, Protocol, Report, Want, WhenFull,
+};
 use crate::runtime::{Engine, Handle, LinePlace, Shared, TicketGuard};
 use crate::uri::Address;
 
@@ -155,19 +157,22 @@ impl Endpoint {
         context: u64,
         timeout: Option<Duration>,
     ) -> Result<Connecting> {
-        self.dial_address(&Address::resolve(uri)?, payload, attribute, context, timeout)
+        let address = Address::resolve(uri)?;
+        self.connect_by(|protocol, report| protocol.connect(&address, payload, attribute, context, timeout, report))
     }
 
-    pub(super) fn dial_address(
+    /// Starts a reliable, ordered connection that has an inbox from the first.
+    pub(super) fn start_dial(&self, address: &Address, payload: &[u8]) -> Result<Connecting> {
+        self.connect_by(|protocol, report| {
+            let connected = protocol.connect(address, payload, Attribute::ReliableOrdered, 0, None, report);
+            connected.inspect(|&id| protocol.add_inbox_before_opening(id))
+        })
+    }
+
+    pub(super) fn connect_by(
         &self,
-        address: &Address,
-        payload: &[u8],
-        attribute: Attribute,
-        context: u64,
-        timeout: Option<Duration>,
+        connect: impl FnOnce(&mut Protocol, Report) -> Result<ConnId>,
     ) -> Result<Connecting> {
-        let connect =
-            |protocol: &mut Protocol, report| protocol.connect(address, payload, attribute, context, timeout, report);
         let (ticket, id) = self.shared().enter()?.protocol.with_ticket(Holder::Caller, connect)?;
         Ok(Connecting {
             ticket: TicketGuard::new(Arc::clone(self.shared()), id, ticket),

@@ -38,7 +38,7 @@ impl Endpoint {
     /// From the first call on, requests come only here and to [`accept_async`](Self::accept_async), and not as events.
     ///
     /// # Errors
-    /// The endpoint's device has failed.
+    /// The endpoint has [stopped listening](Self::stop_listening), or its device has failed.
     pub async fn next_request(&self) -> Result<ConnectRequest> {
         Ok(ConnectRequest::new(Arc::clone(self.shared()), self.shared().next_request().await?))
     }
@@ -64,16 +64,24 @@ impl Endpoint {
         context: u64,
         timeout: Option<Duration>,
     ) -> Result<Connection> {
-        let address = match uri::parse(uri)? {
-            Parsed::Address(address) => address,
-            Parsed::Named(..) => {
-                let uri = uri.to_owned();
-                tokio::task::spawn_blocking(move || Address::resolve(&uri)).await.map_err(|_| Error::Closed)??
-            }
-        };
+        let address = resolve(uri).await?;
         self.shared().begin_await().await?;
-        let connecting = self.dial_address(&address, payload, attribute, context, timeout)?;
+        let connecting = self
+            .connect_by(|protocol, report| protocol.connect(&address, payload, attribute, context, timeout, report))?;
         connecting.take(self.shared().outcome(&connecting.ticket).await)
+    }
+
+    /// Opens a reliable, ordered connection, and gives its [`Inbox`]. See [`dial_blocking`](Self::dial_blocking). Dropping
+    /// the future ends the attempt.
+    pub async fn dial(&self, uri: &str) -> Result<Inbox> {
+        self.dial_with_payload(uri, b"").await
+    }
+
+    pub(crate) async fn dial_with_payload(&self, uri: &str, payload: &[u8]) -> Result<Inbox> {
+        let address = resolve(uri).await?;
+        self.shared().begin_await().await?;
+        let connecting = self.start_dial(&address, payload)?;
+        connecting.take(self.shared().outcome(&connecting.ticket).await).map(Inbox::new)
     }
 
     /// Like [`close`](Self::close), on the runtime's threads for blocking work. If the future is dropped after its first poll,
@@ -82,6 +90,15 @@ impl Endpoint {
         let closing = tokio::task::spawn_blocking(|| UntoldOutcome(self.close()));
         std::mem::replace(&mut closing.await.map_err(|_| Error::Closed)?.0, Ok(()))
     }
+}
+
+/// Looks a host name up on one of the runtime's threads for blocking work.
+async fn resolve(uri: &str) -> Result<Address> {
+    if let Parsed::Address(address) = uri::parse(uri)? {
+        return Ok(address);
+    }
+    let uri = uri.to_owned();
+    tokio::task::spawn_blocking(move || Address::resolve(&uri)).await.map_err(|_| Error::Closed)?
 }
 
 /// The outcome of a close, which is reported on drop if nobody has taken it.

@@ -114,7 +114,7 @@ impl Endpoint {
     /// Takes a request to connect that has arrived. From the first call on, requests are no longer events.
     ///
     /// # Errors
-    /// The endpoint's device has failed.
+    /// The endpoint has [stopped listening](Self::stop_listening), or its device has failed.
     pub fn try_request(&self) -> Result<Option<ConnectRequest>> {
         Ok(self.shared().try_request()?.map(|request| ConnectRequest::new(Arc::clone(self.shared()), request)))
     }

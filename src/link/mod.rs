@@ -367,6 +367,9 @@ pub(crate) trait Link: Send {
         false
     }
 
+    /// Takes no more channels from peers, and frees the address if the open channels do not need it.
+    fn stop_listening(&mut self) {}
+
     /// Frees a channel at once. The peer's link reports it `closed`.
     fn close(&mut self, channel: Channel);
 

@@ -51,6 +51,11 @@ impl Links {
         self.addresses.listeners()
     }
 
+    /// See [`Link::stop_listening`]. Shared memory is first, so whoever gets a port also gets its same-host socket.
+    pub(crate) fn stop_listening(&mut self) {
+        self.each().for_each(|(_, link)| link.stop_listening());
+    }
+
     /// See [`Link::connect`].
     pub(crate) fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<Dialled<'_>> {
         self.addresses.connect(self.local.as_mut(), &mut self.networks, peer, token, timeout)

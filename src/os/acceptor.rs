@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
+use rustix::net::{Shutdown, shutdown};
 
 use super::poller::{Poller, Trigger};
 use crate::error::Error;
@@ -40,6 +41,15 @@ impl<S: AsFd> Acceptor<S> {
                 }
             }
         }
+    }
+
+    /// Closes the socket. A child that has only just been started may have a copy, so closing alone would neither end the
+    /// watch nor refuse clients.
+    pub(crate) fn close(self, poller: &Poller) {
+        if self.paused_until.is_none() {
+            poller.remove(&self.socket);
+        }
+        let _ = shutdown(&self.socket, Shutdown::Both);
     }
 
     pub(crate) fn paused_until(&self) -> Option<Instant> {

@@ -42,6 +42,30 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// Every count with the name of its field, for an exporter of metrics. Those whose names start with `queued_` go up and
+    /// down, and the others only grow.
+    ///
+    /// ```
+    /// for (name, count) in fabricci::Endpoint::bind("sm://")?.counters()?.iter() {
+    ///     println!("fabricci_{name} {count}");
+    /// }
+    /// # Ok::<_, fabricci::Error>(())
+    /// ```
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        // The pattern has no `..`, so a new field cannot be left out.
+        macro_rules! named {
+            ($($field:ident),*) => {{
+                let Self { $($field),* } = *self;
+                [$((stringify!($field), $field)),*].into_iter()
+            }};
+        }
+        named! {
+            messages_sent, bytes_sent, messages_received, bytes_received, bytes_written, bytes_read, times_full, timeouts,
+            connections_opened, connections_closed, connections_cut_short, requests_rejected, rma_served, rma_refused,
+            queued_operations, queued_bytes
+        }
+    }
+
     pub(super) fn with_queues(self, usage: Usage) -> Self {
         Self { queued_operations: usage.operations as u64, queued_bytes: usage.bytes as u64, ..self }
     }

@@ -40,6 +40,7 @@ pub(crate) struct EndpointState {
     /// Why the device is beyond use.
     pub(super) failure: Option<Error>,
     pub(super) is_closing: bool,
+    pub(super) has_stopped_listening: bool,
     /// How many of the program's long messages we hold, and those of them that we are done with. Dropping one runs the
     /// program's code, so the runtime does that after it has unlocked.
     pub(super) long_messages_held: usize,
@@ -88,6 +89,7 @@ impl EndpointState {
             acceptors: VecDeque::new(),
             failure: None,
             is_closing: false,
+            has_stopped_listening: false,
             long_messages_held: 0,
             long_messages_done: Vec::new(),
             new_requests: Vec::new(),
@@ -114,9 +116,15 @@ impl EndpointState {
         self.receive_budget.set_connections(count);
     }
 
-    /// Wakes the first acceptor if a request waits. When that one leaves, it wakes the next.
+    /// Why no request will follow those that are queued, if none will.
+    pub(super) fn end_of_requests(&self) -> Option<Error> {
+        let has_stopped = self.has_stopped_listening && self.new_requests.is_empty();
+        self.failure.clone().or(has_stopped.then_some(Error::NotListening))
+    }
+
+    /// Wakes the first acceptor if a request waits, or none will come. When that one leaves, it wakes the next.
     pub(super) fn wake_acceptor(&mut self) {
-        if self.events.has_separate_request() {
+        if self.events.has_separate_request() || self.has_stopped_listening && self.new_requests.is_empty() {
             self.woken.extend(self.acceptors.pop_front());
         }
     }

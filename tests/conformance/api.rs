@@ -39,7 +39,7 @@ fn a_printed_uri_is_short_and_works_in_any_case_and_with_white_space() {
         let uri = server.uri();
         assert!(uri.len() < 256 && !uri.contains('+') && !uri.contains("0.0.0.0") && uri != client.uri(), "{uri}");
         let (scheme, rest) = uri.split_once("://").unwrap();
-        client.dial(&format!(" {}://{rest}\r\n", scheme.to_uppercase()));
+        client.ask(&format!(" {}://{rest}\r\n", scheme.to_uppercase()));
         server.admit();
         assert_eq!(client.connected().unwrap().peer_uri(), uri);
     });
@@ -49,7 +49,7 @@ fn a_printed_uri_is_short_and_works_in_any_case_and_with_white_space() {
 fn an_endpoint_connects_to_itself() {
     each_link(|link| {
         let endpoint = Endpoint::bind(link).unwrap();
-        endpoint.dial(endpoint.uri());
+        endpoint.ask(endpoint.uri());
         endpoint.request().accept(1);
         let ends = [endpoint.event(), endpoint.event()].map(|event| event.connection().unwrap().clone());
         assert_eq!(HashSet::from([ends[0].clone(), ends[0].clone(), ends[1].clone()]).len(), 2);
@@ -63,7 +63,7 @@ fn each_way_to_reject_reaches_the_client() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
         let request = || {
-            client.dial(server.uri());
+            client.ask(server.uri());
             server.request()
         };
         request().reject();

@@ -112,7 +112,7 @@ fn an_oversize_message_payload_or_reason_is_refused() {
         let payload = &data[..MAX_PAYLOAD + 1];
         let result = pair.client.connect(pair.server.uri(), payload, Attribute::ReliableOrdered, 0, None);
         assert_is!(result, Err(Error::TooLarge { size: 1025, limit: 1024, .. }));
-        pair.client.dial(pair.server.uri());
+        pair.client.ask(pair.server.uri());
         assert_is!(pair.server.request().reject_with(payload), Err(Error::TooLarge { size: 1025, .. }));
         assert_is!(pair.client.connected(), Err(Error::Rejected { .. }));
         assert_is!(Endpoint::builder().max_send_size(2048 * MIB + 1).bind(link), Err(Error::TooLarge { .. }));

@@ -7,12 +7,12 @@ fn connect_and_accept_come_before_a_message_sent_at_once() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
         for _ in 0..10 {
-            client.dial(server.uri());
+            client.ask(server.uri());
             server.admit().send_blocking(b"first").unwrap();
             client.connected().unwrap();
             assert_eq!(client.received(), b"first");
 
-            client.dial(server.uri());
+            client.ask(server.uri());
             server.request().accept(0);
             client.connected().unwrap().send_blocking(b"first").unwrap();
             server.accepted().unwrap();
@@ -68,7 +68,7 @@ fn messages_that_have_arrived_come_before_a_later_connect_request() {
         for _ in 0..10 {
             (0..99).for_each(|_| pair.to_server.send_silent(b"earlier", 0).unwrap());
             pair.to_server.send_blocking(b"earlier").unwrap();
-            other.dial(pair.server.uri());
+            other.ask(pair.server.uri());
             (0..100).for_each(|_| assert_eq!(pair.server.received(), b"earlier"));
             pair.server.request().reject();
         }

@@ -108,7 +108,7 @@ fn an_owed_ack_survives_a_disconnect_a_drop_and_an_exit() {
 fn a_reject_just_before_the_drop_keeps_its_reason() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
-        client.dial(server.uri());
+        client.ask(server.uri());
         server.request().reject_with(b"closing").unwrap();
         drop(server);
         assert_is!(client.connected(), Err(Error::Rejected { reason, .. }) if reason == b"closing");
@@ -137,7 +137,7 @@ fn handles_that_outlive_their_endpoint_return_errors() {
     each_link(|link| {
         let Pair { client, server, to_client, .. } = Pair::new(link);
         let [allocated, registered] = Kind::BOTH.map(|kind| Memory::new(&server, kind, 8, Access::ReadWrite));
-        client.dial(server.uri());
+        client.ask(server.uri());
         let request = server.request();
         drop(server);
         assert_eq!(to_client.send(b"", 0), Err(Error::Closed));

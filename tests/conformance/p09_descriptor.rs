@@ -34,7 +34,7 @@ fn the_descriptor_announces_every_kind_of_event() {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
         assert_eq!(server.as_raw_fd(), server.as_fd().as_raw_fd());
         assert_goes_quiet(&server);
-        client.dial(server.uri());
+        client.ask(server.uri());
         let OwnedEvent::ConnectRequest(request) = by_descriptor(&server) else { panic!("expected a request") };
         request.accept(0);
         assert_is!(by_descriptor(&server), OwnedEvent::Accept { .. });
@@ -78,7 +78,7 @@ fn an_event_loop_misses_nothing_from_another_process() {
         let echo = Echo::start(link);
         for progress in [Progress::Background, Progress::Manual] {
             let endpoint = Endpoint::builder().progress(progress).bind(link).unwrap();
-            endpoint.dial(&echo.uri);
+            endpoint.ask(&echo.uri);
             let connection = by_descriptor(&endpoint).connection().unwrap().clone();
             for number in 0..500 {
                 connection.send(&message(number, 100), number).unwrap();

@@ -37,7 +37,7 @@ fn a_panic_in_a_closure_leaves_the_endpoint_usable() {
         let fail = |_: Event<'_>| panic::resume_unwind(Box::new(()));
         pair.to_server.send_blocking(&message(0, 5000)).unwrap();
         assert!(panic::catch_unwind(AssertUnwindSafe(|| pair.server.poll(fail))).is_err());
-        pair.client.dial(pair.server.uri());
+        pair.client.ask(pair.server.uri());
         assert!(thread::scope(|scope| scope.spawn(|| pair.server.with_event(fail)).join()).is_err());
         assert_is!(pair.client.connected(), Err(Error::Rejected { .. }));
         pair.assert_works();
@@ -102,7 +102,7 @@ fn forgotten_objects_harm_nothing() {
         let pair = Pair::new(link);
         pair.to_server.send_blocking(&message(0, 5000)).unwrap();
         mem::forget(pair.server.event());
-        pair.client.dial(pair.server.uri());
+        pair.client.ask(pair.server.uri());
         mem::forget(pair.server.request());
         mem::forget(pair.server.allocate(MIB, Access::ReadWrite).unwrap());
         pair.assert_works();
@@ -116,7 +116,7 @@ fn in_a_forked_child_the_parents_objects_fail_and_their_drops_do_nothing() {
         let pair = Pair::new(link);
         let region = Memory::holding(&pair.server, Kind::Allocated, b"parent's", Access::Read);
         let other = Endpoint::bind(link).unwrap();
-        other.dial(pair.server.uri());
+        other.ask(pair.server.uri());
         let request = pair.server.request();
         let mut objects = Some((pair, region, request));
         system::await_fork(system::fork(|| {

@@ -66,7 +66,7 @@ fn a_bad_frame_from_the_network_closes_only_its_connection() {
         let mut random = Random::new(0);
         let noise = (0..10).map(|_| random.bytes(8).try_into().unwrap());
         for header in [[0; 8], [0xff; 8]].into_iter().chain(noise) {
-            pair.client.dial(&damaging_relay(pair.server.uri(), header));
+            pair.client.ask(&damaging_relay(pair.server.uri(), header));
             pair.server.admit();
             pair.client.connected().unwrap().send(MARK, 0).unwrap();
             assert_eq!(pair.server.disconnected(), DisconnectReason::Protocol, "{header:?}");
@@ -131,7 +131,7 @@ fn sm_admits_another_user_only_if_both_ends_allow_it() {
             if ours && theirs {
                 Remote::open(&endpoint, &echo.uri, MIB).exercise(&endpoint);
             } else {
-                endpoint.dial(&echo.uri);
+                endpoint.ask(&echo.uri);
                 let error = endpoint.connected().unwrap_err();
                 assert_is!(&error, Error::Unreachable { .. });
                 assert_names(&error, "user");

@@ -18,7 +18,7 @@ fn polled<R>(endpoint: &Endpoint, mut f: impl FnMut(Event<'_>) -> R) -> R {
 /// A pair whose server has polled for long enough to be on the hot path.
 fn warm_pair(link: &str, server: Builder) -> Pair {
     let (client, server) = (Endpoint::bind(link).unwrap(), server.bind(link).unwrap());
-    client.dial(server.uri());
+    client.ask(server.uri());
     let to_client = server.admit();
     let to_server = polled_until(&server, || client.get_event());
     let OwnedEvent::Connect { result: Ok(to_server), .. } = to_server else { panic!("no connection") };
@@ -92,7 +92,7 @@ fn a_connection_that_always_has_a_message_does_not_shut_out_a_newcomer() {
         let pair = warm_pair(link, Endpoint::builder().progress(Progress::Manual));
         let (newcomer, start) = (Endpoint::bind(link).unwrap(), Instant::now());
         (0..4).for_each(|_| pair.to_server.send_silent(b"busy", 0).unwrap());
-        newcomer.dial(pair.server.uri());
+        newcomer.ask(pair.server.uri());
         while !polled(&pair.server, |event| matches!(event, Event::ConnectRequest(_))) {
             pair.to_client.send_silent(b"reply", 0).unwrap();
             pair.to_server.send_silent(b"busy", 0).unwrap();
@@ -148,7 +148,7 @@ fn a_manual_endpoint_that_always_has_a_request_waiting_soon_sees_a_newcomer() {
         serve();
     }
     let newcomer = Endpoint::bind("sm://").unwrap();
-    newcomer.dial(server.uri());
+    newcomer.ask(server.uri());
     // A tick is due after this, however quick the requests are.
     std::thread::sleep(ms(1));
     let served = (0..100_000).take_while(|_| !serve()).count();

@@ -170,7 +170,7 @@ fn a_forked_child_has_none_of_its_parents_sockets() {
     isolated(|| {
         let pairs = pairs_of_every_kind();
         let (client, server) = (Endpoint::facing(TCP).unwrap(), &pairs[0].server);
-        client.dial(server.uri());
+        client.ask(server.uri());
         let unanswered = server.request();
         assert!(open_sockets().len() > 2 * pairs.len());
         in_a_fork(|| assert_eq!(open_sockets(), [0; 0]));
@@ -287,7 +287,7 @@ fn a_programs_own_fork_handler_may_wait_for_a_thread_that_connects() {
         while !FORK_HAS_BEGUN.load(SeqCst) {
             thread::yield_now();
         }
-        client.dial(TCP);
+        client.ask(TCP);
         HAS_CONNECTED.store(true, SeqCst);
         forker.join().unwrap();
         server.admit();

@@ -93,7 +93,7 @@ fn shares_a_file_with_a_silent_client(path: &str) -> bool {
     let (listener, lender) = (open(), format!("{path}.lender"));
     bind(&listener, &SocketAddrUnix::new(&lender).unwrap()).and_then(|()| listen(&listener, 1)).unwrap();
     let client = keyed("guess").progress(fabricci::Progress::Manual).bind("sm://").unwrap();
-    client.dial(&format!("ipc://{lender}"));
+    client.ask(&format!("ipc://{lender}"));
     let (note, rings) = receive(&accept(&listener).unwrap()).unwrap();
 
     let (socket, rings) = (open(), [rings.as_ref().unwrap().as_fd()]);

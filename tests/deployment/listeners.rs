@@ -31,7 +31,7 @@ fn one_endpoint_has_one_event_stream_and_one_set_of_regions_on_all_its_uris() {
         for (uri, asked) in server.uris().iter().zip(&asked) {
             assert!(uri.starts_with(asked.trim_end_matches('0')), "{uri} for {asked}");
             let client = Endpoint::facing(uri).unwrap();
-            client.dial(uri);
+            client.ask(uri);
             let (theirs, ours) = (server.admit(), client.connected().unwrap());
             assert_eq!(theirs.transport(), if uri.starts_with("ipc") { Transport::Sm } else { transport(uri) });
             ours.send_blocking(uri.as_bytes()).unwrap();
@@ -49,7 +49,7 @@ fn an_endpoint_dials_on_the_listener_that_fits_and_states_its_uri() {
     isolated(|| {
         let (client, server) = (on_all(&every_kind("client")), on_all(&every_kind("server")));
         for (ours, theirs) in client.uris().iter().zip(server.uris()) {
-            client.dial(theirs);
+            client.ask(theirs);
             let (accepted, connection) = (server.admit(), client.connected().unwrap());
             assert_eq!(
                 accepted.peer_uri(),
@@ -124,7 +124,7 @@ fn an_advertised_uri_is_printed_and_stated_and_leads_through_port_forwarding() {
         assert_eq!(server.received(), b"from afar");
 
         let other = Endpoint::builder().key("secret").bind("tcp://127.0.0.1:0").unwrap();
-        server.dial(other.uri());
+        server.ask(other.uri());
         assert_eq!(other.request().peer_uri(), "tcp://store.example:7777");
     });
 }

@@ -101,12 +101,12 @@ fn a_connect_on_ofi_does_not_wait_for_the_name_server() {
         let echo = Echo::start(&format!("{scheme}127.0.0.1:5555"));
         let endpoint = Endpoint::bind(&format!("{scheme}127.0.0.1:0")).unwrap();
         // This thread is the name server too, so nothing is answered until the call has returned.
-        endpoint.dial(&format!("{scheme}store.test.:5555"));
+        endpoint.ask(&format!("{scheme}store.test.:5555"));
         talk(&endpoint, &echo.uri);
         answer(&name_server, true);
         round_trip(&endpoint, &endpoint.connected().unwrap());
 
-        endpoint.dial(&format!("{scheme}absent.test.:5555"));
+        endpoint.ask(&format!("{scheme}absent.test.:5555"));
         answer(&name_server, false);
         assert_names(&endpoint.connected().unwrap_err(), "unknown host \"absent.test.\"");
 
@@ -125,7 +125,7 @@ fn a_silent_name_server_holds_few_threads_however_many_connects_wait_for_it() {
             assert_is!(refusal(&endpoint, &format!("{scheme}store.test.:{port}"), ms(1)), Error::TimedOut);
         }
         assert_eq!(system::threads() - before, 1);
-        (0..100).for_each(|host| endpoint.dial(&format!("{scheme}host{host}.test.:1")));
+        (0..100).for_each(|host| endpoint.ask(&format!("{scheme}host{host}.test.:1")));
         assert_eq!(system::threads() - before, 32);
     });
 }
@@ -139,7 +139,7 @@ fn names_that_wait_for_a_thread_are_looked_up_in_turn_each_with_its_own_port() {
         let open = |port| Endpoint::bind(&format!("{scheme}127.0.0.1:{port}")).unwrap();
         let (client, servers) = (open(0), [open(1), open(2)]);
         for name in &names {
-            [1, 2].iter().for_each(|port| client.dial(&format!("{scheme}{name}:{port}")));
+            [1, 2].iter().for_each(|port| client.ask(&format!("{scheme}{name}:{port}")));
         }
         for server in &servers {
             let requests: Vec<_> = names.iter().map(|_| server.request()).collect();

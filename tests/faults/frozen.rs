@@ -27,7 +27,7 @@ fn every_timer_fires_on_time_against_a_frozen_peer() {
         let send = assert_on_time(start, TIMEOUT);
 
         let start = Instant::now();
-        endpoint.dial(&echo.uri);
+        endpoint.ask(&echo.uri);
         assert_eq!(endpoint.connected(), Err(Error::TimedOut));
         let connect = assert_on_time(start, TIMEOUT);
         figure(

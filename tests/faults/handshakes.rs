@@ -39,7 +39,7 @@ fn after_a_restart_on_the_same_address_old_connections_and_handles_fail_and_new_
 #[test]
 fn two_processes_that_connect_to_each_other_at_once_get_two_connections() {
     fn cross(endpoint: &Endpoint, peer: &str) {
-        endpoint.dial(peer);
+        endpoint.ask(peer);
         let mut received = Vec::new();
         while received.len() < 2 {
             match endpoint.event() {

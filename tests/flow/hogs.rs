@@ -49,7 +49,7 @@ fn senders_that_trickle_stop_nobody() {
         let server = taking(len).max_receive_bytes(2 * len).bind(link).unwrap();
         let client = taking(len).linger(Duration::ZERO).bind(link).unwrap();
         for _ in 0..4 {
-            client.dial(&Line::to(server.uri(), 0.46, Duration::ZERO).uri);
+            client.ask(&Line::to(server.uri(), 0.46, Duration::ZERO).uri);
             server.admit();
             client.connected().unwrap().send_silent(&vec![0; len], 0).unwrap();
         }

@@ -11,7 +11,7 @@ fn senders_that_share_a_small_budget_send_each_byte_once() {
     on_tcp(|link| {
         let server = taking(MIB).max_receive_bytes(4 * MIB).bind(link).unwrap();
         let (client, line) = (taking(MIB).bind(link).unwrap(), Line::to(server.uri(), 100.0, ms(80)));
-        (0..16).for_each(|_| client.dial(&line.uri));
+        (0..16).for_each(|_| client.ask(&line.uri));
         let requests = [(); 16].map(|()| server.request());
         requests.into_iter().for_each(|request| request.accept(0));
         let connections = [(); 16].map(|()| server.accepted().and_then(|_| client.connected()).unwrap());

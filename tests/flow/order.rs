@@ -12,7 +12,7 @@ fn a_request_follows_a_message_that_had_arrived_with_or_without_a_key() {
             let builder = key.into_iter().fold(manual, Builder::key);
             let pair = Pair::with(link, builder.clone(), builder.clone(), Attribute::ReliableOrdered);
             let newcomer = builder.bind(link).unwrap();
-            newcomer.dial(pair.server.uri());
+            newcomer.ask(pair.server.uri());
             let take_step = |endpoint: &Endpoint| (0..4).find_map(|_| endpoint.wait_event_timeout(ms(3)));
             if (0..step).any(|_| take_step(&newcomer).or_else(|| take_step(&pair.server)).is_some()) {
                 continue;
@@ -32,7 +32,7 @@ fn a_request_waits_for_1024_events_of_many_floods_at_most() {
         let (floods, _) = join_many(&client, &server, size(50, 500));
         floods.iter().for_each(|flood| (0..700).for_each(|_| send_when_room(&client, flood, &[0; 200])));
         eventually("all has arrived", || server.counters().unwrap().messages_received == 700 * floods.len() as u64);
-        client.dial(server.uri());
+        client.ask(server.uri());
         std::thread::sleep(5 * QUIET);
         let waited = (0..).take_while(|_| !matches!(server.event(), OwnedEvent::ConnectRequest(_))).count();
         assert_eq!(waited, 1024);

@@ -56,7 +56,7 @@ fn the_send_timeout_does_not_run_while_short_messages_are_taken_ahead_of_long_on
 /// Connects over a slow line, and checks that `transfer` succeeds with no alarm at either end.
 fn cross_a_slow_line(link: &str, megabits: f64, limits: fn(Builder) -> Builder, transfer: fn(&Pair)) {
     let [client, server] = [(); 2].map(|()| limits(taking(8 * MIB)).bind(link).unwrap());
-    client.dial(&Line::to(server.uri(), megabits, ms(2)).uri);
+    client.ask(&Line::to(server.uri(), megabits, ms(2)).uri);
     let (to_client, to_server) = (server.admit(), client.connected().unwrap());
     let pair = Pair { client, server, to_server, to_client };
     transfer(&pair);
@@ -108,7 +108,7 @@ fn no_timeout_or_alarm_comes_while_bytes_cross_a_slow_line() {
 fn closing_waits_for_a_slow_line() {
     on_tcp(|link| {
         let [client, server] = [(); 2].map(|()| taking(MIB).bind(link).unwrap());
-        client.dial(&Line::to(server.uri(), 2.0, ms(2)).uri);
+        client.ask(&Line::to(server.uri(), 2.0, ms(2)).uri);
         server.admit();
         client.connected().unwrap().send_silent(&message(1, MIB), 0).unwrap();
         drop(client);

@@ -58,7 +58,7 @@ fn a_connect_to_an_older_server_fails_and_says_to_upgrade() {
             let mut server = start_older_peer(&[link, key]);
             let (uri, client) = (server.line(), bind(link, key));
             let began = Instant::now();
-            client.dial(&uri);
+            client.ask(&uri);
             let error = client.connected().expect_err("an older server accepted the connection");
             assert_prompt(began);
             // On tcp the two releases do not even share a framing, so they cannot exchange their versions.

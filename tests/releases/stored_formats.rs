@@ -52,14 +52,14 @@ fn open(device: &Device) -> Endpoint {
 fn assert_deployed(server: &Endpoint, socket_uri: &str) {
     const ADDRESS: &str = "tcp://127.0.0.1:5555";
     let keyless = Endpoint::facing(ADDRESS).unwrap();
-    keyless.dial(ADDRESS);
+    keyless.ask(ADDRESS);
     assert_is!(keyless.connected(), Err(Error::Authentication { .. }));
 
     let routes = [(ADDRESS, false, Transport::Tcp), (ADDRESS, true, Transport::Sm), (socket_uri, false, Transport::Sm)];
     // The clients stay open, so that the server's next event is always a request.
     let _clients = routes.map(|(uri, same_host, transport)| {
         let client = Endpoint::builder().key(TEXT_KEY).same_host(same_host).facing(uri).unwrap();
-        client.dial(uri);
+        client.ask(uri);
         server.admit();
         assert_eq!(client.connected().unwrap().transport(), transport, "{uri}");
         client
@@ -165,7 +165,7 @@ fn a_key_file_gives_the_same_key() {
             println!("{file} on {bind}");
             let server = Endpoint::builder().key_file(sample(file)).bind(bind).unwrap();
             let stranger = Endpoint::builder().key(misread_key).bind(bind).unwrap();
-            stranger.dial(server.uri());
+            stranger.ask(server.uri());
             assert_is!(stranger.connected(), Err(Error::Authentication { .. }));
 
             let client = Endpoint::builder().key(key).bind(bind).unwrap();

@@ -83,7 +83,7 @@ fn an_accept_passes_over_clients_that_gave_up_and_its_drop_takes_none() {
         client.connect(server.uri(), b"", Attribute::ReliableOrdered, 0, Some(QUIET)).unwrap();
         assert_eq!(client.connected(), Err(Error::TimedOut));
         // The server learns of that before it learns of this.
-        client.dial(server.uri());
+        client.ask(server.uri());
         run(async {
             server.next_request().await.unwrap().reject();
             server.next_request().await.unwrap().reject();
@@ -93,7 +93,7 @@ fn an_accept_passes_over_clients_that_gave_up_and_its_drop_takes_none() {
             client.connect(server.uri(), b"", Attribute::ReliableOrdered, 0, Some(QUIET)).unwrap();
             assert_eq!(client.connected(), Err(Error::TimedOut));
             server.assert_quiet();
-            client.dial(server.uri());
+            client.ask(server.uri());
             let mut inbox = server.accept_async(2).await.unwrap();
             deliver(&client.connected().unwrap(), 0..1);
             assert_eq!((inbox.connection().context(), number_of(&inbox.recv_async().await.unwrap().unwrap())), (2, 0));
@@ -112,7 +112,7 @@ fn each_of_many_tasks_that_accept_gets_one_client() {
                 tasks.spawn(async move { server.accept_async(context).await.unwrap() });
             }
             assert!(timeout(QUIET, tasks.join_next()).await.is_err());
-            (0..20).for_each(|_| client.dial(server.uri()));
+            (0..20).for_each(|_| client.ask(server.uri()));
             tasks.join_all().await
         });
         let mut contexts: Vec<_> = inboxes.iter().map(|inbox| inbox.connection().context()).collect();
@@ -159,7 +159,7 @@ fn a_stream_gives_one_error_if_its_peer_dies() {
 fn dropping_an_inbox_and_every_handle_closes_the_connection_in_a_program_that_takes_no_events() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
-        client.dial(server.uri());
+        client.ask(server.uri());
         let inbox = run(server.accept_async(0)).unwrap();
         let (to_server, handle) = (client.connected().unwrap(), inbox.connection().clone());
         deliver(&to_server, 0..3);

@@ -11,9 +11,9 @@ fn connections_and_rejects_are_counted() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::builder().max_requests(1).bind(link).unwrap());
         let [(first, _), (_, second), _] = [(); 3].map(|()| client.join(&server));
-        client.dial(server.uri());
+        client.ask(server.uri());
         let unanswered = server.request();
-        client.dial(server.uri());
+        client.ask(server.uri());
         assert_is!(client.connected(), Err(Error::Unreachable { .. }));
         unanswered.reject();
         assert_is!(client.connected(), Err(Error::Rejected { .. }));

@@ -63,7 +63,7 @@ fn a_flood_delays_an_echo_by_tens_of_handler_calls_and_a_connect_by_about_a_thou
             });
             let [echo, worst_echo] = percentiles(echoes.collect(), [50, 100]);
             let connects = (0..size(3, 9)).map(|_| {
-                client.dial(server.endpoint.uri());
+                client.ask(server.endpoint.uri());
                 let (event, wait) = server.serve_until_event_of(&client);
                 assert!(matches!(event, OwnedEvent::Connect { result: Ok(_), .. }), "{event:?}");
                 wait

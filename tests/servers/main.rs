@@ -21,5 +21,6 @@ mod counters;
 #[cfg(feature = "tokio")]
 mod feeding;
 mod inbox;
+mod life_cycle;
 mod pausing;
 mod queues;

@@ -45,7 +45,7 @@ fn the_keepalive_is_quiet_while_a_peer_reads_a_region_over_a_slow_line() {
             return;
         }
         let (owner, reader) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
-        reader.dial(&Line::to(owner.uri(), 16.0, Duration::ZERO).uri);
+        reader.ask(&Line::to(owner.uri(), 16.0, Duration::ZERO).uri);
         let (watched, connection) = (owner.admit(), reader.connected().unwrap());
         let data = pattern(1, size(6, 32) * MIB);
         let source = Memory::holding(&owner, Kind::Allocated, &data, Access::Read);

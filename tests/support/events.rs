@@ -61,14 +61,14 @@ pub trait Expect {
 
     /// Starts an ordered connection with no payload.
     #[track_caller]
-    fn dial(&self, uri: &str) {
+    fn ask(&self, uri: &str) {
         self.endpoint().connect(uri, b"", Attribute::ReliableOrdered, 0, None).unwrap();
     }
 
     /// Connects to a peer that accepts by itself.
     #[track_caller]
     fn reach(&self, uri: &str) -> Connection {
-        self.dial(uri);
+        self.ask(uri);
         self.connected().unwrap()
     }
 
@@ -82,7 +82,7 @@ pub trait Expect {
     /// Connects to `server`, and returns our end and its end.
     #[track_caller]
     fn join(&self, server: &Endpoint) -> (Connection, Connection) {
-        self.dial(server.uri());
+        self.ask(server.uri());
         let theirs = server.admit();
         (self.connected().unwrap(), theirs)
     }

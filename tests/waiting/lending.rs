@@ -26,7 +26,7 @@ fn inside_a_closure(link: &str, interfere: impl Fn(&Pair, &Connection)) {
 
 /// Makes a connection and lends its messages, which would take over any memory that was freed too early.
 fn reuse_memory(pair: &Pair) {
-    pair.client.dial(pair.server.uri());
+    pair.client.ask(pair.server.uri());
     let (theirs, ours) = (pair.server.admit(), pair.client.connected().unwrap());
     (0..100).for_each(|number| ours.send_silent(&message(number, LEN), 0).unwrap());
     for number in 0..100 {

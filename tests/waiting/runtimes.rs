@@ -85,7 +85,7 @@ fn a_wait_that_began_on_a_runtime_that_is_gone_ends_on_another() {
             single().block_on(begin(request.as_mut()));
             single().block_on(async {
                 begin(request.as_mut()).await;
-                peer.dial(endpoint.uri());
+                peer.ask(endpoint.uri());
                 assert_eq!(in_time(request).await.unwrap().peer_uri(), peer.uri());
             });
         });

@@ -89,6 +89,10 @@ impl Control {
         Ok(address.clone())
     }
 
+    pub(super) fn stop_listening(&mut self) {
+        self.listeners.drain(..).for_each(|listener| listener.close(&self.poller));
+    }
+
     /// Checks who is on a peer's connected socket, and starts to watch the socket and the process.
     pub(super) fn watch(&mut self, peer: &mut Peer, index: usize, any_user: bool) -> Result<(), CloseCause> {
         let failed = |error: Errno| CloseCause::Local(Error::os("watch a shared-memory peer", error));

@@ -42,6 +42,11 @@ impl LocalListener {
         Ok(Self { file, acceptor: Acceptor::new(socket, poller, key, Trigger::WhileReadable).map_err(failed)? })
     }
 
+    pub(super) fn close(self, poller: &Poller) {
+        drop(self.file);
+        self.acceptor.close(poller);
+    }
+
     pub(super) fn has_file(&self) -> bool {
         self.file.is_some()
     }

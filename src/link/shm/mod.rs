@@ -144,6 +144,10 @@ impl Link for Shm {
         self.peers.write(channel.index(), header, body)
     }
 
+    fn stop_listening(&mut self) {
+        self.control.stop_listening();
+    }
+
     fn close(&mut self, channel: Channel) {
         self.dialler.cancel(channel.index());
         self.control.remove(&mut self.peers, channel.index());

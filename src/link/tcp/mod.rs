@@ -315,6 +315,12 @@ impl Link for Tcp {
         tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.writer.socket.as_fd())
     }
 
+    fn stop_listening(&mut self) {
+        if let Some(listener) = self.listener.take() {
+            listener.close(&self.io.poller);
+        }
+    }
+
     fn close(&mut self, channel: Channel) {
         self.push(channel);
         self.close_stream(channel.0);

@@ -32,6 +32,13 @@ impl Protocol {
         }
     }
 
+    /// Gives an inbox to a connection that has yet to open, so that no message slips past.
+    pub(crate) fn add_inbox_before_opening(&mut self, id: ConnId) {
+        if let Some((conn, _)) = self.conns.find(id) {
+            (conn.events.held.has_inbox, conn.events.held.had_inbox) = (true, true);
+        }
+    }
+
     /// What the inbox has not given out becomes events.
     pub(crate) fn remove_inbox(&mut self, id: ConnId) {
         if let Ok((conn, state)) = self.conns.find_wanted(id) {
@@ -101,7 +108,7 @@ impl Conn {
     /// Lets the program learn of the connection's end, after its messages.
     pub(crate) fn queue_end(&mut self, state: &mut EndpointState, reason: DisconnectReason) {
         if self.events.is_wanted {
-            tracing::info!(peer = self.peer.uri, %reason, "connection ended");
+            tracing::info!(peer = self.peer.name(), %reason, "connection ended");
             self.events.held.end = Some(reason);
             self.events.end_reason = Some(reason);
             state.woken.extend(self.events.end_waiters.drain(..));

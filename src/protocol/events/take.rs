@@ -109,7 +109,7 @@ impl Protocol {
     /// Takes the oldest request to connect. From the first call on, requests are no longer events.
     pub(crate) fn take_request(&mut self) -> Option<Result<Box<PeerRequest>>> {
         let state = &mut self.conns.state;
-        state.events.requests().pop_front().map(Ok).or_else(|| state.failure.clone().map(Err))
+        state.events.requests().pop_front().map(Ok).or_else(|| state.end_of_requests().map(Err))
     }
 
     pub(crate) fn wake(&mut self, context: u64) -> Result<()> {

@@ -31,7 +31,7 @@ impl Protocol {
         let state = &mut self.conns.state;
         match want {
             Want::Event => self.has_events(),
-            Want::Request => !state.events.requests().is_empty() || state.failure.is_some(),
+            Want::Request => !state.events.requests().is_empty() || state.end_of_requests().is_some(),
             Want::Message(id) => {
                 let Ok((conn, state)) = self.conns.find_wanted(id) else { return true };
                 if conn.events.held.messages.len() != 0 {

@@ -29,6 +29,17 @@ impl Protocol {
         was_wanted
     }
 
+    /// Closes the listeners, and hangs up on the peers that have yet to make their request.
+    pub(crate) fn stop_listening(&mut self) {
+        self.links.stop_listening();
+        self.conns.state.has_stopped_listening = true;
+        for (_, conn) in self.conns.table.iter_mut().filter(|(_, conn)| conn.phase() == Phase::Greeting) {
+            conn.end(&mut self.conns.state, DisconnectReason::Closed, Error::Closed);
+        }
+        self.transmit_dirty();
+        self.conns.state.wake_acceptor();
+    }
+
     /// Returns whether every connection has ended. Call it between rounds of progress until they have.
     pub(crate) fn disconnect_all(&mut self) -> bool {
         self.conns.leave_all();
@@ -92,9 +103,13 @@ impl Connections {
 impl Conn {
     /// The connection is about to be freed. Adds the losses that the program has had no way to hear of to the endpoint's.
     fn count_undelivered(&mut self, state: &mut EndpointState) {
-        let (peer, operations) = (&self.peer.uri, self.sender.take_unreported_losses());
+        let (peer, operations) = (&self.peer, self.sender.take_unreported_losses());
         if self.lifecycle.was_disconnected && operations != 0 {
-            tracing::warn!(peer, operations, "the connection closed before the peer had taken what was sent to it");
+            tracing::warn!(
+                peer = peer.name(),
+                operations,
+                "the connection closed before the peer had taken what was sent to it"
+            );
             self.counters.connections_cut_short += 1;
             state.undelivered += operations;
         }
@@ -108,7 +123,7 @@ impl Conn {
         }
         match self.phase() {
             Phase::Open => {
-                tracing::debug!(peer = self.peer.uri, "disconnecting");
+                tracing::debug!(peer = self.peer.name(), "disconnecting");
                 self.queue_all_followers(state);
                 self.report_rma_counts(state);
                 let linger = state.settings.linger;

@@ -46,6 +46,11 @@ impl PeerInfo {
         }
     }
 
+    /// What to call the peer in an error or a log. One that only dials has no URI.
+    pub(crate) fn name(&self) -> String {
+        if self.uri.is_empty() { self.origin.to_string() } else { self.uri.clone() }
+    }
+
     pub(in crate::protocol) fn unreachable(&self, reason: String) -> Error {
         Error::Unreachable { uri: self.uri.clone(), reason }
     }

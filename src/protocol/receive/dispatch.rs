@@ -130,7 +130,7 @@ impl Conn {
 
     #[cold]
     pub(super) fn refuse_frame(&mut self, state: &mut EndpointState, BadFrame(what): BadFrame) {
-        tracing::warn!(peer = self.peer.uri, "the peer sent {what}");
+        tracing::warn!(peer = self.peer.name(), "the peer sent {what}");
         let error = self.peer.unreachable(format!("it is not a fabricci endpoint: it sent {what}"));
         self.end(state, DisconnectReason::Protocol, error);
     }

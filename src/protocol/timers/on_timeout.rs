@@ -134,7 +134,7 @@ impl Conn {
             // The reader of an inbox would never see the event.
             Some(Expiry::KeepaliveTimedOut) if self.events.has_inbox() => self.time_out(state),
             Some(Expiry::KeepaliveTimedOut) => {
-                tracing::warn!(peer = self.peer.uri, "keepalive timed out");
+                tracing::warn!(peer = self.peer.name(), "keepalive timed out");
                 self.counters.timeouts += 1;
                 self.deadlines.lapsed_keepalive = self.deadlines.timeouts.keepalive();
                 self.deadlines.timeouts.set_keepalive(None);

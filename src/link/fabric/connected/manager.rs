@@ -17,6 +17,8 @@ pub(super) struct ConnectionManager {
     pub(super) sockets: Option<TcpSockets>,
     listener: Option<PassiveEndpoint>,
     pub(super) events: ProviderEvents,
+    /// Events that were taken from the queue to get at the requests behind them.
+    set_aside: Vec<CmEvent>,
 }
 
 impl ConnectionManager {
@@ -28,17 +30,33 @@ impl ConnectionManager {
         dial_only: bool,
     ) -> FiResult<(Self, Option<SocketAddr>)> {
         if dial_only {
-            return Ok((Self { sockets: on_sockets.then(TcpSockets::default), listener: None, events }, None));
+            let sockets = on_sockets.then(TcpSockets::default);
+            return Ok((Self { sockets, listener: None, events, set_aside: Vec::new() }, None));
         }
         let (near, listener) = (sockets::next_descriptor(), PassiveEndpoint::open(domain, &events)?);
         let bound = raw::socket_from_name(&listener.name()?).ok_or(Code(libc::EAFNOSUPPORT))?;
         let sockets = on_sockets.then(|| TcpSockets::of_listener(near, bound)).flatten();
-        Ok((Self { sockets, listener: Some(listener), events }, Some(bound)))
+        Ok((Self { sockets, listener: Some(listener), events, set_aside: Vec::new() }, Some(bound)))
+    }
+
+    /// Frees the listener's address.
+    pub(super) fn stop_listening(&mut self) {
+        if self.sockets.as_mut().is_some_and(TcpSockets::stop_listening) {
+            return;
+        }
+        // A request must not outlive its listener.
+        while let Ok(Some(event)) = self.events.read() {
+            match event {
+                CmEvent::Request(request, _) => self.reject(request),
+                other => self.set_aside.push(other),
+            }
+        }
+        self.listener = None;
     }
 
     /// Takes events until the queue is empty or there are [`EVENT_BATCH`].
     pub(super) fn read_events(&mut self) -> Vec<CmEvent> {
-        let (mut events, mut misses) = (Vec::new(), 0);
+        let (mut events, mut misses) = (std::mem::take(&mut self.set_aside), 0);
         // One read accepts a socket, and only the next reads its request.
         while misses < 2 && events.len() < EVENT_BATCH {
             misses += 1;

@@ -71,6 +71,11 @@ impl Link for ConnectedLink {
         self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(&mut self.data.channels, channel.index(), body))
     }
 
+    fn stop_listening(&mut self) {
+        self.manager.stop_listening();
+        self.unread = true;
+    }
+
     fn close(&mut self, channel: Channel) {
         let channel = self.data.channels.remove(channel.index());
         self.attempts.remove(&channel.id);
@@ -92,7 +97,7 @@ impl Link for ConnectedLink {
             return false;
         }
         let events = if must_read { self.manager.read_events() } else { Vec::new() };
-        self.unread = events.len() == manager::EVENT_BATCH;
+        self.unread = events.len() >= manager::EVENT_BATCH;
         let has_overdue = !attempts::overdue(&self.attempts, now).is_empty();
         let has_news = !events.is_empty() || !self.data.channels.broken.is_empty() || has_overdue;
         if has_news || must_read && self.data.channels.table.is_empty() {

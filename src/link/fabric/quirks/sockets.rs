@@ -140,6 +140,19 @@ impl TcpSockets {
         Some(Self { listener: Some(socket), spare: placeholder().ok(), last_found: listener, last_closed: listener })
     }
 
+    /// Closes the listening socket, if there is one, and leaves a descriptor that is never readable under its number.
+    ///
+    /// The provider's listener must stay open, because a client that is half-way through the handshake still points to it.
+    pub(crate) fn stop_listening(&mut self) -> bool {
+        let Some(listener) = &self.listener else { return false };
+        let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+        if let Some(idle) = self.spare.take().or_else(|| placeholder().ok()) {
+            // SAFETY: the number stays open and the provider's, which only waits on it and closes it.
+            unsafe { libc::dup3(idle.as_raw_fd(), listener.as_fd().as_raw_fd(), libc::O_CLOEXEC) };
+        }
+        true
+    }
+
     /// Claims a socket that is still connecting.
     pub(crate) fn claim_connecting(&mut self, near: RawFd, name: SocketAddr) {
         self.find(near, |socket| is_named(socket, name));

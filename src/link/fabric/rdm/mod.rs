@@ -61,6 +61,11 @@ impl Link for RdmLink {
         Ok((self.dial(peer, token, timeout)?.channel(), self.capabilities))
     }
 
+    /// The address stays taken, since every channel is on the one endpoint.
+    fn stop_listening(&mut self) {
+        self.dial_only = true;
+    }
+
     fn close(&mut self, channel: Channel) {
         let index = channel.index();
         let (id, peer_id) = (self.data.channels.table[index].id, self.data.channels.table[index].peer_id);
