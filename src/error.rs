@@ -157,6 +157,15 @@ pub enum Error {
     /// No further request to connect can come, after [`stop_listening`](crate::Endpoint::stop_listening).
     #[error("the endpoint has stopped listening")]
     NotListening,
+    /// The next message does not fit the buffer that was given for it, and is still the next.
+    #[error("the message is {needed} bytes, and the buffer holds {size}: the message waits for a larger one")]
+    #[non_exhaustive]
+    BufferTooSmall {
+        /// The message's length.
+        needed: usize,
+        /// The buffer's length.
+        size: usize,
+    },
 }
 
 /// The check that an RMA failed.
@@ -259,6 +268,7 @@ impl From<Error> for io::Error {
             Error::TooLarge { .. } | Error::InvalidUri { .. } | Error::InvalidArgument { .. } | Error::Piece { .. } => {
                 Kind::InvalidInput
             }
+            Error::BufferTooSmall { .. } => Kind::InvalidInput,
             Error::AddressInUse { .. } => Kind::AddrInUse,
             Error::Unreachable { .. } | Error::Rejected { .. } => Kind::ConnectionRefused,
             Error::Authentication { .. } => Kind::PermissionDenied,

@@ -48,7 +48,7 @@ mod versions;
 
 pub use api::{
     Builder, Completion, ConnectRequest, Connecting, Connection, Driver, Endpoint, Event, GpuMemory, Inbox, Message,
-    Operation, OwnedEvent, Place, Progress, Readiness, Region, Rma, Window, Work,
+    Operation, OwnedEvent, Place, Progress, Readiness, Receiving, Region, Rma, Window, Work,
 };
 #[doc(no_inline)]
 pub use bytes::Bytes;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::Rma;
 use crate::error::{Error, Result};
@@ -98,17 +99,17 @@ impl Connection {
 
     /// Sends the parts joined as one message.
     pub fn send_vectored(&self, parts: &[IoSlice<'_>], completion: impl Into<Completion>) -> Result<()> {
-        self.send_parts(parts, completion.into())
+        self.send_slices(parts, completion.into())
     }
 
     #[inline(always)]
     fn send_slice(&self, data: &[u8], completion: Completion) -> Result<()> {
         let is_sent = completion.report().is_some_and(|report| self.shared().send_tiny(self.id(), data, report));
-        if is_sent { Ok(()) } else { self.send_parts(&[IoSlice::new(data)], completion) }
+        if is_sent { Ok(()) } else { self.send_slices(&[IoSlice::new(data)], completion) }
     }
 
     #[inline(never)]
-    fn send_parts(&self, parts: &[IoSlice<'_>], completion: Completion) -> Result<()> {
+    fn send_slices(&self, parts: &[IoSlice<'_>], completion: Completion) -> Result<()> {
         let spans = Span::from_io_slices(parts);
         if completion.report().is_some_and(|report| self.shared().send_fast(self.id(), spans, report)) {
             return Ok(());
@@ -153,9 +154,16 @@ impl Connection {
     /// # Ok(()) }
     /// ```
     pub fn send_bytes(&self, data: Bytes, completion: impl Into<Completion>) -> Result<()> {
-        match data.len() {
-            ..=MAX_MESSAGE => self.send_vectored(&[IoSlice::new(&data)], completion),
-            _ => self.submit(&NewOperation::LongMessage(Memory::keeping(data)), completion.into()),
+        self.send_parts([data], completion)
+    }
+
+    /// Like [`send_bytes`](Self::send_bytes), with the parts joined as one message. If that is over 64 KiB, no part is
+    /// copied first.
+    pub fn send_parts(&self, parts: impl IntoIterator<Item = Bytes>, completion: impl Into<Completion>) -> Result<()> {
+        let parts: Parts<Bytes> = parts.into_iter().collect();
+        match long_message(&parts)? {
+            Some(message) => self.submit(&message, completion.into()),
+            None => self.send_vectored(&io_slices(&parts), completion),
         }
     }
 
@@ -266,6 +274,25 @@ impl Connection {
     pub fn counters(&self) -> Result<Counters> {
         self.0.counters()
     }
+}
+
+/// The parts of one message, which are usually few.
+pub(super) type Parts<T> = SmallVec<[T; 4]>;
+
+pub(super) fn io_slices(parts: &[Bytes]) -> Parts<IoSlice<'_>> {
+    parts.iter().map(|part| IoSlice::new(part)).collect()
+}
+
+/// The operation that sends the parts from where they lie, unless they are short enough for one frame.
+pub(super) fn long_message(parts: &[Bytes]) -> Result<Option<NewOperation<'static>>> {
+    let len = parts.iter().map(Bytes::len).fold(0, usize::saturating_add);
+    let memory = match parts {
+        _ if len <= MAX_MESSAGE => return Ok(None),
+        [whole] => Some(Memory::keeping(whole.clone())),
+        _ => Memory::keeping_parts(parts.iter().cloned()),
+    };
+    let memory = memory.ok_or_else(|| Error::invalid("the parts are longer than any memory"))?;
+    Ok(Some(NewOperation::LongMessage(memory)))
 }
 
 impl PartialEq for Connection {

@@ -108,7 +108,7 @@ impl Inbox {
     #[inline]
     pub fn try_recv_shared(&self) -> Result<Option<Message>> {
         let handle = &self.connection.0;
-        outcome(handle.shared().try_read(handle)?.ok_or(Error::Empty)?)
+        handle.shared().try_read(handle)?.ok_or(Error::Empty)?.map(Message).outcome()
     }
 
     #[inline]
@@ -122,7 +122,7 @@ impl Inbox {
 
     /// Gives the end again, if that has come.
     #[inline]
-    fn begin(&mut self) -> Option<InboxRead> {
+    pub(super) fn begin<M>(&mut self) -> Option<InboxRead<M>> {
         #[cfg(feature = "tokio")]
         {
             self.pending = None;
@@ -132,20 +132,15 @@ impl Inbox {
 
     #[inline]
     fn finish(&mut self, received: InboxRead) -> Result<Option<Message>> {
+        self.note_end(received.map(Message))
+    }
+
+    #[inline]
+    pub(super) fn note_end<M>(&mut self, received: InboxRead<M>) -> Result<Option<M>> {
         if let InboxRead::End(reason) = received {
             self.end = Some(reason);
         }
-        outcome(received)
-    }
-}
-
-#[inline]
-fn outcome(received: InboxRead) -> Result<Option<Message>> {
-    match received {
-        InboxRead::Message(message) => Ok(Some(Message(message))),
-        InboxRead::End(None | Some(DisconnectReason::Closed)) => Ok(None),
-        InboxRead::End(_) => Err(Error::Disconnected),
-        InboxRead::Closed => Err(Error::Closed),
+        received.outcome()
     }
 }
 
@@ -188,7 +183,7 @@ impl futures_core::Stream for Inbox {
 
 impl Inbox {
     fn leave(&mut self) {
-        if self.begin().is_none() {
+        if self.begin::<()>().is_none() {
             self.connection.shared().if_open(|protocol| protocol.remove_inbox(self.connection.id()));
         }
     }

@@ -1,19 +1,18 @@
 //! Operations and connects that are started now, and looked at one by one later.
 
-use std::fmt;
 use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use std::{fmt, slice};
 
 use bytes::Bytes;
 
+use super::connection::{Parts, io_slices, long_message};
 use super::{Connection, Endpoint, Readiness, Rma};
 use crate::error::{Error, Result};
-use crate::memory::{Direction, Memory};
-use crate::protocol::{
-    Attribute, ConnId, Holder, MAX_MESSAGE, NewOperation, Outcome, Protocol, Report, Want, WhenFull,
-};
+use crate::memory::Direction;
+use crate::protocol::{Attribute, ConnId, Holder, NewOperation, Outcome, Protocol, Report, Want, WhenFull};
 use crate::runtime::{Engine, Handle, LinePlace, Shared, TicketGuard};
 use crate::uri::Address;
 
@@ -25,6 +24,8 @@ pub enum Work<'a> {
     Send(&'a [u8]),
     /// See [`Connection::send_bytes`].
     SendBytes(&'a Bytes),
+    /// See [`Connection::send_parts`].
+    SendParts(&'a [Bytes]),
     /// See [`Connection::write`].
     Write(Rma<'a>),
     /// See [`Connection::read`].
@@ -72,17 +73,19 @@ impl Connection {
     /// # Errors
     /// As for the call that the [`Work`] names. After [`Error::Full`], wait for the `place`, or with none for `Writable`.
     pub fn start(&self, work: Work<'_>, event: Option<u64>, place: Option<&mut Place>) -> Result<Operation> {
-        let (shared, id, holder, part) = (self.shared(), self.id(), Holder::Program(event), &mut [IoSlice::new(&[])]);
+        let (shared, id, holder) = (self.shared(), self.id(), Holder::Program(event));
+        let slices: Parts<IoSlice<'_>>;
         let operation = match work {
             Work::Write(rma) => rma.operation(Direction::Write, shared)?,
             Work::Read(rma) => rma.operation(Direction::Read, shared)?,
-            Work::SendBytes(data) if data.len() > MAX_MESSAGE => {
-                NewOperation::LongMessage(Memory::keeping(data.clone()))
+            Work::SendBytes(data) => return self.start(Work::SendParts(slice::from_ref(data)), event, place),
+            Work::SendParts(parts) => {
+                slices = io_slices(parts);
+                long_message(parts)?.unwrap_or(NewOperation::Message(&slices))
             }
-            Work::SendBytes(data) => return self.start(Work::Send(data), event, place),
             Work::Send(data) => {
-                part[0] = IoSlice::new(data);
-                self.message(part)?
+                slices = [IoSlice::new(data)].into_iter().collect();
+                self.message(&slices)?
             }
         };
         let start = |engine: &mut Engine, when_full| engine.start_with_ticket(id, &operation, holder, when_full);

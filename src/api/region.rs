@@ -1,6 +1,7 @@
 //! Memory that RMA can reach.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, slice};
@@ -9,7 +10,7 @@ use bytes::Bytes;
 
 use crate::error::{Error, Result};
 use crate::gpu::Allocation;
-use crate::memory::{Access, Backing, Direction, Memory, Span};
+use crate::memory::{Access, Backing, Direction, Extent, Memory, Span};
 use crate::os::random;
 use crate::protocol::RemoteHandle;
 use crate::runtime::Shared;
@@ -19,7 +20,7 @@ const COPY_STEP: usize = 1 << 20;
 
 /// Memory that RMA can reach, from [`Endpoint::allocate`](crate::Endpoint::allocate), [`adopt`](crate::Endpoint::adopt), [`share`](crate::Endpoint::share) or
 /// [`register`](crate::Endpoint::register), or on a GPU from [`register_gpu`](crate::Endpoint::register_gpu) or
-/// [`allocate_gpu`](crate::Endpoint::allocate_gpu). Dropping it deregisters it.
+/// [`allocate_gpu`](crate::Endpoint::allocate_gpu), or of several of those from [`join`](crate::Endpoint::join). Dropping it deregisters it.
 ///
 /// A peer may write it at any moment, so it gives out no safe slices. Bytes that are copied while a write
 /// lands may be a mix of old and new.
@@ -38,6 +39,7 @@ pub(super) enum Owner {
     Vec(Vec<u8>),
     Bytes(#[expect(dead_code)] Bytes),
     Gpu(#[expect(dead_code)] Allocation),
+    Parts(Vec<Region>),
 }
 
 pub(super) fn check_len(len: usize) -> Result<()> {
@@ -87,12 +89,10 @@ impl Region {
         if let Some(copier) = self.memory.copier() {
             return self.copy_to_gpu(copier, offset, bytes);
         }
-        let mut pieces = (offset..).step_by(COPY_STEP).zip(bytes.chunks(COPY_STEP));
-        pieces.try_for_each(|(at, piece)| {
-            // SAFETY: `with_range` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
+        self.in_steps(offset, bytes.len(), Direction::Write, |start, step| {
+            // SAFETY: `in_steps` gives a valid range of this length. `ptr::copy` allows for `bytes` being an `as_slice` of
             // another part of this region.
-            let copy = |start: *mut u8| unsafe { std::ptr::copy(piece.as_ptr(), start, piece.len()) };
-            self.with_range(at, piece.len(), Direction::Write, copy)
+            unsafe { std::ptr::copy(bytes[step.clone()].as_ptr(), start, step.len()) }
         })
     }
 
@@ -102,22 +102,35 @@ impl Region {
         if let Some(copier) = self.memory.copier() {
             return self.copy_from_gpu(copier, offset, bytes);
         }
-        let mut pieces = (offset..).step_by(COPY_STEP).zip(bytes.chunks_mut(COPY_STEP));
-        pieces.try_for_each(|(at, piece)| {
-            let len = piece.len();
-            // SAFETY: `with_range` gives a valid range of this length.
-            self.with_range(at, len, Direction::Read, |start| unsafe { Span::from_raw(start, len) }.copy_to(piece))
+        self.in_steps(offset, bytes.len(), Direction::Read, |start, step| {
+            // SAFETY: `in_steps` gives a valid range of this length.
+            unsafe { Span::from_raw(start, step.len()) }.copy_to(&mut bytes[step]);
         })
     }
 
-    /// Calls `copy` with the address of a range that is within bounds.
-    fn with_range(&self, offset: usize, len: usize, direction: Direction, copy: impl FnOnce(*mut u8)) -> Result<()> {
+    /// Calls `copy` for each step through a range that is within bounds, with the step's address and its place in the range.
+    fn in_steps(
+        &self,
+        offset: usize,
+        len: usize,
+        direction: Direction,
+        mut copy: impl FnMut(*mut u8, Range<usize>),
+    ) -> Result<()> {
         let failed = || Error::System {
             action: "copy a region's bytes".into(),
             reason: "the file that it maps is cut short, unreadable or on a full disk".into(),
         };
-        let copy = || self.memory.to_touch(offset, len, direction).map(copy);
-        self.shared.locked(|| self.memory.is_usable().then(copy))?.ok_or_else(failed)
+        let mut done = 0;
+        while done < len {
+            let step = || {
+                let rest = Extent { offset: (offset + done) as u64, len: (len - done).min(COPY_STEP) as u64 };
+                let (buffer, Extent { offset, len }) = self.memory.first_buffer(rest);
+                copy(buffer.to_touch(offset as usize, len as usize, direction)?, done..done + len as usize);
+                Some(len as usize)
+            };
+            done += self.shared.locked(|| self.memory.is_usable().then(step))?.ok_or_else(failed)?;
+        }
+        Ok(())
     }
 
     /// Copies the whole region out.
@@ -139,7 +152,8 @@ impl Region {
         }
     }
 
-    /// The address of its first byte, which for a [GPU's](Self::gpu) region the processor must not touch.
+    /// The address of its first byte, which for a [GPU's](Self::gpu) region the processor must not touch. In a
+    /// [joined](crate::Endpoint::join) region, only the first part follows that address.
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.start()
     }
@@ -147,7 +161,7 @@ impl Region {
     /// Borrows its bytes.
     ///
     /// # Panics
-    /// They are a GPU's.
+    /// They are a GPU's, or the region is a [joined](crate::Endpoint::join) one.
     ///
     /// # Safety
     /// Nothing may write the region while the slice lives: no peer, no unfinished read, and no `copy_in`.
@@ -159,7 +173,7 @@ impl Region {
     /// Borrows its bytes for writing.
     ///
     /// # Panics
-    /// They are a GPU's.
+    /// They are a GPU's, or the region is a [joined](crate::Endpoint::join) one.
     ///
     /// # Safety
     /// The region must not be a [shared](crate::Endpoint::share) one. No peer and no unfinished RMA may use it while the slice lives. A write that failed because the peer
@@ -171,6 +185,7 @@ impl Region {
 
     fn host_address(&self) -> *mut u8 {
         assert!(self.gpu().is_none(), "a GPU's memory cannot be borrowed as a slice: use copy_in and copy_out");
+        assert!(!self.memory.is_joined(), "a joined region cannot be borrowed as a slice: use copy_in and copy_out");
         self.as_ptr()
     }
 
@@ -184,6 +199,9 @@ impl Region {
     pub fn revoke(&self) {
         self.withdraw();
         self.memory.evict_writers();
+        if let Some(Owner::Parts(parts)) = &self.owner {
+            parts.iter().for_each(Self::revoke);
+        }
     }
 
     fn withdraw(&self) {
@@ -192,6 +210,11 @@ impl Region {
             copier.drain();
             self.is_drained.store(true, Ordering::Release);
         }
+    }
+
+    /// Whether it has yet to be revoked.
+    pub(super) fn is_open(&self) -> Result<bool> {
+        Ok(self.shared.enter()?.protocol.has_region(self.handle))
     }
 
     pub(super) fn shared(&self) -> &Shared {

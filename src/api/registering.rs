@@ -1,7 +1,8 @@
-//! The ways to make a region of host memory.
+//! The ways to make a region of host memory, or of other regions.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -9,7 +10,7 @@ use super::region::{Owner, check_len};
 use super::{Endpoint, Region};
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::memory::{Access, Backing};
+use crate::memory::{Access, Backing, Joined, Memory};
 use crate::os::mapping::is_known_readable;
 
 impl Endpoint {
@@ -58,6 +59,57 @@ impl Endpoint {
         let start = NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         // SAFETY: the caller keeps the range valid until the region, or its endpoint, retires it.
         unsafe { Region::new(self.shared(), Backing::Borrowed(start), len, access) }
+    }
+
+    /// Lays regions end to end as one, with one handle. Ranges, pages and windows may cross from one part into the next, so
+    /// a transfer over many buffers is one call and one completion.
+    ///
+    /// The result owns the parts, and has their access. Their own handles and windows last as long as it does.
+    ///
+    /// ```
+    /// use fabricci::{Access, Endpoint};
+    ///
+    /// let endpoint = Endpoint::bind("sm://")?;
+    /// let layers = (0..32).map(|_| endpoint.adopt(vec![0; 4096], Access::Write)).collect::<Result<Vec<_>, _>>()?;
+    /// let cache = endpoint.join(layers)?;
+    /// assert_eq!(cache.handle().region_len(), 32 * 4096);
+    /// # Ok::<_, fabricci::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// There is no part, or [`Error::Piece`] names one that is revoked or another endpoint's, or that differs from the first
+    /// in its access or in being on a GPU. The parts are then dropped.
+    pub fn join(&self, parts: impl IntoIterator<Item = Region>) -> Result<Region> {
+        let parts: Vec<Region> = parts.into_iter().collect();
+        let first = parts.first().ok_or_else(|| Error::invalid("cannot join an empty list of regions"))?;
+        for (index, part) in parts.iter().enumerate() {
+            if let Some(reason) = self.obstacle_to_joining(first, part)? {
+                return Err(Error::Piece { index, reason });
+            }
+        }
+        let buffers = parts.iter().flat_map(|part| match part.memory().backing() {
+            Backing::Joined(joined) => joined.parts().collect(),
+            _ => vec![part.memory()],
+        });
+        let joined = Joined::new(buffers.map(|buffer: &Arc<Memory>| (buffer.len(), Arc::clone(buffer))));
+        let joined = joined.ok_or_else(|| Error::invalid("the regions are longer than any memory"))?;
+        let (len, access) = (joined.len(), first.access());
+        check_len(len)?;
+        // SAFETY: the region keeps the parts, and so their memory, until it is deregistered.
+        Ok(unsafe { Region::new(self.shared(), Backing::Joined(joined), len, access) }?.owning(Owner::Parts(parts)))
+    }
+
+    fn obstacle_to_joining(&self, first: &Region, part: &Region) -> Result<Option<String>> {
+        let place = |region: &Region| region.gpu().map_or("the host's memory".into(), |gpu| format!("the GPU {gpu}"));
+        Ok(if !part.belongs_to(self.shared()) {
+            Some("belongs to another endpoint".into())
+        } else if !part.is_open()? {
+            Some("has been revoked".into())
+        } else if part.access() != first.access() {
+            Some(format!("has the access {:?}, and the first has {:?}", part.access(), first.access()))
+        } else {
+            (part.gpu() != first.gpu()).then(|| format!("is in {}, and the first in {}", place(part), place(first)))
+        })
     }
 }
 

@@ -113,6 +113,7 @@ impl<'a> Rma<'a> {
         if direction == Direction::Read {
             local.check_writable()?;
         }
+        let our_side = Side::Ours(local.len());
         let (ours, theirs) = match shape {
             Shape::One(len) => {
                 local.check_range(local_offset, len)?;
@@ -122,31 +123,20 @@ impl<'a> Rma<'a> {
                 let (ours, theirs) = (ours.len(), theirs.len());
                 return Err(Error::invalid(format!("there are {ours} local pages, and {theirs} of the peer's")));
             }
-            Shape::Pages { len, ours, theirs } => {
-                let start = |page: u64| page.saturating_mul(len as u64);
-                let range = |&page: &u32| start(page.into())..start(u64::from(page) + 1);
-                self.check_lists(ours.iter().map(range), theirs.iter().map(range))?
-            }
-            Shape::Ranges { ours, theirs } => {
-                self.check_lists(ours.iter().map(|range| range.start as u64..range.end as u64), theirs.iter().cloned())?
-            }
+            Shape::Pages { len, ours, theirs } => (
+                check_pages(our_side, local_offset as u64, len, ours)?,
+                check_pages(Side::Theirs(remote), remote_offset, len, theirs)?,
+            ),
+            Shape::Ranges { ours, theirs } => (
+                check_ranges(our_side, local_offset as u64, ours.iter().map(|it| it.start as u64..it.end as u64))?,
+                check_ranges(Side::Theirs(remote), remote_offset, theirs.iter().cloned())?,
+            ),
         };
-        Ok(NewOperation::Rma(RmaRequest { direction, local: local.memory(), ours, remote, theirs, message, fence }))
-    }
-
-    fn check_lists(
-        self,
-        ours: impl Iterator<Item = Range<u64>>,
-        theirs: impl Iterator<Item = Range<u64>>,
-    ) -> Result<(Extents, Extents)> {
-        let ours = check_pieces(Side::Ours(self.local.len()), self.local_offset as u64, ours)?;
-        let theirs = check_pieces(Side::Theirs(self.remote), self.remote_offset, theirs)?;
-        let [ours, theirs] = [ours, theirs].map(|pieces| Extents::merged(pieces.into_iter()));
         if ours.left() != theirs.left() {
             let (ours, theirs) = (ours.left(), theirs.left());
             return Err(Error::invalid(format!("the local ranges hold {ours} bytes, and the peer's {theirs}")));
         }
-        Ok((ours, theirs))
+        Ok(NewOperation::Rma(RmaRequest { direction, local: local.memory(), ours, remote, theirs, message, fence }))
     }
 }
 
@@ -158,12 +148,42 @@ pub(super) enum Side {
     Theirs(RemoteHandle),
 }
 
+impl Side {
+    fn size(self) -> u64 {
+        match self {
+            Self::Ours(len) => len as u64,
+            Self::Theirs(handle) => handle.region_len().min(u64::MAX / 2),
+        }
+    }
+}
+
+pub(super) fn page_ranges(page_len: usize, pages: &[u32]) -> impl Iterator<Item = Range<u64>> {
+    let start = move |page: u64| page.saturating_mul(page_len as u64);
+    pages.iter().map(move |&page| start(page.into())..start(u64::from(page) + 1))
+}
+
+fn check_pages(side: Side, base: u64, page_len: usize, pages: &[u32]) -> Result<Extents> {
+    let fit = |count: u64, base: u64, size: u64| {
+        count.checked_mul(page_len as u64).is_some_and(|len| len <= size && base <= size - len)
+    };
+    let highest = pages.iter().copied().fold(0, u32::max);
+    let are_all_valid = pages.len() <= Rma::MAX_PIECES
+        && fit(u64::from(highest) + 1, base, side.size())
+        && fit(pages.len() as u64, 0, u64::MAX);
+    match are_all_valid {
+        true => Ok(Extents::of_pages(base, page_len as u64, pages)),
+        // This finds the page to blame.
+        false => check_ranges(side, base, page_ranges(page_len, pages)),
+    }
+}
+
+fn check_ranges(side: Side, base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Result<Extents> {
+    check_pieces(side, base, ranges).map(Extents::merged)
+}
+
 /// The ranges moved up by `base`, provided that they are not too many, and all within the region.
 pub(super) fn check_pieces(side: Side, base: u64, ranges: impl Iterator<Item = Range<u64>>) -> Result<Vec<Extent>> {
-    let (whose, size) = match side {
-        Side::Ours(len) => ("the local", len as u64),
-        Side::Theirs(handle) => ("the peer's", handle.region_len().min(u64::MAX / 2)),
-    };
+    let (whose, size) = (if let Side::Ours(_) = side { "the local" } else { "the peer's" }, side.size());
     let too_many = || Error::invalid(format!("there are more than {} pieces in one list", Rma::MAX_PIECES));
     let mut pieces =
         Vec::with_capacity(Some(ranges.size_hint().0).filter(|&count| count <= Rma::MAX_PIECES).ok_or_else(too_many)?);

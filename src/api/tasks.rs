@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::connection::{Parts, io_slices, long_message};
 use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
-use crate::memory::{Direction, Memory};
-use crate::protocol::{Attribute, MAX_MESSAGE, NewOperation};
+use crate::memory::Direction;
+use crate::protocol::{Attribute, NewOperation};
 use crate::runtime::report_loss;
 use crate::uri::{self, Address, Parsed};
 
@@ -134,9 +135,22 @@ impl Connection {
 
     /// Like [`feed`](Self::feed), but a message over 64 KiB is not copied first. See [`send_bytes`](Self::send_bytes).
     pub async fn feed_bytes(&self, data: Bytes) -> Result<()> {
-        match data.len() {
-            ..=MAX_MESSAGE => self.feed(&data).await,
-            _ => self.shared().feed(self.id(), &NewOperation::LongMessage(Memory::keeping(data))).await,
+        self.feed_parts([data]).await
+    }
+
+    /// Like [`feed_bytes`](Self::feed_bytes), with the parts joined as one message. If that is over 64 KiB, no part is
+    /// copied first.
+    ///
+    /// ```
+    /// # async fn reply(connection: &fabricci::Connection, body: fabricci::Bytes) -> fabricci::Result<()> {
+    /// connection.feed_parts([fabricci::Bytes::from_static(b"found:"), body]).await
+    /// # }
+    /// ```
+    pub async fn feed_parts(&self, parts: impl IntoIterator<Item = Bytes>) -> Result<()> {
+        let parts: Parts<Bytes> = parts.into_iter().collect();
+        match long_message(&parts)? {
+            Some(message) => self.shared().feed(self.id(), &message).await,
+            None => self.feed_vectored(&io_slices(&parts)).await,
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::rma::{Side, check_pieces};
+use super::rma::{Side, check_pieces, page_ranges};
 use super::{Connection, Region};
 use crate::error::{Error, Result};
 use crate::gpu::Copier;
@@ -36,6 +36,27 @@ impl Region {
         access: Access,
         ranges: impl IntoIterator<Item = Range<usize>>,
     ) -> Result<Window> {
+        self.open_window(connection, access, ranges.into_iter().map(|range| range.start as u64..range.end as u64))
+    }
+
+    /// Like [`window`](Self::window), for pages of one length. Our page `pages[i]` is the window's page `i`, and our page
+    /// `n` starts at `n * page_len`.
+    pub fn window_of_pages(
+        &self,
+        connection: &Connection,
+        access: Access,
+        page_len: usize,
+        pages: &[u32],
+    ) -> Result<Window> {
+        self.open_window(connection, access, page_ranges(page_len, pages))
+    }
+
+    fn open_window(
+        &self,
+        connection: &Connection,
+        access: Access,
+        ranges: impl Iterator<Item = Range<u64>>,
+    ) -> Result<Window> {
         let shared = connection.shared();
         if !self.belongs_to(shared) {
             return Err(Error::invalid("the connection belongs to another endpoint than the region"));
@@ -43,8 +64,7 @@ impl Region {
         if access.allows(Direction::Write) {
             self.check_writable()?;
         }
-        let ranges = ranges.into_iter().map(|range| range.start as u64..range.end as u64);
-        let ranges = RangeMap::new(check_pieces(Side::Ours(self.len()), 0, ranges)?.into_iter());
+        let ranges = RangeMap::new(check_pieces(Side::Ours(self.len()), 0, ranges)?);
         let (window, secrets) = ((connection.id(), access, ranges), [random()?, random()?]);
         let handle = shared.enter()?.protocol.open_window((self.handle(), self.memory()), window, secrets)?;
         Ok(Window { connection: connection.clone(), handle, copier: self.memory().copier().cloned() })
@@ -68,7 +88,9 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         self.connection.shared().if_open(|protocol| protocol.revoke_window(self.handle));
-        self.copier.iter().for_each(|copier| copier.drain());
+        if let Some(copier) = &self.copier {
+            copier.drain();
+        }
     }
 }
 

@@ -13,35 +13,77 @@ pub(crate) struct Extent {
 pub(crate) struct Extents {
     /// Empty only if all is.
     first: Extent,
-    /// The whole list, if it has several, and where in it the second is.
-    list: Option<Arc<Vec<Extent>>>,
+    /// The whole list, if it has several ranges, and where in it the second starts.
+    list: Option<Arc<List>>,
     next: usize,
+    /// How many ranges follow the first.
+    count: usize,
     left: u64,
 }
 
-/// Drops empty ranges and merges neighbours. The lengths must add up to less than 2^64.
-fn merge(extents: impl Iterator<Item = Extent>) -> Vec<Extent> {
-    let mut list: Vec<Extent> = Vec::with_capacity(extents.size_hint().0);
-    for extent in extents.filter(|extent| extent.len != 0) {
-        match list.last_mut() {
-            Some(last) if last.offset.checked_add(last.len) == Some(extent.offset) => last.len += extent.len,
-            _ => list.push(extent),
+enum List {
+    Ranges(Vec<Extent>),
+    /// Page `n` starts at `base + n * len`. Numbers take a quarter of the memory of ranges, and so of the time to copy.
+    Pages {
+        base: u64,
+        len: u64,
+        numbers: Vec<u32>,
+    },
+}
+
+fn are_neighbours(pair: &[u32]) -> bool {
+    pair[0] < pair[1] && pair[1] - pair[0] == 1
+}
+
+impl List {
+    /// The range that starts at an index, and the index of the next. Neighbouring pages are one range.
+    #[inline]
+    fn range_at(&self, index: usize) -> Option<(Extent, usize)> {
+        match self {
+            Self::Ranges(ranges) => Some((*ranges.get(index)?, index + 1)),
+            Self::Pages { base, len, numbers } => {
+                let offset = base + u64::from(*numbers.get(index)?) * len;
+                let pages = 1 + numbers[index..].windows(2).take_while(|pair| are_neighbours(pair)).count();
+                Some((Extent { offset, len: pages as u64 * len }, index + pages))
+            }
         }
     }
+}
+
+/// Drops empty ranges and merges neighbours. The lengths must add up to less than 2^64.
+fn merge(mut list: Vec<Extent>) -> Vec<Extent> {
+    list.retain(|extent| extent.len != 0);
+    list.dedup_by(|extent, last| {
+        let follows = last.offset.checked_add(last.len) == Some(extent.offset);
+        last.len += if follows { extent.len } else { 0 };
+        follows
+    });
     list.shrink_to_fit();
     list
 }
 
 impl Extents {
     pub(crate) fn one(offset: u64, len: u64) -> Self {
-        Self { first: Extent { offset, len }, list: None, next: 0, left: len }
+        Self { first: Extent { offset, len }, left: len, ..Self::default() }
     }
 
     /// See [`merge`].
-    pub(crate) fn merged(extents: impl Iterator<Item = Extent>) -> Self {
-        let list = merge(extents);
-        let (first, left) = (list.first().copied().unwrap_or_default(), list.iter().map(|extent| extent.len).sum());
-        Self { first, list: (list.len() > 1).then(|| Arc::new(list)), next: 1, left }
+    pub(crate) fn merged(ranges: Vec<Extent>) -> Self {
+        let ranges = merge(ranges);
+        let (count, left) = (ranges.len(), ranges.iter().map(|extent| extent.len).sum());
+        Self::of_list(List::Ranges(ranges), count, left)
+    }
+
+    /// Page `n` starts at `base + n * len`. Each must end before 2^64, and so must their total length.
+    pub(crate) fn of_pages(base: u64, len: u64, numbers: &[u32]) -> Self {
+        let numbers = if len == 0 { &[] } else { numbers };
+        let count = numbers.len() - numbers.windows(2).filter(|pair| are_neighbours(pair)).count();
+        Self::of_list(List::Pages { base, len, numbers: numbers.into() }, count, numbers.len() as u64 * len)
+    }
+
+    fn of_list(list: List, count: usize, left: u64) -> Self {
+        let (first, next) = list.range_at(0).unwrap_or_default();
+        Self { first, list: (count > 1).then(|| Arc::new(list)), next, count: count.saturating_sub(1), left }
     }
 
     /// The bytes that are left.
@@ -59,29 +101,38 @@ impl Extents {
 
     /// How many ranges follow the first.
     pub(crate) fn count(&self) -> usize {
-        self.later().len()
+        self.count
     }
 
     /// The memory that the list takes.
     pub(crate) fn footprint(&self) -> usize {
-        self.list.as_ref().map_or(0, |list| size_of_val(&list[..]))
-    }
-
-    fn later(&self) -> &[Extent] {
-        self.list.as_ref().map_or(&[], |list| &list[self.next..])
+        match self.list.as_deref() {
+            None => 0,
+            Some(List::Ranges(ranges)) => ranges.capacity() * size_of::<Extent>(),
+            Some(List::Pages { numbers, .. }) => numbers.capacity() * size_of::<u32>(),
+        }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = Extent> {
-        [self.first].into_iter().chain(self.later().iter().copied())
+        let mut next = self.next;
+        let later = std::iter::from_fn(move || {
+            let range;
+            (range, next) = self.list.as_ref()?.range_at(next)?;
+            Some(range)
+        });
+        [self.first].into_iter().chain(later)
     }
 
     /// Uses up `len` bytes, or all that is left.
     pub(crate) fn advance(&mut self, len: u64) {
         let mut len = len.min(self.left);
         self.left -= len;
-        while let Some(&next) = self.later().first().filter(|_| len >= self.first.len) {
+        while len >= self.first.len
+            && let Some(second) = self.list.as_ref().and_then(|list| list.range_at(self.next))
+        {
             len -= self.first.len;
-            (self.first, self.next) = (next, self.next + 1);
+            (self.first, self.next) = second;
+            self.count -= 1;
         }
         self.first = Extent { offset: self.first.offset.wrapping_add(len), len: self.first.len - len };
     }
@@ -89,10 +140,13 @@ impl Extents {
 
 /// The ranges as far as they hold `limit` bytes, without the empty ones.
 pub(crate) fn up_to(extents: impl Iterator<Item = Extent>, mut limit: u64) -> impl Iterator<Item = Extent> {
-    extents.filter(|extent| extent.len != 0).map_while(move |Extent { offset, len }| {
+    let mut extents = extents.filter(|extent| extent.len != 0);
+    // No range past the limit is asked for, since finding the end of one can take long.
+    std::iter::from_fn(move || {
+        let Extent { offset, len } = (limit != 0).then(|| extents.next())??;
         let len = len.min(limit);
         limit -= len;
-        (len != 0).then_some(Extent { offset, len })
+        Some(Extent { offset, len })
     })
 }
 
@@ -105,7 +159,7 @@ pub(crate) struct RangeMap {
 
 impl RangeMap {
     /// See [`merge`].
-    pub(crate) fn new(extents: impl Iterator<Item = Extent>) -> Self {
+    pub(crate) fn new(extents: Vec<Extent>) -> Self {
         let mut len = 0;
         let with_start = |extent: Extent| {
             len += extent.len;
@@ -147,25 +201,34 @@ mod tests {
         fn any_part_has_the_offsets_of_a_plain_list(list in vec((0..12u64, 0..5u64), 0..12), skip in 0..30u64, len in 0..30u64) {
             let list = || list.iter().map(|&(offset, len)| Extent { offset, len });
             let expected: Vec<_> = offsets(list()).into_iter().skip(skip as usize).take(len as usize).collect();
-            let mut extents = Extents::merged(list());
+            let mut extents = Extents::merged(list().collect());
             extents.advance(skip / 2);
             extents.advance(skip - skip / 2);
             prop_assert_eq!(extents.left(), offsets(extents.iter()).len() as u64);
             prop_assert_eq!(&offsets(up_to(extents.iter(), len)), &expected);
-            prop_assert_eq!(offsets(RangeMap::new(list()).find(Extent { offset: skip, len })), expected);
+            prop_assert_eq!(offsets(RangeMap::new(list().collect()).find(Extent { offset: skip, len })), expected);
+        }
+
+        #[test]
+        fn pages_make_the_same_ranges_as_a_merged_list(numbers in vec(0..5u32, 0..12), len in 0..4u64, skip in 0..30u64) {
+            let ranges = numbers.iter().map(|&page| Extent { offset: 7 + u64::from(page) * len, len }).collect();
+            let [pages, ranges] = [Extents::of_pages(7, len, &numbers), Extents::merged(ranges)].map(|mut extents| {
+                extents.advance(skip);
+                (extents.iter().collect::<Vec<_>>(), extents.count(), extents.left())
+            });
+            prop_assert_eq!(pages, ranges);
         }
     }
 
     #[test]
     fn neighbours_are_merged() {
         let pages = [3, 4, 5].into_iter().map(|page| Extent { offset: page * 10, len: 10 });
-        assert_eq!(Extents::merged(pages).iter().collect::<Vec<_>>(), [Extent { offset: 30, len: 30 }]);
+        assert_eq!(Extents::merged(pages.collect()).iter().collect::<Vec<_>>(), [Extent { offset: 30, len: 30 }]);
     }
 
     #[test]
-    fn a_merged_list_takes_no_more_memory_than_it_counts() {
+    fn a_merged_list_keeps_no_memory_for_the_ranges_that_were_merged() {
         let pages = (0..5000).chain(6000..11000).map(|page| Extent { offset: page * 10, len: 10 });
-        let extents = Extents::merged(pages);
-        assert_eq!(extents.footprint(), extents.list.unwrap().capacity() * size_of::<Extent>());
+        assert_eq!(Extents::merged(pages.collect()).footprint(), 2 * size_of::<Extent>());
     }
 }

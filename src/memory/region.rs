@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
-use super::{ArenaSegment, Caching, Destination, Destinations, Extent, MAX_PARTS, Span, Spans};
+use super::{ArenaSegment, Caching, Destination, Destinations, Extent, Joined, MAX_PARTS, Span, Spans};
 use crate::error::{Error, Result, RmaFault};
 use crate::gpu::{Batch, Copier, Gpu};
 use crate::os::mapping::{self, Mapping};
@@ -58,6 +58,8 @@ pub(crate) enum Backing {
     Shared(ArenaSegment),
     /// The caller, until deregistration and the copier's draining. The address is a GPU's.
     Gpu(NonNull<u8>, Arc<Copier>),
+    /// Other memories, which are all the host's or all one GPU's, and none of which is joined.
+    Joined(Joined<Arc<Memory>>),
 }
 
 impl Backing {
@@ -75,6 +77,8 @@ pub(crate) struct Memory {
     len: usize,
     access: Access,
     key: u64,
+    is_program_memory: bool,
+    is_read_only: bool,
     /// Equal to `key` while operations may use the bytes. A same-host peer reads it after copying from us.
     usable: AtomicU64,
     /// Whether borrowed memory maps a file, once that is known, and how many ranges were checked until then.
@@ -99,9 +103,14 @@ impl Memory {
             Backing::Kept(bytes) => NonNull::from(&bytes[..]).cast(),
             Backing::Private(mapping) => mapping.start(),
             Backing::Shared(segment) => segment.open(key),
+            Backing::Joined(joined) => joined.first().start,
         };
-        let (maps_a_file, checks) = Default::default();
-        Self { start, len, access, key, usable: AtomicU64::new(key), maps_a_file, checks, backing }
+        let any_part = |has: fn(&Self) -> bool| matches!(&backing, Backing::Joined(joined) if joined.parts().any(|part| has(part)));
+        let is_program_memory = matches!(backing, Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..))
+            || any_part(Self::is_program_memory);
+        let is_read_only = matches!(backing, Backing::ReadOnly(_) | Backing::Kept(_)) || any_part(Self::is_read_only);
+        let (usable, maps_a_file, checks) = (AtomicU64::new(key), OnceLock::new(), AtomicU32::new(0));
+        Self { start, len, access, key, is_program_memory, is_read_only, usable, maps_a_file, checks, backing }
     }
 
     /// A stand-in by which one operation names these bytes to a same-host peer. Dropping it stops that peer's copy, and
@@ -121,7 +130,16 @@ impl Memory {
         Arc::new(unsafe { Self::new(Backing::Kept(bytes), len, Access::Local, 1) })
     }
 
-    /// The processor must not touch it if it is a [GPU's](Self::gpu).
+    /// The same for a message in parts. `None` if there are none, or they are longer than any memory.
+    pub(crate) fn keeping_parts(parts: impl Iterator<Item = Bytes>) -> Option<Arc<Self>> {
+        let joined = Joined::new(parts.map(|part| (part.len(), Self::keeping(part))))?;
+        let len = joined.len();
+        // SAFETY: the backing has this length, and none of it is borrowed.
+        Some(Arc::new(unsafe { Self::new(Backing::Joined(joined), len, Access::Local, 1) }))
+    }
+
+    /// The processor must not touch it if it is a [GPU's](Self::gpu). If the memory is [joined](Self::is_joined), only its
+    /// first part follows this address.
     pub(crate) fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
@@ -150,29 +168,59 @@ impl Memory {
 
     #[inline]
     pub(crate) fn copier(&self) -> Option<&Arc<Copier>> {
-        if let Backing::Gpu(_, copier) = &self.backing { Some(copier) } else { None }
+        let first = if let Backing::Joined(joined) = &self.backing { joined.first() } else { self };
+        if let Backing::Gpu(_, copier) = &first.backing { Some(copier) } else { None }
+    }
+
+    pub(crate) fn is_joined(&self) -> bool {
+        matches!(self.backing, Backing::Joined(_))
+    }
+
+    /// The buffer in which a range starts, and as much of the range as lies there. That is this memory and the whole range,
+    /// unless it is a usable, joined one that holds the range's start.
+    #[inline]
+    pub(crate) fn first_buffer(&self, range: Extent) -> (&Self, Extent) {
+        match &self.backing {
+            Backing::Joined(joined) if self.is_usable() => joined.find(range).map(|(part, range)| (&**part, range)),
+            _ => None,
+        }
+        .unwrap_or((self, range))
+    }
+
+    /// Cuts ranges where they pass from one buffer to the next, and gives each piece as a range of its buffer.
+    #[inline]
+    pub(crate) fn by_buffer(&self, mut ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = (&Self, Extent)> {
+        let mut rest = None;
+        std::iter::from_fn(move || {
+            let range = rest.take().or_else(|| ranges.next())?;
+            let (buffer, piece) = self.first_buffer(range);
+            rest = (piece.len < range.len)
+                .then(|| Extent { offset: range.offset + piece.len, len: range.len - piece.len });
+            Some((buffer, piece))
+        })
     }
 
     /// Adds a range to a batch of our copier, unless it is out of bounds or the memory is no longer usable. The batch
     /// must be sent, or dropped, before the memory is retired.
     #[must_use]
-    pub(crate) fn add_to(&self, batch: &mut Batch, Extent { offset, len }: Extent) -> bool {
-        let is_valid =
-            self.copier().is_some_and(|copier| batch.is_for(copier)) && self.is_usable() && self.contains(offset, len);
-        if is_valid {
+    pub(crate) fn add_to(&self, batch: &mut Batch, range: Extent) -> bool {
+        let is_valid = self.copier().is_some_and(|copier| batch.is_for(copier))
+            && self.is_usable()
+            && self.contains(range.offset, range.len);
+        for (buffer, Extent { offset, len }) in self.by_buffer(is_valid.then_some(range).into_iter()) {
             // SAFETY: the range is ours, and whoever retires it drains the copier before its owner has it back.
-            unsafe { batch.push(self.start().addr() as u64 + offset, len as usize, offset != 0) };
+            unsafe { batch.push(buffer.start().addr() as u64 + offset, len as usize, offset != 0) };
         }
         is_valid
     }
 
-    /// Whether the program registered it, so that it is valid only until it is deregistered.
+    /// Whether the program registered any of it, so that it is valid only until it is deregistered.
     pub(crate) fn is_program_memory(&self) -> bool {
-        matches!(self.backing, Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..))
+        self.is_program_memory
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self.backing, Backing::ReadOnly(_) | Backing::Kept(_))
+        self.is_read_only
     }
 
     pub(crate) fn is_usable(&self) -> bool {
@@ -185,10 +233,11 @@ impl Memory {
 
     /// Shuts same-host peers out. Borrowed bytes also become unusable to our own operations.
     pub(crate) fn retire(&self) {
-        match &self.backing {
-            Backing::Borrowed(_) | Backing::ReadOnly(_) | Backing::Gpu(..) => self.usable.store(0, Ordering::SeqCst),
-            Backing::Private(_) | Backing::Kept(_) => {}
-            Backing::Shared(segment) => segment.close(),
+        if self.is_program_memory {
+            self.usable.store(0, Ordering::SeqCst);
+        }
+        if let Backing::Shared(segment) = &self.backing {
+            segment.close();
         }
         // A peer that has copied what the owner writes next must also see the word change. Pairs with its fence.
         fence(Ordering::SeqCst);
@@ -210,9 +259,10 @@ impl Memory {
         offset.checked_add(len).is_some_and(|end| end <= self.len as u64)
     }
 
-    /// The address of a range, unless it is out of bounds, or the memory is no longer usable or is a GPU's.
+    /// The address of a range, unless it is out of bounds, or the memory is no longer usable, is a GPU's or is joined.
     pub(crate) fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
-        (self.is_usable() && self.copier().is_none() && self.contains(offset as u64, len as u64))
+        let is_flat = !matches!(self.backing, Backing::Gpu(..) | Backing::Joined(_));
+        (self.is_usable() && is_flat && self.contains(offset as u64, len as u64))
             .then(|| self.start().wrapping_add(offset))
     }
 
@@ -235,7 +285,7 @@ impl Memory {
     }
 
     /// Like `span`, for a range that may not have been read before.
-    pub(crate) fn span_to_read(&self, Extent { offset, len }: Extent) -> Option<Span<'_>> {
+    fn span_to_read(&self, Extent { offset, len }: Extent) -> Option<Span<'_>> {
         let (offset, len) = (offset.try_into().ok()?, len.try_into().ok()?);
         // SAFETY: `to_touch` checked that the range is ours and still valid.
         self.to_touch(offset, len, Direction::Read).map(|start| unsafe { Span::from_raw(start, len) })
@@ -246,35 +296,36 @@ impl Memory {
         self.at(offset, len).map(|start| unsafe { Span::from_raw(start, len) })
     }
 
-    pub(crate) fn span_of(&self, extent: Extent) -> Option<Span<'_>> {
-        self.span(extent.offset.try_into().ok()?, extent.len.try_into().ok()?)
+    /// A copy of the bytes of a message, unless there is no memory for one.
+    pub(crate) fn to_vec(&self) -> Option<Vec<u8>> {
+        let pieces = self.by_buffer([Extent { offset: 0, len: self.len as u64 }].into_iter());
+        Span::concat(&pieces.map(|(buffer, range)| buffer.span_to_read(range)).collect::<Option<Spans<'_>>>()?)
     }
 
-    /// Where a span lies in this memory, if it does.
-    pub(crate) fn extent_of(&self, span: Span<'_>) -> Option<Extent> {
-        let (offset, len) = (span.start().addr().checked_sub(self.start().addr())? as u64, span.len() as u64);
-        self.contains(offset, len).then_some(Extent { offset, len })
-    }
-
+    /// The span as a range of this memory, if it is one.
     pub(crate) fn piece(self: &Arc<Self>, span: Span<'_>) -> Option<Piece<'_>> {
-        let start = self.at(self.extent_of(span)?.offset as usize, span.len())?;
-        Some(Piece { memory: self, start, len: span.len() })
+        let within = |buffer: &Self| buffer.at(span.start().addr().checked_sub(buffer.start().addr())?, span.len());
+        let start = match &self.backing {
+            Backing::Joined(joined) if self.is_usable() => joined.parts().find_map(|part| within(part)),
+            _ => within(self),
+        };
+        Some(Piece { memory: self, start: start?, len: span.len() })
     }
 
     /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `to_touch`.
     pub(crate) fn gather<'a>(&'a self, extents: impl Iterator<Item = Extent>, spans: &mut Spans<'a>) -> Option<usize> {
-        extents.take(MAX_PARTS).try_fold(0, |total, extent| {
-            spans.push(self.span_to_read(extent)?);
+        self.by_buffer(extents).take(MAX_PARTS).try_fold(0, |total, (buffer, extent)| {
+            spans.push(buffer.span_to_read(extent)?);
             Some(total + extent.len as usize)
         })
     }
 
     /// The first ranges, as many as one read may have, to be written. `None` is as for `to_touch`.
     pub(crate) fn destinations(&self, extents: impl Iterator<Item = Extent>) -> Option<Destinations<'_>> {
-        extents.take(MAX_PARTS).map(|extent| self.place(extent)).collect()
+        self.by_buffer(extents).take(MAX_PARTS).map(|(buffer, extent)| buffer.place(extent)).collect()
     }
 
-    pub(crate) fn place(&self, extent: Extent) -> Option<Destination<'_>> {
+    fn place(&self, extent: Extent) -> Option<Destination<'_>> {
         let (offset, len) = (extent.offset.try_into().ok()?, extent.len.try_into().ok()?);
         let start = self.to_touch(offset, len, Direction::Write).filter(|_| !self.is_read_only())?;
         // SAFETY: the range is ours, still valid, and not read-only.
@@ -283,9 +334,9 @@ impl Memory {
 
     /// Copies bytes that a link has reported into ranges of their total length. Returns whether it could.
     #[must_use]
-    pub(crate) fn store(&self, mut extents: impl Iterator<Item = Extent>, bytes: Span<'_>, caching: Caching) -> bool {
-        extents
-            .try_fold(bytes, |bytes, extent| Some(Destination::fill([self.place(extent)?], bytes, caching)))
+    pub(crate) fn store(&self, extents: impl Iterator<Item = Extent>, bytes: Span<'_>, caching: Caching) -> bool {
+        self.by_buffer(extents)
+            .try_fold(bytes, |bytes, (buffer, extent)| Some(Destination::fill([buffer.place(extent)?], bytes, caching)))
             .is_some()
     }
 }

@@ -3,6 +3,7 @@
 mod attempt;
 mod background;
 mod backoff;
+mod buffer_read;
 mod copiers;
 mod delivery;
 mod event_refs;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use backoff::Caller;
+pub(crate) use buffer_read::BufferRead;
 pub(crate) use delivery::{Delivery, SlowEvent};
 pub(crate) use exit::report_loss;
 pub(crate) use handle::{Handle, OwnedMessage};

@@ -178,8 +178,7 @@ impl<S: Deref<Target = Shared>> TicketGuard<S> {
         let queued = self.shared.try_enter().and_then(|mut engine| engine.protocol.recall(self.id, self.ticket));
         let Some(message) = queued else { return };
         // The copy is too slow to make under the lock.
-        let copy = message.span(0, message.len()).and_then(|bytes| Span::concat(&[bytes]));
-        let copy = copy.map(|bytes| Memory::keeping(bytes.into()));
+        let copy = message.to_vec().map(|bytes| Memory::keeping(bytes.into()));
         self.shared.if_open(|protocol| protocol.replace_message(self.id, self.ticket, copy));
     }
 }

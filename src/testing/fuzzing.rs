@@ -192,7 +192,7 @@ pub fn frames(input: &[u8]) {
     let open: [Buffer; 2] = [0, 1].map(|side| pair.buffer(side, REGION, Access::ReadWrite, true));
     let guarded = pair.buffer(0, REGION, Access::Read, true);
     let pool = pair.buffer(0, REGION, Access::Local, true);
-    let ranges = RangeMap::new([100, 0].into_iter().map(|offset| Extent { offset, len: 50 }));
+    let ranges = RangeMap::new([100, 0].map(|offset| Extent { offset, len: 50 }).into());
     let window = pair.sides[0]
         .open_window((pool.handle, &pool.memory), (ids[0], Access::ReadWrite, ranges), [7, 8])
         .expect("it is open");

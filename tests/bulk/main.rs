@@ -4,8 +4,10 @@
 mod support;
 
 mod frozen;
+mod joined;
 mod mapped_files;
 mod messages;
+mod own_buffers;
 mod own_memory;
 mod pieces;
 mod revoking;

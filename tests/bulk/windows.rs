@@ -33,7 +33,7 @@ fn a_peer_sees_a_window_s_ranges_end_to_end_and_nothing_else() {
 fn a_window_has_its_own_rights_and_serves_one_connection() {
     each_link(|link| {
         let pair = Pair::new(link);
-        let (other, _) = pair.client.join(&pair.server);
+        let (other, _) = pair.client.pair_with(&pair.server);
         let (pool, ours) =
             (pair.server.allocate(9, Access::ReadWrite).unwrap(), pair.client.allocate(9, Access::Local).unwrap());
         let window = pool.window(&pair.to_client, Access::Read, [0..2, 4..6]).unwrap();

@@ -274,7 +274,7 @@ fn one_region_serves_every_connection_of_its_endpoint() {
     each_link(|link| {
         let pair = Pair::new(link);
         let other = Endpoint::bind(link).unwrap();
-        let (_, to_other) = pair.server.join(&other);
+        let (_, to_other) = pair.server.pair_with(&other);
         for kind in Kind::BOTH {
             let shared = Memory::new(&pair.server, kind, 2, Access::Write);
             for (offset, endpoint, connection) in [(0, &pair.client, &pair.to_server), (1, &other, &to_other)] {
@@ -312,7 +312,7 @@ fn settings_start_at_their_defaults_and_can_be_changed() {
             (Ok(minute), Ok(hour), Ok(64))
         );
         assert_eq!((to_server.send_timeout(), to_server.keepalive()), (Ok(None), Ok(hour)));
-        let (newer, _) = client.join(&server);
+        let (newer, _) = client.pair_with(&server);
         assert_eq!((newer.send_timeout(), newer.keepalive()), (Ok(minute), Ok(hour)));
         newer.set_send_timeout(Some(Duration::MAX)).unwrap();
         newer.set_keepalive(Some(Duration::MAX)).unwrap();

@@ -57,7 +57,7 @@ fn each_listed_device_opens_and_uses_its_own_transport() {
         assert_eq!(devices.last().map(|device| device.name()), Some("sm"));
         for device in devices {
             let [client, server] = [(); 2].map(|()| Endpoint::builder().device(&device).open().unwrap());
-            assert_eq!(client.join(&server).0.transport(), device.transport());
+            assert_eq!(client.pair_with(&server).0.transport(), device.transport());
         }
     });
 }

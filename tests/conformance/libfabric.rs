@@ -31,7 +31,7 @@ fn listed_transports() -> Vec<Transport> {
 fn use_the_default_endpoint() {
     let (server, client) = (Endpoint::new().unwrap(), Endpoint::bind("tcp://127.0.0.1:0").unwrap());
     assert!(server.uri().starts_with("tcp://"), "{}", server.uri());
-    let (to_server, to_client) = client.join(&server);
+    let (to_server, to_client) = client.pair_with(&server);
     assert_eq!(to_server.transport(), Transport::Tcp);
     let pair = Pair { client, server, to_server, to_client };
     pair.assert_works();
@@ -105,7 +105,7 @@ fn without_libfabric_tcp_is_listed_before_sm_and_is_the_default() {
         assert_eq!(listed_transports(), [Transport::Tcp, Transport::Sm]);
         use_the_default_endpoint();
         let (client, server) = (Endpoint::new().unwrap(), Endpoint::new().unwrap());
-        assert_eq!(client.join(&server).0.transport(), Transport::Sm);
+        assert_eq!(client.pair_with(&server).0.transport(), Transport::Sm);
     });
 }
 

@@ -53,7 +53,7 @@ fn a_stale_handle_never_touches_a_newer_connection() {
         let old = Pair::new(link);
         old.to_client.disconnect();
         old.client.disconnected();
-        let (to_server, to_client) = old.client.join(&old.server);
+        let (to_server, to_client) = old.client.pair_with(&old.server);
         for stale in [&old.to_server, &old.to_client] {
             assert_eq!(stale.send(b"stale", 0), Err(Error::Disconnected));
             stale.disconnect();

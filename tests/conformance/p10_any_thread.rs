@@ -24,7 +24,7 @@ fn every_call_works_inside_an_event_closure() {
             pair.client.poll(|inner| assert_is!(inner, Event::Recv { data, .. } if number_of(data) == 2));
             connection.disconnect();
             pair.server.disconnected();
-            pair.client.join(&pair.server);
+            pair.client.pair_with(&pair.server);
             assert_eq!((number_of(data), connection.context()), (1, 1));
         });
     });

@@ -26,7 +26,7 @@ fn noise_at_the_listener_yields_no_event() {
             }
         }
         pair.server.assert_quiet();
-        pair.client.join(&pair.server);
+        pair.client.pair_with(&pair.server);
     });
 }
 

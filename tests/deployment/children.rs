@@ -24,7 +24,7 @@ fn a_child_inherits_no_descriptor_of_the_provider() {
         system::set_limit(rustix::process::Resource::Nofile, None);
         let (server, client) =
             (Endpoint::builder().also_listen("ipc:///run/socket").open().unwrap(), Endpoint::new().unwrap());
-        let (to_server, to_client) = client.join(&server);
+        let (to_server, to_client) = client.pair_with(&server);
         let local = Pair { client, server, to_server, to_client };
         local.assert_rma_works(MIB);
         assert_eq!(inherited(), [""; 0], "on the default device");
@@ -33,7 +33,7 @@ fn a_child_inherits_no_descriptor_of_the_provider() {
             pair.assert_rma_works(MIB);
             assert_eq!(inherited(), [""; 0], "on {scheme}");
             // Past this many, libfabric 2 gets further queues.
-            let _more: Vec<_> = (0..300).map(|_| pair.client.join(&pair.server)).collect();
+            let _more: Vec<_> = (0..300).map(|_| pair.client.pair_with(&pair.server)).collect();
             assert_eq!(inherited(), [""; 0], "on {scheme}");
         }
     });

@@ -149,7 +149,7 @@ fn same_host_leads_to_the_successor_of_a_killed_server_whose_worker_lives_on_soc
 fn pairs_of_every_kind() -> Vec<Pair> {
     let pair = |(builder, uri): (Builder, &str)| {
         let (server, client) = (builder.clone().bind(uri).unwrap(), builder.facing(uri).unwrap());
-        let (to_server, to_client) = client.join(&server);
+        let (to_server, to_client) = client.pair_with(&server);
         Pair { client, server, to_server, to_client }
     };
     let plain = [TCP, SM, IPC].map(|uri| (Endpoint::builder(), uri));
@@ -161,7 +161,7 @@ fn assert_unaffected(pairs: &[Pair]) {
     for pair in pairs {
         pair.assert_works();
         pair.assert_rma_works(64 * KIB);
-        assert_eq!(pair.client.join(&pair.server).0.transport(), pair.to_server.transport());
+        assert_eq!(pair.client.pair_with(&pair.server).0.transport(), pair.to_server.transport());
     }
 }
 

@@ -114,7 +114,7 @@ fn only_a_peer_that_has_proved_itself_gets_memory_that_others_share() {
         let boards = || boards_of(std::process::id());
         let member = keyed(SECRET).bind("sm://").unwrap();
         let before = boards();
-        let _connections = member.join(&server);
+        let _connections = member.pair_with(&server);
         eventually("each end has the other's board", || boards() == before + 2);
     });
 }
@@ -172,14 +172,14 @@ fn a_key_file_holds_bytes_or_trimmed_text_and_a_bad_one_is_named() {
         let server = keyed(SECRET).bind("sm://").unwrap();
         for end in ["", "\n", "\r\n", " \n\t\n"] {
             fs::write("/run/key", format!("{SECRET}{end}")).unwrap();
-            from_file().unwrap().join(&server).1.disconnect();
+            from_file().unwrap().pair_with(&server).1.disconnect();
         }
         fs::write("/run/key", format!("\u{feff}{SECRET}\r\n")).unwrap();
-        from_file().unwrap().join(&server);
+        from_file().unwrap().pair_with(&server);
         // Random bytes may start or end like white space, and must match the same bytes given to `key`.
         let bytes = b" \xff\x00\n";
         fs::write("/run/key", bytes).unwrap();
-        from_file().unwrap().join(&Endpoint::builder().key(bytes).bind("sm://").unwrap());
+        from_file().unwrap().pair_with(&Endpoint::builder().key(bytes).bind("sm://").unwrap());
     });
 }
 

@@ -52,7 +52,7 @@ fn it_works_with_bind_and_device_and_on_every_network_transport() {
             assert_eq!(talk(&client.unwrap(), "tcp://localhost:5555").transport(), Transport::Sm);
         }
         let (server, client) = (near().device(&device).open().unwrap(), Endpoint::new().unwrap());
-        assert_eq!(client.join(&server).0.transport(), Transport::Sm);
+        assert_eq!(client.pair_with(&server).0.transport(), Transport::Sm);
         for (scheme, port) in ip_schemes().into_iter().zip(6000..) {
             let _echo = near_echo(&format!("{scheme}127.0.0.1:{port}"));
             for uri in ["127.0.0.1", "localhost"].map(|host| format!("{scheme}{host}:{port}")) {

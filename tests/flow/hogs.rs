@@ -9,7 +9,7 @@ use crate::support::*;
 /// Checks that a new peer's messages of these lengths each arrive within a second or two.
 fn assert_newcomer_is_served(link: &str, server: &Endpoint, lens: &[usize]) {
     let client = taking(128 * MIB).bind(link).unwrap();
-    let (connection, theirs) = client.join(server);
+    let (connection, theirs) = client.pair_with(server);
     let mut inbox = theirs.inbox().unwrap();
     for (&len, number) in lens.iter().zip(0..) {
         connection.send_silent(&message(number, len), number).unwrap();

@@ -141,7 +141,7 @@ fn when_the_pool_is_spent_transfers_go_on_through_ordinary_memory() {
         let (pair, bytes) = (Pair::new(link), pattern(1, LEN));
         let source = on_gpu(&pair.server, &bytes);
         let readers =
-            [(); POOL / LEN + 2].map(|()| (pair.client.join(&pair.server), on_host(&pair.client, &vec![0; LEN])));
+            [(); POOL / LEN + 2].map(|()| (pair.client.pair_with(&pair.server), on_host(&pair.client, &vec![0; LEN])));
         stall(true);
         for ((connection, _), ours) in &readers {
             connection.read(Rma::new(ours, source.handle(), LEN), 0).unwrap();

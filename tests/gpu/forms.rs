@@ -163,3 +163,29 @@ fn copies_in_and_out_reach_the_gpu() {
         assert_eq!((region.copy_in(0, &[1]), region.copy_out(0, &mut [0])), (Err(Error::Closed), Err(Error::Closed)));
     });
 }
+
+#[test]
+fn buffers_on_a_gpu_are_joined_and_moved_across_their_seams() {
+    on_any_gpu(|link| {
+        let (pair, lens) = (Pair::new(link), [MIB + 1, 3, 2 * MIB, 4099]);
+        let len = lens.iter().sum();
+        let [ours, theirs, back] = [(); 3].map(|()| lens.map(|len| Buffer::holding(&vec![0; len])));
+        let join = |endpoint: &Endpoint, buffers: &[Buffer]| {
+            let register = |buffer: &Buffer| crate::driver::register(endpoint, buffer.memory(), Access::ReadWrite);
+            endpoint.join(buffers.iter().map(|buffer| register(buffer).unwrap())).unwrap()
+        };
+        let seen = |buffers: &[Buffer]| buffers.iter().flat_map(Buffer::seen).collect::<Vec<_>>();
+        let (source, pool, target) =
+            (join(&pair.client, &ours), join(&pair.server, &theirs), join(&pair.client, &back));
+        let bytes = pattern(1, len);
+        source.copy_in(0, &bytes).unwrap();
+        let window = pool.window(&pair.to_client, Access::ReadWrite, [MIB..len, 0..MIB]).unwrap();
+        pair.to_server.write(Rma::new(&source, window.handle(), len), WAIT).unwrap();
+        assert!(seen(&theirs) == [&bytes[len - MIB..], &bytes[..len - MIB]].concat());
+        pair.to_server.read(Rma::new(&target, window.handle(), len), WAIT).unwrap();
+        assert!(seen(&back) == bytes && target.to_vec().unwrap() == bytes);
+
+        let on_host = pair.client.allocate(1, Access::ReadWrite).unwrap();
+        assert_names(&pair.client.join([source, on_host]).unwrap_err(), "piece 1 is in the host's memory");
+    });
+}

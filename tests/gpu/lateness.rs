@@ -82,7 +82,7 @@ fn other_connections_carry_on_while_every_kind_of_copy_is_stalled() {
         let pair = Pair::new(link);
         let (ours, theirs) = (on_gpu(&pair.client, &vec![1; MIB]), on_gpu(&pair.server, &vec![2; MIB]));
         let (near, far) = (on_host(&pair.client, &vec![3; MIB]), on_host(&pair.server, &vec![4; MIB]));
-        let others = [(); 4].map(|()| pair.client.join(&pair.server));
+        let others = [(); 4].map(|()| pair.client.pair_with(&pair.server));
         stall(true);
         others[0].0.write(Rma::new(&ours, far.handle(), MIB), 0).unwrap();
         others[1].0.read(Rma::new(&ours, far.handle(), MIB), 0).unwrap();
@@ -142,7 +142,7 @@ fn taking_memory_back_waits_for_its_copies_with_the_endpoint_unlocked() {
                 None if way == "region" => (Rma::new(&host, region.handle(), LEN), RmaFault::Handle),
                 None => (Rma::new(&region, host.handle(), LEN), RmaFault::Deregistered),
             };
-            let (spare, rma) = (pair.client.join(&pair.server), rma.message(b"never"));
+            let (spare, rma) = (pair.client.pair_with(&pair.server), rma.message(b"never"));
             stall(true);
             if is_write { pair.to_server.write(rma, 0) } else { pair.to_server.read(rma, 0) }.unwrap();
             assert_waits_for_gpu(

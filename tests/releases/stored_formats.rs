@@ -169,7 +169,7 @@ fn a_key_file_gives_the_same_key() {
             assert_is!(stranger.connected(), Err(Error::Authentication { .. }));
 
             let client = Endpoint::builder().key(key).bind(bind).unwrap();
-            client.join(&server).0.send_silent(b"hello", 0).unwrap();
+            client.pair_with(&server).0.send_silent(b"hello", 0).unwrap();
             assert_eq!(server.received(), b"hello");
         }
     }

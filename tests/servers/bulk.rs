@@ -24,7 +24,7 @@ fn no_call_copies_much_however_many_connections_write() {
         let (count, len) = size((32, 4 * MIB), (500, 16 * MIB));
         let server = Endpoint::bind(link).unwrap();
         let client = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
-        let connections: Vec<_> = (0..count).map(|_| client.join(&server).0).collect();
+        let connections: Vec<_> = (0..count).map(|_| client.pair_with(&server).0).collect();
         let source = Memory::holding(&client, Kind::Allocated, &vec![1; len], Access::Local);
         // The first 32 have a region each, whose filling is watched. The rest share one.
         let targets = [(); 33].map(|()| server.allocate(len, Access::Write).unwrap());
@@ -58,7 +58,7 @@ fn a_small_message_waits_for_little_of_a_long_read_on_another_connection() {
     on_shared_memory(|link| {
         let (owner, talker) = (Endpoint::bind(link).unwrap(), Endpoint::bind(link).unwrap());
         let reader = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
-        let ((reading, _), (_, talking)) = (reader.join(&owner), reader.join(&talker));
+        let ((reading, _), (_, talking)) = (reader.pair_with(&owner), reader.pair_with(&talker));
         let source = Memory::holding(&owner, Kind::Allocated, &vec![1; LEN], Access::Read);
         let (mut amounts, mut times) = (Vec::new(), Vec::new());
         for _ in 0..size(1, 10) {

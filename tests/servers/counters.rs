@@ -10,7 +10,7 @@ use crate::support::*;
 fn connections_and_rejects_are_counted() {
     each_link(|link| {
         let (client, server) = (Endpoint::bind(link).unwrap(), Endpoint::builder().max_requests(1).bind(link).unwrap());
-        let [(first, _), (_, second), _] = [(); 3].map(|()| client.join(&server));
+        let [(first, _), (_, second), _] = [(); 3].map(|()| client.pair_with(&server));
         client.ask(server.uri());
         let unanswered = server.request();
         client.ask(server.uri());

@@ -49,7 +49,7 @@ fn a_flood_delays_an_echo_by_tens_of_handler_calls_and_a_connect_by_about_a_thou
         for handler_time in [20, 500].map(Duration::from_micros) {
             let server = Busy { endpoint: Endpoint::bind(link).unwrap(), handler_time };
             let client = Endpoint::bind(link).unwrap();
-            let (connection, _) = client.join(&server.endpoint);
+            let (connection, _) = client.pair_with(&server.endpoint);
             let flooder = Process::spawn(link, flood);
             flooder.tell(server.endpoint.uri());
             let flooded = server.endpoint.admit();

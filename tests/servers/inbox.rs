@@ -99,7 +99,7 @@ fn a_reader_that_waits_is_woken_by_a_resume_a_disconnect_and_the_drop_of_its_end
     each_link(|link| {
         for &receive in WAYS {
             let pair = Pair::new(link);
-            let (_, second) = pair.client.join(&pair.server);
+            let (_, second) = pair.client.pair_with(&pair.server);
             let (mut inbox, mut last) = (pair.to_client.inbox().unwrap(), second.inbox().unwrap());
             pair.to_client.pause();
             deliver(&pair.to_server, 0..1);
@@ -186,7 +186,7 @@ fn unread_messages_hold_back_only_their_own_peer() {
         assert!(inbox.connection().counters().unwrap().bytes_received <= MIB as u64);
 
         // These arrive although nobody takes them, so the receive budget is still theirs.
-        let (connection, _) = other.join(&endpoint);
+        let (connection, _) = other.pair_with(&endpoint);
         (0..1000).for_each(|number| connection.send_silent(&message(number, 4 * KIB), 0).unwrap());
         deliver(&connection, 1000..1001);
         expect_messages(&endpoint, 0..1001);

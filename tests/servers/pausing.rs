@@ -63,7 +63,7 @@ fn a_paused_sender_times_out_once_the_receiver_is_frozen() {
 fn a_pause_holds_back_messages_that_had_arrived_and_nothing_else() {
     each_link(|link| {
         let pair = Pair::new(link);
-        let (other, _) = pair.client.join(&pair.server);
+        let (other, _) = pair.client.pair_with(&pair.server);
         deliver(&pair.to_server, 0..3);
         expect_messages(&pair.server, 0..1);
         pair.to_client.pause();

@@ -10,7 +10,7 @@ const LIMIT: usize = 64 * KIB;
 fn only_the_slow_subscriber_reaches_its_queue_limit() {
     each_link(|link| {
         let [publisher, quick, slow] = [(); 3].map(|()| Endpoint::bind(link).unwrap());
-        let ((_, to_quick), (subscription, to_slow)) = (quick.join(&publisher), slow.join(&publisher));
+        let ((_, to_quick), (subscription, to_slow)) = (quick.pair_with(&publisher), slow.pair_with(&publisher));
         subscription.pause();
         assert_eq!(to_slow.queue_limit(), Ok(None));
         [&to_quick, &to_slow].iter().for_each(|connection| connection.set_queue_limit(Some(LIMIT)).unwrap());

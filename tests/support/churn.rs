@@ -8,7 +8,7 @@ use super::*;
 
 /// Opens a connection, passes a message over it and closes it.
 pub fn connect_and_disconnect(client: &Endpoint, server: &Endpoint) {
-    let (to_server, _) = client.join(server);
+    let (to_server, _) = client.pair_with(server);
     to_server.send_silent(b"brief", 0).unwrap();
     to_server.disconnect();
     assert_eq!(server.received(), b"brief");

@@ -81,7 +81,7 @@ pub trait Expect {
 
     /// Connects to `server`, and returns our end and its end.
     #[track_caller]
-    fn join(&self, server: &Endpoint) -> (Connection, Connection) {
+    fn pair_with(&self, server: &Endpoint) -> (Connection, Connection) {
         self.ask(server.uri());
         let theirs = server.admit();
         (self.connected().unwrap(), theirs)

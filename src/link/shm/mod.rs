@@ -203,7 +203,7 @@ impl Link for Shm {
     }
 
     fn can_transfer(&self, memory: &Memory) -> bool {
-        memory.gpu().is_none()
+        memory.gpu().is_none() && !memory.is_joined()
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {

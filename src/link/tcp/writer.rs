@@ -1,5 +1,4 @@
 //! A socket and its output: gathers frames, and keeps what the kernel has no room for.
-#![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use super::greeting;
 use super::reader::LONG_DATA;
 use super::ready::ReadySockets;
 use crate::link::{BATCH_LEN, FRAME_OVERHEAD, Header, Sleep};
-use crate::memory::{Extent, Extents, MAX_PARTS, Memory, Span, Spans};
+use crate::memory::{HeldSpans, MAX_PARTS, Memory, Span, Spans};
 use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
 use crate::os::tcp::TcpSocket;
@@ -81,7 +80,7 @@ pub(super) struct Writer {
     pub(super) takes_frames: bool,
     /// What has yet to go: these bytes, and then those of a region.
     bytes: Vec<u8>,
-    region: Option<(Arc<Memory>, Extents)>,
+    region: Option<HeldSpans>,
     /// The kernel has refused some of that, so the poller tells of room on the socket too.
     is_stalled: bool,
     /// The end of the stream is to follow.
@@ -197,10 +196,7 @@ impl Writer {
     #[inline]
     fn write_with(&mut self, io: &mut SharedIo, body: &[Span<'_>], region: Option<&Arc<Memory>>) {
         let mut parts = Spans::from_iter([self.bytes[..].into()]);
-        if let Some((memory, extents)) = &self.region {
-            let span = |extent| memory.span_of(extent).expect("the link stops sending before memory is retired");
-            parts.extend(extents.iter().map(span));
-        }
+        parts.extend_from_slice(self.region.as_ref().map_or(&[], HeldSpans::spans));
         parts.extend_from_slice(body);
         let len = Span::total(&parts);
         let written = match self.socket.write(&parts, self.is_ending) {
@@ -216,10 +212,7 @@ impl Writer {
         drop(parts);
         match region {
             _ if written == len => {}
-            Some(memory) => {
-                let extent = |&part: &Span<'_>| memory.extent_of(part).expect("the body is in its region");
-                self.region = Some((Arc::clone(memory), Extents::merged(body.iter().map(extent))));
-            }
+            Some(memory) => self.region = Some(HeldSpans::new(memory, body)),
             None => Span::append(body, &mut self.bytes),
         }
         self.advance(written, io);
@@ -230,10 +223,10 @@ impl Writer {
     fn advance(&mut self, written: usize, io: &mut SharedIo) {
         let of_bytes = written.min(self.bytes.len());
         self.bytes.drain(..of_bytes);
-        if let Some((_, extents)) = &mut self.region {
-            extents.advance((written - of_bytes) as u64);
+        if let Some(region) = &mut self.region {
+            region.advance(written - of_bytes);
         }
-        self.region.take_if(|(_, extents)| extents.left() == 0);
+        self.region.take_if(|region| region.is_empty());
         if self.bytes.is_empty() {
             io.spare.put(std::mem::take(&mut self.bytes));
         }
@@ -248,11 +241,8 @@ impl Writer {
 
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
-        let Some((_, extents)) = self.region.take_if(|(held, _)| std::ptr::eq(&**held, memory)) else { return };
-        for Extent { offset, len } in extents.iter() {
-            // SAFETY: the range was checked when its frame was added, and our caller keeps the memory valid.
-            let part = unsafe { Span::from_raw(memory.start().add(offset as usize), len as usize) };
-            Span::append(&[part], &mut self.bytes);
+        if let Some(region) = self.region.take_if(|region| region.is_in(memory)) {
+            Span::append(region.spans(), &mut self.bytes);
         }
     }
 }

@@ -80,6 +80,11 @@ impl SlotQueue {
         Some(unsafe { self.chain.0?.as_ref() }.len as usize)
     }
 
+    pub(crate) fn first_bytes(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: the chain owns its first slot, whose bytes follow its head.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.chain.0?.add(1).cast().as_ptr(), self.first_len()?) })
+    }
+
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Slot> {
         let slot = self.chain.pop_front()?;

@@ -1,13 +1,16 @@
 //! Holding one connection's messages out of the stream of events, for its inbox or because it is paused.
 
+use std::ops::Range;
+
 use super::event::{ConnectionEvent, InboxItem};
 use super::queue::{HeldMessages, StampedEvent};
 use super::scheduler::TURN;
 use crate::error::{DisconnectReason, Error, Result};
-use crate::memory::Slot;
+use crate::memory::{PostedBuffer, Slot};
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::ConnId;
+use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::EndpointState;
 
 impl Protocol {
@@ -54,12 +57,28 @@ impl Protocol {
         reads.is_multiple_of(TURN)
     }
 
+    /// Comes right before a read into `buffer`. If a message waits, gives the part of it that has landed there. Otherwise
+    /// the buffer is posted, until it is [withdrawn](Self::withdraw_buffer) or a later call finds a message that fits.
+    pub(crate) fn offer_buffer(&mut self, id: ConnId, buffer: PostedBuffer) -> Result<Range<usize>> {
+        let Ok((conn, _)) = self.conns.find_wanted(id) else { return Ok(0..0) };
+        match conn.events.held.messages.first_len().filter(|_| !conn.events.is_paused()) {
+            Some(needed) if needed > buffer.len() => return Err(Error::BufferTooSmall { needed, size: buffer.len() }),
+            Some(_) => return Ok(conn.claim_landed(buffer)),
+            None if buffer.len() > MAX_SHORT_MESSAGE => conn.post_buffer(buffer),
+            None => {}
+        }
+        Ok(0..0)
+    }
+
     /// The end comes with its reason only once.
     #[inline]
     pub(crate) fn read_inbox(&mut self, id: ConnId) -> Option<InboxItem> {
         let Ok((conn, state)) = self.conns.find_wanted(id) else { return Some(InboxItem::End(None)) };
         if conn.events.is_paused() && conn.events.held.messages.len() != 0 {
             return None;
+        }
+        if conn.events.held.messages.len() != 0 {
+            conn.make_messages_whole();
         }
         if let Some(message) = conn.events.held.messages.pop() {
             conn.note_taken(state, &message);
@@ -127,6 +146,7 @@ impl Conn {
 
     /// Changes whether messages are held, and moves those that wait.
     fn change_holding(&mut self, state: &mut EndpointState, change: impl FnOnce(&mut HeldMessages)) {
+        self.make_messages_whole();
         let was_holding = self.events.holds_messages();
         change(&mut self.events.held);
         if was_holding != self.events.holds_messages() {

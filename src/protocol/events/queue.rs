@@ -68,6 +68,10 @@ impl EventQueue {
         self.messages.len() + self.held.messages.len()
     }
 
+    pub(crate) fn first_held_message(&mut self) -> Option<&mut [u8]> {
+        self.held.messages.first_bytes()
+    }
+
     pub(crate) fn is_paused(&self) -> bool {
         self.held.is_paused
     }

@@ -214,6 +214,7 @@ impl Conn {
     /// The program wants no more of the connection's events, not even those that wait.
     pub(crate) fn drop_events(&mut self, state: &mut EndpointState) {
         self.events.is_wanted = false;
+        self.forget_posted_buffer();
         state.woken.extend(self.events.held.readers.drain(..).chain(self.events.end_waiters.drain(..)));
         while let Some(message) = self.events.held.messages.pop() {
             self.note_taken(state, &message);

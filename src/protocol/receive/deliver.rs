@@ -98,10 +98,9 @@ impl Conn {
         }
         receiver.spend_credit(len as u32)?;
         receiver.credit.arrived += len as u64;
-        if let Some(message) = &mut receiver.long_message {
-            message.fill(len, data);
-            state.receive_budget.movement += u64::from(message.has_overdrawn);
-        }
+        state.receive_budget.movement += u64::from(receiver.long_message.as_ref().is_some_and(|it| it.has_overdrawn));
+        self.fill_long_message(len, data);
+        let receiver = &mut self.receiver;
         let Some(message) = receiver.long_message.take_if(|message| message.missing() == 0) else { return Ok(()) };
         // The next one starts with the minimum credit, and leaves the memory to the connections that wait for it.
         if message.has_waited && state.receive_budget.queue_has_reader {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::budget::{Charge, ReceiveBudget};
-use crate::memory::{Caching, Destination, Slot, Span};
+use crate::memory::Slot;
 use crate::protocol::state::EndpointState;
 
 /// How often an admitted message's pace is judged. A shorter time lets others past a slow sender sooner, and a longer one
@@ -44,6 +44,10 @@ pub(super) struct LongMessage {
 impl LongMessage {
     pub(super) fn new(len: usize, flags: u8) -> Self {
         Self { len, flags, ..Self::default() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
     }
 
     pub(super) fn filled(&self) -> usize {
@@ -103,18 +107,13 @@ impl LongMessage {
         self.slot.as_mut()
     }
 
-    /// Where up to `len` of the next bytes belong.
-    pub(super) fn destination(&mut self, len: usize) -> Option<Destination<'_>> {
-        let len = len.min(self.missing());
-        Some(Destination::from(&mut self.slot.as_mut()?.bytes_mut()[self.filled..][..len]))
+    /// The whole of its slot.
+    pub(super) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        self.slot.as_mut().map(Slot::bytes_mut)
     }
 
-    /// Takes `len` more bytes. If `data` is `None`, the link has put them in their [destination](Self::destination).
-    pub(super) fn fill(&mut self, len: usize, data: Option<Span<'_>>) {
-        if let Some(data) = data {
-            let caching = Caching::of_transfer(self.len as u64);
-            Destination::fill(self.destination(len), data, caching);
-        }
+    /// Counts bytes that are in place.
+    pub(super) fn advance(&mut self, len: usize) {
         self.filled += len;
     }
 

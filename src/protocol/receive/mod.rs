@@ -9,6 +9,7 @@ mod budget;
 mod credit;
 mod deliver;
 mod dispatch;
+mod landing;
 mod long_message;
 mod receiver;
 mod response;

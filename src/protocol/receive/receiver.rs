@@ -7,6 +7,7 @@ use std::time::Instant;
 use zerocopy::IntoBytes;
 
 use super::budget::Charge;
+use super::landing::Landing;
 use super::long_message::LongMessage;
 use super::response::{OwedResponse, Response};
 use crate::link::{Header, Token};
@@ -47,6 +48,8 @@ pub(crate) struct Receiver {
     /// The long message that is arriving.
     pub(super) long_message: Option<LongMessage>,
     pub(super) account: BudgetAccount,
+    /// The buffer that the inbox's reader has posted.
+    pub(super) landing: Option<Landing>,
 }
 
 #[derive(Default)]
@@ -256,6 +259,7 @@ impl Receiver {
     /// Gives up the long message that is arriving, and its memory.
     pub(crate) fn abandon_long_message(&mut self) {
         if let Some(message) = self.long_message.take() {
+            self.landing.take_if(|landing| !landing.has_arrived());
             self.credit.arrived -= u64::from(cost(message.filled()));
         }
     }

@@ -78,9 +78,7 @@ impl Sink for Connections {
         match (conn.phase(), header.kind()) {
             (Phase::Open | Phase::Leaving, kind::READ_DATA) => conn.rma.initiator.read_destinations(len),
             (Phase::Open, kind::WRITE_DATA) => conn.rma.responder.write_destinations(&state.regions, len),
-            (Phase::Open, kind::MESSAGE_DATA) => {
-                conn.receiver.long_message.iter_mut().filter_map(|message| message.destination(len)).collect()
-            }
+            (Phase::Open, kind::MESSAGE_DATA) => conn.long_message_destination(len).into_iter().collect(),
             _ => Destinations::new(),
         }
     }

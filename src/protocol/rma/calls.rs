@@ -22,6 +22,10 @@ impl Protocol {
         Ok(RemoteHandle(self.conns.state.regions.insert(memory, secret)))
     }
 
+    pub(crate) fn has_region(&self, handle: RemoteHandle) -> bool {
+        self.conns.state.regions.contains(&handle.0)
+    }
+
     pub(crate) fn deregister(&mut self, handle: RemoteHandle) {
         let Some(memory) = self.remove_handle(handle) else { return };
         self.conns.flush_gpu_arrivals(&memory);
@@ -51,7 +55,7 @@ impl Protocol {
         window: (ConnId, Access, RangeMap),
         secrets: [u64; 2],
     ) -> Result<RemoteHandle> {
-        if !self.conns.state.regions.contains(&region.0) {
+        if !self.has_region(region) {
             return Err(Error::invalid("cannot open a window on a region that has been revoked"));
         }
         let (_, state) = self.conns.find(window.0).filter(|(conn, _)| conn.is_open()).ok_or(Error::Disconnected)?;

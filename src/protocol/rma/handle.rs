@@ -21,8 +21,8 @@ pub struct RemoteHandle(pub(crate) RawHandle);
 pub(crate) struct RawHandle {
     version: u8,
     allocated: u8,
-    /// Only a hint, which saves asking for a grant.
-    window: u8,
+    /// Only a hint, which saves asking for a grant: it is a window, or a joined region.
+    needs_frames: u8,
     /// Also a hint, which has a writer keep to the pace of the owner's copies.
     on_gpu: u8,
     index: U32,
@@ -38,7 +38,7 @@ impl RawHandle {
         Self {
             version: VERSION,
             allocated: u8::from(!memory.is_program_memory()),
-            window: 0,
+            needs_frames: memory.is_joined().into(),
             on_gpu: memory.gpu().is_some().into(),
             index: index.into(),
             secret: secret.into(),
@@ -52,7 +52,7 @@ impl RawHandle {
         Self {
             version: VERSION,
             allocated: 0,
-            window: 1,
+            needs_frames: 1,
             on_gpu: memory.gpu().is_some().into(),
             index,
             secret,
@@ -69,8 +69,8 @@ impl RawHandle {
         self.allocated != 0
     }
 
-    pub(crate) fn is_window(&self) -> bool {
-        self.window != 0
+    pub(crate) fn needs_frames(&self) -> bool {
+        self.needs_frames != 0
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {

@@ -9,7 +9,7 @@ use super::sender::Sender;
 use super::writer::{FrameWriter, Step};
 use crate::error::{DisconnectReason, Error};
 use crate::link::ZeroCopyBody;
-use crate::memory::Memory;
+use crate::memory::{Extent, Memory, Spans};
 use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::{ConnId, Ticket};
 use crate::protocol::state::EndpointState;
@@ -26,8 +26,9 @@ impl FrameWriter<'_> {
             self.sender.streamed = Some(0);
             return Step::Advanced;
         };
-        let len = (message.len() - sent).min(self.capabilities.chunk).min(self.sender.credit().max(1) as usize);
-        let parts = [message.span(sent, len).expect("a message's memory stays valid")];
+        let limit = (message.len() - sent).min(self.capabilities.chunk).min(self.sender.credit().max(1) as usize);
+        let (range, mut parts) = (Extent { offset: sent as u64, len: limit as u64 }, Spans::new());
+        let len = message.gather([range].into_iter(), &mut parts).expect("a message's memory stays valid");
         let body = ZeroCopyBody { memory: message, parts: &parts, until_arrival: false };
         if !self.write_data(kind::MESSAGE_DATA, body, len as u32) {
             return Step::Stalled;

@@ -26,7 +26,7 @@ use crate::uri::{Address, Transport};
 /// A range that is cut into pieces, from the last to the first.
 pub(crate) fn backwards(start: u64, len: u64, piece_len: usize) -> Extents {
     let piece = |at: usize| Extent { offset: start + at as u64, len: (piece_len as u64).min(len - at as u64) };
-    Extents::merged((0..len as usize).step_by(piece_len).rev().map(piece))
+    Extents::merged((0..len as usize).step_by(piece_len).rev().map(piece).collect())
 }
 
 /// A zeroed region, whose bytes stay readable here after deregistration.

@@ -56,7 +56,7 @@ impl NativeRma {
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (&buffers.domain, memory.gpu());
         let lacks_gpu_support = gpu.is_some() && !domain.info.has_gpu_memory();
-        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || lacks_gpu_support {
+        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || memory.is_joined() || lacks_gpu_support {
             return Ok(());
         }
         // The program's own memory need be writable only if something writes it.

@@ -126,7 +126,7 @@ impl ActiveRma {
             sizes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
         });
-        if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.is_window() {
+        if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.needs_frames() {
             return Ok(Some(Method::Frames));
         }
         let Some((access, grant)) = grants.look_up(out, self.remote)? else { return Ok(None) };

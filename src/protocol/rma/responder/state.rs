@@ -99,7 +99,7 @@ pub(super) fn parse_list(body: Span<'_>) -> Result<(RangeList, Extents), BadFram
     // The usual single range needs no allocation.
     Ok(match ranges[..] {
         [Extent { offset, len }] => (list, Extents::one(offset, len)),
-        _ => (list, Extents::merged(ranges.into_iter())),
+        _ => (list, Extents::merged(ranges.into_vec())),
     })
 }
 
