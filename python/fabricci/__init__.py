@@ -10,6 +10,7 @@ from ._memory import Message, Region, Window
 from ._values import Address, Counters, Device, Process
 from .errors import (
     AuthenticationFailed,
+    BufferTooSmall,
     Closed,
     Disconnected,
     Error,
@@ -28,6 +29,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "Address",
     "AuthenticationFailed",
+    "BufferTooSmall",
     "Closed",
     "ConnectRequest",
     "Connection",

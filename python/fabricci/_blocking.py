@@ -11,14 +11,14 @@ from ._connection import BaseConnection, BaseTransfer, describe_read, describe_w
 from ._endpoint import BaseEndpoint, BaseRequest
 from ._memory import Message, Region
 from ._native import Shape
-from ._values import Attribute
+from ._values import Attribute, Reason
 from .errors import Closed, Disconnected
 from .events import Event
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from ._hints import Data, Pages, Ranges, RmaOptions
+    from ._hints import Data, Pages, Parts, Ranges, RmaOptions
 
 
 class Transfer(BaseTransfer):
@@ -36,8 +36,10 @@ class Connection(BaseConnection[Transfer]):
     def _started(self, native: _native.Transfer) -> Transfer:
         return Transfer(native)
 
-    def send(self, data: Data, *, timeout: float | None = None) -> None:
+    def send(self, data: Parts, *, timeout: float | None = None) -> None:
         """Sends any contiguous buffer, waiting if the connection is full. You may change the buffer on return.
+
+        A list of buffers goes as one message, in which they lie end to end.
 
         A changeable buffer of over 64 KiB is not copied, so the call waits until the link has taken all of it. If that
         wait is cut short, the rest goes from a copy.
@@ -50,6 +52,28 @@ class Connection(BaseConnection[Transfer]):
         From the first call on, this connection's messages and its end are not events.
         """
         return Message(self._native.recv(timeout))
+
+    def recv_into(self, buffer: Data, timeout: float | None = None) -> int:
+        """Like `recv`, but puts the message at the start of a writable buffer, and gives its length in bytes.
+
+        A message of over 64 KiB that arrives during the call lands straight there. One that does not fit raises
+        `BufferTooSmall`, and stays the next. The rest of the buffer may change, and all of it if the call raises.
+        """
+        length: int = self._native.recv_into(buffer, timeout)
+        return length
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until every earlier send and RMA has ended. It raises `Disconnected` if a message may be lost."""
+        self._native.flush(timeout)
+
+    def wait_writable(self, timeout: float | None = None) -> None:
+        """Waits until there is room for the `start_` call that last raised `Full`. Another call may take it first."""
+        self._native.wait_writable(timeout)
+
+    def wait_closed(self, timeout: float | None = None) -> Reason:
+        """Waits until it is `closed`, and gives the reason. It takes no message."""
+        reason: Reason = self._native.wait_closed(timeout)
+        return reason
 
     def __iter__(self) -> Iterator[Message]:
         """Gives messages until either end closes the connection in order. Any other end raises `Disconnected`."""

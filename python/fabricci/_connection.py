@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from . import _native
 from ._memory import Region
 from ._native import Shape
-from ._values import Address, Attribute, Counters, Process, origin_from
+from ._values import Address, Attribute, Counters, Process, RmaMethod, origin_from
 from .errors import Full
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from ._hints import Data, Pages, Ranges, RmaOptions
+    from ._hints import Data, Pages, Parts, Ranges, RmaOptions
 
 T = TypeVar("T")
 Subject = TypeVar("Subject")
 
 FULL = (
-    "the connection is full: wait for an earlier transfer or for a Writable event,"
+    "the connection is full: call wait_writable or wait for a Writable event,"
     " and take the Send events of the calls that had a context"
 )
 
@@ -93,6 +93,16 @@ class BaseConnection(ABC, Generic[T]):
         return self._native.max_send_size
 
     @property
+    def closed(self) -> bool:
+        """Whether it has ended, for any reason. Unless this program closed it, `recv` may still have messages."""
+        return self._native.closed
+
+    @property
+    def rma_method(self) -> RmaMethod | None:
+        """How our latest RMA on it moved, unless there was none or it has ended."""
+        return self._native.rma_method
+
+    @property
     def send_timeout(self) -> float | None:
         """How many seconds the peer may take nothing before the connection ends."""
         return self._native.send_timeout
@@ -135,10 +145,11 @@ class BaseConnection(ABC, Generic[T]):
         """Ends it without waiting. Earlier sends still go out, within the linger; unread messages are dropped."""
         self._native.close()
 
-    def start_send(self, data: Data, *, context: object = None) -> T:
+    def start_send(self, data: Parts, *, context: object = None) -> T:
         """Starts a send, whose transfer ends when the message has arrived. Leave the buffer alone until then.
 
-        With a `context`, a `Send` event also follows. It never waits: with no room, it raises `Full`.
+        With a `context`, a `Send` event also follows. It never waits: with no room, it raises `Full`. See
+        `wait_writable`.
         """
         return self._start(self._native.start_send, data, context)
 
@@ -250,4 +261,4 @@ class BaseConnection(ABC, Generic[T]):
         return self._key
 
     def __repr__(self) -> str:
-        return f"<Connection with {self.peer_uri!r} over {self.transport}>"
+        return f"<Connection with {self.peer_uri or self.origin!r} over {self.transport}>"

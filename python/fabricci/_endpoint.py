@@ -14,7 +14,7 @@ from ._values import Address, Attribute, Counters, Process, origin_from
 from .errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from ._hints import Data, GpuArray
+    from ._hints import Buffers, Data
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -108,10 +108,24 @@ class BaseEndpoint(ABC, Generic[R, C]):
         """Where it listens."""
         return self._native.uris
 
-    def register(self, buffer: Data | GpuArray, *, readable: bool = True, writable: bool | None = None) -> Region:
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed, or belongs to the parent of a fork."""
+        return self._native.closed
+
+    def stop_listening(self) -> None:
+        """Frees its addresses for a successor. Its connections carry on.
+
+        `accept` and `next_request` give the requests that had arrived, and then raise `Closed`.
+        """
+        self._native.stop_listening()
+
+    def register(self, buffer: Buffers, *, readable: bool = True, writable: bool | None = None) -> Region:
         """Makes a region of a contiguous buffer or tensor, with no copy. It keeps that alive and unresizable.
 
-        `readable` and `writable` are what peers may do. By default they may write if the buffer is writable.
+        A list of buffers makes one region, in which they lie end to end. They must all be on the host, or on one GPU.
+
+        `readable` and `writable` are what peers may do. By default they may write if every buffer is writable.
 
         For an array on a CUDA GPU this waits for the work on its current stream. RMA waits for no later work, and
         nothing stops PyTorch's `resize_`.
@@ -203,4 +217,4 @@ class BaseRequest(Generic[C]):
         self._native.reject(reason)
 
     def __repr__(self) -> str:
-        return f"<ConnectRequest from {self.peer_uri!r}>"
+        return f"<ConnectRequest from {self.peer_uri or self.origin!r}>"

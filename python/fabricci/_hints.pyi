@@ -19,6 +19,9 @@ class GpuArray(Protocol):
     def __cuda_array_interface__(self) -> Any: ...
 
 Data: TypeAlias = Buffer | _Array | _Tensor
+# Only a list or a tuple will do. `Sequence` lets a `list[bytes]` pass, as `list` would not.
+Parts: TypeAlias = Data | Sequence[Data]
+Buffers: TypeAlias = Data | GpuArray | Sequence[Data | GpuArray]
 Pages: TypeAlias = Iterable[SupportsIndex] | _Array | _Tensor
 Ranges: TypeAlias = Iterable[Sequence[SupportsIndex]] | _Array | _Tensor
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 from . import _native
 
@@ -11,13 +13,15 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from ._connection import BaseConnection
-    from ._hints import Ranges
+    from ._hints import Pages, Ranges
 
 
+@functools.total_ordering
 class Message(_native.Exporter):
     """The bytes of a received message: a read-only buffer, 8-byte aligned, that outlives its connection.
 
-    `memoryview(message)` and `numpy.frombuffer(message)` make no copy, and `bytes(message)` makes one.
+    It slices, compares, hashes and decodes as `bytes` does, so a slice is a copy. `memoryview(message)` and
+    `numpy.frombuffer(message)` make no copy.
     """
 
     __slots__ = ("_native",)
@@ -32,6 +36,32 @@ class Message(_native.Exporter):
         if not isinstance(other, bytes | bytearray | memoryview | Message):
             return NotImplemented
         return memoryview(self) == memoryview(other)
+
+    def __lt__(self, other: bytes | bytearray | Message) -> bool:
+        if not isinstance(other, bytes | bytearray | Message):
+            return NotImplemented
+        # One byte more than the shorter has is enough to decide.
+        return self[: len(other) + 1] < other[: len(self) + 1]
+
+    def __hash__(self) -> int:
+        return hash(memoryview(self))
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> int: ...
+    @overload
+    def __getitem__(self, key: slice) -> bytes: ...
+    def __getitem__(self, key: SupportsIndex | slice) -> int | bytes:
+        return memoryview(self)[key].tobytes() if isinstance(key, slice) else memoryview(self)[operator.index(key)]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(memoryview(self))
+
+    def __contains__(self, part: SupportsIndex | bytes) -> bool:
+        return part in bytes(self)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        """Gives its text, as `bytes.decode` does."""
+        return str(self, encoding, errors)
 
     def __reduce__(self) -> tuple[Callable[[bytes], Message], tuple[bytes]]:
         return _message_of, (bytes(self),)
@@ -69,6 +99,18 @@ class Region(_native.Exporter):
         The rights replace the region's own. By default the peer may write if the buffer is writable.
         """
         return Window(self, self._native.window(connection._native, ranges, readable, writable))
+
+    def window_of_pages(
+        self,
+        connection: BaseConnection[Any],
+        page_len: int,
+        pages: Pages,
+        *,
+        readable: bool = True,
+        writable: bool | None = None,
+    ) -> Window:
+        """Like `window`, but our page `pages[i]` is the window's page i. Our page n starts at n * page_len."""
+        return Window(self, self._native.window_of_pages(connection._native, page_len, pages, readable, writable))
 
     def close(self) -> None:
         """Makes the handle stale and ends the windows, without waiting for any peer. Views of it stay valid."""

@@ -1,9 +1,11 @@
 """Plain values that calls take and give."""
 
-from dataclasses import dataclass
+from collections.abc import ItemsView
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 Attribute: TypeAlias = Literal["reliable_ordered", "reliable_unordered", "unreliable"]
+RmaMethod: TypeAlias = Literal["frames", "copy", "native"]
 Reason: TypeAlias = Literal["closed", "lost", "timed_out", "protocol", "cut_short", "unknown"]
 
 
@@ -58,3 +60,7 @@ class Counters:
     rma_refused: int
     queued_operations: int
     queued_bytes: int
+
+    def items(self) -> ItemsView[str, int]:
+        """Every count with its name, for an exporter. The `queued_` ones go up and down, and the others only grow."""
+        return asdict(self).items()

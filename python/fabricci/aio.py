@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,14 @@ from ._endpoint import BaseEndpoint, BaseRequest
 from ._memory import Message, Region, Window
 from ._native import Shape
 from ._tasks import Waiters
-from ._values import Attribute
+from ._values import Attribute, Reason
 from .errors import Closed, Disconnected, Error
 from .events import Event
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from ._hints import Data, Pages, Ranges, RmaOptions
+    from ._hints import Data, Pages, Parts, Ranges, RmaOptions
 
 __all__ = ["ConnectRequest", "Connection", "Endpoint", "Message", "Region", "Transfer", "Window"]
 
@@ -98,13 +99,31 @@ class Connection(BaseConnection[Transfer]):
     def _started(self, native: _native.Transfer) -> Transfer:
         return Transfer(self._waiters, native)
 
-    async def send(self, data: Data, *, timeout: float | None = None) -> None:
+    async def send(self, data: Parts, *, timeout: float | None = None) -> None:
         """See `fabricci.Connection.send`."""
         await self._waiters.give(self._native.send(data, timeout))
 
     async def recv(self, timeout: float | None = None) -> Message:
         """See `fabricci.Connection.recv`."""
         return Message(await self._waiters.take(self._native.recv, timeout))
+
+    async def recv_into(self, buffer: Data, timeout: float | None = None) -> int:
+        """See `fabricci.Connection.recv_into`."""
+        length: int = await self._waiters.take(functools.partial(self._native.recv_into, buffer), timeout)
+        return length
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """See `fabricci.Connection.flush`."""
+        await self._waiters.give(self._native.flush(timeout))
+
+    async def wait_writable(self, timeout: float | None = None) -> None:
+        """See `fabricci.Connection.wait_writable`."""
+        await self._waiters.take(self._native.wait_writable, timeout)
+
+    async def wait_closed(self, timeout: float | None = None) -> Reason:
+        """See `fabricci.Connection.wait_closed`."""
+        reason: Reason = await self._waiters.take(self._native.wait_closed, timeout)
+        return reason
 
     def __aiter__(self) -> Self:
         return self

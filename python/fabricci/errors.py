@@ -15,8 +15,14 @@ class InvalidArgument(Error, ValueError):
     """A URI, setting, buffer, length or page number cannot be used. Nothing was done."""
 
 
+class BufferTooSmall(InvalidArgument):
+    """The next message has `needed` bytes, which is more than the buffer holds. It is still the next message."""
+
+    needed: int = 0
+
+
 class Closed(Error, ValueError):
-    """The endpoint or region is closed, the request is answered, or the endpoint is that of the parent of a fork."""
+    """The object is closed, answered or a parent process's, or no request can come after `stop_listening`."""
 
 
 class RmaFailed(Error, ValueError):

@@ -68,12 +68,5 @@ pub fn origin(py: Python<'_>, origin: Origin) -> PyResult<Py<PyAny>> {
 pub type NamedCounts = Vec<(&'static str, u64)>;
 
 pub fn counters(counters: Counters) -> NamedCounts {
-    macro_rules! named {
-        ($($field:ident)*) => { vec![$((stringify!($field), counters.$field)),*] };
-    }
-    named! {
-        messages_sent bytes_sent messages_received bytes_received bytes_written bytes_read times_full timeouts
-        connections_opened connections_closed connections_cut_short requests_rejected rma_served rma_refused
-        queued_operations queued_bytes
-    }
+    counters.iter().collect()
 }

@@ -1,10 +1,11 @@
 //! Failures, and the exceptions of `fabricci.errors` that they become.
 
-use fabricci::{DisconnectReason, Error};
+use fabricci::{Connection, DisconnectReason, Error};
 use pyo3::prelude::*;
 
 mod raised {
     pyo3::import_exception!(fabricci.errors, AuthenticationFailed);
+    pyo3::import_exception!(fabricci.errors, BufferTooSmall);
     pyo3::import_exception!(fabricci.errors, Closed);
     pyo3::import_exception!(fabricci.errors, Disconnected);
     pyo3::import_exception!(fabricci.errors, InvalidArgument);
@@ -17,11 +18,15 @@ mod raised {
 }
 
 /// The error of a connection that has ended. There is no reason if this program closed it.
-pub fn ended(uri: &str, reason: Option<DisconnectReason>) -> PyErr {
+pub fn ended(connection: &Connection, reason: Option<DisconnectReason>) -> PyErr {
     let cause = reason.map_or_else(|| "this program closed it".into(), |reason| reason.to_string());
-    // A peer that only dials has no URI.
-    let text = format!("the connection with {} has ended: {cause}", if uri.is_empty() { "the peer" } else { uri });
+    let text = format!("the connection with {} has ended: {cause}", peer_name(connection));
     with_attribute(raised::Disconnected::new_err(text), "reason", reason_name(reason))
+}
+
+/// A peer that only dials has no URI.
+pub fn peer_name(connection: &Connection) -> String {
+    if connection.peer_uri().is_empty() { connection.origin().to_string() } else { connection.peer_uri().into() }
 }
 
 /// The exception classes set no attributes in an `__init__`, since that would run Python code: see `python_code`.
@@ -46,7 +51,8 @@ pub fn exception(error: Error) -> PyErr {
             with_attribute(raised::Undelivered::new_err(text), "count", operations)
         }
         Error::Rma(_) => raised::RmaFailed::new_err(text),
-        Error::Closed | Error::Forked => closed(text),
+        Error::BufferTooSmall { needed, .. } => with_attribute(raised::BufferTooSmall::new_err(text), "needed", needed),
+        Error::Closed | Error::Forked | Error::NotListening => closed(text),
         _ => unavailable(text),
     }
 }

@@ -133,6 +133,6 @@ def test_bad_handles_offsets_and_ranges(shared_pair: Pair) -> None:
 
 def test_every_exception_has_the_one_base_and_a_built_in() -> None:
     kinds = [kind for kind in vars(fabricci).values() if isinstance(kind, type) and issubclass(kind, Exception)]
-    assert len(kinds) == 12
+    assert len(kinds) == 13
     for kind in set(kinds) - {fabricci.Error}:
         assert issubclass(kind, fabricci.Error) and issubclass(kind, ValueError | OSError)

@@ -58,6 +58,29 @@ def test_an_array_is_registered_after_its_stream_and_kept_alive(run: Run, link: 
     run(move_pages, link, kind)
 
 
+def move_layers(link: str) -> None:
+    import pytest
+
+    import fabricci
+    from fake_cuda import DlpackArray, InterfaceArray
+    from support import Pair
+
+    pair = Pair(link)
+    sources = [DlpackArray((2, 256), 1), DlpackArray((0, 256), 0), DlpackArray((2, 256), 2)]
+    targets = [InterfaceArray((1, 256), 0), InterfaceArray((3, 256), 0)]
+    with pair.client.register(sources) as ours, pair.server.register(targets) as theirs:
+        with theirs.window_of_pages(pair.to_client, 1024, [1, 0]) as window:
+            pair.to_server.write(ours, window.handle, message=b"done")
+            assert pair.to_client.recv(LONG) == b"done"
+        assert [layer.seen() for layer in targets] == [b"\2" * 512, b"\2" * 512 + b"\1" * 1024]
+    with pytest.raises(fabricci.InvalidArgument, match="the host's memory, and the first in the GPU"):
+        pair.client.register((sources[0], bytearray(8)))
+
+
+def test_a_list_of_arrays_is_one_region(run: Run, link: str) -> None:
+    run(move_layers, link)
+
+
 def refuse_arrays() -> None:
     import ctypes
 

@@ -29,7 +29,7 @@ def test_the_readme_s_client_fills_its_server_s_pool(link: str) -> None:
 
 
 def test_the_page_transfer_example(link: str) -> None:
-    assert Program(sys.executable, EXAMPLES / "page_transfer.py", link).finish() == "200 of 200 pages are in place"
+    assert Program(sys.executable, EXAMPLES / "page_transfer.py", link).finish() == "640 of 640 pages are in place"
 
 
 @pytest.mark.parametrize("example", ["async_server.py", "event_server.py"])

@@ -30,6 +30,8 @@ pub enum Work<'a> {
     Write(Rma<'a>),
     /// See [`Connection::read`].
     Read(Rma<'a>),
+    /// Sends nothing, and ends once every earlier send and RMA has. Success means that the messages have arrived.
+    Flush,
 }
 
 /// Keeps the order of operations that have to wait for room.
@@ -77,6 +79,8 @@ impl Connection {
         let slices: Parts<IoSlice<'_>>;
         let operation = match work {
             Work::Write(rma) => rma.operation(Direction::Write, shared)?,
+            Work::Flush if event.is_some() => return Err(Error::invalid("a flush has no event")),
+            Work::Flush => NewOperation::Flush,
             Work::Read(rma) => rma.operation(Direction::Read, shared)?,
             Work::SendBytes(data) => return self.start(Work::SendParts(slice::from_ref(data)), event, place),
             Work::SendParts(parts) => {
@@ -94,6 +98,16 @@ impl Connection {
             None => shared.start_with_ticket(id, &operation, holder)?,
         };
         Ok(Operation(TicketGuard::new(Arc::clone(shared), id, ticket)))
+    }
+
+    /// Checks that there is room for the latest operation that was refused with [`Error::Full`] and had no place. It starts
+    /// nothing, and reserves nothing.
+    ///
+    /// # Errors
+    /// The connection has ended or is full. After [`Error::Full`], wait for the `place`.
+    pub fn check_room(&self, place: &mut Place) -> Result<()> {
+        let bytes = self.shared().enter()?.protocol.last_refused_len(self.id());
+        place.attempt(self, bytes, |engine, when_full| engine.protocol.check_room_for(self.id(), bytes, when_full))
     }
 
     /// Sends a message of which nothing more is heard. It can fail only with its connection, which a later call shows.

@@ -19,7 +19,7 @@ use crate::runtime::{PendingWait, Shared};
 /// | [`Inbox::readiness`] | [`Inbox::try_recv_shared`] |
 /// | [`Endpoint::request_readiness`] | [`Endpoint::try_request`] |
 /// | [`Endpoint::event_readiness`] | [`Endpoint::get_event`] |
-/// | [`Place::readiness`](crate::Place::readiness) | [`Connection::start`], [`Connection::try_feed`] |
+/// | [`Place::readiness`](crate::Place::readiness) | [`Connection::start`], [`Connection::try_feed`], [`Connection::check_room`] |
 /// | [`Operation::readiness`](crate::Operation::readiness) | [`Operation::outcome`](crate::Operation::outcome) |
 /// | [`Connecting::readiness`](crate::Connecting::readiness) | [`Connecting::outcome`](crate::Connecting::outcome) |
 /// | [`Connection::end_readiness`] | [`Connection::end_reason`] |

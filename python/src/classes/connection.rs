@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use fabricci::Error;
+use fabricci::{Error, Inbox};
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::memory::HeldBytes;
+use crate::memory::{HeldBytes, ReceiveBuffer};
 use crate::state::{EndpointState, Peer};
 use crate::waiting::Attempted;
 
@@ -40,16 +40,33 @@ impl Connection {
             if let Some(readiness) = self.state.serves_tasks().then(|| inbox.readiness()).filter(|it| !it.is_ready()) {
                 return Ok(Attempted::Wait(readiness, "a message"));
             }
-            match inbox.try_recv_shared() {
-                Ok(Some(message)) => return Attempted::done(py, HeldBytes::of_message(message)),
-                Err(Error::Empty) => return Ok(Attempted::Wait(inbox.readiness(), "a message")),
-                Ok(None) | Err(Error::Disconnected) => {}
-                Err(error) => return Err(exception(error)),
-            }
-            self.peer.note_end(self.inner());
-            self.state.peers.remove(self.peer.key());
+            return self.finish_read(py, inbox, inbox.try_recv_shared().map(|it| it.map(HeldBytes::of_message)));
         }
         Err(self.state.explain(&self.peer, Error::Disconnected))
+    }
+
+    pub fn try_recv_into(&self, py: Python<'_>, target: &mut ReceiveBuffer) -> PyResult<Attempted> {
+        self.state.check_open()?;
+        let inbox = self.peer.inbox(py).ok_or_else(|| self.state.explain(&self.peer, Error::Disconnected))?;
+        self.finish_read(py, inbox, target.try_recv(inbox))
+    }
+
+    fn finish_read<'py>(
+        &self,
+        py: Python<'py>,
+        inbox: &Inbox,
+        read: Result<Option<impl IntoPyObject<'py>>, Error>,
+    ) -> PyResult<Attempted> {
+        match read {
+            Ok(Some(message)) => Attempted::done(py, message),
+            Err(Error::Empty) => Ok(Attempted::Wait(inbox.readiness(), "a message")),
+            Ok(None) | Err(Error::Disconnected) => {
+                self.peer.note_end(self.inner());
+                self.state.peers.remove(self.peer.key());
+                Err(self.state.explain(&self.peer, Error::Disconnected))
+            }
+            Err(error) => Err(exception(error)),
+        }
     }
 }
 

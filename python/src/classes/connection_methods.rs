@@ -1,5 +1,7 @@
 //! The methods of the `Connection` class that Python calls.
 
+use std::time::Duration;
+
 use fabricci::{Error, MAX_MESSAGE, Operation, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -8,7 +10,9 @@ use super::connection::Connection;
 use super::rma::Rma;
 use super::transfer::{PreparedWork, Transfer};
 use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
-use crate::memory::{HeldBytes, KeepAlive};
+use crate::errors::reason_name;
+use crate::memory::parts::{self, Part};
+use crate::memory::{HeldBytes, KeepAlive, ReceiveBuffer};
 use crate::state::Key;
 use crate::waiting::{Attempted, Deadline};
 
@@ -16,6 +20,7 @@ use crate::waiting::{Attempted, Deadline};
 const ROOM: &str = "room on the connection: nothing was sent";
 const DEPARTURE: &str = "the peer to take the message: it is still on its way, from a copy";
 const RMA_END: &str = "the RMA to end: it has been stopped, unless all its bytes had already left";
+const ARRIVAL: &str = "earlier sends to arrive: they are still on their way";
 
 /// A message that the library copies. A buffer is copied first if the send has to wait, since it may change meanwhile.
 enum ShortMessage {
@@ -71,6 +76,16 @@ impl Connection {
         })
     }
 
+    fn send_parts(this: &Bound<'_, Self>, mut parts: Vec<Part>, deadline: Deadline) -> PyResult<Py<PyAny>> {
+        if let [Part::Copied(bytes)] = &mut parts[..]
+            && bytes.len() <= MAX_MESSAGE
+        {
+            return Self::send_short(this, ShortMessage::Copied(std::mem::take(bytes)), deadline);
+        }
+        let needs_buffer = parts.iter().any(Part::can_change);
+        Self::submit(this, PreparedWork::parts(this.py(), parts)?, needs_buffer, deadline)
+    }
+
     /// Starts an operation in its turn. With `needs_buffer`, it then waits until the library has let go of the buffer.
     fn submit(
         this: &Bound<'_, Self>,
@@ -95,6 +110,7 @@ impl Connection {
             };
             let (readiness, what) = match work {
                 PreparedWork::Rma(..) => (awaited.operation.readiness(), RMA_END),
+                PreparedWork::Flush => (awaited.operation.readiness(), ARRIVAL),
                 _ => (awaited.operation.buffer_readiness(), DEPARTURE),
             };
             if !readiness.is_ready() {
@@ -116,6 +132,9 @@ impl Connection {
         {
             return Self::send_short(this, ShortMessage::Bytes(bytes.clone().unbind()), deadline);
         }
+        if let Some(buffers) = parts::items(data) {
+            return Self::send_parts(this, parts::gather(&buffers, this.get().max_send_size())?, deadline);
+        }
         let memory = HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?;
         let needs_buffer = !memory.is_constant();
         match PreparedWork::send(py, memory)? {
@@ -129,7 +148,10 @@ impl Connection {
     }
 
     fn start_send(&self, data: &Bound<'_, PyAny>, context: Option<Py<PyAny>>) -> PyResult<Option<Transfer>> {
-        let work = PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?;
+        let work = match parts::items(data) {
+            Some(buffers) => PreparedWork::parts(data.py(), parts::gather(&buffers, self.max_send_size())?)?,
+            None => PreparedWork::send(data.py(), HeldBytes::borrow_unless_copied(data, MAX_MESSAGE)?)?,
+        };
         Transfer::start(self, &work, context)
     }
 
@@ -140,6 +162,51 @@ impl Connection {
     fn recv(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| connection.get().try_recv(py))
+    }
+
+    fn recv_into(this: &Bound<'_, Self>, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let (connection, mut buffer) = (this.clone().unbind(), ReceiveBuffer::borrow(buffer)?);
+        let attempt = move |py: Python<'_>, _: &mut Place| connection.get().try_recv_into(py, &mut buffer);
+        this.get().state.call(this.py(), Deadline::after(timeout)?, attempt)
+    }
+
+    fn flush(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        Self::submit(this, PreparedWork::Flush, true, Deadline::after(timeout)?)
+    }
+
+    fn wait_writable(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let connection = this.clone().unbind();
+        this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, place| {
+            let this = connection.get();
+            this.state.check_open()?;
+            match this.inner().check_room(place) {
+                Err(Error::Full) => Ok(wait_for_room(place)),
+                checked => this.check(checked).and_then(|()| Attempted::done(py, true)),
+            }
+        })
+    }
+
+    /// Gives the name of the reason.
+    fn wait_closed(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let connection = this.clone().unbind();
+        this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| {
+            let this = connection.get();
+            let end = this.inner().end_readiness();
+            if this.state.is_open() && !end.is_ready() {
+                return Ok(Attempted::Wait(end, "the connection to end"));
+            }
+            Attempted::done(py, reason_name(this.peer.end_reason().flatten()))
+        })
+    }
+
+    #[getter]
+    fn closed(&self) -> bool {
+        !self.state.is_open() || self.inner().end_readiness().wait(Some(Duration::ZERO))
+    }
+
+    #[getter]
+    fn rma_method(&self) -> Option<String> {
+        self.inner().rma_method().map(|method| method.to_string())
     }
 
     fn set_paused(&self, is_paused: bool) -> PyResult<()> {

@@ -172,6 +172,18 @@ impl Endpoint {
         defer_finalizers(|| self.state.endpoint()?.counters().map(arguments::counters).map_err(exception)).0
     }
 
+    fn stop_listening(&self, py: Python<'_>) -> PyResult<()> {
+        self.state.with_endpoint(py, |endpoint| {
+            endpoint.stop_listening();
+            Ok(())
+        })
+    }
+
+    #[getter]
+    fn closed(&self) -> bool {
+        !self.state.is_open()
+    }
+
     fn check_open(&self) -> PyResult<()> {
         self.state.check_open()
     }

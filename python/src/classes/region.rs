@@ -4,14 +4,15 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use fabricci::Access;
+use fabricci::{Access, GpuMemory};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::connection::Connection;
+use crate::arguments::size;
 use crate::errors::{closed, invalid};
 use crate::fork::Process;
-use crate::memory::{HeldBytes, defer_finalizers, lists};
+use crate::memory::{HeldBytes, defer_finalizers, lists, parts};
 use crate::state::EndpointState;
 use crate::threads::lock;
 
@@ -32,7 +33,8 @@ pub struct Region {
 struct OpenRegion {
     /// Views of allocated memory share it, and so does a call that is starting an RMA.
     region: Arc<fabricci::Region>,
-    memory: Py<HeldBytes>,
+    /// An allocated region has one.
+    buffers: Vec<Py<HeldBytes>>,
     is_allocated: bool,
     /// Allocated memory that nobody has viewed is freed with this, so it needs no revoking.
     is_viewed: Cell<bool>,
@@ -70,30 +72,44 @@ fn lets_peers_write(wanted: Option<bool>, can_be_written: bool) -> PyResult<bool
     Ok(wanted.unwrap_or(can_be_written))
 }
 
+/// Holds a buffer in place, and gives its location if that is a GPU.
+fn borrow_anywhere(buffer: &Bound<'_, PyAny>) -> PyResult<(Py<HeldBytes>, Option<GpuMemory>)> {
+    // An array on a GPU may claim to be a buffer too.
+    let (held, on_gpu) = match HeldBytes::borrow_on_gpu(buffer)? {
+        Some(found) => found,
+        None => (HeldBytes::borrow(buffer)?, None),
+    };
+    Ok((Py::new(buffer.py(), held)?, on_gpu))
+}
+
 impl Region {
+    /// Registers a buffer, or a list of them laid end to end.
     pub fn register(
         state: &EndpointState,
         buffer: &Bound<'_, PyAny>,
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Self> {
-        // An array on a GPU may claim to be a buffer too.
-        let (held, on_gpu) = match HeldBytes::borrow_on_gpu(buffer)? {
-            Some(found) => found,
-            None => (HeldBytes::borrow(buffer)?, None),
-        };
-        let held = Py::new(buffer.py(), held)?;
-        let memory = held.get();
-        let access = access(readable, lets_peers_write(writable, memory.is_writable())?);
+        let (py, listed) = (buffer.py(), parts::items(buffer));
+        let buffers = listed.as_deref().unwrap_or(std::slice::from_ref(buffer));
+        let (held, on_gpu): (Vec<_>, Vec<_>) = buffers.iter().map(borrow_anywhere).collect::<PyResult<_>>()?;
+        let can_be_written = held.iter().all(|memory| memory.get().is_writable());
+        let access = access(readable, lets_peers_write(writable, can_be_written)?);
         // SAFETY: `OpenRegion` keeps the memory valid until it has revoked the region. Read-only memory is never given
         // write access, here or in `window`, and `Rma` refuses to read into it. An array keeps its stream alive.
-        let register = |endpoint: &fabricci::Endpoint| unsafe {
-            match on_gpu {
+        let register = |endpoint: &fabricci::Endpoint, at: usize| unsafe {
+            match on_gpu[at] {
                 Some(on_gpu) => endpoint.register_gpu(on_gpu, access),
-                None => endpoint.register(memory.start(), memory.len(), access),
+                None => endpoint.register(held[at].get().start(), held[at].get().len(), access),
             }
         };
-        let region = state.with_endpoint(buffer.py(), register)?;
+        // An empty array is on no GPU, so it could not be joined to one that is.
+        let filled: Vec<_> = (0..held.len()).filter(|&at| on_gpu[at].is_some() || held[at].get().len() != 0).collect();
+        let region = state.with_endpoint(py, |endpoint| match filled[..] {
+            [] if !held.is_empty() => register(endpoint, 0),
+            [only] => register(endpoint, only),
+            _ => endpoint.join(filled.iter().map(|&at| register(endpoint, at)).collect::<Result<Vec<_>, _>>()?),
+        })?;
         Ok(Self::new(Arc::new(region), held, false))
     }
 
@@ -108,13 +124,14 @@ impl Region {
         let region = Arc::new(region?);
         // SAFETY: it has just been allocated.
         let memory = Py::new(py, unsafe { HeldBytes::of_allocated(Arc::clone(&region)) })?;
-        Ok(Self::new(region, memory, true))
+        Ok(Self::new(region, vec![memory], true))
     }
 
-    fn new(region: Arc<fabricci::Region>, memory: Py<HeldBytes>, is_allocated: bool) -> Self {
-        let (handle, length, can_be_written) = (region.handle().to_bytes(), region.len(), memory.get().is_writable());
+    fn new(region: Arc<fabricci::Region>, buffers: Vec<Py<HeldBytes>>, is_allocated: bool) -> Self {
+        let (handle, length) = (region.handle().to_bytes(), region.len());
+        let can_be_written = buffers.iter().all(|memory| memory.get().is_writable());
         Self {
-            open: Mutex::new(Some(OpenRegion { region, memory, is_allocated, is_viewed: Cell::new(false) })),
+            open: Mutex::new(Some(OpenRegion { region, buffers, is_allocated, is_viewed: Cell::new(false) })),
             handle,
             length,
             can_be_written,
@@ -140,12 +157,32 @@ impl Region {
         }
         self.if_open(|open| {
             open.is_viewed.set(true);
-            self.viewed.get_or_init(|| open.memory.clone_ref(py)).clone_ref(py)
+            self.viewed.get_or_init(|| open.buffers[0].clone_ref(py)).clone_ref(py)
         })
     }
 
     pub fn can_be_written(&self) -> bool {
         self.can_be_written
+    }
+
+    fn open_window(
+        &self,
+        connection: &Connection,
+        (readable, writable): (bool, Option<bool>),
+        open: impl FnOnce(&fabricci::Region, Access) -> fabricci::Result<fabricci::Window>,
+    ) -> PyResult<Window> {
+        let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
+        // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
+        let region = self.inner()?;
+        let window = connection.check(open(&region, access))?;
+        let (handle, is_on_gpu) = (window.handle(), region.gpu().is_some());
+        Ok(Window {
+            handle: handle.to_bytes(),
+            length: handle.region_len(),
+            is_on_gpu,
+            open: Mutex::new(Some(window)),
+            process: Process::current(),
+        })
     }
 }
 
@@ -159,17 +196,22 @@ impl Region {
         writable: Option<bool>,
     ) -> PyResult<Window> {
         let ranges = lists::ranges("ranges", ranges)?;
-        let access = access(readable, lets_peers_write(writable, self.can_be_written)?);
-        // The GIL is kept from here on, so that no other thread closes the region before the window is on it.
-        let region = self.inner()?;
-        let window = connection.check(region.window(connection.inner(), access, ranges))?;
-        let (handle, is_on_gpu) = (window.handle(), region.gpu().is_some());
-        Ok(Window {
-            handle: handle.to_bytes(),
-            length: handle.region_len(),
-            is_on_gpu,
-            open: Mutex::new(Some(window)),
-            process: Process::current(),
+        self.open_window(connection, (readable, writable), |region, access| {
+            region.window(connection.inner(), access, ranges)
+        })
+    }
+
+    fn window_of_pages(
+        &self,
+        connection: &Connection,
+        page_len: &Bound<'_, PyAny>,
+        pages: &Bound<'_, PyAny>,
+        readable: bool,
+        writable: Option<bool>,
+    ) -> PyResult<Window> {
+        let (page_len, pages) = (size("page_len", page_len)?, lists::pages("pages", pages)?);
+        self.open_window(connection, (readable, writable), |region, access| {
+            region.window_of_pages(connection.inner(), access, page_len, &pages)
         })
     }
 
@@ -184,7 +226,8 @@ impl Region {
 
     /// A buffer may refer to its own region. The region's `__del__` closes it before the collector clears either.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(self.open.try_lock().ok().as_ref().and_then(|open| open.as_ref()).map(|open| &open.memory))
+        let Ok(open) = self.open.try_lock() else { return Ok(()) };
+        open.iter().flat_map(|open| &open.buffers).try_for_each(|memory| visit.call(memory))
     }
 }
 

@@ -8,16 +8,18 @@ use pyo3::prelude::*;
 
 use super::connection::Connection;
 use super::rma::Rma;
+use crate::memory::parts::Part;
 use crate::memory::{HeldBytes, KeepAlive, defer_finalizers};
 use crate::state::{EndpointState, EventContext, Key, Peer};
 use crate::waiting::{Attempted, Deadline, when_ready};
 
-/// A send or an RMA that has not started. It owns what the library's `Work` borrows, so it can be offered repeatedly.
+/// A send, an RMA or a flush that has not started. It owns what the library's `Work` borrows, so it can be offered repeatedly.
 pub enum PreparedWork {
     /// The library copies it.
     Short(HeldBytes),
-    Long(KeepAlive, Bytes),
+    Parts(KeepAlive, Vec<Bytes>),
     Rma(KeepAlive, Py<Rma>),
+    Flush,
 }
 
 impl PreparedWork {
@@ -25,7 +27,11 @@ impl PreparedWork {
         if memory.len() <= MAX_MESSAGE {
             return Ok(Self::Short(memory));
         }
-        KeepAlive::of_message(py, memory).map(|(keep_alive, bytes)| Self::Long(keep_alive, bytes))
+        Self::parts(py, vec![Part::Long(memory)])
+    }
+
+    pub fn parts(py: Python<'_>, parts: Vec<Part>) -> PyResult<Self> {
+        KeepAlive::of_message(py, parts).map(|(keep_alive, parts)| Self::Parts(keep_alive, parts))
     }
 
     pub fn rma(py: Python<'_>, rma: Py<Rma>) -> Self {
@@ -34,8 +40,8 @@ impl PreparedWork {
 
     pub fn keep_alive(&self) -> Option<&KeepAlive> {
         match self {
-            Self::Short(_) => None,
-            Self::Long(keep_alive, _) | Self::Rma(keep_alive, _) => Some(keep_alive),
+            Self::Short(_) | Self::Flush => None,
+            Self::Parts(keep_alive, _) | Self::Rma(keep_alive, _) => Some(keep_alive),
         }
     }
 
@@ -44,7 +50,8 @@ impl PreparedWork {
         on.state.check_open()?;
         let started = match self {
             Self::Short(memory) => on.inner().start(Work::Send(memory.bytes()), event, place),
-            Self::Long(_, bytes) => on.inner().start(Work::SendBytes(bytes), event, place),
+            Self::Parts(_, parts) => on.inner().start(Work::SendParts(parts), event, place),
+            Self::Flush => on.inner().start(Work::Flush, event, place),
             Self::Rma(_, rma) => on.inner().start(rma.get().work(&*rma.get().local_region()?), event, place),
         };
         match started {

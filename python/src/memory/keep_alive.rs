@@ -1,12 +1,13 @@
-//! The program's objects that an operation keeps alive: the buffer of a long message, or the local region of an RMA.
+//! The program's objects that an operation keeps alive: the buffers of a long message, or the local region of an RMA.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 
 use fabricci::Bytes;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
-use super::held_bytes::HeldBytes;
+use super::parts::Part;
 use crate::threads::lock;
 
 /// A shared reference to such an object. It is released with the last clone, or as soon as the program can see that the
@@ -22,19 +23,27 @@ impl KeepAlive {
         Self(Arc::new(KeptObject(Mutex::new(Some(object)))))
     }
 
-    /// Keeps a long message alive, and gives the bytes to send, which are valid until [`release`](Self::release).
+    /// Keeps a message's long parts alive, and gives the bytes to send, which are valid until [`release`](Self::release).
     #[allow(unsafe_code)]
-    pub fn of_message(py: Python<'_>, memory: HeldBytes) -> PyResult<(Self, Bytes)> {
+    pub fn of_message(py: Python<'_>, parts: Vec<Part>) -> PyResult<(Self, Vec<Bytes>)> {
         struct KeptBytes(&'static [u8], #[expect(dead_code, reason = "it is only kept")] KeepAlive);
         impl AsRef<[u8]> for KeptBytes {
             fn as_ref(&self) -> &[u8] {
                 self.0
             }
         }
-        // SAFETY: the `KeepAlive` keeps the range in place for as long as the library uses it.
-        let bytes = unsafe { std::slice::from_raw_parts(memory.start(), memory.len()) };
-        let keep_alive = Self::of(Py::new(py, memory)?.into_any());
-        Ok((keep_alive.clone(), Bytes::from_owner(KeptBytes(bytes, keep_alive))))
+        let kept = PyList::empty(py);
+        let keep_alive = Self::of(kept.clone().into_any().unbind());
+        let keep = |part| match part {
+            Part::Copied(bytes) => Ok(bytes.into()),
+            Part::Long(memory) => {
+                // SAFETY: the `KeepAlive` keeps the range in place for as long as the library uses it.
+                let bytes = unsafe { std::slice::from_raw_parts(memory.start(), memory.len()) };
+                kept.append(memory).map(|()| Bytes::from_owner(KeptBytes(bytes, keep_alive.clone())))
+            }
+        };
+        let parts = parts.into_iter().map(keep).collect::<PyResult<_>>()?;
+        Ok((keep_alive, parts))
     }
 
     /// Lets go of the object. The library must have reported that it no longer uses the object.

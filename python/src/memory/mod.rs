@@ -5,7 +5,10 @@ mod dlpack;
 mod held_bytes;
 mod keep_alive;
 pub mod lists;
+pub mod parts;
+mod receive_buffer;
 
 pub use buffer::RawBuffer;
 pub use held_bytes::HeldBytes;
 pub use keep_alive::{KeepAlive, defer_finalizers};
+pub use receive_buffer::ReceiveBuffer;

@@ -11,7 +11,7 @@ use fabricci::{Counters, DisconnectReason, Inbox};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::errors::ended;
+use crate::errors::{ended, peer_name};
 use crate::threads::lock;
 use crate::waiting::when_ready;
 
@@ -55,10 +55,14 @@ impl Peer {
         self.end.get().map_or_else(|| self.connection.counters(), |end| Ok(end.1))
     }
 
+    /// `None` while it is open. An end has no reason if this program closed the connection.
+    pub fn end_reason(&self) -> Option<Option<DisconnectReason>> {
+        self.end.get().map(|end| end.0).or_else(|| self.connection.end_reason().map(Some))
+    }
+
     /// The error that says why the connection ended, or `None` while it is open.
     pub fn end_error(&self) -> Option<PyErr> {
-        let reason = self.end.get().map(|end| end.0).or_else(|| self.connection.end_reason().map(Some))?;
-        Some(ended(self.connection.peer_uri(), reason))
+        self.end_reason().map(|reason| ended(&self.connection, reason))
     }
 
     pub fn add_reference(&self) {
@@ -151,10 +155,10 @@ impl Peers {
         let Ok(counters) = peer.counters() else { return };
         let evicted = lock(&self.table).keep(peer.key(), counters.bytes_received);
         for peer in evicted.iter().filter_map(|entry| entry.get()) {
-            let (uri, messages) = (peer.connection.peer_uri(), peer.counters().unwrap_or_default().messages_received);
+            let messages = peer.counters().unwrap_or_default().messages_received;
             if messages != 0 {
                 tracing::warn!(
-                    peer = uri,
+                    peer = peer_name(&peer.connection),
                     messages,
                     "dropped the messages of an ended connection that nothing refers to"
                 );

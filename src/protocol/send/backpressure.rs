@@ -25,6 +25,10 @@ impl Protocol {
         Ok(())
     }
 
+    pub(crate) fn last_refused_len(&mut self, id: ConnId) -> usize {
+        self.conns.find(id).map_or(0, |(conn, _)| conn.sender.blocked.last_refused_len)
+    }
+
     /// Takes a place for an operation that queues `len` bytes. No later operation starts until it is given up.
     pub(crate) fn join_line(&mut self, id: ConnId, len: usize) -> PlaceInLine {
         let Some((conn, _)) = self.conns.find(id) else { return 0 };
@@ -134,6 +138,7 @@ impl Conn {
             self.mark_dirty(state);
         }
         let blocked = &mut self.sender.blocked;
+        blocked.last_refused_len = len.unwrap_or(blocked.last_refused_len);
         if !blocked.has_writable_event {
             blocked.refused_len = blocked.refused_len.max(len);
         }

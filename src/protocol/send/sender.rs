@@ -68,6 +68,8 @@ pub(super) struct BlockedSenders {
     pub(super) has_writable_event: bool,
     /// The most bytes to be queued by any of the calls that are owed a `Writable` event.
     pub(super) refused_len: Option<usize>,
+    /// The bytes to be queued by the latest such call, whether or not its event has come.
+    pub(super) last_refused_len: usize,
     /// The calls that wait for room by themselves, in the order in which they came.
     pub(super) line: VecDeque<BlockedSender>,
     pub(super) last_place: PlaceInLine,

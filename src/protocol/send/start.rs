@@ -29,7 +29,6 @@ pub(crate) enum NewOperation<'a> {
     LongMessage(Arc<Memory>),
     Rma(RmaRequest<'a>),
     /// Sends nothing, and so ends once all earlier operations have. Its outcome must go to a ticket.
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     Flush,
 }
 
@@ -189,6 +188,11 @@ impl Protocol {
     /// Refuses a message of this length as a send would.
     pub(crate) fn check_send(&mut self, id: ConnId, len: usize) -> Result<()> {
         self.check_room(id, len, len, WhenFull::WritableEvent).map(drop)
+    }
+
+    /// Refuses an operation that queues `bytes` as its start would.
+    pub(crate) fn check_room_for(&mut self, id: ConnId, bytes: usize, when_full: WhenFull) -> Result<()> {
+        self.check_room(id, 0, bytes, when_full).map(drop)
     }
 
     /// Checks that a connection can take one more operation with a message of `len` bytes, which queues `bytes` in all.
