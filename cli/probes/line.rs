@@ -1,12 +1,12 @@
-//! A stream of messages or writes over a long line, which a relay on loopback stands in for.
+//! A stream of messages, writes or reads over a long line, which a relay on loopback stands in for.
 //!
 //! | Arguments | Prints |
 //! |---|---|
 //! | `receive URI` | the URI that it has bound |
-//! | `relay SERVER ROUND_TRIP_MS MEGABITS` | the URI that leads to the server over such a line |
-//! | `send\|write SERVER COUNT LEN...` | the microseconds for each of `COUNT` operations, whose lengths take turns |
+//! | `relay SERVER ROUND_TRIP_MS MEGABITS` | the URI that leads to the server over such a line, whose rate is for each socket |
+//! | `send\|write\|read SERVER COUNT LEN...` | the microseconds for each of `COUNT` operations, whose lengths take turns |
 //!
-//! A URI such as `socket://127.0.0.1:0` means a plain socket. The time runs from the first send on a new connection until
+//! A URI such as `socket://127.0.0.1:0` means a plain socket, which only sends. The time runs from the first send on a new connection until
 //! the sender knows that the last has arrived.
 
 use std::io::{self, Read, Write};
@@ -32,18 +32,18 @@ fn main() -> Result<()> {
         ["relay", server, round_trip, megabits] => {
             relay(server, Duration::from_secs_f64(round_trip.parse::<f64>()? / 2e3), megabits.parse()?)
         }
-        [how @ ("send" | "write"), server, count, ref lens @ ..] if !lens.is_empty() => {
+        [how @ ("send" | "write" | "read"), server, count, ref lens @ ..] if !lens.is_empty() => {
             let (count, lens) = (count.parse()?, lens.iter().map(|len| len.parse()).collect::<Result<Vec<_>, _>>()?);
             let data = Bytes::from(vec![1; lens.iter().copied().max().unwrap_or(0)]);
             let messages = lens.iter().cycle().take(count).map(|&len| data.slice(..len));
             let time = match server.strip_prefix(PLAIN_SOCKET) {
                 Some(address) => send_plain(address, messages)?,
-                None => send(server, how == "write", &data, messages)?,
+                None => send(server, how, &data, messages)?,
             };
             println!("{}", time.as_secs_f64() * 1e6 / count as f64);
             Ok(())
         }
-        _ => bail!("usage: line receive URI | relay SERVER ROUND_TRIP_MS MEGABITS | send|write SERVER COUNT LEN..."),
+        _ => bail!("usage: line receive URI | relay SERVER ROUND_TRIP_MS MEGABITS | send|write|read SERVER COUNT LEN..."),
     }
 }
 
@@ -53,7 +53,7 @@ fn builder() -> Builder {
 
 fn receive(uri: &str) -> Result<()> {
     let endpoint = builder().bind(uri)?;
-    let region = endpoint.allocate(LONGEST, Access::Write)?;
+    let region = endpoint.allocate(LONGEST, Access::ReadWrite)?;
     println!("{}", endpoint.uri());
     loop {
         match endpoint.wait_event() {
@@ -64,11 +64,12 @@ fn receive(uri: &str) -> Result<()> {
     }
 }
 
-fn send(server: &str, writes: bool, data: &Bytes, messages: impl Iterator<Item = Bytes>) -> Result<Duration> {
+fn send(server: &str, how: &str, data: &Bytes, messages: impl Iterator<Item = Bytes>) -> Result<Duration> {
     let endpoint = builder().facing(server)?;
     let connection = endpoint.connect_blocking(server, &[], Attribute::ReliableOrdered, 0, None)?;
     let OwnedEvent::Recv { data: handle, .. } = endpoint.wait_event() else { bail!("the server sent no handle") };
     let (handle, source) = (RemoteHandle::from_bytes(&handle)?, endpoint.share(data.clone())?);
+    let target = endpoint.allocate(data.len(), Access::Local)?;
     let until_taken = |start: &dyn Fn() -> Result<(), Error>| loop {
         match start() {
             Err(Error::Full) => _ = endpoint.wait_event(),
@@ -77,9 +78,10 @@ fn send(server: &str, writes: bool, data: &Bytes, messages: impl Iterator<Item =
     };
     let start = Instant::now();
     for message in messages {
-        until_taken(&|| match writes {
-            true => connection.write(Rma::new(&source, handle, message.len()), Completion::Silent(0)),
-            false => connection.send_bytes(message.clone(), Completion::Silent(0)),
+        until_taken(&|| match how {
+            "write" => connection.write(Rma::new(&source, handle, message.len()), Completion::Silent(0)),
+            "read" => connection.read(Rma::new(&target, handle, message.len()), Completion::Silent(0)),
+            _ => connection.send_bytes(message.clone(), Completion::Silent(0)),
         })?;
     }
     until_taken(&|| connection.send_blocking(&[]))?;

@@ -1,4 +1,4 @@
-"""The rows that compare fabricci with a plain socket on a long line, which a relay stands in for."""
+"""The rows that compare fabricci with a plain socket on a long or capped line, which a relay stands in for."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +7,8 @@ from .table import KIB, MIB, Group, Row, Series, size_name
 
 LINE = Build(TODAY, "line")
 TARGET = 0.9
+#: For bulk data on a line that caps each flow, with the default of four flows.
+CAPPED_TARGET = 3.0
 #: A round lasts this many times longer than usual, so that it has about a hundred of the longer round trips.
 STRETCH = 20
 
@@ -17,9 +19,13 @@ def groups(programs: Programs) -> Iterator[Group]:
             yield stream(programs, "send", [size], round_trip_ms, 5000)
         yield stream(programs, "write", [MIB], round_trip_ms, 5000)
     yield stream(programs, "send", [16, 100 * KIB], 20, 1000)
+    for how in ("write", "read", "send"):
+        yield stream(programs, how, [MIB], 0, 1000, CAPPED_TARGET)
 
 
-def stream(programs: Programs, how: str, sizes: Sequence[int], round_trip_ms: int, megabits: int) -> Group:
+def stream(
+    programs: Programs, how: str, sizes: Sequence[int], round_trip_ms: int, megabits: int, target: float = TARGET
+) -> Group:
     size = sum(sizes) // len(sizes)
 
     def series(name: str, transport: str) -> Series:
@@ -35,7 +41,9 @@ def stream(programs: Programs, how: str, sizes: Sequence[int], round_trip_ms: in
 
         return Series(name, run, size * 8 / megabits, LINE)
 
-    what = f"{' and '.join(map(size_name, sizes))} {'writes' if how == 'write' else 'messages'}"
-    title = f"tcp long line, {megabits // 1000} Gbit/s, {round_trip_ms} ms, {what}"
-    row = Row(title, series("fabricci", "tcp"), series("plain socket", PLAIN_SOCKET), TARGET)
+    what = f"{' and '.join(map(size_name, sizes))} {'messages' if how == 'send' else how + 's'}"
+    rate = f"{megabits // 1000} Gbit/s"
+    line = f"long line, {rate}, {round_trip_ms} ms" if round_trip_ms else f"capped line, {rate} for each flow"
+    title = f"tcp {line}, {what}"
+    row = Row(title, series("fabricci", "tcp"), series("plain socket", PLAIN_SOCKET), target)
     return Group("bandwidth", "tcp", size, [row], stretch=STRETCH)

@@ -99,6 +99,11 @@ impl TcpSocket {
         })
     }
 
+    /// The error that has broken it, which the kernel gives only once.
+    pub(crate) fn take_error(&self) -> Option<Errno> {
+        sockopt::socket_error(self).ok()?.err()
+    }
+
     /// Sends the end of the stream. If that fails the socket is broken, which its next read finds.
     pub(crate) fn end_output(&self) {
         let _ = net::shutdown(self, Shutdown::Write);

@@ -70,6 +70,14 @@ impl TcpDialler {
         Ok(stream)
     }
 
+    /// Dials a further flow to the address that a channel's first socket has reached.
+    pub(super) fn dial_flow(&self, io: &mut SharedIo, key: u32, peer: SocketAddr) -> DialOutcome {
+        self.connect(io, key, peer, Opening::FurtherFlow).map(|mut stream| {
+            stream.writer.write(io);
+            stream
+        })
+    }
+
     fn reaches(&self, peer: SocketAddr) -> bool {
         self.any_source || peer.is_ipv4() == self.bound.is_ipv4()
     }

@@ -1,27 +1,34 @@
 //! The `tcp` link: a plain socket for each channel, which carries a greeting and then frames, end to end.
 //!
-//! [`Tcp`] joins the parts. `dialling` opens sockets, `ready` decides which to serve, and `stream` serves one
-//! with its `reader` and `writer`.
+//! `state` has the table of sockets, `dialling` opens them, `ready` decides which to serve, and `stream` serves one with
+//! its `reader` and `writer`. When a channel's `gauge` advises it, `flows` spreads the channel over further sockets.
 
+mod control;
 mod dialling;
+mod flow_set;
+mod flows;
+mod gauge;
 mod greeting;
+mod output;
 pub(crate) mod reader;
 mod ready;
+mod state;
 mod stream;
 mod writer;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dialling::TcpDialler;
+use gauge::Gauge;
 use ready::LISTENER;
 use rustix::io::Errno;
 use slab::Slab;
-use stream::{FrameStream, Opening};
-use writer::{SharedIo, Writer};
+use state::{ChannelState, SocketEntry, Tcp};
+use stream::{FrameStream, Opening, Turn, TurnEnd};
+use writer::{Body, SharedIo};
 
 use super::network::{Interface, LinkOptions, Opened, address_error};
 use super::{Capabilities, Channel, CloseCause, Header, Link, SOCKET_CHUNK, Sink, Sleep, Token, ZeroCopyBody};
@@ -50,35 +57,6 @@ const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20 };
 struct ReadBudget {
     sockets: usize,
     bytes: usize,
-}
-
-struct TcpChannel {
-    token: Token,
-    /// `None` if it could not be opened.
-    stream: Option<FrameStream>,
-    /// It is in [`Tcp::holding`].
-    is_listed: bool,
-}
-
-impl TcpChannel {
-    #[inline]
-    fn writer(&mut self) -> Option<&mut Writer> {
-        self.stream.as_mut().map(|stream| &mut stream.writer)
-    }
-}
-
-struct Tcp {
-    channels: Slab<TcpChannel>,
-    io: SharedIo,
-    dialler: TcpDialler,
-    listener: Option<Acceptor<TcpSocket>>,
-    /// The channels that may hold frames, and how many of the first of them are being flushed.
-    holding: VecDeque<u32>,
-    flushing: usize,
-    /// The channels that may have a region's bytes left to send.
-    sending_regions: Vec<u32>,
-    /// The channels that could not be opened, which is yet to be reported.
-    ended: Vec<(u32, CloseCause)>,
 }
 
 /// The devices, the best default first.
@@ -120,7 +98,7 @@ pub(super) fn open(socket: SocketAddr, address: &Address, options: LinkOptions) 
         bound = with_port;
     }
     let link = Tcp {
-        channels: Slab::new(),
+        sockets: Slab::new(),
         io: SharedIo {
             poller,
             ready: Default::default(),
@@ -133,6 +111,8 @@ pub(super) fn open(socket: SocketAddr, address: &Address, options: LinkOptions) 
         flushing: 0,
         sending_regions: Vec::new(),
         ended: Vec::new(),
+        max_flows: options.flows,
+        with_flows: Vec::new(),
     };
     Ok(Opened { link: Box::new(link), bound: address.at(bound), lacks_ipv4 })
 }
@@ -152,45 +132,23 @@ fn capabilities(peers: &[SocketAddr]) -> Capabilities {
 
 impl Tcp {
     #[inline]
-    fn add_frame(&mut self, index: u32, header: Header, body: &[Span<'_>], region: Option<&Arc<Memory>>) -> bool {
-        let Some(writer) = self.channels[index as usize].writer() else { return false };
-        if !writer.add(&mut self.io, header, body, region) {
-            return false;
-        }
-        if writer.is_sending_region() && !self.sending_regions.contains(&index) {
-            self.sending_regions.push(index);
-        }
-        self.list_if_holding(index);
-        true
-    }
-
-    #[inline]
-    fn list_if_holding(&mut self, index: u32) {
-        let channel = &mut self.channels[index as usize];
-        if !channel.is_listed && channel.writer().is_some_and(|writer| writer.takes_frames && !writer.is_empty()) {
-            channel.is_listed = true;
-            self.holding.push_back(index);
-        }
-    }
-
-    fn close_stream(&mut self, index: u32) {
-        if let Some(stream) = self.channels[index as usize].stream.take() {
-            // A child that has only just been started may have a copy of the socket, so closing would not end the watch.
-            self.io.poller.remove(&stream.writer.socket);
-            self.io.ready.forget(index);
+    fn send_frame(&mut self, channel: u32, header: Header, body: Body<'_>) -> bool {
+        match self.state(channel).flows {
+            None => self.add_frame(channel, header, body),
+            Some(_) => self.add_frame_to_flows(channel, header, body),
         }
     }
 
     fn finish_dial(&mut self, index: u32, dialled: Result<FrameStream, CloseCause>) {
         match dialled {
-            Ok(stream) => self.channels[index as usize].stream = Some(stream),
+            Ok(stream) => self.sockets[index as usize].stream = Some(stream),
             Err(cause) => self.ended.push((index, cause)),
         }
     }
 
     /// See [`TcpDialler::dial_next`].
     fn dial_next(&mut self, index: u32, failed: Option<CloseCause>, now: Instant) {
-        self.close_stream(index);
+        self.take_stream(index);
         let dialled = self.dialler.dial_next(&mut self.io, index, failed, now);
         self.finish_dial(index, dialled);
     }
@@ -202,11 +160,11 @@ impl Tcp {
             let Some((socket, peer)) = client else { return };
             // Its first bytes are there already.
             self.io.ready.note_signal();
-            let index = self.channels.vacant_key() as u32;
+            let index = self.sockets.vacant_key() as u32;
             match FrameStream::new(socket, peer, Opening::Accepted, &self.io, index) {
                 Ok(stream) => {
                     let token = sink.incoming(Channel(index), capabilities(&[peer]));
-                    self.channels.insert(TcpChannel { token, stream: Some(stream), is_listed: false });
+                    self.sockets.insert(SocketEntry::first(index, token, Some(stream)));
                 }
                 Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
             }
@@ -230,55 +188,84 @@ impl Tcp {
         budget.sockets != before
     }
 
-    /// Gives a channel's socket a turn. Returns the bytes read, if anything happened.
+    /// Gives a socket a turn. Returns the bytes read, if anything happened.
     #[inline]
-    fn serve(&mut self, index: u32, sink: &mut dyn Sink) -> Option<usize> {
-        let TcpChannel { token, stream, .. } = self.channels.get_mut(index as usize)?;
-        let greeted = || self.dialler.stop(index);
-        let (len, end) = stream.as_mut()?.serve(&mut self.io, sink, *token, greeted)?;
-        match end {
-            Some(cause) if self.dialler.is_trying(index) => self.dial_next(index, Some(cause), Instant::now()),
-            Some(cause) => sink.closed(*token, cause),
-            None => {}
+    fn serve(&mut self, key: u32, sink: &mut dyn Sink) -> Option<usize> {
+        let channel = self.sockets.get(key as usize)?.channel;
+        let state = Some(self.state(channel)).filter(|state| !state.has_ended)?;
+        let (len, outcome) = if state.flows.as_ref().is_none_or(|set| set.receiving_key() == Some(key)) {
+            let Turn { len, end } = self.receive(channel, key, sink)?;
+            match end {
+                TurnEnd::Empty | TurnEnd::Unfinished => return Some(len),
+                TurnEnd::Control(control) => (len, self.on_control(channel, key, control, sink)),
+                TurnEnd::Closed(cause) => (len, Err(cause)),
+            }
+        } else {
+            (0, self.serve_waiting(channel, key, sink))
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(cause) if self.dialler.is_trying(channel) => self.dial_next(channel, Some(cause), Instant::now()),
+            Err(cause) => {
+                self.state(channel).has_ended = true;
+                sink.closed(self.state(channel).token, cause);
+            }
         }
         Some(len)
+    }
+
+    /// Serves the socket that brings a channel's next frames, and tells the channel's gauge.
+    #[inline]
+    fn receive(&mut self, channel: u32, key: u32, sink: &mut dyn Sink) -> Option<Turn> {
+        let ChannelState { token, ref gauge, .. } = *self.state(channel);
+        let wait_ends = gauge.as_ref().is_some_and(|gauge| gauge.is_waiting()).then(Instant::now);
+        let stream = self.sockets[key as usize].stream.as_mut()?;
+        let turn = stream.serve(&mut self.io, sink, token, || self.dialler.stop(channel))?;
+        let must_wait = stream.is_within_long_frame() && matches!(turn.end, TurnEnd::Empty);
+        let ChannelState { gauge, flows, .. } = self.state(channel);
+        if let Some(set) = flows {
+            set.count_received(turn.len);
+        }
+        if turn.len != 0 && (must_wait || gauge.is_some()) {
+            let gauge = gauge.get_or_insert_with(|| Box::new(Gauge::new(Instant::now())));
+            wait_ends.inspect(|&now| gauge.end_wait(now));
+            let advice = gauge.count(turn.len, flows.is_some(), Instant::now);
+            if must_wait {
+                gauge.begin_wait(Instant::now());
+            }
+            advice.inspect(|&advice| self.take_advice(channel, advice, sink));
+        }
+        Some(turn)
     }
 }
 
 impl Link for Tcp {
     fn connect(&mut self, peer: &Address, token: Token, timeout: Duration) -> Result<(Channel, Capabilities)> {
-        let index = self.channels.vacant_key() as u32;
+        let index = self.sockets.vacant_key() as u32;
         let dialled = self.dialler.dial(&mut self.io, index, peer, timeout)?;
-        self.channels.insert(TcpChannel { token, stream: None, is_listed: false });
+        self.sockets.insert(SocketEntry::first(index, token, None));
         self.finish_dial(index, dialled);
         self.list_if_holding(index);
         Ok((Channel(index), capabilities(peer.sockets())))
     }
 
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool {
-        self.add_frame(channel.0, header, body, None)
+        self.send_frame(channel.0, header, Body::Borrowed(body))
     }
 
     fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
-        self.add_frame(channel.0, header, body.parts, Some(body.memory))
+        self.send_frame(channel.0, header, Body::InRegion(body))
     }
 
     fn push(&mut self, channel: Channel) {
-        let TcpChannel { stream, is_listed, .. } = &mut self.channels[channel.index()];
-        if let Some(stream) = stream {
-            stream.writer.push(&mut self.io);
-        }
-        if self.holding.len() > self.flushing && self.holding.back() == Some(&channel.0) {
-            self.holding.pop_back();
-            *is_listed = false;
-        }
+        self.push_socket(self.sending_key(channel.0));
     }
 
     fn push_all(&mut self) -> bool {
         let left = if self.flushing == 0 { self.holding.len() } else { self.flushing };
         self.flushing = left.saturating_sub(WRITES_PER_FLUSH);
         for index in self.holding.drain(..left - self.flushing) {
-            if let Some(TcpChannel { stream: Some(stream), is_listed, .. }) = self.channels.get_mut(index as usize)
+            if let Some(SocketEntry { stream: Some(stream), is_listed, .. }) = self.sockets.get_mut(index as usize)
                 && std::mem::take(is_listed)
             {
                 stream.writer.push(&mut self.io);
@@ -292,27 +279,28 @@ impl Link for Tcp {
     }
 
     fn finish(&mut self, channel: Channel) {
-        if let Some(stream) = &mut self.channels[channel.index()].stream {
-            stream.writer.finish(&mut self.io);
+        self.state(channel.0).is_finished = true;
+        let key = self.sending_key(channel.0);
+        if let Some(writer) = self.sockets[key as usize].writer() {
+            writer.finish(&mut self.io);
         }
     }
 
     fn stop_sending_from(&mut self, memory: &Memory) {
         self.sending_regions.retain(|&index| {
-            let Some(writer) = self.channels.get_mut(index as usize).and_then(TcpChannel::writer) else { return false };
+            let Some(writer) = self.sockets.get_mut(index as usize).and_then(SocketEntry::writer) else { return false };
             writer.stop_sending_from(memory);
             writer.is_sending_region()
         });
     }
 
     fn set_peer_timeout(&mut self, channel: Channel, timeout: Option<Duration>) {
-        if let Some(stream) = &self.channels[channel.index()].stream {
-            tcp::set_keepalive(stream.writer.socket.as_fd(), timeout);
-        }
+        self.state(channel.0).peer_timeout = timeout;
+        self.sockets_of(channel.0).for_each(|socket| tcp::set_keepalive(socket.as_fd(), timeout));
     }
 
     fn unanswered_for(&self, channel: Channel) -> Option<Duration> {
-        tcp::unanswered_for(self.channels[channel.index()].stream.as_ref()?.writer.socket.as_fd())
+        self.sockets_of(channel.0).filter_map(|socket| tcp::unanswered_for(socket.as_fd())).max()
     }
 
     fn stop_listening(&mut self) {
@@ -323,17 +311,17 @@ impl Link for Tcp {
 
     fn close(&mut self, channel: Channel) {
         self.push(channel);
-        self.close_stream(channel.0);
+        self.close_flows(channel.0);
         self.dialler.stop(channel.0);
         self.ended.retain(|(other, _)| *other != channel.0);
-        self.channels.remove(channel.index());
+        self.remove_socket(channel.0);
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut happened = false;
-        if let Some(index) = self.io.ready.socket_to_read_directly(self.channels.len() == 1) {
+        if let Some(index) = self.io.ready.socket_to_read_directly(self.sockets.len() == 1) {
             happened = self.serve(index, sink).is_some();
-        } else if self.io.ready.has_work() || !self.channels.is_empty() {
+        } else if self.io.ready.has_work() || !self.sockets.is_empty() {
             if self.io.ready.is_round_over() {
                 self.io.ready.start_round(&self.io.poller);
             }
@@ -343,7 +331,7 @@ impl Link for Tcp {
         if self.ended.is_empty() {
             return happened;
         }
-        self.ended.drain(..).for_each(|(index, cause)| sink.closed(self.channels[index as usize].token, cause));
+        self.ended.drain(..).for_each(|(index, cause)| sink.closed(self.sockets[index as usize].state.token, cause));
         true
     }
 
@@ -363,6 +351,7 @@ impl Link for Tcp {
         if let Some(listener) = &mut self.listener {
             listener.resume_if_due(&self.io.poller, now);
         }
+        self.check_flows(now);
         for index in self.dialler.overdue(now) {
             self.dial_next(index, None, now);
         }
@@ -376,7 +365,8 @@ impl Link for Tcp {
             return Sleep::Busy;
         }
         let paused_until = self.listener.as_ref().and_then(Acceptor::paused_until);
-        paused_until.map_or(Sleep::UntilSignalled, Sleep::until).and(self.dialler.sleep()).and(self.io.spare.sleep())
+        let timers = [self.dialler.sleep(), self.io.spare.sleep(), self.flows_sleep()];
+        timers.into_iter().fold(paused_until.map_or(Sleep::UntilSignalled, Sleep::until), Sleep::and)
     }
 
     #[cfg(feature = "tokio")]

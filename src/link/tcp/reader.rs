@@ -5,6 +5,7 @@
 
 use rustix::io::Errno;
 
+use super::control::{self, Control};
 use super::greeting::{self, Mismatch};
 use crate::link::{FRAME_OVERHEAD, Header, MAX_SHORT_MESSAGE, Sink, Token};
 use crate::memory::{Destination, Destinations};
@@ -28,15 +29,18 @@ pub(crate) enum ReadError {
     EndOfStream,
     Socket(Errno),
     Greeting(Mismatch),
-    FrameTooLong,
+    /// A frame is too long, or is one of the link's own and makes no sense.
+    Garbled,
 }
 
 /// What one read brought.
 #[derive(Default)]
 pub(crate) struct Arrival {
     pub(crate) len: usize,
-    /// It got all that it asked for.
+    /// Another call may bring more, with no signal from the poller.
     pub(crate) may_have_more: bool,
+    /// One of the link's own frames, at which reporting has stopped. The bytes behind it count in the next call.
+    pub(crate) control: Option<Control>,
 }
 
 #[derive(Default)]
@@ -44,6 +48,10 @@ pub(crate) struct Reader {
     is_greeted: bool,
     /// The start of a frame, or of the greeting, whose end has yet to come.
     partial: Vec<u8>,
+    /// Those bytes followed one of the link's own frames instead, and may hold whole frames.
+    was_interrupted: bool,
+    /// The socket is no part of a channel yet, so its first frame must be one of the link's own.
+    is_joining: bool,
     /// The data frame that is arriving, and how much of its body is left.
     arriving: Option<(Header, usize)>,
     /// The last read was of a long data frame.
@@ -51,11 +59,22 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
+    pub(super) fn new(is_joining: bool) -> Self {
+        Self { is_joining, ..Self::default() }
+    }
+
+    /// Whether a long frame has begun, and its end has yet to come.
+    #[inline]
+    pub(super) fn is_within_long_frame(&self) -> bool {
+        let begun = || self.partial.first_chunk().map(|&word| Header(u64::from_le_bytes(word)));
+        self.arriving.map(|(header, _)| header).or_else(begun).is_some_and(|header| header.len() >= LONG_DATA)
+    }
+
     pub(crate) fn is_greeted(&self) -> bool {
         self.is_greeted
     }
 
-    /// Calls `read` once, and reports the frames that it brings. `greeted` is called before the first frame of the stream.
+    /// Calls `read` at most once, and reports the frames that it brings. `greeted` is called before the first frame of the stream.
     #[inline]
     pub(crate) fn receive(
         &mut self,
@@ -65,6 +84,10 @@ impl Reader {
         greeted: impl FnOnce(&mut dyn Sink),
     ) -> Result<Arrival, ReadError> {
         let kept = self.partial.len();
+        if self.was_interrupted {
+            buffer[..kept].copy_from_slice(&self.partial);
+            return self.report_and_keep(&buffer[..kept], kept, true, sink, token);
+        }
         let mut destinations =
             self.arriving.map_or_else(Destinations::new, |(header, left)| sink.destinations(token, header, left));
         let direct: usize = destinations.iter().map(Destination::len).sum();
@@ -84,35 +107,61 @@ impl Reader {
             sink.received_in_place(token, header, in_place);
             self.arriving = (in_place < left).then(|| (header, left - in_place));
         }
-        if len > direct {
-            buffer[..kept].copy_from_slice(&self.partial);
-            let mut rest = &buffer[..kept + len - direct];
-            if !self.is_greeted
-                && let Some(frames) = greeting::read(rest).map_err(ReadError::Greeting)?
-            {
-                (self.is_greeted, rest) = (true, frames);
-                greeted(sink);
-            }
-            if self.is_greeted {
-                let unreported = rest.len();
-                rest = self.report(rest, sink, token)?;
-                if rest.len() == unreported {
-                    sink.arriving(token);
-                }
-            }
-            if rest.is_empty() {
-                // Most channels are idle, so the buffer is freed.
-                self.partial = Vec::new();
-            } else {
-                rest.clone_into(&mut self.partial);
-            }
+        let may_have_more = len == direct + wanted;
+        if len <= direct {
+            return Ok(Arrival { len, may_have_more, control: None });
         }
-        Ok(Arrival { len, may_have_more: len == direct + wanted })
+        buffer[..kept].copy_from_slice(&self.partial);
+        let mut bytes = &buffer[..kept + len - direct];
+        if !self.is_greeted {
+            let Some(frames) = greeting::read(bytes).map_err(ReadError::Greeting)? else {
+                bytes.clone_into(&mut self.partial);
+                return Ok(Arrival { len, may_have_more, control: None });
+            };
+            (self.is_greeted, bytes) = (true, frames);
+            greeted(sink);
+        }
+        self.report_and_keep(bytes, len, may_have_more, sink, token)
     }
 
-    /// Reports the frames in `bytes`, and returns the start of one that has to come whole.
+    /// Reports the frames in `bytes`, and keeps the rest. `len` bytes are new.
     #[inline]
-    fn report<'a>(&mut self, mut bytes: &'a [u8], sink: &mut dyn Sink, token: Token) -> Result<&'a [u8], ReadError> {
+    fn report_and_keep(
+        &mut self,
+        bytes: &[u8],
+        len: usize,
+        may_have_more: bool,
+        sink: &mut dyn Sink,
+        token: Token,
+    ) -> Result<Arrival, ReadError> {
+        if self.is_joining && bytes.first().is_some_and(|&kind| kind != control::KIND) {
+            return Err(ReadError::Garbled);
+        }
+        let (rest, control) = self.report(bytes, sink, token)?;
+        self.is_joining &= control.is_none();
+        self.was_interrupted = control.is_some() && !rest.is_empty();
+        if rest.len() == bytes.len() && !self.is_joining {
+            sink.arriving(token);
+        }
+        if rest.is_empty() {
+            // Most channels are idle, so the buffer is freed.
+            self.partial = Vec::new();
+        } else {
+            rest.clone_into(&mut self.partial);
+        }
+        let len = if self.was_interrupted { len.saturating_sub(rest.len()) } else { len };
+        Ok(Arrival { len, may_have_more, control })
+    }
+
+    /// Reports the frames in `bytes`. Stops at one that has to come whole, or after one of the link's own, which it returns
+    /// with the bytes that are left.
+    #[inline]
+    fn report<'a>(
+        &mut self,
+        mut bytes: &'a [u8],
+        sink: &mut dyn Sink,
+        token: Token,
+    ) -> Result<(&'a [u8], Option<Control>), ReadError> {
         if let Some((header, left)) = self.arriving.take() {
             bytes = self.report_data(header, left, bytes, sink, token);
         }
@@ -120,7 +169,10 @@ impl Reader {
             let header = Header(u64::from_le_bytes(word));
             bytes = match after.split_at_checked(header.len()) {
                 _ if header.is_data() => self.report_data(header, header.len(), after, sink, token),
-                _ if HEADER + header.len() > LONGEST_WHOLE => return Err(ReadError::FrameTooLong),
+                _ if HEADER + header.len() > LONGEST_WHOLE => return Err(ReadError::Garbled),
+                Some((body, rest)) if header.kind() == control::KIND => {
+                    return Ok((rest, Some(Control::parse(header, body).ok_or(ReadError::Garbled)?)));
+                }
                 Some((body, rest)) => {
                     sink.frame(token, header, body.into());
                     rest
@@ -128,7 +180,7 @@ impl Reader {
                 None => break,
             };
         }
-        Ok(bytes)
+        Ok((bytes, None))
     }
 
     /// Reports as much as `bytes` has of a data frame's last `left` bytes, and returns what follows.

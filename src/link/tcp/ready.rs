@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::os::poller::{Poller, Ready};
 
-/// The listener's key in the poller. A channel's key is its index.
+/// The listener's key in the poller. A socket's key is its place in the link's table.
 pub(super) const LISTENER: u32 = u32::MAX;
 /// After this many arrivals in a row on one socket, the poller is asked only once in this many polls. A larger number
 /// keeps the other sockets waiting for longer, and a smaller one costs the busy socket more system calls.
@@ -17,9 +17,9 @@ const STREAK: u32 = 8;
 pub(super) struct ReadySockets {
     queue: VecDeque<u32>,
     left_of_round: usize,
-    /// The listener's, and then each channel's.
+    /// The listener's, and then each socket's.
     flags: Vec<ReadyFlags>,
-    /// The channel of the latest arrival, and how many it has had in a row.
+    /// The socket of the latest arrival, and how many it has had in a row.
     latest: u32,
     streak: u32,
     polls: u32,
@@ -62,7 +62,7 @@ impl ReadySockets {
         self.flags(key).is_ending
     }
 
-    /// A channel's socket has closed, and another may get its key.
+    /// A socket has closed, and another may get its key.
     pub(super) fn forget(&mut self, key: u32) {
         self.flags(key).is_ending = false;
         if self.latest == key {
@@ -83,9 +83,9 @@ impl ReadySockets {
     /// Counts a poll, and names the socket to read without asking the poller, if one is busy alone. That is one system
     /// call in place of two.
     #[inline]
-    pub(super) fn socket_to_read_directly(&mut self, has_one_channel: bool) -> Option<u32> {
+    pub(super) fn socket_to_read_directly(&mut self, has_one_socket: bool) -> Option<u32> {
         self.polls = self.polls.wrapping_add(1);
-        let is_alone = has_one_channel && self.streak != 0;
+        let is_alone = has_one_socket && self.streak != 0;
         let is_on_streak = self.streak >= STREAK && !self.polls.is_multiple_of(STREAK);
         (!self.has_work() && (is_alone || is_on_streak)).then_some(self.latest)
     }

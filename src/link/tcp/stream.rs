@@ -1,9 +1,10 @@
-//! One channel's socket: its greeting, its turns at reading and writing, and the cause of its end.
+//! One socket: its greeting, its turns at reading and writing, and the cause of its end.
 
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
 
+use super::control::Control;
 use super::greeting::Mismatch;
 use super::reader::{ReadError, Reader};
 use super::writer::{SharedIo, Writer};
@@ -28,6 +29,25 @@ pub(super) enum Opening {
     OneOfSeveral,
     /// Nothing waits.
     OnlyAddress,
+    /// It is to join a channel, and its ticket waits.
+    FurtherFlow,
+}
+
+/// What one turn at a socket has come to.
+pub(super) struct Turn {
+    /// The bytes that were read.
+    pub(super) len: usize,
+    pub(super) end: TurnEnd,
+}
+
+pub(super) enum TurnEnd {
+    /// The socket has no more bytes.
+    Empty,
+    /// It may have more, and is queued for another turn.
+    Unfinished,
+    /// It may have more, behind this frame of the link's own.
+    Control(Control),
+    Closed(CloseCause),
 }
 
 pub(super) struct FrameStream {
@@ -35,8 +55,6 @@ pub(super) struct FrameStream {
     reader: Reader,
     peer: SocketAddr,
     opening: Opening,
-    /// Reading has failed. The socket stays until the channel is closed, so that a last ack can go.
-    has_ended: bool,
 }
 
 impl FrameStream {
@@ -49,11 +67,24 @@ impl FrameStream {
         key: u32,
     ) -> Result<Self, Errno> {
         let writer = Writer::new(socket, &io.poller, key, opening == Opening::OnlyAddress)?;
-        Ok(Self { writer, reader: Reader::default(), peer, opening, has_ended: false })
+        Ok(Self { writer, reader: Reader::new(opening == Opening::FurtherFlow), peer, opening })
+    }
+
+    pub(super) fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    pub(super) fn opening(&self) -> Opening {
+        self.opening
+    }
+
+    #[inline]
+    pub(super) fn is_within_long_frame(&self) -> bool {
+        self.reader.is_within_long_frame()
     }
 
     /// Writes what the kernel had refused, and reports what has arrived. Calls `greeted` when the peer's greeting comes.
-    /// If anything happened, returns the bytes read, and the cause if the stream has ended.
+    /// `None` means that nothing happened.
     #[inline]
     pub(super) fn serve(
         &mut self,
@@ -61,38 +92,35 @@ impl FrameStream {
         sink: &mut dyn Sink,
         token: Token,
         greeted: impl FnOnce(),
-    ) -> Option<(usize, Option<CloseCause>)> {
-        if self.has_ended {
-            return None;
-        }
+    ) -> Option<Turn> {
         let (was_greeted, was_stalled) = (self.reader.is_greeted(), self.writer.is_stalled());
         if was_stalled {
             self.writer.write(io);
         }
-        let (len, error) = self.read(io, sink, token);
+        let (len, end) = self.read(io, sink, token);
         let is_newly_greeted = !was_greeted && self.reader.is_greeted();
         if is_newly_greeted {
             greeted();
             self.writer.takes_frames = true;
         }
         // Even a client that we refuse gets our greeting, from which it can tell why.
-        if self.opening == Opening::Accepted && (is_newly_greeted || !was_greeted && error.is_some()) {
+        if self.opening == Opening::Accepted && (is_newly_greeted || !was_greeted && end.is_err()) {
             self.writer.write(io);
         }
-        if let Some(error) = error {
-            self.has_ended = true;
-            return Some((len, Some(self.cause_of_end(error))));
-        }
+        let end = match end {
+            Ok(end) => end,
+            Err(error) => return Some(Turn { len, end: TurnEnd::Closed(self.cause_of_end(error)) }),
+        };
         let is_writable = (was_stalled || is_newly_greeted) && !self.writer.is_stalled();
         if is_writable {
             sink.writable(token);
         }
-        (is_writable || len != 0).then_some((len, None))
+        (is_writable || len != 0 || !matches!(end, TurnEnd::Empty)).then_some(Turn { len, end })
     }
 
     /// Reads until the socket is empty or its turn is over. Returns the bytes read.
     #[inline]
-    fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Option<ReadError>) {
+    fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Result<TurnEnd, ReadError>) {
         let (&Writer { ref socket, key, .. }, mut len) = (&self.writer, 0);
         while len < TURN_BYTES {
             let locate = |sink: &mut dyn Sink| {
@@ -101,18 +129,23 @@ impl FrameStream {
                 }
             };
             let arrival = match self.reader.receive(|to| socket.read(to), &mut io.input, (sink, token), locate) {
-                Ok(arrival) if arrival.len == 0 => return (len, None),
                 Ok(arrival) => arrival,
-                Err(error) => return (len, Some(error)),
+                Err(error) => return (len, Err(error)),
             };
             len += arrival.len;
+            if let Some(control) = arrival.control {
+                return (len, Ok(TurnEnd::Control(control)));
+            }
+            if arrival.len == 0 {
+                return (len, Ok(TurnEnd::Empty));
+            }
             io.ready.note_arrival(key);
             if !arrival.may_have_more && !io.ready.is_ending(key) {
-                return (len, None);
+                return (len, Ok(TurnEnd::Empty));
             }
         }
         io.ready.enqueue(key);
-        (len, None)
+        (len, Ok(TurnEnd::Unfinished))
     }
 
     /// What to report, now that reading has failed. A server that refuses a peer also logs why.
@@ -138,7 +171,7 @@ impl FrameStream {
                 }
                 CloseCause::Gone("what listens there is not a fabricci endpoint".into())
             }
-            ReadError::FrameTooLong => CloseCause::Garbled,
+            ReadError::Garbled => CloseCause::Garbled,
             ReadError::EndOfStream | ReadError::Socket(Errno::CONNRESET | Errno::PIPE) => CloseCause::Gone(
                 if self.reader.is_greeted() { "the peer closed the connection" } else { NO_GREETING }.into(),
             ),

@@ -1,21 +1,27 @@
 //! A socket and its output: gathers frames, and keeps what the kernel has no room for.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::control::Control;
 use super::greeting;
+use super::output::Output;
 use super::reader::LONG_DATA;
 use super::ready::ReadySockets;
-use crate::link::{BATCH_LEN, FRAME_OVERHEAD, Header, Sleep};
-use crate::memory::{HeldSpans, MAX_PARTS, Memory, Span, Spans};
+use crate::link::{BATCH_LEN, FRAME_OVERHEAD, Header, SOCKET_CHUNK, Sleep, ZeroCopyBody};
+use crate::memory::{MAX_PARTS, Memory, Span};
 use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
 use crate::os::tcp::TcpSocket;
 
+/// A data frame of the greatest length is seldom the last, so such frames gather up to this length for one write. More
+/// keeps the peer waiting for the first of them, and less takes more system calls.
+const LONGEST_WRITE: usize = 1 << 20;
+/// Only a peer that asks for the link's own frames and never reads them makes a socket's output this long.
+const LONGEST_OUTPUT: usize = 8 * LONGEST_WRITE;
 /// Emptied buffers keep this much memory for good, and any more until it has been unused for a period. Larger figures
 /// cost an idle endpoint memory, and smaller ones cost a busy endpoint allocations.
 const ALWAYS_SPARE: usize = 512 << 10;
@@ -72,15 +78,21 @@ pub(super) struct SharedIo {
     pub(super) input: Vec<u8>,
 }
 
+/// The body of a frame.
+#[derive(Clone, Copy)]
+pub(super) enum Body<'a> {
+    /// What the kernel does not take of it within the call is copied.
+    Borrowed(&'a [Span<'a>]),
+    InRegion(ZeroCopyBody<'a>),
+}
+
 pub(super) struct Writer {
     pub(super) socket: TcpSocket,
     /// The socket's key in the poller.
     pub(super) key: u32,
     /// Frames may follow our greeting.
     pub(super) takes_frames: bool,
-    /// What has yet to go: these bytes, and then those of a region.
-    bytes: Vec<u8>,
-    region: Option<HeldSpans>,
+    output: Output,
     /// The kernel has refused some of that, so the poller tells of room on the socket too.
     is_stalled: bool,
     /// The end of the stream is to follow.
@@ -93,8 +105,19 @@ impl Writer {
     /// Has the poller watch a socket under `key`. Our greeting is the first thing to go.
     pub(super) fn new(socket: TcpSocket, poller: &Poller, key: u32, takes_frames: bool) -> Result<Self, Errno> {
         poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
-        let bytes = greeting::OURS.as_bytes().into();
-        Ok(Self { socket, key, takes_frames, bytes, region: None, is_stalled: false, is_ending: false, error: None })
+        let mut output = Output::default();
+        output.bytes.extend_from_slice(greeting::OURS.as_bytes());
+        Ok(Self { socket, key, takes_frames, output, is_stalled: false, is_ending: false, error: None })
+    }
+
+    /// Has the poller watch the socket, which it no longer does, under a new key.
+    pub(super) fn watch_as(&mut self, poller: &Poller, key: u32) -> Result<(), Errno> {
+        self.key = key;
+        poller.add(self.socket.as_fd().as_raw_fd(), key.into(), self.trigger())
+    }
+
+    fn trigger(&self) -> Trigger {
+        if self.is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal }
     }
 
     #[inline]
@@ -104,62 +127,88 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.bytes.is_empty() && self.region.is_none()
+        self.output.is_empty()
     }
 
     pub(super) fn is_sending_region(&self) -> bool {
-        self.region.is_some()
+        self.output.holds_bodies()
     }
 
     pub(super) fn error(&self) -> Option<Errno> {
         self.error
     }
 
-    /// Adds a frame, and writes if a batch has gathered. If the body is in a `region`, what the kernel leaves of it is not
-    /// copied. Returns false if the writer takes no frame now.
+    /// Like `error`, and asks the kernel too.
+    pub(super) fn find_error(&mut self) -> Option<Errno> {
+        self.error = self.error.or_else(|| self.socket.take_error());
+        self.error
+    }
+
+    /// Ends both directions. The reader finds the end, with the first error, once it has had what arrived before.
+    pub(super) fn fail(&mut self, error: Errno) {
+        self.socket.abandon();
+        self.error.get_or_insert(error);
+    }
+
+    /// Adds a frame, and writes if a batch has gathered. Returns false if the writer takes no frame now.
     #[inline]
-    pub(super) fn add(
-        &mut self,
-        io: &mut SharedIo,
-        header: Header,
-        body: &[Span<'_>],
-        region: Option<&Arc<Memory>>,
-    ) -> bool {
+    pub(super) fn add(&mut self, io: &mut SharedIo, header: Header, body: Body<'_>) -> bool {
         if !self.takes_frames || self.is_stalled {
             return false;
         }
-        if self.bytes.capacity() == 0 {
-            self.bytes = io.spare.take();
+        if self.output.bytes.capacity() == 0 {
+            self.output.bytes = io.spare.take();
         }
         if header.len() >= LONG_DATA {
             self.pad();
         }
-        self.bytes.extend_from_slice(&header.0.to_le_bytes());
-        let fills_batch = self.bytes.len() + Span::total(body) >= BATCH_LEN;
-        if fills_batch && body.len() <= MAX_PARTS {
-            self.write_with(io, body, region);
-            return true;
-        }
-        // The room for control frames keeps a steady sender from allocating when one first shares its packet.
-        if self.bytes.capacity() - self.bytes.len() < header.len() {
-            self.bytes.reserve(header.len() + FRAME_OVERHEAD);
-        }
-        Span::append(body, &mut self.bytes);
-        if fills_batch {
-            self.write(io);
-        } else {
-            // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
-            sync::prefetch_to_write(self.bytes.as_ptr_range().end.wrapping_add(64));
+        self.output.bytes.extend_from_slice(&header.0.to_le_bytes());
+        let (Body::Borrowed(parts) | Body::InRegion(ZeroCopyBody { parts, .. })) = body;
+        let len = self.output.len() + Span::total(parts);
+        match body {
+            _ if len < BATCH_LEN => self.hold(parts),
+            Body::InRegion(body) => {
+                self.output.add_body(body);
+                if header.len() < SOCKET_CHUNK || len >= LONGEST_WRITE {
+                    self.write(io);
+                }
+            }
+            Body::Borrowed(_) if parts.len() <= MAX_PARTS && !self.output.holds_bodies() => self.write_with(io, parts),
+            Body::Borrowed(_) => {
+                self.hold(parts);
+                self.write(io);
+            }
         }
         true
+    }
+
+    #[inline]
+    fn hold(&mut self, body: &[Span<'_>]) {
+        let (bytes, len) = (&mut self.output.bytes, Span::total(body));
+        // The room for control frames keeps a steady sender from allocating when one first shares its packet.
+        if bytes.capacity() - bytes.len() < len {
+            bytes.reserve(len + FRAME_OVERHEAD);
+        }
+        Span::append(body, bytes);
+        // With many channels in use, the bytes that this channel's next frame will fill are not in the cache.
+        sync::prefetch_to_write(bytes.as_ptr_range().end.wrapping_add(64));
+    }
+
+    /// Adds one of the link's own frames, even while the writer is stalled.
+    pub(super) fn add_control(&mut self, control: Control) {
+        if self.output.len() < LONGEST_OUTPUT {
+            self.output.bytes.extend_from_slice(&control.to_bytes());
+        } else {
+            self.fail(Errno::CONNABORTED);
+        }
     }
 
     /// Has a long body start a cache line or more into its write, by empty data frames that the reader passes over.
     /// Bodies and the kernel's buffers both tend to start on a page, and AMD's `rep movsb` is 15 times slower where the
     /// destination is 1 to 31 bytes further into its page than the source.
     fn pad(&mut self) {
-        while self.bytes.len() + size_of::<Header>() < 64 {
-            self.bytes.extend_from_slice(&Header::new(Header::FIRST_DATA_KIND, 0, 0, 0).0.to_le_bytes());
+        while self.output.len() + size_of::<Header>() < 64 {
+            self.output.bytes.extend_from_slice(&Header::new(Header::FIRST_DATA_KIND, 0, 0, 0).0.to_le_bytes());
         }
     }
 
@@ -184,7 +233,7 @@ impl Writer {
     #[inline]
     pub(super) fn write(&mut self, io: &mut SharedIo) {
         if !self.is_empty() {
-            self.write_with(io, &[], None);
+            self.write_with(io, &[]);
         }
         if self.is_ending && self.is_empty() {
             self.is_ending = false;
@@ -192,57 +241,44 @@ impl Writer {
         }
     }
 
-    /// Writes what has yet to go, and then `body` from where it lies. Keeps what the kernel does not take.
+    /// Writes what has yet to go, and then `tail` from where it lies. Keeps what the kernel does not take. With a tail, all
+    /// the parts must fit one write.
     #[inline]
-    fn write_with(&mut self, io: &mut SharedIo, body: &[Span<'_>], region: Option<&Arc<Memory>>) {
-        let mut parts = Spans::from_iter([self.bytes[..].into()]);
-        parts.extend_from_slice(self.region.as_ref().map_or(&[], HeldSpans::spans));
-        parts.extend_from_slice(body);
-        let len = Span::total(&parts);
-        let written = match self.socket.write(&parts, self.is_ending) {
-            Ok(written) => written,
-            Err(Errno::AGAIN) => 0,
-            Err(error) => {
-                // The bytes are dropped, so nothing more may follow.
-                self.socket.abandon();
-                self.error.get_or_insert(error);
-                len
+    fn write_with(&mut self, io: &mut SharedIo, tail: &[Span<'_>]) {
+        loop {
+            let parts = self.output.first_parts(tail);
+            let (len, outcome) = (Span::total(&parts), self.socket.write(&parts, self.is_ending));
+            drop(parts);
+            let written = match outcome {
+                Ok(written) => written,
+                Err(Errno::AGAIN) => 0,
+                Err(error) => {
+                    // The bytes are dropped, so nothing more may follow.
+                    self.fail(error);
+                    len
+                }
+            };
+            if written < len {
+                Span::append(tail, &mut self.output.bytes);
+                self.output.advance(written);
+                break;
             }
-        };
-        drop(parts);
-        match region {
-            _ if written == len => {}
-            Some(memory) => self.region = Some(HeldSpans::new(memory, body)),
-            None => Span::append(body, &mut self.bytes),
+            self.output.advance(len - Span::total(tail));
+            if self.output.is_empty() {
+                io.spare.put(std::mem::take(&mut self.output.bytes));
+                break;
+            }
         }
-        self.advance(written, io);
-    }
-
-    /// Drops the bytes that have been written, and stalls if any are left.
-    #[inline]
-    fn advance(&mut self, written: usize, io: &mut SharedIo) {
-        let of_bytes = written.min(self.bytes.len());
-        self.bytes.drain(..of_bytes);
-        if let Some(region) = &mut self.region {
-            region.advance(written - of_bytes);
-        }
-        self.region.take_if(|region| region.is_empty());
-        if self.bytes.is_empty() {
-            io.spare.put(std::mem::take(&mut self.bytes));
-        }
-        let is_stalled = !self.is_empty();
-        if std::mem::replace(&mut self.is_stalled, is_stalled) != is_stalled {
-            let trigger = if is_stalled { Trigger::EachSignalOrRoom } else { Trigger::EachSignal };
-            if io.poller.change(self.socket.as_fd().as_raw_fd(), self.key.into(), trigger).is_err() {
+        if self.is_stalled == self.is_empty() {
+            self.is_stalled = !self.is_stalled;
+            if io.poller.change(self.socket.as_fd().as_raw_fd(), self.key.into(), self.trigger()).is_err() {
                 self.socket.abandon();
             }
         }
     }
 
-    /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
+    /// See [`Output::stop_sending_from`].
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
-        if let Some(region) = self.region.take_if(|region| region.is_in(memory)) {
-            Span::append(region.spans(), &mut self.bytes);
-        }
+        self.output.stop_sending_from(memory);
     }
 }
