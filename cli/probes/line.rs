@@ -43,7 +43,9 @@ fn main() -> Result<()> {
             println!("{}", time.as_secs_f64() * 1e6 / count as f64);
             Ok(())
         }
-        _ => bail!("usage: line receive URI | relay SERVER ROUND_TRIP_MS MEGABITS | send|write|read SERVER COUNT LEN..."),
+        _ => {
+            bail!("usage: line receive URI | relay SERVER ROUND_TRIP_MS MEGABITS | send|write|read SERVER COUNT LEN...")
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub use fabricci::{
 pub use memory::{Kind, Memory, write_and_read_back};
 pub use pattern::{Random, message, number_of, pattern};
 pub use process::{Parent, Process, die_with_parent};
-pub use relay::Line;
+pub use relay::{Cap, CappedNetwork, Line, RelayedFlow};
 
 /// How long a test waits for something that must happen. It is shorter than the default timeouts, so they
 /// never rescue a test.

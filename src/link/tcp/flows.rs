@@ -203,6 +203,7 @@ impl Tcp {
             (Control::Switch(number), Some(set)) if !set.peer_has_retired => {
                 next_key = set.flows.get(number as usize).ok_or(CloseCause::Garbled)?.key().ok_or_else(broken_flow)?;
                 set.receiving = number as usize;
+                self.state(channel).gauge.iter_mut().for_each(|gauge| gauge.note_switch(Instant::now));
             }
             (Control::Ask, _) if opening == Opening::Accepted => self.offer_flows(channel, sink),
             (Control::Offer(limit, offer), None) if opening != Opening::Accepted => {
@@ -292,8 +293,10 @@ impl Tcp {
         for at in 0..self.with_flows.len() {
             let channel = self.with_flows[at];
             let timeout = self.state(channel).peer_timeout.unwrap_or(LAST_BYTES_TIMEOUT);
+            let key = self.sending_key(channel);
+            let is_stalled = self.sockets[key as usize].writer().is_some_and(|writer| writer.is_stalled());
             match self.set(channel).and_then(|set| set.check(now)) {
-                Some(Finding::Idle) => self.retire_flows(channel, "they are idle"),
+                Some(Finding::Idle) if !is_stalled => self.retire_flows(channel, "they are idle"),
                 Some(Finding::SilentFor(time)) if time >= timeout => self.break_sockets(channel, Errno::TIMEDOUT),
                 _ => {}
             }

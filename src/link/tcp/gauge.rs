@@ -17,8 +17,12 @@ const FIRST_RUN: u32 = 4;
 /// change in the network sooner, and open more sockets in vain.
 const BACKOFF: u32 = 16;
 const LONGEST_RUN: u32 = 16 << 10;
-/// Flows are judged over periods of at least this time and length. The time lets new sockets open and gain speed on a
-/// long line. More keeps useless flows open for longer.
+/// Flows that have brought nothing after both this time and this length are given up. That allows for several round
+/// trips, and for the bytes that were queued on the first socket. More holds useless sockets for longer.
+const OPENING_TIME: Duration = Duration::from_secs(2);
+const OPENING_LEN: usize = 32 << 20;
+/// Flows are judged over periods of at least this time and length. The time lets new sockets gain speed on a long
+/// line. More keeps useless flows open for longer.
 const PERIOD: Duration = Duration::from_millis(400);
 const PERIOD_LEN: usize = 4 << 20;
 /// Flows help if they cut the wait for each byte to this part or less. A higher part would mistake noise for help.
@@ -53,7 +57,9 @@ impl Arrivals {
 enum Stage {
     /// The slow samples in a row so far, and their sum.
     Watching { run: u32, sum: Arrivals },
-    /// Flows have been asked for, since one socket made us wait this many nanoseconds for each byte.
+    /// Flows have been asked for. Meanwhile this has come on one socket.
+    Asking { sum: Arrivals },
+    /// Flows are in use. One socket made us wait this many nanoseconds for each byte.
     Judging { alone: f64, failed_periods: u32 },
 }
 
@@ -108,9 +114,10 @@ impl Gauge {
                 } else {
                     // The trial counts as failed until it has shown otherwise, since the flows may never open.
                     self.needed_run = LONGEST_RUN.min(self.needed_run * BACKOFF);
-                    (Stage::Judging { alone: sum.nanos_per_byte(), failed_periods: 0 }, Some(Advice::OpenFlows))
+                    (Stage::Asking { sum }, Some(Advice::OpenFlows))
                 }
             }
+            Stage::Asking { .. } if time < OPENING_TIME || current.len < OPENING_LEN => return None,
             Stage::Judging { .. } if time < PERIOD || current.len < PERIOD_LEN => return None,
             Stage::Judging { alone, .. } if self.have_flows_helped(alone) => {
                 self.needed_run = FIRST_RUN;
@@ -119,7 +126,7 @@ impl Gauge {
             Stage::Judging { alone, failed_periods } if failed_periods + 1 < FAILED_PERIODS => {
                 (Stage::Judging { alone, failed_periods: failed_periods + 1 }, None)
             }
-            Stage::Judging { .. } => {
+            Stage::Asking { .. } | Stage::Judging { .. } => {
                 self.needed_run = self.needed_run.max(FIRST_RUN * BACKOFF);
                 (WATCHING, Some(Advice::CloseFlows))
             }
@@ -130,6 +137,14 @@ impl Gauge {
 
     fn have_flows_helped(&self, alone: f64) -> bool {
         self.current.len >= PERIOD_LEN && self.current.nanos_per_byte() <= alone * HELPFUL_PART
+    }
+
+    /// The peer's frames have moved to another flow.
+    pub(super) fn note_switch(&mut self, clock: impl FnOnce() -> Instant) {
+        if let Stage::Asking { mut sum } = self.stage {
+            sum.add(std::mem::take(&mut self.current));
+            (self.stage, self.start) = (Stage::Judging { alone: sum.nanos_per_byte(), failed_periods: 0 }, clock());
+        }
     }
 
     /// The channel is down to one socket again, perhaps before a whole period has passed.
@@ -168,12 +183,14 @@ mod tests {
     fn flows_stay_while_they_help_and_are_tried_more_rarely_after_each_failure() {
         let mut now = Instant::now();
         let gauge = &mut Gauge::new(now);
-        for needed_run in [4, 64, 1024] {
-            assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((needed_run, Advice::OpenFlows)));
-            if needed_run != 1024 {
-                assert_eq!(first_advice(gauge, &mut now, 200, 7500), Some((104, Advice::CloseFlows)));
-            }
-        }
+        assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((4, Advice::OpenFlows)));
+        // These never open.
+        assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((244, Advice::CloseFlows)));
+        assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((64, Advice::OpenFlows)));
+        gauge.note_switch(|| now);
+        assert_eq!(first_advice(gauge, &mut now, 200, 7500), Some((104, Advice::CloseFlows)));
+        assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((1024, Advice::OpenFlows)));
+        gauge.note_switch(|| now);
         assert_eq!(first_advice(gauge, &mut now, 200, 2000), None);
         gauge.note_flows_closed(now);
         assert_eq!(first_advice(gauge, &mut now, 200, 8000), Some((4, Advice::OpenFlows)));
