@@ -41,11 +41,15 @@ mod origin;
 mod os;
 mod protocol;
 mod runtime;
+#[cfg(feature = "tokio")]
+pub mod stream;
 #[cfg(any(test, fuzzing))]
 mod testing;
 mod uri;
 mod versions;
 
+#[cfg(feature = "tokio")]
+pub use api::MessageSink;
 pub use api::{
     Builder, Completion, ConnectRequest, Connecting, Connection, Driver, Endpoint, Event, GpuMemory, Inbox, Message,
     Operation, OwnedEvent, Place, Progress, Readiness, Receiving, Region, Rma, Window, Work,

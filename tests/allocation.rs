@@ -70,8 +70,8 @@ fn size_the_table_of_waiting_threads() {
 
 #[test]
 fn steady_sending_and_receiving_allocate_nothing() {
-    size_the_table_of_waiting_threads();
-    each_link(|link| {
+    each_link_alone(|link| {
+        size_the_table_of_waiting_threads();
         let pair = Pair::new(link);
         for (len, owned) in [(8, false), (1000, false), (16 * KIB, false), (8, true), (16 * KIB, true)] {
             let data = pattern(1, len);
@@ -87,5 +87,36 @@ fn steady_sending_and_receiving_allocate_nothing() {
             (0..2000).for_each(|_| exchange(&pair, &data, owned));
             assert_eq!(ALLOCATIONS.load(Relaxed) - before, 0, "allocations for {len} bytes, owned events: {owned}");
         }
+    });
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_streams_steady_writes_and_reads_allocate_nothing() {
+    use fabricci::stream::{Listener, Stream};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    each_link_alone(|link| {
+        size_the_table_of_waiting_threads();
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let listener = Listener::bind(link).unwrap();
+            let (mut client, mut server) =
+                (Stream::connect(listener.uri()).await.unwrap(), listener.accept().await.unwrap());
+            for len in [8, 16 * KIB, 60 * KIB] {
+                let (data, mut buffer) = (pattern(1, len), vec![0; len]);
+                let mut allocations = async |writes| {
+                    let before = ALLOCATIONS.load(Relaxed);
+                    for _ in 0..writes {
+                        client.write_all(&data).await.unwrap();
+                        server.read_exact(&mut buffer).await.unwrap();
+                    }
+                    ALLOCATIONS.load(Relaxed) - before
+                };
+                allocations(1000).await;
+                // A pool or a queue may still grow now and then.
+                let count = allocations(2000).await;
+                assert!(count < 20, "{count} allocations for 2,000 writes of {len} bytes");
+            }
+        });
     });
 }

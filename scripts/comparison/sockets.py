@@ -1,4 +1,4 @@
-"""The rows that compare fabricci with plain sockets: many connections, tonic, and sends followed by computing.
+"""The rows that compare fabricci with plain sockets: many connections, byte streams, and sends before computing.
 
 The row for replacing connections is here too. Our programs are built as a user's crate would be, without LTO.
 """
@@ -21,6 +21,9 @@ STREAMS = (
     *((KIB, active, None) for active in (16, 300, 1000)),
 )
 TONIC = Build(TODAY, "tonic")
+#: By the calls in flight: the most time of a call on each transport, to that on a plain socket.
+TONIC_TARGETS = {1: {"tcp": 1.15, "sm": 0.9}, 64: {"tcp": 1.05, "sm": 1.0}}
+STREAM_WRITE = 64 * KIB
 #: The system calls of a run with few tonic calls are subtracted from those of a run with many.
 FEW_CALLS, MANY_CALLS = 200, 2200
 #: The sends in a burst, and the most microseconds until the last one arrives.
@@ -33,7 +36,8 @@ REPLACEMENTS = 1000
 def groups(programs: Programs) -> Iterator[Group]:
     yield from (streams(programs, *shape) for shape in STREAMS)
     for runtime in ("current-thread", "multi-thread"):
-        yield tonic_latency(programs, runtime)
+        yield from (tonic_latency(programs, runtime, in_flight) for in_flight in TONIC_TARGETS)
+        yield stream_copy(programs, runtime)
         yield tonic_system_calls(programs, runtime)
     yield from (bursts(programs, *shape) for shape in BURST_SHAPES)
     yield churn(programs)
@@ -55,23 +59,43 @@ def streams(programs: Programs, size: int, active: int, target: float | None) ->
     return Group("rate", "tcp", size, [row], stretch=3)
 
 
-def tonic_latency(programs: Programs, runtime: str) -> Group:
+def on_stream(programs: Programs, roles: tuple[str, str], runtime: str, transport: str, argument: int) -> Timer:
+    """Runs a server and a client of the tonic probe."""
+
+    def run(count: int) -> float:
+        program = programs.builds[TONIC]
+        with started([program, roles[0], runtime, local_uri(transport)], {}, programs.server_cpu) as server:
+            command = [program, roles[1], runtime, server.first_line(), count, argument]
+            with started(command, {}, programs.client_cpu) as client:
+                return float(client.last_line())
+
+    return run
+
+
+def tonic_latency(programs: Programs, runtime: str, in_flight: int) -> Group:
     def series(name: str, transport: str) -> Series:
-        def run(calls: int) -> float:
-            program = programs.builds[TONIC]
-            with started([program, "serve", runtime, local_uri(transport)], {}, programs.server_cpu) as server:
-                call = [program, "call", runtime, server.first_line(), calls]
-                with started(call, {}, programs.client_cpu) as client:
-                    return float(client.last_line())
+        run = on_stream(programs, ("serve", "call"), runtime, transport, in_flight)
+        return Series(name, run, 25 + 125 / in_flight, TONIC)
 
-        return Series(name, run, 150, TONIC)
-
-    plain = series("plain socket", PLAIN_SOCKET)
+    plain, title = series("plain socket", PLAIN_SOCKET), f"tonic call, {in_flight} in flight, {runtime} runtime"
     rows = [
-        Row(f"{transport} tonic call, {runtime} runtime", series("fabricci", transport), plain, target)
-        for transport, target in (("tcp", 1.15), ("sm", 0.9))
+        Row(f"{transport} {title}", series("fabricci", transport), plain, target)
+        for transport, target in TONIC_TARGETS[in_flight].items()
     ]
     return Group("latency", "tcp", 0, rows, stretch=6)
+
+
+def stream_copy(programs: Programs, runtime: str) -> Group:
+    def series(name: str, transport: str) -> Series:
+        return Series(name, on_stream(programs, ("swallow", "copy"), runtime, transport, STREAM_WRITE), 15, TONIC)
+
+    plain = series("plain socket", PLAIN_SOCKET)
+    title = f"byte stream, writes of {size_name(STREAM_WRITE)}, {runtime} runtime"
+    rows = [
+        Row(f"{transport} {title}", series("fabricci", transport), plain, target)
+        for transport, target in (("tcp", 0.9), ("sm", 1.5))
+    ]
+    return Group("bandwidth", "tcp", STREAM_WRITE, rows, stretch=3)
 
 
 def tonic_system_calls(programs: Programs, runtime: str) -> Group:
@@ -79,7 +103,7 @@ def tonic_system_calls(programs: Programs, runtime: str) -> Group:
         program, reports = programs.builds[TONIC], (programs.work / "server-calls", programs.work / "client-calls")
         serve = system_calls.counted([program, "serve", runtime, local_uri(transport)], reports[0])
         with started(serve, {}, programs.server_cpu) as server:
-            call = system_calls.counted([program, "call", runtime, server.first_line(), calls], reports[1])
+            call = system_calls.counted([program, "call", runtime, server.first_line(), calls, 1], reports[1])
             with started(call, {}, programs.client_cpu) as client:
                 client.last_line()
             server.interrupt()

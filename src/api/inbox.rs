@@ -1,10 +1,14 @@
 //! One connection's messages, apart from the stream of events.
 
 use std::fmt;
+#[cfg(feature = "tokio")]
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::{ConnectRequest, Connection, Message};
 use crate::error::{DisconnectReason, Error, Result};
+#[cfg(feature = "tokio")]
+use crate::runtime::PolledRead;
 use crate::runtime::{Handle, InboxRead};
 
 /// One connection's messages and its end, which come here and not as events.
@@ -39,9 +43,9 @@ pub struct Inbox {
     connection: Connection,
     /// Once the end has been given out: its reason, unless it was our own `disconnect`.
     end: Option<Option<DisconnectReason>>,
-    /// The wait of the `Stream`.
+    /// The waits of `poll_recv`.
     #[cfg(feature = "tokio")]
-    pending: Option<std::pin::Pin<Box<dyn Future<Output = Result<InboxRead>> + Send + Sync>>>,
+    pending: Option<PolledRead>,
 }
 
 impl Connection {
@@ -154,6 +158,16 @@ impl Inbox {
         };
         self.finish(received)
     }
+
+    /// With the `tokio` feature: polls for the next message, for a type that implements a `poll` method of its own.
+    pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        let handle = &self.connection.0;
+        let received = match self.end {
+            Some(end) => InboxRead::End(end),
+            None => ready!(self.pending.get_or_insert_with(|| PolledRead::new(handle)).poll(cx, handle))?,
+        };
+        Poll::Ready(self.finish(received))
+    }
 }
 
 /// With the `tokio` feature. The stream ends with the connection, after one error unless that closed in order.
@@ -161,18 +175,11 @@ impl Inbox {
 impl futures_core::Stream for Inbox {
     type Item = Result<Message>;
 
-    fn poll_next(
-        mut self: std::pin::Pin<&mut Self>,
-        cx: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Option<Self::Item>> {
-        let Self { connection, end: None, pending } = &mut *self else { return None.into() };
-        let read = || {
-            let handle = connection.0.clone();
-            Box::pin(async move { handle.shared().read_async(&handle).await }) as _
-        };
-        let received = std::task::ready!(pending.get_or_insert_with(read).as_mut().poll(cx));
-        *pending = None;
-        let item = received.and_then(|received| self.finish(received));
+    fn poll_next(mut self: std::pin::Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.end.is_some() {
+            return Poll::Ready(None);
+        }
+        let item = ready!(self.poll_recv(cx));
         if item.is_err() && self.end.is_none() {
             self.leave();
             self.end = Some(None);

@@ -15,6 +15,8 @@ mod registering;
 mod request;
 mod rma;
 #[cfg(feature = "tokio")]
+mod sink;
+#[cfg(feature = "tokio")]
 mod tasks;
 mod waiting;
 mod window;
@@ -30,5 +32,7 @@ pub use receiving::Receiving;
 pub use region::Region;
 pub use request::ConnectRequest;
 pub use rma::Rma;
+#[cfg(feature = "tokio")]
+pub use sink::MessageSink;
 pub use waiting::{Driver, Readiness};
 pub use window::Window;

@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
 use crate::error::{Error, Result};
 use crate::memory::Direction;
 use crate::protocol::{Attribute, NewOperation};
-use crate::runtime::report_loss;
+use crate::runtime::{PolledFeed, report_loss};
 use crate::uri::{self, Address, Parsed};
 
 /// With the `tokio` feature. These must be awaited inside a tokio runtime whose I/O driver is enabled. Any
@@ -173,5 +174,26 @@ impl Connection {
     /// Copies from the peer's region to a local one, and waits until the bytes are in place.
     pub async fn read_async(&self, rma: Rma<'_>) -> Result<()> {
         self.shared().complete(self.id(), &rma.operation(Direction::Read, self.shared())?).await
+    }
+}
+
+/// What a [`Stream`](crate::stream::Stream) and a sink need of their connection.
+impl Connection {
+    /// Like [`feed_vectored`](Self::feed_vectored), for a message of up to [`MAX_MESSAGE`] bytes.
+    pub(crate) fn poll_feed(
+        &self,
+        cx: &mut Context<'_>,
+        feed: &mut PolledFeed,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<Result<()>> {
+        feed.poll(cx, &self.0, &NewOperation::Message(parts))
+    }
+
+    pub(crate) fn mark_as_byte_stream(&self) {
+        self.shared().if_open(|protocol| protocol.mark_as_byte_stream(self.id()));
+    }
+
+    pub(crate) fn peer_name(&self) -> String {
+        self.0.peer().name()
     }
 }

@@ -41,6 +41,8 @@ pub(crate) struct EndpointState {
     pub(super) failure: Option<Error>,
     pub(super) is_closing: bool,
     pub(super) has_stopped_listening: bool,
+    /// A request with this payload is for a byte stream, which opens before the program takes the request.
+    pub(super) stream_payload: Option<&'static [u8]>,
     /// How many of the program's long messages we hold, and those of them that we are done with. Dropping one runs the
     /// program's code, so the runtime does that after it has unlocked.
     pub(super) long_messages_held: usize,
@@ -90,6 +92,7 @@ impl EndpointState {
             failure: None,
             is_closing: false,
             has_stopped_listening: false,
+            stream_payload: None,
             long_messages_held: 0,
             long_messages_done: Vec::new(),
             new_requests: Vec::new(),

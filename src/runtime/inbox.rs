@@ -40,7 +40,7 @@ impl<M> InboxRead<M> {
 
 impl Engine {
     #[inline]
-    fn read(&mut self, reader: &Handle) -> Option<InboxRead> {
+    pub(super) fn read(&mut self, reader: &Handle) -> Option<InboxRead> {
         self.read_by(reader, |protocol| protocol.read_inbox(reader.id()))
     }
 

@@ -35,6 +35,8 @@ pub(crate) use inbox::InboxRead;
 pub(crate) use operations::{LinePlace, TicketGuard};
 pub(crate) use readiness::PendingWait;
 pub(crate) use shared::{Engine, Shared};
+#[cfg(feature = "tokio")]
+pub(crate) use tasks::{PolledFeed, PolledRead};
 
 use crate::error::Result;
 use crate::protocol::Protocol;

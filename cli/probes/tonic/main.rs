@@ -1,40 +1,49 @@
-//! One call at a time to tonic's health service, over fabricci or over a plain socket.
+//! Calls to tonic's health service, and bytes copied, over a fabricci stream or a plain socket.
 //!
 //! | Arguments | Prints |
 //! |---|---|
-//! | `serve RUNTIME URI` | the URI that it has bound; it then serves until it is killed |
-//! | `call RUNTIME SERVER COUNT` | the mean microseconds of `COUNT` calls, after a warm-up of fixed length |
+//! | `serve RUNTIME URI` | the URI that it has bound; it then answers calls until it is killed |
+//! | `call RUNTIME SERVER COUNT IN_FLIGHT` | the microseconds of `COUNT` calls, divided by `COUNT` |
+//! | `swallow RUNTIME URI` | the URI that it has bound; it then reads streams to their ends until it is killed |
+//! | `copy RUNTIME SERVER COUNT SIZE` | the mean microseconds of `COUNT` writes of `SIZE` bytes, until all have been read |
 //!
-//! `RUNTIME` is `current-thread` or `multi-thread`. A URI such as `socket://127.0.0.1:0` means a plain socket.
+//! Each client first warms up for a fixed count. `RUNTIME` is `current-thread` or `multi-thread`. A URI such as
+//! `socket://127.0.0.1:0` means a plain socket.
 
-mod adapter;
-
-use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use fabricci::{Attribute, Endpoint};
-use futures_util::{Stream, stream};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
+use anyhow::{Result, bail, ensure};
+use fabricci::stream::{Listener, Stream};
+use futures_util::future::try_join_all;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
-use tonic::transport::server::{Connected, TcpIncoming};
-use tonic::transport::{Channel, Server};
+use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use adapter::Adapter;
-
 const PLAIN_SOCKET: &str = "socket://";
-const WARM_UP_CALLS: u32 = 200;
+const WARM_UP: u32 = 256;
+const READ_LEN: usize = 64 << 10;
+
+trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["serve", flavor, uri] => runtime(flavor)?.block_on(serve(uri)),
-        ["call", flavor, server, count] => runtime(flavor)?.block_on(call(server, count.parse()?)),
-        _ => bail!("usage: tonic serve RUNTIME URI | call RUNTIME SERVER COUNT"),
+        ["serve", flavor, uri] => runtime(flavor)?.block_on(listen(uri, serve_health)),
+        ["swallow", flavor, uri] => runtime(flavor)?.block_on(listen(uri, swallow)),
+        ["call", flavor, server, count, in_flight] => {
+            runtime(flavor)?.block_on(call(server, count.parse()?, in_flight.parse()?))
+        }
+        ["copy", flavor, server, count, size] => runtime(flavor)?.block_on(copy(server, count.parse()?, size.parse()?)),
+        _ => bail!(
+            "usage: tonic serve|swallow RUNTIME URI | call RUNTIME SERVER COUNT IN_FLIGHT | copy RUNTIME SERVER COUNT SIZE"
+        ),
     }
 }
 
@@ -47,59 +56,87 @@ fn runtime(flavor: &str) -> Result<Runtime> {
     Ok(builder.worker_threads(2).enable_all().build()?)
 }
 
-async fn serve(uri: &str) -> Result<()> {
+async fn listen<F: Future<Output = Result<()>> + Send + 'static>(uri: &str, serve: fn(Box<dyn Io>) -> F) -> Result<()> {
     if let Some(address) = uri.strip_prefix(PLAIN_SOCKET) {
-        let incoming = TcpIncoming::bind(address.parse()?)?.with_nodelay(Some(true));
-        println!("{PLAIN_SOCKET}{}", incoming.local_addr()?);
-        return serve_health(incoming).await;
-    }
-    let endpoint = Endpoint::bind(uri)?;
-    println!("{}", endpoint.uri());
-    let accept = || async { endpoint.accept_async(0).await.map(Adapter::new) };
-    serve_health(stream::unfold((), |()| async { Some((accept().await, ())) })).await
-}
-
-async fn serve_health<Io, E>(incoming: impl Stream<Item = Result<Io, E>>) -> Result<()>
-where
-    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-    E: std::error::Error + Send + Sync + 'static,
-{
-    let (_reporter, service) = tonic_health::server::health_reporter();
-    Ok(Server::builder().serve_with_incoming(service, incoming).await?)
-}
-
-async fn call(server: &str, count: u32) -> Result<()> {
-    let mut client = HealthClient::new(connect(server).await?);
-    let mut mean_of = async |count| {
-        let start = Instant::now();
-        for _ in 0..count {
-            client.check(HealthCheckRequest::default()).await?;
+        let listener = TcpListener::bind(address).await?;
+        println!("{PLAIN_SOCKET}{}", listener.local_addr()?);
+        loop {
+            let (socket, _) = listener.accept().await?;
+            socket.set_nodelay(true)?;
+            tokio::spawn(serve(Box::new(socket)));
         }
-        anyhow::Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(count))
+    }
+    let listener = Listener::bind(uri)?;
+    println!("{}", listener.uri());
+    loop {
+        tokio::spawn(serve(Box::new(listener.accept().await?)));
+    }
+}
+
+async fn connect(server: &str) -> Result<Box<dyn Io>> {
+    let Some(address) = server.strip_prefix(PLAIN_SOCKET) else { return Ok(Box::new(Stream::connect(server).await?)) };
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    Ok(Box::new(socket))
+}
+
+async fn serve_health(stream: Box<dyn Io>) -> Result<()> {
+    let (_reporter, service) = tonic_health::server::health_reporter();
+    let server = http2::Builder::new(TokioExecutor::new());
+    Ok(server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).await?)
+}
+
+async fn call(server: &str, count: u32, in_flight: u32) -> Result<()> {
+    let server = server.to_owned();
+    let connector = tower::service_fn(move |_| {
+        let server = server.clone();
+        async move { connect(&server).await.map(TokioIo::new) }
+    });
+    // The connector ignores this address.
+    let client = HealthClient::new(Channel::from_static("http://localhost").connect_with_connector(connector).await?);
+    let mean_of = async |count: u32| {
+        let (start, each) = (Instant::now(), count.div_ceil(in_flight));
+        let caller = async |_| {
+            let mut client = client.clone();
+            for _ in 0..each {
+                client.check(HealthCheckRequest::default()).await?;
+            }
+            anyhow::Ok(())
+        };
+        try_join_all((0..in_flight).map(caller)).await?;
+        anyhow::Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(each * in_flight))
     };
-    mean_of(WARM_UP_CALLS).await?;
+    mean_of(WARM_UP).await?;
     println!("{}", mean_of(count).await?);
     Ok(())
 }
 
-async fn connect(server: &str) -> Result<Channel> {
-    // The connectors ignore this address.
-    let channel = Channel::from_static("http://localhost");
-    if let Some(address) = server.strip_prefix(PLAIN_SOCKET) {
-        let address: std::net::SocketAddr = address.parse()?;
-        let connector = tower::service_fn(move |_| async move {
-            let socket = TcpStream::connect(address).await?;
-            socket.set_nodelay(true).map(|()| TokioIo::new(socket))
-        });
-        return Ok(channel.connect_with_connector(connector).await?);
-    }
-    let (endpoint, server) = (Arc::new(Endpoint::facing(server)?), server.to_owned());
-    let connector = tower::service_fn(move |_| {
-        let (endpoint, server) = (Arc::clone(&endpoint), server.clone());
-        async move {
-            let connection = endpoint.connect_async(&server, &[], Attribute::ReliableOrdered, 0, None).await?;
-            connection.inbox().map(|inbox| TokioIo::new(Adapter::new(inbox)))
+/// Reads runs of bytes, each after its length, and answers each with a byte.
+async fn swallow(mut stream: Box<dyn Io>) -> Result<()> {
+    let mut buffer = vec![0; READ_LEN];
+    loop {
+        let mut left = stream.read_u64().await? as usize;
+        while left != 0 {
+            let len = stream.read(&mut buffer[..left.min(READ_LEN)]).await?;
+            ensure!(len != 0, "the stream ended early");
+            left -= len;
         }
-    });
-    Ok(channel.connect_with_connector(connector).await?)
+        stream.write_u8(0).await?;
+    }
+}
+
+async fn copy(server: &str, count: u32, size: usize) -> Result<()> {
+    let (mut stream, data) = (connect(server).await?, vec![1; size]);
+    let mut mean_of = async |count: u32| {
+        let start = Instant::now();
+        stream.write_u64(u64::from(count) * size as u64).await?;
+        for _ in 0..count {
+            stream.write_all(&data).await?;
+        }
+        stream.read_u8().await?;
+        anyhow::Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(count))
+    };
+    mean_of(WARM_UP).await?;
+    println!("{}", mean_of(count).await?);
+    Ok(())
 }

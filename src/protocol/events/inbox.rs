@@ -38,7 +38,7 @@ impl Protocol {
     /// Gives an inbox to a connection that has yet to open, so that no message slips past.
     pub(crate) fn add_inbox_before_opening(&mut self, id: ConnId) {
         if let Some((conn, _)) = self.conns.find(id) {
-            (conn.events.held.has_inbox, conn.events.held.had_inbox) = (true, true);
+            conn.events.add_inbox_before_opening();
         }
     }
 

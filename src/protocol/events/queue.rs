@@ -76,6 +76,10 @@ impl EventQueue {
         self.held.is_paused
     }
 
+    pub(crate) fn add_inbox_before_opening(&mut self) {
+        (self.held.has_inbox, self.held.had_inbox) = (true, true);
+    }
+
     pub(crate) fn has_inbox(&self) -> bool {
         self.held.has_inbox
     }

@@ -193,6 +193,9 @@ impl Conn {
     pub(crate) fn on_close(&mut self, state: &mut EndpointState) {
         self.lifecycle.peer_has_closed = self.is_open() && !self.receiver.owes_responses();
         self.end(state, DisconnectReason::Closed, Error::Disconnected);
+        if self.lifecycle.is_byte_stream {
+            self.sender.take_unreported_losses();
+        }
     }
 
     pub(crate) fn time_out(&mut self, state: &mut EndpointState) {

@@ -77,6 +77,10 @@ impl Protocol {
 
     /// Accepts a request with an inbox in place, and with no event.
     pub(crate) fn accept_with_inbox(&mut self, id: ConnId, context: u64) -> Result<PeerInfo> {
+        if let Some((conn, state)) = self.conns.find(id).filter(|(conn, _)| conn.lifecycle.has_opened) {
+            state.unanswered_requests -= 1;
+            return Ok(conn.peer.clone());
+        }
         let peer = self.welcome(id, context).ok_or(Error::Disconnected)?.0.peer.clone();
         self.add_inbox(id)?;
         self.transmit_dirty();
@@ -90,17 +94,33 @@ impl Protocol {
         }
     }
 
+    /// Opens the byte stream of each request with this payload at once, with an inbox, as a listening socket would. The
+    /// program still gets the request, and any answer but `accept_with_inbox` disconnects.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn welcome_streams(&mut self, payload: &'static [u8]) {
+        self.conns.state.stream_payload = Some(payload);
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn mark_as_byte_stream(&mut self, id: ConnId) {
+        if let Some((conn, _)) = self.conns.find(id) {
+            conn.lifecycle.is_byte_stream = true;
+        }
+    }
+
     fn welcome(&mut self, id: ConnId, context: u64) -> Option<(&mut Conn, &mut EndpointState)> {
         let (conn, state) = self.answer_request(id)?;
         conn.peer.context = context;
-        conn.receiver.owe_handshake(kind::WELCOME, 0, conn.terms(&state.settings).as_bytes());
-        conn.open(state);
+        conn.welcome(state);
         Some((conn, state))
     }
 
     /// Gives the connection of a request that the program is answering, unless its peer has given up.
     fn answer_request(&mut self, id: ConnId) -> Option<(&mut Conn, &mut EndpointState)> {
         self.conns.state.unanswered_requests -= 1;
+        if self.conns.find(id).is_some_and(|(conn, _)| conn.lifecycle.has_opened) {
+            self.disconnect(id);
+        }
         self.conns.find(id).filter(|(conn, _)| conn.phase() == Phase::Requested)
     }
 }
@@ -141,6 +161,11 @@ impl Conn {
         if let Some(limit) = self.capabilities.datagram.filter(|_| self.uses_datagrams()) {
             self.peer.max_send_size = self.peer.max_send_size.min(limit);
         }
+    }
+
+    fn welcome(&mut self, state: &mut EndpointState) {
+        self.receiver.owe_handshake(kind::WELCOME, 0, self.terms(&state.settings).as_bytes());
+        self.open(state);
     }
 
     fn open(&mut self, state: &mut EndpointState) {
@@ -224,8 +249,14 @@ impl Conn {
         state.unanswered_requests += 1;
         let PeerInfo { attribute, uri, origin, .. } = self.peer.clone();
         let payload = state.pool.fill(&[payload]);
+        let is_stream = state.stream_payload == Some(payload.bytes());
         state.new_requests.push(PeerRequest { id: self.id, attribute, uri, origin, payload });
         self.enter(state, Phase::Requested, None);
+        if is_stream {
+            self.lifecycle.is_byte_stream = true;
+            self.events.add_inbox_before_opening();
+            self.welcome(state);
+        }
         Ok(())
     }
 

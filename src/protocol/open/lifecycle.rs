@@ -48,6 +48,8 @@ pub(crate) struct Lifecycle {
     pub(super) peer_has_closed: bool,
     /// The program disconnected, or closed the endpoint, before it had seen the connection's end.
     pub(super) was_disconnected: bool,
+    /// It carries a byte stream. As on a socket, it is then no loss if the peer closes without reading all that we sent.
+    pub(super) is_byte_stream: bool,
     pub(super) has_sent_leaving: bool,
     pub(super) channel_is_closed: bool,
 }

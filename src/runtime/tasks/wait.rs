@@ -1,11 +1,12 @@
 //! How a task waits: like a thread, but it yields to its runtime as it spins, and the [reactor](super::reactor) sees to
 //! it while it sleeps.
 
+use std::borrow::Borrow;
 use std::future::poll_fn;
 use std::io::IoSlice;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use tokio::task::coop::{consume_budget, has_budget_remaining};
@@ -23,33 +24,68 @@ use crate::runtime::sleepers::SleeperRole;
 /// More notices a reply sooner, and delays those tasks.
 const ROUNDS_PER_POLL: u32 = 4;
 
-/// One task's wait. Dropping it gives up its place.
-struct TaskWait<'a> {
-    shared: &'a Arc<Shared>,
+/// One task's wait, which borrows or holds its endpoint. Dropping it gives up its place.
+pub(super) struct TaskWait<S: Borrow<Arc<Shared>>> {
+    shared: S,
+    state: WaitState,
+}
+
+impl<S: Borrow<Arc<Shared>>> TaskWait<S> {
+    pub(super) fn new(shared: S, want: Want) -> Self {
+        Self { shared, state: WaitState { want, id: None, spin: Spin::NotBegun } }
+    }
+
+    /// Makes progress until `check` gives something. A poll after that begins another wait for the same thing.
+    pub(super) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut check: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Poll<Result<T>> {
+        let found = ready!(self.state.poll(self.shared.borrow(), cx, &mut check));
+        self.state.spin = Spin::NotBegun;
+        Poll::Ready(found)
+    }
+}
+
+impl<S: Borrow<Arc<Shared>>> Drop for TaskWait<S> {
+    #[inline]
+    fn drop(&mut self) {
+        // If it was woken for something that it will not take, this unlock wakes another.
+        if let Some(mut engine) = self.state.id.and_then(|_| self.shared.borrow().enter_even_if_closed()) {
+            self.state.leave(&mut engine);
+        }
+    }
+}
+
+struct WaitState {
     want: Want,
     id: Option<WaiterId>,
     spin: Spin,
 }
 
-impl TaskWait<'_> {
-    fn poll<T>(&mut self, cx: &mut Context<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Poll<Result<T>> {
-        let shared = self.shared;
+impl WaitState {
+    fn poll<T>(
+        &mut self,
+        shared: &Arc<Shared>,
+        cx: &mut Context<'_>,
+        check: &mut impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Poll<Result<T>> {
         shared.check_process()?;
         if self.id.is_none()
-            && let Some(found) = self.attempt(&mut shared.enter_in_own_process(), check)
+            && let Some(found) = self.attempt(shared, &mut shared.enter_in_own_process(), check)
         {
             return Poll::Ready(Ok(found));
         }
         // Neither may be done under the lock.
         let (joined, waker) = (shared.join_runtime(), cx.waker().clone());
         let mut engine = shared.enter_in_own_process();
-        let mut found = if self.id.is_some() { self.attempt(&mut engine, check) } else { check(&mut engine) };
+        let mut found = if self.id.is_some() { self.attempt(shared, &mut engine, check) } else { check(&mut engine) };
         let (now, is_spinner) = (Instant::now(), self.id.is_none() || engine.watch.reactor.spinner == self.id);
         // The task that began to wait last spins for all.
         let polls_for_all = is_spinner || engine.watch.reactor.spinner.is_none();
-        let takes_over = polls_for_all && !self.leaves_polling_to_reactor(&engine);
+        let takes_over = polls_for_all && !self.leaves_polling_to_reactor(shared, &engine);
         let spins =
-            found.is_none() && takes_over && self.spin.goes_on(&mut engine.backoff, self.spin_limit(), Some(now));
+            found.is_none() && takes_over && self.spin.goes_on(&mut engine.backoff, self.spin_limit(shared), Some(now));
         let arms = found.is_none() && takes_over && !spins && !engine.protocol.tick(now, true);
         if found.is_none() && takes_over && !spins {
             found = check(&mut engine);
@@ -77,18 +113,23 @@ impl TaskWait<'_> {
         Poll::Pending
     }
 
-    fn leaves_polling_to_reactor(&self, engine: &Engine) -> bool {
+    fn leaves_polling_to_reactor(&self, shared: &Shared, engine: &Engine) -> bool {
         let has_slept = self.id.is_some() && engine.watch.reactor.spinner != self.id;
-        engine.leaves_polling_to_reactor(&self.shared.signals, has_slept)
+        engine.leaves_polling_to_reactor(&shared.signals, has_slept)
     }
 
     /// Any traffic renews a spin, so a wait for a request would compete for as long as the endpoint is busy.
-    fn spin_limit(&self) -> Duration {
-        if self.want == Want::Request { Duration::ZERO } else { self.shared.spin }
+    fn spin_limit(&self, shared: &Shared) -> Duration {
+        if self.want == Want::Request { Duration::ZERO } else { shared.spin }
     }
 
     /// Checks for what it wants, and polls the links for a moment if no other task has anything to do.
-    fn attempt<T>(&mut self, engine: &mut Entered<'_>, check: &mut impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
+    fn attempt<T>(
+        &mut self,
+        shared: &Shared,
+        engine: &mut Entered<'_>,
+        check: &mut impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
         let (inner, after_unlock) = engine.split();
         if let Some(waiter) = self.id {
             inner.sleepers.resume(waiter, after_unlock);
@@ -100,8 +141,8 @@ impl TaskWait<'_> {
         // Those that were woken have had their chance by the spinner's next poll, and some may never take it.
         let has_yielded = self.id.is_some() && inner.watch.reactor.spinner == self.id;
         let others_can_run = !has_yielded && inner.sleepers.woken() > usize::from(self.id.is_some());
-        let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.spin_limit().is_zero();
-        let rounds = match (others_can_run || found.is_some() || self.leaves_polling_to_reactor(inner), spins) {
+        let spins = !matches!(self.spin, Spin::Skipped | Spin::Spent(_)) && !self.spin_limit(shared).is_zero();
+        let rounds = match (others_can_run || found.is_some() || self.leaves_polling_to_reactor(shared, inner), spins) {
             (true, _) => 0,
             (false, true) => ROUNDS_PER_POLL,
             (false, false) => 1,
@@ -116,7 +157,7 @@ impl TaskWait<'_> {
                 break;
             }
         }
-        if found.is_some() || !self.leaves_polling_to_reactor(inner) {
+        if found.is_some() || !self.leaves_polling_to_reactor(shared, inner) {
             inner.watch.note_attempt(found.is_some());
         }
         if found.is_some() {
@@ -134,21 +175,17 @@ impl TaskWait<'_> {
     }
 }
 
-impl Drop for TaskWait<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        // If it was woken for something that it will not take, this unlock wakes another.
-        if let Some(mut engine) = self.id.and_then(|_| self.shared.enter_even_if_closed()) {
-            self.leave(&mut engine);
-        }
-    }
-}
-
 impl Shared {
     /// Begins every awaited call. It lets a task that never has to wait yield now and then.
     #[inline(always)]
     pub(crate) async fn begin_await(self: &Arc<Self>) -> Result<()> {
         consume_budget().await;
+        self.join_runtime_if_manual()
+    }
+
+    /// With no background thread, the runtime makes the progress even while no task waits.
+    #[inline(always)]
+    pub(crate) fn join_runtime_if_manual(self: &Arc<Self>) -> Result<()> {
         if self.signals.has_background { Ok(()) } else { self.join_runtime() }
     }
 
@@ -158,7 +195,7 @@ impl Shared {
         want: Want,
         mut check: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Result<T> {
-        let mut wait = TaskWait { shared: self, want, id: None, spin: Spin::NotBegun };
+        let mut wait = TaskWait::new(self, want);
         poll_fn(|cx| wait.poll(cx, &mut check)).await
     }
 
@@ -230,12 +267,19 @@ impl Shared {
             self.begin_await().await?;
         }
         let want = in_line.want();
-        let check = |engine: &mut Engine| {
-            let may_start = engine.stage != Stage::Closed && engine.protocol.is_ready(want);
-            may_start
-                .then(|| in_line.attempt(engine, len, &start))
-                .filter(|started| !matches!(started, Err(Error::Full)))
-        };
-        self.until(want, check).await?
+        self.until(want, |engine| in_line.attempt_in_turn(engine, len, &start)).await?
+    }
+}
+
+impl<S: Deref<Target = Shared>> LinePlace<S> {
+    /// Calls `start` if this place's turn has come. `None` means that the wait goes on.
+    pub(super) fn attempt_in_turn<T>(
+        &mut self,
+        engine: &mut Engine,
+        len: usize,
+        start: impl FnOnce(&mut Engine, WhenFull) -> Result<T>,
+    ) -> Option<Result<T>> {
+        let may_start = engine.stage != Stage::Closed && engine.protocol.is_ready(self.want());
+        may_start.then(|| self.attempt(engine, len, start)).filter(|started| !matches!(started, Err(Error::Full)))
     }
 }

@@ -1,0 +1,91 @@
+//! Reading and feeding for types that are polled and not awaited, such as streams. Neither allocates.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::task::coop::poll_proceed;
+
+use super::wait::TaskWait;
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::protocol::{NewOperation, Report, Want};
+use crate::runtime::handle::Handle;
+use crate::runtime::inbox::InboxRead;
+use crate::runtime::operations::LinePlace;
+use crate::runtime::shared::{Engine, Shared};
+
+/// The waits of one inbox's reader.
+pub(crate) struct PolledRead(TaskWait<Arc<Shared>>);
+
+impl PolledRead {
+    pub(crate) fn new(reader: &Handle) -> Self {
+        Self(TaskWait::new(Arc::clone(reader.shared()), Want::Message(reader.id())))
+    }
+
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, reader: &Handle) -> Poll<Result<InboxRead>> {
+        let budget = ready!(poll_proceed(cx));
+        reader.shared().join_runtime_if_manual()?;
+        let received = ready!(self.0.poll(cx, |engine| engine.read(reader)));
+        budget.made_progress();
+        Poll::Ready(received)
+    }
+}
+
+/// One writer's place in its connection's line, and its wait, while the connection is full.
+#[derive(Default)]
+pub(crate) struct PolledFeed(Option<WaitForRoom>);
+
+struct WaitForRoom {
+    wait: TaskWait<Arc<Shared>>,
+    in_line: LinePlace<Arc<Shared>>,
+    len: usize,
+}
+
+impl PolledFeed {
+    /// The length of the message that it waits for room for. Until that is over, no poll may offer a longer one.
+    pub(crate) fn awaited_len(&self) -> Option<usize> {
+        self.0.as_ref().map(|waiting| waiting.len)
+    }
+
+    /// Like [`Shared::feed`]. Nothing has been sent while it is pending.
+    pub(crate) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        writer: &Handle,
+        message: &NewOperation<'_>,
+    ) -> Poll<Result<()>> {
+        let budget = ready!(poll_proceed(cx));
+        let fed = ready!(self.poll_within_budget(cx, writer, message));
+        self.0 = None;
+        budget.made_progress();
+        Poll::Ready(fed)
+    }
+
+    fn poll_within_budget(
+        &mut self,
+        cx: &mut Context<'_>,
+        writer: &Handle,
+        message: &NewOperation<'_>,
+    ) -> Poll<Result<()>> {
+        let (shared, id, len) = (writer.shared(), writer.id(), message.queued_bytes());
+        let start = |engine: &mut Engine, when_full| engine.start(id, message, Report::NONE, when_full);
+        let WaitForRoom { wait, in_line, .. } = match &mut self.0 {
+            Some(waiting) => waiting,
+            None => {
+                if let (NewOperation::Message(parts), true) = (message, shared.signals.has_background)
+                    && shared.send_beside_tasks(id, Span::from_io_slices(parts), Report::NONE)
+                {
+                    return Poll::Ready(Ok(()));
+                }
+                shared.join_runtime_if_manual()?;
+                let mut in_line = LinePlace::new(Arc::clone(shared), id);
+                match in_line.attempt(&mut *shared.enter()?, len, start) {
+                    Err(Error::Full) => {}
+                    started => return Poll::Ready(started),
+                }
+                self.0.insert(WaitForRoom { wait: TaskWait::new(Arc::clone(shared), in_line.want()), in_line, len })
+            }
+        };
+        wait.poll(cx, |engine| in_line.attempt_in_turn(engine, len, start))?
+    }
+}
