@@ -1,0 +1,154 @@
+"""Descriptor lists, and the tensors, tuples and arrays that programs make them from."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from enum import IntEnum
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import nixlInvalidParamError, nixlNotSupportedError
+
+Numbers: TypeAlias = NDArray[np.int64]
+
+# No address, length or count reaches this, so the sum of two cannot overflow.
+NUMBER_LIMIT = 1 << 62
+
+
+class nixl_mem_t(IntEnum):
+    DRAM_SEG = 0
+    VRAM_SEG = 1
+    BLK_SEG = 2
+    OBJ_SEG = 3
+    FILE_SEG = 4
+
+
+MEMORY_TYPES = {
+    "DRAM": nixl_mem_t.DRAM_SEG,
+    "cpu": nixl_mem_t.DRAM_SEG,
+    "VRAM": nixl_mem_t.VRAM_SEG,
+    "cuda": nixl_mem_t.VRAM_SEG,
+    "BLOCK": nixl_mem_t.BLK_SEG,
+    "OBJ": nixl_mem_t.OBJ_SEG,
+    "FILE": nixl_mem_t.FILE_SEG,
+}
+SUPPORTED_TYPES = (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
+
+
+def memory_type(name: str | None) -> nixl_mem_t:
+    if name is None or name not in MEMORY_TYPES:
+        raise nixlInvalidParamError(f"tuples and arrays need a mem_type of 'DRAM' or 'VRAM', not {name!r}")
+    return _supported(MEMORY_TYPES[name])
+
+
+def _supported(kind: nixl_mem_t) -> nixl_mem_t:
+    if kind not in SUPPORTED_TYPES:
+        raise nixlNotSupportedError(f"{kind.name} is not supported: fabricci-nixl moves only DRAM and VRAM")
+    return kind
+
+
+def rows_of(descs: Any, width: int) -> Numbers:
+    """Copies an array, or a list of tuples, that has `width` whole numbers in each row."""
+    if isinstance(descs, np.ndarray):
+        if descs.shape[1:] != (width,) or descs.dtype.kind not in "iu":
+            raise nixlInvalidParamError(f"descriptors are an Nx{width} integer array, not {descs.shape} {descs.dtype}")
+        rows = descs.astype(np.int64, order="C")
+    else:
+        try:
+            if set(map(len, descs)) - {width}:
+                raise nixlInvalidParamError("each descriptor is a tuple (address, length, device)")
+            numbers = map(operator.index, itertools.chain.from_iterable(descs))
+            rows = np.fromiter(numbers, np.int64).reshape(-1, width)
+        except (TypeError, OverflowError) as error:
+            raise nixlInvalidParamError(f"descriptors are tuples of 64-bit whole numbers: {error}") from None
+    # As unsigned numbers, the negative ones are too large as well.
+    if (unsigned := rows.view(np.uint64)).max(initial=0) >= NUMBER_LIMIT:
+        index = int(unsigned.max(axis=1).argmax())
+        raise nixlInvalidParamError(f"descriptor {index} has a negative or huge number: {rows[index].tolist()}")
+    return rows
+
+
+class DescriptorList:
+    """Pieces of one type of memory, as rows of an address, a length and a device."""
+
+    def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
+        self.kind = _supported(nixl_mem_t(type))
+        self.rows = rows_of(descs, 3)
+
+    def getType(self) -> nixl_mem_t:
+        return self.kind
+
+    def descCount(self) -> int:
+        return len(self.rows)
+
+    def isEmpty(self) -> bool:
+        return not len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple(self.rows[operator.index(index)].tolist())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        return self.kind == other.kind and np.array_equal(self.rows, other.rows)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self.rows)} in {self.kind.name}>"
+
+
+class nixlXferDList(DescriptorList):
+    """What a transfer reads or writes."""
+
+
+class nixlRegDList(DescriptorList):
+    """What is registered. Each tuple has a fourth item, which only NIXL's storage uses, so it is dropped."""
+
+    def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
+        if not isinstance(descs, np.ndarray):
+            if not all(isinstance(desc, tuple | list) and len(desc) == 4 for desc in descs):
+                raise nixlInvalidParamError("each descriptor to register is a tuple (address, length, device, '')")
+            descs = [desc[:3] for desc in descs]
+        super().__init__(type, descs)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return (*super().__getitem__(index), b"")
+
+    def trim(self) -> nixlXferDList:
+        return nixlXferDList(self.kind, self.rows)
+
+
+L = TypeVar("L", bound=DescriptorList)
+
+
+def descriptor_list(wanted: type[L], descs: Any, mem_type: str | None) -> L:
+    if isinstance(descs, wanted):
+        return descs
+    if _is_tensor(descs):
+        descs = [descs]
+    if not isinstance(descs, list | tuple | np.ndarray):
+        raise nixlInvalidParamError(
+            f"expected tensors, tuples, an array or a {wanted.__name__}, not a {type(descs).__name__}"
+        )
+    if len(descs) and _is_tensor(descs[0]):
+        return _of_tensors(wanted, descs)
+    return wanted(memory_type(mem_type), descs)
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "data_ptr")
+
+
+def _of_tensors(wanted: type[L], tensors: Any) -> L:
+    kind = tensors[0].device.type
+    if kind not in MEMORY_TYPES:
+        raise nixlNotSupportedError(f"tensors on {kind!r} are not supported: only those on 'cpu' and 'cuda' are")
+    for index, tensor in enumerate(tensors):
+        if not _is_tensor(tensor) or tensor.device.type != kind:
+            raise nixlInvalidParamError(f"item {index} is not a tensor on {kind!r}, as the first one is")
+        if not tensor.is_contiguous():
+            raise nixlInvalidParamError(f"tensor {index} is not contiguous")
+    rows = [(each.data_ptr(), each.numel() * each.element_size(), max(each.get_device(), 0)) for each in tensors]
+    return wanted(MEMORY_TYPES[kind], np.array(rows))

@@ -1,0 +1,115 @@
+"""The handles of prepared lists and of transfers. Each keeps its agent alive until it is released."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import fabricci
+
+from ._errors import nixlInvalidParamError, nixlNotPostedError, nixlRepostActiveError
+from ._job import Job
+from ._node import let_threads_run
+from ._peers import Peer
+from ._plan import Plan, Prepared
+
+
+@dataclass(frozen=True)
+class nixlXferTelemetry:
+    """Times are in microseconds, and the start is on the monotonic clock. A running transfer has no duration yet."""
+
+    startTime: int
+    postDuration: int
+    xferDuration: int
+    totalBytes: int
+    descCount: int
+
+
+@dataclass(frozen=True)
+class LocalSide:
+    descriptors: Prepared
+    regions: list[fabricci.Region]
+
+
+@dataclass(frozen=True)
+class RemoteSide:
+    descriptors: Prepared
+    peer: Peer
+
+
+class nixl_prepped_dlist_handle:
+    def __init__(self, agent: object, side: LocalSide | RemoteSide) -> None:
+        self.agent = agent
+        self.side: LocalSide | RemoteSide | None = side
+
+    def release(self) -> None:
+        """Transfers that were made from it carry on."""
+        self.agent = self.side = None
+
+
+class nixl_xfer_handle:
+    """A transfer, which can be posted any number of times. If the handle is dropped, a running transfer carries on."""
+
+    def __init__(self, agent: object, peer: Peer, is_write: bool, plan: Plan, notification: bytes) -> None:
+        self._agent = agent
+        self._peer = peer
+        self._is_write = is_write
+        self._plan: Plan | None = plan
+        self._notification = notification
+        self._job: Job | None = None
+        self._post_seconds = 0.0
+
+    def post(self, notification: bytes) -> Literal["DONE", "PROC"]:
+        plan = self._unreleased_plan()
+        self._peer.check_is_current()
+        if self._job is not None and self._job.ended_at is None:
+            self._peer.link.advance()
+            if self._job.ended_at is None:
+                raise nixlRepostActiveError("the transfer is still running, so it cannot be posted again")
+        self._notification = notification or self._notification
+        job = self._job = Job(self._peer.name, self._is_write, plan.rmas, self._notification or None)
+        self._peer.link.submit(job)
+        self._post_seconds = time.monotonic() - job.started_at
+        return _state_of(job)
+
+    def state(self) -> Literal["DONE", "PROC"]:
+        job = self._posted_job()
+        if job.ended_at is None:
+            self._peer.link.advance()
+        if job.ended_at is None:
+            let_threads_run()
+        return _state_of(job)
+
+    def telemetry(self) -> nixlXferTelemetry:
+        self.state()
+        job, plan = self._posted_job(), self._unreleased_plan()
+        seconds = 0.0 if job.ended_at is None else max(job.ended_at - job.started_at, self._post_seconds)
+        start, post, duration = (round(each * 1e6) for each in (job.started_at, self._post_seconds, seconds))
+        return nixlXferTelemetry(start, post, duration, plan.total_bytes, plan.merged_count())
+
+    def release(self) -> None:
+        """Stops the transfer if it is running. Bytes of a write that have already left may still land at the peer."""
+        job, self._job, self._plan = self._job, None, None
+        if job is not None and job.ended_at is None:
+            job.cancel()
+            self._peer.link.advance()
+        self._agent = None
+
+    def _unreleased_plan(self) -> Plan:
+        if (plan := self._plan) is None:
+            raise nixlInvalidParamError("the transfer's handle has been released")
+        return plan
+
+    def _posted_job(self) -> Job:
+        if (job := self._job) is None:
+            self._unreleased_plan()
+            raise nixlNotPostedError("the transfer has not been posted: call transfer first")
+        return job
+
+
+def _state_of(job: Job) -> Literal["DONE", "PROC"]:
+    if job.ended_at is None:
+        return "PROC"
+    if job.failure:
+        kind, cause = job.failure
+        raise kind(cause)
+    return "DONE"

@@ -1,0 +1,93 @@
+"""One run of a transfer: its RMAs, and then its notification. A lone notification is a job with no RMAs."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import fabricci
+
+from ._errors import NixlError, nixlBackendError, nixlCancelledError, nixlRemoteDisconnectError
+from ._plan import Rma
+
+log = logging.getLogger("nixl")
+
+
+class Job:
+    """Only its link's `advance` moves it on, but any thread may `cancel` it.
+
+    The notification is a plain message, sent once every RMA has succeeded. A fenced completion message would save a
+    round trip, but it would stall the transfers behind it, and fail whenever an earlier transfer does.
+    """
+
+    def __init__(self, peer_name: str, is_write: bool, rmas: Sequence[Rma], notification: bytes | None) -> None:
+        self.started_at = time.monotonic()
+        # Once this is set, nothing of the job touches our memory.
+        self.ended_at: float | None = None
+        self.failure: tuple[type[NixlError], str] | None = None
+        self._peer_name = peer_name
+        self._is_write = is_write
+        self._rmas = rmas
+        self._notification = notification
+        self._transfers: list[fabricci.Transfer] = []
+        self._finished_count = 0
+
+    def start(self, connection: fabricci.Connection, context: object) -> None:
+        """Starts the RMAs, or else the notification. After `Full`, the next call carries on from there.
+
+        If a notification is to follow, the last RMA ends with a `Send` event, so it goes though nobody polls.
+        """
+        start_rma = connection.start_write_ranges if self._is_write else connection.start_read_ranges
+        try:
+            if self._finished_count == len(self._rmas) and self._notification is not None and not self.failure:
+                connection.start_send(self._notification)
+                self._notification = None
+            for index in range(len(self._transfers), len(self._rmas)):
+                if self.failure:
+                    break
+                needs_event = index + 1 == len(self._rmas) and self._notification is not None
+                self._transfers.append(start_rma(*self._rmas[index], context=context if needs_event else None))
+        except fabricci.Full:
+            raise
+        except fabricci.Error as error:
+            self.fail(error)
+        finally:
+            if self.failure:
+                self._stop_transfers()
+
+    def is_running(self) -> bool:
+        """Whether an RMA that it has started is unfinished. It takes the outcomes of those that have ended."""
+        while self._finished_count < len(self._transfers):
+            transfer = self._transfers[self._finished_count]
+            if not transfer.done():
+                return True
+            self._finished_count += 1
+            try:
+                transfer.wait()
+            except fabricci.Error as error:
+                self.fail(error)
+        return False
+
+    def has_more_to_start(self) -> bool:
+        return self._notification is not None and not self.failure
+
+    def end(self) -> None:
+        self.ended_at = time.monotonic()
+        if self.failure and not self._rmas:
+            # No handle can report this.
+            log.warning("a notification was not sent: %s", self.failure[1])
+
+    def fail(self, error: Exception) -> None:
+        is_peer_gone = isinstance(error, ConnectionError | TimeoutError)
+        kind = nixlRemoteDisconnectError if is_peer_gone else nixlBackendError
+        is_stale = isinstance(error, fabricci.RmaFailed | fabricci.Closed)
+        hint = " (was its memory deregistered?)" if is_stale else ""
+        self.failure = self.failure or (kind, f"the transfer with the agent {self._peer_name!r} failed: {error}{hint}")
+
+    def cancel(self) -> None:
+        self.failure = self.failure or (nixlCancelledError, "the transfer was released while it ran")
+        self._stop_transfers()
+
+    def _stop_transfers(self) -> None:
+        # The last goes first, or stopping one would let the next begin.
+        for transfer in self._transfers[::-1]:
+            transfer.cancel()

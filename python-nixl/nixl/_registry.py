@@ -1,0 +1,132 @@
+"""An agent's own registered memory. Each descriptor is a region of its own, since it can be deregistered alone."""
+
+import collections
+import ctypes
+import mmap
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import fabricci
+
+from ._descriptors import nixl_mem_t, nixlRegDList
+from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError
+from ._table import RECORD, Records, Table
+
+# An address, a length, a device and a type of memory.
+Key: TypeAlias = tuple[int, int, int, nixl_mem_t]
+
+_MS_ASYNC = 1
+_msync = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("msync", ctypes.CDLL(None)))
+
+
+@dataclass
+class Registration:
+    region: fabricci.Region
+    record: bytes
+    # Memory that was registered twice stays until it has been deregistered twice.
+    count: int = 0
+
+
+class Snapshot(NamedTuple):
+    version: int
+    table: Table
+    # In the order of the table's records.
+    regions: list[fabricci.Region]
+
+
+class Registry:
+    def __init__(self, owner: str, endpoint: fabricci.Endpoint) -> None:
+        self._owner = owner
+        self._endpoint = endpoint
+        # Only changes take it. It is reentrant because Ray deregisters in finalizers, which can run anywhere.
+        self._lock = threading.RLock()
+        self._registrations: dict[Key, Registration] = {}
+        self._version = 0
+        self._snapshot = Snapshot(0, Table(owner, _records([])), [])
+
+    def register(self, descs: nixlRegDList) -> None:
+        """Registers all of them, or none."""
+        keys = _keys(descs)
+        with self._lock:
+            for index, key in enumerate(keys):
+                try:
+                    self._add(key)
+                except BaseException:
+                    self._remove(keys[:index])
+                    raise
+
+    def deregister(self, descs: nixlRegDList) -> None:
+        """Deregisters all of them, or none. Once this returns, no transfer of any agent touches the memory."""
+        keys = _keys(descs)
+        with self._lock:
+            for key, times in collections.Counter(keys).items():
+                if times > self._find(key).count:
+                    raise nixlNotFoundError(f"{_describe(key)} are listed more often than they were registered")
+            self._remove(keys)
+
+    def records_of(self, descs: nixlRegDList) -> Records:
+        return _records([self._find(key) for key in _keys(descs)])
+
+    def snapshot(self) -> Snapshot:
+        # The version is read first, so a change in another thread can only make the snapshot newer than it says.
+        version, snapshot = self._version, self._snapshot
+        if snapshot.version != version:
+            current = list(self._registrations.copy().values())
+            table = Table(self._owner, _records(current))
+            snapshot = self._snapshot = Snapshot(version, table, [each.region for each in current])
+        return snapshot
+
+    def _find(self, key: Key) -> Registration:
+        if (found := self._registrations.get(key)) is None:
+            raise nixlNotFoundError(f"{_describe(key)} are not a registration of the agent {self._owner!r}")
+        return found
+
+    def _add(self, key: Key) -> None:
+        if key not in self._registrations:
+            try:
+                region = self._endpoint.register(_array_at(key))
+            except fabricci.Error as error:
+                raise nixlBackendError(f"cannot register {_describe(key)}: {error}") from error
+            record = np.array((*key, self._version + 1, region.handle), RECORD)
+            self._registrations[key] = Registration(region, record.tobytes())
+            self._version += 1
+        self._registrations[key].count += 1
+
+    def _remove(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._registrations[key].count -= 1
+            if not self._registrations[key].count:
+                self._registrations.pop(key).region.close()
+                self._version += 1
+
+
+def _keys(descs: nixlRegDList) -> list[Key]:
+    return [(address, length, device, descs.kind) for address, length, device in descs.rows.tolist()]
+
+
+def _records(registrations: list[Registration]) -> Records:
+    return np.frombuffer(b"".join([each.record for each in registrations]), RECORD)
+
+
+def _describe(key: Key) -> str:
+    address, length, device, kind = key
+    return f"the {length} bytes at {address:#x} in {kind.name} on device {device}"
+
+
+def _array_at(key: Key) -> Any:
+    """An array over memory that the program owns, and must keep until it deregisters it."""
+    address, length, _, kind = key
+    if not length:
+        return bytearray()
+    interface = {"version": 3, "shape": (length,), "typestr": "|u1", "data": (address, False)}
+    if kind == nixl_mem_t.VRAM_SEG:
+        return SimpleNamespace(__cuda_array_interface__=interface)
+    # This `msync` does nothing, but fails on a gap. A wrong address would otherwise crash us when a peer uses it.
+    in_page = address % mmap.PAGESIZE
+    if _msync(address - in_page, in_page + length, _MS_ASYNC):
+        raise nixlInvalidParamError(f"cannot register {_describe(key)}: they are not all mapped in this process")
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

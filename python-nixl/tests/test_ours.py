@@ -1,0 +1,388 @@
+"""What only this package promises."""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from nixl import _bindings as bindings
+from nixl._api import nixl_agent, nixl_agent_config
+
+from nixl_support import LONG, Remote, Side, eventually
+
+ROOT = Path(__file__).parents[2]
+MIB = 1 << 20
+# Four layers of 16 MiB, each of which is more than a link holds while its reader is frozen.
+LARGE = (4, 16, MIB)
+
+StartRemote = Callable[..., Remote]
+
+
+def layers(side: Side | Remote, *indices: int) -> list[tuple[int, int, int]]:
+    return [side.layer(index) for index in indices]
+
+
+def connected_pair(start_remote: StartRemote) -> tuple[Side, Remote]:
+    """Both have dialled each other, so that freezing one stops transfers and not the dialling."""
+    remote, local = start_remote("remote", *LARGE), Side("local", *LARGE)
+    local.agent.add_remote_agent(remote.metadata())
+    remote.call_agent("add_remote_agent", local.metadata())
+    local.agent.send_notif("remote", b"")
+    remote.call_agent("send_notif", "local", b"")
+    assert (local.notifications(1), remote.notifications(1)) == ([("remote", b"")], [("local", b"")])
+    return local, remote
+
+
+def run_program(source: str, **variables: str) -> str:
+    path = os.pathsep.join([str(ROOT / "python/tests"), *sys.path])
+    environment = os.environ | {"PYTHONPATH": path} | variables
+    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=LONG)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_a_peer_is_dialled_on_first_use_and_over_shared_memory_if_it_can_be(link: str, local: Side) -> None:
+    counters = local.agent._node.endpoint.counters
+    assert counters().connections_opened == 0
+    local.agent.send_notif("remote", b"")
+    (connection,) = eventually(lambda: list(local.agent._node._links))
+    assert connection.transport == {"host": "sm", "tcp": "tcp"}[link]
+
+
+def test_a_killed_peer_fails_its_transfers_at_once_and_a_restarted_one_replaces_it(start_remote: StartRemote) -> None:
+    local, first = connected_pair(start_remote)
+    bystander = Side("bystander", *LARGE)
+    local.agent.add_remote_agent(bystander.metadata())
+    theirs = layers(first, 0, 1)
+    first.freeze()
+    doomed = [local.start(operation, layers(local, 0, 1), theirs, notification=b"!") for operation in ("WRITE", "READ")]
+    local.move("WRITE", layers(local, 2), layers(bystander, 2), "bystander")
+    with pytest.raises(bindings.nixlRepostActiveError):
+        local.agent.transfer(doomed[0])
+    first.kill()
+    killed_at = time.monotonic()
+    for handle in doomed:
+        with pytest.raises(bindings.nixlRemoteDisconnectError, match="'remote'"):
+            local.finish(handle)
+    assert time.monotonic() - killed_at < 1
+
+    second = start_remote("remote", 1, *LARGE[1:])
+    local.agent.add_remote_agent(second.metadata())
+    with pytest.raises(bindings.nixlNotFoundError, match="restarted"):
+        local.agent.transfer(doomed[0])
+    local.layers[0][:] = 7
+    local.move("WRITE", layers(local, 0), layers(second, 0), notification=b"!")
+    assert (second.contents_when_notified() == 7).all()
+
+
+def test_a_notification_for_a_dead_peer_is_logged(link: str, caplog: pytest.LogCaptureFixture) -> None:
+    local = Side("local")
+    local.agent.add_remote_agent(Side("gone").metadata())
+    local.agent.send_notif("gone", b"anyone?")
+    eventually(lambda: "a notification was not sent" in caplog.text)
+    assert "'gone'" in caplog.text
+
+
+def test_no_write_of_a_frozen_peer_lands_after_deregistration(start_remote: StartRemote) -> None:
+    local, writer = connected_pair(start_remote)
+    writer.fill(1)
+    for _ in range(8):
+        writer.start("WRITE", layers(writer, 0), layers(local, 0), "local")
+    writer.start("WRITE", layers(writer, 1), layers(local, 1), "local", b"last")
+    eventually(lambda: local.layers[0][0].any())
+    writer.freeze()
+    local.deregister(0)
+    local.layers[0][:] = 0
+    writer.thaw()
+    assert local.notifications(1) == [("remote", b"last")]
+    assert not local.layers[0].any()
+    assert local.layers[1].all()
+
+
+@pytest.mark.parametrize("way", ["deregister", "release"])
+def test_no_read_of_ours_lands_after_its_end(start_remote: StartRemote, way: str) -> None:
+    local, owner = connected_pair(start_remote)
+    owner.fill(1)
+    theirs = layers(owner, 0, 1)
+    owner.freeze()
+    late = local.start("READ", layers(local, 0), theirs[:1], notification=b"late")
+    other = local.start("READ", layers(local, 1), theirs[1:], notification=b"other")
+    if way == "deregister":
+        local.deregister(0)
+    else:
+        local.agent.release_xfer_handle(late)
+    local.layers[0][:] = 0
+    owner.thaw()
+    local.finish(other)
+    assert (local.layers[0].any(), local.layers[1].all()) == (False, True)
+    assert owner.notifications(1) == [("local", b"other")]
+    with pytest.raises((bindings.nixlBackendError, bindings.nixlInvalidParamError), match=way):
+        local.finish(late)
+
+
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+def test_a_failed_transfer_sends_no_notification_and_fails_no_other(local: Side, operation: str) -> None:
+    other = Side("other")
+    local.agent.add_remote_agent(other.metadata())
+    other.deregister(1)
+    parts = {b"before": (0,), b"stale": (0, 1, 2), b"after": (2, 3)}
+    handles = [local.make(operation, layers(local, *at), layers(other, *at), "other", tag) for tag, at in parts.items()]
+    for handle in handles:
+        try:
+            local.agent.transfer(handle)
+        except bindings.nixlBackendError:
+            assert handle is handles[1]
+    with pytest.raises(bindings.nixlBackendError, match="deregistered"):
+        local.finish(handles[1])
+    local.finish(handles[2])
+    local.finish(handles[0])
+    assert other.notifications(2) == [("local", b"before"), ("local", b"after")]
+    assert np.array_equal(local.layers[3], other.layers[3])
+    assert not other.layers[1].any()
+
+
+def test_a_notification_follows_its_bytes_though_the_sender_drops_the_handle(start_remote: StartRemote) -> None:
+    local, writer = connected_pair(start_remote)
+    writer.fill(1)
+    writer.begin("start", "WRITE", layers(writer, 0, 1, 2, 3), layers(local, 3, 2, 1, 0), "local", b"done")
+    local.notifications(1)
+    assert all(layer[-1].all() for layer in local.layers)
+
+
+def test_more_transfers_than_the_send_queue_holds_wait_their_turn(start_remote: StartRemote) -> None:
+    remote, local = start_remote("remote", 100, 1, 8), Side("local", 100, 1, 8)
+    local.fill(1)
+    local.agent.add_remote_agent(remote.metadata())
+    local.move("READ", layers(local, 0), layers(remote, 0))
+    handles = [local.make("WRITE", local.page_rows(), rows, notification=b"!") for rows in [remote.page_rows()] * 200]
+    remote.freeze()
+    assert {local.agent.transfer(handle) for handle in handles} == {"PROC"}
+    assert local.agent._node.endpoint.counters().times_full
+    remote.thaw()
+    assert len(remote.notifications(200)) == 200
+    assert np.array_equal(remote.contents(), local.contents())
+
+
+def test_notifications_that_nobody_takes_hold_up_no_transfer(local: Side, remote: Remote) -> None:
+    for _ in range(300):
+        local.agent.send_notif("remote", bytes(MIB // 16))
+    local.agent.send_notif("remote", bytes(MIB))
+    local.move("READ", layers(local, 0), layers(remote, 0))
+    assert len(remote.notifications(301)[-1][1]) == MIB
+
+
+def test_threads_share_an_agent(local: Side, remote: Remote) -> None:
+    theirs, metadata = layers(remote, 0, 1, 2, 3), remote.metadata()
+
+    def work(layer: int) -> None:
+        for turn in range(1, 40):
+            local.deregister(layer)
+            local.register(layer)
+            local.agent.add_remote_agent(metadata)
+            local.layers[layer][:] = turn + layer
+            local.move("WRITE", layers(local, layer), [theirs[layer]], notification=b"!")
+            local.layers[layer][:] = 0
+            local.move("READ", layers(local, layer), [theirs[layer]])
+            assert (local.layers[layer] == turn + layer).all()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(remote.notifications(4 * 39)) == 4 * 39
+
+
+def test_metadata_may_arrive_in_any_order(local: Side) -> None:
+    other = Side("other")
+    other.fill(2)
+    old = other.metadata()
+    other.deregister(0)
+    other.deregister(1)
+    middle = other.metadata()
+    other.register(1)
+    newest = other.agent.get_partial_agent_metadata(other.agent.get_reg_descs([(*other.layer(1), "")], "DRAM"))
+    for metadata in (newest, middle, old):
+        local.agent.add_remote_agent(metadata)
+    local.move("READ", layers(local, 1, 2), layers(other, 1, 2), "other")
+    assert np.array_equal(local.contents()[64:192], other.contents()[64:192])
+    with pytest.raises(bindings.nixlNotFoundError, match=f"65536 bytes at {other.layer(0)[0]:#x}.*'other'"):
+        local.make("READ", layers(local, 0), layers(other, 0), "other")
+
+
+def test_a_descriptor_is_found_among_overlapping_registrations(local: Side, remote: Remote) -> None:
+    address, _, _ = local.layer(0)
+    local.agent.register_memory([(address + 10, 5, 0, ""), (address, 20, 0, ""), (address + 99, 0, 0, "")], "DRAM")
+    local.move("WRITE", [(address + 12, 100, 0)], [(remote.layer(0)[0], 100, 0)], notification=b"!")
+    assert np.array_equal(remote.contents_when_notified()[0, :100], local.layers[0][0, 12:112])
+
+
+def test_only_the_latest_removed_peers_keep_their_connections(link: str) -> None:
+    local, others = Side("local", 1), [Side(f"other {number}", 1) for number in range(20)]
+    for other in [*others, others[-1]]:
+        name = local.agent.add_remote_agent(other.metadata())
+        local.move("READ", layers(local, 0), layers(other, 0), name)
+        local.agent.remove_remote_agent(name)
+    counters = local.agent._node.endpoint.counters
+    eventually(lambda: counters().connections_closed == 4)
+    assert counters().connections_opened == 20
+
+
+def test_an_agent_that_is_dropped_sends_its_last_notification_and_leaves_no_thread(local: Side) -> None:
+    gc.collect()
+    before = set(threading.enumerate())
+    brief = Side("brief")
+    brief.agent.add_remote_agent(local.metadata())
+    brief.agent.send_notif("local", b"goodbye")
+    del brief
+    assert local.notifications(1) == [("brief", b"goodbye")]
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_program_that_forks_and_exits_sends_its_last_notification(local: Side) -> None:
+    run_program(f"""if True:
+        import os, sys, warnings, nixl
+        warnings.simplefilter("ignore", DeprecationWarning)
+        agent = nixl.nixl_agent("brief")
+        agent.add_remote_agent({local.metadata()!r})
+        if not os.fork():
+            sys.exit()
+        assert os.wait()[1] == 0
+        agent.send_notif("local", b"goodbye")
+    """)
+    assert local.notifications(1) == [("brief", b"goodbye")]
+
+
+def test_the_configuration_file_gives_a_key_and_an_address(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    def configured(name: str, key: str, port: int = 0) -> Side:
+        (tmp_path / "key").write_text(key)
+        (tmp_path / "cci.ini").write_text(f"[net]\ntransport = tcp\nip = 127.0.0.1\nport = {port}\nkey_file = key\n")
+        monkeypatch.setenv("CCI_CONFIG", str(tmp_path / "cci.ini"))
+        return Side(name, 1)
+
+    owner, friend, stranger = configured("owner", "one", 7777), configured("friend", "one"), configured("other", "two")
+    theirs = layers(owner, 0)
+    for side in (friend, stranger):
+        side.agent.add_remote_agent(owner.metadata())
+    friend.move("READ", layers(friend, 0), theirs, "owner")
+    with pytest.raises(bindings.nixlRemoteDisconnectError, match="keys differ"):
+        stranger.move("READ", layers(stranger, 0), theirs, "owner")
+    with pytest.raises(bindings.nixlBackendError, match="in use"):
+        configured("rival", "one", 7777)
+
+    # A successor at the same address is not reached with the old metadata.
+    del owner
+    successor = configured("owner", "one", 7777)
+    eventually(lambda: friend.agent._node.endpoint.counters().connections_closed)
+    with pytest.raises(bindings.nixlRemoteDisconnectError):
+        friend.move("READ", layers(friend, 0), theirs, "owner")
+    friend.agent.add_remote_agent(successor.metadata())
+    friend.move("READ", layers(friend, 0), layers(successor, 0), "owner")
+
+
+def test_damaged_metadata_and_descriptors_are_refused_and_never_unpickled(tmp_path: Path) -> None:
+    class Trap:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return Path.touch, (tmp_path / "unpickled",)
+
+    agent, other = nixl_agent("local"), Side("other", 2)
+    descs = agent.get_serialized_descs(agent.get_xfer_descs(layers(other, 0, 1), "DRAM"))
+    readers: list[tuple[Callable[[bytes], object], bytes]]
+    readers = [(agent.add_remote_agent, other.metadata()), (agent.deserialize_descs, descs)]
+    for read, good in readers:
+        with pytest.raises(bindings.nixlMismatchError, match="both ends must use"):
+            read(pickle.dumps(Trap()))
+        label, body = good[: good.index(b"\n") + 1], good[good.index(b"\n") + 1 : -4]
+        for at in range(len(good)):
+            for bad in (good[:at], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]):
+                with pytest.raises(bindings.nixlMismatchError):
+                    read(bad)
+        for bad in (b"", body[:-1], body + b"\0"):
+            with pytest.raises(bindings.nixlMismatchError, match="malformed"):
+                read(label + bad + zlib.crc32(bad).to_bytes(4, "little"))
+    assert not agent.check_remote_metadata("other")
+    assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("descs", "mem_type", "cause"),
+    [
+        ([(4096, 1, 0)], None, "mem_type"),
+        ([(4096, 1)], "DRAM", "address, length, device"),
+        ([(4096, 1.5, 0)], "DRAM", "whole numbers"),
+        ([(1 << 64, 1, 0)], "DRAM", "64-bit"),
+        ([(4096, 1, 0), (4096, -1, 0)], "DRAM", "descriptor 1 has a negative"),
+        (np.array([(4096, (1 << 64) - 4096, 0)], np.uint64), "DRAM", "huge"),
+        (np.zeros((2, 3)), "DRAM", "Nx3 integer"),
+        ("text", "DRAM", "not a str"),
+    ],
+)
+def test_bad_descriptors_are_refused_with_the_cause(descs: object, mem_type: str | None, cause: str) -> None:
+    with pytest.raises(bindings.nixlInvalidParamError, match=cause):
+        nixl_agent("local").get_xfer_descs(descs, mem_type)
+
+
+def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
+    side = Side("local", 1)
+    side.deregister(0)
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"0x1000 .* not all mapped"):
+        side.agent.register_memory([(*side.layer(0), ""), (4096, 4096, 0, "")], "DRAM")
+    with pytest.raises(bindings.nixlNotFoundError):
+        side.deregister(0)
+
+
+def test_any_back_end_is_ours_but_storage_and_metadata_services_are_not_supported() -> None:
+    agent = nixl_agent("local", nixl_agent_config(backends=["LIBFABRIC", "Mooncake"]))
+    assert set(agent.backends) <= set(agent.get_plugin_list())
+    calls: list[Callable[[], object]] = [
+        lambda: agent.register_memory([(0, 10, 3, "")], "FILE"),
+        lambda: agent.get_reg_descs([(0, 10, 3, "key")], "OBJ"),
+        lambda: agent.fetch_remote_metadata("other"),
+        lambda: nixl_agent("listener", nixl_agent_config(enable_listen_thread=True)),
+    ]
+    for call in calls:
+        with pytest.raises(bindings.nixlNotSupportedError, match="not supported"):
+            call()
+
+
+def test_vram_moves_to_and_from_dram_on_the_stand_in_for_the_driver(link: str, tmp_path: Path) -> None:
+    subprocess.run([ROOT / "tests/gpu/stand-in", tmp_path], check=True)
+    source = """if True:
+        import fake_cuda, pytest
+        from nixl._bindings import nixlBackendError
+        from nixl_support import Side
+
+        one, other = Side("one"), Side("other")
+        ours, theirs = fake_cuda.Memory((2048,), 7), fake_cuda.Memory((2048,), 0)
+        for side, memory in ((one, ours), (other, theirs)):
+            fake_cuda.call("cuStreamSynchronize", memory.stream)
+            side.agent.register_memory([(memory.address.value, 4096, 0, "")], "VRAM")
+        one.agent.add_remote_agent(other.metadata())
+
+        def vram(memory, *offsets):
+            return one.agent.get_xfer_descs([(memory.address.value + at, 1024, 0) for at in offsets], "VRAM")
+
+        one.move("WRITE", vram(ours, 0, 1024), vram(theirs, 3072, 1024), "other", b"done")
+        other.notifications(1)
+        assert theirs.seen() == (bytes(1024) + b"\\7" * 1024) * 2
+        one.move("READ", one.page_rows()[:2], vram(theirs, 1024, 2048), "other")
+        assert one.contents()[:2].tobytes() == b"\\7" * 1024 + bytes(1024)
+        one.move("READ", vram(ours, 0), one.page_rows()[1:2], "one")
+        assert ours.seen() == bytes(1024) + b"\\7" * 3072
+        with pytest.raises(nixlBackendError, match="VRAM"):
+            one.agent.register_memory([(*one.layer(0), "")], "VRAM")
+        print("moved")
+    """
+    assert run_program(source, LD_LIBRARY_PATH=str(tmp_path)) == "moved\n"
