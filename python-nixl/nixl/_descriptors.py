@@ -50,6 +50,13 @@ def _supported(kind: nixl_mem_t) -> nixl_mem_t:
     return kind
 
 
+def first_outside(numbers: Numbers, limit: int) -> int | None:
+    """The flat index of the first number that is negative or has reached the limit."""
+    # As unsigned numbers, the negative ones are too large as well.
+    is_outside = numbers.view(np.uint64) >= limit
+    return int(is_outside.argmax()) if np.count_nonzero(is_outside) else None
+
+
 def rows_of(descs: Any, width: int) -> Numbers:
     """Copies an array, or a list of tuples, that has `width` whole numbers in each row."""
     if isinstance(descs, np.ndarray):
@@ -64,9 +71,8 @@ def rows_of(descs: Any, width: int) -> Numbers:
             rows = np.fromiter(numbers, np.int64).reshape(-1, width)
         except (TypeError, OverflowError) as error:
             raise nixlInvalidParamError(f"descriptors are tuples of 64-bit whole numbers: {error}") from None
-    # As unsigned numbers, the negative ones are too large as well.
-    if (unsigned := rows.view(np.uint64)).max(initial=0) >= NUMBER_LIMIT:
-        index = int(unsigned.max(axis=1).argmax())
+    if (wrong := first_outside(rows, NUMBER_LIMIT)) is not None:
+        index = wrong // width
         raise nixlInvalidParamError(f"descriptor {index} has a negative or huge number: {rows[index].tolist()}")
     return rows
 

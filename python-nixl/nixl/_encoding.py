@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._descriptors import NUMBER_LIMIT, DescriptorList, nixl_mem_t, nixlRegDList, nixlXferDList
+from ._descriptors import NUMBER_LIMIT, DescriptorList, first_outside, nixl_mem_t, nixlRegDList, nixlXferDList
 from ._errors import nixlInvalidParamError, nixlMismatchError
 from ._table import RECORD, Records
 
@@ -46,7 +46,7 @@ def decode_metadata(data: bytes) -> Metadata:
         records = np.frombuffer(body[texts.size :], RECORD)
     except (struct.error, ValueError) as error:
         raise nixlMismatchError(f"the metadata is malformed: {error}") from None
-    if any(((records[field] < 0) | (records[field] >= NUMBER_LIMIT)).any() for field in ("address", "length")):
+    if any(first_outside(records[field], NUMBER_LIMIT) is not None for field in ("address", "length")):
         raise nixlMismatchError("the metadata has a negative or huge address or length")
     return Metadata(name, uri, instance, version, is_whole, records)
 

@@ -84,7 +84,7 @@ class nixl_xfer_handle:
         job, plan = self._posted_job(), self._unreleased_plan()
         seconds = 0.0 if job.ended_at is None else max(job.ended_at - job.started_at, self._post_seconds)
         start, post, duration = (round(each * 1e6) for each in (job.started_at, self._post_seconds, seconds))
-        return nixlXferTelemetry(start, post, duration, plan.total_bytes, plan.merged_count())
+        return nixlXferTelemetry(start, post, duration, *plan.totals())
 
     def release(self) -> None:
         """Stops the transfer if it is running. Bytes of a write that have already left may still land at the peer."""

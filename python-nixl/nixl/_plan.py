@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import fabricci
 
-from ._descriptors import NUMBER_LIMIT, Numbers, nixl_mem_t
+from ._descriptors import NUMBER_LIMIT, Numbers, first_outside, nixl_mem_t
 from ._errors import nixlInvalidParamError, nixlNotFoundError
 from ._table import Table
 
 # More ranges in one RMA save calls. Fewer take less of the send queue, and let the first bytes leave sooner.
 MAX_RANGES = 1 << 16
+
+# Our region, the peer's handle, our ranges and theirs.
+Rma: TypeAlias = tuple[fabricci.Region, bytes, Numbers, Numbers]
 
 
 class Pieces(NamedTuple):
@@ -32,24 +35,25 @@ class Prepared:
     """
 
     def __init__(self, table: Table, kind: nixl_mem_t, rows: Numbers) -> None:
-        addresses, lengths, devices = rows.T[:3]
+        addresses, lengths, devices = rows[:, 0], rows[:, 1], rows[:, 2]
         spans, self._strides, self._count = lengths, None, len(rows)
         if rows.shape[1] == 5:
             self._strides, counts = rows.T[3:]
             spans = _spans(lengths, self._strides, counts)
             self._first_indices, self._count = counts.cumsum() - counts, int(counts.sum())
         records = table.locate(kind, addresses, spans, devices)
-        starts = addresses - table.records["address"][records]
-        self.rows = Pieces(table, records, np.stack([starts, starts + lengths], axis=1))
+        ranges = np.empty((len(rows), 2), np.int64)
+        ranges[:, 0] = addresses - table.records["address"][records]
+        ranges[:, 1] = ranges[:, 0] + lengths
+        self.rows = Pieces(table, records, ranges)
 
     def pick(self, side: str, indices: Any) -> Pieces:
         picked = np.asarray(indices)
         if picked.ndim != 1 or not len(picked) or picked.dtype.kind not in "iu":
             raise nixlInvalidParamError(f"the {side} indices must be a list of one or more whole numbers")
-        if picked.min() < 0 or picked.max() >= self._count:
-            wrong = picked.min() if picked.min() < 0 else picked.max()
-            raise nixlInvalidParamError(f"the {side} index {wrong} is outside a list of {self._count} descriptors")
         picked = picked.astype(np.int64, copy=False)
+        if (wrong := first_outside(picked, self._count)) is not None:
+            raise nixlInvalidParamError(f"the {side} index {picked[wrong]} is outside a list of {self._count}")
         table, records, ranges = self.rows
         if self._strides is None:
             return Pieces(table, records.take(picked), ranges.take(picked, axis=0))
@@ -70,55 +74,41 @@ def _spans(lengths: Numbers, strides: Numbers, counts: Numbers) -> Numbers:
     return (counts - 1) * strides + lengths
 
 
-class Rma(NamedTuple):
-    region: fabricci.Region
-    handle: bytes
-    ours: Numbers
-    theirs: Numbers
-
-
 class Plan:
     """The RMAs of one transfer. `regions` are those of our table's records."""
 
     def __init__(self, regions: list[fabricci.Region], ours: Pieces, theirs: Pieces) -> None:
-        self.total_bytes = _total_bytes(ours.ranges, theirs.ranges)
-        handles = theirs.table.records["handle"]
+        _check_lengths(ours.ranges, theirs.ranges)
+        handles, our_ranges, their_ranges = theirs.table.handles, ours.ranges, theirs.ranges
         pairs = ours.records * len(handles) + theirs.records
-        self._ours, self._theirs = ours.ranges, theirs.ranges
-        if (pairs[1:] < pairs[:-1]).any():
+        if np.count_nonzero(pairs[1:] < pairs[:-1]):
             # NumPy sorts 16-bit numbers in linear time.
             order = pairs.astype(np.min_scalar_type(pairs.max())).argsort(kind="stable")
-            pairs, self._ours, self._theirs = pairs[order], self._ours.take(order, 0), self._theirs.take(order, 0)
-        self._is_first = np.ones(len(pairs), bool)
-        self._is_first[1:] = pairs[1:] != pairs[:-1]
-        self._is_first[::MAX_RANGES] = True
-        (firsts,) = self._is_first.nonzero()
-        our_records, their_records = np.divmod(pairs[firsts], len(handles))
-        bounds = itertools.pairwise([*firsts.tolist(), len(pairs)])
-        self.rmas = [
-            Rma(regions[record], handle, self._ours[start:stop], self._theirs[start:stop])
-            for record, handle, (start, stop) in zip(
-                our_records.tolist(), handles[their_records].tolist(), bounds, strict=True
-            )
-        ]
+            pairs, our_ranges, their_ranges = pairs[order], our_ranges.take(order, 0), their_ranges.take(order, 0)
+        (changes,) = (pairs[1:] != pairs[:-1]).nonzero()
+        bounds = sorted({*(changes + 1).tolist(), *range(0, len(pairs), MAX_RANGES), len(pairs)})
+        self.rmas: list[Rma] = []
+        for start, stop in itertools.pairwise(bounds):
+            region, handle = divmod(pairs.item(start), len(handles))
+            self.rmas.append((regions[region], handles[handle], our_ranges[start:stop], their_ranges[start:stop]))
 
-    def merged_count(self) -> int:
-        """How many descriptors are left once those that are adjacent on both sides count as one."""
-        follows = (self._ours[1:, 0] == self._ours[:-1, 1]) & (self._theirs[1:, 0] == self._theirs[:-1, 1])
-        return len(self._ours) - int((follows & ~self._is_first[1:]).sum())
+    def totals(self) -> tuple[int, int]:
+        """Its bytes, and its descriptors if those that are adjacent on both sides count as one."""
+        ours, theirs = (np.concatenate([rma[side] for rma in self.rmas]) for side in (2, 3))
+        follows = (ours[1:, 0] == ours[:-1, 1]) & (theirs[1:, 0] == theirs[:-1, 1])
+        follows[np.cumsum([len(rma[2]) for rma in self.rmas])[:-1] - 1] = False
+        return int((ours[:, 1] - ours[:, 0]).sum()), len(ours) - int(follows.sum())
 
 
-def _total_bytes(ours: Numbers, theirs: Numbers) -> int:
-    """Checks that the two sides match, descriptor by descriptor."""
+def _check_lengths(ours: Numbers, theirs: Numbers) -> None:
     if len(ours) != len(theirs) or not len(ours):
         raise nixlInvalidParamError(
             f"a transfer needs the same number of descriptors on each side, and at least one:"
             f" it has {len(ours)} local and {len(theirs)} remote"
         )
     our_lengths, their_lengths = ours[:, 1] - ours[:, 0], theirs[:, 1] - theirs[:, 0]
-    if (differs := our_lengths != their_lengths).any():
+    if np.count_nonzero(differs := our_lengths != their_lengths):
         index = int(differs.argmax())
         raise nixlInvalidParamError(
             f"descriptor {index} of the transfer has {our_lengths[index]} local bytes but {their_lengths[index]} remote"
         )
-    return int(our_lengths.sum())

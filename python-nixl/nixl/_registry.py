@@ -14,7 +14,7 @@ import fabricci
 
 from ._descriptors import nixl_mem_t, nixlRegDList
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError
-from ._table import RECORD, Records, Table
+from ._table import PACKED_RECORD, RECORD, Records, Table
 
 # An address, a length, a device and a type of memory.
 Key: TypeAlias = tuple[int, int, int, nixl_mem_t]
@@ -91,8 +91,7 @@ class Registry:
                 region = self._endpoint.register(_array_at(key))
             except fabricci.Error as error:
                 raise nixlBackendError(f"cannot register {_describe(key)}: {error}") from error
-            record = np.array((*key, self._version + 1, region.handle), RECORD)
-            self._registrations[key] = Registration(region, record.tobytes())
+            self._registrations[key] = Registration(region, PACKED_RECORD.pack(*key, self._version + 1, region.handle))
             self._version += 1
         self._registrations[key].count += 1
 

@@ -1,16 +1,37 @@
 """An agent's registrations at one moment, and the search for the one that holds a descriptor."""
 
+import struct
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._descriptors import Numbers, nixl_mem_t
+from ._descriptors import Numbers, first_outside, nixl_mem_t
 from ._errors import nixlNotFoundError
 
 # One registration, as metadata carries it. `serial` is the agent's version just after it was made.
 RECORD = np.dtype([*((name, "<i8") for name in ("address", "length", "device", "kind", "serial")), ("handle", "V32")])
+PACKED_RECORD = struct.Struct("<5q32s")
 Records: TypeAlias = NDArray[Any]
+
+
+class Search:
+    """Finds descriptors among the registrations of one type of memory on one device."""
+
+    def __init__(self, records: Records, numbers: Numbers) -> None:
+        numbers = numbers[np.lexsort((records["serial"][numbers], records["address"][numbers]))]
+        starts = records["address"][numbers]
+        ends = starts + records["length"][numbers]
+        # Registrations may overlap. One that lies inside an earlier one is never needed.
+        is_needed = ends == np.maximum.accumulate(ends)
+        self._starts = starts[is_needed]
+        # These two have one more item, in front, for the addresses below every start.
+        self._ends, self._numbers = (np.concatenate([[-1], column[is_needed]]) for column in (ends, numbers))
+
+    def find(self, addresses: Numbers, lengths: Numbers) -> Numbers:
+        """Gives the number of a record for each descriptor, or -1 if none holds it."""
+        at = self._starts.searchsorted(addresses, side="right")
+        return np.where(addresses + lengths <= self._ends[at], self._numbers[at], -1)
 
 
 class Table:
@@ -19,30 +40,26 @@ class Table:
     def __init__(self, owner: str, records: Records) -> None:
         self.owner = owner
         self.records = records
-        self._by_address = np.lexsort((records["serial"], records["address"]))
+        self.handles: list[bytes] = records["handle"].tolist()
+        self._searches: dict[nixl_mem_t, dict[int, Search]] = {}
 
     def locate(self, kind: nixl_mem_t, addresses: Numbers, lengths: Numbers, devices: Numbers) -> Numbers:
         """Gives, for each descriptor, the number of a record that holds all of it."""
         found = np.full(len(addresses), -1)
-        ordered = self.records[self._by_address]
-        for device in np.unique(ordered["device"]):
-            numbers = self._by_address[(ordered["kind"] == kind) & (ordered["device"] == device)]
-            if len(numbers):
-                found = np.where(devices == device, self._search(numbers, addresses, lengths), found)
-        if found.min(initial=0) < 0:
-            index = int(found.argmin())
+        for device, search in self._searches_of(kind).items():
+            np.copyto(found, search.find(addresses, lengths), where=devices == device)
+        if (index := first_outside(found, len(self.records))) is not None:
             raise nixlNotFoundError(
                 f"descriptor {index} ({lengths[index]} bytes at {addresses[index]:#x}, in {kind.name} on device"
                 f" {devices[index]}) is not inside any one registration of the agent {self.owner!r}"
             )
         return found
 
-    def _search(self, numbers: Numbers, addresses: Numbers, lengths: Numbers) -> Numbers:
-        """Looks among some records, which are in the order of their addresses. Gives -1 where none fits."""
-        starts = self.records["address"][numbers]
-        ends = starts + self.records["length"][numbers]
-        # Registrations may overlap. Of those that start early enough, take the one that ends last.
-        is_furthest = ends == np.maximum.accumulate(ends)
-        starts, ends, numbers = starts[is_furthest], ends[is_furthest], numbers[is_furthest]
-        before = np.searchsorted(starts, addresses, side="right") - 1
-        return np.where((before >= 0) & (addresses + lengths <= ends[before]), numbers[before], -1)
+    def _searches_of(self, kind: nixl_mem_t) -> dict[int, Search]:
+        if kind not in self._searches:
+            (numbers,) = (self.records["kind"] == kind.value).nonzero()
+            devices = self.records["device"][numbers]
+            self._searches[kind] = {
+                device: Search(self.records, numbers[devices == device]) for device in set(devices.tolist())
+            }
+        return self._searches[kind]

@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -160,6 +161,16 @@ class Remote:
 def pytest_configure() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         raise pytest.UsageError("agents listen on the network, so run these tests with scripts/test-nixl")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main() -> Generator[None, int, int]:
+    status = yield
+    if "nixl_cu12" in sys.modules:
+        # NIXL crashes as the interpreter exits.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
 
 
 @pytest.fixture(scope="session", params=["host", "tcp"])

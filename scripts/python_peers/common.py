@@ -66,14 +66,21 @@ def reader(size: int) -> Callable[[Any], int]:
 
 
 class Pool:
-    """Twice as many pages as are moved. The two sides choose theirs at random, and each knows the other's choice."""
+    """Twice as many pages as are moved. The two sides choose theirs at random, and each knows the other's choice.
 
-    def __init__(self, count: int, page_len: int, fill: int) -> None:
+    The pool is cut into layers. As in a model's cache, a page goes to the same layer, and the lists run layer by layer.
+    """
+
+    def __init__(self, count: int, page_len: int, fill: int, layers: int = 1) -> None:
         self.array = np.full((2 * count, page_len), fill, np.uint8)
         self.address = self.array.ctypes.data
         self.moved_bytes = count * page_len
         random = np.random.default_rng(1)
-        self.sources, self.targets = (random.permutation(2 * count)[:count].astype(np.int32) for _ in range(2))
+        parts = np.array_split(np.arange(2 * count, dtype=np.int32), layers)
+        shares = list(zip(parts, map(len, np.array_split(np.arange(count), layers)), strict=True))
+        self.sources, self.targets = (
+            np.concatenate([random.permutation(part)[:share] for part, share in shares]) for _ in range(2)
+        )
 
     def tell_bandwidth(self, move: Callable[[], object]) -> None:
         tell(self.moved_bytes / seconds_per_call(move) / 1e9)
@@ -81,5 +88,8 @@ class Pool:
     def sleep_then_check(self) -> None:
         """The owner is asleep in other Python code until the client has ended."""
         sys.stdin.read()
+        self.check()
+
+    def check(self) -> None:
         if not self.array[self.targets].all() or np.count_nonzero(self.array) != self.moved_bytes:
             sys.exit("the pages did not land where they should")
