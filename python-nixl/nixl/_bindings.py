@@ -1,5 +1,7 @@
 """The names that programs take from NIXL's native module."""
 
+from typing import TYPE_CHECKING
+
 from ._descriptors import nixl_mem_t, nixlRegDList, nixlXferDList
 from ._errors import (
     nixlBackendError,
@@ -42,3 +44,9 @@ __all__ = [
     "nixlXferTelemetry",
     "nixl_mem_t",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise AttributeError(f"nixl._bindings.{name} is not supported by fabricci-nixl")

@@ -74,7 +74,7 @@ class Peers:
         self._spare_links[peer.instance] = peer.link
         for instance, link in list(self._spare_links.copy().items())[:-MAX_SPARE_LINKS]:
             link.advance()
-            if link.is_idle() and self._spare_links.pop(instance, None):
+            if link.is_idle() and self._spare_links.pop(instance, None) is link:
                 link.retire()
 
     def close(self) -> None:

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pytest
-from nixl._api import nixl_agent, nixl_agent_config
 from numpy.typing import NDArray
+
+from nixl._api import nixl_agent, nixl_agent_config
 
 # How long a test waits for something that must happen.
 LONG = 30.0

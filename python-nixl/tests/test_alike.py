@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import pytest
+
 from nixl import _bindings as bindings
 from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
-
 from nixl_support import PAGE, Remote, Side, eventually
 
 StartRemote = Callable[..., Remote]
@@ -158,8 +158,9 @@ def test_an_agent_is_set_up_as_sglang_does_it(remote: Remote) -> None:
 
 def test_notifications_keep_their_order_and_name_their_sender(local: Side, remote: Remote) -> None:
     messages = [b"", b"\0\xff", bytes(range(256)) * 20, *(b"%d" % number for number in range(200))]
-    for message in [*messages, "text"]:
+    for message in messages:
         local.agent.send_notif(b"remote", message)
+    local.agent.send_notif("remote", "text")
     assert remote.notifications(len(messages) + 1) == [("local", message) for message in [*messages, b"text"]]
     local.agent.send_notif("local", b"to myself")
     assert local.notifications(1) == [("local", b"to myself")]

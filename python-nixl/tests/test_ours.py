@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 import pytest
+
 from nixl import _bindings as bindings
 from nixl._api import nixl_agent, nixl_agent_config
-
 from nixl_support import LONG, Remote, Side, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -124,7 +124,8 @@ def test_no_read_of_ours_lands_after_its_end(start_remote: StartRemote, way: str
     local.layers[0][:] = 0
     owner.thaw()
     local.finish(other)
-    assert (local.layers[0].any(), local.layers[1].all()) == (False, True)
+    assert not local.layers[0].any()
+    assert local.layers[1].all()
     assert owner.notifications(1) == [("local", b"other")]
     with pytest.raises((bindings.nixlBackendError, bindings.nixlInvalidParamError), match=way):
         local.finish(late)
@@ -355,6 +356,13 @@ def test_any_back_end_is_ours_but_storage_and_metadata_services_are_not_supporte
     for call in calls:
         with pytest.raises(bindings.nixlNotSupportedError, match="not supported"):
             call()
+    with pytest.raises(AttributeError, match="not supported"):
+        getattr(bindings, "nixlAgent")  # noqa: B009
+
+
+def test_the_example_of_the_manual_runs() -> None:
+    source = (ROOT / "docs/nixl.md").read_text().split("```python\n")[1].split("```")[0]
+    assert run_program(source) == "[0. 1. 2. 3.]\n"
 
 
 def test_vram_moves_to_and_from_dram_on_the_stand_in_for_the_driver(link: str, tmp_path: Path) -> None:
