@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from enum import IntEnum
@@ -72,17 +73,19 @@ def rows_of(descs: Any, width: int) -> Numbers:
         except (TypeError, OverflowError) as error:
             raise nixlInvalidParamError(f"descriptors are tuples of 64-bit whole numbers: {error}") from None
     if (wrong := first_outside(rows, NUMBER_LIMIT)) is not None:
-        index = wrong // width
-        raise nixlInvalidParamError(f"descriptor {index} has a negative or huge number: {rows[index].tolist()}")
+        raise _out_of_range(wrong // width, tuple(rows[wrong // width].tolist()))
     return rows
+
+
+def _out_of_range(index: int, numbers: tuple[int, ...]) -> nixlInvalidParamError:
+    return nixlInvalidParamError(f"descriptor {index} has a negative or huge number: {numbers}")
 
 
 class DescriptorList:
     """Pieces of one type of memory, as rows of an address, a length and a device."""
 
-    def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
-        self.kind = _supported(nixl_mem_t(type))
-        self.rows = rows_of(descs, 3)
+    kind: nixl_mem_t
+    rows: Numbers
 
     def getType(self) -> nixl_mem_t:
         return self.kind
@@ -92,9 +95,6 @@ class DescriptorList:
 
     def isEmpty(self) -> bool:
         return not len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return tuple(self.rows[operator.index(index)].tolist())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
@@ -108,25 +108,46 @@ class DescriptorList:
 class nixlXferDList(DescriptorList):
     """What a transfer reads or writes."""
 
+    def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
+        self.kind = _supported(type)
+        self.rows = rows_of(descs, 3)
+
+    def __getitem__(self, index: int) -> tuple[int, int, int]:
+        address, length, device = self.rows[operator.index(index)].tolist()
+        return address, length, device
+
 
 class nixlRegDList(DescriptorList):
-    """What is registered. Each tuple has a fourth item, which only NIXL's storage uses, so it is dropped."""
+    """What is registered. Each tuple has a fourth item, which only NIXL's storage uses, so it is dropped.
+
+    It keeps plain numbers, because Ray makes a list for each tensor, and an array would cost more than registering.
+    """
 
     def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
-        if not isinstance(descs, np.ndarray):
-            if not all(isinstance(desc, tuple | list) and len(desc) == 4 for desc in descs):
-                raise nixlInvalidParamError("each descriptor to register is a tuple (address, length, device, '')")
-            descs = [desc[:3] for desc in descs]
-        super().__init__(type, descs)
+        self.kind = _supported(type)
+        if isinstance(descs, np.ndarray):
+            descs = [(*row, "") for row in rows_of(descs, 3).tolist()]
+        whole = operator.index
+        try:
+            self.pieces = [(whole(address), whole(length), whole(device)) for address, length, device, _ in descs]
+        except (TypeError, ValueError) as error:
+            raise nixlInvalidParamError(f"each descriptor is a tuple (address, length, device, ''): {error}") from None
+        for index, piece in enumerate(self.pieces):
+            if min(piece) < 0 or max(piece) >= NUMBER_LIMIT:
+                raise _out_of_range(index, piece)
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return (*super().__getitem__(index), b"")
+    @functools.cached_property
+    def rows(self) -> Numbers:  # type: ignore[override]
+        return rows_of(self.pieces, 3)
+
+    def __getitem__(self, index: int) -> tuple[int, int, int, bytes]:
+        return (*self.pieces[operator.index(index)], b"")
 
     def trim(self) -> nixlXferDList:
         return nixlXferDList(self.kind, self.rows)
 
 
-L = TypeVar("L", bound=DescriptorList)
+L = TypeVar("L", nixlRegDList, nixlXferDList)
 
 
 def descriptor_list(wanted: type[L], descs: Any, mem_type: str | None) -> L:
@@ -134,7 +155,7 @@ def descriptor_list(wanted: type[L], descs: Any, mem_type: str | None) -> L:
         return descs
     if _is_tensor(descs):
         descs = [descs]
-    if not isinstance(descs, list | tuple | np.ndarray):
+    if not isinstance(descs, (list, tuple, np.ndarray)):
         raise nixlInvalidParamError(
             f"expected tensors, tuples, an array or a {wanted.__name__}, not a {type(descs).__name__}"
         )

@@ -1,6 +1,5 @@
 """An agent's own registered memory. Each descriptor is a region of its own, since it can be deregistered alone."""
 
-import collections
 import ctypes
 import mmap
 import threading
@@ -19,8 +18,11 @@ from ._table import PACKED_RECORD, RECORD, Records, Table
 # An address, a length, a device and a type of memory.
 Key: TypeAlias = tuple[int, int, int, nixl_mem_t]
 
-_MS_ASYNC = 1
-_msync = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("msync", ctypes.CDLL(None)))
+_MS_ASYNC, _PYBUF_WRITE = 1, 0x200
+_ARGUMENTS = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+# Both keep the GIL, which would be slow to get back from a busy thread.
+_msync = ctypes.PYFUNCTYPE(ctypes.c_int, *_ARGUMENTS)(("msync", ctypes.CDLL(None)))
+_view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, *_ARGUMENTS)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
 @dataclass
@@ -63,8 +65,10 @@ class Registry:
         """Deregisters all of them, or none. Once this returns, no transfer of any agent touches the memory."""
         keys = _keys(descs)
         with self._lock:
-            for key, times in collections.Counter(keys).items():
-                if times > self._find(key).count:
+            times: dict[Key, int] = {}
+            for key in keys:
+                times[key] = times.get(key, 0) + 1
+                if times[key] > self._find(key).count:
                     raise nixlNotFoundError(f"{_describe(key)} are listed more often than they were registered")
             self._remove(keys)
 
@@ -104,7 +108,7 @@ class Registry:
 
 
 def _keys(descs: nixlRegDList) -> list[Key]:
-    return [(address, length, device, descs.kind) for address, length, device in descs.rows.tolist()]
+    return [(*piece, descs.kind) for piece in descs.pieces]
 
 
 def _records(registrations: list[Registration]) -> Records:
@@ -117,15 +121,15 @@ def _describe(key: Key) -> str:
 
 
 def _array_at(key: Key) -> Any:
-    """An array over memory that the program owns, and must keep until it deregisters it."""
+    """A buffer or an array over memory that the program owns, and must keep until it deregisters it."""
     address, length, _, kind = key
     if not length:
         return bytearray()
-    interface = {"version": 3, "shape": (length,), "typestr": "|u1", "data": (address, False)}
     if kind == nixl_mem_t.VRAM_SEG:
+        interface = {"version": 3, "shape": (length,), "typestr": "|u1", "data": (address, False)}
         return SimpleNamespace(__cuda_array_interface__=interface)
     # This `msync` does nothing, but fails on a gap. A wrong address would otherwise crash us when a peer uses it.
     in_page = address % mmap.PAGESIZE
     if _msync(address - in_page, in_page + length, _MS_ASYNC):
         raise nixlInvalidParamError(f"cannot register {_describe(key)}: they are not all mapped in this process")
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return _view_of_memory(address, length, _PYBUF_WRITE)

@@ -335,6 +335,12 @@ def test_bad_descriptors_are_refused_with_the_cause(descs: object, mem_type: str
         nixl_agent("local").get_xfer_descs(descs, mem_type)
 
 
+@pytest.mark.parametrize("desc", [(4096, 1, 0), (4096, 1.5, 0, ""), (4096, -1, 0, ""), (1 << 64, 1, 0, ""), 4096])
+def test_bad_descriptors_are_not_registered(desc: object) -> None:
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"is a tuple|negative or huge"):
+        nixl_agent("local").register_memory([desc], "DRAM")
+
+
 def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
     side = Side("local", 1)
     side.deregister(0)
