@@ -42,7 +42,7 @@ pub(super) struct FlowSet {
     pub(super) receiving: usize,
     /// The bulk data that the sending flow has taken in this turn.
     stripe_len: usize,
-    /// Each says that this end has sent its `Retire`.
+    /// Whether this end, and the other, has sent its `Retire`.
     pub(super) is_retired: bool,
     pub(super) peer_has_retired: bool,
     /// One of the sockets has ended, although the peer's frames are on another.

@@ -22,8 +22,8 @@ use crate::os::{self, tcp};
 /// The most channels of a link that have further flows. That many transfers fill a network by themselves, and more
 /// would only use up descriptors.
 const MAX_SETS: usize = 64;
-/// What stands in for the peer timeout, if a channel has none, once one of its flows has ended. A dead peer then need
-/// not be told from a slow one, so it is only the time for the other flows to bring what they hold.
+/// Once a flow has ended, how long a channel with no peer timeout waits for the bytes that come before that end. A
+/// shorter time may cut a slow line off, and a longer one hides a dead peer.
 const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn new_secret() -> Option<U128> {

@@ -131,7 +131,7 @@ fn capabilities(peers: &[SocketAddr]) -> Capabilities {
 }
 
 impl Tcp {
-    #[inline]
+    #[inline(always)]
     fn send_frame(&mut self, channel: u32, header: Header, body: Body<'_>) -> bool {
         match self.state(channel).flows {
             None => self.add_frame(channel, header, body),
@@ -201,7 +201,8 @@ impl Tcp {
                 TurnEnd::Closed(cause) => (len, Err(cause)),
             }
         } else {
-            (0, self.serve_waiting(channel, key, sink))
+            // Polls may go straight to a socket that has just lost its turn, and must not seem to find work there.
+            (0, Err(self.serve_waiting(channel, key, sink).err()?))
         };
         match outcome {
             Ok(()) => {}

@@ -48,7 +48,7 @@ pub(crate) struct Reader {
     is_greeted: bool,
     /// The start of a frame, or of the greeting, whose end has yet to come.
     partial: Vec<u8>,
-    /// Those bytes followed one of the link's own frames instead, and may hold whole frames.
+    /// Reporting has stopped at one of the link's own frames, so `partial` may hold whole frames too.
     was_interrupted: bool,
     /// The socket is no part of a channel yet, so its first frame must be one of the link's own.
     is_joining: bool,

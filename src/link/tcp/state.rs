@@ -95,7 +95,7 @@ impl Tcp {
         self.keys_of(channel).filter_map(|key| Some(&self.sockets[key as usize].stream.as_ref()?.writer.socket))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_frame(&mut self, key: u32, header: Header, body: Body<'_>) -> bool {
         let Some(writer) = self.sockets[key as usize].writer() else { return false };
         if !writer.add(&mut self.io, header, body) {

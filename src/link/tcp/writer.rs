@@ -151,7 +151,7 @@ impl Writer {
     }
 
     /// Adds a frame, and writes if a batch has gathered. Returns false if the writer takes no frame now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, io: &mut SharedIo, header: Header, body: Body<'_>) -> bool {
         if !self.takes_frames || self.is_stalled {
             return false;
@@ -182,7 +182,7 @@ impl Writer {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(&mut self, body: &[Span<'_>]) {
         let (bytes, len) = (&mut self.output.bytes, Span::total(body));
         // The room for control frames keeps a steady sender from allocating when one first shares its packet.
@@ -243,7 +243,6 @@ impl Writer {
 
     /// Writes what has yet to go, and then `tail` from where it lies. Keeps what the kernel does not take. With a tail, all
     /// the parts must fit one write.
-    #[inline]
     fn write_with(&mut self, io: &mut SharedIo, tail: &[Span<'_>]) {
         loop {
             let parts = self.output.first_parts(tail);
