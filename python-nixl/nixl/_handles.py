@@ -75,8 +75,8 @@ class nixl_xfer_handle:
         job = self._posted_job()
         if job.ended_at is None:
             self._peer.link.advance()
-        if job.ended_at is None:
-            let_threads_run()
+            if self._peer.link.waits_for_a_thread():
+                let_threads_run()
         return _state_of(job)
 
     def telemetry(self) -> nixlXferTelemetry:

@@ -56,6 +56,10 @@ class Link:
     def is_idle(self) -> bool:
         return not (self._waiting or self._running or self._lock.locked())
 
+    def waits_for_a_thread(self) -> bool:
+        """Whether only another thread can move it on: one that is inside, or the one that hears how dialling ends."""
+        return self._lock.locked() or self._is_dialling
+
     def advance(self) -> None:
         self._is_due = True
         while self._is_due and self._lock.acquire(blocking=False):

@@ -131,6 +131,28 @@ def test_no_read_of_ours_lands_after_its_end(start_remote: StartRemote, way: str
         local.finish(late)
 
 
+@pytest.mark.parametrize("way", ["deregister", "release"])
+def test_no_write_of_ours_reads_memory_after_its_end(start_remote: StartRemote, way: str) -> None:
+    local, owner = connected_pair(start_remote)
+    theirs = layers(owner, 0, 1, 2)
+    for layer in local.layers:
+        layer[:] = 1
+    owner.freeze()
+    late = local.start("WRITE", layers(local, 0, 1), theirs[:2], notification=b"late")
+    other = local.start("WRITE", layers(local, 2), theirs[2:], notification=b"other")
+    if way == "deregister":
+        local.deregister(0)
+        local.deregister(1)
+    else:
+        local.agent.release_xfer_handle(late)
+    local.layers[0][:] = local.layers[1][:] = 2
+    owner.thaw()
+    local.finish(other)
+    assert owner.notifications(1) == [("local", b"other")]
+    contents = owner.contents()
+    assert contents.max() == contents[32:48].min() == 1
+
+
 @pytest.mark.parametrize("operation", ["READ", "WRITE"])
 def test_a_failed_transfer_sends_no_notification_and_fails_no_other(local: Side, operation: str) -> None:
     other = Side("other")
