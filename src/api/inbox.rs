@@ -168,6 +168,11 @@ impl Inbox {
         };
         Poll::Ready(self.finish(received))
     }
+
+    /// Whether another message had arrived behind the one that `poll_recv` last gave.
+    pub(crate) fn has_more(&self) -> bool {
+        self.pending.as_ref().is_some_and(|read| read.has_more)
+    }
 }
 
 /// With the `tokio` feature. The stream ends with the connection, after one error unless that closed in order.

@@ -18,18 +18,11 @@ enum Deferred {
     Wake(Waker, SleeperRole),
     DropWaker(#[expect(dead_code)] Waker),
     DropMessage(#[expect(dead_code)] Arc<Memory>),
-    #[cfg(feature = "tokio")]
-    Call(Box<dyn FnOnce()>),
 }
 
 impl AfterUnlock {
     pub(super) fn wake_thread(&mut self, waker: Waker) {
         self.0.push(Deferred::Wake(waker, SleeperRole::Follower));
-    }
-
-    #[cfg(feature = "tokio")]
-    pub(super) fn call(&mut self, work: impl FnOnce() + 'static) {
-        self.0.push(Deferred::Call(Box::new(work)));
     }
 
     pub(super) fn drop_messages(&mut self, messages: impl Iterator<Item = Arc<Memory>>) {
@@ -43,11 +36,8 @@ impl AfterUnlock {
     #[inline(never)]
     fn run(&mut self) {
         for work in self.0.drain(..) {
-            match work {
-                Deferred::Wake(waker, _) => waker.wake(),
-                #[cfg(feature = "tokio")]
-                Deferred::Call(work) => work(),
-                _ => {}
+            if let Deferred::Wake(waker, _) = work {
+                waker.wake();
             }
         }
     }
@@ -214,6 +204,11 @@ impl Sleepers {
 impl Sleepers {
     pub(super) fn tasks_sleep(&self) -> bool {
         self.tasks != 0
+    }
+
+    /// Whether a waiter has yet to be woken, and would be by this waker.
+    pub(super) fn sleeps_with(&self, waiter: WaiterId, waker: &Waker) -> bool {
+        self.all[waiter].waker.as_ref().is_some_and(|stored| stored.will_wake(waker))
     }
 
     /// How many tasks sleep on something other than a request to connect, for which a millisecond is no delay.

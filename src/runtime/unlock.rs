@@ -81,7 +81,7 @@ impl Engine {
         self.watch.is_watched = is_quiet || !self.sleepers.is_empty();
         #[cfg(feature = "tokio")]
         {
-            self.watch.is_watched |= self.reactor_before_unlock(signals, is_armed, after_unlock);
+            self.watch.is_watched |= self.reactor_before_unlock(signals, is_armed);
             self.watch.needs_armed_links = is_quiet || self.sleepers.has_leader() || self.watch.reactor.awaits_links();
         }
         if self.protocol.holds_long_messages() {

@@ -99,6 +99,20 @@ impl Stream {
         Poll::Ready(Ok(message))
     }
 
+    /// Reads as much as fits of one message.
+    fn poll_read_message(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let unread = match self.partly_read.take() {
+            None if buffer.remaining() != 0 => ready!(self.poll_message(cx))?.map(|message| (message, 0)),
+            rest => rest,
+        };
+        if let Some((message, start)) = unread {
+            let end = message.len().min(start + buffer.remaining());
+            buffer.put_slice(&message[start..end]);
+            self.partly_read = (end < message.len()).then_some((message, end));
+        }
+        Poll::Ready(Ok(()))
+    }
+
     /// The most bytes that the next write takes.
     fn write_limit(&self) -> usize {
         self.feed.awaited_len().unwrap_or_else(|| self.connection().max_send_size().min(MAX_MESSAGE))
@@ -136,14 +150,10 @@ impl Stream {
 
 impl AsyncRead for Stream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let unread = match self.partly_read.take() {
-            None if buffer.remaining() != 0 => ready!(self.poll_message(cx))?.map(|message| (message, 0)),
-            rest => rest,
-        };
-        if let Some((message, start)) = unread {
-            let end = message.len().min(start + buffer.remaining());
-            buffer.put_slice(&message[start..end]);
-            self.partly_read = (end < message.len()).then_some((message, end));
+        ready!(self.poll_read_message(cx, buffer))?;
+        // A reader does more work for each read than we do for each message. An error here comes again at the next read.
+        while buffer.remaining() != 0 && self.inbox.has_more() && !self.is_read_to_end {
+            let Poll::Ready(Ok(())) = self.poll_read_message(cx, buffer) else { break };
         }
         Poll::Ready(Ok(()))
     }

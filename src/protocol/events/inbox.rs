@@ -95,6 +95,11 @@ impl Protocol {
         Some(InboxItem::End(Some(reason)))
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn inbox_has_message(&mut self, id: ConnId) -> bool {
+        self.conns.find(id).is_some_and(|(conn, _)| conn.events.held.messages.len() != 0)
+    }
+
     /// Whether the connection has, or may yet have, events.
     pub(crate) fn is_wanted(&mut self, id: ConnId) -> bool {
         self.conns.find_wanted(id).is_ok()

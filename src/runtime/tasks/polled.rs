@@ -15,17 +15,24 @@ use crate::runtime::operations::LinePlace;
 use crate::runtime::shared::{Engine, Shared};
 
 /// The waits of one inbox's reader.
-pub(crate) struct PolledRead(TaskWait<Arc<Shared>>);
+pub(crate) struct PolledRead {
+    wait: TaskWait<Arc<Shared>>,
+    /// Another message had arrived behind the latest that it gave.
+    pub(crate) has_more: bool,
+}
 
 impl PolledRead {
     pub(crate) fn new(reader: &Handle) -> Self {
-        Self(TaskWait::new(Arc::clone(reader.shared()), Want::Message(reader.id())))
+        Self { wait: TaskWait::new(Arc::clone(reader.shared()), Want::Message(reader.id())), has_more: false }
     }
 
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>, reader: &Handle) -> Poll<Result<InboxRead>> {
         let budget = ready!(poll_proceed(cx));
         reader.shared().join_runtime_if_manual()?;
-        let received = ready!(self.0.poll(cx, |engine| engine.read(reader)));
+        let read = |engine: &mut Engine| {
+            engine.read(reader).inspect(|_| self.has_more = engine.protocol.inbox_has_message(reader.id()))
+        };
+        let received = ready!(self.wait.poll(cx, read));
         budget.made_progress();
         Poll::Ready(received)
     }

@@ -21,7 +21,6 @@ use crate::link::PollHint;
 use crate::protocol::Protocol;
 use crate::runtime::shared::{Engine, Shared, Stage};
 use crate::runtime::signals::Signals;
-use crate::runtime::sleepers::AfterUnlock;
 
 /// While somebody polls the endpoint, this is how often we check that they still do. Less wakes the runtime more often, and
 /// more leaves sleeping tasks waiting longer if the poller stops.
@@ -118,9 +117,9 @@ impl Shared {
     /// Nobody else is at work on the endpoint. If this leaves no call due, the unlock asks for the next at once.
     fn serve_sleeping_tasks(&self, engine: &mut Engine, signalled: Signalled) {
         let now = Instant::now();
-        let spins = engine.spins_on_rings(Some(now));
+        let spins = engine.spins_for_reply(Some(now));
         let has_news = match (spins, signalled.poller) {
-            (true, _) => self.spin_on_rings(engine, now),
+            (true, _) => self.spin_for_reply(engine, now),
             (false, true) => engine.protocol.tick(now, true),
             // An edge stands for arrivals alone.
             (false, false) => engine.protocol.progress(PollHint::Anything),
@@ -192,25 +191,17 @@ impl Engine {
     fn stay_armed(&mut self, signals: &Signals, armed: bool) -> bool {
         // The task that was woken for an event may never be polled, so the others in line must get their turn.
         let has_work = self.sleepers.await_events() && self.protocol.has_events()
-            || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.spins_on_rings(None));
+            || !armed && (self.watch.reactor.calls >= CONVERSATION_CALLS || self.spins_for_reply(None));
         !has_work
             && (armed || self.arm_by(Protocol::arm_if_idle, signals))
             && signals.reactor.get().is_some_and(Registration::renew)
     }
 
     /// The reactor's part of an unlock. Returns whether it is needed.
-    pub(in crate::runtime) fn reactor_before_unlock(
-        &mut self,
-        signals: &Signals,
-        armed: bool,
-        after_unlock: &mut AfterUnlock,
-    ) -> bool {
+    pub(in crate::runtime) fn reactor_before_unlock(&mut self, signals: &Signals, armed: bool) -> bool {
         let needed = self.needs_reactor();
         if self.watch.reactor.awaits_links() && !(needed && self.stay_armed(signals, armed)) {
             self.watch.reactor.next_call = NextCall::Never;
-        }
-        if self.watch.reactor.awaits_links() {
-            self.keep_runtime_awake(after_unlock);
         }
         let state = &mut self.watch.reactor;
         if let (true, NextCall::Never, Some(reactor)) = (needed, state.next_call, signals.reactor.get()) {

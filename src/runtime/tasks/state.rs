@@ -59,6 +59,11 @@ impl ReactorState {
         matches!(self.next_call, NextCall::AtOnce | NextCall::AtAlarm)
     }
 
+    /// Whether a runtime will call us as soon as there is anything to do.
+    pub(super) fn is_alert(&self) -> bool {
+        matches!(self.next_call, NextCall::WhenLinksSignal | NextCall::AtOnce)
+    }
+
     pub(in crate::runtime) fn awaits_links(&self) -> bool {
         self.next_call == NextCall::WhenLinksSignal
     }
@@ -71,6 +76,5 @@ pub(super) struct ReplySpin {
     pub(super) limit: Duration,
     /// A message has been sent since the last news.
     pub(super) is_wanted: bool,
-    pub(super) has_task: bool,
     pub(super) spin: Spin,
 }

@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::io::IoSlice;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use tokio::task::coop::{consume_budget, has_budget_remaining};
@@ -71,6 +71,9 @@ impl WaitState {
         check: &mut impl FnMut(&mut Engine) -> Option<T>,
     ) -> Poll<Result<T>> {
         shared.check_process()?;
+        if self.sleeps_on(shared, cx.waker()) {
+            return Poll::Pending;
+        }
         if self.id.is_none()
             && let Some(found) = self.attempt(shared, &mut shared.enter_in_own_process(), check)
         {
@@ -111,6 +114,16 @@ impl WaitState {
             cx.waker().wake_by_ref();
         }
         Poll::Pending
+    }
+
+    /// Whether this poll is of a reader that is asleep and can stay so. A stack such as hyper polls its reader at every
+    /// wake-up, and to begin the sleep anew each time makes its calls about 5% slower.
+    fn sleeps_on(&self, shared: &Shared, waker: &Waker) -> bool {
+        let (Some(waiter), Want::Message(_)) = (self.id, self.want) else { return false };
+        // Nothing changes, so the unlock has nothing to do for the sleepers.
+        let engine = shared.engine.lock_without_earning_bias();
+        let reactor = &engine.watch.reactor;
+        reactor.is_alert() && reactor.spinner != self.id && engine.sleepers.sleeps_with(waiter, waker)
     }
 
     fn leaves_polling_to_reactor(&self, shared: &Shared, engine: &Engine) -> bool {
