@@ -102,7 +102,7 @@ fn a_streams_steady_writes_and_reads_allocate_nothing() {
             let listener = Listener::bind(link).unwrap();
             let (mut client, mut server) =
                 (Stream::connect(listener.uri()).await.unwrap(), listener.accept().await.unwrap());
-            for len in [8, 16 * KIB, 60 * KIB] {
+            for len in [8, 16 * KIB, 64 * KIB] {
                 let (data, mut buffer) = (pattern(1, len), vec![0; len]);
                 let mut allocations = async |writes| {
                     let before = ALLOCATIONS.load(Relaxed);

@@ -14,7 +14,8 @@ const HEADER: usize = size_of::<Header>();
 /// A data frame is reported in parts. Any other must come whole, and has at most this length.
 const LONGEST_WHOLE: usize = HEADER + FRAME_OVERHEAD + MAX_SHORT_MESSAGE;
 /// What one read asks for. More leaves the cache before it is reported, and less takes more system calls.
-const READ_LEN: usize = 64 << 10;
+/// At this length the longest whole frame needs no second read, and so no allocation for its first part.
+const READ_LEN: usize = LONGEST_WHOLE;
 /// What a read asks for beyond a long data frame, since another is likely to follow. With more, more of that frame's data
 /// is copied. With less, the short frames in between take reads of their own.
 const LOOK_AHEAD: usize = 512;
