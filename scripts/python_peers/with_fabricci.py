@@ -52,16 +52,16 @@ async def async_ping_client(link: str, size: int) -> None:
         tell_latency(await seconds_per_await(round_trip))
 
 
-def pages_server(link: str, count: int, page_len: int) -> None:
-    pool = Pool(count, page_len, 0)
+def pages_server(link: str, count: int, page_len: int, layers: int = 1) -> None:
+    pool = Pool(count, page_len, 0, layers)
     with fabricci.Endpoint(URIS[link]) as endpoint, endpoint.register(pool.array) as region:
         tell([endpoint.uri, region.handle.hex()])
         endpoint.accept()
         pool.sleep_then_check()
 
 
-def pages_client(link: str, count: int, page_len: int) -> None:
-    pool = Pool(count, page_len, 1)
+def pages_client(link: str, count: int, page_len: int, layers: int = 1) -> None:
+    pool = Pool(count, page_len, 1, layers)
     with fabricci.Endpoint(URIS[link]) as endpoint, endpoint.register(pool.array) as region:
         uri, digits = hear()
         connection, handle = endpoint.connect(uri), bytes.fromhex(digits)
