@@ -71,7 +71,7 @@ impl Tcp {
             }
             Advice::OpenFlows if self.may_open_flows(channel, sink) => self.send_in_stream(channel, Control::Ask),
             Advice::OpenFlows => {}
-            Advice::CloseFlows => self.retire_flows(channel, "they do not help"),
+            Advice::CloseFlows => self.retire_flows(channel, "one socket may do as well"),
         }
     }
 

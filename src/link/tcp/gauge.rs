@@ -29,6 +29,9 @@ const PERIOD_LEN: usize = 4 << 20;
 const HELPFUL_PART: f64 = 0.8;
 /// Flows close after this many periods in a row without help. With one, a hiccup would close them.
 const FAILED_PERIODS: u32 = 2;
+/// Once the flows leave next to no wait, the cause of the waits may be gone, and one socket is then a little faster. So
+/// they close after this many such periods, and after twice as many each time. Fewer interrupt needed flows more often.
+const FIRST_FAST_PERIODS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Advice {
@@ -59,8 +62,8 @@ enum Stage {
     Watching { run: u32, sum: Arrivals },
     /// Flows have been asked for. Meanwhile this has come on one socket.
     Asking { sum: Arrivals },
-    /// Flows are in use. One socket made us wait this many nanoseconds for each byte.
-    Judging { alone: f64, failed_periods: u32 },
+    /// Flows are in use. One socket made us wait `alone` nanoseconds for each byte.
+    Judging { alone: f64, failed_periods: u32, fast_periods: u32 },
 }
 
 const WATCHING: Stage = Stage::Watching { run: 0, sum: Arrivals { len: 0, waited: Duration::ZERO } };
@@ -72,11 +75,19 @@ pub(super) struct Gauge {
     start: Instant,
     waiting_since: Option<Instant>,
     needed_run: u32,
+    max_fast_periods: u32,
 }
 
 impl Gauge {
     pub(super) fn new(now: Instant) -> Self {
-        Self { stage: WATCHING, current: Arrivals::default(), start: now, waiting_since: None, needed_run: FIRST_RUN }
+        Self {
+            stage: WATCHING,
+            current: Arrivals::default(),
+            start: now,
+            waiting_since: None,
+            needed_run: FIRST_RUN,
+            max_fast_periods: FIRST_FAST_PERIODS,
+        }
     }
 
     #[inline]
@@ -119,12 +130,18 @@ impl Gauge {
             }
             Stage::Asking { .. } if time < OPENING_TIME || current.len < OPENING_LEN => return None,
             Stage::Judging { .. } if time < PERIOD || current.len < PERIOD_LEN => return None,
-            Stage::Judging { alone, .. } if self.have_flows_helped(alone) => {
+            Stage::Judging { alone, fast_periods, .. } if self.have_flows_helped(alone) => {
                 self.needed_run = FIRST_RUN;
-                (Stage::Judging { alone, failed_periods: 0 }, None)
+                let fast_periods = fast_periods + u32::from(current.nanos_per_byte() < SLOW_NANOS_PER_BYTE);
+                if fast_periods < self.max_fast_periods {
+                    (Stage::Judging { alone, failed_periods: 0, fast_periods }, None)
+                } else {
+                    self.max_fast_periods = self.max_fast_periods.saturating_mul(2);
+                    (WATCHING, Some(Advice::CloseFlows))
+                }
             }
-            Stage::Judging { alone, failed_periods } if failed_periods + 1 < FAILED_PERIODS => {
-                (Stage::Judging { alone, failed_periods: failed_periods + 1 }, None)
+            Stage::Judging { alone, failed_periods, fast_periods } if failed_periods + 1 < FAILED_PERIODS => {
+                (Stage::Judging { alone, failed_periods: failed_periods + 1, fast_periods }, None)
             }
             Stage::Asking { .. } | Stage::Judging { .. } => {
                 self.needed_run = self.needed_run.max(FIRST_RUN * BACKOFF);
@@ -143,7 +160,8 @@ impl Gauge {
     pub(super) fn note_switch(&mut self, clock: impl FnOnce() -> Instant) {
         if let Stage::Asking { mut sum } = self.stage {
             sum.add(std::mem::take(&mut self.current));
-            (self.stage, self.start) = (Stage::Judging { alone: sum.nanos_per_byte(), failed_periods: 0 }, clock());
+            self.stage = Stage::Judging { alone: sum.nanos_per_byte(), failed_periods: 0, fast_periods: 0 };
+            self.start = clock();
         }
     }
 
@@ -162,7 +180,7 @@ mod tests {
 
     /// Brings mebibytes that each take `busy` and then `waited` microseconds. Gives the first advice, and after how many.
     fn first_advice(gauge: &mut Gauge, now: &mut Instant, busy: u64, waited: u64) -> Option<(u32, Advice)> {
-        (1..=2000).find_map(|count| {
+        (1..=10_000).find_map(|count| {
             *now += Duration::from_micros(busy);
             gauge.begin_wait(*now);
             *now += Duration::from_micros(waited);
@@ -176,6 +194,18 @@ mod tests {
         for (busy, waited) in [(100, 200), (8000, 0), (100_000, 8000)] {
             let mut now = Instant::now();
             assert_eq!(first_advice(&mut Gauge::new(now), &mut now, busy, waited), None);
+        }
+    }
+
+    #[test]
+    fn flows_that_leave_no_wait_give_way_to_one_socket_ever_more_rarely() {
+        let mut now = Instant::now();
+        let gauge = &mut Gauge::new(now);
+        for periods in [4, 8] {
+            assert_eq!(first_advice(gauge, &mut now, 200, 2000), Some((4, Advice::OpenFlows)));
+            gauge.note_switch(|| now);
+            assert_eq!(first_advice(gauge, &mut now, 300, 100), Some((periods * 1000, Advice::CloseFlows)));
+            gauge.note_flows_closed(now);
         }
     }
 
