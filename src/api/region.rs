@@ -198,13 +198,21 @@ impl Region {
     /// refer to. Once this returns no peer writes it, not even one that was frozen in mid-copy. A second call does nothing.
     pub fn revoke(&self) {
         self.withdraw();
+        self.evict_writers();
+    }
+
+    fn parts(&self) -> &[Self] {
+        if let Some(Owner::Parts(parts)) = &self.owner { parts } else { &[] }
+    }
+
+    fn evict_writers(&self) {
         self.memory.evict_writers();
-        if let Some(Owner::Parts(parts)) = &self.owner {
-            parts.iter().for_each(Self::revoke);
-        }
+        self.parts().iter().for_each(Self::evict_writers);
     }
 
     fn withdraw(&self) {
+        // The parts go first, so that nothing sent after our own deregistration relies on their shared pages.
+        self.parts().iter().for_each(Self::withdraw);
         self.shared.if_open(|protocol| protocol.deregister(self.handle));
         if let Some(copier) = self.memory.copier().filter(|_| !self.is_drained.load(Ordering::Acquire)) {
             copier.drain();

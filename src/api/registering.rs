@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -10,7 +9,7 @@ use super::region::{Owner, check_len};
 use super::{Endpoint, Region};
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::memory::{Access, Backing, Joined, Memory};
+use crate::memory::{Access, Backing};
 use crate::os::mapping::is_known_readable;
 
 impl Endpoint {
@@ -18,7 +17,7 @@ impl Endpoint {
     /// and from it directly.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
         check_len(len)?;
-        let backing = self.shared().enter()?.protocol.links().allocate(len, access)?;
+        let backing = self.shared().enter()?.protocol.links().allocate(len)?;
         // SAFETY: the backing was made for this length, and is not borrowed.
         unsafe { Region::new(self.shared(), backing, len, access) }
     }
@@ -91,12 +90,11 @@ impl Endpoint {
             Backing::Joined(joined) => joined.parts().collect(),
             _ => vec![part.memory()],
         });
-        let joined = Joined::new(buffers.map(|buffer: &Arc<Memory>| (buffer.len(), Arc::clone(buffer))));
-        let joined = joined.ok_or_else(|| Error::invalid("the regions are longer than any memory"))?;
-        let (len, access) = (joined.len(), first.access());
+        let joined = Backing::joining(buffers.cloned());
+        let (backing, len) = joined.ok_or_else(|| Error::invalid("the regions are longer than any memory"))?;
         check_len(len)?;
         // SAFETY: the region keeps the parts, and so their memory, until it is deregistered.
-        Ok(unsafe { Region::new(self.shared(), Backing::Joined(joined), len, access) }?.owning(Owner::Parts(parts)))
+        Ok(unsafe { Region::new(self.shared(), backing, len, first.access()) }?.owning(Owner::Parts(parts)))
     }
 
     fn obstacle_to_joining(&self, first: &Region, part: &Region) -> Result<Option<String>> {

@@ -160,15 +160,23 @@ pub(crate) struct ZeroCopyBody<'a> {
     pub(crate) until_arrival: bool,
 }
 
+/// The bulk data that a channel is about to send.
+#[derive(Clone, Copy)]
+pub(crate) struct NextData<'a> {
+    /// Where its first piece lies, and that piece's length.
+    pub(crate) buffer: &'a Memory,
+    pub(crate) piece_len: usize,
+    /// How much is left of its transfer, unless more work is queued behind that.
+    pub(crate) last_bytes: Option<u64>,
+}
+
 /// What a peer's link needs to reach one of our regions by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Grant {
     /// Whatever the link needs, such as an address and a key. The protocol passes these on unread.
     pub(crate) words: [u64; 4],
-    /// The peer must not write the region itself. It asks us to fetch the bytes, or sends them as frames.
+    /// The peer must not write the region itself, but send the bytes as frames.
     pub(crate) forbids_direct_writes: bool,
-    /// We can fetch from memory that the peer [describes](Link::describe_source) to us.
-    pub(crate) fetches: bool,
 }
 
 /// One move between local memory and a granted region. The protocol has checked both ranges and the right.
@@ -259,6 +267,10 @@ pub(crate) trait Sink {
     fn destinations(&mut self, _token: Token, _header: Header, _len: usize) -> Destinations<'_> {
         Destinations::new()
     }
+    /// How a link that copies a data frame's bytes by itself should store them.
+    fn caching(&self, _token: Token, _header: Header) -> Caching {
+        Caching::Usual
+    }
     /// This many bytes are in the destinations that were just given.
     fn received_in_place(&mut self, _token: Token, _header: Header, _len: usize) {}
     /// Bytes have come that do not yet make a frame.
@@ -321,6 +333,13 @@ pub(crate) trait Link: Send {
     /// is no room or the channel is broken: `writable` or `closed` follows. A network link holds it for others
     /// to join, until [`BATCH_LEN`] bytes have gathered or until `push`, `push_all`, `finish`, `close` or `arm`.
     fn send(&mut self, channel: Channel, header: Header, body: &[Span<'_>]) -> bool;
+
+    /// The most bytes in the next data frame, if that may be longer than the [chunk](Capabilities::chunk) because the peer will
+    /// copy it from where it lies. The link goes on reading such a frame
+    /// until the peer has it, and must copy what is left if it is [told to stop](Self::stop_sending_from) sooner.
+    fn longer_chunk(&mut self, _channel: Channel, _next: NextData<'_>) -> Option<usize> {
+        None
+    }
 
     /// Like `send`, for a data frame whose body is in a region.
     fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
@@ -421,11 +440,6 @@ pub(crate) trait Link: Send {
 
     /// Lets the channel's peer reach a region, or returns `None` to keep it to frames.
     fn grant(&mut self, _channel: Channel, _memory: &Memory) -> Option<Grant> {
-        None
-    }
-
-    /// The words with which a peer that [`fetches`](Grant::fetches) reads the source of our write.
-    fn describe_source(&mut self, _channel: Channel, _memory: &Memory) -> Option<[u64; 4]> {
         None
     }
 

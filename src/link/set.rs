@@ -10,7 +10,7 @@ use super::batching::{Batching, HoldTimer, Timing};
 use super::shm::{REPLY_POLLS, Shm};
 use super::{FrameSink, Header, Link, PollHint, Sink, Sleep, Token};
 use crate::error::Result;
-use crate::memory::{Access, Backing, Memory, Span};
+use crate::memory::{Backing, Memory, Span};
 use crate::uri::Address;
 
 /// A poll of the network takes about as long as this many of a ring.
@@ -306,10 +306,10 @@ impl Links {
         self.networks.iter_mut().for_each(|network| network.note_signal());
     }
 
-    pub(crate) fn allocate(&mut self, len: usize, access: Access) -> Result<Backing> {
+    pub(crate) fn allocate(&mut self, len: usize) -> Result<Backing> {
         match &mut self.local {
-            Some(shm) if access != Access::Local => shm.allocate(len),
-            _ => Backing::anonymous(len, self.networks.iter().any(|network| network.needs_shared_pages())),
+            Some(shm) => shm.allocate(len),
+            None => Backing::anonymous(len, self.networks.iter().any(|network| network.needs_shared_pages())),
         }
     }
 
@@ -322,11 +322,15 @@ impl Links {
 
     /// See [`Link::stop_sending_from`].
     pub(crate) fn stop_sending_from(&mut self, memory: &Memory) {
-        self.networks.iter_mut().for_each(|network| network.stop_sending_from(memory));
+        self.each().for_each(|(_, link)| link.stop_sending_from(memory));
     }
 
     /// See [`Link::revoke_remote_access`].
     pub(crate) fn revoke_remote_access(&mut self, memory: &Memory) {
+        // The region's bytes may now leave the shared file in which a peer would look for them.
+        if let Some(shm) = &mut self.local {
+            shm.stop_sending_from(memory);
+        }
         self.networks.iter_mut().for_each(|network| network.revoke_remote_access(memory));
     }
 

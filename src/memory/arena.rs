@@ -164,6 +164,16 @@ impl ArenaSegment {
     pub(crate) fn offset(&self) -> u64 {
         self.pages.offset
     }
+
+    /// Where in the file the region's first byte is.
+    pub(crate) fn region_offset(&self) -> u64 {
+        self.pages.offset + page_size() as u64
+    }
+
+    /// Once it is closed, its region's bytes may [leave the file](Self::evict_writers).
+    pub(crate) fn is_open(&self) -> bool {
+        self.mapping.word(0).load(Ordering::Relaxed) != CLOSED
+    }
 }
 
 impl Drop for ArenaSegment {

@@ -95,10 +95,6 @@ impl Extents {
         self.first
     }
 
-    pub(crate) fn is_scattered(&self) -> bool {
-        self.left != self.first.len
-    }
-
     /// How many ranges follow the first.
     pub(crate) fn count(&self) -> usize {
         self.count

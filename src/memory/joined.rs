@@ -5,11 +5,13 @@ use super::extents::Extent;
 pub(crate) struct Joined<T> {
     /// Each part, with the range of the whole that it holds. There is at least one.
     parts: Vec<(Extent, T)>,
+    /// The address and the index of each part that is not empty, in the order of the addresses.
+    by_address: Vec<(usize, usize)>,
 }
 
 impl<T> Joined<T> {
-    /// Takes each part with its length. `None` if there is none, or the lengths add up to more than any memory.
-    pub(crate) fn new(parts: impl IntoIterator<Item = (usize, T)>) -> Option<Self> {
+    /// Takes each part with its length, and a way to its address. `None` if there is none, or the lengths add up to more than any memory.
+    pub(crate) fn new(parts: impl IntoIterator<Item = (usize, T)>, address: impl Fn(&T) -> usize) -> Option<Self> {
         let mut end = 0usize;
         let place = |(len, part): (usize, T)| {
             let offset = end as u64;
@@ -17,7 +19,10 @@ impl<T> Joined<T> {
             Some((Extent { offset, len: len as u64 }, part))
         };
         let parts: Vec<_> = parts.into_iter().map(place).collect::<Option<_>>()?;
-        (!parts.is_empty()).then_some(Self { parts })
+        let filled = parts.iter().enumerate().filter(|(_, (range, _))| range.len != 0);
+        let mut by_address: Vec<_> = filled.map(|(index, (_, part))| (address(part), index)).collect();
+        by_address.sort_unstable();
+        (!parts.is_empty()).then_some(Self { parts, by_address })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -30,6 +35,12 @@ impl<T> Joined<T> {
 
     pub(crate) fn parts(&self) -> impl Iterator<Item = &T> {
         self.parts.iter().map(|(_, part)| part)
+    }
+
+    /// The part that starts last at or before an address. Unless parts overlap, no other can hold that address.
+    pub(crate) fn at_address(&self, address: usize) -> Option<&T> {
+        let at = self.by_address.partition_point(|&(start, _)| start <= address).checked_sub(1)?;
+        Some(&self.parts[self.by_address[at].1].1)
     }
 
     /// The part in which a range starts, and as much of the range as that part holds, counted from the part's start.

@@ -68,6 +68,13 @@ impl Backing {
         let mapping = if aliasable { Mapping::aliasable(len.max(1)) } else { Mapping::private(len.max(1)) };
         mapping.map(Self::Private).map_err(|error| Error::os(format!("allocate {len} bytes"), error))
     }
+
+    /// Gives its length too. `None` if there are no buffers, or they are longer than any memory.
+    pub(crate) fn joining(buffers: impl Iterator<Item = Arc<Memory>>) -> Option<(Self, usize)> {
+        let joined = Joined::new(buffers.map(|buffer| (buffer.len(), buffer)), |buffer| buffer.start().addr())?;
+        let len = joined.len();
+        Some((Self::Joined(joined), len))
+    }
 }
 
 /// A region's bytes. Borrowed ones are touched only under the endpoint's lock, or through their `Region`,
@@ -113,16 +120,6 @@ impl Memory {
         Self { start, len, access, key, is_program_memory, is_read_only, usable, maps_a_file, checks, backing }
     }
 
-    /// A stand-in by which one operation names these bytes to a same-host peer. Dropping it stops that peer's copy, and
-    /// leaves other operations on the bytes alone. This process never touches the bytes through it.
-    pub(crate) fn fetch_source(&self) -> Box<Self> {
-        static COUNT: AtomicU64 = AtomicU64::new(1);
-        // Each has a key of its own, since it may get the address of an earlier one.
-        let key = (self.key ^ (COUNT.fetch_add(1, Ordering::Relaxed) << 1)) | 1;
-        // SAFETY: it has no bytes, and so nothing to keep valid.
-        Box::new(unsafe { Self::new(Backing::ReadOnly(self.start), 0, Access::Local, key) })
-    }
-
     /// The bytes of a long message, which no peer can name.
     pub(crate) fn keeping(bytes: Bytes) -> Arc<Self> {
         let len = bytes.len();
@@ -132,10 +129,9 @@ impl Memory {
 
     /// The same for a message in parts. `None` if there are none, or they are longer than any memory.
     pub(crate) fn keeping_parts(parts: impl Iterator<Item = Bytes>) -> Option<Arc<Self>> {
-        let joined = Joined::new(parts.map(|part| (part.len(), Self::keeping(part))))?;
-        let len = joined.len();
+        let (backing, len) = Backing::joining(parts.map(Self::keeping))?;
         // SAFETY: the backing has this length, and none of it is borrowed.
-        Some(Arc::new(unsafe { Self::new(Backing::Joined(joined), len, Access::Local, 1) }))
+        Some(Arc::new(unsafe { Self::new(backing, len, Access::Local, 1) }))
     }
 
     /// The processor must not touch it if it is a [GPU's](Self::gpu). If the memory is [joined](Self::is_joined), only its
@@ -302,14 +298,18 @@ impl Memory {
         Span::concat(&pieces.map(|(buffer, range)| buffer.span_to_read(range)).collect::<Option<Spans<'_>>>()?)
     }
 
-    /// The span as a range of this memory, if it is one.
-    pub(crate) fn piece(self: &Arc<Self>, span: Span<'_>) -> Option<Piece<'_>> {
-        let within = |buffer: &Self| buffer.at(span.start().addr().checked_sub(buffer.start().addr())?, span.len());
-        let start = match &self.backing {
-            Backing::Joined(joined) if self.is_usable() => joined.parts().find_map(|part| within(part)),
-            _ => within(self),
+    /// The buffer that holds a span, and the span's offset there.
+    pub(crate) fn buffer_of(&self, span: Span<'_>) -> Option<(&Self, usize)> {
+        let buffer = match &self.backing {
+            Backing::Joined(joined) => joined.at_address(span.start().addr()).filter(|_| self.is_usable())?,
+            _ => self,
         };
-        Some(Piece { memory: self, start: start?, len: span.len() })
+        let offset = span.start().addr().checked_sub(buffer.start().addr())?;
+        buffer.at(offset, span.len()).map(|_| (buffer, offset))
+    }
+
+    pub(crate) fn piece(self: &Arc<Self>, span: Span<'_>) -> Option<Piece<'_>> {
+        self.buffer_of(span).map(|_| Piece { memory: self, start: span.start().cast_mut(), len: span.len() })
     }
 
     /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `to_touch`.

@@ -83,11 +83,15 @@ impl Mapping {
 
     /// Maps part of a file, having checked that no access can ever fault past its end.
     pub(crate) fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        let size = fs::fstat(file)?.st_size as u64;
-        if !sealed || offset.checked_add(len as u64).is_none_or(|end| end > size) {
+        let size = sealed_len(file)?;
+        if offset.checked_add(len as u64).is_none_or(|end| end > size) {
             return Err(Errno::INVAL);
         }
+        Self::view(file, offset, len)
+    }
+
+    /// Maps part of a file that may reach past its end. The caller must touch only what lies within [`sealed_len`].
+    pub(crate) fn view(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         Self::own(unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?, len)
     }
@@ -231,6 +235,12 @@ pub(crate) fn memory_file(label: &str) -> Result<OwnedFd> {
     let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// The length of a file that can never shrink.
+pub(crate) fn sealed_len(file: BorrowedFd<'_>) -> Result<u64> {
+    let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    if is_sealed { Ok(fs::fstat(file)?.st_size as u64) } else { Err(Errno::INVAL) }
 }
 
 pub(crate) fn grow(file: BorrowedFd<'_>, size: u64) -> Result<()> {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 
 use rustix::io::Errno;
+use smallvec::SmallVec;
 
 use super::check;
 use crate::error::{Error, Result};
@@ -108,21 +109,34 @@ pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> Result<libc::ucred, Er
     check(returned).map(|_| peer)
 }
 
-/// Copies all of a range out of another process.
+/// Copies all of some ranges out of another process, laid end to end. Each range is a start and a length.
 ///
 /// # Safety
-/// `target` must be writable for `len` bytes.
-pub(crate) unsafe fn copy_from(pid: i32, address: u64, target: *mut u8, len: usize) -> Result<(), Errno> {
-    let local = libc::iovec { iov_base: target.cast(), iov_len: len };
-    let remote = libc::iovec { iov_base: address as usize as *mut _, iov_len: len };
-    // SAFETY: the caller vouches for our range, and the kernel checks the other.
-    let copied = check(unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) })?;
-    if copied == len { Ok(()) } else { Err(Errno::FAULT) }
+/// The targets must be writable.
+pub(crate) unsafe fn copy_from(
+    pid: i32,
+    sources: impl IntoIterator<Item = (u64, usize)>,
+    targets: impl IntoIterator<Item = (*mut u8, usize)>,
+) -> Result<(), Errno> {
+    type Ranges = SmallVec<[libc::iovec; 4]>;
+    let range = |(start, iov_len): (*mut u8, usize)| libc::iovec { iov_base: start.cast(), iov_len };
+    let remote: Ranges = sources.into_iter().map(|(address, len)| range((address as usize as *mut u8, len))).collect();
+    let local: Ranges = targets.into_iter().map(range).collect();
+    // SAFETY: the caller vouches for our ranges, and the kernel checks the others.
+    let copied = check(unsafe {
+        libc::process_vm_readv(pid, local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
+    })?;
+    if copied == local.iter().map(|range| range.iov_len).sum() { Ok(()) } else { Err(Errno::FAULT) }
 }
 
 /// Reads one word of another process.
 pub(crate) fn word_of(pid: i32, address: u64) -> Result<u64, Errno> {
     let mut word = 0u64;
     // SAFETY: the word is writable for 8 bytes.
-    unsafe { copy_from(pid, address, (&raw mut word).cast(), 8) }.map(|()| word)
+    unsafe { copy_from(pid, [(address, 8)], [((&raw mut word).cast(), 8)]) }.map(|()| word)
+}
+
+/// Whether the kernel lets us read a process. It checks that before it finds that nothing is at address 0.
+pub(crate) fn can_read(pid: i32) -> bool {
+    word_of(pid, 0).err() == Some(Errno::FAULT)
 }

@@ -53,8 +53,6 @@ pub(crate) mod kind {
     pub const WRITE: u8 = 8;
     /// Sequenced, at the cost of its body, which is as for `WRITE`. It is answered by `ANSWER`, and then `READ_DATA` frames.
     pub const READ: u8 = 9;
-    /// Sequenced: `Fetch`, a write whose bytes the receiver copies from the sender's memory.
-    pub const FETCH: u8 = 10;
     /// The number of an RMA. The flags hold its fault, or else the next `READ_DATA` frames are that read's.
     pub const ANSWER: u8 = 11;
     /// Sequenced: a handle, asking for a grant.
@@ -104,8 +102,6 @@ pub(crate) mod flag {
     pub const HAS_WORDS: u8 = 2;
     /// `GRANT`: see `Grant::forbids_direct_writes`.
     pub const NO_DIRECT_WRITES: u8 = 4;
-    /// `GRANT`: see `Grant::fetches`.
-    pub const FETCHES: u8 = 8;
 }
 
 /// The bits of [`Terms::features`].
@@ -156,20 +152,6 @@ pub(crate) struct RangeList {
 pub(crate) struct WireRange {
     pub(crate) offset: U64,
     pub(crate) len: U64,
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Fetch {
-    pub(crate) handle: RawHandle,
-    /// What remains of the operation's range in the receiver's region.
-    pub(crate) offset: U64,
-    pub(crate) left: U64,
-    pub(crate) op: U64,
-    /// How much of the range to fetch now.
-    pub(crate) len: U64,
-    pub(crate) source: [U64; 4],
-    pub(crate) source_offset: U64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

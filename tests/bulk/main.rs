@@ -10,6 +10,7 @@ mod messages;
 mod own_buffers;
 mod own_memory;
 mod pieces;
+mod pulls;
 mod revoking;
 mod sockets;
 #[cfg(feature = "tokio")]

@@ -211,9 +211,17 @@ impl Control {
         let identify = |file: OwnedFd| Some((mapping::identity(file.as_fd()).ok().filter(|_| peer.same_user)?, file));
         match (note, &peer.rings) {
             (note::WAKE, _) => return Ok(()),
-            (note::ARENA, Some(_)) => {
+            (note::CAN_YOU_PULL, Some(rings)) => {
+                if peer.same_user {
+                    peer.puller.probe(peer.pid);
+                }
+                peer.puller.publish_sources(rings, &peer.memory);
+                return Ok(());
+            }
+            (note::ARENA, Some(rings)) => {
                 let open = |(identity, file)| self.peer_arenas.get_or_make(identity, || Ok(PeerArena::new(file))).ok();
                 peer.memory.add_arena(file.and_then(identify).and_then(open));
+                peer.puller.publish_sources(rings, &peer.memory);
                 return Ok(());
             }
             (note::READY_BITMAP, Some(rings)) => {

@@ -1,8 +1,10 @@
 //! The built-in same-host link: for each channel, a pair of rings in shared memory and a Unix socket.
 //!
 //! [`Shm`] joins the parts. `polling` holds the peers and moves their frames, `dialling` and `listener` open their
-//! sockets, `control` watches those sockets, and `peer_memory` does RMA.
+//! sockets, `control` watches those sockets, and `peer_memory` does direct RMA. Bulk data goes by `reference`, which
+//! `referring` sends and `pulling` receives.
 
+mod arena_views;
 mod control;
 mod dialling;
 mod doorbell;
@@ -10,8 +12,11 @@ mod listener;
 mod peer;
 mod peer_memory;
 mod polling;
+mod pulling;
 mod ready_bitmap;
 mod ready_bits;
+mod reference;
+mod referring;
 pub(crate) mod ring;
 mod socket;
 #[cfg(test)]
@@ -24,18 +29,25 @@ use std::time::{Duration, Instant};
 
 use control::Control;
 use dialling::LocalDialler;
+use peer::RING_CHUNK;
 pub(crate) use peer_memory::probe_process_copy;
 use polling::PeerSet;
 pub(super) use polling::REPLY_POLLS;
 use ready_bitmap::ReadyBitmap;
+use referring::LONGEST_REFERENCE;
 use trimming::RingTrimmer;
 
 use super::{
-    Capabilities, Channel, FrameSink, Grant, Header, Link, PollHint, Sink, Sleep, Token, Transfer, TransferStatus,
+    Capabilities, Channel, FrameSink, Grant, Header, Link, NextData, PollHint, Sink, Sleep, Token, Transfer,
+    TransferStatus, ZeroCopyBody,
 };
 use crate::error::{Error, Result};
 use crate::memory::{Arena, Backing, Memory, Span};
 use crate::uri::Address;
+
+/// The most channels that have references out at once. A revocation may have to spill them all, so more makes that slower.
+/// With fewer, bulk data to many peers more often goes through the rings.
+const MAX_REFERRING: usize = 16;
 
 pub(crate) struct Shm {
     peers: PeerSet,
@@ -43,6 +55,8 @@ pub(crate) struct Shm {
     dialler: LocalDialler,
     trimmer: RingTrimmer,
     arena: Arena,
+    /// The channels that may have references out.
+    referring: Vec<usize>,
 }
 
 impl Shm {
@@ -56,6 +70,7 @@ impl Shm {
             dialler: LocalDialler::new(max_send_size),
             trimmer: RingTrimmer::default(),
             arena: Arena::default(),
+            referring: Vec::new(),
         })
     }
 
@@ -112,6 +127,14 @@ impl Shm {
         self.finish_poll(sink, spent)
     }
 
+    fn review_references(&mut self) {
+        self.referring.retain(|&index| {
+            let peer = self.peers.peer(index);
+            peer.review_references();
+            !peer.referrer.is_idle()
+        });
+    }
+
     /// Returns whether anything happened in a poll whose records cost `spent`.
     #[inline(always)]
     fn finish_poll(&mut self, sink: &mut (impl FrameSink + ?Sized), spent: usize) -> bool {
@@ -144,11 +167,35 @@ impl Link for Shm {
         self.peers.write(channel.index(), header, body)
     }
 
+    fn longer_chunk(&mut self, channel: Channel, next: NextData<'_>) -> Option<usize> {
+        let has_place = self.referring.len() < MAX_REFERRING || self.referring.contains(&channel.index());
+        (has_place && self.peers.peer(channel.index()).takes_reference(next)).then_some(LONGEST_REFERENCE)
+    }
+
+    fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
+        if header.len() < RING_CHUNK {
+            return self.send(channel, header, body.parts);
+        }
+        if header.len() == RING_CHUNK {
+            return self.peers.write_bulk(channel.index(), |peer| peer.write_past_cache(header, body.parts));
+        }
+        if !self.referring.contains(&channel.index()) {
+            self.referring.push(channel.index());
+        }
+        self.peers.write_bulk(channel.index(), |peer| peer.write_reference(header, body))
+    }
+
+    fn stop_sending_from(&mut self, memory: &Memory) {
+        self.referring.iter().for_each(|&index| self.peers.peer(index).spill(Some(memory)));
+    }
+
     fn stop_listening(&mut self) {
         self.control.stop_listening();
     }
 
     fn close(&mut self, channel: Channel) {
+        self.peers.peer(channel.index()).spill(None);
+        self.referring.retain(|&index| index != channel.index());
         self.dialler.cancel(channel.index());
         self.control.remove(&mut self.peers, channel.index());
     }
@@ -171,6 +218,7 @@ impl Link for Shm {
         }
         self.dialler.retry(&mut self.peers, &mut self.control, sink);
         self.control.on_tick(&mut self.peers, sink, now);
+        self.review_references();
         self.trimmer.count_received(self.peers.sweep_if_due(now));
         self.trimmer.run(self.peers.table(), now);
         self.arena.reclaim(now);
@@ -196,10 +244,6 @@ impl Link for Shm {
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {
         self.can_transfer(memory).then(|| self.peers.peer(channel.index()).grant(memory))?
-    }
-
-    fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
-        self.can_transfer(memory).then(|| peer_memory::process_words(memory))
     }
 
     fn can_transfer(&self, memory: &Memory) -> bool {

@@ -1,15 +1,19 @@
 //! One channel of the link: its rings, its socket, and what we know of the process at its other end.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use super::doorbell;
 use super::peer_memory::PeerMemory;
+use super::pulling::Puller;
 use super::ready_bitmap::ReadyBitmap;
-use super::ring::{Garbled, LARGEST, Rings};
+use super::referring::Referrer;
+use super::ring::{Garbled, LARGEST, NotAFrame, Rings, SPILL_LEN};
 use super::socket::{self, note};
-use crate::link::{Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, RmaSizes, Token};
-use crate::memory::{Memory, Span};
+use crate::link::{
+    Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, NextData, RmaSizes, Sink, Token, ZeroCopyBody,
+};
+use crate::memory::{Caching, Memory, Span};
 use crate::origin::Origin;
 use crate::os::forks::PrivateSocket;
 use crate::uri::Transport;
@@ -20,6 +24,12 @@ pub(super) const RECORD_COST: usize = 1024;
 /// What one poll takes from a ring, and about what it takes from all. With more, messages leave the cache before the
 /// program takes them. With less, the fixed cost of a poll is shared by fewer.
 pub(super) const BATCH: usize = 96 * RECORD_COST;
+
+/// The most data in a frame that is copied into the ring. Longer frames leave the reader idle while each is written, and
+/// shorter ones take more records.
+pub(super) const RING_CHUNK: usize = 16 << 10;
+/// The ends of a piece go through the cache in any case, which costs a shorter piece than this more than the rest saves.
+const SHORTEST_BYPASS: usize = 2 << 10;
 
 /// The fields of the hot path come first.
 #[repr(C)]
@@ -48,6 +58,8 @@ pub(super) struct Peer {
     pub(super) pidfd: Option<Arc<OwnedFd>>,
     pub(super) has_our_bitmap: bool,
     pub(super) memory: PeerMemory,
+    pub(super) referrer: Referrer,
+    pub(super) puller: Puller,
     is_end_reported: bool,
 }
 
@@ -108,6 +120,8 @@ impl Peer {
             pidfd: None,
             has_our_bitmap: false,
             memory: PeerMemory::default(),
+            referrer: Referrer::default(),
+            puller: Puller::default(),
             is_end_reported: false,
         }
     }
@@ -119,11 +133,10 @@ impl Peer {
     pub(super) fn capabilities(&self) -> Capabilities {
         Capabilities {
             transport: Transport::Sm,
-            // Longer frames leave the reader idle while each is written, and shorter ones take more records.
-            chunk: 16 << 10,
+            chunk: RING_CHUNK,
             datagram: None,
-            // Below this range, two copies through the ring cost less than the system calls. Above it the bytes are out
-            // of the cache, and two cores that each copy beat the kernel's one.
+            // Such a read needs no answer from the peer. Below this range its checks cost more than that answer, and above it
+            // the wait for the answer no longer matters.
             direct: Some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(64 << 10, 8 << 20) }),
             outlasts_close: true,
             origin: self.origin,
@@ -147,14 +160,65 @@ impl Peer {
     /// A budget of 0 is for an awaited reply. Looking for a second record in another cache line would delay the first by
     /// a cache miss, so this then stops after one. If the next header is in the same line, it goes on to a [`BATCH`].
     #[inline(always)]
-    pub(super) fn receive(
+    pub(super) fn receive(&mut self, sink: &mut (impl FrameSink + ?Sized), budget: usize) -> Result<usize, Garbled> {
+        self.receive_frames(sink, budget).or_else(|(spent, next)| self.receive_references(sink, budget, spent, next))
+    }
+
+    /// Reports at least what had been sent when it began, unless `budget` is spent first. It does not follow a stream far.
+    pub(super) fn drain(&mut self, sink: &mut dyn Sink, budget: usize) -> Result<usize, Garbled> {
+        let Some(end) = self.rings.as_ref().map(Rings::end_of_unread) else { return Ok(0) };
+        let (pull_end, mut spent) = (self.puller.pulled() + SPILL_LEN as u64, 0);
+        while spent < budget && self.rings.as_ref().is_some_and(|rings| rings.has_record_before(end)) {
+            match self.receive(sink, BATCH)? {
+                0 => break,
+                cost => spent += cost,
+            }
+            if self.puller.pulled() > pull_end {
+                break;
+            }
+        }
+        Ok(spent)
+    }
+
+    /// Goes on from a record that is not a frame, once records of the cost `spent` have been reported.
+    #[cold]
+    #[inline(never)]
+    fn receive_references(
+        &mut self,
+        sink: &mut (impl FrameSink + ?Sized),
+        budget: usize,
+        mut spent: usize,
+        mut next: NotAFrame,
+    ) -> Result<usize, Garbled> {
+        loop {
+            let (NotAFrame::Reference, Some(rings)) = (next, &mut self.rings) else { return Err(Garbled) };
+            let Some(len) = self.puller.take_reference(rings, (&self.memory, self.pid), (sink, self.token))? else {
+                // The peer looks for this only at a tick. If its socket is full, it has plenty to wake it.
+                let _ = socket::send(&self.notifier.socket, note::WAKE, None);
+                return Ok(spent + RECORD_COST);
+            };
+            self.notifier.notify(rings);
+            spent += RECORD_COST + len;
+            let more;
+            (more, next) = match (spent < budget).then(|| self.receive_frames(sink, budget - spent)) {
+                None => return Ok(spent),
+                Some(Ok(more)) => return Ok(spent + more),
+                Some(Err(stop)) => stop,
+            };
+            spent += more;
+        }
+    }
+
+    /// Like `receive`, but stops at a record that is not a frame, and then gives the cost so far with that.
+    #[inline(always)]
+    fn receive_frames(
         &mut self,
         sink: &mut (impl FrameSink + ?Sized),
         mut budget: usize,
-    ) -> Result<usize, Garbled> {
+    ) -> Result<usize, (usize, NotAFrame)> {
         let (Some(rings), Some(mut receiver)) = (&mut self.rings, sink.receiver(self.token)) else { return Ok(0) };
         let mut spent = 0;
-        while let Some((header, body)) = rings.read()? {
+        while let Some((header, body)) = rings.read().map_err(|next| (spent, next))? {
             spent += RECORD_COST + header.len();
             receiver(header, body);
             if rings.free_read() {
@@ -200,6 +264,8 @@ impl Peer {
         // The largest ring, full of the smallest records, costs about half of this.
         let whole_ring = 2 * RECORD_COST * LARGEST / 16;
         let garbled = cause == CloseCause::Garbled || self.receive(sink, whole_ring).is_err();
+        self.spill(None);
+        self.referrer = Referrer::default();
         self.rings = None;
         self.notifier.ready_bit = None;
         if !std::mem::replace(&mut self.is_end_reported, true) {
@@ -209,6 +275,45 @@ impl Peer {
 
     /// The arena's file opens all our allocated regions, so another user gets no grant, but frames that we check.
     pub(super) fn grant(&mut self, memory: &Memory) -> Option<Grant> {
-        self.same_user.then(|| self.memory.grant(&self.notifier.socket, self.pid, memory))?
+        self.same_user.then(|| self.memory.grant(&self.notifier.socket, memory))?
+    }
+}
+
+/// Sending bulk data.
+impl Peer {
+    /// Writes a frame of a stream. Where cores share no cache, a line that passes through main memory arrives twice as fast
+    /// as one that each core must take from the other.
+    pub(super) fn write_past_cache(&mut self, header: Header, body: &[Span<'_>]) -> Option<Result<(), u64>> {
+        let rings = self.rings.as_mut()?;
+        let caching = if header.len() / body.len() < SHORTEST_BYPASS { Caching::Usual } else { Caching::Bypass };
+        Some(rings.write_record(header, body, caching).inspect(|()| self.notifier.notify(rings)))
+    }
+
+    /// See [`Referrer::suits`].
+    pub(super) fn takes_reference(&mut self, next: NextData<'_>) -> bool {
+        let Some(rings) = self.rings.as_mut().filter(|_| self.same_user) else { return false };
+        self.referrer.suits((rings, self.notifier.socket.as_fd(), &mut self.memory), next)
+    }
+
+    /// See [`Referrer::write`]. `None` if the channel has ended.
+    pub(super) fn write_reference(&mut self, frame: Header, body: ZeroCopyBody<'_>) -> Option<Result<(), u64>> {
+        let rings = self.rings.as_mut()?;
+        Some(self.referrer.write(rings, &self.memory, frame, body).inspect(|()| self.notifier.notify(rings)))
+    }
+
+    /// Stops reading `memory`, or with `None` any memory.
+    pub(super) fn spill(&mut self, memory: Option<&Memory>) {
+        if let Some(rings) = &mut self.rings
+            && self.referrer.spill(rings, memory)
+        {
+            self.notifier.notify(rings);
+        }
+    }
+
+    /// Forgets the references that the peer has pulled, and spills the rest if it has handed one back.
+    pub(super) fn review_references(&mut self) {
+        if self.rings.as_mut().is_some_and(|rings| self.referrer.note_refusal(rings)) {
+            self.spill(None);
+        }
     }
 }

@@ -14,11 +14,14 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::param::page_size;
 
+use super::arena_views::ArenaViews;
 use super::socket::{self, note};
 use super::weak_cache::WeakCache;
 use crate::error::{Error, Result};
 use crate::link::{Grant, Transfer, TransferStatus};
-use crate::memory::{Backing, Direction, Extents, Memory, Span, Writing, segment_size};
+use crate::memory::{
+    ArenaSegment, Backing, Caching, Destinations, Direction, Extent, Extents, Memory, Span, Writing, segment_size,
+};
 use crate::os::mapping::Mapping;
 use crate::os::process;
 
@@ -38,14 +41,9 @@ const MAX_MAPPED: usize = 16 << 10;
 
 static MAPPED_NOW: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn process_words(memory: &Memory) -> [u64; 4] {
+fn process_words(memory: &Memory) -> [u64; 4] {
     let address = |pointer: *mut u8| pointer.expose_provenance() as u64;
     [IN_PROCESS, address(memory.start()), address(memory.usable_word().as_ptr().cast()), memory.key()]
-}
-
-/// Whether the kernel lets us read a process. It checks that before it finds that nothing is at address 0.
-fn can_read(pid: i32) -> bool {
-    process::word_of(pid, 0).err() == Some(Errno::FAULT)
 }
 
 pub(crate) fn probe_process_copy() -> Result<()> {
@@ -69,11 +67,13 @@ pub(super) struct PeerArena {
     /// Both by the regions' keys. A region that is in use may be unmapped for the time being.
     segments: Mutex<HashMap<u64, MappedSegment>>,
     in_use: Mutex<WeakCache<u64, RegionInUse>>,
+    /// For the bytes that the peer sends by [reference](super::reference).
+    views: Mutex<ArenaViews>,
 }
 
 impl PeerArena {
     pub(super) fn new(file: OwnedFd) -> Self {
-        Self { file, segments: Mutex::default(), in_use: Mutex::new(WeakCache::new()) }
+        Self { file, segments: Mutex::default(), in_use: Mutex::new(WeakCache::new()), views: Mutex::default() }
     }
 }
 
@@ -113,19 +113,60 @@ pub(super) struct PeerMemory {
 }
 
 impl PeerMemory {
-    /// Lets the process `pid` reach a region of ours. For an allocated one, this sends the arena's file if need be.
-    pub(super) fn grant(&mut self, socket: impl AsFd, pid: i32, memory: &Memory) -> Option<Grant> {
+    /// Lets the peer reach a region of ours.
+    pub(super) fn grant(&mut self, socket: impl AsFd, memory: &Memory) -> Option<Grant> {
         let Backing::Shared(segment) = memory.backing() else {
-            return Some(Grant { words: process_words(memory), forbids_direct_writes: true, fetches: can_read(pid) });
+            return Some(Grant { words: process_words(memory), forbids_direct_writes: true });
         };
+        let earlier_files = self.pass_file(socket, segment)? - 1;
+        let words = [earlier_files << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()];
+        Some(Grant { words, forbids_direct_writes: false })
+    }
+
+    /// Sends a segment's file, unless that is the last one sent. Gives its [number](Self::number_of_file).
+    pub(super) fn pass_file(&mut self, socket: impl AsFd, segment: &ArenaSegment) -> Option<u64> {
         let (number, file) = segment.file();
         if number != self.last_file_sent {
             socket::send(socket, note::ARENA, Some(file)).ok()?;
             self.files_sent += 1;
             self.last_file_sent = number;
         }
-        let words = [(self.files_sent - 1) << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()];
-        Some(Grant { words, forbids_direct_writes: false, fetches: false })
+        Some(self.files_sent)
+    }
+
+    /// If a segment's file is the last that we sent: how many we have sent.
+    pub(super) fn number_of_file(&self, segment: &ArenaSegment) -> Option<u64> {
+        (segment.file().0 == self.last_file_sent).then_some(self.files_sent)
+    }
+
+    pub(super) fn has_passed_later_file(&self, segment: &ArenaSegment) -> bool {
+        self.last_file_sent > segment.file().0
+    }
+
+    /// The peer's number for the file of its that we have, or zero.
+    pub(super) fn latest_file(&self) -> u64 {
+        if self.latest.is_some() { self.files_received } else { 0 }
+    }
+
+    /// Fills the destinations from ranges of the peer's file with this number.
+    pub(super) fn copy_from_file(
+        &self,
+        number: u64,
+        ranges: impl Iterator<Item = Extent>,
+        mut destinations: Destinations<'_>,
+        caching: Caching,
+    ) -> Option<()> {
+        let arena = self.latest.as_ref().filter(|_| number == self.files_received)?;
+        let (mut views, mut unfilled) = (arena.views.lock(), destinations.iter_mut().peekable());
+        for mut range in ranges {
+            while range.len != 0 {
+                let destination = unfilled.peek_mut()?;
+                let len = destination.write(views.start_of(arena.file.as_fd(), range)?, caching) as u64;
+                range = Extent { offset: range.offset + len, len: range.len - len };
+                unfilled.next_if(|destination| destination.len() == 0);
+            }
+        }
+        Some(())
     }
 
     pub(super) fn add_arena(&mut self, arena: Option<Arc<PeerArena>>) {
@@ -239,7 +280,8 @@ fn pull(pid: i32, transfer: &Transfer<'_>) -> TransferStatus {
         _ => return TransferStatus::Stale,
     }
     // SAFETY: `at` gave a valid range of this length. Nothing reads into read-only memory.
-    let copied = unsafe { process::copy_from(pid, start.wrapping_add(transfer.remote_offset), local, len) };
+    let copied =
+        unsafe { process::copy_from(pid, [(start.wrapping_add(transfer.remote_offset), len)], [(local, len)]) };
     fence(Ordering::SeqCst);
     match (process::word_of(pid, usable), copied) {
         (Ok(word), Ok(())) if word == key => TransferStatus::Done(len),

@@ -166,6 +166,16 @@ impl PeerSet {
         written.is_ok() && !*socket_only || self.heat_after_write(index, written)
     }
 
+    /// Like `write`, for a data frame that the peer writes in its own way. That gives `None` if its channel has ended.
+    pub(super) fn write_bulk(
+        &mut self,
+        index: usize,
+        write: impl FnOnce(&mut Peer) -> Option<Result<(), u64>>,
+    ) -> bool {
+        let written = self.peers.get_mut(index).and_then(write);
+        written.is_some_and(|written| self.heat_after_write(index, written))
+    }
+
     /// Polls a ring whose write was refused, or whose answer would otherwise come by the slow way of the socket.
     #[cold]
     fn heat_after_write(&mut self, index: usize, written: Result<(), u64>) -> bool {
@@ -337,7 +347,7 @@ impl PeerSet {
                 break;
             }
             let index = self.next_hot_ring();
-            spent += self.peers[index].receive(sink, DRAIN).unwrap_or_else(|_| self.end_garbled(index));
+            spent += self.peers[index].drain(sink, DRAIN).unwrap_or_else(|_| self.end_garbled(index));
         }
         spent
     }

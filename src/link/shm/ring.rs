@@ -6,12 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::io::Errno;
 
 use crate::link::{FRAME_OVERHEAD, Header};
-use crate::memory::Span;
+use crate::memory::{Caching, Span};
 use crate::os::mapping::{self, Mapping};
 use crate::os::sync;
 
@@ -23,6 +23,7 @@ const CONTROL: usize = 4096;
 const MODE: usize = 0;
 const TAIL: usize = 128;
 const HAS_HEAVY: usize = 256; // Whether that end can use `membarrier`.
+const PULL_SOURCES: usize = 264;
 const READY_BIT: usize = 384;
 const SIDE: usize = 512;
 /// The sizes of ring that we make. Larger ones cost each connection memory. The second holds any frame, and long messages
@@ -31,11 +32,19 @@ const SMALLEST: usize = 128 << 10;
 const STREAMING: usize = 512 << 10;
 /// The largest ring that we take from a peer.
 pub(super) const LARGEST: usize = 1 << 20;
-/// A record of this kind says that the next one is at the start of the ring.
-const WRAP: u8 = 255;
-/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second cache line, and
-/// the most that is prefetched at once. More makes one write slow, and less sends more writes down the slow path.
+/// The rings are followed by each end's area for [spilled](super::reference) bytes, of this length. It bounds the bytes that
+/// wait to be pulled. More keeps a receiver busy while its sender wakes, and makes a revocation copy more.
+pub(crate) const SPILL_LEN: usize = 1 << 20;
+/// A record of this kind is no frame. With flags it is a [reference](super::reference).
+pub(super) const LINK_KIND: u8 = 255;
+/// With none, it says that the next record is at the start of the ring.
+const WRAP: Header = Header(LINK_KIND as u64);
+/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second cache line. More
+/// makes one write slow, and less sends more writes down the slow path.
 const AHEAD: usize = 1024;
+/// The most that is prefetched of a record, and of the place for its reply. More delays the start of the record's copy, and
+/// less leaves more of the reply's cache misses to be waited for.
+const PREFETCH: usize = 4096;
 
 /// The room that `write` asks for if a record can never fit. Only rings that the peer made can be that small.
 pub(super) const NEVER: u64 = u64::MAX;
@@ -43,6 +52,14 @@ pub(super) const NEVER: u64 = u64::MAX;
 /// The peer wrote something that is no record.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Garbled;
+
+/// Why the next record is not given as a frame.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum NotAFrame {
+    Garbled,
+    /// [`Rings::peek`] gives it.
+    Reference,
+}
 
 /// One end of the pair. Positions count bytes and never wrap.
 #[repr(C)]
@@ -68,6 +85,8 @@ pub(crate) struct Rings {
     theirs: *mut u8,
     /// The outbound ring's pages have been dropped for all before this position.
     trimmed: u64,
+    /// Where our spill area and the peer's are in the mapping.
+    spill_areas: [usize; 2],
     mapping: Mapping,
 }
 
@@ -105,7 +124,7 @@ unsafe fn copy_body(body: &[Span<'_>], target: *mut u8) {
 
 #[inline(never)]
 fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8, reply_len: usize) {
-    let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
+    let lines = |len: usize| (1..len.min(PREFETCH).div_ceil(LINE)).map(|line| line * LINE);
     lines(record_len).for_each(|at| sync::prefetch(record.wrapping_add(at)));
     lines(reply_len).for_each(|at| sync::prefetch_to_write(reply.wrapping_add(at)));
 }
@@ -115,12 +134,12 @@ impl Rings {
     pub(crate) fn create(max_send_size: usize) -> Result<(Self, OwnedFd), Errno> {
         let size = (3 * (max_send_size + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
         let file = mapping::memory_file("fabricci-rings")?;
-        mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
+        mapping::grow(file.as_fd(), (CONTROL + 2 * (size + SPILL_LEN)) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
     }
 
     pub(crate) fn attach(file: BorrowedFd<'_>) -> Result<Self, Errno> {
-        let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL) / 2;
+        let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL + 2 * SPILL_LEN) / 2;
         if !size.is_power_of_two() || !(SMALLEST..=LARGEST).contains(&size) {
             return Err(Errno::INVAL);
         }
@@ -128,7 +147,7 @@ impl Rings {
     }
 
     fn map(file: BorrowedFd<'_>, size: usize, side: usize) -> Result<Self, Errno> {
-        let mapping = Mapping::shared(file, 0, CONTROL + 2 * size)?;
+        let mapping = Mapping::shared(file, 0, CONTROL + 2 * (size + SPILL_LEN))?;
         let at = |offset: usize| mapping.start().as_ptr().wrapping_add(offset);
         mapping.word(side * SIDE + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
         Ok(Self {
@@ -144,6 +163,7 @@ impl Rings {
             ours: at(side * SIDE),
             theirs: at((1 - side) * SIDE),
             trimmed: 0,
+            spill_areas: [side, 1 - side].map(|side| CONTROL + 2 * size + side * SPILL_LEN),
             mapping,
         })
     }
@@ -200,15 +220,16 @@ impl Rings {
 
     /// Writes a record, or returns the position [up to which it needs room](Self::has_room_up_to).
     pub(crate) fn write(&mut self, header: Header, body: &[Span<'_>]) -> Result<(), u64> {
-        if self.write_tiny(header, body) {
-            return Ok(());
-        }
+        if self.write_tiny(header, body) { Ok(()) } else { self.write_record(header, body, Caching::Usual) }
+    }
+
+    #[inline(always)]
+    pub(super) fn write_record(&mut self, header: Header, body: &[Span<'_>], caching: Caching) -> Result<(), u64> {
         let len = Span::total(body);
         if len >= self.size() / 2 {
             return Err(NEVER);
         }
-        let wraps = self.offset(self.head) + 8 + len > self.size();
-        let start = if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head };
+        let start = self.start_of_next(len);
         let next = after(start, len);
         if !self.has_room_up_to(next + 8) {
             return Err(next + 8);
@@ -219,17 +240,27 @@ impl Rings {
         }
         // SAFETY: the record ends within a ring's length of `head`, and starts at offset 0 if it would otherwise
         // pass the end. So it lies inside the ring, which no span points into.
-        unsafe { copy_body(body, self.out.add(self.offset(start) + 8)) };
+        unsafe {
+            let target = self.out.add(self.offset(start) + 8);
+            if caching == Caching::Usual { copy_body(body, target) } else { caching.join(body, target) }
+        };
         // Release: both pair with the acquire in `read`. The reader looks at `start` only after the wrap mark.
         self.word(self.out, start).store(header.0.to_le(), Ordering::Release);
-        if wraps {
-            self.word(self.out, self.head).store(u64::from(WRAP).to_le(), Ordering::Release);
+        if start != self.head {
+            self.word(self.out, self.head).store(WRAP.0.to_le(), Ordering::Release);
         }
         self.head = next;
         if len <= AHEAD / 8 && self.zeroed < next + AHEAD as u64 / 2 {
             self.zero_ahead();
         }
         Ok(())
+    }
+
+    /// Where the next record will start, if its body has this length.
+    #[inline(always)]
+    pub(super) fn start_of_next(&self, len: usize) -> u64 {
+        let wraps = self.offset(self.head) + 8 + len > self.size();
+        if wraps { self.head.next_multiple_of(self.size() as u64) } else { self.head }
     }
 
     fn zero_ahead(&mut self) {
@@ -249,6 +280,15 @@ impl Rings {
     #[inline(always)]
     pub(crate) fn has_record(&self) -> bool {
         self.next_word().load(Ordering::Relaxed) != 0
+    }
+
+    /// Every record that has been written so far starts before this position.
+    pub(super) fn end_of_unread(&self) -> u64 {
+        self.tail + self.size() as u64
+    }
+
+    pub(super) fn has_record_before(&self, position: u64) -> bool {
+        self.tail < position && self.has_record()
     }
 
     /// Changes with every record that is written or read.
@@ -294,25 +334,30 @@ impl Rings {
 
     /// Takes the next record. Its body stays as it is until [`free_read`](Self::free_read).
     #[inline(always)]
-    pub(crate) fn read(&mut self) -> Result<Option<(Header, Span<'_>)>, Garbled> {
+    pub(crate) fn read(&mut self) -> Result<Option<(Header, Span<'_>)>, NotAFrame> {
         let (mut header, mut start) = (self.next_header(), self.offset(self.tail) + 8);
-        if !(1..WRAP).contains(&header.kind()) || start + header.len() > self.size() {
+        if !(1..LINK_KIND).contains(&header.kind()) || start + header.len() > self.size() {
             if header.0 == 0 {
                 return Ok(None);
             }
-            (header, start) = (self.wrap(header).ok_or(Garbled)?, 8);
+            (header, start) = (self.wrap(header)?, 8);
         }
         self.tail = after(self.tail, header.len());
         // SAFETY: the body lies inside the ring.
         Ok(Some((header, unsafe { Span::from_raw(self.inbound.add(start), header.len()) })))
     }
 
-    /// The checked header after a wrap mark, if this is one.
+    /// The checked header of the frame after a wrap mark, if `header` is that mark and a frame follows.
     #[cold]
-    fn wrap(&mut self, mark: Header) -> Option<Header> {
-        self.tail = self.tail.next_multiple_of(self.size() as u64);
-        let header = self.next_header();
-        (mark.kind() == WRAP && (1..WRAP).contains(&header.kind()) && 8 + header.len() <= self.size()).then_some(header)
+    fn wrap(&mut self, mut header: Header) -> Result<Header, NotAFrame> {
+        if header == WRAP {
+            self.tail = self.tail.next_multiple_of(self.size() as u64);
+            header = self.next_header();
+            if (1..LINK_KIND).contains(&header.kind()) && 8 + header.len() <= self.size() {
+                return Ok(header);
+            }
+        }
+        Err(if header.kind() == LINK_KIND && header.flags() != 0 { NotAFrame::Reference } else { NotAFrame::Garbled })
     }
 
     /// Whether a look for the next record would touch a new cache line.
@@ -383,5 +428,92 @@ impl Rings {
     /// Our bit in the peer's ready bitmap.
     pub(super) fn offered_ready_bit(&self) -> usize {
         self.control(self.theirs, READY_BIT).load(Ordering::Relaxed) as usize
+    }
+}
+
+/// The writer's side of [references](super::reference).
+impl Rings {
+    /// The position after our last record.
+    pub(super) fn written(&self) -> u64 {
+        self.head
+    }
+
+    /// The position [up to which there is room](Self::has_room_up_to) once the peer has read all before `position`.
+    pub(super) fn room_once_read(&self, position: u64) -> u64 {
+        position + self.size() as u64
+    }
+
+    /// Whether the peer has nearly run out of records to read. It tells of its progress only every quarter of a ring.
+    pub(super) fn is_nearly_read(&mut self) -> bool {
+        self.has_room_up_to(self.head + self.size() as u64 * 3 / 4)
+    }
+
+    /// Copies a body into our spill area.
+    pub(super) fn spill(&mut self, offset: usize, body: &[Span<'_>]) {
+        assert!(offset + Span::total(body) <= SPILL_LEN);
+        // SAFETY: the range is within our spill area, which no span points into.
+        unsafe { Span::join(body, self.mapping.start().as_ptr().add(self.spill_areas[0] + offset)) };
+    }
+
+    /// Changes the header of a record that the peer has not freed. A peer that copies anything that we store from now on
+    /// also sees the new header.
+    pub(super) fn replace_header(&mut self, position: u64, header: Header) {
+        self.word(self.out, position).store(header.0.to_le(), Ordering::Release);
+        // Pairs with the fence in `is_still_next`.
+        fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn is_handed_back(&self, position: u64) -> bool {
+        self.word(self.out, position).load(Ordering::Relaxed) == 0
+    }
+
+    pub(super) fn drop_spilled_pages(&self) {
+        self.mapping.free_pages(self.spill_areas[0]..self.spill_areas[0] + SPILL_LEN);
+    }
+
+    pub(super) fn their_pull_sources(&self) -> u64 {
+        self.control(self.theirs, PULL_SOURCES).load(Ordering::Relaxed)
+    }
+}
+
+/// The reader's side.
+impl Rings {
+    pub(super) fn publish_pull_sources(&self, word: u64) {
+        self.control(self.ours, PULL_SOURCES).store(word, Ordering::Relaxed);
+    }
+
+    /// The next record, which stays the next.
+    pub(super) fn peek(&self) -> Result<(Header, Span<'_>), Garbled> {
+        let (header, start) = (self.next_header(), self.offset(self.tail) + 8);
+        if start + header.len() > self.size() {
+            return Err(Garbled);
+        }
+        // SAFETY: the body lies inside the ring.
+        Ok((header, unsafe { Span::from_raw(self.inbound.add(start), header.len()) }))
+    }
+
+    /// Whether the next record still has this header, after all that we have copied.
+    pub(super) fn is_still_next(&self, header: Header) -> bool {
+        fence(Ordering::SeqCst);
+        self.next_header() == header
+    }
+
+    /// Makes the ring look empty until its writer has stored the next record's header again. Returns false if that is no
+    /// longer `header`.
+    pub(super) fn hand_back(&self, header: Header) -> bool {
+        self.next_word().compare_exchange(header.0.to_le(), 0, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    }
+
+    /// Bytes of the peer's spill area.
+    pub(super) fn spilled(&self, offset: u64, len: usize) -> Result<Span<'_>, Garbled> {
+        offset.checked_add(len as u64).filter(|&end| end <= SPILL_LEN as u64).ok_or(Garbled)?;
+        // SAFETY: the range is within the peer's spill area.
+        Ok(unsafe { Span::from_raw(self.mapping.start().as_ptr().add(self.spill_areas[1] + offset as usize), len) })
+    }
+
+    /// Passes over the record that `peek` gave, and tells the writer.
+    pub(super) fn skip(&mut self, header: Header) {
+        self.tail = after(self.tail, header.len());
+        self.free_all_read();
     }
 }

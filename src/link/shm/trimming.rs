@@ -48,13 +48,14 @@ impl RingTrimmer {
         }
         let mut calls = 0;
         while self.cursor < peers.key_limit() && calls < STEP {
-            if let Some(Peer { rings: Some(rings), trimmed_traffic: traffic, idle_passes: passes, .. }) =
+            if let Some(Peer { rings: Some(rings), trimmed_traffic: traffic, idle_passes: passes, referrer, .. }) =
                 peers.get_mut(self.cursor)
             {
                 let idle = std::mem::replace(traffic, rings.traffic()) == rings.traffic();
                 *passes = if idle { passes.saturating_add(1) } else { 0 };
                 if (1..=PASSES).contains(passes) {
                     rings.free_all_read();
+                    referrer.trim(rings);
                     calls += usize::from(rings.drop_free_pages());
                 }
                 self.unfinished |= *passes < PASSES;

@@ -16,8 +16,9 @@ const SMALLEST: usize = 64;
 /// A slot with more capacity is a mapping of its own, so its pages cost nothing until they are touched and go back when it is
 /// freed. With less, a program that keeps many messages could run out of mappings.
 const MOST_ON_HEAP: usize = 256 << 10;
-/// Where the head is in a mapping. The bytes then start on a cache line.
-const HEAD_OFFSET: usize = 64 - size_of::<Head>();
+/// Where the head is in a mapping. The bytes then start on a cache line, and half a page from where a sender's long buffer
+/// tends to start. A copy is slower if its destination is a little further into its page than its source.
+const HEAD_OFFSET: usize = 2048 - size_of::<Head>();
 /// Enough for 2 GiB, and a power of two.
 const CLASSES: usize = 128;
 /// The capacity of each class that is used.

@@ -76,6 +76,11 @@ impl Tickets {
         self.has_ended(ticket) || self.get(ticket).is_some_and(|entry| entry.has_freed_buffer)
     }
 
+    /// Whether its holder may wait for the operation's buffer, and not for its outcome.
+    pub(crate) fn may_await_buffer(&mut self, ticket: Ticket) -> bool {
+        self.get(ticket).is_some_and(|entry| entry.holder != Holder::Caller)
+    }
+
     pub(super) fn waiters(&mut self, ticket: Ticket) -> Option<&mut Waiters> {
         self.get(ticket).map(|entry| &mut entry.waiters)
     }

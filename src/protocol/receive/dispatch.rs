@@ -61,7 +61,7 @@ impl Conn {
             kind::CLOSE => self.on_close(state),
             kind::LEAVING => self.on_leaving(state, number(body)?),
             kind::TALLY | kind::GRANT | kind::REVOKE => self.rma.take_notice(header, body)?,
-            kind::MESSAGE | kind::ANNOUNCE | kind::RETURN | kind::WRITE | kind::READ | kind::FETCH | kind::RESOLVE => {
+            kind::MESSAGE | kind::ANNOUNCE | kind::RETURN | kind::WRITE | kind::READ | kind::RESOLVE => {
                 // Once we have disconnected, sequenced frames are dropped, and so none of them is acked.
                 if self.is_open() {
                     self.on_sequenced(state, header, body)?;

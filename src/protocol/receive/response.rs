@@ -6,7 +6,6 @@ use crate::error::RmaFault;
 use crate::link::Header;
 use crate::memory::Extents;
 use crate::protocol::rma::RawHandle;
-use crate::protocol::wire::Fetch;
 
 /// Until it is sent, our acks stop at `position`.
 pub(crate) struct OwedResponse {
@@ -25,7 +24,6 @@ pub(crate) enum Response {
         fault: RmaFault,
     },
     Read(ReadRequest),
-    Fetch(Fetch),
     Grant(RawHandle),
     /// The ack or the refusal of a list of a write, once its bytes have been copied to a GPU.
     GpuWrite {

@@ -2,7 +2,7 @@
 
 use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Header, Route, Sink, Token};
-use crate::memory::{Destinations, Span};
+use crate::memory::{Caching, Destinations, Span};
 use crate::origin::Origin;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Connections;
@@ -81,6 +81,15 @@ impl Sink for Connections {
             (Phase::Open, kind::MESSAGE_DATA) => conn.long_message_destination(len).into_iter().collect(),
             _ => Destinations::new(),
         }
+    }
+
+    fn caching(&self, token: Token, header: Header) -> Caching {
+        let len = self.table.get(token as usize).and_then(|conn| match header.kind() {
+            kind::READ_DATA => conn.rma.initiator.answered_len(),
+            kind::WRITE_DATA => conn.rma.responder.arriving_len(),
+            _ => conn.receiver.long_message.as_ref().map(|message| message.len() as u64),
+        });
+        Caching::of_transfer(len.unwrap_or(0))
     }
 
     fn received_in_place(&mut self, token: Token, header: Header, len: usize) {

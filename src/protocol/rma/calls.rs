@@ -14,7 +14,6 @@ use crate::protocol::ids::ConnId;
 use crate::protocol::receive::Response;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
-use crate::uri::Transport;
 
 impl Protocol {
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, secret: u64) -> Result<RemoteHandle> {
@@ -84,11 +83,7 @@ impl Protocol {
 
     pub(crate) fn rma_method(&mut self, id: ConnId) -> Option<RmaMethod> {
         let (conn, _) = self.conns.find_wanted(id).ok()?;
-        Some(match (conn.rma.initiator.latest_used_frames()?, conn.peer.transport) {
-            (true, _) => RmaMethod::Frames,
-            (false, Transport::Sm) => RmaMethod::Copy,
-            (false, _) => RmaMethod::Native,
-        })
+        conn.rma.initiator.latest_method(conn.peer.transport)
     }
 }
 

@@ -145,6 +145,7 @@ impl Conn {
         while !self.sender.backlog.is_empty() {
             self.sender.pop_backlog(state);
         }
+        self.sender.release_messages_before(state, u64::MAX);
         self.complete_finished(state);
     }
 

@@ -15,6 +15,10 @@ use crate::protocol::ids::{ConnId, Ticket};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, kind};
 
+/// A message up to this long is copied into frames if a call waits for its buffer. It then fits a ring, so the call returns
+/// without the peer. More would make such a call wait for the peer anyway, and less would make it wait where it need not.
+const ALWAYS_COPIED: usize = 512 << 10;
+
 impl FrameWriter<'_> {
     /// Sends the next frame of `message`, which is at the head of the backlog.
     pub(super) fn advance_long_message(&mut self, state: &mut EndpointState, message: &Arc<Memory>) -> Step {
@@ -26,16 +30,27 @@ impl FrameWriter<'_> {
             self.sender.streamed = Some(0);
             return Step::Advanced;
         };
-        let limit = (message.len() - sent).min(self.capabilities.chunk).min(self.sender.credit().max(1) as usize);
-        let (range, mut parts) = (Extent { offset: sent as u64, len: limit as u64 }, Spans::new());
+        let left = (message.len() - sent) as u64;
+        let ticket = self.sender.head().ticket();
+        let limit = match message.len() <= ALWAYS_COPIED && ticket.is_some_and(|it| state.tickets.may_await_buffer(it))
+        {
+            true => left.min(self.capabilities.chunk as u64),
+            false => self.frame_limit(message, [Extent { offset: sent as u64, len: left }].into_iter(), left),
+        };
+        let (range, mut parts) =
+            (Extent { offset: sent as u64, len: limit.min(self.sender.credit().max(1).into()) }, Spans::new());
         let len = message.gather([range].into_iter(), &mut parts).expect("a message's memory stays valid");
         let body = ZeroCopyBody { memory: message, parts: &parts, until_arrival: false };
         if !self.write_data(kind::MESSAGE_DATA, body, len as u32) {
             return Step::Stalled;
         }
         self.sender.streamed = Some(sent + len);
+        self.sender.head_is_read_in_place |= len > self.capabilities.chunk;
         if sent + len == message.len() {
-            if let Some(ticket) = self.sender.head().ticket() {
+            if self.sender.head_is_read_in_place {
+                let (number, message) = (self.sender.head_number(), self.sender.backlog[0].long_message.take());
+                self.sender.read_in_place.extend(message.map(|message| (number, message)));
+            } else if let Some(ticket) = ticket {
                 state.tickets.note_buffer_freed(ticket, &mut state.woken);
             }
             self.sender.head_awaits_ack();
@@ -46,6 +61,12 @@ impl FrameWriter<'_> {
 }
 
 impl Sender {
+    /// Lets go of the messages that the peer copies in place, of the operations before this number.
+    pub(super) fn release_messages_before(&mut self, state: &mut EndpointState, number: u64) {
+        let count = self.read_in_place.partition_point(|(its, _)| *its < number);
+        state.long_messages_done.extend(self.read_in_place.drain(..count).map(|(_, message)| message));
+    }
+
     fn number_of(&self, ticket: Ticket) -> Option<u64> {
         Some(self.first_number() + self.ops.iter().position(|op| op.ticket() == Some(ticket))? as u64)
     }
@@ -76,6 +97,10 @@ impl Protocol {
     pub(crate) fn recall(&mut self, id: ConnId, ticket: Ticket) -> Option<Arc<Memory>> {
         let (conn, state) = self.conns.find(id)?;
         let number = conn.sender.number_of(ticket)?;
+        if let Ok(at) = conn.sender.read_in_place.binary_search_by_key(&number, |(its, _)| *its) {
+            state.long_messages_done.extend(conn.sender.read_in_place.remove(at).map(|(_, message)| message));
+            state.tickets.note_buffer_freed(ticket, &mut state.woken);
+        }
         let Some(region) = conn.rma.initiator.recall(&mut conn.sender, number) else {
             return conn.sender.queued_long_message(ticket).cloned();
         };

@@ -125,6 +125,10 @@ pub(crate) struct Sender {
     pub(super) blocked: BlockedSenders,
     /// How much has gone of the long message at the head of the backlog, once that is announced.
     pub(super) streamed: Option<usize>,
+    /// The peer copies some of that message from where it lies.
+    pub(super) head_is_read_in_place: bool,
+    /// Such messages that have left the backlog, by their operations' numbers. Each is kept until its operation ends.
+    pub(super) read_in_place: VecDeque<(u64, Arc<Memory>)>,
     pub(super) credit_state: CreditState,
     /// The last frame was a response, so one of our own operations comes next.
     pub(super) has_responded_last: bool,
@@ -218,6 +222,7 @@ impl Sender {
     pub(crate) fn shrink(&mut self) {
         self.ops.shrink();
         self.backlog.shrink_to(0);
+        self.read_in_place.shrink_to(0);
     }
 }
 
@@ -275,6 +280,7 @@ impl Sender {
         }
         state.long_messages_done.extend(long_message);
         self.streamed = None;
+        self.head_is_read_in_place = false;
     }
 
     /// Adds a message that the link has taken. `ops` must have capacity for it.

@@ -224,6 +224,7 @@ impl Conn {
         let is_clear = self.lifecycle.takes_operations()
             && !self.sender.is_dirty
             && self.sender.backlog.is_empty()
+            && self.sender.read_in_place.is_empty()
             && self.sender.blocked.line.is_empty()
             && !self.receiver.owes_responses()
             && !self.rma.initiator.blocks_sends()

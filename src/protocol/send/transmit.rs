@@ -75,6 +75,7 @@ impl Conn {
         if !matches!(self.phase(), Phase::Parting | Phase::Ended) {
             self.transmit_frames(state, links, quota);
         }
+        self.sender.release_messages_before(state, self.sender.first_number());
         self.advance_lifecycle(state, links);
         self.watch_gpu_copies(state);
         if self.sender.is_backpressured() {

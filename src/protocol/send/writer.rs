@@ -1,8 +1,8 @@
 //! Writing a connection's frames to its link, each with the latest ack and within the peer's credit.
 
 use super::sender::Sender;
-use crate::link::{Capabilities, Channel, Header, Link, ZeroCopyBody};
-use crate::memory::Span;
+use crate::link::{Capabilities, Channel, Header, Link, NextData, ZeroCopyBody};
+use crate::memory::{Extent, Memory, Span};
 use crate::protocol::receive::Receiver;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{cost, kind};
@@ -42,6 +42,17 @@ impl FrameWriter<'_> {
 
     pub(crate) fn write_unsequenced(&mut self, kind: u8, flags: u8, bytes: &[u8]) -> bool {
         self.write(kind, flags, &[bytes.into()], 0)
+    }
+
+    /// The most bytes that the next data frame may hold, of a transfer that has these ranges of `memory`, and `left` bytes, to go.
+    pub(crate) fn frame_limit(&mut self, memory: &Memory, mut ranges: impl Iterator<Item = Extent>, left: u64) -> u64 {
+        let chunk = self.capabilities.chunk;
+        let first = (left > chunk as u64 && memory.gpu().is_none()).then(|| ranges.next()).flatten();
+        let last_bytes = (self.sender.backlog.len() <= 1 && !self.receiver.owes_responses()).then_some(left);
+        let longer = first.map(|range| memory.first_buffer(range)).and_then(|(buffer, piece)| {
+            self.link.longer_chunk(self.channel, NextData { buffer, piece_len: piece.len as usize, last_bytes })
+        });
+        left.min(longer.unwrap_or(chunk) as u64)
     }
 
     /// Like `write`, for a data frame, whose bytes count against the quota.

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::link::{
-    Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, RmaSizes, Sink, Sleep, Token, Transfer,
-    TransferStatus,
+    Capabilities, Channel, CloseCause, DirectRma, Grant, Header, Link, NextData, RmaSizes, Sink, Sleep, Token,
+    Transfer, TransferStatus,
 };
 use crate::memory::{Caching, Destination, Direction, Extent, Memory, Span};
 use crate::origin::Origin;
@@ -21,7 +21,7 @@ use crate::uri::{Address, Transport};
 pub(crate) enum DirectAccess {
     /// It does not.
     Frames,
-    /// Within the call, as on one host. The owner of registered memory fetches what is written to it.
+    /// Within the call, as on one host. Registered memory is written by frames, of which some are longer.
     InCall,
     /// Later and in any order, as hardware may.
     Started,
@@ -332,18 +332,13 @@ impl Link for SimLink {
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let fetches = reach == DirectAccess::InCall && memory.is_program_memory();
-        (reach != DirectAccess::Frames).then_some(Grant {
-            words: [memory.key(), 0, 0, 0],
-            forbids_direct_writes: fetches,
-            fetches,
-        })
+        let forbids_direct_writes = reach == DirectAccess::InCall && memory.is_program_memory();
+        (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], forbids_direct_writes })
     }
 
-    fn describe_source(&mut self, _channel: Channel, memory: &Memory) -> Option<[u64; 4]> {
+    fn longer_chunk(&mut self, _channel: Channel, _next: NextData<'_>) -> Option<usize> {
         let mut wires = self.wires.lock();
-        let key = wires.registered.values().find(|region| region.start() == memory.start())?.key();
-        (wires.below(8) != 0).then_some([key, 1, 0, 0])
+        (wires.nature.reach == DirectAccess::InCall && wires.below(2) == 0).then_some(20_000)
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {
@@ -354,8 +349,7 @@ impl Link for SimLink {
         let remote = (transfer.words[0], transfer.remote_offset as usize);
         let (from, to) = if transfer.direction == Direction::Write { (local, remote) } else { (remote, local) };
         let piece = Piece { from, to, len: transfer.len.min(1 + wires.below(800)), tag: transfer.tag };
-        // What was described can always be fetched.
-        let (len, unsupported) = (piece.len, transfer.words[1] == 0 && wires.below(32) == 0);
+        let (len, unsupported) = (piece.len, wires.below(32) == 0);
         match wires.nature.reach {
             DirectAccess::InCall if unsupported => TransferStatus::Unsupported,
             DirectAccess::InCall if wires.copy(&piece) => TransferStatus::Done(len),

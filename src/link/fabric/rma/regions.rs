@@ -122,7 +122,7 @@ impl NativeRma {
             }
             None => return None,
         };
-        Some(Grant { words, forbids_direct_writes: false, fetches: false })
+        Some(Grant { words, forbids_direct_writes: false })
     }
 
     pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
 
 use super::grants::Grants;
 use crate::error::RmaFault;
@@ -14,9 +13,9 @@ use crate::protocol::rma::regions::View;
 use crate::protocol::rma::request::RmaRequest;
 use crate::protocol::rma::staging::{MAX_REQUEST_LEN, Staging};
 use crate::protocol::send::FrameWriter;
-use crate::protocol::wire::{Fetch, RangeList, WireRange, cost, flag, kind};
+use crate::protocol::wire::{RangeList, WireRange, cost, flag, kind};
 
-/// The most bytes in one `FETCH` or list. Each is acked, which shows the peer's progress through a long write. Less costs
+/// The most bytes in one list. Each is acked, which shows the peer's progress through a long write. Less costs
 /// more frames, and more needs a faster network to beat the send timeout.
 const MAX_LIST_BYTES: u64 = 16 << 20;
 /// The most ranges in one list, so that a `READ` frame costs less than the minimum credit.
@@ -25,8 +24,6 @@ const MAX_LIST_RANGES: usize = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
     Frames,
-    /// The peer copies from our memory, which these words describe to its link.
-    Fetch([u64; 4]),
     /// Our link reaches the memory that these words name.
     Direct([u64; 4]),
 }
@@ -61,8 +58,8 @@ pub(super) struct ActiveRma {
     pub(super) has_failed: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the staging.
     pub(super) staged: std::ops::Range<u64>,
-    /// What the peer fetches a write's bytes through, until the operation fails or ends.
-    pub(super) fetch_source: Option<Box<Memory>>,
+    /// Some of a write's frames were for the peer to copy from where they lie.
+    pub(super) has_long_frames: bool,
     /// The link has been asked to transfer some of it.
     was_offered: bool,
 }
@@ -82,7 +79,7 @@ impl ActiveRma {
             has_begun: false,
             has_failed: false,
             staged: 0..0,
-            fetch_source: None,
+            has_long_frames: false,
             was_offered: false,
         }
     }
@@ -116,11 +113,10 @@ impl ActiveRma {
 
     /// `None` while the peer has yet to say how its region can be reached.
     pub(super) fn choose_method(
-        &mut self,
+        &self,
         grants: &mut Grants,
         out: &mut FrameWriter<'_>,
     ) -> Result<Option<Method>, RmaFault> {
-        let is_scattered = self.ours.is_scattered() || self.theirs.is_scattered();
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
             let sizes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
             sizes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
@@ -133,17 +129,8 @@ impl ActiveRma {
         if !access.allows(self.direction) {
             return Err(RmaFault::Access);
         }
-        let method = match grant {
-            Some(grant) if self.direction == Direction::Read || !grant.forbids_direct_writes => {
-                Some(Method::Direct(grant.words))
-            }
-            Some(grant) if grant.fetches && !is_scattered => out
-                .link
-                .describe_source(out.channel, self.fetch_source.insert(self.local.fetch_source()))
-                .map(Method::Fetch),
-            _ => None,
-        };
-        Ok(Some(method.unwrap_or(Method::Frames)))
+        let grant = grant.filter(|grant| self.direction == Direction::Read || !grant.forbids_direct_writes);
+        Ok(Some(grant.map_or(Method::Frames, |grant| Method::Direct(grant.words))))
     }
 
     /// Hands the link the next frame or transfer.
@@ -158,7 +145,6 @@ impl ActiveRma {
             _ if !out.has_quota() => false,
             Method::Direct(words) => return self.transfer(words, grants, out),
             _ if !out.sender.has_credit_or_note_blocked(cost(0)) => false,
-            Method::Fetch(words) => self.ask_to_fetch(words, out),
             Method::Frames if self.has_unsent_write_data() => self.send_data(staging, out)?,
             Method::Frames if self.ends_on_gpu() => self.send_list_at_gpu_pace(staging, out),
             Method::Frames => self.send_list(MAX_LIST_BYTES, out),
@@ -176,24 +162,11 @@ impl ActiveRma {
         self.theirs.advance(len);
     }
 
-    fn ask_to_fetch(&mut self, words: [u64; 4], out: &mut FrameWriter<'_>) -> bool {
-        let (len, source_offset) = (self.ours.left().min(MAX_LIST_BYTES), self.ours.first().offset.into());
-        let Extent { offset, len: left } = self.theirs.first();
-        let fetch = Fetch {
-            handle: self.remote,
-            offset: offset.into(),
-            left: left.into(),
-            op: self.op.into(),
-            len: len.into(),
-            source: words.map(U64::new),
-            source_offset,
-        };
-        out.write(kind::FETCH, 0, &[fetch.as_bytes().into()], cost(0)).then(|| self.advance(len)).is_some()
-    }
-
     /// Sends the next bytes of a write's list, and returns whether the link took them.
     fn send_data(&mut self, staging: &mut Staging, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
-        let (left, limit) = (self.announced_not_moved(), self.announced_not_moved().min(out.capabilities.chunk as u64));
+        let left = self.announced_not_moved();
+        let limit = out.frame_limit(&self.local, self.ours.iter(), self.ours.left()).min(left);
+        self.has_long_frames |= limit > out.capabilities.chunk as u64;
         // Memory that we own stays valid until the ack, so the link need never be told to stop reading it.
         let until_arrival = !self.local.is_program_memory();
         let sent = staging.send((self.op, View::of(&self.local), &self.ours), limit, |body, len| {

@@ -34,6 +34,10 @@ impl Initiator {
         self.index_of(self.answering?).filter(|&at| !self.active[at].has_failed)
     }
 
+    pub(crate) fn answered_len(&self) -> Option<u64> {
+        self.answered_read().map(|at| self.active[at].len)
+    }
+
     /// Where up to `len` of the next bytes of a read belong.
     pub(crate) fn read_destinations(&mut self, len: usize) -> Destinations<'_> {
         match self.answered_read().map(|at| &self.active[at]).filter(|rma| rma.awaits_answer()) {
@@ -63,6 +67,7 @@ impl Initiator {
             rma.staged = first_staged..self.staging.unsettled().end;
         }
         rma.ours.advance(len);
+        self.is_copied_once |= data.is_none();
         if let (Err(fault), op) = (stored, rma.op) {
             self.fail(sender, op, fault);
         }

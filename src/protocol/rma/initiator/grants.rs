@@ -59,8 +59,7 @@ impl Grants {
         let has = |bit: u8| flags & bit != 0;
         if has(flag::KNOWN) {
             let words = granted.words.map(U64::get);
-            let grant =
-                Grant { words, forbids_direct_writes: has(flag::NO_DIRECT_WRITES), fetches: has(flag::FETCHES) };
+            let grant = Grant { words, forbids_direct_writes: has(flag::NO_DIRECT_WRITES) };
             let access = wire::decode(&wire::ACCESSES, granted.access)?;
             self.known.insert(granted.handle, (access, has(flag::HAS_WORDS).then_some(grant)));
         } else {

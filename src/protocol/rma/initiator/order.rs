@@ -15,11 +15,12 @@ use crate::memory::{Direction, Memory};
 use crate::protocol::counters::Counters;
 use crate::protocol::report::Fault;
 use crate::protocol::rma::regions::{Regions, View};
-use crate::protocol::rma::request::RmaRequest;
+use crate::protocol::rma::request::{RmaMethod, RmaRequest};
 use crate::protocol::rma::staging::Staging;
 use crate::protocol::send::{Awaits, FrameWriter, Sender, Step};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::{RangeList, RmaCounts, cost, flag, kind, reached};
+use crate::uri::Transport;
 
 /// RMAs of one lane take effect in order by themselves. One of another lane could overtake them, and so waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +47,8 @@ pub(crate) struct Initiator {
     pub(super) transfers: usize,
     /// The lane of the latest RMA to begin.
     lane: Option<Lane>,
+    /// Some bytes of its frames were not in the frames, but were copied from one region straight to the other.
+    pub(super) is_copied_once: bool,
     bytes_written: u64,
     bytes_read: u64,
     /// The RMAs that succeeded and that were refused without the peer taking part, since our last `TALLY` frame.
@@ -61,8 +64,13 @@ impl Initiator {
         Counters { bytes_written: self.bytes_written, bytes_read: self.bytes_read, ..Counters::default() }
     }
 
-    pub(crate) fn latest_used_frames(&self) -> Option<bool> {
-        Some(self.lane?.method == discriminant(&Method::Frames))
+    pub(crate) fn latest_method(&self, transport: Transport) -> Option<RmaMethod> {
+        let used_frames = self.lane?.method == discriminant(&Method::Frames);
+        Some(match transport {
+            Transport::Sm if !used_frames || self.is_copied_once => RmaMethod::Copy,
+            _ if used_frames => RmaMethod::Frames,
+            _ => RmaMethod::Native,
+        })
     }
 
     pub(crate) fn has_unreported_counts(&self) -> bool {
@@ -170,6 +178,7 @@ impl Initiator {
             return Ok(Step::Stalled);
         }
         self.lane = lane;
+        self.is_copied_once = false;
         self.active[at].method = Some(method);
         self.move_bytes(out, at, method)
     }
@@ -181,7 +190,9 @@ impl Initiator {
         if self.active[at].writes_frames() && self.active[at].local.gpu().is_some() {
             self.prefetch_writes(out, at);
         }
-        match self.active[at].issue(method, &mut self.grants, &mut self.staging, out)? {
+        let issued = self.active[at].issue(method, &mut self.grants, &mut self.staging, out)?;
+        self.is_copied_once |= self.active[at].has_long_frames;
+        match issued {
             Issued::Nothing => return Ok(Step::Stalled),
             Issued::Unsequenced => {}
             Issued::Sequenced => {
@@ -234,7 +245,6 @@ impl Initiator {
         if let Some(rma) = self.index_of(op).map(|at| &mut self.active[at]) {
             link_may_read = rma.writes_frames() && !rma.local.is_program_memory();
             rma.has_failed = true;
-            rma.fetch_source = None;
         }
         let Some(op) = sender.op(op).filter(|op| op.is_rma && op.fault.is_none()) else { return };
         op.fault = Some(Fault::Rma(fault));
@@ -273,7 +283,7 @@ impl Initiator {
     /// Gives its local memory.
     pub(crate) fn recall(&mut self, sender: &mut Sender, op: u64) -> Option<Arc<Memory>> {
         let rma = &self.active[self.index_of(op)?];
-        let is_moving = matches!(rma.method, Some(Method::Fetch(_))) || sender.op(op)?.awaits == Awaits::Transfer;
+        let is_moving = sender.op(op)?.awaits == Awaits::Transfer;
         let local = Arc::clone(&rma.local);
         if is_moving || !rma.is_issued() || rma.awaits_answer() {
             self.fail(sender, op, RmaFault::Recalled);
@@ -285,12 +295,9 @@ impl Initiator {
     /// A write that is all issued is left to finish: only the peer knows whether it took the bytes in time.
     pub(crate) fn note_deregistered(&mut self, sender: &mut Sender, memory: &Arc<Memory>) -> usize {
         let (mut users, mut lost) = (0, Vec::new());
-        for rma in self.active.iter_mut().filter(|rma| Arc::ptr_eq(&rma.local, memory)) {
+        for rma in self.active.iter().filter(|rma| Arc::ptr_eq(&rma.local, memory)) {
             users += 1;
-            if !memory.is_usable() {
-                rma.fetch_source = None;
-                lost.extend(rma.awaits_answer().then_some(rma.op));
-            }
+            lost.extend((!memory.is_usable() && rma.awaits_answer()).then_some(rma.op));
         }
         lost.into_iter().for_each(|op| self.fail(sender, op, RmaFault::Deregistered));
         users

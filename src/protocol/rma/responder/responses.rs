@@ -1,18 +1,18 @@
-//! Queueing and sending what we owe the peer: the data of its reads, its fetches, grants, refusals and other frames.
+//! Queueing and sending what we owe the peer: the data of its reads, grants, refusals and other frames.
 
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::state::{Responder, needed_ranges, parse_list};
 use crate::error::RmaFault;
-use crate::link::{Header, Transfer, TransferStatus};
-use crate::memory::{Caching, Direction, Extent, Span};
+use crate::link::Header;
+use crate::memory::{Direction, Span};
 use crate::protocol::receive::{OwedResponse, ReadRequest, Receiver, Response};
 use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::rma::regions::Regions;
 use crate::protocol::send::{FrameWriter, Step};
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{self, BadFrame, Fetch, Granted, RangeList, cost, flag, kind};
+use crate::protocol::wire::{self, BadFrame, Granted, RangeList, cost, flag, kind};
 
 /// How far one attempt got with a response.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Served {
 }
 
 impl Responder {
-    /// Takes a `WRITE`, `READ`, `FETCH` or `RESOLVE` frame.
+    /// Takes a `WRITE`, `READ` or `RESOLVE` frame.
     pub(crate) fn on_request(
         &mut self,
         state: &mut EndpointState,
@@ -47,7 +47,6 @@ impl Responder {
                     cost(body.len()),
                 )
             }
-            kind::FETCH => (Response::Fetch(wire::parse(body)?.0), cost(0)),
             _ => (Response::Grant(wire::parse(body)?.0), cost(0)),
         };
         receiver.owe(response);
@@ -70,9 +69,8 @@ impl Responder {
             }
             Response::Grant(handle) => Ok(Served::all_if(self.send_grant(regions, out, handle))),
             Response::GpuWrite { op, is_last } => self.finish_gpu_write(out, *is_last).map_err(|fault| (*op, fault)),
-            Response::Read(_) | Response::Fetch(_) if !out.has_quota() => Ok(Served::Nothing),
+            Response::Read(_) if !out.has_quota() => Ok(Served::Nothing),
             Response::Read(read) => self.serve_read(regions, out, position, read).map_err(|fault| (read.op, fault)),
-            Response::Fetch(fetch) => self.serve_fetch(regions, out, fetch).map_err(|fault| (fetch.op, fault)),
         };
         let served = outcome.unwrap_or_else(|(op, fault)| {
             response = self.refuse(op, fault);
@@ -98,45 +96,6 @@ impl Responder {
         }
     }
 
-    /// Copies the next part of a write out of the peer's memory.
-    fn serve_fetch(
-        &mut self,
-        regions: &Regions,
-        out: &mut FrameWriter<'_>,
-        fetch: &mut Fetch,
-    ) -> Result<Served, RmaFault> {
-        let view = regions.check(&fetch.handle, self.peer, Direction::Write)?;
-        view.check_ranges([Extent { offset: fetch.offset.get(), len: fetch.left.get() }].into_iter())?;
-        let len = fetch.len.get().min(fetch.left.get()) as usize;
-        // Only a link that finishes a transfer within the call offers to fetch.
-        let local = view.whole().filter(|_| len != 0 && self.has_offered_fetch).ok_or(RmaFault::Transfer)?;
-        let transfer = Transfer {
-            direction: Direction::Read,
-            local,
-            local_offset: fetch.offset.get() as usize,
-            words: fetch.source.map(U64::get),
-            remote_offset: fetch.source_offset.get(),
-            len,
-            scattered: None,
-            caching: Caching::Usual,
-            tag: 0,
-        };
-        let TransferStatus::Done(moved) = out.link.transfer(out.channel, transfer) else {
-            return Err(RmaFault::Transfer);
-        };
-        fetch.offset += moved as u64;
-        fetch.left -= moved as u64;
-        fetch.len -= moved as u64;
-        fetch.source_offset.set(fetch.source_offset.get().wrapping_add(moved as u64));
-        self.count_served_if(fetch.left == 0);
-        out.spend_quota(moved, 1);
-        if fetch.len != 0 {
-            return Ok(Served::Part);
-        }
-        out.receiver.owe_ack_frame(0);
-        Ok(Served::All)
-    }
-
     fn send_grant(&mut self, regions: &mut Regions, out: &mut FrameWriter<'_>, handle: &RawHandle) -> bool {
         let mut granted = Granted { handle: *handle, words: [U64::ZERO; 4], access: 0 };
         let mut flags = 0;
@@ -148,8 +107,6 @@ impl Responder {
                 granted.words = grant.words.map(U64::new);
                 flags |= flag::HAS_WORDS;
                 flags |= if grant.forbids_direct_writes { flag::NO_DIRECT_WRITES } else { 0 };
-                flags |= if grant.fetches { flag::FETCHES } else { 0 };
-                self.has_offered_fetch |= grant.fetches;
             }
             regions.add_grantee(handle, self.peer.connection);
         }
@@ -173,8 +130,8 @@ impl Responder {
         }
         // The initiator takes a frame's ack before its bytes, so these frames must not ack the request. A placeholder in the
         // queue holds the ack back, and one more frame brings it.
-        let (head, limit) =
-            (out.receiver.response_numbers().start, read.ranges.left().min(out.capabilities.chunk as u64));
+        let head = out.receiver.response_numbers().start;
+        let limit = out.frame_limit(view.memory, view.locate(read.ranges.iter()), read.ranges.left());
         out.receiver.put_response_back(OwedResponse { position, response: Response::Frame(0, Vec::new()) });
         let sent = match read.has_begun {
             false => Ok(out.write_unsequenced(kind::ANSWER, 0, read.op.as_bytes()).then_some(0)),

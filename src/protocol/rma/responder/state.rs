@@ -27,8 +27,6 @@ pub(crate) struct Responder {
     pub(super) arriving: Option<ArrivingList>,
     /// The peer's latest write was refused.
     pub(super) write_is_refused: bool,
-    /// A grant has told the peer that we can fetch from its memory.
-    pub(super) has_offered_fetch: bool,
     /// Since the last tick the link has taken more of the answer to a read, which it goes on doing only for a live peer.
     pub(super) peer_took_data: bool,
     served: u64,
@@ -44,7 +42,6 @@ impl Responder {
             staging: Staging::default(),
             arriving: None,
             write_is_refused: false,
-            has_offered_fetch: false,
             peer_took_data: false,
             served: 0,
             refused: 0,

@@ -37,6 +37,10 @@ impl Responder {
         self.on_write_data(state, receiver, 0, None)
     }
 
+    pub(crate) fn arriving_len(&self) -> Option<u64> {
+        self.arriving.as_ref().map(|arriving| arriving.len)
+    }
+
     /// What the arriving list may write. The handle may have gone stale since the last bytes, which refuses the write.
     fn view_of_list<'a>(&mut self, regions: &'a Regions, receiver: &mut Receiver) -> Option<View<'a>> {
         let RangeList { handle, op, .. } = self.arriving.as_ref().filter(|_| !self.write_is_refused)?.list;

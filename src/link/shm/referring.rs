@@ -1,0 +1,194 @@
+//! The sending half of [references](super::reference): choosing them, writing them, and spilling their bodies.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
+
+use zerocopy::IntoBytes;
+
+use super::peer_memory::PeerMemory;
+use super::reference::{self, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
+use super::ring::{Rings, SPILL_LEN};
+use super::socket::{self, note};
+use crate::link::{Header, NextData, ZeroCopyBody};
+use crate::memory::{ArenaSegment, Backing, HeldSpans, Memory, Span};
+
+/// The most bytes in one reference. More keeps other connections waiting for its pull, and less takes more system calls.
+pub(super) const LONGEST_REFERENCE: usize = SPILL_LEN / 4;
+/// The kernel pins each piece's pages by themselves, so shorter pieces than this go faster through the ring.
+const SHORTEST_PROCESS_PIECE: usize = 8 << 10;
+
+/// A reference that the peer may not have finished with.
+struct SentReference {
+    /// Where its record starts and ends in the ring.
+    start: u64,
+    end: u64,
+    len: usize,
+    /// Where its place in the spill area starts. Like a ring's positions, this never wraps.
+    spill_position: u64,
+    is_in_arena: bool,
+    /// Its frame's body, until that is spilled.
+    body: Option<HeldSpans>,
+}
+
+#[derive(Default)]
+pub(super) struct Referrer {
+    sent: VecDeque<SentReference>,
+    spill_head: u64,
+    /// The spill area has pages that could be given back.
+    has_spilled: bool,
+    /// We have asked the peer whether it can read our process.
+    has_asked: bool,
+    /// The peer has handed back a reference of that sort, and so gets no more of them.
+    refused_process: bool,
+    refused_arena: bool,
+    ranges: Vec<SourceRange>,
+}
+
+/// The address and the value of this process's [witness](Reference::witness).
+fn witness() -> Option<[u64; 2]> {
+    static WORD: OnceLock<Option<u64>> = OnceLock::new();
+    let word = WORD.get_or_init(|| crate::os::random().ok()).as_ref()?;
+    Some([std::ptr::from_ref(word).expose_provenance() as u64, *word])
+}
+
+/// The segment of a buffer, if its bytes are sure to stay in the arena's file.
+fn open_segment(buffer: &Memory) -> Option<&ArenaSegment> {
+    let Backing::Shared(segment) = buffer.backing() else { return None };
+    segment.is_open().then_some(segment)
+}
+
+impl Referrer {
+    pub(super) fn is_idle(&self) -> bool {
+        self.sent.is_empty()
+    }
+
+    fn sources(&self, rings: &Rings) -> PullSources {
+        let PullSources { process, arena } = PullSources::from_word(rings.their_pull_sources());
+        PullSources { process: process && !self.refused_process, arena: if self.refused_arena { 0 } else { arena } }
+    }
+
+    /// Whether the next frame should go as a reference. If the peer lacks something for that, this sends it, so that a later
+    /// frame can.
+    ///
+    /// A pull from the arena is the fastest copy that there is. One through the kernel is slower than a copy out of the ring,
+    /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us. The
+    /// end of our work is all pulled, so that it needs nothing more of us.
+    pub(super) fn suits(
+        &mut self,
+        (rings, socket, memory): (&mut Rings, BorrowedFd<'_>, &mut PeerMemory),
+        NextData { buffer, piece_len, last_bytes }: NextData<'_>,
+    ) -> bool {
+        let sources = self.sources(rings);
+        if let Some(segment) = open_segment(buffer).filter(|segment| !memory.has_passed_later_file(segment))
+            && memory.pass_file(socket, segment) == Some(sources.arena)
+        {
+            return true;
+        }
+        if piece_len < SHORTEST_PROCESS_PIECE {
+            return false;
+        }
+        self.has_asked = self.has_asked || socket::send(socket.as_fd(), note::CAN_YOU_PULL, None).is_ok();
+        self.forget_pulled(rings);
+        let is_the_end = last_bytes.is_some_and(|len| len <= SPILL_LEN as u64);
+        sources.process && (is_the_end || self.is_idle() && rings.is_nearly_read())
+    }
+
+    /// Writes a reference to a frame's body, or returns the position [up to which it needs room](Rings::has_room_up_to).
+    pub(super) fn write(
+        &mut self,
+        rings: &mut Rings,
+        memory: &PeerMemory,
+        frame: Header,
+        body: ZeroCopyBody<'_>,
+    ) -> Result<(), u64> {
+        self.forget_pulled(rings);
+        let wraps = self.spill_head as usize % SPILL_LEN + frame.len() > SPILL_LEN;
+        let spill_position = if wraps { self.spill_head.next_multiple_of(SPILL_LEN as u64) } else { self.spill_head };
+        let spill_end = spill_position + frame.len() as u64;
+        if let Some(oldest) = self.sent.front().filter(|oldest| spill_end - oldest.spill_position > SPILL_LEN as u64) {
+            return Err(rings.room_once_read(oldest.end));
+        }
+        let sources = self.sources(rings);
+        let is_in_arena = self.locate_in_arena(memory, sources.arena, body).is_some();
+        if !is_in_arena {
+            let range = |part: &Span<'_>| SourceRange {
+                start: part.start().expose_provenance() as u64,
+                len: part.len() as u64,
+            };
+            self.ranges.clear();
+            self.ranges.extend(body.parts.iter().map(range));
+        }
+        let witness = witness().filter(|_| sources.process);
+        let reference = Reference {
+            frame: frame.0,
+            spill_offset: spill_position % SPILL_LEN as u64,
+            arena: if is_in_arena { sources.arena } else { 0 },
+            witness: witness.unwrap_or_default(),
+        };
+        let record = [reference.as_bytes().into(), self.ranges.as_bytes().into()];
+        let (len, can_be_pulled) = (Span::total(&record), is_in_arena || witness.is_some());
+        if !can_be_pulled {
+            rings.spill(reference.spill_offset as usize, body.parts);
+            self.has_spilled = true;
+        }
+        let start = rings.start_of_next(len);
+        rings.write(reference::header(if can_be_pulled { TO_PULL } else { SPILLED }, len), &record)?;
+        let body = can_be_pulled.then(|| HeldSpans::new(body.memory, body.parts));
+        self.sent.push_back(SentReference { start, end: rings.written(), len, spill_position, is_in_arena, body });
+        self.spill_head = spill_end;
+        Ok(())
+    }
+
+    /// Sets `ranges` to where a body lies in the arena file with this number, if all of it does.
+    fn locate_in_arena(&mut self, memory: &PeerMemory, arena: u64, body: ZeroCopyBody<'_>) -> Option<()> {
+        self.ranges.clear();
+        for &part in body.parts {
+            let (buffer, offset) = body.memory.buffer_of(part)?;
+            let segment = open_segment(buffer).filter(|segment| memory.number_of_file(segment) == Some(arena))?;
+            self.ranges.push(SourceRange { start: segment.region_offset() + offset as u64, len: part.len() as u64 });
+        }
+        Some(())
+    }
+
+    /// Forgets the references that the peer has finished with. Every write of a record in the ring may overwrite those.
+    fn forget_pulled(&mut self, rings: &mut Rings) {
+        while self.sent.front().is_some_and(|oldest| rings.has_room_up_to(rings.room_once_read(oldest.end))) {
+            self.sent.pop_front();
+        }
+    }
+
+    /// Spills the bodies that are in `memory`, or with `None` all of them. Returns whether there were any.
+    pub(super) fn spill(&mut self, rings: &mut Rings, memory: Option<&Memory>) -> bool {
+        self.forget_pulled(rings);
+        let mut has_spilled = false;
+        for sent in &mut self.sent {
+            if let Some(body) = sent.body.take_if(|body| memory.is_none_or(|memory| body.is_in(memory))) {
+                rings.spill(sent.spill_position as usize % SPILL_LEN, body.spans());
+                rings.replace_header(sent.start, reference::header(SPILLED, sent.len));
+                has_spilled = true;
+            }
+        }
+        self.has_spilled |= has_spilled;
+        has_spilled
+    }
+
+    /// Whether the peer has handed a reference back. The caller must then [spill](Self::spill) them all.
+    pub(super) fn note_refusal(&mut self, rings: &mut Rings) -> bool {
+        self.forget_pulled(rings);
+        let Some(refused) = self.sent.iter().find(|sent| rings.is_handed_back(sent.start)) else { return false };
+        tracing::debug!("a same-host peer cannot copy from our memory, so bulk data goes through the ring");
+        *if refused.is_in_arena { &mut self.refused_arena } else { &mut self.refused_process } = true;
+        true
+    }
+
+    /// Gives the system back the memory of an idle channel.
+    pub(super) fn trim(&mut self, rings: &Rings) {
+        if self.is_idle() {
+            (self.sent, self.ranges) = Default::default();
+            if std::mem::take(&mut self.has_spilled) {
+                rings.drop_spilled_pages();
+            }
+        }
+    }
+}
