@@ -79,8 +79,8 @@ fn every_check_passes_locally_and_names_the_device() {
             assert!(has_method(&rows[2], "allocated", "allocated", "copy"));
         } else {
             assert_eq!(json!(details), json!(["tcp", null, "lo", null]));
+            assert!(has_method(&rows[2], "registered", "window", "frames"));
         }
-        assert!(has_method(&rows[2], "registered", "window", "frames"));
         assert_eq!(rows[2]["capabilities"], json!(["msg", "rma"]));
     }
 }
@@ -183,7 +183,7 @@ fn with_faulty_copies(name: &str, fault: &str, args: &str) -> Option<Command> {
     let source = format!(
         "ssize_t process_vm_readv(pid_t pid, const struct iovec *to, long n, const struct iovec *from, long m, long flags) {{
              ssize_t len = syscall(SYS_process_vm_readv, pid, to, n, from, m, flags);
-             if (len > 8) {{ {fault} }}
+             if (len > 8 && to->iov_len > 8) {{ {fault} }}
              return len;
          }}"
     );
@@ -194,7 +194,8 @@ fn with_faulty_copies(name: &str, fault: &str, args: &str) -> Option<Command> {
 
 #[test]
 fn one_wrong_bit_in_a_transfer_fails_the_checks_that_read_it() {
-    let Some(mut command) = with_faulty_copies("flip", "((char *)to->iov_base)[len - 1] ^= 1;", "sm:// --json") else {
+    let Some(mut command) = with_faulty_copies("flip", "((char *)to->iov_base)[to->iov_len - 1] ^= 1;", "sm:// --json")
+    else {
         return;
     };
     expect(start(&mut command), [PASS, PASS, "the peer's memory is wrong in 8 of", PASS, "is wrong in"]);

@@ -38,7 +38,9 @@ fn ranges_and_pages_use_the_documented_method_and_windows_use_frames() {
             let target = Memory::new(&pair.client, kinds.0, data.len(), Access::Local);
             let remote = Memory::new(&pair.server, kinds.1, data.len(), Access::ReadWrite);
             let window = remote.window(&pair.to_client, Access::ReadWrite, std::iter::once(0..data.len())).unwrap();
-            for (handle, expected) in [(remote.handle(), expected), (window.handle(), RmaMethod::Frames)] {
+            // On shared memory a window's frames are pulled, which the bulk suite tests.
+            let through_window = (transport(link) != Transport::Sm).then_some((window.handle(), RmaMethod::Frames));
+            for (handle, expected) in [(remote.handle(), expected)].into_iter().chain(through_window) {
                 let range = |region| Rma::new(region, handle, data.len());
                 let pages = |region| Rma::pages(region, handle, PAGE, &ours, &theirs);
                 for (write, read) in [(range(&source), range(&target)), (pages(&source), pages(&target))] {

@@ -32,7 +32,8 @@ fn with_ever_more_descriptors<T>(attempt: impl Fn() -> Result<T, Error>) -> T {
 fn a_client_out_of_descriptors_is_told_the_limit_and_recovers() {
     each_link_alone(|link| {
         let echo = Echo::start(link);
-        drop(Endpoint::bind(link).unwrap());
+        // The first allocated region opens a descriptor that the process keeps, to track its forks.
+        drop(Endpoint::bind(link).unwrap().allocate(1, Access::Local).unwrap());
         let before = Usage::ours();
         let endpoint = with_ever_more_descriptors(|| Endpoint::bind(link));
         let connection = with_ever_more_descriptors(|| {

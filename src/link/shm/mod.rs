@@ -34,7 +34,6 @@ pub(crate) use peer_memory::probe_process_copy;
 use polling::PeerSet;
 pub(super) use polling::REPLY_POLLS;
 use ready_bitmap::ReadyBitmap;
-use referring::LONGEST_REFERENCE;
 use trimming::RingTrimmer;
 
 use super::{
@@ -169,7 +168,8 @@ impl Link for Shm {
 
     fn longer_chunk(&mut self, channel: Channel, next: NextData<'_>) -> Option<usize> {
         let has_place = self.referring.len() < MAX_REFERRING || self.referring.contains(&channel.index());
-        (has_place && self.peers.peer(channel.index()).takes_reference(next)).then_some(LONGEST_REFERENCE)
+        let sleep = self.peers.has_slept_lately();
+        has_place.then(|| self.peers.peer(channel.index()).reference_limit(next, sleep))?
     }
 
     fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {

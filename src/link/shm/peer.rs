@@ -289,10 +289,10 @@ impl Peer {
         Some(rings.write_record(header, body, caching).inspect(|()| self.notifier.notify(rings)))
     }
 
-    /// See [`Referrer::suits`].
-    pub(super) fn takes_reference(&mut self, next: NextData<'_>) -> bool {
-        let Some(rings) = self.rings.as_mut().filter(|_| self.same_user) else { return false };
-        self.referrer.suits((rings, self.notifier.socket.as_fd(), &mut self.memory), next)
+    /// See [`Referrer::limit`].
+    pub(super) fn reference_limit(&mut self, next: NextData<'_>, sleep: bool) -> Option<usize> {
+        let rings = self.rings.as_mut().filter(|_| self.same_user)?;
+        self.referrer.limit((rings, self.notifier.socket.as_fd(), &mut self.memory), next, sleep)
     }
 
     /// See [`Referrer::write`]. `None` if the channel has ended.

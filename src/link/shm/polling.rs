@@ -149,6 +149,10 @@ impl PeerSet {
         self.last_found < BATCH
     }
 
+    pub(super) fn has_slept_lately(&self) -> bool {
+        self.since_sweep.has_slept
+    }
+
     pub(super) fn received_since_sweep(&self) -> usize {
         self.since_sweep.found
     }

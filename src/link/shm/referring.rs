@@ -14,7 +14,7 @@ use crate::link::{Header, NextData, ZeroCopyBody};
 use crate::memory::{ArenaSegment, Backing, HeldSpans, Memory, Span};
 
 /// The most bytes in one reference. More keeps other connections waiting for its pull, and less takes more system calls.
-pub(super) const LONGEST_REFERENCE: usize = SPILL_LEN / 4;
+const LONGEST_REFERENCE: usize = SPILL_LEN / 4;
 /// The kernel pins each piece's pages by themselves, so shorter pieces than this go faster through the ring.
 const SHORTEST_PROCESS_PIECE: usize = 8 << 10;
 
@@ -68,30 +68,37 @@ impl Referrer {
         PullSources { process: process && !self.refused_process, arena: if self.refused_arena { 0 } else { arena } }
     }
 
-    /// Whether the next frame should go as a reference. If the peer lacks something for that, this sends it, so that a later
+    /// The most bytes in the next frame, if that should go as a reference. If the peer lacks something for that, this sends it, so that a later
     /// frame can.
     ///
     /// A pull from the arena is the fastest copy that there is. One through the kernel is slower than a copy out of the ring,
-    /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us. The
-    /// end of our work is all pulled, so that it needs nothing more of us.
-    pub(super) fn suits(
+    /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us. All is
+    /// pulled at the end of our work, or if we `sleep` between turns, since the ring would run dry while we are away.
+    pub(super) fn limit(
         &mut self,
         (rings, socket, memory): (&mut Rings, BorrowedFd<'_>, &mut PeerMemory),
         NextData { buffer, piece_len, last_bytes }: NextData<'_>,
-    ) -> bool {
+        sleep: bool,
+    ) -> Option<usize> {
         let sources = self.sources(rings);
         if let Some(segment) = open_segment(buffer).filter(|segment| !memory.has_passed_later_file(segment))
             && memory.pass_file(socket, segment) == Some(sources.arena)
         {
-            return true;
+            return Some(LONGEST_REFERENCE);
         }
         if piece_len < SHORTEST_PROCESS_PIECE {
-            return false;
+            return None;
         }
         self.has_asked = self.has_asked || socket::send(socket.as_fd(), note::CAN_YOU_PULL, None).is_ok();
+        if !sources.process {
+            return None;
+        }
+        if sleep || last_bytes.is_some_and(|len| len <= SPILL_LEN as u64) {
+            return Some(LONGEST_REFERENCE);
+        }
         self.forget_pulled(rings);
-        let is_the_end = last_bytes.is_some_and(|len| len <= SPILL_LEN as u64);
-        sources.process && (is_the_end || self.is_idle() && rings.is_nearly_read())
+        // That lasts about as long as we take to fill the ring.
+        (self.is_idle() && rings.is_nearly_read()).then(|| LONGEST_REFERENCE.min(rings.size() / 2))
     }
 
     /// Writes a reference to a frame's body, or returns the position [up to which it needs room](Rings::has_room_up_to).

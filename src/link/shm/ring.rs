@@ -39,12 +39,9 @@ pub(crate) const SPILL_LEN: usize = 1 << 20;
 pub(super) const LINK_KIND: u8 = 255;
 /// With none, it says that the next record is at the start of the ring.
 const WRAP: Header = Header(LINK_KIND as u64);
-/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second cache line. More
-/// makes one write slow, and less sends more writes down the slow path.
+/// How far ahead the writer zeroes after a short record, so that the next few need no store to a second cache line, and
+/// the most that is prefetched at once. More makes one write slow, and less sends more writes down the slow path.
 const AHEAD: usize = 1024;
-/// The most that is prefetched of a record, and of the place for its reply. More delays the start of the record's copy, and
-/// less leaves more of the reply's cache misses to be waited for.
-const PREFETCH: usize = 4096;
 
 /// The room that `write` asks for if a record can never fit. Only rings that the peer made can be that small.
 pub(super) const NEVER: u64 = u64::MAX;
@@ -124,7 +121,7 @@ unsafe fn copy_body(body: &[Span<'_>], target: *mut u8) {
 
 #[inline(never)]
 fn prefetch_further_lines(record: *const u8, record_len: usize, reply: *const u8, reply_len: usize) {
-    let lines = |len: usize| (1..len.min(PREFETCH).div_ceil(LINE)).map(|line| line * LINE);
+    let lines = |len: usize| (1..len.min(AHEAD).div_ceil(LINE)).map(|line| line * LINE);
     lines(record_len).for_each(|at| sync::prefetch(record.wrapping_add(at)));
     lines(reply_len).for_each(|at| sync::prefetch_to_write(reply.wrapping_add(at)));
 }
@@ -169,7 +166,7 @@ impl Rings {
     }
 
     #[inline(always)]
-    fn size(&self) -> usize {
+    pub(super) fn size(&self) -> usize {
         self.mask + 1
     }
 
