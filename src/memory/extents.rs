@@ -2,6 +2,10 @@
 
 use std::sync::Arc;
 
+/// The most neighbouring pages that are merged in a look ahead, which each frame repeats. More makes that look slower, and
+/// fewer gives the first frame of a run more pieces.
+const LOOKED_AHEAD: usize = 64;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Extent {
     pub(crate) offset: u64,
@@ -36,14 +40,15 @@ fn are_neighbours(pair: &[u32]) -> bool {
 }
 
 impl List {
-    /// The range that starts at an index, and the index of the next. Neighbouring pages are one range.
-    #[inline]
-    fn range_at(&self, index: usize) -> Option<(Extent, usize)> {
+    /// The range that starts at an index, and the index of the next. Up to `most` neighbouring pages are one range.
+    #[inline(always)]
+    fn range_at(&self, index: usize, most: usize) -> Option<(Extent, usize)> {
         match self {
             Self::Ranges(ranges) => Some((*ranges.get(index)?, index + 1)),
             Self::Pages { base, len, numbers } => {
                 let offset = base + u64::from(*numbers.get(index)?) * len;
-                let pages = 1 + numbers[index..].windows(2).take_while(|pair| are_neighbours(pair)).count();
+                let pages =
+                    1 + numbers[index..].windows(2).take(most - 1).take_while(|pair| are_neighbours(pair)).count();
                 Some((Extent { offset, len: pages as u64 * len }, index + pages))
             }
         }
@@ -82,7 +87,7 @@ impl Extents {
     }
 
     fn of_list(list: List, count: usize, left: u64) -> Self {
-        let (first, next) = list.range_at(0).unwrap_or_default();
+        let (first, next) = list.range_at(0, usize::MAX).unwrap_or_default();
         Self { first, list: (count > 1).then(|| Arc::new(list)), next, count: count.saturating_sub(1), left }
     }
 
@@ -111,11 +116,14 @@ impl Extents {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = Extent> {
         let mut next = self.next;
-        let later = std::iter::from_fn(move || {
-            let range;
-            (range, next) = self.list.as_ref()?.range_at(next)?;
-            Some(range)
-        });
+        let later = std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let range;
+                (range, next) = self.list.as_ref()?.range_at(next, LOOKED_AHEAD)?;
+                Some(range)
+            },
+        );
         [self.first].into_iter().chain(later)
     }
 
@@ -124,7 +132,7 @@ impl Extents {
         let mut len = len.min(self.left);
         self.left -= len;
         while len >= self.first.len
-            && let Some(second) = self.list.as_ref().and_then(|list| list.range_at(self.next))
+            && let Some(second) = self.list.as_ref().and_then(|list| list.range_at(self.next, usize::MAX))
         {
             len -= self.first.len;
             (self.first, self.next) = second;
@@ -136,13 +144,10 @@ impl Extents {
 
 /// The ranges as far as they hold `limit` bytes, without the empty ones.
 pub(crate) fn up_to(extents: impl Iterator<Item = Extent>, mut limit: u64) -> impl Iterator<Item = Extent> {
-    let mut extents = extents.filter(|extent| extent.len != 0);
-    // No range past the limit is asked for, since finding the end of one can take long.
-    std::iter::from_fn(move || {
-        let Extent { offset, len } = (limit != 0).then(|| extents.next())??;
+    extents.filter(|extent| extent.len != 0).map_while(move |Extent { offset, len }| {
         let len = len.min(limit);
         limit -= len;
-        Some(Extent { offset, len })
+        (len != 0).then_some(Extent { offset, len })
     })
 }
 

@@ -174,7 +174,7 @@ impl Memory {
 
     /// The buffer in which a range starts, and as much of the range as lies there. That is this memory and the whole range,
     /// unless it is a usable, joined one that holds the range's start.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn first_buffer(&self, range: Extent) -> (&Self, Extent) {
         match &self.backing {
             Backing::Joined(joined) if self.is_usable() => joined.find(range).map(|(part, range)| (&**part, range)),
@@ -185,14 +185,18 @@ impl Memory {
 
     /// Cuts ranges where they pass from one buffer to the next, and gives each piece as a range of its buffer.
     #[inline]
-    pub(crate) fn by_buffer(&self, mut ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = (&Self, Extent)> {
-        let mut rest = None;
-        std::iter::from_fn(move || {
-            let range = rest.take().or_else(|| ranges.next())?;
-            let (buffer, piece) = self.first_buffer(range);
-            rest = (piece.len < range.len)
-                .then(|| Extent { offset: range.offset + piece.len, len: range.len - piece.len });
-            Some((buffer, piece))
+    pub(crate) fn by_buffer(&self, ranges: impl Iterator<Item = Extent>) -> impl Iterator<Item = (&Self, Extent)> {
+        ranges.flat_map(move |range| {
+            let mut rest = Some(range);
+            std::iter::from_fn(
+                #[inline(always)]
+                move || {
+                    let Extent { offset, len } = rest?;
+                    let (buffer, piece) = self.first_buffer(rest?);
+                    rest = (piece.len < len).then(|| Extent { offset: offset + piece.len, len: len - piece.len });
+                    Some((buffer, piece))
+                },
+            )
         })
     }
 

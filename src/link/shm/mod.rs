@@ -21,6 +21,7 @@ pub(crate) mod ring;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod trials;
 mod trimming;
 mod weak_cache;
 
@@ -29,11 +30,11 @@ use std::time::{Duration, Instant};
 
 use control::Control;
 use dialling::LocalDialler;
-use peer::RING_CHUNK;
 pub(crate) use peer_memory::probe_process_copy;
 use polling::PeerSet;
 pub(super) use polling::REPLY_POLLS;
 use ready_bitmap::ReadyBitmap;
+use ring::RING_CHUNK;
 use trimming::RingTrimmer;
 
 use super::{
@@ -177,7 +178,7 @@ impl Link for Shm {
             return self.send(channel, header, body.parts);
         }
         if header.len() == RING_CHUNK {
-            return self.peers.write_bulk(channel.index(), |peer| peer.write_past_cache(header, body.parts));
+            return self.peers.write_bulk(channel.index(), |peer| peer.write_chunk(header, body.parts));
         }
         if !self.referring.contains(&channel.index()) {
             self.referring.push(channel.index());

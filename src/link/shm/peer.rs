@@ -2,18 +2,20 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::doorbell;
 use super::peer_memory::PeerMemory;
 use super::pulling::Puller;
 use super::ready_bitmap::ReadyBitmap;
 use super::referring::Referrer;
-use super::ring::{Garbled, LARGEST, NotAFrame, Rings, SPILL_LEN};
+use super::ring::{Garbled, LARGEST, NotAFrame, RING_CHUNK, Rings, SPILL_LEN};
 use super::socket::{self, note};
+use super::trials::{TrialStep, Trials};
 use crate::link::{
     Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, NextData, RmaSizes, Sink, Token, ZeroCopyBody,
 };
-use crate::memory::{Caching, Memory, Span};
+use crate::memory::{Memory, Span};
 use crate::origin::Origin;
 use crate::os::forks::PrivateSocket;
 use crate::uri::Transport;
@@ -25,9 +27,6 @@ pub(super) const RECORD_COST: usize = 1024;
 /// program takes them. With less, the fixed cost of a poll is shared by fewer.
 pub(super) const BATCH: usize = 96 * RECORD_COST;
 
-/// The most data in a frame that is copied into the ring. Longer frames leave the reader idle while each is written, and
-/// shorter ones take more records.
-pub(super) const RING_CHUNK: usize = 16 << 10;
 /// The ends of a piece go through the cache in any case, which costs a shorter piece than this more than the rest saves.
 const SHORTEST_BYPASS: usize = 2 << 10;
 
@@ -60,6 +59,7 @@ pub(super) struct Peer {
     pub(super) memory: PeerMemory,
     pub(super) referrer: Referrer,
     pub(super) puller: Puller,
+    trials: Trials,
     is_end_reported: bool,
 }
 
@@ -122,6 +122,7 @@ impl Peer {
             memory: PeerMemory::default(),
             referrer: Referrer::default(),
             puller: Puller::default(),
+            trials: Trials::default(),
             is_end_reported: false,
         }
     }
@@ -281,24 +282,34 @@ impl Peer {
 
 /// Sending bulk data.
 impl Peer {
-    /// Writes a frame of a stream. Where cores share no cache, a line that passes through main memory arrives twice as fast
-    /// as one that each core must take from the other.
-    pub(super) fn write_past_cache(&mut self, header: Header, body: &[Span<'_>]) -> Option<Result<(), u64>> {
+    /// Copies a frame of [`RING_CHUNK`] bytes into the ring. `None` if the channel has ended.
+    pub(super) fn write_chunk(&mut self, header: Header, body: &[Span<'_>]) -> Option<Result<(), u64>> {
         let rings = self.rings.as_mut()?;
-        let caching = if header.len() / body.len() < SHORTEST_BYPASS { Caching::Usual } else { Caching::Bypass };
-        Some(rings.write_record(header, body, caching).inspect(|()| self.notifier.notify(rings)))
+        let written = match self.trials.step() {
+            _ if RING_CHUNK / body.len() < SHORTEST_BYPASS => rings.write(header, body),
+            Some(TrialStep::Ring(caching)) => {
+                let start = Instant::now();
+                let written = rings.write_record(header, body, caching);
+                written.inspect(|()| self.trials.record(start.elapsed(), rings.their_pull_time()))
+            }
+            _ => rings.write_record(header, body, self.trials.caching()).inspect(|()| self.trials.count(RING_CHUNK)),
+        };
+        Some(written.inspect(|()| self.notifier.notify(rings)))
     }
 
     /// See [`Referrer::limit`].
     pub(super) fn reference_limit(&mut self, next: NextData<'_>, sleep: bool) -> Option<usize> {
         let rings = self.rings.as_mut().filter(|_| self.same_user)?;
-        self.referrer.limit((rings, self.notifier.socket.as_fd(), &mut self.memory), next, sleep)
+        self.referrer.limit((rings, self.notifier.socket.as_fd(), &mut self.memory), next, &self.trials, sleep)
     }
 
     /// See [`Referrer::write`]. `None` if the channel has ended.
     pub(super) fn write_reference(&mut self, frame: Header, body: ZeroCopyBody<'_>) -> Option<Result<(), u64>> {
         let rings = self.rings.as_mut()?;
-        Some(self.referrer.write(rings, &self.memory, frame, body).inspect(|()| self.notifier.notify(rings)))
+        Some(self.referrer.write(rings, &self.memory, frame, body).inspect(|()| {
+            self.trials.count(frame.len());
+            self.notifier.notify(rings);
+        }))
     }
 
     /// Stops reading `memory`, or with `None` any memory.

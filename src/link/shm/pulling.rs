@@ -1,6 +1,8 @@
 //! The receiving half of [references](super::reference): pulling a frame's body into its destinations.
 #![allow(unsafe_code)]
 
+use std::time::Instant;
+
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::peer_memory::PeerMemory;
@@ -68,7 +70,11 @@ impl Puller {
                 bounce.resize(left.min(BOUNCE_LEN), 0);
                 destinations.push(Destination::from(&mut bounce[..]));
             }
+            let start = Instant::now();
             let pulled = source.pull(self.reported, destinations, caching);
+            if let Some(len) = pulled.filter(|_| reference.arena == 0) {
+                rings.publish_pull_time(start.elapsed(), len);
+            }
             match pulled {
                 None if rings.hand_back(to_pull) => return Ok(None),
                 Some(len) if rings.is_still_next(to_pull) => {

@@ -10,6 +10,7 @@ use super::peer_memory::PeerMemory;
 use super::reference::{self, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
 use super::ring::{Rings, SPILL_LEN};
 use super::socket::{self, note};
+use super::trials::{TrialStep, Trials};
 use crate::link::{Header, NextData, ZeroCopyBody};
 use crate::memory::{ArenaSegment, Backing, HeldSpans, Memory, Span};
 
@@ -72,12 +73,14 @@ impl Referrer {
     /// frame can.
     ///
     /// A pull from the arena is the fastest copy that there is. One through the kernel is slower than a copy out of the ring,
-    /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us. All is
-    /// pulled at the end of our work, or if we `sleep` between turns, since the ring would run dry while we are away.
+    /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us.
+    /// The end of our work is all pulled, so that it needs nothing more of us. So is everything if we `sleep` between turns,
+    /// since the ring would run dry while we are away.
     pub(super) fn limit(
         &mut self,
         (rings, socket, memory): (&mut Rings, BorrowedFd<'_>, &mut PeerMemory),
         NextData { buffer, piece_len, last_bytes }: NextData<'_>,
+        trials: &Trials,
         sleep: bool,
     ) -> Option<usize> {
         let sources = self.sources(rings);
@@ -93,12 +96,16 @@ impl Referrer {
         if !sources.process {
             return None;
         }
-        if sleep || last_bytes.is_some_and(|len| len <= SPILL_LEN as u64) {
-            return Some(LONGEST_REFERENCE);
-        }
-        self.forget_pulled(rings);
         // That lasts about as long as we take to fill the ring.
-        (self.is_idle() && rings.is_nearly_read()).then(|| LONGEST_REFERENCE.min(rings.size() / 2))
+        let beside_ring = LONGEST_REFERENCE.min(rings.size() / 2);
+        self.forget_pulled(rings);
+        match trials.step() {
+            _ if sleep => Some(LONGEST_REFERENCE),
+            Some(step) => (step == TrialStep::Pull).then_some(beside_ring),
+            None if trials.ring_beats_pull() => None,
+            None if last_bytes.is_some_and(|len| len <= SPILL_LEN as u64) => Some(LONGEST_REFERENCE),
+            None => (self.is_idle() && rings.is_nearly_read()).then_some(beside_ring),
+        }
     }
 
     /// Writes a reference to a frame's body, or returns the position [up to which it needs room](Rings::has_room_up_to).

@@ -7,6 +7,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -22,6 +23,7 @@ const CONTROL: usize = 4096;
 /// The offsets of one end's control words, and the distance to the other end's.
 const MODE: usize = 0;
 const TAIL: usize = 128;
+const PULL_TIME: usize = 136;
 const HAS_HEAVY: usize = 256; // Whether that end can use `membarrier`.
 const PULL_SOURCES: usize = 264;
 const READY_BIT: usize = 384;
@@ -32,6 +34,9 @@ const SMALLEST: usize = 128 << 10;
 const STREAMING: usize = 512 << 10;
 /// The largest ring that we take from a peer.
 pub(super) const LARGEST: usize = 1 << 20;
+/// The most data in a frame that is copied into the ring. Longer frames leave the reader idle while each is written, and
+/// shorter ones take more records.
+pub(super) const RING_CHUNK: usize = 16 << 10;
 /// The rings are followed by each end's area for [spilled](super::reference) bytes, of this length. It bounds the bytes that
 /// wait to be pulled. More keeps a receiver busy while its sender wakes, and makes a revocation copy more.
 pub(crate) const SPILL_LEN: usize = 1 << 20;
@@ -468,6 +473,11 @@ impl Rings {
         self.mapping.free_pages(self.spill_areas[0]..self.spill_areas[0] + SPILL_LEN);
     }
 
+    /// See [`publish_pull_time`](Self::publish_pull_time). It is zero before the first.
+    pub(super) fn their_pull_time(&self) -> Duration {
+        Duration::from_nanos(self.control(self.theirs, PULL_TIME).load(Ordering::Relaxed))
+    }
+
     pub(super) fn their_pull_sources(&self) -> u64 {
         self.control(self.theirs, PULL_SOURCES).load(Ordering::Relaxed)
     }
@@ -477,6 +487,12 @@ impl Rings {
 impl Rings {
     pub(super) fn publish_pull_sources(&self, word: u64) {
         self.control(self.ours, PULL_SOURCES).store(word, Ordering::Relaxed);
+    }
+
+    /// Tells the writer how long our latest pull through the kernel took for each [`RING_CHUNK`] of its `len` bytes.
+    pub(super) fn publish_pull_time(&self, time: Duration, len: usize) {
+        let nanoseconds = time.as_nanos() as u64 * RING_CHUNK as u64 / len.max(1) as u64;
+        self.control(self.ours, PULL_TIME).store(nanoseconds, Ordering::Relaxed);
     }
 
     /// The next record, which stays the next.
