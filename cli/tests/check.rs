@@ -177,13 +177,18 @@ fn a_libfabric_that_aborts_or_hangs_as_it_loads_is_reported() {
     }
 }
 
-/// A command whose bulk copies between processes are followed by `fault`. Only long RMA on registered memory makes those.
-fn with_faulty_copies(name: &str, fault: &str, args: &str) -> Option<Command> {
+/// The copies between processes that only a long read of a peer's registered memory makes.
+const DIRECT_READS: &str = "n == 1 && len > 8";
+/// Those that the receiver of a long message or a long write makes.
+const LONG_PULLS: &str = "n > 1 && len > 128 << 10";
+
+/// A command in which `fault` follows some of the copies between processes.
+fn with_faulty_copies(name: &str, (copies, fault): (&str, &str), args: &str) -> Option<Command> {
     fabricci::cross_process_copy().map_err(|error| skip(&error.to_string())).ok()?;
     let source = format!(
         "ssize_t process_vm_readv(pid_t pid, const struct iovec *to, long n, const struct iovec *from, long m, long flags) {{
              ssize_t len = syscall(SYS_process_vm_readv, pid, to, n, from, m, flags);
-             if (len > 8 && to->iov_len > 8) {{ {fault} }}
+             if ({copies}) {{ {fault} }}
              return len;
          }}"
     );
@@ -194,16 +199,19 @@ fn with_faulty_copies(name: &str, fault: &str, args: &str) -> Option<Command> {
 
 #[test]
 fn one_wrong_bit_in_a_transfer_fails_the_checks_that_read_it() {
-    let Some(mut command) = with_faulty_copies("flip", "((char *)to->iov_base)[to->iov_len - 1] ^= 1;", "sm:// --json")
+    let Some(mut command) =
+        with_faulty_copies("flip", (DIRECT_READS, "((char *)to->iov_base)[len - 1] ^= 1;"), "sm:// --json")
     else {
         return;
     };
-    expect(start(&mut command), [PASS, PASS, "the peer's memory is wrong in 8 of", PASS, "is wrong in"]);
+    expect(start(&mut command), [PASS, PASS, "our memory is wrong in 8 of", PASS, PASS]);
 }
 
 #[test]
 fn a_hang_in_mid_transfer_fails_just_its_check() {
-    let Some(mut command) = with_faulty_copies("stall", "for (;;) pause();", "sm:// --json --timeout 10") else {
+    let Some(mut command) =
+        with_faulty_copies("stall", (DIRECT_READS, "for (;;) pause();"), "sm:// --json --timeout 10")
+    else {
         return;
     };
     expect(
@@ -214,11 +222,13 @@ fn a_hang_in_mid_transfer_fails_just_its_check() {
 
 #[test]
 fn a_crash_on_the_server_fails_just_its_check_on_both_sides() {
-    let Some(mut command) = with_faulty_copies("crash", "abort();", "--listen sm:// --json") else { return };
+    let Some(mut command) = with_faulty_copies("crash", (LONG_PULLS, "abort();"), "--listen sm:// --json") else {
+        return;
+    };
     let mut server = start(&mut command);
     let client = start(&mut check(&format!("--connect {} --json", server.line())));
-    expect(client, [PASS, PASS, "a write of long ranges", PASS, "takes back registered memory"]);
-    expect(server, [PASS, PASS, "SIGABRT", PASS, "SIGABRT"]);
+    expect(client, [PASS, "echoing a message", "a write of", PASS, "takes back registered memory"]);
+    expect(server, [PASS, "SIGABRT", "SIGABRT", PASS, "SIGABRT"]);
 }
 
 /// How a responder breaks its word. All of them close in order when they are told to die.

@@ -1,4 +1,6 @@
 //! Bulk data on shared memory, which its receiver copies from where it lies.
+//!
+//! The link may choose the ring for any frame, so a test that needs a pull repeats until it has seen one.
 
 use std::os::unix::process::CommandExt;
 
@@ -8,8 +10,9 @@ use crate::support::*;
 use crate::{assert_is, is_all, shuffled, taking};
 
 const WAIT: Completion = Completion::Blocking;
-/// It is all handed to the link at once.
 const LEN: usize = 768 * KIB;
+/// A transfer of this length is all handed to the link at once, whichever way it goes.
+const SHORT: usize = 200 * KIB;
 
 /// Writes until that takes one copy, which it does once the peer has found that it can pull.
 fn warm_up(connection: &Connection, source: &Region, handle: RemoteHandle) {
@@ -28,7 +31,7 @@ fn receiver(_: &str) {
         match endpoint.event() {
             OwnedEvent::Recv { data, .. } if *data == *b"refuse" => system::refuse(&[libc::SYS_process_vm_readv]),
             OwnedEvent::Recv { data, .. } if *data == *b"written" => {
-                Parent::tell(&format!("region {}", number_of(&region.to_vec().unwrap())));
+                Parent::tell(&format!("region {}", number_of(&region.to_vec().unwrap()[..SHORT])));
             }
             OwnedEvent::Recv { data, .. } => Parent::tell(&format!("message {}", number_of(&data))),
             other => return Parent::tell(&format!("{other:?}")),
@@ -74,54 +77,65 @@ fn scattered_pages_and_windows_of_either_kind_of_memory_take_one_copy() {
 #[test]
 fn a_source_is_taken_back_from_a_frozen_receiver_at_once_and_the_bytes_that_were_sent_arrive() {
     let (endpoint, mut child, connection, handle) = with_receiver();
-    for (number, kind) in (1..).zip(Kind::BOTH) {
-        let source = Memory::holding(&endpoint, kind, &message(number, LEN), Access::Local);
+    let mut number = 0;
+    for kind in Kind::BOTH {
+        eventually("a write is to be pulled", || {
+            number += 1;
+            let source = Memory::holding(&endpoint, kind, &message(number, SHORT), Access::Local);
+            child.freeze();
+            connection.write(Rma::new(&source, handle, SHORT).message(b"written"), 1).unwrap();
+            source.revoke();
+            if kind == Kind::Allocated {
+                source.copy_in(0, &vec![9; SHORT]).unwrap();
+            }
+            let mut reused = source.deregister();
+            reused.fill(9);
+            child.thaw();
+            assert_eq!((child.hear(), endpoint.sent()), (format!("region {number}"), (1, Ok(()))));
+            connection.rma_method() == Some(RmaMethod::Copy)
+        });
+    }
+    for number in 1..12 {
+        let data = Bytes::from(message(number, LEN));
         child.freeze();
-        connection.write(Rma::new(&source, handle, LEN).message(b"written"), 1).unwrap();
-        assert_eq!(connection.rma_method(), Some(RmaMethod::Copy));
-        source.revoke();
-        let _ = source.copy_in(0, &vec![9; LEN]);
-        let mut reused = source.deregister();
+        let operation = connection.start(Work::SendBytes(&data), None, None).unwrap();
+        assert!(!operation.buffer_readiness().is_ready());
+        operation.recall();
+        assert!(operation.buffer_readiness().is_ready());
+        let mut reused = data.try_into_mut().unwrap();
         reused.fill(9);
         child.thaw();
-        assert_eq!((child.hear(), endpoint.sent()), (format!("region {number}"), (1, Ok(()))));
+        assert_eq!(child.hear(), format!("message {number}"));
     }
-
-    let data = Bytes::from(message(3, LEN));
-    child.freeze();
-    let operation = connection.start(Work::SendBytes(&data), None, None).unwrap();
-    assert!(!operation.buffer_readiness().is_ready());
-    operation.recall();
-    assert!(operation.buffer_readiness().is_ready());
-    let mut reused = data.try_into_mut().unwrap();
-    reused.fill(9);
-    child.thaw();
-    assert_eq!(child.hear(), "message 3");
 }
 
 #[test]
 fn closing_does_not_wait_for_a_frozen_receiver_and_its_messages_still_arrive() {
-    let (endpoint, mut child, connection, _) = with_receiver();
-    let data = Bytes::from(message(1, 200 * KIB));
-    child.freeze();
-    connection.send_bytes(data.clone(), Completion::Silent(0)).unwrap();
-    assert!(!data.is_unique(), "it was copied");
-    endpoint.close().unwrap();
-    let mut reused = data.try_into_mut().unwrap();
-    reused.fill(9);
-    child.thaw();
-    assert_eq!(child.hear(), "message 1");
-    assert!(child.hear().contains("Closed"));
+    eventually("a message is to be pulled", || {
+        let (endpoint, mut child, connection, _) = with_receiver();
+        let data = Bytes::from(message(1, SHORT));
+        child.freeze();
+        connection.send_bytes(data.clone(), Completion::Silent(0)).unwrap();
+        let is_to_be_pulled = !data.is_unique();
+        endpoint.close().unwrap();
+        let mut reused = data.try_into_mut().unwrap();
+        reused.fill(9);
+        child.thaw();
+        assert_eq!(child.hear(), "message 1");
+        assert!(child.hear().contains("Closed"));
+        is_to_be_pulled
+    });
 }
 
 #[test]
 fn transfers_go_on_through_the_ring_when_the_kernel_begins_to_refuse_pulls() {
     let (endpoint, mut child, connection, handle) = with_receiver();
     connection.send_blocking(b"refuse").unwrap();
-    for number in 1..4 {
-        let source = Memory::holding(&endpoint, Kind::Registered, &message(number, LEN), Access::Local);
+    // This is enough for the link to have tried a pull.
+    for number in 1..12 {
+        let source = Memory::holding(&endpoint, Kind::Registered, &message(number, SHORT), Access::Local);
         connection.send_silent(&message(number, LEN), 0).unwrap();
-        connection.write(Rma::new(&source, handle, LEN).message(b"written"), WAIT).unwrap();
+        connection.write(Rma::new(&source, handle, SHORT).message(b"written"), WAIT).unwrap();
         assert_eq!([child.hear(), child.hear()], [format!("message {number}"), format!("region {number}")]);
     }
     assert_eq!(connection.rma_method(), Some(RmaMethod::Frames));
@@ -129,7 +143,7 @@ fn transfers_go_on_through_the_ring_when_the_kernel_begins_to_refuse_pulls() {
 
 #[test]
 fn a_message_whose_sender_was_killed_or_replaced_before_the_pull_is_never_delivered() {
-    for replaces_itself in [false, true] {
+    let was_to_be_pulled = |replaces_itself: bool| {
         let mut sender = Process::spawn("", |_| {
             let endpoint = taking(LEN).bind("sm://").unwrap();
             let connection = endpoint.reach(&Parent::hear());
@@ -137,8 +151,9 @@ fn a_message_whose_sender_was_killed_or_replaced_before_the_pull_is_never_delive
             warm_up(&connection, &endpoint.adopt(vec![1; LEN], Access::Local).unwrap(), handle);
             connection.send_blocking(b"warm").unwrap();
             Parent::hear();
-            connection.send_bytes(message(1, 200 * KIB).into(), 0).unwrap();
-            Parent::tell("sent");
+            let data = Bytes::from(message(1, SHORT));
+            connection.send_bytes(data.clone(), 0).unwrap();
+            Parent::tell(if data.is_unique() { "copied" } else { "kept" });
             Parent::hear();
             panic!("{}", std::process::Command::new("sleep").arg("60").exec());
         });
@@ -149,7 +164,9 @@ fn a_message_whose_sender_was_killed_or_replaced_before_the_pull_is_never_delive
         assert_eq!(endpoint.received(), b"warm");
         endpoint.assert_quiet();
         sender.tell("send");
-        sender.hear();
+        if sender.hear() == "copied" {
+            return false;
+        }
         if replaces_itself {
             sender.tell("exec");
             let name = format!("/proc/{}/comm", sender.id());
@@ -158,6 +175,10 @@ fn a_message_whose_sender_was_killed_or_replaced_before_the_pull_is_never_delive
             sender.kill();
         }
         assert_is!(endpoint.event(), OwnedEvent::Disconnected { reason: DisconnectReason::Lost, .. });
+        true
+    };
+    for replaces_itself in [false, true] {
+        eventually("a message is to be pulled", || was_to_be_pulled(replaces_itself));
     }
 }
 
