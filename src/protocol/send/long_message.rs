@@ -67,6 +67,15 @@ impl Sender {
         state.long_messages_done.extend(self.read_in_place.drain(..count).map(|(_, message)| message));
     }
 
+    /// The same for one message, if it is such a one, although its operation goes on.
+    fn release_message_of(&mut self, state: &mut EndpointState, ticket: Ticket) {
+        let number = self.number_of(ticket);
+        if let Some(at) = self.read_in_place.iter().position(|(its, _)| Some(*its) == number) {
+            state.long_messages_done.extend(self.read_in_place.remove(at).map(|(_, message)| message));
+            state.tickets.note_buffer_freed(ticket, &mut state.woken);
+        }
+    }
+
     fn number_of(&self, ticket: Ticket) -> Option<u64> {
         Some(self.first_number() + self.ops.iter().position(|op| op.ticket() == Some(ticket))? as u64)
     }
@@ -97,10 +106,7 @@ impl Protocol {
     pub(crate) fn recall(&mut self, id: ConnId, ticket: Ticket) -> Option<Arc<Memory>> {
         let (conn, state) = self.conns.find(id)?;
         let number = conn.sender.number_of(ticket)?;
-        if let Ok(at) = conn.sender.read_in_place.binary_search_by_key(&number, |(its, _)| *its) {
-            state.long_messages_done.extend(conn.sender.read_in_place.remove(at).map(|(_, message)| message));
-            state.tickets.note_buffer_freed(ticket, &mut state.woken);
-        }
+        conn.sender.release_message_of(state, ticket);
         let Some(region) = conn.rma.initiator.recall(&mut conn.sender, number) else {
             return conn.sender.queued_long_message(ticket).cloned();
         };
@@ -113,6 +119,8 @@ impl Protocol {
     /// Has what is left of a long message go from a copy. If there was no memory for one, its connection ends.
     pub(crate) fn replace_message(&mut self, id: ConnId, ticket: Ticket, copy: Option<Arc<Memory>>) {
         let Some((conn, state)) = self.conns.find(id) else { return };
+        // It may have left the backlog while it was being copied.
+        conn.sender.release_message_of(state, ticket);
         let Some(message) = conn.sender.queued_long_message(ticket) else { return };
         let Some(copy) = copy else {
             conn.end(state, DisconnectReason::Lost, Error::Disconnected);
