@@ -1,4 +1,4 @@
-//! What the environment asks for: the `CCI_CONFIG` file, the `CCI_CTP` filter and `CCI_DEBUG` logging.
+//! What the environment asks for: the `CCI_CONFIG` file, the `CCI_CTP` filter, `CCI_KEY_FILE` and `CCI_DEBUG` logging.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -12,6 +12,7 @@ use std::{env, fmt, process};
 
 use ini_core::{Item, Parser};
 
+use crate::encryption::{CertificateFiles, Encryption};
 use crate::error::{Error, Result};
 use crate::protocol::MAX_MESSAGE;
 use crate::uri::{self, Address, Parsed, Transport};
@@ -19,12 +20,14 @@ use crate::uri::{self, Address, Parsed, Transport};
 pub(crate) const DEFAULT_PRIORITY: u8 = 50;
 /// The most sockets that a program may allow one `tcp` connection.
 pub(crate) const MAX_FLOWS: usize = 16;
+/// The variable that names the key file of endpoints that are given neither a key nor certificates.
+pub(crate) const KEY_FILE: &str = "CCI_KEY_FILE";
 /// Far above any real file. It ends the read if the path names something endless, such as `/dev/zero`.
 const MAX_FILE: usize = 1 << 20;
 /// The original CCI's transports that have no link here.
 const FOREIGN: [&str; 4] = ["gni", "eth", "portals", "mx"];
 /// The keys that mean something, and so may appear only once in a section.
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 23] = [
     "transport",
     "priority",
     "default",
@@ -40,10 +43,17 @@ const KEYS: [&str; 18] = [
     "mss",
     "advertise",
     "key_file",
+    "second_key_file",
+    "certificate_chain",
+    "private_key",
+    "authorities",
+    "encryption",
     "ipc",
     "same_host",
     "flows",
 ];
+
+const ALL_CERTIFICATE_KEYS: &str = "certificates need three keys: write certificate_chain, private_key and authorities";
 
 /// One section of the file, with its values checked.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -71,9 +81,28 @@ pub(crate) struct Section {
 pub(crate) struct Deployment {
     pub(crate) advertise: Option<String>,
     pub(crate) key_file: Option<PathBuf>,
+    pub(crate) second_key_file: Option<PathBuf>,
+    /// The chain, the private key and the authorities: all three, or none.
+    certificate_files: [Option<PathBuf>; 3],
+    pub(crate) encryption: Option<Encryption>,
     pub(crate) ipc: Option<Address>,
     pub(crate) same_host: Option<bool>,
     pub(crate) flows: Option<usize>,
+}
+
+impl Deployment {
+    pub(crate) fn certificates(&self) -> Option<CertificateFiles> {
+        let [chain, private_key, authorities] = self.certificate_files.clone();
+        Some(CertificateFiles { chain: chain?, private_key: private_key?, authorities: authorities? })
+    }
+
+    fn lacks_a_certificate_file(&self) -> bool {
+        self.certificates().is_none() && self.certificate_files.iter().any(Option::is_some)
+    }
+
+    fn files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.key_file, &mut self.second_key_file].into_iter().chain(&mut self.certificate_files).flatten()
+    }
 }
 
 /// The parts of an `sm` device's endpoint names that the file sets.
@@ -121,6 +150,9 @@ impl Section {
             })?;
             section.pairs.push((key, value));
         }
+        if section.deployment.lacks_a_certificate_file() {
+            return Err(format!("{section}: {ALL_CERTIFICATE_KEYS}"));
+        }
         if section.transport == Some(Transport::Ofi) {
             if section.provider.is_none() {
                 return Err(format!("{section}: an ofi device needs a provider, such as `provider = efa`"));
@@ -156,6 +188,15 @@ impl Section {
                 self.deployment.advertise = Some(uri::parse_trimmed(value)?.dialable()?.to_string())
             }
             "key_file" if known => self.deployment.key_file = text()?.map(PathBuf::from),
+            "second_key_file" if known => self.deployment.second_key_file = text()?.map(PathBuf::from),
+            "certificate_chain" if known => self.deployment.certificate_files[0] = text()?.map(PathBuf::from),
+            "private_key" if known => self.deployment.certificate_files[1] = text()?.map(PathBuf::from),
+            "authorities" if known => self.deployment.certificate_files[2] = text()?.map(PathBuf::from),
+            // The builder's name for them, which must not be passed over.
+            "certificates" if known => return Err(ALL_CERTIFICATE_KEYS.into()),
+            "encryption" if known => {
+                self.deployment.encryption = Some(value.parse().map_err(|_| "write where_possible, required or off")?)
+            }
             "ipc" if known => self.deployment.ipc = Some(socket_file(value)?),
             "same_host" if network => self.deployment.same_host = Some(switch(value)?),
             "flows" if network => self.deployment.flows = Some(number(value, 1..=MAX_FLOWS)?),
@@ -309,10 +350,14 @@ pub(crate) fn from_environment() -> Result<Option<(String, Vec<Section>)>> {
     }
     let mut sections = parse(&bytes, &origin)?;
     let folder = std::path::absolute(&path).ok().and_then(|path| path.parent().map(Path::to_owned)).unwrap_or_default();
-    for file in sections.iter_mut().filter_map(|section| section.deployment.key_file.as_mut()) {
+    for file in sections.iter_mut().flat_map(|section| section.deployment.files()) {
         *file = folder.join(&*file);
     }
     Ok(Some((origin, sections)))
+}
+
+pub(crate) fn default_key_file() -> Option<PathBuf> {
+    variable(KEY_FILE).map(PathBuf::from)
 }
 
 /// The transports that `CCI_CTP` keeps.

@@ -82,7 +82,8 @@ pub enum Error {
         /// The bytes that it gave as its reason, if any.
         reason: Vec<u8>,
     },
-    /// Only one end has a [key](crate::Builder::key), or the two keys differ.
+    /// The two ends differ in their [key](crate::Builder::key) or in whether they encrypt, or one refused the other's
+    /// [certificate](crate::Builder::certificates).
     #[error("cannot authenticate with {uri}: {reason}")]
     #[non_exhaustive]
     Authentication {

@@ -30,6 +30,7 @@ compile_error!("fabricci runs on Linux only: it needs memfd, epoll and abstract 
 mod api;
 mod config;
 mod device;
+mod encryption;
 mod error;
 mod gpu;
 mod host;
@@ -57,6 +58,7 @@ pub use api::{
 #[doc(no_inline)]
 pub use bytes::Bytes;
 pub use device::{Device, Libfabric, cross_process_copy, devices, libfabric};
+pub use encryption::{Encryption, Identity};
 pub use error::{DisconnectReason, Error, Result, RmaFault};
 pub use gpu::{Gpu, GpuKind, gpus};
 pub use memory::Access;

@@ -80,7 +80,8 @@ pub(crate) enum Address {
     /// The absolute path of a socket file, through which shared memory is found.
     Ipc(String),
     Socket(Transport, SocketAddr),
-    /// A host's name that has more than one address. They all have the URI's port.
+    /// A host's name that has more than one address. They all have the URI's port. On `tcp` it may have just one, since a
+    /// certificate is checked against the name.
     Several(Transport, String, Vec<SocketAddr>),
     /// The link alone knows what `address` means. An empty one asks for the provider's default.
     Ofi {
@@ -133,7 +134,9 @@ impl Address {
         match parse(uri)? {
             Parsed::Address(address) => Ok(address),
             Parsed::Named(transport, name, port) => match host::look_up(&name, port) {
-                Ok(sockets) if sockets.len() == 1 => Ok(Self::Socket(transport, sockets[0])),
+                Ok(sockets) if sockets.len() == 1 && transport != Transport::Tcp => {
+                    Ok(Self::Socket(transport, sockets[0]))
+                }
                 Ok(sockets) => Ok(Self::Several(transport, name, sockets)),
                 Err(reason) => Err(Error::Unreachable { uri: uri.trim().into(), reason }),
             },
@@ -227,6 +230,9 @@ impl fmt::Display for Address {
             Self::Sm(name) => write!(f, "sm://{name}"),
             Self::Ipc(path) => write!(f, "ipc://{}", utf8_percent_encode(path, ESCAPED)),
             Self::Socket(transport, socket) => write!(f, "{transport}://{}", HostPort(*socket)),
+            Self::Several(transport, _, sockets) if sockets.len() == 1 && !self.is_every_interface() => {
+                Self::Socket(*transport, sockets[0]).fmt(f)
+            }
             Self::Several(transport, name, sockets) => write!(f, "{transport}://{name}:{}", sockets[0].port()),
             Self::Ofi { provider, address } => write!(f, "ofi://{provider}/{address}"),
         }

@@ -339,6 +339,28 @@ fn deployment(name: &str) -> String {
 }
 
 #[test]
+fn the_flags_for_encryption_reach_the_other_processes() {
+    let folder = deployment("fabricci-encryption");
+    let manual = include_str!("../../docs/encryption.md");
+    let recipe =
+        manual.split("```sh").find(|block| block.contains("openssl req")).unwrap().split("```").next().unwrap();
+    assert!(Command::new("sh").args(["-ec", recipe]).current_dir(&folder).output().unwrap().status.success());
+    let fabricci = |args: &str| start(Command::new(FABRICCI).args(args.split_whitespace()).current_dir(&folder));
+    let certificates = "--certificates store.pem store.key authority.pem";
+    for flags in [certificates, "--key-file key --encryption off", "--key-file key --encryption required"] {
+        fabricci(&format!("perf write-bw --local --transport tcp --iters 9 --verify {flags}")).succeeds();
+    }
+    fabricci(&format!("check tcp://127.0.0.1:0 {certificates}")).succeeds();
+
+    let mut server = fabricci("perf --listen tcp://127.0.0.1:0 --key-file store.key --second-key-file key");
+    let client = format!("perf send-lat --iters 9 --key-file key --connect {}", server.line());
+    fabricci(&format!("{client} --encryption off")).fails_with("encryption off");
+    fabricci(&client).succeeds();
+    server.succeeds();
+    std::fs::remove_dir_all(&folder).unwrap();
+}
+
+#[test]
 fn a_server_on_a_fixed_port_is_measured_by_every_way_in_with_a_key() {
     let Some(namespace) = Namespace::new() else { return };
     let folder = deployment("fabricci-perf");

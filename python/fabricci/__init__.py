@@ -7,7 +7,7 @@ from . import _native, events
 from ._blocking import Connection, ConnectRequest, Endpoint, Transfer
 from ._devices import devices
 from ._memory import Message, Region, Window
-from ._values import Address, Counters, Device, Process
+from ._values import Address, Counters, Device, Identity, Process
 from .errors import (
     AuthenticationFailed,
     BufferTooSmall,
@@ -39,6 +39,7 @@ __all__ = [
     "Endpoint",
     "Error",
     "Full",
+    "Identity",
     "InvalidArgument",
     "Message",
     "Process",

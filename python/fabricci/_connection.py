@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from . import _native
 from ._memory import Region
 from ._native import Shape
-from ._values import Address, Attribute, Counters, Process, RmaMethod, origin_from
+from ._values import Address, Attribute, Counters, Identity, Process, RmaMethod, identity_from, origin_from
 from .errors import Full
 
 if TYPE_CHECKING:
@@ -76,6 +76,16 @@ class BaseConnection(ABC, Generic[T]):
     def origin(self) -> Address | Process | None:
         """Where the peer was observed to be, if the link can tell."""
         return origin_from(self._native.origin)
+
+    @property
+    def peer_identity(self) -> Identity | None:
+        """Who the peer's certificate says that it is. With no certificates, or off tcp, there is none."""
+        return identity_from(self._native.peer_identity)
+
+    @property
+    def is_encrypted(self) -> bool:
+        """Whether TLS carries it. On shared memory, which needs no encryption, this is false."""
+        return self._native.is_encrypted
 
     @property
     def transport(self) -> str:

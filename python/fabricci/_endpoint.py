@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from . import _devices, _exit, _logs, _native, events
 from ._memory import Message, Region
-from ._values import Address, Attribute, Counters, Process, origin_from
+from ._values import Address, Attribute, Counters, Identity, Process, identity_from, origin_from
 from .errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -35,6 +35,10 @@ class BaseEndpoint(ABC, Generic[R, C]):
         flows: int | None = None,
         key: Data | None = None,
         key_file: str | os.PathLike[str] | None = None,
+        second_key: Data | None = None,
+        second_key_file: str | os.PathLike[str] | None = None,
+        certificates: Sequence[str | os.PathLike[str]] | None = None,
+        encryption: Literal["where_possible", "required", "off"] | None = None,
         connect_timeout: float = 30.0,
         send_timeout: float | EllipsisType | None = ...,
         peer_timeout: float | None = None,
@@ -52,12 +56,15 @@ class BaseEndpoint(ABC, Generic[R, C]):
 
         The settings are those of the Rust `Builder`, with times in seconds. There is no send timeout by default. A
         `peer_timeout` of None is 30 s, or the send timeout if that is given, and 0 is no limit. A `max_send_size` of
-        None is 2 GiB, or `max_receive_bytes` if that is less.
+        None is 2 GiB, or `max_receive_bytes` if that is less. `certificates` is three paths: the chain, the private key
+        and the authorities.
         """
         if isinstance(also_listen, str):
             raise InvalidArgument(f"also_listen is a list of URIs: write [{also_listen!r}]")
         if key is not None and key_file is not None:
             raise InvalidArgument("give key or key_file, but not both")
+        if second_key is not None and second_key_file is not None:
+            raise InvalidArgument("give second_key or second_key_file, but not both")
         settings: dict[str, object] = {
             "device": device,
             "also_listen": also_listen,
@@ -68,6 +75,10 @@ class BaseEndpoint(ABC, Generic[R, C]):
             "flows": flows,
             "key": key,
             "key_file": key_file,
+            "second_key": second_key,
+            "second_key_file": second_key_file,
+            "certificates": certificates,
+            "encryption": encryption,
             "connect_timeout": connect_timeout,
             "peer_timeout": peer_timeout,
             "keepalive": keepalive,
@@ -202,6 +213,11 @@ class BaseRequest(Generic[C]):
     def origin(self) -> Address | Process | None:
         """Where the request came from, if the link can tell. The peer cannot choose it."""
         return origin_from(self._native.origin)
+
+    @property
+    def peer_identity(self) -> Identity | None:
+        """Who the peer's certificate says that it is. With no certificates, or off tcp, there is none."""
+        return identity_from(self._native.peer_identity)
 
     @property
     def attribute(self) -> Attribute:

@@ -24,6 +24,17 @@ class Process(NamedTuple):
     gid: int
 
 
+class Identity(NamedTuple):
+    """A peer's verified certificate: its DNS names and URIs, and the whole of it in DER."""
+
+    names: tuple[str, ...]
+    certificate: bytes
+
+
+def identity_from(fields: tuple[list[str], bytes] | None) -> Identity | None:
+    return None if fields is None else Identity(tuple(fields[0]), fields[1])
+
+
 def origin_from(fields: tuple[str, int] | tuple[int | None, int, int] | None) -> Address | Process | None:
     if fields is None:
         return None

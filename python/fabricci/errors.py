@@ -42,7 +42,7 @@ class Unreachable(Error, ConnectionRefusedError):
 
 
 class AuthenticationFailed(Error, ConnectionRefusedError):
-    """Only one end has a key, or the two keys differ."""
+    """The two ends differ in their key or in whether they encrypt, or one refused the other's certificate."""
 
 
 class Rejected(Error, ConnectionRefusedError):

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabricci::{Attribute, Counters, Origin};
+use fabricci::{Attribute, Counters, Identity, Origin};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
@@ -63,6 +63,13 @@ pub fn origin(py: Python<'_>, origin: Origin) -> PyResult<Py<PyAny>> {
         Origin::Process { pid, uid, gid, .. } => (pid, uid, gid).into_py_any(py),
         _ => Ok(py.None()),
     }
+}
+
+/// The names, and the certificate.
+pub type IdentityFields = (Vec<String>, Vec<u8>);
+
+pub fn identity(identity: &Identity) -> IdentityFields {
+    (identity.names().into(), identity.certificate().into())
 }
 
 pub type NamedCounts = Vec<(&'static str, u64)>;

@@ -193,9 +193,10 @@ class Programs:
             status = Path(f"/proc/{server.child.pid}/status").read_text()
         return float(status.split("RssAnon:")[1].split()[0]) * 1024
 
-    def connection_bytes(self, transport: str, count: int) -> float:
+    def connection_bytes(self, transport: str, count: int, *flags: object) -> float:
         """The private memory that each of `count` idle connections adds, at the end that needs more."""
-        none, many = (self.perf("send-lat", transport, ["--iters", 10, "--connections", n], {}) for n in (0, count))
+        flags = (*flags, "--iters", 10)
+        none, many = (self.perf("send-lat", transport, [*flags, "--connections", n], {}) for n in (0, count))
         return max(float(many[key] - none[key]) for key in ("private_bytes", "peer_private_bytes")) / count
 
     def waiting(

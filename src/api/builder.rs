@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::security::Security;
 use crate::device::Device;
-use crate::error::Result;
+use crate::encryption::{CertificateFiles, Encryption};
 use crate::key::Key;
 use crate::protocol::Settings;
 
@@ -38,7 +39,7 @@ pub struct Builder {
     pub(super) advertise: Option<String>,
     pub(super) dial_only: bool,
     pub(super) flows: Option<usize>,
-    pub(super) key: Option<Result<Key>>,
+    pub(super) security: Security,
     pub(super) settings: Settings,
     pub(super) progress: Progress,
     pub(super) spin: Duration,
@@ -55,7 +56,7 @@ impl Default for Builder {
             advertise: None,
             dial_only: false,
             flows: None,
-            key: None,
+            security: Security::default(),
             settings: Settings::default(),
             progress: Progress::default(),
             spin: Duration::from_micros(50),
@@ -219,15 +220,56 @@ impl Builder {
     ///
     /// If the secret is UTF-8 text, a byte-order mark and white space at either end are not part of it.
     ///
-    /// The key never travels. **It does not encrypt the connection, or guard its bytes after the handshake.**
+    /// The key never travels. With it, `tcp` is encrypted by TLS 1.3. **`verbs`, `sock` and `ofi` are not**, and their bytes
+    /// are not guarded after the handshake. See [`encryption`](Self::encryption).
     pub fn key(mut self, secret: impl AsRef<[u8]>) -> Self {
-        self.key = Some(Key::new(secret.as_ref()));
+        self.security.key = Some(Key::new(secret.as_ref()));
         self
     }
 
     /// Reads the [`key`](Self::key) from a file of up to 4 KiB. If that fails, so does opening the endpoint.
     pub fn key_file(mut self, path: impl AsRef<Path>) -> Self {
-        self.key = Some(Key::from_file(path.as_ref()));
+        self.security.key = Some(Key::from_file(path.as_ref()));
+        self
+    }
+
+    /// Also admits peers that dial with this key. Our own connects use only the [first](Self::key).
+    ///
+    /// To change keys with no outage, give every endpoint the new key as its second, then swap the two, then drop the old.
+    pub fn second_key(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.security.second_key = Some(Key::new(secret.as_ref()));
+        self
+    }
+
+    /// Reads the [`second_key`](Self::second_key) from a file, as [`key_file`](Self::key_file) does.
+    pub fn second_key_file(mut self, path: impl AsRef<Path>) -> Self {
+        self.security.second_key = Some(Key::from_file(path.as_ref()));
+        self
+    }
+
+    /// Encrypts `tcp`, and talks there only to peers whose certificate is from one of the `authorities`. A server's
+    /// must also have the host of the URI that is dialled. [`peer_identity`](crate::Connection::peer_identity) then says
+    /// who the peer is.
+    ///
+    /// The three are PEM files, which are read when the endpoint opens. `chain` has our own certificate first, and then any
+    /// intermediate ones. Peers on shared memory show no certificate. If there is a [key](Self::key) too, peers need both.
+    pub fn certificates(
+        mut self,
+        chain: impl AsRef<Path>,
+        private_key: impl AsRef<Path>,
+        authorities: impl AsRef<Path>,
+    ) -> Self {
+        self.security.certificates = Some(CertificateFiles {
+            chain: chain.as_ref().into(),
+            private_key: private_key.as_ref().into(),
+            authorities: authorities.as_ref().into(),
+        });
+        self
+    }
+
+    /// Whether a key encrypts, and whether a link that cannot is allowed: [`Encryption::WherePossible`] by default.
+    pub fn encryption(mut self, encryption: Encryption) -> Self {
+        self.security.encryption = Some(encryption);
         self
     }
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Rma;
+use crate::encryption::Identity;
 use crate::error::{Error, Result};
 use crate::memory::{Direction, Memory, Span};
 use crate::origin::Origin;
@@ -212,6 +213,17 @@ impl Connection {
     /// Where the peer is: the address or process that connected, or that answered our connect.
     pub fn origin(&self) -> Origin {
         self.0.peer().origin
+    }
+
+    /// Who the peer's [certificate](crate::Builder::certificates) says that it is. With no certificates, or on a link other
+    /// than `tcp`, there is none.
+    pub fn peer_identity(&self) -> Option<&Identity> {
+        self.0.peer().identity.as_deref()
+    }
+
+    /// Whether TLS carries the connection. On shared memory, which needs no encryption, this is false.
+    pub fn is_encrypted(&self) -> bool {
+        self.0.peer().is_encrypted
     }
 
     /// The link that really carries the connection.

@@ -14,6 +14,7 @@ mod region;
 mod registering;
 mod request;
 mod rma;
+mod security;
 #[cfg(feature = "tokio")]
 mod sink;
 #[cfg(feature = "tokio")]

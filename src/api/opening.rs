@@ -6,7 +6,6 @@ use super::{Builder, Endpoint, Progress};
 use crate::config::{Deployment, MAX_FLOWS};
 use crate::device::{Device, devices};
 use crate::error::{Error, Result};
-use crate::key::Key;
 use crate::link::{Layout, Links};
 use crate::protocol::{DEFAULT_MAX_MESSAGE, MAX_SEND_SIZE, Protocol};
 use crate::runtime;
@@ -24,7 +23,7 @@ impl Builder {
     pub fn open(mut self) -> Result<Endpoint> {
         let device = match self.device.take() {
             Some(device) => device,
-            None => default_device()?,
+            None => default_device(self.security.certificates.is_some())?,
         };
         self.device = Some(device.clone());
         let (mut address, mut further) = (device.address.clone(), device.further_addresses());
@@ -68,15 +67,16 @@ impl Builder {
         self.settings.max_send_size = max_send_size;
         self.settings.has_background = self.progress == Progress::Background;
         self.settings.check()?;
-        self.settings.key = self.key.clone().transpose()?.map_or_else(|| key_of(device), |key| Ok(Some(key)))?;
 
         let of_device = device.map(|device| device.deployment.clone()).unwrap_or_default();
         let flows = self.flows.or(of_device.flows).unwrap_or(DEFAULT_FLOWS);
         if !(1..=MAX_FLOWS).contains(&flows) {
             return Err(Error::invalid(format!("flows is {flows}: use 1 to {MAX_FLOWS}")));
         }
+        let addresses = self.addresses(address, &of_device)?;
         let links = Links::open(&Layout {
-            addresses: self.addresses(address, &of_device)?,
+            tls: self.security.apply(device, &addresses, &mut self.settings)?,
+            addresses,
             any_source,
             same_host: self.same_host.or(of_device.same_host).unwrap_or(false),
             dial_only: self.dial_only,
@@ -113,27 +113,20 @@ impl Builder {
 }
 
 /// The first device that is up, as an endpoint that names no device uses it.
-fn default_device() -> Result<Device> {
+fn default_device(has_certificates: bool) -> Result<Device> {
     let all = devices()?;
     let has_shared_memory = all.iter().any(|device| device.transport() == Transport::Sm);
     let mut device = all.into_iter().find(Device::is_up).ok_or_else(|| Error::Unavailable {
         what: "a default device".into(),
         reason: "no device is configured and up".into(),
     })?;
-    device.deployment.same_host.get_or_insert(has_shared_memory);
+    // On shared memory a peer would have no identity.
+    let has_certificates = has_certificates || device.deployment.certificates().is_some();
+    device.deployment.same_host.get_or_insert(has_shared_memory && !has_certificates);
     // Only a section has settings, and it says for itself whether it names an address.
     let discovered = device.settings().next().is_none();
     device.any_source |= discovered;
     Ok(device)
-}
-
-fn key_of(device: Option<&Device>) -> Result<Option<Key>> {
-    let Some((device, path)) = device.and_then(|device| Some((device, device.deployment.key_file.as_ref()?))) else {
-        return Ok(None);
-    };
-    let wrong =
-        |error| Error::Config { origin: "CCI_CONFIG".into(), reason: format!("section [{}]: {error}", device.name()) };
-    Key::from_file(path).map(Some).map_err(wrong)
 }
 
 /// Checks that `text` could lead to one of the links, and puts that one's port in the place of a 0.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::encryption::Identity;
 use crate::error::{Error, Result};
 use crate::origin::Origin;
 use crate::protocol::{Attribute, MAX_PAYLOAD, PeerRequest};
@@ -38,6 +39,12 @@ impl ConnectRequest {
     /// Where the request came from. Unlike [`peer_uri`](Self::peer_uri), the peer cannot choose it.
     pub fn origin(&self) -> Origin {
         self.request.origin
+    }
+
+    /// Who the peer's [certificate](crate::Builder::certificates) says that it is. With no certificates, or on a link other
+    /// than `tcp`, there is none.
+    pub fn peer_identity(&self) -> Option<&Identity> {
+        self.request.identity.as_deref()
     }
 
     /// Accepts. An [`Accept`](crate::Event::Accept) event with `context` follows, and holds the connection.

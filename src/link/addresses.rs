@@ -1,10 +1,12 @@
 //! The addresses that an endpoint's links are opened on, and which of them dials a peer.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::network::{LinkOptions, Opened};
 use super::shm::Shm;
+use super::tcp::Tls;
 use super::{Capabilities, Channel, Link, Token, fabric, tcp};
 use crate::error::{Error, Result};
 use crate::host;
@@ -33,6 +35,8 @@ pub(crate) struct Layout {
     /// The path MTU that datagrams must fit, if not the interface's.
     pub(crate) mtu: Option<usize>,
     pub(crate) flows: usize,
+    /// What encrypts `tcp`, if anything does.
+    pub(crate) tls: Option<Arc<Tls>>,
 }
 
 impl Layout {
@@ -118,7 +122,7 @@ impl ListenAddresses {
         let needs_ipv4 = layout.needs_both_families(address);
         let Layout { dial_only, mtu, flows, .. } = *layout;
         let options = LinkOptions { any_source, dial_only, needs_ipv4, mtu, flows };
-        let Opened { link, bound, lacks_ipv4 } = open_link(address, options)?;
+        let Opened { link, bound, lacks_ipv4 } = open_link(address, options, layout.tls.clone())?;
         let mut ours =
             ListenAddress { link: networks.len() as u32, address: bound.clone(), any_source, awaits_twin: None };
         networks.push(link);
@@ -201,14 +205,14 @@ impl ListenAddresses {
     }
 }
 
-pub(super) fn open_link(address: &Address, options: LinkOptions) -> Result<Opened> {
+pub(super) fn open_link(address: &Address, options: LinkOptions, tls: Option<Arc<Tls>>) -> Result<Opened> {
     let socket = match address.sockets() {
         [] => return fabric::open_connectionless(address, options),
         [first, ..] if options.needs_ipv4 => (Ipv6Addr::UNSPECIFIED, first.port()).into(),
         sockets => host::own(sockets),
     };
     match address.transport() {
-        Transport::Tcp => tcp::open(socket, address, options),
+        Transport::Tcp => tcp::open(socket, address, options, tls),
         _ => fabric::open_connected(socket, address, options),
     }
 }

@@ -21,7 +21,9 @@ pub(crate) use addresses::{Dialled, Layout};
 pub(crate) use network::Interface;
 pub(crate) use set::{Links, Route};
 
+use crate::encryption::Identity;
 use crate::error::{Error, Result, RmaFault};
+use crate::key::Binding;
 use crate::memory::{Caching, Destinations, Direction, Extents, Memory, Span};
 use crate::origin::Origin;
 use crate::uri::{Address, Transport};
@@ -118,6 +120,12 @@ pub(crate) struct Capabilities {
     pub(crate) outlasts_close: bool,
     /// Where the peer is. If a channel of ours learns that only later, [`Sink::located`] tells.
     pub(crate) origin: Origin,
+}
+
+/// What the TLS handshake of a channel has established.
+pub(crate) struct Secured {
+    pub(crate) binding: Binding,
+    pub(crate) identity: Option<Arc<Identity>>,
 }
 
 /// The RMA that a link moves better than frames do, by what backs the peer's region.
@@ -259,8 +267,15 @@ pub(crate) trait Sink {
         true
     }
 
+    /// Whether a channel's peer has yet to make a request that the program will see, or has been turned away.
+    fn is_stranger(&self, _token: Token) -> bool {
+        false
+    }
+
     /// A channel that we started has found its peer. This comes before its first frame.
     fn located(&mut self, _token: Token, _origin: Origin) {}
+    /// A channel is encrypted. This comes before its first frame.
+    fn secured(&mut self, _token: Token, _secured: Secured) {}
     /// The next frame of a channel. `body` has the length in `header`.
     fn frame(&mut self, token: Token, header: Header, body: Span<'_>);
     /// Where up to `len` of the next bytes of a data frame belong. If it gives none, report them by `frame`.
@@ -316,6 +331,9 @@ pub(crate) enum CloseCause {
     Gone(String),
     /// The peer's host has been silent for too long.
     TimedOut,
+    /// The peer is not known to be who it should be, or its bytes not to be its own. The text completes "cannot authenticate
+    /// with URI: ".
+    Unauthenticated(String),
     /// The peer's bytes made no sense to the link.
     Garbled,
     /// Something failed at our end, or we refused the peer.

@@ -57,7 +57,7 @@ struct End {
 
 impl End {
     fn try_open(uri: &str) -> Result<Self> {
-        let Opened { link, bound: address, .. } = open_link(&Address::resolve(uri)?, LinkOptions::default())?;
+        let Opened { link, bound: address, .. } = open_link(&Address::resolve(uri)?, LinkOptions::default(), None)?;
         Ok(Self { link, address, seen: Record::default() })
     }
 

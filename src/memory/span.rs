@@ -158,6 +158,15 @@ impl Destination<'_> {
         Self { start, len, life: PhantomData }
     }
 
+    /// Copies as much of `bytes` as fits from `offset` on, and returns that length.
+    #[cfg(feature = "tls")]
+    pub(crate) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.len.saturating_sub(offset));
+        // SAFETY: that many bytes from `offset` are within our range, which no link's own bytes overlap.
+        unsafe { Span::from(&bytes[..len]).copy_to_raw(self.start.wrapping_add(offset)) };
+        len
+    }
+
     pub(crate) fn start(&self) -> *mut u8 {
         self.start
     }

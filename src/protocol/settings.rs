@@ -95,6 +95,9 @@ pub(crate) struct Settings {
     pub(crate) max_receive_bytes: Option<usize>,
     pub(crate) max_requests: usize,
     pub(crate) key: Option<Key>,
+    /// A client may prove this key instead.
+    pub(crate) second_key: Option<Key>,
+    pub(crate) has_certificates: bool,
     /// Every peer is told the endpoint's own URI, and not that of the listener that faces it.
     pub(crate) advertises: bool,
     /// How much may wait as events, beyond the connections' minimum credit, before short messages hold their senders
@@ -118,6 +121,8 @@ impl Default for Settings {
             max_receive_bytes: None,
             max_requests: 16 << 10,
             key: None,
+            second_key: None,
+            has_certificates: false,
             advertises: false,
             short_read_ahead: 8 << 20,
             has_background: true,

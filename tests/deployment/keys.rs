@@ -138,8 +138,9 @@ fn record(listener: TcpListener, target: &str) -> [Vec<u8>; 2] {
 }
 
 #[test]
-fn the_key_never_travels_or_prints_and_the_payload_waits_for_the_proofs() {
+fn even_in_clear_the_key_never_travels_or_prints_and_the_payload_waits_for_the_proofs() {
     isolated(|| {
+        let keyed = |key| keyed(key).encryption(fabricci::Encryption::Off);
         let contains = |bytes: &[u8], text: &str| bytes.windows(text.len()).any(|window| window == text.as_bytes());
         for (server, admits) in [(keyed(SECRET), true), (keyed("another"), false), (Endpoint::builder(), false)] {
             let _server = server.bind("tcp://127.0.0.1:5555").map(|server| (server.event_channel(0), server)).unwrap();

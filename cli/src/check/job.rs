@@ -1,6 +1,5 @@
 //! What the supervisor and a worker tell each other: lines of JSON, both ways, on a socket that is the worker's stdin.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::common::output::write_json_line;
 use crate::common::place::Place;
+use crate::common::security::SecurityFlags;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Check {
@@ -45,7 +45,7 @@ pub type Verdict = Result<String, String>;
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub place: Place,
-    pub key_file: Option<OsString>,
+    pub security: SecurityFlags,
     pub role: WorkerRole,
 }
 

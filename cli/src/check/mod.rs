@@ -19,12 +19,12 @@ mod responder;
 mod supervisor;
 mod worker;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 
+use crate::common::security::SecurityFlags;
 use supervisor::Supervisor;
 
 pub const EXAMPLES: &str = "\
@@ -48,9 +48,8 @@ pub struct CheckOptions {
     /// The client's own address [default: the one that faces the server]
     #[arg(long, value_name = "URI", conflicts_with_all = ["uri", "listen"])]
     bind: Option<String>,
-    /// Talk only to a peer that has the key in this file
-    #[arg(long, value_name = "PATH")]
-    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    security: SecurityFlags,
     /// Fail whatever has not ended by then. A server counts from its client's arrival
     #[arg(long, value_name = "SECONDS", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
@@ -63,7 +62,7 @@ pub struct CheckOptions {
 }
 
 pub fn run(options: &CheckOptions) -> Result<()> {
-    let supervisor = Supervisor::new(Duration::from_secs(options.timeout.into()), options.key_file.clone());
+    let supervisor = Supervisor::new(Duration::from_secs(options.timeout.into()), options.security.clone());
     let report = match options {
         CheckOptions { uri: Some(uri), .. } => supervisor.check_locally(uri)?,
         CheckOptions { listen: Some(uri), .. } => supervisor.serve(uri)?,

@@ -1,7 +1,6 @@
 //! Starts the workers, holds them to the time limit, and turns their exits into verdicts.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,6 +11,7 @@ use super::process::{TIMED_OUT, WorkerProcess, WorkerState};
 use super::report::Report;
 use crate::common::child::wait_until;
 use crate::common::place::Place;
+use crate::common::security::SecurityFlags;
 
 /// The name of the openers' check.
 const ENDPOINT: &str = "endpoint";
@@ -22,7 +22,7 @@ const FAILURE_GRACE: Duration = Duration::from_millis(500);
 pub struct Supervisor {
     start: Instant,
     timeout: Duration,
-    key_file: Option<PathBuf>,
+    security: SecurityFlags,
 }
 
 /// One check, with its workers on this host. A failure is reported at the step of the first worker.
@@ -37,8 +37,8 @@ struct RunningCheck {
 type Checks = [RunningCheck; Check::ALL.len()];
 
 impl Supervisor {
-    pub fn new(timeout: Duration, key_file: Option<PathBuf>) -> Self {
-        Self { start: Instant::now(), timeout, key_file }
+    pub fn new(timeout: Duration, security: SecurityFlags) -> Self {
+        Self { start: Instant::now(), timeout, security }
     }
 
     pub fn check_locally(&self, uri: &str) -> Result<Report> {
@@ -88,7 +88,7 @@ impl Supervisor {
     }
 
     fn spawn(&self, place: Place, role: WorkerRole) -> Result<WorkerProcess> {
-        WorkerProcess::start(&Job { place, key_file: self.key_file.clone().map(Into::into), role })
+        WorkerProcess::start(&Job { place, security: self.security.clone(), role })
     }
 
     fn start_responders(&self, uri: &str) -> Result<(Checks, ResponderUris)> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fabricci::{Builder, Endpoint};
+use fabricci::Endpoint;
 
 use super::job::{Job, Update, WorkerRole, read_from_supervisor, step, tell_supervisor};
 use super::{driver, opener, orders, responder};
@@ -17,7 +17,7 @@ pub fn run(parent: i32) -> Result<()> {
     let job: Job = read_from_supervisor()?;
     step("opening an endpoint");
     let builder = Endpoint::builder().max_send_size(orders::REGION_LEN).connect_timeout(CONNECT_TIMEOUT);
-    let opened = job.place.open(job.key_file.iter().fold(builder, Builder::key_file));
+    let opened = job.place.open(job.security.apply(builder));
     // The endpoint is closed only after the verdict has gone, since closing may hang or crash too.
     let verdict = match &opened {
         Ok(endpoint) => play_role(endpoint, &job).map_err(|error| format!("{error:#}")),

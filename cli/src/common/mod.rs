@@ -4,4 +4,5 @@ pub mod child;
 pub mod greeting;
 pub mod output;
 pub mod place;
+pub mod security;
 pub mod uri;

@@ -5,7 +5,17 @@ use fabricci::{Builder, Device, Endpoint, Transport};
 use serde::{Deserialize, Serialize};
 
 /// The keys of a configuration file that say where a device's endpoints are found, and who may connect.
-pub const DEPLOYMENT_KEYS: [&str; 4] = ["advertise", "ipc", "key_file", "same_host"];
+pub const DEPLOYMENT_KEYS: [&str; 9] = [
+    "advertise",
+    "ipc",
+    "key_file",
+    "second_key_file",
+    "certificate_chain",
+    "private_key",
+    "authorities",
+    "encryption",
+    "same_host",
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Place {

@@ -246,6 +246,16 @@ impl Connection {
     }
 
     #[getter]
+    fn peer_identity(&self) -> Option<arguments::IdentityFields> {
+        self.inner().peer_identity().map(arguments::identity)
+    }
+
+    #[getter]
+    fn is_encrypted(&self) -> bool {
+        self.inner().is_encrypted()
+    }
+
+    #[getter]
     fn transport(&self) -> &'static str {
         self.inner().transport().name()
     }

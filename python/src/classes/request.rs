@@ -21,6 +21,8 @@ pub struct Request {
     #[pyo3(get)]
     attribute: &'static str,
     origin: fabricci::Origin,
+    #[pyo3(get)]
+    peer_identity: Option<arguments::IdentityFields>,
     /// `None` once answered. It is locked only with the GIL.
     unanswered: Mutex<Option<ConnectRequest>>,
     state: Arc<EndpointState>,
@@ -39,6 +41,7 @@ impl Request {
             peer_uri: request.peer_uri().into(),
             attribute: attribute_name(request.attribute()),
             origin: request.origin(),
+            peer_identity: request.peer_identity().map(arguments::identity),
             unanswered: Mutex::new(Some(request)),
             state: Arc::clone(state),
         }

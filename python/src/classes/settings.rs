@@ -46,6 +46,14 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
         "flows" => builder.flows(size(name, value)?),
         "key" => builder.key(HeldBytes::borrow(value)?.bytes()),
         "key_file" => builder.key_file(value.extract::<PathBuf>()?),
+        "second_key" => builder.second_key(HeldBytes::borrow(value)?.bytes()),
+        "second_key_file" => builder.second_key_file(value.extract::<PathBuf>()?),
+        "certificates" => {
+            let wrong = |_| invalid("certificates is three paths: the chain, the private key and the authorities");
+            let [chain, private_key, authorities] = value.extract::<[PathBuf; 3]>().map_err(wrong)?;
+            builder.certificates(chain, private_key, authorities)
+        }
+        "encryption" => builder.encryption(value.extract::<&str>()?.parse().map_err(exception)?),
         "peer_timeout" => builder.peer_timeout(Some(duration(name, value.extract()?)?)),
         "connect_timeout" => builder.connect_timeout(duration(name, value.extract()?)?),
         "linger" => builder.linger(duration(name, value.extract()?)?),

@@ -94,7 +94,7 @@ impl Tcp {
         self.add_set(channel, offer, count);
         for number in 1..count {
             let key = self.sockets.vacant_key() as u32;
-            let flow = match self.dialler.dial_flow(&mut self.io, key, peer) {
+            let flow = match self.dialler.dial_flow(&mut self.io, channel, key, peer) {
                 Ok(stream) => Flow::Joining(self.add_flow_socket(channel, stream)),
                 Err(cause) => {
                     tracing::debug!(%peer, ?cause, "cannot open a further flow");
@@ -121,10 +121,10 @@ impl Tcp {
     fn admit_flow(&mut self, key: u32, number: usize, ticket: JoinTicket) -> Option<()> {
         let channel = ticket.channel.get();
         let set = self.sockets.get(channel as usize)?.state.flows.as_ref()?;
-        let is_expected = is_same_secret(set.offer.ticket.secret, ticket.secret)
+        let is_expected = is_same_secret(self.first_stream(key).shown_secret(set.offer.ticket.secret), ticket.secret)
             && set.flows.get(number) == Some(&Flow::Offered)
             && !set.is_retired;
-        let answer = is_expected.then_some(set.offer.answer)?;
+        let answer = is_expected.then(|| self.first_stream(key).shown_secret(set.offer.answer))?;
         let (mut stream, new_key) = (self.take_stream(key)?, self.sockets.vacant_key() as u32);
         stream.writer.watch_as(&self.io.poller, new_key).ok()?;
         tracing::debug!(peer = %stream.peer(), number, "a further flow has joined");
@@ -142,7 +142,9 @@ impl Tcp {
         let mut is_newly_greeted = false;
         let turn = stream.serve(&mut self.io, sink, token, || is_newly_greeted = true);
         match turn.map(|turn| turn.end) {
-            Some(TurnEnd::Control(Control::Joined(answer))) if is_same_secret(answer, offer.answer) => {
+            Some(TurnEnd::Control(Control::Joined(answer)))
+                if is_same_secret(answer, stream.shown_secret(offer.answer)) =>
+            {
                 self.set(channel).expect("the flow is in it").flows[number] = Flow::Open { key, is_written: false };
                 self.io.ready.enqueue(key);
             }
@@ -156,7 +158,10 @@ impl Tcp {
                 self.retire_if_none_opened(channel);
             }
             // The ticket goes only to what has shown itself to be a fabricci endpoint.
-            _ if is_newly_greeted => self.send_control(key, Control::Join(number as u32, offer.ticket)),
+            _ if is_newly_greeted => {
+                let ticket = JoinTicket { secret: stream.shown_secret(offer.ticket.secret), ..offer.ticket };
+                self.send_control(key, Control::Join(number as u32, ticket));
+            }
             _ => {}
         }
         Ok(())

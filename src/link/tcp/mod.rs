@@ -2,6 +2,7 @@
 //!
 //! `state` has the table of sockets, `dialling` opens them, `ready` decides which to serve, and `stream` serves one with
 //! its `reader` and `writer`. When a channel's `gauge` advises it, `flows` spreads the channel over further sockets.
+//! If the endpoint encrypts, each `socket` has a session of `tls` below all that.
 
 mod control;
 mod dialling;
@@ -12,13 +13,18 @@ mod greeting;
 mod output;
 pub(crate) mod reader;
 mod ready;
+mod socket;
 mod state;
+mod strangers;
 mod stream;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+mod tls;
 mod writer;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dialling::TcpDialler;
@@ -26,8 +32,12 @@ use gauge::Gauge;
 use ready::LISTENER;
 use rustix::io::Errno;
 use slab::Slab;
+use socket::Socket;
 use state::{ChannelState, SocketEntry, Tcp};
+use strangers::Stranger;
 use stream::{FrameStream, Opening, Turn, TurnEnd};
+use tls::Session;
+pub(crate) use tls::Tls;
 use writer::{Body, SharedIo};
 
 use super::network::{Interface, LinkOptions, Opened, address_error};
@@ -46,17 +56,23 @@ use crate::uri::{Address, Transport};
 const WRITES_PER_FLUSH: usize = 16;
 /// The clients that one poll accepts. More keep the connected peers waiting, and fewer keep the clients waiting.
 const ACCEPTS_PER_POLL: usize = 64;
+/// The same if the link encrypts. With more, clients would wait for their handshakes here, where their time runs, and not
+/// in the kernel's queue.
+const ACCEPTS_PER_HANDSHAKE_TURN: usize = 2;
 /// What a poll reads. Messages that are read far ahead of the program have left the cache by the time that it takes them,
 /// so less is read for a program that has events waiting. Less again would take more polls for the same bytes.
-const POLL: ReadBudget = ReadBudget { sockets: 64, bytes: 32 << 10 };
+const POLL: ReadBudget = ReadBudget { sockets: 64, bytes: 32 << 10, may_handshake: true };
 const BUSY_POLL: ReadBudget = ReadBudget { bytes: 4 << 10, ..POLL };
 /// What a drain reads. More holds the lock for longer under a flood, and less may leave frames behind.
-const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20 };
+const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20, ..POLL };
 
 /// No further socket is served once either of these is used up.
 struct ReadBudget {
     sockets: usize,
     bytes: usize,
+    /// A step of a TLS handshake takes as long as a hundred small reads, so there is only one. Other sockets that wait for
+    /// theirs are passed over, and a flood of them barely delays the open channels.
+    may_handshake: bool,
 }
 
 /// The devices, the best default first.
@@ -77,7 +93,12 @@ pub(crate) fn interfaces() -> Result<Vec<Interface>> {
 }
 
 /// Opens a link on `socket`. `address` is for errors.
-pub(super) fn open(socket: SocketAddr, address: &Address, options: LinkOptions) -> Result<Opened> {
+pub(super) fn open(
+    socket: SocketAddr,
+    address: &Address,
+    options: LinkOptions,
+    tls: Option<Arc<Tls>>,
+) -> Result<Opened> {
     let failed =
         |error| address_error(address, error).unwrap_or_else(|| Error::os(format!("listen on {address}"), error));
     let (poller, is_wildcard) = (Poller::new().map_err(failed)?, socket.ip().is_unspecified());
@@ -104,9 +125,12 @@ pub(super) fn open(socket: SocketAddr, address: &Address, options: LinkOptions) 
             ready: Default::default(),
             spare: Default::default(),
             input: vec![0; reader::BUFFER_LEN],
+            tls_buffer: vec![0; if tls.is_some() { socket::TLS_BUFFER_LEN } else { 0 }],
         },
-        dialler: TcpDialler::new(bound, options.any_source || is_wildcard),
+        dialler: TcpDialler::new(bound, options.any_source || is_wildcard, tls.clone()),
         listener,
+        tls,
+        strangers: Default::default(),
         holding: VecDeque::new(),
         flushing: 0,
         sending_regions: Vec::new(),
@@ -154,22 +178,47 @@ impl Tcp {
     }
 
     fn accept(&mut self, sink: &mut dyn Sink) {
-        let Some(listener) = &mut self.listener else { return };
-        for _ in 0..ACCEPTS_PER_POLL {
+        for _ in 0..if self.tls.is_some() { ACCEPTS_PER_HANDSHAKE_TURN } else { ACCEPTS_PER_POLL } {
+            if !self.has_room_for_stranger(sink) {
+                return;
+            }
+            let Some(listener) = &mut self.listener else { return };
             let client = listener.accept(&self.io.poller, "take a tcp connection", TcpSocket::accept);
             let Some((socket, peer)) = client else { return };
             // Its first bytes are there already.
             self.io.ready.note_signal();
             let index = self.sockets.vacant_key() as u32;
+            let socket = Socket::new(socket, self.tls.as_deref().map(Session::server));
             match FrameStream::new(socket, peer, Opening::Accepted, &self.io, index) {
                 Ok(stream) => {
                     let token = sink.incoming(Channel(index), capabilities(&[peer]));
                     self.sockets.insert(SocketEntry::first(index, token, Some(stream)));
+                    if self.tls.is_some() {
+                        self.add_stranger(index, sink);
+                    }
                 }
                 Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
             }
         }
         self.io.ready.enqueue(LISTENER);
+    }
+
+    fn has_room_for_stranger(&mut self, sink: &dyn Sink) -> bool {
+        let remains = |&Stranger { channel, accepted_at }: &Stranger| {
+            self.sockets.get(channel as usize).is_some_and(|SocketEntry { state, .. }| {
+                state.accepted_at == Some(accepted_at) && !state.has_ended && sink.is_stranger(state.token)
+            })
+        };
+        self.tls.is_none() || self.strangers.has_room(Instant::now(), remains)
+    }
+
+    fn add_stranger(&mut self, channel: u32, sink: &mut dyn Sink) {
+        let accepted_at = *self.state(channel).accepted_at.insert(Instant::now());
+        if let Some(oldest) = self.strangers.add(Stranger { channel, accepted_at }) {
+            let state = self.state(oldest);
+            state.has_ended = true;
+            sink.closed(state.token, CloseCause::Gone("it was slow to prove itself, and others were waiting".into()));
+        }
     }
 
     /// Serves the sockets of the current round until `budget` is used up. Returns whether it served any.
@@ -179,6 +228,10 @@ impl Tcp {
             && budget.bytes != 0
             && let Some(key) = self.io.ready.next_of_round()
         {
+            if self.takes_handshake_turn(key) && !std::mem::take(&mut budget.may_handshake) {
+                self.io.ready.enqueue(key);
+                continue;
+            }
             budget.sockets -= 1;
             match key {
                 LISTENER => self.accept(sink),
@@ -313,7 +366,7 @@ impl Link for Tcp {
     fn close(&mut self, channel: Channel) {
         self.push(channel);
         self.close_flows(channel.0);
-        self.dialler.stop(channel.0);
+        self.dialler.forget(channel.0);
         self.ended.retain(|(other, _)| *other != channel.0);
         self.remove_socket(channel.0);
     }
@@ -352,6 +405,9 @@ impl Link for Tcp {
         if let Some(listener) = &mut self.listener {
             listener.resume_if_due(&self.io.poller, now);
         }
+        if self.strangers.take_retry() {
+            self.io.ready.enqueue(LISTENER);
+        }
         self.check_flows(now);
         for index in self.dialler.overdue(now) {
             self.dial_next(index, None, now);
@@ -366,7 +422,7 @@ impl Link for Tcp {
             return Sleep::Busy;
         }
         let paused_until = self.listener.as_ref().and_then(Acceptor::paused_until);
-        let timers = [self.dialler.sleep(), self.io.spare.sleep(), self.flows_sleep()];
+        let timers = [self.dialler.sleep(), self.io.spare.sleep(), self.strangers.sleep(), self.flows_sleep()];
         timers.into_iter().fold(paused_until.map_or(Sleep::UntilSignalled, Sleep::until), Sleep::and)
     }
 

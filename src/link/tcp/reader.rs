@@ -6,7 +6,7 @@
 use rustix::io::Errno;
 
 use super::control::{self, Control};
-use super::greeting::{self, Mismatch};
+use super::greeting::{self, Mismatch, Protection};
 use crate::link::{FRAME_OVERHEAD, Header, MAX_SHORT_MESSAGE, Sink, Token};
 use crate::memory::{Destination, Destinations};
 
@@ -30,6 +30,9 @@ pub(crate) enum ReadError {
     EndOfStream,
     Socket(Errno),
     Greeting(Mismatch),
+    /// TLS has refused the peer or its bytes, or has been refused.
+    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
+    Tls(String),
     /// A frame is too long, or is one of the link's own and makes no sense.
     Garbled,
 }
@@ -69,6 +72,10 @@ impl Reader {
     pub(super) fn is_within_long_frame(&self) -> bool {
         let begun = || self.partial.first_chunk().map(|&word| Header(u64::from_le_bytes(word)));
         self.arriving.map(|(header, _)| header).or_else(begun).is_some_and(|header| header.len() >= LONG_DATA)
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        self.is_joining
     }
 
     pub(crate) fn is_greeted(&self) -> bool {
@@ -115,7 +122,7 @@ impl Reader {
         buffer[..kept].copy_from_slice(&self.partial);
         let mut bytes = &buffer[..kept + len - direct];
         if !self.is_greeted {
-            let Some(frames) = greeting::read(bytes).map_err(ReadError::Greeting)? else {
+            let Some(frames) = greeting::read(bytes, Protection::None).map_err(ReadError::Greeting)? else {
                 bytes.clone_into(&mut self.partial);
                 return Ok(Arrival { len, may_have_more, control: None });
             };

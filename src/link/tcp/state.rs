@@ -1,7 +1,8 @@
 //! The link's table of sockets, and the ways of putting frames on one.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -9,7 +10,11 @@ use super::control::Control;
 use super::dialling::TcpDialler;
 use super::flow_set::FlowSet;
 use super::gauge::Gauge;
+use super::ready::LISTENER;
+use super::socket::Socket;
+use super::strangers::Strangers;
 use super::stream::FrameStream;
+use super::tls::Tls;
 use super::writer::{Body, SharedIo, Writer};
 use crate::link::{CloseCause, Header, Token};
 use crate::os::acceptor::Acceptor;
@@ -35,6 +40,8 @@ pub(super) struct ChannelState {
     /// No frame may follow those that were sent.
     pub(super) is_finished: bool,
     pub(super) peer_timeout: Option<Duration>,
+    /// When it joined the [`Strangers`], if it did.
+    pub(super) accepted_at: Option<Instant>,
     /// There is one once the network has kept a long frame waiting.
     pub(super) gauge: Option<Box<Gauge>>,
     pub(super) flows: Option<Box<FlowSet>>,
@@ -61,6 +68,9 @@ pub(super) struct Tcp {
     pub(super) io: SharedIo,
     pub(super) dialler: TcpDialler,
     pub(super) listener: Option<Acceptor<TcpSocket>>,
+    /// With this, every socket is encrypted.
+    pub(super) tls: Option<Arc<Tls>>,
+    pub(super) strangers: Strangers,
     /// The sockets that may hold frames, and how many of the first of them are being flushed.
     pub(super) holding: VecDeque<u32>,
     pub(super) flushing: usize,
@@ -91,7 +101,14 @@ impl Tcp {
         [channel].into_iter().chain(further)
     }
 
-    pub(super) fn sockets_of(&self, channel: u32) -> impl Iterator<Item = &TcpSocket> {
+    /// Whether serving `key` is a step of a TLS handshake, or starts new ones.
+    #[inline]
+    pub(super) fn takes_handshake_turn(&self, key: u32) -> bool {
+        let stream = || self.sockets.get(key as usize)?.stream.as_ref();
+        self.tls.is_some() && (key == LISTENER || stream().is_some_and(|stream| stream.writer.socket.is_handshaking()))
+    }
+
+    pub(super) fn sockets_of(&self, channel: u32) -> impl Iterator<Item = &Socket> {
         self.keys_of(channel).filter_map(|key| Some(&self.sockets[key as usize].stream.as_ref()?.writer.socket))
     }
 

@@ -3,17 +3,19 @@
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
+use zerocopy::little_endian::U128;
 
 use super::control::Control;
-use super::greeting::Mismatch;
+use super::greeting::{self, Mismatch};
 use super::reader::{ReadError, Reader};
+use super::socket::Socket;
 use super::writer::{SharedIo, Writer};
 use crate::error::Error;
-use crate::host;
 use crate::link::{CloseCause, Sink, Token};
+use crate::memory::Destination;
 use crate::origin::Origin;
-use crate::os::tcp::TcpSocket;
 use crate::uri::HostPort;
+use crate::{host, key};
 
 /// What is read of one socket in a turn. More keeps the other sockets waiting, and less slows a bulk transfer.
 const TURN_BYTES: usize = 512 << 10;
@@ -60,7 +62,7 @@ pub(super) struct FrameStream {
 impl FrameStream {
     /// Has the poller watch a socket under `key`.
     pub(super) fn new(
-        socket: TcpSocket,
+        socket: Socket,
         peer: SocketAddr,
         opening: Opening,
         io: &SharedIo,
@@ -83,6 +85,30 @@ impl FrameStream {
         self.reader.is_within_long_frame()
     }
 
+    /// What stands for one of a channel's secrets on this socket. With TLS it is of no use on another, so whoever has
+    /// intercepted the socket cannot pass it on.
+    pub(super) fn shown_secret(&self, secret: U128) -> U128 {
+        let Some(session) = &self.writer.socket.session else { return secret };
+        U128::from_bytes(key::bound_to_channel(&secret.to_bytes(), session.binding()))
+    }
+
+    /// Takes a step of the TLS handshake, and returns whether that has ended.
+    #[cold]
+    fn handshake(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> Result<bool, Errno> {
+        match self.writer.socket.handshake(&mut io.tls_buffer) {
+            // The token is then that of the channel that it is to join.
+            Ok(_) if self.opening == Opening::FurtherFlow => {}
+            Ok(secured) => sink.secured(token, secured),
+            Err(Errno::AGAIN) => {
+                // This stalls the writer, so that the poller tells of room for the handshake's own bytes too.
+                self.writer.write(io);
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
     /// Writes what the kernel had refused, and reports what has arrived. Calls `greeted` when the peer's greeting comes.
     /// `None` means that nothing happened.
     #[inline]
@@ -93,11 +119,27 @@ impl FrameStream {
         token: Token,
         greeted: impl FnOnce(),
     ) -> Option<Turn> {
+        if self.writer.socket.is_handshaking() {
+            match self.handshake(io, sink, token) {
+                Ok(true) => {}
+                Ok(false) => return None,
+                Err(error) => {
+                    return Some(Turn { len: 0, end: TurnEnd::Closed(self.cause_of_end(ReadError::Socket(error))) });
+                }
+            }
+        }
         let (was_greeted, was_stalled) = (self.reader.is_greeted(), self.writer.is_stalled());
         if was_stalled {
             self.writer.write(io);
         }
         let (len, end) = self.read(io, sink, token);
+        // On a slow line, a record may take longer to come than the peer may be silent.
+        if self.writer.socket.session.as_mut().is_some_and(|session| session.take_heard())
+            && len == 0
+            && !self.reader.is_joining()
+        {
+            sink.arriving(token);
+        }
         let is_newly_greeted = !was_greeted && self.reader.is_greeted();
         if is_newly_greeted {
             greeted();
@@ -121,14 +163,15 @@ impl FrameStream {
     /// Reads until the socket is empty or its turn is over. Returns the bytes read.
     #[inline]
     fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Result<TurnEnd, ReadError>) {
-        let (&Writer { ref socket, key, .. }, mut len) = (&self.writer, 0);
+        let (&mut Writer { ref mut socket, key, .. }, mut len) = (&mut self.writer, 0);
         while len < TURN_BYTES {
             let locate = |sink: &mut dyn Sink| {
                 if self.opening == Opening::OneOfSeveral {
                     sink.located(token, Origin::Address(host::canonical(self.peer)));
                 }
             };
-            let arrival = match self.reader.receive(|to| socket.read(to), &mut io.input, (sink, token), locate) {
+            let read = |to: &mut [Destination<'_>]| socket.read(to, &mut io.tls_buffer);
+            let arrival = match self.reader.receive(read, &mut io.input, (sink, token), locate) {
                 Ok(arrival) => arrival,
                 Err(error) => return (len, Err(error)),
             };
@@ -149,7 +192,8 @@ impl FrameStream {
     }
 
     /// What to report, now that reading has failed. A server that refuses a peer also logs why.
-    fn cause_of_end(&self, error: ReadError) -> CloseCause {
+    fn cause_of_end(&mut self, error: ReadError) -> CloseCause {
+        let error = self.writer.socket.session.as_mut().and_then(|session| session.take_failure()).unwrap_or(error);
         let refused = |why: &dyn std::fmt::Display| {
             if self.opening == Opening::Accepted {
                 tracing::warn!(origin = %HostPort(self.peer), "refused a peer: {why}");
@@ -165,6 +209,11 @@ impl FrameStream {
                 refused(&error);
                 CloseCause::Local(error)
             }
+            ReadError::Greeting(Mismatch::Protection { ours, theirs }) => {
+                let (client, server) = if self.opening == Opening::Accepted { (theirs, ours) } else { (ours, theirs) };
+                CloseCause::Unauthenticated(greeting::explain_protections(client, server).into())
+            }
+            ReadError::Tls(reason) => CloseCause::Unauthenticated(reason),
             ReadError::Greeting(mismatch) => {
                 if mismatch == Mismatch::Libfabric {
                     refused(&"it dials sock://, or is of release 0.1 and speaks an older protocol: upgrade it");

@@ -11,11 +11,11 @@ use super::greeting;
 use super::output::Output;
 use super::reader::LONG_DATA;
 use super::ready::ReadySockets;
+use super::socket::Socket;
 use crate::link::{BATCH_LEN, FRAME_OVERHEAD, Header, SOCKET_CHUNK, Sleep, ZeroCopyBody};
 use crate::memory::{MAX_PARTS, Memory, Span};
 use crate::os::poller::{Poller, Trigger};
 use crate::os::sync;
-use crate::os::tcp::TcpSocket;
 
 /// A data frame of the greatest length is seldom the last, so such frames gather up to this length for one write. More
 /// keeps the peer waiting for the first of them, and less takes more system calls.
@@ -76,6 +76,8 @@ pub(super) struct SharedIo {
     pub(super) spare: SpareBuffers,
     /// What the sockets are read into.
     pub(super) input: Vec<u8>,
+    /// It is empty unless the link encrypts.
+    pub(super) tls_buffer: Vec<u8>,
 }
 
 /// The body of a frame.
@@ -87,7 +89,7 @@ pub(super) enum Body<'a> {
 }
 
 pub(super) struct Writer {
-    pub(super) socket: TcpSocket,
+    pub(super) socket: Socket,
     /// The socket's key in the poller.
     pub(super) key: u32,
     /// Frames may follow our greeting.
@@ -103,7 +105,7 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Has the poller watch a socket under `key`. Our greeting is the first thing to go.
-    pub(super) fn new(socket: TcpSocket, poller: &Poller, key: u32, takes_frames: bool) -> Result<Self, Errno> {
+    pub(super) fn new(socket: Socket, poller: &Poller, key: u32, takes_frames: bool) -> Result<Self, Errno> {
         poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
         let mut output = Output::default();
         output.bytes.extend_from_slice(greeting::OURS.as_bytes());
@@ -246,7 +248,7 @@ impl Writer {
     fn write_with(&mut self, io: &mut SharedIo, tail: &[Span<'_>]) {
         loop {
             let parts = self.output.first_parts(tail);
-            let (len, outcome) = (Span::total(&parts), self.socket.write(&parts, self.is_ending));
+            let (len, outcome) = (Span::total(&parts), self.socket.write(&parts, self.is_ending, &mut io.tls_buffer));
             drop(parts);
             let written = match outcome {
                 Ok(written) => written,

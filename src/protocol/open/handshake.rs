@@ -9,7 +9,7 @@ use super::lifecycle::{KeyExchange, Phase};
 use super::peer::{PeerInfo, PeerRequest};
 use super::refusal::{Refusal, STRANGER_TIMEOUT};
 use crate::error::{DisconnectReason, Error, Result};
-use crate::link::{Dialled, Header};
+use crate::link::{Dialled, Header, Secured};
 use crate::memory::Span;
 use crate::protocol::conn::Conn;
 use crate::protocol::endpoint::Protocol;
@@ -22,8 +22,8 @@ use crate::protocol::wire::{self, BadFrame, Hello, MIN_CREDIT, Terms, feature, f
 use crate::uri::Address;
 use crate::versions::Versions;
 
-/// How long a peer that has opened a channel may take to say `HELLO`, if there is no key. It matches a client's default
-/// connect timeout.
+/// How long a peer that has opened a channel may take to say `HELLO`, with no key and no certificates. It matches a
+/// client's default connect timeout.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Protocol {
@@ -139,7 +139,13 @@ impl Conn {
     pub(crate) fn await_hello(&mut self, state: &mut EndpointState) {
         let has_key = state.settings.key.is_some();
         self.lifecycle.key_exchange = has_key.then(|| Box::new(KeyExchange::ClientNonce));
-        self.enter(state, Phase::Greeting, Some(if has_key { STRANGER_TIMEOUT } else { HELLO_TIMEOUT }));
+        let checks_peers = has_key || state.settings.has_certificates;
+        self.enter(state, Phase::Greeting, Some(if checks_peers { STRANGER_TIMEOUT } else { HELLO_TIMEOUT }));
+    }
+
+    pub(crate) fn on_secured(&mut self, Secured { binding, identity }: Secured) {
+        (self.peer.is_encrypted, self.peer.identity) = (true, identity);
+        self.lifecycle.binding = self.lifecycle.key_exchange.is_some().then(|| Box::new(binding));
     }
 
     fn terms(&self, settings: &Settings) -> Terms {
@@ -247,10 +253,10 @@ impl Conn {
             return Ok(());
         }
         state.unanswered_requests += 1;
-        let PeerInfo { attribute, uri, origin, .. } = self.peer.clone();
+        let PeerInfo { attribute, uri, origin, identity, .. } = self.peer.clone();
         let payload = state.pool.fill(&[payload]);
         let is_stream = state.stream_payload == Some(payload.bytes());
-        state.new_requests.push(PeerRequest { id: self.id, attribute, uri, origin, payload });
+        state.new_requests.push(PeerRequest { id: self.id, attribute, uri, origin, identity, payload });
         self.enter(state, Phase::Requested, None);
         if is_stream {
             self.lifecycle.is_byte_stream = true;

@@ -7,12 +7,13 @@
 //! | client | `HELLO`, flagged `PROOF` | the client's proof |
 //! | server | `WELCOME`, flagged `PROOF` | the server's proof |
 //!
-//! The client proves first, so a stranger who dials a server gets nothing to test guesses against.
+//! The client proves first, so a stranger who dials a server gets nothing to test guesses against. The server
+//! answers with whichever of its keys the client proved.
 
 use super::lifecycle::{KeyExchange, Phase};
 use super::refusal::{Refusal, STRANGER_TIMEOUT};
 use crate::error::{DisconnectReason, Result};
-use crate::key::{Nonce, Nonces, Role};
+use crate::key::{Challenge, Nonce, Role};
 use crate::link::Header;
 use crate::memory::Span;
 use crate::os;
@@ -49,24 +50,26 @@ impl Conn {
             (KeyExchange::ClientNonce, kind::HELLO, NONCE) => match (wire::parse(body)?.0, new_nonce()) {
                 (client, Ok(server)) => {
                     self.answer_client(state, NONCE, server);
-                    next = Some(KeyExchange::ClientProof(Nonces { client, server }));
+                    next = Some(KeyExchange::ClientProof(self.challenge(client, server)));
                 }
                 (_, Err(error)) => self.end(state, DisconnectReason::Closed, error),
             },
             (KeyExchange::ClientNonce, kind::HELLO, _) => self.refuse(state, Refusal::KeylessClient),
             (KeyExchange::ServerNonce(client, hello), kind::WELCOME, NONCE) => {
-                let nonces = Nonces { client, server: wire::parse(body)?.0 };
-                self.receiver.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &nonces));
-                next = Some(KeyExchange::ServerProof(nonces, hello));
+                let challenge = self.challenge(client, wire::parse(body)?.0);
+                self.receiver.owe_handshake(kind::HELLO, PROOF, &key.prove(Role::Client, &challenge));
+                next = Some(KeyExchange::ServerProof(challenge, hello));
             }
-            (KeyExchange::ClientProof(nonces), kind::HELLO, PROOF) => {
-                match key.verifies(Role::Client, &nonces, &wire::parse(body)?.0) {
-                    true => self.answer_client(state, PROOF, key.prove(Role::Server, &nonces)),
-                    false => self.refuse(state, Refusal::WrongKey),
+            (KeyExchange::ClientProof(challenge), kind::HELLO, PROOF) => {
+                let proof = wire::parse(body)?.0;
+                let mut keys = [key].into_iter().chain(state.settings.second_key.clone());
+                match keys.find(|key| key.verifies(Role::Client, &challenge, &proof)) {
+                    Some(key) => self.answer_client(state, PROOF, key.prove(Role::Server, &challenge)),
+                    None => self.refuse(state, Refusal::WrongKey),
                 }
             }
-            (KeyExchange::ServerProof(nonces, hello), kind::WELCOME, PROOF)
-                if key.verifies(Role::Server, &nonces, &wire::parse(body)?.0) =>
+            (KeyExchange::ServerProof(challenge, hello), kind::WELCOME, PROOF)
+                if key.verifies(Role::Server, &challenge, &wire::parse(body)?.0) =>
             {
                 self.receiver.owe_handshake(kind::HELLO, 0, &hello);
             }
@@ -78,6 +81,10 @@ impl Conn {
         self.lifecycle.key_exchange = next.map(Box::new);
         self.mark_dirty(state);
         Ok(())
+    }
+
+    fn challenge(&mut self, client: Nonce, server: Nonce) -> Challenge {
+        Challenge { client, server, binding: self.lifecycle.binding.take().map(|binding| *binding) }
     }
 
     fn answer_client(&mut self, state: &mut EndpointState, flags: u8, body: [u8; 32]) {

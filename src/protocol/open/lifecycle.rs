@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::key::{Nonce, Nonces};
+use crate::key::{Binding, Challenge, Nonce};
 use crate::protocol::report::Report;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,8 +26,8 @@ pub(crate) enum Phase {
 pub(super) enum KeyExchange {
     ClientNonce,
     ServerNonce(Nonce, Vec<u8>),
-    ClientProof(Nonces),
-    ServerProof(Nonces, Vec<u8>),
+    ClientProof(Challenge),
+    ServerProof(Challenge, Vec<u8>),
 }
 
 #[derive(Default)]
@@ -35,6 +35,8 @@ pub(crate) struct Lifecycle {
     pub(super) phase: Phase,
     /// The peer has yet to prove that it holds our key.
     pub(super) key_exchange: Option<Box<KeyExchange>>,
+    /// What ties the key's proofs to an encrypted channel, until the nonces are known too.
+    pub(super) binding: Option<Box<Binding>>,
     /// Where the outcome of our connect goes.
     pub(super) connect: Option<Report>,
     pub(super) has_opened: bool,

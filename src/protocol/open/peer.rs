@@ -1,5 +1,8 @@
 //! What the handshake establishes about a peer.
 
+use std::sync::Arc;
+
+use crate::encryption::Identity;
 use crate::error::Error;
 use crate::link::Capabilities;
 use crate::memory::Slot;
@@ -17,6 +20,8 @@ pub(crate) struct PeerInfo {
     pub(crate) transport: Transport,
     pub(crate) uri: String,
     pub(crate) origin: Origin,
+    pub(crate) is_encrypted: bool,
+    pub(crate) identity: Option<Arc<Identity>>,
 }
 
 /// A peer's request to connect.
@@ -25,6 +30,7 @@ pub(crate) struct PeerRequest {
     pub(crate) attribute: Attribute,
     pub(crate) uri: String,
     pub(crate) origin: Origin,
+    pub(crate) identity: Option<Arc<Identity>>,
     pub(crate) payload: Slot,
 }
 
@@ -35,7 +41,16 @@ impl PeerInfo {
         settings: &Settings,
     ) -> Self {
         let (max_send_size, attribute) = (settings.max_send_size, Attribute::ReliableOrdered);
-        Self { context: 0, max_send_size, attribute, transport, uri: String::new(), origin }
+        Self {
+            context: 0,
+            max_send_size,
+            attribute,
+            transport,
+            uri: String::new(),
+            origin,
+            is_encrypted: false,
+            identity: None,
+        }
     }
 
     /// Notes who answered our connect. If a name has several addresses, the URI becomes the one that answered.

@@ -4,13 +4,15 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::lifecycle::Phase;
+use crate::error::DisconnectReason;
 use crate::protocol::conn::Conn;
 use crate::protocol::settings::{SILENT_LINGER, Timeouts};
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 
-/// How long a server with a key waits for each of a client's frames, and for a refused client to leave. A longer time
-/// suits slower networks, and lets a stranger hold a descriptor for longer.
+/// How long a server with a key or certificates waits for each of a client's frames, and for a refused client to leave.
+/// The first wait includes the TLS handshake. A longer time suits slower networks, and lets a stranger hold a descriptor
+/// for longer.
 pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a server turns a client away without asking its program. Each number is the flags of a `REJECT`.
@@ -52,6 +54,19 @@ impl Conn {
         tracing::warn!(origin = %self.peer.origin, "refused a peer: {why}");
         self.receiver.owe_handshake(kind, flags, &[]);
         self.leave_unopened(state, STRANGER_TIMEOUT);
+    }
+
+    /// The link has refused the peer or its bytes, or has been refused. Only a connect has an error that can say why.
+    pub(crate) fn on_unauthenticated(&mut self, state: &mut EndpointState, reason: &str) {
+        match self.phase() {
+            Phase::Connecting | Phase::Ended => {}
+            Phase::Greeting => {
+                tracing::warn!(origin = %self.peer.origin, "cannot authenticate with a peer: {reason}");
+                self.counters.requests_rejected += 1;
+            }
+            _ => tracing::warn!(peer = self.peer.name(), "the connection failed: {reason}"),
+        }
+        self.end(state, DisconnectReason::Lost, self.peer.unauthenticated(reason));
     }
 
     fn leave_unopened(&mut self, state: &mut EndpointState, max_linger: Duration) {

@@ -1,7 +1,7 @@
 //! What a link reports, passed to the connection that it is about. The fast path of a short message starts here.
 
 use crate::error::{DisconnectReason, Error, RmaFault};
-use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Header, Route, Sink, Token};
+use crate::link::{Capabilities, Channel, CloseCause, FrameSink, Header, Route, Secured, Sink, Token};
 use crate::memory::{Caching, Destinations, Span};
 use crate::origin::Origin;
 use crate::protocol::conn::Conn;
@@ -61,9 +61,21 @@ impl Sink for Connections {
         self.state.settings.key.is_none() || self.table.get(token as usize).is_some_and(has_proved_key)
     }
 
+    fn is_stranger(&self, token: Token) -> bool {
+        self.table
+            .get(token as usize)
+            .is_some_and(|conn| conn.phase() != Phase::Requested && !conn.lifecycle.has_opened())
+    }
+
     fn located(&mut self, token: Token, origin: Origin) {
         if let Some((conn, _)) = self.at(token) {
             conn.peer.locate(origin);
+        }
+    }
+
+    fn secured(&mut self, token: Token, secured: Secured) {
+        if let Some((conn, _)) = self.at(token) {
+            conn.on_secured(secured);
         }
     }
 
@@ -133,6 +145,7 @@ impl Sink for Connections {
         match cause {
             CloseCause::Garbled => conn.refuse_frame(state, BadFrame("bytes that are not this link's")),
             CloseCause::Gone(reason) => conn.end(state, DisconnectReason::Lost, conn.peer.unreachable(reason)),
+            CloseCause::Unauthenticated(reason) => conn.on_unauthenticated(state, &reason),
             CloseCause::TimedOut => conn.time_out(state),
             CloseCause::Local(error) => conn.end(state, DisconnectReason::Lost, error),
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Seen, events, pair_with};
 use crate::error::Error;
-use crate::key::{Key, Nonces, Role};
+use crate::key::{Challenge, Key, Role};
 use crate::link::Header;
 use crate::protocol::{Attribute, Settings};
 use crate::testing::sim::{Nature, Pair};
@@ -48,9 +48,10 @@ fn the_exchange_has_the_bytes_of_version_4() {
     let shapes = |frames: &[Frame]| frames.iter().map(|(head, _)| (head.kind(), head.flags())).collect::<Vec<_>>();
     assert_eq!((shapes(&client), shapes(&server)), (vec![(3, 1), (3, 2), (3, 0)], vec![(4, 1), (4, 2), (4, 0)]));
     assert!(client.iter().chain(&server).all(|(_, body)| body.starts_with(b"FBCI\x03\0\x03\0")));
-    let nonces = Nonces { client: client[0].1[8..].try_into().unwrap(), server: server[0].1[8..].try_into().unwrap() };
-    assert_eq!(client[1].1[8..], key().prove(Role::Client, &nonces));
-    assert_eq!(server[1].1[8..], key().prove(Role::Server, &nonces));
+    let nonce = |frames: &[Frame]| frames[0].1[8..].try_into().unwrap();
+    let challenge = Challenge { client: nonce(&client), server: nonce(&server), binding: None };
+    assert_eq!(client[1].1[8..], key().prove(Role::Client, &challenge));
+    assert_eq!(server[1].1[8..], key().prove(Role::Server, &challenge));
     assert!(client[2].1.ends_with(b"payload"));
 }
 

@@ -1,7 +1,6 @@
 //! One side's endpoints as the flags describe them: the control endpoint, and those of each run beside it.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use fabricci::{Attribute, Builder, Device, Endpoint, OwnedEvent, Transport};
 use super::control::{self, Control};
 use super::transport::free_beside;
 use crate::common::place::{Place, first_device};
+use crate::common::security::SecurityFlags;
 use crate::common::uri;
 
 #[derive(Clone, Default, clap::Args)]
@@ -28,9 +28,8 @@ pub struct Deployment {
     /// Print this URI. Runs then use the ports that follow the server's, which must be forwarded alike
     #[arg(long, value_name = "URI", requires = "listen")]
     advertise: Option<String>,
-    /// Talk only to a peer that has the key in this file
-    #[arg(long, value_name = "PATH")]
-    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    security: SecurityFlags,
     /// The most sockets for one tcp connection's bulk data; the lower of the two sides' limits holds [default: 4]
     #[arg(long, value_name = "N")]
     flows: Option<usize>,
@@ -40,10 +39,10 @@ impl Deployment {
     /// Splits the flags of `--local` into the server's command line and the client's own.
     pub fn split(&self) -> (Vec<OsString>, Self) {
         let listeners = self.also_listen.iter().flat_map(|uri| ["--also-listen".into(), uri.into()]);
-        let key = self.key_file.iter().flat_map(|path| ["--key-file".into(), path.into()]);
+        let security = self.security.to_arguments();
         let flows = self.flows.iter().flat_map(|count| ["--flows".into(), count.to_string().into()]);
         let switches = [self.same_host.then_some("--same-host"), self.idle_client.then_some("--idle-client")];
-        let flags = listeners.chain(key).chain(flows).chain(switches.into_iter().flatten().map(Into::into));
+        let flags = listeners.chain(security).chain(flows).chain(switches.into_iter().flatten().map(Into::into));
         (flags.collect(), Self { also_listen: Vec::new(), idle_client: false, ..self.clone() })
     }
 }
@@ -57,7 +56,7 @@ impl EndpointFactory {
     /// Adds the settings that all of this side's endpoints share.
     fn configure(&self, builder: Builder) -> Builder {
         let builder = self.flags.flows.into_iter().fold(builder, Builder::flows);
-        self.flags.key_file.iter().fold(builder, Builder::key_file)
+        self.flags.security.apply(builder)
     }
 
     pub fn open_control(&self) -> Result<Endpoint> {
