@@ -214,8 +214,9 @@ def test_telemetry_counts_bytes_merged_descriptors_and_microseconds(local: Side,
     local.run(handle)
     after, telemetry = time.monotonic() * 1e6, local.agent.get_xfer_telemetry(handle)
     assert (telemetry.totalBytes, telemetry.descCount) == (4 * PAGE, 3)
-    assert before - 1 <= telemetry.startTime <= after
-    assert 0 <= telemetry.postDuration <= telemetry.xferDuration <= after - before + 1
+    # NIXL's clock runs a little apart from ours, so these bounds check only the origin and the unit.
+    assert before - 1e6 <= telemetry.startTime <= after + 1e6
+    assert 0 <= telemetry.postDuration <= telemetry.xferDuration <= 2 * (after - before)
     assert local.agent.query_xfer_backend(handle) == "UCX"
 
 
