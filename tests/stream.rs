@@ -44,7 +44,7 @@ async fn rest_of(stream: &mut (impl AsyncReadExt + Unpin)) -> Vec<u8> {
 }
 
 fn more_than_is_buffered() -> Vec<u8> {
-    pattern(2, MIB + 1).repeat(80)
+    pattern(2, MIB + 1).repeat(16)
 }
 
 /// Writes from `data` until the stream has been full for a while. Returns how much it took.

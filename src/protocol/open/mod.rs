@@ -1,5 +1,6 @@
 //! A connection's life: the handshake that opens it, and the ways in which it ends.
 
+mod byte_stream;
 mod close;
 mod handshake;
 mod key_exchange;

@@ -55,6 +55,9 @@ impl Conn {
     /// waiting to send and will read afterwards.
     pub(super) fn may_read_ahead(&self, state: &EndpointState) -> bool {
         let waiting = self.receiver.waiting();
+        if let Some(limit) = self.stream_read_ahead() {
+            return waiting < limit;
+        }
         let is_bulk = waiting + self.receiver.missing() >= self.events.message_count() * BULK_LEN;
         let is_modest = if self.events.has_inbox() { waiting < 2 * MIN_CREDIT } else { has_room_for_events(state) };
         is_bulk && waiting < MAX_TARGET || is_modest || state.send_budget.used().bytes != 0
