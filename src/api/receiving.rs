@@ -76,7 +76,8 @@ impl Inbox {
     /// the inbox's [readiness](Self::readiness) between attempts.
     ///
     /// # Safety
-    /// The bytes must stay writable, and nothing else may use them, until the result is dropped or has given a message.
+    /// The bytes must stay writable, and nothing else may use them, until the result is dropped. Only the caller
+    /// may look at them, after an attempt that has given a message and before the next.
     pub unsafe fn start_recv_into(&self, start: *mut u8, len: usize) -> Receiving {
         // SAFETY: passed on to our caller.
         Receiving(BufferRead::new(self.connection().0.clone(), unsafe { PostedBuffer::new(start, len) }))

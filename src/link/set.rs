@@ -325,12 +325,9 @@ impl Links {
         self.each().for_each(|(_, link)| link.stop_sending_from(memory));
     }
 
-    /// See [`Link::revoke_remote_access`].
+    /// See [`Link::revoke_remote_access`]. The links also stop sending from it, since they may hold the answer to a read.
     pub(crate) fn revoke_remote_access(&mut self, memory: &Memory) {
-        // The region's bytes may now leave the shared file in which a peer would look for them.
-        if let Some(shm) = &mut self.local {
-            shm.stop_sending_from(memory);
-        }
+        self.stop_sending_from(memory);
         self.networks.iter_mut().for_each(|network| network.revoke_remote_access(memory));
     }
 

@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -67,6 +67,8 @@ pub(crate) struct ArenaSegment {
     /// Where the pages go if they cannot be freed yet.
     inherited: Arc<Mutex<Vec<Pages>>>,
     eviction: Once,
+    /// Unlike the first word, which freeing the pages resets, this stays set.
+    is_closed: AtomicBool,
 }
 
 /// A peer's copy into a segment that it has mapped. It must look at the key after this begins.
@@ -110,7 +112,15 @@ impl Arena {
         self.end += pages.len;
         let mapping = Mapping::shared(pages.file.as_fd(), pages.offset, size)?;
         let (origin, inherited) = (OwnerProcess::current(), Arc::clone(&self.inherited));
-        Ok(ArenaSegment { pages, file_number: self.files, mapping, origin, inherited, eviction: Once::new() })
+        Ok(ArenaSegment {
+            pages,
+            file_number: self.files,
+            mapping,
+            origin,
+            inherited,
+            eviction: Once::new(),
+            is_closed: AtomicBool::new(false),
+        })
     }
 
     /// Frees the pages that were kept for forked children who have since ended. Returns when to call again, if ever.
@@ -133,6 +143,7 @@ impl ArenaSegment {
     }
 
     pub(super) fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
         self.mapping.word(0).store(CLOSED, Ordering::SeqCst);
     }
 
@@ -165,14 +176,9 @@ impl ArenaSegment {
         self.pages.offset
     }
 
-    /// Where in the file the region's first byte is.
-    pub(crate) fn region_offset(&self) -> u64 {
-        self.pages.offset + page_size() as u64
-    }
-
     /// Once it is closed, its region's bytes may [leave the file](Self::evict_writers).
     pub(crate) fn is_open(&self) -> bool {
-        self.mapping.word(0).load(Ordering::Relaxed) != CLOSED
+        !self.is_closed.load(Ordering::Relaxed)
     }
 }
 

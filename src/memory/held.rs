@@ -34,6 +34,11 @@ impl HeldSpans {
         &self.spans
     }
 
+    /// Whether the processor can copy them with no `SIGBUS`. The kernel needs no such check.
+    pub(crate) fn are_readable(&self) -> bool {
+        self.spans.iter().all(|&span| self.memory.can_still_read(span))
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.spans.is_empty()
     }

@@ -284,6 +284,12 @@ impl Memory {
             })
     }
 
+    /// Whether a span of ours that was readable still is, since a file can be cut short at any time. Retiring changes nothing.
+    pub(super) fn can_still_read(&self, span: Span<'_>) -> bool {
+        let is_anonymous = !self.is_program_memory || self.maps_a_file.get() == Some(&false);
+        is_anonymous || mapping::fault_in(span.start().cast_mut(), span.len(), false)
+    }
+
     /// Like `span`, for a range that may not have been read before.
     fn span_to_read(&self, Extent { offset, len }: Extent) -> Option<Span<'_>> {
         let (offset, len) = (offset.try_into().ok()?, len.try_into().ok()?);
@@ -318,10 +324,15 @@ impl Memory {
 
     /// Appends the first ranges, as many as a frame may have, and returns their length. `None` is as for `to_touch`.
     pub(crate) fn gather<'a>(&'a self, extents: impl Iterator<Item = Extent>, spans: &mut Spans<'a>) -> Option<usize> {
-        self.by_buffer(extents).take(MAX_PARTS).try_fold(0, |total, (buffer, extent)| {
+        let add = |total, (buffer, extent): (&'a Self, Extent)| {
             spans.push(buffer.span_to_read(extent)?);
             Some(total + extent.len as usize)
-        })
+        };
+        // Looking for seams would slow a list of tiny pieces by a tenth.
+        match self.is_joined() {
+            true => self.by_buffer(extents).take(MAX_PARTS).try_fold(0, add),
+            false => extents.take(MAX_PARTS).map(|extent| (self, extent)).try_fold(0, add),
+        }
     }
 
     /// The first ranges, as many as one read may have, to be written. `None` is as for `to_touch`.

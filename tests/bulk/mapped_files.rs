@@ -63,3 +63,66 @@ fn a_full_disk_or_a_shortened_file_fails_the_rma_and_kills_nobody() {
         pair.assert_works();
     });
 }
+
+/// A region that maps a file of ones, in an endpoint whose peer takes nothing until it is called.
+fn mapped_beside_a_stalled_peer(link: &str) -> (Pair, File, Region, Memory) {
+    const LONG: usize = 8 * LEN;
+    let by_hand = Endpoint::builder().progress(Progress::Manual);
+    let pair = Pair::with(link, Endpoint::builder(), by_hand, Attribute::ReliableOrdered);
+    let file = File::from(rustix::fs::memfd_create("pool", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(LONG as u64).unwrap();
+    // SAFETY: a new mapping replaces nothing. It is never removed, and nothing else refers to it.
+    let mapped = unsafe {
+        let start = mmap(std::ptr::null_mut(), LONG, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, &file, 0);
+        pair.client.register(start.unwrap().cast(), LONG, Access::Local).unwrap()
+    };
+    mapped.copy_in(0, &vec![1; LONG]).unwrap();
+    let target = Memory::new(&pair.server, Kind::Registered, LONG, Access::Write);
+    for _ in 0..4 {
+        pair.to_server.write(Rma::new(&mapped, target.handle(), MIB).message(b"warm"), Completion::Silent(0)).unwrap();
+        assert_eq!(pair.server.received(), b"warm");
+        assert_is!(pair.server.wait_event_timeout(ms(5)), None);
+    }
+    (pair, file, mapped, target)
+}
+
+#[test]
+fn a_write_that_fails_halfway_no_longer_reads_its_source_once_it_has_completed() {
+    let (pair, file, mapped, target) = mapped_beside_a_stalled_peer("sm://");
+    file.set_len(300 * KIB as u64).unwrap();
+    for _ in 0..40 {
+        mapped.copy_in(0, &[1; 300 * KIB]).unwrap();
+        pair.to_server.write(Rma::new(&mapped, target.handle(), 512 * KIB), 1).unwrap();
+        let mut outcome = pair.client.wait_event_timeout(ms(5));
+        while outcome.is_none() {
+            assert_is!(pair.server.get_event(), None);
+            outcome = pair.client.wait_event_timeout(ms(1));
+        }
+        assert_is!(outcome, Some(OwnedEvent::Send { result: Err(Error::Rma(RmaFault::Transfer)), .. }));
+        mapped.copy_in(0, &[9; 300 * KIB]).unwrap();
+        pair.to_server.send_silent(b"after", 0).unwrap();
+        assert_eq!(pair.server.received(), b"after");
+        assert!(!target.range(0, 512 * KIB).contains(&9));
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_while_its_bytes_are_on_their_way_kills_nobody() {
+    each_link_alone(|link| {
+        for takes_it_back in [false, true] {
+            let (pair, file, mapped, target) = mapped_beside_a_stalled_peer(link);
+            for (context, len) in (1..).zip([512 * KIB, mapped.len()]) {
+                pair.to_server.write(Rma::new(&mapped, target.handle(), len), context).unwrap();
+            }
+            std::thread::sleep(QUIET);
+            file.set_len(0).unwrap();
+            if takes_it_back {
+                mapped.revoke();
+            }
+            eventually("the long write fails", || {
+                drop(pair.server.get_event());
+                matches!(pair.client.get_event(), Some(OwnedEvent::Send { result: Err(_), context: 2, .. }))
+            });
+        }
+    });
+}

@@ -75,3 +75,55 @@ fn no_write_of_a_peer_that_was_frozen_in_mid_copy_lands_in_an_allocated_region_a
         }
     });
 }
+
+#[test]
+fn an_allocated_region_that_is_revoked_under_a_frozen_writer_still_sends_its_own_bytes() {
+    const LEN: usize = MIB;
+    let mut writer = Process::spawn("", |_| {
+        let endpoint = Endpoint::bind("sm://").unwrap();
+        let (connection, ours) = (endpoint.reach(&Parent::hear()), endpoint.allocate(LEN, Access::Local).unwrap());
+        while let OwnedEvent::Recv { data: handle, .. } = endpoint.event() {
+            let rma = Rma::new(&ours, RemoteHandle::from_bytes(&handle).unwrap(), LEN);
+            connection.write(rma, Completion::Blocking).unwrap();
+            Parent::tell("writing");
+            while connection.write(rma, Completion::Blocking).is_ok() {}
+        }
+    });
+    let pair = Pair::new("sm://");
+    writer.tell(pair.client.uri());
+    let (connection, target) = (pair.client.admit(), pair.server.adopt(vec![7; LEN], Access::Write).unwrap());
+    let warm = pair.client.allocate(LEN, Access::Local).unwrap();
+    for _ in 0..20 {
+        pair.to_server.write(Rma::new(&warm, target.handle(), LEN), Completion::Blocking).unwrap();
+        let region = pair.client.allocate(LEN, Access::Write).unwrap();
+        connection.send_silent(&region.handle().to_bytes(), 0).unwrap();
+        assert_eq!(writer.hear(), "writing");
+        std::thread::sleep(ms(3));
+        writer.freeze();
+        region.revoke();
+        region.copy_in(0, &vec![9; LEN]).unwrap();
+        pair.to_server.write(Rma::new(&region, target.handle(), LEN), Completion::Blocking).unwrap();
+        assert!(is_all(&target.to_vec().unwrap(), 9));
+        writer.thaw();
+    }
+}
+
+#[test]
+fn a_stalled_reader_sees_nothing_stored_after_a_revocation_although_the_owner_still_uses_the_region() {
+    const LEN: usize = 48 * MIB;
+    each_link(|link| {
+        let by_hand = Endpoint::builder().progress(Progress::Manual);
+        let pair = Pair::with(link, by_hand, Endpoint::builder(), Attribute::ReliableOrdered);
+        let pool = Memory::holding(&pair.server, Kind::Allocated, &vec![1; LEN], Access::Local);
+        let window = pool.window(&pair.to_client, Access::Read, [LEN / 2..LEN, 0..LEN / 2]).unwrap();
+        let [target, small] = [LEN, 8].map(|len| Memory::new(&pair.client, Kind::Registered, len, Access::Write));
+        pair.to_server.read(Rma::new(&target, window.handle(), LEN), 1).unwrap();
+        eventually("the answer begins", || pair.client.get_event().is_none() && target.range(0, 1) == [1]);
+        pair.server.assert_quiet();
+        pair.to_client.write(Rma::new(&pool, small.handle(), 8), 2).unwrap();
+        pool.revoke();
+        pool.copy_in(8, &vec![9; LEN - 8]).unwrap();
+        assert_eq!(pair.client.sent(), (1, Err(Error::Rma(RmaFault::Handle))));
+        assert!(!target.contents().contains(&9));
+    });
+}

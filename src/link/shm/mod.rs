@@ -169,8 +169,7 @@ impl Link for Shm {
 
     fn longer_chunk(&mut self, channel: Channel, next: NextData<'_>) -> Option<usize> {
         let has_place = self.referring.len() < MAX_REFERRING || self.referring.contains(&channel.index());
-        let sleep = self.peers.has_slept_lately();
-        has_place.then(|| self.peers.peer(channel.index()).reference_limit(next, sleep))?
+        has_place.then(|| self.peers.peer(channel.index()).reference_limit(next))?
     }
 
     fn send_zero_copy(&mut self, channel: Channel, header: Header, body: ZeroCopyBody<'_>) -> bool {
@@ -220,6 +219,7 @@ impl Link for Shm {
         self.dialler.retry(&mut self.peers, &mut self.control, sink);
         self.control.on_tick(&mut self.peers, sink, now);
         self.review_references();
+        self.peers.note_long_waits();
         self.trimmer.count_received(self.peers.sweep_if_due(now));
         self.trimmer.run(self.peers.table(), now);
         self.arena.reclaim(now);
@@ -229,6 +229,7 @@ impl Link for Shm {
     }
 
     fn arm(&mut self) -> Sleep {
+        self.review_references();
         self.trimmer.count_received(self.peers.received_since_sweep());
         if !self.peers.arm() {
             return Sleep::Busy;

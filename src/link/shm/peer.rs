@@ -59,6 +59,8 @@ pub(super) struct Peer {
     pub(super) memory: PeerMemory,
     pub(super) referrer: Referrer,
     pub(super) puller: Puller,
+    /// Our latest wait for room outlasted a spin, as it does if either end sleeps or the two share a core.
+    pub(super) has_waited_long: bool,
     trials: Trials,
     is_end_reported: bool,
 }
@@ -122,6 +124,7 @@ impl Peer {
             memory: PeerMemory::default(),
             referrer: Referrer::default(),
             puller: Puller::default(),
+            has_waited_long: false,
             trials: Trials::default(),
             is_end_reported: false,
         }
@@ -298,9 +301,14 @@ impl Peer {
     }
 
     /// See [`Referrer::limit`].
-    pub(super) fn reference_limit(&mut self, next: NextData<'_>, sleep: bool) -> Option<usize> {
+    pub(super) fn reference_limit(&mut self, next: NextData<'_>) -> Option<usize> {
         let rings = self.rings.as_mut().filter(|_| self.same_user)?;
-        self.referrer.limit((rings, self.notifier.socket.as_fd(), &mut self.memory), next, &self.trials, sleep)
+        self.referrer.limit(
+            (rings, self.notifier.socket.as_fd(), &mut self.memory),
+            next,
+            &self.trials,
+            self.has_waited_long,
+        )
     }
 
     /// See [`Referrer::write`]. `None` if the channel has ended.

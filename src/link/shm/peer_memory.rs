@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 
 use super::arena_views::ArenaViews;
+use super::reference::SourceRange;
 use super::socket::{self, note};
 use super::weak_cache::WeakCache;
 use crate::error::{Error, Result};
@@ -22,7 +23,7 @@ use crate::link::{Grant, Transfer, TransferStatus};
 use crate::memory::{
     ArenaSegment, Backing, Caching, Destinations, Direction, Extent, Extents, Memory, Span, Writing, segment_size,
 };
-use crate::os::mapping::Mapping;
+use crate::os::mapping::{self, Mapping};
 use crate::os::process;
 
 /// The low byte of a grant's first word, for an allocated region. The higher bytes count the arena files that were sent
@@ -167,6 +168,19 @@ impl PeerMemory {
             }
         }
         Some(())
+    }
+
+    /// Follows a pull from that file whose source was taken back meanwhile. If the peer has freed the source's pages, our
+    /// touch has brought some back.
+    pub(super) fn free_abandoned_pages(&self, number: u64, ranges: &[SourceRange]) {
+        let Some(arena) = self.latest.as_ref().filter(|_| number == self.files_received) else { return };
+        for &SourceRange { start, len, segment } in ranges {
+            let mut first_word = [1; 8];
+            let end = start.checked_add(len).and_then(|end| end.checked_next_multiple_of(page_size() as u64));
+            if rustix::io::pread(&arena.file, &mut first_word, segment).is_ok() && first_word == [0; 8] {
+                mapping::punch_hole(arena.file.as_fd(), segment, end.unwrap_or(0).saturating_sub(segment));
+            }
+        }
     }
 
     pub(super) fn add_arena(&mut self, arena: Option<Arc<PeerArena>>) {

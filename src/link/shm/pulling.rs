@@ -84,7 +84,10 @@ impl Puller {
                     }
                     self.reported += len;
                 }
-                _ => is_to_pull = false,
+                _ => {
+                    memory.free_abandoned_pages(reference.arena, &source.ranges);
+                    is_to_pull = false;
+                }
             }
         }
         if !is_to_pull {

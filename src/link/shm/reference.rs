@@ -16,6 +16,8 @@ use crate::link::Header;
 /// The flags of the record's header.
 pub(super) const TO_PULL: u8 = 1;
 pub(super) const SPILLED: u8 = 2;
+/// The body could not be spilled, which ends the channel.
+pub(super) const LOST: u8 = 3;
 
 pub(super) fn header(flags: u8, len: usize) -> Header {
     Header::new(LINK_KIND, flags, len, 0)
@@ -41,6 +43,8 @@ pub(super) struct Reference {
 pub(super) struct SourceRange {
     pub(super) start: u64,
     pub(super) len: u64,
+    /// In an arena file: where the segment that holds the range starts.
+    pub(super) segment: u64,
 }
 
 /// What a receiver can pull from, which it publishes in a control word.

@@ -2,17 +2,19 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 
+use rustix::param::page_size;
 use zerocopy::IntoBytes;
 
 use super::peer_memory::PeerMemory;
-use super::reference::{self, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
+use super::reference::{self, LOST, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
 use super::ring::{Rings, SPILL_LEN};
 use super::socket::{self, note};
 use super::trials::{TrialStep, Trials};
 use crate::link::{Header, NextData, ZeroCopyBody};
 use crate::memory::{ArenaSegment, Backing, HeldSpans, Memory, Span};
+use crate::os::mapping::Mapping;
 
 /// The most bytes in one reference. More keeps other connections waiting for its pull, and less takes more system calls.
 const LONGEST_REFERENCE: usize = SPILL_LEN / 4;
@@ -44,13 +46,15 @@ pub(super) struct Referrer {
     refused_process: bool,
     refused_arena: bool,
     ranges: Vec<SourceRange>,
+    witness: Option<Mapping>,
 }
 
-/// The address and the value of this process's [witness](Reference::witness).
-fn witness() -> Option<[u64; 2]> {
-    static WORD: OnceLock<Option<u64>> = OnceLock::new();
-    let word = WORD.get_or_init(|| crate::os::random().ok()).as_ref()?;
-    Some([std::ptr::from_ref(word).expose_provenance() as u64, *word])
+/// A page that starts with a random [witness](Reference::witness), and that no forked child has.
+fn new_witness() -> Option<Mapping> {
+    let page = Mapping::private(page_size()).ok()?;
+    page.keep_from_children();
+    page.word(0).store(crate::os::random().ok()?, Ordering::Relaxed);
+    Some(page)
 }
 
 /// The segment of a buffer, if its bytes are sure to stay in the arena's file.
@@ -74,14 +78,14 @@ impl Referrer {
     ///
     /// A pull from the arena is the fastest copy that there is. One through the kernel is slower than a copy out of the ring,
     /// so in a stream the two cores share the work: we fill the ring, and the peer pulls whenever it has caught up with us.
-    /// The end of our work is all pulled, so that it needs nothing more of us. So is everything if we `sleep` between turns,
-    /// since the ring would run dry while we are away.
+    /// The end of our work is all pulled, so that it needs nothing more of us. So is everything after a long wait for room,
+    /// since the two ends then work in turns, and references make each turn longer.
     pub(super) fn limit(
         &mut self,
         (rings, socket, memory): (&mut Rings, BorrowedFd<'_>, &mut PeerMemory),
         NextData { buffer, piece_len, last_bytes }: NextData<'_>,
         trials: &Trials,
-        sleep: bool,
+        has_waited_long: bool,
     ) -> Option<usize> {
         let sources = self.sources(rings);
         if let Some(segment) = open_segment(buffer).filter(|segment| !memory.has_passed_later_file(segment))
@@ -100,7 +104,7 @@ impl Referrer {
         let beside_ring = LONGEST_REFERENCE.min(rings.size() / 2);
         self.forget_pulled(rings);
         match trials.step() {
-            _ if sleep => Some(LONGEST_REFERENCE),
+            _ if has_waited_long => Some(LONGEST_REFERENCE),
             Some(step) => (step == TrialStep::Pull).then_some(beside_ring),
             None if trials.ring_beats_pull() => None,
             None if last_bytes.is_some_and(|len| len <= SPILL_LEN as u64) => Some(LONGEST_REFERENCE),
@@ -129,11 +133,12 @@ impl Referrer {
             let range = |part: &Span<'_>| SourceRange {
                 start: part.start().expose_provenance() as u64,
                 len: part.len() as u64,
+                segment: 0,
             };
             self.ranges.clear();
             self.ranges.extend(body.parts.iter().map(range));
         }
-        let witness = witness().filter(|_| sources.process);
+        let witness = (!is_in_arena && sources.process).then(|| self.witness()).flatten();
         let reference = Reference {
             frame: frame.0,
             spill_offset: spill_position % SPILL_LEN as u64,
@@ -154,13 +159,20 @@ impl Referrer {
         Ok(())
     }
 
+    fn witness(&mut self) -> Option<[u64; 2]> {
+        self.witness = self.witness.take().or_else(new_witness);
+        let word = self.witness.as_ref()?.word(0);
+        Some([word.as_ptr().expose_provenance() as u64, word.load(Ordering::Relaxed)])
+    }
+
     /// Sets `ranges` to where a body lies in the arena file with this number, if all of it does.
     fn locate_in_arena(&mut self, memory: &PeerMemory, arena: u64, body: ZeroCopyBody<'_>) -> Option<()> {
         self.ranges.clear();
         for &part in body.parts {
             let (buffer, offset) = body.memory.buffer_of(part)?;
             let segment = open_segment(buffer).filter(|segment| memory.number_of_file(segment) == Some(arena))?;
-            self.ranges.push(SourceRange { start: segment.region_offset() + offset as u64, len: part.len() as u64 });
+            let (segment, len) = (segment.offset(), part.len() as u64);
+            self.ranges.push(SourceRange { start: segment + (page_size() + offset) as u64, len, segment });
         }
         Some(())
     }
@@ -178,8 +190,12 @@ impl Referrer {
         let mut has_spilled = false;
         for sent in &mut self.sent {
             if let Some(body) = sent.body.take_if(|body| memory.is_none_or(|memory| body.is_in(memory))) {
-                rings.spill(sent.spill_position as usize % SPILL_LEN, body.spans());
-                rings.replace_header(sent.start, reference::header(SPILLED, sent.len));
+                let flags = if body.are_readable() { SPILLED } else { LOST };
+                match flags {
+                    SPILLED => rings.spill(sent.spill_position as usize % SPILL_LEN, body.spans()),
+                    _ => tracing::error!("a mapped file was cut short while its bytes were on their way to a peer"),
+                }
+                rings.replace_header(sent.start, reference::header(flags, sent.len));
                 has_spilled = true;
             }
         }
@@ -199,7 +215,7 @@ impl Referrer {
     /// Gives the system back the memory of an idle channel.
     pub(super) fn trim(&mut self, rings: &Rings) {
         if self.is_idle() {
-            (self.sent, self.ranges) = Default::default();
+            (self.sent, self.ranges, self.witness) = Default::default();
             if std::mem::take(&mut self.has_spilled) {
                 rings.drop_spilled_pages();
             }

@@ -128,6 +128,10 @@ impl Initiator {
         let at = self.index_of(op).expect("every RMA is active until it completes");
         let rma = &self.active[at];
         if out.sender.head().fault.is_some() {
+            // It may complete before the peer has the frames that did go.
+            if rma.writes_frames() && rma.has_begun {
+                out.link.stop_sending_from(&rma.local);
+            }
             if rma.has_unsent_write_data() {
                 self.list_to_end = Some(RangeList { handle: rma.remote, op: op.into(), least_len: U64::ZERO });
             }
