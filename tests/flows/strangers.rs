@@ -85,3 +85,19 @@ fn only_the_holders_of_both_secrets_make_a_flow_and_only_once() {
     }
     pair.assert_works();
 }
+
+#[test]
+fn a_peer_that_keeps_asking_for_flows_is_dropped_before_its_answers_pile_up() {
+    let mock = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (client, server) = (builder().bind(TCP).unwrap(), builder().bind(TCP).unwrap());
+    client.ask(&format!("tcp://{}", mock.local_addr().unwrap()));
+    let greeting = read::<GREETING_LEN>(&mock.accept().unwrap().0);
+    let [ask, retire, retired] = [2, 6, 7].map(|flags| [0, flags, 0, 0, 0, 0, 0, 0]);
+    let mut socket = TcpStream::connect(tcp_address(server.uri()).unwrap()).unwrap();
+    socket.write_all(&[&greeting[..], &[ask, retire, retired].concat().repeat(1000)].concat()).unwrap();
+    let mut answers = Vec::new();
+    socket.set_read_timeout(Some(ms(5000))).unwrap();
+    let outcome = socket.read_to_end(&mut answers);
+    assert!(answers.len() < KIB, "{} bytes", answers.len());
+    assert!(outcome.is_ok() || outcome.unwrap_err().kind() == std::io::ErrorKind::ConnectionReset);
+}

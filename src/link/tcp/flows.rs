@@ -22,6 +22,9 @@ use crate::os::{self, tcp};
 /// The most channels of a link that have further flows. That many transfers fill a network by themselves, and more
 /// would only use up descriptors.
 const MAX_SETS: usize = 64;
+/// A channel opens flows at most once in this time. Less lets a peer make us open more sockets, and more may turn down an
+/// honest request.
+const REST: Duration = Duration::from_millis(250);
 /// Once a flow has ended, how long a channel with no peer timeout waits for the bytes that come before that end. A
 /// shorter time may cut a slow line off, and a longer one hides a dead peer.
 const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,13 +57,20 @@ impl Tcp {
 
     /// A peer that has yet to prove the key gets no flows, and has us open none.
     fn may_open_flows(&mut self, channel: u32, sink: &dyn Sink) -> bool {
-        let has_room = self.max_flows > 1 && self.with_flows.len() < MAX_SETS;
         let state = self.state(channel);
-        has_room && state.flows.is_none() && !state.is_finished && sink.trusts(state.token)
+        let has_rested = state.flows_opened_at.is_none_or(|at| at.elapsed() >= REST);
+        if !has_rested || state.flows.is_some() || state.is_finished || !sink.trusts(state.token) {
+            return false;
+        }
+        // A peer that never answers our `Retire` holds no place, unless it holds sockets.
+        let sets = self.with_flows.iter().filter_map(|&other| self.sockets[other as usize].state.flows.as_ref());
+        let mut holders = sets.filter(|set| !set.is_retired || set.further_keys().next().is_some());
+        self.max_flows > 1 && holders.nth(MAX_SETS - 1).is_none()
     }
 
     fn add_set(&mut self, channel: u32, offer: FlowOffer, count: usize) {
         self.state(channel).flows = Some(Box::new(FlowSet::new(offer, channel, count, Instant::now())));
+        self.state(channel).flows_opened_at = Some(Instant::now());
         self.with_flows.push(channel);
     }
 

@@ -79,6 +79,12 @@ impl Output {
         self.bytes.drain(..of_bytes + len);
     }
 
+    /// Whether the processor can read what has yet to go of `memory`, or with `None` of any memory.
+    pub(super) fn is_readable(&self, memory: Option<&Memory>) -> bool {
+        let mut bodies = self.bodies.iter().filter(|body| memory.is_none_or(|memory| body.parts.is_in(memory)));
+        bodies.all(|body| body.parts.are_readable())
+    }
+
     /// Copies what has yet to go of `memory`, which is valid during this call, and does not touch it again.
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
         let mut copied = 0;

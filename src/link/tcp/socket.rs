@@ -52,6 +52,10 @@ impl Socket {
         }
     }
 
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.session.is_some()
+    }
+
     pub(super) fn take_error(&self) -> Option<Errno> {
         self.tcp.take_error()
     }

@@ -45,6 +45,8 @@ pub(super) struct ChannelState {
     /// There is one once the network has kept a long frame waiting.
     pub(super) gauge: Option<Box<Gauge>>,
     pub(super) flows: Option<Box<FlowSet>>,
+    /// When it last began to open further flows.
+    pub(super) flows_opened_at: Option<Instant>,
 }
 
 impl SocketEntry {

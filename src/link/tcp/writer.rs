@@ -20,8 +20,8 @@ use crate::os::sync;
 /// A data frame of the greatest length is seldom the last, so such frames gather up to this length for one write. More
 /// keeps the peer waiting for the first of them, and less takes more system calls.
 const LONGEST_WRITE: usize = 1 << 20;
-/// Only a peer that asks for the link's own frames and never reads them makes a socket's output this long.
-const LONGEST_OUTPUT: usize = 8 * LONGEST_WRITE;
+/// A peer must read the end of one set of flows before it begins another, so only one that cheats makes this many wait.
+const MAX_UNSENT_ENDS: u8 = 4;
 /// Emptied buffers keep this much memory for good, and any more until it has been unused for a period. Larger figures
 /// cost an idle endpoint memory, and smaller ones cost a busy endpoint allocations.
 const ALWAYS_SPARE: usize = 512 << 10;
@@ -97,6 +97,8 @@ pub(super) struct Writer {
     output: Output,
     /// The kernel has refused some of that, so the poller tells of room on the socket too.
     is_stalled: bool,
+    /// The sets of flows whose end has been added since the output was last empty.
+    unsent_ends: u8,
     /// The end of the stream is to follow.
     is_ending: bool,
     /// Why a write failed. Later ones are dropped, and the reader finds the end once it has had what arrived before.
@@ -109,7 +111,7 @@ impl Writer {
         poller.add(socket.as_fd().as_raw_fd(), key.into(), Trigger::EachSignal)?;
         let mut output = Output::default();
         output.bytes.extend_from_slice(greeting::OURS.as_bytes());
-        Ok(Self { socket, key, takes_frames, output, is_stalled: false, is_ending: false, error: None })
+        Ok(Self { socket, key, takes_frames, output, is_stalled: false, unsent_ends: 0, is_ending: false, error: None })
     }
 
     /// Has the poller watch the socket, which it no longer does, under a new key.
@@ -198,7 +200,8 @@ impl Writer {
 
     /// Adds one of the link's own frames, even while the writer is stalled.
     pub(super) fn add_control(&mut self, control: Control) {
-        if self.output.len() < LONGEST_OUTPUT {
+        self.unsent_ends = self.unsent_ends.saturating_add(matches!(control, Control::Retired).into());
+        if self.unsent_ends <= MAX_UNSENT_ENDS {
             self.output.bytes.extend_from_slice(&control.to_bytes());
         } else {
             self.fail(Errno::CONNABORTED);
@@ -246,6 +249,9 @@ impl Writer {
     /// Writes what has yet to go, and then `tail` from where it lies. Keeps what the kernel does not take. With a tail, all
     /// the parts must fit one write.
     fn write_with(&mut self, io: &mut SharedIo, tail: &[Span<'_>]) {
+        if self.is_stalled && self.socket.is_encrypted() {
+            self.check_readable(None);
+        }
         loop {
             let parts = self.output.first_parts(tail);
             let (len, outcome) = (Span::total(&parts), self.socket.write(&parts, self.is_ending, &mut io.tls_buffer));
@@ -267,6 +273,7 @@ impl Writer {
             self.output.advance(len - Span::total(tail));
             if self.output.is_empty() {
                 io.spare.put(std::mem::take(&mut self.output.bytes));
+                self.unsent_ends = 0;
                 break;
             }
         }
@@ -280,6 +287,16 @@ impl Writer {
 
     /// See [`Output::stop_sending_from`].
     pub(super) fn stop_sending_from(&mut self, memory: &Memory) {
+        self.check_readable(Some(memory));
         self.output.stop_sending_from(memory);
+    }
+
+    /// Comes before we read held bodies ourselves. If a file was cut short under them, the socket fails, as it does when the
+    /// kernel reads them.
+    fn check_readable(&mut self, memory: Option<&Memory>) {
+        if !self.output.is_readable(memory) {
+            self.fail(Errno::FAULT);
+            self.output = Output::default();
+        }
     }
 }
