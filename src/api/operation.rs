@@ -104,7 +104,7 @@ impl Connection {
     /// nothing, and reserves nothing.
     ///
     /// # Errors
-    /// The connection has ended or is full. After [`Error::Full`], wait for the `place`.
+    /// The connection has ended or is full. After [`Error::Full`], wait for the `place` and call again, or drop it.
     pub fn check_room(&self, place: &mut Place) -> Result<()> {
         let bytes = self.shared().enter()?.protocol.last_refused_len(self.id());
         place.attempt(self, bytes, |engine, when_full| engine.protocol.check_room_for(self.id(), bytes, when_full))

@@ -17,7 +17,8 @@ use crate::runtime::PolledFeed;
 /// [`Inbox`](crate::Inbox) is the matching `Stream`.
 ///
 /// Flushing the sink waits only for room, as flushing a socket does. Closing it waits until the messages have
-/// [arrived](Connection::flush), and then disconnects. Dropping it closes nothing.
+/// [arrived](Connection::flush), and then disconnects. Dropping it closes nothing. After a cancelled `send` the sink may
+/// still hold the message, which then goes at its next use.
 ///
 /// ```
 /// use futures_util::{StreamExt, TryStreamExt};

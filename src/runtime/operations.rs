@@ -99,11 +99,13 @@ pub(crate) struct LinePlace<S: Deref<Target = Shared>> {
     pub(crate) shared: S,
     pub(crate) id: ConnId,
     place: Option<PlaceInLine>,
+    /// It outlives the wait of a caller that gives up, so the line must not wait for it.
+    pub(super) may_be_absent: bool,
 }
 
 impl<S: Deref<Target = Shared>> LinePlace<S> {
     pub(crate) fn new(shared: S, id: ConnId) -> Self {
-        Self { shared, id, place: None }
+        Self { shared, id, place: None, may_be_absent: false }
     }
 
     /// What to wait for before the next attempt.
@@ -113,7 +115,7 @@ impl<S: Deref<Target = Shared>> LinePlace<S> {
 
     /// Takes a place for an operation that queues `len` bytes, unless it has one.
     pub(crate) fn join(&mut self, engine: &mut Engine, len: usize) {
-        self.place.get_or_insert_with(|| engine.protocol.join_line(self.id, len));
+        self.place.get_or_insert_with(|| engine.protocol.join_line(self.id, len, self.may_be_absent));
     }
 
     /// Calls `start`. It holds a place afterwards if that found the connection full, and none otherwise.

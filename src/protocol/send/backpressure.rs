@@ -1,6 +1,10 @@
 //! Whether a connection has room for another operation, and telling the calls that wait for that.
 //!
 //! A call that finds no room either is owed a `Writable` event, or takes a place in the connection's line and waits there.
+//!
+//! A stream or a sink cannot tell that its caller has stopped polling it, so the line does not wait for one to use its turn.
+//! It keeps that turn for whenever it comes back, with or without room, or faster senders could starve it. So the send
+//! budget may be exceeded by one message for each.
 
 use super::budget::{Demand, Usage};
 use super::sender::{BlockedSender, QueuedSend, Sender};
@@ -22,6 +26,7 @@ impl Protocol {
         let (conn, state) = self.conns.find_wanted(id)?;
         conn.sender.blocked.queue_limit = bytes;
         conn.offer_room(state);
+        self.transmit_dirty();
         Ok(())
     }
 
@@ -30,13 +35,13 @@ impl Protocol {
     }
 
     /// Takes a place for an operation that queues `len` bytes. No later operation starts until it is given up.
-    pub(crate) fn join_line(&mut self, id: ConnId, len: usize) -> PlaceInLine {
+    pub(crate) fn join_line(&mut self, id: ConnId, len: usize, may_be_absent: bool) -> PlaceInLine {
         let Some((conn, _)) = self.conns.find(id) else { return 0 };
         conn.sender.fast_send_below = 0;
         let blocked = &mut conn.sender.blocked;
         blocked.last_place += 1;
         let place = blocked.last_place;
-        blocked.line.push_back(BlockedSender { place, len, waiters: Waiters::new(), followers: Vec::new() });
+        blocked.line.push_back(BlockedSender { place, len, may_be_absent, waiters: Waiters::new(), followers: Vec::new() });
         place
     }
 
@@ -101,6 +106,11 @@ impl Sender {
         self.blocked.line.binary_search_by_key(&place, |other| other.place).ok()
     }
 
+    /// Whether the line has moved on past this place, whose operation has yet to start.
+    pub(super) fn has_kept_turn(&self, place: PlaceInLine) -> bool {
+        self.index_in_line(place).is_none()
+    }
+
     pub(super) fn has_room(&self, state: &EndpointState, len: usize) -> bool {
         self.has_room_beside(&self.usage, state, len)
     }
@@ -151,11 +161,13 @@ impl Conn {
     /// Tells the calls that found the connection full that it no longer is, or has ended. Of those in line it wakes only
     /// the first, which wakes the next as it leaves. Returns whether it queued a `Writable` event.
     pub(crate) fn offer_room(&mut self, state: &mut EndpointState) -> bool {
-        let sender = &mut self.sender;
         let is_writable = if self.lifecycle.takes_operations() {
+            let sender = &mut self.sender;
             if sender.demand == Demand::Contending && sender.backlog.is_empty() && sender.has_room(state, 0) {
                 state.send_budget.set_demand(&mut sender.demand, Demand::Flowing);
             }
+            self.pass_absent_senders(state);
+            let sender = &mut self.sender;
             if sender.place_with_room(state).is_some() {
                 state.woken.extend(sender.blocked.line[0].waiters.drain(..));
             }
@@ -163,16 +175,26 @@ impl Conn {
             sender.blocked.has_writable_event |= has_room && sender.blocked.line.is_empty();
             has_room && sender.blocked.line.is_empty()
         } else {
-            state.woken.extend(sender.blocked.line.drain(..).flat_map(|blocked| blocked.waiters));
+            state.woken.extend(self.sender.blocked.line.drain(..).flat_map(|blocked| blocked.waiters));
             // A program that pauses the connection until `Writable` would otherwise never get to its end. It may pause
             // after the end, so the event stays owed until then.
-            self.events.holds_end() && self.events.is_wanted() && sender.blocked.refused_len.is_some()
+            self.events.holds_end() && self.events.is_wanted() && self.sender.blocked.refused_len.is_some()
         };
         if is_writable {
-            sender.blocked.refused_len = None;
+            self.sender.blocked.refused_len = None;
             self.add_event(state, ConnectionEvent::Writable, 0);
         }
         is_writable
+    }
+
+    /// Wakes the streams and sinks whose turn has come, and takes them out of the line.
+    fn pass_absent_senders(&mut self, state: &mut EndpointState) {
+        while self.sender.blocked.line.front().is_some_and(|it| it.may_be_absent && self.sender.has_room(state, it.len))
+            && let Some(BlockedSender { waiters, followers, .. }) = self.sender.blocked.line.pop_front()
+        {
+            state.woken.extend(waiters);
+            self.queue_followers(state, followers);
+        }
     }
 
     /// Takes a fed message as a follower of the last call in line, if the connection has room and those calls have only

@@ -83,6 +83,8 @@ pub(super) struct BlockedSender {
     pub(super) place: PlaceInLine,
     /// The bytes that it would queue.
     pub(super) len: usize,
+    /// Nobody may be polling it, so it leaves the line as soon as its turn comes, and may then start at any time.
+    pub(super) may_be_absent: bool,
     pub(super) waiters: Waiters,
     /// The messages that were fed behind it, and go as soon as it has.
     pub(super) followers: Vec<Slot>,

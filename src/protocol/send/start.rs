@@ -210,7 +210,9 @@ impl Protocol {
             self.progress(PollHint::Anything);
         }
         let (conn, state) = self.conns.find(id).filter(takes_operations).ok_or(Error::Disconnected)?;
-        if conn.is_next_in_line(when_full) && conn.sender.has_room(state, bytes) {
+        if conn.is_next_in_line(when_full) && conn.sender.has_room(state, bytes)
+            || matches!(when_full, WhenFull::Wait(Some(place)) if conn.sender.has_kept_turn(place))
+        {
             return Ok((conn, state, &mut self.links));
         }
         conn.note_full(state, (when_full == WhenFull::WritableEvent).then_some(bytes));

@@ -86,6 +86,7 @@ impl PolledFeed {
                 }
                 shared.join_runtime_if_manual()?;
                 let mut in_line = LinePlace::new(Arc::clone(shared), id);
+                in_line.may_be_absent = true;
                 match in_line.attempt(&mut *shared.enter()?, len, start) {
                     Err(Error::Full) => {}
                     started => return Poll::Ready(started),
