@@ -20,6 +20,22 @@ TURN = 500e-6
 MOST_SKIPPED_SPINS = 64
 
 
+class _Sleep(asyncio.Future[None]):
+    """What a task sleeps on in a call.
+
+    A cancelled task runs only later, and the program may reuse the call's buffer before that. But `Task.cancel` calls
+    our `cancel` at once, even if the task has been woken and has yet to run.
+    """
+
+    give_up: Callable[[], object]
+    is_given_up = False
+
+    def cancel(self, msg: object = None) -> bool:
+        self.is_given_up = True
+        self.give_up()
+        return super().cancel(msg)
+
+
 class Waiters:
     """The tasks that sleep on one endpoint. The loop holds this, which holds the endpoint only through those tasks."""
 
@@ -43,18 +59,19 @@ class Waiters:
         begun = begin(timeout)
         return await self.finish(begun) if isinstance(begun, _native.Call) else begun
 
-    async def give(self, begun: bool | _native.Call[bool]) -> None:
+    async def give(self, begun: bool | _native.Call[bool], on_cancel: Callable[[], object] | None = None) -> None:
         """Finishes a send or an RMA. Nothing was awaited before it began, so those keep the order of their calls."""
         if isinstance(begun, _native.Call):
-            await self.finish(begun)
+            await self.finish(begun, on_cancel)
         if monotonic() > self._turn_ends:
             await self._pass_turn()
 
-    async def finish(self, call: _native.Call[T]) -> T:
+    async def finish(self, call: _native.Call[T], on_cancel: Callable[[], object] | None = None) -> T:
+        """Cancelling the task takes the buffer back at once, by `on_cancel` or else by closing the call."""
         try:
             while True:
                 if not self._spin_once(call):
-                    await self._sleep(call)
+                    await self._sleep(call, on_cancel or call.close)
                 if (result := call.attempt()) is not None:
                     return result
         finally:
@@ -80,7 +97,7 @@ class Waiters:
             self._next_skip = min(2 * self._next_skip + 1, MOST_SKIPPED_SPINS)
         return False
 
-    async def _sleep(self, call: _native.Call[T]) -> None:
+    async def _sleep(self, call: _native.Call[T], give_up: Callable[[], object]) -> None:
         loop, number, timeout = asyncio.get_running_loop(), next(self._numbers), call.left()
         if self._driver is not None:
             if self._loop is not loop:
@@ -89,7 +106,8 @@ class Waiters:
                 return
         if timeout == 0:
             return
-        future = self._sleepers[number] = loop.create_future()
+        future = self._sleepers[number] = _Sleep(loop=loop)
+        future.give_up = give_up
         timer = None if timeout is None else loop.call_later(timeout, self._wake, number)
         try:
             await future
@@ -99,6 +117,9 @@ class Waiters:
             if timer is not None:
                 timer.cancel()
             self._sleepers.pop(number, None)
+        if future.is_given_up:
+            # `Task.uncancel` came before the task had run, but too late for the call.
+            raise asyncio.CancelledError
         self._turn_ends = monotonic() + TURN
 
     def _wake(self, number: int) -> None:

@@ -48,11 +48,8 @@ class Transfer(BaseTransfer):
 
     def __await__(self) -> Generator[Any, None, None]:
         """Like `wait`, but cancelling the task calls `cancel`, as it does for a future."""
-        try:
-            yield from self.wait().__await__()
-        except asyncio.CancelledError:
-            self.cancel()
-            raise
+        yield from self._waiters.give(self._native.wait(None), self.cancel).__await__()
+        self._native.check()
 
     def result(self) -> None:
         """Once it is `done`, raises why it failed, if it did."""

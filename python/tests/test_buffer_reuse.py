@@ -4,11 +4,13 @@
 import asyncio
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import fabricci
+from fabricci import aio
 from fabricci.events import Send
 from support import LONG, MIB, Program, connected, echo, in_thread, own_pool, pattern, python, source_of
 
@@ -233,3 +235,94 @@ def test_the_finalizer_of_a_sent_buffer_may_use_what_its_thread_is_calling(link,
         print("ended")
 
     assert python(program, link, call).finish(may_lose_sends=True) == "ended"
+
+
+async def cancel_asleep(task, endpoint, is_woken):
+    """Cancels a task that sleeps in a call, or one that has been woken there and has yet to run."""
+    while not endpoint._waiters._sleepers:
+        assert not task.done()
+        await asyncio.sleep(0)
+    if is_woken:
+        endpoint._waiters.wake_all()
+    assert task.cancel()
+
+
+@pytest.mark.parametrize("is_woken", [False, True])
+def test_cancelling_a_task_frees_the_buffer_of_its_recv_into_at_once(link, is_woken):
+    async def main():
+        async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
+            sender, receiver = await asyncio.gather(client.connect(server.uri), server.accept(LONG))
+            data, buffer = pattern(8 * MIB), bytearray(8 * MIB)
+            receiving = asyncio.create_task(receiver.recv_into(buffer))
+            await asyncio.sleep(0.01)
+            sender.start_send(data)
+            # The loop stands still meanwhile, so the task cannot take the message.
+            deadline = time.monotonic() + LONG
+            while buffer[MIB : 2 * MIB] != data[MIB : 2 * MIB] and buffer[-MIB:] != data[-MIB:]:
+                assert time.monotonic() < deadline, "nothing landed in the buffer"
+            await cancel_asleep(receiving, server, is_woken)
+            buffer[:] = bytes(8 * MIB)
+            assert bytes(await receiver.recv(LONG)) == data
+            await asyncio.wait([receiving])
+            assert (receiving.cancelled(), buffer) == (True, bytes(8 * MIB))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_woken", [False, True])
+@pytest.mark.parametrize("call", ["send", "start_send"])
+def test_cancelling_a_task_frees_the_buffer_of_its_send_at_once(link, call, is_woken):
+    async def send(sender, buffer):
+        await getattr(sender, call)(buffer)
+
+    async def main():
+        async with aio.Endpoint(link) as server, aio.Endpoint(link) as client:
+            sender, receiver = await asyncio.gather(client.connect(server.uri), server.accept(LONG))
+            receiver.pause()
+            buffer = bytearray(pattern(8 * MIB))
+            await cancel_asleep(asyncio.create_task(send(sender, buffer)), client, is_woken)
+            buffer[:] = bytes(8 * MIB)
+            receiver.resume()
+            assert bytes(await receiver.recv(LONG)) == pattern(8 * MIB)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_cancelling_a_task_frees_the_region_of_its_rma_at_once(link, call):
+    async def main():
+        async with aio.Endpoint(link) as endpoint:
+            owner = python(own_pool, link, 8 * MIB)
+            connection = await endpoint.connect(owner.line())
+            handle, buffer = await connection.recv(LONG), np.full(8 * MIB, 254, np.uint8)
+            region, theirs = endpoint.register(buffer), np.zeros_like(buffer)
+            owner.freeze()
+            await cancel_asleep(asyncio.create_task(getattr(connection, call)(region, handle)), endpoint, False)
+            buffer[:] = 255
+            owner.process.send_signal(signal.SIGCONT)
+            # The loop stands still meanwhile, so the cancelled task does not run.
+            check, deadline = connection.start_read(endpoint.register(theirs), handle), time.monotonic() + LONG
+            while not check.done():
+                assert time.monotonic() < deadline
+            check.result()
+            assert (buffer == 255).all()
+            assert not (theirs == 255).any()
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_wait_for_room_holds_nothing_up(link):
+    async def main():
+        async with connected(link) as (sender, receiver):
+            receiver.pause()
+            sender.queue_limit = MIB
+            sender.start_send(bytes(8 * MIB))
+            with pytest.raises(fabricci.Full):
+                sender.start_send(b"refused")
+            with pytest.raises((asyncio.TimeoutError, TimeoutError)):
+                await asyncio.wait_for(sender.wait_writable(), 0.02)
+            receiver.resume()
+            assert len(await receiver.recv(LONG)) == 8 * MIB
+            await sender.flush(LONG)
+
+    asyncio.run(main())
