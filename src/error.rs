@@ -221,6 +221,9 @@ pub enum DisconnectReason {
     /// The peer began to close, but gave up or died before all that it had sent could arrive.
     #[error("the peer closed the connection before all that it had sent could arrive")]
     CutShort,
+    /// Only for a byte stream: the peer closed it without reading all that was written, or without accepting it.
+    #[error("the peer closed the stream without accepting it, or with bytes unread")]
+    Reset,
 }
 
 fn setting_for(what: &str) -> &'static str {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::connection::{Parts, io_slices, long_message};
 use super::{ConnectRequest, Connection, Endpoint, Inbox, OwnedEvent, Rma};
-use crate::error::{Error, Result};
+use crate::error::{DisconnectReason, Error, Result};
 use crate::memory::Direction;
 use crate::protocol::{Attribute, NewOperation};
 use crate::runtime::{PolledFeed, report_loss};
@@ -191,6 +191,14 @@ impl Connection {
 
     pub(crate) fn mark_as_byte_stream(&self) {
         self.shared().if_open(|protocol| protocol.mark_as_byte_stream(self.id()));
+    }
+
+    pub(crate) fn set_partly_read(&self, is_partly_read: bool) {
+        self.shared().without_waking(|protocol| protocol.set_partly_read(self.id(), is_partly_read));
+    }
+
+    pub(crate) fn stream_end_reason(&self) -> Option<DisconnectReason> {
+        self.0.kept_end_reason().or_else(|| self.shared().without_waking(|it| it.stream_end_reason(self.id()))?)
     }
 
     pub(crate) fn peer_name(&self) -> String {

@@ -27,10 +27,13 @@ const MAX_SLICES: usize = 64;
 /// | The peer | A read gives what had arrived, and then |
 /// |---|---|
 /// | shuts its writing down, drops its stream or exits | the end of the stream |
+/// | drops its stream or exits with bytes of ours unread, or never accepts it | [`ConnectionReset`](ErrorKind::ConnectionReset) |
 /// | dies, or its link breaks | [`ConnectionReset`](ErrorKind::ConnectionReset) |
 /// | is silent for the [peer timeout](crate::Builder::peer_timeout) | [`TimedOut`](ErrorKind::TimedOut) |
 ///
-/// Written bytes leave with no flush. Shutting down ends only our writing. Dropping the stream closes it without
+/// Writes, flushes and shutdowns give those errors too. As on a socket, reads do not if the peer had shut down first.
+///
+/// Written bytes leave with no flush, and a cancelled write has written nothing. Shutting down ends only our writing. Dropping the stream closes it without
 /// blocking, and what was written still goes out, as at a [disconnect](Connection::disconnect).
 pub struct Stream {
     inbox: Inbox,
@@ -39,6 +42,9 @@ pub struct Stream {
     is_read_to_end: bool,
     feed: PolledFeed,
     is_shut_down: bool,
+    /// No write and no error has followed the last flush. Such a flush succeeds, since hyper flushes between its reads,
+    /// and would give up a reply that came before a reset.
+    is_flushed: bool,
     // Last, so that the endpoint closes after the rest has gone.
     endpoint: SharedEndpoint,
 }
@@ -70,6 +76,7 @@ impl Stream {
             is_read_to_end: false,
             feed: PolledFeed::default(),
             is_shut_down: false,
+            is_flushed: true,
             endpoint,
         }
     }
@@ -101,6 +108,7 @@ impl Stream {
 
     /// Reads as much as fits of one message.
     fn poll_read_message(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let was_partly_read = self.partly_read.is_some();
         let unread = match self.partly_read.take() {
             None if buffer.remaining() != 0 => ready!(self.poll_message(cx))?.map(|message| (message, 0)),
             rest => rest,
@@ -109,6 +117,10 @@ impl Stream {
             let end = message.len().min(start + buffer.remaining());
             buffer.put_slice(&message[start..end]);
             self.partly_read = (end < message.len()).then_some((message, end));
+        }
+        // The drop would be too late to say so, since the process may exit without one.
+        if was_partly_read != self.partly_read.is_some() {
+            self.connection().set_partly_read(!was_partly_read);
         }
         Poll::Ready(Ok(()))
     }
@@ -119,6 +131,7 @@ impl Stream {
     }
 
     fn poll_feed(&mut self, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<()>> {
+        self.is_flushed = false;
         self.inbox.connection().poll_feed(cx, &mut self.feed, parts).map_err(|error| self.explain(error))
     }
 
@@ -133,11 +146,20 @@ impl Stream {
         Poll::Ready(Ok(len))
     }
 
+    /// Fails if written bytes may never be read.
+    fn check_written(&mut self) -> io::Result<()> {
+        match self.connection().stream_end_reason() {
+            None | Some(DisconnectReason::Closed) => Ok(()),
+            Some(_) => Err(self.explain(Error::Disconnected)),
+        }
+    }
+
     /// Gives an error the kind that a socket's would have, and the peer's name.
     #[cold]
-    fn explain(&self, error: Error) -> io::Error {
+    fn explain(&mut self, error: Error) -> io::Error {
+        self.is_flushed = false;
         let Error::Disconnected = error else { return error.into() };
-        let reason = self.connection().end_reason();
+        let reason = self.connection().stream_end_reason();
         let kind = match reason {
             None | Some(DisconnectReason::Closed) => ErrorKind::BrokenPipe,
             Some(DisconnectReason::TimedOut) => ErrorKind::TimedOut,
@@ -186,7 +208,11 @@ impl AsyncWrite for Stream {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.is_flushed {
+            self.check_written()?;
+            self.is_flushed = true;
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -198,7 +224,7 @@ impl AsyncWrite for Stream {
                 _ => self.is_shut_down = true,
             }
         }
-        Poll::Ready(Ok(()))
+        Poll::Ready(self.check_written())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::protocol::Attribute;
 /// [`max_requests`](crate::Builder::max_requests) streams may wait.
 ///
 /// It takes all of its endpoint's requests to connect, and rejects those that are not for a stream. Dropping it
-/// [stops the listening](Endpoint::stop_listening) and closes the streams that wait. The accepted ones carry on.
+/// [stops the listening](Endpoint::stop_listening) and resets the streams that wait. The accepted ones carry on.
 #[derive(Debug)]
 pub struct Listener {
     endpoint: SharedEndpoint,

@@ -12,7 +12,7 @@ use crate::protocol::ids::ConnId;
 use crate::protocol::report::Fault;
 use crate::protocol::settings::Timeouts;
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::kind;
+use crate::protocol::wire::{flag, kind};
 use crate::uri::Transport;
 
 impl Protocol {
@@ -27,6 +27,21 @@ impl Protocol {
         conn.leave(state);
         self.transmit_dirty();
         was_wanted
+    }
+
+    /// Whether the reader of a byte stream has taken a message, and has yet to read all of it.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn set_partly_read(&mut self, id: ConnId, is_partly_read: bool) {
+        if let Ok((conn, _)) = self.conns.find_wanted(id) {
+            conn.lifecycle.owes_reset = is_partly_read;
+        }
+    }
+
+    /// Like [`end_reason`](Self::end_reason), but a reset shows while the peer is still sending its last bytes.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn stream_end_reason(&mut self, id: ConnId) -> Option<DisconnectReason> {
+        let is_reset = self.conns.find(id)?.0.lifecycle.is_reset;
+        self.end_reason(id).or(is_reset.then_some(DisconnectReason::Reset))
     }
 
     /// Closes the listeners, and hangs up on the peers that have yet to make their request.
@@ -119,6 +134,9 @@ impl Conn {
     fn leave(&mut self, state: &mut EndpointState) {
         if self.events.is_wanted() {
             self.lifecycle.was_disconnected = true;
+            // An empty message is only the end of the peer's writing.
+            self.lifecycle.owes_reset |=
+                self.lifecycle.is_byte_stream && self.events.first_held_message().is_some_and(|it| !it.is_empty());
             self.drop_events(state);
         }
         match self.phase() {
@@ -161,15 +179,16 @@ impl Conn {
 
     fn send_last_frames(&mut self, state: &mut EndpointState, links: &mut Links) {
         let has_opened = self.lifecycle.has_opened;
+        let flags = if self.lifecycle.owes_reset { flag::UNREAD } else { 0 };
         if self.has_work_before_close(state) {
             // `LEAVING` goes at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if has_opened && !self.lifecycle.has_sent_leaving && !self.receiver.owes_handshake() {
                 let last = U32::new(self.receiver.received());
-                self.lifecycle.has_sent_leaving = self.send_unsequenced(links, kind::LEAVING, 0, last.as_bytes());
+                self.lifecycle.has_sent_leaving = self.send_unsequenced(links, kind::LEAVING, flags, last.as_bytes());
             }
             return;
         }
-        if has_opened && !self.send_unsequenced(links, kind::CLOSE, 0, &[]) {
+        if has_opened && !self.send_unsequenced(links, kind::CLOSE, flags, &[]) {
             return;
         }
         if self.capabilities.outlasts_close {
@@ -183,16 +202,25 @@ impl Conn {
     }
 
     /// The peer is closing, and will ack nothing past `last`.
-    pub(crate) fn on_leaving(&mut self, state: &mut EndpointState, last: u32) {
+    pub(crate) fn on_leaving(&mut self, state: &mut EndpointState, flags: u8, last: u32) {
         self.lifecycle.peer_is_leaving = true;
+        self.check_for_reset(flags, last);
         self.queue_all_followers(state);
         self.rma.initiator.stop_awaiting_acks(last, self.sender.acked());
         self.fail_operations(state, last, Fault::Disconnected, false);
     }
 
-    pub(crate) fn on_close(&mut self, state: &mut EndpointState) {
+    /// A stream is reset by bytes that the peer has dropped, and by those that it will never take.
+    fn check_for_reset(&mut self, flags: u8, last: u32) {
+        self.lifecycle.is_reset |=
+            flags & flag::UNREAD != 0 || self.lifecycle.is_byte_stream && self.sender.has_bytes_past(last);
+    }
+
+    pub(crate) fn on_close(&mut self, state: &mut EndpointState, flags: u8) {
+        self.check_for_reset(flags, self.sender.acked());
         self.lifecycle.peer_has_closed = self.is_open() && !self.receiver.owes_responses();
-        self.end(state, DisconnectReason::Closed, Error::Disconnected);
+        let reason = if self.lifecycle.is_reset { DisconnectReason::Reset } else { DisconnectReason::Closed };
+        self.end(state, reason, Error::Disconnected);
         if self.lifecycle.is_byte_stream {
             self.sender.take_unreported_losses();
         }

@@ -104,7 +104,7 @@ impl Protocol {
     #[cfg(feature = "tokio")]
     pub(crate) fn mark_as_byte_stream(&mut self, id: ConnId) {
         if let Some((conn, _)) = self.conns.find(id) {
-            conn.lifecycle.is_byte_stream = true;
+            (conn.lifecycle.is_byte_stream, conn.lifecycle.owes_reset) = (true, false);
         }
     }
 
@@ -259,7 +259,7 @@ impl Conn {
         state.new_requests.push(PeerRequest { id: self.id, attribute, uri, origin, identity, payload });
         self.enter(state, Phase::Requested, None);
         if is_stream {
-            self.lifecycle.is_byte_stream = true;
+            (self.lifecycle.is_byte_stream, self.lifecycle.owes_reset) = (true, true);
             self.events.add_inbox_before_opening();
             self.welcome(state);
         }

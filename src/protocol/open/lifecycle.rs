@@ -50,8 +50,12 @@ pub(crate) struct Lifecycle {
     pub(super) peer_has_closed: bool,
     /// The program disconnected, or closed the endpoint, before it had seen the connection's end.
     pub(super) was_disconnected: bool,
-    /// It carries a byte stream. As on a socket, it is then no loss if the peer closes without reading all that we sent.
+    /// It carries a byte stream. As on a socket, bytes that the peer never reads then reset it, and do not fail our close.
     pub(super) is_byte_stream: bool,
+    /// Closing resets the stream, because the program has not accepted it or has left bytes unread.
+    pub(super) owes_reset: bool,
+    /// The peer is closing the stream, and has not accepted it or will never read some of our bytes.
+    pub(super) is_reset: bool,
     pub(super) has_sent_leaving: bool,
     pub(super) channel_is_closed: bool,
 }

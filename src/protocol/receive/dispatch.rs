@@ -58,8 +58,8 @@ impl Conn {
             kind::ACK => self.on_ack_flags(header.flags()),
             kind::CREDIT => self.sender.on_credit(number(body)?)?,
             kind::BLOCKED => self.on_blocked(number(body)?),
-            kind::CLOSE => self.on_close(state),
-            kind::LEAVING => self.on_leaving(state, number(body)?),
+            kind::CLOSE => self.on_close(state, header.flags()),
+            kind::LEAVING => self.on_leaving(state, header.flags(), number(body)?),
             kind::TALLY | kind::GRANT | kind::REVOKE => self.rma.take_notice(header, body)?,
             kind::MESSAGE | kind::ANNOUNCE | kind::RETURN | kind::WRITE | kind::READ | kind::RESOLVE => {
                 // Once we have disconnected, sequenced frames are dropped, and so none of them is acked.

@@ -41,7 +41,13 @@ impl Protocol {
         let blocked = &mut conn.sender.blocked;
         blocked.last_place += 1;
         let place = blocked.last_place;
-        blocked.line.push_back(BlockedSender { place, len, may_be_absent, waiters: Waiters::new(), followers: Vec::new() });
+        blocked.line.push_back(BlockedSender {
+            place,
+            len,
+            may_be_absent,
+            waiters: Waiters::new(),
+            followers: Vec::new(),
+        });
         place
     }
 

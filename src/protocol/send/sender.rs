@@ -136,6 +136,8 @@ pub(crate) struct Sender {
     pub(super) has_responded_last: bool,
     /// Our position when the credit was last found to be above the minimum.
     pub(super) sent_at_surplus: u32,
+    /// Our position after we last gave credit back.
+    pub(super) sent_at_return: u32,
 }
 
 /// Positions and credit.
@@ -241,6 +243,14 @@ impl Sender {
 
     pub(crate) fn has_unfinished(&self) -> bool {
         !self.ops.is_empty()
+    }
+
+    /// Whether any bytes of messages are still queued, or were sent after the position `last`.
+    pub(crate) fn has_bytes_past(&self, last: u32) -> bool {
+        // Only the first of those messages need be told from an empty one. Returned credit may lie between it and `last`.
+        let is_empty = |op: &Op| [last, self.sent_at_return].contains(&op.end.wrapping_sub(cost(0)));
+        self.usage.bytes + self.blocked.followers.bytes != 0
+            || self.ops.iter().any(|op| op.awaits == Awaits::MessageAck && !reached(last, op.end) && !is_empty(op))
     }
 
     /// The number of the oldest unfinished operation.

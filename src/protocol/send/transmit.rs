@@ -132,6 +132,7 @@ impl Conn {
             (self.sender.surplus_credit(), self.sender.sent.wrapping_sub(self.sender.sent_at_surplus));
         if used < surplus / 8 && self.sender.backlog.is_empty() && self.lifecycle.takes_operations() {
             self.writer(links, &mut 0).0.write(kind::RETURN, 0, &[U32::new(surplus).as_bytes().into()], surplus);
+            self.sender.sent_at_return = self.sender.sent;
         }
     }
 

@@ -8,7 +8,7 @@ use tokio::task::coop::poll_proceed;
 use super::wait::TaskWait;
 use crate::error::{Error, Result};
 use crate::memory::Span;
-use crate::protocol::{NewOperation, Report, Want};
+use crate::protocol::{NewOperation, Protocol, Report, Want};
 use crate::runtime::handle::Handle;
 use crate::runtime::inbox::InboxRead;
 use crate::runtime::operations::LinePlace;
@@ -35,6 +35,15 @@ impl PolledRead {
         let received = ready!(self.wait.poll(cx, read));
         budget.made_progress();
         Poll::Ready(received)
+    }
+}
+
+impl Shared {
+    /// For a call that comes with most reads or writes, and changes nothing that a sleeper waits for. So the unlock has
+    /// nothing to do.
+    pub(crate) fn without_waking<T>(&self, call: impl FnOnce(&mut Protocol) -> T) -> Option<T> {
+        self.check_process().ok()?;
+        Some(call(&mut self.engine.lock_without_earning_bias().protocol))
     }
 }
 
