@@ -364,6 +364,24 @@ fn a_cancelled_write_holds_nothing_else_up() {
     });
 }
 
+#[test]
+fn a_peer_that_shuts_down_and_closes_need_not_hear_our_goodbye() {
+    each_link(|link| {
+        run(runtime::Builder::new_current_thread(), async {
+            let (mut client, mut server) = pair(link).await;
+            client.write_all(b"unread").await.unwrap();
+            server.shutdown().await.unwrap();
+            drop(server);
+            assert!(client.connection().end_readiness().wait(Some(PATIENCE)));
+            client.write_all(b"goodbye").await.unwrap();
+            client.flush().await.unwrap();
+            assert_eq!(client.write(b"more").await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+            client.shutdown().await.unwrap();
+            assert_eq!(rest_of(&mut client).await, b"");
+        });
+    });
+}
+
 async fn inboxes(client: &Endpoint, server: &Endpoint) -> (Inbox, Inbox) {
     tokio::try_join!(client.dial(server.uri()), server.accept_async(0)).unwrap()
 }

@@ -197,6 +197,14 @@ impl Connection {
         self.shared().without_waking(|protocol| protocol.set_partly_read(self.id(), is_partly_read));
     }
 
+    pub(crate) fn note_shutdown(&self) {
+        self.shared().without_waking(|protocol| protocol.note_shutdown(self.id()));
+    }
+
+    pub(crate) fn peer_left_after_shutdown(&self) -> bool {
+        self.shared().without_waking(|protocol| protocol.peer_left_after_shutdown(self.id())) == Some(true)
+    }
+
     pub(crate) fn stream_end_reason(&self) -> Option<DisconnectReason> {
         self.0.kept_end_reason().or_else(|| self.shared().without_waking(|it| it.stream_end_reason(self.id()))?)
     }

@@ -95,6 +95,8 @@ pub(crate) mod flag {
     pub const PAUSED: u8 = 4;
     /// `LEAVING` and `CLOSE`: the program never accepted this byte stream, or left some of its bytes unread.
     pub const UNREAD: u8 = 1;
+    /// `LEAVING` and `CLOSE`: the program had shut the stream's writing down.
+    pub const SHUT_DOWN: u8 = 2;
     /// `WRITE` and `READ`: the first list of its operation, and the last.
     pub const FIRST: u8 = 1;
     pub const LAST: u8 = 2;

@@ -31,7 +31,8 @@ const MAX_SLICES: usize = 64;
 /// | dies, or its link breaks | [`ConnectionReset`](ErrorKind::ConnectionReset) |
 /// | is silent for the [peer timeout](crate::Builder::peer_timeout) | [`TimedOut`](ErrorKind::TimedOut) |
 ///
-/// Writes, flushes and shutdowns give those errors too. As on a socket, reads do not if the peer had shut down first.
+/// Writes, flushes and shutdowns give those errors too. As with a `TcpStream`, a peer that shuts down before it closes
+/// causes no reset: the first write after its close is discarded, and later ones give [`BrokenPipe`](ErrorKind::BrokenPipe).
 ///
 /// Written bytes leave with no flush, and a cancelled write has written nothing. Shutting down ends only our writing. Dropping the stream closes it without
 /// blocking, and what was written still goes out, as at a [disconnect](Connection::disconnect).
@@ -45,6 +46,7 @@ pub struct Stream {
     /// No write and no error has followed the last flush. Such a flush succeeds, since hyper flushes between its reads,
     /// and would give up a reply that came before a reset.
     is_flushed: bool,
+    has_discarded_write: bool,
     // Last, so that the endpoint closes after the rest has gone.
     endpoint: SharedEndpoint,
 }
@@ -77,6 +79,7 @@ impl Stream {
             feed: PolledFeed::default(),
             is_shut_down: false,
             is_flushed: true,
+            has_discarded_write: false,
             endpoint,
         }
     }
@@ -140,8 +143,14 @@ impl Stream {
         if self.is_shut_down || self.feed.awaited_len() == Some(0) {
             return Poll::Ready(Err(io::Error::new(ErrorKind::BrokenPipe, "the stream's writing has been shut down")));
         }
-        if len != 0 {
-            ready!(self.poll_feed(cx, parts))?;
+        if len != 0
+            && let Err(error) = ready!(self.poll_feed(cx, parts))
+        {
+            // HTTP/2 answers a peer's goodbye with its own, and counts on a socket's taking that one write.
+            if self.has_discarded_write || !self.connection().peer_left_after_shutdown() {
+                return Poll::Ready(Err(error));
+            }
+            self.has_discarded_write = true;
         }
         Poll::Ready(Ok(len))
     }
@@ -223,6 +232,7 @@ impl AsyncWrite for Stream {
                 Err(error) if error.kind() != ErrorKind::BrokenPipe => return Poll::Ready(Err(error)),
                 _ => self.is_shut_down = true,
             }
+            self.connection().note_shutdown();
         }
         Poll::Ready(self.check_written())
     }

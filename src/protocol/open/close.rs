@@ -37,6 +37,18 @@ impl Protocol {
         }
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn note_shutdown(&mut self, id: ConnId) {
+        if let Some((conn, _)) = self.conns.find(id) {
+            conn.lifecycle.is_shut_down = true;
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn peer_left_after_shutdown(&mut self, id: ConnId) -> bool {
+        self.conns.find_wanted(id).is_ok_and(|(conn, _)| conn.lifecycle.peer_left_after_shutdown)
+    }
+
     /// Like [`end_reason`](Self::end_reason), but a reset shows while the peer is still sending its last bytes.
     #[cfg(feature = "tokio")]
     pub(crate) fn stream_end_reason(&mut self, id: ConnId) -> Option<DisconnectReason> {
@@ -179,7 +191,11 @@ impl Conn {
 
     fn send_last_frames(&mut self, state: &mut EndpointState, links: &mut Links) {
         let has_opened = self.lifecycle.has_opened;
-        let flags = if self.lifecycle.owes_reset { flag::UNREAD } else { 0 };
+        let flags = match (self.lifecycle.is_shut_down, self.lifecycle.owes_reset) {
+            (true, _) => flag::SHUT_DOWN,
+            (false, true) => flag::UNREAD,
+            (false, false) => 0,
+        };
         if self.has_work_before_close(state) {
             // `LEAVING` goes at once, so that the peer does not wait for acks that will never come. It must follow `WELCOME`.
             if has_opened && !self.lifecycle.has_sent_leaving && !self.receiver.owes_handshake() {
@@ -210,10 +226,13 @@ impl Conn {
         self.fail_operations(state, last, Fault::Disconnected, false);
     }
 
-    /// A stream is reset by bytes that the peer has dropped, and by those that it will never take.
+    /// A stream is reset by bytes that the peer has dropped, and by those that it will never take. As on a socket, a
+    /// peer that shut down first has ended the stream cleanly: HTTP/2 closes so, without reading the other side's goodbye.
     fn check_for_reset(&mut self, flags: u8, last: u32) {
-        self.lifecycle.is_reset |=
-            flags & flag::UNREAD != 0 || self.lifecycle.is_byte_stream && self.sender.has_bytes_past(last);
+        let lifecycle = &mut self.lifecycle;
+        let has_loss = flags & flag::UNREAD != 0 || lifecycle.is_byte_stream && self.sender.has_bytes_past(last);
+        lifecycle.peer_left_after_shutdown = flags & flag::SHUT_DOWN != 0;
+        lifecycle.is_reset |= has_loss && !lifecycle.peer_left_after_shutdown;
     }
 
     pub(crate) fn on_close(&mut self, state: &mut EndpointState, flags: u8) {

@@ -56,6 +56,10 @@ pub(crate) struct Lifecycle {
     pub(super) owes_reset: bool,
     /// The peer is closing the stream, and has not accepted it or will never read some of our bytes.
     pub(super) is_reset: bool,
+    /// Our program has shut the stream's writing down.
+    pub(super) is_shut_down: bool,
+    /// The peer's program did so, and then closed.
+    pub(super) peer_left_after_shutdown: bool,
     pub(super) has_sent_leaving: bool,
     pub(super) channel_is_closed: bool,
 }
