@@ -54,7 +54,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::Unavailable`] without a driver. [`Error::InvalidArgument`] if the address is not a GPU's, or the range
-    /// reaches past its allocation.
+    /// reaches past its allocation or has a hole.
     ///
     /// # Safety
     /// The memory must stay allocated until the region is deregistered or dropped, or the endpoint is dropped. A stream
@@ -67,6 +67,7 @@ impl Endpoint {
         let start = start.ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         let gpu = gpu::locate(kind, address, len)?;
         let context = Context::retain(gpu)?;
+        context.check_mapped(address, len)?;
         context.synchronise_copies_into(address)?;
         if let Some(stream) = stream {
             // SAFETY: the caller vouches for the stream.

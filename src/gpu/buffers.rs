@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Gpu;
+use super::cuda::PinnedMemory;
 use crate::error::{Error, Result};
 use crate::os::mapping::Mapping;
 
@@ -15,31 +17,16 @@ const PINNED_BUFFERS: usize = 128;
 
 /// The buffers that a copier pins.
 pub(super) struct PinnedPool {
-    pub(super) pages: Mapping,
+    pages: PinnedMemory,
     /// The numbers of the free buffers. The one used last is taken next, since it may still be in the cache.
     free: Mutex<Vec<usize>>,
 }
 
 impl PinnedPool {
-    pub(super) fn new() -> Result<Arc<Self>> {
-        let pages = allocate(PINNED_BUFFERS * BUFFER_LEN)?;
-        // After a fork, a write of ours must not move us off the pages that the GPU knows.
-        pages.keep_from_children();
+    pub(super) fn new(gpu: Gpu) -> Result<Arc<Self>> {
+        let pages = PinnedMemory::allocate(gpu, PINNED_BUFFERS * BUFFER_LEN)?;
         Ok(Arc::new(Self { pages, free: Mutex::new((0..PINNED_BUFFERS).rev().collect()) }))
     }
-
-    /// Nobody ever waits for the pool. Whoever finds it empty, or has had its share, gets ordinary pages, which the
-    /// driver copies more slowly.
-    pub(super) fn take(self: &Arc<Self>, may_pin: bool) -> Result<StagingBuffer> {
-        match may_pin.then(|| self.free.lock().pop()).flatten() {
-            Some(number) => Ok(StagingBuffer::Pinned(Arc::clone(self), number)),
-            None => allocate(BUFFER_LEN).map(StagingBuffer::Ordinary),
-        }
-    }
-}
-
-fn allocate(len: usize) -> Result<Mapping> {
-    Mapping::private(len).map_err(|error| Error::os("allocate buffers for copies to and from a GPU", error))
 }
 
 pub(super) enum StagingBuffer {
@@ -48,9 +35,21 @@ pub(super) enum StagingBuffer {
 }
 
 impl StagingBuffer {
+    /// Nobody ever waits for the pool. Whoever has none, finds it empty or has had its share gets ordinary pages, which the
+    /// driver copies more slowly.
+    pub(super) fn take(pool: Option<Arc<PinnedPool>>) -> Result<Self> {
+        let number = pool.as_ref().and_then(|pool| pool.free.lock().pop());
+        match pool.zip(number) {
+            Some((pool, number)) => Ok(Self::Pinned(pool, number)),
+            None => Mapping::private(BUFFER_LEN)
+                .map(Self::Ordinary)
+                .map_err(|error| Error::os("allocate a buffer for copies to and from a GPU", error)),
+        }
+    }
+
     pub(super) fn start(&self) -> *mut u8 {
         match self {
-            Self::Pinned(pool, number) => pool.pages.start().as_ptr().wrapping_add(number * BUFFER_LEN),
+            Self::Pinned(pool, number) => pool.pages.start().wrapping_add(number * BUFFER_LEN),
             Self::Ordinary(pages) => pages.start().as_ptr(),
         }
     }

@@ -7,7 +7,7 @@
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use bytes::Bytes;
@@ -145,7 +145,8 @@ enum CopierCommand {
 
 pub(crate) struct Copier {
     gpu: Gpu,
-    pool: Arc<PinnedPool>,
+    /// The thread owns it, so that it is freed when the endpoint closes and not with the last region.
+    pool: Weak<PinnedPool>,
     commands: Sender<CopierCommand>,
     thread: Mutex<Option<JoinHandle<()>>>,
     origin: OwnerProcess,
@@ -157,19 +158,23 @@ impl std::panic::RefUnwindSafe for Copier {}
 impl Copier {
     /// Starts the thread, and waits until it has its stream and its buffers.
     pub(crate) fn start(gpu: Gpu, wakeup: Arc<Wakeup>) -> Result<Arc<Self>> {
-        let (pool, (commands, taken), (ready, readiness)) = (PinnedPool::new()?, unbounded(), bounded(1));
-        let its_pool = Arc::clone(&pool);
+        let ((commands, taken), (ready, readiness)) = (unbounded(), bounded(1));
         let thread = process::spawn("fabricci-gpu", move || {
-            let ran = cuda::with_stream(gpu, &its_pool.pages, |stream| {
-                let _ = ready.send(Ok(()));
+            let ran = cuda::with_stream(gpu, |stream| {
+                let pool = PinnedPool::new(gpu)
+                    .inspect_err(|error| tracing::warn!(%error, "copies to and from the GPU will be slow"));
+                let _ = ready.send(Ok(pool.as_ref().map(Arc::downgrade).unwrap_or_default()));
                 serve(stream, &taken, &wakeup);
             });
             let _ = ran.map_err(|error| ready.send(Err(error)));
         })?;
-        if let Ok(Err(error)) = readiness.recv() {
-            let _ = thread.join();
-            return Err(error);
-        }
+        let pool = match readiness.recv().unwrap_or(Err(Error::Closed)) {
+            Ok(pool) => pool,
+            Err(error) => {
+                let _ = thread.join();
+                return Err(error);
+            }
+        };
         Ok(Arc::new(Self { gpu, pool, commands, thread: Mutex::new(Some(thread)), origin: OwnerProcess::current() }))
     }
 
@@ -179,7 +184,8 @@ impl Copier {
 
     /// An empty batch. Unless it `may_pin`, it takes no buffer from the pool.
     pub(crate) fn batch(self: &Arc<Self>, may_pin: bool) -> Result<Batch> {
-        Ok(Batch { copier: Arc::clone(self), buffer: self.pool.take(may_pin)?, pieces: Vec::new(), len: 0 })
+        let buffer = StagingBuffer::take(self.pool.upgrade().filter(|_| may_pin))?;
+        Ok(Batch { copier: Arc::clone(self), buffer, pieces: Vec::new(), len: 0 })
     }
 
     /// Waits until every batch that has been sent is finished. Never call it under the endpoint's lock.

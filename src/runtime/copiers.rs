@@ -20,7 +20,10 @@ impl Shared {
             if let Some(copier) = copiers.iter().find(|copier| copier.gpu() == gpu) {
                 return Ok(Arc::clone(copier));
             }
-            Copier::start(gpu, Arc::clone(&self.signals.gpu_copies)).inspect(|copier| copiers.push(Arc::clone(copier)))
+            let copier = Copier::start(gpu, Arc::clone(&self.signals.gpu_copies))?;
+            super::exit::close_before_gpu_driver_exits();
+            copiers.push(Arc::clone(&copier));
+            Ok(copier)
         })
     }
 

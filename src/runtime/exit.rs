@@ -37,6 +37,13 @@ pub(super) fn add_to_open_endpoints(shared: &Arc<Shared>) {
     with_open_endpoints(|endpoints| endpoints.push(Arc::clone(shared)));
 }
 
+/// Call this once a GPU's driver has started. Exit handlers run latest first, and closing needs the driver, so ours must
+/// be registered again after the driver's own.
+pub(super) fn close_before_gpu_driver_exits() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| process::at_exit(at_exit));
+}
+
 extern "C" fn at_exit() {
     crate::logging::at_exit(close_all);
 }

@@ -2,7 +2,9 @@
 
 use fabricci::GpuMemory;
 
-use crate::driver::{Buffer, count, on_stand_in, register, split_allocation_at, stall, stand_in, with_library};
+use crate::driver::{
+    Buffer, LIBRARY, count, on_stand_in, register, split_allocation_at, stall, stand_in, with_library,
+};
 use crate::*;
 
 const POOL: usize = 64 * MIB;
@@ -26,6 +28,42 @@ fn many_small_pages_take_few_calls_of_a_driver_that_has_batches() {
         with_library(&stand_in(version), &links(), |link| assert!(calls_for_pages(link) <= 4 * 4096 / 16));
     }
     with_library(&stand_in(12000), &links(), |link| assert!(calls_for_pages(link) >= 4 * 4096));
+}
+
+/// Runs `test` on `sm` with a variable set.
+fn with_variable(name: &str, value: &str, test: fn(&str)) {
+    let library = stand_in(13000);
+    let mut child = Process::spawn_with("sm://", test, |command| command.env(LIBRARY, &library).env(name, value));
+    child.outcome(9 * PATIENCE).unwrap();
+}
+
+fn move_tiny_pages(link: &str) {
+    let (pair, bytes, pages) = (Pair::new(link), pattern(1, 256 * KIB), scattered(16 << 10, 3));
+    let (ours, theirs) = (on_gpu(&pair.client, &bytes), on_gpu(&pair.server, &vec![0; bytes.len()]));
+    pair.to_server.write(Rma::pages(&ours, theirs.handle(), 16, &pages, &pages), Completion::Blocking).unwrap();
+    assert!(theirs.seen() == bytes);
+}
+
+#[test]
+fn no_call_of_the_driver_is_given_thousands_of_copies() {
+    on_stand_in(move_tiny_pages);
+}
+
+#[test]
+fn a_variable_turns_batches_off() {
+    with_variable("CCI_GPU_BATCH", "1", |link| assert!(calls_for_pages(link) >= 4 * 4096));
+    with_variable("CCI_GPU_BATCH", "off", |link| {
+        let (endpoint, buffer) = (Endpoint::bind(link).unwrap(), Buffer::holding(b"any"));
+        assert_names(&register(&endpoint, buffer.memory(), Access::Local).unwrap_err(), "CCI_GPU_BATCH");
+    });
+}
+
+#[test]
+fn copies_go_through_ordinary_memory_if_none_can_be_pinned() {
+    with_variable("STAND_IN_CANNOT_PIN", "1", |link| {
+        move_tiny_pages(link);
+        assert_ne!(count(c"pageable_copies"), 0);
+    });
 }
 
 #[test]

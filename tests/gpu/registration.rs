@@ -77,6 +77,32 @@ fn an_allocation_that_grows_in_place_is_taken_as_far_as_it_is_mapped() {
         in_context(0, || cuda!(c"stand_in_reserve", &mut address => *mut u64, 2 * MIB => usize, MIB => usize));
         assert_names(&refusal(&endpoint, address, MIB + 1), "past the mapped part");
         register(&endpoint, GpuMemory::cuda(address, MIB), Access::Local).unwrap().copy_in(MIB - 1, &[1]).unwrap();
+
+        let hole = address + 512 * KIB as u64;
+        in_context(0, || cuda!(c"stand_in_unmap", hole => u64));
+        for (start, len) in [(address, MIB), (hole - 1, 2), (hole, 1)] {
+            assert_names(&refusal(&endpoint, start, len), &format!("nothing is mapped at {hole:#x}"));
+        }
+        register(&endpoint, GpuMemory::cuda(address + 1, 512 * KIB - 1), Access::Local).unwrap();
+    });
+}
+
+#[test]
+fn regions_come_and_go_while_another_thread_captures_a_graph() {
+    on_stand_in(|link| {
+        let (endpoint, buffer) = (Endpoint::bind(link).unwrap(), Buffer::holding(b"graph"));
+        cuda!(c"stand_in_capture", 1 => i32);
+        let region = register(&endpoint, buffer.memory().after_stream(1), Access::Local).unwrap();
+        assert_eq!(region.to_vec().unwrap(), b"graph");
+        drop(endpoint.allocate_gpu(region.gpu().unwrap(), 100, Access::Local).unwrap());
+        drop((region, endpoint));
+        assert_eq!([c"pinned_bytes", c"allocations"].map(count), [0, 1]);
+        cuda!(c"stand_in_capture", 0 => i32);
+
+        const GLOBAL: u32 = 0;
+        let mut mode = GLOBAL;
+        cuda!(c"cuThreadExchangeStreamCaptureMode", &mut mode => *mut u32);
+        assert_eq!(mode, GLOBAL, "the caller's mode has changed");
     });
 }
 

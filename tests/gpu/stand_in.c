@@ -2,7 +2,8 @@
  *
  * It is as unhelpful as the real one may be. A GPU's addresses fault if the processor touches them. Queued work is done
  * only when somebody waits for its stream, after a delay, and the copies of a batch run backwards. A misuse that the
- * real driver would leave undefined aborts. The functions named stand_in_* let a test stall or fail it, and count. */
+ * real driver would leave undefined aborts. So does any call after its own exit handler has run. As on WSL2, a batch that is
+ * given registered host memory ruins the context. The functions named stand_in_* let a test stall or fail it, and count. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdbool.h>
@@ -18,7 +19,7 @@
 #include "stand_in.h"
 #endif
 
-enum { GPUS = 2, MOST_BLOCKS = 4096, DELAY_US = 300 };
+enum { GPUS = 2, MOST_BLOCKS = 4096, DELAY_US = 300, CHUNK = 64 << 10, LARGEST_BATCH = 4096 };
 static const size_t GPU_SIZE = (size_t)16 << 30;
 
 enum kind { DEVICE = 1, MANAGED, PINNED };
@@ -32,6 +33,10 @@ struct block {
     int gpu;
     unsigned sync_memops;
     size_t queued;
+    /* Where a chunk of the mapped part has been unmapped, or zero. */
+    CUdeviceptr hole;
+    /* It is pinned by cuMemHostRegister, so the GPU has another address for it. */
+    bool is_registered;
 };
 
 /* A copy, or with no source a fill. */
@@ -63,7 +68,8 @@ static size_t blocks_used;
 static __thread CUcontext stack[16];
 static __thread int depth;
 static __thread CUstreamCaptureMode capture_mode;
-static bool is_stalled;
+static bool is_stalled, is_capturing, is_ruined;
+static _Atomic bool has_exited;
 static long waits_to_fail, copy_calls, queued, streams, pinned_bytes, pageable_copies, unrelaxed_copies;
 
 static void misuse(const char *what)
@@ -81,17 +87,29 @@ static void unlock(int *unused)
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
 #define STARTED \
     if (started_in && started_in != getpid()) misuse("a call in a forked child"); \
+    if (has_exited) misuse("a call after the driver's exit handler"); \
     LOCKED; \
     if (!started_in) return CUDA_ERROR_NOT_INITIALIZED
 #define IN_CONTEXT \
     STARTED; \
-    if (!depth || !stack[depth - 1]->count) return CUDA_ERROR_INVALID_CONTEXT
+    if (!depth || !stack[depth - 1]->count) return CUDA_ERROR_INVALID_CONTEXT; \
+    if (is_ruined) return CUDA_ERROR_ILLEGAL_ADDRESS
+/* For the calls that spoil a graph which another thread is capturing. */
+#define UNSAFE_IN_CAPTURE \
+    IN_CONTEXT; \
+    if (is_capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 static struct block *block_at(CUdeviceptr address)
 {
     for (struct block *block = blocks; block < blocks + blocks_used; block++)
-        if (block->kind && address - block->start < block->mapped) return block;
+        if (block->kind && address - block->start < block->len) return block;
     return NULL;
+}
+
+static bool is_mapped(const struct block *block, CUdeviceptr address, size_t len)
+{
+    bool meets_hole = block->hole && address < block->hole + CHUNK && block->hole < address + len;
+    return block->kind && address - block->start + len <= block->mapped && !meets_hole;
 }
 
 static void add_block(struct block new)
@@ -108,7 +126,7 @@ static char *resolve(CUdeviceptr address, size_t len, struct block **found)
 {
     struct block *block = *found = block_at(address);
     if (!block) return (char *)address;
-    return len <= block->mapped - (address - block->start) ? block->bytes + (address - block->start) : NULL;
+    return is_mapped(block, address, len) ? block->bytes + (address - block->start) : NULL;
 }
 
 static bool is_on_gpu(struct block *block) { return block && block->kind != PINNED; }
@@ -156,13 +174,15 @@ static CUresult allocate(CUdeviceptr *address, size_t len, size_t mapped, enum k
     if (len > GPU_SIZE) return CUDA_ERROR_OUT_OF_MEMORY;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, flags, -1, 0);
-    char *start = kind == MANAGED ? bytes : mmap(NULL, len, PROT_NONE, flags, -1, 0);
+    char *start = kind != DEVICE ? bytes : mmap(NULL, len, PROT_NONE, flags, -1, 0);
     if (bytes == MAP_FAILED || start == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
     memset(bytes, 0xa5, len < 4096 ? len : 4096);
     *address = (CUdeviceptr)start;
-    add_block((struct block){kind, *address, len, mapped, bytes, stack[depth - 1] - contexts, 0, 0});
+    add_block((struct block){kind, *address, len, mapped, bytes, stack[depth - 1] - contexts, 0, 0, 0, false});
     return CUDA_SUCCESS;
 }
+
+static void at_exit(void) { has_exited = true; }
 
 CUresult cuInit(unsigned flags)
 {
@@ -170,6 +190,7 @@ CUresult cuInit(unsigned flags)
     LOCKED;
     gpus = getenv("STAND_IN_GPUS") ? atoi(getenv("STAND_IN_GPUS")) : GPUS;
     if (flags || gpus > GPUS) return CUDA_ERROR_INVALID_VALUE;
+    if (gpus && !started_in) atexit(at_exit);
     started_in = gpus ? getpid() : 0;
     return gpus ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
@@ -180,6 +201,7 @@ CUresult cuGetErrorName(CUresult error, const char **text)
 #define NAME(code) *text = error == code ? #code : *text
     NAME(CUDA_ERROR_INVALID_VALUE), NAME(CUDA_ERROR_OUT_OF_MEMORY), NAME(CUDA_ERROR_NO_DEVICE);
     NAME(CUDA_ERROR_INVALID_DEVICE), NAME(CUDA_ERROR_INVALID_CONTEXT), NAME(CUDA_ERROR_ECC_UNCORRECTABLE);
+    NAME(CUDA_ERROR_ILLEGAL_ADDRESS), NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -281,9 +303,21 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
         case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)values[at] = block.gpu; break;
         case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(CUdeviceptr *)values[at] = block.start; break;
         case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)values[at] = block.len; break;
+        case CU_POINTER_ATTRIBUTE_MAPPED: *(unsigned *)values[at] = is_mapped(&block, address, 1); break;
         default: return CUDA_ERROR_INVALID_VALUE;
         }
     }
+    return CUDA_SUCCESS;
+}
+
+/* Reserved addresses are mapped in chunks, and this gives only one of them. */
+CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *len, CUdeviceptr address)
+{
+    IN_CONTEXT;
+    struct block *block = block_at(address);
+    if (!block || !is_mapped(block, address, 1)) return CUDA_ERROR_NOT_FOUND;
+    *len = block->mapped == block->len ? block->len : CHUNK;
+    *start = address - (address - block->start) % *len;
     return CUDA_SUCCESS;
 }
 
@@ -299,7 +333,7 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t len)
 {
-    IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     return allocate(address, len, len, DEVICE);
 }
 
@@ -316,14 +350,14 @@ static CUresult remove_block(CUdeviceptr address, bool is_pinned)
     if (block->queued) misuse("memory was freed while a copy used it");
     if (is_pinned) pinned_bytes -= block->len;
     /* A GPU's addresses stay reserved, so that a late use of them faults. */
-    if (!is_pinned) munmap(block->bytes, block->len);
+    if (!block->is_registered) munmap(block->bytes, block->len);
     block->kind = 0;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address)
 {
-    IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     return remove_block(address, false);
 }
 
@@ -331,7 +365,7 @@ CUresult cuMemHostRegister_v2(void *start, size_t len, unsigned flags)
 {
     IN_CONTEXT;
     if (flags || block_at((CUdeviceptr)start)) return CUDA_ERROR_INVALID_VALUE;
-    add_block((struct block){PINNED, (CUdeviceptr)start, len, len, start, stack[depth - 1] - contexts, 0, 0});
+    add_block((struct block){PINNED, (CUdeviceptr)start, len, len, start, stack[depth - 1] - contexts, 0, 0, 0, true});
     pinned_bytes += len;
     return CUDA_SUCCESS;
 }
@@ -339,6 +373,24 @@ CUresult cuMemHostRegister_v2(void *start, size_t len, unsigned flags)
 CUresult cuMemHostUnregister(void *start)
 {
     IN_CONTEXT;
+    return remove_block((CUdeviceptr)start, true);
+}
+
+CUresult cuMemHostAlloc(void **start, size_t len, unsigned flags)
+{
+    UNSAFE_IN_CAPTURE;
+    if (flags) return CUDA_ERROR_INVALID_VALUE;
+    if (getenv("STAND_IN_CANNOT_PIN")) return CUDA_ERROR_OUT_OF_MEMORY;
+    CUdeviceptr address = 0;
+    CUresult result = allocate(&address, len, len, PINNED);
+    *start = (void *)address;
+    pinned_bytes += result == CUDA_SUCCESS ? len : 0;
+    return result;
+}
+
+CUresult cuMemFreeHost(void *start)
+{
+    UNSAFE_IN_CAPTURE;
     return remove_block((CUdeviceptr)start, true);
 }
 
@@ -364,7 +416,7 @@ CUresult cuStreamDestroy_v2(CUstream stream)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     usleep(DELAY_US);
-    IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     stream = stream_of(stream);
     while (is_stalled && stream->count && !stream->is_default) pthread_cond_wait(&resumed, &lock);
     bool fails = stream->count && waits_to_fail > 0;
@@ -417,8 +469,12 @@ static CUresult copy_batch(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, siz
     if ((size_t)stream < 2 || attribute_count != 1 || firsts[0] != 0 ||
         attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
         return CUDA_ERROR_INVALID_VALUE;
-    for (size_t at = 0; at < count; at++)
+    if (count > LARGEST_BATCH) misuse("a batch so large that the real driver might hang");
+    for (size_t at = 0; at < count; at++) {
         if (!plan_copy(to[at], from[at], lens[at], &work)) return CUDA_ERROR_INVALID_VALUE;
+        struct block *host = is_on_gpu(work.to_block) ? work.from_block : work.to_block;
+        is_ruined |= host && host->is_registered;
+    }
     while (count--) {
         plan_copy(to[count], from[count], lens[count], &work);
         enqueue_copy(stream, work);
@@ -447,6 +503,22 @@ CUresult stand_in_reserve(CUdeviceptr *address, size_t len, size_t mapped)
 {
     IN_CONTEXT;
     return allocate(address, len, mapped, DEVICE);
+}
+
+/* Unmaps one chunk in the middle of reserved addresses. */
+CUresult stand_in_unmap(CUdeviceptr address)
+{
+    IN_CONTEXT;
+    block_at(address)->hole = address;
+    return CUDA_SUCCESS;
+}
+
+/* While it is on, another thread is capturing a graph in the global mode. */
+CUresult stand_in_capture(int on)
+{
+    LOCKED;
+    is_capturing = on;
+    return CUDA_SUCCESS;
 }
 
 /* Makes two allocations that lie side by side out of one. */

@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use std::ptr::null_mut;
 
 use super::bindings::*;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 use crate::os::process::OwnerProcess;
 
@@ -31,14 +31,48 @@ impl Context {
         Ok(Self { driver, device, raw, origin: OwnerProcess::current() })
     }
 
-    /// Runs `work` with this as the thread's current context, and then brings the caller's back.
+    /// Runs `work` with this as the thread's current context, and in the capture mode that keeps its calls from spoiling a
+    /// graph that another thread is capturing. Then it brings back the caller's context and mode.
     pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: our count keeps the context alive.
         self.driver.check(unsafe { (self.driver.cuCtxPushCurrent_v2)(self.raw) }, "use a GPU's context")?;
-        let outcome = work();
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is valid for the call.
+        let mut swap_modes = || unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        let outcome = self.driver.check(swap_modes(), "set a capture mode").and_then(|()| {
+            let outcome = work();
+            swap_modes();
+            outcome
+        });
         // SAFETY: this thread pushed a context, and the pointer is valid for the call.
         unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
         outcome
+    }
+
+    /// Refuses a range that has a hole. An allocator that grows in place reserves addresses, and maps chunks of memory at
+    /// only some of them.
+    pub(crate) fn check_mapped(&self, address: u64, len: usize) -> Result<()> {
+        self.enter(|| {
+            let mut next = address;
+            while next - address < len as u64 {
+                match self.driver.look_up(next)? {
+                    Some(found) if found.is_managed => break,
+                    Some(found) if found.is_mapped => next = self.end_of_chunk(next)?,
+                    _ => {
+                        let flaw = "reach past the mapped part of their GPU allocation: nothing is mapped at";
+                        return Err(Error::invalid(format!("{len} bytes at {address:#x} {flaw} {next:#x}")));
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn end_of_chunk(&self, address: u64) -> Result<u64> {
+        let (mut start, mut len) = (0, 0);
+        // SAFETY: the pointers are valid for the call.
+        let code = unsafe { (self.driver.cuMemGetAddressRange_v2)(&mut start, &mut len, address) };
+        self.driver.check(code, "find the extent of a GPU's memory").map(|()| (start + len as u64).max(address + 1))
     }
 
     /// Waits for the work that is queued on one of the program's streams.

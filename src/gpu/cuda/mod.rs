@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use bindings::*;
 pub(crate) use context::Context;
 pub(crate) use stream::Allocation;
-pub(super) use stream::{CudaStream, with_stream};
+pub(super) use stream::{CudaStream, PinnedMemory, with_stream};
 
 use crate::error::{Error, Result};
 use crate::os::process::OwnerProcess;
@@ -51,6 +51,8 @@ struct PointerInfo {
     ordinal: u32,
     /// It migrates, so the processor can touch it too.
     is_managed: bool,
+    /// Memory lies behind it, which need not be so for a reserved address.
+    is_mapped: bool,
     /// The address after its allocation.
     end: u64,
 }
@@ -87,26 +89,39 @@ impl DriverApi {
     /// `None` for the host's memory, and for no memory at all.
     fn pointer_info(&self, address: u64) -> Result<Option<PointerInfo>, CUresult> {
         let (mut memory_type, mut is_managed, mut ordinal, mut start, mut size) = (0u32, 0u32, 0u32, 0u64, 0usize);
+        let mut is_mapped = 0u32;
         let mut attributes = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_MAPPED,
         ];
-        let mut values: [*mut c_void; 5] = [
+        let mut values: [*mut c_void; 6] = [
             (&raw mut memory_type).cast(),
             (&raw mut is_managed).cast(),
             (&raw mut ordinal).cast(),
             (&raw mut start).cast(),
             (&raw mut size).cast(),
+            (&raw mut is_mapped).cast(),
         ];
         // SAFETY: each value has room for its attribute, and any address may be asked about.
-        match unsafe { (self.cuPointerGetAttributes)(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address) } {
+        match unsafe { (self.cuPointerGetAttributes)(6, attributes.as_mut_ptr(), values.as_mut_ptr(), address) } {
             CUDA_SUCCESS if memory_type != CU_MEMORYTYPE_DEVICE && is_managed == 0 => Ok(None),
-            CUDA_SUCCESS => Ok(Some(PointerInfo { ordinal, is_managed: is_managed != 0, end: start + size as u64 })),
+            CUDA_SUCCESS => Ok(Some(PointerInfo {
+                ordinal,
+                is_managed: is_managed != 0,
+                is_mapped: is_mapped != 0,
+                end: start + size as u64,
+            })),
             code => Err(code),
         }
+    }
+
+    fn look_up(&self, address: u64) -> Result<Option<PointerInfo>> {
+        let action = || format!("ask the CUDA driver about the address {address:#x}");
+        self.pointer_info(address).or_else(|code| self.check(code, &action()).map(|()| None))
     }
 }
 
@@ -127,23 +142,14 @@ pub(super) fn name(ordinal: u32) -> Result<String> {
 
 /// See [`super::locate`].
 pub(super) fn locate(address: u64, len: usize) -> Result<u32> {
-    let driver = start()?;
-    let look_up = |address| {
-        let action = format!("ask the CUDA driver about the address {address:#x}");
-        driver.pointer_info(address).or_else(|code| driver.check(code, &action).map(|()| None))
-    };
-    let Some(PointerInfo { ordinal, end, .. }) = look_up(address)? else {
+    let Some(PointerInfo { ordinal, end, .. }) = start()?.look_up(address)? else {
         let reason = "it is the host's memory, which register takes, or has been freed";
         return Err(Error::invalid(format!("the address {address:#x} is not in a GPU's memory: {reason}")));
     };
-    let too_long = |limit: &str| Error::invalid(format!("{len} bytes at {address:#x} reach past the {limit}"));
     let room = end.saturating_sub(address);
     if len as u64 > room {
-        return Err(too_long(&format!("end of their GPU allocation, which has {room} left")));
-    }
-    // An allocator that grows in place reserves more addresses than it has memory for.
-    if look_up(address + (len as u64).saturating_sub(1))?.is_none() {
-        return Err(too_long("mapped part of their GPU allocation"));
+        let limit = format!("the end of their GPU allocation, which has {room} left");
+        return Err(Error::invalid(format!("{len} bytes at {address:#x} reach past {limit}")));
     }
     Ok(ordinal)
 }

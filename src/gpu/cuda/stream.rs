@@ -5,49 +5,46 @@ use std::ptr::null_mut;
 
 use super::bindings::*;
 use super::context::Context;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::Gpu;
-use crate::os::mapping::Mapping;
 
 const COPY: &str = "copy between a GPU and the host";
+/// The most copies in one call of the driver. Fewer pay the call's fixed cost more often, and calls with tens of thousands
+/// have crashed or hung the driver.
+const COPIES_PER_CALL: usize = 1024;
+/// Sets another number. With 1, the driver's batch function is never called.
+const BATCH_VARIABLE: &str = "CCI_GPU_BATCH";
 
-/// Calls `work` with a stream on `gpu`. Meanwhile the `staging` pages are pinned, so that copies need no help from the
-/// processor. If the driver refuses that, they are only slower.
-pub(in crate::gpu) fn with_stream(gpu: Gpu, staging: &Mapping, work: impl FnOnce(&CudaStream<'_>)) -> Result<()> {
-    let context = Context::retain(gpu)?;
-    let driver = context.driver;
-    context.enter(|| {
-        // This mode keeps our calls from spoiling a graph that another thread is capturing.
-        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is valid for the call.
-        driver.check(unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) }, "set a capture mode")?;
-        let (stream, start) = (CudaStream::new(driver)?, staging.start().as_ptr().cast());
-        // SAFETY: the pages stay mapped until they are unpinned below.
-        let pinned =
-            driver.check(unsafe { (driver.cuMemHostRegister_v2)(start, staging.len(), 0) }, "pin the staging buffers");
-        let pinned = pinned.inspect_err(|error| tracing::warn!(%error, "copies to and from the GPU will be slow"));
-        work(&stream);
-        if pinned.is_ok() {
-            // SAFETY: they were pinned above.
-            unsafe { (driver.cuMemHostUnregister)(start) };
-        }
-        Ok(())
+fn copies_per_call() -> Result<usize> {
+    let Some(text) = std::env::var_os(BATCH_VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(COPIES_PER_CALL);
+    };
+    text.to_str().and_then(|text| text.parse().ok()).filter(|&count| count != 0).ok_or_else(|| Error::Config {
+        origin: BATCH_VARIABLE.into(),
+        reason: format!("{text:?} is not a number of copies: 1 turns batches off"),
     })
+}
+
+/// Calls `work` with a stream on `gpu`.
+pub(in crate::gpu) fn with_stream(gpu: Gpu, work: impl FnOnce(&CudaStream<'_>)) -> Result<()> {
+    let (copies_per_call, context) = (copies_per_call()?, Context::retain(gpu)?);
+    context.enter(|| CudaStream::new(context.driver, copies_per_call).map(|stream| work(&stream)))
 }
 
 /// It waits for no other stream, not even the default one.
 pub(in crate::gpu) struct CudaStream<'a> {
     driver: &'a DriverApi,
     raw: CUstream,
+    copies_per_call: usize,
 }
 
 impl<'a> CudaStream<'a> {
     /// Makes a stream in the thread's [current context](Context::enter).
-    fn new(driver: &'a DriverApi) -> Result<Self> {
+    fn new(driver: &'a DriverApi, copies_per_call: usize) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is valid for the call.
         driver.check(unsafe { (driver.cuStreamCreate)(&mut raw, CU_STREAM_NON_BLOCKING) }, "create a CUDA stream")?;
-        Ok(Self { driver, raw })
+        Ok(Self { driver, raw, copies_per_call })
     }
 
     /// Queues copies, each a target, a source and a length, which take effect as if in order. After an error some of them
@@ -56,15 +53,18 @@ impl<'a> CudaStream<'a> {
     /// # Safety
     /// Their ranges must stay valid until [`wait`](Self::wait) returns.
     pub(in crate::gpu) unsafe fn copy(&self, copies: &[(u64, u64, usize)]) -> Result<()> {
-        // The copies of one call run in any order.
-        // SAFETY: passed on to our caller.
-        if copies.len() > 1 && !have_overlapping_targets(copies) && unsafe { self.copy_at_once(copies) } {
-            return Ok(());
-        }
-        copies.iter().try_for_each(|&(target, source, len)| {
+        for batch in copies.chunks(self.copies_per_call) {
+            // The copies of one call run in any order.
             // SAFETY: passed on to our caller.
-            self.driver.check(unsafe { (self.driver.cuMemcpyAsync)(target, source, len, self.raw) }, COPY)
-        })
+            if batch.len() > 1 && !have_overlapping_targets(batch) && unsafe { self.copy_at_once(batch) } {
+                continue;
+            }
+            for &(target, source, len) in batch {
+                // SAFETY: passed on to our caller.
+                self.driver.check(unsafe { (self.driver.cuMemcpyAsync)(target, source, len, self.raw) }, COPY)?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns false if the driver is older than CUDA 12.8, or refuses.
@@ -120,7 +120,7 @@ impl Allocation {
         context.enter(|| driver.check(unsafe { (driver.cuMemAlloc_v2)(&mut address, len) }, &action))?;
         let allocation = Self { context, address };
         allocation.context.enter(|| {
-            let stream = CudaStream::new(driver)?;
+            let stream = CudaStream::new(driver, 1)?;
             // SAFETY: the range was just allocated.
             driver.check(unsafe { (driver.cuMemsetD8Async)(address, 0, len, stream.raw) }, "zero a GPU's memory")?;
             stream.wait()
@@ -138,6 +138,39 @@ impl Drop for Allocation {
         if self.context.origin.is_current() {
             // SAFETY: the allocation is ours.
             let _ = self.context.enter(|| Ok(unsafe { (self.context.driver.cuMemFree_v2)(self.address) }));
+        }
+    }
+}
+
+/// Memory of the host's that a GPU copies with no help from the processor, freed on drop.
+///
+/// The driver allocates it, since only then does every GPU know it by the processor's address. A batch that is given
+/// registered memory instead faults on WSL2, and that ends the context for the whole program.
+pub(in crate::gpu) struct PinnedMemory {
+    context: Context,
+    address: usize,
+}
+
+impl PinnedMemory {
+    pub(in crate::gpu) fn allocate(gpu: Gpu, len: usize) -> Result<Self> {
+        let (context, mut start) = (Context::retain(gpu)?, null_mut());
+        let driver = context.driver;
+        // SAFETY: the pointer is valid for the call.
+        context
+            .enter(|| driver.check(unsafe { (driver.cuMemHostAlloc)(&mut start, len, 0) }, "pin staging buffers"))?;
+        Ok(Self { context, address: start.expose_provenance() })
+    }
+
+    pub(in crate::gpu) fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        if self.context.origin.is_current() {
+            // SAFETY: the allocation is ours.
+            let _ = self.context.enter(|| Ok(unsafe { (self.context.driver.cuMemFreeHost)(self.start().cast()) }));
         }
     }
 }
