@@ -132,7 +132,9 @@ class BaseEndpoint(ABC, Generic[R, C]):
         self._native.stop_listening()
 
     def register(self, buffer: Buffers, *, readable: bool = True, writable: bool | None = None) -> Region:
-        """Makes a region of a contiguous buffer or tensor, with no copy. It keeps that alive and unresizable.
+        """Makes a region of a buffer or tensor, with no copy. It keeps that alive and unresizable.
+
+        The items must lie end to end, but the axes may be in any order. The region is the bytes as they lie.
 
         A list of buffers makes one region, in which they lie end to end. They must all be on the host, or on one GPU.
 

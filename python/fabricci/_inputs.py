@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any
 
-from ._gpu import check_is_resolved
+from ._dlpack import check_is_resolved, export, is_instance, is_known_mutable
 from ._gpu import find_gpu_array as find_gpu_array
 from .errors import InvalidArgument
 
@@ -31,28 +31,26 @@ def hold_owner(buffer: Any) -> object:
             buffer = buffer.base
 
 
-def borrow_tensor(tensor: Any) -> tuple[object, object]:
-    """Gives a DLPack capsule, and something that keeps its memory in place."""
+def borrow_tensor(tensor: Any, may_copy: bool, is_for_region: bool) -> tuple[object, object, bool]:
+    """Gives a DLPack capsule, something that keeps its memory alive, and whether its kind is known to be mutable."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"expected bytes, an array or another buffer, not {type(tensor).__name__}")
     check_is_resolved(tensor)
     try:
-        try:
-            capsule = tensor.__dlpack__(max_version=(1, 0))
-        except TypeError:
-            capsule = tensor.__dlpack__()
-        return capsule, _hold_storage(tensor)
+        return export(tensor, may_copy=may_copy), _hold_storage(tensor, is_for_region), is_known_mutable(tensor)
     except Exception as error:
         raise InvalidArgument(f"the tensor does not lend its memory: {error}") from error
 
 
-def _hold_storage(tensor: Any) -> object:
+def _hold_storage(tensor: Any, is_for_region: bool) -> object:
     """PyTorch's `set_` drops a storage that DLPack has lent, and `resize_` moves one that NumPy has never viewed."""
-    if not hasattr(tensor, "untyped_storage") or tensor.device.type != "cpu":
+    if not is_instance(tensor, "torch", "Tensor") or tensor.device.type != "cpu":
         return None
     storage = tensor.untyped_storage()
-    if storage.resizable():
-        sys.modules["torch"].ByteTensor().set_(storage).numpy()
+    # That cannot be undone, so it is only for regions, which outlast the call. Without NumPy it cannot be done at all.
+    if is_for_region and storage.resizable():
+        with contextlib.suppress(RuntimeError):
+            sys.modules["torch"].ByteTensor().set_(storage).numpy()
     return storage
 
 

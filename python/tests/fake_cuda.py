@@ -104,3 +104,23 @@ class DlpackArray(Memory):
 
 
 _delete = ctypes.CFUNCTYPE(None, c_void_p)(DlpackArray.lent.__delitem__)
+
+
+class RawBuffer(ctypes.Structure):
+    _fields_ = (
+        ("start", c_void_p),
+        ("exporter", c_void_p),
+        ("length", ctypes.c_ssize_t),
+        ("item_size", ctypes.c_ssize_t),
+        ("is_read_only", c_int32),
+        ("dimensions", c_int32),
+        ("format", ctypes.c_char_p),
+        ("shape", POINTER(ctypes.c_ssize_t)),
+        ("rest", c_void_p * 3),
+    )
+
+
+def buffer_that_counts_items(items: "ctypes.Array[c_int32]") -> Any:
+    """Like CuPy's, its length is the number of its items, and not of its bytes."""
+    raw = RawBuffer(ctypes.addressof(items), None, len(items), 4, 0, 2, b"i", (ctypes.c_ssize_t * 2)(1, len(items)))
+    return ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p)(("PyMemoryView_FromBuffer", ctypes.pythonapi))(byref(raw))

@@ -54,7 +54,6 @@ def test_an_address_that_is_taken_or_deserted(endpoint: fabricci.Endpoint, link:
         (np.zeros(10)[::2], "strided"),
         (np.zeros(10)[::-1], "strided"),
         (memoryview(b"abcd")[::2], "strided"),
-        (np.zeros((3, 4)).T, "column-major"),
         (np.array([None]), "Python objects"),
         (np.zeros(2, [("a", "i4"), ("b", "O")]), "Python objects"),
         (np.array(["text"], np.dtypes.StringDType()), "Python objects"),

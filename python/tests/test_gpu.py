@@ -39,7 +39,7 @@ def move_pages(link: str, kind: str) -> None:
     pair, make = Pair(link), getattr(fake_cuda, kind)
     source, target, host = make((4, 256), 7), make((4, 256), 0), bytearray(range(256)) * 8
     is_alive = weakref.ref(source)
-    with pair.client.register(source) as ours, pair.server.register(target) as theirs:
+    with pair.client.register(source, writable=True) as ours, pair.server.register(target, writable=True) as theirs:
         del source
         assert (len(ours), len(pair.client.register(make((0, 3), 0)))) == (2048, 0)
         pair.to_server.write_pages(ours, theirs.handle, 512, [0, 1], [3, 1], message=b"done")
@@ -92,7 +92,7 @@ def refuse_arrays() -> None:
 
     pair, host, small = Pair("sm://"), ctypes.create_string_buffer(12), Memory((MIB,), 0)
     changes: dict[str, dict[str, object]] = {
-        "strided": {"strides": (2, 4)},
+        "strided": {"strides": (2, 6)},
         "mask": {"mask": object()},
         "not plain bytes": {"typestr": "|O8"},
         "stream 0": {"stream": 0},
@@ -105,6 +105,7 @@ def refuse_arrays() -> None:
         with pytest.raises(fabricci.InvalidArgument, match=cause):
             pair.client.register(InterfaceArray((2, 3), 0, **change))
     assert len(pair.client.register(InterfaceArray((2, 1, 3), 0, strides=(6, 99, 2)))) == 12
+    assert len(pair.client.register(InterfaceArray((2, 3, 4), 0, strides=(8, 16, 2)))) == 48
 
     class Mapped(bytearray):
         __cuda_array_interface__ = InterfaceArray((1,), 0).__cuda_array_interface__
@@ -119,8 +120,12 @@ def refuse_arrays() -> None:
     with pytest.raises(fabricci.InvalidArgument, match="register_gpu"):
         pair.client.register((ctypes.c_char * 12).from_address(small.address.value))
 
+    permuted = DlpackArray((2, 3, 4), 0)
+    permuted.strides = (4, 8, 1)
+    assert len(pair.client.register(permuted)) == 48
+
     strided, other = DlpackArray((2, 3), 0), DlpackArray((2, 3), 0)
-    strided.strides, other.device = (1, 2), (10, 0)
+    strided.strides, other.device = (1, 3), (10, 0)
     with pytest.raises(fabricci.InvalidArgument, match="strided"):
         pair.client.register(strided)
     with pytest.raises((fabricci.InvalidArgument, TypeError), match=r"DLPack type 10|no buffer"):
@@ -134,10 +139,45 @@ def test_a_wrong_array_is_refused_with_its_cause(run: Run) -> None:
     run(refuse_arrays)
 
 
+def use_cupy_buffers() -> None:
+    import contextlib
+    import ctypes
+    import sys
+    import types
+
+    from fake_cuda import DlpackArray, buffer_that_counts_items
+    from support import Pair
+
+    pair, items, waits = Pair("sm://"), (ctypes.c_int32 * 6)(*range(6)), []
+    pair.to_server.send(buffer_that_counts_items(items))
+    assert pair.to_client.recv(LONG) == bytes(items)
+    assert len(pair.client.register(buffer_that_counts_items(items))) == 24
+
+    class Array(bytearray):
+        """A buffer that DLPack knows too, as CuPy's arrays are with CUPY_ENABLE_UMP=1."""
+
+        device, lender = contextlib.nullcontext(), DlpackArray((4,), 7)
+        __dlpack__, __dlpack_device__ = lender.__dlpack__, lender.__dlpack_device__
+
+    stream = types.SimpleNamespace(synchronize=lambda: waits.append(True))
+    sys.modules["cupy"] = cupy = types.ModuleType("cupy")
+    vars(cupy).update(ndarray=Array, cuda=types.SimpleNamespace(get_current_stream=lambda: stream))
+    assert (len(pair.client.register(Array(3))), waits) == (3, [True])
+    Array.lender.device = (13, 0)
+    with pair.client.register(Array(3)) as ours, pair.server.register(b"abcdefgh") as theirs:
+        pair.to_server.read(ours, theirs.handle)
+    assert Array.lender.seen() == b"abcdefgh"
+
+
+def test_cupy_s_arrays_in_memory_that_the_processor_can_use_are_whole_and_waited_for(run: Run) -> None:
+    run(use_cupy_buffers)
+
+
 def stall_and_fail() -> None:
     import os
     import signal
     import time
+    import warnings
 
     import pytest
 
@@ -145,6 +185,7 @@ def stall_and_fail() -> None:
     from fake_cuda import InterfaceArray, driver
     from support import Pair, in_thread
 
+    warnings.filterwarnings("ignore", "This process.*is multi-threaded")
     pair, array = Pair("sm://"), InterfaceArray((4,), 0)
     ours, theirs = pair.client.register(bytearray(b"abcdefgh")), pair.server.register(array)
     driver().stand_in_fail(1)

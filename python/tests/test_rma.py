@@ -167,6 +167,50 @@ def test_tensors_are_sent_and_written_in_place_by_dlpack(pair: Pair, is_old: boo
         pair.client.register(Tensor(target, is_old), writable=True)
 
 
+@pytest.mark.parametrize("lend", [np.asarray, Tensor])
+def test_a_dense_array_is_registered_as_it_lies_whatever_the_order_of_its_axes(pair: Pair, lend: Any) -> None:
+    base = np.zeros((2, 3, 4), np.int16)
+    for seed, axes in enumerate([(2, 1, 0), (1, 0, 2)]):
+        permuted = lend(base.transpose(axes))
+        with pair.client.register(pattern(48, seed)) as ours, pair.server.register(permuted) as theirs:
+            pair.to_server.write(ours, theirs.handle)
+        assert base.tobytes() == pattern(48, seed)
+        for use in (pair.to_server.send, pair.to_server.recv_into):
+            with pytest.raises(ValueError, match="column-major or permuted"):
+                use(permuted)
+    with pytest.raises(ValueError, match="register the array that it is a view of"):
+        pair.client.register(lend(base.T[:2]))
+
+
+def test_a_tensor_that_cannot_say_whether_it_is_writable_is_so_only_on_request(pair: Pair) -> None:
+    target = np.zeros(2, np.uint8)
+    with pair.client.register(b"ab") as ours:
+        with pair.server.register(Tensor(target, is_old=True)) as theirs, pytest.raises(fabricci.RmaFailed):
+            pair.to_server.write(ours, theirs.handle)
+        with pair.server.register(Tensor(target, is_old=True), writable=True) as theirs:
+            pair.to_server.write(ours, theirs.handle)
+    assert target.tobytes() == b"ab"
+
+
+def test_a_copy_of_a_tensor_is_sent_but_never_written(pair: Pair) -> None:
+    class Copying(Tensor):
+        def __dlpack__(self, **options: Any) -> Any:
+            return self.array.__dlpack__(**options | {"copy": True})
+
+    class CopyingUnlessForbidden(Tensor):
+        def __dlpack__(self, **options: Any) -> Any:
+            return (self.array if options.get("copy") is False else self.array.copy()).__dlpack__(**options)
+
+    array = np.arange(2, dtype=np.uint8)
+    pair.to_server.send(Copying(array))
+    for use in (pair.server.register, pair.to_client.recv_into):
+        with pytest.raises(ValueError, match="only a copy"):
+            use(Copying(array))
+    array[:] = 9
+    pair.to_client.recv_into(CopyingUnlessForbidden(array), LONG)
+    assert array.tolist() == [0, 1]
+
+
 def test_ctrl_c_in_a_tensor_s_own_code_is_not_taken_for_its_refusal(endpoint: fabricci.Endpoint) -> None:
     class Interrupted:
         def __dlpack__(self, **options: Any) -> Any:

@@ -12,7 +12,7 @@ use super::connection::Connection;
 use crate::arguments::size;
 use crate::errors::{closed, invalid};
 use crate::fork::Process;
-use crate::memory::{HeldBytes, defer_finalizers, lists, parts};
+use crate::memory::{HeldBytes, Purpose, defer_finalizers, lists, parts};
 use crate::state::EndpointState;
 use crate::threads::lock;
 
@@ -73,11 +73,11 @@ fn lets_peers_write(wanted: Option<bool>, can_be_written: bool) -> PyResult<bool
 }
 
 /// Holds a buffer in place, and gives its location if that is a GPU.
-fn borrow_anywhere(buffer: &Bound<'_, PyAny>) -> PyResult<(Py<HeldBytes>, Option<GpuMemory>)> {
+fn borrow_anywhere(buffer: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<(Py<HeldBytes>, Option<GpuMemory>)> {
     // An array on a GPU may claim to be a buffer too.
-    let (held, on_gpu) = match HeldBytes::borrow_on_gpu(buffer)? {
+    let (held, on_gpu) = match HeldBytes::borrow_on_gpu(buffer, purpose)? {
         Some(found) => found,
-        None => (HeldBytes::borrow(buffer)?, None),
+        None => (HeldBytes::borrow_for(buffer, purpose)?, None),
     };
     Ok((Py::new(buffer.py(), held)?, on_gpu))
 }
@@ -92,7 +92,8 @@ impl Region {
     ) -> PyResult<Self> {
         let (py, listed) = (buffer.py(), parts::items(buffer));
         let buffers = listed.as_deref().unwrap_or(std::slice::from_ref(buffer));
-        let (held, on_gpu): (Vec<_>, Vec<_>) = buffers.iter().map(borrow_anywhere).collect::<PyResult<_>>()?;
+        let borrow = |buffer| borrow_anywhere(buffer, Purpose::Register { is_writable: writable == Some(true) });
+        let (held, on_gpu): (Vec<_>, Vec<_>) = buffers.iter().map(borrow).collect::<PyResult<_>>()?;
         let can_be_written = held.iter().all(|memory| memory.get().is_writable());
         let access = access(readable, lets_peers_write(writable, can_be_written)?);
         // SAFETY: `OpenRegion` keeps the memory valid until it has revoked the region. Read-only memory is never given

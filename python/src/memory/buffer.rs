@@ -11,6 +11,7 @@ use std::slice;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
+use super::layout::Layout;
 use crate::python_code::with_exit_guard;
 
 /// `PyBUF_STRIDES` and `PyBUF_FORMAT`.
@@ -84,7 +85,10 @@ impl View {
     }
 
     pub fn len(&self) -> usize {
-        self.0.len as usize
+        // CuPy gives the number of items here, and not of bytes.
+        let counts_items =
+            self.0.item_size > 1 && !self.shape().is_empty() && self.0.len == self.shape().iter().product::<isize>();
+        if counts_items { self.0.len as usize * self.item_size() } else { self.0.len as usize }
     }
 
     pub fn item_size(&self) -> usize {
@@ -95,10 +99,17 @@ impl View {
         self.0.is_read_only == 0
     }
 
-    /// Whether the items lie end to end, in row-major order for `b'C'` or column-major for `b'F'`.
-    pub fn is_contiguous(&self, order: u8) -> bool {
+    pub fn layout(&self) -> Layout {
         // SAFETY: the call only reads the struct, which is filled.
-        unsafe { PyBuffer_IsContiguous(&*self.0, order as c_char) != 0 }
+        if unsafe { PyBuffer_IsContiguous(&*self.0, b'C' as c_char) } != 0 {
+            return Layout::RowMajor;
+        } else if self.0.strides.is_null() || self.0.shape.is_null() || !self.0.suboffsets.is_null() {
+            return Layout::Strided;
+        }
+        // SAFETY: it has a number for each dimension, and lives as long as the view.
+        let strides = unsafe { slice::from_raw_parts(self.0.strides, self.0.dimensions as usize) };
+        let axes = self.shape().iter().zip(strides).map(|(&extent, &stride)| (extent as i64, stride as i64));
+        Layout::of(axes, self.0.item_size as i64)
     }
 
     /// The type of the items, as the `struct` module writes it.
@@ -131,7 +142,7 @@ impl View {
     /// The items, if they are contiguous. No Python code may run while the slice lives.
     pub fn contiguous_bytes(&self) -> Option<&[u8]> {
         // SAFETY: a contiguous buffer has `len` bytes at `start` for as long as the view lives.
-        (self.len() != 0 && self.is_contiguous(b'C'))
+        (self.len() != 0 && self.layout() == Layout::RowMajor)
             .then(|| unsafe { slice::from_raw_parts(self.start(), self.len()) })
     }
 }

@@ -8,16 +8,18 @@ use std::slice;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use super::layout::Layout;
 use crate::errors::invalid;
 use crate::python_code::with_exit_guard;
 
 /// The device types whose memory the CPU can use: its own, and that which CUDA or ROCm has pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
 const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
 
 /// `DLTensor`.
 #[repr(C)]
-struct Layout {
+struct Description {
     data: *mut u8,
     device_type: i32,
     device_id: i32,
@@ -33,7 +35,7 @@ struct Layout {
 /// `DLManagedTensor`.
 #[repr(C)]
 struct Unversioned {
-    layout: Layout,
+    description: Description,
     manager: *mut c_void,
     deleter: Option<unsafe extern "C-unwind" fn(*mut Self)>,
 }
@@ -46,7 +48,7 @@ struct Versioned {
     manager: *mut c_void,
     deleter: Option<unsafe extern "C-unwind" fn(*mut Self)>,
     flags: u64,
-    layout: Layout,
+    description: Description,
 }
 
 enum Managed {
@@ -77,43 +79,49 @@ impl Tensor {
         }
     }
 
-    fn layout(&self) -> &Layout {
+    fn description(&self) -> &Description {
         // SAFETY: the struct is valid until its deleter is called.
         unsafe {
             match self.0 {
-                Managed::Unversioned(raw) => &raw.as_ref().layout,
-                Managed::Versioned(raw) => &raw.as_ref().layout,
+                Managed::Unversioned(raw) => &raw.as_ref().description,
+                Managed::Versioned(raw) => &raw.as_ref().description,
             }
         }
     }
 
-    pub fn is_writable(&self) -> bool {
-        // SAFETY: as in `layout`.
-        !matches!(self.0, Managed::Versioned(raw) if unsafe { raw.as_ref() }.flags & READ_ONLY != 0)
+    fn flags(&self) -> Option<u64> {
+        // SAFETY: as in `description`.
+        if let Managed::Versioned(raw) = self.0 { Some(unsafe { raw.as_ref() }.flags) } else { None }
+    }
+
+    /// `None` for a producer from before DLPack 1.0, which cannot say.
+    pub fn is_writable(&self) -> Option<bool> {
+        self.flags().map(|flags| flags & READ_ONLY == 0)
+    }
+
+    /// Whether the producer says that this is a copy, and not the memory that it was asked for.
+    pub fn is_copy(&self) -> bool {
+        self.flags().is_some_and(|flags| flags & IS_COPIED != 0)
     }
 
     /// DLPack's number for the device that holds the memory, or `None` if the CPU can use the memory.
     pub fn non_host_device(&self) -> Option<i32> {
-        Some(self.layout().device_type).filter(|device| !HOST_DEVICES.contains(device))
+        Some(self.description().device_type).filter(|device| !HOST_DEVICES.contains(device))
     }
 
-    /// The first byte and the length, if the items lie end to end in row-major order.
-    pub fn contiguous_range(&self) -> Option<(*mut u8, usize)> {
-        let layout = self.layout();
-        let list = |start: *const i64| match layout.dimensions {
+    /// The first item's address, the length of all the items, and how they lie. `None` if the shape is impossible.
+    pub fn items(&self) -> Option<(*mut u8, usize, Layout)> {
+        let tensor = self.description();
+        let list = |start: *const i64| match tensor.dimensions {
             // SAFETY: each list is null, or has a number for each dimension and lives as long as the struct.
             count @ 1.. if !start.is_null() => unsafe { slice::from_raw_parts(start, count as usize) },
             _ => &[],
         };
-        let (shape, strides, mut items) = (list(layout.shape), list(layout.strides), 1i64);
-        for (axis, &extent) in shape.iter().enumerate().rev() {
-            if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != items) && !shape.contains(&0) {
-                return None;
-            }
-            items = items.checked_mul(extent)?;
-        }
-        let bits = usize::try_from(items).ok()?.checked_mul(usize::from(layout.bits) * usize::from(layout.lanes))?;
-        Some((layout.data.wrapping_add(layout.byte_offset as usize), bits.div_ceil(8)))
+        let (shape, strides) = (list(tensor.shape), list(tensor.strides));
+        let item_bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+        let bits = shape.iter().try_fold(item_bits, |bits, &extent| bits.checked_mul(extent.try_into().ok()?))?;
+        let layout = Layout::of(shape.iter().copied().zip(strides.iter().copied()), 1);
+        Some((tensor.data.wrapping_add(tensor.byte_offset as usize), bits.div_ceil(8), layout))
     }
 }
 

@@ -12,16 +12,22 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::buffer::{self, View};
 use super::dlpack::Tensor;
+use super::purpose::Purpose;
 use crate::errors::invalid;
 use crate::python_code;
 
-const NOT_CONTIGUOUS: &str = "the array is strided, not contiguous: use numpy.ascontiguousarray or tensor.contiguous()";
-const COLUMN_MAJOR: &str = "the array is contiguous only in column-major order: pass array.T for its bytes as they lie, \
-    or use numpy.ascontiguousarray";
 const HOLDS_OBJECTS: &str = "the array holds Python objects, whose bytes are addresses in this process";
 
-/// The fields of `fabricci._gpu.GpuArray`.
-type GpuArray<'py> = (Py<PyAny>, Option<usize>, Option<Bound<'py, PyAny>>, u64, usize, bool);
+/// `fabricci._gpu.GpuArray`.
+#[derive(FromPyObject)]
+struct GpuArray<'py> {
+    owner: Py<PyAny>,
+    stream: Option<usize>,
+    is_writable: bool,
+    capsule: Option<Bound<'py, PyAny>>,
+    address: u64,
+    length: usize,
+}
 
 /// Python knows it as `Memory`. It is a Python object so that any thread may drop a reference to it:
 /// PyO3 frees it once the GIL is held.
@@ -61,24 +67,32 @@ unsafe impl Send for HeldBytes {}
 unsafe impl Sync for HeldBytes {}
 
 impl HeldBytes {
-    /// Borrows the bytes of any of the program's objects.
+    /// Borrows the bytes of any of the program's objects, to read them.
     pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::borrow_unless_copied(object, 0)
     }
 
     /// As `borrow`, but quicker for a caller that copies up to `copied_len` bytes before it lets go of the GIL.
     pub fn borrow_unless_copied(object: &Bound<'_, PyAny>, copied_len: usize) -> PyResult<Self> {
+        Self::of_object(object, Purpose::Read, copied_len)
+    }
+
+    pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Self> {
+        Self::of_object(object, purpose, 0)
+    }
+
+    fn of_object(object: &Bound<'_, PyAny>, purpose: Purpose, copied_len: usize) -> PyResult<Self> {
         if !buffer::is_buffer(object) {
-            return Self::of_tensor(object);
+            return Self::of_tensor(object, purpose);
         }
-        let mut memory = Self::of_buffer(object)?;
+        let mut memory = Self::of_buffer(object, purpose)?;
         if memory.len > copied_len && !memory.is_constant() {
             memory.owner = Some(python_code::call(object.py(), "hold_owner", (object,))?.unbind());
         }
         Ok(memory)
     }
 
-    fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn of_buffer(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Self> {
         let view = View::of_items(object).or_else(|error| {
             match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
                 Ok(false) => View::of_bytes(object),
@@ -90,9 +104,7 @@ impl HeldBytes {
         if view.format().split(|&letter| letter == b':').step_by(2).any(|types| types.contains(&b'O')) {
             return Err(invalid(HOLDS_OBJECTS));
         }
-        if !view.is_contiguous(b'C') {
-            return Err(invalid(if view.is_contiguous(b'F') { COLUMN_MAJOR } else { NOT_CONTIGUOUS }));
-        }
+        purpose.check(view.layout())?;
         let is_constant = |exporter: Bound<'_, PyAny>| {
             exporter.is_exact_instance_of::<PyBytes>() || exporter.cast::<Self>().is_ok_and(|it| it.get().is_constant())
         };
@@ -104,32 +116,33 @@ impl HeldBytes {
         Ok(Self::new(view.start(), view.len(), mutability, Backing::View(view)))
     }
 
-    fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (capsule, owner) = python_code::call(object.py(), "borrow_tensor", (object,))?.extract()?;
+    fn of_tensor(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Self> {
+        let arguments = (object, purpose == Purpose::Read, matches!(purpose, Purpose::Register { .. }));
+        let (capsule, owner, is_mutable) = python_code::call(object.py(), "borrow_tensor", arguments)?.extract()?;
         let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.non_host_device() {
             let advice = "move it to the CPU. Only register takes a GPU's memory, and only CUDA's";
             return Err(invalid(format!("the tensor is on a device of DLPack type {device}: {advice}")));
         }
-        let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
+        let (start, len, is_writable) = range_of(&tensor, is_mutable, purpose)?;
         if start.is_null() && len != 0 {
             return Err(invalid("the tensor has no memory"));
         }
-        let mutability = if tensor.is_writable() { Mutability::Writable } else { Mutability::ReadOnly };
+        let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
         Ok(Self { owner: Some(owner), ..Self::new(start, len, mutability, Backing::Tensor(tensor)) })
     }
 
     /// Borrows an array that is on a GPU, if it is one. Gives a holder of length zero that keeps the array in place,
     /// and the array's location unless it is empty.
-    pub fn borrow_on_gpu(object: &Bound<'_, PyAny>) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
+    pub fn borrow_on_gpu(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Option<(Self, Option<GpuMemory>)>> {
         let found = python_code::call(object.py(), "find_gpu_array", (object,))?.extract::<Option<GpuArray<'_>>>()?;
-        let Some((owner, stream, capsule, address, len, is_writable)) = found else { return Ok(None) };
+        let Some(GpuArray { owner, stream, is_writable, capsule, address, length }) = found else { return Ok(None) };
         let (address, len, is_writable, backing) = match capsule.as_ref().map(Tensor::of).transpose()? {
             Some(tensor) => {
-                let (start, len) = tensor.contiguous_range().ok_or_else(|| invalid(NOT_CONTIGUOUS))?;
-                (start.addr() as u64, len, tensor.is_writable(), Backing::Tensor(tensor))
+                let (start, len, is_writable) = range_of(&tensor, is_writable, purpose)?;
+                (start.addr() as u64, len, is_writable, Backing::Tensor(tensor))
             }
-            None => (address, len, is_writable, Backing::Nothing),
+            None => (address, length, is_writable, Backing::Nothing),
         };
         let mutability = if is_writable { Mutability::Writable } else { Mutability::ReadOnly };
         let mut memory = GpuMemory::cuda(address, len);
@@ -177,6 +190,17 @@ impl HeldBytes {
         // SAFETY: `backing` holds this range in place for as long as we live.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
+}
+
+/// A tensor's first byte and length, and whether we may write it. Its kind of array may be known to be mutable.
+fn range_of(tensor: &Tensor, is_mutable: bool, purpose: Purpose) -> PyResult<(*mut u8, usize, bool)> {
+    if tensor.is_copy() && purpose != Purpose::Read {
+        return Err(invalid("the tensor lends only a copy of its memory, so what is written would never reach it"));
+    }
+    let (start, len, layout) = tensor.items().ok_or_else(|| invalid("the tensor's shape is out of range"))?;
+    purpose.check(layout)?;
+    let is_vouched_for = purpose == Purpose::Register { is_writable: true };
+    Ok((start, len, tensor.is_writable().unwrap_or(is_mutable || is_vouched_for)))
 }
 
 #[pymethods]

@@ -5,6 +5,7 @@ use fabricci::{Inbox, Receiving};
 use pyo3::prelude::*;
 
 use super::held_bytes::HeldBytes;
+use super::purpose::Purpose;
 use crate::errors::invalid;
 
 pub struct ReceiveBuffer {
@@ -15,7 +16,7 @@ pub struct ReceiveBuffer {
 
 impl ReceiveBuffer {
     pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let memory = HeldBytes::borrow(object)?;
+        let memory = HeldBytes::borrow_for(object, Purpose::ReceiveInto)?;
         if !memory.is_writable() {
             return Err(invalid("cannot receive into a read-only buffer: use a bytearray or a writable array"));
         }
