@@ -219,6 +219,7 @@ impl Builder {
     /// [`Error::Authentication`](crate::Error::Authentication).
     ///
     /// If the secret is UTF-8 text, a byte-order mark and white space at either end are not part of it.
+    /// `secret` itself is not wiped. To wipe it, lend it and do so afterwards, or pass a `zeroize::Zeroizing`.
     ///
     /// The key never travels. With it, `tcp` is encrypted by TLS 1.3. **`verbs`, `sock` and `ofi` are not**, and their bytes
     /// are not guarded after the handshake. See [`encryption`](Self::encryption).

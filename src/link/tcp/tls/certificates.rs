@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use rustls::crypto::ring::sign::any_supported_type;
-use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::pem::{self, PemObject, SectionKind};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
-use zeroize::Zeroizing;
+use zeroize::{Zeroize, Zeroizing};
 
 use super::causes;
 use crate::encryption::{CertificateFiles, Identity};
@@ -27,11 +27,15 @@ fn read_text(file: SecretFile<'_>) -> Result<Zeroizing<String>> {
 }
 
 fn read_certificates(file: SecretFile<'_>) -> Result<Vec<CertificateDer<'static>>> {
-    match CertificateDer::pem_slice_iter(read_text(file)?.as_bytes()).collect::<Result<Vec<_>, _>>() {
-        Ok(all) if all.is_empty() => Err(file.error("it has no certificate in PEM form")),
-        Ok(all) => Ok(all),
-        Err(_) => Err(file.error(DAMAGED)),
+    let mut all = Vec::new();
+    // Asked for certificates alone, the parser would decode a private key too, and drop it unwiped.
+    for section in <(SectionKind, Vec<u8>)>::pem_slice_iter(read_text(file)?.as_bytes()) {
+        match section.map_err(|_| file.error(DAMAGED))? {
+            (SectionKind::Certificate, bytes) => all.push(bytes.into()),
+            (_, mut bytes) => bytes.zeroize(),
+        }
     }
+    if all.is_empty() { Err(file.error("it has no certificate in PEM form")) } else { Ok(all) }
 }
 
 fn read_private_key(file: SecretFile<'_>) -> Result<Zeroizing<PrivateKeyDer<'static>>> {
