@@ -1,4 +1,4 @@
-//! A relay that ends TLS on both sides, and has no key.
+//! Peers that speak TLS and have no key: a relay that ends it on both sides, a client and a server.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -13,6 +13,7 @@ use rustls::{ClientConfig, Connection, DigitallySignedStruct, ServerConfig, Sign
 
 use crate::common::*;
 use crate::relay::Relay;
+use crate::strangers::{first_bytes, stranger};
 use crate::support::*;
 use crate::wire::write_until;
 
@@ -152,4 +153,91 @@ fn a_further_flow_does_not_join_through_a_relay_that_ends_tls() {
     write_until(&pair, &relay, || impostor.seen().len() >= 3);
     assert!(impostor.seen().iter().all(|seen| seen.len() == GREETING_LEN + JOIN_FRAME_LEN));
     pair.assert_works();
+}
+
+/// Ends the handshake as `session`. Returns the greeting that belongs inside TLS.
+fn shake_hands(session: &mut Connection, socket: &mut TcpStream, greeting: &[u8]) -> Vec<u8> {
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.write_all(greeting).unwrap();
+    socket.read_exact(&mut [0; GREETING_LEN]).unwrap();
+    while session.is_handshaking() || session.wants_write() {
+        session.complete_io(socket).unwrap();
+    }
+    [&greeting[..FEATURES_AT], &[0; GREETING_LEN - FEATURES_AT]].concat()
+}
+
+/// Sends 20 key updates before each byte of `text`. rustls by itself allows 32 in a row.
+fn send_key_updates(session: &mut Connection, socket: &mut TcpStream, text: &[u8]) {
+    let mut bytes = Vec::new();
+    for byte in text.chunks(1) {
+        for _ in 0..20 {
+            match session {
+                Connection::Client(client) => client.refresh_traffic_keys().unwrap(),
+                Connection::Server(server) => server.refresh_traffic_keys().unwrap(),
+            }
+        }
+        session.writer().write_all(byte).unwrap();
+        while session.write_tls(&mut bytes).unwrap() != 0 {}
+    }
+    socket.write_all(&bytes).unwrap();
+}
+
+#[test]
+fn a_client_that_floods_key_updates_is_dropped() {
+    alone(|_| {
+        let (log, pair, [_, mut session]) = (Log::start(), connect(keyed(), keyed(), str::to_owned), sessions());
+        let mut socket = stranger(pair.server.uri(), &[]);
+        let text = shake_hands(&mut session, &mut socket, &first_bytes()[..GREETING_LEN]);
+        send_key_updates(&mut session, &mut socket, &text);
+        log.await_text("records that hold no data");
+        pair.assert_works();
+    });
+}
+
+#[test]
+fn a_server_that_floods_key_updates_is_dropped() {
+    let (listener, [mut session, _]) = (TcpListener::bind("127.0.0.1:0").unwrap(), sessions());
+    let uri = format!("tcp://{}", listener.local_addr().unwrap());
+    let server = thread::spawn(move || {
+        let mut socket = listener.accept().unwrap().0;
+        let text = shake_hands(&mut session, &mut socket, &first_bytes()[..GREETING_LEN]);
+        send_key_updates(&mut session, &mut socket, &text);
+        socket
+    });
+    assert_refused(keyed(), &uri, "records that hold no data");
+    server.join().unwrap();
+}
+
+#[test]
+fn a_socket_whose_turn_ends_on_little_plain_text_is_read_to_its_end() {
+    alone(|_| {
+        let (log, server, [_, mut session]) = (Log::start(), keyed().bind(LOOPBACK).unwrap(), sessions());
+        let (mut socket, mut bytes) = (stranger(server.uri(), &[]), Vec::new());
+        let text = shake_hands(&mut session, &mut socket, &first_bytes()[..GREETING_LEN]);
+        // The header of a frame of 60,000 bytes, and half of those. Each byte takes 23 on the wire.
+        let header = (60_000u64 << 12 | 1).to_le_bytes();
+        for byte in [&text[..], &header, &[0; 30_000]].concat().chunks(1) {
+            session.writer().write_all(byte).unwrap();
+            session.write_tls(&mut bytes).unwrap();
+        }
+        *bytes.last_mut().unwrap() ^= 1;
+        socket.write_all(&bytes).unwrap();
+        log.await_text("encrypted bytes were changed");
+    });
+}
+
+#[test]
+fn a_client_that_is_dropped_during_the_handshake_is_told_so() {
+    for ends_tls in [false, true] {
+        let (listener, client) = (TcpListener::bind("127.0.0.1:0").unwrap(), keyed().bind(LOOPBACK).unwrap());
+        let uri = format!("tcp://{}", listener.local_addr().unwrap());
+        client.connect(&uri, b"", Attribute::ReliableOrdered, 0, None).unwrap();
+        let (mut socket, hello, [mut session, _]) = (listener.accept().unwrap().0, first_bytes(), sessions());
+        match ends_tls {
+            true => _ = shake_hands(&mut session, &mut socket, &hello[..GREETING_LEN]),
+            false => socket.write_all(&hello[..GREETING_LEN]).unwrap(),
+        }
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_names(&client.connected().unwrap_err(), "closed the connection during the TLS handshake");
+    }
 }

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use fabricci::Progress;
 use rustix::process::Resource;
 
 use crate::common::*;
@@ -17,7 +18,7 @@ fn start_server() -> Echo {
 }
 
 /// A real client's greeting and first TLS record.
-fn first_bytes() -> Vec<u8> {
+pub fn first_bytes() -> Vec<u8> {
     let (listener, client) = (TcpListener::bind("127.0.0.1:0").unwrap(), keyed().bind(LOOPBACK).unwrap());
     let uri = format!("tcp://{}", listener.local_addr().unwrap());
     client.connect(&uri, b"", Attribute::ReliableOrdered, 0, Some(ms(100))).unwrap();
@@ -26,7 +27,7 @@ fn first_bytes() -> Vec<u8> {
     bytes
 }
 
-fn stranger(uri: &str, bytes: &[u8]) -> TcpStream {
+pub fn stranger(uri: &str, bytes: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(tcp_address(uri).unwrap()).unwrap();
     socket.write_all(bytes).unwrap();
     socket
@@ -117,4 +118,61 @@ fn a_burst_of_more_clients_than_the_bound_all_connect_and_then_idle_in_under_32_
             assert!(each < 32 * KIB, "{each} bytes");
         }
     });
+}
+
+/// A real client's first bytes, with the extension `early_data` added. A server then skips records that it cannot decrypt.
+fn hello_with_early_data() -> Vec<u8> {
+    let (mut hello, record) = (first_bytes(), GREETING_LEN);
+    let number = |bytes: &[u8], at: usize| usize::from(u16::from_be_bytes([bytes[at], bytes[at + 1]]));
+    hello.truncate(record + 5 + number(&hello, record + 3));
+    let session_id = record + 43;
+    let suites = session_id + 1 + usize::from(hello[session_id]);
+    let compressions = suites + 2 + number(&hello, suites);
+    let extensions = compressions + 1 + usize::from(hello[compressions]);
+    for length in [record + 3, record + 7, extensions] {
+        let longer = number(&hello, length) as u16 + 4;
+        hello[length..length + 2].copy_from_slice(&longer.to_be_bytes());
+    }
+    [hello, vec![0, 42, 0, 0]].concat()
+}
+
+#[test]
+fn a_stranger_that_floods_its_handshake_with_empty_records_is_dropped() {
+    alone(|_| {
+        let (log, pair) = (Log::start(), connect(keyed(), keyed(), str::to_owned));
+        let _socket = stranger(pair.server.uri(), &[hello_with_early_data(), [0x17, 3, 3, 0, 0].repeat(1000)].concat());
+        log.await_text("records that hold no data");
+        pair.assert_works();
+    });
+}
+
+/// With one step of a handshake in each poll, the steps of 1,000 clients would take several times their 5 s.
+fn assert_burst_connects(client: Progress, server: Progress) {
+    const COUNT: usize = 1000;
+    set_limit(Resource::Nofile, None);
+    let [client, server] = [client, server].map(|progress| keyed().progress(progress).bind(LOOPBACK).unwrap());
+    for _ in 0..COUNT {
+        client.connect(server.uri(), b"", Attribute::ReliableOrdered, 0, Some(ms(60_000))).unwrap();
+    }
+    let mut ends = Vec::new();
+    while ends.len() < 2 * COUNT {
+        std::thread::sleep(ms(20));
+        for event in [&server, &client].into_iter().flat_map(|endpoint| std::iter::from_fn(|| endpoint.get_event())) {
+            match event {
+                OwnedEvent::ConnectRequest(request) => request.accept(0),
+                OwnedEvent::Accept { result, .. } | OwnedEvent::Connect { result, .. } => ends.push(result.unwrap()),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_burst_of_clients_all_connect_to_a_server_that_polls_seldom() {
+    alone(|_| assert_burst_connects(Progress::default(), Progress::Manual));
+}
+
+#[test]
+fn a_client_that_polls_seldom_opens_a_burst_of_connections() {
+    alone(|_| assert_burst_connects(Progress::Manual, Progress::default()));
 }

@@ -10,6 +10,7 @@ mod flow_set;
 mod flows;
 mod gauge;
 mod greeting;
+mod handshake_time;
 mod output;
 pub(crate) mod reader;
 mod ready;
@@ -56,23 +57,17 @@ use crate::uri::{Address, Transport};
 const WRITES_PER_FLUSH: usize = 16;
 /// The clients that one poll accepts. More keep the connected peers waiting, and fewer keep the clients waiting.
 const ACCEPTS_PER_POLL: usize = 64;
-/// The same if the link encrypts. With more, clients would wait for their handshakes here, where their time runs, and not
-/// in the kernel's queue.
-const ACCEPTS_PER_HANDSHAKE_TURN: usize = 2;
 /// What a poll reads. Messages that are read far ahead of the program have left the cache by the time that it takes them,
 /// so less is read for a program that has events waiting. Less again would take more polls for the same bytes.
-const POLL: ReadBudget = ReadBudget { sockets: 64, bytes: 32 << 10, may_handshake: true };
+const POLL: ReadBudget = ReadBudget { sockets: 64, bytes: 32 << 10 };
 const BUSY_POLL: ReadBudget = ReadBudget { bytes: 4 << 10, ..POLL };
 /// What a drain reads. More holds the lock for longer under a flood, and less may leave frames behind.
-const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20, ..POLL };
+const DRAIN: ReadBudget = ReadBudget { sockets: 512, bytes: 8 << 20 };
 
 /// No further socket is served once either of these is used up.
 struct ReadBudget {
     sockets: usize,
     bytes: usize,
-    /// A step of a TLS handshake takes as long as a hundred small reads, so there is only one. Other sockets that wait for
-    /// theirs are passed over, and a flood of them barely delays the open channels.
-    may_handshake: bool,
 }
 
 /// The devices, the best default first.
@@ -131,6 +126,7 @@ pub(super) fn open(
         listener,
         tls,
         strangers: Default::default(),
+        handshake_time: Default::default(),
         holding: VecDeque::new(),
         flushing: 0,
         sending_regions: Vec::new(),
@@ -177,30 +173,31 @@ impl Tcp {
         self.finish_dial(index, dialled);
     }
 
-    fn accept(&mut self, sink: &mut dyn Sink) {
-        for _ in 0..if self.tls.is_some() { ACCEPTS_PER_HANDSHAKE_TURN } else { ACCEPTS_PER_POLL } {
-            if !self.has_room_for_stranger(sink) {
-                return;
-            }
-            let Some(listener) = &mut self.listener else { return };
-            let client = listener.accept(&self.io.poller, "take a tcp connection", TcpSocket::accept);
-            let Some((socket, peer)) = client else { return };
-            // Its first bytes are there already.
-            self.io.ready.note_signal();
-            let index = self.sockets.vacant_key() as u32;
-            let socket = Socket::new(socket, self.tls.as_deref().map(Session::server));
-            match FrameStream::new(socket, peer, Opening::Accepted, &self.io, index) {
-                Ok(stream) => {
-                    let token = sink.incoming(Channel(index), capabilities(&[peer]));
-                    self.sockets.insert(SocketEntry::first(index, token, Some(stream)));
-                    if self.tls.is_some() {
-                        self.add_stranger(index, sink);
-                    }
-                }
-                Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
-            }
+    /// Takes a client from the kernel's queue. Returns whether others may be taken.
+    fn accept(&mut self, sink: &mut dyn Sink) -> bool {
+        if !self.has_room_for_stranger(sink) {
+            return false;
         }
-        self.io.ready.enqueue(LISTENER);
+        let Some(listener) = &mut self.listener else { return false };
+        let client = listener.accept(&self.io.poller, "take a tcp connection", TcpSocket::accept);
+        let Some((socket, peer)) = client else { return false };
+        // Its first bytes are there already.
+        self.io.ready.note_signal();
+        let index = self.sockets.vacant_key() as u32;
+        let socket = Socket::new(socket, self.tls.as_deref().map(Session::server));
+        match FrameStream::new(socket, peer, Opening::Accepted, &self.io, index) {
+            Ok(stream) => {
+                let token = sink.incoming(Channel(index), capabilities(&[peer]));
+                self.sockets.insert(SocketEntry::first(index, token, Some(stream)));
+                if self.tls.is_some() {
+                    self.add_stranger(index, sink);
+                    // Its time runs from now, so it does not wait for our answer.
+                    self.serve(index, sink);
+                }
+            }
+            Err(error) => tracing::warn!(%peer, %error, "cannot watch a tcp connection"),
+        }
+        true
     }
 
     fn has_room_for_stranger(&mut self, sink: &dyn Sink) -> bool {
@@ -228,27 +225,47 @@ impl Tcp {
             && budget.bytes != 0
             && let Some(key) = self.io.ready.next_of_round()
         {
-            if self.takes_handshake_turn(key) && !std::mem::take(&mut budget.may_handshake) {
-                self.io.ready.enqueue(key);
+            if self.takes_handshake_turn(key) {
+                self.io.ready.enqueue_handshake(key);
                 continue;
             }
             budget.sockets -= 1;
             match key {
-                LISTENER => self.accept(sink),
+                LISTENER if (0..ACCEPTS_PER_POLL).all(|_| self.accept(sink)) => self.io.ready.enqueue(LISTENER),
+                LISTENER => {}
                 index => budget.bytes = budget.bytes.saturating_sub(self.serve(index, sink).unwrap_or(0)),
             }
         }
         budget.sockets != before
     }
 
-    /// Gives a socket a turn. Returns the bytes read, if anything happened.
+    /// Takes at least one step of a handshake. The listener takes one client in its turn, and then goes behind the others.
+    /// So a burst waits in the kernel's queue, where no deadline of ours runs.
+    #[cold]
+    fn serve_handshakes(&mut self, sink: &mut dyn Sink) {
+        let end = self.handshake_time.end_of_steps(Instant::now());
+        while let Some(key) = self.io.ready.next_handshake() {
+            match key {
+                LISTENER if self.accept(sink) => self.io.ready.enqueue_handshake(LISTENER),
+                LISTENER => {}
+                index => _ = self.serve(index, sink),
+            }
+            if Instant::now() >= end {
+                break;
+            }
+        }
+        self.handshake_time.note_steps(Instant::now());
+    }
+
+    /// Gives a socket a turn. Returns its [cost](Turn::cost), if anything happened.
     #[inline]
     fn serve(&mut self, key: u32, sink: &mut dyn Sink) -> Option<usize> {
         let channel = self.sockets.get(key as usize)?.channel;
         let state = Some(self.state(channel)).filter(|state| !state.has_ended)?;
         let (len, outcome) = if state.flows.as_ref().is_none_or(|set| set.receiving_key() == Some(key)) {
-            let Turn { len, end } = self.receive(channel, key, sink)?;
-            match end {
+            let turn = self.receive(channel, key, sink)?;
+            let len = turn.cost();
+            match turn.end {
                 TurnEnd::Empty | TurnEnd::Unfinished => return Some(len),
                 TurnEnd::Control(control) => (len, self.on_control(channel, key, control, sink)),
                 TurnEnd::Closed(cause) => (len, Err(cause)),
@@ -381,6 +398,10 @@ impl Link for Tcp {
             }
             let mut budget = if sink.is_busy() { BUSY_POLL } else { POLL };
             happened = self.serve_round(sink, &mut budget);
+            if self.io.ready.has_handshakes() {
+                self.serve_handshakes(sink);
+                happened = true;
+            }
         }
         if self.ended.is_empty() {
             return happened;
@@ -402,6 +423,7 @@ impl Link for Tcp {
             self.io.ready.note_signal();
         }
         self.io.spare.trim_if_due(now);
+        self.handshake_time.note_tick(now);
         if let Some(listener) = &mut self.listener {
             listener.resume_if_due(&self.io.poller, now);
         }
@@ -421,6 +443,7 @@ impl Link for Tcp {
         if !self.ended.is_empty() || !self.holding.is_empty() || self.io.ready.has_work() {
             return Sleep::Busy;
         }
+        self.handshake_time.note_sleep();
         let paused_until = self.listener.as_ref().and_then(Acceptor::paused_until);
         let timers = [self.dialler.sleep(), self.io.spare.sleep(), self.strangers.sleep(), self.flows_sleep()];
         timers.into_iter().fold(paused_until.map_or(Sleep::UntilSignalled, Sleep::until), Sleep::and)

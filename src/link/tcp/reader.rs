@@ -47,6 +47,14 @@ pub(crate) struct Arrival {
     pub(crate) control: Option<Control>,
 }
 
+/// What a TLS session's last call took from the kernel, which its plain text does not tell.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WireRead {
+    pub(super) len: usize,
+    /// Another call may bring more, with no signal from the poller.
+    pub(super) may_have_more: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Reader {
     is_greeted: bool,

@@ -2,6 +2,8 @@
 //!
 //! The poller tells of each arrival only once, so the sockets that it has named wait in a queue here. A *round* serves
 //! those that were in the queue when the poller was last asked. A socket that is left with bytes joins the next round.
+//!
+//! A round passes the steps of TLS handshakes on to a queue of their own, where they wait in order of arrival.
 
 use std::collections::VecDeque;
 
@@ -17,6 +19,7 @@ const STREAK: u32 = 8;
 pub(super) struct ReadySockets {
     queue: VecDeque<u32>,
     left_of_round: usize,
+    handshakes: VecDeque<u32>,
     /// The listener's, and then each socket's.
     flags: Vec<ReadyFlags>,
     /// The socket of the latest arrival, and how many it has had in a row.
@@ -30,6 +33,7 @@ pub(super) struct ReadySockets {
 #[derive(Clone, Default)]
 struct ReadyFlags {
     is_queued: bool,
+    awaits_handshake_turn: bool,
     /// The end of its stream has come, of which the poller will not tell again.
     is_ending: bool,
 }
@@ -45,7 +49,7 @@ impl ReadySockets {
 
     /// Whether a poll has work that the poller will not tell of again.
     pub(super) fn has_work(&self) -> bool {
-        self.is_signalled || !self.queue.is_empty()
+        self.is_signalled || !self.queue.is_empty() || self.has_handshakes()
     }
 
     pub(super) fn note_signal(&mut self) {
@@ -56,6 +60,21 @@ impl ReadySockets {
         if !std::mem::replace(&mut self.flags(key).is_queued, true) {
             self.queue.push_back(key);
         }
+    }
+
+    pub(super) fn enqueue_handshake(&mut self, key: u32) {
+        if !std::mem::replace(&mut self.flags(key).awaits_handshake_turn, true) {
+            self.handshakes.push_back(key);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_handshakes(&self) -> bool {
+        !self.handshakes.is_empty()
+    }
+
+    pub(super) fn next_handshake(&mut self) -> Option<u32> {
+        self.handshakes.pop_front().inspect(|&key| self.flags(key).awaits_handshake_turn = false)
     }
 
     pub(super) fn is_ending(&mut self, key: u32) -> bool {

@@ -1,9 +1,10 @@
-//! A socket that is encrypted or not. Either way its reads and writes behave alike.
+//! A socket that is encrypted or not. Either way its reads and writes behave alike, but for [`WireRead`].
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 
+use super::reader::WireRead;
 use super::tls::Session;
 use crate::link::Secured;
 use crate::memory::{Destination, Span};
@@ -41,6 +42,12 @@ impl Socket {
             None => self.tcp.read(destinations),
             Some(session) => session.read(&self.tcp, destinations, buffer),
         }
+    }
+
+    /// Ask after each step of the handshake and each read. With no session, it tells of nothing.
+    #[inline]
+    pub(super) fn take_wire_read(&mut self) -> WireRead {
+        self.session.as_mut().map_or_else(WireRead::default, |session| session.take_wire_read())
     }
 
     /// See [`TcpSocket::write`]. The next write must begin with the bytes that this one did not take.

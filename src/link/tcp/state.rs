@@ -10,6 +10,7 @@ use super::control::Control;
 use super::dialling::TcpDialler;
 use super::flow_set::FlowSet;
 use super::gauge::Gauge;
+use super::handshake_time::HandshakeTime;
 use super::ready::LISTENER;
 use super::socket::Socket;
 use super::strangers::Strangers;
@@ -73,6 +74,7 @@ pub(super) struct Tcp {
     /// With this, every socket is encrypted.
     pub(super) tls: Option<Arc<Tls>>,
     pub(super) strangers: Strangers,
+    pub(super) handshake_time: HandshakeTime,
     /// The sockets that may hold frames, and how many of the first of them are being flushed.
     pub(super) holding: VecDeque<u32>,
     pub(super) flushing: usize,

@@ -17,10 +17,12 @@ use crate::origin::Origin;
 use crate::uri::HostPort;
 use crate::{host, key};
 
-/// What is read of one socket in a turn. More keeps the other sockets waiting, and less slows a bulk transfer.
+/// What is read of one socket in a turn, as it is on the wire. More keeps the other sockets waiting, and less slows a bulk transfer.
 const TURN_BYTES: usize = 512 << 10;
-const NO_GREETING: &str = "it closed the connection without a greeting, so it is not a fabricci tcp endpoint, \
-    or is of release 0.1 and speaks an older protocol: upgrade both ends together";
+const NO_GREETING: &str = "it closed the connection without a greeting, so it has just stopped listening, is not a \
+    fabricci tcp endpoint, or is of release 0.1 and speaks an older protocol: upgrade both ends together";
+const DROPPED_IN_HANDSHAKE: &str = "it closed the connection during the TLS handshake: it is closing, the handshake \
+    took too long, or too many clients are waiting there";
 
 /// How a socket was opened, which decides what waits for the peer's greeting.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,9 +39,19 @@ pub(super) enum Opening {
 
 /// What one turn at a socket has come to.
 pub(super) struct Turn {
-    /// The bytes that were read.
+    /// The bytes of plain text that were read.
     pub(super) len: usize,
+    /// The bytes that a TLS session took from the kernel.
+    pub(super) wire_len: usize,
     pub(super) end: TurnEnd,
+}
+
+impl Turn {
+    /// What it counts for in a budget of bytes. Either length can be far the greater.
+    #[inline]
+    pub(super) fn cost(&self) -> usize {
+        self.len.max(self.wire_len)
+    }
 }
 
 pub(super) enum TurnEnd {
@@ -95,13 +107,17 @@ impl FrameStream {
     /// Takes a step of the TLS handshake, and returns whether that has ended.
     #[cold]
     fn handshake(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> Result<bool, Errno> {
-        match self.writer.socket.handshake(&mut io.tls_buffer) {
+        let (outcome, wire) = (self.writer.socket.handshake(&mut io.tls_buffer), self.writer.socket.take_wire_read());
+        match outcome {
             // The token is then that of the channel that it is to join.
             Ok(_) if self.opening == Opening::FurtherFlow => {}
             Ok(secured) => sink.secured(token, secured),
             Err(Errno::AGAIN) => {
                 // This stalls the writer, so that the poller tells of room for the handshake's own bytes too.
                 self.writer.write(io);
+                if wire.may_have_more || wire.len != 0 && io.ready.is_ending(self.writer.key) {
+                    io.ready.enqueue(self.writer.key);
+                }
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -124,7 +140,8 @@ impl FrameStream {
                 Ok(true) => {}
                 Ok(false) => return None,
                 Err(error) => {
-                    return Some(Turn { len: 0, end: TurnEnd::Closed(self.cause_of_end(ReadError::Socket(error))) });
+                    let end = TurnEnd::Closed(self.cause_of_end(ReadError::Socket(error)));
+                    return Some(Turn { len: 0, wire_len: 0, end });
                 }
             }
         }
@@ -132,12 +149,10 @@ impl FrameStream {
         if was_stalled {
             self.writer.write(io);
         }
-        let (len, end) = self.read(io, sink, token);
+        let mut turn = Turn { len: 0, wire_len: 0, end: TurnEnd::Empty };
+        let end = self.read(io, sink, token, &mut turn);
         // On a slow line, a record may take longer to come than the peer may be silent.
-        if self.writer.socket.session.as_mut().is_some_and(|session| session.take_heard())
-            && len == 0
-            && !self.reader.is_joining()
-        {
+        if turn.wire_len != 0 && turn.len == 0 && !self.reader.is_joining() {
             sink.arriving(token);
         }
         let is_newly_greeted = !was_greeted && self.reader.is_greeted();
@@ -149,46 +164,51 @@ impl FrameStream {
         if self.opening == Opening::Accepted && (is_newly_greeted || !was_greeted && end.is_err()) {
             self.writer.write(io);
         }
-        let end = match end {
+        turn.end = match end {
             Ok(end) => end,
-            Err(error) => return Some(Turn { len, end: TurnEnd::Closed(self.cause_of_end(error)) }),
+            Err(error) => return Some(Turn { end: TurnEnd::Closed(self.cause_of_end(error)), ..turn }),
         };
         let is_writable = (was_stalled || is_newly_greeted) && !self.writer.is_stalled();
         if is_writable {
             sink.writable(token);
         }
-        (is_writable || len != 0 || !matches!(end, TurnEnd::Empty)).then_some(Turn { len, end })
+        (is_writable || turn.cost() != 0 || !matches!(turn.end, TurnEnd::Empty)).then_some(turn)
     }
 
-    /// Reads until the socket is empty or its turn is over. Returns the bytes read.
+    /// Reads until the socket is empty or its turn is over. Adds the bytes read to `turn`.
     #[inline]
-    fn read(&mut self, io: &mut SharedIo, sink: &mut dyn Sink, token: Token) -> (usize, Result<TurnEnd, ReadError>) {
-        let (&mut Writer { ref mut socket, key, .. }, mut len) = (&mut self.writer, 0);
-        while len < TURN_BYTES {
+    fn read(
+        &mut self,
+        io: &mut SharedIo,
+        sink: &mut dyn Sink,
+        token: Token,
+        turn: &mut Turn,
+    ) -> Result<TurnEnd, ReadError> {
+        let Writer { ref mut socket, key, .. } = self.writer;
+        while turn.cost() < TURN_BYTES {
             let locate = |sink: &mut dyn Sink| {
                 if self.opening == Opening::OneOfSeveral {
                     sink.located(token, Origin::Address(host::canonical(self.peer)));
                 }
             };
             let read = |to: &mut [Destination<'_>]| socket.read(to, &mut io.tls_buffer);
-            let arrival = match self.reader.receive(read, &mut io.input, (sink, token), locate) {
-                Ok(arrival) => arrival,
-                Err(error) => return (len, Err(error)),
-            };
-            len += arrival.len;
+            let arrival = self.reader.receive(read, &mut io.input, (sink, token), locate)?;
+            let wire = socket.take_wire_read();
+            turn.len += arrival.len;
+            turn.wire_len += wire.len;
             if let Some(control) = arrival.control {
-                return (len, Ok(TurnEnd::Control(control)));
+                return Ok(TurnEnd::Control(control));
             }
-            if arrival.len == 0 {
-                return (len, Ok(TurnEnd::Empty));
+            if arrival.len == 0 && wire.len == 0 {
+                return Ok(TurnEnd::Empty);
             }
             io.ready.note_arrival(key);
-            if !arrival.may_have_more && !io.ready.is_ending(key) {
-                return (len, Ok(TurnEnd::Empty));
+            if !arrival.may_have_more && !wire.may_have_more && !io.ready.is_ending(key) {
+                return Ok(TurnEnd::Empty);
             }
         }
         io.ready.enqueue(key);
-        (len, Ok(TurnEnd::Unfinished))
+        Ok(TurnEnd::Unfinished)
     }
 
     /// What to report, now that reading has failed. A server that refuses a peer also logs why.
@@ -221,9 +241,14 @@ impl FrameStream {
                 CloseCause::Gone("what listens there is not a fabricci endpoint".into())
             }
             ReadError::Garbled => CloseCause::Garbled,
-            ReadError::EndOfStream | ReadError::Socket(Errno::CONNRESET | Errno::PIPE) => CloseCause::Gone(
-                if self.reader.is_greeted() { "the peer closed the connection" } else { NO_GREETING }.into(),
-            ),
+            ReadError::EndOfStream | ReadError::Socket(Errno::CONNRESET | Errno::PIPE) => {
+                let cause = match &self.writer.socket.session {
+                    _ if self.reader.is_greeted() => "the peer closed the connection",
+                    Some(session) if session.is_greeted() => DROPPED_IN_HANDSHAKE,
+                    _ => NO_GREETING,
+                };
+                CloseCause::Gone(cause.into())
+            }
             ReadError::Socket(Errno::TIMEDOUT) => CloseCause::TimedOut,
             // When its time is up, the kernel names the last trouble that a router or our own host reported.
             ReadError::Socket(Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN) if self.reader.is_greeted() => {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::reader::ReadError;
+use super::reader::{ReadError, WireRead};
 use crate::encryption::CertificateFiles;
 use crate::error::{Error, Result};
 use crate::key::Binding;
@@ -44,7 +44,11 @@ impl Session {
         match *self {}
     }
 
-    pub(super) fn take_heard(&mut self) -> bool {
+    pub(super) fn is_greeted(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn take_wire_read(&mut self) -> WireRead {
         match *self {}
     }
 

@@ -9,6 +9,7 @@ mod certificates;
 mod config;
 mod cursors;
 mod raw_key;
+mod records;
 mod session;
 
 pub(crate) use config::Tls;

@@ -14,11 +14,12 @@ use zerocopy::IntoBytes;
 
 use super::config::Tls;
 use super::cursors::{Input, Output};
+use super::records::{IncomingRecords, RECORDS_PER_KEY};
 use super::{causes, certificates};
 use crate::key::Binding;
 use crate::link::Secured;
 use crate::link::tcp::greeting::{self, Protection, TcpGreeting};
-use crate::link::tcp::reader::ReadError;
+use crate::link::tcp::reader::{ReadError, WireRead};
 use crate::memory::{Destination, Span};
 use crate::os::tcp::TcpSocket;
 
@@ -28,11 +29,9 @@ const WIRE_RECORD_LEN: usize = RECORD_LEN + 22;
 /// The records in one system call. They are the most that fit the kernel's largest segment, which is a little under
 /// 64 KiB. Any other number is a twentieth slower, and more are held for a peer that has stopped reading.
 const RECORDS_PER_WRITE: usize = 3;
-/// The records that are sent with one traffic key, which is at most 64 MiB. An update costs about as much as one record.
-/// rustls by itself waits for 2^24, so that a fault in its updates would show only after hours.
-const RECORDS_PER_KEY: u32 = 4096;
 /// What rustls keeps for a socket's input, when it holds none.
 const IDLE_BUFFER_LEN: usize = 4 << 10;
+const NO_PLAIN_TEXT: &str = "the peer sent far more TLS records that hold no data than any endpoint does";
 const BINDING_LABEL: &[u8] = b"EXPORTER-fabricci-binding";
 
 /// The clear greetings, while the handshake lasts.
@@ -54,7 +53,8 @@ pub(crate) struct Session {
     /// The last write kept a byte out of its count. See [`Self::write`].
     has_uncounted_byte: bool,
     records_sent: u32,
-    has_heard: bool,
+    incoming: IncomingRecords,
+    wire_read: WireRead,
     failure: Option<ReadError>,
 }
 
@@ -84,7 +84,8 @@ impl Session {
             surplus: None,
             has_uncounted_byte: false,
             records_sent: 0,
-            has_heard: false,
+            incoming: IncomingRecords::default(),
+            wire_read: WireRead::default(),
             failure: None,
         }
     }
@@ -103,12 +104,19 @@ impl Session {
         self.failure.take()
     }
 
-    /// Whether bytes have come since the last call, even if they do not yet make a record.
-    pub(crate) fn take_heard(&mut self) -> bool {
-        std::mem::take(&mut self.has_heard)
+    /// Whether the peer's clear greeting has come.
+    pub(crate) fn is_greeted(&self) -> bool {
+        self.greetings.as_ref().is_none_or(|greetings| greetings.theirs.len() == size_of::<TcpGreeting>())
     }
 
-    /// Takes the handshake as far as it can go. `Errno::AGAIN` asks for another call when the socket has more, or has room.
+    /// Ask after each step of the handshake and each read.
+    #[inline]
+    pub(crate) fn take_wire_read(&mut self) -> WireRead {
+        std::mem::take(&mut self.wire_read)
+    }
+
+    /// Takes the handshake as far as one read of the socket brings it. `Errno::AGAIN` asks for another call when the socket
+    /// has more, or has room.
     /// After a success, read at once: more may have come with the handshake's last bytes.
     pub(crate) fn handshake(&mut self, socket: &TcpSocket, buffer: &mut [u8]) -> Result<Secured, Errno> {
         let received = self.receive_handshake(socket, &mut buffer[..WIRE_RECORD_LEN]);
@@ -131,8 +139,8 @@ impl Session {
     }
 
     fn receive_handshake(&mut self, socket: &TcpSocket, buffer: &mut [u8]) -> Result<(), Errno> {
-        while self.connection.is_handshaking() {
-            let len = socket.read(&[Destination::from(&mut *buffer)])?;
+        if self.connection.is_handshaking() {
+            let len = self.read_wire(socket, buffer)?;
             if len == 0 {
                 return Err(Errno::CONNRESET);
             }
@@ -142,7 +150,13 @@ impl Session {
             }
             self.surplus = Some(records.into());
         }
-        Ok(())
+        if self.connection.is_handshaking() { Err(Errno::AGAIN) } else { Ok(()) }
+    }
+
+    fn read_wire(&mut self, socket: &TcpSocket, buffer: &mut [u8]) -> Result<usize, Errno> {
+        let len = socket.read(&[Destination::from(&mut *buffer)])?;
+        self.wire_read = WireRead { len, may_have_more: len == buffer.len() };
+        Ok(len)
     }
 
     /// Returns what follows the peer's greeting.
@@ -156,8 +170,10 @@ impl Session {
         })
     }
 
-    /// Like [`TcpSocket::read`]: it leaves room in the destinations only if nothing more can be read now. Only bytes of
-    /// records that have been verified reach them.
+    /// Like [`TcpSocket::read`]: but the socket may have more even if this leaves room in the destinations, or gives
+    /// `Errno::AGAIN`: see [`Self::take_wire_read`]. Only bytes of records that have been verified reach the destinations.
+    ///
+    /// It reads the socket at most once, since a peer decides how little plain text its bytes hold.
     pub(crate) fn read(
         &mut self,
         socket: &TcpSocket,
@@ -168,22 +184,17 @@ impl Session {
         if let Some(surplus) = self.surplus.take() {
             self.deliver(socket, &surplus, &mut output)?;
         }
-        while output.room != 0 {
+        if output.room != 0 {
             // A record is of no use until it is whole, so this asks for enough to finish the last.
             let wanted = buffer.len().min(output.room + WIRE_RECORD_LEN);
-            let len = match socket.read(&[Destination::from(&mut buffer[..wanted])]) {
-                Ok(len @ 1..) => len,
+            match self.read_wire(socket, &mut buffer[..wanted]) {
+                Ok(len @ 1..) => self.deliver(socket, &buffer[..len], &mut output)?,
                 end if output.len == 0 => return end,
                 // The poller tells of a socket's end, so the next read finds that.
-                _ => break,
-            };
-            self.has_heard = true;
-            self.deliver(socket, &buffer[..len], &mut output)?;
-            if len < wanted && output.len != 0 {
-                break;
+                _ => {}
             }
         }
-        Ok(output.len)
+        if output.len == 0 { Err(Errno::AGAIN) } else { Ok(output.len) }
     }
 
     /// Gives the output what has been decrypted, and then what `records` hold. Keeps what it has no room for.
@@ -210,12 +221,23 @@ impl Session {
         Ok(())
     }
 
-    /// Has rustls take and process the first of `records`.
+    /// Has rustls take and process the first of `records`, or as much as they have of it. rustls must hold no plain text.
     fn decrypt(&mut self, records: &mut &[u8]) -> Result<(), Errno> {
-        if !matches!(self.connection.read_tls(records), Ok(1..)) {
-            return Err(self.fail(&rustls::Error::PeerSentOversizedRecord));
+        let (mut part, whole_len) = self.incoming.take(records);
+        while !part.is_empty() {
+            if !matches!(self.connection.read_tls(&mut part), Ok(1..)) {
+                return Err(self.fail(&rustls::Error::PeerSentOversizedRecord));
+            }
         }
-        self.connection.process_new_packets().map(drop).map_err(|error| self.fail(&error))
+        let state = self.connection.process_new_packets().map_err(|error| self.fail(&error))?;
+        let Some(len) = whole_len else { return Ok(()) };
+        if state.plaintext_bytes_to_read() != 0 {
+            self.incoming.count_with_text();
+        } else if !self.incoming.count_without_text(len, self.is_handshaking()) {
+            self.failure = Some(ReadError::Tls(NO_PLAIN_TEXT.into()));
+            return Err(Errno::PROTO);
+        }
+        Ok(())
     }
 
     #[cold]
@@ -276,6 +298,7 @@ impl Session {
                 Connection::Server(server) => server.refresh_traffic_keys(),
             };
             updated.map_err(|error| self.fail(&error))?;
+            self.incoming.expect_answer();
         }
         self.connection.writer().write_all(plain).map_err(|_| self.fail(&rustls::Error::EncryptError))
     }
