@@ -146,17 +146,16 @@ fn a_stranger_that_floods_its_handshake_with_empty_records_is_dropped() {
     });
 }
 
-/// With one step of a handshake in each poll, the steps of 1,000 clients would take several times their 5 s.
-fn assert_burst_connects(client: Progress, server: Progress) {
-    const COUNT: usize = 1000;
+/// With one step of a handshake in each poll, `count` of them would take several times their 5 s.
+fn assert_burst_connects(client: Progress, server: Progress, count: usize, period: Duration) {
     set_limit(Resource::Nofile, None);
     let [client, server] = [client, server].map(|progress| keyed().progress(progress).bind(LOOPBACK).unwrap());
-    for _ in 0..COUNT {
+    for _ in 0..count {
         client.connect(server.uri(), b"", Attribute::ReliableOrdered, 0, Some(ms(60_000))).unwrap();
     }
     let mut ends = Vec::new();
-    while ends.len() < 2 * COUNT {
-        std::thread::sleep(ms(20));
+    while ends.len() < 2 * count {
+        std::thread::sleep(period);
         for event in [&server, &client].into_iter().flat_map(|endpoint| std::iter::from_fn(|| endpoint.get_event())) {
             match event {
                 OwnedEvent::ConnectRequest(request) => request.accept(0),
@@ -169,10 +168,10 @@ fn assert_burst_connects(client: Progress, server: Progress) {
 
 #[test]
 fn a_burst_of_clients_all_connect_to_a_server_that_polls_seldom() {
-    alone(|_| assert_burst_connects(Progress::default(), Progress::Manual));
+    alone(|_| assert_burst_connects(Progress::default(), Progress::Manual, 1000, ms(20)));
 }
 
 #[test]
 fn a_client_that_polls_seldom_opens_a_burst_of_connections() {
-    alone(|_| assert_burst_connects(Progress::Manual, Progress::default()));
+    alone(|_| assert_burst_connects(Progress::Manual, Progress::default(), 100, ms(250)));
 }
