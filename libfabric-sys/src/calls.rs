@@ -1,6 +1,6 @@
 //! The calls that libfabric's headers define inline.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use crate::generated::*;
@@ -23,6 +23,20 @@ macro_rules! calls {
             }
         }
     )*};
+}
+
+/// libfabric's `fi_cq_strerror`: the provider's own words for a failed operation, or null.
+///
+/// # Safety
+/// The queue must be open, and `entry` its latest error. The text lasts until the next call on the queue, and may be in
+/// `room`.
+pub unsafe fn fi_cq_strerror(cq: *mut fid_cq, entry: &fi_cq_err_entry, room: &mut [c_char; 256]) -> *const c_char {
+    // SAFETY: the caller's promise. The last byte is kept for a provider that does not end its text.
+    unsafe {
+        room[255] = 0;
+        let describe = (*(*cq).ops).strerror;
+        describe.map_or(std::ptr::null(), |it| it(cq, entry.prov_errno, entry.err_data, room.as_mut_ptr(), 255))
+    }
 }
 
 calls! {
@@ -51,6 +65,7 @@ calls! {
     fi_cq_read(cq: fid_cq, entries: *mut c_void, count: usize) -> isize = ops.read();
     fi_cq_readerr(cq: fid_cq, entry: *mut fi_cq_err_entry) -> isize = ops.readerr(0);
 
+    fi_setopt(ep: fid_ep, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int = ops.setopt();
     fi_getopt(ep: fid_ep, level: c_int, name: c_int, value: *mut c_void, len: *mut usize) -> c_int = ops.getopt();
     fi_getname(endpoint: fid_pep, name: *mut c_void, len: *mut usize) -> c_int = cm.getname();
     fi_getpeer(ep: fid_ep, name: *mut c_void, len: *mut usize) -> c_int = cm.getpeer();

@@ -12,12 +12,12 @@ const LIBRARIES: [&str; 3] = ["libfabric", "libinfinipath", "libpsm"];
 const VARIABLES: [&str; 7] = ["FI_", "PSM", "IPATH_", "HFI_", "RDMAV_", "IBV_", "MLX"];
 
 /// The variables that providers set as they start and read again when they open a device.
-const READ_LATER: [(&str, &str); 4] = [
-    ("psm2", "PSM2_MULTI_EP"),
-    ("cxi", "FI_HMEM_CUDA_USE_DMABUF"),
-    ("cxi", "FI_HMEM_ROCR_USE_DMABUF"),
-    ("opx", "FI_OPX_NO_CPUAFFINITY"),
-];
+const READ_LATER: [(&str, &str); 2] = [("psm2", "PSM2_MULTI_EP"), ("opx", "FI_OPX_NO_CPUAFFINITY")];
+/// The variables that cxi sets as it starts. They stay, since libfabric reads them at each registration, also at those of
+/// its other users in the process.
+const READ_ALWAYS: [&str; 2] = ["FI_HMEM_CUDA_USE_DMABUF", "FI_HMEM_ROCR_USE_DMABUF"];
+/// The setting that keeps rxm from cutting a message into segments. It is read as an endpoint opens.
+const RXM_UNSEGMENTED: (&str, &str) = ("FI_OFI_RXM_SAR_LIMIT", "0");
 
 struct OwnSettings {
     /// Those of them that a provider has set.
@@ -42,11 +42,23 @@ pub fn with_own_settings<R>(provider: &str, open: impl FnOnce() -> R) -> R {
     if names.is_empty() {
         return open();
     }
+    let settings = names.into_iter().filter_map(|name| own_settings().values.get(&name).cloned().map(|it| (name, it)));
+    with_settings(settings.collect(), open)
+}
+
+/// Runs `open`, in which rxm's new endpoints send each message whole, unless the user has set a limit.
+///
+/// Like a provider's own change, this can race with another thread's `getenv`.
+pub fn without_rxm_segments<R>(open: impl FnOnce() -> R) -> R {
+    with_settings(vec![(RXM_UNSEGMENTED.0.into(), RXM_UNSEGMENTED.1.into())], open)
+}
+
+/// Runs `open` with these values for the variables that have none.
+fn with_settings<R>(settings: Vec<(OsString, OsString)>, open: impl FnOnce() -> R) -> R {
     let mut own = own_settings();
     own.users += 1;
-    for name in names.into_iter().filter(|name| env::var_os(name).is_none()) {
-        let Some(value) = own.values.get(&name) else { continue };
-        // SAFETY: this only repeats what the provider did, for a program that has asked for that provider.
+    for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: providers make the same call as they start, and the program has asked for one that needs this.
         unsafe { env::set_var(&name, value) };
         own.in_place.push(name);
     }
@@ -122,5 +134,7 @@ fn is_theirs(handler: libc::sighandler_t) -> bool {
 
 fn variables() -> BTreeMap<OsString, OsString> {
     let theirs = |name: &OsString| VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
-    env::vars_os().filter(|(name, _)| theirs(name)).collect()
+    // Another thread may be setting rxm's on purpose.
+    let is_left = |name: &OsString| name == RXM_UNSEGMENTED.0 || READ_ALWAYS.iter().any(|known| name == known);
+    env::vars_os().filter(|(name, _)| theirs(name) && !is_left(name)).collect()
 }

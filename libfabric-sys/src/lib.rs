@@ -12,7 +12,7 @@ mod loader;
 
 pub use calls::*;
 pub use generated::*;
-pub use guard::{tidily, with_own_settings};
+pub use guard::{tidily, with_own_settings, without_rxm_segments};
 pub use loader::{Library, load};
 
 /// The version that the structs here belong to. Asking for it keeps a newer library from writing past their ends.

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
 use bytes::Bytes;
@@ -17,6 +18,11 @@ use crate::runtime::Shared;
 
 /// Copies run under the endpoint's lock, so that none races with another of our threads. This bounds how long.
 const COPY_STEP: usize = 1 << 20;
+/// The longest pause between looks at an adapter that still has a region. Longer delays a deregistration, and shorter
+/// takes the lock from other threads more often.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+/// When that wait is logged. Sooner would report a healthy adapter's retries, and later leaves a hang unexplained.
+const ADAPTER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Memory that RMA can reach, from [`Endpoint::allocate`](crate::Endpoint::allocate), [`adopt`](crate::Endpoint::adopt), [`share`](crate::Endpoint::share) or
 /// [`register`](crate::Endpoint::register), or on a GPU from [`register_gpu`](crate::Endpoint::register_gpu) or
@@ -80,6 +86,16 @@ impl Region {
     /// What peers may do with it.
     pub fn access(&self) -> Access {
         self.memory.access()
+    }
+
+    /// Checks that the endpoint's adapter reads and writes this GPU memory by itself. If not, the region still works, and
+    /// its bytes are staged through the host's memory.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] says why it does not.
+    pub fn gpu_direct(&self) -> Result<()> {
+        let what = "direct access to this region";
+        self.memory.gpu_direct().map_err(|reason| Error::Unavailable { what: what.into(), reason: reason.into() })
     }
 
     /// Copies `bytes` into the region at `offset`. On a GPU this waits for the copy, but for no stream of the program's.
@@ -191,7 +207,8 @@ impl Region {
 
     /// Makes the handle stale, without waiting for any peer. For the program's own memory, our own operations that still
     /// use it fail, and once this returns nothing writes it. Allocated memory lives on until they complete.
-    /// For a GPU's memory it waits for the copies that are in flight.
+    /// For a GPU's memory it waits for the copies that are in flight, and on `efa` and `cxi` for the transfers that our
+    /// adapter has begun. Other threads can use the endpoint meanwhile.
     pub fn deregister(self) {}
 
     /// [Deregisters](Self::deregister) it, but keeps its memory until it is dropped: for a region that others still
@@ -213,10 +230,31 @@ impl Region {
     fn withdraw(&self) {
         // The parts go first, so that nothing sent after our own deregistration relies on their shared pages.
         self.parts().iter().for_each(Self::withdraw);
-        self.shared.if_open(|protocol| protocol.deregister(self.handle));
+        let mut is_releasing = false;
+        self.shared.if_open(|protocol| {
+            protocol.deregister(self.handle);
+            is_releasing = protocol.is_releasing(&self.memory);
+        });
+        if is_releasing {
+            self.await_adapter();
+        }
         if let Some(copier) = self.memory.copier().filter(|_| !self.is_drained.load(Ordering::Acquire)) {
             copier.drain();
             self.is_drained.store(true, Ordering::Release);
+        }
+    }
+
+    /// Waits, without the lock, for as long as an adapter may touch the memory. To give up would be to give it back.
+    #[cold]
+    fn await_adapter(&self) {
+        let (start, mut is_releasing, mut has_warned) = (Instant::now(), true, false);
+        while std::mem::take(&mut is_releasing) {
+            let waited = start.elapsed();
+            if waited > ADAPTER_PATIENCE && !std::mem::replace(&mut has_warned, true) {
+                tracing::error!("a deregistration still waits for an RMA that the adapter neither finishes nor fails");
+            }
+            std::thread::sleep((waited / 8).min(LONGEST_PAUSE));
+            self.shared.if_open(|protocol| is_releasing = protocol.is_releasing(&self.memory));
         }
     }
 

@@ -453,8 +453,14 @@ pub(crate) trait Link: Send {
     /// Keeps peers from a region that our own transfers may go on using, if the link can.
     fn revoke_remote_access(&mut self, _memory: &Memory) {}
 
-    /// Undoes `register`. When it returns, neither peers nor started transfers touch the memory.
+    /// Undoes `register`. When it returns, neither peers nor started transfers touch the memory, unless the link
+    /// [is releasing](Self::is_releasing) it.
     fn deregister(&mut self, _memory: &Memory) {}
+
+    /// Whether a region that was deregistered or revoked is still with an adapter that cannot be stopped. Ticks end that.
+    fn is_releasing(&self, _memory: &Memory) -> bool {
+        false
+    }
 
     /// Lets the channel's peer reach a region, or returns `None` to keep it to frames.
     fn grant(&mut self, _channel: Channel, _memory: &Memory) -> Option<Grant> {

@@ -331,6 +331,11 @@ impl Links {
         self.networks.iter_mut().for_each(|network| network.revoke_remote_access(memory));
     }
 
+    /// See [`Link::is_releasing`].
+    pub(crate) fn is_releasing(&self, memory: &Memory) -> bool {
+        self.networks.iter().any(|network| network.is_releasing(memory))
+    }
+
     /// See [`Link::deregister`]. The links also stop sending from it.
     pub(crate) fn deregister(&mut self, memory: &Memory) {
         self.stop_sending_from(memory);

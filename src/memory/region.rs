@@ -91,6 +91,8 @@ pub(crate) struct Memory {
     /// Whether borrowed memory maps a file, once that is known, and how many ranges were checked until then.
     maps_a_file: OnceLock<bool>,
     checks: AtomicU32,
+    /// For a GPU's memory, what the first link with a say made of it.
+    gpu_direct: OnceLock<Result<(), Box<str>>>,
     backing: Backing,
 }
 
@@ -117,7 +119,20 @@ impl Memory {
             || any_part(Self::is_program_memory);
         let is_read_only = matches!(backing, Backing::ReadOnly(_) | Backing::Kept(_)) || any_part(Self::is_read_only);
         let (usable, maps_a_file, checks) = (AtomicU64::new(key), OnceLock::new(), AtomicU32::new(0));
-        Self { start, len, access, key, is_program_memory, is_read_only, usable, maps_a_file, checks, backing }
+        let gpu_direct = OnceLock::new();
+        Self {
+            start,
+            len,
+            access,
+            key,
+            is_program_memory,
+            is_read_only,
+            usable,
+            maps_a_file,
+            checks,
+            gpu_direct,
+            backing,
+        }
     }
 
     /// The bytes of a long message, which no peer can name.
@@ -166,6 +181,19 @@ impl Memory {
     pub(crate) fn copier(&self) -> Option<&Arc<Copier>> {
         let first = if let Backing::Joined(joined) = &self.backing { joined.first() } else { self };
         if let Backing::Gpu(_, copier) = &first.backing { Some(copier) } else { None }
+    }
+
+    /// Notes that an adapter has this GPU memory, or why it has not.
+    pub(crate) fn set_gpu_direct(&self, verdict: Result<(), String>) {
+        self.gpu_direct.get_or_init(|| verdict.map_err(Into::into));
+    }
+
+    pub(crate) fn gpu_direct(&self) -> Result<(), &str> {
+        match self.gpu_direct.get() {
+            Some(verdict) => verdict.as_ref().copied().map_err(|reason| &**reason),
+            None if self.gpu().is_none() => Err("the region is in the host's memory"),
+            None => Err("the endpoint has no RDMA adapter"),
+        }
     }
 
     pub(crate) fn is_joined(&self) -> bool {

@@ -1,7 +1,10 @@
 //! Owned memory mappings.
+//!
+//! Whatever takes pages from an address goes through libc, and not by rustix's own system calls. libfabric and MPI cache
+//! the pages that they have pinned, and learn of a change only by hooking libc's functions.
 #![allow(unsafe_code)]
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -49,13 +52,12 @@ impl Mapping {
     /// Puts private, zeroed pages in the place of these, in one step. If the system will not promise that many, any
     /// access faults instead.
     pub(crate) fn replace_with_scratch(&self) {
-        let (start, flags) = (self.start.as_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        let (start, flags) = (self.start.as_ptr(), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: the range is ours, and is only ever reached through raw pointers and atomics.
         unsafe {
-            let _ = mm::mmap_anonymous(start, self.len, READ_WRITE, flags)
-                .or_else(|_| mm::mmap_anonymous(start, self.len, ProtFlags::empty(), flags))
-                .map(drop)
-                .or_else(|_| mm::mprotect(start, self.len, MprotectFlags::empty()));
+            let _ = map_over(start, self.len, READ_WRITE, flags, None)
+                .or_else(|_| map_over(start, self.len, ProtFlags::empty(), flags, None))
+                .or_else(|_| mm::mprotect(start.cast(), self.len, MprotectFlags::empty()));
         }
     }
 
@@ -63,11 +65,11 @@ impl Mapping {
     /// be of `file` at `offset`. No write by another thread of ours is lost meanwhile.
     pub(crate) fn unshare(&self, file: BorrowedFd<'_>, offset: u64, skipped: usize) -> Result<()> {
         let (start, len) = (self.start.as_ptr().wrapping_add(skipped), self.len - skipped);
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the range is ours, and keeps its content.
-        let map = |flags| unsafe { mm::mmap(start.cast(), len, READ_WRITE, flags, file, offset + skipped as u64) };
+        let map = |flags| unsafe { map_over(start, len, READ_WRITE, flags, Some((file, offset + skipped as u64))) };
         // A failed attempt may have removed the old mapping.
-        map(flags).inspect_err(|_| _ = map(MapFlags::SHARED | MapFlags::FIXED))?;
+        map(flags).inspect_err(|_| _ = map(MapFlags::SHARED))?;
         // A page is copied at its first write.
         for page in (skipped..self.len).step_by(page_size()) {
             let _ = self.word(page).fetch_update(Ordering::Relaxed, Ordering::Relaxed, Some);
@@ -124,20 +126,20 @@ impl Mapping {
     /// Gives the system back the whole pages in a range of a shared mapping. They read as zeros afterwards, in every
     /// process.
     pub(crate) fn free_pages(&self, range: std::ops::Range<usize>) {
-        self.advise(range, Advice::LinuxRemove);
+        self.advise(range, libc::MADV_REMOVE);
     }
 
     /// The same for a private mapping, and for a last page that the range only begins.
     pub(crate) fn free_private_pages(&self, range: std::ops::Range<usize>) {
-        self.advise(range.start..range.end.next_multiple_of(page_size()), Advice::LinuxDontNeed);
+        self.advise(range.start..range.end.next_multiple_of(page_size()), libc::MADV_DONTNEED);
     }
 
-    fn advise(&self, range: std::ops::Range<usize>, advice: Advice) {
+    fn advise(&self, range: std::ops::Range<usize>, advice: libc::c_int) {
         let (start, end) =
             (range.start.next_multiple_of(page_size()), range.end.min(self.len) / page_size() * page_size());
         if start < end {
             // SAFETY: the pages are ours, and are only ever reached through raw pointers and atomics.
-            let _ = unsafe { mm::madvise(self.start.as_ptr().add(start).cast(), end - start, advice) };
+            unsafe { libc::madvise(self.start.as_ptr().add(start).cast(), end - start, advice) };
         }
     }
 
@@ -153,7 +155,27 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and whatever points into it holds the mapping alive.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Replaces the pages of a range with those of a file at an offset, or else with new ones.
+///
+/// # Safety
+/// The range must be the caller's own, with no reference into it that the change would break.
+unsafe fn map_over(
+    start: *mut u8,
+    len: usize,
+    rights: ProtFlags,
+    flags: MapFlags,
+    file: Option<(BorrowedFd<'_>, u64)>,
+) -> Result<()> {
+    let flags = flags.bits() as libc::c_int | libc::MAP_FIXED | if file.is_none() { libc::MAP_ANONYMOUS } else { 0 };
+    let (file, offset) = file.map_or((-1, 0), |(file, offset)| (file.as_raw_fd(), offset as libc::off_t));
+    // SAFETY: passed on to our caller.
+    match unsafe { libc::mmap(start.cast(), len, rights.bits() as libc::c_int, flags, file, offset) } {
+        libc::MAP_FAILED => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::NOMEM)),
+        _ => Ok(()),
     }
 }
 
@@ -199,7 +221,7 @@ pub(crate) unsafe fn free_private_pages(start: *mut u8, len: usize) {
     let len = len.saturating_sub(skipped) / page_size() * page_size();
     if len != 0 {
         // SAFETY: passed on to our caller.
-        let _ = unsafe { mm::madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxDontNeed) };
+        unsafe { libc::madvise(start.wrapping_add(skipped).cast(), len, libc::MADV_DONTNEED) };
     }
 }
 

@@ -5,6 +5,10 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../gpu/driver.rs"]
+#[allow(dead_code)]
+mod driver;
+mod gpus;
 mod native;
 mod peers;
 mod pinning;

@@ -222,3 +222,50 @@ fn regions_that_peers_have_used_leave_no_mapping_behind() {
         assert_is!(endpoint.get_event(), None);
     });
 }
+
+/// Starts a read that the strict provider's adapter cannot finish, since its peer's stops with the process.
+fn stalled_read(link: &str, test: impl FnOnce(&Endpoint, &Echo, &Memory)) {
+    if env::var_os("STRICT_PROVIDER_PROFILE").is_some()
+        && documented(link, (Kind::Registered, Kind::Allocated)) == RmaMethod::Native
+    {
+        let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
+        let remote = Remote::open(&endpoint, &echo.uri, MIB);
+        let target = Memory::new(&endpoint, Kind::Registered, MIB, Access::Local);
+        let rma = Rma::new(&target, remote.handle(Kind::Allocated), MIB);
+        remote.connection.read(rma, Completion::Blocking).unwrap();
+        target.copy_in(0, &vec![1; MIB]).unwrap();
+        echo.freeze();
+        remote.connection.read(rma, 1).unwrap();
+        test(&endpoint, &echo, &target);
+    }
+}
+
+#[test]
+fn a_deregistration_waits_for_the_adapter_and_the_endpoint_works_meanwhile() {
+    each_link(|link| {
+        let other = Echo::start(link);
+        stalled_read(link, |endpoint, echo, target| {
+            let region: &Region = target;
+            std::thread::scope(|scope| {
+                let revoking = scope.spawn(|| region.revoke());
+                eventually("the revocation has begun", || region.copy_out(0, &mut [0]).is_err());
+                let connection =
+                    endpoint.connect_blocking(&other.uri, b"", Attribute::ReliableOrdered, 0, None).unwrap();
+                connection.send_blocking(b"meanwhile").unwrap();
+                assert!(!revoking.is_finished(), "the endpoint was held up, or the memory was given back too soon");
+                echo.thaw();
+            });
+            // SAFETY: the memory is still ours, and nothing writes it any more.
+            #[allow(unsafe_code)]
+            let bytes = unsafe { region.as_slice() };
+            assert!(!bytes.contains(&1), "the read had not ended");
+        });
+    });
+}
+
+#[test]
+fn an_adapters_failure_is_not_called_a_stale_handle() {
+    each_link(|link| {
+        stalled_read(link, |endpoint, _, _| assert_eq!(endpoint.sent(), (1, Err(Error::Rma(RmaFault::Transfer)))));
+    });
+}

@@ -126,3 +126,61 @@ fn a_provider_that_cannot_serve_is_refused_with_the_requirement_that_it_fails() 
         skip("libfabric's udp provider is missing");
     }
 }
+
+#[test]
+fn a_receiver_outlives_senders_that_die_in_the_middle_of_a_packet() {
+    each_link_alone(|link| {
+        // Only rxm cuts packets up, and on the other links each death takes seconds to show.
+        if !link.contains("ofi_rxm") {
+            return;
+        }
+        const LEN: usize = 64 * MIB;
+        let endpoint = Endpoint::builder().progress(Progress::Manual).bind(link).unwrap();
+        let region = endpoint.allocate(LEN, Access::Write).unwrap();
+        for _ in 0..4 {
+            let mut sender = Process::spawn(link, |link| {
+                let endpoint = Endpoint::bind(link).unwrap();
+                let connection = endpoint.reach(&Parent::hear());
+                let (ours, theirs) = (endpoint.allocate(LEN, Access::Local).unwrap(), endpoint.received());
+                let rma = Rma::new(&ours, RemoteHandle::from_bytes(&theirs).unwrap(), LEN).message(b"done");
+                while connection.write(rma, Completion::Blocking).is_ok() {}
+            });
+            sender.tell(endpoint.uri());
+            let connection = endpoint.admit();
+            connection.send_silent(&region.handle().to_bytes(), 0).unwrap();
+            endpoint.received();
+            let poll_for = |time| {
+                let end = Instant::now() + time;
+                while Instant::now() < end {
+                    endpoint.get_event();
+                }
+            };
+            // Once the sockets are full, the last packet is likely to be cut short.
+            poll_for(ms(5));
+            thread::sleep(ms(50));
+            sender.kill();
+            poll_for(ms(100));
+            connection.disconnect();
+        }
+    });
+}
+
+#[test]
+fn a_peer_that_psm3_would_reach_by_sockets_is_refused() {
+    each_link(|link| {
+        if provider(link) != Some("psm3") || std::env::var("PSM3_HAL").as_deref() != Ok("sockets") {
+            return;
+        }
+        fn refusal(endpoint: &Endpoint, uri: &str) -> Error {
+            endpoint.connect(uri, b"", Attribute::ReliableOrdered, 0, None).unwrap_err()
+        }
+        // Its address holds 192.0.2.1 backwards. The neighbour is on the cable of scripts/with-psm3, and nobody is there.
+        let endpoint = Endpoint::bind(link).unwrap();
+        assert_names(&refusal(&endpoint, &endpoint.uri().replacen("010200c0", "020200c0", 1)), "use tcp://");
+        let on_this_host =
+            |link: &str| assert_names(&refusal(&Endpoint::bind(link).unwrap(), &Parent::hear()), "use tcp://");
+        let child = Process::spawn_with(link, on_this_host, |command| command.env("PSM3_DEVICES", "self,nic"));
+        child.tell(endpoint.uri());
+        child.finish();
+    });
+}

@@ -66,3 +66,27 @@ fn a_parent_keeps_its_packets_and_regions_while_a_forked_child_lives() {
         system::await_fork(child);
     });
 }
+
+/// The strict provider's `+map-cache` aborts if the old pages go without its knowing.
+#[test]
+fn a_region_at_the_address_of_a_dropped_one_has_its_own_pages() {
+    each_link_alone(|link| {
+        let pair = Pair::new(link);
+        for key in 0..3 {
+            let ours = Memory::holding(&pair.client, Kind::Allocated, &pattern(key, LEN), Access::Local);
+            let theirs = Memory::new(&pair.server, Kind::Allocated, LEN, Access::Write);
+            pair.to_server.write(Rma::new(&ours, theirs.handle(), LEN), Completion::Blocking).unwrap();
+            assert!(theirs.contents() == pattern(key, LEN));
+        }
+    });
+}
+
+#[test]
+fn packet_buffers_are_kept_from_children_even_if_the_provider_registers_none() {
+    each_link_alone(|link| {
+        let _endpoint = Endpoint::bind(link).unwrap();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let is_kept = |line: &str| line.starts_with("VmFlags:") && line.contains(" dc");
+        assert!(provider(link).is_none() || maps.lines().any(is_kept));
+    });
+}

@@ -23,7 +23,8 @@ pub(super) struct DataPath {
 
 impl DataPath {
     pub(super) fn new(channels: Channels, native: Option<NativeMode>) -> Self {
-        Self { channels, rma: NativeRma::new(native), packets_read: 0, has_failed: false }
+        let rma = NativeRma::new(native, &channels.buffers.domain.info);
+        Self { channels, rma, packets_read: 0, has_failed: false }
     }
 
     /// See [`Link::poll`](crate::link::Link::poll).

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::packets::{datagram_limit, packet_capacity};
-use super::quirks::{NativeMode, Provider};
+use super::quirks::Provider;
 use super::raw::{self, EndpointKind, Info};
 use crate::error::{Error, Result};
 use crate::host;
@@ -118,17 +118,9 @@ pub(crate) fn unusable() -> Result<Vec<(String, String)>> {
     Ok(found)
 }
 
-fn gpu_direct(info: &Info) -> Result<(), &'static str> {
-    match raw::version().ok().and_then(|version| Provider::named(&info.provider).native(version)) {
-        Some(NativeMode::Adapter) if info.has_gpu_memory() => Ok(()),
-        Some(NativeMode::Adapter) if !raw::has_cuda().unwrap_or(false) => Err("this libfabric was built without CUDA"),
-        Some(NativeMode::Adapter) => Err("the provider does not offer FI_HMEM on this adapter"),
-        _ => Err("the provider moves bytes in software"),
-    }
-}
-
 fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
     let name = info.domain_name.clone();
+    let native = raw::version().ok().and_then(|version| Provider::named(&info.provider).native(version));
     Interface {
         provider: Some(info.provider.clone()),
         capabilities: Info::capabilities(unrestricted.iter().filter(|other| other.domain_name == name)),
@@ -139,7 +131,7 @@ fn describe(info: &Info, unrestricted: &[Info], address: Address) -> Interface {
             Address::Socket(Transport::Sock, socket) => Some(datagram_limit(socket, host::mtu(&name))),
             _ => None,
         },
-        gpu_direct: gpu_direct(info).map_err(Into::into),
+        gpu_direct: info.gpu_direct(native).map_err(Into::into),
         name,
         address,
     }

@@ -47,6 +47,14 @@ impl Protocol {
         self.transmit_dirty();
     }
 
+    /// Whether an adapter may still touch a region that has been deregistered. If so, this makes some progress.
+    pub(crate) fn is_releasing(&mut self, memory: &Memory) -> bool {
+        self.links.is_releasing(memory) && {
+            self.tick(std::time::Instant::now(), true);
+            self.links.is_releasing(memory)
+        }
+    }
+
     /// Opens some ranges of a region, which must hold them, to one connection.
     pub(crate) fn open_window(
         &mut self,

@@ -76,6 +76,13 @@ static int get_option(struct fid *fid, int level, int option, void *value, size_
 }
 
 static int set_option(struct fid *fid, int level, int option, const void *value, size_t len) {
+    if (level == FI_OPT_ENDPOINT && option == CUDA_API_PERMITTED && profile.has_rma_options) {
+        struct endpoint *endpoint = (struct endpoint *)fid;
+        REQUIRE(!endpoint->enabled, "FI_OPT_CUDA_API_PERMITTED was set after the endpoint was enabled");
+        if (len != sizeof(bool) || !profile.device_memory || profile.cuda_failed) return -FI_EINVAL;
+        endpoint->may_call_cuda = *(const bool *)value;
+        return 0;
+    }
     if (level != FI_OPT_ENDPOINT || option != FI_OPT_FI_HMEM_P2P || profile.family != EFA) return -FI_ENOPROTOOPT;
     if (len != sizeof(int)) return -FI_EINVAL;
     bool possible = profile.device_memory && profile.device_rma;
@@ -106,6 +113,7 @@ int open_endpoint(struct fid_domain *fid, struct fi_info *info, struct fid_ep **
     };
     endpoint->domain = domain;
     endpoint->caps = info->caps;
+    endpoint->may_call_cuda = profile.family == EFA && domain->api_version >= FI_VERSION(1, 18);
     endpoint->op_flags = info->tx_attr->op_flags;
     endpoint->order = info->tx_attr->msg_order;
     endpoint->tx_size = profile.small_queue ? SMALL_QUEUE : info->tx_attr->size;

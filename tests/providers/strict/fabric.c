@@ -26,6 +26,7 @@ void *zeroed(size_t size) {
 static int close_domain(struct fid *fid) {
     struct domain *domain = (struct domain *)fid;
     REQUIRE(!domain->children, "a domain was closed before %zu of its objects", domain->children);
+    check_cached_mappings();
     pthread_mutex_destroy(&domain->lock);
     free(domain);
     return 0;

@@ -78,6 +78,7 @@ uint64_t transmit(struct endpoint *endpoint) {
         }
         if (operation->kind != FI_SEND && now > operation->answer_time + UNANSWERED_US) {
             operation->error = profile.bad_key_error;
+            operation->unanswered = true;
             finish(endpoint, operation, 0);
             continue;
         }

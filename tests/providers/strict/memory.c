@@ -50,18 +50,37 @@ static void *driver_function(const char *name) {
         REQUIRE(!status, "FI_MR_HMEM: %s failed with error %d", name, status); \
     } while (0)
 
-static void copy_on_gpu(int ordinal, uint64_t memory, char *bytes, size_t len, bool to_memory) {
+/* Returns the device, for leave_gpu. */
+static int enter_gpu(int ordinal) {
     int device;
     void *context;
     CUDA("cuDeviceGet", (int *, int), &device, ordinal);
     CUDA("cuDevicePrimaryCtxRetain", (void **, int), &context, device);
     CUDA("cuCtxPushCurrent_v2", (void *), context);
+    return device;
+}
+
+static void leave_gpu(int device) {
+    void *context;
+    CUDA("cuCtxPopCurrent_v2", (void **), &context);
+    CUDA("cuDevicePrimaryCtxRelease_v2", (int), device);
+}
+
+bool set_sync_memops(const struct span *span) {
+    enum { SYNC_MEMOPS = 6 };
+    int (*set)(const void *, unsigned, uint64_t) = driver_function("cuPointerSetAttribute");
+    int device = enter_gpu(span->gpu), status = set(&(unsigned){1}, SYNC_MEMOPS, (uintptr_t)span->start);
+    leave_gpu(device);
+    return !status;
+}
+
+static void copy_on_gpu(int ordinal, uint64_t memory, char *bytes, size_t len, bool to_memory) {
+    int device = enter_gpu(ordinal);
     if (to_memory)
         CUDA("cuMemcpyHtoD_v2", (uint64_t, const void *, size_t), memory, bytes, len);
     else
         CUDA("cuMemcpyDtoH_v2", (void *, uint64_t, size_t), bytes, memory, len);
-    CUDA("cuCtxPopCurrent_v2", (void **), &context);
-    CUDA("cuDevicePrimaryCtxRelease_v2", (int), device);
+    leave_gpu(device);
 }
 
 static void copy(const struct span *span, size_t offset, char *bytes, size_t len, bool to_memory) {

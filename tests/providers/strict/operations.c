@@ -31,6 +31,7 @@ void finish(struct endpoint *endpoint, struct operation *operation, size_t len) 
         .len = MIN(len, operation->len),
         .olen = len - MIN(len, operation->len),
         .err = operation->error,
+        .prov_errno = operation->error == profile.bad_key_error && !operation->unanswered ? REASON_STALE_KEY : REASON_OTHER,
     };
     if (!operation->silent || operation->error)
         add_completion(receive ? endpoint->rx_queue : endpoint->tx_queue, entry);
@@ -103,6 +104,13 @@ static ssize_t post(struct fid_ep *fid, uint64_t kind, const struct fi_msg_rma *
     for (size_t i = 0; i < call->iov_count; i++)
         operation->spans[i] =
             local_span(endpoint->domain, call->msg_iov[i], call->desc ? call->desc[i] : NULL, kind, injected);
+    for (struct span *span = operation->spans; span < operation->spans + call->iov_count; span++) {
+        if (span->gpu == HOST_MEMORY) continue;
+        REQUIRE(kind != FI_WRITE || len > endpoint->domain->offer->inject_size ||
+                    !region_of(endpoint->domain, span->descriptor)->taken_for_host,
+                "verbs would have the processor copy a short write from a GPU: a segmentation fault");
+        if (endpoint->may_call_cuda && !set_sync_memops(span)) return free(operation), -FI_EINVAL;
+    }
     if (injected) {
         gather(operation->spans, 0, operation->injected, len);
         operation->spans[0] = (struct span){operation->injected, len, HOST_MEMORY, NULL};

@@ -91,6 +91,36 @@ static const struct profile profiles[] = {
         .device_rma = FI_READ | FI_WRITE,
         .registration_flags = UINT64_MAX,
     },
+    {
+        /* The real one has connected endpoints only. Its registrations and RMA are the same without them. */
+        .name = "verbs-2",
+        .provider = "verbs",
+        .domain = "mlx5_0",
+        .family = VERBS,
+        .offers = {{
+            .fabric = "IB-0xfe80000000000000",
+            .caps = MESSAGES | RMA,
+            .mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY,
+            .op_flags = COMMON_FLAGS | FI_INJECT_COMPLETE,
+            .order = FI_ORDER_SAS,
+            .progress = FI_PROGRESS_AUTO,
+            .inject_size = 256,
+            .max_message = 1 << 30,
+            .max_rma = 1 << 30,
+            .iov_limit = 4,
+            .tx_size = 384,
+            .rx_size = 384,
+            .max_queue_size = 8192,
+        }},
+        .address_format = FI_ADDR_IB_UD,
+        .address_size = 32,
+        .key_size = 4,
+        .waiting = SOUND_DESCRIPTOR,
+        .dead_peer_error = FI_ECANCELED,
+        .bad_key_error = FI_EIO,
+        .device_rma = FI_READ | FI_WRITE,
+        .registration_flags = UNCACHED_REGISTRATION,
+    },
     {.name = "opx-1.17", OPX_DEVICE, .offers = {OPX_OFFER(FI_CONTEXT2, FI_MR_SCALABLE)}, .address_size = 8},
     {.name = "opx-2", OPX_DEVICE, .offers = {OPX_OFFER(0, 0)}, .address_size = 40},
 };
@@ -106,6 +136,10 @@ bool choose_profile(const char *text) {
             profile.device_memory = true;
         else if (!strcmp(word, "small-queue"))
             profile.small_queue = true;
+        else if (!strcmp(word, "map-cache"))
+            profile.map_cache = true;
+        else if (!strcmp(word, "cuda-failed"))
+            profile.cuda_failed = true;
         else if (!strcmp(word, "raw-keys"))
             profile.raw_keys = true;
         else

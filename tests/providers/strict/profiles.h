@@ -22,7 +22,7 @@ struct offer {
     size_t max_queue_size;
 };
 
-enum family { EFA, CXI, OPX };
+enum family { EFA, CXI, OPX, VERBS };
 
 enum waiting {
     NO_DESCRIPTOR,  /* fi_cq_open refuses FI_WAIT_FD */
@@ -46,7 +46,7 @@ struct profile {
     uint32_t min_api_version; /* opening an endpoint under an earlier one aborts */
 
     /* The switches. */
-    bool device_memory, small_queue, raw_keys;
+    bool device_memory, small_queue, raw_keys, map_cache, cuda_failed;
 };
 
 extern struct profile profile;
@@ -56,6 +56,7 @@ bool choose_profile(const char *text);
 
 /* These are newer than the headers that we build with. */
 enum {
+    CUDA_API_PERMITTED = 10,
     EFA_EMULATED_READ = -0xefa0000 + 1,
     EFA_EMULATED_WRITE = -0xefa0000 + 2,
     CXI_SET_MR_MATCH_EVENTS = -0xccc0000 + 3,
@@ -65,4 +66,6 @@ enum {
     CXI_SET_PROV_KEY_CACHE,
     CXI_GET_PROV_KEY_CACHE,
 };
+/* The adapter's own reasons for a failure. Both adapters happen to give a stale key this number. */
+enum { REASON_STALE_KEY = 7, REASON_OTHER = 13 };
 #define UNCACHED_REGISTRATION (1ULL << 60)

@@ -58,6 +58,11 @@ static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, uin
     return 1;
 }
 
+static const char *describe_error(struct fid_cq *fid, int reason, const void *data, char *room, size_t len) {
+    if (profile.family == CXI) return reason == REASON_STALE_KEY ? "ENTRY_NOT_FOUND" : "UNDELIVERABLE";
+    return reason == REASON_STALE_KEY ? "the remote registration is invalid" : "the peer does not respond";
+}
+
 int try_wait(struct fid_fabric *fabric, struct fid **queues, int count) {
     REQUIRE(profile.waiting != HIDDEN_REFUSAL, "fi_trywait is a null pointer on this provider");
     for (int i = 0; i < count; i++) {
@@ -102,7 +107,7 @@ static int close_completion_queue(struct fid *fid) {
 int open_completion_queue(struct fid_domain *fid, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
     static struct fi_ops generic_calls = FID_OPS(close_completion_queue, UNSUPPORTED, control_completion_queue);
     static struct fi_ops_cq calls = {
-        sizeof calls, read_completions, UNSUPPORTED, read_error, UNSUPPORTED, UNSUPPORTED, UNSUPPORTED, UNSUPPORTED,
+        sizeof calls, read_completions, UNSUPPORTED, read_error, UNSUPPORTED, UNSUPPORTED, UNSUPPORTED, describe_error,
     };
     static const size_t entry_sizes[] = {
         [FI_CQ_FORMAT_UNSPEC] = sizeof(struct fi_cq_entry),

@@ -142,10 +142,13 @@ static int register_memory(struct fid *fid, const struct fi_mr_attr *attr, uint6
     if (attr->iface == FI_HMEM_SYSTEM) {
         int status = check_host_memory(domain, range, attr->access);
         if (status) return status;
+        if (profile.map_cache) cache_mapping(range.iov_base, range.iov_len);
     } else {
-        if (!profile.device_memory || attr->iface != FI_HMEM_CUDA) return -FI_ENOSYS;
+        if (!profile.device_memory || profile.cuda_failed || attr->iface != FI_HMEM_CUDA) return -FI_ENOSYS;
         REQUIRE(domain->caps & FI_HMEM, "FI_MR_HMEM: device memory was registered without the capability FI_HMEM");
     }
+    bool has_cache = profile.family == VERBS && strcmp(getenv("FI_MR_CACHE_MAX_COUNT") ?: "", "0");
+    REQUIRE(!has_cache || flags & UNCACHED_REGISTRATION, "verbs would cache a region, and leave it open after its close");
 
     LOCK(domain);
     uint64_t serial = ++domain->registrations, key = attr->requested_key;
@@ -161,6 +164,7 @@ static int register_memory(struct fid *fid, const struct fi_mr_attr *attr, uint6
     region->span = (struct span){range.iov_base, range.iov_len, gpu, (void *)(0xde5c00000000 + serial)};
     region->access = attr->access;
     region->key = key;
+    region->taken_for_host = has_cache;
     region->requested_key = attr->requested_key;
     region->enabled = !(domain->mr_mode & FI_MR_ENDPOINT);
     region->fid = (struct fid_mr){

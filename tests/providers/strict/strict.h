@@ -1,4 +1,4 @@
-/* A libfabric provider for tests, which poses as efa, cxi or opx and aborts on any breach of their rules.
+/* A libfabric provider for tests, which poses as efa, cxi, opx or verbs and aborts on any breach of their rules.
  * scripts/with-strict-provider describes it. These are its objects. A domain's lock guards all that is in it. */
 #pragma once
 
@@ -49,6 +49,7 @@ struct region {
     uint64_t access, key, requested_key;
     struct endpoint *endpoint; /* under FI_MR_ENDPOINT */
     bool enabled;
+    bool taken_for_host; /* verbs has lost the kind of its memory */
 };
 
 struct peer {
@@ -95,6 +96,7 @@ struct operation {
     uint64_t answer_time; /* of the last answer, or else of the call */
     size_t pieces_sent, pieces_answered;
     int error;
+    bool unanswered;
     bool abandoned; /* it will never finish */
     char injected[];
 };
@@ -120,6 +122,7 @@ struct endpoint {
     uint64_t caps, op_flags, order;
     size_t tx_size, rx_size, regions;
     bool has_event_queue, enabled, stopping;
+    bool may_call_cuda; /* efa */
 
     struct operations transmits, receives;
     struct arrivals messages, late_writes;
@@ -182,8 +185,14 @@ enum protection { UNMAPPED, NO_ACCESS, READ_ONLY, WRITABLE };
 enum protection least_protection(const char *start, size_t len);
 bool is_mapped(const char *start, size_t len);
 bool processor_can_read(const char *byte);
+/* Whether the driver takes SYNC_MEMOPS for a span on a GPU. */
+bool set_sync_memops(const struct span *span);
 void gather(const struct span *spans, size_t offset, char *to, size_t len);
 void scatter(const struct span *spans, size_t offset, const char *from, size_t len);
+
+/* map_cache.c */
+void cache_mapping(const char *start, size_t len);
+void check_cached_mappings(void);
 
 /* endpoint.c */
 int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **out, void *context);

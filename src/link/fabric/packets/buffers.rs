@@ -134,9 +134,9 @@ impl Buffers {
     #[cold]
     fn allocate(&mut self) -> FiResult<PacketBuffer> {
         let mapping = Mapping::private(self.size).map_err(|error| Code(error.raw_os_error()))?;
+        // A fork could otherwise leave the adapter with the child's copy. cxi pins even what we do not register.
+        mapping.keep_from_children();
         let register = || {
-            // A fork could otherwise leave the adapter with the child's copy.
-            mapping.keep_from_children();
             // SAFETY: `BufferPages` drops the registration before the mapping.
             unsafe { self.register(mapping.start().as_ptr(), self.size, Rights::Packets, None) }
         };

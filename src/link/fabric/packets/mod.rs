@@ -12,3 +12,4 @@ pub(super) use buffers::{Buffers, Done, MAX_RECEIVES};
 pub(super) use channels::{ChannelState, Channels};
 pub(super) use control::{ControlKind, ControlMessage};
 pub(super) use format::{ChannelId, MAX_MTU, MIN_MTU, datagram_limit, packet_capacity};
+pub(super) use receiving::is_unproven;

@@ -2,10 +2,9 @@
 
 mod provider;
 mod psm3_guard;
-pub(super) mod psm3_stack;
 mod shm_endpoints;
 pub(super) mod sockets;
 
-pub(super) use provider::{DeathSign, NativeMode, Provider};
+pub(super) use provider::{DeathSign, NativeMode, Provider, crashes_between_segments, is_cache_off};
 pub(super) use psm3_guard::Psm3Guard;
 pub(super) use shm_endpoints::ShmEndpoint;

@@ -1,7 +1,7 @@
 //! What each provider does that its attributes do not tell.
 
 use std::env;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 /// How RMA can go natively and still stop when a region is taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,16 @@ impl Provider {
         (self == Self::Psm3).then(|| PSM3.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Whether its own number and text for a failure say that the peer's adapter knows no such key.
+    pub(crate) fn means_stale_key(self, number: i32, text: &str) -> bool {
+        const EFA_REMOTE_BAD_ADDRESS: i32 = 7;
+        match self {
+            Self::Efa => number == EFA_REMOTE_BAD_ADDRESS,
+            Self::Cxi => text.contains("ENTRY_NOT_FOUND"),
+            _ => false,
+        }
+    }
+
     pub(crate) fn death_sign(self) -> DeathSign {
         match self {
             Self::Tcp | Self::Rxm | Self::Verbs | Self::Shm => DeathSign::Refusal,
@@ -83,6 +93,17 @@ impl Provider {
             Self::Psm3 | Self::Opx => DeathSign::Silence,
         }
     }
+}
+
+/// Whether this is an rxm that crashes when a connection ends between the segments of a message.
+pub(crate) fn crashes_between_segments(provider: &str, version: (u16, u16)) -> bool {
+    provider.to_ascii_lowercase().contains("ofi_rxm") && ((2, 0)..=(2, 6)).contains(&version)
+}
+
+/// Whether libfabric's registration cache is off. libfabric reads the setting once, so the first call must come as it loads.
+pub(crate) fn is_cache_off() -> bool {
+    static IS_OFF: LazyLock<bool> = LazyLock::new(|| env::var_os("FI_MR_CACHE_MAX_COUNT").is_some_and(|it| it == "0"));
+    *IS_OFF
 }
 
 /// Without tagged RMA, psm3 copies 1 KiB at a time, which is slower than frames and spins for ever on a frozen peer. In

@@ -1,4 +1,7 @@
-//! Keeps our packets away from the two places where psm3 hangs or aborts the process.
+//! Keeps our packets away from the places where psm3 hangs, aborts or corrupts the process.
+//!
+//! On its sockets, a peer's death makes it write through an unset pointer, or to a descriptor that it has closed. So a
+//! peer that it would reach that way is refused.
 //!
 //! Its first send to a peer connects within the call, and aborts if nobody answers. So we first send a *probe* to a UDP port
 //! that the peer's name carries, and send only just after an answer.
@@ -65,6 +68,15 @@ impl Psm3Name {
     }
 }
 
+/// Whether a value of `PSM3_DEVICES` has both ways to reach this host's endpoints, before any other.
+fn tries_host_first(devices: &str) -> bool {
+    let devices = devices.to_ascii_lowercase();
+    let mut words = devices.split(|letter: char| !letter.is_ascii_alphabetic()).filter(|word| !word.is_empty());
+    let first = [words.next(), words.next()];
+    devices.is_empty()
+        || first.contains(&Some("self")) && first.iter().any(|word| matches!(word, Some("shm" | "shmem" | "amsh")))
+}
+
 /// A probe, or the same sent back as its answer.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -101,6 +113,7 @@ struct PeerQuota {
 /// Decides whether a packet may be given to psm3 now.
 pub(crate) struct Psm3Guard {
     name: Psm3Name,
+    keeps_host_off_network: bool,
     socket: Option<UdpSocket>,
     epoch: Instant,
     peers: HashMap<FiAddr, PeerQuota>,
@@ -117,13 +130,29 @@ impl Psm3Guard {
         let port = socket.as_ref().and_then(|socket| socket.local_addr().ok()).map_or(0, |address| address.port());
         ours.port = u32::from(port).into();
         *name = ours.as_bytes().into();
-        Self { name: ours, socket, epoch: Instant::now(), peers: HashMap::new(), pings: Vec::new() }
+        let keeps_host_off_network = std::env::var("PSM3_DEVICES").ok().is_none_or(|list| tries_host_first(&list));
+        Self {
+            name: ours,
+            keeps_host_off_network,
+            socket,
+            epoch: Instant::now(),
+            peers: HashMap::new(),
+            pings: Vec::new(),
+        }
     }
 
     /// Whether a name has our kind of address and our protocol. psm3 aborts on any other.
     pub(crate) fn is_like_ours(&self, name: &[u8]) -> bool {
         let bits = if self.name.ip().is_some() { 15 } else { 7 };
         (Psm3Name::read(name).format.get() ^ self.name.format.get()) & bits == 0
+    }
+
+    /// Whether psm3 would reach a peer [like us](Self::is_like_ours) by its sockets, and not by verbs or shared memory.
+    pub(crate) fn needs_sockets(&self, name: &[u8]) -> bool {
+        const SOCKETS: u32 = 8;
+        let (ours, theirs) = (&self.name, Psm3Name::read(name));
+        let is_same_host = (ours.format, ours.ip()) == (theirs.format, theirs.ip());
+        ours.ip().is_some() && ours.format.get() & SOCKETS != 0 && !(is_same_host && self.keeps_host_off_network)
     }
 
     pub(crate) fn add_peer(&mut self, peer: FiAddr, name: &[u8]) {

@@ -8,12 +8,14 @@ use libfabric_sys as sys;
 
 use super::object::Object;
 use super::{AddressVector, Code, CompletionQueue, Domain, FiAddr, FiMr, FiResult, Info, OpContext, ProviderEvents};
-use crate::link::fabric::quirks::{Provider, psm3_stack};
+use crate::link::fabric::quirks::Provider;
 use crate::memory::Direction;
 
 /// efa's own options of an endpoint, each a C `bool`.
 const EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
 const EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
+/// `FI_OPT_CUDA_API_PERMITTED` of libfabric 1.18, also a C `bool`.
+const CUDA_API_PERMITTED: c_int = 10;
 
 /// Our side of an operation. The memory and the context must stay in place until its completion is read, or
 /// its endpoint is closed and the queue never read again.
@@ -89,6 +91,13 @@ impl FiEndpoint {
             let mut object = Self::open(domain, &domain.info, completions)?;
             object.bind(&peers.0, 0)?;
             errors.map(|errors| object.bind(&errors.object, 0)).transpose()?;
+            if domain.provider == Provider::Efa && domain.info.has_gpu_memory() {
+                // Otherwise it sets SYNC_MEMOPS at a region's first RMA, and fails the RMA if the driver refuses, as that
+                // does for virtual memory. If it has no CUDA, or cannot reach a GPU, it says so again at each registration.
+                let (level, no) = (sys::FI_OPT_ENDPOINT as c_int, std::ptr::from_ref(&false).cast());
+                // SAFETY: the endpoint is open, and the value is as long as we say.
+                unsafe { sys::fi_setopt(object.raw(), level, CUDA_API_PERMITTED, no, 1) };
+            }
             object.enable()?;
             Ok(Self(Arc::new(object), domain.provider))
         })
@@ -145,16 +154,6 @@ impl FiEndpoint {
         unsafe { sys::fi_shutdown(self.0.raw()) };
     }
 
-    /// The endpoint, for a send or a transfer that must be the very next call.
-    #[inline(always)] // From a frame of its own, it would fill the wrong part of the stack.
-    fn ready_to_post(&self) -> *mut sys::fid_ep {
-        let endpoint = self.0.raw();
-        if matches!(self.1, Provider::Psm3) {
-            psm3_stack::fill_with_decoy();
-        }
-        endpoint
-    }
-
     /// Sends a copy, with no completion.
     #[inline]
     pub(crate) fn inject(&self, bytes: &[u8], peer: FiAddr) -> FiResult {
@@ -171,14 +170,12 @@ impl FiEndpoint {
         let (start, descriptor, context) = (local.start.cast(), local.descriptor(), local.context.raw());
         let Some(tail) = tail else {
             // SAFETY: the caller's promise.
-            return Code::check(unsafe {
-                sys::fi_send(self.ready_to_post(), start, local.len, descriptor, peer, context)
-            });
+            return Code::check(unsafe { sys::fi_send(self.0.raw(), start, local.len, descriptor, peer, context) });
         };
         let parts = [(local.start, local.len), tail].map(|(at, iov_len)| sys::iovec { iov_base: at.cast(), iov_len });
         let (parts, descriptors) = (parts.as_ptr(), null_mut());
         // SAFETY: the caller's promise. The provider copies the list.
-        Code::check(unsafe { sys::fi_sendv(self.ready_to_post(), parts, descriptors, 2, peer, context) })
+        Code::check(unsafe { sys::fi_sendv(self.0.raw(), parts, descriptors, 2, peer, context) })
     }
 
     /// # Safety
@@ -211,8 +208,8 @@ impl FiEndpoint {
         // SAFETY: the caller's promise.
         Code::check(unsafe {
             match direction {
-                Direction::Read => sys::fi_readmsg(self.ready_to_post(), &message, reported),
-                Direction::Write => sys::fi_writemsg(self.ready_to_post(), &message, reported | taken),
+                Direction::Read => sys::fi_readmsg(self.0.raw(), &message, reported),
+                Direction::Write => sys::fi_writemsg(self.0.raw(), &message, reported | taken),
             }
         })
     }

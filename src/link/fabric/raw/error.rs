@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use crate::error::{Error, Result};
 use crate::link::CloseCause;
+use crate::link::fabric::quirks::is_cache_off;
 use crate::link::network::address_error;
 use crate::uri::Address;
 
@@ -19,6 +20,8 @@ pub(crate) type FiResult<T = ()> = std::result::Result<T, Code>;
 
 impl Code {
     pub(crate) const AGAIN: Self = Self(libc::EAGAIN);
+    /// The peer's adapter knows no such key.
+    pub(crate) const STALE_KEY: Self = Self(libc::EKEYREJECTED);
 
     pub(super) fn check(status: isize) -> FiResult {
         if status < 0 { Err(Self(-status as c_int)) } else { Ok(()) }
@@ -63,7 +66,7 @@ impl fmt::Display for Code {
 }
 
 pub(super) fn library() -> Result<&'static sys::Library> {
-    sys::load().map_err(|cause| Error::Unavailable {
+    sys::load().inspect(|_| _ = is_cache_off()).map_err(|cause| Error::Unavailable {
         what: "libfabric".into(),
         reason: format!(
             "{cause}: install the package libfabric1 (1.17 or later), or name its folder in LD_LIBRARY_PATH"

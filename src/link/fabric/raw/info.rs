@@ -10,6 +10,7 @@ use libfabric_sys as sys;
 use super::error::library;
 use super::{Code, FiResult};
 use crate::error::Result;
+use crate::link::fabric::quirks::{NativeMode, Provider, is_cache_off};
 
 /// One `fi_info`: a way to open an endpoint. The fields are copies of what it said when we got it.
 pub(crate) struct Info {
@@ -159,6 +160,23 @@ impl Info {
 
     pub(crate) fn has_gpu_memory(&self) -> bool {
         self.get().caps & sys::FI_HMEM != 0
+    }
+
+    /// Checks that RMA in this mode can be trusted with a GPU's memory.
+    pub(crate) fn gpu_direct(&self, native: Option<NativeMode>) -> Result<(), &'static str> {
+        match native {
+            Some(NativeMode::Adapter) if !self.has_gpu_memory() => Err(match has_cuda() {
+                Ok(true) => "the provider does not offer FI_HMEM on this adapter",
+                _ => "this libfabric was built without CUDA",
+            }),
+            // A cached registration outlives its closing. One that bypasses the cache is taken for the host's, and the
+            // processor then copies short writes from it.
+            Some(NativeMode::Adapter) if Provider::named(&self.provider) == Provider::Verbs && !is_cache_off() => {
+                Err("verbs mishandles a GPU's memory while libfabric has a cache: set FI_MR_CACHE_MAX_COUNT=0")
+            }
+            Some(NativeMode::Adapter) => Ok(()),
+            _ => Err("the provider moves bytes in software"),
+        }
     }
 
     /// Whether endpoints' names are IP addresses with ports.

@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -47,6 +47,7 @@ pub(crate) struct CompletionQueue {
     next_other: usize,
     object: Cq,
     fabric: Arc<Object<sys::fid_fabric>>,
+    provider: Provider,
     /// What to sleep on, if the provider has anything.
     pub(crate) descriptor: Option<RawFd>,
     /// The provider's signal has been taken out of the descriptor's epoll set, and is to stay raised.
@@ -79,6 +80,7 @@ impl CompletionQueue {
         Ok(Self {
             object: Arc::new(object),
             fabric: domain.fabric.clone(),
+            provider: domain.provider,
             descriptor,
             signal_raised: false,
             batch: Default::default(),
@@ -180,7 +182,20 @@ impl CompletionQueue {
             outcome => outcome?,
         }
         self.batch[0].op_context = entry[0].op_context;
-        self.error = Some(Code(entry[0].err.saturating_abs()));
+        let mut code = Code(entry[0].err.saturating_abs());
+        // An adapter has far more reasons than libfabric has numbers.
+        if matches!(self.provider, Provider::Efa | Provider::Cxi | Provider::Verbs) && !code.is_lost_peer() {
+            let mut room = [0; 256];
+            // SAFETY: this is the queue's latest error, and its text is copied at once.
+            let text =
+                unsafe { sys::fi_cq_strerror(queue, &entry[0], &mut room).as_ref().map(|it| CStr::from_ptr(it)) };
+            let (reason, number) = (text.unwrap_or_default().to_string_lossy().into_owned(), entry[0].prov_errno);
+            match self.provider.means_stale_key(number, &reason) {
+                true => code = Code::STALE_KEY,
+                false => tracing::warn!(%code, reason, number, "the adapter failed an operation"),
+            }
+        }
+        self.error = Some(code);
         Ok(1)
     }
 

@@ -4,9 +4,13 @@ use std::time::Instant;
 
 use super::state::RdmLink;
 use crate::link::fabric::packets::ControlKind::{Alive, Closed, Echo, Open, Ping, Released, RmaStarted};
-use crate::link::fabric::packets::{ChannelId, ChannelState, ControlMessage};
+use crate::link::fabric::packets::{ChannelId, ChannelState, ControlMessage, is_unproven};
 use crate::link::fabric::raw::{self, FiAddr};
 use crate::link::{CloseCause, Sink};
+
+/// The channels that may wait at once for their peers to prove the key. More let strangers take memory, and fewer make a
+/// crowd of honest peers ask again a second later.
+pub(super) const MAX_UNPROVEN: usize = 4096;
 
 impl RdmLink {
     #[inline]
@@ -66,6 +70,7 @@ impl RdmLink {
             self.update_channel(message, sink);
         } else if message.kind != Closed
             && self.can_reach(sender)
+            && (message.kind != Open || self.has_room_for_unproven(sink))
             && let Ok(peer) = self.enter_peer(socket.map(raw::socket_to_name).as_deref().unwrap_or(sender), None)
         {
             if message.kind != Open || self.dial_only {
@@ -74,6 +79,15 @@ impl RdmLink {
             self.unclaimed.extend(socket);
             self.accept(peer, message.from, sink);
         }
+    }
+
+    /// If there is none, an `Open` is dropped, and its sender repeats it.
+    fn has_room_for_unproven(&mut self, sink: &dyn Sink) -> bool {
+        if self.unproven.len() >= MAX_UNPROVEN {
+            let channels = &mut self.data.channels;
+            self.unproven.retain(|&id| channels.find(id).is_some_and(|channel| is_unproven(channel.token, sink)));
+        }
+        self.unproven.len() < MAX_UNPROVEN
     }
 
     pub(super) fn send_closed(&mut self, peer: FiAddr, from: ChannelId, to: ChannelId, sent: u64) {
@@ -90,6 +104,8 @@ impl RdmLink {
         let channel = &mut self.data.channels.table[id.index()];
         channel.peer_id = peer_id;
         channel.token = sink.incoming(id.channel(), self.capabilities);
+        channel.order.is_accepted = true;
+        self.unproven.extend(is_unproven(channel.token, sink).then_some(id));
         self.data.channels.bring_up(id);
         self.announce(id);
     }

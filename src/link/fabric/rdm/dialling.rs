@@ -29,6 +29,11 @@ impl RdmLink {
             return Ok(channel);
         }
         let name = self.name_format.parse(text, peer)?;
+        if self.data.channels.psm3.as_ref().is_some_and(|guard| guard.is_like_ours(&name) && guard.needs_sockets(&name))
+        {
+            let reason = "psm3 would reach it by sockets, on which a peer's death can corrupt this process: use tcp://";
+            return Err(Error::InvalidUri { uri: peer.to_string(), reason: reason.into() });
+        }
         if !self.can_reach(&name) {
             let reason = format!("its address is not of the same kind as this endpoint's, {}", self.address);
             return Err(Error::InvalidUri { uri: peer.to_string(), reason });

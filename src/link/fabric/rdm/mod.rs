@@ -10,6 +10,8 @@ mod liveness;
 mod lookups;
 mod names;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -168,9 +170,13 @@ impl Link for RdmLink {
     }
 
     fn deregister(&mut self, memory: &Memory) {
-        if let Some(pinned) = self.data.rma.deregister(memory) {
-            self.data.rma.transfers.wait_until_unused(&pinned, &mut self.data.channels);
-        }
+        self.data.rma.deregister(memory);
+    }
+
+    /// On an endpoint that all peers share, nothing can cut a transfer short. A region that peers could never reach stays
+    /// registered while our own RMA goes on, and nobody need wait for that.
+    fn is_releasing(&self, memory: &Memory) -> bool {
+        !self.data.rma.can_transfer(memory) && self.data.rma.transfers.is_using(memory)
     }
 
     fn transfer(&mut self, channel: Channel, transfer: Transfer<'_>) -> TransferStatus {

@@ -14,7 +14,7 @@ use crate::link::attempts::Attempts;
 use crate::link::fabric::data_path::DataPath;
 use crate::link::fabric::devices;
 use crate::link::fabric::packets::{Buffers, ChannelId, Channels, packet_capacity};
-use crate::link::fabric::quirks::{Provider, Psm3Guard, ShmEndpoint, sockets};
+use crate::link::fabric::quirks::{Provider, Psm3Guard, ShmEndpoint, crashes_between_segments, sockets};
 use crate::link::fabric::raw::{
     self, AddressVector, Code, CompletionQueue, Domain, FiAddr, FiEndpoint, FiResult, ProviderEvents,
 };
@@ -44,6 +44,8 @@ pub(crate) struct RdmLink {
     pub(super) dial_only: bool,
     /// The channels that peers opened, by the peers' ids, so that a repeated `Open` opens nothing.
     pub(super) accepted: HashMap<(FiAddr, ChannelId), ChannelId>,
+    /// Those of them whose peers may have yet to prove the key.
+    pub(super) unproven: Vec<ChannelId>,
     pub(super) lookups: Lookups,
     /// The opening channels whose peer was given by name.
     pub(super) attempts: HashMap<ChannelId, Attempts>,
@@ -78,7 +80,10 @@ impl RdmLink {
             let buffers = Buffers::new(domain, completions, endpoint, packet_capacity(chunk), RECEIVES)?;
             Ok((DataPath::new(Channels::new(buffers, None), native), vector, errors, name))
         };
-        let opened = libfabric_sys::with_own_settings(provider_name, || sockets::claim_new(open));
+        let opened = match crashes_between_segments(provider_name, raw::version()?) {
+            true => libfabric_sys::without_rxm_segments(|| sockets::claim_new(open)),
+            false => libfabric_sys::with_own_settings(provider_name, || sockets::claim_new(open)),
+        };
         let (mut data, vector, errors, mut name) = opened.map_err(|code| match (provider, code) {
             (Provider::Psm3, Code(libc::EINVAL)) => {
                 let reason =
@@ -106,6 +111,7 @@ impl RdmLink {
             name_format,
             dial_only: options.dial_only,
             accepted: HashMap::new(),
+            unproven: Vec::new(),
             lookups: Lookups::default(),
             attempts: HashMap::new(),
             unclaimed: HashSet::new(),
@@ -129,7 +135,12 @@ impl RdmLink {
         self.name_format == NameFormat::Text
             || raw::trimmed_name(name).len() <= self.name.len()
                 && (self.name_format != NameFormat::Socket || family(name) == family(&self.name))
-                && self.data.channels.psm3.as_ref().is_none_or(|guard| guard.is_like_ours(name))
+                && self
+                    .data
+                    .channels
+                    .psm3
+                    .as_ref()
+                    .is_none_or(|guard| guard.is_like_ours(name) && !guard.needs_sockets(name))
     }
 
     /// The IP address in a name, if this provider's names are such.

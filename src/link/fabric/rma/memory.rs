@@ -73,6 +73,10 @@ impl RmaMemory {
         matches!(self.pages, RmaPages::Alias(_))
     }
 
+    pub(super) fn is_own_pages_of(&self, memory: &Memory) -> bool {
+        matches!(&self.pages, RmaPages::Own(own) if own.key() == memory.key())
+    }
+
     pub(super) fn start(&self) -> *mut u8 {
         match &self.pages {
             RmaPages::Own(memory) => memory.start(),

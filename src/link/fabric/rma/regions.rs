@@ -9,13 +9,15 @@ use super::transfers::Transfers;
 use crate::error::{Error, Result};
 use crate::link::fabric::packets::{Buffers, ChannelId, Channels};
 use crate::link::fabric::quirks::{NativeMode, Provider};
-use crate::link::fabric::raw::{Code, FiResult};
+use crate::link::fabric::raw::{Code, FiResult, Info};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Memory};
 
 /// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
 pub(crate) struct NativeRma {
     native: Option<NativeMode>,
+    /// Why the adapter is given no GPU's memory, if it is not.
+    gpu_direct: Result<(), &'static str>,
     /// Those that an adapter has, by [`Memory::key`].
     pinned: HashMap<u64, Arc<RmaMemory>>,
     pub(crate) aliases: Aliases,
@@ -23,8 +25,15 @@ pub(crate) struct NativeRma {
 }
 
 impl NativeRma {
-    pub(crate) fn new(native: Option<NativeMode>) -> Self {
-        Self { native, pinned: HashMap::new(), aliases: Aliases::default(), transfers: Transfers::default() }
+    pub(crate) fn new(native: Option<NativeMode>, info: &Info) -> Self {
+        let gpu_direct = info.gpu_direct(native);
+        Self {
+            native,
+            gpu_direct,
+            pinned: HashMap::new(),
+            aliases: Aliases::default(),
+            transfers: Transfers::default(),
+        }
     }
 
     /// The RMA that should go natively.
@@ -55,8 +64,11 @@ impl NativeRma {
     /// to frames.
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (&buffers.domain, memory.gpu());
-        let lacks_gpu_support = gpu.is_some() && !domain.info.has_gpu_memory();
-        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || memory.is_joined() || lacks_gpu_support {
+        if gpu.is_some() {
+            memory.set_gpu_direct(self.register_gpu(memory, buffers));
+            return Ok(());
+        }
+        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || memory.is_joined() {
             return Ok(());
         }
         // The program's own memory need be writable only if something writes it.
@@ -68,10 +80,8 @@ impl NativeRma {
         });
         let action = || format!("register {} bytes with the adapter", memory.len());
         match registered {
-            // Such a key is efa's mark of memory that it would copy in software.
-            Ok(pinned) if domain.provider == Provider::Efa && pinned.registration.key() > u32::MAX.into() => {}
+            Ok(pinned) if is_copied_in_software(domain.provider, &pinned) => {}
             Ok(pinned) => _ = self.pinned.insert(memory.key(), Arc::new(pinned)),
-            Err(code) if gpu.is_some() => tracing::info!(%code, "the adapter refuses GPU memory, so it is staged"),
             // While verbs has a cache, it asks for every right whatever we do.
             Err(Code(libc::EFAULT)) if may_be_read_only => {
                 tracing::info!("the adapter refuses read-only memory, so it goes as frames")
@@ -85,6 +95,23 @@ impl NativeRma {
         Ok(())
     }
 
+    /// Gives the adapter a GPU's memory, or says why its bytes must be staged.
+    fn register_gpu(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<(), String> {
+        self.gpu_direct?;
+        if memory.len() == 0 || memory.is_joined() {
+            return Err("the region is empty or joined".into());
+        }
+        let pinned = RmaMemory::pin(memory, true, buffers).map_err(|code| match code {
+            Code(libc::ENOSYS) => "libfabric could not start CUDA, or FI_HMEM leaves it out".into(),
+            code => format!("the adapter refuses the memory: {code}"),
+        })?;
+        if is_copied_in_software(buffers.domain.provider, &pinned) {
+            return Err("the adapter cannot reach this GPU".into());
+        }
+        self.pinned.insert(memory.key(), Arc::new(pinned));
+        Ok(())
+    }
+
     /// Keeps new transfers from a region. Its registration closes with the result, once no transfer uses that.
     pub(crate) fn deregister(&mut self, memory: &Memory) -> Option<Arc<RmaMemory>> {
         self.aliases.remove(memory);
@@ -93,7 +120,8 @@ impl NativeRma {
 
     /// Closes the adapter's registrations, which on some providers would hold the endpoint open.
     pub(crate) fn close(&mut self, channels: &mut Channels) {
-        self.pinned.drain().for_each(|(_, pinned)| self.transfers.wait_until_unused(&pinned, channels));
+        self.transfers.wind_up(channels);
+        self.pinned.clear();
     }
 
     /// Cuts the transfers of a channel that has ended off from our regions, if that can be done.
@@ -135,6 +163,11 @@ impl NativeRma {
             None => TransferStatus::Unsupported,
         }
     }
+}
+
+/// efa marks such memory by its key.
+fn is_copied_in_software(provider: Provider, pinned: &RmaMemory) -> bool {
+    provider == Provider::Efa && pinned.registration.key() > u32::MAX.into()
 }
 
 fn logged<T>(aliased: FiResult<T>) -> Option<T> {

@@ -17,7 +17,7 @@ use crate::error::RmaFault;
 use crate::link::fabric::packets::{ChannelId, ChannelState, Channels};
 use crate::link::fabric::raw::{Code, FiAddr, FiResult, Local, NO_PEER, OpContext, Remote};
 use crate::link::{Sink, Transfer, TransferStatus};
-use crate::memory::{Direction, Extents};
+use crate::memory::{Direction, Extents, Memory};
 
 /// Marks a context's label as an RMA's, and not a packet buffer's.
 const LABEL: u32 = 1 << 31;
@@ -33,8 +33,8 @@ const SOFTWARE_PIECES: usize = 64;
 /// Past this many pieces in all, a channel may have only four. More let stalled peers starve the rest, and fewer slow a link
 /// with many busy channels.
 const LINK_PIECES: usize = 1024;
-/// How long an adapter is given to finish or fail what it has begun, for which it needs nothing of the peer's program. Longer
-/// holds up a deregistration, and shorter risks a write to memory that was given back.
+/// How long a closing link gives its adapter to finish or fail what it has begun, before the endpoint's closing cuts that
+/// off. Longer holds up the close, and shorter leaves more to the provider's least tried path.
 const ADAPTER_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct StartedTransfer {
@@ -272,14 +272,14 @@ impl Transfers {
             load.bytes -= target.as_ref().map_or(0, |(_, range)| range.end - range.start);
             channels.budget.reported -= 1;
         }
-        // The range and the right were checked against the grant, so an adapter that refuses has lost the key. On a
-        // connection it then takes no more work, and software fails only when its connection does.
+        // The range and the right were checked against the grant, so an adapter that refuses the key has lost it. On a
+        // connection any failure stops all its work, and software fails only when its connection does.
         let has_connection = channels.find(id).is_some_and(|channel| channel.peer == NO_PEER);
         let (is_check, is_alias) = (target.is_none(), transfer.liveness_word.is_some());
         let lost = outcome.err().filter(|code| has_connection || is_check || is_alias || code.is_lost_peer());
         transfer.outcome = transfer.outcome.and(match outcome {
-            Err(_) if lost.is_some() => Err(RmaFault::Transfer),
-            Err(_) => Err(RmaFault::Handle),
+            Err(Code::STALE_KEY) => Err(RmaFault::Handle),
+            Err(_) => Err(RmaFault::Transfer),
             Ok(()) if is_check && self.storage[op].word.load(Ordering::Acquire) == 0 => Err(RmaFault::Handle),
             Ok(()) => Ok(()),
         });
@@ -365,24 +365,28 @@ impl Transfers {
         self.started.iter_mut().filter(|(_, it)| it.channel == id).for_each(|(_, transfer)| transfer.local = None);
     }
 
-    /// Waits until the adapter has finished with `memory`. On an endpoint that all peers share, nothing can cut that
-    /// short. The completions are kept for the next poll.
-    pub(crate) fn wait_until_unused(&mut self, memory: &Arc<RmaMemory>, channels: &mut Channels) {
-        if Arc::strong_count(memory) == 1 {
-            return;
-        }
-        let ops = self.ops.iter().filter(|(_, op)| self.started[op.transfer].uses(memory));
+    /// Whether an adapter may still touch a region for one of our transfers.
+    pub(crate) fn is_using(&self, memory: &Memory) -> bool {
+        self.started.iter().any(|(_, it)| it.local.as_ref().is_some_and(|local| local.is_own_pages_of(memory)))
+    }
+
+    /// Waits for the adapter, and lets go of every region that it had. The endpoint must close next, before any region's
+    /// owner hears of this.
+    pub(super) fn wind_up(&mut self, channels: &mut Channels) {
+        let is_pinned = |transfer: &StartedTransfer| transfer.local.as_ref().is_some_and(|local| !local.is_alias());
+        let ops = self.ops.iter().filter(|(_, op)| is_pinned(&self.started[op.transfer]));
         let mut awaited: HashSet<_> = ops.map(|(op, _)| LABEL | op as u32).collect();
         let deadline = Instant::now() + ADAPTER_TIMEOUT;
         while !awaited.is_empty() {
             if Instant::now() > deadline {
-                tracing::error!("the adapter neither finishes nor fails an RMA, and may still be using its region");
+                tracing::error!("the adapter neither finishes nor fails an RMA, so its endpoint is closed under it");
                 break;
             }
             channels.buffers.completions.save();
             channels.buffers.completions.saved_labels().for_each(|label| _ = awaited.remove(&label));
+            std::thread::yield_now();
         }
-        self.started.iter_mut().filter(|(_, it)| it.uses(memory)).for_each(|(_, transfer)| transfer.local = None);
+        self.started.iter_mut().filter(|(_, it)| is_pinned(it)).for_each(|(_, transfer)| transfer.local = None);
     }
 }
 
