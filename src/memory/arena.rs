@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, Result};
 use rustix::param::page_size;
 
@@ -27,6 +28,10 @@ const LONGEST_COPY: Duration = Duration::from_millis(2);
 /// How often we check whether the forked children that keep pages have ended. More often wakes an idle endpoint more,
 /// and less often keeps the pages for longer.
 const RECLAIM_PERIOD: Duration = Duration::from_secs(1);
+/// Where the kernel cannot free part of a file, as under gVisor, pages go back only with their whole file. No region is then
+/// added that would take a file past this. More keeps more dropped pages beside a live region, and less takes
+/// more descriptors.
+const FILE_LEN_WITHOUT_HOLES: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct Arena {
@@ -34,6 +39,7 @@ pub(crate) struct Arena {
     /// How many files there have been, and how far the latest is used.
     files: u64,
     end: u64,
+    can_punch_holes: bool,
     inherited: Arc<Mutex<Vec<Pages>>>,
     next_reclaim: Option<Instant>,
 }
@@ -98,10 +104,14 @@ impl Arena {
         let size = segment_size(len).ok_or(Errno::NOMEM)?;
         // The kernel refuses private memory that it could never supply, but not shared memory.
         drop(Mapping::private(size)?);
-        let grown = self.file.clone().map(|file| mapping::grow(file.as_fd(), self.end + size as u64).map(|()| file));
+        let end = self.end + size as u64;
+        let latest = self.file.clone().filter(|_| self.may_reach(end));
+        let grown = latest.map(|file| mapping::grow(file.as_fd(), end).map(|()| file));
         let file = match grown {
             None | Some(Err(Errno::FBIG)) => {
                 let file = mapping::memory_file("fabricci-regions")?;
+                self.can_punch_holes =
+                    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 1).is_ok();
                 mapping::grow(file.as_fd(), size as u64)?;
                 (self.files, self.end) = (self.files + 1, 0);
                 Arc::clone(self.file.insert(Arc::new(file)))
@@ -110,6 +120,9 @@ impl Arena {
         };
         let pages = Pages { file, offset: self.end, len: size as u64, allocated_at: Moment::now() };
         self.end += pages.len;
+        if !self.may_reach(self.end) {
+            self.file = None;
+        }
         let mapping = Mapping::shared(pages.file.as_fd(), pages.offset, size)?;
         let (origin, inherited) = (OwnerProcess::current(), Arc::clone(&self.inherited));
         Ok(ArenaSegment {
@@ -121,6 +134,10 @@ impl Arena {
             eviction: Once::new(),
             is_closed: AtomicBool::new(false),
         })
+    }
+
+    fn may_reach(&self, file_len: u64) -> bool {
+        self.can_punch_holes || file_len <= FILE_LEN_WITHOUT_HOLES
     }
 
     /// Frees the pages that were kept for forked children who have since ended. Returns when to call again, if ever.

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::thread::JoinHandleExt;
-use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Once, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use smallvec::SmallVec;
 
 use super::check;
@@ -99,8 +100,23 @@ pub(crate) fn is_this_thread(thread: &JoinHandle<()>) -> bool {
     thread.as_pthread_t() == unsafe { libc::pthread_self() }
 }
 
-/// Who is at the other end of a Unix socket. The pid is 0 if it is outside our pid namespace.
-pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> Result<libc::ucred, Errno> {
+/// Who is at the other end of a Unix socket, if the kernel can tell. The pid is 0 if it is outside our pid namespace.
+pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> Result<Option<libc::ucred>, Errno> {
+    let peer = reported_credentials(socket)?;
+    if peer.pid != std::process::id() as i32 {
+        return Ok(Some(peer));
+    }
+    // Before November 2025 gVisor always reported the caller, even for a socket that has no peer.
+    static REPORTS_CALLER: OnceLock<bool> = OnceLock::new();
+    if REPORTS_CALLER.get().is_none() {
+        let unconnected = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let _ =
+            REPORTS_CALLER.set(reported_credentials(unconnected.as_fd()).is_ok_and(|nobody| nobody.pid == peer.pid));
+    }
+    Ok((REPORTS_CALLER.get() == Some(&false)).then_some(peer))
+}
+
+fn reported_credentials(socket: BorrowedFd<'_>) -> Result<libc::ucred, Errno> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (fd, mut len) = (socket.as_raw_fd(), size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: `peer` is writable for `len` bytes.

@@ -1,6 +1,8 @@
 //! Hosts that refuse system calls, and ordinary users.
 
-use std::{env, thread};
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+use std::{env, fs, thread};
 
 use crate::idle::{sleeper, sleeping_round_trips};
 use crate::support::*;
@@ -61,6 +63,50 @@ fn everything_works_with_membarrier_refused() {
 #[test]
 fn everything_works_with_pidfds_refused() {
     each_link_alone(|link| everything_works(link, || system::refuse(&[libc::SYS_pidfd_open, libc::SYS_pidfd_getfd])));
+}
+
+/// The memory in the files of allocated regions that this process has open.
+fn memory_in_region_files() -> usize {
+    let paths = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let ours =
+        paths.filter(|path| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("fabricci-regions")));
+    ours.map(|path| fs::metadata(path).unwrap().blocks() as usize * 512).sum()
+}
+
+#[test]
+fn dropped_regions_are_freed_where_no_hole_can_be_punched() {
+    alone(|_| {
+        system::refuse(&[libc::SYS_fallocate]);
+        let (pair, bytes) = (Pair::new("sm://"), pattern(1, 16 * MIB));
+        let (ours, kept) =
+            (pair.client.adopt(bytes.clone(), Access::Local).unwrap(), pair.server.allocate(8, Access::Write).unwrap());
+        for _ in 0..24 {
+            let theirs = pair.server.allocate(bytes.len(), Access::Write).unwrap();
+            for (region, len) in [(&kept, 8), (&theirs, bytes.len())] {
+                pair.to_server.write(Rma::new(&ours, region.handle(), len), Completion::Blocking).unwrap();
+            }
+            assert!(theirs.to_vec().unwrap() == bytes && kept.to_vec().unwrap() == bytes[..8]);
+        }
+        // The first file and the last remain, and both ends have them open.
+        eventually("the other files are closed", || memory_in_region_files() <= 4 * 64 * MIB);
+    });
+}
+
+#[test]
+fn a_kernel_that_gives_us_our_own_credentials_for_a_peers_is_not_believed() {
+    let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/own_credentials.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/own_credentials.c");
+    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o", library, source]).status().unwrap().success());
+    let test = |link: &str| {
+        let lenient = || Endpoint::builder().any_user(true);
+        let pair = Pair::with(link, lenient(), lenient(), Attribute::ReliableOrdered);
+        assert_eq!(pair.to_server.origin(), fabricci::Origin::Unknown);
+        pair.assert_rma_works(MIB);
+        let strict = Endpoint::bind(link).unwrap();
+        strict.ask(pair.server.uri());
+        assert_names(&strict.connected().unwrap_err(), "gVisor");
+    };
+    Process::spawn_with("sm://", test, |command| command.env("LD_PRELOAD", library)).finish();
 }
 
 /// Makes a child, and this process, one ordinary user's. They need not be able to read the test binary.

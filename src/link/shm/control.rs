@@ -33,6 +33,8 @@ const LISTENER: u64 = 2 << 32;
 const CLIENTS_PER_ROUND: usize = 128;
 const NOTES_PER_ROUND: usize = 64;
 const OTHER_USER: &str = "it belongs to another user: set any_user at both ends to allow that";
+const UNKNOWN_USER: &str =
+    "the kernel cannot tell whose it is, as in gVisor before November 2025: set any_user at both ends to allow that";
 pub(super) const PROCESS_ENDED: &str = "its process has ended";
 
 pub(super) struct Control {
@@ -96,15 +98,16 @@ impl Control {
     /// Checks who is on a peer's connected socket, and starts to watch the socket and the process.
     pub(super) fn watch(&mut self, peer: &mut Peer, index: usize, any_user: bool) -> Result<(), CloseCause> {
         let failed = |error: Errno| CloseCause::Local(Error::os("watch a shared-memory peer", error));
-        let libc::ucred { pid, uid, gid } = peer_credentials(peer.socket().as_fd()).map_err(failed)?;
-        peer.same_user = uid == geteuid().as_raw();
+        let credentials = peer_credentials(peer.socket().as_fd()).map_err(failed)?;
+        peer.same_user = credentials.is_some_and(|them| them.uid == geteuid().as_raw());
         if !peer.same_user && !any_user {
             let _ = socket::send(peer.socket(), note::WRONG_USER, None);
-            return Err(gone(OTHER_USER));
+            return Err(gone(if credentials.is_some() { OTHER_USER } else { UNKNOWN_USER }));
         }
         let add = |fd: RawFd, key| self.poller.add(fd, key, Trigger::WhileReadable);
         add(peer.socket().as_fd().as_raw_fd(), SOCKET + index as u64).map_err(failed)?;
         peer.is_watched = true;
+        let Some(libc::ucred { pid, uid, gid }) = credentials else { return Ok(()) };
         peer.pid = pid;
         peer.origin = Origin::Process { pid: (pid > 0).then_some(pid as u32), uid, gid };
         let Some(process) = Pid::from_raw(pid).filter(|_| pid != std::process::id() as i32) else { return Ok(()) };
