@@ -15,6 +15,7 @@ from . import _native
 from ._connection import BaseConnection, BaseTransfer, describe_read, describe_write
 from ._devices import has_host_name
 from ._endpoint import BaseEndpoint, BaseRequest
+from ._gpu import PER_THREAD_STREAM, find_gpu_array
 from ._memory import Message, Region, Window
 from ._native import Shape
 from ._tasks import Waiters
@@ -25,7 +26,7 @@ from .events import Event
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from ._hints import Data, Pages, Parts, Ranges, RmaOptions
+    from ._hints import Buffers, Data, Pages, Parts, Ranges, RmaOptions
 
 __all__ = ["ConnectRequest", "Connection", "Endpoint", "Message", "Region", "Transfer", "Window"]
 
@@ -263,6 +264,17 @@ class Endpoint(BaseEndpoint[ConnectRequest, Connection]):
         else:
             begun = begin()
         return self._connection(await self._waiters.finish(begun) if isinstance(begun, _native.Call) else begun)
+
+    async def register_async(self, buffer: Buffers, *, readable: bool = True, writable: bool | None = None) -> Region:
+        """Like `register`, but the wait for a GPU is made in the loop's executor."""
+        buffers: list[Any] = list(buffer) if isinstance(buffer, list | tuple) else [buffer]
+        # Each thread has its own current stream, so the arrays are asked for their memory on this one.
+        arrays = [find_gpu_array(item) for item in buffers]
+        found: list[Any] = [array or item for array, item in zip(arrays, buffers, strict=True)]
+        register = functools.partial(self.register, found, readable=readable, writable=writable)
+        if any(array and array.stream == PER_THREAD_STREAM for array in arrays):
+            return register()
+        return await asyncio.to_thread(register)
 
     async def accept(self, timeout: float | None = None) -> Connection:
         """See `fabricci.Endpoint.accept`."""

@@ -25,7 +25,7 @@ def test_the_classes_have_the_shape_of_the_blocking_ones(name: str) -> None:
 
     ours, blocking = shape(getattr(aio, name)), shape(getattr(fabricci, name))
     assert blocking == {member: ours[member] for member in blocking}
-    assert ours.keys() - blocking.keys() <= set(dir(asyncio.Future) if name == "Transfer" else ())
+    assert ours.keys() - blocking.keys() <= set(dir(asyncio.Future) if name == "Transfer" else ["register_async"])
 
 
 def test_many_tasks_talk_at_once_with_no_other_thread(link: str) -> None:

@@ -242,6 +242,34 @@ def test_dropping_a_window_or_a_region_waits_for_copies_without_the_gil(run: Run
     run(drop_while_stalled, is_real=False)
 
 
+def register_while_stalled() -> None:
+    import asyncio
+
+    from fabricci import aio
+    from fake_cuda import DlpackArray, InterfaceArray, driver
+    from support import connected
+
+    async def main() -> None:
+        async with aio.Endpoint("sm://") as endpoint:
+            array = InterfaceArray((4,), 7)
+            driver().stand_in_stall(1)
+            registering = asyncio.create_task(endpoint.register_async(array))
+            async with connected("sm://") as (sender, receiver):
+                await sender.send(b"the loop runs")
+                assert await receiver.recv(LONG) == b"the loop runs"
+            assert not registering.done()
+            driver().stand_in_stall(0)
+            assert (len(await registering), array.seen()) == (8, b"\7" * 8)
+            assert len(await endpoint.register_async([DlpackArray((2,), 0), InterfaceArray((3,), 0)])) == 10
+            assert len(await endpoint.register_async(b"host")) == 4
+
+    asyncio.run(main())
+
+
+def test_the_loop_runs_while_a_registration_waits_for_the_gpu(run: Run) -> None:
+    run(register_while_stalled, is_real=False)
+
+
 def use_framework(link: str, name: str) -> None:
     import importlib
 
