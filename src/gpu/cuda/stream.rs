@@ -154,10 +154,9 @@ pub(in crate::gpu) struct PinnedMemory {
 impl PinnedMemory {
     pub(in crate::gpu) fn allocate(gpu: Gpu, len: usize) -> Result<Self> {
         let (context, mut start) = (Context::retain(gpu)?, null_mut());
-        let driver = context.driver;
         // SAFETY: the pointer is valid for the call.
-        context
-            .enter(|| driver.check(unsafe { (driver.cuMemHostAlloc)(&mut start, len, 0) }, "pin staging buffers"))?;
+        let code = context.enter(|| Ok(unsafe { (context.driver.cuMemHostAlloc)(&mut start, len, 0) }))?;
+        context.driver.check(code, "pin the staging buffers")?;
         Ok(Self { context, address: start.expose_provenance() })
     }
 
