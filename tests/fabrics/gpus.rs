@@ -58,10 +58,14 @@ fn short_and_long_rma_take_the_path_that_the_region_names() {
 }
 
 #[test]
-fn virtual_memory_takes_the_same_path() {
+fn virtual_memory_takes_the_same_path_unless_it_spans_chunks() {
     on_stand_in(|link| {
         let pair = Pair::new(link);
         let region = driver::register(&pair.client, virtual_memory(LEN), Access::Local).unwrap();
         assert_moves(&pair, &region, reason_to_stage(link));
+        let region = driver::register(&pair.client, virtual_memory(MIB), Access::Local).unwrap();
+        // Its chunks are looked at before libfabric can say that it has no CUDA.
+        let reason = reason_to_stage(link).filter(|reason| !reason.contains("start CUDA"));
+        assert_moves(&pair, &region, reason.or(Some("several chunks")));
     });
 }

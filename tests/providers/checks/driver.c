@@ -12,6 +12,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &co
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxPushCurrent_v2(void *context) { return contexts++, 0; }
 int cuCtxPopCurrent_v2(void **context) { return contexts-- ? 0 : INVALID_CONTEXT; }
+int cuMemGetAddressRange_v2(char **start, size_t *len, char *address) { return *start = address, *len = SHADOW, 0; }
 int cuPointerSetAttribute(const void *value, unsigned attribute, char *address) { return 0; }
 
 static int copy(void *to, const void *from, size_t len) {

@@ -66,6 +66,13 @@ static void leave_gpu(int device) {
     CUDA("cuDevicePrimaryCtxRelease_v2", (int), device);
 }
 
+size_t rest_of_chunk(const char *start) {
+    int (*get)(uint64_t *, size_t *, uint64_t) = driver_function("cuMemGetAddressRange_v2");
+    uint64_t base;
+    size_t len;
+    return get(&base, &len, (uintptr_t)start) ? 0 : base + len - (uintptr_t)start;
+}
+
 bool set_sync_memops(const struct span *span) {
     enum { SYNC_MEMOPS = 6 };
     int (*set)(const void *, unsigned, uint64_t) = driver_function("cuPointerSetAttribute");

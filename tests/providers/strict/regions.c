@@ -146,6 +146,10 @@ static int register_memory(struct fid *fid, const struct fi_mr_attr *attr, uint6
     } else {
         if (!profile.device_memory || profile.cuda_failed || attr->iface != FI_HMEM_CUDA) return -FI_ENOSYS;
         REQUIRE(domain->caps & FI_HMEM, "FI_MR_HMEM: device memory was registered without the capability FI_HMEM");
+        size_t reach = rest_of_chunk(range.iov_base);
+        if (!reach) return -FI_EIO;
+        REQUIRE(profile.family != CXI || range.iov_len <= reach, "cxi would map only the first chunk of a GPU's range");
+        if (range.iov_len > reach) return -FI_EINVAL;
     }
     bool has_cache = profile.family == VERBS && strcmp(getenv("FI_MR_CACHE_MAX_COUNT") ?: "", "0");
     REQUIRE(!has_cache || flags & UNCACHED_REGISTRATION, "verbs would cache a region, and leave it open after its close");

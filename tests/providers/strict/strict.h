@@ -185,6 +185,8 @@ enum protection { UNMAPPED, NO_ACCESS, READ_ONLY, WRITABLE };
 enum protection least_protection(const char *start, size_t len);
 bool is_mapped(const char *start, size_t len);
 bool processor_can_read(const char *byte);
+/* How many bytes from here on lie in one chunk of a GPU's memory, or 0 if the calling thread has no context. */
+size_t rest_of_chunk(const char *start);
 /* Whether the driver takes SYNC_MEMOPS for a span on a GPU. */
 bool set_sync_memops(const struct span *span);
 void gather(const struct span *spans, size_t offset, char *to, size_t len);

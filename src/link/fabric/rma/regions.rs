@@ -8,10 +8,10 @@ use super::memory::{RmaMemory, can_alias};
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
 use crate::link::fabric::packets::{Buffers, ChannelId, Channels};
-use crate::link::fabric::quirks::{NativeMode, Provider};
+use crate::link::fabric::quirks::{NativeMode, Provider, cuda};
 use crate::link::fabric::raw::{Code, FiResult, Info};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
-use crate::memory::{Access, Direction, Memory};
+use crate::memory::{Access, Direction, Gpu, Memory};
 
 /// A link's regions and transfers. Unless it has been [closed](Self::close), it must outlive the link's endpoints.
 pub(crate) struct NativeRma {
@@ -64,8 +64,8 @@ impl NativeRma {
     /// to frames.
     pub(crate) fn register(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<()> {
         let (domain, gpu) = (&buffers.domain, memory.gpu());
-        if gpu.is_some() {
-            memory.set_gpu_direct(self.register_gpu(memory, buffers));
+        if let Some(gpu) = gpu {
+            memory.set_gpu_direct(self.register_gpu(memory, gpu, buffers));
             return Ok(());
         }
         if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || memory.is_joined() {
@@ -96,15 +96,17 @@ impl NativeRma {
     }
 
     /// Gives the adapter a GPU's memory, or says why its bytes must be staged.
-    fn register_gpu(&mut self, memory: &Arc<Memory>, buffers: &Buffers) -> Result<(), String> {
+    fn register_gpu(&mut self, memory: &Arc<Memory>, gpu: Gpu, buffers: &Buffers) -> Result<(), String> {
         self.gpu_direct?;
         if memory.len() == 0 || memory.is_joined() {
             return Err("the region is empty or joined".into());
         }
-        let pinned = RmaMemory::pin(memory, true, buffers).map_err(|code| match code {
-            Code(libc::ENOSYS) => "libfabric could not start CUDA, or FI_HMEM leaves it out".into(),
-            code => format!("the adapter refuses the memory: {code}"),
-        })?;
+        let pin = || RmaMemory::pin(memory, true, buffers);
+        let pinned =
+            cuda::in_context(gpu, memory.start().addr() as u64, memory.len(), pin)?.map_err(|code| match code {
+                Code(libc::ENOSYS) => "libfabric could not start CUDA, or FI_HMEM leaves it out".into(),
+                code => format!("the adapter refuses the memory: {code}"),
+            })?;
         if is_copied_in_software(buffers.domain.provider, &pinned) {
             return Err("the adapter cannot reach this GPU".into());
         }
