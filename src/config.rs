@@ -55,6 +55,24 @@ const KEYS: [&str; 23] = [
 
 const ALL_CERTIFICATE_KEYS: &str = "certificates need three keys: write certificate_chain, private_key and authorities";
 
+/// What marks an unknown key as an attempt to protect the endpoint, and what to write instead. The first match counts. `_`
+/// stands for the edge of a word, so CCI's `pkey` is no match. More marks catch more slips, and refuse more of a program's own keys.
+const PROTECTIVE_WORDS: [(&[&str], &str); 4] = [
+    (&["_second_key", "_secondkey"], "write second_key_file"),
+    (
+        &["_cert", "_ca_", "_cacert", "_cafile", "_capath", "_authorit", "_private_key", "_privatekey", "_privkey"],
+        ALL_CERTIFICATE_KEYS,
+    ),
+    (
+        &["_key", "_sharedkey", "_secret", "_psk", "_password", "_auth_", "_authkey"],
+        "write key_file for the path of a shared key, or private_key for that of a certificate's key",
+    ),
+    (
+        &["_tls", "_mtls", "_ssl", "_encrypt", "_secur"],
+        "write `encryption = required`, and give key_file or certificates",
+    ),
+];
+
 /// One section of the file, with its values checked.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Section {
@@ -145,7 +163,9 @@ impl Section {
                 _ => section.set(&key, &value),
             };
             outcome.map_err(|cause| {
-                let [name, key, value] = [&section.name, &key, &value].map(|text| brief(text));
+                // The value of a key such as `password` must stay out of logs.
+                let value = if KEYS.contains(&&*key) { &value } else { "..." };
+                let [name, key, value] = [&section.name, &key, value].map(brief);
                 format!("line {line}, section [{name}]: {key} = {value}: {cause}")
             })?;
             section.pairs.push((key, value));
@@ -192,8 +212,6 @@ impl Section {
             "certificate_chain" if known => self.deployment.certificate_files[0] = text()?.map(PathBuf::from),
             "private_key" if known => self.deployment.certificate_files[1] = text()?.map(PathBuf::from),
             "authorities" if known => self.deployment.certificate_files[2] = text()?.map(PathBuf::from),
-            // The builder's name for them, which must not be passed over.
-            "certificates" if known => return Err(ALL_CERTIFICATE_KEYS.into()),
             "encryption" if known => {
                 self.deployment.encryption = Some(value.parse().map_err(|_| "write where_possible, required or off")?)
             }
@@ -211,15 +229,7 @@ impl Section {
             "pid" if sm => self.sm.pid = Some(number(value, 0..=u32::MAX)?),
             "id" if sm => self.sm.id = Some(number(value, 0..=u32::MAX)?),
             "mss" if sm => self.mss = Some(number(value, 64..=MAX_MESSAGE)?),
-            // Were `keyfile` passed over like any unknown key, the endpoint would let everybody in.
-            _ if known => {
-                let joined = |key: &str| key.replace(|c: char| !c.is_alphanumeric(), "");
-                if let Some(meant) =
-                    KEYS.iter().find(|&&meant| meant != key && meant.contains('_') && joined(meant) == joined(key))
-                {
-                    return Err(format!("write {meant}"));
-                }
-            }
+            _ if known => check_unknown_key(key)?,
             _ => {}
         }
         Ok(())
@@ -234,6 +244,18 @@ impl fmt::Display for Section {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "line {}, section [{}]", self.line, brief(&self.name))
     }
+}
+
+/// Were `keyfile` or `tls` passed over like any unknown key, the endpoint would let everybody in.
+fn check_unknown_key(key: &str) -> Result<(), String> {
+    let joined = |key: &str, by| key.replace(|c: char| !c.is_alphanumeric(), by);
+    let is_meant = |meant: &str| meant != key && meant.contains('_') && joined(meant, "") == joined(key, "");
+    if let Some(meant) = KEYS.into_iter().find(|meant| is_meant(meant)) {
+        return Err(format!("write {meant}"));
+    }
+    let words = format!("_{}_", joined(key, "_"));
+    let found = PROTECTIVE_WORDS.iter().find(|(marks, _)| marks.iter().any(|mark| words.contains(mark)));
+    found.map_or(Ok(()), |(_, advice)| Err(format!("this key would protect nothing: {advice}")))
 }
 
 fn number<T: TryFrom<u64> + PartialOrd + fmt::Display>(value: &str, range: RangeInclusive<T>) -> Result<T, String> {

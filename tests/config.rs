@@ -119,7 +119,7 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
         ("[a]\ntransport=tcp\nadvertise=store:7777", "advertise = store:7777: it has no scheme"),
         ("[a]\ntransport=tcp\nadvertise=tcp://0.0.0.0:1", "0.0.0.0 is only for binding"),
         ("[a]\ntransport=tcp\nkey_file=\"\"", "key_file = : it needs a value"),
-        ("[a]\ntransport=sm\nkeyfile=k", "line 3, section [a]: keyfile = k: write key_file"),
+        ("[a]\ntransport=sm\nkeyfile=k", "line 3, section [a]: keyfile = ...: write key_file"),
         ("[a]\ntransport=sm\nKey-File=k", "write key_file"),
         ("[a]\ntransport=sm\nkey file=k", "write key_file"),
         ("[a]\ntransport=tcp\nsame-host=1", "write same_host"),
@@ -137,6 +137,32 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
         assert!(message.contains("cci.ini: ") && message.contains(wanted), "{file:?}: {message}");
     }
     assert!(fabricci::devices().unwrap_err().to_string().contains("cci.ini: cannot read the file"));
+}
+
+#[test]
+fn an_unknown_key_that_seems_to_protect_is_refused_without_its_value() {
+    let environment = Environment::new();
+    let with = |keys: &str| {
+        let lines: String = keys.split(' ').map(|key| format!("{key} = hunter2\n")).collect();
+        environment.devices(format!("[a]\ntransport = tcp\nip = 127.0.0.1\n{lines}"))
+    };
+    let certificates = "write certificate_chain, private_key and authorities";
+    for (keys, advice) in [
+        ("key", "write key_file"),
+        ("key_path", "write key_file"),
+        ("Shared-Secret", "write key_file"),
+        ("tls", "write `encryption = required`"),
+        ("use_ssl", "write `encryption = required`"),
+        ("encrypt", "write `encryption = required`"),
+        ("certificate key ca", certificates),
+        ("key_file cert_file ca_file", certificates),
+        ("key_file ca", certificates),
+        ("key_file second_key", "write second_key_file"),
+    ] {
+        let message = with(keys).unwrap_err().to_string();
+        assert!(message.contains(advice) && !message.contains("hunter2"), "{keys}: {message}");
+    }
+    assert_eq!(with("pkey qkey hca_id cache author").unwrap().len(), 1);
 }
 
 #[test]
