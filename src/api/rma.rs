@@ -162,6 +162,16 @@ pub(super) fn page_ranges(page_len: usize, pages: &[u32]) -> impl Iterator<Item 
     pages.iter().map(move |&page| start(page.into())..start(u64::from(page) + 1))
 }
 
+/// Adds the page's number to an error about one of the [`page_ranges`] of `pages`.
+pub(super) fn with_page_number(error: Error, pages: &[u32]) -> Error {
+    match error {
+        Error::Piece { index, reason } => {
+            Error::Piece { index, reason: format!("is page {}, whose range {reason}", pages[index]) }
+        }
+        other => other,
+    }
+}
+
 fn check_pages(side: Side, base: u64, page_len: usize, pages: &[u32]) -> Result<Extents> {
     let fit = |count: u64, base: u64, size: u64| {
         count.checked_mul(page_len as u64).is_some_and(|len| len <= size && base <= size - len)
@@ -173,7 +183,7 @@ fn check_pages(side: Side, base: u64, page_len: usize, pages: &[u32]) -> Result<
     match are_all_valid {
         true => Ok(Extents::of_pages(base, page_len as u64, pages)),
         // This finds the page to blame.
-        false => check_ranges(side, base, page_ranges(page_len, pages)),
+        false => check_ranges(side, base, page_ranges(page_len, pages)).map_err(|error| with_page_number(error, pages)),
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::rma::{Side, check_pieces, page_ranges};
+use super::rma::{Side, check_pieces, page_ranges, with_page_number};
 use super::{Connection, Region};
 use crate::error::{Error, Result};
 use crate::gpu::Copier;
@@ -49,6 +49,7 @@ impl Region {
         pages: &[u32],
     ) -> Result<Window> {
         self.open_window(connection, access, page_ranges(page_len, pages))
+            .map_err(|error| with_page_number(error, pages))
     }
 
     fn open_window(

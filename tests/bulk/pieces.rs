@@ -85,6 +85,7 @@ fn a_bad_piece_anywhere_fails_the_whole_before_any_memory_changes_and_is_named()
                     let error = refusal(Rma::pages(&ours, theirs.handle(), 10, from, to));
                     assert_is!(&error, Error::Piece { index, .. } if *index == at);
                     assert_names(&error, whose);
+                    assert_names(&error, &format!("piece {at} is page {page},"));
                 }
             }
             let backwards = [0..1, std::ops::Range { start: 9, end: 8 }];

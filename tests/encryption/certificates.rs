@@ -136,7 +136,10 @@ fn each_refusal_is_named_to_the_client_and_in_the_servers_log() {
             assert!(server.get_event().is_none());
         }
         let server = member.clone().bind(LOOPBACK).unwrap();
-        assert_refused(member, &by_name(server.uri()), "lacks the name localhost");
+        let cause = "lacks the name localhost, which we dialled: it has member, 127.0.0.1";
+        assert_refused(member.clone(), &by_name(server.uri()), cause);
+        let nameless = root.endpoint_with("f", |it| it.subject_alt_names.clear()).bind(LOOPBACK).unwrap();
+        assert_refused(member, nameless.uri(), "it has no DNS name or IP address");
     });
 }
 

@@ -41,7 +41,13 @@ pub(super) fn of_certificate(fault: &CertificateError) -> String {
         }
         CertificateError::UnknownIssuer | CertificateError::BadSignature => "is not from one of our authorities".into(),
         CertificateError::NotValidForNameContext { expected, presented } => {
-            format!("lacks the name {}, which we dialled: it has [{}]", expected.to_str(), presented.join(", "))
+            let names: Vec<_> = presented.iter().filter_map(|name| host_in(name)).collect();
+            let names = if names.is_empty() {
+                "no DNS name or IP address in its subjectAltName".into()
+            } else {
+                names.join(", ")
+            };
+            format!("lacks the name {}, which we dialled: it has {names}", expected.to_str())
         }
         _ if is_an_authority(fault) => {
             "is an authority's own, with CA:TRUE: use one that the authority has issued".into()
@@ -51,6 +57,12 @@ pub(super) fn of_certificate(fault: &CertificateError) -> String {
         }
         _ => format!("cannot be used: {fault}"),
     }
+}
+
+/// rustls gives a certificate's names only as debug text, such as `DnsName("store")`. Other kinds cannot be dialled.
+fn host_in(name: &str) -> Option<&str> {
+    let host = name.strip_prefix("DnsName(").or_else(|| name.strip_prefix("IpAddress("))?;
+    Some(host.strip_suffix(')')?.trim_matches('"'))
 }
 
 pub(super) fn is_an_authority(fault: &CertificateError) -> bool {
