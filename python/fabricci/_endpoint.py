@@ -138,7 +138,8 @@ class BaseEndpoint(ABC, Generic[R, C]):
 
         A list of buffers makes one region, in which they lie end to end. They must all be on the host, or on one GPU.
 
-        `readable` and `writable` are what peers may do. By default they may write if every buffer is writable.
+        `readable` and `writable` are what peers may do. By default they may write unless the buffer is read-only. A
+        list that has both kinds needs `writable=False`.
 
         For an array on a CUDA GPU this waits for the work on its current stream. RMA waits for no later work, and
         nothing stops PyTorch's `resize_`.

@@ -7,7 +7,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
-use crate::errors::invalid;
+use crate::errors::{blame, invalid};
 
 const ATTRIBUTES: [(&str, Attribute); 3] = [
     ("reliable_ordered", Attribute::ReliableOrdered),
@@ -31,6 +31,18 @@ pub fn size(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
     whole_number(value)
         .and_then(|number| number.try_into().map_err(|_| "is too large"))
         .map_err(|flaw| invalid(format!("{name} {flaw}: {value:?}")))
+}
+
+/// Reads the length of a page. With pages of no bytes, a transfer would succeed and move nothing.
+pub fn page_len(value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    Some(size("page_len", value)?)
+        .filter(|&len| len > 0)
+        .ok_or_else(|| invalid("page_len is 0: give a page's length in bytes"))
+}
+
+/// Reads a call's `timeout`. PyO3's own error would not have the name in its text.
+pub fn seconds(timeout: &Bound<'_, PyAny>) -> PyResult<Option<f64>> {
+    timeout.extract().map_err(|error| blame(timeout.py(), "timeout", error))
 }
 
 /// Reads a time in seconds. One too long to hold, such as infinity, is the longest that there is.

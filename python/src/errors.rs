@@ -1,6 +1,7 @@
 //! Failures, and the exceptions of `fabricci.errors` that they become.
 
 use fabricci::{Connection, DisconnectReason, Error};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 mod raised {
@@ -55,6 +56,15 @@ pub fn exception(error: Error) -> PyErr {
         Error::Closed | Error::Forked | Error::NotListening => closed(text),
         _ => unavailable(text),
     }
+}
+
+/// Says which argument, or which item of one, an error about a type or a value is about.
+pub fn blame(py: Python<'_>, argument: &str, error: PyErr) -> PyErr {
+    if !error.is_instance_of::<PyTypeError>(py) && !error.is_instance_of::<raised::InvalidArgument>(py) {
+        return error;
+    }
+    let text = format!("{argument}: {}", error.value(py));
+    with_attribute(error, "args", (text,))
 }
 
 pub fn invalid(text: impl Into<String>) -> PyErr {

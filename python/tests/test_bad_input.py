@@ -39,6 +39,24 @@ def test_bad_settings(settings: dict[str, Any], cause: str) -> None:
         fabricci.Endpoint(**settings)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("encryption", True), ("key_file", b"k"), ("key", "text"), ("linger", "1")]
+)
+def test_a_setting_of_the_wrong_type_is_named(name: str, value: Any) -> None:
+    with pytest.raises(TypeError, match=f"^{name}: "):
+        fabricci.Endpoint("sm://", **{name: value})
+
+
+def test_a_timeout_of_the_wrong_type_is_named(shared_pair: Pair) -> None:
+    text: Any = "1"
+    server, connection = shared_pair.server, shared_pair.to_server
+    for wait in (connection.recv, connection.flush, server.accept, server.next_event):
+        with pytest.raises(TypeError, match=r"^timeout: "):
+            wait(timeout=text)
+    with pytest.raises(TypeError, match=r"^timeout: "):
+        shared_pair.client.connect(server.uri, timeout=text)
+
+
 def test_an_address_that_is_taken_or_deserted(endpoint: fabricci.Endpoint, link: str) -> None:
     with pytest.raises(fabricci.Unavailable, match="address in use"):
         fabricci.Endpoint(endpoint.uri)
@@ -63,6 +81,8 @@ def test_buffers_that_are_not_plain_bytes(shared_pair: Pair, buffer: Any, cause:
     for use in (shared_pair.to_server.send, shared_pair.client.register):
         with pytest.raises(ValueError, match=cause):
             use(buffer)
+        with pytest.raises(ValueError, match=rf"\[2\]: .*{cause}"):
+            use([b"a", b"b", buffer])
 
 
 def test_things_that_are_no_buffers(shared_pair: Pair) -> None:
@@ -101,7 +121,7 @@ def test_a_read_only_buffer_is_never_written(shared_pair: Pair) -> None:
         (np.array([[0], [1]]), "is not an integer"),
         (np.array([0, 1 << 32]), r"theirs\[1\] is too large"),
         ([0, 1 << 70], "too large"),
-        ([0, 4], "piece 1 .* out of the bounds"),
+        ([0, 4], "piece 1 is page 4, .* out of the bounds"),
         ([0], "2 local pages, and 1"),
     ],
 )
@@ -110,6 +130,17 @@ def test_bad_page_numbers_move_nothing(shared_pair: Pair, pages: Any, cause: str
         with pytest.raises(fabricci.InvalidArgument, match=cause):
             shared_pair.to_server.write_pages(ours, theirs.handle, 8, [0, 1], pages)
         assert bytes(theirs) == bytes(32)
+
+
+def test_pages_need_an_order_and_a_length(shared_pair: Pair) -> None:
+    pair = shared_pair
+    unordered: Any = {1, 0}
+    with pair.client.allocate(16) as ours, pair.server.allocate(16) as theirs:
+        for page_len, pages, error, cause in [(8, unordered, TypeError, "a set"), (0, [0], ValueError, "page_len")]:
+            with pytest.raises(error, match=cause):
+                theirs.window_of_pages(pair.to_client, page_len, pages)
+            with pytest.raises(error, match=cause):
+                pair.to_server.write_pages(ours, theirs.handle, page_len, pages, pages)
 
 
 def test_bad_handles_offsets_and_ranges(shared_pair: Pair) -> None:

@@ -74,7 +74,7 @@ def move_layers(link: str) -> None:
             assert pair.to_client.recv(LONG) == b"done"
         assert [layer.seen() for layer in targets] == [b"\2" * 512, b"\2" * 512 + b"\1" * 1024]
     with pytest.raises(fabricci.InvalidArgument, match="the host's memory, and the first in the GPU"):
-        pair.client.register((sources[0], bytearray(8)))
+        pair.client.register((sources[0], bytearray(8)), writable=False)
 
 
 def test_a_list_of_arrays_is_one_region(run: Run, link: str) -> None:

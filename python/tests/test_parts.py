@@ -70,9 +70,9 @@ def test_bad_parts_send_nothing(endpoint: fabricci.Endpoint, link: str) -> None:
         accepting = in_thread(lambda: server.accept(LONG))
         connection: Any = endpoint.connect(server.uri)
         for parts, error, text in [
-            ([b"a", "text"], TypeError, "not str"),
+            ([b"a", "text"], TypeError, r"data\[1\]: .* not str"),
             ([b"a", [b"b"]], TypeError, "not list"),
-            ([b"a", np.zeros(4, np.uint8)[::2]], fabricci.InvalidArgument, "strided"),
+            ([b"a", np.zeros(4, np.uint8)[::2]], fabricci.InvalidArgument, r"data\[1\]: .*strided"),
             ([b"a", bytes(10)], fabricci.InvalidArgument, "11 bytes, over the limit of 10"),
         ]:
             for send in [connection.send, connection.start_send]:
@@ -143,7 +143,7 @@ def test_rma_and_windows_cross_the_seams_of_a_list_of_buffers(pair: Pair) -> Non
         back = [np.zeros(MIB, np.uint8) for _ in range(3)]
         pair.to_server.read(pair.client.register(back), theirs.handle)
         assert np.concatenate(back).tobytes() == expected
-        with pytest.raises(fabricci.InvalidArgument, match="piece 1"):
+        with pytest.raises(fabricci.InvalidArgument, match="piece 1 is page 3,"):
             theirs.window_of_pages(pair.to_client, MIB, [2, 3])
         with pytest.raises(BufferError):
             targets[3].clear()
@@ -152,10 +152,12 @@ def test_rma_and_windows_cross_the_seams_of_a_list_of_buffers(pair: Pair) -> Non
 
 def test_a_list_is_writable_only_if_all_its_buffers_are(pair: Pair) -> None:
     mixed: list[bytes | bytearray] = [bytearray(4), b"four"]
-    with pytest.raises(fabricci.InvalidArgument, match="read-only"):
-        pair.server.register(mixed, writable=True)
-    with pair.server.register(mixed) as theirs, pytest.raises(fabricci.RmaFailed, match="does not allow"):
-        pair.to_server.write(pair.client.allocate(4), theirs.handle)
+    for writable in (True, None):
+        with pytest.raises(fabricci.InvalidArgument, match=r"buffer\[1\]: .*read-only"):
+            pair.server.register(mixed, writable=writable)
+    for theirs in (pair.server.register(mixed, writable=False), pair.server.register([b"all", b"constant"])):
+        with pytest.raises(fabricci.RmaFailed, match="does not allow"):
+            pair.to_server.write(pair.client.allocate(4), theirs.handle)
     with pytest.raises(fabricci.InvalidArgument, match="empty list"):
         pair.server.register([])
     assert len(pair.server.register([b"", b""])) == 0

@@ -9,7 +9,7 @@ use pyo3::types::PyBytes;
 use super::connection::Connection;
 use super::rma::Rma;
 use super::transfer::{PreparedWork, Transfer};
-use crate::arguments::{self, NamedCounts, attribute_name, optional_duration};
+use crate::arguments::{self, NamedCounts, attribute_name, optional_duration, seconds};
 use crate::errors::reason_name;
 use crate::memory::parts::{self, Part};
 use crate::memory::{HeldBytes, KeepAlive, ReceiveBuffer};
@@ -125,7 +125,11 @@ impl Connection {
 
 #[pymethods]
 impl Connection {
-    fn send(this: &Bound<'_, Self>, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn send(
+        this: &Bound<'_, Self>,
+        data: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         let (py, deadline) = (this.py(), Deadline::after(timeout)?);
         if let Ok(bytes) = data.cast_exact::<PyBytes>()
             && bytes.as_bytes().len() <= MAX_MESSAGE
@@ -143,7 +147,11 @@ impl Connection {
         }
     }
 
-    fn rma(this: &Bound<'_, Self>, rma: Py<Rma>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn rma(
+        this: &Bound<'_, Self>,
+        rma: Py<Rma>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         Self::submit(this, PreparedWork::rma(this.py(), rma), true, Deadline::after(timeout)?)
     }
 
@@ -159,22 +167,29 @@ impl Connection {
         Transfer::start(self, &PreparedWork::rma(py, rma), context)
     }
 
-    fn recv(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn recv(this: &Bound<'_, Self>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| connection.get().try_recv(py))
     }
 
-    fn recv_into(this: &Bound<'_, Self>, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn recv_into(
+        this: &Bound<'_, Self>,
+        buffer: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         let (connection, mut buffer) = (this.clone().unbind(), ReceiveBuffer::borrow(buffer)?);
         let attempt = move |py: Python<'_>, _: &mut Place| connection.get().try_recv_into(py, &mut buffer);
         this.get().state.call(this.py(), Deadline::after(timeout)?, attempt)
     }
 
-    fn flush(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn flush(this: &Bound<'_, Self>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         Self::submit(this, PreparedWork::Flush, true, Deadline::after(timeout)?)
     }
 
-    fn wait_writable(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn wait_writable(
+        this: &Bound<'_, Self>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, place| {
             let this = connection.get();
@@ -187,7 +202,10 @@ impl Connection {
     }
 
     /// Gives the name of the reason.
-    fn wait_closed(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn wait_closed(
+        this: &Bound<'_, Self>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         let connection = this.clone().unbind();
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| {
             let this = connection.get();

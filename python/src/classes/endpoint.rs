@@ -10,7 +10,7 @@ use super::connection::Connection;
 use super::region::Region;
 use super::request::{self, Request};
 use super::{events, settings};
-use crate::arguments::{self, NamedCounts, optional_duration};
+use crate::arguments::{self, NamedCounts, optional_duration, seconds};
 use crate::errors::exception;
 use crate::memory::{HeldBytes, defer_finalizers};
 use crate::state::{EndpointState, EventContext, Key, peers};
@@ -82,7 +82,7 @@ impl Endpoint {
         uri: &str,
         payload: &Bound<'_, PyAny>,
         attribute: &str,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         let py = payload.py();
         let (payload, attribute, timeout) = connect_arguments(payload, attribute, timeout)?;
@@ -111,7 +111,7 @@ impl Endpoint {
         uri: &str,
         payload: &Bound<'_, PyAny>,
         attribute: &str,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
         context: Py<PyAny>,
     ) -> PyResult<()> {
         let py = payload.py();
@@ -122,7 +122,7 @@ impl Endpoint {
     }
 
     /// Accepts the oldest request whose peer still waits.
-    fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn accept(&self, py: Python<'_>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let state = Arc::clone(&self.state);
         self.state.call(py, Deadline::after(timeout)?, move |py, _| {
             let endpoint = state.endpoint()?;
@@ -136,7 +136,11 @@ impl Endpoint {
         })
     }
 
-    fn next_request(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn next_request(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> PyResult<Py<PyAny>> {
         let state = Arc::clone(&self.state);
         self.state.call(py, Deadline::after(timeout)?, move |py, _| {
             let request = state.endpoint()?.try_request().map_err(exception)?;
@@ -147,7 +151,7 @@ impl Endpoint {
         })
     }
 
-    fn next_event(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn next_event(&self, py: Python<'_>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let state = Arc::clone(&self.state);
         self.state.call(py, Deadline::after(timeout)?, move |py, _| match events::take(py, &state)? {
             Some(parts) => Attempted::done(py, parts),

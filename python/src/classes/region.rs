@@ -9,12 +9,14 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::connection::Connection;
-use crate::arguments::size;
-use crate::errors::{closed, invalid};
+use crate::arguments;
+use crate::errors::{blame, closed, invalid};
 use crate::fork::Process;
 use crate::memory::{HeldBytes, Purpose, defer_finalizers, lists, parts};
 use crate::state::EndpointState;
 use crate::threads::lock;
+
+const READ_ONLY: &str = "the buffer is read-only, so peers cannot be allowed to write it";
 
 #[pyclass(frozen, module = "fabricci._native")]
 pub struct Region {
@@ -67,7 +69,7 @@ fn access(readable: bool, writable: bool) -> Access {
 /// Whether peers may write: by default, if the buffer allows.
 fn lets_peers_write(wanted: Option<bool>, can_be_written: bool) -> PyResult<bool> {
     if wanted == Some(true) && !can_be_written {
-        return Err(invalid("the buffer is read-only, so peers cannot be allowed to write it"));
+        return Err(invalid(READ_ONLY));
     }
     Ok(wanted.unwrap_or(can_be_written))
 }
@@ -92,10 +94,17 @@ impl Region {
     ) -> PyResult<Self> {
         let (py, listed) = (buffer.py(), parts::items(buffer));
         let buffers = listed.as_deref().unwrap_or(std::slice::from_ref(buffer));
-        let borrow = |buffer| borrow_anywhere(buffer, Purpose::Register { is_writable: writable == Some(true) });
-        let (held, on_gpu): (Vec<_>, Vec<_>) = buffers.iter().map(borrow).collect::<PyResult<_>>()?;
-        let can_be_written = held.iter().all(|memory| memory.get().is_writable());
-        let access = access(readable, lets_peers_write(writable, can_be_written)?);
+        let at_item =
+            |at: usize, error| if listed.is_some() { blame(py, &format!("buffer[{at}]"), error) } else { error };
+        let purpose = Purpose::Register { is_writable: writable == Some(true) };
+        let borrow = |(at, buffer)| borrow_anywhere(buffer, purpose).map_err(|error| at_item(at, error));
+        let (held, on_gpu): (Vec<_>, Vec<_>) = buffers.iter().enumerate().map(borrow).collect::<PyResult<_>>()?;
+        let is_writable = |memory: &Py<HeldBytes>| memory.get().is_writable();
+        let lets_write = writable.unwrap_or_else(|| held.iter().any(is_writable));
+        if let Some(at) = held.iter().position(|memory| lets_write && !is_writable(memory)) {
+            return Err(at_item(at, invalid(format!("{READ_ONLY}: give writable=False"))));
+        }
+        let access = access(readable, lets_write);
         // SAFETY: `OpenRegion` keeps the memory valid until it has revoked the region. Read-only memory is never given
         // write access, here or in `window`, and `Rma` refuses to read into it. An array keeps its stream alive.
         let register = |endpoint: &fabricci::Endpoint, at: usize| unsafe {
@@ -210,7 +219,7 @@ impl Region {
         readable: bool,
         writable: Option<bool>,
     ) -> PyResult<Window> {
-        let (page_len, pages) = (size("page_len", page_len)?, lists::pages("pages", pages)?);
+        let (page_len, pages) = (arguments::page_len(page_len)?, lists::pages("pages", pages)?);
         self.open_window(connection, (readable, writable), |region, access| {
             region.window_of_pages(connection.inner(), access, page_len, &pages)
         })

@@ -8,7 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::region::Region;
-use crate::arguments::size;
+use crate::arguments::{self, size};
 use crate::errors::{exception, invalid};
 use crate::memory::{HeldBytes, lists};
 
@@ -32,7 +32,7 @@ impl Shape {
 
     #[staticmethod]
     fn pages(page_len: &Bound<'_, PyAny>, ours: &Bound<'_, PyAny>, theirs: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let page_len = size("page_len", page_len)?;
+        let page_len = arguments::page_len(page_len)?;
         Ok(Self(Pieces::Pages(page_len, lists::pages("ours", ours)?, lists::pages("theirs", theirs)?)))
     }
 

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use fabricci::{Builder, MAX_MESSAGE, MAX_SEND_SIZE, Progress};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::arguments::{duration, optional_duration, size};
-use crate::errors::{exception, invalid};
+use crate::errors::{blame, exception, invalid};
 use crate::memory::HeldBytes;
 
 pub fn open(
@@ -20,7 +21,10 @@ pub fn open(
     let longest = budget.map_or(MAX_SEND_SIZE, |budget: usize| budget.clamp(MAX_MESSAGE, MAX_SEND_SIZE));
     let mut builder = fabricci::Endpoint::builder().max_send_size(longest);
     for (name, value) in settings.copy()? {
-        builder = apply(builder, name.extract()?, &value)?;
+        let name = name.extract()?;
+        // The errors about values have the name already.
+        let named = |error: PyErr| if error.is_instance_of::<PyTypeError>(py) { blame(py, name, error) } else { error };
+        builder = apply(builder, name, &value).map_err(named)?;
     }
     let opened = match (uri, facing) {
         (None, None) => py.detach(|| builder.open()),

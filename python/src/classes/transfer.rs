@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use super::connection::Connection;
 use super::rma::Rma;
+use crate::arguments::seconds;
 use crate::memory::parts::Part;
 use crate::memory::{HeldBytes, KeepAlive, defer_finalizers};
 use crate::state::{EndpointState, EventContext, Key, Peer};
@@ -119,7 +120,7 @@ impl Transfer {
     }
 
     /// Waits until it is `done`.
-    fn wait(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    fn wait(this: &Bound<'_, Self>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let transfer = this.clone().unbind();
         this.get().state.call(this.py(), Deadline::after(timeout)?, move |py, _| {
             let readiness = transfer.get().operation.readiness();

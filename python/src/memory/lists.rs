@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyFrozenSet, PyRange, PySet};
 
 use super::buffer::{self, View};
 use crate::arguments::whole_number;
@@ -28,7 +30,7 @@ pub fn ranges<T: Copy + TryFrom<i128>>(name: &str, list: &Bound<'_, PyAny>) -> P
             T::try_from(number.into()).map_err(|_| "is too large")
         };
         // A `range` of two numbers would pass for a pair, and be read one short.
-        let is_pair = pair.len().is_ok_and(|len| len == 2) && !pair.is_instance_of::<pyo3::types::PyRange>();
+        let is_pair = pair.len().is_ok_and(|len| len == 2) && !pair.is_instance_of::<PyRange>();
         if is_pair { Ok(bound(0)?..bound(1)?) } else { Err(NO_PAIR) }
     };
     from_iterable(name, list, range, "range")
@@ -40,6 +42,9 @@ fn from_iterable<T>(
     read: impl Fn(&Bound<'_, PyAny>) -> Result<T, &'static str>,
     what: &str,
 ) -> PyResult<Vec<T>> {
+    if list.is_instance_of::<PySet>() || list.is_instance_of::<PyFrozenSet>() {
+        return Err(PyTypeError::new_err(format!("{name} is a set, which has no order: give a list")));
+    }
     // With one too many the library refuses the list, so an endless one is not read for ever.
     let items = python_code::call(list.py(), "first_items", (list, fabricci::Rma::MAX_PIECES + 1))?;
     let read = |(index, item): (usize, PyResult<Bound<'_, PyAny>>)| {

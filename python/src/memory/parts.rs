@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use super::held_bytes::HeldBytes;
-use crate::errors::invalid;
+use crate::errors::{blame, invalid};
 
 pub enum Part {
     /// One or more short buffers that follow each other.
@@ -28,8 +28,9 @@ pub fn items<'py>(object: &Bound<'py, PyAny>) -> Option<Vec<Bound<'py, PyAny>>> 
 /// Copies the short buffers and borrows the long ones, unless they add up to more than `limit`.
 pub fn gather(buffers: &[Bound<'_, PyAny>], limit: usize) -> PyResult<Vec<Part>> {
     let (mut parts, mut len) = (Vec::new(), 0);
-    for buffer in buffers {
-        let memory = HeldBytes::borrow_unless_copied(buffer, MAX_MESSAGE)?;
+    for (at, buffer) in buffers.iter().enumerate() {
+        let memory = HeldBytes::borrow_unless_copied(buffer, MAX_MESSAGE)
+            .map_err(|error| blame(buffer.py(), &format!("data[{at}]"), error))?;
         len += memory.len();
         if len > limit {
             let advice = "raise max_send_size at both ends";
