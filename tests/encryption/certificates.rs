@@ -164,6 +164,8 @@ fn a_file_that_cannot_be_used_is_named_with_the_cause() {
     let key_text = std::fs::read_to_string(&key).unwrap();
     let cut = root.folder.write("cut", &key_text[..100]);
     let locked = root.folder.write("locked", key_text.replace("PRIVATE", "ENCRYPTED PRIVATE"));
+    let headers = "KEY-----\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES-256-CBC,00112233445566778899AABBCCDDEEFF\n";
+    let traditional = root.folder.write("traditional", key_text.replacen("KEY-----", headers, 1));
     let root_key = root.folder.write("root.key", root.issuer.key().serialize_pem());
     let (absent, endless) = (PathBuf::from("/no/such/file"), PathBuf::from("/dev/zero"));
     for (files, cause) in [
@@ -174,6 +176,7 @@ fn a_file_that_cannot_be_used_is_named_with_the_cause() {
         ([&chain, &chain, &root.root], "one.pem\": it has no private key"),
         ([&chain, &cut, &root.root], "damaged or cut short"),
         ([&chain, &locked, &root.root], "needs a password"),
+        ([&chain, &traditional, &root.root], "needs a password"),
         ([&chain, &other_key, &root.root], "it is not the key of the first certificate"),
         ([&root.root, &root_key, &root.root], "is an authority's own"),
     ] {

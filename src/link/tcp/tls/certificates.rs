@@ -23,7 +23,12 @@ const DAMAGED: &str = "its PEM text is damaged or cut short";
 
 /// Any of the files may hold the private key too.
 fn read_text(file: SecretFile<'_>) -> Result<Zeroizing<String>> {
-    Ok(Zeroizing::new(encoding_rs::UTF_8.decode(&file.read(MAX_FILE)?).0.into_owned()))
+    let text = Zeroizing::new(encoding_rs::UTF_8.decode(&file.read(MAX_FILE)?).0.into_owned());
+    // The parser takes this header of OpenSSL's traditional format for damage.
+    if text.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err(file.error("its private key needs a password: write a copy without one, with `openssl pkey`"));
+    }
+    Ok(text)
 }
 
 fn read_certificates(file: SecretFile<'_>) -> Result<Vec<CertificateDer<'static>>> {
