@@ -15,6 +15,7 @@ const LEN: usize = 32 * KIB;
 fn reason_to_stage(link: &str) -> Option<&'static str> {
     let profile = env::var("STRICT_PROVIDER_PROFILE").unwrap_or_default();
     match provider(link) {
+        None if link.starts_with("sock:") => Some("in software"),
         None => Some("no RDMA adapter"),
         _ if !profile.contains("+hmem") => Some(""),
         _ if profile.contains("+cuda-failed") => Some("could not start CUDA"),
