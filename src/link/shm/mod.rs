@@ -219,7 +219,6 @@ impl Link for Shm {
         self.dialler.retry(&mut self.peers, &mut self.control, sink);
         self.control.on_tick(&mut self.peers, sink, now);
         self.review_references();
-        self.peers.note_long_waits();
         self.trimmer.count_received(self.peers.sweep_if_due(now));
         self.trimmer.run(self.peers.table(), now);
         self.arena.reclaim(now);

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::doorbell;
 use super::peer_memory::PeerMemory;
@@ -29,6 +29,9 @@ pub(super) const BATCH: usize = 96 * RECORD_COST;
 
 /// The ends of a piece go through the cache in any case, which costs a shorter piece than this more than the rest saves.
 const SHORTEST_BYPASS: usize = 2 << 10;
+/// A longer wait for room means that one end was not running, as when the two share a core. A shorter limit would mistake
+/// a pull for that, and a longer one would miss the turns of two ends that poll.
+const LONG_WAIT: Duration = Duration::from_micros(80);
 
 /// The fields of the hot path come first.
 #[repr(C)]
@@ -59,8 +62,9 @@ pub(super) struct Peer {
     pub(super) memory: PeerMemory,
     pub(super) referrer: Referrer,
     pub(super) puller: Puller,
-    /// Our latest wait for room outlasted a spin, as it does if either end sleeps or the two share a core.
-    pub(super) has_waited_long: bool,
+    /// When our latest wait for room began, and whether the latest that has ended was [long](LONG_WAIT).
+    blocked_at: Option<Instant>,
+    has_waited_long: bool,
     trials: Trials,
     is_end_reported: bool,
 }
@@ -124,6 +128,7 @@ impl Peer {
             memory: PeerMemory::default(),
             referrer: Referrer::default(),
             puller: Puller::default(),
+            blocked_at: None,
             has_waited_long: false,
             trials: Trials::default(),
             is_end_reported: false,
@@ -243,6 +248,12 @@ impl Peer {
         self.rings.as_ref().is_some_and(Rings::has_record)
     }
 
+    /// A write needs room up to this position.
+    pub(super) fn block_until(&mut self, end: u64) {
+        self.blocked = Some(self.blocked.map_or(end, |other| other.min(end)));
+        self.blocked_at.get_or_insert_with(Instant::now);
+    }
+
     fn has_room_again(&mut self) -> bool {
         self.blocked.is_some_and(|end| self.rings.as_mut().is_some_and(|rings| rings.has_room_up_to(end)))
     }
@@ -258,6 +269,7 @@ impl Peer {
         let has_room = self.has_room_again();
         if has_room {
             self.blocked = None;
+            self.has_waited_long = self.blocked_at.take().is_some_and(|at| at.elapsed() > LONG_WAIT);
             sink.writable(self.token);
         }
         has_room

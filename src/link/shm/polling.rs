@@ -182,9 +182,7 @@ impl PeerSet {
         if written == Err(NEVER) {
             self.end(index, CloseCause::Garbled);
         } else if let Err(end) = written {
-            let Peer { blocked, has_waited_long, .. } = &mut self.peers[index];
-            *has_waited_long &= blocked.is_some();
-            *blocked = Some(blocked.map_or(end, |other| other.min(end)));
+            self.peers[index].block_until(end);
         }
         self.heat(index);
         written.is_ok()
@@ -389,14 +387,6 @@ impl PeerSet {
         doorbell::fence_writers(self.rings_of(indices).fold(false, request));
     }
 
-    /// A tick or a sleep has come, so the rings that still lack room have lacked it for longer than a spin.
-    pub(super) fn note_long_waits(&mut self) {
-        for &index in &self.hot {
-            let peer = &mut self.peers[index as usize];
-            peer.has_waited_long |= peer.blocked.is_some();
-        }
-    }
-
     /// Prepares for a sleep. Returns false if a poll has work to do first.
     pub(super) fn arm(&mut self) -> bool {
         self.armed = true;
@@ -404,7 +394,6 @@ impl PeerSet {
         self.sleeps += 1;
         self.bitmap.announce_sleep(self.sleeps);
         self.request_wakeups(&self.hot);
-        self.note_long_waits();
         let has_work = self.hot.iter().any(|&index| self.peers[index as usize].has_work());
         !has_work && !self.bitmap.has_marks() && self.ended.is_empty()
     }
