@@ -38,7 +38,7 @@ def registered(programs: Programs, transport: str, size: int, target: float) -> 
 def messages(programs: Programs, transport: str, size: int) -> Group:
     ours = Series("fabricci", programs.ours("send-bw", transport, size), size / SPEED)
     ucx = Series("UCX tag_bw", programs.ucx_perftest("send-bw", transport, size), size / SPEED)
-    row = Row(f"{transport} {size_name(size)} messages", ours, ucx, 1.0 if size >= MIB else None)
+    row = Row(f"{transport} {size_name(size)} messages", ours, ucx, 1.0 if size >= MIB else 0.9)
     return Group("bandwidth", transport, size, [row])
 
 

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 
 use crate::link::Header;
-use crate::link::shm::ring::{Rings, SPILL_LEN};
+use crate::link::shm::ring::Rings;
 use crate::os::mapping::Mapping;
 
 pub(crate) struct BareRing {
@@ -25,7 +25,7 @@ impl BareRing {
     }
 
     pub(crate) fn size(&self) -> usize {
-        (self.mapping.len() - Self::START) / 2 - SPILL_LEN
+        (self.mapping.len() - Self::START) / 2
     }
 
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {

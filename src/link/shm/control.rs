@@ -214,9 +214,9 @@ impl Control {
         let identify = |file: OwnedFd| Some((mapping::identity(file.as_fd()).ok().filter(|_| peer.same_user)?, file));
         match (note, &peer.rings) {
             (note::WAKE, _) => return Ok(()),
-            (note::CAN_YOU_PULL, Some(rings)) => {
-                if peer.same_user {
-                    peer.puller.probe(peer.pid);
+            (note::SPILL_AREA, Some(rings)) => {
+                if let Some(file) = file.filter(|_| peer.same_user) {
+                    peer.puller.prepare(file.as_fd(), peer.pid);
                 }
                 peer.puller.publish_sources(rings, &peer.memory);
                 return Ok(());

@@ -19,6 +19,7 @@ mod reference;
 mod referring;
 pub(crate) mod ring;
 mod socket;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod trials;

@@ -9,8 +9,9 @@ use super::peer_memory::PeerMemory;
 use super::pulling::Puller;
 use super::ready_bitmap::ReadyBitmap;
 use super::referring::Referrer;
-use super::ring::{Garbled, LARGEST, NotAFrame, RING_CHUNK, Rings, SPILL_LEN};
+use super::ring::{Garbled, LARGEST, NotAFrame, RING_CHUNK, Rings};
 use super::socket::{self, note};
+use super::spill::SPILL_LEN;
 use super::trials::{TrialStep, Trials};
 use crate::link::{
     Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, NextData, RmaSizes, Sink, Token, ZeroCopyBody,

@@ -1,6 +1,7 @@
 //! The receiving half of [references](super::reference): pulling a frame's body into its destinations.
 #![allow(unsafe_code)]
 
+use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use zerocopy::{FromZeros, IntoBytes};
@@ -8,6 +9,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::peer_memory::PeerMemory;
 use super::reference::{self, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
 use super::ring::{Garbled, Rings};
+use super::spill::SpillArea;
 use crate::link::{Header, Sink, Token};
 use crate::memory::{Caching, Destination, Destinations, Extent, MAX_PARTS, Span, up_to};
 use crate::os::process;
@@ -17,6 +19,8 @@ const BOUNCE_LEN: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Puller {
+    /// The peer's. Without it we pull nothing.
+    spill_area: Option<SpillArea>,
     /// The kernel lets us read the peer's process, which is our own user's.
     may_read_process: bool,
     /// How much has been reported of the frame of a reference that we have handed back.
@@ -39,14 +43,17 @@ impl Puller {
         self.pulled
     }
 
-    pub(super) fn probe(&mut self, pid: i32) {
+    pub(super) fn prepare(&mut self, spill_file: BorrowedFd<'_>, pid: i32) {
+        self.spill_area = SpillArea::attach(spill_file).ok();
         self.may_read_process = process::can_read(pid);
     }
 
     pub(super) fn publish_sources(&self, rings: &Rings, memory: &PeerMemory) {
-        rings.publish_pull_sources(
-            PullSources { process: self.may_read_process, arena: memory.latest_file() }.to_word(),
-        );
+        if self.spill_area.is_some() {
+            rings.publish_pull_sources(
+                PullSources { process: self.may_read_process, arena: memory.latest_file() }.to_word(),
+            );
+        }
     }
 
     /// Reports the frame of the reference that is next in the ring, and returns its length. `None` means that the
@@ -91,8 +98,8 @@ impl Puller {
             }
         }
         if !is_to_pull {
-            let spilled = rings.spilled(reference.spill_offset, frame.len())?;
-            let (_, rest) = spilled.split(self.reported).ok_or(Garbled)?;
+            let spilled = self.spill_area.as_ref().and_then(|area| area.read(reference.spill_offset, frame.len()));
+            let (_, rest) = spilled.and_then(|body| body.split(self.reported)).ok_or(Garbled)?;
             if !rings.is_still_next(reference::header(SPILLED, first_seen.len())) {
                 return Err(Garbled);
             }

@@ -4,7 +4,7 @@
 //! destination. So bulk data is copied once, and only ever by the owner of the memory that it lands in.
 //!
 //! A sender never waits for a pull. If it must have its memory back, it *spills* the body: it copies it to a place in the
-//! shared file that the reference has reserved, and then changes the record's header to say so. The receiver looks at the
+//! spill area that the reference has reserved, and then changes the record's header to say so. The receiver looks at the
 //! header again after each pull, and takes the spilled bytes if it has changed. A receiver that cannot pull hands the record
 //! back by zeroing its header, and the sender spills that too.
 

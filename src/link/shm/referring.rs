@@ -9,8 +9,9 @@ use zerocopy::IntoBytes;
 
 use super::peer_memory::PeerMemory;
 use super::reference::{self, LOST, PullSources, Reference, SPILLED, SourceRange, TO_PULL};
-use super::ring::{Rings, SPILL_LEN};
+use super::ring::Rings;
 use super::socket::{self, note};
+use super::spill::{SPILL_LEN, SpillArea};
 use super::trials::{TrialStep, Trials};
 use crate::link::{Header, NextData, ZeroCopyBody};
 use crate::memory::{ArenaSegment, Backing, HeldSpans, Memory, Span};
@@ -37,11 +38,12 @@ struct SentReference {
 #[derive(Default)]
 pub(super) struct Referrer {
     sent: VecDeque<SentReference>,
+    spill_area: Option<SpillArea>,
     spill_head: u64,
     /// The spill area has pages that could be given back.
     has_spilled: bool,
-    /// We have asked the peer whether it can read our process.
-    has_asked: bool,
+    /// We have tried to give the peer a spill area.
+    has_offered: bool,
     /// The peer has handed back a reference of that sort, and so gets no more of them.
     refused_process: bool,
     refused_arena: bool,
@@ -87,17 +89,20 @@ impl Referrer {
         trials: &Trials,
         has_waited_long: bool,
     ) -> Option<usize> {
+        if !std::mem::replace(&mut self.has_offered, true)
+            && let Ok((area, file)) = SpillArea::create()
+            && socket::send(socket, note::SPILL_AREA, Some(file.as_fd())).is_ok()
+        {
+            self.spill_area = Some(area);
+        }
+        self.spill_area.as_ref()?;
         let sources = self.sources(rings);
         if let Some(segment) = open_segment(buffer).filter(|segment| !memory.has_passed_later_file(segment))
             && memory.pass_file(socket, segment) == Some(sources.arena)
         {
             return Some(LONGEST_REFERENCE);
         }
-        if piece_len < SHORTEST_PROCESS_PIECE {
-            return None;
-        }
-        self.has_asked = self.has_asked || socket::send(socket.as_fd(), note::CAN_YOU_PULL, None).is_ok();
-        if !sources.process {
+        if piece_len < SHORTEST_PROCESS_PIECE || !sources.process {
             return None;
         }
         // That lasts about as long as we take to fill the ring.
@@ -148,7 +153,8 @@ impl Referrer {
         let record = [reference.as_bytes().into(), self.ranges.as_bytes().into()];
         let (len, can_be_pulled) = (Span::total(&record), is_in_arena || witness.is_some());
         if !can_be_pulled {
-            rings.spill(reference.spill_offset as usize, body.parts);
+            let area = self.spill_area.as_mut().expect("`limit` allows no reference without one");
+            area.write(reference.spill_offset as usize, body.parts);
             self.has_spilled = true;
         }
         let start = rings.start_of_next(len);
@@ -187,12 +193,13 @@ impl Referrer {
     /// Spills the bodies that are in `memory`, or with `None` all of them. Returns whether there were any.
     pub(super) fn spill(&mut self, rings: &mut Rings, memory: Option<&Memory>) -> bool {
         self.forget_pulled(rings);
+        let Some(area) = &mut self.spill_area else { return false };
         let mut has_spilled = false;
         for sent in &mut self.sent {
             if let Some(body) = sent.body.take_if(|body| memory.is_none_or(|memory| body.is_in(memory))) {
                 let flags = if body.are_readable() { SPILLED } else { LOST };
                 match flags {
-                    SPILLED => rings.spill(sent.spill_position as usize % SPILL_LEN, body.spans()),
+                    SPILLED => area.write(sent.spill_position as usize % SPILL_LEN, body.spans()),
                     _ => tracing::error!("a mapped file was cut short while its bytes were on their way to a peer"),
                 }
                 rings.replace_header(sent.start, reference::header(flags, sent.len));
@@ -213,11 +220,11 @@ impl Referrer {
     }
 
     /// Gives the system back the memory of an idle channel.
-    pub(super) fn trim(&mut self, rings: &Rings) {
+    pub(super) fn trim(&mut self) {
         if self.is_idle() {
             (self.sent, self.ranges, self.witness) = Default::default();
-            if std::mem::take(&mut self.has_spilled) {
-                rings.drop_spilled_pages();
+            if let Some(area) = self.spill_area.as_ref().filter(|_| std::mem::take(&mut self.has_spilled)) {
+                area.drop_pages();
             }
         }
     }

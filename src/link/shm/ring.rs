@@ -37,9 +37,6 @@ pub(super) const LARGEST: usize = 1 << 20;
 /// The most data in a frame that is copied into the ring. Longer frames leave the reader idle while each is written, and
 /// shorter ones take more records.
 pub(super) const RING_CHUNK: usize = 16 << 10;
-/// The rings are followed by each end's area for [spilled](super::reference) bytes, of this length. It bounds the bytes that
-/// wait to be pulled. More keeps a receiver busy while its sender wakes, and makes a revocation copy more.
-pub(crate) const SPILL_LEN: usize = 1 << 20;
 /// A record of this kind is no frame. With flags it is a [reference](super::reference).
 pub(super) const LINK_KIND: u8 = 255;
 /// With none, it says that the next record is at the start of the ring.
@@ -87,8 +84,6 @@ pub(crate) struct Rings {
     theirs: *mut u8,
     /// The outbound ring's pages have been dropped for all before this position.
     trimmed: u64,
-    /// Where our spill area and the peer's are in the mapping.
-    spill_areas: [usize; 2],
     mapping: Mapping,
 }
 
@@ -136,12 +131,12 @@ impl Rings {
     pub(crate) fn create(max_send_size: usize) -> Result<(Self, OwnedFd), Errno> {
         let size = (3 * (max_send_size + FRAME_OVERHEAD)).next_power_of_two().clamp(SMALLEST, STREAMING);
         let file = mapping::memory_file("fabricci-rings")?;
-        mapping::grow(file.as_fd(), (CONTROL + 2 * (size + SPILL_LEN)) as u64)?;
+        mapping::grow(file.as_fd(), (CONTROL + 2 * size) as u64)?;
         Ok((Self::map(file.as_fd(), size, 0)?, file))
     }
 
     pub(crate) fn attach(file: BorrowedFd<'_>) -> Result<Self, Errno> {
-        let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL + 2 * SPILL_LEN) / 2;
+        let size = (rustix::fs::fstat(file)?.st_size as usize).saturating_sub(CONTROL) / 2;
         if !size.is_power_of_two() || !(SMALLEST..=LARGEST).contains(&size) {
             return Err(Errno::INVAL);
         }
@@ -149,7 +144,7 @@ impl Rings {
     }
 
     fn map(file: BorrowedFd<'_>, size: usize, side: usize) -> Result<Self, Errno> {
-        let mapping = Mapping::shared(file, 0, CONTROL + 2 * (size + SPILL_LEN))?;
+        let mapping = Mapping::shared(file, 0, CONTROL + 2 * size)?;
         let at = |offset: usize| mapping.start().as_ptr().wrapping_add(offset);
         mapping.word(side * SIDE + HAS_HEAVY).store(sync::has_heavy().into(), Ordering::Relaxed);
         Ok(Self {
@@ -165,7 +160,6 @@ impl Rings {
             ours: at(side * SIDE),
             theirs: at((1 - side) * SIDE),
             trimmed: 0,
-            spill_areas: [side, 1 - side].map(|side| CONTROL + 2 * size + side * SPILL_LEN),
             mapping,
         })
     }
@@ -450,13 +444,6 @@ impl Rings {
         self.has_room_up_to(self.head + self.size() as u64 * 3 / 4)
     }
 
-    /// Copies a body into our spill area.
-    pub(super) fn spill(&mut self, offset: usize, body: &[Span<'_>]) {
-        assert!(offset + Span::total(body) <= SPILL_LEN);
-        // SAFETY: the range is within our spill area, which no span points into.
-        unsafe { Span::join(body, self.mapping.start().as_ptr().add(self.spill_areas[0] + offset)) };
-    }
-
     /// Changes the header of a record that the peer has not freed. A peer that copies anything that we store from now on
     /// also sees the new header.
     pub(super) fn replace_header(&mut self, position: u64, header: Header) {
@@ -467,10 +454,6 @@ impl Rings {
 
     pub(super) fn is_handed_back(&self, position: u64) -> bool {
         self.word(self.out, position).load(Ordering::Relaxed) == 0
-    }
-
-    pub(super) fn drop_spilled_pages(&self) {
-        self.mapping.free_pages(self.spill_areas[0]..self.spill_areas[0] + SPILL_LEN);
     }
 
     /// See [`publish_pull_time`](Self::publish_pull_time). It is zero before the first.
@@ -515,13 +498,6 @@ impl Rings {
     /// longer `header`.
     pub(super) fn hand_back(&self, header: Header) -> bool {
         self.next_word().compare_exchange(header.0.to_le(), 0, Ordering::Relaxed, Ordering::Relaxed).is_ok()
-    }
-
-    /// Bytes of the peer's spill area.
-    pub(super) fn spilled(&self, offset: u64, len: usize) -> Result<Span<'_>, Garbled> {
-        offset.checked_add(len as u64).filter(|&end| end <= SPILL_LEN as u64).ok_or(Garbled)?;
-        // SAFETY: the range is within the peer's spill area.
-        Ok(unsafe { Span::from_raw(self.mapping.start().as_ptr().add(self.spill_areas[1] + offset as usize), len) })
     }
 
     /// Passes over the record that `peek` gave, and tells the writer.

@@ -16,13 +16,13 @@ use crate::uri::Address;
 /// Each packet is one of these words. The digit is the version of the rings' layout.
 pub(super) mod note {
     /// The first packet, with the file of the rings.
-    pub const RINGS: [u8; 8] = *b"fbrings2";
+    pub const RINGS: [u8; 8] = *b"fbrings1";
     /// Comes with a file of the sender's allocated regions.
     pub const ARENA: [u8; 8] = *b"fbarena1";
     /// Comes with the file of the sender's ready bitmap.
     pub const READY_BITMAP: [u8; 8] = *b"fbboard1";
-    /// Asks the receiver to find out whether it can read the sender's process.
-    pub const CAN_YOU_PULL: [u8; 8] = *b"fbprobe1";
+    /// Comes with the file of the sender's spill area, and asks the receiver what it can pull from.
+    pub const SPILL_AREA: [u8; 8] = *b"fbspill1";
     pub const WAKE: [u8; 8] = *b"fbwakeup";
     pub const WRONG_USER: [u8; 8] = *b"fbnouser";
     pub const EXHAUSTED: [u8; 8] = *b"fbnoroom";

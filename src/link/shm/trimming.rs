@@ -55,7 +55,7 @@ impl RingTrimmer {
                 *passes = if idle { passes.saturating_add(1) } else { 0 };
                 if (1..=PASSES).contains(passes) {
                     rings.free_all_read();
-                    referrer.trim(rings);
+                    referrer.trim();
                     calls += usize::from(rings.drop_free_pages());
                 }
                 self.unfinished |= *passes < PASSES;

@@ -11,6 +11,7 @@ mod deliver;
 mod dispatch;
 mod landing;
 mod long_message;
+mod posted_buffer;
 mod receiver;
 mod response;
 mod sink;
