@@ -229,3 +229,17 @@ fn tasks_feed_parts_and_receive_into_a_vector_and_cancelling_either_loses_nothin
         runtime.block_on(async { tokio::join!(feed, read) });
     });
 }
+
+#[test]
+fn a_buffer_whose_message_another_reader_took_gets_the_next_whole() {
+    each_link(|link| {
+        let mut by_hand = ByHand::halfway(link);
+        by_hand.finish_arriving();
+        let taken = by_hand.inbox.as_ref().unwrap().try_recv_shared().unwrap();
+        assert!(taken.unwrap()[..] == message(1, 4 * LEN));
+        by_hand.pair.to_server.send_silent(&message(2, 12), 0).unwrap();
+        by_hand.finish_arriving();
+        assert_eq!(by_hand.try_recv(), Ok(Some(12)));
+        assert_eq!(by_hand.buffer()[..12], message(2, 12));
+    });
+}

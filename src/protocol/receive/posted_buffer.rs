@@ -64,11 +64,11 @@ impl Conn {
         let part = hole.end - hole.len().min(limit)..hole.end;
         buffer.span(part.clone()).copy_to(&mut message.expect("a hole is in a message")[part.clone()]);
         hole.end = part.start;
-        *stage = match *stage {
-            _ if hole.start == hole.end => LandingStage::Waiting,
-            LandingStage::Filling => LandingStage::Stopped,
-            unchanged => unchanged,
-        };
+        if hole.start == hole.end {
+            (*stage, *hole) = (LandingStage::Waiting, 0..0);
+        } else if *stage == LandingStage::Filling {
+            *stage = LandingStage::Stopped;
+        }
     }
 
     /// Whether the arriving message is the next that the inbox will give.
