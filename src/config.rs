@@ -53,6 +53,10 @@ const KEYS: [&str; 23] = [
     "flows",
 ];
 
+/// The keys that release 0.1 lacks. A section with none of them may have been stored with that release, and so must open.
+const LATER_KEYS: [&str; 6] =
+    ["second_key_file", "certificate_chain", "private_key", "authorities", "encryption", "flows"];
+
 const ALL_CERTIFICATE_KEYS: &str = "certificates need three keys: write certificate_chain, private_key and authorities";
 
 /// What marks an unknown key as an attempt to protect the endpoint, and what to write instead. The first match counts. `_`
@@ -157,17 +161,24 @@ impl Section {
         let transport = transport.ok_or_else(|| format!("{section}: it has no transport: add `transport = tcp`"))?;
         section.transport = transport.value.parse().ok();
         let mut seen = HashSet::new();
+        let may_be_stored = !pairs.iter().any(|pair| LATER_KEYS.contains(&&*pair.key));
         for KeyValue { line, key, value } in pairs {
             let outcome = match KEYS.iter().find(|&&known| known == key) {
                 Some(known) if !seen.insert(known) => Err("the key appears twice in the section".into()),
                 _ => section.set(&key, &value),
             };
-            outcome.map_err(|cause| {
+            let describe = |cause| {
                 // The value of a key such as `password` must stay out of logs.
                 let value = if KEYS.contains(&&*key) { &value } else { "..." };
                 let [name, key, value] = [&section.name, &key, value].map(brief);
                 format!("line {line}, section [{name}]: {key} = {value}: {cause}")
-            })?;
+            };
+            outcome.map_err(describe)?;
+            match false_protection(&key).filter(|_| section.transport.is_some()).map(describe) {
+                Some(warning) if may_be_stored => tracing::warn!("in the configuration file, {warning}"),
+                Some(error) => return Err(error),
+                None => {}
+            }
             section.pairs.push((key, value));
         }
         if section.deployment.lacks_a_certificate_file() {
@@ -246,16 +257,19 @@ impl fmt::Display for Section {
     }
 }
 
-/// Were `keyfile` or `tls` passed over like any unknown key, the endpoint would let everybody in.
+/// Were `keyfile` passed over like any unknown key, the endpoint would let everybody in.
 fn check_unknown_key(key: &str) -> Result<(), String> {
-    let joined = |key: &str, by| key.replace(|c: char| !c.is_alphanumeric(), by);
-    let is_meant = |meant: &str| meant != key && meant.contains('_') && joined(meant, "") == joined(key, "");
-    if let Some(meant) = KEYS.into_iter().find(|meant| is_meant(meant)) {
-        return Err(format!("write {meant}"));
-    }
-    let words = format!("_{}_", joined(key, "_"));
-    let found = PROTECTIVE_WORDS.iter().find(|(marks, _)| marks.iter().any(|mark| words.contains(mark)));
-    found.map_or(Ok(()), |(_, advice)| Err(format!("this key would protect nothing: {advice}")))
+    let joined = |key: &str| key.replace(|c: char| !c.is_alphanumeric(), "");
+    let is_meant = |meant: &&str| *meant != key && meant.contains('_') && joined(meant) == joined(key);
+    let meant = KEYS.into_iter().filter(|meant| !LATER_KEYS.contains(meant)).find(is_meant);
+    meant.map_or(Ok(()), |meant| Err(format!("write {meant}")))
+}
+
+/// What to say of an unknown key that seems to protect the endpoint.
+fn false_protection(key: &str) -> Option<String> {
+    let words = format!("_{}_", key.replace(|c: char| !c.is_alphanumeric(), "_"));
+    let (_, advice) = PROTECTIVE_WORDS.iter().find(|(marks, _)| marks.iter().any(|mark| words.contains(mark)))?;
+    (!KEYS.contains(&key)).then(|| format!("this key protects nothing: {advice}"))
 }
 
 fn number<T: TryFrom<u64> + PartialOrd + fmt::Display>(value: &str, range: RangeInclusive<T>) -> Result<T, String> {

@@ -140,11 +140,14 @@ fn a_wrong_file_is_refused_with_its_name_the_place_and_the_cause() {
 }
 
 #[test]
-fn an_unknown_key_that_seems_to_protect_is_refused_without_its_value() {
+fn an_unknown_key_that_seems_to_protect_is_refused_without_its_value_unless_an_earlier_release_opens_the_file() {
     let environment = Environment::new();
     let with = |keys: &str| {
         let lines: String = keys.split(' ').map(|key| format!("{key} = hunter2\n")).collect();
-        environment.devices(format!("[a]\ntransport = tcp\nip = 127.0.0.1\n{lines}"))
+        let section = format!("[a]\ntransport = tcp\nip = 127.0.0.1\n{lines}");
+        // Release 0.1 opens this much, so we must.
+        assert_eq!(environment.devices(&section).unwrap().len(), 1, "{keys}");
+        environment.devices(section + "flows = 2\n")
     };
     let certificates = "write certificate_chain, private_key and authorities";
     for (keys, advice) in [

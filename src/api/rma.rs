@@ -56,7 +56,7 @@ enum Shape<'a> {
 }
 
 impl<'a> Rma<'a> {
-    /// The most pages or ranges in one list.
+    /// The most pages or ranges on each side of one RMA, or in one window.
     pub const MAX_PIECES: usize = 1 << 20;
 
     /// Describes a transfer of `len` bytes at the start of both regions. With a `len` of 0, it only carries its fence and message.

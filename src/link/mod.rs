@@ -94,7 +94,7 @@ impl Header {
     /// Data frames have the kinds from this one up.
     pub(crate) const FIRST_DATA_KIND: u8 = 128;
 
-    /// Whether its body is nothing but the next bytes of a transfer. Such a frame may be reported as several shorter
+    /// Whether its body is nothing but the next bytes of an RMA or a long message. Such a frame may be reported as several shorter
     /// ones, or be read straight into its [destinations](Sink::destinations).
     #[inline(always)]
     pub(crate) fn is_data(self) -> bool {
@@ -132,7 +132,8 @@ pub(crate) struct Secured {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DirectRma {
     pub(crate) allocated: RmaSizes,
-    pub(crate) registered: RmaSizes,
+    pub(crate) registered_reads: RmaSizes,
+    pub(crate) registered_writes: RmaSizes,
 }
 
 /// A set of RMAs, by their lengths.
@@ -174,7 +175,7 @@ pub(crate) struct NextData<'a> {
     /// Where its first piece lies, and that piece's length.
     pub(crate) buffer: &'a Memory,
     pub(crate) piece_len: usize,
-    /// How much is left of its transfer, unless more work is queued behind that.
+    /// How much is left of its RMA or message, unless more work is queued behind that.
     pub(crate) last_bytes: Option<u64>,
 }
 
@@ -183,8 +184,6 @@ pub(crate) struct NextData<'a> {
 pub(crate) struct Grant {
     /// Whatever the link needs, such as an address and a key. The protocol passes these on unread.
     pub(crate) words: [u64; 4],
-    /// The peer must not write the region itself, but send the bytes as frames.
-    pub(crate) forbids_direct_writes: bool,
 }
 
 /// One move between local memory and a granted region. The protocol has checked both ranges and the right.

@@ -18,10 +18,13 @@ pub(crate) const MIN_CREDIT: usize = 256 << 10;
 /// No sender accepts credit that reaches further than this past its last ack, so positions can be compared.
 pub(crate) const MAX_CREDIT: u32 = 1 << 30;
 
-/// The cost of a sequenced frame with a message of `len` bytes. It covers the memory that the receiver spends.
+/// What a sequenced frame costs beside its message. It covers the memory that the receiver spends.
+pub(crate) const FRAME_COST: u32 = 128;
+
+/// The cost of a sequenced frame with a message of `len` bytes.
 #[inline(always)]
 pub(crate) const fn cost(len: usize) -> u32 {
-    128 + len as u32
+    FRAME_COST + len as u32
 }
 
 /// Whether position `a` is at or past `b`. Positions wrap.
@@ -104,8 +107,6 @@ pub(crate) mod flag {
     pub const KNOWN: u8 = 1;
     /// `GRANT`: the words are valid. Without this, use frames.
     pub const HAS_WORDS: u8 = 2;
-    /// `GRANT`: see `Grant::forbids_direct_writes`.
-    pub const NO_DIRECT_WRITES: u8 = 4;
 }
 
 /// The bits of [`Terms::features`].

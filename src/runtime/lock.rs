@@ -128,12 +128,13 @@ impl<T> Lock<T> {
         )
     }
 
+    /// Enters only if this thread has the bias.
     #[inline(always)]
     pub(crate) fn lock_if_biased(&self) -> Option<BiasedGuard<'_, T>> {
         self.lock_if_unflagged_except(FLAGS)
     }
 
-    /// The same, if no flag is raised either. That costs no instruction more.
+    /// Enters only if this thread has the bias and no flag is raised. That costs no instruction more.
     #[inline(always)]
     pub(crate) fn lock_if_unflagged(&self) -> Option<BiasedGuard<'_, T>> {
         self.lock_if_unflagged_except(0)

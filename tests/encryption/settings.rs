@@ -105,7 +105,7 @@ fn the_configuration_file_has_the_second_key_and_the_choice_of_encryption() {
         ("key_file = key\nsecond-key-file = second", "write second_key_file"),
         ("key_file = key\nsecond_key_file = absent", "section [store]: cannot use the key file"),
         ("certificate_chain = a\nprivate_key = b", "certificates need three keys"),
-        ("certificates = a b c", "certificates need three keys"),
+        ("certificates = a b c\nencryption = required", "certificates need three keys"),
     ] {
         assert_is!(&start(lines).uri, error if error.contains(cause));
     }

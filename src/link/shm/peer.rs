@@ -145,9 +145,13 @@ impl Peer {
             transport: Transport::Sm,
             chunk: RING_CHUNK,
             datagram: None,
-            // Such a read needs no answer from the peer. Below this range its checks cost more than that answer, and above it
-            // the wait for the answer no longer matters.
-            direct: Some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(64 << 10, 8 << 20) }),
+            direct: Some(DirectRma {
+                allocated: RmaSizes::ALL,
+                // A direct read needs no answer from the peer. Below this range its checks cost more than that answer, and
+                // above it the wait for the answer no longer matters.
+                registered_reads: RmaSizes::whole(64 << 10, 8 << 20),
+                registered_writes: RmaSizes::NONE,
+            }),
             outlasts_close: true,
             origin: self.origin,
         }

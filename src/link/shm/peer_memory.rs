@@ -117,11 +117,11 @@ impl PeerMemory {
     /// Lets the peer reach a region of ours.
     pub(super) fn grant(&mut self, socket: impl AsFd, memory: &Memory) -> Option<Grant> {
         let Backing::Shared(segment) = memory.backing() else {
-            return Some(Grant { words: process_words(memory), forbids_direct_writes: true });
+            return Some(Grant { words: process_words(memory) });
         };
         let earlier_files = self.pass_file(socket, segment)? - 1;
         let words = [earlier_files << 8 | MAPPED, segment.offset(), memory.len() as u64, memory.key()];
-        Some(Grant { words, forbids_direct_writes: false })
+        Some(Grant { words })
     }
 
     /// Sends a segment's file, unless that is the last one sent. Gives its [number](Self::number_of_file).

@@ -3,7 +3,7 @@
 //! It says where in the sender's memory the body lies, and the receiver *pulls* it from there straight into its
 //! destination. So bulk data is copied once, and only ever by the owner of the memory that it lands in.
 //!
-//! A sender never waits for a pull. If it must have its memory back, it *spills* the body: it copies it to a place in the
+//! A sender that must have its memory back never waits for a pull. Instead it *spills* the body: it copies it to a place in the
 //! spill area that the reference has reserved, and then changes the record's header to say so. The receiver looks at the
 //! header again after each pull, and takes the spilled bytes if it has changed. A receiver that cannot pull hands the record
 //! back by zeroing its header, and the sender spills that too.

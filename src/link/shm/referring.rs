@@ -105,15 +105,15 @@ impl Referrer {
         if piece_len < SHORTEST_PROCESS_PIECE || !sources.process {
             return None;
         }
-        // That lasts about as long as we take to fill the ring.
-        let beside_ring = LONGEST_REFERENCE.min(rings.size() / 2);
+        // The peer takes about as long to pull this much as we take to fill the ring.
+        let pull_len_in_stream = LONGEST_REFERENCE.min(rings.size() / 2);
         self.forget_pulled(rings);
         match trials.step() {
             _ if has_waited_long => Some(LONGEST_REFERENCE),
-            Some(step) => (step == TrialStep::Pull).then_some(beside_ring),
+            Some(step) => (step == TrialStep::Pull).then_some(pull_len_in_stream),
             None if trials.ring_beats_pull() => None,
             None if last_bytes.is_some_and(|len| len <= SPILL_LEN as u64) => Some(LONGEST_REFERENCE),
-            None => (self.is_idle() && rings.is_nearly_read()).then_some(beside_ring),
+            None => (self.is_idle() && rings.is_nearly_read()).then_some(pull_len_in_stream),
         }
     }
 

@@ -5,7 +5,7 @@ use crate::memory::{Slot, Span};
 use crate::protocol::conn::Conn;
 use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost};
+use crate::protocol::wire::{BadFrame, FRAME_COST, MIN_CREDIT, cost};
 
 impl Conn {
     /// What the two gates of the fast path should be: see [`Receiver`](super::Receiver). The stored gates may be stricter.
@@ -76,8 +76,8 @@ impl Conn {
         if len <= MAX_SHORT_MESSAGE || len > self.peer.max_send_size || self.receiver.long_message.is_some() {
             return Err(BadFrame("a long message that is short, over the agreed limit or out of turn"));
         }
-        self.receiver.spend_credit(cost(0))?;
-        self.receiver.credit.arrived += u64::from(cost(0));
+        self.receiver.spend_credit(FRAME_COST)?;
+        self.receiver.credit.arrived += u64::from(FRAME_COST);
         self.receiver.long_message = Some(LongMessage::new(len, flags));
         self.review_credit(state);
         let is_wholly_charged = len <= MIN_CREDIT.max(self.unspent());

@@ -12,12 +12,12 @@ use super::long_message::LongMessage;
 use super::response::{OwedResponse, Response};
 use crate::link::{Header, Token};
 use crate::protocol::state::{EndpointState, enlist};
-use crate::protocol::wire::{BadFrame, MIN_CREDIT, cost, flag};
+use crate::protocol::wire::{BadFrame, FRAME_COST, MIN_CREDIT, cost, flag};
 use crate::versions::Versions;
 
 /// While messages keep coming, an ack with no frame to ride on waits until it covers about 64 small ones. Fewer costs more
 /// frames, and more keeps the sender's operations unfinished for longer.
-pub(super) const ACK_BATCH: u32 = 64 * cost(0);
+pub(super) const ACK_BATCH: u32 = 64 * FRAME_COST;
 /// The credit is reviewed each time that the program has taken this much. Less costs more reviews, and more lets the
 /// sender run short of credit.
 pub(super) const REVIEW_STEP: usize = 32 << 10;

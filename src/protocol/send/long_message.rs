@@ -13,7 +13,7 @@ use crate::memory::{Extent, Memory, Spans};
 use crate::protocol::endpoint::Protocol;
 use crate::protocol::ids::{ConnId, Ticket};
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{cost, kind};
+use crate::protocol::wire::{FRAME_COST, kind};
 
 /// A message up to this long is copied into frames if a call waits for its buffer. It then fits a ring, so the call returns
 /// without the peer. More would make such a call wait for the peer anyway, and less would make it wait where it need not.
@@ -24,7 +24,7 @@ impl FrameWriter<'_> {
     pub(super) fn advance_long_message(&mut self, state: &mut EndpointState, message: &Arc<Memory>) -> Step {
         let Some(sent) = self.sender.streamed else {
             let (flags, len) = (self.sender.head().to.message_flags(), U32::new(message.len() as u32));
-            if !self.write(kind::ANNOUNCE, flags, &[len.as_bytes().into()], cost(0)) {
+            if !self.write(kind::ANNOUNCE, flags, &[len.as_bytes().into()], FRAME_COST) {
                 return Step::Stalled;
             }
             self.sender.streamed = Some(0);

@@ -10,7 +10,7 @@ use crate::protocol::queue::Queue;
 use crate::protocol::report::{Fault, Recipient, Report};
 use crate::protocol::settings::MAX_SHORT_MESSAGE;
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{BadFrame, MAX_CREDIT, MIN_CREDIT, cost, reached};
+use crate::protocol::wire::{BadFrame, FRAME_COST, MAX_CREDIT, MIN_CREDIT, cost, reached};
 
 /// A backlog with a larger capacity has grown for a burst.
 const SMALL_BACKLOG: usize = 32;
@@ -248,7 +248,7 @@ impl Sender {
     /// Whether any bytes of messages are still queued, or were sent after the position `last`.
     pub(crate) fn has_bytes_past(&self, last: u32) -> bool {
         // Only the first of those messages need be told from an empty one. Returned credit may lie between it and `last`.
-        let is_empty = |op: &Op| [last, self.sent_at_return].contains(&op.end.wrapping_sub(cost(0)));
+        let is_empty = |op: &Op| [last, self.sent_at_return].contains(&op.end.wrapping_sub(FRAME_COST));
         self.usage.bytes + self.blocked.followers.bytes != 0
             || self.ops.iter().any(|op| op.awaits == Awaits::MessageAck && !reached(last, op.end) && !is_empty(op))
     }

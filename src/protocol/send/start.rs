@@ -58,7 +58,7 @@ pub(crate) enum WhenFull {
 }
 
 impl Protocol {
-    /// The fast path: hands a message straight to the link. Returns false, having done nothing, if it cannot.
+    /// The fast path: hands a message straight to the link. Returns false if the message was not sent.
     ///
     /// With `TINY` it also declines whatever would take a function call before the message is in a ring. That copy of
     /// the code keeps everything in registers, which makes a stream of 8-byte messages about 6% faster.

@@ -17,7 +17,7 @@ use crate::protocol::rma::RmaState;
 use crate::protocol::state::EndpointState;
 use crate::protocol::wire::kind;
 
-/// About the most bulk data that the call which starts a transfer copies. More finishes more transfers within their
+/// About the most bulk data that the call which starts an RMA or a long message copies. More finishes more of them within their
 /// calls, and keeps other threads out for longer.
 pub(super) const CALL_QUOTA: usize = 1 << 20;
 /// The same for a round of progress, shared by all connections. A small message may wait for two rounds, and one attempt at an event may make five.

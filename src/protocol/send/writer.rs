@@ -44,7 +44,7 @@ impl FrameWriter<'_> {
         self.write(kind, flags, &[bytes.into()], 0)
     }
 
-    /// The most bytes that the next data frame may hold, of a transfer that has these ranges of `memory`, and `left` bytes, to go.
+    /// The most bytes that the next data frame may hold, of an RMA or a long message that has these ranges of `memory`, and `left` bytes, to go.
     pub(crate) fn frame_limit(&mut self, memory: &Memory, mut ranges: impl Iterator<Item = Extent>, left: u64) -> u64 {
         let chunk = self.capabilities.chunk;
         let first = (left > chunk as u64 && memory.gpu().is_none()).then(|| ranges.next()).flatten();

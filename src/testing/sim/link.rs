@@ -108,8 +108,14 @@ impl Wires {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let direct = (self.nature.reach != DirectAccess::Frames)
-            .then_some(DirectRma { allocated: RmaSizes::ALL, registered: RmaSizes::whole(32, u64::MAX) });
+        let registered_reads = RmaSizes::whole(32, u64::MAX);
+        let registered_writes =
+            if self.nature.reach == DirectAccess::InCall { RmaSizes::NONE } else { registered_reads };
+        let direct = (self.nature.reach != DirectAccess::Frames).then_some(DirectRma {
+            allocated: RmaSizes::ALL,
+            registered_reads,
+            registered_writes,
+        });
         Capabilities {
             transport: Transport::Sm,
             chunk: 5000,
@@ -332,8 +338,7 @@ impl Link for SimLink {
 
     fn grant(&mut self, _channel: Channel, memory: &Memory) -> Option<Grant> {
         let reach = self.wires.lock().nature.reach;
-        let forbids_direct_writes = reach == DirectAccess::InCall && memory.is_program_memory();
-        (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0], forbids_direct_writes })
+        (reach != DirectAccess::Frames).then_some(Grant { words: [memory.key(), 0, 0, 0] })
     }
 
     fn longer_chunk(&mut self, _channel: Channel, _next: NextData<'_>) -> Option<usize> {

@@ -46,7 +46,8 @@ impl NativeRma {
             NativeMode::Aliased => (64 << 10, 32 << 10),
         };
         let allocated = RmaSizes { shortest, shortest_piece, ..RmaSizes::ALL };
-        Some(DirectRma { allocated, registered: if self.is_aliased() { RmaSizes::NONE } else { allocated } })
+        let registered = if self.is_aliased() { RmaSizes::NONE } else { allocated };
+        Some(DirectRma { allocated, registered_reads: registered, registered_writes: registered })
     }
 
     pub(crate) fn is_aliased(&self) -> bool {
@@ -152,7 +153,7 @@ impl NativeRma {
             }
             None => return None,
         };
-        Some(Grant { words, forbids_direct_writes: false })
+        Some(Grant { words })
     }
 
     pub(crate) fn transfer(&mut self, channels: &mut Channels, index: usize, transfer: Transfer<'_>) -> TransferStatus {

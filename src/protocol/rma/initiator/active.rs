@@ -13,7 +13,7 @@ use crate::protocol::rma::regions::View;
 use crate::protocol::rma::request::RmaRequest;
 use crate::protocol::rma::staging::{MAX_REQUEST_LEN, Staging};
 use crate::protocol::send::FrameWriter;
-use crate::protocol::wire::{RangeList, WireRange, cost, flag, kind};
+use crate::protocol::wire::{FRAME_COST, RangeList, WireRange, cost, flag, kind};
 
 /// The most bytes in one list. Each is acked, which shows the peer's progress through a long write. Less costs
 /// more frames, and more needs a faster network to beat the send timeout.
@@ -32,9 +32,9 @@ pub(super) enum Method {
 pub(super) enum Issued {
     Nothing,
     /// It sent a frame that the peer will ack.
-    Sequenced,
-    /// Anything else that leaves it nothing to wait for.
-    Unsequenced,
+    AwaitsAck,
+    /// A step that does not advance the position, such as a write's frames before its last byte.
+    NoAckYet,
     /// The link has begun a transfer, and will tell when that has ended.
     Transfer,
 }
@@ -58,8 +58,8 @@ pub(super) struct ActiveRma {
     pub(super) has_failed: bool,
     /// Of a read into a GPU's memory: the numbers of its bytes in the staging.
     pub(super) staged: std::ops::Range<u64>,
-    /// Some of a write's frames were for the peer to copy from where they lie.
-    pub(super) has_long_frames: bool,
+    /// A frame of this write went as a reference, for the peer to pull.
+    pub(super) has_sent_reference: bool,
     /// The link has been asked to transfer some of it.
     was_offered: bool,
 }
@@ -79,7 +79,7 @@ impl ActiveRma {
             has_begun: false,
             has_failed: false,
             staged: 0..0,
-            has_long_frames: false,
+            has_sent_reference: false,
             was_offered: false,
         }
     }
@@ -118,7 +118,11 @@ impl ActiveRma {
         out: &mut FrameWriter<'_>,
     ) -> Result<Option<Method>, RmaFault> {
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
-            let sizes = if self.remote.is_allocated() { direct.allocated } else { direct.registered };
+            let sizes = match self.direction {
+                _ if self.remote.is_allocated() => direct.allocated,
+                Direction::Read => direct.registered_reads,
+                Direction::Write => direct.registered_writes,
+            };
             sizes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
         });
@@ -129,7 +133,6 @@ impl ActiveRma {
         if !access.allows(self.direction) {
             return Err(RmaFault::Access);
         }
-        let grant = grant.filter(|grant| self.direction == Direction::Read || !grant.forbids_direct_writes);
         Ok(Some(grant.map_or(Method::Frames, |grant| Method::Direct(grant.words))))
     }
 
@@ -144,7 +147,7 @@ impl ActiveRma {
         let is_sent = match method {
             _ if !out.has_quota() => false,
             Method::Direct(words) => return self.transfer(words, grants, out),
-            _ if !out.sender.has_credit_or_note_blocked(cost(0)) => false,
+            _ if !out.sender.has_credit_or_note_blocked(FRAME_COST) => false,
             Method::Frames if self.has_unsent_write_data() => self.send_data(staging, out)?,
             Method::Frames if self.ends_on_gpu() => self.send_list_at_gpu_pace(staging, out),
             Method::Frames => self.send_list(MAX_LIST_BYTES, out),
@@ -152,8 +155,8 @@ impl ActiveRma {
         self.has_begun |= is_sent;
         Ok(match is_sent {
             false => Issued::Nothing,
-            true if self.has_unsent_write_data() => Issued::Unsequenced,
-            true => Issued::Sequenced,
+            true if self.has_unsent_write_data() => Issued::NoAckYet,
+            true => Issued::AwaitsAck,
         })
     }
 
@@ -166,11 +169,11 @@ impl ActiveRma {
     fn send_data(&mut self, staging: &mut Staging, out: &mut FrameWriter<'_>) -> Result<bool, RmaFault> {
         let left = self.announced_not_moved();
         let limit = out.frame_limit(&self.local, self.ours.iter(), self.ours.left()).min(left);
-        self.has_long_frames |= limit > out.capabilities.chunk as u64;
+        self.has_sent_reference |= limit > out.capabilities.chunk as u64;
         // Memory that we own stays valid until the ack, so the link need never be told to stop reading it.
         let until_arrival = !self.local.is_program_memory();
         let sent = staging.send((self.op, View::of(&self.local), &self.ours), limit, |body, len| {
-            let cost = if len == left { cost(0) } else { 0 };
+            let cost = if len == left { FRAME_COST } else { 0 };
             out.write_data(kind::WRITE_DATA, ZeroCopyBody { until_arrival, ..body }, cost)
         })?;
         Ok(sent.map(|len| self.ours.advance(len)).is_some())
@@ -181,7 +184,7 @@ impl ActiveRma {
         let is_sent = staging.may_request(out.sender.acked()) && self.send_list(MAX_REQUEST_LEN, out);
         if is_sent {
             // A write's list costs its credit only with its last byte.
-            let end = out.sender.sent().wrapping_add(if self.has_unsent_write_data() { cost(0) } else { 0 });
+            let end = out.sender.sent().wrapping_add(if self.has_unsent_write_data() { FRAME_COST } else { 0 });
             staging.note_request(end, left - self.theirs.left(), ranges - self.theirs.count());
         }
         is_sent
@@ -203,7 +206,7 @@ impl ActiveRma {
             least_len: first.offset.saturating_add(first.len).into(),
         };
         let (kind, cost) = match self.direction {
-            Direction::Write => (kind::WRITE, if len == 0 { cost(0) } else { 0 }),
+            Direction::Write => (kind::WRITE, if len == 0 { FRAME_COST } else { 0 }),
             Direction::Read => (kind::READ, cost(size_of::<RangeList>() + size_of_val(&ranges[..]))),
         };
         let body = [list.as_bytes().into(), ranges.as_bytes().into()];
@@ -238,7 +241,7 @@ impl ActiveRma {
                 let ranges = self.ours.count();
                 self.advance(moved as u64);
                 out.spend_quota(moved, ranges - self.ours.count());
-                Ok(Issued::Unsequenced)
+                Ok(Issued::NoAckYet)
             }
             TransferStatus::Started(moved) => {
                 self.advance(moved as u64);
@@ -252,7 +255,7 @@ impl ActiveRma {
                 self.method = None;
                 // It has passed its fence, and must not wait there again.
                 self.fence = None;
-                Ok(Issued::Unsequenced)
+                Ok(Issued::NoAckYet)
             }
         }
     }

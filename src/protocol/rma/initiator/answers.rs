@@ -67,7 +67,7 @@ impl Initiator {
             rma.staged = first_staged..self.staging.unsettled().end;
         }
         rma.ours.advance(len);
-        self.is_copied_once |= data.is_none();
+        self.has_used_reference |= data.is_none();
         if let (Err(fault), op) = (stored, rma.op) {
             self.fail(sender, op, fault);
         }

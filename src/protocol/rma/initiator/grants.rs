@@ -10,7 +10,7 @@ use crate::link::Grant;
 use crate::memory::Access;
 use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::send::FrameWriter;
-use crate::protocol::wire::{self, BadFrame, Granted, cost, flag, kind};
+use crate::protocol::wire::{self, BadFrame, FRAME_COST, Granted, flag, kind};
 
 /// A region's rights, and the way into it unless that is by frames.
 pub(crate) type RegionTerms = (Access, Option<Grant>);
@@ -38,7 +38,7 @@ impl Grants {
         if self.unknown.take() == Some(handle) {
             return Err(RmaFault::Handle);
         }
-        if self.resolving.is_none() && out.write(kind::RESOLVE, 0, &[handle.as_bytes().into()], cost(0)) {
+        if self.resolving.is_none() && out.write(kind::RESOLVE, 0, &[handle.as_bytes().into()], FRAME_COST) {
             self.resolving = Some(handle);
         }
         Ok(None)
@@ -59,7 +59,7 @@ impl Grants {
         let has = |bit: u8| flags & bit != 0;
         if has(flag::KNOWN) {
             let words = granted.words.map(U64::get);
-            let grant = Grant { words, forbids_direct_writes: has(flag::NO_DIRECT_WRITES) };
+            let grant = Grant { words };
             let access = wire::decode(&wire::ACCESSES, granted.access)?;
             self.known.insert(granted.handle, (access, has(flag::HAS_WORDS).then_some(grant)));
         } else {

@@ -19,7 +19,7 @@ use crate::protocol::rma::request::{RmaMethod, RmaRequest};
 use crate::protocol::rma::staging::Staging;
 use crate::protocol::send::{Awaits, FrameWriter, Sender, Step};
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{RangeList, RmaCounts, cost, flag, kind, reached};
+use crate::protocol::wire::{FRAME_COST, RangeList, RmaCounts, flag, kind, reached};
 use crate::uri::Transport;
 
 /// RMAs of one lane take effect in order by themselves. One of another lane could overtake them, and so waits.
@@ -47,8 +47,8 @@ pub(crate) struct Initiator {
     pub(super) transfers: usize,
     /// The lane of the latest RMA to begin.
     lane: Option<Lane>,
-    /// Some bytes of its frames were not in the frames, but were copied from one region straight to the other.
-    pub(super) is_copied_once: bool,
+    /// A frame of the latest RMA went as a reference, and so was copied only once.
+    pub(super) has_used_reference: bool,
     bytes_written: u64,
     bytes_read: u64,
     /// The RMAs that succeeded and that were refused without the peer taking part, since our last `TALLY` frame.
@@ -67,7 +67,7 @@ impl Initiator {
     pub(crate) fn latest_method(&self, transport: Transport) -> Option<RmaMethod> {
         let used_frames = self.lane?.method == discriminant(&Method::Frames);
         Some(match transport {
-            Transport::Sm if !used_frames || self.is_copied_once => RmaMethod::Copy,
+            Transport::Sm if !used_frames || self.has_used_reference => RmaMethod::Copy,
             _ if used_frames => RmaMethod::Frames,
             _ => RmaMethod::Native,
         })
@@ -159,7 +159,7 @@ impl Initiator {
     }
 
     fn end_list(&mut self, out: &mut FrameWriter<'_>, list: RangeList) -> Step {
-        if !out.write(kind::WRITE, 0, &[list.as_bytes().into()], cost(0)) {
+        if !out.write(kind::WRITE, 0, &[list.as_bytes().into()], FRAME_COST) {
             return Step::Stalled;
         }
         self.list_to_end = None;
@@ -182,7 +182,7 @@ impl Initiator {
             return Ok(Step::Stalled);
         }
         self.lane = lane;
-        self.is_copied_once = false;
+        self.has_used_reference = false;
         self.active[at].method = Some(method);
         self.move_bytes(out, at, method)
     }
@@ -195,11 +195,11 @@ impl Initiator {
             self.prefetch_writes(out, at);
         }
         let issued = self.active[at].issue(method, &mut self.grants, &mut self.staging, out)?;
-        self.is_copied_once |= self.active[at].has_long_frames;
+        self.has_used_reference |= self.active[at].has_sent_reference;
         match issued {
             Issued::Nothing => return Ok(Step::Stalled),
-            Issued::Unsequenced => {}
-            Issued::Sequenced => {
+            Issued::NoAckYet => {}
+            Issued::AwaitsAck => {
                 self.unacked = Some(out.sender.sent());
                 out.sender.head_awaits_ack();
                 out.sender.note_progress();

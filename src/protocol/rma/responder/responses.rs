@@ -12,7 +12,7 @@ use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::rma::regions::Regions;
 use crate::protocol::send::{FrameWriter, Step};
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{self, BadFrame, Granted, RangeList, cost, flag, kind};
+use crate::protocol::wire::{self, BadFrame, FRAME_COST, Granted, RangeList, cost, flag, kind};
 
 /// How far one attempt got with a response.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Responder {
                     cost(body.len()),
                 )
             }
-            _ => (Response::Grant(wire::parse(body)?.0), cost(0)),
+            _ => (Response::Grant(wire::parse(body)?.0), FRAME_COST),
         };
         receiver.owe(response);
         receiver.advance(state, self.peer.connection.token(), cost)
@@ -106,7 +106,6 @@ impl Responder {
             if let Some(grant) = view.whole().and_then(|memory| out.link.grant(out.channel, memory)) {
                 granted.words = grant.words.map(U64::new);
                 flags |= flag::HAS_WORDS;
-                flags |= if grant.forbids_direct_writes { flag::NO_DIRECT_WRITES } else { 0 };
             }
             regions.add_grantee(handle, self.peer.connection);
         }

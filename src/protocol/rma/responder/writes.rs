@@ -8,7 +8,7 @@ use crate::memory::{Caching, Destinations, Direction, Slot, Span, up_to};
 use crate::protocol::receive::{Receiver, Response};
 use crate::protocol::rma::regions::{Regions, View};
 use crate::protocol::state::EndpointState;
-use crate::protocol::wire::{BadFrame, RangeList, cost, flag};
+use crate::protocol::wire::{BadFrame, FRAME_COST, RangeList, flag};
 
 /// A list this long is acked at once, although more keeps coming. For shorter ones, a frame for each ack would cost more
 /// than the initiator gains.
@@ -83,7 +83,7 @@ impl Responder {
         if arrived.len >= PROMPT_ACK_LEN {
             receiver.owe_ack_frame(0);
         }
-        receiver.advance(state, self.peer.connection.token(), cost(0))
+        receiver.advance(state, self.peer.connection.token(), FRAME_COST)
     }
 
     /// If the list's bytes are on their way to a GPU, its ack waits for them.
