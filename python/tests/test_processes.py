@@ -161,6 +161,11 @@ def test_exit_is_clean_while_daemon_threads_run_python_code_beneath_our_calls(na
     assert python(program, name).finish() == "exited"
 
 
+def refusal_of_a_key(link: str) -> str:
+    """How the record starts that a server with no key logs about a client with one. On tcp, TLS fails first."""
+    return "cannot authenticate with a peer" if link.startswith("tcp:") else "refused a peer"
+
+
 def test_a_log_handler_may_use_the_endpoint_that_logged(link: str) -> None:
     def program(link: str) -> None:
         import logging
@@ -180,7 +185,7 @@ def test_a_log_handler_may_use_the_endpoint_that_logged(link: str) -> None:
             stranger.start_connect(pair.server.uri)
             print(records.get(timeout=LONG))
 
-    assert python(program, link).finish().startswith("fabricci WARNING 1 refused a peer")
+    assert python(program, link).finish().startswith(f"fabricci WARNING 1 {refusal_of_a_key(link)}")
 
 
 def test_a_forked_child_keeps_the_data_of_a_region_that_its_parent_drops(link: str) -> None:
@@ -245,7 +250,7 @@ with fabricci.Endpoint({link!r}) as server, fabricci.Endpoint({link!r}, key=b"k"
         time.sleep(0.01)
 print(records[0].getMessage())
 """
-    assert Program(sys.executable, "-c", program).finish().startswith("refused a peer")
+    assert Program(sys.executable, "-c", program).finish().startswith(refusal_of_a_key(link))
 
 
 def test_no_thread_of_ours_takes_a_signal_that_the_program_waits_for(link: str) -> None:
