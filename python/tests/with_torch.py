@@ -61,17 +61,16 @@ def test_each_type_of_item_is_written(pair: Pair, kind: type, dtype: str) -> Non
     fill_by_rma(pair, torch.zeros(3, 8, dtype=getattr(torch, dtype)).T.as_subclass(kind))
 
 
-def test_only_registration_makes_a_tensor_unresizable(pair: Pair) -> None:
-    for length in (10, MIB):
-        source, target = torch.arange(length), torch.zeros(length, dtype=torch.int64)
-        transfer = pair.to_server.start_send(source)
-        assert pair.to_client.recv_into(target, LONG) == source.nbytes
-        transfer.wait(LONG)
-        assert torch.equal(source, target)
-        source.resize_(2 * length)
-        target.resize_(2 * length)
-    with pair.client.register(source), pytest.raises(RuntimeError, match="not resizable"):
-        source.resize_(4 * MIB)
+def test_no_tensor_can_be_resized_while_we_may_use_its_memory(pair: Pair) -> None:
+    source, target, registered = torch.arange(MIB), torch.zeros(MIB, dtype=torch.int64), torch.zeros(10)
+    transfer = pair.to_server.start_send(source)
+    assert pair.to_client.recv_into(target, LONG) == source.nbytes
+    transfer.wait(LONG)
+    assert torch.equal(source, target)
+    with pair.client.register(registered):
+        for tensor in (source, target, registered):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                tensor.resize_(4 * MIB)
 
 
 def test_a_lazily_conjugated_tensor_is_refused(pair: Pair) -> None:

@@ -117,7 +117,7 @@ impl HeldBytes {
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Self> {
-        let arguments = (object, purpose == Purpose::Read, matches!(purpose, Purpose::Register { .. }));
+        let arguments = (object, purpose == Purpose::Read);
         let (capsule, owner, is_mutable) = python_code::call(object.py(), "borrow_tensor", arguments)?.extract()?;
         let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.non_host_device() {

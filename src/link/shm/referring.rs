@@ -30,7 +30,8 @@ struct SentReference {
     len: usize,
     /// Where its place in the spill area starts. Like a ring's positions, this never wraps.
     spill_position: u64,
-    is_in_arena: bool,
+    /// See [`Reference::arena`].
+    arena: u64,
     /// Its frame's body, until that is spilled.
     body: Option<HeldSpans>,
 }
@@ -42,7 +43,7 @@ pub(super) struct Referrer {
     spill_head: u64,
     /// The spill area has pages that could be given back.
     has_spilled: bool,
-    /// We have tried to give the peer a spill area.
+    /// We have tried to give the peer a spill area. If that failed, we try again once the channel has been idle.
     has_offered: bool,
     /// The peer has handed back a reference of that sort, and so gets no more of them.
     refused_process: bool,
@@ -160,7 +161,14 @@ impl Referrer {
         let start = rings.start_of_next(len);
         rings.write(reference::header(if can_be_pulled { TO_PULL } else { SPILLED }, len), &record)?;
         let body = can_be_pulled.then(|| HeldSpans::new(body.memory, body.parts));
-        self.sent.push_back(SentReference { start, end: rings.written(), len, spill_position, is_in_arena, body });
+        self.sent.push_back(SentReference {
+            start,
+            end: rings.written(),
+            len,
+            spill_position,
+            arena: reference.arena,
+            body,
+        });
         self.spill_head = spill_end;
         Ok(())
     }
@@ -215,13 +223,17 @@ impl Referrer {
         self.forget_pulled(rings);
         let Some(refused) = self.sent.iter().find(|sent| rings.is_handed_back(sent.start)) else { return false };
         tracing::debug!("a same-host peer cannot copy from our memory, so bulk data goes through the ring");
-        *if refused.is_in_arena { &mut self.refused_arena } else { &mut self.refused_process } = true;
+        self.refused_process |= refused.arena == 0;
+        // A peer that has been given a later file since then no longer has that one, which says nothing about the next.
+        self.refused_arena |=
+            refused.arena != 0 && refused.arena == PullSources::from_word(rings.their_pull_sources()).arena;
         true
     }
 
     /// Gives the system back the memory of an idle channel.
     pub(super) fn trim(&mut self) {
         if self.is_idle() {
+            self.has_offered = self.spill_area.is_some();
             (self.sent, self.ranges, self.witness) = Default::default();
             if let Some(area) = self.spill_area.as_ref().filter(|_| std::mem::take(&mut self.has_spilled)) {
                 area.drop_pages();
