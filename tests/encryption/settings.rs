@@ -102,7 +102,7 @@ fn the_configuration_file_has_the_second_key_and_the_choice_of_encryption() {
     for (lines, cause) in [
         ("encryption = 1", "write where_possible, required or off"),
         ("encryption = required", "needs a key or certificates"),
-        ("key_file = key\nsecond-key-file = second", "write second_key_file"),
+        ("key_file = key\nsecond-key-file = second\nencryption = required", "write second_key_file"),
         ("key_file = key\nsecond_key_file = absent", "section [store]: cannot use the key file"),
         ("certificate_chain = a\nprivate_key = b", "certificates need three keys"),
         ("certificates = a b c\nencryption = required", "certificates need three keys"),
