@@ -1,5 +1,6 @@
 """The agent. Its methods and their arguments have NIXL's names. Every back end that a call names is the same one."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -91,7 +92,7 @@ class nixl_agent:
         self._registry = Registry(self.name, node.endpoint)
         itself = Peer(self.name, node.instance, node.link_to(node.endpoint.uri, node.instance))
         self._peers = Peers(node, itself)
-        weakref.finalize(self, self._peers.close)
+        weakref.finalize(self, node.close)
 
     # Back ends
 
@@ -148,14 +149,15 @@ class nixl_agent:
     def get_agent_metadata(self) -> bytes:
         """Our address and the handles of our registered memory. Whoever has it can read and write that memory."""
         version, table, _ = self._registry.snapshot()
-        return self._metadata(version, table.records, is_whole=True)
+        return self._metadata(version, table.records, np.empty(0, np.int64))
 
     def get_partial_agent_metadata(
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
     ) -> bytes:
         """The same for some registrations only. It always has our address."""
         records = self._registry.records_of(self.get_reg_descs(descs))
-        return self._metadata(self._registry.snapshot().version, records, is_whole=False)
+        version, table, _ = self._registry.snapshot()
+        return self._metadata(version, records, np.setdiff1d(table.records["serial"], records["serial"]))
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Adds a peer or brings it up to date, and gives its name. A restarted peer replaces the one of its name."""
@@ -268,10 +270,13 @@ class nixl_agent:
         """Takes the first notification from that agent that starts with the tag, or else that contains it."""
         arrived = self.update_notifs().get(_str(remote_agent_name), [])
         matches = bytes.startswith if tag_is_prefix else bytes.__contains__
-        found = next((message for message in arrived if matches(message, lookup_tag)), None)
-        if found is not None:
-            arrived.remove(found)
-        return found is not None
+        for message in arrived.copy():
+            if matches(message, lookup_tag):
+                # Another thread may have taken it.
+                with contextlib.suppress(ValueError):
+                    arrived.remove(message)
+                    return True
+        return False
 
     # What is not supported
 
@@ -290,9 +295,9 @@ class nixl_agent:
     get_remote_descs = release_mem_view = prep_mem_view
     send_partial_agent_metadata = fetch_remote_metadata = invalidate_local_metadata = send_local_metadata
 
-    def _metadata(self, version: int, records: Records, is_whole: bool) -> bytes:
+    def _metadata(self, version: int, records: Records, other_serials: Numbers) -> bytes:
         node = self._node
-        return encode_metadata(Metadata(self.name, node.endpoint.uri, node.instance, version, is_whole, records))
+        return encode_metadata(Metadata(self.name, node.endpoint.uri, node.instance, version, records, other_serials))
 
     def _rows(self, descs: Any, mem_type: str | None) -> tuple[nixl_mem_t, Numbers]:
         if isinstance(descs, np.ndarray) and descs.shape[1:] == (5,):

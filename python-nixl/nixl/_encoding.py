@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._descriptors import NUMBER_LIMIT, DescriptorList, first_outside, nixl_mem_t, nixlRegDList, nixlXferDList
+from ._descriptors import NUMBER_LIMIT, DescriptorList, Numbers, first_outside, nixl_mem_t, nixlRegDList, nixlXferDList
 from ._errors import nixlInvalidParamError, nixlMismatchError
 from ._table import RECORD, Records
 
 INSTANCE_LEN = 16
 
 _METADATA, _DESCRIPTORS = "metadata", "descriptor list"
-# The instance, the version, whether it is whole, and the lengths of the name and the URI that follow.
-_METADATA_HEAD = struct.Struct(f"<{INSTANCE_LEN}sq?HH")
+# The instance, the version, and the lengths of the name, the URI and the other serials, which the records follow.
+_METADATA_HEAD = struct.Struct(f"<{INSTANCE_LEN}sqHHI")
 # Whether it is for registration, and the type of memory.
 _LIST_HEAD = struct.Struct("<?B")
 
@@ -26,29 +26,31 @@ class Metadata(NamedTuple):
     instance: bytes
     # Counts the changes to the agent's registrations.
     version: int
-    # Whether the records are all that the agent had at this version.
-    is_whole: bool
     records: Records
+    # Those of the registrations that the agent had at this version, and that the records leave out.
+    other_serials: Numbers
 
 
 def encode_metadata(metadata: Metadata) -> bytes:
     name, uri = metadata.name.encode(), metadata.uri.encode()
-    head = _METADATA_HEAD.pack(metadata.instance, metadata.version, metadata.is_whole, len(name), len(uri))
-    return _wrap(_METADATA, head + name + uri + metadata.records.tobytes())
+    others = metadata.other_serials.astype("<i8").tobytes()
+    head = _METADATA_HEAD.pack(metadata.instance, metadata.version, len(name), len(uri), len(others))
+    return _wrap(_METADATA, head + name + uri + others + metadata.records.tobytes())
 
 
 def decode_metadata(data: bytes) -> Metadata:
     body = _unwrap(_METADATA, data)
     try:
-        instance, version, is_whole, name_len, uri_len = _METADATA_HEAD.unpack_from(body)
-        texts = struct.Struct(f"<{_METADATA_HEAD.size}x{name_len}s{uri_len}s")
-        name, uri = (text.decode() for text in texts.unpack_from(body))
-        records = np.frombuffer(body[texts.size :], RECORD)
+        instance, version, name_len, uri_len, others_len = _METADATA_HEAD.unpack_from(body)
+        parts = struct.Struct(f"<{_METADATA_HEAD.size}x{name_len}s{uri_len}s{others_len}s")
+        name, uri, others = parts.unpack_from(body)
+        records = np.frombuffer(body[parts.size :], RECORD)
+        metadata = Metadata(name.decode(), uri.decode(), instance, version, records, np.frombuffer(others, "<i8"))
     except (struct.error, ValueError) as error:
         raise nixlMismatchError(f"the metadata is malformed: {error}") from None
     if any(first_outside(records[field], NUMBER_LIMIT) is not None for field in ("address", "length")):
         raise nixlMismatchError("the metadata has a negative or huge address or length")
-    return Metadata(name, uri, instance, version, is_whole, records)
+    return metadata
 
 
 def encode_descriptors(descs: DescriptorList) -> bytes:

@@ -66,8 +66,15 @@ class nixl_xfer_handle:
             if self._job.ended_at is None:
                 raise nixlRepostActiveError("the transfer is still running, so it cannot be posted again")
         self._notification = notification or self._notification
-        job = self._job = Job(self._peer.name, self._is_write, plan.rmas, self._notification or None)
-        self._peer.link.submit(job)
+        job = Job(self._peer.name, self._is_write, plan.rmas, self._notification or None)
+        try:
+            self._job = job
+            self._peer.link.submit(job)
+        except BaseException:
+            # A signal handler has raised, perhaps before the link had the job, which would then never end.
+            if job.ended_at is None and job not in self._peer.link.jobs():
+                self._peer.link.submit(job)
+            raise
         self._post_seconds = time.monotonic() - job.started_at
         return _state_of(job)
 
@@ -88,11 +95,10 @@ class nixl_xfer_handle:
 
     def release(self) -> None:
         """Stops the transfer if it is running. Bytes of a write that have already left may still land at the peer."""
-        job, self._job, self._plan = self._job, None, None
-        if job is not None and job.ended_at is None:
+        if (job := self._job) is not None and job.ended_at is None:
             job.cancel()
             self._peer.link.advance()
-        self._agent = None
+        self._job = self._plan = self._agent = None
 
     def _unreleased_plan(self) -> Plan:
         if (plan := self._plan) is None:

@@ -1,13 +1,13 @@
 """Our connection to one peer, and the jobs that wait for it or run on it."""
 
-import threading
+import contextlib
 from collections import deque
 from typing import TypeAlias
 
 import fabricci
 from fabricci.events import Connect, Disconnected
 
-from ._job import Job
+from ._job import Job, log
 
 LinkEvent: TypeAlias = Connect[fabricci.Connection] | Disconnected[fabricci.Connection]
 
@@ -18,6 +18,9 @@ class Link:
     No call waits for a lock. Ray calls the agent from finalizers that take its own locks, and a finalizer can run in
     the middle of any of our code, so waiting could deadlock. A thread that finds the link busy leaves its work to the
     thread that is inside.
+
+    A signal handler may raise at any point, as for Ctrl-C or `ray.cancel`. So a job or an event leaves its queue only
+    after it has been handled, and handling it twice does no harm.
     """
 
     def __init__(self, endpoint: fabricci.Endpoint, uri: str, greeting: bytes) -> None:
@@ -30,11 +33,13 @@ class Link:
         self._wants_connection = False
         self._is_retired = False
         self._is_due = False
-        # Only the holder of the lock changes the rest.
-        self._lock = threading.Lock()
+        # The calls of `advance` that are inside. Only one that has found itself alone here changes the rest.
+        self._callers: set[object] = set()
         self._running: deque[Job] = deque()
-        self._connection: fabricci.Connection | None = None
+        self.connection: fabricci.Connection | None = None
         self._is_dialling = False
+        # Messages arrive in order, so this one's success stands for all.
+        self._last_notification: fabricci.Transfer | None = None
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
@@ -54,63 +59,95 @@ class Link:
         self.advance()
 
     def is_idle(self) -> bool:
-        return not (self._waiting or self._running or self._lock.locked())
+        return not (self._waiting or self._running or self._callers)
+
+    def jobs(self) -> set[Job]:
+        # Another thread may meanwhile move a job from either queue to the other.
+        return {*self._waiting.copy(), *self._running.copy(), *self._waiting.copy()}
 
     def waits_for_a_thread(self) -> bool:
         """Whether only another thread can move it on: one that is inside, or the one that hears how dialling ends."""
-        return self._lock.locked() or self._is_dialling
+        return bool(self._callers) or self._is_dialling
 
     def advance(self) -> None:
-        self._is_due = True
-        while self._is_due and self._lock.acquire(blocking=False):
-            try:
-                self._is_due = False
-                self._step()
-            finally:
-                self._lock.release()
+        # A lock would stay held for good if a signal handler raised just after `acquire`.
+        caller = object()
+        try:
+            self._is_due = True
+            while self._is_due and not self._callers:
+                self._callers.add(caller)
+                if len(self._callers) == 1:
+                    self._is_due = False
+                    self._step()
+                self._callers.discard(caller)
+        except BaseException:
+            self._callers.discard(caller)
+            # Other threads may have left their work to this one, so the agent's thread takes over.
+            with contextlib.suppress(fabricci.Error):
+                self._endpoint.wake(self)
+            raise
 
     def _step(self) -> None:
         while self._events:
-            self._on_event(self._events.popleft())
+            self._on_event(self._events[0])
+            self._events.popleft()
         self._start_jobs()
-        while self._running and not self._running[0].is_running():
-            job = self._running.popleft()
+        while self._running and not (job := self._running[0]).is_running():
             if job.has_more_to_start():
                 self._waiting.append(job)
                 self._is_due = True
             else:
+                # A program may post again as soon as it sees the failure, which can be before the event is here.
+                if job.failure and self.connection and self.connection.closed:
+                    self._lose_connection(self.connection.wait_closed())
                 job.end()
-        if self._is_retired and self._connection and not self._waiting and not self._running:
-            self._connection.close()
-            self._connection = None
+            self._running.popleft()
+        if self._is_retired and self.connection and not self._waiting and not self._running:
+            connection, self.connection, self._last_notification = self.connection, None, None
+            connection.close()
 
     def _on_event(self, event: LinkEvent) -> None:
-        if isinstance(event, Connect):
-            self._connection, self._is_dialling = None if event.error else event.connection, False
+        if isinstance(event, Disconnected):
+            if event.connection == self.connection:
+                self._lose_connection(event.reason)
+            return
+        self._is_dialling = False
+        if self.connection is None:
+            self.connection = event.connection
             if event.error:
                 self._fail_waiting(event.error)
-        elif event.connection == self._connection:
-            self._connection = None
-            self._fail_waiting(ConnectionError(f"the connection with {self._uri} has ended: {event.reason}"))
+        elif event.connection and event.connection != self.connection:
+            # An interrupted `_dial` was repeated.
+            event.connection.close()
+
+    def _lose_connection(self, reason: str) -> None:
+        cause = f"the connection with {self._uri} has ended: {reason}"
+        self._fail_waiting(ConnectionError(cause))
+        self.connection, last, self._last_notification = None, self._last_notification, None
+        try:
+            if last:
+                last.wait(0)
+        except fabricci.Error:
+            log.warning("the latest notifications may not have arrived: %s", cause)
 
     def _start_jobs(self) -> None:
         wants_connection, self._wants_connection = self._wants_connection, False
-        if self._connection is None:
+        if self.connection is None:
             if (self._waiting or wants_connection) and not self._is_dialling:
                 self._dial()
             return
         while self._waiting:
             job = self._waiting[0]
             try:
-                job.start(self._connection, context=self)
+                self._last_notification = job.start(self.connection, context=self) or self._last_notification
             except fabricci.Full:
                 # A `Writable` event follows.
                 return
-            self._waiting.popleft()
             if job.is_running() or job.has_more_to_start():
                 self._running.append(job)
             else:
                 job.end()
+            self._waiting.popleft()
 
     def _dial(self) -> None:
         try:
@@ -121,7 +158,8 @@ class Link:
 
     def _fail_waiting(self, error: Exception) -> None:
         while self._waiting:
-            job = self._waiting.popleft()
+            job = self._waiting[0]
             job.fail(error)
             # It may have started some of its RMAs before the connection was full.
             self._running.append(job)
+            self._waiting.popleft()

@@ -25,20 +25,26 @@ class Peer:
         self.table = Table(name, np.empty(0, RECORD))
         self.is_removed = False
         self._lock = threading.RLock()
-        # The version of the newest whole metadata.
-        self._whole_version = -1
+        # The newest version that any metadata has had, and the serials of the agent's registrations at that version.
+        self._version = -1
+        self._serials = np.empty(0, np.int64)
 
     def learn(self, metadata: Metadata) -> None:
-        """Metadata may come in any order. Whole metadata has the last word on every registration up to its version."""
+        """Metadata may come in any order. The newest says which of the registrations up to its version have ended.
+
+        An ended one must go, or it would be chosen for the descriptors of a later one at the same address.
+        """
         with self._lock:
-            if metadata.version <= self._whole_version:
-                return
             known = self.table.records
-            if metadata.is_whole:
-                self._whole_version = metadata.version
-                known = known[known["serial"] > metadata.version]
-            known = known[~np.isin(known["serial"], metadata.records["serial"])]
-            self.table = Table(self.name, np.concatenate([known, metadata.records]))
+            if metadata.version > self._version:
+                self._serials = np.concatenate([metadata.records["serial"], metadata.other_serials])
+            elif np.array_equal(known["serial"], self._serials):
+                return
+            version = max(self._version, metadata.version)
+            records = np.concatenate([known[~np.isin(known["serial"], metadata.records["serial"])], metadata.records])
+            if self._version >= 0:
+                records = records[(records["serial"] > version) | np.isin(records["serial"], self._serials)]
+            self.table, self._version = Table(self.name, records), version
 
     def check_is_current(self) -> None:
         if self.is_removed:
@@ -46,9 +52,12 @@ class Peer:
 
 
 class Peers:
+    """It has no lock, for the reason that a link has none."""
+
     def __init__(self, node: Node, itself: Peer) -> None:
         self._node = node
         self._by_name = {itself.name: itself}
+        self._by_instance: dict[tuple[str, bytes], Peer] = {}
         self._spare_links: dict[bytes, Link] = {}
 
     def find(self, name: str) -> Peer:
@@ -57,25 +66,31 @@ class Peers:
         return peer
 
     def add(self, metadata: Metadata) -> None:
-        name, instance = metadata.name, metadata.instance
-        peer = self._by_name.get(name)
-        if peer is None or peer.instance != instance:
-            if peer is not None:
-                self.remove(name)
+        name, instance = key = metadata.name, metadata.instance
+        if (peer := self._by_instance.get(key)) is None:
             link = self._spare_links.pop(instance, None) or self._node.link_to(metadata.uri, instance)
-            peer = self._by_name.setdefault(name, Peer(name, instance, link))
+            # Threads that add one instance at once get the same peer.
+            peer = self._by_instance.setdefault(key, Peer(name, instance, link))
+            if peer.link is not link:
+                link.retire()
         peer.learn(metadata)
+        replaced = self._by_name.get(name, peer)
+        self._by_name[name] = peer
+        if replaced is not peer:
+            self._forget(replaced)
 
     def remove(self, name: str) -> None:
         """Its transfers that have been posted run to their end."""
-        if (peer := self._by_name.pop(name, None)) is None:
+        if peer := self._by_name.pop(name, None):
+            self._forget(peer)
+
+    def _forget(self, peer: Peer) -> None:
+        if peer.is_removed:
             return
         peer.is_removed = True
+        self._by_instance.pop((peer.name, peer.instance), None)
         self._spare_links[peer.instance] = peer.link
         for instance, link in list(self._spare_links.copy().items())[:-MAX_SPARE_LINKS]:
             link.advance()
             if link.is_idle() and self._spare_links.pop(instance, None) is link:
                 link.retire()
-
-    def close(self) -> None:
-        self._node.close([*(peer.link for peer in self._by_name.copy().values()), *self._spare_links.copy().values()])

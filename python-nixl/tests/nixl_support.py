@@ -6,10 +6,12 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 
 from nixl._api import nixl_agent, nixl_agent_config
 
+ROOT = Path(__file__).parents[2]
 # How long a test waits for something that must happen.
 LONG = 30.0
 PAGE = 1024
@@ -31,6 +34,14 @@ def eventually(get: Callable[[], T]) -> T:
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.0005)
     return value
+
+
+def run_program(source: str, **variables: str) -> str:
+    path = os.pathsep.join([str(ROOT / "python/tests"), *sys.path])
+    environment = os.environ | {"PYTHONPATH": path} | variables
+    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=LONG)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 class Side:

@@ -1,7 +1,6 @@
 """What only this package promises."""
 
 import gc
-import os
 import pickle
 import subprocess
 import sys
@@ -18,9 +17,8 @@ import pytest
 
 from nixl import _bindings as bindings
 from nixl._api import nixl_agent, nixl_agent_config
-from nixl_support import LONG, Remote, Side, eventually
+from nixl_support import ROOT, Remote, Side, eventually, run_program
 
-ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
 # Four layers of 16 MiB, each of which is more than a link holds while its reader is frozen.
 LARGE = (4, 16, MIB)
@@ -41,14 +39,6 @@ def connected_pair(start_remote: StartRemote) -> tuple[Side, Remote]:
     remote.call_agent("send_notif", "local", b"")
     assert (local.notifications(1), remote.notifications(1)) == ([("remote", b"")], [("local", b"")])
     return local, remote
-
-
-def run_program(source: str, **variables: str) -> str:
-    path = os.pathsep.join([str(ROOT / "python/tests"), *sys.path])
-    environment = os.environ | {"PYTHONPATH": path} | variables
-    done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=LONG)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
 
 
 def test_a_peer_is_dialled_on_first_use_and_over_shared_memory_if_it_can_be(link: str, local: Side) -> None:
@@ -243,6 +233,25 @@ def test_metadata_may_arrive_in_any_order(local: Side) -> None:
     assert np.array_equal(local.contents()[64:192], other.contents()[64:192])
     with pytest.raises(bindings.nixlNotFoundError, match=f"65536 bytes at {other.layer(0)[0]:#x}.*'other'"):
         local.make("READ", layers(local, 0), layers(other, 0), "other")
+
+
+def test_partial_metadata_drops_the_registrations_that_have_ended(local: Side) -> None:
+    other = Side("other", 2)
+    other.fill(2)
+    local.agent.add_remote_agent(other.metadata())
+    other.deregister(0)
+    # As when an allocator gives out part of a freed block.
+    part = (other.layer(0)[0] + 1024, 1024, 0)
+    partials = []
+    for _ in range(3):
+        descs = other.agent.register_memory([(*part, "")], "DRAM")
+        partials.append(other.agent.get_partial_agent_metadata(descs))
+        local.agent.add_remote_agent(partials[-1])
+        local.agent.add_remote_agent(partials[0])
+        local.move("READ", [*local.page_rows()[:1].tolist(), local.layer(1)], [part, other.layer(1)], "other")
+        other.agent.deregister_memory(descs)
+    assert np.array_equal(local.layers[0][0], other.layers[0][1])
+    assert len(local.agent._peers.find("other").table.records) == 2
 
 
 def test_a_descriptor_is_found_among_overlapping_registrations(local: Side, remote: Remote) -> None:

@@ -1,0 +1,263 @@
+"""What holds when other threads, finalizers, signals and the end of a process come at the worst moment."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import pytest
+
+import fabricci
+from nixl import _bindings as bindings
+from nixl import _node
+from nixl._api import nixl_agent
+from nixl_support import LONG, Remote, Side, eventually, run_program
+
+StartRemote = Callable[..., Remote]
+
+
+@contextlib.contextmanager
+def at_switch_point(number: int, action: Callable[[], object]) -> Iterator[list[bool]]:
+    """Acts at one of the points where Python may run a signal handler or another thread. The list says if it did."""
+    points, acted = itertools.count(), list[bool]()
+
+    def profile(frame: FrameType, event: str, argument: object) -> None:
+        is_ours = frame.f_globals["__name__"].startswith(("nixl.", "fabricci."))
+        if is_ours and event in ("call", "c_return") and next(points) == number:
+            acted.append(True)
+            action()
+
+    sys.setprofile(profile)
+    try:
+        yield acted
+    finally:
+        sys.setprofile(None)
+
+
+def interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("is_stale", [False, True], ids=["good", "stale"])
+def test_an_interrupt_anywhere_leaves_the_agent_usable_and_the_outcome_true(local: Side, is_stale: bool) -> None:
+    other = Side("other")
+    local.agent.add_remote_agent(other.metadata())
+    local.move("WRITE", [local.layer(3)], [other.layer(3)], "other")
+    if is_stale:
+        other.deregister(1)
+    for point in range(150):
+        other.fill(None)
+        handle = local.make("WRITE", local.page_rows()[:128], other.page_rows()[:128], "other", b"bytes")
+        with contextlib.suppress(KeyboardInterrupt, bindings.nixlBackendError), at_switch_point(point, interrupt):
+            local.agent.transfer(handle)
+            while local.agent.check_xfer_state(handle) == "PROC":
+                pass
+        is_done = False
+        with contextlib.suppress(bindings.nixlNotPostedError, bindings.nixlBackendError):
+            local.finish(handle)
+            is_done = True
+        local.agent.send_notif("other", b"end")
+        arrived = [message for _, message in other.notifications(1)]
+        while arrived[-1] != b"end":
+            arrived += [message for _, message in other.notifications(1)]
+        assert arrived == [b"bytes", b"end"] or (arrived == [b"end"] and not is_done)
+        if b"bytes" in arrived:
+            assert np.array_equal(other.contents()[:128], local.contents()[:128])
+
+
+def test_an_interrupt_while_dialling_loses_no_later_notification_and_no_connection(link: str) -> None:
+    other = Side("other", 1)
+    counters = other.agent._node.endpoint.counters
+    for point in range(20):
+        agent = nixl_agent("local")
+        agent.add_remote_agent(other.metadata())
+        with contextlib.suppress(KeyboardInterrupt), at_switch_point(point, interrupt):
+            agent.make_connection("other")
+        agent.send_notif("other", b"hello")
+        assert other.notifications(1) == [("local", b"hello")]
+        eventually(lambda: counters().connections_opened - counters().connections_closed == 1)
+
+
+def test_a_write_that_our_thread_is_starting_reads_no_memory_after_its_release(
+    local: Side, start_remote: StartRemote, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    other, is_starting, is_reused = start_remote("other"), threading.Event(), threading.Event()
+    start = fabricci.Connection.start_write_ranges
+
+    def start_late(*arguments: Any, **keywords: Any) -> fabricci.Transfer:
+        is_starting.set()
+        is_reused.wait(0.2)
+        return start(*arguments, **keywords)
+
+    monkeypatch.setattr(fabricci.Connection, "start_write_ranges", start_late)
+    local.agent.add_remote_agent(other.metadata())
+    local.layers[0][:] = 1
+    theirs = other.page_rows()[:1]
+    other.freeze()
+    handle = local.start("WRITE", local.page_rows()[:1], theirs, "other")
+    other.thaw()
+    assert is_starting.wait(LONG)
+    local.agent.release_xfer_handle(handle)
+    local.layers[0][:] = 2
+    is_reused.set()
+    local.agent.send_notif("other", b"end")
+    assert other.contents_when_notified().max() < 2
+
+
+def test_two_threads_add_a_restarted_peer_and_neither_undoes_the_other(local: Side) -> None:
+    instances = [Side("other", 1), Side("other", 1)]
+    handles = []
+
+    def add_and_prepare(other: Side) -> None:
+        local.agent.add_remote_agent(other.metadata())
+        handles.append(local.make("READ", [local.layer(0)], [other.layer(0)], "other"))
+
+    local.agent.add_remote_agent(instances[1].metadata())
+    for point, other in enumerate(itertools.cycle(instances)):
+        metadata = other.metadata()
+        with at_switch_point(point, functools.partial(add_and_prepare, other)) as acted:
+            local.agent.add_remote_agent(metadata)
+        if not acted:
+            break
+        local.run(handles.pop())
+    counters = local.agent._node.endpoint.counters
+    eventually(lambda: counters().connections_opened - counters().connections_closed == 2)
+
+
+def test_two_threads_look_for_one_notification_and_one_finds_it() -> None:
+    agent, found = nixl_agent("local"), []
+
+    def look() -> None:
+        found.append(agent.check_remote_xfer_done("local", b"tag"))
+
+    for point in itertools.count():
+        agent.send_notif("local", b"tag")
+        eventually(lambda: agent.update_notifs().get("local"))
+        found.clear()
+        with at_switch_point(point, look) as acted:
+            look()
+        assert found.count(True) == 1
+        if not acted:
+            break
+
+
+def test_the_transfer_after_a_timeout_dials_again(start_remote: StartRemote, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(fabricci, "Endpoint", functools.partial(fabricci.Endpoint, peer_timeout=0.5))
+    remote, local = start_remote("remote"), Side("local")
+    local.agent.add_remote_agent(remote.metadata())
+    handle = local.make("WRITE", [local.layer(0)], [remote.layer(0)])
+    local.run(handle)
+    remote.freeze()
+    # Our thread, which hears of the connection's end, then cannot run before the second post.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(LONG)
+    try:
+        local.agent.transfer(handle)
+        with pytest.raises(bindings.nixlRemoteDisconnectError):
+            all(local.agent.check_xfer_state(handle) == "PROC" for _ in itertools.count())
+        local.agent.transfer(handle)
+    finally:
+        sys.setswitchinterval(interval)
+    remote.thaw()
+    local.finish(handle)
+
+
+def test_a_notification_that_is_lost_with_its_connection_is_logged(
+    local: Side, start_remote: StartRemote, caplog: pytest.LogCaptureFixture
+) -> None:
+    other = start_remote("other")
+    local.agent.add_remote_agent(other.metadata())
+    local.move("READ", [local.layer(0)], [other.layer(0)], "other")
+    other.freeze()
+    local.agent.send_notif("other", b"anyone?")
+    other.kill()
+    eventually(lambda: "may not have arrived" in caplog.text)
+
+
+def test_closing_gives_up_on_a_frozen_peer_and_says_so(
+    start_remote: StartRemote, caplog: pytest.LogCaptureFixture, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(_node, "CLOSING_SECONDS", 0.05)
+    remote, connected, dialling = start_remote("remote"), Side("connected"), Side("dialling")
+    theirs = [remote.layer(0)]
+    for side in (connected, dialling):
+        side.agent.add_remote_agent(remote.metadata())
+    connected.move("WRITE", [connected.layer(0)], theirs)
+    remote.freeze()
+    with ThreadPoolExecutor(1) as pool:
+        for side, name in ((dialling, "dialling"), (connected, "connected")):
+            side.start("WRITE", [side.layer(0)], theirs, notification=b"goodbye")
+            closing = pool.submit(delattr, side, "agent")
+            eventually(lambda: f"{name!r} closed before 1 transfers" in caplog.text)  # noqa: B023
+        # The endpoint would linger for 2 s more.
+        remote.kill()
+        closing.result()
+
+
+def test_closing_waits_for_as_long_as_the_peer_takes_bytes(
+    start_remote: StartRemote, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(_node, "CLOSING_SECONDS", 0.5)
+    remote, local = start_remote("remote", 1, 64, 1 << 20), Side("local", 1, 64, 1 << 20)
+    local.agent.add_remote_agent(remote.metadata())
+    ours, theirs = [local.layer(0)] * 16, [remote.layer(0)] * 16
+    local.move("WRITE", ours[:1], theirs[:1])
+    local.start("WRITE", ours, theirs, notification=b"done")
+    with ThreadPoolExecutor(1) as pool:
+        closing = pool.submit(delattr, local, "agent")
+        for _ in range(10):
+            remote.freeze()
+            time.sleep(0.06)
+            remote.thaw()
+            time.sleep(0.005)
+        closing.result(LONG)
+    assert remote.notifications(1) == [("local", b"done")]
+
+
+def test_an_agent_that_is_collected_on_our_thread_sends_its_last_notification(
+    local: Side, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    accept, is_garbage = fabricci.ConnectRequest.accept, threading.Event()
+
+    def collect_and_accept(request: fabricci.ConnectRequest) -> fabricci.Connection:
+        is_garbage.wait(LONG)
+        gc.collect()
+        return accept(request)
+
+    monkeypatch.setattr(fabricci.ConnectRequest, "accept", collect_and_accept)
+    cycle: list[Any] = [nixl_agent("brief")]
+    cycle.append(cycle)
+    cycle[0].add_remote_agent(local.metadata())
+    cycle[0].send_notif("local", b"goodbye")
+    del cycle
+    is_garbage.set()
+    assert local.notifications(1) == [("brief", b"goodbye")]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_multiprocessing_worker_sends_its_last_notification(local: Side, tmp_path: Path, method: str) -> None:
+    (tmp_path / "worker.py").write_text(f"""if True:
+        import nixl
+        def work():
+            global agent
+            agent = nixl.nixl_agent("worker")
+            agent.add_remote_agent({local.metadata()!r})
+            agent.send_notif("local", b"goodbye")
+    """)
+    run_program(f"""if True:
+        import multiprocessing, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        sys.path.append({str(tmp_path)!r})
+        import worker
+        multiprocessing.get_context({method!r}).Process(target=worker.work).start()
+    """)
+    assert local.notifications(1) == [("worker", b"goodbye")]
