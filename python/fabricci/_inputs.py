@@ -47,8 +47,8 @@ def _hold_storage(tensor: Any) -> object:
     if not is_instance(tensor, "torch", "Tensor") or tensor.device.type != "cpu":
         return None
     storage = tensor.untyped_storage()
-    # This cannot be undone. But another thread or task could free the memory under any call that waits, not only under a
-    # region. Without NumPy it cannot be done at all.
+    # This cannot be undone. But another thread or task could free the memory under any call that waits, not only
+    # under a region. Without NumPy it cannot be done at all.
     if storage.resizable():
         with contextlib.suppress(RuntimeError):
             sys.modules["torch"].ByteTensor().set_(storage).numpy()
