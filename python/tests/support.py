@@ -69,7 +69,7 @@ class Program:
         output, errors = self.process.communicate(given, timeout=LONG)
         if may_lose_sends:
             errors = "\n".join(line for line in errors.splitlines() if "sends undelivered" not in line)
-        assert (self.process.returncode, errors) == (0, "")
+        assert (self.process.returncode, errors) == (0, ""), errors
         return output.strip()
 
     def freeze(self) -> None:

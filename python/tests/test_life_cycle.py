@@ -86,7 +86,9 @@ def test_wait_writable_waits_until_a_refused_start_would_succeed(pair: Pair, len
 
 
 def test_tasks_await_room_arrival_and_the_end(link: str) -> None:
-    async def produce(connection: aio.Connection) -> int:
+    async def produce(connection: aio.Connection, reader: aio.Connection) -> int:
+        # Otherwise a quick link might never be full.
+        reader.pause()
         connection.queue_limit, refusals = MIB, 0
         for number in range(50):
             while True:
@@ -95,6 +97,7 @@ def test_tasks_await_room_arrival_and_the_end(link: str) -> None:
                     break
                 except fabricci.Full:
                     refusals += 1
+                    reader.resume()
                     await connection.wait_writable(LONG)
         await connection.flush(LONG)
         assert connection.counters().queued_operations == 0
@@ -106,7 +109,8 @@ def test_tasks_await_room_arrival_and_the_end(link: str) -> None:
 
     async def main() -> None:
         async with connected(link) as (ours, theirs):
-            refusals, messages, reason = await asyncio.gather(produce(ours), consume(theirs), theirs.wait_closed(LONG))
+            tasks = produce(ours, theirs), consume(theirs), theirs.wait_closed(LONG)
+            refusals, messages, reason = await asyncio.gather(*tasks)
             assert 0 < refusals <= 50
             assert (messages, reason) == ([pattern(MIB // 2, number) for number in range(50)], "closed")
 
