@@ -260,8 +260,8 @@ def register_while_stalled() -> None:
             assert not registering.done()
             driver().stand_in_stall(0)
             assert (len(await registering), array.seen()) == (8, b"\7" * 8)
-            layers = [DlpackArray((2,), 0), InterfaceArray((3,), 0)]
-            assert len(await endpoint.register_async(layers, writable=False)) == 10
+            joined = await endpoint.register_async([DlpackArray((2,), 0), InterfaceArray((3,), 0)], writable=False)
+            assert len(joined) == 10
             assert len(await endpoint.register_async(b"host")) == 4
 
     asyncio.run(main())
