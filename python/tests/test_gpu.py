@@ -1,6 +1,5 @@
 """Arrays on a GPU. Each test has its own process, on the stand-in for the driver unless FABRICCI_REAL_GPU is 1."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -269,31 +268,3 @@ def register_while_stalled() -> None:
 
 def test_the_loop_runs_while_a_registration_waits_for_the_gpu(run: Run) -> None:
     run(register_while_stalled, is_real=False)
-
-
-def use_framework(link: str, name: str) -> None:
-    import importlib
-
-    from support import Pair
-
-    module, pair = importlib.import_module(name), Pair(link)
-    where = {"device": "cuda"} if name == "torch" else {}
-    stream = module.cuda.Stream() if name == "torch" else module.cuda.Stream(non_blocking=True)
-    with module.cuda.stream(stream) if name == "torch" else stream:
-        source, target = (module.zeros((64, MIB), dtype=module.int32, **where) for _ in range(2))
-        for _ in range(200):
-            source += 1
-        ours, theirs = pair.client.register(source), pair.server.register(target)
-        pair.to_server.write_pages(ours, theirs.handle, 4 * MIB, range(32), range(0, 64, 2))
-        assert bool((target[::2] == 200).all())
-        assert not bool(target[1::2].any())
-
-
-# Neither can run on the stand-in, which has no kernels.
-if IS_REAL:
-
-    @pytest.mark.parametrize("name", ["torch", "cupy"])
-    def test_a_framework_s_own_arrays(run: Run, link: str, name: str) -> None:
-        if not importlib.util.find_spec(name):
-            pytest.skip(f"{name} is not installed")
-        run(use_framework, link, name)

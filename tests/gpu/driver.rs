@@ -22,7 +22,8 @@ pub fn stand_in(version: u32) -> String {
     static BUILT: Mutex<Option<HashSet<u32>>> = Mutex::new(None);
     let (folder, mut built) = (format!("{}/cuda-{version}", env!("CARGO_TARGET_TMPDIR")), BUILT.lock().unwrap());
     if built.get_or_insert_default().insert(version) {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gpu/stand-in");
+        // Tests run in a checkout, which need not be the one that built them.
+        let script = "tests/gpu/stand-in";
         assert!(Command::new(script).args([&folder, &version.to_string()]).status().unwrap().success());
     }
     format!("{folder}/libcuda.so.1")
