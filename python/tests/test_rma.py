@@ -1,7 +1,11 @@
 """Regions, pages, windows and transfers."""
 
+import contextlib
 import gc
 import mmap
+import signal
+import sys
+import time
 import weakref
 from typing import Any
 
@@ -9,7 +13,7 @@ import numpy as np
 import pytest
 
 import fabricci
-from support import LONG, MIB, Pair, own_pool, pattern, python
+from support import LONG, MIB, ROOT, Pair, Program, own_pool, pattern, python, source_of
 
 
 class Tensor:
@@ -218,3 +222,33 @@ def test_ctrl_c_in_a_tensor_s_own_code_is_not_taken_for_its_refusal(endpoint: fa
 
     with pytest.raises(KeyboardInterrupt):
         endpoint.register(Interrupted())
+
+
+def close_while_the_adapter_reads(kind: str) -> None:
+    import threading
+
+    from support import own_pool, python
+
+    owner = python(own_pool, "ofi://cxi/", MIB)
+    with fabricci.Endpoint("ofi://cxi/") as endpoint:
+        connection = endpoint.connect(owner.line())
+        handle = connection.recv(LONG)
+        region = endpoint.allocate(MIB) if kind == "allocated" else endpoint.register(bytearray(MIB))
+        connection.read(region, handle)
+        owner.freeze()
+        transfer = connection.start_read(region, handle)
+        # Unless the timer's thread runs during the close, the adapter gives up on the frozen peer after 4 s.
+        threading.Timer(0.3, owner.process.send_signal, [signal.SIGCONT]).start()
+        start = time.monotonic()
+        region.close()
+        assert 0.25 < time.monotonic() - start < 3.5
+        with contextlib.suppress(fabricci.RmaFailed):
+            transfer.wait(LONG)
+        connection.read(endpoint.allocate(MIB), handle)
+    owner.finish()
+
+
+@pytest.mark.parametrize("kind", ["registered", "allocated"])
+def test_other_threads_run_while_a_close_waits_for_an_adapter(kind: str) -> None:
+    source = source_of(close_while_the_adapter_reads, kind)
+    Program(ROOT / "scripts/with-strict-provider", "cxi-2", sys.executable, "-c", source).finish()

@@ -37,23 +37,17 @@ struct OpenRegion {
     region: Arc<fabricci::Region>,
     /// An allocated region has one.
     buffers: Vec<Py<HeldBytes>>,
-    is_allocated: bool,
     /// Allocated memory that nobody has viewed is freed with this, so it needs no revoking.
     is_viewed: Cell<bool>,
 }
 
-impl Drop for OpenRegion {
+impl Drop for Region {
     fn drop(&mut self) {
-        let region = &self.region;
-        if self.is_allocated && !self.is_viewed.get() {
-            return;
+        Python::try_attach(|py| self.close(py));
+        // That does nothing while the interpreter exits.
+        if let Some(open) = &*lock(&self.open) {
+            open.region.revoke();
         }
-        if region.gpu().is_some() || self.is_allocated {
-            // Other threads may run while this waits for the GPU, or moves the pages out of a stopped peer's reach.
-            Python::try_attach(|py| py.detach(|| region.revoke()));
-        }
-        // Whoever else holds the region, nothing may use the memory once we release it.
-        region.revoke();
     }
 }
 
@@ -105,7 +99,7 @@ impl Region {
             return Err(at_item(at, invalid(format!("{READ_ONLY}: give writable=False"))));
         }
         let access = access(readable, lets_write);
-        // SAFETY: `OpenRegion` keeps the memory valid until it has revoked the region. Read-only memory is never given
+        // SAFETY: `Region` keeps the memory valid until it has revoked the region. Read-only memory is never given
         // write access, here or in `window`, and `Rma` refuses to read into it. An array keeps its stream alive.
         let register = |endpoint: &fabricci::Endpoint, at: usize| unsafe {
             match on_gpu[at] {
@@ -141,7 +135,7 @@ impl Region {
         let (handle, length) = (region.handle().to_bytes(), region.len());
         let can_be_written = buffers.iter().all(|memory| memory.get().is_writable());
         Self {
-            open: Mutex::new(Some(OpenRegion { region, buffers, is_allocated, is_viewed: Cell::new(false) })),
+            open: Mutex::new(Some(OpenRegion { region, buffers, is_viewed: Cell::new(false) })),
             handle,
             length,
             can_be_written,
@@ -225,13 +219,21 @@ impl Region {
         })
     }
 
+    /// Other threads run while it waits for a GPU or an adapter, or moves pages out of a stopped peer's reach.
     fn close(&self, py: Python<'_>) {
-        // It stays open while this waits for the GPU, so that a second caller waits too.
-        if let Some(region) = self.inner().ok().filter(|region| region.gpu().is_some()) {
+        // Whoever else holds the region, nothing may use the program's memory once we release it. The region stays open
+        // meanwhile, so that a second caller waits too.
+        let is_exposed = |open: &&OpenRegion| !self.is_allocated || open.is_viewed.get();
+        let exposed = lock(&self.open).as_ref().filter(is_exposed).map(|open| Arc::clone(&open.region));
+        if let Some(region) = exposed {
             py.detach(|| region.revoke());
         }
-        let open = lock(&self.open).take();
-        drop(open);
+        let Some(OpenRegion { region, buffers, .. }) = lock(&self.open).take() else { return };
+        // An allocated region's buffer holds the region too.
+        drop(buffers);
+        if self.is_allocated {
+            py.detach(|| drop(region));
+        }
     }
 
     /// A buffer may refer to its own region. The region's `__del__` closes it before the collector clears either.

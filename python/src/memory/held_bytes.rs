@@ -83,7 +83,7 @@ impl HeldBytes {
 
     fn of_object(object: &Bound<'_, PyAny>, purpose: Purpose, copied_len: usize) -> PyResult<Self> {
         if !buffer::is_buffer(object) {
-            return Self::of_tensor(object, purpose);
+            return Self::of_tensor(object, purpose, copied_len);
         }
         let mut memory = Self::of_buffer(object, purpose)?;
         if memory.len > copied_len && !memory.is_constant() {
@@ -116,8 +116,8 @@ impl HeldBytes {
         Ok(Self::new(view.start(), view.len(), mutability, Backing::View(view)))
     }
 
-    fn of_tensor(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Self> {
-        let arguments = (object, purpose == Purpose::Read);
+    fn of_tensor(object: &Bound<'_, PyAny>, purpose: Purpose, copied_len: usize) -> PyResult<Self> {
+        let arguments = (object, purpose == Purpose::Read, copied_len);
         let (capsule, owner, is_mutable) = python_code::call(object.py(), "borrow_tensor", arguments)?.extract()?;
         let tensor = Tensor::of(&capsule)?;
         if let Some(device) = tensor.non_host_device() {
