@@ -31,25 +31,25 @@ def hold_owner(buffer: Any) -> object:
             buffer = buffer.base
 
 
-def borrow_tensor(tensor: Any, may_copy: bool) -> tuple[object, object, bool]:
+def borrow_tensor(tensor: Any, may_copy: bool, copied_len: int) -> tuple[object, object, bool]:
     """Gives a DLPack capsule, something that keeps its memory alive, and whether its kind is known to be mutable."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"expected bytes, an array or another buffer, not {type(tensor).__name__}")
     check_is_resolved(tensor)
     try:
-        return export(tensor, may_copy=may_copy), _hold_storage(tensor), is_known_mutable(tensor)
+        return export(tensor, may_copy=may_copy), _hold_storage(tensor, copied_len), is_known_mutable(tensor)
     except Exception as error:
         raise InvalidArgument(f"the tensor does not lend its memory: {error}") from error
 
 
-def _hold_storage(tensor: Any) -> object:
+def _hold_storage(tensor: Any, copied_len: int) -> object:
     """PyTorch's `set_` drops a storage that DLPack has lent, and `resize_` moves one that NumPy has never viewed."""
     if not is_instance(tensor, "torch", "Tensor") or tensor.device.type != "cpu":
         return None
     storage = tensor.untyped_storage()
     # This cannot be undone. But another thread or task could free the memory under any call that waits, not only
-    # under a region. Without NumPy it cannot be done at all.
-    if storage.resizable():
+    # under a region. Without NumPy it cannot be done at all. A tensor that is copied at once needs none of it.
+    if tensor.nbytes > copied_len and storage.resizable():
         with contextlib.suppress(RuntimeError):
             sys.modules["torch"].ByteTensor().set_(storage).numpy()
     return storage

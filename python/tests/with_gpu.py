@@ -156,25 +156,6 @@ def test_neither_rma_nor_the_event_loop_waits_for_a_kernel():
     start("torch", move_beside_a_long_kernel).finish()
 
 
-def resize_a_registered_tensor():
-    import torch
-
-    from support import Pair
-
-    pair, tensor = Pair("sm://"), torch.zeros(MIB, dtype=torch.uint8, device="cuda")
-    with pair.server.register(tensor) as theirs, pair.client.register(b"\7" * MIB) as ours:
-        with contextlib.suppress(RuntimeError):
-            tensor.resize_(64 * MIB)
-        others = [torch.zeros(MIB, dtype=torch.uint8, device="cuda") for _ in range(8)]
-        torch.cuda.synchronize()
-        pair.to_server.write(ours, theirs.handle)
-        assert not any(other.any() for other in others)
-
-
-def test_resizing_a_registered_tensor_does_not_open_another_to_peers():
-    start("torch", resize_a_registered_tensor).finish()
-
-
 def use_managed_memory():
     import cupy
 

@@ -73,6 +73,14 @@ def test_no_tensor_can_be_resized_while_we_may_use_its_memory(pair: Pair) -> Non
                 tensor.resize_(4 * MIB)
 
 
+def test_a_tensor_that_is_copied_at_once_stays_resizable(pair: Pair) -> None:
+    tensor = torch.arange(100)
+    for message in (tensor, [b"header", tensor]):
+        pair.to_server.send(message)
+        assert pair.to_client.recv(LONG).endswith(stored(tensor))
+    assert tensor.resize_(MIB).numel() == MIB
+
+
 def test_a_lazily_conjugated_tensor_is_refused(pair: Pair) -> None:
     with pytest.raises(fabricci.InvalidArgument, match="resolve_conj"):
         pair.to_server.send(torch.ones(2, dtype=torch.complex64).conj())
