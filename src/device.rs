@@ -148,8 +148,9 @@ impl Device {
         self.interface.as_ref().map_or(&["msg", "rma"], |interface| &interface.capabilities)
     }
 
-    /// Checks that its adapter reads and writes a kind of GPU's memory by itself. If not, regions on such a GPU still
-    /// work, and their bytes are staged through the host's memory. [`gpus`](crate::gpus) says whether there are any.
+    /// Checks that its adapter offers to read and write a kind of GPU's memory by itself. If not, regions on such a GPU still
+    /// work, and their bytes are staged through the host's memory. [`gpus`](crate::gpus) says whether there are any, and
+    /// [`Region::gpu_direct`](crate::Region::gpu_direct) whether the adapter has taken one.
     ///
     /// # Errors
     /// [`Error::Unavailable`] says why it does not.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use fabricci::{Device, Gpu, GpuKind, MAX_PAYLOAD, Transport};
+use fabricci::{Access, Device, Endpoint, Gpu, GpuKind, MAX_PAYLOAD, Transport};
 use serde::Serialize;
 
 use crate::common::output::write_json_line;
@@ -121,10 +121,9 @@ fn gather(options: &InfoOptions) -> Result<Inventory> {
         unavailable.push(Unavailable { what: "cross-process copy", reason });
     }
     let describe_gpu = |gpu: Gpu| Ok(GpuEntry { kind: gpu.kind.to_string(), ordinal: gpu.ordinal, name: gpu.name()? });
-    let gpus: fabricci::Result<Vec<_>> =
-        fabricci::gpus(GpuKind::Cuda).and_then(|gpus| gpus.into_iter().map(describe_gpu).collect());
-    let no_gpu = gpus.as_ref().err().map(reason);
-    if let Some(reason) = &no_gpu {
+    let gpus = fabricci::gpus(GpuKind::Cuda);
+    let first_gpu = gpus.as_ref().map(|gpus| gpus[0]);
+    if let Err(reason) = first_gpu.map_err(reason) {
         unavailable.push(Unavailable { what: "cuda", reason: format!("{reason}; no device takes a GPU's memory") });
     }
     let default = devices.iter().position(Device::is_up);
@@ -136,8 +135,8 @@ fn gather(options: &InfoOptions) -> Result<Inventory> {
             providers: library.providers,
             unusable: unusable.into_iter().collect(),
         }),
-        devices: admitted.map(|(index, device)| describe(device, Some(index) == default, no_gpu.as_deref())).collect(),
-        gpus: gpus.unwrap_or_default(),
+        devices: admitted.map(|(index, device)| describe(device, Some(index) == default, first_gpu)).collect(),
+        gpus: gpus.iter().flatten().copied().map(describe_gpu).collect::<Result<_>>()?,
         unavailable,
     })
 }
@@ -163,12 +162,18 @@ fn why_no_verbs() -> String {
     )
 }
 
-/// `no_gpu` is the reason, if this host has no usable GPU.
-fn describe(device: &Device, default: bool, no_gpu: Option<&str>) -> DeviceEntry {
-    let cuda = match (no_gpu, device.gpu_direct(GpuKind::Cuda)) {
-        (Some(reason), _) => GpuPath { path: "none", reason: reason.into() },
-        (None, Ok(())) => GpuPath { path: "direct", reason: "the provider takes it with FI_HMEM".into() },
-        (None, Err(error)) => GpuPath { path: "staged", reason: reason(&error) },
+/// Gives the adapter some of a GPU's memory. A provider offers `FI_HMEM` even if libfabric could not start CUDA.
+fn try_gpu_direct(device: &Device, gpu: Gpu) -> fabricci::Result<()> {
+    device.gpu_direct(gpu.kind)?;
+    let endpoint = Endpoint::builder().dial_only(true).facing(&device.uri())?;
+    endpoint.allocate_gpu(gpu, 64 << 10, Access::ReadWrite)?.gpu_direct()
+}
+
+fn describe(device: &Device, default: bool, first_gpu: Result<Gpu, &fabricci::Error>) -> DeviceEntry {
+    let cuda = match first_gpu.map(|gpu| try_gpu_direct(device, gpu)) {
+        Err(error) => GpuPath { path: "none", reason: reason(error) },
+        Ok(Ok(())) => GpuPath { path: "direct", reason: "the provider takes it with FI_HMEM".into() },
+        Ok(Err(error)) => GpuPath { path: "staged", reason: reason(&error) },
     };
     DeviceEntry {
         name: device.name().into(),

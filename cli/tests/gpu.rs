@@ -46,6 +46,20 @@ fn info_lists_the_gpus_and_says_how_each_device_takes_their_memory() {
 }
 
 #[test]
+fn info_calls_a_path_direct_only_once_the_adapter_has_taken_a_gpus_memory() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-strict-provider");
+    let cuda = |profile| {
+        let args = [profile, env!("CARGO_BIN_EXE_fabricci"), "info", "--json", "--capability", "hmem"];
+        let info = object(start(Command::new(script).args(args).env("LD_LIBRARY_PATH", &*STAND_IN)));
+        let is_cxi = |device: &&Value| device["provider"] == "cxi";
+        info["devices"].as_array().unwrap().iter().find(is_cxi).unwrap()["gpu_memory"]["cuda"].clone()
+    };
+    assert_eq!(cuda("cxi-2+hmem")["path"], "direct");
+    let failed = cuda("cxi-2+hmem+cuda-failed");
+    assert!(failed["path"] == "staged" && failed["reason"].to_string().contains("could not start CUDA"), "{failed}");
+}
+
+#[test]
 fn without_a_gpu_info_and_perf_say_why() {
     let info = object(run("0", "info --json"));
     let cuda = &info["devices"][0]["gpu_memory"]["cuda"];
