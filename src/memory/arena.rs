@@ -3,6 +3,7 @@
 //! Offsets are never reused. A peer that was frozen in mid-copy can therefore only touch pages that nobody owns. A file
 //! that has reached the limit on a file's size is followed by a new one, and lasts as long as its regions do.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -40,6 +41,8 @@ pub(crate) struct Arena {
     files: u64,
     end: u64,
     can_punch_holes: bool,
+    /// If it cannot: the file and the offset of each segment that is registered.
+    registered: BTreeSet<(u64, u64)>,
     inherited: Arc<Mutex<Vec<Pages>>>,
     next_reclaim: Option<Instant>,
 }
@@ -134,6 +137,19 @@ impl Arena {
             eviction: Once::new(),
             is_closed: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn note_registered(&mut self, segment: &ArenaSegment) {
+        if !self.can_punch_holes {
+            self.registered.insert((segment.file_number, segment.offset()));
+        }
+    }
+
+    /// Returns whether peers should now close the segment's file, since nothing else can free its pages.
+    pub(crate) fn note_deregistered(&mut self, segment: &ArenaSegment) -> bool {
+        let file = segment.file_number;
+        self.registered.remove(&(file, segment.offset()))
+            && self.registered.range((file, 0)..(file + 1, 0)).next().is_none()
     }
 
     fn may_reach(&self, file_len: u64) -> bool {

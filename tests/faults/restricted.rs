@@ -89,6 +89,16 @@ fn dropped_regions_are_freed_where_no_hole_can_be_punched() {
         }
         // The first file and the last remain, and both ends have them open.
         eventually("the other files are closed", || memory_in_region_files() <= 4 * 64 * MIB);
+
+        drop(kept);
+        for len in [8, 80 * MIB, 8, 8, 80 * MIB] {
+            let theirs = pair.server.allocate(len, Access::Write).unwrap();
+            let len = len.min(bytes.len());
+            pair.to_server.write(Rma::new(&ours, theirs.handle(), len), Completion::Blocking).unwrap();
+            assert_eq!(pair.to_server.rma_method(), Some(fabricci::RmaMethod::Copy));
+            assert!(theirs.to_vec().unwrap()[..len] == bytes[..len]);
+        }
+        eventually("the peer closes the last file too", || memory_in_region_files() == 0);
     });
 }
 

@@ -27,6 +27,7 @@ mod trimming;
 mod weak_cache;
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use control::Control;
@@ -242,6 +243,21 @@ impl Link for Shm {
 
     fn descriptors(&self) -> Vec<RawFd> {
         vec![self.control.fd()]
+    }
+
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        if let Backing::Shared(segment) = memory.backing() {
+            self.arena.note_registered(segment);
+        }
+        Ok(())
+    }
+
+    fn deregister(&mut self, memory: &Memory) {
+        if let Backing::Shared(segment) = memory.backing()
+            && self.arena.note_deregistered(segment)
+        {
+            self.peers.table().iter_mut().for_each(|(_, peer)| peer.withdraw_file(segment));
+        }
     }
 
     fn grant(&mut self, channel: Channel, memory: &Memory) -> Option<Grant> {

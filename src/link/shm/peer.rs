@@ -16,7 +16,7 @@ use super::trials::{TrialStep, Trials};
 use crate::link::{
     Capabilities, CloseCause, DirectRma, FrameSink, Grant, Header, NextData, RmaSizes, Sink, Token, ZeroCopyBody,
 };
-use crate::memory::{Memory, Span};
+use crate::memory::{ArenaSegment, Memory, Span};
 use crate::origin::Origin;
 use crate::os::forks::PrivateSocket;
 use crate::uri::Transport;
@@ -297,6 +297,11 @@ impl Peer {
     /// The arena's file opens all our allocated regions, so another user gets no grant, but frames that we check.
     pub(super) fn grant(&mut self, memory: &Memory) -> Option<Grant> {
         self.same_user.then(|| self.memory.grant(&self.notifier.socket, memory))?
+    }
+
+    /// See [`PeerMemory::withdraw_file`].
+    pub(super) fn withdraw_file(&mut self, segment: &ArenaSegment) {
+        self.memory.withdraw_file(&self.notifier.socket, segment);
     }
 }
 

@@ -106,7 +106,7 @@ pub(super) struct PeerMemory {
     /// How many files of our arena we have sent, and our arena's number for the last of them.
     files_sent: u64,
     last_file_sent: u64,
-    /// How many files the peer has sent, and the last of them unless it was lost.
+    /// How many files the peer has sent, and the last of them unless it was lost or withdrawn.
     files_received: u64,
     latest: Option<Arc<PeerArena>>,
     /// The peer's regions that we have used, by their keys.
@@ -133,6 +133,14 @@ impl PeerMemory {
             self.last_file_sent = number;
         }
         Some(self.files_sent)
+    }
+
+    /// Has the peer close a segment's file, if that is the last one sent. This counts as sending a file.
+    pub(super) fn withdraw_file(&mut self, socket: impl AsFd, segment: &ArenaSegment) {
+        if self.number_of_file(segment).is_some() && socket::send(socket, note::ARENA, None).is_ok() {
+            self.files_sent += 1;
+            self.last_file_sent = 0;
+        }
     }
 
     /// If a segment's file is the last that we sent: how many we have sent.

@@ -17,7 +17,7 @@ use crate::uri::Address;
 pub(super) mod note {
     /// The first packet, with the file of the rings.
     pub const RINGS: [u8; 8] = *b"fbrings1";
-    /// Comes with a file of the sender's allocated regions.
+    /// Comes with a file of the sender's allocated regions, or with none to withdraw the last.
     pub const ARENA: [u8; 8] = *b"fbarena1";
     /// Comes with the file of the sender's ready bitmap.
     pub const READY_BITMAP: [u8; 8] = *b"fbboard1";
