@@ -423,6 +423,11 @@ pub(crate) trait Link: Send {
     /// Returns whether anything happened.
     fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool;
 
+    /// If a [failure](Sink::failed) calls for the link to be dropped, reports its channels closed and gives what takes its place.
+    fn successor(&mut self, _sink: &mut dyn Sink) -> Option<Box<dyn Link>> {
+        None
+    }
+
     /// Sends held frames and prepares the descriptors for a sleep. Any later call may undo that.
     fn arm(&mut self) -> Sleep;
 

@@ -277,10 +277,17 @@ impl Links {
     pub(crate) fn on_tick(&mut self, sink: &mut dyn Sink, now: Instant, signalled: bool) -> bool {
         // A sleep may follow, so the network must not miss its turn in the poll that comes first.
         self.skipped = IDLE_POLL_INTERVAL;
-        self.each().fold(false, |happened, (number, link)| {
+        let mut happened = self.each().fold(false, |happened, (number, link)| {
             sink.reporting(number);
             link.on_tick(sink, now, signalled) | happened
-        })
+        });
+        for network in &mut self.networks {
+            if let Some(successor) = network.successor(sink) {
+                *network = successor;
+                happened = true;
+            }
+        }
+        happened
     }
 
     /// See [`Link::arm`].

@@ -1,6 +1,7 @@
 //! RMA by the provider's own reads and writes: where it is used, its order, and that it stops.
 
 use std::env;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabricci::RmaMethod;
 
@@ -267,5 +268,43 @@ fn a_deregistration_waits_for_the_adapter_and_the_endpoint_works_meanwhile() {
 fn an_adapters_failure_is_not_called_a_stale_handle() {
     each_link(|link| {
         stalled_read(link, |endpoint, _, _| assert_eq!(endpoint.sent(), (1, Err(Error::Rma(RmaFault::Transfer)))));
+    });
+}
+
+/// From now on, no completion queue of the strict provider's can be read in this process.
+#[allow(unsafe_code)]
+fn fail_the_device() {
+    let folders = env::var("FI_PROVIDER_PATH").unwrap();
+    // SAFETY: the library is loaded already, and this is the variable's type.
+    unsafe {
+        let provider = libloading::Library::new(format!("{}/libstrict-fi.so", folders.split(':').next().unwrap()));
+        let flag = *provider.unwrap().get::<*const AtomicBool>(b"strict_device_has_failed").unwrap();
+        (*flag).store(true, Ordering::SeqCst);
+    }
+}
+
+#[test]
+fn a_device_that_fails_gives_back_its_regions_and_ends_its_connections() {
+    each_link_alone(|link| {
+        stalled_read(link, |endpoint, echo, target| {
+            fail_the_device();
+            let region: &Region = target;
+            region.revoke();
+            assert_is!(endpoint.wait_event(), OwnedEvent::DeviceFailed { .. });
+            assert_is!(endpoint.sent(), (1, Err(_)));
+            assert_eq!(endpoint.disconnected(), DisconnectReason::Lost);
+            let refusal = endpoint.connect_blocking(&echo.uri, b"", Attribute::ReliableOrdered, 0, None).unwrap_err();
+            assert_names(&refusal, "read the completion queue");
+
+            echo.thaw();
+            let busy = || rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+            let before = busy();
+            assert_is!(endpoint.wait_event_timeout(Duration::from_secs(1)), None);
+            assert!(Duration::try_from(busy() - before).unwrap() < Duration::from_millis(200), "the wait spins");
+            // SAFETY: the memory is still ours, and nothing writes it any more.
+            #[allow(unsafe_code)]
+            let bytes = unsafe { region.as_slice() };
+            assert!(bytes.iter().all(|&byte| byte == 1), "the read went on");
+        });
     });
 }

@@ -6,6 +6,7 @@ use super::packets::{Channels, Done};
 use super::quirks::NativeMode;
 use super::raw::Code;
 use super::rma::NativeRma;
+use crate::error::Error;
 use crate::link::{Sink, Sleep};
 
 /// How soon what the provider refused is offered again. Sooner costs CPU beside a stalled peer, and later adds latency.
@@ -18,13 +19,14 @@ pub(super) struct DataPath {
     pub(super) rma: NativeRma,
     /// The count since the latest [`drain`](Self::drain) began.
     packets_read: usize,
-    has_failed: bool,
+    /// Why a queue is beyond use, if one is.
+    pub(super) failure: Option<Error>,
 }
 
 impl DataPath {
     pub(super) fn new(channels: Channels, native: Option<NativeMode>) -> Self {
         let rma = NativeRma::new(native, &channels.buffers.domain.info);
-        Self { channels, rma, packets_read: 0, has_failed: false }
+        Self { channels, rma, packets_read: 0, failure: None }
     }
 
     /// See [`Link::poll`](crate::link::Link::poll).
@@ -64,8 +66,8 @@ impl DataPath {
     /// Reports that a queue is beyond use, unless the link has failed before. Returns false, as a read that found nothing.
     #[cold]
     pub(super) fn fail_link(&mut self, code: Code, action: &str, sink: &mut dyn Sink) -> bool {
-        if !std::mem::replace(&mut self.has_failed, true) {
-            sink.failed(code.during(action));
+        if self.failure.is_none() {
+            sink.failed(self.failure.insert(code.during(action)).clone());
         }
         false
     }
@@ -108,7 +110,7 @@ impl DataPath {
         self.channels.flush_all();
         let has_work = self.channels.buffers.arm() || self.channels.has_reports();
         match () {
-            _ if self.has_failed => Sleep::UntilSignalled,
+            _ if self.failure.is_some() => Sleep::UntilSignalled,
             _ if has_work => Sleep::Busy,
             _ if self.channels.holding() == 0 && !self.channels.has_starved() => Sleep::UntilSignalled,
             _ => Sleep::For(RETRY),

@@ -38,9 +38,13 @@ static bool error_is_next(const struct completion_queue *queue) {
     return queue->count && STAILQ_FIRST(&queue->completions)->entry.err;
 }
 
+/* A test sets this to make the process's adapters fail for good. */
+__attribute__((visibility("default"))) _Atomic bool strict_device_has_failed;
+
 static ssize_t read_completions(struct fid_cq *fid, void *entries, size_t room) {
     struct completion_queue *queue = (struct completion_queue *)fid;
     LOCK(queue->domain);
+    if (strict_device_has_failed) return raise_descriptor(queue), -FI_EIO;
     make_progress(queue);
     if (!queue->count) return -FI_EAGAIN;
     if (error_is_next(queue)) return -FI_EAVAIL;

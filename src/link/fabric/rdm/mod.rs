@@ -6,6 +6,7 @@ mod control_rx;
 mod control_tx;
 mod dialling;
 mod directory;
+mod failed;
 mod liveness;
 mod lookups;
 mod names;
@@ -17,13 +18,16 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use failed::FailedLink;
 pub(super) use state::RdmLink;
 
 use super::data_path::{RETRY, shared_link_methods};
 use super::packets::{ChannelId, ControlKind, ControlMessage};
 use super::quirks::Psm3Guard;
 use crate::error::Result;
-use crate::link::{Capabilities, Channel, Grant, Header, Link, Sink, Sleep, Token, Transfer, TransferStatus};
+use crate::link::{
+    Capabilities, Channel, CloseCause, Grant, Header, Link, Sink, Sleep, Token, Transfer, TransferStatus,
+};
 use crate::memory::{Access, Memory, Span};
 use crate::uri::Address;
 
@@ -135,7 +139,19 @@ impl Link for RdmLink {
         happened
     }
 
+    fn successor(&mut self, sink: &mut dyn Sink) -> Option<Box<dyn Link>> {
+        let error = self.data.failure.clone()?;
+        for id in self.data.channels.ids() {
+            self.end(id, CloseCause::Local(error.clone()), sink);
+        }
+        Some(Box::new(FailedLink { error, queue: self.data.channels.buffers.completions.retire() }))
+    }
+
     fn arm(&mut self) -> Sleep {
+        if self.data.failure.is_some() {
+            // The next tick replaces the link.
+            return Sleep::For(Duration::ZERO);
+        }
         let sleep = self.data.arm();
         self.unread = sleep == Sleep::Busy;
         self.control_tx.send_pings(&mut self.data.channels);

@@ -378,11 +378,10 @@ impl Transfers {
         let mut awaited: HashSet<_> = ops.map(|(op, _)| LABEL | op as u32).collect();
         let deadline = Instant::now() + ADAPTER_TIMEOUT;
         while !awaited.is_empty() {
-            if Instant::now() > deadline {
+            if !channels.buffers.completions.save() || Instant::now() > deadline {
                 tracing::error!("the adapter neither finishes nor fails an RMA, so its endpoint is closed under it");
                 break;
             }
-            channels.buffers.completions.save();
             channels.buffers.completions.saved_labels().for_each(|label| _ = awaited.remove(&label));
             std::thread::yield_now();
         }
