@@ -68,6 +68,16 @@ impl Context {
         })
     }
 
+    /// Runs `work` in this context, unless the range spans several chunks.
+    pub(crate) fn enter_if_in_one_chunk<T>(
+        &self,
+        address: u64,
+        len: usize,
+        work: impl FnOnce() -> T,
+    ) -> Result<Option<T>> {
+        self.enter(|| Ok((address + len as u64 <= self.end_of_chunk(address)?).then(work)))
+    }
+
     fn end_of_chunk(&self, address: u64) -> Result<u64> {
         let (mut start, mut len) = (0, 0);
         // SAFETY: the pointers are valid for the call.

@@ -1,6 +1,5 @@
 //! Workarounds for the bugs and limits of particular providers. `docs/providers/` gives the reasons at length.
 
-pub(super) mod cuda;
 mod provider;
 mod psm3_guard;
 mod shm_endpoints;

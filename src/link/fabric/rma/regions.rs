@@ -7,8 +7,9 @@ use super::aliases::Aliases;
 use super::memory::{RmaMemory, can_alias};
 use super::transfers::Transfers;
 use crate::error::{Error, Result};
+use crate::gpu::Context;
 use crate::link::fabric::packets::{Buffers, ChannelId, Channels};
-use crate::link::fabric::quirks::{NativeMode, Provider, cuda};
+use crate::link::fabric::quirks::{NativeMode, Provider};
 use crate::link::fabric::raw::{Code, FiResult, Info};
 use crate::link::{DirectRma, Grant, RmaSizes, Transfer, TransferStatus};
 use crate::memory::{Access, Direction, Gpu, Memory};
@@ -102,9 +103,13 @@ impl NativeRma {
         if memory.len() == 0 || memory.is_joined() {
             return Err("the region is empty or joined".into());
         }
-        let pin = || RmaMemory::pin(memory, true, buffers);
-        let pinned =
-            cuda::in_context(gpu, memory.start().addr() as u64, memory.len(), pin)?.map_err(|code| match code {
+        // Providers ask the driver for the chunk around the address, which needs a current context, and map only that chunk.
+        let (address, pin) = (memory.start().addr() as u64, || RmaMemory::pin(memory, true, buffers));
+        let pinned = Context::retain(gpu)
+            .and_then(|context| context.enter_if_in_one_chunk(address, memory.len(), pin))
+            .map_err(|error| error.to_string())?
+            .ok_or("it spans several chunks of virtual memory, of which libfabric would map only one")?
+            .map_err(|code| match code {
                 Code(libc::ENOSYS) => "libfabric could not start CUDA, or FI_HMEM leaves it out".into(),
                 code => format!("the adapter refuses the memory: {code}"),
             })?;
