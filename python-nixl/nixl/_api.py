@@ -27,7 +27,7 @@ from ._handles import LocalSide, RemoteSide, nixl_prepped_dlist_handle, nixl_xfe
 from ._job import Job
 from ._node import MAX_NAME_LEN, Node
 from ._peers import Peer, Peers
-from ._plan import Pieces, Plan, Prepared
+from ._plan import Pieces, Plan, Prepared, check_is_writable
 from ._registry import Registry
 from ._table import Records
 
@@ -135,7 +135,10 @@ class nixl_agent:
         return decode_descriptors(serialized_descs)
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
-        """Lets peers read and write the memory. Keep it allocated until you deregister it, a tensor's too."""
+        """Lets peers read the memory, and write it if all of it is writable.
+
+        Keep it allocated, a tensor's too, and its protection unchanged, until you deregister it.
+        """
         descs = self.get_reg_descs(reg_list, mem_type)
         self._registry.register(descs)
         return descs
@@ -320,6 +323,8 @@ class nixl_agent:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f"the operation is 'READ' or 'WRITE', not {operation!r}")
         plan = Plan(local.regions, ours, theirs)
+        sources, targets = (ours, theirs) if operation == "WRITE" else (theirs, ours)
+        check_is_writable(targets)
         return nixl_xfer_handle(self, remote.peer, operation == "WRITE", plan, _bytes(notification))
 
 

@@ -71,7 +71,7 @@ def decode_descriptors(data: bytes) -> nixlRegDList | nixlXferDList:
 
 
 def _label(what: str) -> bytes:
-    return f"fabricci-nixl {what} 1\n".encode()
+    return f"fabricci-nixl {what} 2\n".encode()
 
 
 def _checksum(body: bytes) -> bytes:

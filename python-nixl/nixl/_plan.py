@@ -112,3 +112,17 @@ def _check_lengths(ours: Numbers, theirs: Numbers) -> None:
         raise nixlInvalidParamError(
             f"descriptor {index} of the transfer has {our_lengths[index]} local bytes but {their_lengths[index]} remote"
         )
+
+
+def check_is_writable(targets: Pieces) -> None:
+    table, records, ranges = targets
+    if not table.has_read_only:
+        return
+    is_refused = (table.records["is_writable"][records] == 0) & (ranges[:, 0] < ranges[:, 1])
+    if np.count_nonzero(is_refused):
+        index = int(is_refused.argmax())
+        record = table.records[records[index]]
+        raise nixlInvalidParamError(
+            f"descriptor {index} of the transfer cannot be written: the agent {table.owner!r} registered the"
+            f" {record['length']} bytes at {record['address']:#x}, and some or all of them are read-only"
+        )

@@ -1,8 +1,8 @@
 """An agent's own registered memory. Each descriptor is a region of its own, since it can be deregistered alone."""
 
 import ctypes
-import mmap
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -13,15 +13,14 @@ import fabricci
 
 from ._descriptors import nixl_mem_t, nixlRegDList
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError
+from ._mappings import Mapping, Mappings, Unreadable, is_writable
 from ._table import PACKED_RECORD, RECORD, Records, Table
 
 # An address, a length, a device and a type of memory.
 Key: TypeAlias = tuple[int, int, int, nixl_mem_t]
 
-_MS_ASYNC, _PYBUF_WRITE = 1, 0x200
+_PYBUF_READ, _PYBUF_WRITE = 0x100, 0x200
 _ARGUMENTS = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-# Both keep the GIL, which would be slow to get back from a busy thread.
-_msync = ctypes.PYFUNCTYPE(ctypes.c_int, *_ARGUMENTS)(("msync", ctypes.CDLL(None)))
 _view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, *_ARGUMENTS)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
@@ -44,6 +43,7 @@ class Registry:
     def __init__(self, owner: str, endpoint: fabricci.Endpoint) -> None:
         self._owner = owner
         self._endpoint = endpoint
+        self._mappings = Mappings()
         # Only changes take it. It is reentrant because Ray deregisters in finalizers, which can run anywhere.
         self._lock = threading.RLock()
         self._registrations: dict[Key, Registration] = {}
@@ -52,11 +52,11 @@ class Registry:
 
     def register(self, descs: nixlRegDList) -> None:
         """Registers all of them, or none."""
-        keys = _keys(descs)
+        keys, find_mapping = _keys(descs), self._mappings.finder()
         with self._lock:
             for index, key in enumerate(keys):
                 try:
-                    self._add(key)
+                    self._add(key, find_mapping)
                 except BaseException:
                     self._remove(keys[:index])
                     raise
@@ -89,15 +89,20 @@ class Registry:
             raise nixlNotFoundError(f"{_describe(key)} are not a registration of the agent {self._owner!r}")
         return found
 
-    def _add(self, key: Key) -> None:
-        if key not in self._registrations:
+    def _add(self, key: Key, find_mapping: Callable[[int], Mapping | None]) -> None:
+        if (registration := self._registrations.get(key)) is None:
+            address, length, _, kind = key
             try:
-                region = self._endpoint.register(_array_at(key))
+                can_write = kind == nixl_mem_t.VRAM_SEG or is_writable(find_mapping, address, length)
+                region = self._endpoint.register(_array_at(key, can_write))
+            except Unreadable as error:
+                raise nixlInvalidParamError(f"cannot register {_describe(key)}: {error}") from None
             except fabricci.Error as error:
                 raise nixlBackendError(f"cannot register {_describe(key)}: {error}") from error
-            self._registrations[key] = Registration(region, PACKED_RECORD.pack(*key, self._version + 1, region.handle))
+            record = PACKED_RECORD.pack(*key, self._version + 1, can_write, region.handle)
+            registration = self._registrations[key] = Registration(region, record)
             self._version += 1
-        self._registrations[key].count += 1
+        registration.count += 1
 
     def _remove(self, keys: list[Key]) -> None:
         for key in keys:
@@ -120,7 +125,7 @@ def _describe(key: Key) -> str:
     return f"the {length} bytes at {address:#x} in {kind.name} on device {device}"
 
 
-def _array_at(key: Key) -> Any:
+def _array_at(key: Key, can_write: bool) -> Any:
     """A buffer or an array over memory that the program owns, and must keep until it deregisters it."""
     address, length, _, kind = key
     if not length:
@@ -128,8 +133,4 @@ def _array_at(key: Key) -> Any:
     if kind == nixl_mem_t.VRAM_SEG:
         interface = {"version": 3, "shape": (length,), "typestr": "|u1", "data": (address, False)}
         return SimpleNamespace(__cuda_array_interface__=interface)
-    # This `msync` does nothing, but fails on a gap. A wrong address would otherwise crash us when a peer uses it.
-    in_page = address % mmap.PAGESIZE
-    if _msync(address - in_page, in_page + length, _MS_ASYNC):
-        raise nixlInvalidParamError(f"cannot register {_describe(key)}: they are not all mapped in this process")
-    return _view_of_memory(address, length, _PYBUF_WRITE)
+    return _view_of_memory(address, length, _PYBUF_WRITE if can_write else _PYBUF_READ)

@@ -10,13 +10,14 @@ from ._descriptors import Numbers, first_outside, nixl_mem_t
 from ._errors import nixlNotFoundError
 
 # One registration, as metadata carries it. `serial` is the agent's version just after it was made.
-RECORD = np.dtype([*((name, "<i8") for name in ("address", "length", "device", "kind", "serial")), ("handle", "V32")])
-PACKED_RECORD = struct.Struct("<5q32s")
+_NUMBERS = ("address", "length", "device", "kind", "serial", "is_writable")
+RECORD = np.dtype([*((name, "<i8") for name in _NUMBERS), ("handle", "V32")])
+PACKED_RECORD = struct.Struct("<6q32s")
 Records: TypeAlias = NDArray[Any]
 
 
 class Search:
-    """Finds descriptors among the registrations of one type of memory on one device."""
+    """Finds descriptors among the registrations of one type of memory on one device, with the same rights."""
 
     def __init__(self, records: Records, numbers: Numbers) -> None:
         numbers = numbers[np.lexsort((records["serial"][numbers], records["address"][numbers]))]
@@ -41,13 +42,15 @@ class Table:
         self.owner = owner
         self.records = records
         self.handles: list[bytes] = records["handle"].tolist()
-        self._searches: dict[nixl_mem_t, dict[int, Search]] = {}
+        self.has_read_only = np.count_nonzero(records["is_writable"]) < len(records)
+        self._searches: dict[nixl_mem_t, list[tuple[int, Search]]] = {}
 
     def locate(self, kind: nixl_mem_t, addresses: Numbers, lengths: Numbers, devices: Numbers) -> Numbers:
-        """Gives, for each descriptor, the number of a record that holds all of it."""
+        """Gives, for each descriptor, the number of a record that holds all of it: a writable one if there is one."""
         found = np.full(len(addresses), -1)
-        for device, search in self._searches_of(kind).items():
-            np.copyto(found, search.find(addresses, lengths), where=devices == device)
+        for device, search in self._searches_of(kind):
+            numbers = search.find(addresses, lengths)
+            np.copyto(found, numbers, where=(devices == device) & (numbers >= 0))
         if (index := first_outside(found, len(self.records))) is not None:
             raise nixlNotFoundError(
                 f"descriptor {index} ({lengths[index]} bytes at {addresses[index]:#x}, in {kind.name} on device"
@@ -55,11 +58,13 @@ class Table:
             )
         return found
 
-    def _searches_of(self, kind: nixl_mem_t) -> dict[int, Search]:
+    def _searches_of(self, kind: nixl_mem_t) -> list[tuple[int, Search]]:
+        """Each with its device. Those of writable memory come last."""
         if kind not in self._searches:
             (numbers,) = (self.records["kind"] == kind.value).nonzero()
-            devices = self.records["device"][numbers]
-            self._searches[kind] = {
-                device: Search(self.records, numbers[devices == device]) for device in set(devices.tolist())
-            }
+            rights, devices = self.records["is_writable"][numbers], self.records["device"][numbers]
+            self._searches[kind] = [
+                (device, Search(self.records, numbers[(rights == right) & (devices == device)]))
+                for right, device in sorted(set(zip(rights.tolist(), devices.tolist(), strict=True)))
+            ]
         return self._searches[kind]

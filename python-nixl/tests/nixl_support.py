@@ -1,7 +1,9 @@
 """Agents with memory, here and in other processes, on whichever package `nixl` is. It is also the pytest plug-in."""
 
+import ctypes
 import functools
 import gc
+import mmap
 import multiprocessing
 import os
 import signal
@@ -42,6 +44,16 @@ def run_program(source: str, **variables: str) -> str:
     done = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True, timeout=LONG)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
+
+
+def map_pages(rights: str) -> NDArray[np.uint8]:
+    """A page of sevens for each letter: "w" is writable, "r" is read-only, and "-" cannot be read."""
+    pages = np.frombuffer(mmap.mmap(-1, len(rights) * mmap.PAGESIZE), np.uint8).reshape(len(rights), -1)
+    pages[:] = 7
+    protections = {"w": mmap.PROT_READ | mmap.PROT_WRITE, "r": mmap.PROT_READ, "-": 0}
+    for page, letter in zip(pages, rights, strict=True):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), page.nbytes, protections[letter])
+    return pages
 
 
 class Side:

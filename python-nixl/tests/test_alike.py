@@ -12,7 +12,7 @@ import pytest
 
 from nixl import _bindings as bindings
 from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
-from nixl_support import PAGE, Remote, Side, eventually
+from nixl_support import PAGE, Remote, Side, eventually, map_pages
 
 StartRemote = Callable[..., Remote]
 
@@ -229,6 +229,17 @@ def test_an_agent_transfers_to_itself(local: Side, operation: str) -> None:
     ours, theirs = prepare(local, local.page_rows(), local.page_rows(), "local")
     local.run(local.agent.make_prepped_xfer(operation, ours, [130], theirs, [200]))
     assert np.array_equal(local.contents()[130], local.contents()[200])
+
+
+def test_read_only_memory_is_the_source_of_a_read_and_of_a_write(local: Side) -> None:
+    owner, pages = Side("owner", 1), map_pages("r")
+    source = [(pages.ctypes.data, PAGE, 0)]
+    owner.agent.register_memory([(*source[0], "")], "DRAM")
+    owner.agent.add_remote_agent(local.metadata())
+    local.agent.add_remote_agent(owner.metadata())
+    local.move("READ", local.page_rows()[:1], source, "owner")
+    owner.move("WRITE", source, local.page_rows()[1:2], "local", b"done")
+    assert (local.contents_when_notified()[:2] == 7).all()
 
 
 def test_a_descriptor_outside_registered_memory_is_refused(local: Side, remote: Remote) -> None:

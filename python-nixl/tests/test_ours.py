@@ -1,6 +1,7 @@
 """What only this package promises."""
 
 import gc
+import mmap
 import pickle
 import subprocess
 import sys
@@ -16,8 +17,9 @@ import numpy as np
 import pytest
 
 from nixl import _bindings as bindings
+from nixl import _mappings
 from nixl._api import nixl_agent, nixl_agent_config
-from nixl_support import ROOT, Remote, Side, eventually, run_program
+from nixl_support import ROOT, Remote, Side, eventually, map_pages, run_program
 
 MIB = 1 << 20
 # Four layers of 16 MiB, each of which is more than a link holds while its reader is frozen.
@@ -379,6 +381,58 @@ def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
         side.agent.register_memory([(*side.layer(0), ""), (4096, 4096, 0, "")], "DRAM")
     with pytest.raises(bindings.nixlNotFoundError):
         side.deregister(0)
+
+
+@pytest.fixture(params=["query", "listing"])
+def kernel(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Before Linux 6.11, the request that looks an address up is unknown."""
+    if request.param == "listing":
+        monkeypatch.setattr(_mappings, "_PROCMAP_QUERY", 0)
+
+
+@pytest.mark.parametrize("rights", ["r", "rw", "wr", "wrw"])
+def test_memory_with_a_read_only_page_is_never_written_from_either_end(kernel: None, link: str, rights: str) -> None:
+    owner, peer = Side("owner", 1), Side("peer", 1)
+    pages = map_pages(rights)
+    whole, theirs = [(pages.ctypes.data, pages.nbytes, 0)], [(peer.layer(0)[0], pages.nbytes, 0)]
+    owner.agent.register_memory([(*whole[0], "")], "DRAM")
+    owner.agent.add_remote_agent(peer.metadata())
+    peer.agent.add_remote_agent(owner.metadata())
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
+        peer.make("WRITE", theirs, whole, "owner")
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
+        owner.make("READ", whole, theirs, "peer")
+    # The owner refuses too, so it does not depend on the peer's check.
+    peer.agent._peers.find("owner").table.has_read_only = False
+    with pytest.raises(bindings.nixlBackendError):
+        peer.move("WRITE", theirs, whole, "owner")
+    assert (pages == 7).all()
+
+
+def test_a_writable_registration_inside_a_read_only_one_is_written(kernel: None, local: Side) -> None:
+    pages = map_pages("rwr")
+    inner = (pages[1].ctypes.data, pages[1].nbytes, 0)
+    local.agent.register_memory([(*inner, ""), (pages.ctypes.data, pages.nbytes, 0, "")], "DRAM")
+    local.move("WRITE", [(local.layer(0)[0], inner[1], 0)], [inner], "local")
+    assert np.array_equal(pages[1], local.layers[0].ravel()[: inner[1]])
+
+
+def test_memory_that_cannot_all_be_read_is_not_registered(kernel: None, tmp_path: Path) -> None:
+    agent, guarded = nixl_agent("local"), map_pages("w-w")
+    with (tmp_path / "file").open("w+b") as file:
+        file.truncate(2 * mmap.PAGESIZE)
+        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+        file.truncate(1)
+    refused = {
+        "not readable": (guarded.ctypes.data, guarded.nbytes),
+        "past the end of its file": (mapped.ctypes.data, mapped.nbytes),
+        "0x1000 is not": (4096, 1),
+        "not all mapped": (1 << 61, 1),
+    }
+    for cause, piece in refused.items():
+        with pytest.raises(bindings.nixlInvalidParamError, match=cause):
+            agent.register_memory([(*piece, 0, "")], "DRAM")
+    agent.register_memory([(mapped.ctypes.data, 1, 0, "")], "DRAM")
 
 
 def test_any_back_end_is_ours_but_storage_and_metadata_services_are_not_supported() -> None:
