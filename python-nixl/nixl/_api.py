@@ -27,7 +27,7 @@ from ._handles import LocalSide, RemoteSide, nixl_prepped_dlist_handle, nixl_xfe
 from ._job import Job
 from ._node import MAX_NAME_LEN, Node
 from ._peers import Peer, Peers
-from ._plan import Pieces, Plan, Prepared, check_is_writable
+from ._plan import Pieces, Plan, Prepared, check_are_apart, check_is_writable
 from ._registry import Registry
 from ._table import Records
 
@@ -325,6 +325,8 @@ class nixl_agent:
         plan = Plan(local.regions, ours, theirs)
         sources, targets = (ours, theirs) if operation == "WRITE" else (theirs, ours)
         check_is_writable(targets)
+        if remote.peer.is_in_this_process:
+            check_are_apart(sources, targets)
         return nixl_xfer_handle(self, remote.peer, operation == "WRITE", plan, _bytes(notification))
 
 

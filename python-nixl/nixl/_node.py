@@ -31,6 +31,14 @@ CLOSING_SEND_TIMEOUT = 30.0
 
 _THREAD_NAME = "fabricci-nixl"
 
+# The nodes of this process, by instance.
+_nodes: weakref.WeakValueDictionary[bytes, Node] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_nodes.clear)
+
+
+def is_in_this_process(instance: bytes) -> bool:
+    return instance in _nodes
+
 
 def let_threads_run() -> None:
     """Releases the GIL for a moment. A program that polls in a tight loop would keep it from our thread for 5 ms."""
@@ -55,6 +63,7 @@ class Node:
         except fabricci.Error as error:
             raise nixlBackendError(f"cannot open an endpoint for the agent {name!r}: {error}") from error
         self.instance = os.urandom(INSTANCE_LEN)
+        _nodes[self.instance] = self
         self._name = name
         self._pid = os.getpid()
         # Ray never takes its notifications. They wait here, since unread messages would hold up the peer's transfers.

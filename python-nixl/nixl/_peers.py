@@ -7,7 +7,7 @@ import numpy as np
 from ._encoding import Metadata
 from ._errors import nixlNotFoundError
 from ._link import Link
-from ._node import Node
+from ._node import Node, is_in_this_process
 from ._table import RECORD, Table
 
 # Ray removes a peer and adds it again whenever the peer has deregistered something, so the connections of the latest
@@ -21,6 +21,7 @@ class Peer:
     def __init__(self, name: str, instance: bytes, link: Link) -> None:
         self.name = name
         self.instance = instance
+        self.is_in_this_process = is_in_this_process(instance)
         self.link = link
         self.table = Table(name, np.empty(0, RECORD))
         self.is_removed = False

@@ -126,3 +126,23 @@ def check_is_writable(targets: Pieces) -> None:
             f"descriptor {index} of the transfer cannot be written: the agent {table.owner!r} registered the"
             f" {record['length']} bytes at {record['address']:#x}, and some or all of them are read-only"
         )
+
+
+def check_are_apart(sources: Pieces, targets: Pieces) -> None:
+    """For a transfer within one process. Its pieces move in no fixed order, so none may land on bytes that one reads.
+
+    A descriptor that is copied onto itself changes nothing.
+    """
+    read, written = (each.ranges + each.table.records["address"][each.records, None] for each in (sources, targets))
+    is_filled = read[:, 0] < read[:, 1]
+    written = written[is_filled & (written[:, 0] != read[:, 0])]
+    # A target overlaps a source if it starts before the source's stop, and does not stop by the source's start.
+    started = np.sort(written[:, 0]).searchsorted(read[:, 1], side="left")
+    stopped = np.sort(written[:, 1]).searchsorted(read[:, 0], side="right")
+    if np.count_nonzero(overlaps := is_filled & (started > stopped)):
+        index = int(overlaps.argmax())
+        start, stop = read[index].tolist()
+        raise nixlInvalidParamError(
+            f"the source of descriptor {index} ({stop - start} bytes at {start:#x}) overlaps a target of the same"
+            f" transfer: move the bytes through other memory, in two transfers"
+        )

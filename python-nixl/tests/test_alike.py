@@ -231,6 +231,13 @@ def test_an_agent_transfers_to_itself(local: Side, operation: str) -> None:
     assert np.array_equal(local.contents()[130], local.contents()[200])
 
 
+def test_a_transfer_to_itself_may_touch_its_source_or_leave_a_page_where_it_is(local: Side) -> None:
+    rows, expected = local.page_rows(), local.contents()
+    local.move("WRITE", rows[[1, 1, 5]], rows[[0, 2, 5]], "local")
+    expected[[0, 2]] = expected[1]
+    assert np.array_equal(local.contents(), expected)
+
+
 def test_read_only_memory_is_the_source_of_a_read_and_of_a_write(local: Side) -> None:
     owner, pages = Side("owner", 1), map_pages("r")
     source = [(pages.ctypes.data, PAGE, 0)]

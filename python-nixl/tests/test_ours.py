@@ -263,6 +263,52 @@ def test_a_descriptor_is_found_among_overlapping_registrations(local: Side, remo
     assert np.array_equal(remote.contents_when_notified()[0, :100], local.layers[0][0, 12:112])
 
 
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize("peer", ["local", "neighbour"])
+def test_a_transfer_within_a_process_gives_the_right_bytes_or_is_refused_for_an_overlap(
+    link: str, operation: str, peer: str
+) -> None:
+    local, neighbour, random = Side("local", 1, 1, 64), Side("neighbour", 1), np.random.default_rng(1)
+    memory, address, refusals = local.layers[0][0], local.layer(0)[0], 0
+    for side in (local, neighbour):
+        side.agent.register_memory([(address, 40, 0, ""), (address + 24, 40, 0, "")], "DRAM")
+    local.deregister(0)
+    local.agent.add_remote_agent(neighbour.metadata())
+    for _ in range(200):
+        memory[:] = np.arange(64)
+        lengths, sources, targets = random.integers(0, 9, 2), random.integers(0, 56, 2), random.permutation(7)[:2] * 8
+        read, written = (np.concatenate(list(map(np.arange, at, at + lengths))) for at in (sources, targets))
+        lists = [np.stack([at + address, lengths, 0 * at], axis=1) for at in (sources, targets)]
+        ours, theirs = lists if operation == "WRITE" else lists[::-1]
+        expected = memory.copy()
+        if np.isin(written[written != read], read).any():
+            refusals += 1
+            with pytest.raises(bindings.nixlInvalidParamError, match="overlaps a target"):
+                local.make(operation, ours, theirs, peer)
+        else:
+            local.move(operation, ours, theirs, peer)
+            expected[written] = read
+        assert np.array_equal(memory, expected)
+    assert 20 < refusals < 180
+
+
+def test_the_same_addresses_in_a_forked_child_are_no_overlap(link: str) -> None:
+    run_program("""if True:
+        import os, warnings
+        from nixl_support import Side
+        warnings.simplefilter("ignore", DeprecationWarning)
+        parent = Side("parent", 1)
+        parent.fill(1)
+        rows, expected, metadata = parent.page_rows(), parent.contents()[1:], parent.metadata()
+        if not os.fork():
+            child = Side("child", 1)
+            child.agent.register_memory([(*parent.layer(0), "")], "DRAM")
+            child.move("READ", rows[:-1], rows[1:], child.agent.add_remote_agent(metadata))
+            os._exit(int((parent.contents()[:-1] != expected).any()))
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_only_the_latest_removed_peers_keep_their_connections(link: str) -> None:
     local, others = Side("local", 1), [Side(f"other {number}", 1) for number in range(20)]
     for other in [*others, others[-1]]:
