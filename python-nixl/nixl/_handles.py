@@ -61,10 +61,12 @@ class nixl_xfer_handle:
     def post(self, notification: bytes) -> Literal["DONE", "PROC"]:
         plan = self._unreleased_plan()
         self._peer.check_is_current()
-        if self._job is not None and self._job.ended_at is None:
-            self._peer.link.advance()
-            if self._job.ended_at is None:
+        if (previous := self._job) is not None:
+            if previous.ended_at is None:
+                self._peer.link.advance()
+            if previous.ended_at is None:
                 raise nixlRepostActiveError("the transfer is still running, so it cannot be posted again")
+            previous.wait_for_strays()
         self._notification = notification or self._notification
         job = Job(self._peer.name, self._is_write, plan.rmas, self._notification or None)
         try:
@@ -95,9 +97,11 @@ class nixl_xfer_handle:
 
     def release(self) -> None:
         """Stops the transfer if it is running. Bytes of a write that have already left may still land at the peer."""
-        if (job := self._job) is not None and job.ended_at is None:
-            job.cancel()
-            self._peer.link.advance()
+        if (job := self._job) is not None:
+            if job.ended_at is None:
+                job.cancel()
+                self._peer.link.advance()
+            job.wait_for_strays()
         self._job = self._plan = self._agent = None
 
     def _unreleased_plan(self) -> Plan:
@@ -115,6 +119,7 @@ class nixl_xfer_handle:
 def _state_of(job: Job) -> Literal["DONE", "PROC"]:
     if job.ended_at is None:
         return "PROC"
+    job.wait_for_strays()
     if job.failure:
         kind, cause = job.failure
         raise kind(cause)

@@ -1,5 +1,6 @@
 """One run of a transfer: its RMAs, and then its notification. A lone notification is a job with no RMAs."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -26,7 +27,7 @@ class Job:
 
     def __init__(self, peer_name: str, is_write: bool, rmas: Sequence[Rma], notification: bytes | None) -> None:
         self.started_at = time.monotonic()
-        # Once this is set, nothing of the job touches our memory.
+        # Once this is set, and `wait_for_strays` has returned, nothing of the job touches our memory.
         self.ended_at: float | None = None
         self.failure: tuple[type[NixlError], str] | None = None
         self._peer_name = peer_name
@@ -34,6 +35,10 @@ class Job:
         self._rmas = rmas
         self._notification = notification
         self._transfers: list[fabricci.Transfer] = []
+        # An exception from a signal handler can come after an RMA has started, and before we have its transfer.
+        # Then this count stays above that of the transfers, and the RMA is a stray, which nothing can cancel.
+        self._started_count = 0
+        self._connection: fabricci.Connection | None = None
         self._finished_count = 0
         self._starting_thread: int | None = None
         self._is_notifying = False
@@ -53,7 +58,13 @@ class Job:
                 if self.failure:
                     break
                 needs_event = index + 1 == len(self._rmas) and self._notification is not None
-                self._transfers.append(start_rma(*self._rmas[index], context=context if needs_event else None))
+                self._connection = connection
+                self._started_count += 1
+                try:
+                    self._transfers.append(start_rma(*self._rmas[index], context=context if needs_event else None))
+                except fabricci.Error:
+                    self._started_count -= 1
+                    raise
         except fabricci.Full:
             self._is_notifying = False
             raise
@@ -118,6 +129,13 @@ class Job:
                 break
             time.sleep(0.0001)
         self._stop_transfers()
+
+    def wait_for_strays(self) -> None:
+        """Call it once the job has ended or been cancelled. A peer that is silent holds it up for the peer timeout."""
+        if self._started_count > len(self._transfers) and self._connection:
+            with contextlib.suppress(fabricci.Error):
+                self._connection.flush()
+            self._connection = None
 
     def _stop_transfers(self) -> None:
         # The last goes first, or stopping one would let the next begin.

@@ -74,6 +74,46 @@ def test_an_interrupt_anywhere_leaves_the_agent_usable_and_the_outcome_true(loca
             assert np.array_equal(other.contents()[:128], local.contents()[:128])
 
 
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize("end", ["release", "failure"])
+def test_an_rma_that_an_interrupt_hid_touches_no_memory_after_its_transfer_has_ended(
+    start_remote: StartRemote, monkeypatch: pytest.MonkeyPatch, operation: str, end: str
+) -> None:
+    remote, local = start_remote("remote", 1, 32, 1 << 20), Side("local", 1, 32, 1 << 20)
+    local.agent.add_remote_agent(remote.metadata())
+    handle = local.make(operation, [local.layer(0)], [remote.layer(0)])
+    local.run(handle)
+    method = f"start_{operation.lower()}_ranges"
+    start, calls = getattr(fabricci.Connection, method), itertools.count()
+
+    def start_and_interrupt(*arguments: Any, **keywords: Any) -> fabricci.Transfer:
+        if not next(calls):
+            start(*arguments, **keywords)
+            interrupt()
+        if end == "failure":
+            raise fabricci.Unavailable("out of memory")
+        transfer: fabricci.Transfer = start(*arguments, **keywords)
+        return transfer
+
+    monkeypatch.setattr(fabricci.Connection, method, start_and_interrupt)
+    remote.freeze()
+    with pytest.raises(KeyboardInterrupt):
+        local.agent.transfer(handle)
+    thawing = threading.Timer(0.2, remote.thaw)
+    thawing.start()
+    if end == "release":
+        local.agent.release_xfer_handle(handle)
+    else:
+        with pytest.raises(bindings.nixlBackendError, match="out of memory"):
+            local.finish(handle)
+    local.layers[0][:] = 2
+    thawing.join()
+    connection = local.agent._peers.find("remote").link.connection
+    assert connection
+    connection.flush(LONG)
+    assert (local.layers[0].min(), remote.contents().max()) == (2, 0)
+
+
 def test_an_interrupt_while_dialling_loses_no_later_notification_and_no_connection(link: str) -> None:
     other = Side("other", 1)
     counters = other.agent._node.endpoint.counters
