@@ -90,7 +90,7 @@ class nixl_agent:
             self.create_backend(backend)
         node = self._node = Node(self.name)
         self._registry = Registry(self.name, node.endpoint)
-        itself = Peer(self.name, node.instance, node.link_to(node.endpoint.uri, node.instance))
+        itself = Peer(self.name, node.instance, node.started_at, node.link_to(node.endpoint.uri, node.instance))
         self._peers = Peers(node, itself)
         weakref.finalize(self, node.close)
 
@@ -163,7 +163,7 @@ class nixl_agent:
         return self._metadata(version, records, np.setdiff1d(table.records["serial"], records["serial"]))
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        """Adds a peer or brings it up to date, and gives its name. A restarted peer replaces the one of its name."""
+        """Adds a peer or brings it up to date, and gives its name. Of two agents of one name, the later one stays."""
         decoded = decode_metadata(metadata)
         if decoded.name == self.name:
             raise nixlInvalidParamError(f"the metadata has this agent's own name, {self.name!r}")
@@ -300,7 +300,8 @@ class nixl_agent:
 
     def _metadata(self, version: int, records: Records, other_serials: Numbers) -> bytes:
         node = self._node
-        return encode_metadata(Metadata(self.name, node.endpoint.uri, node.instance, version, records, other_serials))
+        identity = self.name, node.endpoint.uri, node.instance, node.started_at
+        return encode_metadata(Metadata(*identity, version, records, other_serials))
 
     def _rows(self, descs: Any, mem_type: str | None) -> tuple[nixl_mem_t, Numbers]:
         if isinstance(descs, np.ndarray) and descs.shape[1:] == (5,):

@@ -13,8 +13,8 @@ from ._table import RECORD, Records
 INSTANCE_LEN = 16
 
 _METADATA, _DESCRIPTORS = "metadata", "descriptor list"
-# The instance, the version, and the lengths of the name, the URI and the other serials, which the records follow.
-_METADATA_HEAD = struct.Struct(f"<{INSTANCE_LEN}sqHHI")
+# The instance, its start, the version, and the lengths of the name, the URI and the other serials. Records come last.
+_METADATA_HEAD = struct.Struct(f"<{INSTANCE_LEN}sqqHHI")
 # Whether it is for registration, and the type of memory.
 _LIST_HEAD = struct.Struct("<?B")
 
@@ -24,6 +24,8 @@ class Metadata(NamedTuple):
     uri: str
     # Random bytes, which tell a restarted agent from the earlier one of that name.
     instance: bytes
+    # When the instance began, in nanoseconds on its host's wall clock.
+    started_at: int
     # Counts the changes to the agent's registrations.
     version: int
     records: Records
@@ -34,18 +36,19 @@ class Metadata(NamedTuple):
 def encode_metadata(metadata: Metadata) -> bytes:
     name, uri = metadata.name.encode(), metadata.uri.encode()
     others = metadata.other_serials.astype("<i8").tobytes()
-    head = _METADATA_HEAD.pack(metadata.instance, metadata.version, len(name), len(uri), len(others))
+    lengths = len(name), len(uri), len(others)
+    head = _METADATA_HEAD.pack(metadata.instance, metadata.started_at, metadata.version, *lengths)
     return _wrap(_METADATA, head + name + uri + others + metadata.records.tobytes())
 
 
 def decode_metadata(data: bytes) -> Metadata:
     body = _unwrap(_METADATA, data)
     try:
-        instance, version, name_len, uri_len, others_len = _METADATA_HEAD.unpack_from(body)
+        instance, started_at, version, name_len, uri_len, others_len = _METADATA_HEAD.unpack_from(body)
         parts = struct.Struct(f"<{_METADATA_HEAD.size}x{name_len}s{uri_len}s{others_len}s")
         name, uri, others = parts.unpack_from(body)
-        records = np.frombuffer(body[parts.size :], RECORD)
-        metadata = Metadata(name.decode(), uri.decode(), instance, version, records, np.frombuffer(others, "<i8"))
+        records, serials = np.frombuffer(body[parts.size :], RECORD), np.frombuffer(others, "<i8")
+        metadata = Metadata(name.decode(), uri.decode(), instance, started_at, version, records, serials)
     except (struct.error, ValueError) as error:
         raise nixlMismatchError(f"the metadata is malformed: {error}") from None
     if any(first_outside(records[field], NUMBER_LIMIT) is not None for field in ("address", "length")):

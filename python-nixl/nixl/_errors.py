@@ -37,7 +37,7 @@ class nixlNoTelemetryError(NixlError):
 
 
 class nixlNotAllowedError(NixlError):
-    """Never raised, since a restarted agent's metadata replaces the old."""
+    """The metadata is of an agent that a later one of its name has replaced."""
 
     status = "NIXL_ERR_NOT_ALLOWED"
 

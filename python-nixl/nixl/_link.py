@@ -38,6 +38,8 @@ class Link:
         self._running: deque[Job] = deque()
         self.connection: fabricci.Connection | None = None
         self._is_dialling = False
+        # Whether the latest connection has ended, or the latest attempt at one has failed.
+        self.has_lost_peer = False
         # Messages arrive in order, so this one's success stands for all.
         self._last_notification: fabricci.Transfer | None = None
 
@@ -113,7 +115,7 @@ class Link:
             return
         self._is_dialling = False
         if self.connection is None:
-            self.connection = event.connection
+            self.connection, self.has_lost_peer = event.connection, event.error is not None
             if event.error:
                 self._fail_waiting(event.error)
         elif event.connection and event.connection != self.connection:
@@ -122,6 +124,7 @@ class Link:
 
     def _lose_connection(self, reason: str) -> None:
         cause = f"the connection with {self._uri} has ended: {reason}"
+        self.has_lost_peer = True
         self._fail_waiting(ConnectionError(cause))
         self.connection, last, self._last_notification = None, self._last_notification, None
         try:

@@ -63,6 +63,7 @@ class Node:
         except fabricci.Error as error:
             raise nixlBackendError(f"cannot open an endpoint for the agent {name!r}: {error}") from error
         self.instance = os.urandom(INSTANCE_LEN)
+        self.started_at = time.time_ns()
         _nodes[self.instance] = self
         self._name = name
         self._pid = os.getpid()

@@ -1,11 +1,12 @@
 """The agents whose metadata has been added."""
 
+import operator
 import threading
 
 import numpy as np
 
 from ._encoding import Metadata
-from ._errors import nixlNotFoundError
+from ._errors import nixlNotAllowedError, nixlNotFoundError
 from ._link import Link
 from ._node import Node, is_in_this_process
 from ._table import RECORD, Table
@@ -14,13 +15,17 @@ from ._table import RECORD, Table
 # removed peers stay open. More of them save more dialling, and each costs a descriptor at both ends.
 MAX_SPARE_LINKS = 16
 
+_RANK = operator.attrgetter("rank")
+
 
 class Peer:
     """One instance of an agent, from when its metadata is added until it is removed or replaced."""
 
-    def __init__(self, name: str, instance: bytes, link: Link) -> None:
+    def __init__(self, name: str, instance: bytes, started_at: int, link: Link) -> None:
         self.name = name
         self.instance = instance
+        # Of two instances of one name, the one that is greater in this stays.
+        self.rank = started_at, instance
         self.is_in_this_process = is_in_this_process(instance)
         self.link = link
         self.table = Table(name, np.empty(0, RECORD))
@@ -57,39 +62,51 @@ class Peers:
 
     def __init__(self, node: Node, itself: Peer) -> None:
         self._node = node
-        self._by_name = {itself.name: itself}
-        self._by_instance: dict[tuple[str, bytes], Peer] = {}
+        # A name has several instances only while threads are adding them.
+        self._by_name = {itself.name: {itself.instance: itself}}
         self._spare_links: dict[bytes, Link] = {}
 
     def find(self, name: str) -> Peer:
-        if (peer := self._by_name.get(name)) is None:
+        if not (peers := self._by_name.get(name, {}).copy()):
             raise nixlNotFoundError(f"the agent {name!r} is unknown: give its metadata to add_remote_agent")
-        return peer
+        return max(peers.values(), key=_RANK)
 
     def add(self, metadata: Metadata) -> None:
-        name, instance = key = metadata.name, metadata.instance
-        if (peer := self._by_instance.get(key)) is None:
+        """Late metadata raises. If it were ignored, the descriptors that came with it would go to the successor."""
+        name, instance = metadata.name, metadata.instance
+        peers = self._by_name.setdefault(name, {})
+        if (peer := peers.get(instance)) is None:
             link = self._spare_links.pop(instance, None) or self._node.link_to(metadata.uri, instance)
+            new = Peer(name, instance, metadata.started_at, link)
+            new.learn(metadata)
+            # A successor may be on a host whose clock is behind.
+            for other in peers.copy().values():
+                if other.link.has_lost_peer and other.instance != instance:
+                    self._forget(other)
             # Threads that add one instance at once get the same peer.
-            peer = self._by_instance.setdefault(key, Peer(name, instance, link))
-            if peer.link is not link:
+            peer = peers.setdefault(instance, new)
+            if peer is not new:
                 link.retire()
         peer.learn(metadata)
-        replaced = self._by_name.get(name, peer)
-        self._by_name[name] = peer
-        if replaced is not peer:
-            self._forget(replaced)
+        *earlier, latest = sorted({peer, *peers.copy().values()}, key=_RANK)
+        for other in earlier:
+            self._forget(other)
+        if peer is not latest:
+            raise nixlNotAllowedError(
+                f"the metadata is of an agent {name!r} that started before the one that has been added:"
+                f" to use it all the same, call remove_remote_agent first"
+            )
 
     def remove(self, name: str) -> None:
         """Its transfers that have been posted run to their end."""
-        if peer := self._by_name.pop(name, None):
+        for peer in self._by_name.pop(name, {}).copy().values():
             self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:
         if peer.is_removed:
             return
         peer.is_removed = True
-        self._by_instance.pop((peer.name, peer.instance), None)
+        self._by_name.get(peer.name, {}).pop(peer.instance, None)
         self._spare_links[peer.instance] = peer.link
         for instance, link in list(self._spare_links.copy().items())[:-MAX_SPARE_LINKS]:
             link.advance()

@@ -351,3 +351,21 @@ def test_a_killed_peer_fails_its_transfer_and_its_successor_works(local: Side, s
     local.agent.add_remote_agent(second.metadata())
     local.move("READ", [local.layer(0)], [second.layer(0)], "mortal")
     assert np.array_equal(local.layers[0], second.contents()[:64])
+
+
+@pytest.mark.parametrize("was_added", [False, True])
+def test_late_metadata_of_a_dead_agent_is_refused(local: Side, start_remote: StartRemote, was_added: bool) -> None:
+    first = start_remote("mortal")
+    late = first.metadata()
+    if was_added:
+        local.agent.add_remote_agent(late)
+        local.agent.remove_remote_agent("mortal")
+    first.kill()
+    second = start_remote("mortal")
+    second.fill(2)
+    local.agent.add_remote_agent(second.metadata())
+    handle = local.make("READ", [local.layer(0)], [second.layer(0)], "mortal")
+    with pytest.raises(bindings.nixlNotAllowedError):
+        local.agent.add_remote_agent(late)
+    local.run(handle)
+    assert np.array_equal(local.layers[0], second.contents()[:64])

@@ -77,6 +77,25 @@ def test_a_killed_peer_fails_its_transfers_at_once_and_a_restarted_one_replaces_
     assert (second.contents_when_notified() == 7).all()
 
 
+@pytest.mark.parametrize("way", ["lost", "unreachable", "removed"])
+def test_a_successor_whose_clock_is_behind_replaces_a_peer_that_has_gone(local: Side, way: str) -> None:
+    first, second = Side("other", 1), Side("other", 1)
+    second.agent._node.started_at -= 3600 * 10**9
+    local.agent.add_remote_agent(first.metadata())
+    handle = local.make("READ", layers(local, 0), layers(first, 0), "other")
+    if way == "lost":
+        local.run(handle)
+    del first.agent
+    if way == "removed":
+        local.agent.remove_remote_agent("other")
+    else:
+        with pytest.raises(bindings.nixlRemoteDisconnectError):
+            local.run(handle)
+    second.fill(2)
+    local.move("READ", layers(local, 0), layers(second, 0), local.agent.add_remote_agent(second.metadata()))
+    assert np.array_equal(local.layers[0], second.layers[0])
+
+
 def test_a_notification_for_a_dead_peer_is_logged(link: str, caplog: pytest.LogCaptureFixture) -> None:
     local = Side("local")
     local.agent.add_remote_agent(Side("gone").metadata())

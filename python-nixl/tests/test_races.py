@@ -154,15 +154,15 @@ def test_a_write_that_our_thread_is_starting_reads_no_memory_after_its_release(
 
 
 def test_two_threads_add_a_restarted_peer_and_neither_undoes_the_other(local: Side) -> None:
-    instances = [Side("other", 1), Side("other", 1)]
     handles = []
 
     def add_and_prepare(other: Side) -> None:
         local.agent.add_remote_agent(other.metadata())
         handles.append(local.make("READ", [local.layer(0)], [other.layer(0)], "other"))
 
-    local.agent.add_remote_agent(instances[1].metadata())
-    for point, other in enumerate(itertools.cycle(instances)):
+    local.agent.add_remote_agent(Side("other", 1).metadata())
+    for point in itertools.count():
+        other = Side("other", 1)
         metadata = other.metadata()
         with at_switch_point(point, functools.partial(add_and_prepare, other)) as acted:
             local.agent.add_remote_agent(metadata)
@@ -170,7 +170,27 @@ def test_two_threads_add_a_restarted_peer_and_neither_undoes_the_other(local: Si
             break
         local.run(handles.pop())
     counters = local.agent._node.endpoint.counters
-    eventually(lambda: counters().connections_opened - counters().connections_closed == 2)
+    local.move("READ", [local.layer(0)], [other.layer(0)], "other")
+    eventually(lambda: counters().connections_opened - counters().connections_closed == 1)
+
+
+@pytest.mark.parametrize("is_late_first", [False, True])
+def test_two_threads_add_a_dead_agent_and_its_successor_which_stays(local: Side, is_late_first: bool) -> None:
+    dead, live = Side("other", 1).metadata(), Side("other", 1)
+
+    def add_late() -> None:
+        with contextlib.suppress(bindings.nixlNotAllowedError):
+            local.agent.add_remote_agent(dead)
+
+    add_live = functools.partial(local.agent.add_remote_agent, live.metadata())
+    first, second = (add_late, add_live) if is_late_first else (add_live, add_late)
+    for point in itertools.count():
+        local.agent.remove_remote_agent("other")
+        with at_switch_point(point, second) as acted:
+            first()
+        if not acted:
+            break
+        local.move("READ", [local.layer(0)], [live.layer(0)], "other")
 
 
 def test_two_threads_look_for_one_notification_and_one_finds_it() -> None:
