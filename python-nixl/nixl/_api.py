@@ -23,7 +23,7 @@ from ._descriptors import (
 )
 from ._encoding import Metadata, decode_descriptors, decode_metadata, encode_descriptors, encode_metadata
 from ._errors import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
-from ._handles import LocalSide, RemoteSide, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
+from ._handles import LocalSide, RemoteSide, checked, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
 from ._job import Job
 from ._node import MAX_NAME_LEN, Node
 from ._peers import Peer, Peers
@@ -78,6 +78,8 @@ class nixl_agent:
         self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False
     ) -> None:
         config = nixl_conf or nixl_agent_config()
+        if not isinstance(config, nixl_agent_config):
+            raise nixlInvalidParamError(f"expected a nixl_agent_config, not a {type(config).__name__}")
         if not 0 < len(_bytes(agent_name)) <= MAX_NAME_LEN:
             raise ValueError(f"an agent's name has 1 to {MAX_NAME_LEN} bytes, not {len(_bytes(agent_name))}")
         if config.enable_listen_thread:
@@ -116,6 +118,7 @@ class nixl_agent:
     get_backend_params = get_plugin_params
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        checked(handle, nixl_xfer_handle, self)
         return next(iter(self.backends), "UCX")
 
     # Descriptors and memory
@@ -212,9 +215,10 @@ class nixl_agent:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """Makes a "READ" or a "WRITE" of the descriptors at these indices. `transfer` starts it."""
-        local, remote = local_xfer_side.side, remote_xfer_side.side
-        if local_xfer_side.agent is not self or remote_xfer_side.agent is not self:
-            raise nixlInvalidParamError("a prepared list has been released, or is another agent's")
+        local = checked(local_xfer_side, nixl_prepped_dlist_handle, self).side
+        remote = checked(remote_xfer_side, nixl_prepped_dlist_handle, self).side
+        if local is None or remote is None:
+            raise nixlInvalidParamError("a prepared list has been released")
         if not isinstance(local, LocalSide) or not isinstance(remote, RemoteSide):
             raise nixlInvalidParamError("prepare the local list for 'NIXL_INIT_AGENT', and the remote one for a name")
         remote.peer.check_is_current()
@@ -237,20 +241,20 @@ class nixl_agent:
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> Literal["DONE", "PROC"]:
         """Starts it, and never waits. The peer gets the notification only once every byte is in place."""
-        return handle.post(_bytes(notif_msg))
+        return checked(handle, nixl_xfer_handle, self).post(_bytes(notif_msg))
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> Literal["DONE", "PROC"]:
         """A failed transfer raises its cause, as in NIXL."""
-        return handle.state()
+        return checked(handle, nixl_xfer_handle, self).state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
-        return handle.telemetry()
+        return checked(handle, nixl_xfer_handle, self).telemetry()
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        handle.release()
+        checked(handle, nixl_xfer_handle, self).release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
-        handle.release()
+        checked(handle, nixl_prepped_dlist_handle, self).release()
 
     # Notifications
 

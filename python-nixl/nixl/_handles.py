@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import fabricci
 
@@ -37,6 +37,8 @@ class RemoteSide:
 
 
 class nixl_prepped_dlist_handle:
+    made_by = "prep_xfer_dlist"
+
     def __init__(self, agent: object, side: LocalSide | RemoteSide) -> None:
         self.agent = agent
         self.side: LocalSide | RemoteSide | None = side
@@ -49,8 +51,10 @@ class nixl_prepped_dlist_handle:
 class nixl_xfer_handle:
     """A transfer, which can be posted any number of times. If the handle is dropped, a running transfer carries on."""
 
+    made_by = "make_prepped_xfer or initialize_xfer"
+
     def __init__(self, agent: object, peer: Peer, is_write: bool, plan: Plan, notification: bytes) -> None:
-        self._agent = agent
+        self.agent = agent
         self._peer = peer
         self._is_write = is_write
         self._plan: Plan | None = plan
@@ -102,7 +106,7 @@ class nixl_xfer_handle:
                 job.cancel()
                 self._peer.link.advance()
             job.wait_for_strays()
-        self._job = self._plan = self._agent = None
+        self._job = self._plan = self.agent = None
 
     def _unreleased_plan(self) -> Plan:
         if (plan := self._plan) is None:
@@ -114,6 +118,18 @@ class nixl_xfer_handle:
             self._unreleased_plan()
             raise nixlNotPostedError("the transfer has not been posted: call transfer first")
         return job
+
+
+H = TypeVar("H", nixl_prepped_dlist_handle, nixl_xfer_handle)
+
+
+def checked(handle: object, kind: type[H], agent: object) -> H:
+    """Gives a handle that is of this kind, and is the agent's or has been released."""
+    if not isinstance(handle, kind):
+        raise nixlInvalidParamError(f"expected a {kind.__name__} from {kind.made_by}, not a {type(handle).__name__}")
+    if handle.agent is not agent and handle.agent is not None:
+        raise nixlInvalidParamError(f"the {kind.__name__} is another agent's")
+    return handle
 
 
 def _state_of(job: Job) -> Literal["DONE", "PROC"]:

@@ -439,6 +439,38 @@ def test_bad_descriptors_are_not_registered(desc: object) -> None:
         nixl_agent("local").register_memory([desc], "DRAM")
 
 
+def test_a_handle_of_the_wrong_type_or_agent_is_refused_and_stays_usable(local: Side) -> None:
+    agent, other = local.agent, Side("other", 2)
+    ours, theirs = (agent.prep_xfer_dlist(name, local.page_rows(), "DRAM") for name in ("", "local"))
+    transfer, descs = agent.make_prepped_xfer("READ", ours, [0], theirs, [1]), agent.get_xfer_descs([], "DRAM")
+    transfer_calls: list[Callable[[Any], object]] = [
+        agent.transfer,
+        agent.check_xfer_state,
+        agent.get_xfer_telemetry,
+        agent.query_xfer_backend,
+        agent.release_xfer_handle,
+    ]
+    list_calls: list[Callable[[Any], object]] = [
+        agent.release_dlist_handle,
+        lambda side: agent.make_prepped_xfer("READ", side, [0], theirs, [1]),
+        lambda side: agent.make_prepped_xfer("READ", ours, [0], side, [1]),
+    ]
+    for calls, other_kind, foreign in [
+        (transfer_calls, ours, other.make("READ", layers(other, 0), layers(other, 1), "other")),
+        (list_calls, transfer, other.agent.prep_xfer_dlist("", other.page_rows(), "DRAM")),
+    ]:
+        for call in calls:
+            for wrong in (None, 1, descs, other_kind):
+                with pytest.raises(bindings.nixlInvalidParamError, match=f"expected a .* not a {type(wrong).__name__}"):
+                    call(wrong)
+            with pytest.raises(bindings.nixlInvalidParamError, match="another agent's"):
+                call(foreign)
+    local.run(transfer)
+    local.run(agent.make_prepped_xfer("READ", ours, [0], theirs, [1]))
+    with pytest.raises(bindings.nixlInvalidParamError, match="expected a nixl_agent_config, not a dict"):
+        nixl_agent("local", {"backends": []})  # type: ignore[arg-type]
+
+
 def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
     side = Side("local", 1)
     side.deregister(0)
