@@ -27,6 +27,9 @@ class nixl_mem_t(IntEnum):
     FILE_SEG = 4
 
 
+# An address, a length, a device and a type of memory.
+Piece: TypeAlias = tuple[int, int, int, nixl_mem_t]
+
 MEMORY_TYPES = {
     "DRAM": nixl_mem_t.DRAM_SEG,
     "cpu": nixl_mem_t.DRAM_SEG,
@@ -54,8 +57,11 @@ def _supported(kind: nixl_mem_t) -> nixl_mem_t:
 def first_outside(numbers: Numbers, limit: int) -> int | None:
     """The flat index of the first number that is negative or has reached the limit."""
     # As unsigned numbers, the negative ones are too large as well.
-    is_outside = numbers.view(np.uint64) >= limit
-    return int(is_outside.argmax()) if np.count_nonzero(is_outside) else None
+    unsigned = numbers.view(np.uint64)
+    # For a few numbers, `argmax` takes a fraction of the time of `max` or of a comparison.
+    if not len(unsigned) or unsigned.item(unsigned.argmax()) < limit:
+        return None
+    return int((unsigned >= limit).argmax())
 
 
 def rows_of(descs: Any, width: int) -> Numbers:
@@ -127,21 +133,23 @@ class nixlRegDList(DescriptorList):
         self.kind = _supported(type)
         if isinstance(descs, np.ndarray):
             descs = [(*row, "") for row in rows_of(descs, 3).tolist()]
+        self.pieces: list[Piece] = []
         whole = operator.index
         try:
-            self.pieces = [(whole(address), whole(length), whole(device)) for address, length, device, _ in descs]
+            for address, length, device, _ in descs:
+                address, length, device = whole(address), whole(length), whole(device)
+                if not 0 <= address | length | device < NUMBER_LIMIT:
+                    raise _out_of_range(len(self.pieces), (address, length, device))
+                self.pieces.append((address, length, device, type))
         except (TypeError, ValueError) as error:
             raise nixlInvalidParamError(f"each descriptor is a tuple (address, length, device, ''): {error}") from None
-        for index, piece in enumerate(self.pieces):
-            if min(piece) < 0 or max(piece) >= NUMBER_LIMIT:
-                raise _out_of_range(index, piece)
 
     @functools.cached_property
     def rows(self) -> Numbers:  # type: ignore[override]
-        return rows_of(self.pieces, 3)
+        return rows_of([piece[:3] for piece in self.pieces], 3)
 
     def __getitem__(self, index: int) -> tuple[int, int, int, bytes]:
-        return (*self.pieces[operator.index(index)], b"")
+        return (*self.pieces[operator.index(index)][:3], b"")
 
     def trim(self) -> nixlXferDList:
         return nixlXferDList(self.kind, self.rows)
@@ -153,15 +161,15 @@ L = TypeVar("L", nixlRegDList, nixlXferDList)
 def descriptor_list(wanted: type[L], descs: Any, mem_type: str | None) -> L:
     if isinstance(descs, wanted):
         return descs
+    if isinstance(descs, (list, tuple, np.ndarray)):
+        if len(descs) and _is_tensor(descs[0]):
+            return _of_tensors(wanted, descs)
+        return wanted(memory_type(mem_type), descs)
     if _is_tensor(descs):
-        descs = [descs]
-    if not isinstance(descs, (list, tuple, np.ndarray)):
-        raise nixlInvalidParamError(
-            f"expected tensors, tuples, an array or a {wanted.__name__}, not a {type(descs).__name__}"
-        )
-    if len(descs) and _is_tensor(descs[0]):
-        return _of_tensors(wanted, descs)
-    return wanted(memory_type(mem_type), descs)
+        return _of_tensors(wanted, [descs])
+    raise nixlInvalidParamError(
+        f"expected tensors, tuples, an array or a {wanted.__name__}, not a {type(descs).__name__}"
+    )
 
 
 def _is_tensor(value: object) -> bool:

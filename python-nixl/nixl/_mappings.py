@@ -8,26 +8,21 @@ import struct
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TypeAlias
 
 _PATH = "/proc/self/maps"
-_PROCMAP_QUERY, _MADV_POPULATE_READ = 0xC0686611, 22
+_PROCMAP_QUERY, _MADV_POPULATE_READ = ctypes.c_ulong(0xC0686611), 22
 # The start of Linux's `procmap_query`: its size, flags and an address, and then the mapping's start, end, rights, page
 # size, offset and inode.
-_Query = ctypes.c_uint64 * 9
-_ANSWER = struct.Struct("=24x3Q16xQ")
+_QUESTION, _ANSWER = struct.Struct("=Q8xQ48x"), struct.Struct("=24x3Q16xQ")
+_Query = ctypes.c_char * _QUESTION.size
 _READABLE, _WRITABLE = 1, 2
 
 # Its calls keep the GIL, which would be slow to get back from a busy thread.
 _libc = ctypes.PyDLL(None, use_errno=True)
 
-
-class Mapping(NamedTuple):
-    start: int
-    end: int
-    rights: int
-    # It is zero unless a file is mapped.
-    inode: int
+# A start, an end, the rights, and an inode that is zero unless a file is mapped.
+Mapping: TypeAlias = tuple[int, int, int, int]
 
 
 class Unreadable(Exception):
@@ -48,10 +43,9 @@ class Mappings:
         return self._query if self._can_query else _Listing().find
 
     def _query(self, address: int) -> Mapping | None:
-        query = _Query(ctypes.sizeof(_Query), 0, address)
-        if _libc.ioctl(self._descriptor, ctypes.c_ulong(_PROCMAP_QUERY), query):
-            return None
-        return Mapping._make(_ANSWER.unpack(query))
+        query = _Query()
+        _QUESTION.pack_into(query, 0, _QUESTION.size, address)
+        return None if _libc.ioctl(self._descriptor, _PROCMAP_QUERY, query) else _ANSWER.unpack(query)
 
 
 class _Listing:
@@ -71,7 +65,7 @@ class _Listing:
         addresses, letters, _, _, inode = line.split(maxsplit=5)[:5]
         start, end = (int(digits, 16) for digits in addresses.split(b"-"))
         rights = _READABLE * (b"r" in letters) | _WRITABLE * (b"w" in letters)
-        return Mapping(start, end, rights, int(inode)) if start <= address else None
+        return (start, end, rights, int(inode)) if start <= address else None
 
 
 def _end_of(line: bytes) -> int:
@@ -80,16 +74,17 @@ def _end_of(line: bytes) -> int:
 
 def is_writable(find: Callable[[int], Mapping | None], address: int, length: int) -> bool:
     """Whether every byte can be written. It raises `Unreadable` unless every byte can be read."""
-    stop, rights = address + length, _WRITABLE
+    stop, shared_rights = address + length, _WRITABLE
     while address < stop:
         if (mapping := find(address)) is None:
             raise Unreadable(f"they are not all mapped in this process: {address:#x} is not")
-        if not mapping.rights & _READABLE:
+        _, end, rights, inode = mapping
+        if not rights & _READABLE:
             raise Unreadable(f"the mapping at {address:#x} is not readable")
-        if mapping.inode and _is_past_its_file(min(mapping.end, stop) - 1):
+        if inode and _is_past_its_file(min(end, stop) - 1):
             raise Unreadable(f"the mapping at {address:#x} goes past the end of its file")
-        address, rights = mapping.end, rights & mapping.rights
-    return bool(rights)
+        address, shared_rights = end, shared_rights & rights
+    return bool(shared_rights)
 
 
 def _is_past_its_file(address: int) -> bool:

@@ -47,8 +47,9 @@ class Peer:
             elif np.array_equal(known["serial"], self._serials):
                 return
             version = max(self._version, metadata.version)
-            records = np.concatenate([known[~np.isin(known["serial"], metadata.records["serial"])], metadata.records])
+            records = metadata.records
             if self._version >= 0:
+                records = np.concatenate([known[~np.isin(known["serial"], records["serial"])], records])
                 records = records[(records["serial"] > version) | np.isin(records["serial"], self._serials)]
             self.table, self._version = Table(self.name, records), version
 
@@ -87,7 +88,9 @@ class Peers:
             peer = peers.setdefault(instance, new)
             if peer is not new:
                 link.retire()
-        peer.learn(metadata)
+                peer.learn(metadata)
+        else:
+            peer.learn(metadata)
         *earlier, latest = sorted({peer, *peers.copy().values()}, key=_RANK)
         for other in earlier:
             self._forget(other)

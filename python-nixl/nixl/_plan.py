@@ -21,11 +21,12 @@ Rma: TypeAlias = tuple[fabricci.Region, bytes, Numbers, Numbers]
 
 
 class Pieces(NamedTuple):
-    """For each descriptor, the number of its record in the table, and its start and stop in that registration."""
+    """For each descriptor, the number of its record in the table, its start and stop there, and its length."""
 
     table: Table
     records: Numbers
     ranges: Numbers
+    lengths: Numbers
 
 
 class Prepared:
@@ -45,7 +46,7 @@ class Prepared:
         ranges = np.empty((len(rows), 2), np.int64)
         ranges[:, 0] = addresses - table.records["address"][records]
         ranges[:, 1] = ranges[:, 0] + lengths
-        self.rows = Pieces(table, records, ranges)
+        self.rows = Pieces(table, records, ranges, lengths.copy())
 
     def pick(self, side: str, indices: Any) -> Pieces:
         picked = np.asarray(indices)
@@ -54,12 +55,12 @@ class Prepared:
         picked = picked.astype(np.int64, copy=False)
         if (wrong := first_outside(picked, self._count)) is not None:
             raise nixlInvalidParamError(f"the {side} index {picked[wrong]} is outside a list of {self._count}")
-        table, records, ranges = self.rows
+        table, records, ranges, lengths = self.rows
         if self._strides is None:
-            return Pieces(table, records.take(picked), ranges.take(picked, axis=0))
+            return Pieces(table, records[picked], ranges.take(picked, 0), lengths[picked])
         rows = np.searchsorted(self._first_indices, picked, side="right") - 1
         shifts = (picked - self._first_indices[rows]) * self._strides[rows]
-        return Pieces(table, records.take(rows), ranges.take(rows, axis=0) + shifts[:, None])
+        return Pieces(table, records[rows], ranges.take(rows, 0) + shifts[:, None], lengths[rows])
 
 
 def _spans(lengths: Numbers, strides: Numbers, counts: Numbers) -> Numbers:
@@ -78,17 +79,19 @@ class Plan:
     """The RMAs of one transfer. `regions` are those of our table's records."""
 
     def __init__(self, regions: list[fabricci.Region], ours: Pieces, theirs: Pieces) -> None:
-        _check_lengths(ours.ranges, theirs.ranges)
+        _check_lengths(ours.lengths, theirs.lengths)
         handles, our_ranges, their_ranges = theirs.table.handles, ours.ranges, theirs.ranges
         pairs = ours.records * len(handles) + theirs.records
-        if np.count_nonzero(pairs[1:] < pairs[:-1]):
-            # NumPy sorts 16-bit numbers in linear time.
-            order = pairs.astype(np.min_scalar_type(pairs.max())).argsort(kind="stable")
-            pairs, our_ranges, their_ranges = pairs[order], our_ranges.take(order, 0), their_ranges.take(order, 0)
-        (changes,) = (pairs[1:] != pairs[:-1]).nonzero()
-        bounds = sorted({*(changes + 1).tolist(), *range(0, len(pairs), MAX_RANGES), len(pairs)})
+        starts = list(range(0, len(pairs), MAX_RANGES))
+        if pairs.item(pairs.argmin()) < (largest := pairs.item(pairs.argmax())):
+            if np.count_nonzero(pairs[1:] < pairs[:-1]):
+                # NumPy sorts 16-bit numbers in linear time.
+                order = pairs.astype(np.min_scalar_type(largest)).argsort(kind="stable")
+                pairs, our_ranges, their_ranges = pairs[order], our_ranges.take(order, 0), their_ranges.take(order, 0)
+            (changes,) = (pairs[1:] != pairs[:-1]).nonzero()
+            starts = sorted({*starts, *(changes + 1).tolist()})
         self.rmas: list[Rma] = []
-        for start, stop in itertools.pairwise(bounds):
+        for start, stop in itertools.pairwise([*starts, len(pairs)]):
             region, handle = divmod(pairs.item(start), len(handles))
             self.rmas.append((regions[region], handles[handle], our_ranges[start:stop], their_ranges[start:stop]))
 
@@ -106,19 +109,18 @@ def _check_lengths(ours: Numbers, theirs: Numbers) -> None:
             f"a transfer needs the same number of descriptors on each side, and at least one:"
             f" it has {len(ours)} local and {len(theirs)} remote"
         )
-    our_lengths, their_lengths = ours[:, 1] - ours[:, 0], theirs[:, 1] - theirs[:, 0]
-    if np.count_nonzero(differs := our_lengths != their_lengths):
-        index = int(differs.argmax())
+    if ours.tobytes() != theirs.tobytes():
+        index = int((ours != theirs).argmax())
         raise nixlInvalidParamError(
-            f"descriptor {index} of the transfer has {our_lengths[index]} local bytes but {their_lengths[index]} remote"
+            f"descriptor {index} of the transfer has {ours[index]} local bytes but {theirs[index]} remote"
         )
 
 
 def check_is_writable(targets: Pieces) -> None:
-    table, records, ranges = targets
+    table, records, _, lengths = targets
     if not table.has_read_only:
         return
-    is_refused = (table.records["is_writable"][records] == 0) & (ranges[:, 0] < ranges[:, 1])
+    is_refused = (table.records["is_writable"][records] == 0) & (lengths > 0)
     if np.count_nonzero(is_refused):
         index = int(is_refused.argmax())
         record = table.records[records[index]]
@@ -134,7 +136,7 @@ def check_are_apart(sources: Pieces, targets: Pieces) -> None:
     A descriptor that is copied onto itself changes nothing.
     """
     read, written = (each.ranges + each.table.records["address"][each.records, None] for each in (sources, targets))
-    is_filled = read[:, 0] < read[:, 1]
+    is_filled = sources.lengths > 0
     written = written[is_filled & (written[:, 0] != read[:, 0])]
     # A target overlaps a source if it starts before the source's stop, and does not stop by the source's start.
     started = np.sort(written[:, 0]).searchsorted(read[:, 1], side="left")

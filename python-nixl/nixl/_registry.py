@@ -5,26 +5,23 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import fabricci
 
-from ._descriptors import nixl_mem_t, nixlRegDList
+from ._descriptors import Piece, nixl_mem_t, nixlRegDList
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError
 from ._mappings import Mapping, Mappings, Unreadable, is_writable
 from ._table import PACKED_RECORD, RECORD, Records, Table
-
-# An address, a length, a device and a type of memory.
-Key: TypeAlias = tuple[int, int, int, nixl_mem_t]
 
 _PYBUF_READ, _PYBUF_WRITE = 0x100, 0x200
 _ARGUMENTS = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, *_ARGUMENTS)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
-@dataclass
+@dataclass(slots=True)
 class Registration:
     region: fabricci.Region
     record: bytes
@@ -46,34 +43,34 @@ class Registry:
         self._mappings = Mappings()
         # Only changes take it. It is reentrant because Ray deregisters in finalizers, which can run anywhere.
         self._lock = threading.RLock()
-        self._registrations: dict[Key, Registration] = {}
+        self._registrations: dict[Piece, Registration] = {}
         self._version = 0
         self._snapshot = Snapshot(0, Table(owner, _records([])), [])
 
     def register(self, descs: nixlRegDList) -> None:
         """Registers all of them, or none."""
-        keys, find_mapping = _keys(descs), self._mappings.finder()
+        pieces, find_mapping = descs.pieces, self._mappings.finder()
         with self._lock:
-            for index, key in enumerate(keys):
+            for index, piece in enumerate(pieces):
                 try:
-                    self._add(key, find_mapping)
+                    self._add(piece, find_mapping)
                 except BaseException:
-                    self._remove(keys[:index])
+                    self._remove(pieces[:index])
                     raise
 
     def deregister(self, descs: nixlRegDList) -> None:
         """Deregisters all of them, or none. Once this returns, no transfer of any agent touches the memory."""
-        keys = _keys(descs)
+        pieces = descs.pieces
         with self._lock:
-            times: dict[Key, int] = {}
-            for key in keys:
-                times[key] = times.get(key, 0) + 1
-                if times[key] > self._find(key).count:
-                    raise nixlNotFoundError(f"{_describe(key)} are listed more often than they were registered")
-            self._remove(keys)
+            times: dict[Piece, int] = {}
+            for piece in pieces:
+                times[piece] = times.get(piece, 0) + 1
+                if times[piece] > self._find(piece).count:
+                    raise nixlNotFoundError(f"{_describe(piece)} are listed more often than they were registered")
+            self._remove(pieces)
 
     def records_of(self, descs: nixlRegDList) -> Records:
-        return _records([self._find(key) for key in _keys(descs)])
+        return _records([self._find(piece) for piece in descs.pieces])
 
     def snapshot(self) -> Snapshot:
         # The version is read first, so a change in another thread can only make the snapshot newer than it says.
@@ -84,50 +81,47 @@ class Registry:
             snapshot = self._snapshot = Snapshot(version, table, [each.region for each in current])
         return snapshot
 
-    def _find(self, key: Key) -> Registration:
-        if (found := self._registrations.get(key)) is None:
-            raise nixlNotFoundError(f"{_describe(key)} are not a registration of the agent {self._owner!r}")
+    def _find(self, piece: Piece) -> Registration:
+        if (found := self._registrations.get(piece)) is None:
+            raise nixlNotFoundError(f"{_describe(piece)} are not a registration of the agent {self._owner!r}")
         return found
 
-    def _add(self, key: Key, find_mapping: Callable[[int], Mapping | None]) -> None:
-        if (registration := self._registrations.get(key)) is None:
-            address, length, _, kind = key
+    def _add(self, piece: Piece, find_mapping: Callable[[int], Mapping | None]) -> None:
+        if (registration := self._registrations.get(piece)) is None:
+            address, length, _, kind = piece
             try:
                 can_write = kind == nixl_mem_t.VRAM_SEG or is_writable(find_mapping, address, length)
-                region = self._endpoint.register(_array_at(key, can_write))
+                region = self._endpoint.register(_array_at(piece, can_write))
             except Unreadable as error:
-                raise nixlInvalidParamError(f"cannot register {_describe(key)}: {error}") from None
+                raise nixlInvalidParamError(f"cannot register {_describe(piece)}: {error}") from None
             except fabricci.Error as error:
-                raise nixlBackendError(f"cannot register {_describe(key)}: {error}") from error
-            record = PACKED_RECORD.pack(*key, self._version + 1, can_write, region.handle)
-            registration = self._registrations[key] = Registration(region, record)
+                raise nixlBackendError(f"cannot register {_describe(piece)}: {error}") from error
+            record = PACKED_RECORD.pack(*piece, self._version + 1, can_write, region.handle)
+            registration = self._registrations[piece] = Registration(region, record)
             self._version += 1
         registration.count += 1
 
-    def _remove(self, keys: list[Key]) -> None:
-        for key in keys:
-            self._registrations[key].count -= 1
-            if not self._registrations[key].count:
-                self._registrations.pop(key).region.close()
+    def _remove(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            registration = self._registrations[piece]
+            registration.count -= 1
+            if not registration.count:
+                self._registrations.pop(piece).region.close()
                 self._version += 1
-
-
-def _keys(descs: nixlRegDList) -> list[Key]:
-    return [(*piece, descs.kind) for piece in descs.pieces]
 
 
 def _records(registrations: list[Registration]) -> Records:
     return np.frombuffer(b"".join([each.record for each in registrations]), RECORD)
 
 
-def _describe(key: Key) -> str:
-    address, length, device, kind = key
+def _describe(piece: Piece) -> str:
+    address, length, device, kind = piece
     return f"the {length} bytes at {address:#x} in {kind.name} on device {device}"
 
 
-def _array_at(key: Key, can_write: bool) -> Any:
+def _array_at(piece: Piece, can_write: bool) -> Any:
     """A buffer or an array over memory that the program owns, and must keep until it deregisters it."""
-    address, length, _, kind = key
+    address, length, _, kind = piece
     if not length:
         return bytearray()
     if kind == nixl_mem_t.VRAM_SEG:

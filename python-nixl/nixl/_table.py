@@ -15,6 +15,8 @@ RECORD = np.dtype([*((name, "<i8") for name in _NUMBERS), ("handle", "V32")])
 PACKED_RECORD = struct.Struct("<6q32s")
 Records: TypeAlias = NDArray[Any]
 
+_NONE = np.array([-1])
+
 
 class Search:
     """Finds descriptors among the registrations of one type of memory on one device, with the same rights."""
@@ -27,7 +29,7 @@ class Search:
         is_needed = ends == np.maximum.accumulate(ends)
         self._starts = starts[is_needed]
         # These two have one more item, in front, for the addresses below every start.
-        self._ends, self._numbers = (np.concatenate([[-1], column[is_needed]]) for column in (ends, numbers))
+        self._ends, self._numbers = (np.concatenate((_NONE, column[is_needed])) for column in (ends, numbers))
 
     def find(self, addresses: Numbers, lengths: Numbers) -> Numbers:
         """Gives the number of a record for each descriptor, or -1 if none holds it."""
@@ -42,7 +44,7 @@ class Table:
         self.owner = owner
         self.records = records
         self.handles: list[bytes] = records["handle"].tolist()
-        self.has_read_only = np.count_nonzero(records["is_writable"]) < len(records)
+        self.has_read_only = bool(np.count_nonzero(records["is_writable"]) < len(records))
         self._searches: dict[nixl_mem_t, list[tuple[int, Search]]] = {}
 
     def locate(self, kind: nixl_mem_t, addresses: Numbers, lengths: Numbers, devices: Numbers) -> Numbers:
