@@ -157,6 +157,7 @@ class Link:
             self._endpoint.start_connect(self._uri, self._greeting, context=self)
             self._is_dialling = True
         except fabricci.Error as error:
+            self.has_lost_peer = True
             self._fail_waiting(error)
 
     def _fail_waiting(self, error: Exception) -> None:

@@ -106,10 +106,12 @@ class Peers:
             self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:
+        # Another thread may have removed it and added the same instance again.
+        if (peers := self._by_name.get(peer.name, {})).get(peer.instance) is peer:
+            peers.pop(peer.instance, None)
         if peer.is_removed:
             return
         peer.is_removed = True
-        self._by_name.get(peer.name, {}).pop(peer.instance, None)
         self._spare_links[peer.instance] = peer.link
         for instance, link in list(self._spare_links.copy().items())[:-MAX_SPARE_LINKS]:
             link.advance()
