@@ -1,5 +1,6 @@
 """What this process may do with a range of its addresses. A peer must not be able to do more, or it would crash us."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -7,7 +8,7 @@ import os
 import struct
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 _PATH = "/proc/self/maps"
@@ -33,10 +34,13 @@ class Mappings:
     """Linux 6.11 and later look one address up. Earlier kernels only list every mapping, which is far slower."""
 
     def __init__(self) -> None:
-        self._descriptor = os.open(_PATH, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        some_bytes = _Query()
-        self._can_query = self._query(ctypes.addressof(some_bytes)) is not None
+        self._can_query = False
+        # If the file cannot be opened, registering host memory says why.
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open(_PATH, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            some_bytes = _Query()
+            self._can_query = self._query(ctypes.addressof(some_bytes)) is not None
 
     def finder(self) -> Callable[[int], Mapping | None]:
         """Gives a function from an address to its mapping. It is for one list of ranges, since it may remember."""
@@ -52,13 +56,12 @@ class _Listing:
     """The kernel's list of mappings, which is read only as far as the addresses that are asked for."""
 
     def __init__(self) -> None:
-        self._file = open(_PATH, "rb")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._unread = _read_lines()
         self._lines: list[bytes] = []
 
     def find(self, address: int) -> Mapping | None:
         while not self._lines or _end_of(self._lines[-1]) <= address:
-            if not (lines := self._file.readlines(mmap.PAGESIZE)):
+            if not (lines := next(self._unread, None)):
                 return None
             self._lines += lines
         line = self._lines[bisect_right(self._lines, address, key=_end_of)]
@@ -66,6 +69,12 @@ class _Listing:
         start, end = (int(digits, 16) for digits in addresses.split(b"-"))
         rights = _READABLE * (b"r" in letters) | _WRITABLE * (b"w" in letters)
         return (start, end, rights, int(inode)) if start <= address else None
+
+
+def _read_lines() -> Iterator[list[bytes]]:
+    with open(_PATH, "rb") as file:
+        while lines := file.readlines(mmap.PAGESIZE):
+            yield lines
 
 
 def _end_of(line: bytes) -> int:

@@ -94,7 +94,7 @@ class Registry:
                 region = self._endpoint.register(_array_at(piece, can_write))
             except Unreadable as error:
                 raise nixlInvalidParamError(f"cannot register {_describe(piece)}: {error}") from None
-            except fabricci.Error as error:
+            except (fabricci.Error, OSError) as error:
                 raise nixlBackendError(f"cannot register {_describe(piece)}: {error}") from error
             record = PACKED_RECORD.pack(*piece, self._version + 1, can_write, region.handle)
             registration = self._registrations[piece] = Registration(region, record)

@@ -532,6 +532,12 @@ def test_memory_that_cannot_all_be_read_is_not_registered(kernel: None, tmp_path
     agent.register_memory([(mapped.ctypes.data, 1, 0, "")], "DRAM")
 
 
+def test_host_memory_is_not_registered_if_its_rights_cannot_be_found(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_mappings, "_PATH", "/proc/self/absent")
+    with pytest.raises(bindings.nixlBackendError, match=r"cannot register .*/proc/self/absent"):
+        Side("local")
+
+
 def test_any_back_end_is_ours_but_storage_and_metadata_services_are_not_supported() -> None:
     agent = nixl_agent("local", nixl_agent_config(backends=["LIBFABRIC", "Mooncake"]))
     assert set(agent.backends) <= set(agent.get_plugin_list())
