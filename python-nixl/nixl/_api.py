@@ -23,11 +23,11 @@ from ._descriptors import (
 )
 from ._encoding import Metadata, decode_descriptors, decode_metadata, encode_descriptors, encode_metadata
 from ._errors import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
-from ._handles import LocalSide, RemoteSide, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
+from ._handles import LocalSide, RemoteSide, checked, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
 from ._job import Job
 from ._node import MAX_NAME_LEN, Node
 from ._peers import Peer, Peers
-from ._plan import Pieces, Plan, Prepared
+from ._plan import Pieces, Plan, Prepared, check_are_apart, check_is_writable
 from ._registry import Registry
 from ._table import Records
 
@@ -78,6 +78,8 @@ class nixl_agent:
         self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False
     ) -> None:
         config = nixl_conf or nixl_agent_config()
+        if not isinstance(config, nixl_agent_config):
+            raise nixlInvalidParamError(f"expected a nixl_agent_config, not a {type(config).__name__}")
         if not 0 < len(_bytes(agent_name)) <= MAX_NAME_LEN:
             raise ValueError(f"an agent's name has 1 to {MAX_NAME_LEN} bytes, not {len(_bytes(agent_name))}")
         if config.enable_listen_thread:
@@ -90,7 +92,7 @@ class nixl_agent:
             self.create_backend(backend)
         node = self._node = Node(self.name)
         self._registry = Registry(self.name, node.endpoint)
-        itself = Peer(self.name, node.instance, node.link_to(node.endpoint.uri, node.instance))
+        itself = Peer(self.name, node.instance, node.started_at, node.link_to(node.endpoint.uri, node.instance))
         self._peers = Peers(node, itself)
         weakref.finalize(self, node.close)
 
@@ -116,6 +118,7 @@ class nixl_agent:
     get_backend_params = get_plugin_params
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        checked(handle, nixl_xfer_handle, self)
         return next(iter(self.backends), "UCX")
 
     # Descriptors and memory
@@ -135,7 +138,10 @@ class nixl_agent:
         return decode_descriptors(serialized_descs)
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
-        """Lets peers read and write the memory. Keep it allocated until you deregister it, a tensor's too."""
+        """Lets peers read the memory, and write it if all of it is writable.
+
+        Keep it allocated, a tensor's too, and its protection unchanged, until you deregister it.
+        """
         descs = self.get_reg_descs(reg_list, mem_type)
         self._registry.register(descs)
         return descs
@@ -160,7 +166,7 @@ class nixl_agent:
         return self._metadata(version, records, np.setdiff1d(table.records["serial"], records["serial"]))
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        """Adds a peer or brings it up to date, and gives its name. A restarted peer replaces the one of its name."""
+        """Adds a peer or brings it up to date, and gives its name. Of two agents of one name, the later one stays."""
         decoded = decode_metadata(metadata)
         if decoded.name == self.name:
             raise nixlInvalidParamError(f"the metadata has this agent's own name, {self.name!r}")
@@ -209,9 +215,10 @@ class nixl_agent:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """Makes a "READ" or a "WRITE" of the descriptors at these indices. `transfer` starts it."""
-        local, remote = local_xfer_side.side, remote_xfer_side.side
-        if local_xfer_side.agent is not self or remote_xfer_side.agent is not self:
-            raise nixlInvalidParamError("a prepared list has been released, or is another agent's")
+        local = checked(local_xfer_side, nixl_prepped_dlist_handle, self).side
+        remote = checked(remote_xfer_side, nixl_prepped_dlist_handle, self).side
+        if local is None or remote is None:
+            raise nixlInvalidParamError("a prepared list has been released")
         if not isinstance(local, LocalSide) or not isinstance(remote, RemoteSide):
             raise nixlInvalidParamError("prepare the local list for 'NIXL_INIT_AGENT', and the remote one for a name")
         remote.peer.check_is_current()
@@ -234,20 +241,20 @@ class nixl_agent:
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> Literal["DONE", "PROC"]:
         """Starts it, and never waits. The peer gets the notification only once every byte is in place."""
-        return handle.post(_bytes(notif_msg))
+        return checked(handle, nixl_xfer_handle, self).post(_bytes(notif_msg))
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> Literal["DONE", "PROC"]:
         """A failed transfer raises its cause, as in NIXL."""
-        return handle.state()
+        return checked(handle, nixl_xfer_handle, self).state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
-        return handle.telemetry()
+        return checked(handle, nixl_xfer_handle, self).telemetry()
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        handle.release()
+        checked(handle, nixl_xfer_handle, self).release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
-        handle.release()
+        checked(handle, nixl_prepped_dlist_handle, self).release()
 
     # Notifications
 
@@ -297,7 +304,8 @@ class nixl_agent:
 
     def _metadata(self, version: int, records: Records, other_serials: Numbers) -> bytes:
         node = self._node
-        return encode_metadata(Metadata(self.name, node.endpoint.uri, node.instance, version, records, other_serials))
+        identity = self.name, node.endpoint.uri, node.instance, node.started_at
+        return encode_metadata(Metadata(*identity, version, records, other_serials))
 
     def _rows(self, descs: Any, mem_type: str | None) -> tuple[nixl_mem_t, Numbers]:
         if isinstance(descs, np.ndarray) and descs.shape[1:] == (5,):
@@ -320,6 +328,10 @@ class nixl_agent:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f"the operation is 'READ' or 'WRITE', not {operation!r}")
         plan = Plan(local.regions, ours, theirs)
+        sources, targets = (ours, theirs) if operation == "WRITE" else (theirs, ours)
+        check_is_writable(targets)
+        if remote.peer.is_in_this_process:
+            check_are_apart(sources, targets)
         return nixl_xfer_handle(self, remote.peer, operation == "WRITE", plan, _bytes(notification))
 
 

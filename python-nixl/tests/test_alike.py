@@ -12,7 +12,7 @@ import pytest
 
 from nixl import _bindings as bindings
 from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
-from nixl_support import PAGE, Remote, Side, eventually
+from nixl_support import PAGE, Remote, Side, eventually, map_pages
 
 StartRemote = Callable[..., Remote]
 
@@ -231,6 +231,24 @@ def test_an_agent_transfers_to_itself(local: Side, operation: str) -> None:
     assert np.array_equal(local.contents()[130], local.contents()[200])
 
 
+def test_a_transfer_to_itself_may_touch_its_source_or_leave_a_page_where_it_is(local: Side) -> None:
+    rows, expected = local.page_rows(), local.contents()
+    local.move("WRITE", rows[[1, 1, 5]], rows[[0, 2, 5]], "local")
+    expected[[0, 2]] = expected[1]
+    assert np.array_equal(local.contents(), expected)
+
+
+def test_read_only_memory_is_the_source_of_a_read_and_of_a_write(local: Side) -> None:
+    owner, pages = Side("owner", 1), map_pages("r")
+    source = [(pages.ctypes.data, PAGE, 0)]
+    owner.agent.register_memory([(*source[0], "")], "DRAM")
+    owner.agent.add_remote_agent(local.metadata())
+    local.agent.add_remote_agent(owner.metadata())
+    local.move("READ", local.page_rows()[:1], source, "owner")
+    owner.move("WRITE", source, local.page_rows()[1:2], "local", b"done")
+    assert (local.contents_when_notified()[:2] == 7).all()
+
+
 def test_a_descriptor_outside_registered_memory_is_refused(local: Side, remote: Remote) -> None:
     (ours, length, _), (theirs, _, _) = local.layer(0), remote.layer(0)
     for shift, size, device in [(-1, 2, 0), (length - 1, 2, 0), (0, length + 1, 0), (0, 1, 1)]:
@@ -332,4 +350,22 @@ def test_a_killed_peer_fails_its_transfer_and_its_successor_works(local: Side, s
     second.fill(2)
     local.agent.add_remote_agent(second.metadata())
     local.move("READ", [local.layer(0)], [second.layer(0)], "mortal")
+    assert np.array_equal(local.layers[0], second.contents()[:64])
+
+
+@pytest.mark.parametrize("was_added", [False, True])
+def test_late_metadata_of_a_dead_agent_is_refused(local: Side, start_remote: StartRemote, was_added: bool) -> None:
+    first = start_remote("mortal")
+    late = first.metadata()
+    if was_added:
+        local.agent.add_remote_agent(late)
+        local.agent.remove_remote_agent("mortal")
+    first.kill()
+    second = start_remote("mortal")
+    second.fill(2)
+    local.agent.add_remote_agent(second.metadata())
+    handle = local.make("READ", [local.layer(0)], [second.layer(0)], "mortal")
+    with pytest.raises(bindings.nixlNotAllowedError):
+        local.agent.add_remote_agent(late)
+    local.run(handle)
     assert np.array_equal(local.layers[0], second.contents()[:64])

@@ -1,6 +1,7 @@
 """What only this package promises."""
 
 import gc
+import mmap
 import pickle
 import subprocess
 import sys
@@ -16,8 +17,9 @@ import numpy as np
 import pytest
 
 from nixl import _bindings as bindings
+from nixl import _mappings
 from nixl._api import nixl_agent, nixl_agent_config
-from nixl_support import ROOT, Remote, Side, eventually, run_program
+from nixl_support import ROOT, Remote, Side, eventually, map_pages, run_program
 
 MIB = 1 << 20
 # Four layers of 16 MiB, each of which is more than a link holds while its reader is frozen.
@@ -73,6 +75,25 @@ def test_a_killed_peer_fails_its_transfers_at_once_and_a_restarted_one_replaces_
     local.layers[0][:] = 7
     local.move("WRITE", layers(local, 0), layers(second, 0), notification=b"!")
     assert (second.contents_when_notified() == 7).all()
+
+
+@pytest.mark.parametrize("way", ["lost", "unreachable", "removed"])
+def test_a_successor_whose_clock_is_behind_replaces_a_peer_that_has_gone(local: Side, way: str) -> None:
+    first, second = Side("other", 1), Side("other", 1)
+    second.agent._node.started_at -= 3600 * 10**9
+    local.agent.add_remote_agent(first.metadata())
+    handle = local.make("READ", layers(local, 0), layers(first, 0), "other")
+    if way == "lost":
+        local.run(handle)
+    del first.agent
+    if way == "removed":
+        local.agent.remove_remote_agent("other")
+    else:
+        with pytest.raises(bindings.nixlRemoteDisconnectError):
+            local.run(handle)
+    second.fill(2)
+    local.move("READ", layers(local, 0), layers(second, 0), local.agent.add_remote_agent(second.metadata()))
+    assert np.array_equal(local.layers[0], second.layers[0])
 
 
 def test_a_notification_for_a_dead_peer_is_logged(link: str, caplog: pytest.LogCaptureFixture) -> None:
@@ -261,6 +282,52 @@ def test_a_descriptor_is_found_among_overlapping_registrations(local: Side, remo
     assert np.array_equal(remote.contents_when_notified()[0, :100], local.layers[0][0, 12:112])
 
 
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+@pytest.mark.parametrize("peer", ["local", "neighbour"])
+def test_a_transfer_within_a_process_gives_the_right_bytes_or_is_refused_for_an_overlap(
+    link: str, operation: str, peer: str
+) -> None:
+    local, neighbour, random = Side("local", 1, 1, 64), Side("neighbour", 1), np.random.default_rng(1)
+    memory, address, refusals = local.layers[0][0], local.layer(0)[0], 0
+    for side in (local, neighbour):
+        side.agent.register_memory([(address, 40, 0, ""), (address + 24, 40, 0, "")], "DRAM")
+    local.deregister(0)
+    local.agent.add_remote_agent(neighbour.metadata())
+    for _ in range(200):
+        memory[:] = np.arange(64)
+        lengths, sources, targets = random.integers(0, 9, 2), random.integers(0, 56, 2), random.permutation(7)[:2] * 8
+        read, written = (np.concatenate(list(map(np.arange, at, at + lengths))) for at in (sources, targets))
+        lists = [np.stack([at + address, lengths, 0 * at], axis=1) for at in (sources, targets)]
+        ours, theirs = lists if operation == "WRITE" else lists[::-1]
+        expected = memory.copy()
+        if np.isin(written[written != read], read).any():
+            refusals += 1
+            with pytest.raises(bindings.nixlInvalidParamError, match="overlaps a target"):
+                local.make(operation, ours, theirs, peer)
+        else:
+            local.move(operation, ours, theirs, peer)
+            expected[written] = read
+        assert np.array_equal(memory, expected)
+    assert 20 < refusals < 180
+
+
+def test_the_same_addresses_in_a_forked_child_are_no_overlap(link: str) -> None:
+    run_program("""if True:
+        import os, warnings
+        from nixl_support import Side
+        warnings.simplefilter("ignore", DeprecationWarning)
+        parent = Side("parent", 1)
+        parent.fill(1)
+        rows, expected, metadata = parent.page_rows(), parent.contents()[1:], parent.metadata()
+        if not os.fork():
+            child = Side("child", 1)
+            child.agent.register_memory([(*parent.layer(0), "")], "DRAM")
+            child.move("READ", rows[:-1], rows[1:], child.agent.add_remote_agent(metadata))
+            os._exit(int((parent.contents()[:-1] != expected).any()))
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_only_the_latest_removed_peers_keep_their_connections(link: str) -> None:
     local, others = Side("local", 1), [Side(f"other {number}", 1) for number in range(20)]
     for other in [*others, others[-1]]:
@@ -372,6 +439,38 @@ def test_bad_descriptors_are_not_registered(desc: object) -> None:
         nixl_agent("local").register_memory([desc], "DRAM")
 
 
+def test_a_handle_of_the_wrong_type_or_agent_is_refused_and_stays_usable(local: Side) -> None:
+    agent, other = local.agent, Side("other", 2)
+    ours, theirs = (agent.prep_xfer_dlist(name, local.page_rows(), "DRAM") for name in ("", "local"))
+    transfer, descs = agent.make_prepped_xfer("READ", ours, [0], theirs, [1]), agent.get_xfer_descs([], "DRAM")
+    transfer_calls: list[Callable[[Any], object]] = [
+        agent.transfer,
+        agent.check_xfer_state,
+        agent.get_xfer_telemetry,
+        agent.query_xfer_backend,
+        agent.release_xfer_handle,
+    ]
+    list_calls: list[Callable[[Any], object]] = [
+        agent.release_dlist_handle,
+        lambda side: agent.make_prepped_xfer("READ", side, [0], theirs, [1]),
+        lambda side: agent.make_prepped_xfer("READ", ours, [0], side, [1]),
+    ]
+    for calls, other_kind, foreign in [
+        (transfer_calls, ours, other.make("READ", layers(other, 0), layers(other, 1), "other")),
+        (list_calls, transfer, other.agent.prep_xfer_dlist("", other.page_rows(), "DRAM")),
+    ]:
+        for call in calls:
+            for wrong in (None, 1, descs, other_kind):
+                with pytest.raises(bindings.nixlInvalidParamError, match=f"expected a .* not a {type(wrong).__name__}"):
+                    call(wrong)
+            with pytest.raises(bindings.nixlInvalidParamError, match="another agent's"):
+                call(foreign)
+    local.run(transfer)
+    local.run(agent.make_prepped_xfer("READ", ours, [0], theirs, [1]))
+    with pytest.raises(bindings.nixlInvalidParamError, match="expected a nixl_agent_config, not a dict"):
+        nixl_agent("local", {"backends": []})  # type: ignore[arg-type]
+
+
 def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
     side = Side("local", 1)
     side.deregister(0)
@@ -379,6 +478,64 @@ def test_a_list_with_unmapped_memory_is_not_registered_even_in_part() -> None:
         side.agent.register_memory([(*side.layer(0), ""), (4096, 4096, 0, "")], "DRAM")
     with pytest.raises(bindings.nixlNotFoundError):
         side.deregister(0)
+
+
+@pytest.fixture(params=["query", "listing"])
+def kernel(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Before Linux 6.11, the request that looks an address up is unknown."""
+    if request.param == "listing":
+        monkeypatch.setattr(_mappings, "_PROCMAP_QUERY", 0)
+
+
+@pytest.mark.parametrize("rights", ["r", "rw", "wr", "wrw"])
+def test_memory_with_a_read_only_page_is_never_written_from_either_end(kernel: None, link: str, rights: str) -> None:
+    owner, peer = Side("owner", 1), Side("peer", 1)
+    pages = map_pages(rights)
+    whole, theirs = [(pages.ctypes.data, pages.nbytes, 0)], [(peer.layer(0)[0], pages.nbytes, 0)]
+    owner.agent.register_memory([(*whole[0], "")], "DRAM")
+    owner.agent.add_remote_agent(peer.metadata())
+    peer.agent.add_remote_agent(owner.metadata())
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
+        peer.make("WRITE", theirs, whole, "owner")
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
+        owner.make("READ", whole, theirs, "peer")
+    # The owner refuses too, so it does not depend on the peer's check.
+    peer.agent._peers.find("owner").table.has_read_only = False
+    with pytest.raises(bindings.nixlBackendError):
+        peer.move("WRITE", theirs, whole, "owner")
+    assert (pages == 7).all()
+
+
+def test_a_writable_registration_inside_a_read_only_one_is_written(kernel: None, local: Side) -> None:
+    pages = map_pages("rwr")
+    inner = (pages[1].ctypes.data, pages[1].nbytes, 0)
+    local.agent.register_memory([(*inner, ""), (pages.ctypes.data, pages.nbytes, 0, "")], "DRAM")
+    local.move("WRITE", [(local.layer(0)[0], inner[1], 0)], [inner], "local")
+    assert np.array_equal(pages[1], local.layers[0].ravel()[: inner[1]])
+
+
+def test_memory_that_cannot_all_be_read_is_not_registered(kernel: None, tmp_path: Path) -> None:
+    agent, guarded = nixl_agent("local"), map_pages("w-w")
+    with (tmp_path / "file").open("w+b") as file:
+        file.truncate(2 * mmap.PAGESIZE)
+        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+        file.truncate(1)
+    refused = {
+        "not readable": (guarded.ctypes.data, guarded.nbytes),
+        "past the end of its file": (mapped.ctypes.data, mapped.nbytes),
+        "0x1000 is not": (4096, 1),
+        "not all mapped": (1 << 61, 1),
+    }
+    for cause, piece in refused.items():
+        with pytest.raises(bindings.nixlInvalidParamError, match=cause):
+            agent.register_memory([(*piece, 0, "")], "DRAM")
+    agent.register_memory([(mapped.ctypes.data, 1, 0, "")], "DRAM")
+
+
+def test_host_memory_is_not_registered_if_its_rights_cannot_be_found(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_mappings, "_PATH", "/proc/self/absent")
+    with pytest.raises(bindings.nixlBackendError, match=r"cannot register .*/proc/self/absent"):
+        Side("local")
 
 
 def test_any_back_end_is_ours_but_storage_and_metadata_services_are_not_supported() -> None:
