@@ -9,8 +9,9 @@ use crate::error::{DisconnectReason, Error, RmaFault};
 use crate::link::{Header, Sink};
 use crate::memory::{Access, Direction};
 use crate::protocol::wire::{Granted, RangeList, WireRange, flag, kind};
-use crate::protocol::{Attribute, ConnId, Report, RmaRequest};
+use crate::protocol::{Attribute, ConnId, Report, RmaMethod, RmaRequest};
 use crate::testing::sim::{Buffer, DirectAccess, Nature, Pair};
+use crate::uri::Transport;
 
 const LEN: usize = 64 << 20;
 
@@ -127,4 +128,31 @@ fn asking_for_the_destinations_of_a_revoked_write_changes_nothing() {
     pair.settle();
     let refused = Seen::Send(1, Err(Error::Rma(RmaFault::Handle)));
     assert_eq!(events(&mut pair, 0), [Seen::Recv(b"meanwhile".into()), refused]);
+}
+
+#[test]
+fn rmas_on_many_new_regions_share_the_round_trips_for_their_grants() {
+    let mut pair =
+        Pair::new(Nature { reach: DirectAccess::InCall, room: 1000, ..Nature::default() }, Default::default());
+    let (ids, ours) = (pair.open(Attribute::ReliableOrdered), pair.buffer(0, 64, Access::Local, true));
+    let regions: Vec<_> = (0..200).map(|_| pair.buffer(1, 64, Access::ReadWrite, true)).collect();
+    let is_stale = |at: usize| at % 50 == 7;
+    for (at, theirs) in regions.iter().enumerate() {
+        if is_stale(at) {
+            pair.sides[1].deregister(theirs.handle);
+        }
+        start(&mut pair, 0, ids[0], Direction::Read, [&ours, theirs], 64, at as u64);
+    }
+    let mut seen = Vec::new();
+    for _round_trip in 0..20 {
+        pair.wait(1, Duration::ZERO);
+        pair.wait(0, Duration::ZERO);
+        seen.extend(events(&mut pair, 0));
+    }
+    let result = |at| if is_stale(at) { Err(Error::Rma(RmaFault::Handle)) } else { Ok(()) };
+    assert_eq!(seen, (0..200).map(|at| Seen::Send(at as u64, result(at))).collect::<Vec<_>>());
+    assert_eq!(
+        pair.sides[0].conns.find(ids[0]).unwrap().0.rma.initiator.latest_method(Transport::Verbs),
+        Some(RmaMethod::Native)
+    );
 }

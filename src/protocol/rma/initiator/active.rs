@@ -111,12 +111,8 @@ impl ActiveRma {
         if self.direction == Direction::Write { self.remote.is_on_gpu() } else { self.local.gpu().is_some() }
     }
 
-    /// `None` while the peer has yet to say how its region can be reached.
-    pub(super) fn choose_method(
-        &self,
-        grants: &mut Grants,
-        out: &mut FrameWriter<'_>,
-    ) -> Result<Option<Method>, RmaFault> {
+    /// Whether the link would move its bytes with no frames, if the peer allowed that.
+    pub(super) fn wants_grant(&self, out: &FrameWriter<'_>) -> bool {
         let suits_link = out.capabilities.direct.is_some_and(|direct| {
             let sizes = match self.direction {
                 _ if self.remote.is_allocated() => direct.allocated,
@@ -126,7 +122,16 @@ impl ActiveRma {
             sizes.include(self.len, 1 + self.ours.count().max(self.theirs.count()))
                 && out.link.can_transfer(&self.local)
         });
-        if !suits_link || self.len == 0 || self.remote.is_half() || self.remote.needs_frames() {
+        suits_link && self.len != 0 && !self.remote.is_half() && !self.remote.needs_frames()
+    }
+
+    /// `None` while the peer has yet to say how its region can be reached.
+    pub(super) fn choose_method(
+        &self,
+        grants: &mut Grants,
+        out: &mut FrameWriter<'_>,
+    ) -> Result<Option<Method>, RmaFault> {
+        if !self.wants_grant(out) {
             return Ok(Some(Method::Frames));
         }
         let Some((access, grant)) = grants.look_up(out, self.remote)? else { return Ok(None) };

@@ -1,6 +1,6 @@
 //! What the peer has said about how its regions can be reached.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
@@ -12,6 +12,10 @@ use crate::protocol::rma::handle::RawHandle;
 use crate::protocol::send::FrameWriter;
 use crate::protocol::wire::{self, BadFrame, FRAME_COST, Granted, flag, kind};
 
+/// The most handles that the peer is asked about at once. More make each look-up longer, and with fewer, RMAs on many new
+/// regions take more round trips.
+const MAX_RESOLVING: usize = 64;
+
 /// A region's rights, and the way into it unless that is by frames.
 pub(crate) type RegionTerms = (Access, Option<Grant>);
 
@@ -19,7 +23,8 @@ pub(crate) type RegionTerms = (Access, Option<Grant>);
 pub(crate) struct Grants {
     /// The peer revokes each when its region goes.
     known: HashMap<RawHandle, RegionTerms>,
-    resolving: Option<RawHandle>,
+    /// In the order of the questions, which the answers keep.
+    resolving: VecDeque<RawHandle>,
     /// A handle that the peer has just said it does not know.
     unknown: Option<RawHandle>,
     revoked: Vec<[u64; 4]>,
@@ -38,10 +43,19 @@ impl Grants {
         if self.unknown.take() == Some(handle) {
             return Err(RmaFault::Handle);
         }
-        if self.resolving.is_none() && out.write(kind::RESOLVE, 0, &[handle.as_bytes().into()], FRAME_COST) {
-            self.resolving = Some(handle);
-        }
+        self.ask(out, handle);
         Ok(None)
+    }
+
+    /// Returns whether the peer has been asked, now or before.
+    pub(crate) fn ask(&mut self, out: &mut FrameWriter<'_>, handle: RawHandle) -> bool {
+        if self.holds(&handle) || self.resolving.contains(&handle) {
+            return true;
+        }
+        let is_sent = self.resolving.len() < MAX_RESOLVING
+            && out.write(kind::RESOLVE, 0, &[handle.as_bytes().into()], FRAME_COST);
+        self.resolving.extend(is_sent.then_some(handle));
+        is_sent
     }
 
     pub(crate) fn holds(&self, handle: &RawHandle) -> bool {
@@ -53,7 +67,7 @@ impl Grants {
     }
 
     pub(crate) fn on_grant(&mut self, flags: u8, granted: Granted) -> Result<(), BadFrame> {
-        if self.resolving.take() != Some(granted.handle) {
+        if self.resolving.pop_front() != Some(granted.handle) {
             return Err(BadFrame("a grant never asked for"));
         }
         let has = |bit: u8| flags & bit != 0;

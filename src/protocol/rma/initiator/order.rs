@@ -36,6 +36,8 @@ pub(crate) struct Initiator {
     pub(in crate::protocol::rma) grants: Grants,
     pub(in crate::protocol::rma) staging: Staging,
     failures: Failures,
+    /// The grants of the operations before this one have been asked for.
+    first_unasked: u64,
     /// The read that the peer has last begun to answer.
     pub(super) answering: Option<u64>,
     /// A write failed in the middle of a list, so no ack will show when its last bytes have arrived. This empty list ends
@@ -175,7 +177,10 @@ impl Initiator {
         if !rma.remote.contains(rma.theirs.first().offset, rma.theirs.first().len) {
             return Err(RmaFault::Range);
         }
-        let Some(method) = rma.choose_method(&mut self.grants, out)? else { return Ok(Step::Stalled) };
+        let Some(method) = rma.choose_method(&mut self.grants, out)? else {
+            self.ask_for_later_grants(out, at);
+            return Ok(Step::Stalled);
+        };
         let is_staged_on_arrival = method == Method::Frames && rma.ends_on_gpu();
         let lane = Some(Lane { direction: rma.direction, method: discriminant(&method), is_staged_on_arrival });
         if self.lane != lane && !self.is_idle() {
@@ -185,6 +190,18 @@ impl Initiator {
         self.has_used_reference = false;
         self.active[at].method = Some(method);
         self.move_bytes(out, at, method)
+    }
+
+    /// While one RMA waits for its grant, those behind it share that round trip. An allocated region's is not asked for
+    /// early: on `sm` it may come with a new arena file, which ends the unused grants for the last.
+    fn ask_for_later_grants(&mut self, out: &mut FrameWriter<'_>, head: usize) {
+        let first = self.active.partition_point(|rma| rma.op < self.first_unasked).max(head + 1);
+        for rma in self.active.range(first..) {
+            if !rma.remote.is_allocated() && rma.wants_grant(out) && !self.grants.ask(out, rma.remote) {
+                return;
+            }
+            self.first_unasked = rma.op + 1;
+        }
     }
 
     fn move_bytes(&mut self, out: &mut FrameWriter<'_>, at: usize, method: Method) -> Result<Step, RmaFault> {
