@@ -37,7 +37,9 @@ def borrow_tensor(tensor: Any, may_copy: bool, copied_len: int) -> tuple[object,
         raise TypeError(f"expected bytes, an array or another buffer, not {type(tensor).__name__}")
     check_is_resolved(tensor)
     try:
-        return export(tensor, may_copy=may_copy), _hold_storage(tensor, copied_len), is_known_mutable(tensor)
+        # First, or another thread could move the memory once the capsule has its address.
+        storage = _hold_storage(tensor, copied_len)
+        return export(tensor, may_copy=may_copy), storage, is_known_mutable(tensor)
     except Exception as error:
         raise InvalidArgument(f"the tensor does not lend its memory: {error}") from error
 
@@ -49,7 +51,7 @@ def _hold_storage(tensor: Any, copied_len: int) -> object:
     storage = tensor.untyped_storage()
     # This cannot be undone. But another thread or task could free the memory under any call that waits, not only
     # under a region. Without NumPy it cannot be done at all. A tensor that is copied at once needs none of it.
-    if tensor.nbytes > copied_len and storage.resizable():
+    if tensor.numel() * tensor.element_size() > copied_len and storage.resizable():
         with contextlib.suppress(RuntimeError):
             sys.modules["torch"].ByteTensor().set_(storage).numpy()
     return storage

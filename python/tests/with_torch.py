@@ -1,5 +1,6 @@
 """Real PyTorch tensors on the CPU. `scripts/test-matrix torch` installs PyTorch and names this file to pytest."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -73,11 +74,28 @@ def test_no_tensor_can_be_resized_while_we_may_use_its_memory(pair: Pair) -> Non
                 tensor.resize_(4 * MIB)
 
 
+class ResizedWhenLent(torch.Tensor):  # type: ignore[name-defined, misc]
+    """As by another thread, just after the capsule is made."""
+
+    def __dlpack__(self, **_: object) -> Any:
+        capsule = torch.utils.dlpack.to_dlpack(self)
+        with contextlib.suppress(RuntimeError):
+            self.untyped_storage().resize_(64 * MIB)
+        return capsule
+
+
+def test_a_tensor_is_held_in_place_before_it_is_lent(pair: Pair) -> None:
+    tensor = torch.zeros(100).as_subclass(ResizedWhenLent)
+    address = tensor.data_ptr()
+    with pair.client.register(tensor):
+        assert tensor.data_ptr() == address
+
+
 def test_a_tensor_that_is_copied_at_once_stays_resizable(pair: Pair) -> None:
     tensor = torch.arange(100)
     for message in (tensor, [b"header", tensor]):
         pair.to_server.send(message)
-        assert pair.to_client.recv(LONG).endswith(stored(tensor))
+        assert bytes(pair.to_client.recv(LONG)).endswith(stored(tensor))
     assert tensor.resize_(MIB).numel() == MIB
 
 

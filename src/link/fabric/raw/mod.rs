@@ -19,4 +19,4 @@ pub(super) use error::{Code, FiResult};
 pub(super) use events::{CmEvent, ProviderEvents};
 pub(super) use hints::{EndpointKind, find, shortfall};
 pub(super) use info::{Info, has_cuda, providers, socket_from_name, socket_to_name, trimmed_name, version};
-pub(super) use queue::{CompletionQueue, OpContext, RetiredQueue};
+pub(super) use queue::{CompletionQueue, OpContext};
