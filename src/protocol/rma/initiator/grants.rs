@@ -25,8 +25,8 @@ pub(crate) struct Grants {
     known: HashMap<RawHandle, RegionTerms>,
     /// In the order of the questions, which the answers keep.
     resolving: VecDeque<RawHandle>,
-    /// A handle that the peer has just said it does not know.
-    unknown: Option<RawHandle>,
+    /// The latest handles that the peer has said it does not know, until they are looked up.
+    unknown: VecDeque<RawHandle>,
     revoked: Vec<[u64; 4]>,
 }
 
@@ -40,7 +40,8 @@ impl Grants {
         if let Some(&terms) = self.known.get(&handle) {
             return Ok(Some(terms));
         }
-        if self.unknown.take() == Some(handle) {
+        if let Some(at) = self.unknown.iter().position(|&unknown| unknown == handle) {
+            self.unknown.remove(at);
             return Err(RmaFault::Handle);
         }
         self.ask(out, handle);
@@ -77,7 +78,8 @@ impl Grants {
             let access = wire::decode(&wire::ACCESSES, granted.access)?;
             self.known.insert(granted.handle, (access, has(flag::HAS_WORDS).then_some(grant)));
         } else {
-            self.unknown = Some(granted.handle);
+            self.unknown.truncate(MAX_RESOLVING - 1);
+            self.unknown.push_front(granted.handle);
         }
         Ok(())
     }
