@@ -48,6 +48,10 @@ impl Poller {
         let _ = epoll::delete(&self.0, fd);
     }
 
+    pub(crate) fn remove_raw(&self, fd: RawFd) {
+        let _ = self.control(libc::EPOLL_CTL_DEL, fd, 0, Trigger::WhileReadable);
+    }
+
     fn control(&self, operation: i32, fd: RawFd, key: u64, trigger: Trigger) -> Result<()> {
         let mut event = libc::epoll_event { events: trigger as u32, u64: key };
         // SAFETY: the event is valid for the call, and the kernel checks the descriptors.

@@ -300,6 +300,9 @@ fn a_device_that_fails_gives_back_its_regions_and_ends_its_connections() {
             let busy = || rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
             let before = busy();
             assert_is!(endpoint.wait_event_timeout(Duration::from_secs(1)), None);
+            let mut descriptor = [rustix::event::PollFd::new(endpoint, rustix::event::PollFlags::IN)];
+            assert_is!(endpoint.get_event(), None);
+            assert_eq!(rustix::event::poll(&mut descriptor, Some(&Default::default())), Ok(0));
             assert!(Duration::try_from(busy() - before).unwrap() < Duration::from_millis(200), "the wait spins");
             // SAFETY: the memory is still ours, and nothing writes it any more.
             #[allow(unsafe_code)]

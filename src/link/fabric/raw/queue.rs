@@ -11,7 +11,6 @@ use libfabric_sys as sys;
 use super::object::Object;
 use super::{Code, Domain, FiResult};
 use crate::link::fabric::quirks::Provider;
-use crate::os::signal::EventFd;
 
 /// Names an operation in its completion, and holds the scratch space that some providers ask for.
 #[repr(C)]
@@ -129,10 +128,6 @@ impl CompletionQueue {
         }
     }
 
-    pub(crate) fn retire(&self) -> RetiredQueue {
-        RetiredQueue { _object: self.object.clone(), descriptor: self.descriptor }
-    }
-
     /// The labels of the operations whose completions have been [saved](Self::save).
     pub(crate) fn saved_labels(&self) -> impl Iterator<Item = u32> {
         self.saved.iter().filter_map(|(entry, _)| label(entry))
@@ -226,24 +221,6 @@ impl CompletionQueue {
             return if Code::check(status) == Err(Code::AGAIN) { Ok(()) } else { Err(Code::AGAIN) };
         }
         self.others.iter().chain([&self.object]).try_for_each(|queue| queue.try_wait(&self.fabric))
-    }
-}
-
-/// A queue that will not be read again. It stays open, since the endpoint goes on watching its descriptor's number.
-pub(crate) struct RetiredQueue {
-    _object: Cq,
-    descriptor: Option<RawFd>,
-}
-
-impl RetiredQueue {
-    /// Gives that number to a descriptor that is never readable. The queue's endpoints must have closed.
-    pub(crate) fn silence(&mut self) {
-        if let Some(number) = self.descriptor.take()
-            && let Ok(silent) = EventFd::new()
-        {
-            // SAFETY: the number is the open queue's, which will only close it.
-            unsafe { libc::dup3(silent.fd(), number, libc::O_CLOEXEC) };
-        }
     }
 }
 

@@ -1,20 +1,21 @@
-//! What is left of an `ofi` link whose device has failed.
+//! What is left of an `ofi` link whose adapter has failed.
 //!
 //! Its completion queue will report nothing more, so only closing the provider's endpoint takes our memory back from it.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::link::fabric::raw::RetiredQueue;
 use crate::link::{Capabilities, Channel, Header, Link, Sink, Sleep, Token};
 use crate::memory::{Memory, Span};
+use crate::os::poller::Poller;
 use crate::uri::Address;
 
 /// All its channels have been reported closed.
 pub(super) struct FailedLink {
     pub(super) error: Error,
-    pub(super) queue: RetiredQueue,
+    /// It is empty, and stays open because the endpoint goes on watching it.
+    pub(super) poller: Poller,
 }
 
 impl Link for FailedLink {
@@ -37,12 +38,11 @@ impl Link for FailedLink {
     }
 
     fn arm(&mut self) -> Sleep {
-        self.queue.silence();
         Sleep::UntilSignalled
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        Vec::new()
+        vec![self.poller.as_fd().as_raw_fd()]
     }
 
     fn can_transfer(&self, _: &Memory) -> bool {

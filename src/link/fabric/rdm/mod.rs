@@ -14,7 +14,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -141,14 +141,18 @@ impl Link for RdmLink {
 
     fn successor(&mut self, sink: &mut dyn Sink) -> Option<Box<dyn Link>> {
         let error = self.data.failure.clone()?;
+        let poller = self.poller.take()?;
+        if let Some(descriptor) = self.data.channels.buffers.completions.descriptor {
+            poller.remove_raw(descriptor);
+        }
         for id in self.data.channels.ids() {
             self.end(id, CloseCause::Local(error.clone()), sink);
         }
-        Some(Box::new(FailedLink { error, queue: self.data.channels.buffers.completions.retire() }))
+        Some(Box::new(FailedLink { error, poller }))
     }
 
     fn arm(&mut self) -> Sleep {
-        if self.data.failure.is_some() {
+        if self.data.failure.is_some() && self.poller.is_some() {
             // The next tick replaces the link.
             return Sleep::For(Duration::ZERO);
         }
@@ -166,7 +170,8 @@ impl Link for RdmLink {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        self.data.channels.buffers.completions.descriptor.into_iter().collect()
+        let of_poller = self.poller.as_ref().map(|poller| poller.as_fd().as_raw_fd());
+        of_poller.or(self.data.channels.buffers.completions.descriptor).into_iter().collect()
     }
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {

@@ -21,6 +21,7 @@ use crate::link::fabric::raw::{
 use crate::link::network::LinkOptions;
 use crate::link::{Capabilities, CloseCause, MAX_SHORT_MESSAGE, Sink, Token};
 use crate::origin::Origin;
+use crate::os::poller::{Poller, Trigger};
 use crate::uri::{Address, MAX_URI, Transport};
 
 /// The receives that are posted from the start. More cost memory, and fewer leave more of a burst to the provider to keep.
@@ -31,6 +32,8 @@ pub(crate) struct RdmLink {
     // This drops the endpoint first, so that the endpoint closes before the buffers go.
     pub(super) shm: Option<ShmEndpoint>,
     pub(super) data: DataPath,
+    /// On an adapter, the endpoint watches the queue's descriptor through this, which [outlasts a failure](super::failed).
+    pub(super) poller: Option<Poller>,
     pub(super) directory: Directory,
     /// Where efa reports errors that belong to no operation. With no such queue, it aborts.
     pub(super) errors: Option<ProviderEvents>,
@@ -92,6 +95,13 @@ impl RdmLink {
             }
             _ => code.listen_error(address),
         })?;
+        let watch_queue = || -> rustix::io::Result<Poller> {
+            let (poller, queue) = (Poller::new()?, data.channels.buffers.completions.descriptor);
+            queue.map(|descriptor| poller.add(descriptor, 0, Trigger::WhileReadable)).transpose()?;
+            Ok(poller)
+        };
+        let poller = data.rma.has_adapter().then(watch_queue).transpose();
+        let poller = poller.map_err(|error| Error::os(format!("listen on {address}"), error))?;
         data.channels.takes_control = true;
         data.channels.psm3 = (provider == Provider::Psm3).then(|| Psm3Guard::open(&mut name));
         let address = Address::Ofi { provider: provider_name.into(), address: name_format.print(&name) };
@@ -100,6 +110,7 @@ impl RdmLink {
         Ok(Self {
             shm: (provider == Provider::Shm).then(|| ShmEndpoint::new(data.channels.buffers.receiver.clone(), &name)),
             data,
+            poller,
             // A peer on shm goes on using the entry that it was given, even once that is another's.
             directory: Directory::new(vector, provider != Provider::Shm),
             errors,

@@ -51,6 +51,10 @@ impl NativeRma {
         Some(DirectRma { allocated, registered_reads: registered, registered_writes: registered })
     }
 
+    pub(crate) fn has_adapter(&self) -> bool {
+        self.native == Some(NativeMode::Adapter)
+    }
+
     pub(crate) fn is_aliased(&self) -> bool {
         self.native == Some(NativeMode::Aliased)
     }
@@ -70,7 +74,7 @@ impl NativeRma {
             memory.set_gpu_direct(self.register_gpu(memory, gpu, buffers));
             return Ok(());
         }
-        if self.native != Some(NativeMode::Adapter) || memory.len() == 0 || memory.is_joined() {
+        if !self.has_adapter() || memory.len() == 0 || memory.is_joined() {
             return Ok(());
         }
         // The program's own memory need be writable only if something writes it.
