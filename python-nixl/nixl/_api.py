@@ -28,7 +28,6 @@ from ._job import Job
 from ._node import MAX_NAME_LEN, Node
 from ._peers import Peer, Peers
 from ._plan import Pieces, Plan, Prepared, check_are_apart, check_is_writable
-from ._registry import Registry
 from ._table import Records
 
 __all__ = [
@@ -91,7 +90,7 @@ class nixl_agent:
         for backend in config.backends:
             self.create_backend(backend)
         node = self._node = Node(self.name)
-        self._registry = Registry(self.name, node.endpoint)
+        self._registry = node.registry
         itself = Peer(self.name, node.instance, node.started_at, node.link_to(node.endpoint.uri, node.instance))
         self._peers = Peers(node, itself)
         weakref.finalize(self, node.close)
@@ -140,15 +139,18 @@ class nixl_agent:
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
         """Lets peers read the memory, and write it if all of it is writable.
 
-        Keep it allocated, a tensor's too, and its protection unchanged, until you deregister it.
+        Until you deregister it, keep it allocated and its protection unchanged. A PyTorch tensor's is kept for you.
         """
+        self._node.check_is_usable()
         descs = self.get_reg_descs(reg_list, mem_type)
         self._registry.register(descs)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Once this returns, no transfer touches the memory. Those that would have, ours or a peer's, fail."""
-        self._registry.deregister(self.get_reg_descs(dereg_list))
+        # A child may run the finalizers of its parent's objects.
+        if not self._node.is_inherited:
+            self._registry.deregister(self.get_reg_descs(dereg_list))
 
     # Peers
 
@@ -180,13 +182,14 @@ class nixl_agent:
 
     def check_remote_metadata(self, agent: Text, descs: nixlXferDList | None = None) -> bool:
         try:
-            self._remote_side(agent, *self._rows(descs or [], "DRAM"))
+            self._remote_side(agent, *self._rows([] if descs is None else descs, "DRAM"))
         except nixlNotFoundError:
             return False
         return True
 
     def make_connection(self, remote_agent: Text, backends: Sequence[str] = ()) -> None:
         """Starts to dial now, so that the first transfer need not."""
+        self._node.check_is_usable()
         self._peers.find(_str(remote_agent)).link.connect()
 
     # Transfers
@@ -241,10 +244,12 @@ class nixl_agent:
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> Literal["DONE", "PROC"]:
         """Starts it, and never waits. The peer gets the notification only once every byte is in place."""
+        self._node.check_is_usable()
         return checked(handle, nixl_xfer_handle, self).post(_bytes(notif_msg))
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> Literal["DONE", "PROC"]:
         """A failed transfer raises its cause, as in NIXL."""
+        self._node.check_is_usable()
         return checked(handle, nixl_xfer_handle, self).state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
@@ -260,6 +265,7 @@ class nixl_agent:
 
     def send_notif(self, remote_agent_name: Text, notif_msg: Text, backend: str | None = None) -> None:
         """It never waits. If the peer cannot be reached, the logger `nixl` gets a warning."""
+        self._node.check_is_usable()
         peer = self._peers.find(_str(remote_agent_name))
         peer.link.submit(Job(peer.name, True, (), _bytes(notif_msg)))
 
@@ -272,13 +278,14 @@ class nixl_agent:
         return self._node.take_notifications(self.notifs)
 
     def check_remote_xfer_done(
-        self, remote_agent_name: Text, lookup_tag: bytes, backends: Sequence[str] = (), tag_is_prefix: bool = True
+        self, remote_agent_name: Text, lookup_tag: Text, backends: Sequence[str] = (), tag_is_prefix: bool = True
     ) -> bool:
         """Takes the first notification from that agent that starts with the tag, or else that contains it."""
         arrived = self.update_notifs().get(_str(remote_agent_name), [])
+        tag = _bytes(lookup_tag)
         matches = bytes.startswith if tag_is_prefix else bytes.__contains__
         for message in arrived.copy():
-            if matches(message, lookup_tag):
+            if matches(message, tag):
                 # Another thread may have taken it.
                 with contextlib.suppress(ValueError):
                     arrived.remove(message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import weakref
 from enum import IntEnum
 from typing import Any, TypeAlias, TypeVar
 
@@ -134,6 +135,8 @@ class nixlRegDList(DescriptorList):
         if isinstance(descs, np.ndarray):
             descs = [(*row, "") for row in rows_of(descs, 3).tolist()]
         self.pieces: list[Piece] = []
+        # The storage of each piece, if they came from tensors. A registration keeps it alive, but a list does not.
+        self.storages: list[weakref.ref[Any]] = []
         whole = operator.index
         try:
             for address, length, device, _ in descs:
@@ -150,6 +153,9 @@ class nixlRegDList(DescriptorList):
 
     def __getitem__(self, index: int) -> tuple[int, int, int, bytes]:
         return (*self.pieces[operator.index(index)][:3], b"")
+
+    def __reduce__(self) -> tuple[type[nixlRegDList], tuple[nixl_mem_t, Numbers]]:
+        return nixlRegDList, (self.kind, self.rows)
 
     def trim(self) -> nixlXferDList:
         return nixlXferDList(self.kind, self.rows)
@@ -185,5 +191,13 @@ def _of_tensors(wanted: type[L], tensors: Any) -> L:
             raise nixlInvalidParamError(f"item {index} is not a tensor on {kind!r}, as the first one is")
         if not tensor.is_contiguous():
             raise nixlInvalidParamError(f"tensor {index} is not contiguous")
+        if hasattr(tensor, "is_conj") and tensor.is_conj():
+            raise nixlInvalidParamError(f"the memory of tensor {index} does not hold its values: use resolve_conj()")
+        if hasattr(tensor, "is_neg") and tensor.is_neg():
+            raise nixlInvalidParamError(f"the memory of tensor {index} does not hold its values: use resolve_neg()")
     rows = [(each.data_ptr(), each.numel() * each.element_size(), max(each.get_device(), 0)) for each in tensors]
-    return wanted(MEMORY_TYPES[kind], np.array(rows))
+    descs = wanted(MEMORY_TYPES[kind], np.array(rows))
+    if isinstance(descs, nixlRegDList) and all(hasattr(each, "untyped_storage") for each in tensors):
+        # Not the tensor: it may be a passing view, or have a finalizer that deregisters it.
+        descs.storages = [weakref.ref(each.untyped_storage()) for each in tensors]
+    return descs

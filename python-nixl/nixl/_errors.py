@@ -37,7 +37,7 @@ class nixlNoTelemetryError(NixlError):
 
 
 class nixlNotAllowedError(NixlError):
-    """The metadata is of an agent that a later one of its name has replaced."""
+    """The metadata is of an agent that a later one of its name has replaced, or the agent is a parent process's."""
 
     status = "NIXL_ERR_NOT_ALLOWED"
 

@@ -1,5 +1,6 @@
 """The handles of prepared lists and of transfers. Each keeps its agent alive until it is released."""
 
+import threading
 import time
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -61,6 +62,8 @@ class nixl_xfer_handle:
         self._notification = notification
         self._job: Job | None = None
         self._post_seconds = 0.0
+        # Of threads that post and release at once, it decides which is first. No call is made while it is held.
+        self._lock = threading.RLock()
 
     def post(self, notification: bytes) -> Literal["DONE", "PROC"]:
         plan = self._unreleased_plan()
@@ -69,16 +72,21 @@ class nixl_xfer_handle:
             if previous.ended_at is None:
                 self._peer.link.advance()
             if previous.ended_at is None:
-                raise nixlRepostActiveError("the transfer is still running, so it cannot be posted again")
+                raise _still_running()
             previous.wait_for_strays()
-        self._notification = notification or self._notification
-        job = Job(self._peer.name, self._is_write, plan.rmas, self._notification or None)
+        notification = notification or self._notification
+        job = Job(self._peer.name, self._is_write, plan.rmas, notification or None)
         try:
-            self._job = job
+            with self._lock:
+                if is_first := self._job is previous and self._plan is not None:
+                    self._job, self._notification = job, notification
+            if not is_first:
+                self._unreleased_plan()
+                raise _still_running()
             self._peer.link.submit(job)
         except BaseException:
             # A signal handler has raised, perhaps before the link had the job, which would then never end.
-            if job.ended_at is None and job not in self._peer.link.jobs():
+            if self._job is job and job.ended_at is None and job not in self._peer.link.jobs():
                 self._peer.link.submit(job)
             raise
         self._post_seconds = time.monotonic() - job.started_at
@@ -101,12 +109,14 @@ class nixl_xfer_handle:
 
     def release(self) -> None:
         """Stops the transfer if it is running. Bytes of a write that have already left may still land at the peer."""
-        if (job := self._job) is not None:
+        with self._lock:
+            job, self._plan = self._job, None
+        if job is not None:
             if job.ended_at is None:
                 job.cancel()
                 self._peer.link.advance()
             job.wait_for_strays()
-        self._job = self._plan = self.agent = None
+        self._job = self.agent = None
 
     def _unreleased_plan(self) -> Plan:
         if (plan := self._plan) is None:
@@ -130,6 +140,10 @@ def checked(handle: object, kind: type[H], agent: object) -> H:
     if handle.agent is not agent and handle.agent is not None:
         raise nixlInvalidParamError(f"the {kind.__name__} is another agent's")
     return handle
+
+
+def _still_running() -> nixlRepostActiveError:
+    return nixlRepostActiveError("the transfer is still running, so it cannot be posted again")
 
 
 def _state_of(job: Job) -> Literal["DONE", "PROC"]:

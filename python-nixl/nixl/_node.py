@@ -17,9 +17,10 @@ import fabricci
 from fabricci import events
 
 from ._encoding import INSTANCE_LEN
-from ._errors import nixlBackendError
+from ._errors import nixlBackendError, nixlNotAllowedError
 from ._job import log
 from ._link import Link
+from ._registry import Registry
 
 # A connect payload has 1,024 bytes, for the peer's instance and our name.
 MAX_NAME_LEN = 1024 - INSTANCE_LEN
@@ -33,7 +34,15 @@ _THREAD_NAME = "fabricci-nixl"
 
 # The nodes of this process, by instance.
 _nodes: weakref.WeakValueDictionary[bytes, Node] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_nodes.clear)
+
+
+def _disown_nodes() -> None:
+    for node in _nodes.values():
+        node.is_inherited = True
+    _nodes.clear()
+
+
+os.register_at_fork(after_in_child=_disown_nodes)
 
 
 def is_in_this_process(instance: bytes) -> bool:
@@ -66,7 +75,11 @@ class Node:
         self.started_at = time.time_ns()
         _nodes[self.instance] = self
         self._name = name
+        # Whether this process is a forked child, which has neither the node's thread nor its endpoint.
+        self.is_inherited = False
         self._pid = os.getpid()
+        # It is here so that its tensors outlive the transfers that closing waits for.
+        self.registry = Registry(name, self.endpoint)
         # Ray never takes its notifications. They wait here, since unread messages would hold up the peer's transfers.
         self._notifications: deque[tuple[str, bytes]] = deque()
         # Only the thread changes these three.
@@ -82,12 +95,17 @@ class Node:
             self._cancel_exit_hook = Finalize(None, self._finish_jobs, exitpriority=1).cancel
         _start_thread(self._serve, _THREAD_NAME, is_daemon=True)
 
+    def check_is_usable(self) -> None:
+        if self.is_inherited:
+            raise nixlNotAllowedError(f"the agent {self._name!r} is the parent process's: make a new one after fork")
+
     def link_to(self, uri: str, instance: bytes) -> Link:
         link = Link(self.endpoint, uri, instance + self._name.encode())
         self._all_links.add(weakref.ref(link, self._all_links.discard))
         return link
 
     def take_notifications(self, into: dict[str, list[bytes]]) -> dict[str, list[bytes]]:
+        self.check_is_usable()
         if not self._notifications:
             let_threads_run()
         # Another thread may be taking them too.

@@ -27,6 +27,8 @@ class Registration:
     record: bytes
     # Memory that was registered twice stays until it has been deregistered twice.
     count: int = 0
+    # That of a tensor. If it were freed, a transfer would crash the process, or reach another tensor.
+    storage: object = None
 
 
 class Snapshot(NamedTuple):
@@ -51,12 +53,15 @@ class Registry:
         """Registers all of them, or none."""
         pieces, find_mapping = descs.pieces, self._mappings.finder()
         with self._lock:
-            for index, piece in enumerate(pieces):
-                try:
-                    self._add(piece, find_mapping)
-                except BaseException:
-                    self._remove(pieces[:index])
-                    raise
+            added_count = 0
+            try:
+                for piece in pieces:
+                    storage = descs.storages[added_count]() if descs.storages else None
+                    self._add(piece, storage, find_mapping)
+                    added_count += 1
+            except BaseException:
+                self._remove(pieces[:added_count])
+                raise
 
     def deregister(self, descs: nixlRegDList) -> None:
         """Deregisters all of them, or none. Once this returns, no transfer of any agent touches the memory."""
@@ -86,7 +91,7 @@ class Registry:
             raise nixlNotFoundError(f"{_describe(piece)} are not a registration of the agent {self._owner!r}")
         return found
 
-    def _add(self, piece: Piece, find_mapping: Callable[[int], Mapping | None]) -> None:
+    def _add(self, piece: Piece, storage: object, find_mapping: Callable[[int], Mapping | None]) -> None:
         if (registration := self._registrations.get(piece)) is None:
             address, length, _, kind = piece
             try:
@@ -99,15 +104,32 @@ class Registry:
             record = PACKED_RECORD.pack(*piece, self._version + 1, can_write, region.handle)
             registration = self._registrations[piece] = Registration(region, record)
             self._version += 1
+        if storage is not None:
+            registration.storage = storage
         registration.count += 1
 
     def _remove(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
+        """Once it has begun, it finishes though a signal handler raises."""
+        left, ended = pieces.copy(), list[Registration]()
+        try:
+            self._carry_on_removing(left, ended)
+        except BaseException:
+            self._carry_on_removing(left, ended)
+            raise
+
+    def _carry_on_removing(self, left: list[Piece], ended: list[Registration]) -> None:
+        # A signal handler runs only at a call or between turns, so each turn is made whole or not at all.
+        while left:
+            piece = left[-1]
             registration = self._registrations[piece]
             registration.count -= 1
+            del left[-1]
             if not registration.count:
-                self._registrations.pop(piece).region.close()
+                del self._registrations[piece]
                 self._version += 1
+                ended += [registration]
+        for registration in ended:
+            registration.region.close()
 
 
 def _records(registrations: list[Registration]) -> Records:

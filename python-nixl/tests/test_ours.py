@@ -7,10 +7,12 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -362,6 +364,94 @@ def test_a_program_that_forks_and_exits_sends_its_last_notification(local: Side)
         agent.send_notif("local", b"goodbye")
     """)
     assert local.notifications(1) == [("brief", b"goodbye")]
+
+
+def test_a_forked_child_is_told_that_the_agent_is_its_parents(start_remote: StartRemote) -> None:
+    remote = start_remote("remote", 1)
+    metadata, theirs = remote.metadata(), layers(remote, 0)
+    remote.freeze()
+    output = run_program(f"""if True:
+        import os, warnings, nixl_support
+        warnings.simplefilter("ignore", DeprecationWarning)
+        side = nixl_support.Side("parent", 1)
+        agent = side.agent
+        agent.add_remote_agent({metadata!r})
+        running, unposted = (each("READ", [side.layer(0)], {theirs}) for each in (side.start, side.make))
+        if not os.fork():
+            for call in (
+                lambda: agent.check_xfer_state(running),
+                lambda: agent.transfer(unposted),
+                lambda: agent.send_notif("remote", b"lost"),
+                lambda: agent.make_connection("remote"),
+                lambda: side.register(0),
+                agent.get_new_notifs,
+                agent.update_notifs,
+                running.release,
+                lambda: side.deregister(0),
+            ):
+                try:
+                    print(call(), flush=True)
+                except Exception as error:
+                    print(type(error).__name__, "fork" in str(error), flush=True)
+            os._exit(0)
+        os._exit(os.wait()[1])
+    """)
+    assert output.splitlines() == ["nixlNotAllowedError True"] * 7 + ["None"] * 2
+
+
+def tensor_on(storage: Any) -> Any:
+    """As much of a PyTorch tensor as registering uses."""
+    return SimpleNamespace(
+        device=SimpleNamespace(type="cpu"),
+        untyped_storage=lambda: storage,
+        data_ptr=lambda: storage.ctypes.data,
+        numel=lambda: storage.size,
+        element_size=lambda: storage.itemsize,
+        get_device=lambda: -1,
+        is_contiguous=lambda: True,
+    )
+
+
+@pytest.mark.parametrize("is_listed_first", [False, True])
+def test_a_dropped_tensor_keeps_its_memory_until_it_is_deregistered(local: Side, is_listed_first: bool) -> None:
+    owner, tensor = nixl_agent("owner"), tensor_on(np.full(local.layers[0].shape, 7, np.uint8))
+    storage = weakref.ref(tensor.untyped_storage())
+    descs = owner.register_memory(owner.get_reg_descs([tensor]) if is_listed_first else [tensor])
+    del tensor
+    assert storage() is not None
+    local.agent.add_remote_agent(owner.get_agent_metadata())
+    local.move("READ", layers(local, 0), pickle.loads(pickle.dumps(descs)).trim(), "owner")
+    assert (local.layers[0] == 7).all()
+    owner.deregister_memory(descs)
+    assert storage() is None
+
+
+def test_a_tensor_that_is_dropped_with_its_agent_is_written_and_then_freed(local: Side) -> None:
+    agent, tensor = nixl_agent("brief"), tensor_on(np.full(local.layers[0].shape, 7, np.uint8))
+    storage = weakref.ref(tensor.untyped_storage())
+    ours, theirs = agent.register_memory(tensor).trim(), agent.get_xfer_descs(layers(local, 0), "DRAM")
+    del tensor
+    assert storage() is not None
+    agent.transfer(agent.initialize_xfer("WRITE", ours, theirs, agent.add_remote_agent(local.metadata()), b"done"))
+    del agent
+    assert (local.contents_when_notified()[: local.pages] == 7).all()
+    eventually(lambda: storage() is None)
+
+
+@pytest.mark.parametrize("mark", ["conj", "neg"])
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_refused(local: Side, mark: str) -> None:
+    tensor = tensor_on(local.layers[0])
+    setattr(tensor, f"is_{mark}", lambda: True)
+    for call in (local.agent.register_memory, local.agent.get_xfer_descs):
+        with pytest.raises(bindings.nixlInvalidParamError, match=f"resolve_{mark}"):
+            call([tensor])
+
+
+def test_a_tag_may_be_text_and_descriptors_to_check_may_be_an_array(local: Side, remote: Remote) -> None:
+    local.agent.send_notif("local", "request 1")
+    eventually(lambda: local.agent.check_remote_xfer_done("local", "request"))
+    assert local.call_agent("check_remote_metadata", "remote", remote.page_rows())
+    assert not local.call_agent("check_remote_metadata", "remote", np.array([[8, 8, 0]]))
 
 
 def test_the_configuration_file_gives_a_key_and_an_address(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -114,6 +114,54 @@ def test_an_rma_that_an_interrupt_hid_touches_no_memory_after_its_transfer_has_e
     assert (local.layers[0].min(), remote.contents().max()) == (2, 0)
 
 
+def test_an_interrupted_deregistration_ends_all_of_its_list_or_none(link: str) -> None:
+    owner, writer = Side("owner", 3), Side("writer", 1)
+    writer.fill(1)
+    descs = owner.agent.get_reg_descs([(*owner.layer(index), "") for index in range(3)], "DRAM")
+    for point in itertools.count():
+        writer.agent.add_remote_agent(owner.metadata())
+        handles = [writer.make("WRITE", [writer.layer(0)], [owner.layer(index)], "owner") for index in range(3)]
+        with contextlib.suppress(KeyboardInterrupt), at_switch_point(point, interrupt) as acted:
+            owner.agent.deregister_memory(descs)
+        with contextlib.suppress(bindings.nixlNotFoundError):
+            owner.agent.deregister_memory(descs)
+        for index, handle in enumerate(handles):
+            with pytest.raises(bindings.nixlBackendError):
+                writer.run(handle)
+            assert not owner.call_agent("check_remote_metadata", "owner", [owner.layer(index)])
+        assert not owner.contents().any()
+        if not acted:
+            break
+        owner.agent.register_memory(descs)
+
+
+@pytest.mark.parametrize("rival", ["transfer", "release_xfer_handle"])
+def test_a_handle_that_two_threads_use_at_once_leaves_nothing_running_after_its_release(
+    start_remote: StartRemote, rival: str
+) -> None:
+    remote, local = start_remote("remote", 1), Side("local", 1)
+    local.agent.add_remote_agent(remote.metadata())
+    remote.fill(1)
+    ours, theirs = [local.layer(0)], [remote.layer(0)]
+    # While the peer is frozen, the link is dialling, so every job waits.
+    remote.freeze()
+
+    def call(method: str, handle: object) -> None:
+        refusals = bindings.nixlRepostActiveError, bindings.nixlInvalidParamError, bindings.nixlCancelledError
+        with contextlib.suppress(*refusals):
+            local.call_agent(method, handle)
+
+    for point in range(30):
+        handle = local.make("READ", ours, theirs)
+        with at_switch_point(point, functools.partial(call, rival, handle)) as acted:
+            call("transfer", handle)
+        if rival == "transfer" or not acted:
+            local.agent.release_xfer_handle(handle)
+    remote.thaw()
+    local.move("READ", [(ours[0][0], 0, 0)], [(theirs[0][0], 0, 0)])
+    assert not local.contents().any()
+
+
 def test_an_interrupt_while_dialling_loses_no_later_notification_and_no_connection(link: str) -> None:
     other = Side("other", 1)
     counters = other.agent._node.endpoint.counters
