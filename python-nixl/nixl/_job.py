@@ -132,9 +132,9 @@ class Job:
 
     def wait_for_strays(self) -> None:
         """Call it once the job has ended or been cancelled. A peer that is silent holds it up for the peer timeout."""
-        if self._started_count > len(self._transfers) and self._connection:
+        if self._started_count > len(self._transfers) and (connection := self._connection):
             with contextlib.suppress(fabricci.Error):
-                self._connection.flush()
+                connection.flush()
             self._connection = None
 
     def _stop_transfers(self) -> None:

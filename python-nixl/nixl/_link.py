@@ -149,6 +149,8 @@ class Link:
             if job.is_running() or job.has_more_to_start():
                 self._running.append(job)
             else:
+                # A program may add a successor as soon as it sees the failure, which can be before the event is here.
+                self.has_lost_peer |= job.failure is not None and self.connection.closed
                 job.end()
             self._waiting.popleft()
 

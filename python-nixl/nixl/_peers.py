@@ -95,6 +95,8 @@ class Peers:
         for other in earlier:
             self._forget(other)
         if peer is not latest:
+            # If that one is dead, this shows it, so that a later call succeeds.
+            latest.link.connect()
             raise nixlNotAllowedError(
                 f"the metadata is of an agent {name!r} that started before the one that has been added:"
                 f" to use it all the same, call remove_remote_agent first"

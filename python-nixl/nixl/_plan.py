@@ -117,10 +117,10 @@ def _check_lengths(ours: Numbers, theirs: Numbers) -> None:
 
 
 def check_is_writable(targets: Pieces) -> None:
-    table, records, _, lengths = targets
+    table, records, _, _ = targets
     if not table.has_read_only:
         return
-    is_refused = (table.records["is_writable"][records] == 0) & (lengths > 0)
+    is_refused = table.records["is_writable"][records] == 0
     if np.count_nonzero(is_refused):
         index = int(is_refused.argmax())
         record = table.records[records[index]]

@@ -98,6 +98,21 @@ def test_a_successor_whose_clock_is_behind_replaces_a_peer_that_has_gone(local: 
     assert np.array_equal(local.layers[0], second.layers[0])
 
 
+def test_such_a_successor_is_soon_taken_even_if_the_dead_peer_was_never_dialled(local: Side) -> None:
+    first, second = Side("other", 1), Side("other", 1)
+    second.agent._node.started_at -= 3600 * 10**9
+    local.agent.add_remote_agent(first.metadata())
+    del first.agent
+
+    def is_taken() -> bool:
+        try:
+            return bool(local.agent.add_remote_agent(second.metadata()))
+        except bindings.nixlNotAllowedError:
+            return False
+
+    eventually(is_taken)
+
+
 def test_a_notification_for_a_dead_peer_is_logged(link: str, caplog: pytest.LogCaptureFixture) -> None:
     local = Side("local")
     local.agent.add_remote_agent(Side("gone").metadata())
@@ -589,6 +604,8 @@ def test_memory_with_a_read_only_page_is_never_written_from_either_end(kernel: N
         peer.make("WRITE", theirs, whole, "owner")
     with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
         owner.make("READ", whole, theirs, "peer")
+    with pytest.raises(bindings.nixlInvalidParamError, match=r"'owner' .* read-only"):
+        peer.make("WRITE", [(theirs[0][0], 0, 0)], [(whole[0][0], 0, 0)], "owner")
     # The owner refuses too, so it does not depend on the peer's check.
     peer.agent._peers.find("owner").table.has_read_only = False
     with pytest.raises(bindings.nixlBackendError):
