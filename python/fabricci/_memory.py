@@ -116,9 +116,9 @@ class Region(_native.Exporter):
         """Makes the handle stale and ends the windows, without waiting for any peer. Views of it stay valid."""
         self._native.close()
 
-    def __del__(self) -> None:
-        # In a cycle with its buffer, the collector may empty that before it frees the native half.
-        self._native.close()
+    # In a cycle with its buffer, the collector may empty that before it frees the native half. This runs no Python
+    # code, in which a Ctrl-C would be raised and then ignored.
+    __del__ = property(operator.attrgetter("_native.close"))
 
     def __len__(self) -> int:
         return self._native.length

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 import time
 import warnings
 import weakref
@@ -164,3 +165,13 @@ def test_a_task_that_only_its_wait_refers_to_is_not_collected(link):
             assert await connection.recv(LONG) == b"alive"
 
     asyncio.run(main())
+
+
+def test_a_region_s_finalizer_runs_no_python_code_that_could_swallow_ctrl_c(endpoint):
+    buffer, calls = bytearray(8), []
+    region = endpoint.register(buffer)
+    sys.settrace(lambda frame, *_: calls.append(frame.f_code.co_name))
+    del region
+    sys.settrace(None)
+    assert calls == []
+    buffer.append(0)

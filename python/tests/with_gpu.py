@@ -2,6 +2,8 @@
 
 Each test has its own process, since the frameworks read their variables once.
 """
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs, allow-incomplete-defs
+# mypy: disable-error-code=import-not-found
 
 import importlib.util
 import sys
