@@ -13,7 +13,7 @@ mod loader;
 pub use calls::*;
 pub use generated::*;
 pub use guard::{tidily, with_own_settings, without_rxm_segments};
-pub use loader::{Library, load};
+pub use loader::{Library, load, set_fallback};
 
 /// The version that the structs here belong to. Asking for it keeps a newer library from writing past their ends.
 pub const API_VERSION: u32 = 1 << 16 | 17;

@@ -1,6 +1,6 @@
 //! Opens libfabric, once, and binds its exported functions.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -20,6 +20,13 @@ pub struct Library {
     pub fi_freeparams: unsafe extern "C" fn(*mut fi_param),
 }
 
+static FALLBACK: OnceLock<CString> = OnceLock::new();
+
+/// Names a copy of libfabric for [`load`] to take if the host's is missing or too old. Only the first call counts.
+pub fn set_fallback(path: CString) {
+    _ = FALLBACK.set(path);
+}
+
 /// Loads `libfabric.so.1` and starts its providers. It is never unloaded. A failure is not remembered.
 pub fn load() -> Result<&'static Library, String> {
     static LOADED: OnceLock<Library> = OnceLock::new();
@@ -30,13 +37,28 @@ pub fn load() -> Result<&'static Library, String> {
     let _alone = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
     match LOADED.get() {
         Some(library) => Ok(library),
-        None => tidily(open).map(|library| LOADED.get_or_init(|| library)),
+        None => tidily(open_hosts_or_fallback).map(|library| LOADED.get_or_init(|| library)),
     }
 }
 
-fn open() -> Result<Library, String> {
+fn open_hosts_or_fallback() -> Result<Library, String> {
+    open(c"libfabric.so.1").or_else(|hosts| match FALLBACK.get() {
+        Some(path) if !is_in_global_scope() => {
+            open(path).map_err(|cause| format!("{hosts}, and the copy that stands in for it fails too: {cause}"))
+        }
+        _ => Err(hosts),
+    })
+}
+
+/// Whether the program links a libfabric. A second copy's calls to its own functions would then reach that one.
+fn is_in_global_scope() -> bool {
+    // SAFETY: the name is a C string.
+    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"fi_version".as_ptr()) }.is_null()
+}
+
+fn open(name: &CStr) -> Result<Library, String> {
     // SAFETY: the name is a C string, and libfabric's constructors need nothing of us.
-    let handle = unsafe { libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+    let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
     if handle.is_null() {
         return Err(last_error());
     }

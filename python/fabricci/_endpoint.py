@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from . import _devices, _exit, _logs, _native, events
+from . import _exit, _logs, _native, events
 from ._memory import Message, Region
 from ._values import Address, Attribute, Counters, Identity, Process, identity_from, origin_from
 from .errors import InvalidArgument
@@ -94,8 +94,6 @@ class BaseEndpoint(ABC, Generic[R, C]):
         limits = {"send_timeout": send_timeout, "linger": linger}
         settings |= {name: value for name, value in limits.items() if value is not ...}
         _logs.start()
-        if device is not None or any(map(_devices.may_need_libfabric, [uri or facing, *also_listen])):
-            _devices.find_libfabric()
         self._native = _native.Endpoint(uri, facing, settings)
         self._prepare_waits(spin)
         _exit.close_when_worker_ends(self._native)

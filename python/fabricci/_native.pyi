@@ -23,8 +23,8 @@ __all__ = [
     "Transfer",
     "Window",
     "devices",
-    "has_libfabric",
     "log_to",
+    "set_fallback_libfabric",
     "start_daemon",
 ]
 
@@ -33,8 +33,8 @@ VERSION: str
 _T = TypeVar("_T")
 
 def devices() -> list[tuple[str, str, str, bool]]: ...
-def has_libfabric() -> bool: ...
 def log_to(pipe: int) -> None: ...
+def set_fallback_libfabric(path: bytes) -> None: ...
 def start_daemon(name: str, function: Callable[[], object]) -> Job: ...
 
 class Exporter:

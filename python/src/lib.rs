@@ -30,7 +30,7 @@ mod _native {
             region::{Region, Window},
             request::Request,
             rma::{Rma, Shape},
-            settings::{devices, has_libfabric},
+            settings::{devices, set_fallback_libfabric},
             transfer::Transfer,
         },
         logs::log_to,

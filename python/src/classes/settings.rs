@@ -93,7 +93,9 @@ pub fn devices(py: Python<'_>) -> PyResult<Vec<(String, &'static str, String, bo
         .collect())
 }
 
+/// Names the libfabric for a host that has no usable one. It is loaded only when a fabric needs it.
 #[pyfunction]
-pub fn has_libfabric(py: Python<'_>) -> bool {
-    py.detach(|| fabricci::libfabric().is_ok())
+pub fn set_fallback_libfabric(path: &[u8]) -> PyResult<()> {
+    libfabric_sys::set_fallback(std::ffi::CString::new(path)?);
+    Ok(())
 }
