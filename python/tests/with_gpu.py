@@ -2,25 +2,24 @@
 
 Each test has its own process, since the frameworks read their variables once.
 """
-# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs
 # mypy: disable-error-code=import-not-found
 
 import importlib.util
 import sys
-from collections.abc import Callable
 
 import pytest
 
 import fabricci
-from support import LONG, MIB, Program, pattern, source_of
+from support import LONG, MIB, ROOT, Program, pattern, source_of
 
 ALLOCATORS = ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"]
 
 
-def start(framework, function: Callable[..., None], *arguments: object, **variables: str) -> Program:
+def start(framework, function, *arguments, wrapper=(), **variables):
     if not importlib.util.find_spec(framework):
         pytest.skip(f"{framework} is not installed")
-    return Program(sys.executable, "-X", "faulthandler", "-c", source_of(function, *arguments), env=variables)
+    return Program(*wrapper, sys.executable, "-X", "faulthandler", "-c", source_of(function, *arguments), env=variables)
 
 
 def write_after_kernels(link, name):
@@ -249,3 +248,28 @@ def test_an_owner_of_layers_outlives_a_writer_that_is_killed(link):
     doomed.kill()
     start("torch", write_layers, uri, 2, False).finish()
     assert owner.finish() == "[2]"
+
+
+def read_through_nixl(path):
+    import torch
+
+    sys.path.append(path)
+    from nixl._api import nixl_agent
+
+    owner, reader = nixl_agent("owner"), nixl_agent("reader")
+    sources = [torch.randn(MIB, device="cuda") for _ in range(32)]
+    targets = [torch.zeros(MIB, device="cuda") for _ in sources]
+    torch.cuda.synchronize()
+    theirs, ours = owner.register_memory(sources), reader.register_memory(targets)
+    name = reader.add_remote_agent(owner.get_agent_metadata())
+    handle = reader.initialize_xfer("READ", ours.trim(), theirs.trim(), name)
+    state = reader.transfer(handle)
+    while state == "PROC":
+        state = reader.check_xfer_state(handle)
+    assert all(map(torch.equal, sources, targets))
+
+
+def test_tensors_move_through_nixl_s_api():
+    # Agents listen on the network.
+    alone = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
+    start("torch", read_through_nixl, str(ROOT / "python-nixl"), wrapper=alone).finish()
