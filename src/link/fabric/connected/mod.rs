@@ -4,6 +4,8 @@ mod datagrams;
 mod handshake;
 mod manager;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;

@@ -144,7 +144,7 @@ impl ConnectedLink {
         if is_established {
             endpoint.shut_down();
         }
-        // Some adapters erase a closed connection's completions, and the shared receives in them would never return.
+        // Some adapters erase a closed connection's completions, and the packets in them would be lost.
         if self.is_verbs() {
             self.data.channels.buffers.completions.save();
         }
@@ -153,6 +153,9 @@ impl ConnectedLink {
             sockets.closing(socket);
         }
         drop(endpoint);
+        if self.is_verbs() {
+            self.data.channels.buffers.replace_lost_receives(id);
+        }
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.remove_channel(id);
         }

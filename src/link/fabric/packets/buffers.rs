@@ -260,12 +260,37 @@ impl Buffers {
         self.posted != before
     }
 
-    /// Whether a receive still waits for a packet to begin. It does not once a later one has finished, or once a
-    /// packet's first word, never zero, is in it.
+    /// Replaces the receives that a connection had begun to fill when it closed, and that will never be reported. An
+    /// adapter takes its time to fail those, and the closing erases any failure that has not been read.
+    pub(crate) fn replace_lost_receives(&mut self, closed: ChannelId) {
+        self.completions.save();
+        let count = self.receives.len();
+        for index in std::mem::take(&mut self.receives) {
+            let is_lost = matches!(self.entries[index as usize].used, BufferUse::Receiving(_))
+                && self.addressee(index) == closed
+                && self.completions.saved_labels().all(|label| label != index);
+            if is_lost {
+                // A peer can put that id in a packet on another connection, whose receive is still under way. So the
+                // entry is never used again.
+                let entry = &mut self.entries[index as usize];
+                (entry.used, entry.pages) = (BufferUse::Ours, None);
+            } else {
+                self.receives.push(index);
+            }
+        }
+        self.grow_to(count);
+    }
+
+    /// Whether a receive still waits for a packet to begin. It does not once a later one has finished.
     fn is_idle(&self, index: u32) -> bool {
         matches!(self.entries[index as usize].used, BufferUse::Receiving(order) if order > self.latest_finished)
-            // SAFETY: the word is mapped and aligned. It is volatile because an adapter may be writing it.
-            && unsafe { self.local(index, 8).start.cast::<u64>().read_volatile() } == 0
+            && self.addressee(index) == ChannelId::NONE
+    }
+
+    /// The channel that a posted receive's packet is for, or none if the packet has not begun.
+    fn addressee(&self, index: u32) -> ChannelId {
+        // SAFETY: the word is mapped and aligned. It is volatile because an adapter may be writing it.
+        ChannelId(u64::from_le(unsafe { self.local(index, 8).start.cast::<u64>().read_volatile() }))
     }
 
     /// Takes the operation at this position of the completion queue's latest batch.
