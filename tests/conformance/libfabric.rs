@@ -1,7 +1,6 @@
 //! `tcp` and `sm` need no libfabric: they never load it, and they work where it is missing.
 
-use std::path::Path;
-use std::{fs, process};
+use std::{env, fs, process};
 
 use crate::assert_is;
 use crate::support::*;
@@ -69,7 +68,7 @@ fn devices_and_the_default_endpoint_load_no_libfabric_when_cci_ctp_keeps_tcp_and
 
 #[test]
 fn devices_and_the_default_endpoint_load_no_libfabric_when_the_file_has_only_tcp_sections() {
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-tcp.ini", process::id()));
+    let path = env::temp_dir().join(format!("{}-tcp.ini", process::id()));
     let sections = "[a]\ntransport = tcp\n[b]\ntransport = tcp\nip = 127.0.0.1\n[c]\ntransport = tcp\ninterface = lo\n";
     fs::write(&path, sections).unwrap();
     with_variables(&[("CCI_CONFIG", path.to_str().unwrap())], |_| {

@@ -127,6 +127,6 @@ fn two_spinning_processes_share_one_core() {
                 start.elapsed() / rounds
             ),
         );
-        assert!(used < ms(1), "the server spun for {used:?} a round instead of yielding");
+        assert!(used < ms(1) * slowdown(), "the server spun for {used:?} a round instead of yielding");
     });
 }

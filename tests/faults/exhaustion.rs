@@ -72,7 +72,7 @@ fn a_server_out_of_descriptors_keeps_serving_does_not_spin_and_recovers() {
         connections.iter().for_each(|connection| round_trip(&endpoint, connection));
         thread::sleep(ms(300));
         let used = system::cpu_time(echo.id()) - used;
-        assert!(used < ms(200), "the server used {used:?} of CPU");
+        assert!(used < ms(200) * slowdown(), "the server used {used:?} of CPU");
         connections.iter().for_each(Connection::disconnect);
         idle.await_return(echo.id());
         Remote::open(&endpoint, &echo.uri, MIB).exercise(&endpoint);

@@ -10,7 +10,8 @@ fn a_waiting_endpoint_with_100_connections_uses_under_a_thousandth_of_a_core() {
         let (echo, endpoint) = (Echo::start(link), Endpoint::bind(link).unwrap());
         let connections: Vec<_> = (0..100).map(|_| endpoint.reach(&echo.uri)).collect();
         connections.iter().for_each(|connection| round_trip(&endpoint, connection));
-        thread::sleep(ms(300));
+        // For some seconds the server trims its rings and runs a last timer for each connection. Emulated, that is too much.
+        thread::sleep(if slowdown() > 1 { Duration::from_secs(12) } else { ms(300) });
         let (time, before) = (Duration::from_secs(size(2, 20)), system::cpu_time(echo.id()));
         thread::sleep(time);
         let used = system::cpu_time(echo.id()) - before;

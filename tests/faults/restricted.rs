@@ -96,7 +96,10 @@ fn dropped_regions_are_freed_where_no_hole_can_be_punched() {
 fn a_kernel_that_gives_us_our_own_credentials_for_a_peers_is_not_believed() {
     let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/own_credentials.so");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/own_credentials.c");
-    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o", library, source]).status().unwrap().success());
+    let Ok(status) = Command::new("cc").args(["-shared", "-fPIC", "-o", library, source]).status() else {
+        return skip("there is no C compiler");
+    };
+    assert!(status.success());
     let test = |link: &str| {
         let lenient = || Endpoint::builder().any_user(true);
         let pair = Pair::with(link, lenient(), lenient(), Attribute::ReliableOrdered);

@@ -8,7 +8,7 @@ use crate::support::*;
 #[track_caller]
 pub fn on_shared_memory(test: fn(&str)) {
     for link in links().iter().filter(|link| transport(link) == Transport::Sm) {
-        Process::spawn(link, test).outcome(size(9, 90) * PATIENCE).unwrap();
+        Process::spawn(link, test).outcome(size(9, 90) * PATIENCE * slowdown()).unwrap();
     }
 }
 

@@ -106,7 +106,7 @@ impl Process {
     /// Waits for a successful exit.
     #[track_caller]
     pub fn finish(mut self) {
-        self.outcome(3 * PATIENCE).expect("the child failed");
+        self.outcome(3 * PATIENCE * slowdown()).expect("the child failed");
     }
 
     pub fn outcome(&mut self, limit: Duration) -> Result<(), String> {
