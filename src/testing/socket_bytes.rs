@@ -62,14 +62,18 @@ fn read_all(mut stream: &[u8], step: usize, place_len: usize) -> (Frames, ReadEr
     }
 }
 
-/// Only a greeting that includes our version leads to frames, and how the bytes are cut into reads changes nothing.
+/// Only a greeting that includes our version and announces no TLS leads to frames, and how the bytes are cut into reads
+/// changes nothing.
 pub fn greeting(input: &[u8]) {
     let [step, place_len, stream @ ..] = input else { return };
     let (whole, end) = read_all(stream, usize::MAX, 0);
     let (cut, cut_end) = read_all(stream, usize::from(*step) + 1, usize::from(*place_len));
     assert_eq!((&whole.all, whole.is_greeted, end), (&cut.all, cut.is_greeted, cut_end));
     let version = |at: usize| u16::from_le_bytes([stream[at], stream[at + 1]]);
-    let is_ours = stream.len() >= 16 && stream.starts_with(b"FBCI") && (version(4)..=version(6)).contains(&3);
+    let is_ours = stream.len() >= 16
+        && stream.starts_with(b"FBCI")
+        && (version(4)..=version(6)).contains(&3)
+        && stream[8] & 1 == 0;
     assert_eq!(whole.is_greeted, is_ours);
     assert!(is_ours || whole.all.is_empty(), "a frame without a greeting");
 }
